@@ -1,0 +1,102 @@
+//! What a receiver, a processor and an exporter are.
+//!
+//! A component's config type builds it. Building touches neither the network nor a GPU, so
+//! `gpupipe check` is just a build; `start` does the rest.
+
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+
+use serde::de::DeserializeOwned;
+pub use tokio_util::sync::CancellationToken as Stop;
+
+use crate::config::ConfigError;
+use crate::engine::Inlet;
+use crate::ledger::Meter;
+use crate::model::{Batch, Timestamp};
+use crate::store::{SeriesId, Store};
+
+/// A component's background work. It must end soon after its [`Stop`] is cancelled.
+pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// Work that needs no shared state. It runs outside the engine's lock, before the acknowledgement.
+pub type Deferred = Box<dyn FnOnce() + Send>;
+
+/// Why a component cannot start, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StartError(pub String);
+
+/// What a component is given when it is built.
+pub struct Context<'a> {
+    /// Its metrics, and its name.
+    pub meter: Meter,
+    /// The folder of the config file.
+    pub directory: &'a Path,
+}
+
+impl Context<'_> {
+    /// A path from the config. A relative one starts at the config file.
+    pub fn resolve(&self, path: &Path) -> PathBuf {
+        self.directory.join(path)
+    }
+}
+
+/// A component's table in the config. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
+pub trait Config<C: ?Sized>: DeserializeOwned {
+    /// Keys under which `${…}` is not an environment variable.
+    const LITERAL_KEYS: &'static [&'static str] = &[];
+
+    /// Validates the config and makes the component.
+    fn build(self, context: &Context<'_>) -> Result<Box<C>, ConfigError>;
+}
+
+/// A source of points.
+pub trait Receiver: Send {
+    /// Opens what it needs, and returns the task that feeds `inlet`.
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError>;
+}
+
+/// A step of a pipeline. It does no I/O and reads no clock.
+///
+/// Every point that it removes must be counted with [`Meter::dropped`].
+pub trait Processor: Send {
+    /// Changes or removes points. New points come from [`tick`](Self::tick).
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp);
+
+    /// Adds to `out` whatever has become due. Called several times a second.
+    fn tick(&mut self, _out: &mut Batch, _store: &mut Store, _now: Timestamp) {}
+
+    /// Adds to `out` whatever would be lost by stopping.
+    fn flush(&mut self, _out: &mut Batch, _store: &mut Store, _now: Timestamp) {}
+
+    /// Names the series whose ids it depends on, so that no sweep removes them.
+    fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
+}
+
+/// A destination of points.
+///
+/// Every point that it is given must end up counted as [sent](Meter::sent) or
+/// [dropped](Meter::dropped).
+pub trait Exporter: Send {
+    /// Opens what it needs, and returns its task. After `stop` the task delivers what is left.
+    fn start(&mut self, stop: Stop) -> Result<Task, StartError>;
+
+    /// False pushes back on the receivers.
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    /// Takes the points. Once the returned work has run, they are acknowledged to their sender.
+    fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred>;
+
+    /// Points taken and not yet delivered.
+    fn backlog(&self) -> u64 {
+        0
+    }
+
+    /// Forgets what it has not needed lately. Called before each sweep of the store.
+    fn sweep(&mut self, _now: Timestamp) {}
+
+    /// Names the series whose ids it depends on, so that no sweep removes them.
+    fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
+}

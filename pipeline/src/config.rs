@@ -1,0 +1,198 @@
+//! Value types that components' configs share, and the error that points into the file.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::{self, Deserialize, Deserializer};
+
+/// One step from a component's table towards a value.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Step {
+    Key(&'static str),
+    Index(usize),
+}
+
+/// A config that is well-formed but cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct ConfigError {
+    /// The way to the value at fault. The error is shown at the last step that exists.
+    pub path: Vec<Step>,
+    /// What is wrong.
+    pub cause: String,
+    /// What to change.
+    pub fix: String,
+}
+
+impl ConfigError {
+    /// An error in the value of `key`.
+    pub fn new(key: &'static str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { path: vec![Step::Key(key)], cause: cause.into(), fix: fix.into() }
+    }
+
+    /// The same error, inside item `index` of the list `key`.
+    pub fn within(mut self, key: &'static str, index: usize) -> Self {
+        self.path.splice(0..0, [Step::Key(key), Step::Index(index)]);
+        self
+    }
+}
+
+/// Deserializes through [`FromStr`], so that the error lands on the value's line and column.
+/// `expected` is shown when the value is no string.
+pub fn from_text<'de, D, T>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: FromStr<Err: fmt::Display>,
+{
+    struct Text<T>(&'static str, std::marker::PhantomData<T>);
+
+    impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for Text<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str(self.0)
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+    }
+
+    deserializer.deserialize_str(Text(expected, std::marker::PhantomData))
+}
+
+/// A length of time such as `"10s"` or `"1h30m"`: whole milliseconds, a year at most. It is above
+/// zero unless `ZERO` allows that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Period<const ZERO: bool = false>(pub Duration);
+
+impl<const ZERO: bool> Period<ZERO> {
+    /// For defaults.
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+}
+
+impl<const ZERO: bool> FromStr for Period<ZERO> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let period = humantime::parse_duration(text).map_err(|_| {
+            format!(
+                "{text:?} is not a duration; write a number and a unit, as in \"10s\" or \"1m\""
+            )
+        })?;
+        if period.is_zero() && !ZERO {
+            Err("the duration is zero; write a longer one, such as \"10s\"".into())
+        } else if period.subsec_nanos() % 1_000_000 != 0 {
+            Err(format!("{text:?} is too fine; write whole milliseconds, as in \"500ms\""))
+        } else if period > Duration::from_hours(366 * 24) {
+            Err(format!("{text:?} is too long; write a year at most"))
+        } else {
+            Ok(Self(period))
+        }
+    }
+}
+
+impl<'de, const ZERO: bool> Deserialize<'de> for Period<ZERO> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        from_text(deserializer, "a duration in quotes, such as \"10s\"")
+    }
+}
+
+/// A number of bytes above zero: an integer, or text such as `"512MiB"`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Size(pub usize);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Bytes;
+
+        impl de::Visitor<'_> for Bytes {
+            type Value = Size;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a number of bytes above zero, or a size such as \"512MiB\"")
+            }
+
+            fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<Size, E> {
+                let size = usize::try_from(bytes).ok().filter(|&bytes| bytes > 0).map(Size);
+                size.ok_or_else(|| E::invalid_value(de::Unexpected::Signed(bytes), &self))
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Size, E> {
+                match text.parse::<bytesize::ByteSize>().map(|size| i64::try_from(size.0)) {
+                    Ok(Ok(bytes)) => self.visit_i64(bytes),
+                    _ => Err(E::invalid_value(de::Unexpected::Str(text), &self)),
+                }
+            }
+        }
+
+        deserializer.deserialize_any(Bytes)
+    }
+}
+
+/// An address to listen on: `"127.0.0.1:9400"`, `"localhost:9400"`, or `":9400"` for every IPv4
+/// interface.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Listen(pub SocketAddr);
+
+impl Listen {
+    /// For defaults, which are all on loopback.
+    pub const fn loopback(port: u16) -> Self {
+        Self(SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), port))
+    }
+}
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = match text.split_once(':') {
+            Some(("localhost", port)) => format!("127.0.0.1:{port}").parse(),
+            Some(("", port)) => format!("0.0.0.0:{port}").parse(),
+            _ => text.parse(),
+        };
+        address.map(Self).map_err(|_| {
+            format!(
+                "{text:?} is not an address to listen on; write an IP address and a port, \
+                 as in \"127.0.0.1:9400\" or \"0.0.0.0:9400\""
+            )
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Listen {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        from_text(deserializer, "an address in quotes, such as \"127.0.0.1:9400\"")
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Reads a text file as editors save it: UTF-8, or UTF-16 if a byte-order mark says so. The mark
+/// is removed and CRLF becomes LF.
+pub fn read_text(path: &std::path::Path) -> std::io::Result<String> {
+    let bytes = std::fs::read(path)?;
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units = rest.as_chunks().0.iter().copied().map(unit);
+        char::decode_utf16(units).collect::<Result<String, _>>().map_err(std::io::Error::other)
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let good = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            let line = good.iter().filter(|&&byte| byte == b'\n').count() + 1;
+            std::io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}

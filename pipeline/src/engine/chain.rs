@@ -1,0 +1,63 @@
+use crate::component::Processor;
+use crate::ledger::{Count, Meter};
+use crate::model::{Batch, Timestamp};
+use crate::store::{SeriesId, Store};
+
+struct Link {
+    processor: Box<dyn Processor>,
+    produced: Count,
+}
+
+/// A pipeline's processors, in order. Like them it does no I/O and reads no clock.
+#[derive(Default)]
+pub struct Chain {
+    links: Vec<Link>,
+}
+
+impl Chain {
+    /// Adds a processor at the end.
+    pub fn push(&mut self, processor: Box<dyn Processor>, meter: &Meter) {
+        let help = "Points that a processor made: aggregates and stale markers.";
+        let produced = meter.count("gpupipe_points_produced_total", help, &[]);
+        self.links.push(Link { processor, produced });
+    }
+
+    /// Puts a batch through every processor.
+    pub fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        for link in &mut self.links {
+            link.processor.process(batch, store, now);
+        }
+    }
+
+    /// Fills the empty batch `out` with what has become due, processed by the later links.
+    pub fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.collect(out, store, now, |processor, out, store| processor.tick(out, store, now));
+    }
+
+    /// As [`tick`](Self::tick), with everything that stopping would lose.
+    pub fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.collect(out, store, now, |processor, out, store| processor.flush(out, store, now));
+    }
+
+    /// Names the series that any processor holds.
+    pub fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.links.iter().for_each(|link| link.processor.holds(keep));
+    }
+
+    fn collect(
+        &mut self,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
+        produce: impl Fn(&mut dyn Processor, &mut Batch, &mut Store),
+    ) {
+        for link in &mut self.links {
+            if !out.is_empty() {
+                link.processor.process(out, store, now);
+            }
+            let before = out.len();
+            produce(&mut *link.processor, out, store);
+            link.produced.add((out.len() - before) as u64);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The state behind the engine's lock, and the way of a batch through it.
+
+use std::collections::HashMap;
+
+use super::{Chain, Pipeline, Snapshot};
+use crate::component::{Deferred, Exporter};
+use crate::ledger::{Count, Ledger};
+use crate::model::{Batch, Timestamp};
+use crate::store::{Store, Sweep};
+
+pub(super) struct Destination {
+    pub name: String,
+    pub exporter: Box<dyn Exporter>,
+}
+
+pub(super) struct Core {
+    pub store: Store,
+    pub destinations: Vec<Destination>,
+    /// By receiver, and by the receiver's own number for a source.
+    pub snapshots: HashMap<(usize, usize), Snapshot>,
+    pipelines: Vec<Pipeline>,
+    /// For the copy that each pipeline but a receiver's last one gets, and for ticks.
+    spare: Batch,
+    evicted: Count,
+}
+
+fn has_room(pipeline: &Pipeline, destinations: &[Destination]) -> bool {
+    pipeline.exporters.iter().all(|&index| destinations[index].exporter.has_room())
+}
+
+fn export(
+    batch: &Batch,
+    pipeline: &Pipeline,
+    destinations: &mut [Destination],
+    store: &mut Store,
+    now: Timestamp,
+    deferred: &mut Vec<Deferred>,
+) {
+    if batch.is_empty() {
+        return;
+    }
+    store.note_exported(batch);
+    for &index in &pipeline.exporters {
+        deferred.extend(destinations[index].exporter.write(batch, store, now));
+    }
+}
+
+impl Core {
+    pub(super) fn new(
+        store: Store,
+        pipelines: Vec<Pipeline>,
+        destinations: Vec<Destination>,
+        ledger: &Ledger,
+    ) -> Self {
+        let evicted = ledger.count(
+            ("gpupipe_store_evictions_total", Vec::new()),
+            "Series forgotten early because the store was full. This costs CPU, not data.",
+        );
+        let (snapshots, spare) = Default::default();
+        Self { store, destinations, snapshots, pipelines, spare, evicted }
+    }
+
+    /// Whether every exporter that `receiver` reaches can take a batch.
+    pub(super) fn has_room(&self, receiver: usize) -> bool {
+        let mut fed = self.pipelines.iter().filter(|p| p.receivers.contains(&receiver));
+        fed.all(|pipeline| has_room(pipeline, &self.destinations))
+    }
+
+    pub(super) fn route(
+        &mut self,
+        receiver: usize,
+        batch: &mut Batch,
+        now: Timestamp,
+    ) -> Vec<Deferred> {
+        let Self { store, destinations, pipelines, spare, .. } = self;
+        let mut deferred = Vec::new();
+        let mut fed = pipelines.iter_mut().filter(|p| p.receivers.contains(&receiver)).peekable();
+        while let Some(pipeline) = fed.next() {
+            let own = if fed.peek().is_some() {
+                spare.clear();
+                spare.extend(batch.iter());
+                &mut *spare
+            } else {
+                &mut *batch
+            };
+            pipeline.chain.process(own, store, now);
+            export(own, pipeline, destinations, store, now, &mut deferred);
+        }
+        if self.store.is_full() {
+            self.sweep(Sweep::Full, now);
+        }
+        deferred
+    }
+
+    /// A pipeline whose queue is full keeps its results until there is room.
+    pub(super) fn tick(&mut self, now: Timestamp) -> Vec<Deferred> {
+        self.collect(now, has_room, Chain::tick)
+    }
+
+    pub(super) fn flush(&mut self, now: Timestamp) -> Vec<Deferred> {
+        self.collect(now, |_, _| true, Chain::flush)
+    }
+
+    fn collect(
+        &mut self,
+        now: Timestamp,
+        ready: fn(&Pipeline, &[Destination]) -> bool,
+        produce: fn(&mut Chain, &mut Batch, &mut Store, Timestamp),
+    ) -> Vec<Deferred> {
+        let Self { store, destinations, pipelines, spare, .. } = self;
+        let mut deferred = Vec::new();
+        for pipeline in pipelines {
+            if ready(pipeline, destinations) {
+                spare.clear();
+                produce(&mut pipeline.chain, spare, store, now);
+                export(spare, pipeline, destinations, store, now, &mut deferred);
+            }
+        }
+        deferred
+    }
+
+    pub(super) fn sweep(&mut self, why: Sweep, now: Timestamp) {
+        let Self { store, destinations, snapshots, pipelines, spare, evicted } = self;
+        destinations.iter_mut().for_each(|destination| destination.exporter.sweep(now));
+        let removed = store.sweep(why, |keep| {
+            snapshots.values().for_each(|snapshot| snapshot.holds(keep));
+            pipelines.iter().for_each(|pipeline| pipeline.chain.holds(keep));
+            destinations.iter().for_each(|destination| destination.exporter.holds(keep));
+        });
+        if why == Sweep::Full {
+            evicted.add(removed as u64);
+        }
+        if spare.is_oversized() {
+            *spare = Batch::default();
+        }
+    }
+}

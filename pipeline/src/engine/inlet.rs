@@ -1,0 +1,122 @@
+//! A receiver's way into the engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Snapshot;
+use super::core::Core;
+use crate::ledger::{Count, Meter};
+use crate::model::{Batch, Timestamp};
+use crate::store::Store;
+
+/// How often a receiver that is held back looks for room.
+const POLL: Duration = Duration::from_millis(10);
+/// How long a request waits for room before its sender is told to come back.
+const PATIENCE: Duration = Duration::from_secs(1);
+const POOLED_BATCHES: usize = 4;
+
+/// An exporter's queue stayed full. Nothing was taken, so the sender may try again.
+#[derive(Debug, thiserror::Error)]
+#[error("an exporter's queue is full; try again later")]
+pub struct QueueFull;
+
+/// Takes one receiver's points to every pipeline that lists it.
+#[derive(Clone)]
+pub struct Inlet {
+    core: Arc<Mutex<Core>>,
+    receiver: usize,
+    meter: Meter,
+    received: Count,
+    pool: Arc<Mutex<Vec<Batch>>>,
+}
+
+impl Inlet {
+    pub(super) fn new(core: Arc<Mutex<Core>>, receiver: usize, meter: Meter) -> Self {
+        let help = "Points that a receiver took in, stale markers and rejected points included.";
+        let received = meter.count("gpupipe_points_received_total", help, &[]);
+        Self { core, receiver, meter, received, pool: Arc::default() }
+    }
+
+    /// The receiver's metrics and name.
+    pub fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    /// An empty batch from the pool, to which submitting returns it.
+    pub fn batch(&self) -> Batch {
+        self.pool.lock().pop().unwrap_or_default()
+    }
+
+    /// Accounts for points that arrived but never reached a batch.
+    pub fn reject(&self, reason: &str, points: u64) {
+        if points > 0 {
+            self.received.add(points);
+            self.meter.dropped(reason).add(points);
+        }
+    }
+
+    /// Submits what a sender pushed. `fill` runs under the engine's lock, once there is room, and
+    /// must leave only interned series in the batch. On `Ok`, every exporter has the points.
+    pub async fn submit<R>(
+        &self,
+        batch: Batch,
+        fill: impl FnOnce(&mut Batch, &mut Store) -> R,
+    ) -> Result<R, QueueFull> {
+        let deadline = Instant::now() + PATIENCE;
+        self.enter(batch, Some(deadline), |batch, core| fill(batch, &mut core.store)).await
+    }
+
+    /// Submits everything that one source has at `time`, waiting as long as it takes for room.
+    ///
+    /// A series of the source's last snapshot that is missing from this one gets a stale marker.
+    /// Of a repeated series, the first point stays. `fill` is shown the last snapshot.
+    pub async fn submit_snapshot(
+        &self,
+        source: usize,
+        time: Timestamp,
+        batch: Batch,
+        fill: impl FnOnce(&mut Batch, &mut Store, &Snapshot),
+    ) {
+        let repeats = self.enter(batch, None, |batch, core| {
+            let snapshot = core.snapshots.entry((self.receiver, source)).or_default();
+            fill(batch, &mut core.store, snapshot);
+            snapshot.advance(batch, time)
+        });
+        self.reject("duplicate", repeats.await.unwrap_or_default());
+    }
+
+    async fn enter<R>(
+        &self,
+        mut batch: Batch,
+        deadline: Option<Instant>,
+        fill: impl FnOnce(&mut Batch, &mut Core) -> R,
+    ) -> Result<R, QueueFull> {
+        let (result, deferred) = loop {
+            {
+                // Room is checked under the same lock as the write, so that a refusal changes no
+                // state and a queue overshoots by one batch at most.
+                let mut core = self.core.lock();
+                if core.has_room(self.receiver) {
+                    let result = fill(&mut batch, &mut core);
+                    self.received.add(batch.len() as u64);
+                    break (result, core.route(self.receiver, &mut batch, Timestamp::now()));
+                }
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Err(QueueFull);
+            }
+            tokio::time::sleep(POLL).await;
+        };
+        deferred.into_iter().for_each(|work| work());
+
+        batch.clear();
+        let mut pool = self.pool.lock();
+        if pool.len() < POOLED_BATCHES && !batch.is_oversized() {
+            pool.push(batch);
+        }
+        Ok(result)
+    }
+}

@@ -1,0 +1,155 @@
+//! Joins receivers, pipelines and exporters, and runs them.
+//!
+//! All shared state is behind one lock, which a batch takes once. Decompressing and walking the
+//! wire happen before it, and compressing after it, on the thread of the request.
+
+mod chain;
+mod core;
+mod inlet;
+mod snapshot;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use chain::Chain;
+pub use inlet::{Inlet, QueueFull};
+use parking_lot::Mutex;
+pub use snapshot::Snapshot;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+use self::core::{Core, Destination};
+use crate::component::{Exporter, Receiver, StartError, Stop};
+use crate::ledger::{Ledger, Role};
+use crate::model::Timestamp;
+use crate::store::{Store, Sweep};
+
+const TICK: Duration = Duration::from_millis(250);
+const SWEEP: Duration = Duration::from_secs(60);
+
+/// A chain of processors, and the positions in [`Graph`] of what feeds it and what it feeds.
+#[allow(missing_docs)]
+pub struct Pipeline {
+    pub receivers: Vec<usize>,
+    pub chain: Chain,
+    pub exporters: Vec<usize>,
+}
+
+/// Built components, with their names, that have not been started.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub struct Graph {
+    pub receivers: Vec<(String, Box<dyn Receiver>)>,
+    pub pipelines: Vec<Pipeline>,
+    pub exporters: Vec<(String, Box<dyn Exporter>)>,
+}
+
+/// A running graph.
+pub struct Engine {
+    core: Arc<Mutex<Core>>,
+    /// The receivers, and the clock.
+    inputs: Stage,
+    outputs: Stage,
+}
+
+#[derive(Default)]
+struct Stage {
+    stop: Stop,
+    tasks: JoinSet<()>,
+}
+
+impl Stage {
+    async fn finish(&mut self, deadline: Instant) {
+        self.stop.cancel();
+        while let Ok(Some(_)) = timeout_at(deadline, self.tasks.join_next()).await {}
+        self.tasks.shutdown().await;
+    }
+}
+
+fn blame(role: Role, name: &str) -> impl FnOnce(StartError) -> StartError {
+    move |error| StartError(format!("{} `{name}`: {error}", role.word()))
+}
+
+impl Engine {
+    /// Starts every component. Series may use about `store_bytes`. Needs a Tokio runtime.
+    pub fn start(graph: Graph, ledger: &Ledger, store_bytes: usize) -> Result<Self, StartError> {
+        let (mut inputs, mut outputs) = (Stage::default(), Stage::default());
+        let mut tasks = Vec::new();
+        let mut destinations = Vec::new();
+        for (name, mut exporter) in graph.exporters {
+            let task =
+                exporter.start(outputs.stop.clone()).map_err(blame(Role::Exporter, &name))?;
+            outputs.tasks.spawn(task);
+            destinations.push(Destination { name, exporter });
+        }
+        let core = Core::new(Store::new(store_bytes), graph.pipelines, destinations, ledger);
+        let core = Arc::new(Mutex::new(core));
+        for (index, (name, receiver)) in graph.receivers.into_iter().enumerate() {
+            let inlet = Inlet::new(core.clone(), index, ledger.meter(Role::Receiver, &name));
+            let task = receiver.start(inlet, inputs.stop.clone());
+            tasks.push(task.map_err(blame(Role::Receiver, &name))?);
+        }
+        // Only now, so that nothing is acknowledged by a process that then fails to start.
+        for task in tasks {
+            inputs.tasks.spawn(task);
+        }
+        inputs.tasks.spawn(keep_time(core.clone(), inputs.stop.clone()));
+        watch_store(&core, ledger);
+        Ok(Self { core, inputs, outputs })
+    }
+
+    /// Completes if a component's task ends by itself, which only a fault can cause.
+    pub async fn failed(&mut self) {
+        tokio::select! {
+            Some(_) = self.inputs.tasks.join_next() => {}
+            Some(_) = self.outputs.tasks.join_next() => {}
+        }
+    }
+
+    /// Stops the receivers, flushes the processors, and lets the exporters deliver what they have
+    /// until `patience` runs out.
+    pub async fn shut_down(mut self, patience: Duration) {
+        let start = Instant::now();
+        self.inputs.finish(start + patience / 4).await;
+        let deferred = self.core.lock().flush(Timestamp::now());
+        deferred.into_iter().for_each(|work| work());
+        self.outputs.finish(start + patience).await;
+        for Destination { name, exporter } in &self.core.lock().destinations {
+            let lost = exporter.backlog();
+            if lost > 0 {
+                tracing::error!("exporter `{name}`: stopping with {lost} points undelivered");
+            }
+        }
+    }
+}
+
+async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
+    let mut next_sweep = Instant::now() + SWEEP;
+    while stop.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+        let deferred = core.lock().tick(Timestamp::now());
+        deferred.into_iter().for_each(|work| work());
+        if Instant::now() >= next_sweep {
+            next_sweep = Instant::now() + SWEEP;
+            core.lock().sweep(Sweep::Periodic, Timestamp::now());
+        }
+    }
+}
+
+fn watch_store(core: &Arc<Mutex<Core>>, ledger: &Ledger) {
+    let watch = |name, help, read: fn(&Store) -> usize| {
+        let core = Arc::downgrade(core);
+        let probe = move || core.upgrade().map_or(0, |core| read(&core.lock().store)) as f64;
+        ledger.probe((name, Vec::new()), help, Arc::new(probe));
+    };
+    watch(
+        "gpupipe_active_series",
+        "Series that reached an exporter in the last five minutes and have not ended.",
+        Store::active_series,
+    );
+    watch(
+        "gpupipe_store_series",
+        "Series in memory, before and after processing.",
+        Store::interned_series,
+    );
+    watch("gpupipe_store_bytes", "Estimated memory of the series store.", Store::bytes);
+}

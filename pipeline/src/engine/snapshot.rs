@@ -1,0 +1,49 @@
+//! Staleness for sources that are polled: whatever a source had last time and lacks now has ended.
+
+use ahash::HashMap;
+
+use crate::model::{Batch, Point, Timestamp};
+use crate::store::SeriesId;
+
+/// The series of a source's last reading.
+#[derive(Default)]
+pub struct Snapshot {
+    time: Timestamp,
+    /// The time of each series' newest point.
+    series: HashMap<SeriesId, Timestamp>,
+    /// The map before last, kept for its memory.
+    spare: HashMap<SeriesId, Timestamp>,
+}
+
+impl Snapshot {
+    /// Whether the reading had `series`.
+    pub fn contains(&self, series: SeriesId) -> bool {
+        self.series.contains_key(&series)
+    }
+
+    /// Makes `batch` the last reading, and adds markers to it. Returns how many repeats it removed.
+    pub(super) fn advance(&mut self, batch: &mut Batch, time: Timestamp) -> u64 {
+        let current = &mut self.spare;
+        let repeats = batch.retain(|point| {
+            let fresh = current.get(&point.series).is_none_or(|&newest| point.time > newest);
+            if fresh {
+                current.insert(point.series, point.time);
+            }
+            fresh
+        });
+        for (series, newest) in self.series.drain() {
+            // As in Prometheus, a sample that brought its own time gets no marker: its source
+            // may yet send one from before now.
+            if newest == self.time && !current.contains_key(&series) {
+                batch.push(Point::stale(series, time));
+            }
+        }
+        std::mem::swap(&mut self.series, &mut self.spare);
+        self.time = time;
+        repeats
+    }
+
+    pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.series.keys().copied().for_each(keep);
+    }
+}

@@ -1,0 +1,182 @@
+//! gpupipe's own metrics, with the account of every point at their centre.
+//!
+//! Along any path from a receiver to an exporter, at rest:
+//! `received + produced = sent + dropped + queued`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use crate::model::FamilyType;
+
+/// A number that components change and the admin page reads.
+#[derive(Clone, Debug, Default)]
+pub struct Count(Arc<AtomicU64>);
+
+impl Count {
+    /// Raises it.
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        if amount != 0 {
+            self.0.fetch_add(amount, Relaxed);
+        }
+    }
+
+    /// Lowers a gauge.
+    pub fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Relaxed);
+    }
+
+    /// Its present value.
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+type Probe = Arc<dyn Fn() -> f64 + Send + Sync>;
+
+#[derive(Clone)]
+enum Source {
+    Count(Count),
+    Probe(Probe),
+}
+
+type Key = (&'static str, Vec<(&'static str, String)>);
+
+#[derive(Clone)]
+struct Registered {
+    help: &'static str,
+    family: FamilyType,
+    source: Source,
+}
+
+/// One series of the admin page.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Reading {
+    pub name: &'static str,
+    pub help: &'static str,
+    pub family: FamilyType,
+    pub labels: Vec<(&'static str, String)>,
+    pub value: f64,
+}
+
+/// Every metric of the process. Labels come from the config and the code, so their number is fixed.
+#[derive(Clone, Default)]
+pub struct Ledger {
+    series: Arc<Mutex<BTreeMap<Key, Registered>>>,
+}
+
+impl Ledger {
+    /// The view of one component. Copies of a processor in several pipelines share their counts.
+    pub fn meter(&self, role: Role, name: &str) -> Meter {
+        Meter { ledger: self.clone(), role, name: name.to_owned() }
+    }
+
+    /// Every series, sorted by name.
+    pub fn read(&self) -> Vec<Reading> {
+        // Probes take other locks, so they run after this one is released.
+        let series = self.series.lock().clone();
+        let read = |((name, labels), Registered { help, family, source }): (Key, Registered)| {
+            let value = match source {
+                Source::Count(count) => count.get() as f64,
+                Source::Probe(probe) => probe(),
+            };
+            Reading { name, help, family, labels, value }
+        };
+        series.into_iter().map(read).collect()
+    }
+
+    pub(crate) fn count(&self, key: Key, help: &'static str) -> Count {
+        let family =
+            if key.0.ends_with("_total") { FamilyType::Counter } else { FamilyType::Gauge };
+        let fresh = || Registered { help, family, source: Source::Count(Count::default()) };
+        match &self.series.lock().entry(key).or_insert_with(fresh).source {
+            Source::Count(count) => count.clone(),
+            Source::Probe(_) => Count::default(),
+        }
+    }
+
+    pub(crate) fn probe(&self, key: Key, help: &'static str, probe: Probe) {
+        let source = Source::Probe(probe);
+        self.series.lock().insert(key, Registered { help, family: FamilyType::Gauge, source });
+    }
+}
+
+/// The three kinds of component.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Role {
+    Receiver,
+    Processor,
+    Exporter,
+}
+
+impl Role {
+    /// The word for it in labels and messages.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Receiver => "receiver",
+            Self::Processor => "processor",
+            Self::Exporter => "exporter",
+        }
+    }
+}
+
+/// Makes one component's metrics. Asking twice for the same one gives the same count.
+#[derive(Clone)]
+pub struct Meter {
+    ledger: Ledger,
+    role: Role,
+    name: String,
+}
+
+impl Meter {
+    /// The component's name in the config.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Points that end their way here, for `reason`.
+    pub fn dropped(&self, reason: &str) -> Count {
+        let labels = vec![
+            ("component", self.name.clone()),
+            ("kind", self.role.word().to_owned()),
+            ("reason", reason.to_owned()),
+        ];
+        let help = "Points that were not passed on, by where and why.";
+        self.ledger.count(("gpupipe_points_dropped_total", labels), help)
+    }
+
+    /// Points that this exporter's backend has accepted.
+    pub fn sent(&self) -> Count {
+        self.count("gpupipe_points_sent_total", "Points that a backend has accepted.", &[])
+    }
+
+    /// A counter if `name` ends in `_total`, otherwise a gauge.
+    pub fn count(
+        &self,
+        name: &'static str,
+        help: &'static str,
+        labels: &[(&'static str, &str)],
+    ) -> Count {
+        self.ledger.count(self.key(name, labels), help)
+    }
+
+    /// A gauge that is worked out when it is read.
+    pub fn probe(
+        &self,
+        name: &'static str,
+        help: &'static str,
+        probe: impl Fn() -> f64 + Send + Sync + 'static,
+    ) {
+        self.ledger.probe(self.key(name, &[]), help, Arc::new(probe));
+    }
+
+    fn key(&self, name: &'static str, labels: &[(&'static str, &str)]) -> Key {
+        let own = [(self.role.word(), self.name.as_str())];
+        (name, own.iter().chain(labels).map(|&(key, value)| (key, value.to_owned())).collect())
+    }
+}

@@ -1,0 +1,16 @@
+//! The data model, the component traits and the engine that joins them.
+//!
+//! A series is interned once in the [`Store`](store::Store) and is a small handle from then on.
+//! Points move in column [`Batch`](model::Batch)es. Components decide what to do with a series
+//! when they first see it, and keep that plan in a [`SeriesMap`](store::SeriesMap).
+//!
+//! This crate knows no component.
+
+pub mod component;
+pub mod config;
+pub mod engine;
+pub mod ledger;
+pub mod matching;
+pub mod model;
+pub mod store;
+pub mod throttle;

@@ -1,0 +1,258 @@
+//! Points in columns. A batch is cleared and used again, so in steady state it allocates nothing.
+
+use std::ops::Range;
+
+use super::{
+    Buckets, Exemplar, ExponentialHistogram, Histogram, Number, Point, Stats, Summary, Timestamp,
+    Value,
+};
+use crate::store::SeriesId;
+
+/// How to read a row's word in the `value` column.
+#[derive(Clone, Copy, Debug)]
+enum Form {
+    None,
+    Double,
+    Int,
+    /// An index into `Arenas::distributions`.
+    Distribution,
+}
+
+/// A histogram or summary, with ranges of the arenas where [`Value`] has slices.
+#[derive(Clone, Debug)]
+enum Distribution {
+    Histogram {
+        stats: Stats,
+        bounds: Range<usize>,
+        counts: Range<usize>,
+    },
+    Exponential {
+        head: ExponentialHistogram<'static>,
+        positive: Range<usize>,
+        negative: Range<usize>,
+    },
+    Summary {
+        count: u64,
+        sum: f64,
+        quantiles: Range<usize>,
+    },
+}
+
+/// What does not fit a column. Removing a row leaves its entries here until the batch is cleared.
+#[derive(Debug, Default)]
+struct Arenas {
+    distributions: Vec<Distribution>,
+    bounds: Vec<f64>,
+    counts: Vec<u64>,
+    quantiles: Vec<[f64; 2]>,
+    exemplars: Vec<Exemplar>,
+}
+
+/// A run of points, of any series, oldest first within each series as far as the sender kept to it.
+#[derive(Debug, Default)]
+pub struct Batch {
+    series: Vec<SeriesId>,
+    time: Vec<Timestamp>,
+    start: Vec<Timestamp>,
+    /// Bits, so that no NaN is altered.
+    value: Vec<u64>,
+    form: Vec<Form>,
+    flags: Vec<u32>,
+    /// Start and end in `Arenas::exemplars`.
+    exemplars: Vec<(u32, u32)>,
+    arenas: Arenas,
+}
+
+/// Applies one expression to each column, so that none can be forgotten.
+macro_rules! each_column {
+    ($batch:expr, |$column:ident| $body:expr) => {{
+        let Batch { series, time, start, value, form, flags, exemplars, arenas: _ } = $batch;
+        each_column!(@apply $column, $body, series time start value form flags exemplars);
+    }};
+    (@apply $column:ident, $body:expr, $($name:ident)*) => {
+        $({ let $column = $name; $body; })*
+    };
+}
+
+fn stash<T: Clone>(arena: &mut Vec<T>, items: &[T]) -> Range<usize> {
+    let start = arena.len();
+    arena.extend_from_slice(items);
+    start..arena.len()
+}
+
+impl Batch {
+    /// The number of points.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.series.len()
+    }
+
+    /// Whether there are no points.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.series.is_empty()
+    }
+
+    /// Each point's series.
+    #[inline]
+    pub fn series(&self) -> &[SeriesId] {
+        &self.series
+    }
+
+    /// Removes every point and keeps the memory.
+    pub fn clear(&mut self) {
+        each_column!(self, |column| column.clear());
+        let Arenas { distributions, bounds, counts, quantiles, exemplars } = &mut self.arenas;
+        distributions.clear();
+        bounds.clear();
+        counts.clear();
+        quantiles.clear();
+        exemplars.clear();
+    }
+
+    /// Whether this has grown too large to be worth keeping in a pool.
+    pub(crate) fn is_oversized(&self) -> bool {
+        let Arenas { counts, quantiles, exemplars, .. } = &self.arenas;
+        self.series.capacity() + exemplars.capacity() > 1 << 16
+            || counts.capacity() + quantiles.capacity() > 1 << 20
+    }
+
+    /// Adds a point at the end.
+    #[inline]
+    pub fn push(&mut self, point: Point<'_>) {
+        let (form, word) = match point.value {
+            Value::None => (Form::None, 0),
+            Value::Number(Number::Double(value)) => (Form::Double, value.to_bits()),
+            Value::Number(Number::Int(value)) => (Form::Int, value as u64),
+            Value::Histogram(histogram) => self.arenas.add_histogram(histogram),
+            Value::Exponential(histogram) => self.arenas.add_exponential(histogram),
+            Value::Summary(summary) => self.arenas.add_summary(summary),
+        };
+        let exemplars = match point.exemplars {
+            [] => 0..0,
+            some => stash(&mut self.arenas.exemplars, some),
+        };
+        self.series.push(point.series);
+        self.time.push(point.time);
+        self.start.push(point.start);
+        self.value.push(word);
+        self.form.push(form);
+        self.flags.push(point.flags);
+        self.exemplars.push((exemplars.start as u32, exemplars.end as u32));
+    }
+
+    /// The point in `row`, which must be below [`len`](Self::len).
+    #[inline(always)]
+    pub fn get(&self, row: usize) -> Point<'_> {
+        let word = self.value[row];
+        let (first, end) = self.exemplars[row];
+        Point {
+            series: self.series[row],
+            time: self.time[row],
+            start: self.start[row],
+            flags: self.flags[row],
+            value: match self.form[row] {
+                Form::None => Value::None,
+                Form::Double => Value::Number(Number::Double(f64::from_bits(word))),
+                Form::Int => Value::Number(Number::Int(word as i64)),
+                Form::Distribution => self.arenas.distribution(word as usize),
+            },
+            exemplars: &self.arenas.exemplars[first as usize..end as usize],
+        }
+    }
+
+    /// The points, in order.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = Point<'_>> {
+        (0..self.len()).map(|row| self.get(row))
+    }
+
+    /// Moves each point to the series that `decide` gives, or removes it on `None`. Points are
+    /// visited once, in order. Returns how many were removed.
+    #[inline]
+    pub fn retain_map(&mut self, mut decide: impl FnMut(Point<'_>) -> Option<SeriesId>) -> u64 {
+        let before = self.len();
+        let mut kept = 0;
+        for row in 0..before {
+            let Some(series) = decide(self.get(row)) else { continue };
+            if kept != row {
+                each_column!(&mut *self, |column| column[kept] = column[row]);
+            }
+            self.series[kept] = series;
+            kept += 1;
+        }
+        each_column!(self, |column| column.truncate(kept));
+        (before - kept) as u64
+    }
+
+    /// Removes the points for which `keep` is false. Returns how many.
+    #[inline]
+    pub fn retain(&mut self, mut keep: impl FnMut(Point<'_>) -> bool) -> u64 {
+        self.retain_map(|point| keep(point).then_some(point.series))
+    }
+}
+
+impl<'a> Extend<Point<'a>> for Batch {
+    fn extend<I: IntoIterator<Item = Point<'a>>>(&mut self, points: I) {
+        points.into_iter().for_each(|point| self.push(point));
+    }
+}
+
+impl Arenas {
+    fn add(&mut self, distribution: Distribution) -> (Form, u64) {
+        self.distributions.push(distribution);
+        (Form::Distribution, self.distributions.len() as u64 - 1)
+    }
+
+    fn add_histogram(&mut self, Histogram { stats, bounds, counts }: Histogram<'_>) -> (Form, u64) {
+        let (bounds, counts) = (stash(&mut self.bounds, bounds), stash(&mut self.counts, counts));
+        self.add(Distribution::Histogram { stats, bounds, counts })
+    }
+
+    fn add_exponential(&mut self, histogram: ExponentialHistogram<'_>) -> (Form, u64) {
+        let mut side = |side: Option<Buckets<'_>>| {
+            let counts = stash(&mut self.counts, side.unwrap_or_default().counts);
+            (side.map(|Buckets { offset, .. }| Buckets { offset, counts: &[] }), counts)
+        };
+        let (positive, negative) = (side(histogram.positive), side(histogram.negative));
+        let ExponentialHistogram { stats, scale, zero_count, zero_threshold, .. } = histogram;
+        let head = ExponentialHistogram {
+            stats,
+            scale,
+            zero_count,
+            zero_threshold,
+            positive: positive.0,
+            negative: negative.0,
+        };
+        self.add(Distribution::Exponential { head, positive: positive.1, negative: negative.1 })
+    }
+
+    fn add_summary(&mut self, Summary { count, sum, quantiles }: Summary<'_>) -> (Form, u64) {
+        let quantiles = stash(&mut self.quantiles, quantiles);
+        self.add(Distribution::Summary { count, sum, quantiles })
+    }
+
+    fn distribution(&self, index: usize) -> Value<'_> {
+        match self.distributions[index].clone() {
+            Distribution::Histogram { stats, bounds, counts } => Value::Histogram(Histogram {
+                stats,
+                bounds: &self.bounds[bounds],
+                counts: &self.counts[counts],
+            }),
+            Distribution::Exponential { head, positive, negative } => {
+                Value::Exponential(ExponentialHistogram {
+                    positive: head
+                        .positive
+                        .map(|b| Buckets { counts: &self.counts[positive], ..b }),
+                    negative: head
+                        .negative
+                        .map(|b| Buckets { counts: &self.counts[negative], ..b }),
+                    ..head
+                })
+            }
+            Distribution::Summary { count, sum, quantiles } => {
+                Value::Summary(Summary { count, sum, quantiles: &self.quantiles[quantiles] })
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+use std::ops::{Add, Sub};
+use std::time::{Duration, SystemTime};
+
+const NANOS_PER_MILLI: u64 = 1_000_000;
+
+/// Nanoseconds since 1970, as in OTLP. Arithmetic saturates, because senders choose the values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Timestamp(pub u64);
+
+impl Timestamp {
+    /// The present, cut to a millisecond so that every protocol carries the same instant.
+    pub fn now() -> Self {
+        let elapsed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self((Self(0) + elapsed).millis() * NANOS_PER_MILLI)
+    }
+
+    /// From Prometheus's unit. `None` before 1970 or after 2554.
+    pub fn from_millis(millis: i64) -> Option<Self> {
+        u64::try_from(millis).ok()?.checked_mul(NANOS_PER_MILLI).map(Self)
+    }
+
+    /// In Prometheus's unit, rounded down.
+    pub fn millis(self) -> u64 {
+        self.0 / NANOS_PER_MILLI
+    }
+
+    /// The time since `earlier`, or zero if that is later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}
+
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(duration)))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(nanos(duration)))
+    }
+}
