@@ -1,0 +1,165 @@
+//! Snappy and gzip, in parts that can be joined without compressing again.
+//!
+//! A batch is compressed before it is acknowledged, yet a request should carry many batches. Both
+//! formats allow that: a snappy block is a length and then self-contained elements, and a deflate
+//! stream may go on after a flush.
+
+use std::io::{self, Read, Write};
+
+use crate::proto::{Fields, Put};
+use crate::{DecodeError, MAX_BODY_BYTES};
+
+/// On metrics, higher levels cost several times the CPU for a few per cent in size.
+const GZIP_LEVEL: u32 = 2;
+/// Deflate, no name, no time, unknown system.
+const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+const EMPTY_FINAL_BLOCK: [u8; 2] = [3, 0];
+
+/// A content encoding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Compression {
+    None,
+    Snappy,
+    Gzip,
+}
+
+/// Some compressed bytes of a request.
+#[derive(Debug)]
+pub struct Part {
+    bytes: Box<[u8]>,
+    plain_size: usize,
+    /// Of the plain bytes; gzip alone needs it.
+    crc: crc32fast::Hasher,
+}
+
+impl Part {
+    /// Its size as it is held.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Its size before compression.
+    pub fn plain_size(&self) -> usize {
+        self.plain_size
+    }
+}
+
+impl Compression {
+    /// Reads a `Content-Encoding` or `grpc-encoding` header.
+    pub fn parse(name: &str) -> Option<Self> {
+        let known = [("identity", Self::None), ("snappy", Self::Snappy), ("gzip", Self::Gzip)];
+        let found = known.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+        found.map(|&(_, compression)| compression)
+    }
+
+    /// Compresses one part.
+    pub fn compress(self, plain: Vec<u8>) -> io::Result<Part> {
+        let (plain_size, mut crc) = (plain.len(), crc32fast::Hasher::new());
+        let bytes = match self {
+            Self::None => plain.into(),
+            Self::Snappy => {
+                let block = snap::raw::Encoder::new().compress_vec(&plain)?;
+                let mut elements = Fields(&block);
+                elements.varint().map_err(io::Error::other)?;
+                elements.0.into()
+            }
+            Self::Gzip => {
+                crc.update(&plain);
+                let level = flate2::Compression::new(GZIP_LEVEL);
+                let mut deflate = flate2::write::DeflateEncoder::new(Vec::new(), level);
+                deflate.write_all(&plain)?;
+                deflate.flush()?;
+                deflate.get_ref().as_slice().into()
+            }
+        };
+        Ok(Part { bytes, plain_size, crc })
+    }
+
+    /// Appends to `out` the body that decompresses to the parts' plain bytes, end to end.
+    pub fn join<'a>(self, parts: impl Iterator<Item = &'a Part> + Clone, out: &mut Vec<u8>) {
+        let plain_size: usize = parts.clone().map(Part::plain_size).sum();
+        out.reserve(parts.clone().map(Part::size).sum::<usize>() + 32);
+        match self {
+            Self::None => {}
+            Self::Snappy => out.put_raw_varint(plain_size as u64),
+            Self::Gzip => out.extend_from_slice(&GZIP_HEADER),
+        }
+        parts.clone().for_each(|part| out.extend_from_slice(&part.bytes));
+        if self == Self::Gzip {
+            let mut crc = crc32fast::Hasher::new();
+            parts.for_each(|part| crc.combine(&part.crc));
+            out.extend_from_slice(&EMPTY_FINAL_BLOCK);
+            out.extend_from_slice(&crc.finalize().to_le_bytes());
+            out.extend_from_slice(&(plain_size as u32).to_le_bytes());
+        }
+    }
+
+    /// The plain bytes of `body`, within [`MAX_BODY_BYTES`].
+    pub fn decompress(self, body: bytes::Bytes) -> Result<bytes::Bytes, DecodeError> {
+        let plain = match self {
+            Self::None => return Ok(body),
+            Self::Snappy => {
+                let broken = |error| DecodeError::malformed(format_args!("not a block: {error}"));
+                let size = snap::raw::decompress_len(&body).map_err(broken)?;
+                // An element of three bytes gives 64 at most, so a larger claim is no size at all.
+                if size / 22 > body.len() {
+                    return Err(DecodeError::malformed("not a snappy block: its length is false"));
+                } else if size > MAX_BODY_BYTES {
+                    return Err(DecodeError::body_too_large());
+                }
+                snap::raw::Decoder::new().decompress_vec(&body).map_err(broken)?
+            }
+            Self::Gzip => {
+                let mut plain = Vec::new();
+                let gzip = flate2::bufread::MultiGzDecoder::new(&*body);
+                gzip.take(MAX_BODY_BYTES as u64 + 1)
+                    .read_to_end(&mut plain)
+                    .map_err(|error| DecodeError::malformed(format_args!("bad gzip: {error}")))?;
+                if plain.len() > MAX_BODY_BYTES {
+                    return Err(DecodeError::body_too_large());
+                }
+                plain
+            }
+        };
+        Ok(plain.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn joined_parts_are_one_body(
+            pieces in prop::collection::vec((prop::collection::vec(0..4u8, 0..60), 1..3000usize), 1..4),
+        ) {
+            let pieces: Vec<_> = pieces.iter().map(|(unit, times)| unit.repeat(*times)).collect();
+            for compression in [Compression::None, Compression::Snappy, Compression::Gzip] {
+                let parts: Vec<_> = pieces.iter().map(|p| compression.compress(p.clone()).unwrap()).collect();
+                let mut body = Vec::new();
+                compression.join(parts.iter(), &mut body);
+                if compression == Compression::Gzip {
+                    // One member: some servers stop at the end of the first.
+                    let mut first = Vec::new();
+                    flate2::read::GzDecoder::new(&*body).read_to_end(&mut first).unwrap();
+                    prop_assert!(first == pieces.concat());
+                }
+                prop_assert!(compression.decompress(body.into()).unwrap() == pieces.concat());
+            }
+        }
+    }
+
+    #[test]
+    fn a_small_body_cannot_expand_without_limit() {
+        for compression in [Compression::Snappy, Compression::Gzip] {
+            let part = compression.compress(vec![0; 1 << 20]).unwrap();
+            let mut body = Vec::new();
+            compression.join(std::iter::repeat_n(&part, 65), &mut body);
+            assert_eq!(compression.decompress(body.into()), Err(DecodeError::body_too_large()));
+        }
+    }
+}

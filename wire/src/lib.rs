@@ -1,0 +1,58 @@
+//! How points cross the wire: the OTLP, remote write and text codecs, and HTTP and gRPC.
+//!
+//! A decoder works in two steps. `decode` walks the bytes into a batch and needs no shared state; if
+//! it fails, nothing has changed. `intern` then names each point's series by looking up its raw
+//! label bytes in the store, and parses them only on a miss.
+//!
+//! An [`Encoder`] keeps the encoded form of each name and label set, and copies it per point.
+
+pub mod cache;
+pub mod compress;
+pub mod http;
+pub mod otlp;
+mod outcome;
+mod proto;
+pub mod remote_write;
+pub mod text;
+pub mod translate;
+
+use gpupipe_pipeline::model::Batch;
+use gpupipe_pipeline::store::{Store, Syntax};
+pub use outcome::{DecodeError, MAX_BODY_BYTES, Rejections};
+
+/// The size at which an encoder starts a new chunk.
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// A whole protobuf request. Chunks joined end to end are one request too.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Chunk {
+    pub bytes: Vec<u8>,
+    pub points: u64,
+}
+
+/// Turns batches into requests.
+pub trait Encoder: Send {
+    /// Emits the batch as chunks of about a mebibyte, keeping each series' points in order.
+    /// Returns the points that the protocol cannot carry.
+    fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections;
+
+    /// Forgets the fragments that it has not used lately.
+    fn sweep(&mut self);
+}
+
+/// Every kind of spelling that a decoder gives the store, listed here so that none is used twice.
+#[derive(Clone, Copy)]
+enum Spelling {
+    RemoteWrite,
+    Otlp,
+    Text,
+    TextBucket,
+    TextQuantile,
+}
+
+impl From<Spelling> for Syntax {
+    fn from(spelling: Spelling) -> Self {
+        Self(spelling as u8)
+    }
+}

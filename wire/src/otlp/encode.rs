@@ -1,0 +1,231 @@
+use gpupipe_pipeline::model::{
+    Batch, FamilyType, Kind, Labels, Metric, Origin, PROMETHEUS_TYPE_KEY, Temporality,
+};
+use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesKey, Store};
+
+use super::common::{put_attributes, put_resource, put_scope};
+use super::points::{Shape, put_point};
+use crate::cache::Cache;
+use crate::proto::Put;
+use crate::{CHUNK_BYTES, Chunk, Encoder, Rejections, translate};
+
+/// An origin's fields of a `ResourceMetrics` and of a `ScopeMetrics`.
+struct OriginFields {
+    resource: Vec<u8>,
+    scope: Vec<u8>,
+}
+
+/// A metric's own fields, and those of its data message but the points.
+struct MetricFields {
+    own: Vec<u8>,
+    data_field: u8,
+    data: Vec<u8>,
+    shape: Shape,
+}
+
+/// A row of the batch. Rows sort by when their origin, and then their metric, first appeared.
+#[derive(Clone, Copy)]
+struct Row {
+    rank: (u32, u32),
+    index: u32,
+    key: SeriesKey,
+}
+
+/// Writes OTLP. Points are grouped by resource, scope and metric, and otherwise keep their order.
+#[derive(Default)]
+pub struct OtlpEncoder {
+    fragments: Fragments,
+    rows: Vec<Row>,
+    ranks: ahash::HashMap<(OriginId, Option<MetricId>), u32>,
+    /// The size of the last chunk, as a guess at the next.
+    capacity: usize,
+}
+
+#[derive(Default)]
+struct Fragments {
+    origins: Cache<OriginId, OriginFields>,
+    metrics: Cache<(MetricId, u32), MetricFields>,
+    attributes: Cache<(AttrsId, Shape), Box<[u8]>>,
+}
+
+impl OriginFields {
+    fn new(origin: &Origin) -> (Self, usize) {
+        let (mut resource, mut scope) = (Vec::new(), Vec::new());
+        if let Some(value) = &origin.resource {
+            resource.put_nested(1, |out| put_resource(out, value));
+        }
+        resource.put_text(3, &origin.resource_schema_url);
+        if let Some(value) = &origin.scope {
+            scope.put_nested(1, |out| put_scope(out, value));
+        }
+        scope.put_text(3, &origin.scope_schema_url);
+        let size = resource.capacity() + scope.capacity();
+        (Self { resource, scope }, size)
+    }
+}
+
+impl MetricFields {
+    fn new(metric: &Metric) -> (Self, usize) {
+        let mut own = Vec::new();
+        own.put_text(1, &metric.name);
+        own.put_text(2, &metric.description);
+        if let Kind::Prometheus(family) = metric.kind {
+            own.put_text(3, &translate::ucum(&metric.unit));
+            put_attributes(
+                &mut own,
+                12,
+                &Labels::from_pairs([(PROMETHEUS_TYPE_KEY, family.word())]),
+            );
+        } else {
+            own.put_text(3, &metric.unit);
+            put_attributes(&mut own, 12, &metric.metadata);
+        }
+        let (data_field, temporality, monotonic) = match metric.kind {
+            Kind::Gauge => (5, None, false),
+            Kind::Sum { temporality, monotonic } => (7, Some(temporality), monotonic),
+            Kind::Histogram(temporality) => (9, Some(temporality), false),
+            Kind::ExponentialHistogram(temporality) => (10, Some(temporality), false),
+            Kind::Summary => (11, None, false),
+            Kind::Prometheus(family) => match sum_monotonicity(family, &metric.name) {
+                Some(monotonic) => (7, Some(Temporality::CUMULATIVE), monotonic),
+                None => (5, None, false),
+            },
+        };
+        let mut data = Vec::new();
+        data.put_nonzero(2, temporality.map_or(0, |temporality| temporality.0 as u64));
+        data.put_nonzero(3, monotonic.into());
+        let size = own.capacity() + data.capacity();
+        (Self { own, data_field, data, shape: Shape::of(metric.kind) }, size)
+    }
+}
+
+/// Whether a Prometheus sample is part of a sum that only rises. `None` if it is a gauge.
+fn sum_monotonicity(family: FamilyType, name: &str) -> Option<bool> {
+    match family {
+        FamilyType::Counter => Some(true),
+        // A sum of observations falls when one of them is negative.
+        FamilyType::Histogram | FamilyType::Summary if name.ends_with("_sum") => Some(false),
+        FamilyType::Histogram => Some(true),
+        FamilyType::Summary => name.ends_with("_count").then_some(true),
+        FamilyType::Info | FamilyType::StateSet => Some(false),
+        FamilyType::Unknown | FamilyType::Gauge | FamilyType::GaugeHistogram => None,
+    }
+}
+
+impl OtlpEncoder {
+    fn sort_rows(&mut self, batch: &Batch, store: &Store) {
+        self.rows.clear();
+        self.ranks.clear();
+        for (index, &series) in (0..).zip(batch.series()) {
+            let key = store.key(series);
+            let rank = match self.rows.last() {
+                Some(last) if (last.key.origin, last.key.metric) == (key.origin, key.metric) => {
+                    last.rank
+                }
+                _ => {
+                    let mut rank =
+                        |metric| *self.ranks.entry((key.origin, metric)).or_insert(index);
+                    (rank(None), rank(Some(key.metric)))
+                }
+            };
+            self.rows.push(Row { rank, index, key });
+        }
+        self.rows.sort_unstable_by_key(|row| (row.rank, row.index));
+    }
+}
+
+/// Writes rows from the front of `rows` until the chunk is full.
+struct Writer<'a> {
+    fragments: &'a mut Fragments,
+    rows: &'a [Row],
+    batch: &'a Batch,
+    store: &'a Store,
+    points: u64,
+}
+
+impl Writer<'_> {
+    /// The next row, unless the chunk is full.
+    #[inline]
+    fn peek(&self, out: &[u8]) -> Option<Row> {
+        self.rows.first().copied().filter(|_| out.len() < CHUNK_BYTES)
+    }
+
+    fn origin(&mut self, id: OriginId) -> &OriginFields {
+        self.fragments.origins.get(id, self.store, || OriginFields::new(&self.store.origins[id]))
+    }
+
+    fn put_resource(&mut self, out: &mut Vec<u8>, first: Row) {
+        let resource = |row: Row| {
+            let origin = &self.store.origins[row.key.origin];
+            (&origin.resource, &origin.resource_schema_url)
+        };
+        let wanted = resource(first);
+        out.extend_from_slice(&self.origin(first.key.origin).resource);
+        let mut next = Some(first);
+        while let Some(row) = next {
+            out.put_nested(2, |out| self.put_scope(out, row));
+            next = self.peek(out).filter(|&row| resource(row) == wanted);
+        }
+    }
+
+    fn put_scope(&mut self, out: &mut Vec<u8>, first: Row) {
+        out.extend_from_slice(&self.origin(first.key.origin).scope);
+        let mut next = Some(first);
+        while let Some(row) = next {
+            out.put_nested(2, |out| self.put_metric(out, row));
+            next = self.peek(out).filter(|row| row.key.origin == first.key.origin);
+        }
+    }
+
+    fn put_metric(&mut self, out: &mut Vec<u8>, first: Row) {
+        let (store, id) = (self.store, first.key.metric);
+        let Fragments { metrics, attributes, .. } = &mut *self.fragments;
+        let metric = metrics
+            .get((id, store.metrics.revision(id)), store, || MetricFields::new(&store.metrics[id]));
+        out.extend_from_slice(&metric.own);
+        out.put_nested(metric.data_field, |out| {
+            while let Some(Row { key, index, .. }) = self.rows.split_off_first() {
+                let fields = attributes.get((key.attrs, metric.shape), store, || {
+                    let mut fields = Vec::new();
+                    put_attributes(&mut fields, metric.shape.numbers().0, &store.attrs[key.attrs]);
+                    (fields.as_slice().into(), fields.len())
+                });
+                out.put_nested(1, |out| {
+                    out.extend_from_slice(fields);
+                    put_point(out, metric.shape, &self.batch.get(*index as usize));
+                });
+                self.points += 1;
+                if out.len() >= CHUNK_BYTES
+                    || self.rows.first().is_none_or(|r| r.rank != first.rank)
+                {
+                    break;
+                }
+            }
+            out.extend_from_slice(&metric.data);
+        });
+    }
+}
+
+impl Encoder for OtlpEncoder {
+    fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
+        self.sort_rows(batch, store);
+        let Self { fragments, rows, capacity, .. } = self;
+        let mut writer = Writer { fragments, rows, batch, store, points: 0 };
+        while !writer.rows.is_empty() {
+            let mut bytes = Vec::with_capacity(*capacity);
+            while let Some(row) = writer.peek(&bytes) {
+                bytes.put_nested(1, |out| writer.put_resource(out, row));
+            }
+            *capacity = bytes.len();
+            emit(Chunk { bytes, points: std::mem::take(&mut writer.points) });
+        }
+        Rejections::default()
+    }
+
+    fn sweep(&mut self) {
+        self.fragments.origins.sweep();
+        self.fragments.metrics.sweep();
+        self.fragments.attributes.sweep();
+        (self.rows, self.ranks) = Default::default();
+    }
+}

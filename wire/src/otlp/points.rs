@@ -1,0 +1,301 @@
+//! The four kinds of data point, both ways.
+
+use gpupipe_pipeline::model::{
+    Buckets, Exemplar, ExponentialHistogram, Histogram, Kind, Number, Point, Stats, Summary,
+    Timestamp, Value,
+};
+use gpupipe_pipeline::store::SeriesId;
+
+use super::common::{Attributes, put_attributes};
+use crate::DecodeError;
+use crate::outcome::Cost;
+use crate::proto::{Field, Fields, Put};
+
+type Result<T> = std::result::Result<T, DecodeError>;
+
+/// A kind of data point message.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Shape {
+    Number,
+    Histogram,
+    Exponential,
+    Summary,
+}
+
+impl Shape {
+    pub(super) fn of(kind: Kind) -> Self {
+        match kind {
+            Kind::Gauge | Kind::Sum { .. } | Kind::Prometheus(_) => Self::Number,
+            Kind::Histogram(_) => Self::Histogram,
+            Kind::ExponentialHistogram(_) => Self::Exponential,
+            Kind::Summary => Self::Summary,
+        }
+    }
+
+    /// The numbers of the attributes, flags and exemplars fields. A summary has no exemplars.
+    #[inline]
+    pub(super) fn numbers(self) -> (u8, u8, Option<u8>) {
+        match self {
+            Self::Number => (7, 8, Some(5)),
+            Self::Histogram => (9, 10, Some(8)),
+            Self::Exponential => (1, 10, Some(11)),
+            Self::Summary => (7, 8, None),
+        }
+    }
+}
+
+/// Reads points. It lends each one the memory for its lists.
+#[derive(Default)]
+pub(super) struct PointReader {
+    bounds: Vec<f64>,
+    /// A histogram's counts; or the positive and the negative ones.
+    counts: [Vec<u64>; 2],
+    quantiles: Vec<[f64; 2]>,
+    exemplars: Vec<Exemplar>,
+}
+
+/// The fields that hold a point's value, whichever its shape.
+#[derive(Default)]
+struct Scalars {
+    number: Option<Number>,
+    stats: Stats,
+    scale: i32,
+    zero_count: u64,
+    zero_threshold: f64,
+    offsets: [Option<i32>; 2],
+}
+
+impl PointReader {
+    /// The point, and the bytes from its first attribute field to the end of its last.
+    #[inline]
+    pub(super) fn read<'a>(
+        &mut self,
+        shape: Shape,
+        bytes: &'a [u8],
+        cost: &mut Cost,
+    ) -> Result<(Point<'_>, &'a [u8])> {
+        self.exemplars.clear();
+        if shape != Shape::Number {
+            self.bounds.clear();
+            self.counts.iter_mut().for_each(Vec::clear);
+            self.quantiles.clear();
+        }
+        let (attributes_field, flags_field, exemplars_field) = shape.numbers();
+        let (mut start, mut time, mut flags) = (0, 0, 0);
+        let (mut scalars, mut attributes) = (Scalars::default(), None);
+        let mut fields = Fields(bytes);
+        loop {
+            let from = bytes.len() - fields.0.len();
+            let Some((number, field)) = fields.next()? else { break };
+            match u8::try_from(number).unwrap_or(0) {
+                number if number == attributes_field => {
+                    let end = bytes.len() - fields.0.len();
+                    attributes.get_or_insert(from..end).end = end;
+                }
+                2 => start = field.fixed64()?,
+                3 => time = field.fixed64()?,
+                number if number == flags_field => flags = field.varint()? as u32,
+                number if Some(number) == exemplars_field => {
+                    cost.add(0)?;
+                    self.exemplars.push(read_exemplar(field.bytes()?)?);
+                }
+                number => self.read_value(shape, number, field, &mut scalars)?,
+            }
+        }
+        let point = Point {
+            series: SeriesId::PENDING,
+            time: Timestamp(time),
+            start: Timestamp(start),
+            flags,
+            value: self.value(shape, &scalars),
+            exemplars: &self.exemplars,
+        };
+        Ok((point, &bytes[attributes.unwrap_or_default()]))
+    }
+
+    #[inline]
+    fn read_value(
+        &mut self,
+        shape: Shape,
+        number: u8,
+        field: Field<'_>,
+        scalars: &mut Scalars,
+    ) -> Result<()> {
+        use Shape::{Exponential, Histogram, Summary};
+        let stats = &mut scalars.stats;
+        match (shape, number) {
+            (Shape::Number, 4) => scalars.number = Some(Number::Double(field.double()?)),
+            (Shape::Number, 6) => scalars.number = Some(Number::Int(field.fixed64()? as i64)),
+            (Shape::Number, _) => {}
+            (_, 4) => stats.count = field.fixed64()?,
+            (_, 5) => stats.sum = Some(field.double()?),
+            (Histogram, 6) => field.each_fixed64(|count| self.counts[0].push(count))?,
+            (Histogram, 7) => field.each_fixed64(|bits| self.bounds.push(f64::from_bits(bits)))?,
+            (Histogram, 11) | (Exponential, 12) => stats.min = Some(field.double()?),
+            (Histogram, 12) | (Exponential, 13) => stats.max = Some(field.double()?),
+            (Exponential, 6) => scalars.scale = field.sint32()?,
+            (Exponential, 7) => scalars.zero_count = field.fixed64()?,
+            (Exponential, 8 | 9) => {
+                let side = usize::from(number - 8);
+                scalars.offsets[side] = Some(read_buckets(field.bytes()?, &mut self.counts[side])?);
+            }
+            (Exponential, 14) => scalars.zero_threshold = field.double()?,
+            (Summary, 6) => self.quantiles.push(read_quantile(field.bytes()?)?),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn value(&self, shape: Shape, scalars: &Scalars) -> Value<'_> {
+        let &Scalars { number, stats, scale, zero_count, zero_threshold, offsets } = scalars;
+        let side = |n: usize| offsets[n].map(|offset| Buckets { offset, counts: &self.counts[n] });
+        match shape {
+            Shape::Number => number.map_or(Value::None, Value::Number),
+            Shape::Histogram => {
+                Value::Histogram(Histogram { stats, bounds: &self.bounds, counts: &self.counts[0] })
+            }
+            Shape::Exponential => Value::Exponential(ExponentialHistogram {
+                stats,
+                scale,
+                zero_count,
+                zero_threshold,
+                positive: side(0),
+                negative: side(1),
+            }),
+            Shape::Summary => Value::Summary(Summary {
+                count: stats.count,
+                sum: stats.sum.unwrap_or(0.0),
+                quantiles: &self.quantiles,
+            }),
+        }
+    }
+}
+
+fn read_buckets(bytes: &[u8], counts: &mut Vec<u64>) -> Result<i32> {
+    let (mut offset, mut fields) = (0, Fields(bytes));
+    while let Some((number, field)) = fields.next()? {
+        match number {
+            1 => offset = field.sint32()?,
+            2 => field.each_varint(|count| counts.push(count))?,
+            _ => {}
+        }
+    }
+    Ok(offset)
+}
+
+fn read_quantile(bytes: &[u8]) -> Result<[f64; 2]> {
+    let (mut pair, mut fields) = ([0.0; 2], Fields(bytes));
+    while let Some((number, field)) = fields.next()? {
+        if let 1 | 2 = number {
+            pair[number as usize - 1] = field.double()?;
+        }
+    }
+    Ok(pair)
+}
+
+fn read_exemplar(bytes: &[u8]) -> Result<Exemplar> {
+    fn id<const N: usize>(field: Field<'_>) -> Result<Option<[u8; N]>> {
+        let wrong = |_| DecodeError::malformed("an exemplar's trace or span id has the wrong size");
+        let bytes = Some(field.bytes()?).filter(|bytes| !bytes.is_empty());
+        bytes.map(|bytes| bytes.try_into().map_err(wrong)).transpose()
+    }
+
+    let (mut exemplar, mut attributes) = (Exemplar::default(), Attributes::default());
+    let mut fields = Fields(bytes);
+    while let Some((number, field)) = fields.next()? {
+        match number {
+            2 => exemplar.time = Timestamp(field.fixed64()?),
+            3 => exemplar.value = Some(Number::Double(field.double()?)),
+            4 => exemplar.span_id = id(field)?,
+            5 => exemplar.trace_id = id(field)?,
+            6 => exemplar.value = Some(Number::Int(field.fixed64()? as i64)),
+            7 => attributes.add(field.bytes()?)?,
+            _ => {}
+        }
+    }
+    Ok(Exemplar { attributes: attributes.finish(), ..exemplar })
+}
+
+/// Writes every field of a point but its attributes.
+#[inline]
+pub(super) fn put_point(out: &mut Vec<u8>, shape: Shape, point: &Point<'_>) {
+    if point.start.0 != 0 {
+        out.put_fixed64(2, point.start.0);
+    }
+    out.put_fixed64(3, point.time.0);
+    match point.value {
+        Value::None => {}
+        Value::Number(number) => put_number(out, 4, number),
+        Value::Histogram(histogram) => put_histogram(out, &histogram),
+        Value::Exponential(histogram) => put_exponential(out, &histogram),
+        Value::Summary(summary) => put_summary(out, &summary),
+    }
+    let (_, flags_field, exemplars_field) = shape.numbers();
+    if let Some(number) = exemplars_field {
+        point.exemplars.iter().for_each(|e| out.put_nested(number, |out| put_exemplar(out, e)));
+    }
+    out.put_nonzero(flags_field, point.flags.into());
+}
+
+/// Points and exemplars number their double differently, and their integer alike.
+#[inline]
+fn put_number(out: &mut Vec<u8>, double_field: u8, number: Number) {
+    match number {
+        Number::Double(value) => out.put_double(double_field, value),
+        Number::Int(value) => out.put_fixed64(6, value as u64),
+    }
+}
+
+fn put_stats(out: &mut Vec<u8>, stats: &Stats, min_field: u8) {
+    out.put_fixed64(4, stats.count);
+    for (number, value) in [(5, stats.sum), (min_field, stats.min), (min_field + 1, stats.max)] {
+        value.inspect(|&value| out.put_double(number, value));
+    }
+}
+
+fn put_packed(out: &mut Vec<u8>, number: u8, items: impl ExactSizeIterator<Item = [u8; 8]>) {
+    if items.len() > 0 {
+        out.put_header(number, 8 * items.len());
+        items.for_each(|item| out.extend_from_slice(&item));
+    }
+}
+
+fn put_histogram(out: &mut Vec<u8>, histogram: &Histogram<'_>) {
+    put_stats(out, &histogram.stats, 11);
+    put_packed(out, 6, histogram.counts.iter().map(|count| count.to_le_bytes()));
+    put_packed(out, 7, histogram.bounds.iter().map(|bound| bound.to_le_bytes()));
+}
+
+fn put_exponential(out: &mut Vec<u8>, histogram: &ExponentialHistogram<'_>) {
+    put_stats(out, &histogram.stats, 12);
+    out.put_sint32(6, histogram.scale);
+    out.put_fixed64(7, histogram.zero_count);
+    for (number, side) in [(8, histogram.positive), (9, histogram.negative)] {
+        let Some(Buckets { offset, counts }) = side else { continue };
+        out.put_nested(number, |out| {
+            out.put_sint32(1, offset);
+            out.put_nested(2, |out| counts.iter().for_each(|&count| out.put_raw_varint(count)));
+        });
+    }
+    out.put_double(14, histogram.zero_threshold);
+}
+
+fn put_summary(out: &mut Vec<u8>, summary: &Summary<'_>) {
+    out.put_fixed64(4, summary.count);
+    out.put_double(5, summary.sum);
+    for &[rank, value] in summary.quantiles {
+        out.put_nested(6, |out| {
+            out.put_double(1, rank);
+            out.put_double(2, value);
+        });
+    }
+}
+
+fn put_exemplar(out: &mut Vec<u8>, exemplar: &Exemplar) {
+    out.put_fixed64(2, exemplar.time.0);
+    exemplar.value.inspect(|&number| put_number(out, 3, number));
+    exemplar.span_id.inspect(|id| out.put_bytes(4, id));
+    exemplar.trace_id.inspect(|id| out.put_bytes(5, id));
+    put_attributes(out, 7, &exemplar.attributes);
+}

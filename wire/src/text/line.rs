@@ -1,0 +1,171 @@
+//! The syntax of one line. Errors say what is wrong with it.
+
+use std::borrow::Cow;
+
+use gpupipe_pipeline::model::NAME_LABEL;
+
+use crate::outcome::check_label_count;
+
+type Result<T> = std::result::Result<T, &'static str>;
+
+/// A sample line, cut into its parts.
+pub(super) struct Sample<'a> {
+    pub name: Cow<'a, str>,
+    /// What stands between the braces, not yet checked.
+    pub labels: &'a str,
+    pub value: f64,
+    pub time: Option<&'a str>,
+    /// What follows the `#`.
+    pub exemplar: Option<&'a str>,
+}
+
+/// A `# HELP`, `# TYPE` or `# UNIT` line.
+pub(super) struct Metadata<'a> {
+    pub keyword: &'a str,
+    pub family: Cow<'a, str>,
+    /// Still escaped.
+    pub text: &'a str,
+}
+
+/// Splits off a name that needs no quotes; empty if there is none.
+fn bare_name(text: &str) -> (&str, &str) {
+    let valid = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b':';
+    let end = text.bytes().position(|byte| !valid(byte)).unwrap_or(text.len());
+    text.split_at(if text.starts_with(|c: char| c.is_ascii_digit()) { 0 } else { end })
+}
+
+/// Splits what follows an opening quote at the closing one.
+fn split_quoted(text: &str) -> Result<(&str, &str)> {
+    let mut from = 0;
+    loop {
+        let rest = text.as_bytes().get(from..).unwrap_or_default();
+        let at = from + memchr::memchr2(b'"', b'\\', rest).ok_or("a quote is not closed")?;
+        if text.as_bytes()[at] == b'"' {
+            return Ok((&text[..at], &text[at + 1..]));
+        }
+        from = at + 2;
+    }
+}
+
+/// Splits what follows an opening brace at the closing one.
+fn split_braced(text: &str) -> Result<(&str, &str)> {
+    let mut rest = text;
+    loop {
+        let at = memchr::memchr2(b'"', b'}', rest.as_bytes()).ok_or("a brace is not closed")?;
+        if rest.as_bytes()[at] == b'}' {
+            return Ok((&text[..text.len() - rest.len() + at], &rest[at + 1..]));
+        }
+        rest = split_quoted(&rest[at + 1..])?.1;
+    }
+}
+
+/// Undoes `\\`, `\"` and `\n`. As in Prometheus, other escapes stay as written.
+pub(super) fn unescape(text: &str) -> Cow<'_, str> {
+    if !text.contains('\\') {
+        return text.into();
+    }
+    let (mut out, mut chars) = (String::with_capacity(text.len()), text.chars());
+    while let Some(c) = chars.next() {
+        match (c, chars.clone().next()) {
+            ('\\', Some(escaped @ ('\\' | '"' | 'n'))) => {
+                out.push(if escaped == 'n' { '\n' } else { escaped });
+                chars.next();
+            }
+            _ => out.push(c),
+        }
+    }
+    out.into()
+}
+
+fn name(text: &str) -> Result<(Cow<'_, str>, &str)> {
+    let (name, rest) = match text.strip_prefix('"') {
+        Some(quoted) => split_quoted(quoted)?,
+        None => bare_name(text),
+    };
+    if name.is_empty() { Err("a name is missing or not valid") } else { Ok((unescape(name), rest)) }
+}
+
+/// The pairs between two braces. A quoted name that stands alone is the metric's.
+pub(super) fn labels(text: &str) -> Result<Vec<(Cow<'_, str>, Cow<'_, str>)>> {
+    let (mut pairs, mut rest) = (Vec::new(), text.trim_ascii());
+    while !rest.is_empty() {
+        let quoted = rest.starts_with('"');
+        let (key, after) = name(rest)?;
+        rest = match after.trim_ascii_start().strip_prefix('=') {
+            Some(after) => {
+                let value = after.trim_ascii_start().strip_prefix('"');
+                let (value, after) = split_quoted(value.ok_or("a label's value has no quotes")?)?;
+                pairs.push((key, unescape(value)));
+                after
+            }
+            None if quoted => {
+                pairs.push((NAME_LABEL.into(), key));
+                after
+            }
+            None => return Err("a label has no value"),
+        };
+        rest = match rest.trim_ascii_start() {
+            "" => "",
+            more => more.strip_prefix(',').ok_or("a comma is missing")?.trim_ascii_start(),
+        };
+        check_label_count(pairs.len()).map_err(|_| "there are too many labels")?;
+    }
+    Ok(pairs)
+}
+
+pub(super) fn number(text: &str) -> Result<f64> {
+    let overflowed =
+        |value: &f64| value.is_infinite() && text.contains(|c: char| c.is_ascii_digit());
+    text.parse().ok().filter(|value| !overflowed(value)).ok_or("the value is not a number")
+}
+
+/// A value, and perhaps a time.
+fn reading(text: &str) -> Result<(f64, Option<&str>)> {
+    let mut words = text.split_ascii_whitespace();
+    let reading = (number(words.next().ok_or("the value is missing")?)?, words.next());
+    words.next().map_or(Ok(reading), |_| Err("there is text after the timestamp"))
+}
+
+/// Reads a line that is neither blank nor a comment.
+pub(super) fn sample(line: &str) -> Result<Sample<'_>> {
+    let (bare, rest) = bare_name(line);
+    let (label_text, rest) = match rest.trim_ascii_start().strip_prefix('{') {
+        Some(braced) => split_braced(braced)?,
+        None if bare.is_empty() || rest.starts_with(|c: char| !c.is_ascii_whitespace()) => {
+            return Err("the metric's name is not valid");
+        }
+        None => ("", rest),
+    };
+    let mut name = Cow::from(bare);
+    // Rare enough to parse twice: the name is among the labels, or may be there once too often.
+    if bare.is_empty() || label_text.starts_with(['"', '_']) {
+        for (_, value) in labels(label_text)?.into_iter().filter(|(key, _)| key == NAME_LABEL) {
+            if !std::mem::replace(&mut name, value).is_empty() {
+                return Err("the metric has two names");
+            }
+        }
+    }
+    if name.is_empty() {
+        return Err("the metric has no name");
+    }
+    let (rest, exemplar) = rest.split_once('#').map_or((rest, None), |(a, b)| (a, Some(b)));
+    let (value, time) = reading(rest)?;
+    Ok(Sample { name, labels: label_text, value, time, exemplar })
+}
+
+/// An exemplar's labels, value and time.
+pub(super) fn exemplar(text: &str) -> Result<(&str, f64, Option<&str>)> {
+    let braced = text.trim_ascii_start().strip_prefix('{').ok_or("an exemplar has no labels")?;
+    let (labels, rest) = split_braced(braced)?;
+    reading(rest).map(|(value, time)| (labels, value, time))
+}
+
+/// Reads what follows a `#`. `None` for any other comment.
+pub(super) fn metadata(comment: &str) -> Option<Metadata<'_>> {
+    let (keyword, rest) = bare_name(comment.trim_ascii_start());
+    if !["HELP", "TYPE", "UNIT"].contains(&keyword) {
+        return None;
+    }
+    let (family, text) = name(rest.trim_ascii_start()).ok()?;
+    Some(Metadata { keyword, family, text: text.trim_ascii() })
+}

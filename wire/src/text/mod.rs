@@ -1,0 +1,18 @@
+//! The Prometheus text format and OpenMetrics.
+//!
+//! Reading is lenient, and one broken line costs that line. Writing is strict text 0.0.4.
+
+mod line;
+mod page;
+pub mod write;
+
+pub use page::{Format, Page, TargetLabels, decode};
+
+pub(crate) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// The bytes that `text` spells in hexadecimal.
+pub(crate) fn from_hex(text: &str) -> Option<Vec<u8>> {
+    let (pairs, []) = text.as_bytes().as_chunks::<2>() else { return None };
+    let digit = |byte| char::from(byte).to_digit(16);
+    pairs.iter().map(|&[high, low]| Some((digit(high)? << 4 | digit(low)?) as u8)).collect()
+}

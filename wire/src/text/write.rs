@@ -1,0 +1,67 @@
+//! The pieces of a page in the text format, version 0.0.4. Names must already be valid.
+
+use std::fmt::Write as _;
+
+use gpupipe_pipeline::model::FamilyType;
+
+/// The content type of such a page.
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+fn escape(out: &mut String, text: &str, quotes: bool) {
+    for c in text.chars() {
+        match c {
+            '\\' => out.push_str("\\\\"),
+            '\n' => out.push_str("\\n"),
+            '"' if quotes => out.push_str("\\\""),
+            c => out.push(c),
+        }
+    }
+}
+
+/// A family's `# HELP` and `# TYPE` lines.
+pub fn header(out: &mut String, family: &str, kind: FamilyType, help: &str) {
+    if !help.is_empty() {
+        out.extend(["# HELP ", family, " "]);
+        escape(out, help, false);
+        out.push('\n');
+    }
+    let word = match kind {
+        FamilyType::Unknown | FamilyType::GaugeHistogram => "untyped",
+        FamilyType::Info | FamilyType::StateSet => "gauge",
+        other => other.word(),
+    };
+    out.extend(["# TYPE ", family, " ", word, "\n"]);
+}
+
+/// Labels as they stand between a sample's braces.
+pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let mut out = String::new();
+    for (name, value) in labels {
+        out.extend([if out.is_empty() { "" } else { "," }, name, "=\""]);
+        escape(&mut out, value, true);
+        out.push('"');
+    }
+    out
+}
+
+/// A sample's line. The pieces of `name` are joined, and so are those of [`labels`].
+pub fn sample(out: &mut String, name: &[&str], labels: &[&str], value: f64) {
+    out.extend(name.iter().copied());
+    let mut separator = "{";
+    for piece in labels.iter().filter(|piece| !piece.is_empty()) {
+        out.extend([std::mem::replace(&mut separator, ","), piece]);
+    }
+    out.push_str(if separator == "," { "} " } else { " " });
+    number(out, value);
+    out.push('\n');
+}
+
+/// The shortest text that reads back as `value`.
+pub(super) fn number(out: &mut String, value: f64) {
+    let _infallible = match value {
+        f64::INFINITY => out.write_str("+Inf"),
+        f64::NEG_INFINITY => out.write_str("-Inf"),
+        _ if value == 0.0 || (1e-7..1e21).contains(&value.abs()) => write!(out, "{value}"),
+        _ => write!(out, "{value:e}"),
+    };
+}
