@@ -1,0 +1,122 @@
+//! What the receivers that take points from outside share: reading a request, and accounting for
+//! what was refused.
+
+use gpupipe_pipeline::engine::{Inlet, QueueFull};
+use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::throttle::Throttle;
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::http::{Allowance, BodyError, Response, header};
+use gpupipe_wire::{DecodeError, Rejections};
+use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+
+/// A request from which nothing was taken.
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+}
+
+impl Refusal {
+    pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+
+    /// Adds the headers that its status calls for.
+    pub(crate) fn complete(&self, mut response: Response) -> Response {
+        let (name, value) = match self.status {
+            StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
+            StatusCode::METHOD_NOT_ALLOWED => (ALLOW, "POST"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+    }
+}
+
+impl From<BodyError> for Refusal {
+    fn from(error: BodyError) -> Self {
+        Self::new(error.status(), error)
+    }
+}
+
+impl From<DecodeError> for Refusal {
+    fn from(error: DecodeError) -> Self {
+        BodyError::from(error).into()
+    }
+}
+
+/// 503, not 429: Prometheus drops a batch on 429 unless told otherwise.
+impl From<QueueFull> for Refusal {
+    fn from(error: QueueFull) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+    }
+}
+
+/// Refuses anything but a POST to `path`.
+pub(crate) fn expect_post(head: &http::request::Parts, path: &str) -> Result<(), Refusal> {
+    let status = if head.uri.path() != path {
+        StatusCode::NOT_FOUND
+    } else if head.method != Method::POST {
+        StatusCode::METHOD_NOT_ALLOWED
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(status, format_args!("send metrics with POST {path}")))
+}
+
+/// The content type in lower case, without its parameters.
+pub(crate) fn media_type(headers: &HeaderMap) -> String {
+    let essence = header(headers, CONTENT_TYPE).split(';').next().unwrap_or_default();
+    essence.trim().to_ascii_lowercase()
+}
+
+/// The `Content-Encoding`, or `default` if there is none.
+pub(crate) fn content_encoding(headers: &HeaderMap, default: Compression) -> Option<Compression> {
+    match header(headers, CONTENT_ENCODING) {
+        "" => Some(default),
+        name => Compression::parse(name),
+    }
+}
+
+/// An inlet, with the bookkeeping for input that may be bad.
+pub(crate) struct Ingest {
+    pub inlet: Inlet,
+    pub allowance: Allowance,
+    point_log: Throttle,
+    request_log: Throttle,
+}
+
+impl Ingest {
+    pub(crate) fn new(inlet: Inlet) -> Self {
+        let (allowance, point_log, request_log) = Default::default();
+        Self { inlet, allowance, point_log, request_log }
+    }
+
+    /// Puts rejected points in the ledger, and now and then in the log.
+    pub(crate) fn account(&self, rejections: &Rejections, source: impl std::fmt::Display) {
+        rejections.counts().iter().for_each(|&(reason, points)| self.inlet.reject(reason, points));
+        if rejections.total() > 0 && self.point_log.allows() {
+            let (name, total) = (self.inlet.meter().name(), rejections.total());
+            let first = rejections.example();
+            tracing::warn!("receiver `{name}`: skipped {total} of the points in {source}: {first}");
+        }
+    }
+
+    /// Counts a refused request, and now and then logs it.
+    pub(crate) fn refused(&self, refusal: &Refusal) {
+        self.refusals(refusal.status).add(1);
+        if self.request_log.allows() {
+            let (name, Refusal { status, message }) = (self.inlet.meter().name(), refusal);
+            tracing::warn!("receiver `{name}`: refused a request with {status}: {message}");
+        }
+    }
+
+    fn refusals(&self, status: StatusCode) -> Count {
+        self.inlet.meter().count(
+            "gpupipe_requests_refused_total",
+            "Requests from which nothing was taken, by HTTP status.",
+            &[("status", status.as_str())],
+        )
+    }
+}

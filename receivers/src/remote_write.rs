@@ -1,0 +1,98 @@
+//! Receives Prometheus remote write 1.0.
+
+use std::sync::Arc;
+
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Listen};
+use gpupipe_pipeline::engine::Inlet;
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::http::{Request, Response, Server, header, text_reply};
+use gpupipe_wire::{Rejections, remote_write};
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use serde::Deserialize;
+
+use crate::ingest::{Ingest, Refusal, content_encoding, expect_post};
+
+const PATH: &str = "/api/v1/write";
+
+/// `type = "remote_write"`
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The address to listen on.
+    listen: Listen,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { listen: Listen::loopback(9201) }
+    }
+}
+
+impl component::Config<dyn Receiver> for Config {
+    fn build(self, _: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        Ok(Box::new(self))
+    }
+}
+
+impl Receiver for Config {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        let server = Server::bind(self.listen, "`listen`")?;
+        let name = inlet.meter().name();
+        tracing::info!("receiver `{name}`: remote write on http://{}{PATH}", server.address());
+        let ingest = Arc::new(Ingest::new(inlet));
+        Ok(Box::pin(server.serve(stop, move |request| answer(ingest.clone(), request))))
+    }
+}
+
+async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
+    match take(&ingest, request).await {
+        Ok(rejections) if rejections.total() == 0 => {
+            let mut response = Response::default();
+            *response.status_mut() = StatusCode::NO_CONTENT;
+            response
+        }
+        // The specification's answer when some samples were kept: it must not be retried.
+        Ok(rejections) => {
+            ingest.account(&rejections, "a request");
+            let (total, first) = (rejections.total(), rejections.example());
+            text_reply(StatusCode::BAD_REQUEST, format_args!("{total} samples rejected: {first}"))
+        }
+        Err(refusal) => {
+            ingest.refused(&refusal);
+            refusal.complete(text_reply(refusal.status, &refusal.message))
+        }
+    }
+}
+
+async fn take(ingest: &Ingest, request: Request) -> Result<Rejections, Refusal> {
+    let (head, body) = request.into_parts();
+    // Read first: answering over an unread body resets the connection under the sender.
+    let mut charge = ingest.allowance.charge();
+    let body = charge.read(body).await?;
+    expect_post(&head, PATH)?;
+    let unsupported = |message| Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message);
+    if !is_version_one(header(&head.headers, CONTENT_TYPE)) {
+        return Err(unsupported("send remote write 1.0 (prometheus.WriteRequest)"));
+    }
+    let compression = content_encoding(&head.headers, Compression::Snappy);
+    let compression = compression.ok_or_else(|| unsupported("compress the body with snappy"))?;
+    let body = charge.decompress(body, compression)?;
+
+    let mut batch = ingest.inlet.batch();
+    let decoded = remote_write::decode(&body, &mut batch)?;
+    Ok(ingest.inlet.submit(batch, |batch, store| decoded.intern(batch, store)).await?)
+}
+
+/// A 2.0 request would read as an empty 1.0 one, and be acknowledged with nothing taken.
+fn is_version_one(content_type: &str) -> bool {
+    let mut parts = content_type.split(';').map(str::trim);
+    let protobuf =
+        |kind: &str| kind.is_empty() || kind.eq_ignore_ascii_case("application/x-protobuf");
+    parts.next().is_some_and(protobuf)
+        && parts.filter_map(|parameter| parameter.split_once('=')).all(|(name, value)| {
+            !name.trim().eq_ignore_ascii_case("proto")
+                || value.trim_matches([' ', '"']) == "prometheus.WriteRequest"
+        })
+}

@@ -1,0 +1,130 @@
+//! A made-up GPU fleet, for demos and tests. Every series carries `simulated="true"`.
+//!
+//! The values of each round follow from the config alone; only the timestamps come from the clock.
+
+mod card;
+mod workload;
+
+use std::time::Duration;
+
+use card::SimulatedCard;
+use fastrand::Rng;
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_pipeline::store::Store;
+use serde::Deserialize;
+
+use crate::schedule::Schedule;
+
+const GPUS_PER_NODE: u32 = 8;
+const MAX_NODES: u32 = 10_000;
+
+/// `type = "simulator"`
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Nodes of eight GPUs.
+    nodes: u32,
+    /// The same seed gives the same fleet and the same history.
+    seed: u64,
+    /// The time between readings.
+    interval: Period,
+    /// How long a pod holds its GPU, on average.
+    pod_lifetime: Period,
+    /// The mean time between hardware faults, in the whole fleet.
+    fault_interval: Period,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            nodes: 4,
+            seed: 1,
+            interval: Period::seconds(10),
+            pod_lifetime: Period::seconds(600),
+            fault_interval: Period::seconds(600),
+        }
+    }
+}
+
+impl component::Config<dyn Receiver> for Config {
+    fn build(self, _: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        if !(1..=MAX_NODES).contains(&self.nodes) {
+            let cause = format!("cannot simulate {} nodes", self.nodes);
+            return Err(ConfigError::new("nodes", cause, format!("choose from 1 to {MAX_NODES}")));
+        }
+        Ok(Box::new(self))
+    }
+}
+
+impl Receiver for Config {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        let (name, gpus) = (inlet.meter().name(), self.nodes * GPUS_PER_NODE);
+        tracing::info!("receiver `{name}`: simulating {gpus} GPUs; none of this data is real");
+        let mut fleet = Fleet::new(&self);
+        Ok(Box::pin(async move {
+            let mut schedule = Schedule::new(self.interval.0, Duration::ZERO, stop.clone());
+            while let Some(now) = schedule.next().await {
+                fleet.step();
+                // A node at a time, so that a large fleet holds the engine's lock only briefly.
+                for (source, node) in fleet.cards.chunks_mut(GPUS_PER_NODE as usize).enumerate() {
+                    let fill =
+                        |batch: &mut _, store: &mut _, _: &_| report(node, now, batch, store);
+                    let submit = inlet.submit_snapshot(source, now, inlet.batch(), fill);
+                    stop.run_until_cancelled(submit).await;
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
+        }))
+    }
+}
+
+fn report(cards: &mut [SimulatedCard], now: Timestamp, batch: &mut Batch, store: &mut Store) {
+    for card in cards {
+        card.report(&mut |subject, field, value| {
+            let valid = subject.report(field, value, now, batch, store);
+            debug_assert!(valid, "{field:?} cannot be {value}");
+        });
+    }
+}
+
+struct Fleet {
+    cards: Vec<SimulatedCard>,
+    rng: Rng,
+    seconds: f64,
+    /// The chance, in one step, that a given pod ends.
+    churn: f64,
+    /// The chance, in one step, that a given card fails.
+    failure: f64,
+}
+
+impl Fleet {
+    fn new(config: &Config) -> Self {
+        let mut rng = Rng::with_seed(config.seed);
+        let count = config.nodes * GPUS_PER_NODE;
+        let card = |n| SimulatedCard::new(n / GPUS_PER_NODE, n % GPUS_PER_NODE, &mut rng);
+        let cards = (0..count).map(card).collect();
+        let chance = |mean: Period| config.interval.0.div_duration_f64(mean.0);
+        Self {
+            cards,
+            rng,
+            seconds: config.interval.0.as_secs_f64(),
+            churn: chance(config.pod_lifetime),
+            failure: chance(config.fault_interval) / f64::from(count),
+        }
+    }
+
+    fn step(&mut self) {
+        for card in &mut self.cards {
+            if self.rng.f64() < self.failure {
+                card.fail(&mut self.rng);
+            }
+            card.step(self.seconds, self.churn, &mut self.rng);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
