@@ -1,0 +1,124 @@
+//! What one group has gathered in one window.
+
+use gpupipe_pipeline::model::Timestamp;
+use smallvec::SmallVec;
+
+use super::config::Output;
+
+/// Scales nanoseconds, exactly, so that a year weighs under 1 and no product overflows.
+const WEIGHT: f64 = 1.0 / (1u64 << 55) as f64;
+/// Beyond this many separate spans of life in one window, the shortest gap counts as live.
+const MAX_SPANS: usize = 64;
+
+/// A sum of products that keeps its rounding errors, so that a steady 409.692 comes out as 409.692.
+#[derive(Clone, Copy, Default)]
+struct Integral {
+    high: f64,
+    low: f64,
+}
+
+impl Integral {
+    #[inline]
+    fn add(&mut self, value: f64, weight: f64) {
+        let product = value * weight;
+        let sum = self.high + product;
+        let absorbed = sum - self.high;
+        let sum_error = (self.high - (sum - absorbed)) + (product - absorbed);
+        self.low += sum_error + value.mul_add(weight, -product);
+        self.high = sum;
+    }
+
+    fn over(self, weight: f64) -> f64 {
+        let rough = self.high / weight;
+        let correction = ((-rough).mul_add(weight, self.high) + self.low) / weight;
+        if correction.is_finite() { rough + correction } else { rough }
+    }
+}
+
+pub(super) struct Cell {
+    pub end: Timestamp,
+    integral: Integral,
+    /// The sum of the members' live time.
+    member_nanos: u128,
+    /// When any member was live: sorted, and apart from each other.
+    spans: SmallVec<[(u64, u64); 1]>,
+    /// The sum and number of the samples at the very end, which have no time to be live for. They
+    /// are the result only if there is nothing else.
+    at_end: (f64, u32),
+    min: f64,
+    max: f64,
+    series: u32,
+    samples: u64,
+}
+
+impl Cell {
+    pub(super) fn new(end: Timestamp) -> Self {
+        let (integral, member_nanos, spans, at_end, series, samples) = Default::default();
+        let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
+        Self { end, integral, member_nanos, spans, at_end, min, max, series, samples }
+    }
+
+    #[inline]
+    pub(super) fn note_extreme(&mut self, value: f64) {
+        (self.min, self.max) = (self.min.min(value), self.max.max(value));
+    }
+
+    /// `first` is whether it is its series' first in this window.
+    #[inline]
+    pub(super) fn add_sample(&mut self, value: f64, first: bool, at_end: bool) {
+        self.note_extreme(value);
+        self.samples += 1;
+        self.series += u32::from(first);
+        if at_end {
+            self.at_end = (self.at_end.0 + value, self.at_end.1 + 1);
+        }
+    }
+
+    /// A member had `value` from `from` to `to`. If `carried`, that stands in for a sample.
+    #[inline]
+    pub(super) fn add_time(&mut self, value: f64, from: Timestamp, to: Timestamp, carried: bool) {
+        let nanos = to.0 - from.0;
+        self.integral.add(value, nanos as f64 * WEIGHT);
+        self.member_nanos += u128::from(nanos);
+        match &mut self.spans[..] {
+            [.., (start, end)] if (*start..=*end).contains(&from.0) => *end = to.0.max(*end),
+            _ => self.insert_span(from.0, to.0),
+        }
+        if carried {
+            self.note_extreme(value);
+            self.series += 1;
+        }
+    }
+
+    fn insert_span(&mut self, from: u64, to: u64) {
+        let first = self.spans.partition_point(|&(_, end)| end < from);
+        let after = self.spans.partition_point(|&(start, _)| start <= to);
+        let widen = |(from, to): (u64, u64), (start, end)| (from.min(start), to.max(end));
+        let merged = self.spans.drain(first..after).fold((from, to), widen);
+        self.spans.insert(first, merged);
+        if self.spans.len() > MAX_SPANS {
+            let gap = |&at: &usize| self.spans[at].0 - self.spans[at - 1].1;
+            let at = (1..self.spans.len()).min_by_key(gap).unwrap_or(1);
+            self.spans[at - 1].1 = self.spans.remove(at).1;
+        }
+    }
+
+    /// Whether any series counts in it. One that only ended in it does not.
+    pub(super) fn has_result(&self) -> bool {
+        self.series > 0
+    }
+
+    pub(super) fn result(&self, output: Output) -> f64 {
+        let live_nanos: u64 = self.spans.iter().map(|(start, end)| end - start).sum();
+        match output {
+            Output::Sum if live_nanos == 0 => self.at_end.0,
+            Output::Avg if live_nanos == 0 => self.at_end.0 / f64::from(self.at_end.1.max(1)),
+            Output::Sum => self.integral.over(live_nanos as f64 * WEIGHT),
+            Output::Avg => self.integral.over(self.member_nanos as f64 * WEIGHT),
+            Output::Min => self.min,
+            Output::Max => self.max,
+            Output::Count => self.series.into(),
+            Output::Samples => self.samples as f64,
+        }
+    }
+}

@@ -1,0 +1,163 @@
+use std::time::Duration;
+
+use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::matching::Selector;
+use gpupipe_pipeline::model::NAME_LABEL;
+use serde::Deserialize;
+
+use super::Aggregate;
+
+const MIN_WINDOW: Duration = Duration::from_millis(100);
+/// Prometheus looks back five minutes, and a window's point arrives `grace` after its time.
+const MAX_GAPLESS_WINDOW: Duration = Duration::from_secs(240);
+
+const METRIC: &str = "{metric}";
+const OUTPUT: &str = "{output}";
+
+/// `type = "aggregate"`
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The length of a window.
+    #[serde(default = "default_window")]
+    window: Period,
+    /// How long after its end a window still takes samples.
+    #[serde(default = "default_grace")]
+    grace: Period<true>,
+    /// Pass on the samples that a rule matches, as well as the results.
+    #[serde(default = "default_keep_input")]
+    keep_input: bool,
+    rules: Vec<Rule>,
+}
+
+fn default_window() -> Period {
+    Period::seconds(60)
+}
+
+fn default_grace() -> Period<true> {
+    Period::seconds(10)
+}
+
+fn default_keep_input() -> bool {
+    true
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Output {
+    Sum,
+    Avg,
+    Min,
+    Max,
+    Count,
+    Samples,
+}
+
+impl Output {
+    fn word(self) -> &'static str {
+        ["sum", "avg", "min", "max", "count", "samples"][self as usize]
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Rule {
+    /// The series to aggregate.
+    #[serde(rename = "match")]
+    pub selector: Selector,
+    /// The labels to keep. With neither this nor `without`, none is.
+    by: Option<Vec<String>>,
+    /// Or the labels to lose.
+    without: Option<Vec<String>>,
+    pub outputs: Vec<Output>,
+    /// The outputs' name, in which `{metric}` and `{output}` are filled in. Without `{output}`,
+    /// several outputs each add `:` and theirs.
+    name: Option<String>,
+}
+
+impl Rule {
+    pub(super) fn keeps(&self, label: &str) -> bool {
+        let lists = |labels: &Vec<String>| labels.iter().any(|listed| listed == label);
+        self.without.as_ref().map_or(self.by.as_ref().is_some_and(lists), |without| !lists(without))
+    }
+
+    pub(super) fn output_name(&self, metric: &str, output: Output) -> String {
+        let name = match &self.name {
+            None => format!("{METRIC}:{OUTPUT}"),
+            Some(name) if self.outputs.len() > 1 && !name.contains(OUTPUT) => {
+                format!("{name}:{OUTPUT}")
+            }
+            Some(name) => name.clone(),
+        };
+        name.replace(OUTPUT, output.word()).replace(METRIC, metric)
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
+        let mut outputs = self.outputs.iter().enumerate();
+        let name = self.output_name("metric", Output::Sum);
+        let valid = |c: char| c.is_ascii_alphanumeric() || "_:.".contains(c);
+        let (key, cause, fix) = if self.by.is_some() && self.without.is_some() {
+            ("without", "a rule takes `by` or `without`, not both", "remove one of them")
+        } else if self.outputs.is_empty() {
+            ("outputs", "the rule has no outputs", "list some, as in outputs = [\"sum\", \"max\"]")
+        } else if outputs.any(|(at, output)| self.outputs[..at].contains(output)) {
+            ("outputs", "an output is listed twice", "remove the repeat")
+        } else if !name.starts_with(|c: char| !c.is_ascii_digit()) || !name.chars().all(valid) {
+            let fix = "use letters, digits, `_` and `:`, with {metric} and {output} if you like";
+            ("name", "this is not a metric's name", fix)
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError::new(key, cause, fix))
+    }
+
+    /// A name that both rules could give to one label set. Rules that differ only in `by` can: a
+    /// series may lack the labels that they differ in.
+    fn collision(&self, other: &Self) -> Option<String> {
+        let mut conflicts = self.selector.conflicts(&other.selector);
+        let mut names_differ = false;
+        for label in &mut conflicts {
+            names_differ |= label == NAME_LABEL;
+            if label != NAME_LABEL && self.keeps(label) && other.keeps(label) {
+                return None;
+            }
+        }
+        // If either rule names its metric, that is the one on which the two could meet.
+        let names = |rule: &Self, partner: &Self| -> Vec<String> {
+            let shared = partner.selector.required(NAME_LABEL).filter(|_| !names_differ);
+            let metric = rule.selector.required(NAME_LABEL).or(shared).unwrap_or("<metric>");
+            rule.outputs.iter().map(|&output| rule.output_name(metric, output)).collect()
+        };
+        let theirs = names(other, self);
+        names(self, other).into_iter().find(|name| theirs.contains(name))
+    }
+}
+
+impl component::Config<dyn Processor> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        let Self { window: Period(window), grace: Period(grace), keep_input, rules } = self;
+        if window < MIN_WINDOW {
+            return Err(ConfigError::new("window", "the window is too short", "use 100ms or more"));
+        } else if window > MAX_GAPLESS_WINDOW {
+            tracing::warn!(
+                "processor `{}`: a window over 4m leaves gaps in queries, since Prometheus looks \
+                 back only 5m; query its outputs with last_over_time()",
+                context.meter.name()
+            );
+        }
+        for (index, rule) in rules.iter().enumerate() {
+            rule.check().map_err(|error| error.within("rules", index))?;
+            let mut earlier = rules[..index].iter().zip(1..);
+            if let Some((name, nth)) = earlier.find_map(|(r, nth)| Some((r.collision(rule)?, nth)))
+            {
+                let cause =
+                    format!("this rule's outputs could collide with rule {nth}'s: `{name}`");
+                let fix =
+                    "give one of them a name of its own, as in name = \"tenant:{metric}:{output}\"";
+                return Err(ConfigError::new("match", cause, fix).within("rules", index));
+            }
+        }
+        Ok(Box::new(Aggregate::new(rules, window, grace, keep_input, &context.meter)))
+    }
+}

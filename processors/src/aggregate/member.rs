@@ -1,0 +1,153 @@
+//! One input series, and how its samples are spread over windows.
+
+use std::time::Duration;
+
+use gpupipe_pipeline::model::{Point, Timestamp};
+use gpupipe_pipeline::store::SeriesId;
+use smallvec::SmallVec;
+
+use super::Fate;
+use super::cell::Cell;
+use super::group::Groups;
+
+/// How long a value holds with no further sample: PromQL's default.
+const LOOKBACK: Duration = Duration::from_secs(300);
+
+/// Windows are (start, end], aligned to the epoch.
+pub(super) struct Windows {
+    nanos: u64,
+    /// The end of the last window that has closed.
+    closed: Timestamp,
+}
+
+impl Windows {
+    pub(super) fn new(length: Duration) -> Self {
+        Self { nanos: length.as_nanos() as u64, closed: Timestamp(0) }
+    }
+
+    pub(super) fn closed(&self) -> Timestamp {
+        self.closed
+    }
+
+    pub(super) fn oldest_end(&self) -> Timestamp {
+        Timestamp(self.closed.0.saturating_add(self.nanos))
+    }
+
+    /// Closes the oldest window, and returns its end.
+    pub(super) fn advance(&mut self) -> Timestamp {
+        self.closed = self.oldest_end();
+        self.closed
+    }
+
+    /// Closes every window that ends by `time`.
+    pub(super) fn skip_to(&mut self, time: Timestamp) {
+        self.closed = self.closed.max(Timestamp(time.0 - time.0 % self.nanos));
+    }
+
+    /// The end of the open window that holds `time`.
+    #[inline]
+    fn end_of(&self, time: Timestamp) -> Timestamp {
+        let oldest = self.oldest_end();
+        if time <= oldest { oldest } else { Timestamp(time.0.div_ceil(self.nanos) * self.nanos) }
+    }
+}
+
+pub(super) struct Member {
+    pub series: SeriesId,
+    groups: SmallVec<[u32; 4]>,
+    /// Of its newest sample or marker; 0 before the first.
+    pub time: Timestamp,
+    /// NaN once it has ended, or while it has no finite reading.
+    value: f64,
+    /// Milliseconds between its last two samples; 0 if unknown.
+    interval: u32,
+    /// It is in the count of the window that holds `time`.
+    counted: bool,
+}
+
+impl Member {
+    pub(super) fn new(series: SeriesId, groups: SmallVec<[u32; 4]>) -> Self {
+        Self { series, groups, time: Timestamp(0), value: f64::NAN, interval: 0, counted: false }
+    }
+
+    #[inline]
+    fn is_live(&self) -> bool {
+        !self.value.is_nan()
+    }
+
+    #[inline]
+    fn each_cell(&self, end: Timestamp, groups: &mut Groups, change: impl Fn(&mut Cell)) {
+        self.groups.iter().for_each(|&group| change(groups.cell(group, end)));
+    }
+
+    #[inline]
+    pub(super) fn sample(
+        &mut self,
+        point: &Point<'_>,
+        windows: &Windows,
+        groups: &mut Groups,
+    ) -> Fate {
+        let (time, value) = (point.time, point.number().filter(|value| value.is_finite()));
+        let open = time > windows.closed;
+        let end = windows.end_of(time);
+        if time == self.time && !point.is_stale() {
+            return Fate::Repeated;
+        } else if time < self.time {
+            // The time around it is already integrated, but it can still be an extreme.
+            if let Some(value) = value.filter(|_| open) {
+                self.each_cell(end, groups, |cell| cell.note_extreme(value));
+            }
+            return if open { Fate::OutOfOrder } else { Fate::Late };
+        }
+
+        if self.is_live() {
+            self.hold(time, false, windows, groups);
+            self.interval = time.since(self.time).min(LOOKBACK).as_millis() as u32;
+        }
+        self.counted &= self.time.0 > end.0 - windows.nanos;
+        (self.time, self.value) = (time, value.unwrap_or(f64::NAN));
+        match value {
+            _ if !open => Fate::Late,
+            Some(value) => {
+                let first = !std::mem::replace(&mut self.counted, true);
+                self.each_cell(end, groups, |cell| cell.add_sample(value, first, time == end));
+                Fate::Aggregated
+            }
+            None if point.is_stale() => Fate::Aggregated,
+            None => Fate::NotFinite,
+        }
+    }
+
+    /// Adds its last value to the open windows, from its last sample until `until`. It also counts
+    /// in a window in which it has no sample, if it holds to that window's end.
+    #[inline]
+    fn hold(&self, until: Timestamp, closing: bool, windows: &Windows, groups: &mut Groups) {
+        let last = until.min(self.time + LOOKBACK);
+        let mut from = self.time.max(windows.closed);
+        while from < last {
+            let end = windows.end_of(Timestamp(from.0 + 1));
+            let to = last.min(end);
+            let unsampled = self.time.0 <= end.0 - windows.nanos;
+            let carried = unsampled && if closing { to == until } else { to == end && end < until };
+            self.each_cell(end, groups, |cell| cell.add_time(self.value, from, to, carried));
+            from = to;
+        }
+    }
+
+    /// Completes its part in the oldest window, which is cut off at `until`. False if it is over,
+    /// and has left its groups.
+    ///
+    /// With no sample in the window it takes part only while its next is not overdue. So a window
+    /// shorter than the interval is still whole, and a silent node is left out, not made up.
+    pub(super) fn close(&self, until: Timestamp, windows: &Windows, groups: &mut Groups) -> bool {
+        let due = self.time + Duration::from_millis(u64::from(self.interval) * 3 / 2);
+        if self.is_live() && (self.time > windows.closed || due >= until) {
+            self.hold(until, true, windows, groups);
+        }
+        let over = if self.is_live() { self.time + LOOKBACK } else { self.time } <= until;
+        if over {
+            self.groups.iter().for_each(|&group| groups.leave(group));
+        }
+        !over
+    }
+}

@@ -1,0 +1,62 @@
+use std::borrow::Cow;
+
+use gpupipe_pipeline::model::NAME_LABEL;
+use gpupipe_pipeline::store::SeriesView;
+
+/// A series' labels while rules work on them.
+///
+/// They are in Prometheus's order, which decides a `labelmap` that maps two labels to one name:
+/// the untouched ones by name, then those that were set, as they were first set.
+pub(super) struct LabelSet<'a> {
+    labels: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+    changed: bool,
+}
+
+impl<'a> LabelSet<'a> {
+    pub(super) fn of(series: &SeriesView<'a>) -> Self {
+        let pairs = series.labels().map(|label| (label.key, label.value));
+        let pairs = pairs.chain([(NAME_LABEL, series.metric.name.as_str())]);
+        let mut labels: Vec<_> = pairs.map(|(key, value)| (Cow::from(key), value.into())).collect();
+        labels.sort_by(|(a, _), (b, _)| a.cmp(b));
+        Self { labels, changed: false }
+    }
+
+    pub(super) fn is_changed(&self) -> bool {
+        self.changed
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.labels.iter().map(|(key, value)| (&**key, &**value))
+    }
+
+    /// An OTLP attribute can be there and be empty.
+    pub(super) fn find(&self, name: &str) -> Option<&str> {
+        self.iter().find(|(key, _)| *key == name).map(|(_, value)| value)
+    }
+
+    /// A missing label is empty.
+    pub(super) fn get(&self, name: &str) -> &str {
+        self.find(name).unwrap_or_default()
+    }
+
+    /// An empty value removes the label. An empty name does nothing.
+    pub(super) fn set(&mut self, name: String, value: String) {
+        if value.is_empty() || name.is_empty() {
+            return self.retain(|key| key != name);
+        }
+        self.changed = true;
+        match self.labels.iter_mut().find(|(key, _)| *key == name) {
+            Some((Cow::Owned(_), known)) => *known = value.into(),
+            _ => {
+                self.retain(|key| key != name);
+                self.labels.push((name.into(), value.into()));
+            }
+        }
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        let before = self.labels.len();
+        self.labels.retain(|(key, _)| keep(key));
+        self.changed |= self.labels.len() < before;
+    }
+}
