@@ -1,0 +1,75 @@
+//! Writes OTLP/JSON, one request a line, to a file or to standard output.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use gpupipe_pipeline::component::{self, Context, Exporter, StartError};
+use gpupipe_pipeline::config::{ConfigError, Size};
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::otlp::{OtlpEncoder, json};
+use serde::Deserialize;
+
+use crate::delivery::{self, Delivery, OnFull, Outcome, Packing, Transport};
+
+/// `type = "file"`
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The file to append to. Standard output if it is left out, or is `"-"`.
+    path: Option<PathBuf>,
+    /// The size of the queue.
+    #[serde(default = "delivery::default_queue_size")]
+    max_queue_size: Size,
+    /// What to do when the queue is full.
+    #[serde(default)]
+    on_full: OnFull,
+}
+
+impl component::Config<dyn Exporter> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
+        let path = self.path.filter(|path| path != Path::new("-")).map(|p| context.resolve(&p));
+        let connect = move || {
+            let opened = match &path {
+                Some(path) => File::options().create(true).append(true).open(path),
+                None => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+            };
+            opened.map(|file| Output(Arc::new(file))).map_err(|error| {
+                let path = path.as_deref().unwrap_or(Path::new("standard output")).display();
+                StartError(format!("cannot write to {path}: {error}. Change `path`, or its folder"))
+            })
+        };
+        let packing = Packing {
+            transcode: |chunk| json::from_protobuf(&chunk),
+            compression: Compression::None,
+        };
+        let queue = (self.max_queue_size, self.on_full);
+        Ok(Box::new(Delivery::new(&context.meter, queue, OtlpEncoder::default(), packing, connect)))
+    }
+}
+
+struct Output(Arc<File>);
+
+/// A write that fails part-way is taken back, so that the retry leaves no broken line.
+fn append(mut file: &File, lines: &[u8]) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(lines).inspect_err(|_| drop(file.set_len(length)))
+}
+
+impl Transport for Output {
+    async fn send(&mut self, body: Bytes) -> Outcome {
+        let file = self.0.clone();
+        let written = tokio::task::spawn_blocking(move || append(&file, &body)).await;
+        match written.unwrap_or_else(|error| Err(error.into())) {
+            Ok(()) => Outcome::ACCEPTED,
+            // The reader of a pipe doesn't come back.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                Outcome::Rejected(error.to_string())
+            }
+            Err(error) => Outcome::retry(format_args!("cannot write: {error}")),
+        }
+    }
+}

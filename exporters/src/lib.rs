@@ -1,0 +1,13 @@
+//! The exporters, a module each. Each exports just its config, which builds it.
+
+pub mod file;
+pub mod otlp;
+pub mod prometheus;
+pub mod remote_write;
+
+mod delivery;
+mod losses;
+
+fn yes() -> bool {
+    true
+}

@@ -1,0 +1,162 @@
+//! Pushes OTLP over gRPC or HTTP.
+
+use bytes::Bytes;
+use gpupipe_pipeline::component::{self, Context, Exporter};
+use gpupipe_pipeline::config::{ConfigError, Period, Size};
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::http::{Answer, Client, Headers, Url, grpc};
+use gpupipe_wire::otlp::{self, OtlpEncoder};
+use http::header::{CONTENT_TYPE, TE};
+use http::{HeaderMap, HeaderValue, Method};
+use serde::Deserialize;
+use tonic::Code;
+use tonic_types::StatusExt;
+
+use crate::delivery::{self, Delivery, OnFull, Outcome, Packing, Transport};
+
+/// `type = "otlp"`
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
+    endpoint: Url,
+    /// `grpc` or `http`.
+    #[serde(default)]
+    protocol: Protocol,
+    /// `gzip` or `none`.
+    #[serde(default)]
+    compression: Codec,
+    /// Sent with every request.
+    #[serde(default)]
+    headers: Headers,
+    /// The longest that one attempt may take.
+    #[serde(default = "delivery::default_timeout")]
+    timeout: Period,
+    /// The size of the queue, compressed.
+    #[serde(default = "delivery::default_queue_size")]
+    max_queue_size: Size,
+    /// What to do when the queue is full.
+    #[serde(default)]
+    on_full: OnFull,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Protocol {
+    #[default]
+    Grpc,
+    Http,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Codec {
+    #[default]
+    Gzip,
+    None,
+}
+
+impl component::Config<dyn Exporter> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
+        let Self { endpoint, protocol, headers, timeout, .. } = self;
+        let gzip = self.compression == Codec::Gzip;
+        let base = endpoint.path().trim_end_matches('/');
+        let mut fixed = HeaderMap::new();
+        let (path, content_type, encoding_header) = match protocol {
+            Protocol::Grpc if !base.is_empty() => {
+                let fix = "remove the path, or set protocol = \"http\"";
+                return Err(ConfigError::new("endpoint", "a gRPC endpoint has no path", fix));
+            }
+            Protocol::Grpc => {
+                fixed.insert(TE, HeaderValue::from_static("trailers"));
+                (otlp::GRPC_PATH.into(), grpc::CONTENT_TYPE, grpc::ENCODING)
+            }
+            Protocol::Http => {
+                let base = base.strip_suffix(otlp::HTTP_PATH).unwrap_or(base);
+                let path = format!("{base}{}", otlp::HTTP_PATH);
+                (path, "application/x-protobuf", "content-encoding")
+            }
+        };
+        fixed.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        if gzip {
+            fixed.insert(encoding_header, HeaderValue::from_static("gzip"));
+        }
+        let url = endpoint.with_path(&path);
+        let connect = move || {
+            let client = Client::new([&url], &headers, timeout.0, protocol == Protocol::Grpc)?;
+            Ok(Backend { client, url: url.clone(), fixed: fixed.clone(), protocol, gzip })
+        };
+        let packing = Packing::compressed(if gzip { Compression::Gzip } else { Compression::None });
+        let queue = (self.max_queue_size, self.on_full);
+        Ok(Box::new(Delivery::new(&context.meter, queue, OtlpEncoder::default(), packing, connect)))
+    }
+}
+
+struct Backend {
+    client: Client,
+    url: Url,
+    fixed: HeaderMap,
+    protocol: Protocol,
+    gzip: bool,
+}
+
+impl Transport for Backend {
+    fn frame(&self, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        match self.protocol {
+            Protocol::Grpc => grpc::frame(self.gzip, content),
+            Protocol::Http => delivery::unframed(content),
+        }
+    }
+
+    async fn send(&mut self, body: Bytes) -> Outcome {
+        match (self.client.send(Method::POST, &self.url, &self.fixed, body).await, self.protocol) {
+            (Ok(answer), Protocol::Grpc) => grpc_outcome(answer),
+            (Ok(answer), Protocol::Http) if answer.status.is_success() => accepted(&answer.body),
+            (Ok(answer), Protocol::Http) => {
+                Outcome::of_failure(&answer, matches!(answer.status.as_u16(), 502..=504))
+            }
+            (Err(error), protocol) => {
+                let server = self.url.host_and_port();
+                let protocol = if protocol == Protocol::Grpc { "gRPC" } else { "HTTP" };
+                Outcome::retry(format_args!("cannot reach {server} over {protocol}: {error}"))
+            }
+        }
+    }
+}
+
+/// A success stays one even if its body cannot be read: sending again would duplicate.
+fn accepted(body: &[u8]) -> Outcome {
+    let otlp::Response { rejected_points, message } =
+        otlp::Response::decode(body).unwrap_or_default();
+    Outcome::Accepted { rejected: rejected_points, message }
+}
+
+fn grpc_outcome(answer: Answer) -> Outcome {
+    let Some(status) = grpc::status(&answer.headers) else {
+        // A proxy answered, or a server that doesn't speak gRPC. Neither has judged the data.
+        return Outcome::of_failure(&answer, true);
+    };
+    let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
+    let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
+    match status.code() {
+        Code::Ok => {
+            let message = grpc::unframe(&answer.body).and_then(|(gzip, message)| {
+                if gzip { Compression::Gzip.decompress(message) } else { Ok(message) }
+            });
+            accepted(&message.unwrap_or_default())
+        }
+        Code::ResourceExhausted if after.is_none() => Outcome::TooLarge(cause),
+        Code::Cancelled
+        | Code::DeadlineExceeded
+        | Code::Aborted
+        | Code::OutOfRange
+        | Code::Unavailable
+        | Code::DataLoss
+        | Code::ResourceExhausted
+        // As over HTTP, data outlasts what an operator can fix.
+        | Code::Unauthenticated
+        | Code::PermissionDenied
+        | Code::Unimplemented => Outcome::Retry { after, cause },
+        _ => Outcome::Rejected(cause),
+    }
+}
