@@ -1,0 +1,29 @@
+//! Every component type. A new one is a module in its crate, and a row here.
+
+use gpupipe_exporters as exporters;
+use gpupipe_pipeline::component::{Exporter, Processor, Receiver};
+use gpupipe_processors as processors;
+use gpupipe_receivers as receivers;
+
+use crate::config::{Type, of};
+
+pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
+    of::<_, receivers::nvml::Config>("nvml"),
+    of::<_, receivers::otlp::Config>("otlp"),
+    of::<_, receivers::remote_write::Config>("remote_write"),
+    of::<_, receivers::scrape::Config>("scrape"),
+    of::<_, receivers::simulator::Config>("simulator"),
+];
+
+pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
+    of::<_, processors::aggregate::Config>("aggregate"),
+    of::<_, processors::budget::Config>("budget"),
+    of::<_, processors::relabel::Config>("relabel"),
+];
+
+pub(crate) const EXPORTERS: &[Type<dyn Exporter>] = &[
+    of::<_, exporters::file::Config>("file"),
+    of::<_, exporters::otlp::Config>("otlp"),
+    of::<_, exporters::prometheus::Config>("prometheus"),
+    of::<_, exporters::remote_write::Config>("remote_write"),
+];

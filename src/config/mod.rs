@@ -1,0 +1,125 @@
+//! From a TOML file to a graph of built components. Every error points into the file.
+
+mod diagnostic;
+mod section;
+mod variables;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use diagnostic::Diagnostic;
+pub(crate) use diagnostic::Source;
+use gpupipe_pipeline::config::{Listen, Period, Size};
+use gpupipe_pipeline::engine::{Chain, Graph, Pipeline};
+use gpupipe_pipeline::ledger::{Ledger, Role};
+use section::Section;
+pub(crate) use section::{Type, of};
+use serde::Deserialize;
+use serde::de::{IgnoredAny, IntoDeserializer};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::components::{EXPORTERS, PROCESSORS, RECEIVERS};
+
+/// A TOML value that knows its place in the file.
+type Value<'a> = Spanned<DeValue<'a>>;
+
+/// The `[service]` table.
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Service {
+    /// The address of the admin server.
+    pub admin: Listen,
+    /// Reserved for queues and checkpoints.
+    pub state_dir: Option<PathBuf>,
+    /// Half of it is the limit of the series store.
+    pub memory_limit: Size,
+    /// How long exporters may go on delivering after SIGTERM.
+    pub shutdown_timeout: Period,
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        Self {
+            admin: Listen::loopback(8888),
+            state_dir: None,
+            memory_limit: Size(1 << 30),
+            shutdown_timeout: Period::seconds(10),
+        }
+    }
+}
+
+type Names = Spanned<Vec<Spanned<String>>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `receivers` and `exporters`")]
+struct PipelineTable {
+    receivers: Names,
+    #[serde(default)]
+    processors: Vec<Spanned<String>>,
+    exporters: Names,
+}
+
+/// The file, once the component tables have been taken out of it. They are listed so that a
+/// misspelt one is told the right name.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    service: Service,
+    #[serde(rename = "receivers")]
+    _receivers: IgnoredAny,
+    #[serde(rename = "processors")]
+    _processors: IgnoredAny,
+    #[serde(rename = "exporters")]
+    _exporters: IgnoredAny,
+    pipelines: BTreeMap<String, PipelineTable>,
+}
+
+/// Everything that a config describes, built and not started.
+pub(crate) struct Plan {
+    pub service: Service,
+    pub graph: Graph,
+    pub ledger: Ledger,
+}
+
+/// Builds what `source` describes. The error is ready to print.
+pub(crate) fn plan(source: &Source) -> Result<Plan, String> {
+    build(source).map_err(|diagnostic| diagnostic.render(source))
+}
+
+fn build(source: &Source) -> Result<Plan, Diagnostic> {
+    let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
+    let (ledger, directory) = (Ledger::default(), source.directory());
+    let mut receivers = Section::take(&mut root, Role::Receiver, RECEIVERS, directory)?;
+    let mut processors = Section::take(&mut root, Role::Processor, PROCESSORS, directory)?;
+    let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, directory)?;
+    let mut rest = Spanned::new(0..0, DeValue::Table(root));
+    variables::expand(&mut rest, &[])?;
+    let File { service, pipelines, .. } = File::deserialize(rest.into_deserializer())?;
+
+    let mut graph = Graph::default();
+    for table in pipelines.values() {
+        let mut chain = Chain::default();
+        for name in &table.processors {
+            let meter = ledger.meter(Role::Processor, name.get_ref());
+            chain.push(processors.build(name, &ledger)?, &meter);
+        }
+        graph.pipelines.push(Pipeline {
+            receivers: receivers.share(&table.receivers, &mut graph.receivers, &ledger)?,
+            chain,
+            exporters: exporters.share(&table.exporters, &mut graph.exporters, &ledger)?,
+        });
+    }
+    let unused = [receivers.check_unused()?, processors.check_unused()?, exporters.check_unused()?];
+    if pipelines.is_empty() {
+        return Err(Diagnostic::new(
+            source.text.trim_end().len()..source.text.trim_end().len(),
+            "there is no pipeline, so nothing would run",
+            "add [pipelines.main], with receivers = [\"…\"] and exporters = [\"…\"]",
+        ));
+    }
+    for component in unused.concat() {
+        tracing::warn!("{component} is in no pipeline, so it will not run");
+    }
+    Ok(Plan { service, graph, ledger })
+}

@@ -1,0 +1,56 @@
+//! `gpupipe demo`: an ordinary config with the simulator in it, and a summary on the terminal.
+
+mod summary;
+
+use std::net::TcpListener;
+
+use gpupipe_pipeline::config::Listen;
+use gpupipe_pipeline::ledger::Role;
+use summary::Summary;
+
+use crate::config::{self, Plan, Source};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Nodes of eight GPUs
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=2000))]
+    nodes: u32,
+    /// Address of the admin server [default: 127.0.0.1:8888, or a free port]
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<Listen>,
+    /// Address that serves the fleet's metrics [default: 127.0.0.1:9400, or a free port]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// The same seed gives the same fleet
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u32,
+}
+
+/// `port` on loopback if it is free, or else one that is.
+fn free_address(port: u16) -> Listen {
+    let open = |port| TcpListener::bind(Listen::loopback(port).0)?.local_addr();
+    open(port).or_else(|_| open(0)).map_or(Listen::loopback(port), Listen)
+}
+
+/// The error is ready to print.
+pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
+    let admin = options.admin.unwrap_or_else(|| free_address(8888));
+    let listen = options.listen.unwrap_or_else(|| free_address(9400));
+    let text = include_str!("demo.toml")
+        .replace("@admin@", &admin.to_string())
+        .replace("@listen@", &listen.to_string())
+        .replace("@nodes@", &options.nodes.to_string())
+        .replace("@seed@", &options.seed.to_string());
+    let mut plan = config::plan(&Source { path: "demo.toml".into(), text })?;
+
+    let footer = format!(
+        "The fleet's metrics:  http://{listen}/metrics\n\
+         gpupipe's own:        http://{admin}/metrics\n\
+         Ctrl-C stops the demo."
+    );
+    let summary = Summary::new(footer, &plan.ledger.meter(Role::Exporter, "summary"));
+    let graph = &mut plan.graph;
+    graph.pipelines.iter_mut().for_each(|pipeline| pipeline.exporters.push(graph.exporters.len()));
+    graph.exporters.push(("summary".into(), Box::new(summary)));
+    Ok(plan)
+}

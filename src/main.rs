@@ -1,0 +1,101 @@
+//! The command line.
+
+mod admin;
+mod components;
+mod config;
+mod demo;
+mod service;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use config::{Plan, Source};
+use gpupipe_pipeline::component::StartError;
+
+/// A metrics pipeline for GPU fleets.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the pipelines of a config file until SIGTERM or Ctrl-C
+    Run {
+        /// The config file
+        #[arg(short, long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Validate a config file, without touching the network or a GPU
+    Check {
+        /// The config file
+        #[arg(short, long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Put a simulated GPU fleet through the real pipeline; needs nothing else
+    Demo(demo::Options),
+}
+
+/// Why the process ends with an error. The text is ready to print.
+enum Failure {
+    /// Bad usage or a bad config.
+    Usage(String),
+    Runtime(String),
+}
+
+impl From<StartError> for Failure {
+    fn from(error: StartError) -> Self {
+        Self::Runtime(format!("error: {error}"))
+    }
+}
+
+fn load(path: &Path) -> Result<Plan, Failure> {
+    Source::read(path).and_then(|source| config::plan(&source)).map_err(Failure::Usage)
+}
+
+fn execute(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Run { config: Some(path) } => service::run(load(&path)?),
+        Command::Run { config: None } => Err(Failure::Usage(
+            "error: no config file. Give one with `-c FILE`; configs/agent.toml reads this \
+             machine's GPUs. With no GPU, try `gpupipe demo`"
+                .into(),
+        )),
+        Command::Check { config: path } => {
+            let Plan { graph, .. } = load(&path)?;
+            let count = |number: usize, what| match number {
+                1 => format!("1 {what}"),
+                _ => format!("{number} {what}s"),
+            };
+            let parts = [
+                count(graph.receivers.len(), "receiver"),
+                count(graph.pipelines.len(), "pipeline"),
+                count(graph.exporters.len(), "exporter"),
+            ];
+            // The exit status is the result, so a closed pipe changes nothing.
+            writeln!(std::io::stdout(), "{} is valid: {}", path.display(), parts.join(", ")).ok();
+            Ok(())
+        }
+        Command::Demo(options) => service::run(demo::plan(&options).map_err(Failure::Usage)?),
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let (message, status) = match execute(cli.command) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Runtime(message)) => (message, 1),
+        Err(Failure::Usage(message)) => (message, 2),
+    };
+    writeln!(std::io::stderr(), "{message}").ok();
+    ExitCode::from(status)
+}

@@ -1,0 +1,92 @@
+//! The life of the process: start, wait for a signal, drain.
+
+use std::num::NonZero;
+
+use gpupipe_pipeline::component::Stop;
+use gpupipe_pipeline::engine::Engine;
+use gpupipe_wire::http::Server;
+use tokio::runtime::Builder;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::config::Plan;
+use crate::{Failure, admin};
+
+/// Requests take turns at the engine's lock, so more threads than this would mostly wait.
+const MAX_THREADS: usize = 4;
+
+fn failed(error: std::io::Error) -> Failure {
+    Failure::Runtime(format!("error: cannot start: {error}"))
+}
+
+pub(crate) fn run(plan: Plan) -> Result<(), Failure> {
+    let mut builder = match std::thread::available_parallelism().map_or(1, NonZero::get) {
+        1 => Builder::new_current_thread(),
+        cores => {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(cores.min(MAX_THREADS));
+            builder
+        }
+    };
+    let runtime = builder.enable_all().build().map_err(failed)?;
+    let outcome = runtime.block_on(serve(plan));
+    // A write to a stuck pipe or disk must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+
+    async fn stop_requested(&mut self) {
+        loop {
+            tokio::select! {
+                _ = self.terminate.recv() => return,
+                _ = self.interrupt.recv() => return,
+                // Unhandled, it would kill the process and its queues.
+                _ = self.hangup.recv() => {
+                    tracing::warn!("SIGHUP is ignored; restart gpupipe to apply a new config");
+                }
+            }
+        }
+    }
+}
+
+async fn serve(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
+    let mut signals = Signals::new().map_err(failed)?;
+    if service.state_dir.is_some() {
+        tracing::warn!(
+            "`state_dir` is not used by this version: queues are in memory, and a crash loses them"
+        );
+    }
+    let server = Server::bind(service.admin, "`admin` under [service] (for the demo, --admin)")?;
+    // The rest is for encoders' caches, queues and requests.
+    let mut engine = Engine::start(graph, &ledger, service.memory_limit.0 / 2)?;
+    let draining = Stop::new();
+    tracing::info!("ready; admin server on http://{}", server.address());
+    tokio::spawn(admin::serve(server, ledger, draining.clone()));
+
+    let outcome = tokio::select! {
+        () = signals.stop_requested() => Ok(()),
+        () = engine.failed() => Err(Failure::Runtime("error: a component stopped by itself".into())),
+    };
+    tracing::info!("shutting down");
+    draining.cancel();
+    tokio::select! {
+        () = engine.shut_down(service.shutdown_timeout.0) => outcome,
+        () = signals.stop_requested() => {
+            Err(Failure::Runtime("error: stopped again before the queues were empty".into()))
+        }
+    }
+}
