@@ -13,6 +13,8 @@ pub(super) struct Sample<'a> {
     pub name: Cow<'a, str>,
     /// What stands between the braces, not yet checked.
     pub labels: &'a str,
+    /// The name is one of the labels.
+    pub name_inside: bool,
     pub value: f64,
     pub time: Option<&'a str>,
     /// What follows the `#`.
@@ -136,21 +138,15 @@ pub(super) fn sample(line: &str) -> Result<Sample<'_>> {
         }
         None => ("", rest),
     };
-    let mut name = Cow::from(bare);
-    // Rare enough to parse twice: the name is among the labels, or may be there once too often.
-    if bare.is_empty() || label_text.starts_with(['"', '_']) {
-        for (_, value) in labels(label_text)?.into_iter().filter(|(key, _)| key == NAME_LABEL) {
-            if !std::mem::replace(&mut name, value).is_empty() {
-                return Err("the metric has two names");
-            }
-        }
-    }
-    if name.is_empty() {
-        return Err("the metric has no name");
-    }
+    let name = if bare.is_empty() { name_among(label_text)? } else { bare.into() };
     let (rest, exemplar) = rest.split_once('#').map_or((rest, None), |(a, b)| (a, Some(b)));
     let (value, time) = reading(rest)?;
-    Ok(Sample { name, labels: label_text, value, time, exemplar })
+    Ok(Sample { name, labels: label_text, name_inside: bare.is_empty(), value, time, exemplar })
+}
+
+fn name_among(label_text: &str) -> Result<Cow<'_, str>> {
+    let found = labels(label_text)?.into_iter().find(|(key, _)| key == NAME_LABEL);
+    found.map(|(_, name)| name).filter(|name| !name.is_empty()).ok_or("the metric has no name")
 }
 
 /// An exemplar's labels, value and time.

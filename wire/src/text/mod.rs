@@ -4,6 +4,8 @@
 
 mod line;
 mod page;
+#[cfg(test)]
+mod tests;
 pub mod write;
 
 pub use page::{Format, Page, TargetLabels, decode};

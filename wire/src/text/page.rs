@@ -75,15 +75,20 @@ impl TargetLabels {
     }
 
     #[cold]
-    fn apply(&self, text: &str, spelling: Spelling) -> Result<Labels, String> {
-        let pairs = line::labels(text)?.into_iter().filter(|(key, _)| key != NAME_LABEL);
-        let own = pairs.map(|(key, value)| match (spelling, &*key, line::number(&value)) {
-            (Spelling::TextBucket, "le", Ok(bound))
-            | (Spelling::TextQuantile, "quantile", Ok(bound)) => {
-                Attribute::text(key, canonical(bound))
-            }
-            _ => Attribute::text(key, value),
-        });
+    fn apply(&self, line: &Line<'_>, spelling: Spelling) -> Result<Labels, String> {
+        let mut pairs = line::labels(line.labels)?;
+        let names = pairs.extract_if(.., |(key, _)| key == NAME_LABEL).count();
+        if names > usize::from(line.name_inside) {
+            return Err("the metric has two names".into());
+        }
+        let own =
+            pairs.into_iter().map(|(key, value)| match (spelling, &*key, line::number(&value)) {
+                (Spelling::TextBucket, "le", Ok(bound))
+                | (Spelling::TextQuantile, "quantile", Ok(bound)) => {
+                    Attribute::text(key, canonical(bound))
+                }
+                _ => Attribute::text(key, value),
+            });
         let own = Labels::prometheus(own.collect()).map_err(|error| error.to_string())?;
 
         let mut all: Vec<_> = self.labels.iter().map(Attribute::from).collect();
@@ -128,6 +133,7 @@ struct Line<'a> {
     number: usize,
     name: Cow<'a, str>,
     labels: &'a str,
+    name_inside: bool,
 }
 
 /// A page whose samples are in a batch, and whose series are not yet interned.
@@ -210,7 +216,7 @@ impl<'a> Page<'a> {
         now: Timestamp,
         batch: &mut Batch,
     ) -> Result<(), &'static str> {
-        let line::Sample { name, labels, value, time, exemplar } = line::sample(text)?;
+        let line::Sample { name, labels, name_inside, value, time, exemplar } = line::sample(text)?;
         let Some(time) = time.map_or(Ok(Some(now)), |time| format.time(time))? else {
             let detail = format_args!("line {number}: the timestamp is out of range");
             self.rejections.add("bad_timestamp", 1, detail);
@@ -220,7 +226,7 @@ impl<'a> Page<'a> {
         let exemplar = exemplar.and_then(|text| read_exemplar(text, time));
         let point = Point::sample(SeriesId::PENDING, time, value);
         batch.push(Point { exemplars: exemplar.as_slice(), ..point });
-        self.lines.push(Line { number, name, labels });
+        self.lines.push(Line { number, name, labels, name_inside });
         Ok(())
     }
 
@@ -264,22 +270,22 @@ impl<'a> Page<'a> {
         let (mut lines, mut bytes) = (self.lines.iter(), target.spelling.clone());
         let mut current = None;
         batch.retain_map(|_| {
-            let Line { number, name, labels } = lines.next()?;
+            let line @ Line { number, name, labels, name_inside } = lines.next()?;
             current.take_if(|(known, _)| *known != name);
             let (_, (metric, spelling)) =
                 *current.get_or_insert_with(|| (name, self.metric(name, store)));
             bytes.truncate(target.spelling.len());
+            bytes.push(u8::from(*name_inside));
             bytes.extend_from_slice(labels.as_bytes());
             let attrs =
-                store.attrs.spelled(spelling.into(), &bytes, || target.apply(labels, spelling));
+                store.attrs.spelled(spelling.into(), &bytes, || target.apply(line, spelling));
             let broken =
                 |cause| rejections.add("malformed", 1, format_args!("line {number}: {cause}"));
-            store.admit(SeriesKey { metric, origin, attrs: attrs.map_err(broken).ok()? }).or_else(
-                || {
-                    rejections.add_store_full(1);
-                    None
-                },
-            )
+            let attrs = attrs.map_err(broken).ok()?;
+            store.admit(SeriesKey { metric, origin, attrs }).or_else(|| {
+                rejections.add_store_full(1);
+                None
+            })
         });
         rejections
     }
