@@ -84,7 +84,12 @@ async fn serve(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
     tracing::info!("shutting down");
     draining.cancel();
     tokio::select! {
-        () = engine.shut_down(service.shutdown_timeout.0) => outcome,
+        lost = engine.shut_down(service.shutdown_timeout.0) => match lost {
+            0 => outcome,
+            _ => Err(Failure::Runtime(
+                "error: the queues were not empty when `shutdown_timeout` ran out".into(),
+            )),
+        },
         () = signals.stop_requested() => {
             Err(Failure::Runtime("error: stopped again before the queues were empty".into()))
         }

@@ -107,19 +107,21 @@ impl Engine {
     }
 
     /// Stops the receivers, flushes the processors, and lets the exporters deliver what they have
-    /// until `patience` runs out.
-    pub async fn shut_down(mut self, patience: Duration) {
+    /// until `patience` runs out. Returns how many points that left undelivered.
+    pub async fn shut_down(mut self, patience: Duration) -> u64 {
         let start = Instant::now();
         self.inputs.finish(start + patience / 4).await;
         let deferred = self.core.lock().flush(Timestamp::now());
         deferred.into_iter().for_each(|work| work());
         self.outputs.finish(start + patience).await;
-        for Destination { name, exporter } in &self.core.lock().destinations {
+        let report = |Destination { name, exporter }: &Destination| {
             let lost = exporter.backlog();
             if lost > 0 {
                 tracing::error!("exporter `{name}`: stopping with {lost} points undelivered");
             }
-        }
+            lost
+        };
+        self.core.lock().destinations.iter().map(report).sum()
     }
 }
 
