@@ -1,0 +1,97 @@
+//! Once its series are known, a request allocates by the request and not by the sample.
+#![allow(unsafe_code, reason = "an allocator can be observed in no other way")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::path::Path;
+
+use gpupipe_pipeline::component::{Config, Context, Processor};
+use gpupipe_pipeline::engine::Chain;
+use gpupipe_pipeline::ledger::{Ledger, Role};
+use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_pipeline::store::Store;
+use gpupipe_processors::{aggregate, budget, relabel};
+use gpupipe_wire::Encoder;
+use gpupipe_wire::otlp::{self, OtlpEncoder};
+use gpupipe_wire::remote_write::{self, RemoteWriteEncoder};
+use gpupipe_wire::text::{self, Format, TargetLabels};
+use gpupipe_wire::translate::{Options, ResourceAttributes};
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn add<C: Config<dyn Processor>>(chain: &mut Chain, config: &str) {
+    let meter = Ledger::default().meter(Role::Processor, "test");
+    let context = Context { meter, directory: Path::new("") };
+    chain.push(toml::from_str::<C>(config).unwrap().build(&context).unwrap(), &context.meter);
+}
+
+fn encode(encoder: &mut dyn Encoder, batch: &mut Batch, store: &Store) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encoder.encode(batch, store, &mut |chunk| bytes.extend(chunk.bytes));
+    batch.clear();
+    bytes
+}
+
+/// Each round goes through every decoder, processor and encoder.
+#[test]
+fn known_series_allocate_nothing_per_sample() {
+    const SAMPLES: usize = 20_000;
+    let line = |n| format!("m{}{{gpu=\"{}\",pod=\"p-{}\"}} {n}\n", n / 500, n % 500, n % 50);
+    let page: String = (0..SAMPLES).map(line).collect();
+    let mut chain = Chain::default();
+    add::<relabel::Config>(
+        &mut chain,
+        "rules = [{ source_labels = ['pod'], target_label = 'team' }]",
+    );
+    add::<aggregate::Config>(
+        &mut chain,
+        "rules = [{ match = '{gpu!=\"\"}', by = ['team'], outputs = ['sum'] }]",
+    );
+    add::<budget::Config>(&mut chain, "max_series = 15000");
+    let options = Options {
+        suffixes: true,
+        scope_labels: false,
+        resource_attributes: ResourceAttributes::Labels,
+    };
+    let (mut to_remote_write, mut to_otlp) =
+        (RemoteWriteEncoder::new(options), OtlpEncoder::default());
+    let (mut batch, mut store) = (Batch::default(), Store::new(1 << 30));
+
+    let mut round = |second: i64| {
+        let now = Timestamp::from_millis(1_800_000_000_000 + 1000 * second).unwrap();
+        let before = ALLOCATIONS.get();
+        let page = text::decode(page.as_bytes(), Format::Text, now, &mut batch).unwrap();
+        page.intern(&TargetLabels::default(), &mut batch, &mut store);
+        let request = encode(&mut to_remote_write, &mut batch, &store);
+        remote_write::decode(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
+        let request = encode(&mut to_otlp, &mut batch, &store);
+        otlp::decode(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
+        chain.process(&mut batch, &mut store, now);
+        assert_eq!(batch.len(), 15_000);
+        encode(&mut to_remote_write, &mut batch, &store);
+        ALLOCATIONS.get() - before
+    };
+
+    assert!(round(1) > SAMPLES, "the first round plans every series");
+    let steady = round(2);
+    assert!(steady < SAMPLES / 100, "{steady} allocations");
+}

@@ -1,0 +1,152 @@
+//! What was acknowledged reaches the backend, or is counted.
+
+use std::ops::Range;
+
+use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, relay};
+use crate::support::otlp::{Export, numbers, send_grpc};
+use crate::support::process::Gpupipe;
+use crate::support::prompb::write;
+use crate::support::sample::Sample;
+use crate::support::{assert_contains, becomes, eventually, free_address, get, now_millis};
+
+fn numbered(numbers: Range<i64>) -> Vec<Sample> {
+    numbers.map(|n| Sample::new("m", n, n as f64)).collect()
+}
+
+#[test]
+fn an_outage_pushes_back_and_loses_nothing_acknowledged() {
+    let address = free_address();
+    let exporter = format!(
+        "[exporters.out]\ntype = 'remote_write'\nurl = 'http://{address}'\nmax_queue_size = '8KiB'"
+    );
+    let gpupipe = Gpupipe::run(&relay(REMOTE_WRITE_IN, &exporter));
+    let url = gpupipe.remote_write_url();
+    let statuses = (0..1000).map(|n| (n * 100, write(&url, &numbered(n * 100..n * 100 + 100))));
+    let (acknowledged, status) = statuses.into_iter().find(|&(_, status)| status != 204).unwrap();
+    assert!(status == 503 && acknowledged > 100);
+    assert_eq!(gpupipe.own("gpupipe_queue_points"), acknowledged as f64);
+    assert!(gpupipe.own("gpupipe_queue_age_seconds") > 0.0);
+
+    let backend = Backend::start_at(&address);
+    gpupipe.assert_ledger_balances();
+    assert_eq!(write(&url, &numbered(acknowledged..acknowledged + 100)), 204);
+    gpupipe.assert_ledger_balances();
+    assert!(backend.samples().0 == numbered(0..acknowledged + 100));
+}
+
+/// A gateway's refusal is an answer to its agent, which keeps the data in turn.
+#[test]
+fn pushing_back_works_across_grpc() {
+    let backend = Backend::start();
+    backend.refuse_with(Some(503));
+    let gateway = Gpupipe::run(&relay(OTLP_IN, &format!("{}max_queue_size = 1", backend.otlp())));
+    let exporter =
+        format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url());
+    let agent = Gpupipe::run(&relay(REMOTE_WRITE_IN, &exporter));
+    write(&agent.remote_write_url(), &numbered(1..3));
+    agent.assert_ledger_balances();
+    write(&agent.remote_write_url(), &numbered(3..5));
+    becomes(|| agent.own("gpupipe_send_retries_total") > 0.0, true);
+    let refusal = send_grpc(&gateway.otlp_grpc_url(), &Export::default()).unwrap_err();
+    assert_eq!(refusal.code(), tonic::Code::Unavailable);
+
+    backend.refuse_with(None);
+    becomes(|| numbers(&backend.export()).0, numbered(1..5));
+}
+
+#[test]
+fn each_protocol_retries_what_it_should() {
+    for (otlp, status, kept) in [
+        (false, 500, true),
+        (false, 429, true),
+        (false, 401, true),
+        (false, 400, false),
+        (true, 503, true),
+        (true, 403, true),
+        (true, 500, false),
+        (true, 400, false),
+    ] {
+        let backend = Backend::start();
+        backend.refuse_with(Some(status));
+        let exporter = if otlp { backend.otlp() } else { backend.remote_write() };
+        let gpupipe = Gpupipe::run(&relay(REMOTE_WRITE_IN, &exporter));
+        write(&gpupipe.remote_write_url(), &numbered(1..4));
+        gpupipe.process.logged(&format!("HTTP {status}"));
+        backend.refuse_with(None);
+        gpupipe.assert_ledger_balances();
+        let fates = ["gpupipe_points_sent_total", "gpupipe_points_dropped_total reason=rejected"];
+        assert_eq!(
+            fates.map(|fate| gpupipe.own(fate)),
+            if kept { [3.0, 0.0] } else { [0.0, 3.0] },
+            "{status}"
+        );
+    }
+}
+
+#[test]
+fn requests_have_the_protocols_headers_and_the_users() {
+    let backend = Backend::start();
+    let headers = "headers = { X-Scope-OrgID = 'gpu', Content-Type = 'text/plain' }";
+    let gpupipe = Gpupipe::run(&relay(REMOTE_WRITE_IN, &(backend.remote_write() + headers)));
+    write(&gpupipe.remote_write_url(), &numbered(1..2));
+    let headers = eventually(|| backend.requests().pop().ok_or("no request")).headers;
+    let names =
+        ["content-type", "content-encoding", "x-prometheus-remote-write-version", "x-scope-orgid"];
+    assert_eq!(
+        names.map(|name| &headers[name]),
+        ["application/x-protobuf", "snappy", "0.1.0", "gpu"]
+    );
+}
+
+#[test]
+fn pipelines_share_a_receiver_and_a_dead_backend_need_not_hold_up_another() {
+    let backend = Backend::start();
+    let gpupipe = Gpupipe::run(&format!(
+        "{}[exporters.dead]\ntype = 'remote_write'\nurl = 'http://{}'\nmax_queue_size = 1\non_full = 'drop_oldest'\n\
+         [processors.relabel]\nrules = [{{ target_label = 'only', replacement = 'there' }}]\n\
+         [pipelines.first]\nreceivers = ['in']\nprocessors = ['relabel']\nexporters = ['dead']",
+        relay(REMOTE_WRITE_IN, &backend.remote_write()),
+        free_address()
+    ));
+    for n in 0..20 {
+        assert_eq!(write(&gpupipe.remote_write_url(), &numbered(n..n + 1)), 204);
+    }
+    becomes(|| backend.samples().0, numbered(0..20));
+    let dropped = gpupipe.own("gpupipe_points_dropped_total component=dead reason=queue_full");
+    assert!(dropped >= 18.0);
+    assert_eq!(dropped + gpupipe.own("gpupipe_queue_points exporter=dead"), 20.0);
+}
+
+#[test]
+fn sigterm_drains_the_queue_and_flushes_open_windows() {
+    let backend = Backend::start();
+    backend.refuse_with(Some(503));
+    let mut gpupipe = Gpupipe::run(&format!(
+        "shutdown_timeout = '1m'\n{}processors = ['aggregate']\n\
+         [processors.aggregate]\nwindow = '4m'\nrules = [{{ match = 'm', outputs = ['max'] }}]",
+        relay(REMOTE_WRITE_IN, &backend.remote_write())
+    ));
+    let readiness = format!("{}/readyz", gpupipe.admin);
+    write(&gpupipe.remote_write_url(), &[Sample::new("m", now_millis(), 7.0)]);
+    gpupipe.process.signal("HUP");
+    gpupipe.process.logged("SIGHUP");
+    assert_eq!(get(&readiness).0, 200);
+
+    gpupipe.process.signal("TERM");
+    becomes(|| get(&readiness).0, 503);
+    backend.refuse_with(None);
+    assert_eq!(gpupipe.process.exit_code(), Some(0));
+    assert_eq!(["m", "m:max"].map(|name| backend.samples().history(name)), ["7", "7"]);
+}
+
+#[test]
+fn what_shutdown_cannot_deliver_is_reported() {
+    let exporter =
+        format!("[exporters.out]\ntype = 'otlp'\nendpoint = 'http://{}'", free_address());
+    let mut gpupipe =
+        Gpupipe::run(&format!("shutdown_timeout = '500ms'\n{}", relay(REMOTE_WRITE_IN, &exporter)));
+    write(&gpupipe.remote_write_url(), &numbered(1..4));
+    gpupipe.process.signal("TERM");
+    assert_eq!(gpupipe.process.exit_code(), Some(1));
+    assert_contains(&gpupipe.process.log(), &["exporter `out`", "3 points undelivered"]);
+}

@@ -1,0 +1,81 @@
+//! What the tests share. Everything listens on loopback, on a port that the kernel chose.
+
+pub(crate) mod backend;
+pub(crate) mod needs;
+pub(crate) mod nvml;
+pub(crate) mod otlp;
+pub(crate) mod peers;
+pub(crate) mod process;
+pub(crate) mod prompb;
+pub(crate) mod sample;
+
+use std::fmt::Debug;
+use std::net::TcpListener;
+use std::time::{Duration, Instant, SystemTime};
+
+/// Generous, since it only ends a test that has already failed.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Tries until it works, and otherwise fails with the last error.
+#[track_caller]
+pub(crate) fn eventually<T, E: Debug>(mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(error) if Instant::now() > deadline => panic!("it never happened: {error:#?}"),
+            Err(_) => std::thread::sleep(Duration::from_millis(50)),
+        }
+    }
+}
+
+/// Waits until `read` gives `expected`.
+#[track_caller]
+pub(crate) fn becomes<T: PartialEq<U> + Debug, U: Debug>(mut read: impl FnMut() -> T, expected: U) {
+    eventually(|| match read() {
+        found if found == expected => Ok(()),
+        found => Err(("found", found, "expected", &expected)),
+    });
+}
+
+pub(crate) fn now_millis() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64
+}
+
+/// For a program that cannot be told to choose a port, or a backend that is down.
+pub(crate) fn free_address() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+pub(crate) fn client() -> ureq::Agent {
+    let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+    config.timeout_global(Some(PATIENCE)).build().into()
+}
+
+pub(crate) fn get(url: &str) -> (u16, String) {
+    let mut response = client().get(url).call().unwrap();
+    (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+}
+
+pub(crate) fn post(url: &str, headers: &[(&str, &str)], body: &[u8]) -> (u16, Vec<u8>) {
+    let request = headers.iter().fold(client().post(url), |r, (key, value)| r.header(*key, *value));
+    let mut response = request.send(body).unwrap();
+    (response.status().as_u16(), response.body_mut().read_to_vec().unwrap())
+}
+
+pub(crate) fn gzip(plain: &[u8]) -> Vec<u8> {
+    read_all(flate2::read::GzEncoder::new(plain, flate2::Compression::fast()))
+}
+
+fn read_all(mut reader: impl std::io::Read) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    reader.read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+#[track_caller]
+pub(crate) fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

@@ -1,0 +1,131 @@
+//! Child processes, each in a folder of its own and killed when dropped.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::sample::{Samples, parse_page};
+use super::{eventually, get};
+
+pub(crate) const GPUPIPE: &str = env!("CARGO_BIN_EXE_gpupipe");
+
+pub(crate) struct Process {
+    child: Child,
+    folder: TempDir,
+}
+
+impl Process {
+    /// Starts `command` in a new folder that holds `files`.
+    pub(crate) fn start(command: &mut Command, files: &[(&str, &str)]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
+        let output = |name| File::create(folder.path().join(name)).unwrap();
+        command.current_dir(&folder).stdin(Stdio::null());
+        let child = command.stdout(output("stdout")).stderr(output("stderr")).spawn().unwrap();
+        Self { child, folder }
+    }
+
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.path(name)).unwrap_or_default()).into()
+    }
+
+    pub(crate) fn log(&self) -> String {
+        self.read("stderr")
+    }
+
+    /// Waits for `prefix` in the log, and returns the rest of its word.
+    #[track_caller]
+    pub(crate) fn logged(&self, prefix: &str) -> String {
+        eventually(|| {
+            let log = self.log();
+            let rest = log.split_once(prefix).and_then(|(_, rest)| rest.split_once([' ', '\n']));
+            rest.map(|(word, _)| word.to_owned()).ok_or_else(|| format!("no {prefix:?} in the log"))
+        })
+    }
+
+    pub(crate) fn signal(&self, name: &str) {
+        let script = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+    }
+
+    #[track_caller]
+    pub(crate) fn exit_code(&mut self) -> Option<i32> {
+        eventually(|| self.child.try_wait().unwrap().ok_or("it is still running")).code()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+        if std::thread::panicking() {
+            eprintln!("--- the log of process {}\n{}", self.child.id(), self.log());
+        }
+    }
+}
+
+/// A running `gpupipe run`.
+pub(crate) struct Gpupipe {
+    pub process: Process,
+    pub admin: String,
+}
+
+impl Gpupipe {
+    /// `config` may begin with more keys of `[service]`.
+    pub(crate) fn run(config: &str) -> Self {
+        Self::run_with(config, &[])
+    }
+
+    pub(crate) fn run_with(config: &str, files: &[(&str, &str)]) -> Self {
+        let process = Self::start(config, files);
+        Self { admin: process.logged("admin server on "), process }
+    }
+
+    /// Does not wait for it to be ready.
+    pub(crate) fn start(config: &str, files: &[(&str, &str)]) -> Process {
+        let config = format!("[service]\nadmin = '127.0.0.1:0'\n{config}");
+        let mut command = Command::new(GPUPIPE);
+        command.args(["run", "-c", "config.toml"]).env("NVML_SCENARIO", super::nvml::FILE);
+        Process::start(&mut command, &[files, &[("config.toml", &config)]].concat())
+    }
+
+    pub(crate) fn remote_write_url(&self) -> String {
+        self.process.logged("remote write on ")
+    }
+
+    pub(crate) fn otlp_http_url(&self) -> String {
+        format!("http://{}/v1/metrics", self.process.logged("OTLP/http on "))
+    }
+
+    pub(crate) fn otlp_grpc_url(&self) -> String {
+        format!("http://{}", self.process.logged("OTLP/grpc on "))
+    }
+
+    pub(crate) fn page(&self) -> String {
+        get(&self.process.logged("serving ")).1
+    }
+
+    /// The sum of the own metrics that `selector` matches; see [`Samples::select`].
+    pub(crate) fn own(&self, selector: &str) -> f64 {
+        parse_page(&get(&format!("{}/metrics", self.admin)).1).sum(selector)
+    }
+
+    /// Waits for the ledger of a config with one path to balance, with nothing queued.
+    #[track_caller]
+    pub(crate) fn assert_ledger_balances(&self) {
+        eventually(|| {
+            let ledger: Samples = parse_page(&get(&format!("{}/metrics", self.admin)).1);
+            let [received, produced, sent, dropped] = ["received", "produced", "sent", "dropped"]
+                .map(|fate| ledger.sum(&format!("gpupipe_points_{fate}_total")));
+            (received > 0.0 && received + produced == sent + dropped).then_some(()).ok_or(ledger)
+        });
+    }
+}
