@@ -7,6 +7,7 @@
 use std::io::{self, Read, Write};
 
 use crate::proto::{Fields, Put};
+use crate::scratch::Scratch;
 use crate::{DecodeError, MAX_BODY_BYTES};
 
 /// On metrics, higher levels cost several times the CPU for a few per cent in size.
@@ -59,8 +60,9 @@ impl Compression {
         let bytes = match self {
             Self::None => plain.into(),
             Self::Snappy => {
-                let block = snap::raw::Encoder::new().compress_vec(&plain)?;
-                let mut elements = Fields(&block);
+                let mut block = Scratch::new(snap::raw::max_compress_len(plain_size));
+                let size = snap::raw::Encoder::new().compress(&plain, block.as_mut())?;
+                let mut elements = Fields(&block.as_ref()[..size]);
                 elements.varint().map_err(io::Error::other)?;
                 elements.0.into()
             }
@@ -97,8 +99,8 @@ impl Compression {
 
     /// The plain bytes of `body`, within [`MAX_BODY_BYTES`].
     pub fn decompress(self, body: bytes::Bytes) -> Result<bytes::Bytes, DecodeError> {
-        let plain = match self {
-            Self::None => return Ok(body),
+        match self {
+            Self::None => Ok(body),
             Self::Snappy => {
                 let broken = |error| DecodeError::malformed(format_args!("not a block: {error}"));
                 let size = snap::raw::decompress_len(&body).map_err(broken)?;
@@ -108,7 +110,10 @@ impl Compression {
                 } else if size > MAX_BODY_BYTES {
                     return Err(DecodeError::body_too_large());
                 }
-                snap::raw::Decoder::new().decompress_vec(&body).map_err(broken)?
+                // It fails unless it fills all of `size`, so no earlier bytes show through.
+                let mut plain = Scratch::new(size);
+                snap::raw::Decoder::new().decompress(&body, plain.as_mut()).map_err(broken)?;
+                Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip => {
                 let mut plain = Vec::new();
@@ -119,10 +124,9 @@ impl Compression {
                 if plain.len() > MAX_BODY_BYTES {
                     return Err(DecodeError::body_too_large());
                 }
-                plain
+                Ok(plain.into())
             }
-        };
-        Ok(plain.into())
+        }
     }
 }
 
@@ -151,6 +155,13 @@ mod tests {
                 prop_assert!(compression.decompress(body.into()).unwrap() == pieces.concat());
             }
         }
+    }
+
+    #[test]
+    fn a_block_that_is_shorter_than_it_claims_shows_no_earlier_request() {
+        let block = snap::raw::Encoder::new().compress_vec(&[7; 20]).unwrap();
+        Compression::Snappy.decompress(block.into()).unwrap();
+        assert!(Compression::Snappy.decompress(vec![20, 0, b'a'].into()).is_err());
     }
 
     #[test]

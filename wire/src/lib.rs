@@ -13,6 +13,7 @@ pub mod otlp;
 mod outcome;
 mod proto;
 pub mod remote_write;
+mod scratch;
 pub mod text;
 pub mod translate;
 

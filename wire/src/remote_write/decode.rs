@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use gpupipe_pipeline::model::{
     Attribute, Batch, FamilyType, Labels, Metric, NAME_LABEL, Origin, Point, Timestamp,
 };
@@ -9,6 +11,7 @@ use crate::{DecodeError, Rejections, Spelling};
 
 type Result<T> = std::result::Result<T, DecodeError>;
 
+const LABEL_TAG: u8 = 0x0a;
 /// How every sender's name label begins.
 const NAME_PREFIX: &[u8] = b"\x0a\x08__name__";
 
@@ -50,8 +53,9 @@ pub fn decode<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
 impl<'a> Request<'a> {
     fn read_series(&mut self, bytes: &'a [u8], batch: &mut Batch) -> Result<()> {
         let first_row = batch.len();
-        let (mut labels, mut name) = (None, None);
-        let mut fields = Fields(bytes);
+        let (end, mut name) = short_labels(bytes);
+        let mut labels = (end > 0).then_some(0..end);
+        let mut fields = Fields(&bytes[end..]);
         loop {
             let start = bytes.len() - fields.0.len();
             let Some((number, field)) = fields.next()? else { break };
@@ -156,6 +160,23 @@ impl Series<'_> {
         let attrs = store.attrs.spelled(syntax, spelling, || read_labels(spelling))?;
         Ok(SeriesKey { metric, origin, attrs })
     }
+}
+
+/// A series begins with its labels, and nearly all are under 128 bytes. Steps over those, and returns
+/// where they end, and the name label and its place if it was among them.
+#[inline]
+fn short_labels(series: &[u8]) -> (usize, Option<(&[u8], Range<usize>)>) {
+    let (mut at, mut name) = (0, None);
+    while let Some(&[LABEL_TAG, length @ ..0x80]) = series.get(at..at + 2)
+        && let end = at + 2 + usize::from(length)
+        && let Some(label) = series.get(at + 2..end)
+    {
+        if name.is_none() && is_name(label) {
+            name = Some((label, at..end));
+        }
+        at = end;
+    }
+    (at, name)
 }
 
 #[inline]
