@@ -1,0 +1,46 @@
+//! The manual agrees with the product.
+
+use std::process::Command;
+
+use crate::support::backend::{OTLP_IN, relay};
+use crate::support::process::{GPUPIPE, Gpupipe, Process};
+use crate::support::sample::parse_page;
+use crate::support::{assert_contains, get, nvml};
+
+#[test]
+fn every_example_passes_check() {
+    const PIPELINE: &str = "[receivers.simulator]\n[exporters.file]\n\
+                            [pipelines.main]\nreceivers = ['simulator']\nexporters = ['file']";
+    for page in [
+        include_str!("../../README.md"),
+        include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/processors.md"),
+    ] {
+        assert_contains(page, &["```toml\n"]);
+        for rest in page.split("```toml\n").skip(1) {
+            let example = rest.split("```").next().unwrap();
+            let config =
+                [example, if example.contains("[pipelines") { "" } else { PIPELINE }].concat();
+            let mut command = Command::new(GPUPIPE);
+            let mut check = Process::start(command.args(["check", "-c", "c"]), &[("c", &config)]);
+            assert_eq!(check.exit_code(), Some(0));
+        }
+    }
+}
+
+#[test]
+fn every_metric_is_described() {
+    let gpupipe = Gpupipe::run(&format!(
+        "{}[receivers.nvml]\n{}\n\
+         [processors]\naggregate.rules = []\nbudget.max_series = 1\n\
+         [pipelines.gpus]\nreceivers = ['nvml']\nprocessors = ['aggregate', 'budget']\nexporters = ['out']",
+        relay(OTLP_IN, "[exporters.out]\ntype = 'file'"),
+        nvml::receiver()
+    ));
+    get(&gpupipe.otlp_http_url());
+    let own = parse_page(&get(&format!("{}/metrics", gpupipe.admin)).1);
+    let own = own.0.iter().map(|sample| sample.labels["__name__"].as_str());
+    let names: Vec<_> =
+        own.chain(gpupipe_gpu::catalogue::ROWS.iter().map(|row| row.name)).collect();
+    assert_contains(include_str!("../../docs/metrics.md"), &names);
+}
