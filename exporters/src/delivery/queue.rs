@@ -157,6 +157,12 @@ impl Queue {
         (state.request, state.in_flight) = (0, false);
     }
 
+    /// Makes the first `chunks` the request, if that many are left.
+    pub(super) fn narrow(&self, chunks: usize) {
+        let mut state = self.state.lock();
+        (state.request, state.in_flight) = (chunks.min(state.ready(usize::MAX).0), false);
+    }
+
     /// Removes the request, and returns its number of points.
     pub(super) fn settle(&self) -> u64 {
         let mut state = self.state.lock();

@@ -20,6 +20,9 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 /// The longest `Retry-After` that is obeyed.
 const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
+/// How often one rejected request may be halved: enough to single out one chunk of 65,536, and a
+/// bound on the cost of a backend that rejects everything.
+const MAX_SPLITS: u32 = 16;
 
 pub(super) struct Sender<T> {
     queue: Arc<Queue>,
@@ -30,6 +33,9 @@ pub(super) struct Sender<T> {
     max_request_bytes: usize,
     /// Failed attempts in a row.
     failures: u32,
+    /// The lengths of the parts of a rejected request that are still to be tried, the next last.
+    halves: Vec<usize>,
+    splits: u32,
     name: String,
     sent: Count,
     retries: Count,
@@ -55,6 +61,8 @@ impl<T: Transport> Sender<T> {
             stop,
             max_request_bytes: MAX_REQUEST_BYTES,
             failures: 0,
+            halves: Vec::new(),
+            splits: 0,
             name: meter.name().into(),
             sent: meter.sent(),
             retries: meter.count("gpupipe_send_retries_total", help, &[]),
@@ -105,12 +113,23 @@ impl<T: Transport> Sender<T> {
             }
             Outcome::TooLarge(_) if chunks > 1 => {
                 self.max_request_bytes = plain / 2;
+                self.halves.clear();
                 self.queue.disband();
+            }
+            // Prometheus refuses a whole request for one bad sample. That must not cost the
+            // senders whose chunks were joined with it their acknowledged points.
+            Outcome::Rejected(_) if chunks > 1 && self.splits < MAX_SPLITS => {
+                self.splits += 1;
+                self.halves.extend([chunks - chunks / 2, chunks / 2]);
             }
             Outcome::TooLarge(cause) => self.losses.add("too_large", self.queue.settle(), &cause),
             Outcome::Rejected(cause) => self.losses.add("rejected", self.queue.settle(), &cause),
         }
         self.failures = 0;
+        match self.halves.pop() {
+            Some(chunks) => self.queue.narrow(chunks),
+            None => self.splits = 0,
+        }
     }
 
     async fn back_off(&mut self, requested: Option<Duration>, cause: &str) {
