@@ -162,10 +162,13 @@ impl Series<'_> {
     }
 }
 
+/// A label, and its place in the series.
+type Placed<'a> = (&'a [u8], Range<usize>);
+
 /// A series begins with its labels, and nearly all are under 128 bytes. Steps over those, and returns
 /// where they end, and the name label and its place if it was among them.
 #[inline]
-fn short_labels(series: &[u8]) -> (usize, Option<(&[u8], Range<usize>)>) {
+fn short_labels(series: &[u8]) -> (usize, Option<Placed<'_>>) {
     let (mut at, mut name) = (0, None);
     while let Some(&[LABEL_TAG, length @ ..0x80]) = series.get(at..at + 2)
         && let end = at + 2 + usize::from(length)
