@@ -111,14 +111,22 @@ impl Transport for Backend {
     async fn send(&mut self, body: Bytes) -> Outcome {
         match (self.client.send(Method::POST, &self.url, &self.fixed, body).await, self.protocol) {
             (Ok(answer), Protocol::Grpc) => grpc_outcome(answer),
-            (Ok(answer), Protocol::Http) if answer.status.is_success() => accepted(&answer.body),
+            (Ok(answer), Protocol::Http) if answer.status.is_success() => {
+                Outcome::of_web_page(&answer).unwrap_or_else(|| accepted(&answer.body))
+            }
             (Ok(answer), Protocol::Http) => {
                 Outcome::of_failure(&answer, matches!(answer.status.as_u16(), 502..=504))
             }
             (Err(error), protocol) => {
                 let server = self.url.host_and_port();
-                let protocol = if protocol == Protocol::Grpc { "gRPC" } else { "HTTP" };
-                Outcome::retry(format_args!("cannot reach {server} over {protocol}: {error}"))
+                let (ours, other) = match protocol {
+                    Protocol::Grpc => ("gRPC", "http"),
+                    Protocol::Http => ("HTTP", "grpc"),
+                };
+                Outcome::retry(format_args!(
+                    "cannot reach {server} over {ours}: {error} (if it listens, check the URL's \
+                     scheme, or try protocol = \"{other}\")"
+                ))
             }
         }
     }

@@ -80,7 +80,9 @@ struct Backend {
 impl Transport for Backend {
     async fn send(&mut self, body: Bytes) -> Outcome {
         match self.client.send(Method::POST, &self.url, &self.fixed, body).await {
-            Ok(answer) if answer.status.is_success() => Outcome::ACCEPTED,
+            Ok(answer) if answer.status.is_success() => {
+                Outcome::of_web_page(&answer).unwrap_or(Outcome::ACCEPTED)
+            }
             Ok(answer) => Outcome::of_failure(&answer, answer.status.is_server_error()),
             Err(error) => Outcome::retry(format_args!("cannot reach {}: {error}", self.url)),
         }

@@ -94,17 +94,20 @@ impl component::Config<dyn Receiver> for Config {
     }
 }
 
-/// Each target's host and port. Targets that share those add their path and query, or their `up`
-/// series would be one.
+/// Each target's host and port. Targets that share those add their path, or their `up` series would
+/// be one. A query may hold a secret, so targets that differ only in it are numbered instead.
 fn instances(urls: &[Url]) -> Vec<String> {
-    let mut sharing = BTreeMap::<String, usize>::new();
-    urls.iter().for_each(|url| *sharing.entry(url.host_and_port()).or_default() += 1);
-    let instance = |url: &Url| match url.host_and_port() {
-        server if sharing.get(&server) == Some(&1) => server,
-        server => match url.query() {
-            Some(query) => format!("{server}{}?{query}", url.path()),
-            None => server + url.path(),
-        },
+    let mut servers = BTreeMap::<String, Vec<&Url>>::new();
+    urls.iter().for_each(|url| servers.entry(url.host_and_port()).or_default().push(url));
+    let instance = |url: &Url| {
+        let server = url.host_and_port();
+        let sharing = servers.get(&server).map_or(&[][..], Vec::as_slice);
+        let mut twins = sharing.iter().filter(|other| other.path() == url.path());
+        match twins.position(|twin| twin.query() == url.query()) {
+            _ if sharing.len() == 1 => server,
+            Some(nth @ 1..) => format!("{server}{}#{}", url.path(), nth + 1),
+            _ => server + url.path(),
+        }
     };
     urls.iter().map(instance).collect()
 }
@@ -254,5 +257,15 @@ impl Target {
             _ => {}
         }
         self.failure = failure;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn instances_differ_and_show_no_query() {
+        let urls = ["http://a:1/m?s", "http://b:1/m?s", "http://b:1/m?t", "http://b:1/n?s"];
+        let instances = super::instances(&urls.map(|url| url.parse().unwrap()));
+        assert_eq!(instances, ["a:1", "b:1/m", "b:1/m#2", "b:1/n"]);
     }
 }

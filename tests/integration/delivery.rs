@@ -1,11 +1,15 @@
 //! What was acknowledged reaches the backend, or is counted.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::ops::Range;
+
+use prost::Message;
 
 use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, relay};
 use crate::support::otlp::{Export, numbers, send_grpc};
 use crate::support::process::Gpupipe;
-use crate::support::prompb::write;
+use crate::support::prompb::{WriteRequest, snappy, write};
 use crate::support::sample::Sample;
 use crate::support::{assert_contains, becomes, eventually, free_address, get, now_millis};
 
@@ -149,4 +153,36 @@ fn what_shutdown_cannot_deliver_is_reported() {
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(1));
     assert_contains(&gpupipe.process.log(), &["exporter `out`", "3 points undelivered"]);
+}
+
+#[test]
+fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
+    let backend = Backend::start();
+    backend.refuse_with(Some(503));
+    let gpupipe = Gpupipe::run(&format!(
+        "shutdown_timeout = '12s'\n{}processors = ['aggregate']\n[processors.aggregate]\n\
+         window = '4m'\ngrace = '4m'\nkeep_input = false\nrules = [{{ match = 'm', outputs = ['max'] }}]",
+        relay(REMOTE_WRITE_IN, &backend.remote_write())
+    ));
+    let (url, samples) = (gpupipe.remote_write_url(), [Sample::new("m", now_millis(), 1.0)]);
+    let body = snappy(&WriteRequest::of(&samples).encode_to_vec());
+    let mut slow = TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
+    write!(slow, "POST /api/v1/write HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len()).unwrap();
+    write(&url, &samples);
+
+    gpupipe.process.signal("TERM");
+    becomes(|| gpupipe.own("gpupipe_queue_points"), 1.0);
+    slow.write_all(&body).unwrap();
+    assert_contains(&BufReader::new(slow).lines().next().unwrap().unwrap(), &["503"]);
+}
+
+#[test]
+fn a_login_page_is_no_delivery() {
+    let backend = Backend::start();
+    backend.serve("/write", &[("content-type", "text/html")], "<html>Sign in</html>");
+    let gpupipe = Gpupipe::run(&relay(REMOTE_WRITE_IN, &backend.remote_write()));
+    write(&gpupipe.remote_write_url(), &numbered(1..4));
+    gpupipe.process.logged("a web page answered");
+    backend.withdraw("/write");
+    becomes(|| backend.samples().0, numbered(1..4));
 }

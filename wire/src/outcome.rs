@@ -8,7 +8,9 @@ const MAX_POINTS: usize = 2_000_000;
 /// In one set. Each value nested in an OTLP attribute counts as one.
 const MAX_LABELS: usize = 4096;
 /// Senders state shared labels once, but encoders write them for every sample.
-const MAX_EXPANDED_BYTES: usize = 1 << 30;
+const MAX_EXPANDED_BYTES: usize = 256 << 20;
+/// In one histogram or summary. The SDKs keep 160 by default.
+const MAX_BUCKETS: usize = 65_536;
 
 /// Why a whole request is refused.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -44,6 +46,12 @@ impl Cost {
     #[inline]
     pub(crate) fn add(&mut self, bytes: usize) -> Result<(), DecodeError> {
         self.points += 1;
+        self.expand(bytes)
+    }
+
+    /// Adds to the size of what has been counted.
+    #[inline]
+    pub(crate) fn expand(&mut self, bytes: usize) -> Result<(), DecodeError> {
         self.expanded = self.expanded.saturating_add(bytes);
         if self.points > MAX_POINTS || self.expanded > MAX_EXPANDED_BYTES {
             return Err(Self::exceeded());
@@ -81,7 +89,8 @@ impl Rejections {
         }
     }
 
-    pub(crate) fn add_store_full(&mut self, points: u64) {
+    /// Counts points of new series, for which there is no memory.
+    pub fn add_store_full(&mut self, points: u64) {
         self.add("store_full", points, "there is no room for new series; raise `memory_limit`");
     }
 
@@ -106,5 +115,14 @@ pub(crate) fn check_label_count(labels: usize) -> Result<(), DecodeError> {
     if labels > MAX_LABELS {
         return Err(DecodeError::TooLarge(format!("a series has over {MAX_LABELS} labels")));
     }
+    Ok(())
+}
+
+/// Adds to a list of a point's buckets, unless that has grown past [`MAX_BUCKETS`].
+pub(crate) fn push_bucket<T>(list: &mut Vec<T>, item: T) -> Result<(), DecodeError> {
+    if list.len() >= MAX_BUCKETS {
+        return Err(DecodeError::TooLarge(format!("a point has over {MAX_BUCKETS} buckets")));
+    }
+    list.push(item);
     Ok(())
 }

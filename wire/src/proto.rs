@@ -58,19 +58,18 @@ impl<'a> Field<'a> {
     }
 
     /// Visits the items of a repeated `fixed64` or `double`, packed or not.
-    pub(crate) fn each_fixed64(self, mut visit: impl FnMut(u64)) -> Result<()> {
-        let Self::Bytes(packed) = self else { return self.fixed64().map(visit) };
+    pub(crate) fn each_fixed64(self, mut visit: impl FnMut(u64) -> Result<()>) -> Result<()> {
+        let Self::Bytes(packed) = self else { return visit(self.fixed64()?) };
         let (items, []) = packed.as_chunks() else { return Err(broken("a list is cut short")) };
-        items.iter().for_each(|&item| visit(u64::from_le_bytes(item)));
-        Ok(())
+        items.iter().try_for_each(|&item| visit(u64::from_le_bytes(item)))
     }
 
     /// Visits the items of a repeated varint, packed or not.
-    pub(crate) fn each_varint(self, mut visit: impl FnMut(u64)) -> Result<()> {
-        let Self::Bytes(packed) = self else { return self.varint().map(visit) };
+    pub(crate) fn each_varint(self, mut visit: impl FnMut(u64) -> Result<()>) -> Result<()> {
+        let Self::Bytes(packed) = self else { return visit(self.varint()?) };
         let mut items = Fields(packed);
         while !items.0.is_empty() {
-            visit(items.varint()?);
+            visit(items.varint()?)?;
         }
         Ok(())
     }

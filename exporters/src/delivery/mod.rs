@@ -71,6 +71,13 @@ impl Outcome {
         Self::Retry { after: None, cause: cause.to_string() }
     }
 
+    /// For a success that is a web page. A proxy's login form answers so, having stored nothing.
+    pub(crate) fn of_web_page(answer: &Answer) -> Option<Self> {
+        let html = header(&answer.headers, http::header::CONTENT_TYPE).starts_with("text/html");
+        (html && answer.status.is_success() && answer.body.trim_ascii_start().starts_with(b"<"))
+            .then(|| Self::retry("a web page answered, not a backend. Check the URL and the login"))
+    }
+
     /// For an HTTP status that is no success. The protocols differ in which are `retryable`.
     ///
     /// By the letter both drop data on a wrong token or address. Here it is kept, since an

@@ -20,9 +20,9 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 /// The longest `Retry-After` that is obeyed.
 const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
-/// How often one rejected request may be halved: enough to single out one chunk of 65,536, and a
-/// bound on the cost of a backend that rejects everything.
-const MAX_SPLITS: u32 = 16;
+/// After this many parts of one request have been rejected in a row, the rest are not halved any
+/// more. That bounds the cost of a backend that rejects everything.
+const MAX_FRUITLESS: u32 = 64;
 
 pub(super) struct Sender<T> {
     queue: Arc<Queue>,
@@ -35,7 +35,7 @@ pub(super) struct Sender<T> {
     failures: u32,
     /// The lengths of the parts of a rejected request that are still to be tried, the next last.
     halves: Vec<usize>,
-    splits: u32,
+    fruitless: u32,
     name: String,
     sent: Count,
     retries: Count,
@@ -62,7 +62,7 @@ impl<T: Transport> Sender<T> {
             max_request_bytes: MAX_REQUEST_BYTES,
             failures: 0,
             halves: Vec::new(),
-            splits: 0,
+            fruitless: 0,
             name: meter.name().into(),
             sent: meter.sent(),
             retries: meter.count("gpupipe_send_retries_total", help, &[]),
@@ -98,8 +98,11 @@ impl<T: Transport> Sender<T> {
         let body =
             self.transport.frame(|out| self.compression.join(parts.iter().map(|p| &**p), out));
         drop(parts);
-        match self.transport.send(body.into()).await {
+        let outcome = self.transport.send(body.into()).await;
+        self.fruitless += u32::from(matches!(outcome, Outcome::Rejected(_)));
+        match outcome {
             Outcome::Accepted { rejected, message } => {
+                self.fruitless = 0;
                 let points = self.queue.settle();
                 self.sent.add(points.saturating_sub(rejected));
                 self.losses.add("rejected", rejected.min(points), &message);
@@ -118,8 +121,7 @@ impl<T: Transport> Sender<T> {
             }
             // Prometheus refuses a whole request for one bad sample. That must not cost the
             // senders whose chunks were joined with it their acknowledged points.
-            Outcome::Rejected(_) if chunks > 1 && self.splits < MAX_SPLITS => {
-                self.splits += 1;
+            Outcome::Rejected(_) if chunks > 1 && self.fruitless < MAX_FRUITLESS => {
                 self.halves.extend([chunks - chunks / 2, chunks / 2]);
             }
             Outcome::TooLarge(cause) => self.losses.add("too_large", self.queue.settle(), &cause),
@@ -128,7 +130,7 @@ impl<T: Transport> Sender<T> {
         self.failures = 0;
         match self.halves.pop() {
             Some(chunks) => self.queue.narrow(chunks),
-            None => self.splits = 0,
+            None => self.fruitless = 0,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Serves each series' latest value on `/metrics`, for Prometheus to scrape.
 //!
 //! A series leaves the page at its stale marker, or after `expire_after` with no point. The page
-//! holds its series, so the store's limit bounds it.
+//! takes no new series once the store is full, or it is as large as the store may be.
 
 mod page;
 
@@ -21,7 +21,7 @@ use gpupipe_wire::text::write::CONTENT_TYPE;
 use gpupipe_wire::translate::{self, LabelStyle, Options, ResourceAttributes, Unsupported};
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use http::{HeaderValue, StatusCode};
-use page::{Head, Row, RowLabels};
+use page::{Head, Row, RowLabels, Rows};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
@@ -30,6 +30,8 @@ use crate::losses::Losses;
 
 /// Each holds a copy of the page while it is written.
 const CONCURRENT_SCRAPES: usize = 2;
+/// A point that is further ahead of the clock does not keep older ones off the page.
+const MAX_AHEAD: Duration = Duration::from_secs(600);
 
 /// `type = "prometheus"`
 #[derive(Deserialize)]
@@ -82,8 +84,6 @@ impl component::Config<dyn Exporter> for Config {
     }
 }
 
-type Rows = ahash::HashMap<SeriesId, Row>;
-
 struct Shared {
     rows: Mutex<Rows>,
     expire_after: Duration,
@@ -112,26 +112,29 @@ impl Planner {
         Ok(Row::new(head, labels.clone()))
     }
 
+    /// False if there is no room for the point's series.
     fn update(
         &mut self,
         rows: &mut Rows,
         point: &Point<'_>,
         store: &Store,
         now: Timestamp,
-    ) -> Result<(), Unsupported> {
+    ) -> Result<bool, Unsupported> {
         translate::check(point)?;
         let revision = store.metrics.revision(store.key(point.series).metric);
-        match rows.get_mut(&point.series) {
-            Some(row) if point.time < row.time => {}
-            _ if point.is_stale() => drop(rows.remove(&point.series)),
-            Some(row) if row.head.revision == revision => row.set(point, now),
-            _ => {
-                let mut row = self.plan(point.series, revision, store)?;
-                row.set(point, now);
-                rows.insert(point.series, row);
+        let mut row = match rows.take(point.series) {
+            Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
+                rows.put(point.series, row);
+                return Ok(true);
             }
-        }
-        Ok(())
+            _ if point.is_stale() => return Ok(true),
+            Some(row) if row.head.revision == revision => row,
+            None if !store.has_room() || rows.bytes() > store.max_bytes() => return Ok(false),
+            _ => self.plan(point.series, revision, store)?,
+        };
+        row.set(point, now);
+        rows.put(point.series, row);
+        Ok(true)
     }
 }
 
@@ -159,8 +162,10 @@ impl Exporter for Prometheus {
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
         let (mut rows, mut rejections) = (self.shared.rows.lock(), Rejections::default());
         for point in batch.iter() {
-            if let Err(why) = self.planner.update(&mut rows, &point, store, now) {
-                why.count(store.view(point.series).metric, &mut rejections);
+            match self.planner.update(&mut rows, &point, store, now) {
+                Ok(true) => {}
+                Ok(false) => rejections.add_store_full(1),
+                Err(why) => why.count(store.view(point.series).metric, &mut rejections),
             }
         }
         self.sent.add(batch.len() as u64 - rejections.total());
@@ -169,13 +174,13 @@ impl Exporter for Prometheus {
     }
 
     fn sweep(&mut self, now: Timestamp) {
-        self.shared.rows.lock().retain(|_, row| now.since(row.updated) < self.shared.expire_after);
+        self.shared.rows.lock().retain(|row| now.since(row.updated) < self.shared.expire_after);
         self.planner.heads.sweep();
         self.planner.labels.sweep();
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.shared.rows.lock().keys().copied().for_each(keep);
+        self.shared.rows.lock().iter().for_each(|(&series, _)| keep(series));
     }
 }
 
@@ -188,7 +193,7 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
     let _turn = shared.scrapes.acquire().await;
     let (now, expire_after) = (Timestamp::now(), shared.expire_after);
     let fresh = |row: &&Row| now.since(row.updated) < expire_after;
-    let rows = shared.rows.lock().values().filter(fresh).cloned().collect();
+    let rows = shared.rows.lock().iter().map(|(_, row)| row).filter(fresh).cloned().collect();
     let written = tokio::task::spawn_blocking(move || {
         let compression = if gzip { Compression::Gzip } else { Compression::None };
         let (part, mut body) = (compression.compress(page::render(rows).into_bytes())?, Vec::new());

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use gpupipe_pipeline::model::{FamilyType, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_pipeline::store::{SeriesId, SeriesView};
 use gpupipe_wire::text::write;
 use gpupipe_wire::translate::{self, LabelStyle, Options, Part, TARGET_INFO, Unsupported};
 use smallvec::SmallVec;
@@ -103,6 +103,12 @@ impl Row {
         translate::samples(point, self.head.style, |part, value| self.samples.push((part, value)));
     }
 
+    /// About its length on the page. Labels that it shares count in full, as they do there.
+    fn bytes(&self) -> usize {
+        let target = self.labels.target.as_ref().map_or(0, String::len);
+        target + self.samples.len() * (self.head.family.len() + self.labels.text.len())
+    }
+
     /// Equal for two series that look the same on the page.
     fn place(&self, other: &Self) -> Ordering {
         fn key(row: &Row) -> (&str, &str, &str) {
@@ -120,6 +126,38 @@ impl Row {
             let name = [&head.family, head.suffix, part.suffix()];
             write::sample(out, &name, &[&labels.text, bound], number);
         }
+    }
+}
+
+/// The rows of the page, and their size.
+#[derive(Default)]
+pub(super) struct Rows {
+    rows: ahash::HashMap<SeriesId, Row>,
+    bytes: usize,
+}
+
+impl Rows {
+    pub(super) fn take(&mut self, series: SeriesId) -> Option<Row> {
+        self.rows.remove(&series).inspect(|row| self.bytes -= row.bytes())
+    }
+
+    /// `series` must have no row.
+    pub(super) fn put(&mut self, series: SeriesId, row: Row) {
+        self.bytes += row.bytes();
+        self.rows.insert(series, row);
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&Row) -> bool) {
+        self.rows.retain(|_, row| keep(row));
+        self.bytes = self.rows.values().map(Row::bytes).sum();
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&SeriesId, &Row)> {
+        self.rows.iter()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
     }
 }
 

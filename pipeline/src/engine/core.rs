@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::clock::Clock;
 use super::{Chain, Pipeline, Snapshot};
 use crate::component::{Deferred, Exporter};
 use crate::ledger::{Count, Ledger};
@@ -19,6 +20,10 @@ pub(super) struct Core {
     /// By receiver, and by the receiver's own number for a source.
     pub snapshots: HashMap<(usize, usize), Snapshot>,
     pipelines: Vec<Pipeline>,
+    /// By pipeline.
+    clocks: Vec<Clock>,
+    /// The processors have been flushed, so whatever came in now would be lost.
+    closed: bool,
     /// For the copy that each pipeline but a receiver's last one gets, and for ticks.
     spare: Batch,
     evicted: Count,
@@ -57,13 +62,14 @@ impl Core {
             "Series forgotten early because the store was full. This costs CPU, not data.",
         );
         let (snapshots, spare) = Default::default();
-        Self { store, destinations, snapshots, pipelines, spare, evicted }
+        let clocks = vec![Clock::default(); pipelines.len()];
+        Self { store, destinations, snapshots, pipelines, clocks, closed: false, spare, evicted }
     }
 
     /// Whether every exporter that `receiver` reaches can take a batch.
     pub(super) fn has_room(&self, receiver: usize) -> bool {
         let mut fed = self.pipelines.iter().filter(|p| p.receivers.contains(&receiver));
-        fed.all(|pipeline| has_room(pipeline, &self.destinations))
+        !self.closed && fed.all(|pipeline| has_room(pipeline, &self.destinations))
     }
 
     pub(super) fn route(
@@ -94,25 +100,26 @@ impl Core {
 
     /// A pipeline whose queue is full keeps its results until there is room.
     pub(super) fn tick(&mut self, now: Timestamp) -> Vec<Deferred> {
-        self.collect(now, has_room, Chain::tick)
+        self.collect(now, |clock, room| clock.read(now, room), Chain::tick)
     }
 
     pub(super) fn flush(&mut self, now: Timestamp) -> Vec<Deferred> {
-        self.collect(now, |_, _| true, Chain::flush)
+        self.closed = true;
+        self.collect(now, |_, _| Some(now), Chain::flush)
     }
 
     fn collect(
         &mut self,
         now: Timestamp,
-        ready: fn(&Pipeline, &[Destination]) -> bool,
+        due: impl Fn(&mut Clock, bool) -> Option<Timestamp>,
         produce: fn(&mut Chain, &mut Batch, &mut Store, Timestamp),
     ) -> Vec<Deferred> {
-        let Self { store, destinations, pipelines, spare, .. } = self;
+        let Self { store, destinations, pipelines, clocks, spare, .. } = self;
         let mut deferred = Vec::new();
-        for pipeline in pipelines {
-            if ready(pipeline, destinations) {
+        for (pipeline, clock) in pipelines.iter_mut().zip(clocks) {
+            if let Some(time) = due(clock, has_room(pipeline, destinations)) {
                 spare.clear();
-                produce(&mut pipeline.chain, spare, store, now);
+                produce(&mut pipeline.chain, spare, store, time);
                 export(spare, pipeline, destinations, store, now, &mut deferred);
             }
         }
@@ -120,7 +127,7 @@ impl Core {
     }
 
     pub(super) fn sweep(&mut self, why: Sweep, now: Timestamp) {
-        let Self { store, destinations, snapshots, pipelines, spare, evicted } = self;
+        let Self { store, destinations, snapshots, pipelines, spare, evicted, .. } = self;
         destinations.iter_mut().for_each(|destination| destination.exporter.sweep(now));
         let removed = store.sweep(why, |keep| {
             snapshots.values().for_each(|snapshot| snapshot.holds(keep));

@@ -18,9 +18,9 @@ const POLL: Duration = Duration::from_millis(10);
 const PATIENCE: Duration = Duration::from_secs(1);
 const POOLED_BATCHES: usize = 4;
 
-/// An exporter's queue stayed full. Nothing was taken, so the sender may try again.
+/// There was no room. Nothing was taken, so the sender may try again.
 #[derive(Debug, thiserror::Error)]
-#[error("an exporter's queue is full; try again later")]
+#[error("an exporter's queue is full, or gpupipe is shutting down; try again later")]
 pub struct QueueFull;
 
 /// Takes one receiver's points to every pipeline that lists it.

@@ -4,6 +4,7 @@
 //! wire happen before it, and compressing after it, on the thread of the request.
 
 mod chain;
+mod clock;
 mod core;
 mod inlet;
 mod snapshot;

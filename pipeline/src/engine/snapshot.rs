@@ -31,6 +31,7 @@ impl Snapshot {
             }
             fresh
         });
+        let readings = batch.len();
         for (series, newest) in self.series.drain() {
             // As in Prometheus, a sample that brought its own time gets no marker: its source
             // may yet send one from before now.
@@ -38,6 +39,8 @@ impl Snapshot {
                 batch.push(Point::stale(series, time));
             }
         }
+        // Markers go first, so that a pod's place in a budget is free for its successor.
+        batch.rotate(batch.len() - readings);
         std::mem::swap(&mut self.series, &mut self.spare);
         self.time = time;
         repeats

@@ -185,6 +185,11 @@ impl Batch {
         (before - kept) as u64
     }
 
+    /// Moves the last `points` to the front.
+    pub(crate) fn rotate(&mut self, points: usize) {
+        each_column!(self, |column| column.rotate_right(points));
+    }
+
     /// Removes the points for which `keep` is false. Returns how many.
     #[inline]
     pub fn retain(&mut self, mut keep: impl FnMut(Point<'_>) -> bool) -> u64 {

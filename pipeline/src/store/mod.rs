@@ -9,12 +9,14 @@
 //! - Slots are reused under a new generation, so a remembered handle never names another series.
 //! - Hashing is keyed per process, since senders choose the labels.
 
+mod identity;
 mod map;
 mod series;
 mod table;
 #[cfg(test)]
 mod tests;
 
+pub use identity::Identities;
 pub use map::SeriesMap;
 pub use series::SeriesId;
 pub use table::{Entry, Handle, Syntax, Table};
@@ -90,7 +92,7 @@ pub struct Store {
     max_bytes: usize,
     /// Above `max_bytes` while held series fill the store, so that sweeps stay rare.
     sweep_above: usize,
-    /// Held series alone fill the store, so receivers may add no more.
+    /// Held series alone fill the store, so components may hold no more.
     closed: bool,
 }
 
@@ -108,13 +110,18 @@ impl Store {
         }
     }
 
-    /// Interns a series that a component makes itself. This cannot be refused.
+    /// Interns a series. This cannot be refused: unless it is held, the next full sweep takes it.
     #[inline]
     pub fn series(&mut self, key: SeriesKey) -> SeriesId {
         self.series.find(key).unwrap_or_else(|| self.series.insert(key))
     }
 
-    /// Interns a series from outside. A new one is refused while held series fill the store.
+    /// Whether a component may begin to hold another series.
+    pub fn has_room(&self) -> bool {
+        !self.closed
+    }
+
+    /// Interns a series that the caller will hold. A new one is refused while there is no room.
     #[inline]
     pub fn admit(&mut self, key: SeriesKey) -> Option<SeriesId> {
         self.series.find(key).or_else(|| (!self.closed).then(|| self.series.insert(key)))

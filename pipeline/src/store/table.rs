@@ -95,6 +95,7 @@ pub struct Table<T> {
     by_spelling: HashTable<Spelling<T>>,
     hasher: ahash::RandomState,
     bytes: usize,
+    revisions: u64,
 }
 
 fn weight<T: Entry>(value: &T) -> usize {
@@ -149,6 +150,16 @@ impl<T: Entry> Table<T> {
         self.slots[handle.index as usize].revision
     }
 
+    /// Rises when any entry is described anew.
+    pub fn revisions(&self) -> u64 {
+        self.revisions
+    }
+
+    /// Whether a remembered handle has outlived the sweeps since.
+    pub fn contains(&self, handle: Handle<T>) -> bool {
+        self.slots[handle.index as usize].generation == handle.generation
+    }
+
     pub(super) fn find(&mut self, value: &T) -> Option<Handle<T>> {
         let same = |&index: &u32| self.slots[index as usize].value == *value;
         let index = *self.by_value.find(self.hasher.hash_one(value), same)?;
@@ -162,6 +173,7 @@ impl<T: Entry> Table<T> {
         debug_assert!(slot.value == value);
         self.bytes = self.bytes + weight(&value) - weight(&slot.value);
         (slot.value, slot.revision) = (value, slot.revision.wrapping_add(1));
+        self.revisions += 1;
     }
 
     #[inline]

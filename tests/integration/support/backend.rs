@@ -40,8 +40,8 @@ pub(crate) struct Backend {
 
 impl State {
     fn answer(&self, request: &mut tiny_http::Request) -> (u16, Page) {
-        if *request.method() == Method::Get {
-            let page = self.pages.lock().get(request.url()).cloned();
+        let page = self.pages.lock().get(request.url()).cloned();
+        if page.is_some() || *request.method() == Method::Get {
             return page.map_or((404, Page::default()), |page| (200, page));
         }
         let header = |h: &Header| (h.field.to_string().to_lowercase(), h.value.to_string());

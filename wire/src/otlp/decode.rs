@@ -196,10 +196,7 @@ impl Request<'_> {
                 Ok(SeriesKey { metric, origin, attrs: store.attrs.spelled(syntax, bytes, read)? })
             });
             let key = key.map_err(|error| rejections.add("malformed", 1, error)).ok()?;
-            store.admit(key).or_else(|| {
-                rejections.add_store_full(1);
-                None
-            })
+            Some(store.series(key))
         });
         rejections
     }

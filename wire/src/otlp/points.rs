@@ -8,7 +8,7 @@ use gpupipe_pipeline::store::SeriesId;
 
 use super::common::{Attributes, put_attributes};
 use crate::DecodeError;
-use crate::outcome::Cost;
+use crate::outcome::{Cost, push_bucket};
 use crate::proto::{Field, Fields, Put};
 
 type Result<T> = std::result::Result<T, DecodeError>;
@@ -102,6 +102,10 @@ impl PointReader {
                 number => self.read_value(shape, number, field, &mut scalars)?,
             }
         }
+        if shape == Shape::Exponential {
+            // A byte on the wire can be a bucket, which takes eight here and more as JSON.
+            cost.expand(32 * (self.counts[0].len() + self.counts[1].len()))?;
+        }
         let point = Point {
             series: SeriesId::PENDING,
             time: Timestamp(time),
@@ -129,8 +133,12 @@ impl PointReader {
             (Shape::Number, _) => {}
             (_, 4) => stats.count = field.fixed64()?,
             (_, 5) => stats.sum = Some(field.double()?),
-            (Histogram, 6) => field.each_fixed64(|count| self.counts[0].push(count))?,
-            (Histogram, 7) => field.each_fixed64(|bits| self.bounds.push(f64::from_bits(bits)))?,
+            (Histogram, 6) => {
+                field.each_fixed64(|count| push_bucket(&mut self.counts[0], count))?
+            }
+            (Histogram, 7) => {
+                field.each_fixed64(|bits| push_bucket(&mut self.bounds, f64::from_bits(bits)))?
+            }
             (Histogram, 11) | (Exponential, 12) => stats.min = Some(field.double()?),
             (Histogram, 12) | (Exponential, 13) => stats.max = Some(field.double()?),
             (Exponential, 6) => scalars.scale = field.sint32()?,
@@ -140,7 +148,7 @@ impl PointReader {
                 scalars.offsets[side] = Some(read_buckets(field.bytes()?, &mut self.counts[side])?);
             }
             (Exponential, 14) => scalars.zero_threshold = field.double()?,
-            (Summary, 6) => self.quantiles.push(read_quantile(field.bytes()?)?),
+            (Summary, 6) => push_bucket(&mut self.quantiles, read_quantile(field.bytes()?)?)?,
             _ => {}
         }
         Ok(())
@@ -177,7 +185,7 @@ fn read_buckets(bytes: &[u8], counts: &mut Vec<u64>) -> Result<i32> {
     while let Some((number, field)) = fields.next()? {
         match number {
             1 => offset = field.sint32()?,
-            2 => field.each_varint(|count| counts.push(count))?,
+            2 => field.each_varint(|count| push_bucket(counts, count))?,
             _ => {}
         }
     }

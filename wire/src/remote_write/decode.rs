@@ -68,7 +68,7 @@ impl<'a> Request<'a> {
                     }
                 }
                 2 => {
-                    self.cost.add(labels.as_ref().map_or(bytes.len(), |span| span.len()))?;
+                    self.cost.add(0)?;
                     self.read_sample(field.bytes()?, batch)?;
                 }
                 4 => self.rejections.add("unsupported", 1, "native histograms are not supported"),
@@ -77,6 +77,8 @@ impl<'a> Request<'a> {
         }
         let points = batch.len() - first_row;
         if points > 0 {
+            // Only now, since labels may also follow the samples.
+            self.cost.expand(points.saturating_mul(labels.as_ref().map_or(0, Range::len)))?;
             self.series.push(match name.zip(labels) {
                 Some(((name, at), all)) => {
                     let around = [&bytes[all.start..at.start], &bytes[at.end..all.end]];
@@ -125,10 +127,7 @@ impl<'a> Request<'a> {
                 let series = all_series.next()?;
                 left = series.points;
                 current = match series.key(origin, store, &mut spelling) {
-                    Ok(key) => store.admit(key).or_else(|| {
-                        self.rejections.add_store_full(left as u64);
-                        None
-                    }),
+                    Ok(key) => Some(store.series(key)),
                     Err(error) => {
                         self.rejections.add("malformed", left as u64, error);
                         None

@@ -6,6 +6,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 
 use super::schema::{REQUEST, Schema, Type};
+use crate::outcome::push_bucket;
 use crate::proto::{Field, Fields};
 
 /// One line of OTLP/JSON, newline included, for a request from [`OtlpEncoder`]. It relies on that
@@ -45,9 +46,11 @@ fn message(out: &mut Vec<u8>, schema: &Schema, bytes: &[u8]) -> Written {
         let mut items = Vec::new();
         match (field.kind, field.repeated) {
             (Type::Fixed64 | Type::Double, true) => {
-                wire.each_fixed64(|item| items.push(Field::Fixed64(item)))?;
+                wire.each_fixed64(|item| push_bucket(&mut items, Field::Fixed64(item)))?;
             }
-            (Type::Uint64, true) => wire.each_varint(|item| items.push(Field::Varint(item)))?,
+            (Type::Uint64, true) => {
+                wire.each_varint(|item| push_bucket(&mut items, Field::Varint(item)))?
+            }
             _ => value(out, field.kind, wire)?,
         }
         items.into_iter().try_for_each(|item| value(out, field.kind, item))?;
