@@ -4,6 +4,7 @@ use gpupipe_pipeline::model::Timestamp;
 use smallvec::SmallVec;
 
 use super::config::Output;
+use super::group::FirstRound;
 
 /// Scales nanoseconds, exactly, so that a year weighs under 1 and no product overflows.
 const WEIGHT: f64 = 1.0 / (1u64 << 55) as f64;
@@ -45,6 +46,8 @@ pub(super) struct Cell {
     /// The sum and number of the samples at the very end, which have no time to be live for. They
     /// are the result only if there is nothing else.
     at_end: (f64, u32),
+    /// The first sample's time, and the mean, of members that may be of the first round.
+    newcomers: Vec<(Timestamp, f64)>,
     min: f64,
     max: f64,
     series: u32,
@@ -53,9 +56,10 @@ pub(super) struct Cell {
 
 impl Cell {
     pub(super) fn new(end: Timestamp) -> Self {
-        let (integral, member_nanos, spans, at_end, series, samples) = Default::default();
+        let (integral, member_nanos, spans, at_end, newcomers, series, samples) =
+            Default::default();
         let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
-        Self { end, integral, member_nanos, spans, at_end, min, max, series, samples }
+        Self { end, integral, member_nanos, spans, at_end, newcomers, min, max, series, samples }
     }
 
     #[inline]
@@ -74,19 +78,34 @@ impl Cell {
         }
     }
 
-    /// A member had `value` from `from` to `to`. If `carried`, that stands in for a sample.
+    /// A member was live from `from` to `to`. A `carried` value stands in for its samples.
     #[inline]
-    pub(super) fn add_time(&mut self, value: f64, from: Timestamp, to: Timestamp, carried: bool) {
-        let nanos = to.0 - from.0;
-        self.integral.add(value, nanos as f64 * WEIGHT);
-        self.member_nanos += u128::from(nanos);
+    pub(super) fn add_life(&mut self, from: Timestamp, to: Timestamp, carried: Option<f64>) {
         match &mut self.spans[..] {
             [.., (start, end)] if (*start..=*end).contains(&from.0) => *end = to.0.max(*end),
             _ => self.insert_span(from.0, to.0),
         }
-        if carried {
+        if let Some(value) = carried {
             self.note_extreme(value);
             self.series += 1;
+        }
+    }
+
+    /// A member's whole part in the window. `born` is given if it may be of the first round.
+    pub(super) fn add_mean(&mut self, mean: f64, live_nanos: u64, born: Option<Timestamp>) {
+        self.integral.add(mean, live_nanos as f64 * WEIGHT);
+        self.member_nanos += u128::from(live_nanos);
+        self.newcomers.extend(born.map(|born| (born, mean)));
+    }
+
+    /// Counts the members of the first round from its start, or from the window's `start`.
+    pub(super) fn backdate(&mut self, round: &FirstRound, start: Timestamp) {
+        let from = round.start.max(start);
+        for (born, mean) in std::mem::take(&mut self.newcomers) {
+            if round.includes(born) && born > from {
+                self.add_life(from, born, None);
+                self.add_mean(mean, born.0 - from.0, None);
+            }
         }
     }
 

@@ -11,8 +11,31 @@ use super::config::{Output, Rule};
 /// An output series by what a backend sees of it. One group owns it.
 type OutputKey = (String, AttrsId);
 
+/// The time from a group's first sample until one of its series has a second point.
+///
+/// Nodes report in turn, so a series that turns up in it was there all along, and counts from its
+/// start. Otherwise every restart of a gateway would show as a dip in every sum.
+pub(super) struct FirstRound {
+    pub start: Timestamp,
+    end: Timestamp,
+}
+
+impl FirstRound {
+    pub(super) fn note(&mut self, time: Timestamp, first_of_series: bool) {
+        let bound = if first_of_series { &mut self.start } else { &mut self.end };
+        *bound = time.min(*bound);
+    }
+
+    pub(super) fn includes(&self, time: Timestamp) -> bool {
+        time < self.end
+    }
+}
+
 struct Group {
     rule: usize,
+    /// Of its first member. Another would make the sum meaningless.
+    unit: String,
+    first_round: FirstRound,
     outputs: Vec<(Output, SeriesId, OutputKey)>,
     /// Its open windows, oldest first.
     cells: Vec<Cell>,
@@ -49,7 +72,7 @@ impl Groups {
             live: meter.count("gpupipe_aggregate_groups", "Groups being aggregated.", &[]),
             collisions: meter.count(
                 "gpupipe_aggregate_collisions_total",
-                "Series left out of a rule, because another rule makes the same output series.",
+                "Series left out of a rule, because another rule or unit has the same output series.",
                 &[],
             ),
         }
@@ -77,8 +100,12 @@ impl Groups {
         let key = |output| (rule.output_name(&store.metrics[metric].name, output), attrs);
         let keys: Vec<_> = rule.outputs.iter().copied().map(key).collect();
 
+        let unit = store.metrics[metric].unit.clone();
+        let fits = |group: &Group| {
+            group.rule == number && (group.unit == unit || group.unit.is_empty() || unit.is_empty())
+        };
         let index = match keys.iter().find_map(|key| self.owners.get(key)) {
-            Some(&index) if self.groups[index as usize].rule == number => index,
+            Some(&index) if fits(&self.groups[index as usize]) => index,
             Some(_) => {
                 self.collisions.add(1);
                 return None;
@@ -95,6 +122,11 @@ impl Groups {
                 let cells = Vec::with_capacity(2);
                 self.groups.insert(Group {
                     rule: number,
+                    unit,
+                    first_round: FirstRound {
+                        start: Timestamp(u64::MAX),
+                        end: Timestamp(u64::MAX),
+                    },
                     outputs,
                     cells,
                     members: 0,
@@ -112,6 +144,10 @@ impl Groups {
         self.groups[group as usize].members -= 1;
     }
 
+    pub(super) fn first_round(&mut self, group: u32) -> &mut FirstRound {
+        &mut self.groups[group as usize].first_round
+    }
+
     /// The group's cell for the window that ends at `end`.
     #[inline]
     pub(super) fn cell(&mut self, group: u32, end: Timestamp) -> &mut Cell {
@@ -123,11 +159,19 @@ impl Groups {
         &mut cells[at]
     }
 
-    /// Emits the results of the window that ends at `end`, and `None` for the outputs that stop.
-    pub(super) fn close(&mut self, end: Timestamp, mut emit: impl FnMut(SeriesId, Option<f64>)) {
+    /// Emits the results of the window from `start` to `end`, and `None` for the outputs that stop.
+    pub(super) fn close(
+        &mut self,
+        start: Timestamp,
+        end: Timestamp,
+        mut emit: impl FnMut(SeriesId, Option<f64>),
+    ) {
         self.groups.retain(|_, group| {
             let due = group.cells.first().is_some_and(|cell| cell.end == end);
-            let cell = due.then(|| group.cells.remove(0)).filter(Cell::has_result);
+            let mut cell = due.then(|| group.cells.remove(0)).filter(Cell::has_result);
+            if let Some(cell) = &mut cell {
+                cell.backdate(&group.first_round, start);
+            }
             if cell.is_some() || group.emitting {
                 for &(output, series, _) in &group.outputs {
                     emit(series, cell.as_ref().map(|cell| cell.result(output)));

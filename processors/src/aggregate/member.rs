@@ -12,6 +12,8 @@ use super::group::Groups;
 
 /// How long a value holds with no further sample: PromQL's default.
 const LOOKBACK: Duration = Duration::from_secs(300);
+/// Keeps a sum of samples from overflowing. As a power of two it rounds nothing.
+const SCALE: f64 = 1.0 / (1u64 << 34) as f64;
 
 /// Windows are (start, end], aligned to the epoch.
 pub(super) struct Windows {
@@ -33,6 +35,12 @@ impl Windows {
         Timestamp(self.closed.0.saturating_add(self.nanos))
     }
 
+    /// The start of the window that ends at `end`.
+    #[inline]
+    pub(super) fn start(&self, end: Timestamp) -> Timestamp {
+        Timestamp(end.0.saturating_sub(self.nanos))
+    }
+
     /// Closes the oldest window, and returns its end.
     pub(super) fn advance(&mut self) -> Timestamp {
         self.closed = self.oldest_end();
@@ -52,22 +60,37 @@ impl Windows {
     }
 }
 
+/// A member's part in one window, kept until its mean there is known.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    /// The window's end; 0 for none.
+    end: Timestamp,
+    /// Its first sample, or until then the value carried in.
+    base: f64,
+    /// The samples' scaled differences from `base`, so that a steady value is its own mean.
+    excess: f64,
+    samples: u32,
+    live_nanos: u64,
+}
+
 pub(super) struct Member {
     pub series: SeriesId,
     groups: SmallVec<[u32; 4]>,
     /// Of its newest sample or marker; 0 before the first.
     pub time: Timestamp,
+    /// Of its first point, until the first tally is settled; then 0.
+    born: Timestamp,
     /// NaN once it has ended, or while it has no finite reading.
     value: f64,
     /// Milliseconds between its last two samples; 0 if unknown.
     interval: u32,
-    /// It is in the count of the window that holds `time`.
-    counted: bool,
+    tally: Tally,
 }
 
 impl Member {
     pub(super) fn new(series: SeriesId, groups: SmallVec<[u32; 4]>) -> Self {
-        Self { series, groups, time: Timestamp(0), value: f64::NAN, interval: 0, counted: false }
+        let (time, born, interval, tally) = Default::default();
+        Self { series, groups, time, born, value: f64::NAN, interval, tally }
     }
 
     #[inline]
@@ -93,23 +116,29 @@ impl Member {
         if time == self.time && !point.is_stale() {
             return Fate::Repeated;
         } else if time < self.time {
-            // The time around it is already integrated, but it can still be an extreme.
+            // It may be a repeat, so it is left out of the mean. It can still be an extreme.
             if let Some(value) = value.filter(|_| open) {
                 self.each_cell(end, groups, |cell| cell.note_extreme(value));
             }
             return if open { Fate::OutOfOrder } else { Fate::Late };
         }
 
+        if self.interval == 0 {
+            self.note_early_point(time, groups);
+        }
         if self.is_live() {
             self.hold(time, false, windows, groups);
             self.interval = time.since(self.time).min(LOOKBACK).as_millis() as u32;
         }
-        self.counted &= self.time.0 > end.0 - windows.nanos;
         (self.time, self.value) = (time, value.unwrap_or(f64::NAN));
         match value {
             _ if !open => Fate::Late,
             Some(value) => {
-                let first = !std::mem::replace(&mut self.counted, true);
+                let tally = self.tally(end, windows, groups);
+                let first = tally.samples == 0;
+                tally.base = if first { value } else { tally.base };
+                tally.excess += value * SCALE - tally.base * SCALE;
+                tally.samples = tally.samples.saturating_add(1);
                 self.each_cell(end, groups, |cell| cell.add_sample(value, first, time == end));
                 Fate::Aggregated
             }
@@ -118,18 +147,52 @@ impl Member {
         }
     }
 
-    /// Adds its last value to the open windows, from its last sample until `until`. It also counts
-    /// in a window in which it has no sample, if it holds to that window's end.
+    #[cold]
+    fn note_early_point(&mut self, time: Timestamp, groups: &mut Groups) {
+        let first = self.time.0 == 0;
+        self.born = if first { time } else { self.born };
+        self.groups.iter().for_each(|&group| groups.first_round(group).note(time, first));
+    }
+
+    /// Its tally for the window that ends at `end`, which is no earlier than the last one's.
     #[inline]
-    fn hold(&self, until: Timestamp, closing: bool, windows: &Windows, groups: &mut Groups) {
+    fn tally(&mut self, end: Timestamp, windows: &Windows, groups: &mut Groups) -> &mut Tally {
+        if self.tally.end != end {
+            self.settle(windows, groups);
+            self.tally = Tally { end, base: self.value, ..Tally::default() };
+        }
+        &mut self.tally
+    }
+
+    /// Hands the tally to its groups.
+    fn settle(&mut self, windows: &Windows, groups: &mut Groups) {
+        let Tally { end, base, excess, samples, live_nanos } = std::mem::take(&mut self.tally);
+        if end.0 == 0 {
+            return;
+        }
+        let mean = (base * SCALE + excess / f64::from(samples.max(1))) / SCALE;
+        let born = Some(std::mem::take(&mut self.born)).filter(|&born| born > windows.start(end));
+        for &group in &self.groups {
+            let born = born.filter(|&born| groups.first_round(group).includes(born));
+            groups.cell(group, end).add_mean(mean, live_nanos, born);
+        }
+    }
+
+    /// Counts it as live in the open windows, from its last sample until `until`. It also counts in
+    /// a window in which it has no sample, if it holds to that window's end.
+    #[inline]
+    fn hold(&mut self, until: Timestamp, closing: bool, windows: &Windows, groups: &mut Groups) {
         let last = until.min(self.time + LOOKBACK);
         let mut from = self.time.max(windows.closed);
         while from < last {
             let end = windows.end_of(Timestamp(from.0 + 1));
             let to = last.min(end);
-            let unsampled = self.time.0 <= end.0 - windows.nanos;
+            let unsampled = self.time <= windows.start(end);
             let carried = unsampled && if closing { to == until } else { to == end && end < until };
-            self.each_cell(end, groups, |cell| cell.add_time(self.value, from, to, carried));
+            self.tally(end, windows, groups).live_nanos += to.0 - from.0;
+            self.each_cell(end, groups, |cell| {
+                cell.add_life(from, to, carried.then_some(self.value))
+            });
             from = to;
         }
     }
@@ -139,10 +202,18 @@ impl Member {
     ///
     /// With no sample in the window it takes part only while its next is not overdue. So a window
     /// shorter than the interval is still whole, and a silent node is left out, not made up.
-    pub(super) fn close(&self, until: Timestamp, windows: &Windows, groups: &mut Groups) -> bool {
+    pub(super) fn close(
+        &mut self,
+        until: Timestamp,
+        windows: &Windows,
+        groups: &mut Groups,
+    ) -> bool {
         let due = self.time + Duration::from_millis(u64::from(self.interval) * 3 / 2);
         if self.is_live() && (self.time > windows.closed || due >= until) {
             self.hold(until, true, windows, groups);
+        }
+        if self.tally.end <= windows.oldest_end() {
+            self.settle(windows, groups);
         }
         let over = if self.is_live() { self.time + LOOKBACK } else { self.time } <= until;
         if over {

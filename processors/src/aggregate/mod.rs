@@ -1,13 +1,13 @@
 //! Rolls series up into groups, over windows that follow sample time.
 //!
-//! A series' value holds from each sample until its next, its stale marker, or five minutes later,
-//! as it does in PromQL. `sum` and `avg` integrate that over the window, so a series counts once
-//! however often it is sampled, and only for the time that it was live.
+//! A series is live from each sample until its next, its stale marker, or five minutes later, as it
+//! is in PromQL. `sum` and `avg` weigh the mean of its samples in a window by its live time there,
+//! so it counts once however often it is sampled.
 //!
 //! Invariants:
 //! - Each series that a rule matches is a [`Member`] of one [`Group`] for each such rule.
-//! - A member's time before its last sample is already in its groups' cells. The time after it is
-//!   added by its next sample, or by the closing of the window.
+//! - A member tallies one window at a time, and hands that to its groups' cells when it moves on
+//!   to the next or the window closes.
 //! - Windows close in order, and each gives an output series one point at most.
 
 mod cell;
@@ -24,7 +24,7 @@ use config::Rule;
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::model::{Batch, Kind, Point, Temporality, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, Store};
 use group::Groups;
 use member::{Member, Windows};
 use slab::Slab;
@@ -38,6 +38,8 @@ enum Plan {
     Unmatched,
     /// A rule matches, but no output is defined for its kind of point.
     Unsupported,
+    /// A rule matches, but the store is full. Never remembered.
+    NoRoom,
     Member(u32),
 }
 
@@ -50,11 +52,19 @@ enum Fate {
     OutOfOrder,
     NotFinite,
     TooFarAhead,
+    StoreFull,
 }
 
 impl Fate {
-    const REASONS: [&str; 6] =
-        ["aggregated", "late", "repeated", "out_of_order", "not_finite", "too_far_ahead"];
+    const REASONS: [&str; 7] = [
+        "aggregated",
+        "late",
+        "repeated",
+        "out_of_order",
+        "not_finite",
+        "too_far_ahead",
+        "store_full",
+    ];
 }
 
 struct Aggregate {
@@ -62,6 +72,8 @@ struct Aggregate {
     windows: Windows,
     grace: Duration,
     keep_input: bool,
+    identities: Identities,
+    /// By identity.
     plans: SeriesMap<Plan>,
     members: Slab<Member>,
     groups: Groups,
@@ -87,6 +99,7 @@ impl Aggregate {
             windows: Windows::new(window),
             grace,
             keep_input,
+            identities: Identities::default(),
             plans: SeriesMap::default(),
             members: Slab::new(),
             groups: Groups::new(meter),
@@ -98,7 +111,7 @@ impl Aggregate {
     }
 
     #[cold]
-    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Plan {
+    fn plan(&mut self, series: SeriesId, identity: SeriesId, store: &mut Store) -> Plan {
         let view = store.view(series);
         let matching = |&rule: &usize| self.rules[rule].selector.matches(&view);
         let rules: Vec<_> = (0..self.rules.len()).filter(matching).collect();
@@ -107,14 +120,17 @@ impl Aggregate {
             Kind::Gauge
             | Kind::Prometheus(_)
             | Kind::Sum { temporality: Temporality::CUMULATIVE, .. } => {
+                if !store.has_room() {
+                    return Plan::NoRoom;
+                }
                 let join = |rule: usize| self.groups.join(rule, &self.rules[rule], series, store);
                 let groups = rules.into_iter().filter_map(join).collect();
                 self.live_members.add(1);
-                Plan::Member(self.members.insert(Member::new(series, groups)) as u32)
+                Plan::Member(self.members.insert(Member::new(identity, groups)) as u32)
             }
             _ => Plan::Unsupported,
         };
-        self.plans.insert(series, plan);
+        self.plans.insert(identity, plan);
         plan
     }
 
@@ -137,8 +153,8 @@ impl Aggregate {
             stays
         });
         self.live_members.subtract((before - members.len()) as u64);
-        let end = windows.advance();
-        groups.close(end, |series, value| match value {
+        let (start, end) = (windows.closed(), windows.advance());
+        groups.close(start, end, |series, value| match value {
             Some(value) => out.push(Point::sample(series, stamp, value)),
             None if stale_markers => out.push(Point::stale(series, stamp)),
             None => {}
@@ -152,16 +168,19 @@ impl Processor for Aggregate {
         let horizon = now + MAX_AHEAD;
         let (mut fates, mut unsupported) = ([0; Fate::REASONS.len()], 0);
         batch.retain(|point| {
-            let plan =
-                self.plans.get(point.series).unwrap_or_else(|| self.plan(point.series, store));
-            let Plan::Member(index) = plan else {
-                unsupported += u64::from(matches!(plan, Plan::Unsupported));
-                return true;
-            };
-            let fate = if point.time > horizon {
-                Fate::TooFarAhead
-            } else {
-                self.members[index as usize].sample(&point, &self.windows, &mut self.groups)
+            let identity = self.identities.of(point.series, store);
+            let plan = self.plans.get(identity);
+            let fate = match plan.unwrap_or_else(|| self.plan(point.series, identity, store)) {
+                Plan::Unmatched => return true,
+                Plan::Unsupported => {
+                    unsupported += 1;
+                    return true;
+                }
+                Plan::NoRoom => Fate::StoreFull,
+                Plan::Member(_) if point.time > horizon => Fate::TooFarAhead,
+                Plan::Member(index) => {
+                    self.members[index as usize].sample(&point, &self.windows, &mut self.groups)
+                }
             };
             fates[fate as usize] += 1;
             self.keep_input

@@ -8,6 +8,7 @@
 //!   So what is refused costs no lasting memory.
 
 mod config;
+mod parts;
 mod quota;
 #[cfg(test)]
 mod tests;
@@ -19,8 +20,9 @@ use gpupipe_gpu::catalogue::is_health_signal;
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_pipeline::throttle::Throttle;
+use parts::Parts;
 use quota::{Account, Limit, Quotas};
 use slab::Slab;
 
@@ -39,7 +41,10 @@ enum Plan {
 }
 
 struct Slot {
+    identity: SeriesId,
+    /// That of its last point, for its marker.
     series: SeriesId,
+    parts: Option<Box<Parts>>,
     account: Account,
     /// The series that Prometheus stores for it.
     cost: u32,
@@ -52,14 +57,16 @@ struct Slot {
 struct Budget {
     config: Config,
     quotas: Quotas,
+    identities: Identities,
+    /// By identity.
     plans: SeriesMap<Plan>,
     slots: Slab<Slot>,
     /// Counts, and wraps.
     releases: u32,
     next_expiry_scan: Timestamp,
     name: String,
-    over_total: Count,
-    over_tenant: Count,
+    /// By [`Limit`].
+    refused: [Count; Limit::ALL.len()],
     log: Throttle,
 }
 
@@ -68,20 +75,21 @@ impl Budget {
         Self {
             quotas: Quotas::new(&config, meter),
             config,
+            identities: Identities::default(),
             plans: SeriesMap::default(),
             slots: Slab::new(),
             releases: 0,
             next_expiry_scan: Timestamp(0),
             name: meter.name().into(),
-            over_total: meter.dropped(Limit::Total.key()),
-            over_tenant: meter.dropped(Limit::Tenant.key()),
+            refused: Limit::ALL.map(|limit| meter.dropped(limit.key())),
             log: Throttle::default(),
         }
     }
 
     #[inline]
-    fn pass(&mut self, point: &Point<'_>, store: &Store, now: Timestamp) -> Result<(), Limit> {
-        let index = match self.plans.get(point.series) {
+    fn pass(&mut self, point: &Point<'_>, store: &mut Store, now: Timestamp) -> Result<(), Limit> {
+        let identity = self.identities.of(point.series, store);
+        let index = match self.plans.get(identity) {
             Some(Plan::Admitted(index)) => index,
             // A marker for a series that never went out would itself make a series.
             Some(Plan::Refused { releases, by })
@@ -89,16 +97,22 @@ impl Budget {
             {
                 return Err(by);
             }
-            _ => self.admit(point, store)?,
+            _ => self.admit(point, identity, store)?,
         };
         let slot = &mut self.slots[index as usize];
-        // A histogram that gains buckets makes more series. One that loses some keeps its cost,
-        // since the backend still has them.
-        let more = (point.prometheus_series() as u32).saturating_sub(slot.cost);
+        let more = match &slot.parts {
+            Some(parts) => parts.growth(point),
+            None => (point.prometheus_series() as u32).saturating_sub(slot.cost),
+        };
         if more > 0 {
             self.quotas.charge(slot.account, more)?;
             slot.cost += more;
+            match &mut slot.parts {
+                Some(parts) => parts.add(point),
+                none => *none = Parts::of(point),
+            }
         }
+        slot.series = point.series;
         if point.is_stale() && point.time >= slot.newest {
             self.release(index as usize);
         } else {
@@ -114,15 +128,23 @@ impl Budget {
     }
 
     #[cold]
-    fn admit(&mut self, point: &Point<'_>, store: &Store) -> Result<u32, Limit> {
+    fn admit(
+        &mut self,
+        point: &Point<'_>,
+        identity: SeriesId,
+        store: &Store,
+    ) -> Result<u32, Limit> {
         let (series, cost) = (store.view(point.series), point.prometheus_series() as u32);
         let tenant = self.config.tenant_label.as_ref().map_or("", |label| series.label(label));
         let reserved =
             self.is_protected(&series) && self.quotas.charge(Account::Reserve, cost).is_ok();
+        if !reserved && !store.has_room() {
+            return Err(Limit::Memory);
+        }
         let account = if reserved { Ok(Account::Reserve) } else { self.quotas.open(tenant, cost) };
         let account = account.inspect_err(|&by| {
-            let first = self.plans.get(point.series).is_none();
-            self.plans.insert(point.series, Plan::Refused { releases: self.releases, by });
+            let first = self.plans.get(identity).is_none();
+            self.plans.insert(identity, Plan::Refused { releases: self.releases, by });
             if first && self.log.allows() {
                 let whose = if by == Limit::Tenant { format!(" of {tenant:?}") } else { String::new() };
                 tracing::warn!(
@@ -134,16 +156,17 @@ impl Budget {
             }
         })?;
         let (newest, seen) = Default::default();
-        let index =
-            self.slots.insert(Slot { series: point.series, account, cost, newest, seen }) as u32;
-        self.plans.insert(point.series, Plan::Admitted(index));
+        let (series, parts) = (point.series, Parts::of(point));
+        let slot = Slot { identity, series, parts, account, cost, newest, seen };
+        let index = self.slots.insert(slot) as u32;
+        self.plans.insert(identity, Plan::Admitted(index));
         Ok(index)
     }
 
     fn release(&mut self, index: usize) -> Slot {
         let slot = self.slots.remove(index);
         self.quotas.refund(slot.account, slot.cost);
-        self.plans.remove(slot.series);
+        self.plans.remove(slot.identity);
         self.releases = self.releases.wrapping_add(1);
         slot
     }
@@ -151,14 +174,11 @@ impl Budget {
 
 impl Processor for Budget {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        let mut over_tenant = 0;
-        let dropped = batch.retain(|point| {
-            let verdict = self.pass(&point, store, now);
-            over_tenant += u64::from(verdict == Err(Limit::Tenant));
-            verdict.is_ok()
+        let mut refused = [0; Limit::ALL.len()];
+        batch.retain(|point| {
+            self.pass(&point, store, now).inspect_err(|&by| refused[by as usize] += 1).is_ok()
         });
-        self.over_tenant.add(over_tenant);
-        self.over_total.add(dropped - over_tenant);
+        self.refused.iter().zip(refused).for_each(|(count, points)| count.add(points));
     }
 
     fn tick(&mut self, out: &mut Batch, _: &mut Store, now: Timestamp) {
@@ -173,12 +193,16 @@ impl Processor for Budget {
             // Queries would count it beside its successor. Where they no longer do, a marker would
             // only get in the way of a sender that comes back with a backlog.
             if expire_after < LOOKBACK {
-                out.push(Point::stale(slot.series, slot.newest + expire_after));
+                let marker = Point::stale(slot.series, slot.newest + expire_after);
+                match slot.parts {
+                    Some(parts) => parts.end(marker, out),
+                    None => out.push(marker),
+                }
             }
         }
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.slots.iter().for_each(|(_, slot)| keep(slot.series));
+        self.slots.iter().flat_map(|(_, slot)| [slot.identity, slot.series]).for_each(keep);
     }
 }

@@ -13,14 +13,19 @@ use super::Config;
 pub(super) enum Limit {
     Total,
     Tenant,
+    /// The store has no room.
+    Memory,
 }
 
 impl Limit {
-    /// Its key in the config, which is also the reason in the ledger.
+    pub(super) const ALL: [Self; 3] = [Self::Total, Self::Tenant, Self::Memory];
+
+    /// The reason in the ledger: the key of the limit, where the budget has one.
     pub(super) fn key(self) -> &'static str {
         match self {
             Self::Total => "max_series",
             Self::Tenant => "max_series_per_tenant",
+            Self::Memory => "store_full",
         }
     }
 }

@@ -16,7 +16,7 @@ use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use gpupipe_pipeline::store::{MetricId, SeriesId, SeriesMap, Store};
 use gpupipe_pipeline::throttle::Throttle;
 use label_set::LabelSet;
 use rule::Rule;
@@ -47,6 +47,8 @@ impl component::Config<dyn Processor> for Config {
         Ok(Box::new(Relabel {
             rules,
             plans: SeriesMap::default(),
+            renames: Default::default(),
+            revisions: 0,
             dropped: context.meter.dropped("relabel"),
             name: context.meter.name().into(),
             log: Throttle::default(),
@@ -58,6 +60,10 @@ struct Relabel {
     rules: Vec<Rule>,
     /// What each series becomes; `None` if it is dropped.
     plans: SeriesMap<Option<SeriesId>>,
+    /// Metrics and what they became, which must follow their type and help as those arrive.
+    renames: ahash::HashSet<(MetricId, MetricId)>,
+    /// The store's count when they last did.
+    revisions: u64,
     dropped: Count,
     name: String,
     log: Throttle,
@@ -65,6 +71,9 @@ struct Relabel {
 
 impl Processor for Relabel {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, _: Timestamp) {
+        if self.revisions != store.metrics.revisions() {
+            self.describe_renamed(store);
+        }
         let dropped = batch.retain_map(|point| match self.plans.get(point.series) {
             Some(None) => None,
             Some(Some(output)) if store.renew(output) => Some(output),
@@ -80,7 +89,22 @@ impl Processor for Relabel {
 
 impl Relabel {
     #[cold]
-    fn plan(&self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
+    fn describe_renamed(&mut self, store: &mut Store) {
+        self.forget_swept(store);
+        for &(from, to) in &self.renames {
+            let name = store.metrics[to].name.clone();
+            store.describe(Metric { name, ..store.metrics[from].clone() });
+        }
+        self.revisions = store.metrics.revisions();
+    }
+
+    fn forget_swept(&mut self, store: &Store) {
+        self.renames
+            .retain(|&(from, to)| store.metrics.contains(from) && store.metrics.contains(to));
+    }
+
+    #[cold]
+    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
         let view = store.view(series);
         let mut labels = LabelSet::of(&view);
         if !self.rules.iter().all(|rule| rule.apply(&mut labels)) {
@@ -122,7 +146,13 @@ impl Relabel {
 
         let mut key = store.key(series);
         key.attrs = store.attrs.intern(attrs);
-        key.metric = metric.map_or(key.metric, |metric| store.describe(metric));
+        if let Some(metric) = metric {
+            let from = std::mem::replace(&mut key.metric, store.describe(metric));
+            if self.renames.len() == self.renames.capacity() {
+                self.forget_swept(store);
+            }
+            self.renames.insert((from, key.metric));
+        }
         key.origin = origin.map_or(key.origin, |origin| store.origins.intern(origin));
         Some(store.series(key))
     }
