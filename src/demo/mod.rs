@@ -26,16 +26,18 @@ pub(crate) struct Options {
     seed: u32,
 }
 
-/// `port` on loopback if it is free, or else one that is.
-fn free_address(port: u16) -> Listen {
-    let open = |port| TcpListener::bind(Listen::loopback(port).0)?.local_addr();
-    open(port).or_else(|_| open(0)).map_or(Listen::loopback(port), Listen)
+/// The address that was `given`, or else `port` on loopback if it is free, or else one that is. The
+/// summary prints it, so port 0 becomes a real one.
+fn choose_address(given: Option<Listen>, port: u16) -> Listen {
+    let open = |address: Listen| TcpListener::bind(address.0)?.local_addr();
+    let wanted = given.unwrap_or(Listen::loopback(port));
+    open(wanted).or_else(|_| open(given.unwrap_or(Listen::loopback(0)))).map_or(wanted, Listen)
 }
 
 /// The error is ready to print.
 pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
-    let admin = options.admin.unwrap_or_else(|| free_address(8888));
-    let listen = options.listen.unwrap_or_else(|| free_address(9400));
+    let admin = choose_address(options.admin, 8888);
+    let listen = choose_address(options.listen, 9400);
     let text = include_str!("demo.toml")
         .replace("@admin@", &admin.to_string())
         .replace("@listen@", &listen.to_string())
