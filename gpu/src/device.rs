@@ -18,16 +18,20 @@ pub struct Card {
 }
 
 impl Card {
-    /// The subject with just the device labels.
-    pub fn subject(&self) -> Subject {
+    /// The device labels.
+    pub fn labels(&self) -> Labels {
         let index = self.index.to_string();
-        let labels = Labels::from_pairs([
+        Labels::from_pairs([
             ("gpu", index.as_str()),
             ("gpu_uuid", &self.uuid),
             ("model", &self.model),
             ("node", &self.node),
-        ]);
-        Subject { labels, series: Vec::new() }
+        ])
+    }
+
+    /// The subject with just the device labels.
+    pub fn subject(&self) -> Subject {
+        Subject { labels: self.labels(), series: Vec::new() }
     }
 }
 
@@ -62,7 +66,8 @@ impl Subject {
         }
         let known = self.series.iter().find(|(known, _)| *known == field).map(|&(_, id)| id);
         let series = known.filter(|&id| store.renew(id)).unwrap_or_else(|| {
-            let key = store.plain_key(field.row().metric(), self.labels.clone());
+            let key = store
+                .plain_key(field.row().metric(), self.with(field.row().label.as_slice()).labels);
             let id = store.series(key);
             self.series.retain(|(known, _)| *known != field);
             self.series.push((field, id));

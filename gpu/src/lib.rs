@@ -1,6 +1,8 @@
-//! What gpupipe knows about GPUs: the portable schema, a device's identity, and XID codes.
+//! What gpupipe knows about GPUs: the portable schema, DCGM's names, a device's identity, and XID
+//! codes.
 
 pub mod catalogue;
+pub mod dcgm;
 mod device;
 pub mod xid;
 

@@ -1,10 +1,89 @@
-//! NVIDIA's XID error codes.
+//! NVIDIA's XID error codes: what each means, how bad it is, and what to do first.
 
-/// The codes after which a GPU needs a reset or a repair. Their counters exist at 0 from the
-/// start, or `increase()` would miss the first event.
+/// The codes after which a GPU always needs a reset or a repair. Their counters exist at 0 from
+/// the start, or `increase()` could miss the first event.
 pub const CRITICAL: [u32; 13] = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143];
 
 /// A double-bit memory error.
 pub const DOUBLE_BIT_ECC: u32 = 48;
 /// The GPU has fallen off the bus.
 pub const FELL_OFF_BUS: u32 = 79;
+/// The driver's recovery action changed. It is as bad as the XID that caused it.
+pub const RECOVERY_ACTION: u32 = 154;
+
+/// How bad an XID is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// Nothing to do.
+    Info,
+    /// An application's fault, or an early sign. The GPU goes on working.
+    Warning,
+    /// The GPU needs a reset or a repair.
+    Critical,
+}
+
+impl Severity {
+    /// The value of the `severity` label.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Info => "info",
+            Self::Warning => "warning",
+            Self::Critical => "critical",
+        }
+    }
+}
+
+/// What is known about a code.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Xid {
+    pub severity: Severity,
+    pub meaning: &'static str,
+    pub action: &'static str,
+}
+
+/// Whether it is an NVLink 5 error, which only its line in the kernel log calls fatal or not.
+pub fn is_graded_in_log(code: u32) -> bool {
+    (144..=150).contains(&code)
+}
+
+/// Describes any code. One that is not known is a warning.
+pub fn describe(code: u32) -> Xid {
+    use Severity::{Critical, Info, Warning};
+    const APPLICATION: &str =
+        "restart the application, and suspect the GPU if other jobs get it too";
+    const RESET: &str = "drain the GPU and reset it";
+    const LINK: &str = "drain the GPU, reset it, and inspect the link";
+    const WATCH: &str = "report it to the vendor if it goes on";
+    const NOTHING: &str = "nothing needs doing";
+    let (severity, meaning, action) = match code {
+        13 => (Warning, "engine exception", APPLICATION),
+        31 => (Warning, "page fault", APPLICATION),
+        32 => (Warning, "bad command stream", APPLICATION),
+        43 => (Info, "an application stopped", NOTHING),
+        45 => (Info, "clean-up after another error", "follow the other XID, if there is one"),
+        48 => (Critical, "double-bit memory error", RESET),
+        62 => (Critical, "micro-controller halt", RESET),
+        63 => (Info, "memory row remapped", "it takes effect at the next reset"),
+        64 => (Critical, "row remapping failed", "reset the GPU, and contact the vendor"),
+        68 => (Warning, "decoder exception", APPLICATION),
+        74 => (Critical, "NVLink error", LINK),
+        79 => (Critical, "the GPU fell off the bus", "restart the machine"),
+        92 => (Warning, "many single-bit memory errors", WATCH),
+        94 => (Warning, "contained memory error", "restart the application"),
+        95 => (Critical, "uncontained memory error", RESET),
+        109 => (Critical, "context switch timeout", RESET),
+        110 => (Critical, "security fault", RESET),
+        119 => (Critical, "firmware timeout", RESET),
+        120 => (Critical, "firmware error", RESET),
+        121 => (Warning, "chip-to-chip link error", WATCH),
+        136 => (Critical, "link training failed", RESET),
+        140 => (Critical, "unrecovered memory error", RESET),
+        143 => (Critical, "initialisation failed", RESET),
+        144..=150 => (Critical, "NVLink 5 error", LINK),
+        154 => (Warning, "the recovery action changed", "do what its line in `dmesg` names"),
+        171 | 172 => (Critical, "detail of a double-bit memory error", RESET),
+        _ => (Warning, "unknown error", "look it up in NVIDIA's XID catalogue"),
+    };
+    Xid { severity, meaning, action }
+}

@@ -117,9 +117,9 @@ pub(super) struct SimulatedCard {
     /// With the seconds that it has left.
     fault: Option<(Fault, f64)>,
     xids: Vec<(u32, Subject, f64)>,
-    corrected: (Subject, f64),
-    uncorrected: (Subject, f64),
-    throttled: (Subject, f64),
+    corrected: f64,
+    uncorrected: f64,
+    throttled: f64,
 }
 
 impl SimulatedCard {
@@ -149,9 +149,9 @@ impl SimulatedCard {
             joules: f64::from(rng.u32(1_000_000..)),
             fault: None,
             xids: xid::CRITICAL.map(xid).into(),
-            corrected: (subject.with(&[("type", "correctable")]), 0.0),
-            uncorrected: (subject.with(&[("type", "uncorrectable")]), 0.0),
-            throttled: (subject.with(&[("reason", "thermal")]), 0.0),
+            corrected: 0.0,
+            uncorrected: 0.0,
+            throttled: 0.0,
             subject,
         }
     }
@@ -172,7 +172,7 @@ impl SimulatedCard {
             DoubleBitError => xid::DOUBLE_BIT_ECC,
             WearingMemory | Overheating => return,
         };
-        self.uncorrected.1 += f64::from(fault == DoubleBitError);
+        self.uncorrected += f64::from(fault == DoubleBitError);
         self.xids.iter_mut().filter(|(known, ..)| *known == code).for_each(|xid| xid.2 += 1.0);
         // Either error kills whatever runs on the card.
         self.devices.iter_mut().flat_map(|device| &mut device.places).for_each(|pod| *pod = None);
@@ -196,9 +196,9 @@ impl SimulatedCard {
             self.joules += self.watts * seconds;
         }
         if self.has(Fault::WearingMemory) {
-            self.corrected.1 += f64::from(rng.u8(1..10));
+            self.corrected += f64::from(rng.u8(1..10));
         } else if self.has(Fault::Overheating) {
-            self.throttled.1 += seconds;
+            self.throttled += seconds;
         }
         self.fault =
             self.fault.filter(|&(_, left)| left > 0.0).map(|(f, left)| (f, left - seconds));
@@ -227,15 +227,11 @@ impl SimulatedCard {
             (Field::MemoryTemperature, celsius + 5.0),
             (Field::SmClock, megahertz * 1e6),
             (Field::MemoryClock, 2619e6),
+            (Field::EccCorrectable, self.corrected),
+            (Field::EccUncorrectable, self.uncorrected),
+            (Field::ThrottleThermal, self.throttled),
         ] {
             report(&mut self.subject, field, value);
-        }
-        for (field, (subject, value)) in [
-            (Field::EccErrors, &mut self.corrected),
-            (Field::EccErrors, &mut self.uncorrected),
-            (Field::Throttle, &mut self.throttled),
-        ] {
-            report(subject, field, *value);
         }
         self.devices.iter_mut().for_each(|device| device.report(report));
     }

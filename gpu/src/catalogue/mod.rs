@@ -1,0 +1,93 @@
+//! The portable schema: one row for each GPU figure, whatever its source. Units are base units.
+
+mod details;
+mod row;
+mod rows;
+
+pub use details::{DETAILS, Detail};
+pub use row::{Dcgm, Fold, Otel, Row, Scale, Scope};
+pub use rows::{Field, ROWS};
+
+use crate::dcgm::{self, Meaning};
+
+impl Field {
+    /// Its row.
+    pub fn row(self) -> &'static Row {
+        &ROWS[self as usize]
+    }
+
+    /// The field of a series with this portable name. `label` gives its labels' values.
+    pub fn of_series<'a>(name: &str, label: impl Fn(&str) -> &'a str) -> Option<Self> {
+        let fits =
+            |row: &Row| row.name == name && row.label.is_none_or(|(key, is)| label(key) == is);
+        Self::ALL.iter().copied().find(|field| fits(field.row()))
+    }
+
+    /// The field that DCGM has under this classic id.
+    pub fn of_dcgm_id(id: u16) -> Option<Self> {
+        Self::ALL.iter().copied().find(|field| field.row().dcgm.is_some_and(|dcgm| dcgm.id == id))
+    }
+}
+
+/// How health signals that have no row begin, in other exporters' names.
+const FOREIGN_HEALTH_PREFIXES: [&str; 5] =
+    ["DCGM_EXP_XID_", "DCGM_EXP_GPU_HEALTH_", "DCGM_FI_DEV_ECC_", "gpu_ecc_", "gpu_health"];
+
+/// Whether the metric `name`, in any dialect, tells of failing hardware or a failing target.
+pub fn is_health_signal(name: &str) -> bool {
+    let unprefixed = name.strip_prefix("amd_").unwrap_or(name);
+    let names = |row: &Row| row.name == name || row.otel.is_some_and(|otel| otel.name == name);
+    name == "up"
+        || ROWS.iter().any(|row| row.health && names(row))
+        || FOREIGN_HEALTH_PREFIXES.iter().any(|prefix| unprefixed.starts_with(prefix))
+        || matches!(dcgm::meaning(name), Some(Meaning::Figure(field, _)) if field.row().health)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_two_rows_share_a_series_or_a_dcgm_field() {
+        let series: HashSet<_> = ROWS.iter().map(|row| (row.name, row.label)).collect();
+        assert_eq!(series.len(), ROWS.len());
+        for &field in Field::ALL {
+            let row = field.row();
+            let label = |_: &str| row.label.unwrap_or_default().1;
+            assert_eq!(Field::of_series(row.name, label), Some(field));
+            assert!(row.dcgm.is_none_or(|dcgm| Field::of_dcgm_id(dcgm.id) == Some(field)));
+        }
+    }
+
+    #[test]
+    fn health_signals_are_known_in_every_dialect() {
+        for name in [
+            "gpu_up",
+            "gpu_row_remap_failed",
+            "DCGM_FI_DEV_XID_ERRORS",
+            "DCGM_FI_DEV_XID_ERROR",
+            "dcgm_xid_errors",
+            "DCGM_FI_DEV_ROW_REMAP_UNCORRECTABLE_TOTAL",
+            "DCGM_FI_DEV_ECC_DBE_VOL_L2",
+            "amd_gpu_ecc_uncorrect_total",
+            "hw.errors",
+            "hw.status",
+        ] {
+            assert!(is_health_signal(name), "{name}");
+        }
+        assert!(!is_health_signal("DCGM_FI_DEV_GPU_TEMP") && !is_health_signal("hw.power"));
+    }
+
+    #[test]
+    fn whole_numbers_survive_the_way_to_base_units_and_back() {
+        use Scale::*;
+        for scale in [Whole, Percent, Milli, Nano, Mega, Kibi, Mebi, ThousandKibi] {
+            for value in (0..2000).chain([6_890_956, 5_000_000_000_123]).map(|n: u64| n as f64) {
+                assert_eq!(scale.in_units(scale.to_base(value)), value, "{scale:?}");
+            }
+        }
+        assert_eq!(Mebi.in_units(2_097_151.0), 1.0);
+    }
+}

@@ -1,0 +1,168 @@
+//! dcgm-exporter's counters file: rows of `name, type, help`.
+
+use std::path::Path;
+
+use gpupipe_pipeline::config::{ConfigError, read_text};
+use gpupipe_pipeline::model::{FamilyType, Metric};
+
+use super::{Meaning, PREFIX, meaning, suggest};
+
+/// How the fields of switches, CPUs, network cards and single links can be told.
+const NOT_OF_A_GPU: [&str; 7] =
+    ["_NVSWITCH_", "_SXID_", "_DEV_CPU_", "_SYSIO_", "_MODULE_POWER_", "_CONNECTX_", "_PER_LINK"];
+
+/// What a row asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// A metric of this type.
+    Metric(FamilyType),
+    /// A label on every other metric.
+    Label,
+}
+
+/// One row.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Counter {
+    /// As written, which is how dcgm-exporter serves it.
+    pub name: String,
+    pub meaning: Meaning,
+    pub role: Role,
+    pub help: String,
+}
+
+impl Counter {
+    /// The metric that it asks for, unless it is a label.
+    pub fn metric(&self) -> Option<Metric> {
+        let Role::Metric(family) = self.role else { return None };
+        Some(Metric { description: self.help.clone(), ..Metric::prometheus(&self.name, family) })
+    }
+}
+
+/// A counters file.
+#[derive(Debug, Default)]
+pub struct Counters {
+    /// Its rows. Of two with the same name, the first.
+    pub rows: Vec<Counter>,
+    /// The names in it that belong to other hardware than GPUs.
+    pub skipped: Vec<String>,
+}
+
+impl Counters {
+    /// Reads the file that a component's `counters` key names.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let shown = path.display();
+        let text = read_text(path).map_err(|error| {
+            let fix = "give the path of a dcgm-exporter counters file, or leave the key out";
+            ConfigError::new("counters", format!("cannot read {shown}: {error}"), fix)
+        })?;
+        Self::parse(&text).map_err(|(line, cause, fix)| {
+            ConfigError::new("counters", format!("{shown}:{line}: {cause}"), fix)
+        })
+    }
+
+    /// The error is a line number, a cause and a fix.
+    fn parse(text: &str) -> Result<Self, (usize, String, String)> {
+        let mut counters = Self::default();
+        for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
+            // A spreadsheet saves a comment in quotes, and an empty row as commas.
+            let content = line.trim_start_matches(['"', ',', ' ']);
+            if !content.is_empty() && !content.starts_with('#') {
+                counters.add(line).map_err(|(cause, fix)| (number, cause, fix))?;
+            }
+        }
+        if counters.rows.iter().all(|row| row.role == Role::Label) {
+            let fix = "add a row such as `DCGM_FI_DEV_GPU_TEMP, gauge, Temperature.`";
+            return Err((1, "the file names no GPU metric".into(), fix.into()));
+        }
+        Ok(counters)
+    }
+
+    fn add(&mut self, line: &str) -> Result<(), (String, String)> {
+        // dcgm-exporter refuses a comma in the help unless it is quoted; there is no need to.
+        let cells: Vec<_> = line.splitn(3, ',').map(unquote).collect();
+        let Ok([name, kind, help]) = <[String; 3]>::try_from(cells) else {
+            let fix = "write a field, its type and its help, with commas between them";
+            return Err(("this row has fewer than three columns".into(), fix.into()));
+        };
+        let role = match kind.as_str() {
+            "gauge" => Role::Metric(FamilyType::Gauge),
+            "counter" => Role::Metric(FamilyType::Counter),
+            // dcgm-exporter takes these, though it serves one number all the same.
+            "histogram" | "summary" | "untyped" => Role::Metric(FamilyType::Unknown),
+            "label" => Role::Label,
+            _ => {
+                let fix = "choose from `gauge`, `counter` and `label`";
+                return Err((format!("unknown type {kind:?}"), fix.into()));
+            }
+        };
+        match meaning(&name) {
+            Some(_) if self.rows.iter().any(|row| row.name == name) => {}
+            Some(meaning) => self.rows.push(Counter { name, meaning, role, help }),
+            None if name.starts_with(PREFIX) && NOT_OF_A_GPU.iter().any(|s| name.contains(s)) => {
+                self.skipped.push(name);
+            }
+            None => {
+                let cause = format!("DCGM has no field `{}`", name.escape_debug());
+                return Err((cause, suggest(&name)));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unquote(cell: &str) -> String {
+    let cell = cell.trim();
+    let quoted = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    quoted.map_or(cell.into(), |inner| inner.trim().replace("\"\"", "\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_are_read_as_people_write_them() {
+        let counters = Counters::parse(
+            "# a, comment\n\n  # indented\n\"# from a spreadsheet\",,\n,,\n\
+             DCGM_FI_DEV_DEC_UTIL ,\tgauge, Decoders, in %\n\
+             \"dcgm_fb_used\",\"counter\",\"In \"\"MiB\"\", roughly\"\n\
+             dcgm_fb_used, gauge, Again\n\
+             DCGM_FI_DRIVER_VERSION,label,\n\
+             DCGM_FI_DEV_NVSWITCH_TEMPERATURE_CURRENT, gauge, A switch",
+        )
+        .unwrap();
+        let rows: Vec<_> = counters.rows.iter().map(|r| (&*r.name, r.role, &*r.help)).collect();
+        assert_eq!(
+            rows,
+            [
+                ("DCGM_FI_DEV_DEC_UTIL", Role::Metric(FamilyType::Gauge), "Decoders, in %"),
+                ("dcgm_fb_used", Role::Metric(FamilyType::Counter), "In \"MiB\", roughly"),
+                ("DCGM_FI_DRIVER_VERSION", Role::Label, ""),
+            ]
+        );
+        assert_eq!(counters.skipped, ["DCGM_FI_DEV_NVSWITCH_TEMPERATURE_CURRENT"]);
+    }
+
+    #[test]
+    fn a_wrong_row_is_told_the_nearest_right_one() {
+        for (row, fix) in [
+            ("DCGM_FI_DEV_SM_UTIL, gauge, x", "`DCGM_FI_PROF_SM_ACTIVE`"),
+            ("DCGM_FI_DEV_MEMORY_UTIL, gauge, x", "`DCGM_FI_DEV_MEM_COPY_UTIL`"),
+            ("DCGM_FI_DEV_MEMORY_CLOCK, gauge, x", "`DCGM_FI_DEV_MEM_CLOCK`"),
+            ("DCGM_FI_DEV_TEMPERATURE, gauge, x", "`DCGM_FI_DEV_GPU_TEMP`"),
+            ("DCGM_FI_DEV_NVLINK_RX, gauge, x", "`DCGM_FI_PROF_NVLINK_RX_BYTES`"),
+            ("DCGM_FI_DEV_POWER_USEAGE, gauge, x", "`DCGM_FI_DEV_POWER_USAGE`"),
+            ("dcgm_fi_dev_gpu_temp, gauge, x", "`DCGM_FI_DEV_GPU_TEMP`"),
+            ("DEV_FB_USED, gauge, x", "`DCGM_FI_DEV_FB_USED`"),
+            ("dcgm_gpu_utilisation, gauge, x", "`dcgm_gpu_utilization`"),
+            ("DCGM_EXP_XID_ERROR_COUNT, gauge, x", "`DCGM_EXP_XID_ERRORS_COUNT`"),
+            ("DCGM_FI_DEV_GPU_TEMP, guage, x", "`gauge`"),
+            ("DCGM_FI_DEV_GPU_TEMP; gauge; x", "commas"),
+        ] {
+            let (line, _, given) = Counters::parse(&format!("# first\n{row}")).unwrap_err();
+            assert!(line == 2 && given.contains(fix), "{row}: {given}");
+        }
+        assert!(Counters::parse("# nothing\nDCGM_FI_DRIVER_VERSION, label, x").is_err());
+    }
+}

@@ -1,0 +1,184 @@
+//! DCGM's and dcgm-exporter's names, of every generation, and what each means.
+
+mod counters;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+pub use counters::{Counter, Counters, Role};
+
+use crate::catalogue::{DETAILS, Detail, Field, Scale};
+
+/// What the name of every DCGM field begins with.
+pub const PREFIX: &str = "DCGM_FI_";
+
+/// What a name stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Meaning {
+    /// A row of the catalogue, in this unit.
+    Figure(Field, Scale),
+    /// A label of `gpu_info`.
+    Detail(&'static Detail),
+    /// A field that the catalogue lacks, by id. It passes through under the name that was used.
+    Other(u16),
+    /// A series that dcgm-exporter works out.
+    Computed(Computed),
+}
+
+/// The `DCGM_EXP_*` series.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Computed {
+    XidCount,
+    XidTotal,
+    ClockEventCount,
+    ClockEventTotal,
+    Health,
+    PeerStatus,
+}
+
+impl Computed {
+    /// Each, with its name and help.
+    #[rustfmt::skip]
+    pub const ALL: [(Self, &str, &str); 6] = [
+        (Self::XidCount, "DCGM_EXP_XID_ERRORS_COUNT", "XID errors in the window, by code."),
+        (Self::XidTotal, "DCGM_EXP_XID_ERRORS_TOTAL", "XID errors since gpupipe started, by code."),
+        (Self::ClockEventCount, "DCGM_EXP_CLOCK_EVENTS_COUNT", "Readings in the window that had this clock event."),
+        (Self::ClockEventTotal, "DCGM_EXP_CLOCK_EVENTS_TOTAL", "Times that this clock event began."),
+        (Self::Health, "DCGM_EXP_GPU_HEALTH_STATUS", "The result of a health watch: 0 pass, 10 warning, 20 failure."),
+        (Self::PeerStatus, "DCGM_EXP_P2P_STATUS", "0 if the GPU can reach this peer over NVLink."),
+    ];
+
+    /// The figure that it is made from.
+    pub fn source(self) -> Field {
+        match self {
+            Self::XidCount | Self::XidTotal => Field::XidErrors,
+            Self::ClockEventCount | Self::ClockEventTotal => Field::ThrottleReasons,
+            Self::Health => Field::HealthStatus,
+            Self::PeerStatus => Field::PeerStatus,
+        }
+    }
+}
+
+impl Meaning {
+    /// The id under which DCGM serves it.
+    pub fn id(self) -> Option<u16> {
+        match self {
+            Self::Figure(field, _) => field.row().dcgm.map(|dcgm| dcgm.id),
+            Self::Detail(detail) => Some(detail.dcgm_id),
+            Self::Other(id) => Some(id),
+            Self::Computed(_) => None,
+        }
+    }
+
+    fn of_id(id: u16) -> Self {
+        let figure = |field: Field| Some(Self::Figure(field, field.row().dcgm?.classic.1));
+        let detail = || DETAILS.iter().find(|detail| detail.dcgm_id == id).map(Self::Detail);
+        Field::of_dcgm_id(id).and_then(figure).or_else(detail).unwrap_or(Self::Other(id))
+    }
+}
+
+/// Whether the field with this id needs the profiling counters.
+pub fn is_profiling(id: u16) -> bool {
+    (1001..1100).contains(&id)
+}
+
+/// By name, without [`PREFIX`].
+static FIELDS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {
+    let mut fields = HashMap::new();
+    for line in include_str!("fields.txt").lines() {
+        let mut words = line.split(' ');
+        if let Some(Ok(id)) = words.next().map(str::parse) {
+            let meaning = Meaning::of_id(id);
+            fields.extend(words.map(|name| (name, meaning)));
+        }
+    }
+    // The catalogue has the last word: DCGM 4.6 gave `DEV_GPU_UTIL_RATIO` in percent, but no
+    // exporter's counters file meant that.
+    for &field in Field::ALL {
+        let new = field.row().dcgm.map(|dcgm| dcgm.new);
+        fields.extend(new.map(|(name, scale)| (name, Meaning::Figure(field, scale))));
+    }
+    fields
+});
+
+/// The names from dcgm-exporter 1.x have no prefix.
+fn is_legacy(name: &str) -> bool {
+    name.starts_with("dcgm_")
+}
+
+/// What `name` stands for, if it is a real name.
+pub fn meaning(name: &str) -> Option<Meaning> {
+    let key = name.strip_prefix(PREFIX).filter(|key| !is_legacy(key));
+    match key.or(is_legacy(name).then_some(name)) {
+        Some(key) => FIELDS.get(key).copied(),
+        None => {
+            let found = Computed::ALL.iter().find(|(_, known, _)| *known == name);
+            found.map(|&(computed, ..)| Meaning::Computed(computed))
+        }
+    }
+}
+
+/// Names that published guides give and DCGM does not have, with what was meant.
+const MISPRINTS: [(&str, &str); 6] = [
+    ("DEV_SM_UTIL", "`DCGM_FI_PROF_SM_ACTIVE`, from 0 to 1"),
+    (
+        "DEV_MEMORY_UTIL",
+        "`DCGM_FI_DEV_MEM_COPY_UTIL` (time busy) or `DCGM_FI_DEV_FB_USED_PERCENT` (share filled)",
+    ),
+    ("DEV_MEMORY_CLOCK", "`DCGM_FI_DEV_MEM_CLOCK`"),
+    ("DEV_TEMPERATURE", "`DCGM_FI_DEV_GPU_TEMP`"),
+    ("DEV_NVLINK_RX", "`DCGM_FI_PROF_NVLINK_RX_BYTES`, in bytes a second"),
+    ("DEV_NVLINK_TX", "`DCGM_FI_PROF_NVLINK_TX_BYTES`, in bytes a second"),
+];
+
+/// The real name that is nearest to `wrong`, as a question.
+fn suggest(wrong: &str) -> String {
+    let upper: String = wrong.chars().take(80).collect::<String>().to_uppercase();
+    let bare = upper.strip_prefix(PREFIX).unwrap_or(&upper);
+    if let Some((_, meant)) = MISPRINTS.iter().find(|(misprint, _)| *misprint == bare) {
+        return format!("did you mean {meant}?");
+    }
+    let whole =
+        |key: &&str| if is_legacy(key) { key.to_string() } else { format!("{PREFIX}{key}") };
+    let names = FIELDS.keys().map(whole).chain(Computed::ALL.map(|(_, name, _)| name.into()));
+    let distance = |name: &String| {
+        let (other_era, name) = (is_legacy(name) != is_legacy(wrong), name.to_uppercase());
+        let apart = strsim::osa_distance(bare, name.strip_prefix(PREFIX).unwrap_or(&name));
+        (apart, other_era)
+    };
+    let nearest = names.min_by_key(|name| (distance(name), name.clone()));
+    format!("did you mean `{}`?", nearest.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_catalogue_agrees_with_the_list_of_ids() {
+        let named = |name: &str| meaning(&format!("{PREFIX}{name}"));
+        for &field in Field::ALL {
+            for (name, scale) in field.row().dcgm.iter().flat_map(|dcgm| [dcgm.classic, dcgm.new]) {
+                assert_eq!(named(name), Some(Meaning::Figure(field, scale)), "{name}");
+            }
+        }
+        for detail in DETAILS {
+            assert_eq!(named(detail.dcgm_classic), Some(Meaning::Detail(detail)));
+            assert_eq!(named(detail.dcgm_new), Some(Meaning::Detail(detail)));
+        }
+    }
+
+    #[test]
+    fn a_name_brings_its_own_unit() {
+        for (name, field, scale) in [
+            ("dcgm_gpu_utilization", Field::KernelActive, Scale::Percent),
+            ("DCGM_FI_DEV_GPU_UTIL_RATIO", Field::KernelActive, Scale::Base),
+            ("DCGM_FI_DEV_NVLINK_THROUGHPUT_TOTAL", Field::Link, Scale::ThousandKibi),
+        ] {
+            assert_eq!(meaning(name), Some(Meaning::Figure(field, scale)));
+        }
+        assert_eq!(meaning("DCGM_FI_DEV_PCIE_LINK_GEN"), Some(Meaning::Other(237)));
+        assert_eq!(meaning("DEV_GPU_TEMP"), None);
+    }
+}
