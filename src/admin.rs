@@ -1,10 +1,20 @@
-//! The admin server: health, readiness, and gpupipe's own metrics.
+//! The admin server: health, readiness, gpupipe's own metrics, and an operator's orders.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 use gpupipe_pipeline::component::Stop;
+use gpupipe_pipeline::config::Period;
 use gpupipe_pipeline::ledger::Ledger;
+use gpupipe_receivers::control::{Control, Resource};
 use gpupipe_wire::http::{Request, Response, Server, reply, text_reply};
 use gpupipe_wire::text::write;
-use http::{Method, StatusCode};
+use http::header::ORIGIN;
+use http::{HeaderName, Method, StatusCode};
+
+/// Orders must have it. A web page cannot add it to a request without the server's consent.
+pub(crate) const ORDER_HEADER: HeaderName = HeaderName::from_static("gpupipe-order");
+const MAX_HOLDER: usize = 64;
 
 const INDEX: &str = concat!(
     "gpupipe ",
@@ -15,26 +25,84 @@ const INDEX: &str = concat!(
     "/readyz   200 once every component has started, 503 while shutting down",
 );
 
-/// Serves until the process ends. Call it once the engine has started.
-pub(crate) async fn serve(server: Server, ledger: Ledger, draining: Stop) {
-    let handler = move |request| std::future::ready(answer(&request, &ledger, &draining));
-    server.serve(Stop::new(), handler).await;
+pub(crate) struct Admin {
+    pub ledger: Ledger,
+    pub control: Arc<Control>,
+    pub draining: Stop,
 }
 
-fn answer(request: &Request, ledger: &Ledger, draining: &Stop) -> Response {
-    if ![Method::GET, Method::HEAD].contains(request.method()) {
-        return text_reply(StatusCode::METHOD_NOT_ALLOWED, "the admin server only answers GET");
+impl Admin {
+    /// Serves until the process ends. Call it once the engine has started.
+    pub(crate) async fn serve(self, server: Server) {
+        let admin = Arc::new(self);
+        server.serve(Stop::new(), move |request| admin.clone().answer(request)).await;
     }
-    match request.uri().path() {
-        "/" => text_reply(StatusCode::OK, INDEX),
-        "/healthz" => text_reply(StatusCode::OK, "ok"),
-        "/readyz" if draining.is_cancelled() => {
-            text_reply(StatusCode::SERVICE_UNAVAILABLE, "shutting down")
+
+    async fn answer(self: Arc<Self>, request: Request) -> Response {
+        let order = match request.uri().path() {
+            "/profiling/pause" => Some((Resource::Profiling, true)),
+            "/profiling/resume" => Some((Resource::Profiling, false)),
+            "/driver/release" => Some((Resource::Driver, true)),
+            "/driver/resume" => Some((Resource::Driver, false)),
+            _ => None,
+        };
+        match (request.method().clone(), order) {
+            (Method::POST, Some((resource, take))) => self.obey(request, resource, take).await,
+            (Method::GET | Method::HEAD, None) => self.show(request.uri().path()),
+            (_, Some(_)) => {
+                text_reply(StatusCode::METHOD_NOT_ALLOWED, "this route only answers POST")
+            }
+            (_, None) => text_reply(StatusCode::METHOD_NOT_ALLOWED, "this route only answers GET"),
         }
-        "/readyz" => text_reply(StatusCode::OK, "ready"),
-        "/metrics" => reply(StatusCode::OK, write::CONTENT_TYPE, page(ledger)),
-        _ => text_reply(StatusCode::NOT_FOUND, INDEX),
     }
+
+    fn show(&self, path: &str) -> Response {
+        match path {
+            "/" => text_reply(StatusCode::OK, INDEX),
+            "/healthz" => text_reply(StatusCode::OK, "ok"),
+            "/readyz" if self.draining.is_cancelled() => {
+                text_reply(StatusCode::SERVICE_UNAVAILABLE, "shutting down")
+            }
+            "/readyz" => text_reply(StatusCode::OK, "ready"),
+            "/metrics" => reply(StatusCode::OK, write::CONTENT_TYPE, page(&self.ledger)),
+            _ => text_reply(StatusCode::NOT_FOUND, INDEX),
+        }
+    }
+
+    async fn obey(&self, request: Request, resource: Resource, take: bool) -> Response {
+        let (request, _body) = request.into_parts();
+        if !is_local_operator(&request) {
+            let refusal = "orders are taken only on loopback, and only from `gpupipe profiling` and `gpupipe driver`";
+            return text_reply(StatusCode::FORBIDDEN, refusal);
+        }
+        let parameter = |key: &str| {
+            let mut pairs = request.uri.query().unwrap_or_default().split('&');
+            pairs.find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+        };
+        let holder = parameter("holder");
+        let outcome = match parameter("for").unwrap_or_default().parse::<Period>() {
+            _ if holder.is_some_and(|holder| holder.len() > MAX_HOLDER) => {
+                return text_reply(StatusCode::BAD_REQUEST, "the holder's name is too long");
+            }
+            _ if !take => self.control.give_back(resource, holder).await,
+            Ok(length) => self.control.take(resource, holder.unwrap_or_default(), length.0).await,
+            Err(cause) => return text_reply(StatusCode::BAD_REQUEST, cause),
+        };
+        match outcome {
+            Ok(done) => text_reply(StatusCode::OK, done),
+            Err(cause) => text_reply(StatusCode::CONFLICT, cause),
+        }
+    }
+}
+
+/// A browser names the page's origin on every POST.
+fn is_local_operator(request: &http::request::Parts) -> bool {
+    request
+        .extensions
+        .get::<SocketAddr>()
+        .is_some_and(|peer| peer.ip().to_canonical().is_loopback())
+        && request.headers.contains_key(ORDER_HEADER)
+        && !request.headers.contains_key(ORIGIN)
 }
 
 fn page(ledger: &Ledger) -> String {
@@ -47,4 +115,20 @@ fn page(ledger: &Ledger) -> String {
         }
     }
     out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn orders_come_only_from_this_machine() {
+        for (peer, expected) in
+            [("127.0.0.1:1", true), ("[::ffff:127.0.0.1]:1", true), ("192.0.2.1:1", false)]
+        {
+            let request = http::Request::builder().header(ORDER_HEADER, "1");
+            let request = request.extension(peer.parse::<SocketAddr>().unwrap()).body(()).unwrap();
+            assert_eq!(is_local_operator(&request.into_parts().0), expected, "{peer}");
+        }
+    }
 }

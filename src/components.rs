@@ -8,6 +8,8 @@ use gpupipe_receivers as receivers;
 use crate::config::{Type, of};
 
 pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
+    of::<_, receivers::amd::Config>("amd"),
+    of::<_, receivers::dcgm::Config>("dcgm"),
     of::<_, receivers::nvml::Config>("nvml"),
     of::<_, receivers::otlp::Config>("otlp"),
     of::<_, receivers::remote_write::Config>("remote_write"),
@@ -18,6 +20,7 @@ pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
 pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
     of::<_, processors::aggregate::Config>("aggregate"),
     of::<_, processors::budget::Config>("budget"),
+    of::<_, processors::gpu_dialect::Config>("gpu_dialect"),
     of::<_, processors::relabel::Config>("relabel"),
 ];
 

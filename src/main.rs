@@ -4,6 +4,9 @@ mod admin;
 mod components;
 mod config;
 mod demo;
+mod discover;
+mod doctor;
+mod handover;
 mod service;
 
 use std::io::Write;
@@ -26,7 +29,7 @@ struct Cli {
 enum Command {
     /// Run the pipelines of a config file until SIGTERM or Ctrl-C
     Run {
-        /// The config file
+        /// The config file [default: find this machine's GPUs, and serve them on 127.0.0.1:9400]
         #[arg(short, long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
@@ -38,6 +41,22 @@ enum Command {
     },
     /// Put a simulated GPU fleet through the real pipeline; needs nothing else
     Demo(demo::Options),
+    /// Say what this machine offers, and how to fix each gap
+    Doctor(doctor::Options),
+    /// Have a running gpupipe hand the profiling counters to Nsight, and take them back
+    Profiling {
+        #[command(flatten)]
+        agent: handover::Agent,
+        #[command(subcommand)]
+        command: handover::Profiling,
+    },
+    /// Have a running gpupipe let go of the GPU driver, so that a GPU can be reset
+    Driver {
+        #[command(flatten)]
+        agent: handover::Agent,
+        #[command(subcommand)]
+        command: handover::Driver,
+    },
 }
 
 /// Why the process ends with an error. The text is ready to print.
@@ -45,6 +64,8 @@ enum Failure {
     /// Bad usage or a bad config.
     Usage(String),
     Runtime(String),
+    /// All has been said, and this is the exit status.
+    Status(u8),
 }
 
 impl From<StartError> for Failure {
@@ -57,14 +78,10 @@ fn load(path: &Path) -> Result<Plan, Failure> {
     Source::read(path).and_then(|source| config::plan(&source)).map_err(Failure::Usage)
 }
 
-fn execute(command: Command) -> Result<(), Failure> {
+async fn execute(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Run { config: Some(path) } => service::run(load(&path)?),
-        Command::Run { config: None } => Err(Failure::Usage(
-            "error: no config file. Give one with `-c FILE`; configs/agent.toml reads this \
-             machine's GPUs. With no GPU, try `gpupipe demo`"
-                .into(),
-        )),
+        Command::Run { config: Some(path) } => service::run(load(&path)?).await,
+        Command::Run { config: None } => service::run(discover::plan().await?).await,
         Command::Check { config: path } => {
             let Plan { graph, .. } = load(&path)?;
             let count = |number: usize, what| match number {
@@ -80,7 +97,10 @@ fn execute(command: Command) -> Result<(), Failure> {
             writeln!(std::io::stdout(), "{} is valid: {}", path.display(), parts.join(", ")).ok();
             Ok(())
         }
-        Command::Demo(options) => service::run(demo::plan(&options).map_err(Failure::Usage)?),
+        Command::Demo(options) => service::run(demo::plan(&options).map_err(Failure::Usage)?).await,
+        Command::Doctor(options) => doctor::run(options).await,
+        Command::Profiling { agent, command } => handover::profiling(agent, command).await,
+        Command::Driver { agent, command } => handover::driver(agent, command).await,
     }
 }
 
@@ -91,8 +111,9 @@ fn main() -> ExitCode {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    let (message, status) = match execute(cli.command) {
+    let (message, status) = match service::block_on(execute(cli.command)) {
         Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Status(status)) => return ExitCode::from(status),
         Err(Failure::Runtime(message)) => (message, 1),
         Err(Failure::Usage(message)) => (message, 2),
     };

@@ -8,8 +8,9 @@ use gpupipe_wire::http::Server;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::Failure;
+use crate::admin::Admin;
 use crate::config::Plan;
-use crate::{Failure, admin};
 
 /// Requests take turns at the engine's lock, so more threads than this would mostly wait.
 const MAX_THREADS: usize = 4;
@@ -18,7 +19,8 @@ fn failed(error: std::io::Error) -> Failure {
     Failure::Runtime(format!("error: cannot start: {error}"))
 }
 
-pub(crate) fn run(plan: Plan) -> Result<(), Failure> {
+/// Runs `work` on a runtime of its own.
+pub(crate) fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
     let mut builder = match std::thread::available_parallelism().map_or(1, NonZero::get) {
         1 => Builder::new_current_thread(),
         cores => {
@@ -28,7 +30,7 @@ pub(crate) fn run(plan: Plan) -> Result<(), Failure> {
         }
     };
     let runtime = builder.enable_all().build().map_err(failed)?;
-    let outcome = runtime.block_on(serve(plan));
+    let outcome = runtime.block_on(work);
     // A write to a stuck pipe or disk must not keep the process alive.
     runtime.shutdown_background();
     outcome
@@ -63,7 +65,7 @@ impl Signals {
     }
 }
 
-async fn serve(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
+pub(crate) async fn run(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
     let mut signals = Signals::new().map_err(failed)?;
     if service.state_dir.is_some() {
         tracing::warn!(
@@ -75,7 +77,8 @@ async fn serve(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
     let mut engine = Engine::start(graph, &ledger, service.memory_limit.0 / 2)?;
     let draining = Stop::new();
     tracing::info!("ready; admin server on http://{}", server.address());
-    tokio::spawn(admin::serve(server, ledger, draining.clone()));
+    let admin = Admin { ledger, control: engine.shared().get(), draining: draining.clone() };
+    tokio::spawn(admin.serve(server));
 
     let outcome = tokio::select! {
         () = signals.stop_requested() => Ok(()),

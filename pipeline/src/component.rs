@@ -39,6 +39,11 @@ impl Context<'_> {
     pub fn resolve(&self, path: &Path) -> PathBuf {
         self.directory.join(path)
     }
+
+    /// As [`resolve`](Self::resolve), for a key that `${VAR:-}` may leave empty.
+    pub fn resolve_unless_empty(&self, path: &Path) -> Option<PathBuf> {
+        (!path.as_os_str().is_empty()).then(|| self.resolve(path))
+    }
 }
 
 /// A component's table in the config. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
@@ -54,13 +59,20 @@ pub trait Config<C: ?Sized>: DeserializeOwned {
 pub trait Receiver: Send {
     /// Opens what it needs, and returns the task that feeds `inlet`.
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError>;
+
+    /// What it reads, if other receivers can read that too. Those that name the same thing merge
+    /// their points, and so must share all of their pipelines or none.
+    fn reads(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 /// A step of a pipeline. It does no I/O and reads no clock.
 ///
 /// Every point that it removes must be counted with [`Meter::dropped`].
 pub trait Processor: Send {
-    /// Changes or removes points. New points come from [`tick`](Self::tick).
+    /// Changes, removes or adds points. Those that it adds must be counted with
+    /// [`Meter::produced`].
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp);
 
     /// Adds to `out` whatever has become due. Called several times a second.

@@ -103,6 +103,38 @@ impl<'de, const ZERO: bool> Deserialize<'de> for Period<ZERO> {
     }
 }
 
+/// True or false, which may also be text, so that it can come from an environment variable.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Flag(pub bool);
+
+impl<'de> Deserialize<'de> for Flag {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl de::Visitor<'_> for Either {
+            type Value = Flag;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("true or false")
+            }
+
+            fn visit_bool<E: de::Error>(self, value: bool) -> Result<Flag, E> {
+                Ok(Flag(value))
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Flag, E> {
+                match text.to_ascii_lowercase().as_str() {
+                    "true" | "t" | "1" => Ok(Flag(true)),
+                    "false" | "f" | "0" => Ok(Flag(false)),
+                    _ => Err(E::invalid_value(de::Unexpected::Str(text), &self)),
+                }
+            }
+        }
+
+        deserializer.deserialize_any(Either)
+    }
+}
+
 /// A number of bytes above zero: an integer, or text such as `"512MiB"`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub usize);

@@ -29,6 +29,11 @@ impl Count {
         self.0.fetch_sub(amount, Relaxed);
     }
 
+    /// Sets a gauge.
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
     /// Its present value.
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
@@ -148,6 +153,12 @@ impl Meter {
         ];
         let help = "Points that were not passed on, by where and why.";
         self.ledger.count(("gpupipe_points_dropped_total", labels), help)
+    }
+
+    /// Points that this processor made.
+    pub fn produced(&self) -> Count {
+        let help = "Points that a processor made, such as aggregates and stale markers.";
+        self.count("gpupipe_points_produced_total", help, &[])
     }
 
     /// Points that this exporter's backend has accepted.

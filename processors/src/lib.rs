@@ -2,6 +2,7 @@
 
 pub mod aggregate;
 pub mod budget;
+pub mod gpu_dialect;
 pub mod relabel;
 
 #[cfg(test)]

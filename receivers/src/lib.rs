@@ -1,10 +1,16 @@
-//! The receivers, a module each. Each exports just its config, which builds it.
+//! The receivers, a module each. Each exports just its config, which builds it. [`control`] and
+//! [`inventory`] serve the commands that deal with this machine's GPUs.
 
+pub mod amd;
+pub mod control;
+pub mod dcgm;
+pub mod inventory;
 pub mod nvml;
 pub mod otlp;
 pub mod remote_write;
 pub mod scrape;
 pub mod simulator;
 
+mod devices;
 mod ingest;
 mod schedule;

@@ -110,6 +110,7 @@ fn build(source: &Source) -> Result<Plan, Diagnostic> {
             exporters: exporters.share(&table.exporters, &mut graph.exporters, &ledger)?,
         });
     }
+    check_merges(&graph, &pipelines.values().collect::<Vec<_>>())?;
     let unused = [receivers.check_unused()?, processors.check_unused()?, exporters.check_unused()?];
     if pipelines.is_empty() {
         return Err(Diagnostic::new(
@@ -122,4 +123,30 @@ fn build(source: &Source) -> Result<Plan, Diagnostic> {
         tracing::warn!("{component} is in no pipeline, so it will not run");
     }
     Ok(Plan { service, graph, ledger })
+}
+
+/// Receivers that merge their points send each from only one of them, so a pipeline that listed
+/// just one would lack some.
+fn check_merges(graph: &Graph, tables: &[&PipelineTable]) -> Result<(), Diagnostic> {
+    for (index, (name, receiver)) in graph.receivers.iter().enumerate() {
+        let (Some(what), own) = (receiver.reads(), graph.fed_by(index)) else { continue };
+        for (other_index, (other_name, other)) in graph.receivers.iter().enumerate() {
+            let theirs = graph.fed_by(other_index);
+            if other.reads() == Some(what)
+                && own.iter().any(|pipeline| theirs.contains(pipeline))
+                && let Some(&alone) = own.iter().find(|pipeline| !theirs.contains(pipeline))
+            {
+                return Err(Diagnostic::new(
+                    tables[alone].receivers.span(),
+                    format!(
+                        "`{name}` and `{other_name}` both read {what}, and are merged in another pipeline"
+                    ),
+                    format!(
+                        "list `{other_name}` here too, or give this pipeline a receiver of its own"
+                    ),
+                ));
+            }
+        }
+    }
+    Ok(())
 }

@@ -92,7 +92,6 @@ fn bad_usage_exits_with_2() {
     for (arguments, message) in [
         ("check -c missing.toml", "cannot read missing.toml"),
         ("check -c c.toml", "there is no pipeline"),
-        ("run", "gpupipe demo"),
         ("demo --nodes 0", "--nodes"),
         ("dmeo", "demo"),
     ] {

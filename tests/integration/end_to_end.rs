@@ -6,7 +6,7 @@ use crate::support::backend::{Backend, TEXT};
 use crate::support::peers::{Collector, Prometheus};
 use crate::support::process::Gpupipe;
 use crate::support::sample::{Labels, Samples, labels};
-use crate::support::{becomes, eventually, needs, nvml, otlp};
+use crate::support::{becomes, eventually, needs, nvidia, otlp};
 
 /// A Prometheus, and two Collectors whose output can be read: one for each OTLP transport.
 struct Backends {
@@ -160,8 +160,9 @@ tenants = { b = 2 }
 fn an_eight_gpu_node_arrives_with_the_right_values() {
     let Some(backends) = Backends::start() else { return };
     let config =
-        format!("[receivers.in]\n{}\n{NODE_PROCESSORS}\n{}", nvml::receiver(), backends.config());
-    let _agent = Gpupipe::run_with(&config, &[(nvml::FILE, &nvml::node((0..8).map(nvml::gpu)))]);
+        format!("[receivers.in]\n{}\n{NODE_PROCESSORS}\n{}", nvidia::nvml(), backends.config());
+    let _agent =
+        Gpupipe::run_with(&config, &[(nvidia::FILE, &nvidia::node((0..8).map(nvidia::h100)))]);
 
     let mut expected = BTreeMap::new();
     for gpu in 0..8u8 {

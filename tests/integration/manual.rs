@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::support::backend::{OTLP_IN, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::sample::parse_page;
-use crate::support::{assert_contains, get, nvml};
+use crate::support::{assert_contains, get, nvidia};
 
 #[test]
 fn every_example_passes_check() {
@@ -14,6 +14,7 @@ fn every_example_passes_check() {
     for page in [
         include_str!("../../README.md"),
         include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/gpus.md"),
         include_str!("../../docs/processors.md"),
     ] {
         assert_contains(page, &["```toml\n"]);
@@ -30,13 +31,16 @@ fn every_example_passes_check() {
 
 #[test]
 fn every_metric_is_described() {
-    let gpupipe = Gpupipe::run(&format!(
-        "{}[receivers.nvml]\n{}\n\
+    let gpupipe = Gpupipe::run_with(
+        &format!(
+            "{}[receivers.nvml]\n{}\n\
          [processors]\naggregate.rules = []\nbudget.max_series = 1\n\
          [pipelines.gpus]\nreceivers = ['nvml']\nprocessors = ['aggregate', 'budget']\nexporters = ['out']",
-        relay(OTLP_IN, "[exporters.out]\ntype = 'file'"),
-        nvml::receiver()
-    ));
+            relay(OTLP_IN, "[exporters.out]\ntype = 'file'"),
+            nvidia::nvml()
+        ),
+        &[(nvidia::FILE, "")],
+    );
     get(&gpupipe.otlp_http_url());
     let own = parse_page(&get(&format!("{}/metrics", gpupipe.admin)).1);
     let own = own.0.iter().map(|sample| sample.labels["__name__"].as_str());

@@ -185,8 +185,11 @@ impl Exporter for Prometheus {
 }
 
 async fn answer(shared: Arc<Shared>, request: Request) -> Response {
-    if request.uri().path() != "/metrics" {
-        return text_reply(StatusCode::NOT_FOUND, "the page is at /metrics");
+    match request.uri().path() {
+        "/metrics" => {}
+        // Where probes that were written for dcgm-exporter look.
+        "/health" => return text_reply(StatusCode::OK, "OK"),
+        _ => return text_reply(StatusCode::NOT_FOUND, "the page is at /metrics"),
     }
     let mut codings = header(request.headers(), ACCEPT_ENCODING).split(',');
     let gzip = codings.any(|coding| coding.trim() == "gzip");

@@ -17,9 +17,7 @@ pub struct Chain {
 impl Chain {
     /// Adds a processor at the end.
     pub fn push(&mut self, processor: Box<dyn Processor>, meter: &Meter) {
-        let help = "Points that a processor made: aggregates and stale markers.";
-        let produced = meter.count("gpupipe_points_produced_total", help, &[]);
-        self.links.push(Link { processor, produced });
+        self.links.push(Link { processor, produced: meter.produced() });
     }
 
     /// Puts a batch through every processor.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Snapshot;
 use super::core::Core;
+use super::{Shared, Snapshot};
 use crate::ledger::{Count, Meter};
 use crate::model::{Batch, Timestamp};
 use crate::store::Store;
@@ -28,16 +28,35 @@ pub struct QueueFull;
 pub struct Inlet {
     core: Arc<Mutex<Core>>,
     receiver: usize,
+    pipelines: Arc<[usize]>,
+    shared: Shared,
     meter: Meter,
     received: Count,
     pool: Arc<Mutex<Vec<Batch>>>,
 }
 
 impl Inlet {
-    pub(super) fn new(core: Arc<Mutex<Core>>, receiver: usize, meter: Meter) -> Self {
+    pub(super) fn new(
+        core: Arc<Mutex<Core>>,
+        receiver: usize,
+        pipelines: Vec<usize>,
+        shared: Shared,
+        meter: Meter,
+    ) -> Self {
         let help = "Points that a receiver took in, stale markers and rejected points included.";
         let received = meter.count("gpupipe_points_received_total", help, &[]);
-        Self { core, receiver, meter, received, pool: Arc::default() }
+        let (pipelines, pool) = (pipelines.into(), Arc::default());
+        Self { core, receiver, pipelines, shared, meter, received, pool }
+    }
+
+    /// The positions of the pipelines that it feeds.
+    pub fn pipelines(&self) -> &[usize] {
+        &self.pipelines
+    }
+
+    /// What it has in common with the other receivers.
+    pub fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     /// The receiver's metrics and name.
@@ -67,6 +86,11 @@ impl Inlet {
     ) -> Result<R, QueueFull> {
         let deadline = Instant::now() + PATIENCE;
         self.enter(batch, Some(deadline), |batch, core| fill(batch, &mut core.store)).await
+    }
+
+    /// Submits what the receiver made itself, waiting as long as it takes for room.
+    pub async fn submit_own(&self, fill: impl FnOnce(&mut Batch, &mut Store)) {
+        self.enter(self.batch(), None, |batch, core| fill(batch, &mut core.store)).await.ok();
     }
 
     /// Submits everything that one source has at `time`, waiting as long as it takes for room.

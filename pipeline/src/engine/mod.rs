@@ -7,6 +7,7 @@ mod chain;
 mod clock;
 mod core;
 mod inlet;
+mod shared;
 mod snapshot;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::time::Duration;
 pub use chain::Chain;
 pub use inlet::{Inlet, QueueFull};
 use parking_lot::Mutex;
+pub use shared::Shared;
 pub use snapshot::Snapshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
@@ -45,8 +47,17 @@ pub struct Graph {
     pub exporters: Vec<(String, Box<dyn Exporter>)>,
 }
 
+impl Graph {
+    /// The positions of the pipelines that list this receiver.
+    pub fn fed_by(&self, receiver: usize) -> Vec<usize> {
+        let feeds = |&index: &usize| self.pipelines[index].receivers.contains(&receiver);
+        (0..self.pipelines.len()).filter(feeds).collect()
+    }
+}
+
 /// A running graph.
 pub struct Engine {
+    shared: Shared,
     core: Arc<Mutex<Core>>,
     /// The receivers, and the clock.
     inputs: Stage,
@@ -75,7 +86,8 @@ impl Engine {
     /// Starts every component. Series may use about `store_bytes`. Needs a Tokio runtime.
     pub fn start(graph: Graph, ledger: &Ledger, store_bytes: usize) -> Result<Self, StartError> {
         let (mut inputs, mut outputs) = (Stage::default(), Stage::default());
-        let mut tasks = Vec::new();
+        let fed: Vec<_> = (0..graph.receivers.len()).map(|index| graph.fed_by(index)).collect();
+        let (shared, mut tasks) = (Shared::default(), Vec::new());
         let mut destinations = Vec::new();
         for (name, mut exporter) in graph.exporters {
             let task =
@@ -85,8 +97,9 @@ impl Engine {
         }
         let core = Core::new(Store::new(store_bytes), graph.pipelines, destinations, ledger);
         let core = Arc::new(Mutex::new(core));
-        for (index, (name, receiver)) in graph.receivers.into_iter().enumerate() {
-            let inlet = Inlet::new(core.clone(), index, ledger.meter(Role::Receiver, &name));
+        for (index, ((name, receiver), fed)) in graph.receivers.into_iter().zip(fed).enumerate() {
+            let meter = ledger.meter(Role::Receiver, &name);
+            let inlet = Inlet::new(core.clone(), index, fed, shared.clone(), meter);
             let task = receiver.start(inlet, inputs.stop.clone());
             tasks.push(task.map_err(blame(Role::Receiver, &name))?);
         }
@@ -96,7 +109,12 @@ impl Engine {
         }
         inputs.tasks.spawn(keep_time(core.clone(), inputs.stop.clone()));
         watch_store(&core, ledger);
-        Ok(Self { core, inputs, outputs })
+        Ok(Self { shared, core, inputs, outputs })
+    }
+
+    /// What its receivers have in common.
+    pub fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     /// Completes if a component's task ends by itself, which only a fault can cause.

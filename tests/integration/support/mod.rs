@@ -1,8 +1,9 @@
 //! What the tests share. Everything listens on loopback, on a port that the kernel chose.
 
+pub(crate) mod agent;
 pub(crate) mod backend;
 pub(crate) mod needs;
-pub(crate) mod nvml;
+pub(crate) mod nvidia;
 pub(crate) mod otlp;
 pub(crate) mod peers;
 pub(crate) mod process;

@@ -10,12 +10,24 @@ fn locate(variable: &str, default: &str, name: &str, advice: &str) -> Option<Pat
     if path.exists() {
         return Some(path);
     }
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    let lack = format!("{test} needs {}: {advice}, or set {variable}", path.display());
+    skip(&format!("{}: {advice}, or set {variable}", path.display()));
+    None
+}
+
+fn skip(need: &str) {
+    let lack = format!("{} needs {need}", std::thread::current().name().unwrap_or_default());
     assert!(std::env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{lack}");
     // Not `eprintln!`, which the test harness would swallow.
     std::io::stderr().write_all(format!("\n*** SKIPPED: {lack}\n").as_bytes()).unwrap();
-    None
+}
+
+/// For a test of what happens when a kernel module is not there.
+pub(crate) fn no_module(name: &str) -> Option<()> {
+    let is_loaded = Path::new("/sys/module").join(name).exists();
+    if is_loaded {
+        skip(&format!("a machine without the {name} driver"));
+    }
+    (!is_loaded).then_some(())
 }
 
 pub(crate) fn program(name: &str) -> Option<PathBuf> {

@@ -51,6 +51,18 @@ impl Process {
         })
     }
 
+    /// Replaces a file in one step.
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        std::fs::write(self.path("draft"), text).unwrap();
+        std::fs::rename(self.path("draft"), self.path(name)).unwrap();
+    }
+
+    /// The names of its threads.
+    pub(crate) fn threads(&self) -> Vec<String> {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+        tasks.flat_map(|task| std::fs::read_to_string(task.path().join("comm"))).collect()
+    }
+
     pub(crate) fn signal(&self, name: &str) {
         let script = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
@@ -85,7 +97,10 @@ impl Gpupipe {
     }
 
     pub(crate) fn run_with(config: &str, files: &[(&str, &str)]) -> Self {
-        let process = Self::start(config, files);
+        Self::once_ready(Self::start(config, files))
+    }
+
+    pub(crate) fn once_ready(process: Process) -> Self {
         Self { admin: process.logged("admin server on "), process }
     }
 
@@ -93,7 +108,7 @@ impl Gpupipe {
     pub(crate) fn start(config: &str, files: &[(&str, &str)]) -> Process {
         let config = format!("[service]\nadmin = '127.0.0.1:0'\n{config}");
         let mut command = Command::new(GPUPIPE);
-        command.args(["run", "-c", "config.toml"]).env("NVML_SCENARIO", super::nvml::FILE);
+        command.args(["run", "-c", "config.toml"]).env("GPU_SCENARIO", super::nvidia::FILE);
         Process::start(&mut command, &[files, &[("config.toml", &config)]].concat())
     }
 

@@ -24,7 +24,7 @@ const MAX_CONNECTIONS: usize = 16_384;
 /// Above the time for which common clients keep an idle connection, so that they close it first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(330);
 
-/// A request, with its body still to be read.
+/// A request, with its body still to be read. Its extensions hold the client's [`SocketAddr`].
 pub type Request = http::Request<hyper::body::Incoming>;
 /// A complete response.
 pub type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
@@ -91,8 +91,8 @@ impl Server {
         let accept = async || (slots.clone().acquire_owned().await, self.listener.accept().await);
         while let Some((slot, accepted)) = stop.run_until_cancelled(accept()).await {
             match accepted {
-                Ok((stream, _)) => {
-                    let connection = converse(stream, stop.clone(), handler.clone());
+                Ok((stream, peer)) => {
+                    let connection = converse(stream, peer, stop.clone(), handler.clone());
                     connections.spawn(async move {
                         connection.await;
                         drop(slot);
@@ -112,7 +112,7 @@ impl Server {
     }
 }
 
-async fn converse<H, F>(stream: TcpStream, stop: Stop, handler: H)
+async fn converse<H, F>(stream: TcpStream, peer: SocketAddr, stop: Stop, handler: H)
 where
     H: Fn(Request) -> F + Send + Sync + 'static,
     F: Future<Output = Response> + Send + 'static,
@@ -121,7 +121,8 @@ where
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
-    let service = service_fn(|request| {
+    let service = service_fn(|mut request: Request| {
+        request.extensions_mut().insert(peer);
         let response = handler(request);
         async { Ok::<_, Infallible>(response.await) }
     });

@@ -1,0 +1,100 @@
+use std::path::PathBuf;
+
+use gpupipe_gpu::dcgm::Counters;
+use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_pipeline::config::{ConfigError, Flag, Period};
+use serde::Deserialize;
+
+use super::dcgm::{Dcgm, Style};
+use super::otel::Otel;
+use super::{Dialect, Translator};
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+enum To {
+    #[serde(rename = "dcgm")]
+    Dcgm,
+    #[serde(rename = "dcgm-4.9")]
+    NewDcgm,
+    #[serde(rename = "otel")]
+    Otel,
+}
+
+/// `type = "gpu_dialect"`. All keys but `to` are for the DCGM dialects.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The dialect.
+    to: To,
+    /// A dcgm-exporter counters file, which chooses and names the series. Empty for all of them.
+    counters: Option<PathBuf>,
+    /// Leave out the `Hostname` label.
+    no_hostname: Option<Flag>,
+    /// Write `uuid` for `UUID`, as dcgm-exporter 1.x did.
+    old_labels: Option<Flag>,
+    /// Write the model with hyphens for its spaces.
+    replace_blanks_in_model: Option<Flag>,
+    /// The window of `DCGM_EXP_XID_ERRORS_COUNT`.
+    xid_window: Option<Period>,
+    /// The window of `DCGM_EXP_CLOCK_EVENTS_COUNT`.
+    clock_events_window: Option<Period>,
+}
+
+impl Config {
+    fn dialect(self, context: &Context<'_>) -> Result<Box<dyn Dialect>, ConfigError> {
+        if self.to == To::Otel {
+            let given = [
+                ("counters", self.counters.is_some()),
+                ("no_hostname", self.no_hostname.is_some()),
+                ("old_labels", self.old_labels.is_some()),
+                ("replace_blanks_in_model", self.replace_blanks_in_model.is_some()),
+                ("xid_window", self.xid_window.is_some()),
+                ("clock_events_window", self.clock_events_window.is_some()),
+            ];
+            return match given.into_iter().find(|(_, is_given)| *is_given) {
+                Some((key, _)) => {
+                    Err(ConfigError::new(key, "this is only for the DCGM dialects", "remove it"))
+                }
+                None => Ok(Box::new(Otel)),
+            };
+        }
+        let is_set = |flag: Option<Flag>| flag.is_some_and(|flag| flag.0);
+        let window = |window: Option<Period>| window.unwrap_or(Period::seconds(300)).0;
+        let is_new = self.to == To::NewDcgm;
+        let style = Style {
+            uuid: if is_set(self.old_labels) { "uuid" } else { "UUID" },
+            host: (!is_set(self.no_hostname)).then_some(if is_new {
+                "hostname"
+            } else {
+                "Hostname"
+            }),
+            hyphens: is_set(self.replace_blanks_in_model),
+        };
+        let counters = self.counters.and_then(|path| context.resolve_unless_empty(&path));
+        let counters = counters.map(|path| Counters::load(&path)).transpose()?;
+        Ok(Box::new(Dcgm {
+            rows: counters.map_or_else(|| super::dcgm::every_row(is_new), |counters| counters.rows),
+            style,
+            xid_window: window(self.xid_window),
+            clock_events_window: window(self.clock_events_window),
+        }))
+    }
+}
+
+impl component::Config<dyn Processor> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        let (routes, plans, cards, touched, out, swept) = Default::default();
+        let (dropped, produced) = (context.meter.dropped("dialect"), context.meter.produced());
+        let dialect = self.dialect(context)?;
+        Ok(Box::new(Translator {
+            dialect,
+            routes,
+            plans,
+            cards,
+            touched,
+            out,
+            swept,
+            dropped,
+            produced,
+        }))
+    }
+}

@@ -1,0 +1,314 @@
+//! Turns the portable schema into dcgm-exporter's or OpenTelemetry's names, labels and units.
+//!
+//! A series is planned once, and again when a label that it takes from its card's `gpu_info`
+//! changes. What the dialect has no name for passes through. A card's figures stay on the card:
+//! dcgm-exporter repeats them for each MIG instance, which makes sums too high.
+
+mod config;
+mod dcgm;
+mod events;
+mod otel;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ahash::HashMap;
+pub use config::Config;
+use events::Events;
+use gpupipe_gpu::catalogue::{Field, Scale};
+use gpupipe_pipeline::component::Processor;
+use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
+use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+
+/// A series or a card with no point for this long is forgotten. Queries have dropped it by then.
+const EXPIRY: Duration = Duration::from_secs(900);
+const SWEEP: Duration = Duration::from_secs(60);
+
+/// The labels that name a device, which each dialect replaces with its own.
+const DEVICE_LABELS: [&str; 7] =
+    ["node", "gpu", "gpu_uuid", "model", "gpu_instance", "mig_profile", "pci_bus_id"];
+
+/// How an input's value becomes an output's.
+#[derive(Clone, Copy)]
+enum Convert {
+    Scale(Scale),
+    Times(f64),
+    Complement,
+}
+
+/// A series to be made.
+struct Target {
+    metric: Metric,
+    labels: Labels,
+    /// In place of the input's.
+    origin: Option<Origin>,
+    convert: Convert,
+}
+
+/// A GPU series, and what is known of its card.
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    series: SeriesView<'a>,
+    field: Option<Field>,
+    /// What [`Dialect::details`] took from the card's `gpu_info`.
+    details: &'a Labels,
+}
+
+impl Input<'_> {
+    /// Its point attributes without the device's and those `consumed`, then `own` and the details.
+    fn labels(&self, consumed: &[&str], own: &[(&str, &str)]) -> Labels {
+        let fixed = self.field.and_then(|field| field.row().label).map(|(key, _)| key);
+        let is_kept =
+            |key| !DEVICE_LABELS.contains(&key) && !consumed.contains(&key) && Some(key) != fixed;
+        let kept = self.series.attrs.iter().filter(|label| is_kept(label.key));
+        let own = own.iter().filter(|(_, value)| !value.is_empty());
+        let own = own.map(|&(key, value)| Attribute::text(key, value));
+        kept.map(Attribute::from)
+            .chain(own)
+            .chain(self.details.iter().map(Attribute::from))
+            .collect()
+    }
+}
+
+trait Dialect: Send {
+    /// Whether it changes this series. `field` is `None` for one that the catalogue lacks.
+    fn covers(&self, name: &str, field: Option<Field>) -> bool;
+
+    /// The labels that all series of a card take from its `gpu_info`.
+    fn details(&self, info: SeriesView<'_>) -> Labels;
+
+    /// What a series becomes. The value matters only for the fields that [`names_value`].
+    fn targets(&self, input: Input<'_>, value: Option<f64>) -> Vec<Target>;
+
+    /// What counts this field's events on a card, if anything does.
+    fn events(&self, _field: Field) -> Option<Events> {
+        None
+    }
+}
+
+/// Whether a dialect may put this field's value in a label.
+fn names_value(field: Option<Field>) -> bool {
+    matches!(field, Some(Field::LastXid | Field::PeerStatus))
+}
+
+#[derive(Default)]
+struct Card {
+    details: Labels,
+    /// Rises when the details change.
+    revision: u32,
+    events: Vec<(Field, Events)>,
+    updated: Timestamp,
+}
+
+struct Plan {
+    card: Arc<str>,
+    field: Option<Field>,
+    /// The card's revision and the named value that the outputs are for.
+    basis: Option<(u32, Option<u64>)>,
+    outputs: Vec<(SeriesId, Convert)>,
+    updated: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Pass,
+    /// `gpu_info`, which is read and passes.
+    Info,
+    Translate(Option<Field>),
+}
+
+struct Translator {
+    dialect: Box<dyn Dialect>,
+    routes: SeriesMap<Route>,
+    plans: HashMap<SeriesId, Plan>,
+    cards: HashMap<Arc<str>, Card>,
+    /// The cards whose events have had a point in this batch.
+    touched: Vec<Arc<str>>,
+    out: Batch,
+    swept: Timestamp,
+    dropped: Count,
+    produced: Count,
+}
+
+fn card_key(series: SeriesView<'_>) -> String {
+    match series.label("gpu_uuid") {
+        "" => ["node", "gpu"].map(|key| series.label(key)).join("\0") + series.label("pci_bus_id"),
+        uuid => uuid.into(),
+    }
+}
+
+fn intern(target: Target, input: SeriesKey, store: &mut Store) -> (SeriesId, Convert) {
+    let key = SeriesKey {
+        metric: store.describe(target.metric),
+        origin: target.origin.map_or(input.origin, |origin| store.origins.intern(origin)),
+        attrs: store.attrs.intern(target.labels),
+    };
+    (store.series(key), target.convert)
+}
+
+impl Processor for Translator {
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        // A card's `gpu_info` need not come before its other series.
+        let mut translates = false;
+        for point in batch.iter() {
+            match self.route(point.series, store) {
+                Route::Info if !point.is_stale() => {
+                    self.learn(store.view(point.series), store, now)
+                }
+                route => translates |= matches!(route, Route::Translate(_)),
+            }
+        }
+        if !translates {
+            return;
+        }
+        let mut dropped = 0;
+        for point in batch.iter() {
+            match self.route(point.series, store) {
+                Route::Translate(field) if point.is_stale() || point.number().is_some() => {
+                    dropped += u64::from(!self.translate(point, field, store, now));
+                }
+                _ => self.out.push(point),
+            }
+        }
+        for key in self.touched.drain(..) {
+            for (_, events) in
+                self.cards.get_mut(&key).into_iter().flat_map(|card| &mut card.events)
+            {
+                events.emit(&mut self.out, store);
+            }
+        }
+        self.dropped.add(dropped);
+        self.produced.add(self.out.len() as u64 + dropped - batch.len() as u64);
+        std::mem::swap(batch, &mut self.out);
+        self.out.clear();
+    }
+
+    fn tick(&mut self, _: &mut Batch, _: &mut Store, now: Timestamp) {
+        if now.since(self.swept) >= SWEEP {
+            self.swept = now;
+            self.plans.retain(|_, plan| now.since(plan.updated) < EXPIRY);
+            self.cards.retain(|_, card| now.since(card.updated) < EXPIRY);
+            for (_, events) in self.cards.values_mut().flat_map(|card| &mut card.events) {
+                events.retain(|series| self.plans.contains_key(&series));
+            }
+        }
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        for (&input, plan) in &self.plans {
+            keep(input);
+            plan.outputs.iter().for_each(|&(output, _)| keep(output));
+        }
+        self.cards
+            .values()
+            .flat_map(|card| &card.events)
+            .for_each(|(_, events)| events.holds(keep));
+    }
+}
+
+impl Translator {
+    fn route(&mut self, series: SeriesId, store: &Store) -> Route {
+        self.routes.get(series).unwrap_or_else(|| {
+            let view = store.view(series);
+            let field = Field::of_series(&view.metric.name, |key| view.label(key));
+            // dcgm-exporter's own series have `gpu` and `pci_bus_id` too.
+            let keys = if field.is_some() {
+                &["gpu_uuid", "gpu", "pci_bus_id"][..]
+            } else {
+                &["gpu_uuid"]
+            };
+            let route = match field {
+                _ if keys.iter().all(|key| view.label(key).is_empty()) => Route::Pass,
+                Some(Field::Info) => Route::Info,
+                _ if self.dialect.covers(&view.metric.name, field) => Route::Translate(field),
+                _ => Route::Pass,
+            };
+            self.routes.insert(series, route);
+            route
+        })
+    }
+
+    fn learn(&mut self, info: SeriesView<'_>, store: &Store, now: Timestamp) {
+        let key: Arc<str> = card_key(info).into();
+        if store.has_room() || self.cards.contains_key(&key) {
+            let (card, details) = (self.cards.entry(key).or_default(), self.dialect.details(info));
+            card.revision = card.revision.wrapping_add((card.details != details).into());
+            (card.details, card.updated) = (details, now);
+        }
+    }
+
+    /// False if the point itself gives none.
+    fn translate(
+        &mut self,
+        point: Point<'_>,
+        field: Option<Field>,
+        store: &mut Store,
+        now: Timestamp,
+    ) -> bool {
+        let known = self.plans.remove(&point.series);
+        // With the store full, a new series is translated all the same, and not remembered.
+        let is_kept = known.is_some() || store.has_room();
+        let mut plan = known.unwrap_or_else(|| {
+            let card = card_key(store.view(point.series)).into();
+            Plan { card, field, basis: None, outputs: Vec::new(), updated: now }
+        });
+        let mut passing = Card::default();
+        let card = match self.cards.contains_key(&plan.card) || is_kept {
+            true => self.cards.entry(plan.card.clone()).or_default(),
+            false => &mut passing,
+        };
+        (plan.updated, card.updated) = (now, now);
+
+        let value = point.number().filter(|_| !point.is_stale());
+        let basis = Some((card.revision, value.filter(|_| names_value(field)).map(f64::to_bits)));
+        if plan.basis.is_none() || value.is_some() && plan.basis != basis {
+            let input = Input {
+                series: store.view(point.series),
+                field: plan.field,
+                details: &card.details,
+            };
+            let targets = self.dialect.targets(input, value);
+            if let Some(field) = field.filter(|_| is_kept) {
+                if card.events.iter().all(|(known, _)| *known != field) {
+                    card.events.extend(self.dialect.events(field).map(|events| (field, events)));
+                }
+                let own = card.events.iter_mut().filter(|(known, _)| *known == field);
+                own.for_each(|(_, events)| events.follow(point.series, input));
+            }
+            let key = store.key(point.series);
+            let outputs: Vec<_> =
+                targets.into_iter().map(|target| intern(target, key, store)).collect();
+            let ended =
+                plan.outputs.iter().filter(|(old, _)| outputs.iter().all(|(new, _)| new != old));
+            self.out.extend(ended.map(|&(series, _)| Point::stale(series, point.time)));
+            (plan.outputs, plan.basis) = (outputs, basis);
+        }
+
+        for (_, events) in card.events.iter_mut().filter(|(known, _)| Some(*known) == field) {
+            if events.observe(point.series, point.time, value) {
+                self.touched.push(plan.card.clone());
+            }
+        }
+        for &(series, convert) in &plan.outputs {
+            let converted = value.map(|value| match convert {
+                Convert::Scale(scale) => scale.in_units(value),
+                Convert::Times(factor) => value * factor,
+                Convert::Complement => 1.0 - value,
+            });
+            self.out.push(match converted {
+                Some(value) => {
+                    Point { start: point.start, ..Point::sample(series, point.time, value) }
+                }
+                None => Point::stale(series, point.time),
+            });
+        }
+        let gave_points = !plan.outputs.is_empty();
+        if is_kept && value.is_some() {
+            self.plans.insert(point.series, plan);
+        }
+        gave_points
+    }
+}

@@ -1,0 +1,170 @@
+use gpupipe_pipeline::model::Point;
+
+use super::Config;
+use crate::testing::{Rig, STALE, at};
+
+const CARD: &str = "gpu=0 gpu_uuid=U model=M node=n";
+const INFO: &str = "gpu_info vendor=nvidia pci_bus_id=P driver_version=580";
+const AS_DCGM: &str =
+    " DCGM_FI_DRIVER_VERSION=580 Hostname=n UUID=U device=nvidia0 gpu=0 modelName=M pci_bus_id=P";
+
+/// Sends series of the one card, and gives `series value` for what comes out but `gpu_info`.
+fn round(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+    let mut point = |&(series, value): &(&str, f64)| {
+        Point::sample(rig.series(&format!("{series} {CARD}")), at(time), value)
+    };
+    let points: Vec<_> = samples.iter().map(&mut point).collect();
+    let batch = rig.process(time, points);
+    let line = |point: Point<'_>| {
+        let value = point.number().map_or("stale".into(), |value| value.to_string());
+        format!("{} {value}", rig.spell(point.series))
+    };
+    let lines: Vec<_> =
+        batch.iter().map(line).filter(|line| !line.starts_with("gpu_info")).collect();
+    rig.sweep();
+    lines
+}
+
+/// As [`round`], with `gpu_info` last, and without the labels that every series has.
+fn dcgm_round(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+    let brief = |line: String| {
+        let words =
+            line.split(' ').filter(|word| !AS_DCGM.split(' ').any(|common| common == *word));
+        let words: Vec<_> = words.collect();
+        assert_eq!(words.len() + 7, line.split(' ').count(), "{line}");
+        words.join(" ")
+    };
+    round(rig, time, &[samples, &[(INFO, 1.0)]].concat()).into_iter().map(brief).collect()
+}
+
+const FIGURES: [(&str, f64); 4] = [
+    ("gpu_kernel_active_ratio", 0.57),
+    ("gpu_memory_used_bytes gpu_instance=7 mig_profile=1g.5gb", 7_340_031.0),
+    ("gpu_energy_joules_total", 6890.956),
+    ("gpu_throttle_seconds_total reason=thermal", 1.5),
+];
+
+#[test]
+fn the_classic_names_have_the_classic_units() {
+    assert_eq!(
+        dcgm_round(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &FIGURES),
+        [
+            "DCGM_FI_DEV_GPU_UTIL 57",
+            "DCGM_FI_DEV_FB_USED GPU_I_ID=7 GPU_I_PROFILE=1g.5gb 6",
+            "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION 6890956",
+            "DCGM_FI_DEV_THERMAL_VIOLATION 1500000000",
+        ]
+    );
+}
+
+#[test]
+fn the_new_names_have_base_units_and_a_small_hostname() {
+    let lines = round(
+        &mut Rig::new::<Config>("to = 'dcgm-4.9'"),
+        1,
+        &[(INFO, 1.0), FIGURES[0], FIGURES[3]],
+    );
+    let labels = "DCGM_FI_SYSTEM_DRIVER_VERSION=580 UUID=U device=nvidia0 gpu=0 hostname=n modelName=M pci_bus_id=P";
+    assert_eq!(
+        lines,
+        [
+            format!("DCGM_FI_DEV_GPU_UTIL_RATIO {labels} 0.57"),
+            format!("DCGM_FI_DEV_GPU_THERMAL_THROTTLE_SECONDS_TOTAL {labels} 1.5"),
+        ]
+    );
+}
+
+#[test]
+fn opentelemetry_gets_its_conventions_and_the_rest_passes() {
+    let more = [(INFO, 1.0), ("gpu_up", 0.0), ("gpu_ecc_errors_total type=uncorrectable", 2.0)];
+    let lines = round(&mut Rig::new::<Config>("to = 'otel'"), 1, &[&more, &FIGURES[..]].concat());
+    let card = "hw.id=U hw.model=M hw.name=gpu0";
+    let expected = [
+        format!("hw.status {card} hw.state=ok hw.type=gpu 0"),
+        format!("hw.status {card} hw.state=failed hw.type=gpu 1"),
+        format!("hw.errors error.type=uncorrected {card} hw.type=gpu 2"),
+        format!("hw.gpu.utilization hw.gpu.task=general {card} 0.57"),
+        "hw.gpu.memory.usage hw.id=U/7 hw.model=M hw.name=gpu0/7 1g.5gb hw.parent=U 7340031".into(),
+        format!("hw.energy {card} hw.type=gpu 6890.956"),
+    ];
+    for (line, expected) in lines.iter().zip(&expected) {
+        let common = [" host.name=n", " hw.driver_version=580", " hw.vendor=nvidia"];
+        assert!(common.iter().all(|label| line.contains(label)), "{line}");
+        assert_eq!(
+            common.iter().fold(line.clone(), |line, label| line.replace(label, "")),
+            *expected
+        );
+    }
+    assert_eq!(lines[6..], [format!("gpu_throttle_seconds_total {CARD} reason=thermal 1.5")]);
+}
+
+#[test]
+fn a_series_ends_when_a_label_that_it_borrowed_changes() {
+    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    dcgm_round(&mut rig, 1, &[("gpu_power_watts", 1.0), ("gpu_last_xid", 13.0)]);
+    assert_eq!(
+        dcgm_round(&mut rig, 2, &[("gpu_last_xid", 31.0)]),
+        [
+            "DCGM_FI_DEV_XID_ERRORS err_code=13 err_msg=engine exception stale",
+            "DCGM_FI_DEV_XID_ERRORS err_code=31 err_msg=page fault 31",
+        ]
+    );
+    let upgraded = [(INFO, STALE), (&*INFO.replace("580", "590"), 1.0), ("gpu_power_watts", 2.0)];
+    assert_eq!(
+        round(&mut rig, 3, &upgraded),
+        [
+            format!("DCGM_FI_DEV_POWER_USAGE{AS_DCGM} stale"),
+            format!("DCGM_FI_DEV_POWER_USAGE{} 2", AS_DCGM.replace("580", "590")),
+        ]
+    );
+    assert_eq!(rig.metric("gpupipe_points_produced_total", "test"), 2.0);
+}
+
+#[test]
+fn xids_are_counted_in_a_window() {
+    let mut rig = Rig::new::<Config>("to = 'dcgm'\nxid_window = '30s'");
+    let mut counts = |time, value| {
+        let lines =
+            dcgm_round(&mut rig, time, &[("gpu_xid_errors_total xid=79 severity=critical", value)]);
+        let prefix = "DCGM_EXP_XID_ERRORS_COUNT window_size_in_ms=30000 ";
+        lines.iter().filter_map(|line| line.strip_prefix(prefix)).collect::<Vec<_>>().join(", ")
+    };
+    assert_eq!(counts(0, 5.0), "0");
+    assert_eq!(counts(10, 7.0), "xid=79 2, stale");
+    assert_eq!(counts(20, 1.0), "xid=79 3");
+    assert_eq!(counts(40, 1.0), "xid=79 1");
+    assert_eq!(counts(50, 1.0), "0, xid=79 stale");
+    assert_eq!(counts(60, STALE), "stale");
+}
+
+#[test]
+fn clock_events_are_counted_by_reading_and_by_beginning() {
+    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let rounds = (1..).zip([1.0, 4.0, 4.0, 0.0, 68.0]);
+    let last =
+        rounds.map(|(time, mask)| dcgm_round(&mut rig, time, &[("gpu_throttle_reasons", mask)]));
+    assert_eq!(
+        last.collect::<Vec<_>>()[4],
+        [
+            "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS 68",
+            "DCGM_EXP_CLOCK_EVENTS_COUNT clock_event=gpu_idle window_size_in_ms=300000 1",
+            "DCGM_EXP_CLOCK_EVENTS_COUNT clock_event=hw_thermal window_size_in_ms=300000 1",
+            "DCGM_EXP_CLOCK_EVENTS_COUNT clock_event=power_cap window_size_in_ms=300000 3",
+            "DCGM_EXP_CLOCK_EVENTS_TOTAL clock_event=gpu_idle 0",
+            "DCGM_EXP_CLOCK_EVENTS_TOTAL clock_event=hw_thermal 1",
+            "DCGM_EXP_CLOCK_EVENTS_TOTAL clock_event=power_cap 2",
+        ]
+    );
+}
+
+#[test]
+fn what_is_not_a_gpus_passes_and_what_has_gone_is_forgotten() {
+    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let foreign = ["gpu_power_watts rack=1", "DCGM_FI_DEV_GPU_TEMP UUID=U gpu=0", "up job=x"];
+    assert_eq!(rig.send(1, &foreign.map(|series| (series, 1.0))), foreign);
+    dcgm_round(&mut rig, 1, &[("gpu_throttle_reasons", 4.0)]);
+    assert!(rig.store.interned_series() > 0);
+    rig.tick(1000);
+    rig.sweep();
+    assert_eq!(rig.store.interned_series(), 0);
+}

@@ -1,0 +1,143 @@
+//! Reads AMD GPUs from the files that the amdgpu driver keeps in sysfs. It needs no library.
+
+mod card;
+mod table;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use card::Gpu;
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::engine::Inlet;
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use crate::devices::{self, Driver, Hold, Kind, MAX_GPUS, Session, Settings, SharedProbe};
+
+/// The DRM class directory.
+pub const SYSFS: &str = "/sys/class/drm";
+
+/// `type = "amd"`
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The time between readings.
+    interval: Period,
+    /// How long a GPU may take to answer before it counts as down.
+    timeout: Period,
+    /// The DRM class directory.
+    sysfs: PathBuf,
+    /// The `node` label. By default `$NODE_NAME`, or else the host name.
+    node: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            interval: Period::seconds(10),
+            timeout: Period::seconds(5),
+            sysfs: SYSFS.into(),
+            node: None,
+        }
+    }
+}
+
+impl component::Config<dyn Receiver> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        Ok(Box::new(Self { sysfs: context.resolve(&self.sysfs), ..self }))
+    }
+}
+
+impl Receiver for Config {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        let Self { interval: Period(interval), timeout: Period(timeout), sysfs, node } = *self;
+        let driver = Amd::new(sysfs, devices::node_name(node.clone()), interval);
+        devices::start(
+            driver,
+            Settings { kind: Kind::Amd, interval, timeout, node, kernel_log: None },
+            inlet,
+            stop,
+        )
+    }
+
+    fn reads(&self) -> Option<&'static str> {
+        Some("AMD's GPUs")
+    }
+}
+
+/// Each GPU's PCI address and directory, by address.
+type Listing = Vec<(String, PathBuf)>;
+
+/// Connectors (`card0-DP-1`) and partitions, which have no PCI address, are left out.
+fn list(sysfs: &Path) -> std::io::Result<Listing> {
+    let gpu = |entry: std::io::Result<std::fs::DirEntry>| {
+        let entry = entry.ok()?;
+        entry.file_name().to_str()?.strip_prefix("card")?.parse::<u32>().ok()?;
+        let directory = entry.path().join("device");
+        let facts = card::text(&directory.join("uevent")).ok()?;
+        let address = card::fact(&facts, "PCI_SLOT_NAME")?;
+        (card::fact(&facts, "DRIVER")? == "amdgpu").then(|| (address.to_owned(), directory))
+    };
+    let mut gpus: Listing = std::fs::read_dir(sysfs)?.filter_map(gpu).collect();
+    gpus.sort();
+    gpus.dedup_by(|a, b| a.0 == b.0);
+    Ok(gpus)
+}
+
+pub(crate) struct Amd {
+    sysfs: PathBuf,
+    node: String,
+    interval: Duration,
+    /// By index, which a GPU keeps when one before it vanishes.
+    addresses: Vec<String>,
+}
+
+impl Amd {
+    pub(crate) fn new(sysfs: PathBuf, node: String, interval: Duration) -> Self {
+        Self { sysfs, node, interval, addresses: Vec::new() }
+    }
+}
+
+impl Driver for Amd {
+    fn open(&mut self, hold: &Hold) -> Result<Box<dyn Session>, String> {
+        let advice = "Load the amdgpu driver, or set `sysfs` to the DRM class directory. With no \
+                      GPU, try `gpupipe demo`";
+        let place = self.sysfs.display();
+        let listing = list(&self.sysfs)
+            .map_err(|error| format!("cannot read {place} ({error}). {advice}"))?;
+        if listing.is_empty() {
+            return Err(format!("there is no AMD GPU in {place}. {advice}"));
+        }
+        for (address, _) in &listing {
+            if !self.addresses.contains(address) && self.addresses.len() < MAX_GPUS {
+                self.addresses.push(address.clone());
+            }
+        }
+        let probe = |(index, address): (u32, &String)| -> SharedProbe {
+            let directory =
+                listing.iter().find(|(known, _)| known == address).map(|(_, d)| d.clone());
+            let gpu = Gpu::new(index, address, directory, &self.node, self.interval, hold.clone());
+            Arc::new(Mutex::new(gpu))
+        };
+        let probes = (0..).zip(&self.addresses).map(probe).collect();
+        Ok(Box::new(Listed { sysfs: self.sysfs.clone(), listing, probes }))
+    }
+}
+
+struct Listed {
+    sysfs: PathBuf,
+    listing: Listing,
+    probes: Vec<SharedProbe>,
+}
+
+impl Session for Listed {
+    fn probes(&self) -> &[SharedProbe] {
+        &self.probes
+    }
+
+    fn is_broken(&mut self) -> bool {
+        list(&self.sysfs).ok().as_ref() != Some(&self.listing)
+    }
+}

@@ -1,0 +1,131 @@
+//! `gpu_metrics`, a binary table whose layout depends on its version. All ones is no reading.
+
+use crate::devices::Missing;
+
+const JOULES_PER_UNIT: f64 = 15.259e-6;
+const LINKS: usize = 8;
+
+type Reading = Result<f64, Missing>;
+
+/// The figures of a table, in base units.
+#[derive(Debug, PartialEq)]
+pub(super) struct Table {
+    pub edge_celsius: Reading,
+    pub hotspot_celsius: Reading,
+    pub memory_celsius: Reading,
+    pub watts: Reading,
+    pub busy: Reading,
+    pub memory_busy: Reading,
+    pub joules: Reading,
+    /// Running totals over XGMI.
+    pub bytes_read: Reading,
+    pub bytes_written: Reading,
+}
+
+impl Table {
+    /// Every figure of a table that is cut short or of an unknown version is unsupported. That
+    /// includes the APUs' formats, and 1.9, which has no fixed offsets.
+    pub(super) fn parse(bytes: Result<&[u8], Missing>) -> Self {
+        // The size, and the offsets of the energy and of the XGMI totals.
+        let layout = bytes.and_then(|bytes| {
+            let (size, energy, links) = match bytes {
+                [_, _, 1, 1, ..] => (96, 24, None),
+                [_, _, 1, 2, ..] => (104, 24, None),
+                [_, _, 1, 3, ..] => (120, 24, None),
+                [_, _, 1, 4, ..] => (288, 24, Some(104)),
+                [_, _, 1, 5, ..] => (360, 88, Some(176)),
+                [_, _, 1, 6, ..] => (1664, 16, Some(128)),
+                [_, _, 1, 7, ..] => (2208, 24, Some(136)),
+                [_, _, 1, 8, ..] => (3872, 24, Some(136)),
+                _ => return Err(Missing::Unsupported),
+            };
+            let is_whole = bytes.len() >= size && bytes.starts_with(&(size as u16).to_le_bytes());
+            if is_whole { Ok((bytes, energy, links)) } else { Err(Missing::Unsupported) }
+        });
+        let number = |at: Option<usize>, width: usize| {
+            let field = at.and_then(|at| layout.ok()?.0.get(at..at + width));
+            let field = layout.and(field.ok_or(Missing::Unsupported))?;
+            let value = field.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+            if field.iter().all(|&byte| byte == 0xff) {
+                Err(Missing::Unsupported)
+            } else {
+                Ok(value as f64)
+            }
+        };
+        let (energy, links) =
+            layout.map_or((None, None), |(_, energy, links)| (Some(energy), links));
+        // The tables that have XGMI begin differently.
+        let short = |old: usize, new: Option<usize>| {
+            number(if links.is_some() { new } else { Some(old) }, 2)
+        };
+        let total = |skip: usize| {
+            let each = (0..LINKS).map(|link| number(links.map(|at| at + 8 * (skip + link)), 8));
+            let used = each.filter(|link| *link != Err(Missing::Unsupported));
+            used.reduce(|a, b| Ok(a? + b?))
+                .unwrap_or(Err(Missing::Unsupported))
+                .map(|kib| kib * 1024.0)
+        };
+        Self {
+            edge_celsius: short(4, None),
+            hotspot_celsius: short(6, Some(4)),
+            memory_celsius: short(8, Some(6)),
+            watts: short(22, Some(10)),
+            busy: short(16, Some(12)).map(|percent| percent / 100.0),
+            memory_busy: short(18, Some(14)).map(|percent| percent / 100.0),
+            joules: number(energy, 8).map(|units| units * JOULES_PER_UNIT),
+            bytes_read: total(0),
+            bytes_written: total(LINKS),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Made up: no capture of a table with XGMI is public.
+    fn table(version: u8, size: u16, [energy, read, written]: [usize; 3]) -> Vec<u8> {
+        let mut bytes = vec![0xff; size.into()];
+        let mut put = |at: usize, value: &[u8]| bytes[at..at + value.len()].copy_from_slice(value);
+        put(0, &size.to_le_bytes());
+        put(2, &[1, version, 71, 0, 60, 0, 0xff, 0xff, 0xee, 2, 99, 0, 40, 0]);
+        put(energy, &1_000_000u64.to_le_bytes());
+        put(read + 8, &3u64.to_le_bytes());
+        put(read + 56, &4u64.to_le_bytes());
+        put(written, &5u64.to_le_bytes());
+        bytes
+    }
+
+    #[test]
+    fn each_version_has_its_own_offsets() {
+        for (version, size, offsets) in [
+            (4, 288, [24, 104, 168]),
+            (5, 360, [88, 176, 240]),
+            (6, 1664, [16, 128, 192]),
+            (7, 2208, [24, 136, 200]),
+            (8, 3872, [24, 136, 200]),
+        ] {
+            let expected = Table {
+                edge_celsius: Err(Missing::Unsupported),
+                hotspot_celsius: Ok(71.0),
+                memory_celsius: Ok(60.0),
+                watts: Ok(750.0),
+                busy: Ok(0.99),
+                memory_busy: Ok(0.4),
+                joules: Ok(15.259),
+                bytes_read: Ok(7168.0),
+                bytes_written: Ok(5120.0),
+            };
+            assert_eq!(Table::parse(Ok(&table(version, size, offsets))), expected, "1.{version}");
+        }
+    }
+
+    #[test]
+    fn a_table_that_is_short_or_unknown_gives_nothing() {
+        let (whole, nothing) =
+            (table(5, 360, [88, 176, 240]), Table::parse(Err(Missing::Unsupported)));
+        (0..whole.len()).for_each(|length| assert_eq!(Table::parse(Ok(&whole[..length])), nothing));
+        assert_eq!(Table::parse(Ok(&table(9, 360, [88, 176, 240]))), nothing);
+        assert_eq!(Table::parse(Ok(&table(4, 360, [88, 176, 240]))), nothing);
+    }
+}

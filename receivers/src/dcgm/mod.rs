@@ -1,0 +1,114 @@
+//! Reads NVIDIA GPUs through DCGM, which is loaded at run time: embedded, or as a client of
+//! nv-hostengine. It is the only source of profiling figures before Hopper.
+
+mod abi;
+mod health;
+mod library;
+mod probe;
+mod profiling;
+mod selection;
+mod session;
+mod values;
+mod xids;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gpupipe_gpu::dcgm::Counters;
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::engine::Inlet;
+use selection::Selection;
+use serde::Deserialize;
+use session::Dcgm;
+pub(crate) use session::find;
+
+use crate::devices::{self, Kind, Settings, resolve_library};
+
+/// Where nv-hostengine listens unless told otherwise.
+pub const LOCAL_HOST_ENGINE: &str = "127.0.0.1:5555";
+
+/// `type = "dcgm"`
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The time between readings.
+    interval: Period,
+    /// How long a GPU may take to answer before it counts as down.
+    timeout: Period,
+    /// The library: a path, or a file name for the system's loader. By default version 4, else 3.
+    library: Option<PathBuf>,
+    /// nv-hostengine, as `host[:port]` or the path of its socket. Empty for an embedded one.
+    host: String,
+    /// A dcgm-exporter counters file. Empty for the whole catalogue.
+    counters: PathBuf,
+    /// The `node` label. By default `$NODE_NAME`, or else the host name.
+    node: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let (library, host, counters, node) = Default::default();
+        Self {
+            interval: Period::seconds(10),
+            timeout: Period::seconds(5),
+            library,
+            host,
+            counters,
+            node,
+        }
+    }
+}
+
+impl component::Config<dyn Receiver> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        let Self {
+            interval: Period(interval),
+            timeout: Period(timeout),
+            library,
+            host,
+            counters,
+            node,
+        } = self;
+        if host.contains(|c: char| c.is_whitespace() || c.is_control())
+            || host.starts_with("http") && host.contains("://")
+        {
+            let fix = "write host:port, as in \"127.0.0.1:5555\", or the path of a socket";
+            return Err(ConfigError::new("host", "this is not the address of a host engine", fix));
+        }
+        let counters = context.resolve_unless_empty(&counters).map(|path| Counters::load(&path));
+        let counters = counters.transpose()?;
+        for name in counters.iter().flat_map(|counters| &counters.skipped) {
+            tracing::warn!(
+                "receiver `{}`: {name} is not a field of a GPU, and is not read",
+                context.meter.name()
+            );
+        }
+        let driver = Dcgm {
+            name: context.meter.name().into(),
+            library: library.map(|library| resolve_library(&library, context)),
+            host,
+            interval,
+            timeout,
+            selection: Arc::new(Selection::of(counters.as_ref())),
+            frozen: Arc::default(),
+        };
+        let settings = Settings { kind: Kind::Dcgm, interval, timeout, node, kernel_log: None };
+        Ok(Box::new(Built { driver, settings }))
+    }
+}
+
+struct Built {
+    driver: Dcgm,
+    settings: Settings,
+}
+
+impl Receiver for Built {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        devices::start(self.driver, self.settings, inlet, stop)
+    }
+
+    fn reads(&self) -> Option<&'static str> {
+        Some(devices::NVIDIA_GPUS)
+    }
+}

@@ -1,0 +1,99 @@
+//! DCGM's values, and the blanks that it gives in place of one.
+
+use std::time::{Duration, SystemTime};
+
+use super::abi::Value;
+use super::library::Code;
+use crate::devices::{Missing, c_text};
+
+const BLANK_64: i64 = 0x7fff_ffff_ffff_fff0;
+const BLANK_32: i64 = 0x7fff_fff0;
+const BLANK_DOUBLE: f64 = (1u64 << 47) as f64;
+
+impl From<Code> for Missing {
+    fn from(code: Code) -> Self {
+        match code {
+            Code::NOT_SUPPORTED | Code::UNKNOWN_FIELD | Code::NO_MODULE | Code::NO_PROFILING => {
+                Self::Unsupported
+            }
+            Code::NO_PERMISSION | Code::NEEDS_ROOT => Self::Denied,
+            Code::GPU_LOST => Self::Lost,
+            Code::STALE => Self::Stale,
+            _ => Self::Failed,
+        }
+    }
+}
+
+/// After the plain blank come "not found", "not supported" and "no permission".
+fn blank(offset: i64) -> Missing {
+    match offset {
+        1 | 2 => Missing::Unsupported,
+        3 => Missing::Denied,
+        _ => Missing::Failed,
+    }
+}
+
+pub(super) fn number(kind: u16, status: i32, bytes: &[u8; 4096]) -> Result<f64, Missing> {
+    let word = std::array::from_fn(|at| bytes[at]);
+    match (u8::try_from(kind), i64::from_ne_bytes(word), f64::from_ne_bytes(word)) {
+        _ if status != 0 => Err(Code(status).into()),
+        (Ok(b'i' | b't'), whole @ BLANK_64.., _) => Err(blank(whole - BLANK_64)),
+        // Energy and byte rates pass this, so only an exact match is a blank.
+        (Ok(b'i'), whole, _) if (BLANK_32..BLANK_32 + 4).contains(&whole) => {
+            Err(blank(whole - BLANK_32))
+        }
+        (Ok(b'i' | b't'), whole, _) => Ok(whole as f64),
+        (Ok(b'd'), _, real) if real >= BLANK_DOUBLE => Err(blank((real - BLANK_DOUBLE) as i64)),
+        (Ok(b'd'), _, real) => Ok(real),
+        _ => Err(Missing::Unsupported),
+    }
+}
+
+pub(super) fn now_micros() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
+}
+
+/// The time from `earlier` to `later`, both in microseconds; zero if it is the other way round.
+pub(super) fn between(earlier: i64, later: i64) -> Duration {
+    Duration::from_micros(later.saturating_sub(earlier).try_into().unwrap_or(0))
+}
+
+impl Value {
+    pub(super) fn number(&self) -> Result<f64, Missing> {
+        number(self.kind, self.status, &self.bytes)
+    }
+
+    pub(super) fn text(&self) -> Option<String> {
+        if self.kind == u16::from(b's') && self.status == 0 {
+            Some(c_text(&self.bytes)).filter(|text| !text.is_empty() && !text.starts_with("<<<"))
+        } else {
+            self.number().ok().map(|number| number.to_string())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blanks_of_every_type_are_no_reading() {
+        let read = |kind: u8, word: [u8; 8]| {
+            number(kind.into(), 0, &std::array::from_fn(|at| word.get(at).copied().unwrap_or(0)))
+        };
+        for (whole, expected) in [
+            (9_223_372_036_854_775_792, Err(Missing::Failed)),
+            (9_223_372_036_854_775_794, Err(Missing::Unsupported)),
+            (i64::MAX, Err(Missing::Failed)),
+            (2_147_483_632, Err(Missing::Failed)),
+            (2_147_483_635, Err(Missing::Denied)),
+            (2_147_483_636, Ok(2_147_483_636.0)),
+            (0, Ok(0.0)),
+        ] {
+            assert_eq!(read(b'i', i64::to_ne_bytes(whole)), expected, "{whole}");
+        }
+        assert_eq!(read(b'd', 140_737_488_355_330f64.to_ne_bytes()), Err(Missing::Unsupported));
+        assert_eq!(read(b'd', f64::INFINITY.to_ne_bytes()), Err(Missing::Failed));
+        assert_eq!(read(b's', *b"1234567\0"), Err(Missing::Unsupported));
+    }
+}

@@ -1,0 +1,130 @@
+//! One physical GPU: what each source last said about it, merged into one set of series.
+
+use std::sync::Arc;
+
+use gpupipe_gpu::catalogue::{Field, Scope};
+use gpupipe_pipeline::model::Labels;
+
+use super::kernel_log::PciAddress;
+use super::report::{Reading, Tags};
+use super::series::{Due, Out, Series, Wanted};
+use super::xids::Tally;
+use super::{Identity, Key, Kind, Report, State};
+
+/// One source's knowledge of a card.
+pub(super) struct View {
+    pub source: usize,
+    pub kind: Kind,
+    /// The probe that reads it. `None` once that probe has come to read another card.
+    pub slot: Option<usize>,
+    /// From the last report that had one.
+    pub identity: Arc<Identity>,
+    pub report: Report,
+}
+
+#[derive(Default)]
+pub(super) struct Card {
+    pub node: String,
+    /// The preferred source first.
+    pub views: Vec<View>,
+    /// Of a GPU that only the kernel log has mentioned.
+    pub stray: Option<PciAddress>,
+    pub xids: Tally,
+    pub series: Series,
+}
+
+impl Card {
+    pub(super) fn identity(&self) -> Option<&Identity> {
+        let identities = || self.views.iter().map(|view| &*view.identity);
+        identities().find(|identity| !identity.uuid.is_empty()).or(identities().next())
+    }
+
+    pub(super) fn uuid(&self) -> &str {
+        self.identity().map_or("", |identity| &identity.uuid)
+    }
+
+    pub(super) fn address(&self) -> Option<PciAddress> {
+        let of = |view: &View| PciAddress::parse(view.identity.detail("pci_bus_id")?);
+        self.stray.or_else(|| self.views.iter().find_map(of))
+    }
+
+    /// For the log.
+    pub(super) fn name(&self) -> String {
+        match (self.identity(), self.stray) {
+            (Some(identity), _) => format!("GPU {} ({})", identity.index, identity.uuid),
+            (None, address) => {
+                format!("the GPU at {}", address.map_or(String::new(), |a| a.to_string()))
+            }
+        }
+    }
+
+    /// Puts out what `speaker` has just read, and whatever else has changed.
+    pub(super) fn emit(&mut self, speaker: Option<usize>, out: &mut Out<'_>) {
+        // Series that no one source reads keep the beat of the first that is working.
+        let working = self.views.iter().find(|view| view.report.state != State::Unknown);
+        let lead = working.or(self.views.first()).map(|view| view.source);
+        let due = speaker.filter(|&s| lead.is_none_or(|lead| lead == s));
+        let due = due.map_or(Due::IfChanged, Due::From);
+        let mut wanted: Vec<_> =
+            self.merged().into_iter().map(|(key, value)| Wanted { key, value, due }).collect();
+
+        // After a repartition, one source can still have the old instances.
+        let up = self.views.iter().find(|view| view.report.state == State::Up);
+        let layout = up.map_or(&[][..], |view| &view.report.instances);
+        let fits = |Reading { key, .. }: &&Reading| match &key.instance {
+            Some(instance) => layout.contains(instance),
+            None => layout.is_empty() || key.row().is_none_or(|row| row.scope == Scope::Card),
+        };
+        for View { source, report, .. } in &self.views {
+            wanted.extend(report.readings.iter().filter(fits).map(|reading| {
+                let is_new = speaker == Some(*source) && !reading.repeated;
+                let due = if is_new { Due::From(*source) } else { Due::No };
+                Wanted { key: reading.key.clone(), value: reading.value, due }
+            }));
+        }
+        let labels = self.labels();
+        self.series.update(labels, &wanted, out);
+    }
+
+    fn labels(&self) -> Labels {
+        let Some(Identity { index, uuid, model, .. }) = self.identity().cloned() else {
+            let address = self.stray.map(|address| address.to_string()).unwrap_or_default();
+            return Labels::from_pairs([("node", self.node.as_str()), ("pci_bus_id", &address)]);
+        };
+        gpupipe_gpu::Card { node: self.node.clone(), index, uuid, model }.labels()
+    }
+
+    /// The series that are made from all views together. `gpu_info` is first, since processors
+    /// take labels from it.
+    fn merged(&self) -> Vec<(Key, f64)> {
+        let reports = || self.views.iter().map(|view| &view.report);
+        let mut series = Vec::new();
+        if !self.views.is_empty() {
+            let mut tags = Tags::new();
+            for detail in self.views.iter().flat_map(|view| &view.identity.details) {
+                if !detail.1.is_empty() && tags.iter().all(|(key, _)| *key != detail.0) {
+                    tags.push(detail.clone());
+                }
+            }
+            tags.sort();
+            series.push((Key { tags, ..Field::Info.into() }, 1.0));
+        }
+        if reports().any(|report| report.state != State::Unknown) {
+            series
+                .push((Field::Up.into(), reports().any(|report| report.state == State::Up).into()));
+        }
+        if let Some(profiling) = reports().filter_map(|report| report.profiling).min() {
+            let key = Key::from(Field::ProfilingUp);
+            series.push(match profiling.reason() {
+                Some(reason) => (key.tagged("reason", reason), 0.0),
+                None => (key, 1.0),
+            });
+        }
+        for (&(code, severity), &count) in &self.xids.counts {
+            let key = Key::from(Field::XidErrors).tagged("xid", code);
+            series.push((key.tagged("severity", severity.word()), count as f64));
+        }
+        series.extend(self.xids.last.map(|code| (Field::LastXid.into(), code.into())));
+        series
+    }
+}

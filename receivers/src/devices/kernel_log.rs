@@ -1,0 +1,173 @@
+//! XIDs from the kernel log: `/dev/kmsg`, or a text file that a logger appends to.
+//!
+//! Reading starts at the end, or each restart would report the machine's old XIDs again.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use rustix::fs::{Mode, OFlags};
+
+use super::Sighting;
+
+/// `/dev/kmsg` gives a whole record to each read, and refuses a buffer that is too small for it.
+const RECORD: usize = 8192;
+/// A poll stops after this many reads, so that a flooded log cannot hold up the caller.
+const READS: usize = 4096;
+
+/// A GPU's domain, bus and device, however they were written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct PciAddress([u32; 3]);
+
+impl PciAddress {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok());
+        Some(Self([parts.next()??, parts.next()??, parts.next()??]))
+    }
+}
+
+impl std::fmt::Display for PciAddress {
+    /// As NVML writes it.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [domain, bus, device] = self.0;
+        write!(f, "{domain:08X}:{bus:02X}:{device:02X}.0")
+    }
+}
+
+/// Reads `NVRM: Xid (PCI:0000:9b:00): 119, …`, giving the address, the code and whether it is
+/// "Nonfatal". On a MIG instance, `GPU-I:05` follows the address.
+fn parse(line: &str) -> Option<(PciAddress, u32, bool)> {
+    let (place, rest) = line.split_once("NVRM: Xid (")?.1.split_once("): ")?;
+    let address = place.strip_prefix("PCI:").unwrap_or(place).split(' ').next()?;
+    let code = rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u16>().ok()?;
+    (code > 0).then_some((PciAddress::parse(address)?, code.into(), rest.contains("Nonfatal")))
+}
+
+pub(crate) struct KernelLog {
+    path: PathBuf,
+    file: File,
+    /// The start of a line whose end has not been written yet.
+    partial: Vec<u8>,
+    /// When it was last read to its end.
+    drained: Instant,
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    if file.metadata()?.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { Ok(file) }
+}
+
+impl KernelLog {
+    /// The error says what to do.
+    pub(crate) fn open(path: &Path) -> Result<Self, String> {
+        let mut file = open(path).map_err(|error| {
+            format!(
+                "cannot read {} ({error}), so XIDs that only the kernel log shows are missed. Run \
+                 with CAP_SYSLOG; in a container, also mount the host's /dev/kmsg",
+                path.display()
+            )
+        })?;
+        // A pipe cannot seek, and has no past.
+        file.seek(SeekFrom::End(0)).ok();
+        Ok(Self { path: path.into(), file, partial: Vec::new(), drained: Instant::now() })
+    }
+
+    /// The XIDs written since the last poll, and how often the kernel overwrote unread records.
+    pub(super) fn poll(&mut self) -> (Vec<(PciAddress, Sighting)>, u64) {
+        let (mut found, mut overruns, mut buffer) = (Vec::new(), 0, [0; RECORD]);
+        for _ in 0..READS {
+            let started = Instant::now();
+            match self.file.read(&mut buffer) {
+                Ok(length @ 1..) => self.scan(&buffer[..length], &mut found),
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => overruns += 1,
+                Ok(0) if self.follow_rotation().unwrap_or(false) => self.partial.clear(),
+                _ => {
+                    self.drained = started;
+                    break;
+                }
+            }
+            if found.len() >= super::xids::MAX_EVENTS {
+                break;
+            }
+        }
+        (found, overruns)
+    }
+
+    fn scan(&mut self, bytes: &[u8], found: &mut Vec<(PciAddress, Sighting)>) {
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            if self.partial.len() < RECORD {
+                self.partial.extend(piece);
+            }
+            if piece.ends_with(b"\n") {
+                if let Some((address, code, harmless)) =
+                    parse(&String::from_utf8_lossy(&self.partial))
+                {
+                    found.push((
+                        address,
+                        Sighting { harmless, ..Sighting::since(self.drained, code) },
+                    ));
+                }
+                self.partial.clear();
+            }
+        }
+    }
+
+    /// Starts again if a logger has replaced or emptied the file.
+    fn follow_rotation(&mut self) -> io::Result<bool> {
+        let (held, named) = (self.file.metadata()?, std::fs::metadata(&self.path)?);
+        let rotated = held.is_file()
+            && (held.ino() != named.ino() || held.len() < self.file.stream_position()?);
+        if rotated {
+            self.file = open(&self.path)?;
+        }
+        Ok(rotated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn lines_of_every_shape_are_read() {
+        for (line, expected) in [
+            ("4,901,55,-;NVRM: Xid (PCI:0000:9b:00): 79, pid='<unknown>'", Some((79, false))),
+            ("[1.5] NVRM: Xid (0000:9B:00): 13, Graphics Exception", Some((13, false))),
+            ("NVRM: Xid (PCI:0000:9b:00.0 GPU-I:05 GPU-CI:00): 94, pid=7", Some((94, false))),
+            ("NVRM: Xid (PCI:0000:9b:00): 145, RLW_RX Nonfatal XC0 i0 Link 03", Some((145, true))),
+            ("nvidia-nvswitch0: SXid (PCI:0000:9b:00.0): 12028, Non-fatal", None),
+            ("NVRM: Xid (PCI:0000:9b): 79, short", None),
+            ("NVRM: Xid (PCI:0000:9b:00): 99999999999", None),
+        ] {
+            let address = PciAddress::parse("00000000:9B:00.0").unwrap();
+            assert_eq!(parse(line), expected.map(|(code, harmless)| (address, code, harmless)));
+        }
+    }
+
+    #[test]
+    fn a_file_is_followed_through_half_lines_and_rotation() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("kern.log");
+        let line = |code| format!("NVRM: Xid (PCI:0000:9b:00): {code}, pid=1\r\n");
+        let append = |text: &[u8]| {
+            File::options().create(true).append(true).open(&path).unwrap().write_all(text).unwrap();
+        };
+        append(line(1).as_bytes());
+        let mut log = KernelLog::open(&path).unwrap();
+        let mut codes = || log.poll().0.iter().map(|(_, seen)| seen.code).collect::<Vec<_>>();
+
+        append(&[&[0xff; 3 * RECORD][..], b"\n", &line(119).as_bytes()[..30]].concat());
+        assert_eq!(codes(), [0; 0]);
+        append(&line(119).as_bytes()[30..]);
+        std::fs::rename(&path, folder.path().join("old")).unwrap();
+        append((line(2) + &line(3)).as_bytes());
+        assert_eq!(codes(), [119, 2, 3]);
+        std::fs::write(&path, line(4)).unwrap();
+        assert_eq!(codes(), [4]);
+    }
+}

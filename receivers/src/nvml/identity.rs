@@ -1,0 +1,99 @@
+//! What a GPU is, and how it is partitioned.
+
+use super::library::{Code, Device, Library, Result};
+use crate::devices::{Identity, Instance, Missing};
+
+/// By `nvmlBrandType_t`, spelt as DCGM does.
+const BRANDS: [&str; 17] = [
+    "Unknown",
+    "Quadro",
+    "Tesla",
+    "NVS",
+    "Grid",
+    "GeForce",
+    "Titan",
+    "NVIDIA Virtual Applications",
+    "NVIDIA Virtual PC",
+    "NVIDIA Virtual Compute Server",
+    "NVIDIA RTX Virtual Workstation",
+    "NVIDIA vGaming",
+    "Quadro RTX",
+    "NVIDIA RTX",
+    "NVIDIA",
+    "GeForce RTX",
+    "Titan RTX",
+];
+const MAX_MIG_SLOTS: u32 = 64;
+
+/// Whether asking again would give the same failure.
+fn is_lasting(code: Code) -> bool {
+    matches!(code.into(), Missing::Unsupported | Missing::Denied)
+}
+
+/// With whether it is complete, or worth reading again. A passing failure of a device label is an
+/// error, since an empty one would start new series.
+pub(super) fn read(library: &Library, device: Device<'_>, index: u32) -> Result<(Identity, bool)> {
+    let uuid = device.uuid()?;
+    let model = device
+        .name()
+        .or_else(|code| if is_lasting(code) { Ok(String::new()) } else { Err(code) })?;
+    let brand = |brand: u32| BRANDS.get(brand as usize).copied().unwrap_or_default().to_owned();
+    let details = [
+        ("vendor", Ok("nvidia".into())),
+        ("pci_bus_id", device.pci_bus_id()),
+        ("driver_version", library.driver_version()),
+        ("nvml_version", library.nvml_version()),
+        ("brand", device.brand().map(brand)),
+        ("serial", device.serial()),
+        ("vbios_version", device.vbios_version()),
+        ("inforom_oem_version", device.inforom_version(0)),
+        ("inforom_ecc_version", device.inforom_version(1)),
+        ("inforom_power_version", device.inforom_version(2)),
+        ("inforom_image_version", device.inforom_image_version()),
+    ];
+    let complete =
+        details.iter().all(|(_, text)| text.as_ref().err().is_none_or(|&c| is_lasting(c)));
+    let details = details.into_iter().filter_map(|(label, text)| Some((label.into(), text.ok()?)));
+    Ok((Identity { index, uuid, model, details: details.collect() }, complete))
+}
+
+/// A compute instance, which is what a pod is given. Those of one GPU instance share its memory and
+/// its counters.
+pub(super) struct MigDevice<'a> {
+    pub device: Device<'a>,
+    pub instance: Instance,
+    pub compute_instance: u32,
+    pub uuid: String,
+}
+
+/// None if MIG is off, or this process may not see its instances.
+pub(super) fn mig_devices(gpu: Device<'_>) -> Result<Vec<MigDevice<'_>>> {
+    let walk = || {
+        let slots = if gpu.is_partitioned()? { gpu.mig_slots()?.min(MAX_MIG_SLOTS) } else { 0 };
+        let mut found = Vec::new();
+        for slot in 0..slots {
+            match gpu.mig_device(slot).and_then(describe) {
+                Ok(device) => found.push(device),
+                Err(code) if code == Code::NOT_FOUND || is_lasting(code) => {}
+                Err(code) => return Err(code),
+            }
+        }
+        Ok(found)
+    };
+    walk().or_else(|code| if is_lasting(code) { Ok(Vec::new()) } else { Err(code) })
+}
+
+fn describe(device: Device<'_>) -> Result<MigDevice<'_>> {
+    let name = device.name()?;
+    let profile = name.rsplit_once("MIG ").map_or("", |(_, profile)| profile);
+    // A compute instance that has only part of its GPU instance is called `1c.3g.40gb`.
+    let is_count = |text: &str| text.parse::<u8>().is_ok();
+    let profile =
+        profile.split_once("c.").filter(|(n, _)| is_count(n)).map_or(profile, |(_, rest)| rest);
+    Ok(MigDevice {
+        device,
+        instance: Instance { id: device.gpu_instance()?, profile: profile.into() },
+        compute_instance: device.compute_instance()?,
+        uuid: device.uuid()?,
+    })
+}

@@ -1,0 +1,159 @@
+//! One round on one GPU.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use gpupipe_gpu::catalogue::Field;
+
+use super::figures::{self, Links};
+use super::gpm::{self, Gpm};
+use super::identity::{self, MigDevice};
+use super::library::{Code, Device, Events, Library, Result};
+use super::{Nvml, processes};
+use crate::devices::{
+    Identity, Inbox, Key, Missing, Probe, Profiling, Report, Sighting, Silence, State,
+};
+
+pub(super) struct Gpu {
+    library: Arc<Library>,
+    index: u32,
+    settings: Nvml,
+    failing: Arc<AtomicBool>,
+    /// Kept once it has been read in full.
+    identity: Option<Arc<Identity>>,
+    /// With the time up to which they have been read.
+    events: Option<(Events, Instant)>,
+    gpm: Gpm,
+    links: Links,
+    silence: Silence,
+}
+
+impl Probe for Gpu {
+    fn read(&mut self, inbox: &Inbox) -> Report {
+        // First, since the XID that matters most comes with a GPU that no longer answers.
+        self.drain_xids(inbox);
+        let mut report = Report::default();
+        report.state = match self.fill(&mut report) {
+            Err(code) => State::Down(explain(code)),
+            Ok(()) if report.missed(Missing::Lost) => State::Down(explain(Code::GPU_LOST)),
+            Ok(()) if report.readings.is_empty() && report.missed(Missing::Failed) => {
+                State::Down(format!("every call fails. {CONTAINER}"))
+            }
+            Ok(()) => State::Up,
+        };
+        report.sees_xids = self.events.is_some();
+        self.failing.store(report.state != State::Up, Relaxed);
+        report
+    }
+}
+
+const CONTAINER: &str =
+    "If `nvidia-smi` works on the host, this container has lost its devices: restart it";
+
+fn explain(code: Code) -> String {
+    match code {
+        Code::GPU_LOST | Code::RESET_REQUIRED => {
+            "it has fallen off the bus or needs a reset. Look for XIDs in `dmesg`".into()
+        }
+        Code::NO_PERMISSION => "access is denied. Give this user access to /dev/nvidia*".into(),
+        Code(code) => format!("NVML failed with error {code}. {CONTAINER}"),
+    }
+}
+
+impl Gpu {
+    pub(super) fn new(
+        library: Arc<Library>,
+        index: u32,
+        settings: Nvml,
+        failing: Arc<AtomicBool>,
+    ) -> Self {
+        let (identity, events, gpm, links, silence) = Default::default();
+        Self { library, index, settings, failing, identity, events, gpm, links, silence }
+    }
+
+    fn drain_xids(&mut self, inbox: &Inbox) {
+        let Some((events, drained)) = &mut self.events else { return };
+        for _ in 0..Inbox::ROOM {
+            let asked = Instant::now();
+            match events.next() {
+                Ok(code @ 1..=0xffff) => inbox.put(Sighting::since(*drained, code as u32)),
+                Ok(_) => {}
+                Err(Code::TIMEOUT) => return *drained = asked,
+                // The set is made again once the GPU answers.
+                Err(_) => return self.events = None,
+            }
+        }
+    }
+
+    fn identify(&mut self, device: Device<'_>) -> Result<Arc<Identity>> {
+        let uuid = device.uuid()?;
+        if let Some(known) = self.identity.as_ref().filter(|known| known.uuid == uuid) {
+            return Ok(known.clone());
+        }
+        if self.identity.is_some() {
+            (self.events, self.gpm, self.links) = Default::default();
+        }
+        let (identity, complete) = identity::read(&self.library, device, self.index)?;
+        let identity = Arc::new(identity);
+        self.identity = complete.then(|| identity.clone());
+        Ok(identity)
+    }
+
+    fn fill(&mut self, report: &mut Report) -> Result<()> {
+        let library = self.library.clone();
+        let device = library.device(self.index)?;
+        report.identity = Some(self.identify(device)?);
+        if self.events.is_none() {
+            self.events = device.watch_xids().ok().map(|events| (events, Instant::now()));
+        }
+        figures::card(device, report);
+        self.links.read(device, self.settings.interval, report);
+        // With the layout unknown, there is no telling what the other figures would belong to.
+        match identity::mig_devices(device) {
+            Ok(migs) => self.fill_devices(device, &migs, report),
+            Err(code) => report.miss(code.into(), 1),
+        }
+        Ok(())
+    }
+
+    fn fill_devices(&mut self, device: Device<'_>, migs: &[MigDevice<'_>], report: &mut Report) {
+        let Nvml { interval, processes, .. } = self.settings;
+        let mut instances: Vec<&MigDevice<'_>> = Vec::new();
+        for mig in migs {
+            let info =
+                Key::on(Field::InstanceInfo, Some(&mig.instance)).tagged("mig_uuid", &mig.uuid);
+            report.add(info.tagged("compute_instance", mig.compute_instance), Ok(1.0));
+            if instances.iter().all(|known| known.instance != mig.instance) {
+                instances.push(mig);
+            }
+        }
+        for MigDevice { device, instance, .. } in &instances {
+            report.instances.push(instance.clone());
+            figures::memory(*device, Some(instance), report);
+            if processes {
+                let parts = migs.iter().filter(|mig| mig.instance == *instance);
+                processes::memory(parts.map(|mig| mig.device), Some(instance), report);
+            }
+        }
+        if instances.is_empty() {
+            figures::memory(device, None, report);
+            if processes {
+                let pids = processes::memory([device].into_iter(), None, report);
+                processes::utilization(device, &pids, interval, report);
+            }
+        }
+        let profiling = match device.has_gpm() {
+            Ok(true) => self.gpm.read(device, &instances, interval, report),
+            Ok(false) => Profiling::Unsupported,
+            Err(code) => gpm::why_not(code),
+        };
+        if profiling == Profiling::Unsupported {
+            figures::sampled_pcie(device, report);
+        }
+        report.profiling = Some(profiling);
+        if self.silence.review(report) {
+            self.gpm = Gpm::default();
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! `gpupipe run` with no config: an ordinary config, written for the GPUs that are found.
+
+use gpupipe_receivers::{amd, dcgm, inventory, nvml};
+
+use crate::Failure;
+use crate::config::{self, Plan, Source};
+
+pub(crate) async fn plan() -> Result<Plan, Failure> {
+    let (nvidia, amd) = tokio::join!(
+        inventory::nvidia(nvml::LIBRARY.as_ref()),
+        inventory::amd(amd::SYSFS.as_ref())
+    );
+    // Each receiver's name, and its keys.
+    let mut receivers = Vec::new();
+    if let Ok(gpus) = &nvidia {
+        receivers.push(("nvml", "processes = true".into()));
+        if gpus.iter().any(|gpu| gpu.no_profiling == Some("unsupported")) {
+            match inventory::dcgm(None, dcgm::LOCAL_HOST_ENGINE).await {
+                Ok(Ok(_)) => {
+                    receivers.push(("dcgm", format!("host = '{}'", dcgm::LOCAL_HOST_ENGINE)))
+                }
+                Ok(Err(_)) => receivers.push(("dcgm", String::new())),
+                Err(_) => tracing::warn!(
+                    "some GPUs have no SM or tensor figures without DCGM; see `gpupipe doctor`"
+                ),
+            }
+        }
+    }
+    if amd.is_ok() {
+        receivers.push(("amd", String::new()));
+    }
+    if let (Err(cause), true) = (nvidia, receivers.is_empty()) {
+        let cause = cause.trim_end_matches(". With no GPU, try `gpupipe demo`");
+        return Err(Failure::Runtime(format!(
+            "error: found no GPU. For NVIDIA: {cause}.\n\
+             `gpupipe doctor` says more, `gpupipe demo` needs no GPU, and `gpupipe run -c FILE` runs a config"
+        )));
+    }
+    let tables: String =
+        receivers.iter().map(|(name, keys)| format!("[receivers.{name}]\n{keys}\n")).collect();
+    let names: Vec<_> = receivers.iter().map(|(name, _)| name).collect();
+    let text = format!(
+        "[service]\nadmin = '${{GPUPIPE_ADMIN:-127.0.0.1:8888}}'\nmemory_limit = '128MiB'\n{tables}\
+         [exporters.prometheus]\nlisten = '${{GPUPIPE_LISTEN:-127.0.0.1:9400}}'\n\
+         [pipelines.main]\nreceivers = {names:?}\nexporters = ['prometheus']\n"
+    );
+    config::plan(&Source { path: "the built-in config".into(), text }).map_err(Failure::Usage)
+}

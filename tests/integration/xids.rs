@@ -1,0 +1,110 @@
+//! XIDs, from NVML's events, DCGM and the kernel log.
+
+use crate::support::agent::Agent;
+use crate::support::nvidia::{FILE, KERNEL_LOG, dcgm, h100, mig, node, nvml};
+use crate::support::{assert_contains, becomes, needs};
+
+fn line(bus: &str, rest: &str) -> String {
+    format!("4,1,1,-;NVRM: Xid (PCI:0000:{bus}:00): {rest}\n")
+}
+
+/// The counters above 0, after a few more rounds in which a double count would show.
+#[track_caller]
+fn counts(agent: &Agent, expected: &[&str]) {
+    let risen = || {
+        let risen =
+            agent.current("gpu_xid_errors_total").into_iter().filter(|(_, count)| *count > 0.0);
+        let keys = ["gpu", "pci_bus_id", "xid", "severity"];
+        let line = |(labels, count): (crate::support::sample::Labels, f64)| {
+            keys.iter().filter_map(|key| labels.get(*key)).fold(String::new(), |l, v| l + v + " ")
+                + &count.to_string()
+        };
+        let mut lines: Vec<_> = risen.map(line).collect();
+        lines.sort();
+        lines
+    };
+    becomes(risen, expected);
+    agent.goes_on("gpu_source_up", 6);
+    assert_eq!(risen(), expected);
+}
+
+#[test]
+fn each_event_counts_once_whichever_sources_see_it() {
+    let gpus = |xids| node([h100(0), h100(1).partitioned(&[mig(2, "3g.40gb")]).with("xids", xids)]);
+    for receivers in [&[&*nvml()][..], &[&dcgm()], &[&nvml(), &dcgm()]] {
+        // What happened before the start is not news.
+        let files = [(FILE, &*gpus("[48]")), (KERNEL_LOG, &line("11", "48, old"))];
+        let agent = Agent::start_with(receivers, &files);
+        agent.shows("gpu_xid_errors_total xid=48", "gpu", &["0 0", "1 0"]);
+        agent.shows("gpu_source_up", "", &["1"; 2][..receivers.len()]);
+        agent.goes_on("gpu_up", 6);
+        assert_eq!(agent.history("gpu_last_xid"), "");
+
+        agent.change(&gpus("[48, 13, 13, 94, 74]"));
+        agent.log_kernel(
+            &["13, a", "13, b", "94, c", "74, d"].map(|rest| line("11", rest)).concat(),
+        );
+        counts(&agent, &["1 13 warning 2", "1 74 critical 1", "1 94 warning 1"]);
+        agent.shows("gpu_last_xid", "gpu", &["1 74"]);
+        assert!(agent.history("gpu_xid_errors_total xid=94").starts_with("0 1"));
+        assert_contains(
+            &agent.gpupipe.process.log(),
+            &["XID 94 on GPU 1", "restart the application"],
+        );
+        agent.assert_in_order();
+    }
+}
+
+#[test]
+fn xid_79_arrives_though_its_gpu_is_gone() {
+    for receiver in [nvml(), dcgm()] {
+        let agent = Agent::start(&[&receiver], &node([h100(0), h100(1)]));
+        agent.shows("gpu_xid_errors_total xid=79", "", &["0", "0"]);
+        agent.change(&node([h100(0).with_all("error=15 xids=[79]"), h100(1)]));
+        counts(&agent, &["0 79 critical 1"]);
+        agent.shows("gpu_up", "gpu", &["0 0", "1 1"]);
+    }
+}
+
+#[test]
+fn the_kernel_log_has_what_nvml_misses() {
+    let gpus = |first: &str| node([h100(0).with_all(first), h100(1).with("events_error", 4)]);
+    let agent = Agent::start(&[&nvml()], &gpus(""));
+    agent.shows("gpu_xid_errors_total xid=62", "", &["0", "0"]);
+    agent.change(&gpus("xids=[145]"));
+    let lines = [
+        ("11", "62, halt"),
+        ("10", "145, RLW_RX Nonfatal"),
+        ("10", "149, NETIR Fatal"),
+        ("9b", "79, gone"),
+    ];
+    agent.log_kernel(&lines.map(|(bus, rest)| line(bus, rest)).concat());
+    counts(
+        &agent,
+        &[
+            "0 145 warning 1",
+            "0 149 critical 1",
+            "00000000:9B:00.0 79 critical 1",
+            "1 62 critical 1",
+        ],
+    );
+}
+
+#[test]
+fn with_nothing_to_see_xids_there_is_no_zero() {
+    let agent = Agent::start_with(&[&nvml()], &[(FILE, &node([h100(0).with("events_error", 4)]))]);
+    agent.goes_on("gpu_up", 2);
+    assert_eq!(agent.history("gpu_xid_errors_total"), "");
+    assert_contains(&agent.gpupipe.process.log(), &["cannot read", KERNEL_LOG, "CAP_SYSLOG"]);
+}
+
+#[test]
+fn a_real_log_of_a_hung_gpu_is_counted_while_it_hangs() {
+    let Some(log) = needs::data("data/kernel-log/xid-119.log") else { return };
+    let gpu = h100(0).with_text("pci_bus_id", "00000000:9B:00.0");
+    let agent = Agent::start(&[&(nvml() + "timeout = '1h'")], &node([gpu.clone()]));
+    agent.shows("gpu_up", "", &["1"]);
+    agent.change(&node([gpu.with("hang", true)]));
+    agent.log_kernel(&std::fs::read_to_string(log).unwrap());
+    counts(&agent, &["0 119 critical 5"]);
+}
