@@ -43,7 +43,7 @@ enum Mark {
     Ok,
     /// Not there, and not needed.
     None,
-    /// Some figures will be missing.
+    /// Some figures will be missing, or something needs looking at.
     Gap,
     Fail,
 }
@@ -86,7 +86,8 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
             findings.add(Mark::Ok, "AMD", format!("amdgpu in {}", options.sysfs.display()));
             cards(gpus, &mut findings);
         }
-        Err(cause) => findings.add(absent, "AMD", for_doctor(cause, absent)),
+        // With no GPU at all, the line above has failed already.
+        Err(cause) => findings.add(Mark::None, "AMD", for_doctor(cause, Mark::None)),
     }
     kubelet(&options.kubelet_socket, &mut findings);
     write!(std::io::stdout(), "{}", findings.render()).ok();
@@ -129,6 +130,14 @@ fn cards(gpus: &[Gpu], findings: &mut Findings) {
             &topic,
             format!("{name}. {}", shown.chain(mig).collect::<Vec<_>>().join(", ")),
         );
+        // Hardware slowdown, either thermal limit, and the power brake.
+        if value(Field::ThrottleReasons).is_some_and(|mask| mask as u64 & 0xe8 != 0) {
+            findings.add(
+                Mark::Gap,
+                &topic,
+                "heat or its power supply is slowing it down. Check both",
+            );
+        }
         for (field, mark, text) in [
             (
                 Field::RemapFailed,

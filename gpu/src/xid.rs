@@ -8,7 +8,7 @@ pub const CRITICAL: [u32; 13] = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136
 pub const DOUBLE_BIT_ECC: u32 = 48;
 /// The GPU has fallen off the bus.
 pub const FELL_OFF_BUS: u32 = 79;
-/// The driver's recovery action changed. It is as bad as the XID that caused it.
+/// The driver's recovery action changed. Unless it names one, it is as bad as its cause.
 pub const RECOVERY_ACTION: u32 = 154;
 
 /// How bad an XID is.
@@ -42,9 +42,22 @@ pub struct Xid {
     pub action: &'static str,
 }
 
-/// Whether it is an NVLink 5 error, which only its line in the kernel log calls fatal or not.
+/// Whether only its line in the kernel log tells how bad it is.
 pub fn is_graded_in_log(code: u32) -> bool {
-    (144..=150).contains(&code)
+    matches!(code, 144..=150 | RECOVERY_ACTION)
+}
+
+/// How bad such a code is, by the `message` that follows it there.
+pub fn grade(code: u32, message: &str) -> Option<Severity> {
+    let action = message.rsplit_once(" to ").map_or("", |(_, action)| action);
+    match code {
+        144..=150 if message.contains("Nonfatal") => Some(Severity::Warning),
+        RECOVERY_ACTION if action.contains("None") => Some(Severity::Info),
+        RECOVERY_ACTION if action.contains("Reset") || action.contains("Reboot") => {
+            Some(Severity::Critical)
+        }
+        _ => None,
+    }
 }
 
 /// Describes any code. One that is not known is a warning.

@@ -58,21 +58,21 @@ fn lane<S: Send + 'static>(state: S) -> Result<Lane<S>, String> {
 }
 
 async fn look(driver: impl Driver) -> Result<Vec<Gpu>, String> {
-    let mut supervisor = lane(Supervisor::new(Box::new(driver), TIMEOUT))?;
+    let mut supervisor = lane(Supervisor::new(Box::new(driver), TIMEOUT, Inbox::default()))?;
     let survey = supervisor.call(OPENING, |it| it.survey(Orders::default())).await.ok_or(STUCK)?;
     survey.trouble.map_or(Ok(()), Err)?;
     let mut reads = Vec::new();
     for probe in survey.probes {
-        let mut lane = lane(Inbox::default())?;
-        let read = move |inbox: &mut Inbox| Some(probe.upgrade()?.lock().read(inbox));
-        reads.push(tokio::spawn(async move { lane.call(TIMEOUT, read).await.flatten() }));
+        let mut lane = lane(())?;
+        let read = move |(): &mut ()| Some(probe.upgrade()?.lock().read());
+        reads.push(tokio::spawn(async move { lane.call(2 * TIMEOUT, read).await.flatten() }));
     }
     let mut gpus = Vec::new();
     for read in reads {
         let report = read.await.ok().flatten();
         gpus.push(report.unwrap_or_else(|| Report::of(State::Down(STUCK.into()))).into());
     }
-    supervisor.call(INTERVAL, Supervisor::close).await;
+    supervisor.call(INTERVAL, Supervisor::finish).await;
     Ok(gpus)
 }
 

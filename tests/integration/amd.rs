@@ -107,6 +107,9 @@ fn cards_that_come_sleep_hang_and_go_are_followed() {
     (1..=3).for_each(|number| add_card(sysfs, number));
     agent.shows("gpu_up", keys, &["0 GPU-a1 1", "1 GPU-a2 1", "2 GPU-a3 1"]);
 
+    write(sysfs, "card3/device/current_compute_partition", "CPX\n");
+    agent.shows("gpu_info gpu=2", "compute_partition", &["CPX 1"]);
+
     std::fs::rename(sysfs.join("card1"), sysfs.join("gone")).unwrap();
     agent.shows("gpu_up", keys, &["0 GPU-a1 0", "1 GPU-a2 1", "2 GPU-a3 1"]);
     write(sysfs, "card2/device/power/runtime_status", "suspended\n");

@@ -60,6 +60,28 @@ fn beside_nvml_each_series_goes_out_once() {
 }
 
 #[test]
+fn dcgm_does_not_overrule_a_gpu_that_needs_a_reset() {
+    let agent =
+        Agent::start(&[&nvml(), &dcgm()], &node([h100(0).with("milliwatts", "{ error = 16 }")]));
+    agent.goes_on("gpu_health_status watch=all", 2);
+    agent.shows("gpu_up", "", &["0"]);
+}
+
+#[test]
+fn an_engine_that_goes_blank_is_down_and_restarted_and_one_blank_gpu_is_lost() {
+    let gpus = |keys, first| node_with(keys, [a100(0).with_all(first), a100(1)]);
+    let agent = Agent::start(&[&dcgm()], &gpus("", ""));
+    agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
+    agent.change(&gpus("dcgm.blank = true", ""));
+    agent.shows("gpu_source_up", "", &["0"]);
+    becomes(|| agent.gpupipe.process.log().matches("dcgmStartEmbedded").count() > 2, true);
+    assert!(!agent.history("gpu_up").contains('0'));
+    agent.change(&gpus("", "error=999"));
+    agent.shows("gpu_up", "gpu", &["0 0", "1 1"]);
+    agent.shows("gpu_source_up", "", &["1"]);
+}
+
+#[test]
 fn receivers_that_merge_must_share_all_their_pipelines() {
     let mut check = Gpupipe::start(
         "[receivers.nvml]\n[receivers.dcgm]\n[exporters.file]\n\
@@ -175,7 +197,7 @@ fn values_whose_timestamps_stop_are_withdrawn_and_never_repeated() {
 }
 
 #[test]
-fn a_gpu_that_hangs_holds_up_no_other() {
+fn a_call_that_hangs_for_one_gpu_holds_up_no_other() {
     let agent = Agent::start(&[&(dcgm() + "timeout = '1s'")], &node([a100(0), a100(1)]));
     agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
     agent.change(&node([a100(0).with("hang", true), a100(1)]));

@@ -36,8 +36,12 @@ const HEALTHY: &str = "ecc_uncorrected=0 remap_pending=0";
 fn doctor_names_each_gap_and_its_fix() {
     let partitioned = h100(1).partitioned(&[mig(2, "3g.40gb")]).with("events_error", 4);
     let scenario = node(
-        [h100(3), partitioned, a100(2).with("milliwatts", "{ error = 4 }")]
-            .map(|gpu| gpu.with_all(HEALTHY)),
+        [
+            h100(3).with("clock_events", 72),
+            partitioned,
+            a100(2).with("milliwatts", "{ error = 4 }"),
+        ]
+        .map(|gpu| gpu.with_all(HEALTHY)),
     );
     let (status, report) = doctor(&scenario, false);
     assert_eq!(status, Some(0));
@@ -46,6 +50,7 @@ fn doctor_names_each_gap_and_its_fix() {
         &[
             "ok NVIDIA driver 580.105.08",
             "ok GPU 0 H100 GPU-3 30% busy, 82% of SMs, 24576 MiB used, 250 W, 43 °C",
+            "gap GPU 0 heat or its power supply",
             "MIG 3g.40gb",
             "ok GPM SM, tensor and memory activity on GPU 0, 1",
             "gap DCGM cannot load ./none.so",

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::support::agent::Agent;
 use crate::support::backend::{OTLP_IN, relay};
-use crate::support::nvidia::{a100, dcgm, h100, node, nvml};
+use crate::support::nvidia::{a100, dcgm, h100, node, node_with, nvml};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::{assert_contains, becomes, eventually, free_address, get, post};
 
@@ -14,7 +14,7 @@ fn begin(admin: &str, words: &[&str]) -> Process {
 }
 
 #[track_caller]
-fn order(agent: &Agent, words: &str) -> String {
+pub(crate) fn order(agent: &Agent, words: &str) -> String {
     let mut process = begin(&agent.gpupipe.admin, &words.split(' ').collect::<Vec<_>>());
     assert_eq!(process.exit_code(), Some(0));
     process.read("stdout")
@@ -49,6 +49,17 @@ fn a_pause_ends_with_resume_or_by_itself_or_with_the_agent() {
     agent.gpupipe.process.signal("TERM");
     assert_eq!(agent.gpupipe.process.exit_code(), Some(0));
     assert_eq!(agent.gpupipe.process.log().matches("dcgmProfResume").count(), 3);
+}
+
+#[test]
+fn a_pause_that_ends_while_the_host_engine_is_away_is_undone_when_it_is_back() {
+    let agent = profiled();
+    order(&agent, "profiling pause");
+    agent.change(&node_with("dcgm.down = true", [a100(0), h100(1)]));
+    agent.shows("gpu_profiling_up", "gpu reason", &["0 failed 0", "1 1"]);
+    order(&agent, "profiling pause --for 1ms");
+    agent.change(&node([a100(0), h100(1)]));
+    agent.shows("gpu_profiling_up", "gpu reason", RUNNING);
 }
 
 #[test]

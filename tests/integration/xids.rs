@@ -1,5 +1,6 @@
 //! XIDs, from NVML's events, DCGM and the kernel log.
 
+use crate::handover::order;
 use crate::support::agent::Agent;
 use crate::support::nvidia::{FILE, KERNEL_LOG, dcgm, h100, mig, node, nvml};
 use crate::support::{assert_contains, becomes, needs};
@@ -107,4 +108,47 @@ fn a_real_log_of_a_hung_gpu_is_counted_while_it_hangs() {
     agent.change(&node([gpu.with("hang", true)]));
     agent.log_kernel(&std::fs::read_to_string(log).unwrap());
     counts(&agent, &["0 119 critical 5"]);
+}
+
+#[test]
+fn letting_go_of_the_driver_or_stopping_loses_none() {
+    for receiver in [nvml(), dcgm()] {
+        let mut agent = Agent::start(&[&receiver.replace("200ms", "1h")], &node([h100(0)]));
+        agent.shows("gpu_xid_errors_total xid=48", "", &["0"]);
+        agent.change(&node([h100(0).with("xids", "[48]")]));
+        order(&agent, "driver release");
+        agent.shows("gpu_xid_errors_total xid=48", "", &["1"]);
+        order(&agent, "driver resume");
+        agent.shows("gpu_up", "", &["1"]);
+        agent.change(&node([h100(0).with("xids", "[48, 48]")]));
+        agent.gpupipe.process.signal("TERM");
+        assert_eq!(agent.gpupipe.process.exit_code(), Some(0));
+        assert_eq!(agent.history("gpu_xid_errors_total xid=48"), "0 1 2");
+    }
+}
+
+#[test]
+fn dcgm_has_those_of_compute_instances_and_keeps_them_when_a_gpu_leaves_its_list() {
+    let gpus = |xids, second| {
+        node([
+            h100(0).partitioned(&[mig(2, "3g.40gb").with("xids", xids)]),
+            h100(1).with_all(second),
+        ])
+    };
+    let agent = Agent::start(&[&dcgm()], &gpus("[]", ""));
+    agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
+    agent.change(&gpus("[31]", "error=15"));
+    counts(&agent, &["0 31 warning 1"]);
+    agent.shows("gpu_up", "gpu", &["0 1", "1 0"]);
+    assert_eq!(agent.gpupipe.process.log().matches("dcgmStartEmbedded").count(), 1);
+}
+
+#[test]
+fn one_from_before_its_gpu_was_identified_rises_once_and_becomes_the_gpus() {
+    let agent = Agent::start(&[&nvml()], "error = 9");
+    agent.log_kernel(&line("10", "119, at the start"));
+    becomes(|| agent.history("gpu_xid_errors_total pci_bus_id=00000000:10:00.0"), "0 1");
+    agent.change(&node([h100(0)]));
+    counts(&agent, &["0 119 critical 1"]);
+    assert_eq!(agent.history("gpu_xid_errors_total gpu=0 xid=119"), "1");
 }

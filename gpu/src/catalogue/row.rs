@@ -20,6 +20,8 @@ pub enum Fold {
     Sum,
     Mean,
     Max,
+    /// Bitwise or.
+    Union,
 }
 
 /// The unit of a foreign figure, as a multiple of the base unit.

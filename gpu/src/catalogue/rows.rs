@@ -1,6 +1,6 @@
 //! The table. A row starts from a quantity, or from a family whose rows differ in one label.
 
-use super::row::Fold::{Max, Mean, Sum};
+use super::row::Fold::{Max, Mean, Sum, Union};
 use super::row::Scale::{Base, Kibi, Mebi, Mega, Milli, Nano, Percent, ThousandKibi, Whole};
 use super::row::{COUNTER, GAUGE, Row, UP_DOWN};
 
@@ -184,7 +184,8 @@ catalogue! {
         .dcgm(190, Whole, "DEV_PSTATE", "DEV_GPU_PSTATE");
 
     // Throttling.
-    ThrottleReasons = code(1e9).named("gpu_throttle_reasons", "Why clocks are held down now, as a bit mask.")
+    ThrottleReasons = Row::quantity("", 0.0..=1e9, Union)
+        .named("gpu_throttle_reasons", "Why clocks are held down now, as a bit mask.")
         .dcgm(112, Whole, "DEV_CLOCK_THROTTLE_REASONS", "DEV_CLOCKS_EVENT_REASONS");
     ThrottlePower = THROTTLE.labelled("reason", "power")
         .dcgm_rebased(240, Nano, "DEV_POWER_VIOLATION", "DEV_GPU_POWER_THROTTLE_SECONDS_TOTAL");

@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpupipe_gpu::catalogue::Field;
 
 use super::table::Table;
-use crate::devices::{Hold, Identity, Inbox, Missing, Probe, Rate, Report, State};
+use crate::devices::{Hold, Identity, Missing, Probe, Rate, Report, State};
 
 /// sysfs gives a page at most.
 const MAX_FILE: u64 = 64 << 10;
@@ -73,7 +73,7 @@ pub(super) struct Gpu {
 }
 
 impl Probe for Gpu {
-    fn read(&mut self, _: &Inbox) -> Report {
+    fn read(&mut self) -> Report {
         let Some(directory) = self.directory.clone().filter(|directory| directory.exists()) else {
             return Report::of(State::Down(
                 "it has left sysfs. Look for amdgpu errors in `dmesg`".into(),

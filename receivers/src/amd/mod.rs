@@ -14,7 +14,7 @@ use gpupipe_pipeline::engine::Inlet;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use crate::devices::{self, Driver, Hold, Kind, MAX_GPUS, Session, Settings, SharedProbe};
+use crate::devices::{self, Driver, Hold, Inbox, Kind, MAX_GPUS, Session, Settings, SharedProbe};
 
 /// The DRM class directory.
 pub const SYSFS: &str = "/sys/class/drm";
@@ -101,7 +101,7 @@ impl Amd {
 }
 
 impl Driver for Amd {
-    fn open(&mut self, hold: &Hold) -> Result<Box<dyn Session>, String> {
+    fn open(&mut self, hold: &Hold, _: &Inbox) -> Result<Box<dyn Session>, String> {
         let advice = "Load the amdgpu driver, or set `sysfs` to the DRM class directory. With no \
                       GPU, try `gpupipe demo`";
         let place = self.sysfs.display();

@@ -4,6 +4,7 @@
 /// Entity groups.
 pub(super) const GPU: u32 = 1;
 pub(super) const GPU_INSTANCE: u32 = 4;
+pub(super) const COMPUTE_INSTANCE: u32 = 5;
 
 pub(super) const MAX_DEVICES: usize = 32;
 pub(super) const MAX_FIELDS_IN_GROUP: usize = 128;

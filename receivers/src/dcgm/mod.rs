@@ -4,11 +4,13 @@
 mod abi;
 mod health;
 mod library;
+mod liveness;
 mod probe;
 mod profiling;
 mod selection;
 mod session;
 mod values;
+mod watches;
 mod xids;
 
 use std::path::PathBuf;
@@ -91,7 +93,7 @@ impl component::Config<dyn Receiver> for Config {
             interval,
             timeout,
             selection: Arc::new(Selection::of(counters.as_ref())),
-            frozen: Arc::default(),
+            past: Arc::default(),
         };
         let settings = Settings { kind: Kind::Dcgm, interval, timeout, node, kernel_log: None };
         Ok(Box::new(Built { driver, settings }))

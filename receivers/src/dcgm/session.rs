@@ -1,8 +1,9 @@
 //! The connection to a host engine, and knowing when to make it again.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,12 +12,14 @@ use super::abi::MAX_FIELDS_IN_GROUP;
 use super::library::{Code, Engine, FieldGroup, Library};
 use super::probe::Gpu;
 use super::selection::Selection;
-use super::xids;
-use crate::devices::{Driver, Hold, Session, SharedProbe, loader_message};
+use super::xids::{self, Cursor};
+use crate::devices::{Driver, Hold, Inbox, Session, SharedProbe, loader_message};
 
 const LIBRARIES: [&str; 2] = ["libdcgm.so.4", "libdcgm.so.3"];
-/// After this many rounds with nothing but old values, the connection is made again.
+/// After this many rounds with nothing but old or blank values, the connection is made again. The
+/// wait doubles each time, since starting an embedded engine beside a sick GPU can hang.
 const PATIENCE: u32 = 3;
+const MAX_DOUBLINGS: u32 = 5;
 
 #[derive(Clone)]
 pub(super) struct Dcgm {
@@ -26,8 +29,17 @@ pub(super) struct Dcgm {
     pub interval: Duration,
     pub timeout: Duration,
     pub selection: Arc<Selection>,
-    /// The engine's timestamps have stopped. It outlives a connection, since a new one proves nothing.
-    pub frozen: Arc<AtomicBool>,
+    pub past: Arc<Past>,
+}
+
+/// What outlives a connection.
+#[derive(Default)]
+pub(super) struct Past {
+    /// The engine gives only old or blank values. A new connection proves nothing.
+    pub stalled: AtomicBool,
+    reconnections: AtomicU32,
+    /// By GPU id.
+    pub xids: Mutex<HashMap<u32, Cursor>>,
 }
 
 /// What a session's probes share.
@@ -39,6 +51,9 @@ pub(super) struct Connection {
     pub xids: Arc<FieldGroup>,
     pub paused: AtomicBool,
     pub broken: AtomicBool,
+    pub inbox: Inbox,
+    /// The GPUs that the engine lists now. DCGM 4 leaves out one that is lost.
+    pub listed: Mutex<Vec<u32>>,
     /// The newest timestamp of any GPU.
     pub newest: AtomicI64,
 }
@@ -113,7 +128,7 @@ pub(crate) fn find(
 }
 
 impl Driver for Dcgm {
-    fn open(&mut self, hold: &Hold) -> Result<Box<dyn Session>, String> {
+    fn open(&mut self, hold: &Hold, inbox: &Inbox) -> Result<Box<dyn Session>, String> {
         // A process has one embedded engine, and the old one's end would stop the new.
         if self.host.is_empty() && Arc::strong_count(hold) > 1 {
             return Err("a call into DCGM has not returned. Look for XIDs in `dmesg`".into());
@@ -132,12 +147,14 @@ impl Driver for Dcgm {
             engine,
             paused: AtomicBool::default(),
             broken: AtomicBool::default(),
+            inbox: inbox.clone(),
+            listed: Mutex::new(gpus.clone()),
             newest: AtomicI64::default(),
         });
         let probe =
             |&id: &u32| -> SharedProbe { Arc::new(Mutex::new(Gpu::new(connection.clone(), id))) };
         let probes = gpus.iter().map(probe).collect();
-        Ok(Box::new(Connected { connection, gpus, probes, frozen_rounds: 0 }))
+        Ok(Box::new(Connected { connection, gpus, probes, stalled_rounds: 0 }))
     }
 }
 
@@ -170,7 +187,7 @@ struct Connected {
     connection: Arc<Connection>,
     gpus: Vec<u32>,
     probes: Vec<SharedProbe>,
-    frozen_rounds: u32,
+    stalled_rounds: u32,
 }
 
 impl Session for Connected {
@@ -179,17 +196,30 @@ impl Session for Connected {
     }
 
     fn is_broken(&mut self) -> bool {
-        let Connection { settings, engine, broken, .. } = &*self.connection;
-        self.frozen_rounds = if settings.frozen.load(Relaxed) { self.frozen_rounds + 1 } else { 0 };
-        self.frozen_rounds > PATIENCE
-            || broken.load(Relaxed)
-            || engine.gpus().as_ref() != Ok(&self.gpus)
+        let Connection { settings, engine, broken, listed, .. } = &*self.connection;
+        let Past { stalled, reconnections, .. } = &*settings.past;
+        if stalled.load(Relaxed) {
+            self.stalled_rounds += 1;
+        } else {
+            self.stalled_rounds = 0;
+            reconnections.store(0, Relaxed);
+        }
+        if self.stalled_rounds > PATIENCE << reconnections.load(Relaxed).min(MAX_DOUBLINGS) {
+            reconnections.fetch_add(1, Relaxed);
+            return true;
+        }
+        // A GPU that leaves the list keeps its probe, which reports it as lost.
+        let Ok(gpus) = engine.gpus() else { return true };
+        let has_grown = gpus.iter().any(|id| !self.gpus.contains(id));
+        *listed.lock() = gpus;
+        has_grown || broken.load(Relaxed)
     }
 
     fn trouble(&self) -> Option<String> {
-        let cause = "DCGM's values are old: it has stopped sampling, or its clock is behind this \
-                     machine's. Look for XIDs in `dmesg`, and restart nv-hostengine";
-        self.connection.settings.frozen.load(Relaxed).then(|| cause.into())
+        let cause = "DCGM's values are old or blank: it has stopped sampling, as it does after XID \
+                     119, or its clock is behind this machine's. Look for XIDs in `dmesg`, and \
+                     restart nv-hostengine if it is a separate one";
+        self.connection.settings.past.stalled.load(Relaxed).then(|| cause.into())
     }
 
     fn set_paused(&mut self, paused: bool) -> Result<bool, String> {
@@ -203,14 +233,5 @@ impl Session for Connected {
         };
         self.connection.paused.store(paused && needed, Relaxed);
         Ok(needed)
-    }
-}
-
-impl Drop for Connected {
-    fn drop(&mut self) {
-        // A pause is the engine's, and would outlive the connection.
-        if self.connection.paused.load(Relaxed) && !self.connection.settings.host.is_empty() {
-            self.connection.engine.set_paused(false).ok();
-        }
     }
 }

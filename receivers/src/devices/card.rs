@@ -6,10 +6,10 @@ use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_pipeline::model::Labels;
 
 use super::kernel_log::PciAddress;
-use super::report::{Reading, Tags};
+use super::report::Tags;
 use super::series::{Due, Out, Series, Wanted};
 use super::xids::Tally;
-use super::{Identity, Key, Kind, Report, State};
+use super::{Identity, Key, Kind, Profiling, Report, State};
 
 /// One source's knowledge of a card.
 pub(super) struct View {
@@ -68,18 +68,21 @@ impl Card {
         let mut wanted: Vec<_> =
             self.merged().into_iter().map(|(key, value)| Wanted { key, value, due }).collect();
 
-        // After a repartition, one source can still have the old instances.
+        // After a repartition, one source can still have the old instances. They may also spell a
+        // profile differently, so they are matched by id.
         let up = self.views.iter().find(|view| view.report.state == State::Up);
         let layout = up.map_or(&[][..], |view| &view.report.instances);
-        let fits = |Reading { key, .. }: &&Reading| match &key.instance {
-            Some(instance) => layout.contains(instance),
-            None => layout.is_empty() || key.row().is_none_or(|row| row.scope == Scope::Card),
+        let place = |key: &Key| match &key.instance {
+            Some(own) => layout.iter().find(|known| known.id == own.id).cloned().map(Some),
+            None => (layout.is_empty() || key.row().is_none_or(|row| row.scope == Scope::Card))
+                .then_some(None),
         };
         for View { source, report, .. } in &self.views {
-            wanted.extend(report.readings.iter().filter(fits).map(|reading| {
+            wanted.extend(report.readings.iter().filter_map(|reading| {
                 let is_new = speaker == Some(*source) && !reading.repeated;
                 let due = if is_new { Due::From(*source) } else { Due::No };
-                Wanted { key: reading.key.clone(), value: reading.value, due }
+                let key = Key { instance: place(&reading.key)?, ..reading.key.clone() };
+                Some(Wanted { key, value: reading.value, due })
             }));
         }
         let labels = self.labels();
@@ -92,6 +95,19 @@ impl Card {
             return Labels::from_pairs([("node", self.node.as_str()), ("pci_bus_id", &address)]);
         };
         gpupipe_gpu::Card { node: self.node.clone(), index, uuid, model }.labels()
+    }
+
+    fn profiling(&self) -> Option<Profiling> {
+        let best = self.views.iter().filter_map(|view| view.report.profiling).min()?;
+        // That NVML cannot profile a card says little while DCGM has yet to speak.
+        let silent = self
+            .views
+            .iter()
+            .find(|view| view.kind == Kind::Dcgm && view.report.profiling.is_none());
+        match silent.filter(|_| best == Profiling::Unsupported) {
+            Some(view) => (view.report.state != State::Up).then_some(Profiling::Failed),
+            None => Some(best),
+        }
     }
 
     /// The series that are made from all views together. `gpu_info` is first, since processors
@@ -110,10 +126,13 @@ impl Card {
             series.push((Key { tags, ..Field::Info.into() }, 1.0));
         }
         if reports().any(|report| report.state != State::Unknown) {
-            series
-                .push((Field::Up.into(), reports().any(|report| report.state == State::Up).into()));
+            let answers = reports().any(|report| report.state == State::Up);
+            series.push((
+                Field::Up.into(),
+                (answers && !reports().any(|report| report.condemned)).into(),
+            ));
         }
-        if let Some(profiling) = reports().filter_map(|report| report.profiling).min() {
+        if let Some(profiling) = self.profiling() {
             let key = Key::from(Field::ProfilingUp);
             series.push(match profiling.reason() {
                 Some(reason) => (key.tagged("reason", reason), 0.0),

@@ -10,7 +10,7 @@ use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use super::node::{Node, Standing};
@@ -20,7 +20,7 @@ use super::{Driver, Inbox, KernelLog, Kind, Lane, Missing, Profiling, Report, St
 use crate::control::{Answer, Control, Line};
 use crate::schedule::Schedule;
 
-/// Opening a driver takes a while for each GPU, so it gets this many timeouts.
+/// Opening a driver, and setting up on a GPU for its first round, get this many timeouts.
 const OPENING: u32 = 4;
 /// An XID from the kernel log goes out within this, however long the interval.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
@@ -51,7 +51,9 @@ pub(crate) fn start(
 ) -> Result<Task, StartError> {
     let Settings { kind, interval, timeout, node, kernel_log } = settings;
     let (meter, name) = (inlet.meter(), inlet.meter().name().to_owned());
-    let mut lane = Lane::spawn("gpu-driver".into(), Supervisor::new(Box::new(driver), timeout))
+    let (inbox, doubt) = (Inbox::default(), Notify::new());
+    let supervisor = Supervisor::new(Box::new(driver), timeout, inbox.clone());
+    let mut lane = Lane::spawn("gpu-driver".into(), supervisor)
         .map_err(|error| StartError(format!("cannot start a thread: {error}")))?;
     let line = inlet.shared().get::<Control>().join(&name);
     let (node, source) = Node::join(&inlet, kind, node_name(node));
@@ -59,8 +61,18 @@ pub(crate) fn start(
     let missing = Missing::ALL
         .map(|(_, why)| meter.count("gpupipe_readings_missing_total", help, &[("reason", why)]));
     let driver_up = meter.count("gpupipe_driver_up", "1 if the GPU driver answers.", &[]);
-    let collector =
-        Arc::new(Collector { name, interval, timeout, inlet, node, source, missing, driver_up });
+    let collector = Arc::new(Collector {
+        name,
+        interval,
+        timeout,
+        inlet,
+        node,
+        source,
+        inbox,
+        doubt,
+        missing,
+        driver_up,
+    });
     // Opened now, so that the first report already knows that XIDs are watched.
     let log = kernel_log.map(|path| {
         let log = collector.open_log(&path);
@@ -75,8 +87,9 @@ pub(crate) fn start(
             }
         };
         stop.run_until_cancelled(work).await;
-        // A host engine that was told to pause would otherwise stay so.
-        lane.call(CLOSING, Supervisor::close).await;
+        lane.call(CLOSING, Supervisor::finish).await;
+        // The XIDs since the last round.
+        tokio::time::timeout(CLOSING, collector.publish(Timestamp::now(), |_, _| {})).await.ok();
     }))
 }
 
@@ -87,6 +100,9 @@ struct Collector {
     inlet: Inlet,
     node: Arc<Mutex<Node>>,
     source: usize,
+    inbox: Inbox,
+    /// A probe has lost touch with the driver, so a survey is due.
+    doubt: Notify,
     /// By [`Missing`].
     missing: [Count; Missing::ALL.len()],
     driver_up: Count,
@@ -100,7 +116,13 @@ fn beat(interval: Duration) -> Schedule {
 impl Collector {
     async fn publish(&self, time: Timestamp, write: impl FnOnce(&mut Node, &mut Out<'_>)) {
         let fill = |batch: &mut _, store: &mut _| {
-            write(&mut self.node.lock(), &mut Out { batch, store, time });
+            let (node, out) = (&mut self.node.lock(), &mut Out { batch, store, time });
+            write(node, out);
+            self.missing[Missing::OverLimit as usize].add(node.collect(
+                self.source,
+                &self.inbox,
+                out,
+            ));
         };
         self.inlet.submit_own(fill).await;
     }
@@ -109,6 +131,7 @@ impl Collector {
     async fn survey(self: &Arc<Self>, lane: &mut Lane<Supervisor>, mut line: Line) {
         let (probes, mut followers) = (watch::Sender::new(Probes::new()), JoinSet::new());
         let (mut schedule, mut said) = (beat(self.interval), String::new());
+        let mut was_paused = false;
         schedule.next().await;
         loop {
             let orders = line.orders();
@@ -125,10 +148,11 @@ impl Collector {
                 let same = known.len() == count
                     && known.iter().zip(&found).all(|(a, b)| Weak::ptr_eq(a, b));
                 *known = found;
-                !same
+                // The GPUs are read at once, so that a pause shows however short it is.
+                !same | (std::mem::replace(&mut was_paused, orders.paused) != orders.paused)
             });
             for slot in followers.len()..count {
-                match Lane::spawn(format!("gpu-{slot}"), Inbox::default()) {
+                match Lane::spawn(format!("gpu-{slot}"), ()) {
                     Ok(lane) => {
                         drop(followers.spawn(self.clone().follow(slot, lane, probes.subscribe())))
                     }
@@ -146,6 +170,7 @@ impl Collector {
             tokio::select! {
                 _ = rest => {}
                 () = line.changed() => {}
+                () = self.doubt.notified() => {}
                 Some(_) = followers.join_next() => return,
             }
         }
@@ -179,10 +204,10 @@ impl Collector {
     async fn follow(
         self: Arc<Self>,
         slot: usize,
-        mut lane: Lane<Inbox>,
+        mut lane: Lane<()>,
         mut probes: watch::Receiver<Probes>,
     ) {
-        let Some(inbox) = lane.call(Duration::MAX, |inbox| inbox.clone()).await else { return };
+        let (mut last_probe, mut was_known) = (None, false);
         let (mut schedule, mut said) = (beat(self.interval), (State::Up, None));
         loop {
             tokio::select! {
@@ -191,8 +216,11 @@ impl Collector {
             }
             let Some(probe) = probes.borrow_and_update().get(slot).cloned() else { continue };
             let time = Timestamp::now();
-            let read = move |inbox: &mut Inbox| Some(probe.upgrade()?.lock().read(inbox));
-            let report = match lane.call(self.timeout, read).await {
+            let is_new =
+                last_probe.replace(probe.clone()).is_none_or(|last| !Weak::ptr_eq(&last, &probe));
+            let timeout = if is_new { OPENING * self.timeout } else { self.timeout };
+            let read = move |(): &mut ()| Some(probe.upgrade()?.lock().read());
+            let report = match lane.call(timeout, read).await {
                 Some(Some(report)) => report,
                 // The session has closed. Its survey has the next word, unless that takes too long.
                 Some(None) => match tokio::time::timeout(self.timeout, probes.changed()).await {
@@ -207,12 +235,13 @@ impl Collector {
             };
             self.missing.iter().zip(report.missing).for_each(|(count, missed)| count.add(missed));
             self.remark(slot, &report, &mut said);
+            if std::mem::replace(&mut was_known, report.state != State::Unknown) && !was_known {
+                self.doubt.notify_one();
+            }
             let write = |node: &mut Node, out: &mut Out<'_>| {
                 // What a closed session read must not undo what the survey has said since.
                 if !probes.has_changed().unwrap_or(true) {
-                    let (xids, refused) = inbox.take();
-                    let refused = refused + node.report((self.source, slot), report, xids, out);
-                    self.missing[Missing::OverLimit as usize].add(refused);
+                    node.report(self.source, slot, report, out);
                 }
             };
             self.publish(time, write).await;

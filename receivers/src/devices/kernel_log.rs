@@ -8,9 +8,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use gpupipe_gpu::xid::{self, Severity};
 use rustix::fs::{Mode, OFlags};
 
-use super::Sighting;
+use super::{Inbox, Sighting};
 
 /// `/dev/kmsg` gives a whole record to each read, and refuses a buffer that is too small for it.
 const RECORD: usize = 8192;
@@ -36,13 +37,21 @@ impl std::fmt::Display for PciAddress {
     }
 }
 
-/// Reads `NVRM: Xid (PCI:0000:9b:00): 119, …`, giving the address, the code and whether it is
-/// "Nonfatal". On a MIG instance, `GPU-I:05` follows the address.
-fn parse(line: &str) -> Option<(PciAddress, u32, bool)> {
+/// Reads `NVRM: Xid (PCI:0000:9b:00): 119, …`, giving the address, the code and its grade. On a
+/// MIG instance, `GPU-I:05` follows the address.
+fn parse(line: &str) -> Option<(PciAddress, u32, Option<Severity>)> {
     let (place, rest) = line.split_once("NVRM: Xid (")?.1.split_once("): ")?;
     let address = place.strip_prefix("PCI:").unwrap_or(place).split(' ').next()?;
     let code = rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u16>().ok()?;
-    (code > 0).then_some((PciAddress::parse(address)?, code.into(), rest.contains("Nonfatal")))
+    (code > 0).then_some((PciAddress::parse(address)?, code.into(), xid::grade(code.into(), rest)))
+}
+
+/// rsyslog writes `message repeated 4 times: [ … ]` for four more of the same.
+fn repeats(line: &str) -> usize {
+    let count = line
+        .split_once("message repeated ")
+        .and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+    count.unwrap_or(1).min(Inbox::ROUND)
 }
 
 pub(crate) struct KernelLog {
@@ -65,8 +74,8 @@ impl KernelLog {
     pub(crate) fn open(path: &Path) -> Result<Self, String> {
         let mut file = open(path).map_err(|error| {
             format!(
-                "cannot read {} ({error}), so XIDs that only the kernel log shows are missed. Run \
-                 with CAP_SYSLOG; in a container, also mount the host's /dev/kmsg",
+                "cannot read {} ({error}), so XIDs that only the kernel log shows are missed. Check \
+                 the path; /dev/kmsg needs CAP_SYSLOG, and in a container must be mounted",
                 path.display()
             )
         })?;
@@ -89,7 +98,7 @@ impl KernelLog {
                     break;
                 }
             }
-            if found.len() >= super::xids::MAX_EVENTS {
+            if found.len() >= Inbox::ROUND {
                 break;
             }
         }
@@ -102,13 +111,10 @@ impl KernelLog {
                 self.partial.extend(piece);
             }
             if piece.ends_with(b"\n") {
-                if let Some((address, code, harmless)) =
-                    parse(&String::from_utf8_lossy(&self.partial))
-                {
-                    found.push((
-                        address,
-                        Sighting { harmless, ..Sighting::since(self.drained, code) },
-                    ));
+                let line = String::from_utf8_lossy(&self.partial);
+                if let Some((address, code, grade)) = parse(&line) {
+                    let sighting = Sighting { grade, ..Sighting::since(self.drained, code) };
+                    found.extend(std::iter::repeat_n((address, sighting), repeats(&line)));
                 }
                 self.partial.clear();
             }
@@ -136,16 +142,27 @@ mod tests {
     #[test]
     fn lines_of_every_shape_are_read() {
         for (line, expected) in [
-            ("4,901,55,-;NVRM: Xid (PCI:0000:9b:00): 79, pid='<unknown>'", Some((79, false))),
-            ("[1.5] NVRM: Xid (0000:9B:00): 13, Graphics Exception", Some((13, false))),
-            ("NVRM: Xid (PCI:0000:9b:00.0 GPU-I:05 GPU-CI:00): 94, pid=7", Some((94, false))),
-            ("NVRM: Xid (PCI:0000:9b:00): 145, RLW_RX Nonfatal XC0 i0 Link 03", Some((145, true))),
+            ("4,901,55,-;NVRM: Xid (PCI:0000:9b:00): 79, pid='<unknown>'", Some((79, None))),
+            ("[1.5] NVRM: Xid (0000:9B:00): 13, Graphics Exception", Some((13, None))),
+            ("NVRM: Xid (PCI:0000:9b:00.0 GPU-I:05 GPU-CI:00): 94, pid=7", Some((94, None))),
+            (
+                "NVRM: Xid (PCI:0000:9b:00): 145, RLW_RX Nonfatal XC0 i0 Link 03",
+                Some((145, Some(Severity::Warning))),
+            ),
+            (
+                "NVRM: Xid (PCI:0000:9b:00): 154, from 0x0 (None) to 0x1 (GPU Reset Required)",
+                Some((154, Some(Severity::Critical))),
+            ),
+            (
+                "NVRM: Xid (PCI:0000:9b:00): 154, from 0x1 (GPU Reset Required) to 0x0 (None)",
+                Some((154, Some(Severity::Info))),
+            ),
             ("nvidia-nvswitch0: SXid (PCI:0000:9b:00.0): 12028, Non-fatal", None),
             ("NVRM: Xid (PCI:0000:9b): 79, short", None),
             ("NVRM: Xid (PCI:0000:9b:00): 99999999999", None),
         ] {
             let address = PciAddress::parse("00000000:9B:00.0").unwrap();
-            assert_eq!(parse(line), expected.map(|(code, harmless)| (address, code, harmless)));
+            assert_eq!(parse(line), expected.map(|(code, grade)| (address, code, grade)));
         }
     }
 
@@ -169,5 +186,7 @@ mod tests {
         assert_eq!(codes(), [119, 2, 3]);
         std::fs::write(&path, line(4)).unwrap();
         assert_eq!(codes(), [4]);
+        append(format!("kernel: message repeated 2 times: [ {}", line(4)).as_bytes());
+        assert_eq!(codes(), [4, 4]);
     }
 }

@@ -59,8 +59,8 @@ pub(crate) type SharedProbe = Arc<Mutex<dyn Probe>>;
 
 /// A way to reach GPUs.
 pub(crate) trait Driver: Send + 'static {
-    /// The error says what is wrong and what to do.
-    fn open(&mut self, hold: &Hold) -> Result<Box<dyn Session>, String>;
+    /// XIDs go to `inbox` as they are found. The error says what is wrong and what to do.
+    fn open(&mut self, hold: &Hold, inbox: &Inbox) -> Result<Box<dyn Session>, String>;
 }
 
 /// An open driver. It closes once this and its probes are dropped.
@@ -81,10 +81,9 @@ pub(crate) trait Session: Send {
     }
 }
 
-/// Reads one GPU.
+/// Reads one GPU. When dropped, it hands in the XIDs that it has not yet.
 pub(crate) trait Probe: Send {
-    /// XIDs go to `inbox` as they are found, so that a later call that hangs cannot lose them.
-    fn read(&mut self, inbox: &Inbox) -> Report;
+    fn read(&mut self) -> Report;
 }
 
 /// A bare file name is left for the system's loader to find.

@@ -1,7 +1,7 @@
 //! The cards that a group of receivers has seen. A card is known by its UUID, since indexes shift
 //! when one vanishes, and it stays known so that it can be reported as lost.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::Field;
@@ -14,7 +14,7 @@ use super::card::{Card, View};
 use super::kernel_log::PciAddress;
 use super::series::{Due, Out, Series, Wanted};
 use super::xids::{Outcome, Witness};
-use super::{Identity, Key, Kind, MAX_GPUS, Report, Sighting, State};
+use super::{Identity, Inbox, Key, Kind, MAX_GPUS, Report, Sighting, State};
 
 /// Cards that no probe reads, beyond which the oldest is forgotten.
 const MAX_UNREAD: usize = MAX_GPUS;
@@ -65,14 +65,7 @@ impl Node {
         self.sources[source].reads_log = true;
     }
 
-    /// Takes a probe's report. Returns how many of its XIDs there was no room for.
-    pub(super) fn report(
-        &mut self,
-        (source, slot): (usize, usize),
-        report: Report,
-        xids: Vec<Sighting>,
-        out: &mut Out<'_>,
-    ) -> u64 {
+    pub(super) fn report(&mut self, source: usize, slot: usize, report: Report, out: &mut Out<'_>) {
         let position = self.place(source, slot, report.identity.as_deref(), out);
         let (card, kind) = (&mut self.cards[position], self.sources[source].kind);
         let old = card.views.extract_if(.., |view| view.source == source).next();
@@ -82,16 +75,28 @@ impl Node {
         card.views.push(View { source, kind, slot: Some(slot), identity, report });
         card.views.sort_by_key(|view| (view.kind, view.source));
 
-        let in_log = card.address().is_some()
-            && card.views.iter().any(|view| self.sources[view.source].reads_log);
-        if sees_xids || in_log {
+        if sees_xids || is_in_log(card, &self.sources) {
             card.xids.begin();
         }
-        let ungraded = |seen: &Sighting| !(in_log && xid::is_graded_in_log(seen.code));
-        let xids = xids.into_iter().filter(ungraded);
-        let refused = xids.filter(|&seen| !record(card, seen, Witness::Driver(source))).count();
         card.emit(Some(source), out);
-        refused as u64
+    }
+
+    /// Takes the XIDs that a source's probes have found. Returns how many there was no room for.
+    pub(super) fn collect(&mut self, source: usize, inbox: &Inbox, out: &mut Out<'_>) -> u64 {
+        let (mut touched, mut refused) = (BTreeSet::new(), 0);
+        let overflow = inbox.deliver(|uuid, seen| {
+            let Some(position) = self.cards.iter().position(|card| card.uuid() == uuid) else {
+                return false;
+            };
+            let card = &mut self.cards[position];
+            if !(xid::is_graded_in_log(seen.code) && is_in_log(card, &self.sources)) {
+                refused += u64::from(!record(card, seen, Witness::Driver(source)));
+                touched.insert(position);
+            }
+            true
+        });
+        touched.into_iter().for_each(|position| self.cards[position].emit(None, out));
+        overflow + refused
     }
 
     /// Takes XIDs from a source's kernel log. Returns how many there was no room for.
@@ -176,12 +181,26 @@ impl Node {
                     "" if card.views.iter().any(is_read) || has_index(card, identity.index) => true,
                     _ => card.node == *node && address.is_some() && card.address() == address,
                 };
-                cards.extract_if(.., is_replaced).for_each(|mut card| card.series.end(out));
+                let mut replaced: Vec<_> = cards.extract_if(.., is_replaced).collect();
+                // The XIDs that were known only by its address are now the card's own.
+                let stray = replaced.extract_if(.., |card| card.stray.is_some()).next();
+                replaced.iter_mut().for_each(|card| card.series.end(out));
+
                 for card in cards.iter_mut().filter(|card| card.uuid() != identity.uuid) {
                     card.views.iter_mut().filter(|view| is_read(view)).for_each(|v| v.slot = None);
                 }
+                let known = cards.iter().position(|card| card.uuid() == identity.uuid);
                 self.cards = cards;
-                self.cards.iter().position(|card| card.uuid() == identity.uuid)
+                match (known, stray) {
+                    (None, Some(stray)) => {
+                        self.cards.push(Card { stray: None, ..stray });
+                        Some(self.cards.len() - 1)
+                    }
+                    (known, stray) => {
+                        stray.into_iter().for_each(|mut stray| stray.series.end(out));
+                        known
+                    }
+                }
             }
             None => {
                 let is_free =
@@ -207,6 +226,11 @@ impl Node {
     }
 }
 
+/// Whether a kernel log that is read would show this card's XIDs.
+fn is_in_log(card: &Card, sources: &[Source]) -> bool {
+    card.address().is_some() && card.views.iter().any(|view| sources[view.source].reads_log)
+}
+
 /// False if there was no room. A repeated XID is logged ever less often.
 fn record(card: &mut Card, seen: Sighting, witness: Witness) -> bool {
     let outcome = card.xids.record(seen, witness);
@@ -214,7 +238,11 @@ fn record(card: &mut Card, seen: Sighting, witness: Witness) -> bool {
         && count.is_power_of_two()
     {
         let (code, xid::Xid { meaning, action, .. }) = (seen.code, xid::describe(seen.code));
-        let action = if seen.harmless { "the driver calls it nonfatal" } else { action };
+        let action = if seen.grade.is_some_and(|grade| grade < Severity::Critical) {
+            "the GPU goes on working"
+        } else {
+            action
+        };
         let line = format!("XID {code} on {}, {count} so far: {meaning}; {action}", card.name());
         match severity {
             Severity::Critical => tracing::error!("{line}"),

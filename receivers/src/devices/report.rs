@@ -66,6 +66,10 @@ impl Key {
         self
     }
 
+    pub(crate) fn is(&self, field: Field) -> bool {
+        self.figure == Figure::Known(field)
+    }
+
     pub(crate) fn row(&self) -> Option<&'static Row> {
         match self.figure {
             Figure::Known(field) => Some(field.row()),
@@ -157,6 +161,8 @@ pub(crate) enum State {
 pub(crate) struct Report {
     pub identity: Option<Arc<Identity>>,
     pub state: State,
+    /// The driver itself calls it lost or in need of a reset, which no other source overrules.
+    pub condemned: bool,
     pub instances: Vec<Instance>,
     pub readings: Vec<Reading>,
     pub profiling: Option<Profiling>,

@@ -80,7 +80,7 @@ impl Series {
             first.entry(&wanted.key).or_insert(position);
         }
 
-        let relabelled = labels != self.labels;
+        let relabelled = labels != self.labels && !self.live.is_empty();
         for (key, live) in self.live.extract_if(|key, _| relabelled || !first.contains_key(key)) {
             let known = out.store.renew(live.id).then_some(live.id);
             let id = known.unwrap_or_else(|| intern(&key, &self.labels, out.store));
@@ -96,7 +96,8 @@ impl Series {
                 Entry::Occupied(live) => live.into_mut(),
                 Entry::Vacant(place) => {
                     let id = intern(key, &self.labels, out.store);
-                    if key.figure == Figure::Known(Field::XidErrors) && value > 0.0 && !relabelled {
+                    // A count that only moves to new labels is no new event.
+                    if key.is(Field::XidErrors) && value > 0.0 && !relabelled {
                         out.batch.push(Point::sample(id, time - TICK, 0.0));
                     }
                     place.insert(Live { id, value, source })

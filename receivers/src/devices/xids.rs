@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use gpupipe_gpu::xid::{self, Severity};
 use parking_lot::Mutex;
 
+use super::MAX_GPUS;
+
 /// How many events are kept, waiting to be counted or to be matched.
 pub(crate) const MAX_EVENTS: usize = 1024;
 const MAX_COUNTERS: usize = 128;
@@ -20,37 +22,46 @@ pub(crate) struct Sighting {
     pub code: u32,
     pub from: Instant,
     pub to: Instant,
-    /// The kernel log calls it "Nonfatal".
-    pub harmless: bool,
+    /// What its line in the kernel log says, for a code that does not settle that.
+    pub grade: Option<Severity>,
 }
 
 impl Sighting {
     /// One that has happened since `from`.
     pub(crate) fn since(from: Instant, code: u32) -> Self {
-        Self { code, from, to: Instant::now(), harmless: false }
+        Self { code, from, to: Instant::now(), grade: None }
     }
 }
 
-/// Sightings on their way from a probe's thread.
+/// Sightings on their way from a receiver's probes, each with its card's UUID. It outlives the
+/// probes, so that neither a call that hangs nor a session that closes can lose one.
 #[derive(Clone, Default)]
-pub(crate) struct Inbox(Arc<Mutex<(Vec<Sighting>, u64)>>);
+pub(crate) struct Inbox(Arc<Mutex<Waiting>>);
+
+#[derive(Default)]
+struct Waiting {
+    sightings: Vec<(String, Sighting)>,
+    refused: u64,
+}
 
 impl Inbox {
     /// As many as a probe should look for in one round.
-    pub(crate) const ROOM: usize = MAX_EVENTS;
+    pub(crate) const ROUND: usize = MAX_EVENTS;
 
-    pub(crate) fn put(&self, sighting: Sighting) {
-        let (sightings, refused) = &mut *self.0.lock();
-        if sightings.len() < Self::ROOM {
-            sightings.push(sighting);
+    pub(crate) fn put(&self, uuid: &str, sighting: Sighting) {
+        let mut waiting = self.0.lock();
+        if waiting.sightings.len() < MAX_GPUS * Self::ROUND {
+            waiting.sightings.push((uuid.into(), sighting));
         } else {
-            *refused += 1;
+            waiting.refused += 1;
         }
     }
 
-    /// With the number for which there was no room.
-    pub(super) fn take(&self) -> (Vec<Sighting>, u64) {
-        std::mem::take(&mut *self.0.lock())
+    /// Removes those that `take` takes. Returns for how many there has been no room.
+    pub(super) fn deliver(&self, mut take: impl FnMut(&str, Sighting) -> bool) -> u64 {
+        let mut waiting = self.0.lock();
+        waiting.sightings.retain(|(uuid, sighting)| !take(uuid, *sighting));
+        std::mem::take(&mut waiting.refused)
     }
 }
 
@@ -92,7 +103,7 @@ impl Tally {
     }
 
     pub(super) fn record(&mut self, sighting: Sighting, witness: Witness) -> Outcome {
-        let Sighting { code, from, to, harmless } = sighting;
+        let Sighting { code, from, to, grade } = sighting;
         let near =
             |event: &Event| event.sighting.from <= to + SLACK && from <= event.sighting.to + SLACK;
         let same = |event: &&mut Event| {
@@ -103,13 +114,12 @@ impl Tally {
             return Outcome::Known;
         }
         let causes = self.recent.iter().filter(|event| event.sighting.code != code && near(event));
-        let severity = match xid::describe(code).severity {
+        let severity = grade.unwrap_or_else(|| match xid::describe(code).severity {
             usual if code == xid::RECOVERY_ACTION => {
                 causes.map(|e| e.severity).fold(usual, Ord::max)
             }
-            _ if harmless && xid::is_graded_in_log(code) => Severity::Warning,
             usual => usual,
-        };
+        });
         let is_full = self.counts.len() >= MAX_COUNTERS;
         if is_full && severity != Severity::Critical && !self.counts.contains_key(&(code, severity))
         {
@@ -136,7 +146,7 @@ mod tests {
         let (start, mut tally) = (Instant::now(), Tally::default());
         let at = |seconds| start + Duration::from_secs(seconds);
         for &(witness, code, from, to) in sightings {
-            tally.record(Sighting { code, from: at(from), to: at(to), harmless: false }, witness);
+            tally.record(Sighting { code, from: at(from), to: at(to), grade: None }, witness);
         }
         tally.counts.iter().map(|(&(code, severity), &n)| (code, severity.word(), n)).collect()
     }

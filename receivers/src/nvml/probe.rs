@@ -22,21 +22,25 @@ pub(super) struct Gpu {
     failing: Arc<AtomicBool>,
     /// Kept once it has been read in full.
     identity: Option<Arc<Identity>>,
-    /// With the time up to which they have been read.
-    events: Option<(Events, Instant)>,
+    /// With their GPU's UUID, and the time up to which they have been read.
+    events: Option<(Events, String, Instant)>,
+    inbox: Inbox,
     gpm: Gpm,
     links: Links,
     silence: Silence,
 }
 
 impl Probe for Gpu {
-    fn read(&mut self, inbox: &Inbox) -> Report {
+    fn read(&mut self) -> Report {
         // First, since the XID that matters most comes with a GPU that no longer answers.
-        self.drain_xids(inbox);
+        self.drain_xids();
         let mut report = Report::default();
-        report.state = match self.fill(&mut report) {
+        let filled = self.fill(&mut report);
+        report.condemned = report.missed(Missing::Lost)
+            || filled.is_err_and(|code| Missing::from(code) == Missing::Lost);
+        report.state = match filled {
             Err(code) => State::Down(explain(code)),
-            Ok(()) if report.missed(Missing::Lost) => State::Down(explain(Code::GPU_LOST)),
+            Ok(()) if report.condemned => State::Down(explain(Code::GPU_LOST)),
             Ok(()) if report.readings.is_empty() && report.missed(Missing::Failed) => {
                 State::Down(format!("every call fails. {CONTAINER}"))
             }
@@ -45,6 +49,12 @@ impl Probe for Gpu {
         report.sees_xids = self.events.is_some();
         self.failing.store(report.state != State::Up, Relaxed);
         report
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        self.drain_xids();
     }
 }
 
@@ -67,17 +77,20 @@ impl Gpu {
         index: u32,
         settings: Nvml,
         failing: Arc<AtomicBool>,
+        inbox: Inbox,
     ) -> Self {
         let (identity, events, gpm, links, silence) = Default::default();
-        Self { library, index, settings, failing, identity, events, gpm, links, silence }
+        Self { library, index, settings, failing, identity, events, inbox, gpm, links, silence }
     }
 
-    fn drain_xids(&mut self, inbox: &Inbox) {
-        let Some((events, drained)) = &mut self.events else { return };
-        for _ in 0..Inbox::ROOM {
+    fn drain_xids(&mut self) {
+        let Some((events, uuid, drained)) = &mut self.events else { return };
+        for _ in 0..Inbox::ROUND {
             let asked = Instant::now();
             match events.next() {
-                Ok(code @ 1..=0xffff) => inbox.put(Sighting::since(*drained, code as u32)),
+                Ok(code @ 1..=0xffff) => {
+                    self.inbox.put(uuid, Sighting::since(*drained, code as u32))
+                }
                 Ok(_) => {}
                 Err(Code::TIMEOUT) => return *drained = asked,
                 // The set is made again once the GPU answers.
@@ -103,9 +116,10 @@ impl Gpu {
     fn fill(&mut self, report: &mut Report) -> Result<()> {
         let library = self.library.clone();
         let device = library.device(self.index)?;
-        report.identity = Some(self.identify(device)?);
+        let uuid = &report.identity.insert(self.identify(device)?).uuid;
         if self.events.is_none() {
-            self.events = device.watch_xids().ok().map(|events| (events, Instant::now()));
+            self.events =
+                device.watch_xids().ok().map(|events| (events, uuid.clone(), Instant::now()));
         }
         figures::card(device, report);
         self.links.read(device, self.settings.interval, report);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::library::{Code, Library, OpenError};
 use super::probe::Gpu;
-use crate::devices::{Driver, Hold, MAX_GPUS, Session, SharedProbe, loader_message};
+use crate::devices::{Driver, Hold, Inbox, MAX_GPUS, Session, SharedProbe, loader_message};
 
 /// After this many rounds with every GPU failing, the handles are taken to be from a driver that has
 /// gone. While one GPU works NVML is left alone, since starting it beside a sick one can hang.
@@ -23,7 +23,7 @@ pub(crate) struct Nvml {
 }
 
 impl Driver for Nvml {
-    fn open(&mut self, hold: &Hold) -> Result<Box<dyn Session>, String> {
+    fn open(&mut self, hold: &Hold, inbox: &Inbox) -> Result<Box<dyn Session>, String> {
         let library = Library::open(&self.library, hold).map_err(|error| self.explain(error))?;
         let count = library.count().map_err(|code| self.explain(OpenError::Init(code)))?;
         if count == 0 {
@@ -34,7 +34,13 @@ impl Driver for Nvml {
         let failing: Vec<Arc<AtomicBool>> =
             (0..count).take(MAX_GPUS).map(|_| Arc::default()).collect();
         let probe = |(index, failing): (u32, &Arc<AtomicBool>)| -> SharedProbe {
-            Arc::new(Mutex::new(Gpu::new(library.clone(), index, self.clone(), failing.clone())))
+            Arc::new(Mutex::new(Gpu::new(
+                library.clone(),
+                index,
+                self.clone(),
+                failing.clone(),
+                inbox.clone(),
+            )))
         };
         let probes = (0..).zip(&failing).map(probe).collect();
         Ok(Box::new(Loaded { library, count, probes, failing, failed_rounds: 0 }))

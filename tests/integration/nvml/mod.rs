@@ -133,6 +133,9 @@ fn processes_come_and_go_and_are_bounded() {
     );
     assert!(agent.gpupipe.own("gpupipe_readings_missing_total reason=over_limit") >= 44.0);
 
+    agent.change(&running(""));
+    becomes(|| agent.gpupipe.own("gpupipe_active_series") as usize, expected_of_h100().len() + 1);
+
     let quiet = Agent::start(&[&nvml()], &two);
     quiet.goes_on("gpu_up", 2);
     assert_eq!(quiet.history("pid=7"), "");

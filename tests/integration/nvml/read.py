@@ -1,5 +1,6 @@
 """Prints what NVIDIA's own bindings read, as lines of `name key=value... number`."""
 
+import ctypes
 import time
 
 import pynvml as n
@@ -125,7 +126,21 @@ def show_gpu(gpu, labels):
             show_instance(gpu, mig, labels)
 
 
+def check_refusals():
+    """Were these taken, a wrong version word in gpupipe would pass unseen."""
+    memory, library = n.c_nvmlMemory_v2_t(version=1), ctypes.CDLL("libnvidia-ml.so.1")
+    status = library.nvmlDeviceGetMemoryInfo_v2(
+        n.nvmlDeviceGetHandleByIndex(0), ctypes.byref(memory)
+    )
+    assert status == n.NVML_ERROR_ARGUMENT_VERSION_MISMATCH
+    unversioned = ctypes.create_string_buffer(2**20)
+    assert library.dcgmConnect_v2(b"engine", unversioned, unversioned) == -12
+    for call in ["GetGpuInstanceHierarchy", "ProfGetSupportedMetricGroups", "GetNvLinkP2PStatus"]:
+        assert getattr(library, f"dcgm{call}")(None, unversioned) == -12
+
+
 n.nvmlInit()
+check_refusals()
 for index in range(n.nvmlDeviceGetCount()):
     handle = n.nvmlDeviceGetHandleByIndex(index)
     show_gpu(handle, f"gpu={index} gpu_uuid={n.nvmlDeviceGetUUID(handle)}")

@@ -36,6 +36,8 @@ pub(crate) struct Dcgm {
     pub restarts: u32,
     /// Timestamps stand still.
     pub frozen: bool,
+    /// Every value is blank until the engine restarts, as after XID 119.
+    pub blank: bool,
     /// Another profiler has the counters of the cards without GPM.
     pub profiler: bool,
     /// The most profiling fields that can be watched together.
@@ -55,7 +57,7 @@ pub(crate) struct Gpu {
     pub gpm: bool,
     /// DCGM can profile it without GPM.
     pub profiling: bool,
-    /// Every XID so far. Adding one makes the event.
+    /// Every XID so far. Adding one makes the event. Only DCGM gives those of a MIG device.
     pub xids: Vec<u32>,
     /// Fails the registration for events.
     pub events_error: Option<Code>,
@@ -133,7 +135,9 @@ impl Scenario {
             let text = std::fs::read_to_string(std::env::var("GPU_SCENARIO")?)?;
             if text != loaded.text {
                 (loaded.scenario, loaded.text) = (Arc::new(toml::from_str(&text)?), text);
-                for gpu in &loaded.scenario.gpus {
+                for gpu in
+                    loaded.scenario.gpus.iter().flat_map(|gpu| gpu.instances.iter().chain([gpu]))
+                {
                     let (times, mut time) =
                         (loaded.xid_times.entry(gpu.uuid.clone()).or_default(), now_micros());
                     times.resize_with(gpu.xids.len(), || {

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 
 use super::{
-    BAD_PARAMETER, Entity, GPU, GPU_INSTANCE, NO_MODULE, NOT_WATCHED, STATE, UNKNOWN_FIELD,
-    check_version, connected, fields, find, is_profiling, with,
+    BAD_PARAMETER, COMPUTE_INSTANCE, Entity, GPU, GPU_INSTANCE, NO_MODULE, NOT_WATCHED, STATE,
+    UNKNOWN_FIELD, check_version, connected, fields, find, is_profiling, with,
 };
 use crate::scenario::Scenario;
 use crate::{Result, give, lock, now_micros};
@@ -50,7 +50,9 @@ unsafe fn put_value(
     let reads = if live { Ok(u32::MAX) } else { reads(handle, entity, field) };
     let mut state = lock(&STATE);
     let locked_out = !gpu.gpm && (state.paused || scenario.dcgm.profiler);
-    let blanked = gpu.error.is_some() || is_profiling(field) && (reads == Ok(0) || locked_out);
+    let blanked = scenario.dcgm.blank
+        || gpu.error.is_some()
+        || is_profiling(field) && (reads == Ok(0) || locked_out);
     let micros = if scenario.dcgm.frozen || gpu.frozen {
         *state.frozen.entry(index).or_insert_with(now_micros)
     } else {
@@ -72,9 +74,12 @@ unsafe fn put_value(
 
 export! {
     fn dcgmGetAllSupportedDevices(handle: usize, ids: *mut u32, count: *mut i32) {
-        let gpus = connected(handle)?.gpus.len();
-        (0..gpus).try_for_each(|id| give(ids.add(id), id as u32))?;
-        give(count, gpus as i32)
+        // DCGM 4 leaves out a GPU that is lost.
+        let scenario = connected(handle)?;
+        let listed = (0..).zip(&scenario.gpus).filter(|(_, gpu)| scenario.dcgm.old || gpu.error != Some(15));
+        let listed: Vec<u32> = listed.map(|(id, _)| id).collect();
+        ids.copy_from_nonoverlapping(listed.as_ptr(), listed.len());
+        give(count, listed.len() as i32)
     }
 
     fn dcgmEntitiesGetLatestValues(
@@ -103,15 +108,15 @@ export! {
         })
     }
 
-    // Only XIDs have a past here. Each is given for the GPU, and again for every instance.
+    // Only XIDs have a past here. A MIG device's are on its compute instance alone.
     fn dcgmGetValuesSince_v2(
         handle: usize, group: usize, _fields: usize, since: i64, next: *mut i64, each: Callback,
         context: *mut c_void
     ) {
         let entities = with(handle, |connection, _| connection.groups.get(&group).cloned().ok_or(BAD_PARAMETER))?;
         let scenario = Scenario::now();
-        for entity in entities {
-            let (gpu, _) = find(&scenario, entity)?;
+        for entity in entities.into_iter().filter(|[kind, _]| *kind != GPU_INSTANCE) {
+            let (_, gpu) = find(&scenario, entity)?;
             for (&code, micros) in gpu.xids.iter().zip(Scenario::xid_times(&gpu.uuid)).filter(|(_, at)| *at >= since) {
                 let mut value = [0u64; 515];
                 let value = value.as_mut_ptr().cast();
@@ -130,7 +135,7 @@ export! {
             for (position, mig) in (0..).zip(&gpu.instances) {
                 let instance = [GPU_INSTANCE, index * 100 + position];
                 let is_first = gpu.instances.iter().position(|other| other.id == mig.id) == Some(position as usize);
-                let entries = [(instance, [GPU, index]), ([5, 9000 + position], instance)];
+                let entries = [(instance, [GPU, index]), ([COMPUTE_INSTANCE, instance[1]], instance)];
                 for (entity, parent) in entries.into_iter().skip(usize::from(!is_first)) {
                     let entry = out.add(8 + 164 * count);
                     put(entry, 0, [entity, parent]);

@@ -25,8 +25,9 @@ const NO_NVML: Code = -56;
 
 const GPU: u32 = 1;
 const GPU_INSTANCE: u32 = 4;
+const COMPUTE_INSTANCE: u32 = 5;
 
-/// A group and an id. An instance's id is its GPU's times 100, plus its position.
+/// A group and an id. The id of either kind of instance is its GPU's times 100, plus its position.
 type Entity = [u32; 2];
 
 #[derive(Default)]
@@ -88,7 +89,7 @@ fn find(scenario: &Scenario, [group, id]: Entity) -> Result<(&Gpu, &Gpu)> {
     let gpu = |id: u32| scenario.gpus.get(id as usize).ok_or(BAD_PARAMETER);
     match group {
         GPU => Ok((gpu(id)?, gpu(id)?)),
-        GPU_INSTANCE => Ok((
+        GPU_INSTANCE | COMPUTE_INSTANCE => Ok((
             gpu(id / 100)?,
             gpu(id / 100)?.instances.get(id as usize % 100).ok_or(BAD_PARAMETER)?,
         )),
