@@ -83,7 +83,7 @@ impl Table {
 mod tests {
     use super::*;
 
-    /// Made up: no capture of a table with XGMI is public.
+    /// Made up, since the captures at hand have no XGMI.
     fn table(version: u8, size: u16, [energy, read, written]: [usize; 3]) -> Vec<u8> {
         let mut bytes = vec![0xff; size.into()];
         let mut put = |at: usize, value: &[u8]| bytes[at..at + value.len()].copy_from_slice(value);
