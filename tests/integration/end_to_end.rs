@@ -161,8 +161,11 @@ fn an_eight_gpu_node_arrives_with_the_right_values() {
     let Some(backends) = Backends::start() else { return };
     let config =
         format!("[receivers.in]\n{}\n{NODE_PROCESSORS}\n{}", nvidia::nvml(), backends.config());
-    let _agent =
-        Gpupipe::run_with(&config, &[(nvidia::FILE, &nvidia::node((0..8).map(nvidia::h100)))]);
+    // GPUs are read side by side, so the last three are held back until GPU 4 has its slots.
+    let node = |ready| nvidia::node((0..8).map(|n| nvidia::h100(n).with("hang", n >= ready)));
+    let agent = Gpupipe::run_with(&config, &[(nvidia::FILE, &node(5))]);
+    becomes(|| backends.prometheus.values("gpu_power_watts{gpu='4'}"), [300.125]);
+    agent.process.write(nvidia::FILE, &node(8));
 
     let mut expected = BTreeMap::new();
     for gpu in 0..8u8 {
