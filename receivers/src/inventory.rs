@@ -54,7 +54,6 @@ impl From<Report> for Gpu {
 
 fn lane<S: Send + 'static>(state: S) -> Result<Lane<S>, String> {
     Lane::spawn("inventory".into(), state)
-        .map_err(|error| format!("cannot start a thread: {error}"))
 }
 
 async fn look(driver: impl Driver) -> Result<Vec<Gpu>, String> {

@@ -13,6 +13,16 @@ pub enum Scope {
     Device,
 }
 
+impl Scope {
+    /// Whether a card, or else one of its instances, has such a figure.
+    pub fn covers(self, is_instance: bool, card_has_instances: bool) -> bool {
+        match self {
+            Self::Card => !is_instance,
+            Self::Device => is_instance || !card_has_instances,
+        }
+    }
+}
+
 /// How several series of a figure combine into one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]

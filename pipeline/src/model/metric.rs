@@ -10,8 +10,6 @@ pub const PROMETHEUS_TYPE_KEY: &str = "prometheus.type";
 pub struct Temporality(pub i32);
 
 impl Temporality {
-    /// Each point covers the time since the last one.
-    pub const DELTA: Self = Self(1);
     /// Each point covers the time since the start.
     pub const CUMULATIVE: Self = Self(2);
 }

@@ -105,7 +105,6 @@ struct Card {
 
 struct Plan {
     card: Arc<str>,
-    field: Option<Field>,
     /// The card's revision and the named value that the outputs are for.
     basis: Option<(u32, Option<u64>)>,
     outputs: Vec<(SeriesId, Convert)>,
@@ -253,7 +252,7 @@ impl Translator {
         let is_kept = known.is_some() || store.has_room();
         let mut plan = known.unwrap_or_else(|| {
             let card = card_key(store.view(point.series)).into();
-            Plan { card, field, basis: None, outputs: Vec::new(), updated: now }
+            Plan { card, basis: None, outputs: Vec::new(), updated: now }
         });
         let mut passing = Card::default();
         let card = match self.cards.contains_key(&plan.card) || is_kept {
@@ -265,11 +264,7 @@ impl Translator {
         let value = point.number().filter(|_| !point.is_stale());
         let basis = Some((card.revision, value.filter(|_| names_value(field)).map(f64::to_bits)));
         if plan.basis.is_none() || value.is_some() && plan.basis != basis {
-            let input = Input {
-                series: store.view(point.series),
-                field: plan.field,
-                details: &card.details,
-            };
+            let input = Input { series: store.view(point.series), field, details: &card.details };
             let targets = self.dialect.targets(input, value);
             if let Some(field) = field.filter(|_| is_kept) {
                 if card.events.iter().all(|(known, _)| *known != field) {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpupipe_gpu::catalogue::Field;
 
 use super::table::Table;
-use crate::devices::{Hold, Identity, Missing, Probe, Rate, Report, State};
+use crate::devices::{Hold, Identity, Missing, Probe, Rate, Report, State, sum_of_parts};
 
 /// sysfs gives a page at most.
 const MAX_FILE: u64 = 64 << 10;
@@ -204,7 +204,7 @@ impl Gpu {
     }
 }
 
-/// Correctable and uncorrectable, over all blocks. One block that fails must not lower the sums.
+/// Correctable and uncorrectable, over all blocks.
 fn ecc_errors(ras: &Path) -> [Reading; 2] {
     let is_count = |path: &PathBuf| path.to_string_lossy().ends_with("_err_count");
     let blocks: Vec<_> =
@@ -217,7 +217,6 @@ fn ecc_errors(ras: &Path) -> [Reading; 2] {
                 .map(|n| n as f64)
                 .ok_or(Missing::Failed)
         };
-        let counts = blocks.iter().map(count).filter(|count| *count != Err(Missing::Unsupported));
-        counts.reduce(|a, b| Ok(a? + b?)).unwrap_or(Err(Missing::Unsupported))
+        sum_of_parts(blocks.iter().map(count))
     })
 }

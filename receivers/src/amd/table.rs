@@ -1,6 +1,6 @@
 //! `gpu_metrics`, a binary table whose layout depends on its version. All ones is no reading.
 
-use crate::devices::Missing;
+use crate::devices::{Missing, sum_of_parts};
 
 const JOULES_PER_UNIT: f64 = 15.259e-6;
 const LINKS: usize = 8;
@@ -60,10 +60,7 @@ impl Table {
         };
         let total = |skip: usize| {
             let each = (0..LINKS).map(|link| number(links.map(|at| at + 8 * (skip + link)), 8));
-            let used = each.filter(|link| *link != Err(Missing::Unsupported));
-            used.reduce(|a, b| Ok(a? + b?))
-                .unwrap_or(Err(Missing::Unsupported))
-                .map(|kib| kib * 1024.0)
+            sum_of_parts(each).map(|kib| kib * 1024.0)
         };
         Self {
             edge_celsius: short(4, None),

@@ -50,6 +50,7 @@ impl Probe for Gpu {
 
 impl Gpu {
     pub(super) fn new(connection: Arc<Connection>, id: u32) -> Self {
+        // XIDs count from now, unless an earlier connection was already counting.
         connection.settings.past.xids.lock().entry(id).or_default();
         let (identity, watches, liveness, silence) = Default::default();
         Self { connection, entity: Entity { group: GPU, id }, identity, watches, liveness, silence }

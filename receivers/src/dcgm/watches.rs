@@ -95,10 +95,8 @@ impl Watches {
         let (mut newest, instances) =
             (0, self.instances.iter().map(|(e, instance)| (*e, Some(instance))));
         for (entity, instance) in [(gpu, None)].into_iter().chain(instances) {
-            let belongs = |scope| match scope {
-                Scope::Card => instance.is_none(),
-                Scope::Device => instance.is_some() || self.instances.is_empty(),
-            };
+            let belongs =
+                |scope: Scope| scope.covers(instance.is_some(), !self.instances.is_empty());
             let figures = settings.selection.figures.iter();
             let wanted: Vec<_> =
                 figures.filter(|w| belongs(w.scope) && ids.contains(&w.id)).collect();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpupipe_gpu::catalogue::{Field, Scope};
+use gpupipe_gpu::catalogue::Field;
 use gpupipe_pipeline::model::Labels;
 
 use super::kernel_log::PciAddress;
@@ -74,7 +74,9 @@ impl Card {
         let layout = up.map_or(&[][..], |view| &view.report.instances);
         let place = |key: &Key| match &key.instance {
             Some(own) => layout.iter().find(|known| known.id == own.id).cloned().map(Some),
-            None => (layout.is_empty() || key.row().is_none_or(|row| row.scope == Scope::Card))
+            None => key
+                .row()
+                .is_none_or(|row| row.scope.covers(false, !layout.is_empty()))
                 .then_some(None),
         };
         for View { source, report, .. } in &self.views {
@@ -90,11 +92,12 @@ impl Card {
     }
 
     fn labels(&self) -> Labels {
-        let Some(Identity { index, uuid, model, .. }) = self.identity().cloned() else {
+        let Some(Identity { index, uuid, model, .. }) = self.identity() else {
             let address = self.stray.map(|address| address.to_string()).unwrap_or_default();
             return Labels::from_pairs([("node", self.node.as_str()), ("pci_bus_id", &address)]);
         };
-        gpupipe_gpu::Card { node: self.node.clone(), index, uuid, model }.labels()
+        let (node, uuid, model) = (self.node.clone(), uuid.clone(), model.clone());
+        gpupipe_gpu::Card { node, index: *index, uuid, model }.labels()
     }
 
     fn profiling(&self) -> Option<Profiling> {

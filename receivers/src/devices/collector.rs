@@ -53,8 +53,7 @@ pub(crate) fn start(
     let (meter, name) = (inlet.meter(), inlet.meter().name().to_owned());
     let (inbox, doubt) = (Inbox::default(), Notify::new());
     let supervisor = Supervisor::new(Box::new(driver), timeout, inbox.clone());
-    let mut lane = Lane::spawn("gpu-driver".into(), supervisor)
-        .map_err(|error| StartError(format!("cannot start a thread: {error}")))?;
+    let mut lane = Lane::spawn("gpu-driver".into(), supervisor).map_err(StartError)?;
     let line = inlet.shared().get::<Control>().join(&name);
     let (node, source) = Node::join(&inlet, kind, node_name(node));
     let help = "GPU readings that gave no point.";
@@ -156,7 +155,7 @@ impl Collector {
                     Ok(lane) => {
                         drop(followers.spawn(self.clone().follow(slot, lane, probes.subscribe())))
                     }
-                    Err(error) => return tracing::error!("cannot start a thread: {error}"),
+                    Err(cause) => return tracing::error!("{cause}"),
                 }
             }
             let standing = self.announce(orders.released, trouble, count, &mut said);

@@ -17,10 +17,11 @@ pub(crate) struct Lane<S> {
 }
 
 impl<S: Send + 'static> Lane<S> {
-    pub(crate) fn spawn(name: String, mut state: S) -> std::io::Result<Self> {
+    pub(crate) fn spawn(name: String, mut state: S) -> Result<Self, String> {
         let (jobs, inbox) = mpsc::channel::<Job<S>>();
         let work = move || inbox.into_iter().for_each(|job| job(&mut state));
-        std::thread::Builder::new().name(name).spawn(work)?;
+        let spawned = std::thread::Builder::new().name(name).spawn(work);
+        spawned.map_err(|error| format!("cannot start a thread: {error}"))?;
         Ok(Self { jobs, busy: Arc::default() })
     }
 

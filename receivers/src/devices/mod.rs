@@ -32,7 +32,9 @@ pub(crate) use kernel_log::KernelLog;
 pub(crate) use lane::Lane;
 use parking_lot::Mutex;
 pub(crate) use rate::Rate;
-pub(crate) use report::{Figure, Identity, Instance, Key, Missing, Profiling, Report, State};
+pub(crate) use report::{
+    Figure, Identity, Instance, Key, Missing, Profiling, Report, State, sum_of_parts,
+};
 pub(crate) use silence::Silence;
 pub(crate) use supervisor::{STUCK, Supervisor};
 pub(crate) use xids::{Inbox, Sighting};

@@ -118,6 +118,15 @@ impl Missing {
     ];
 }
 
+/// The sum over links or blocks. One that has no such counter is left out, but one that fails makes
+/// the sum fail, since a lower total would look like a reset.
+pub(crate) fn sum_of_parts(
+    parts: impl Iterator<Item = Result<f64, Missing>>,
+) -> Result<f64, Missing> {
+    let present = parts.filter(|part| *part != Err(Missing::Unsupported));
+    present.reduce(|a, b| Ok(a? + b?)).unwrap_or(Err(Missing::Unsupported))
+}
+
 /// The state of a GPU's profiling counters. Where two sources differ, the least is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Profiling {

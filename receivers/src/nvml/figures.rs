@@ -7,7 +7,7 @@ use gpupipe_gpu::catalogue::Scale::{self, Kibi, Mega, Milli, Nano, Percent, Whol
 use nvml_wrapper_sys::bindings::field_id::*;
 
 use super::library::{self, Device};
-use crate::devices::{Instance, Key, Missing, Rate, Report};
+use crate::devices::{Instance, Key, Missing, Rate, Report, sum_of_parts};
 
 /// The scope of a field value that covers every NVLink.
 const ALL_LINKS: u32 = u32::MAX;
@@ -136,12 +136,7 @@ impl Links {
                 Vec::new()
             };
             let values = values.into_iter().map(|value| value.map_err(Missing::from));
-            // A link that is not in use has no counter. One that fails must not lower the sum.
-            let counted = values.filter(|value| *value != Err(Missing::Unsupported));
-            report.add(
-                field,
-                counted.reduce(|a, b| Ok(a? + b?)).unwrap_or(Err(Missing::Unsupported)),
-            );
+            report.add(field, sum_of_parts(values));
         }
     }
 }

@@ -78,9 +78,8 @@ impl Gpm {
         let mut best = Profiling::Unsupported;
         for (target, earlier) in earlier {
             let instance = target.as_ref().map(|(instance, _)| instance);
-            let belongs = |(field, ..): &&(Field, u32, Scale)| match field.row().scope {
-                Scope::Card => instance.is_none(),
-                Scope::Device => instance.is_some() || instances.is_empty(),
+            let belongs = |(field, ..): &&(Field, u32, Scale)| {
+                field.row().scope.covers(instance.is_some(), !instances.is_empty())
             };
             let metrics: Vec<_> = METRICS.iter().filter(belongs).collect();
             let ids: Vec<_> = metrics.iter().map(|(_, id, _)| *id).collect();
