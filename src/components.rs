@@ -10,6 +10,8 @@ use crate::config::{Type, of};
 pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
     of::<_, receivers::amd::Config>("amd"),
     of::<_, receivers::dcgm::Config>("dcgm"),
+    of::<_, receivers::hpc_jobs::Config>("hpc_jobs"),
+    of::<_, receivers::kubelet::Config>("kubelet"),
     of::<_, receivers::nvml::Config>("nvml"),
     of::<_, receivers::otlp::Config>("otlp"),
     of::<_, receivers::remote_write::Config>("remote_write"),

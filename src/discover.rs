@@ -1,6 +1,7 @@
-//! `gpupipe run` with no config: an ordinary config, written for the GPUs that are found.
+//! `gpupipe run` with no config: an ordinary config, written for the GPUs and the kubelet that
+//! are found.
 
-use gpupipe_receivers::{amd, dcgm, inventory, nvml};
+use gpupipe_receivers::{amd, dcgm, inventory, kubelet, nvml};
 
 use crate::Failure;
 use crate::config::{self, Plan, Source};
@@ -35,6 +36,10 @@ pub(crate) async fn plan() -> Result<Plan, Failure> {
             "error: found no GPU. For NVIDIA: {cause}.\n\
              `gpupipe doctor` says more, `gpupipe demo` needs no GPU, and `gpupipe run -c FILE` runs a config"
         )));
+    }
+    // One that is restarting has left its directory, and will be back.
+    if std::path::Path::new(kubelet::SOCKET).parent().is_some_and(|directory| directory.exists()) {
+        receivers.push(("kubelet", String::new()));
     }
     let tables: String =
         receivers.iter().map(|(name, keys)| format!("[receivers.{name}]\n{keys}\n")).collect();

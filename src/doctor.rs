@@ -1,14 +1,13 @@
 //! `gpupipe doctor`: what this machine offers, and the fix for each gap. It changes nothing, and
 //! does not take the profiling counters.
 
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gpupipe_gpu::catalogue::Field;
+use gpupipe_gpu::signals::Throttling;
 use gpupipe_receivers::inventory::{self, Gpu};
-use gpupipe_receivers::{amd, dcgm, nvml};
-use rustix::fs::{Access, access};
+use gpupipe_receivers::{amd, dcgm, kubelet, nvml};
 
 use crate::Failure;
 
@@ -33,7 +32,7 @@ pub(crate) struct Options {
     #[arg(
         long,
         value_name = "FILE",
-        default_value = "/var/lib/kubelet/pod-resources/kubelet.sock"
+        default_value = kubelet::SOCKET
     )]
     kubelet_socket: PathBuf,
 }
@@ -89,7 +88,7 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
         // With no GPU at all, the line above has failed already.
         Err(cause) => findings.add(Mark::None, "AMD", for_doctor(cause, Mark::None)),
     }
-    kubelet(&options.kubelet_socket, &mut findings);
+    kubelet(&options.kubelet_socket, &mut findings).await;
     write!(std::io::stdout(), "{}", findings.render()).ok();
     if findings.0.iter().any(|(mark, ..)| *mark == Mark::Fail) {
         Err(Failure::Status(1))
@@ -130,8 +129,8 @@ fn cards(gpus: &[Gpu], findings: &mut Findings) {
             &topic,
             format!("{name}. {}", shown.chain(mig).collect::<Vec<_>>().join(", ")),
         );
-        // Hardware slowdown, either thermal limit, and the power brake.
-        if value(Field::ThrottleReasons).is_some_and(|mask| mask as u64 & 0xe8 != 0) {
+        let throttling = Throttling(value(Field::ThrottleReasons).unwrap_or_default() as u64);
+        if throttling.by_heat() || throttling.by_hardware() {
             findings.add(
                 Mark::Gap,
                 &topic,
@@ -225,19 +224,15 @@ async fn nvidia_sources(gpus: &[Gpu], options: &Options, findings: &mut Findings
     }
 }
 
-fn kubelet(socket: &Path, findings: &mut Findings) {
-    let place = socket.display();
-    let found =
-        socket.metadata().and_then(|found| Ok(access(socket, Access::WRITE_OK).map(|()| found)?));
-    let (mark, text) = match found {
-        Ok(found) if found.file_type().is_socket() => {
-            (Mark::Ok, format!("{place} is a socket that this user may open"))
+async fn kubelet(socket: &Path, findings: &mut Findings) {
+    let (mark, text) = match inventory::kubelet(socket).await {
+        Ok((pods, holders)) => {
+            (Mark::Ok, format!("it lists {pods} pods, {holders} of them with GPUs"))
         }
-        Ok(_) => (Mark::Gap, format!("{place} is not a socket. Mount its directory, not the file")),
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            (Mark::None, format!("no socket at {place}"))
+        Err(_) if matches!(socket.try_exists(), Ok(false)) => {
+            (Mark::None, format!("no socket at {}", socket.display()))
         }
-        Err(error) => (Mark::Gap, format!("cannot use {place} ({error}). Run as root")),
+        Err(cause) => (Mark::Gap, cause),
     };
     findings.add(mark, "kubelet", text);
 }

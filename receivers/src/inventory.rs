@@ -77,7 +77,8 @@ async fn look(driver: impl Driver) -> Result<Vec<Gpu>, String> {
 
 /// The GPUs that NVML lists, by index.
 pub async fn nvidia(library: &Path) -> Result<Vec<Gpu>, String> {
-    look(Nvml { library: library.into(), interval: INTERVAL, processes: false }).await
+    let (processes, wants_processes) = Default::default();
+    look(Nvml { library: library.into(), interval: INTERVAL, processes, wants_processes }).await
 }
 
 /// The AMD GPUs in a DRM class directory, by index.
@@ -94,6 +95,11 @@ pub async fn dcgm(library: Option<&Path>, host: &str) -> Result<Result<usize, St
         .call(2 * TIMEOUT, find)
         .await
         .unwrap_or_else(|| Ok(Err("DCGM does not answer".into())))
+}
+
+/// How many pods the kubelet lists, and how many of them have GPUs.
+pub async fn kubelet(socket: &Path) -> Result<(usize, usize), String> {
+    crate::kubelet::count_pods(socket).await
 }
 
 /// Whether XIDs can be read from this kernel log.

@@ -4,7 +4,9 @@
 pub mod amd;
 pub mod control;
 pub mod dcgm;
+pub mod hpc_jobs;
 pub mod inventory;
+pub mod kubelet;
 pub mod nvml;
 pub mod otlp;
 pub mod remote_write;
@@ -13,4 +15,5 @@ pub mod simulator;
 
 mod devices;
 mod ingest;
+mod owners;
 mod schedule;

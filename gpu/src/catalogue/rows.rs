@@ -72,6 +72,12 @@ catalogue! {
         .per_device();
     Allocation = Row::quantity("ratio", 0.0..=1.0, Sum)
         .named("gpu_allocation_ratio", "The share of the card that this holder has.").per_device();
+    AllocationMemory = BYTES.named("gpu_allocation_memory_bytes",
+            "Memory that this holder's processes have allocated on a shared device.").per_device();
+    AllocationKernelActive = Row::quantity("ratio", 0.0..=1.0, Sum).named("gpu_allocation_kernel_active_ratio",
+            "Share of time in which a kernel of this holder ran on a time-sliced card.").per_device();
+    Unresolved = FLAG.named("gpu_allocation_unresolved", "Always 1. This holder has a device that could not be identified.");
+    Verdict = FLAG.named("gpu_verdict", "Always 1, for as long as the verdict holds.").per_device();
 
     // Activity.
     KernelActive = RATIO.named("gpu_kernel_active_ratio",

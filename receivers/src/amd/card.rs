@@ -46,7 +46,7 @@ pub(super) fn fact<'a>(facts: &'a str, key: &str) -> Option<&'a str> {
     facts.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).map(str::trim)
 }
 
-fn entries(directory: &Path) -> Vec<PathBuf> {
+pub(super) fn entries(directory: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     entries.map(|entry| entry.path()).collect()
 }
@@ -87,6 +87,9 @@ impl Probe for Gpu {
         }
         let mut report =
             Report { identity: self.identity.clone(), state: State::Up, ..Report::default() };
+        let mode =
+            self.identity.as_ref().map(|own| own.detail("compute_partition").unwrap_or_default());
+        report.parts = mode.map(|mode| super::partitions::read(&directory, &self.address, mode));
         if !asleep && self.identity.is_some() {
             self.fill(&directory, &mut report);
         }
@@ -143,7 +146,7 @@ impl Gpu {
             ("memory_partition", file("current_memory_partition").unwrap_or_default()),
         ];
         let details = details.map(|(label, text)| (label.into(), text)).into();
-        Some(Identity { index: self.index, uuid, model, details })
+        Some(Identity { index: self.index, uuid, model, minor: None, details })
     }
 
     fn fill(&mut self, directory: &Path, report: &mut Report) {

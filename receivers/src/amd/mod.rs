@@ -1,6 +1,7 @@
 //! Reads AMD GPUs from the files that the amdgpu driver keeps in sysfs. It needs no library.
 
 mod card;
+mod partitions;
 mod table;
 
 use std::path::{Path, PathBuf};

@@ -9,8 +9,9 @@ use super::liveness::{LOST, Liveness};
 use super::session::Connection;
 use super::watches::{Layout, Watches};
 use super::{health, xids};
-use crate::devices::{Figure, Identity, Probe, Report, Silence, State};
+use crate::devices::{Figure, Identity, Part, Probe, Report, Silence, State};
 
+const MINOR_NUMBER: u16 = 55;
 const NVML_INDEX: u16 = 52;
 
 pub(super) struct Gpu {
@@ -60,7 +61,7 @@ impl Gpu {
     fn identify(&self) -> Result<Option<Identity>> {
         let Connection { engine, settings, .. } = &*self.connection;
         let mut ids: Vec<_> = settings.selection.details.iter().map(|(id, _)| *id).collect();
-        ids.push(NVML_INDEX);
+        ids.extend([NVML_INDEX, MINOR_NUMBER]);
         ids.sort_unstable();
         ids.dedup();
         let values = match engine.latest(self.entity, &ids, true) {
@@ -76,6 +77,7 @@ impl Gpu {
         let found = |(id, label): &(u16, _)| Some((Clone::clone(label), text(*id)?));
         let mut identity = Identity {
             index: text(NVML_INDEX).and_then(|index| index.parse().ok()).unwrap_or(self.entity.id),
+            minor: text(MINOR_NUMBER).and_then(|minor| minor.parse().ok()),
             details: settings.selection.details.iter().filter_map(found).collect(),
             ..Identity::default()
         };
@@ -115,6 +117,8 @@ impl Gpu {
         let watches = self.watches.insert(watches);
         report.sees_xids = sees_xids;
         report.instances = watches.instances.iter().map(|(_, instance)| instance.clone()).collect();
+        let model = self.identity.as_ref().map_or("", |identity| &identity.model);
+        report.parts = Some(report.instances.iter().map(|own| Part::of(own, model)).collect());
 
         let plain: Vec<_> =
             connection.plain.iter().flat_map(|group| group.fields.clone()).collect();

@@ -9,7 +9,7 @@ use super::kernel_log::PciAddress;
 use super::report::Tags;
 use super::series::{Due, Out, Series, Wanted};
 use super::xids::Tally;
-use super::{Identity, Key, Kind, Profiling, Report, State};
+use super::{Identity, Key, Kind, Layout, Part, Profiling, Report, State};
 
 /// One source's knowledge of a card.
 pub(super) struct View {
@@ -19,6 +19,8 @@ pub(super) struct View {
     pub slot: Option<usize>,
     /// From the last report that had one.
     pub identity: Arc<Identity>,
+    /// The same.
+    pub parts: Option<Vec<Part>>,
     pub report: Report,
 }
 
@@ -56,6 +58,22 @@ impl Card {
                 format!("the GPU at {}", address.map_or(String::new(), |a| a.to_string()))
             }
         }
+    }
+
+    /// `None` for a card that cannot be named, or whose partitions have never been seen.
+    pub(super) fn layout(&self) -> Option<Layout> {
+        let identity = self.identity().filter(|identity| !identity.uuid.is_empty())?;
+        let views = || self.views.iter();
+        Some(Layout {
+            labels: self.labels(),
+            uuid: identity.uuid.clone(),
+            index: Some(identity.index),
+            minor: views().find_map(|view| view.identity.minor),
+            address: self.address(),
+            is_amd: views().any(|view| view.kind == Kind::Amd),
+            parts: views().find_map(|view| view.parts.clone())?,
+            processes: views().find_map(|view| view.report.processes.clone()),
+        })
     }
 
     /// Puts out what `speaker` has just read, and whatever else has changed.

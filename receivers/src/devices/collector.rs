@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use super::node::{Node, Standing};
 use super::series::Out;
 use super::supervisor::{Probes, STUCK, Supervisor, Survey};
-use super::{Driver, Inbox, KernelLog, Kind, Lane, Missing, Profiling, Report, State};
+use super::{Driver, Hardware, Inbox, KernelLog, Kind, Lane, Missing, Profiling, Report, State};
 use crate::control::{Answer, Control, Line};
 use crate::schedule::Schedule;
 
@@ -55,7 +55,9 @@ pub(crate) fn start(
     let supervisor = Supervisor::new(Box::new(driver), timeout, inbox.clone());
     let mut lane = Lane::spawn("gpu-driver".into(), supervisor).map_err(StartError)?;
     let line = inlet.shared().get::<Control>().join(&name);
-    let (node, source) = Node::join(&inlet, kind, node_name(node));
+    let hardware = inlet.shared().get::<Hardware>();
+    let (label, node) = (node_name(node), hardware.node(&inlet, kind));
+    let source = node.lock().join(name.clone(), kind, label);
     let help = "GPU readings that gave no point.";
     let missing = Missing::ALL
         .map(|(_, why)| meter.count("gpupipe_readings_missing_total", help, &[("reason", why)]));
@@ -65,6 +67,7 @@ pub(crate) fn start(
         interval,
         timeout,
         inlet,
+        hardware,
         node,
         source,
         inbox,
@@ -97,6 +100,7 @@ struct Collector {
     interval: Duration,
     timeout: Duration,
     inlet: Inlet,
+    hardware: Arc<Hardware>,
     node: Arc<Mutex<Node>>,
     source: usize,
     inbox: Inbox,
@@ -115,13 +119,14 @@ fn beat(interval: Duration) -> Schedule {
 impl Collector {
     async fn publish(&self, time: Timestamp, write: impl FnOnce(&mut Node, &mut Out<'_>)) {
         let fill = |batch: &mut _, store: &mut _| {
-            let (node, out) = (&mut self.node.lock(), &mut Out { batch, store, time });
-            write(node, out);
-            self.missing[Missing::OverLimit as usize].add(node.collect(
-                self.source,
-                &self.inbox,
-                out,
-            ));
+            let (mut node, out) = (self.node.lock(), &mut Out { batch, store, time });
+            write(&mut node, out);
+            let refused = node.collect(self.source, &self.inbox, out);
+            self.missing[Missing::OverLimit as usize].add(refused);
+            if std::mem::take(&mut node.has_changed) {
+                drop(node);
+                self.hardware.announce(&self.inlet, out);
+            }
         };
         self.inlet.submit_own(fill).await;
     }

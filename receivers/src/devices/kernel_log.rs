@@ -20,10 +20,10 @@ const READS: usize = 4096;
 
 /// A GPU's domain, bus and device, however they were written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct PciAddress([u32; 3]);
+pub(crate) struct PciAddress(pub [u32; 3]);
 
 impl PciAddress {
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let mut parts = text.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok());
         Some(Self([parts.next()??, parts.next()??, parts.next()??]))
     }

@@ -15,6 +15,7 @@ mod card;
 mod collector;
 mod kernel_log;
 mod lane;
+mod layout;
 mod node;
 mod rate;
 mod report;
@@ -28,13 +29,15 @@ use std::sync::Arc;
 
 pub(crate) use collector::{Settings, node_name, start};
 use gpupipe_pipeline::component::Context;
-pub(crate) use kernel_log::KernelLog;
+pub(crate) use kernel_log::{KernelLog, PciAddress};
 pub(crate) use lane::Lane;
+pub(crate) use layout::{Census, Hardware, Layout, Part, Process};
 use parking_lot::Mutex;
 pub(crate) use rate::Rate;
 pub(crate) use report::{
     Figure, Identity, Instance, Key, Missing, Profiling, Report, State, sum_of_parts,
 };
+pub(crate) use series::{Due, Out, Series, Wanted};
 pub(crate) use silence::Silence;
 pub(crate) use supervisor::{STUCK, Supervisor};
 pub(crate) use xids::{Inbox, Sighting};

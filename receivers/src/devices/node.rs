@@ -1,29 +1,21 @@
 //! The cards that a group of receivers has seen. A card is known by its UUID, since indexes shift
 //! when one vanishes, and it stays known so that it can be reported as lost.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::xid::{self, Severity};
-use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::model::Labels;
-use parking_lot::Mutex;
 
 use super::card::{Card, View};
 use super::kernel_log::PciAddress;
 use super::series::{Due, Out, Series, Wanted};
 use super::xids::{Outcome, Witness};
-use super::{Identity, Inbox, Key, Kind, MAX_GPUS, Report, Sighting, State};
+use super::{Identity, Inbox, Key, Kind, Layout, MAX_GPUS, Report, Sighting, State};
 
 /// Cards that no probe reads, beyond which the oldest is forgotten.
 const MAX_UNREAD: usize = MAX_GPUS;
-
-/// The pipelines that a node's receivers feed, and whether its cards are AMD's.
-type Group = (Vec<usize>, bool);
-
-#[derive(Default)]
-struct Nodes(Mutex<HashMap<Group, Arc<Mutex<Node>>>>);
 
 /// How a receiver's driver is.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +30,8 @@ struct Source {
     name: String,
     node: String,
     reads_log: bool,
+    /// How many GPUs its last survey found.
+    probes: Option<usize>,
     series: Series,
 }
 
@@ -45,20 +39,30 @@ struct Source {
 pub(super) struct Node {
     sources: Vec<Source>,
     cards: Vec<Card>,
+    /// A card has come, gone or been partitioned since this was last taken.
+    pub has_changed: bool,
 }
 
 impl Node {
-    /// The node that `inlet`'s receiver reports to, and its number there.
-    pub(super) fn join(inlet: &Inlet, kind: Kind, node: String) -> (Arc<Mutex<Self>>, usize) {
-        let group = (inlet.pipelines().to_vec(), kind == Kind::Amd);
-        let shared = inlet.shared().get::<Nodes>().0.lock().entry(group).or_default().clone();
-        let (name, series) = (inlet.meter().name().into(), Series::default());
-        let number = {
-            let sources = &mut shared.lock().sources;
-            sources.push(Source { kind, name, node, reads_log: false, series });
-            sources.len() - 1
-        };
-        (shared, number)
+    /// Adds a receiver, and returns its number.
+    pub(super) fn join(&mut self, name: String, kind: Kind, node: String) -> usize {
+        let series = Series::default();
+        self.sources.push(Source { kind, name, node, reads_log: false, probes: None, series });
+        self.sources.len() - 1
+    }
+
+    pub(super) fn layouts(&self) -> impl Iterator<Item = Layout> {
+        self.cards.iter().filter_map(Card::layout)
+    }
+
+    /// Whether every GPU that a source has found has been read.
+    pub(super) fn is_complete(&self) -> bool {
+        self.sources.iter().enumerate().all(|(number, source)| {
+            let views = self.cards.iter().flat_map(|card| &card.views);
+            source
+                .probes
+                .is_some_and(|probes| views.filter(|v| v.source == number).count() >= probes)
+        })
     }
 
     pub(super) fn begin_log(&mut self, source: usize) {
@@ -70,9 +74,12 @@ impl Node {
         let (card, kind) = (&mut self.cards[position], self.sources[source].kind);
         let old = card.views.extract_if(.., |view| view.source == source).next();
         let unnamed = || Arc::new(Identity { index: slot as u32, ..Identity::default() });
-        let identity = report.identity.clone().or(old.map(|view| view.identity));
+        let (old_identity, old_parts) = old.map(|view| (view.identity, view.parts)).unzip();
+        let identity = report.identity.clone().or(old_identity.clone());
+        let parts = report.parts.clone().or(old_parts.clone().flatten());
+        self.has_changed |= identity != old_identity || Some(&parts) != old_parts.as_ref();
         let (identity, sees_xids) = (identity.unwrap_or_else(unnamed), report.sees_xids);
-        card.views.push(View { source, kind, slot: Some(slot), identity, report });
+        card.views.push(View { source, kind, slot: Some(slot), identity, parts, report });
         card.views.sort_by_key(|view| (view.kind, view.source));
 
         if sees_xids || is_in_log(card, &self.sources) {
@@ -133,7 +140,8 @@ impl Node {
         probes: usize,
         out: &mut Out<'_>,
     ) {
-        let Source { kind, name, node, reads_log, series } = &mut self.sources[source];
+        self.has_changed |= self.sources[source].probes.replace(probes) != Some(probes);
+        let Source { kind, name, node, reads_log, series, .. } = &mut self.sources[source];
         let key = Key::from(Field::SourceUp).tagged("source", name);
         let key =
             if standing == Standing::Released { key.tagged("reason", "released") } else { key };

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use gpupipe_gpu::catalogue::{Field, Row};
 use gpupipe_pipeline::model::Metric;
 
+use super::{Part, Process};
+
 /// Profiling ratios come from two counters that are not read at the same instant, so a full load
 /// can read a little over 1.
 const OVERSHOOT: f64 = 1.01;
@@ -20,6 +22,8 @@ pub(crate) struct Identity {
     /// Empty for a GPU that was lost before its first reading.
     pub uuid: String,
     pub model: String,
+    /// Of its device file, by which GKE names it.
+    pub minor: Option<u32>,
     /// The labels of its `gpu_info`.
     pub details: Tags,
 }
@@ -173,6 +177,10 @@ pub(crate) struct Report {
     /// The driver itself calls it lost or in need of a reset, which no other source overrules.
     pub condemned: bool,
     pub instances: Vec<Instance>,
+    /// `None` if it could not be told how the card is partitioned.
+    pub parts: Option<Vec<Part>>,
+    /// `None` unless they were asked for, and all could be listed.
+    pub processes: Option<Vec<Process>>,
     pub readings: Vec<Reading>,
     pub profiling: Option<Profiling>,
     /// Whether the probe would notice an XID.

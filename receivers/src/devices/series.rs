@@ -13,7 +13,7 @@ use super::{Figure, Key};
 const TICK: Duration = Duration::from_millis(1);
 
 /// Where points go, and when their readings were taken.
-pub(super) struct Out<'a> {
+pub(crate) struct Out<'a> {
     pub batch: &'a mut Batch,
     pub store: &'a mut Store,
     pub time: Timestamp,
@@ -21,7 +21,7 @@ pub(super) struct Out<'a> {
 
 /// Whether a series gets a point now.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Due {
+pub(crate) enum Due {
     /// This source has just read it.
     From(usize),
     IfChanged,
@@ -29,7 +29,7 @@ pub(super) enum Due {
 }
 
 /// A series that should be live.
-pub(super) struct Wanted {
+pub(crate) struct Wanted {
     pub key: Key,
     pub value: f64,
     pub due: Due,
@@ -43,7 +43,7 @@ struct Live {
 }
 
 #[derive(Default)]
-pub(super) struct Series {
+pub(crate) struct Series {
     /// The labels that all of them have.
     labels: Labels,
     live: HashMap<Key, Live>,
@@ -70,7 +70,7 @@ fn intern(key: &Key, common: &Labels, store: &mut Store) -> SeriesId {
 impl Series {
     /// Ends the series that are not `wanted`, and gives a point to those that are due. Of two with
     /// the same key, the first counts.
-    pub(super) fn update(&mut self, labels: Labels, wanted: &[Wanted], out: &mut Out<'_>) {
+    pub(crate) fn update(&mut self, labels: Labels, wanted: &[Wanted], out: &mut Out<'_>) {
         // Sources take their readings and their turns in different orders, but a series' times must
         // rise. One tick is left free for a counter's leading zero.
         let time = out.time.max(self.last + 2 * TICK);
@@ -117,7 +117,7 @@ impl Series {
         }
     }
 
-    pub(super) fn end(&mut self, out: &mut Out<'_>) {
+    pub(crate) fn end(&mut self, out: &mut Out<'_>) {
         self.update(Labels::default(), &[], out);
     }
 }

@@ -1,13 +1,9 @@
-//! Profiling counters that have stopped without an error: they read exactly 0 while kernels run.
-//! Passed on, those zeros would make a busy GPU look idle.
+//! Withholds the zeros of profiling counters that have [stopped](is_silent) without an error.
 
 use gpupipe_gpu::catalogue::Field;
+use gpupipe_gpu::signals::{SILENT_ROUNDS, is_silent};
 
 use super::{Missing, Profiling, Report};
-
-const BUSY: f64 = 0.5;
-/// A job that has just begun looks the same for a round, since the two figures cover different spans.
-const ROUNDS: u32 = 3;
 
 #[derive(Default)]
 pub(crate) struct Silence {
@@ -17,9 +13,11 @@ pub(crate) struct Silence {
 impl Silence {
     /// Takes such zeros out of `report`. True if the counters should be set up again.
     pub(crate) fn review(&mut self, report: &mut Report) -> bool {
-        let activity = [Field::EngineActive, Field::SmActive].map(|field| report.value(field));
-        let Some(most) = activity.into_iter().flatten().reduce(f64::max) else { return false };
-        if most > 0.0 || report.value(Field::KernelActive).is_none_or(|kernel| kernel < BUSY) {
+        let [kernel, engine, sm] =
+            [Field::KernelActive, Field::EngineActive, Field::SmActive].map(|f| report.value(f));
+        if engine.or(sm).is_none() {
+            return false;
+        } else if !is_silent(kernel, engine, sm) {
             self.rounds = 0;
             return false;
         }
@@ -27,9 +25,9 @@ impl Silence {
         report.readings.retain(|reading| !reading.key.row().is_some_and(|row| row.is_profiling()));
         report.miss(Missing::Stale, (before - report.readings.len()) as u64);
         self.rounds = self.rounds.saturating_add(1);
-        if self.rounds >= ROUNDS {
+        if self.rounds >= SILENT_ROUNDS {
             report.profiling = Some(Profiling::Silent);
         }
-        self.rounds.is_multiple_of(ROUNDS)
+        self.rounds.is_multiple_of(SILENT_ROUNDS)
     }
 }

@@ -1,7 +1,9 @@
 //! What a GPU is, and how it is partitioned.
 
+use gpupipe_gpu::partition;
+
 use super::library::{Code, Device, Library, Result};
-use crate::devices::{Identity, Instance, Missing};
+use crate::devices::{Identity, Instance, Missing, Part};
 
 /// By `nvmlBrandType_t`, spelt as DCGM does.
 const BRANDS: [&str; 17] = [
@@ -51,10 +53,11 @@ pub(super) fn read(library: &Library, device: Device<'_>, index: u32) -> Result<
         ("inforom_power_version", device.inforom_version(2)),
         ("inforom_image_version", device.inforom_image_version()),
     ];
-    let complete =
-        details.iter().all(|(_, text)| text.as_ref().err().is_none_or(|&c| is_lasting(c)));
+    let minor = device.minor_number();
+    let failures = details.iter().filter_map(|(_, text)| text.as_ref().err().copied());
+    let complete = failures.chain(minor.err()).all(is_lasting);
     let details = details.into_iter().filter_map(|(label, text)| Some((label.into(), text.ok()?)));
-    Ok((Identity { index, uuid, model, details: details.collect() }, complete))
+    Ok((Identity { index, uuid, model, minor: minor.ok(), details: details.collect() }, complete))
 }
 
 /// A compute instance, which is what a pod is given. Those of one GPU instance share its memory and
@@ -64,6 +67,19 @@ pub(super) struct MigDevice<'a> {
     pub instance: Instance,
     pub compute_instance: u32,
     pub uuid: String,
+    /// Its own, which is less than its GPU instance's if it has only a part of that.
+    pub profile: String,
+}
+
+impl MigDevice<'_> {
+    pub(super) fn part(&self, model: &str) -> Part {
+        Part {
+            compute_instance: Some(self.compute_instance),
+            names: vec![self.uuid.clone()],
+            share: partition::share(model, &self.profile).unwrap_or_default(),
+            instance: Some(self.instance.clone()),
+        }
+    }
 }
 
 /// None if MIG is off, or this process may not see its instances.
@@ -88,11 +104,12 @@ fn describe(device: Device<'_>) -> Result<MigDevice<'_>> {
     let profile = name.rsplit_once("MIG ").map_or("", |(_, profile)| profile);
     // A compute instance that has only part of its GPU instance is called `1c.3g.40gb`.
     let is_count = |text: &str| text.parse::<u8>().is_ok();
-    let profile =
+    let whole =
         profile.split_once("c.").filter(|(n, _)| is_count(n)).map_or(profile, |(_, rest)| rest);
     Ok(MigDevice {
         device,
-        instance: Instance { id: device.gpu_instance()?, profile: profile.into() },
+        instance: Instance { id: device.gpu_instance()?, profile: whole.into() },
+        profile: profile.into(),
         compute_instance: device.compute_instance()?,
         uuid: device.uuid()?,
     })

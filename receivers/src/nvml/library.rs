@@ -169,6 +169,7 @@ impl<'a> Device<'a> {
         vbios_version() -> String = text nvmlDeviceGetVbiosVersion;
         inforom_version(object) -> String = text nvmlDeviceGetInforomVersion;
         inforom_image_version() -> String = text nvmlDeviceGetInforomImageVersion;
+        minor_number() -> u32 = get nvmlDeviceGetMinorNumber;
         brand() -> u32 = get nvmlDeviceGetBrand;
         utilization() -> c::nvmlUtilization_t = get nvmlDeviceGetUtilizationRates;
         milliwatts() -> u32 = get nvmlDeviceGetPowerUsage;

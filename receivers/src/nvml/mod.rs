@@ -16,7 +16,8 @@ use gpupipe_pipeline::engine::Inlet;
 use serde::Deserialize;
 pub(crate) use session::Nvml;
 
-use crate::devices::{self, Kind, Settings, resolve_library};
+use crate::devices::{self, Hardware, Kind, Settings, node_name, resolve_library};
+use crate::owners::{self, Fixed, Holder};
 
 /// The library that the driver installs.
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
@@ -39,6 +40,8 @@ pub struct Config {
     kernel_log: PathBuf,
     /// Report each process. Every new process makes new series.
     processes: bool,
+    /// The labels of whoever holds every GPU that can be seen, for a sidecar.
+    owner: Holder,
 }
 
 impl Default for Config {
@@ -50,12 +53,15 @@ impl Default for Config {
             node: None,
             kernel_log: KERNEL_LOG.into(),
             processes: false,
+            owner: Holder::new(),
         }
     }
 }
 
 impl component::Config<dyn Receiver> for Config {
     fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        owners::check_labels("owner", self.owner.keys())?;
+        self.owner.retain(|_, value| !value.is_empty());
         self.library = resolve_library(&self.library, context);
         self.kernel_log = context.resolve_unless_empty(&self.kernel_log).unwrap_or_default();
         Ok(Box::new(self))
@@ -64,12 +70,32 @@ impl component::Config<dyn Receiver> for Config {
 
 impl Receiver for Config {
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let Self { interval: Period(interval), timeout, library, node, kernel_log, processes } =
-            *self;
+        let Self {
+            interval: Period(interval),
+            timeout,
+            library,
+            node,
+            kernel_log,
+            processes,
+            owner,
+        } = *self;
         let kernel_log = Some(kernel_log).filter(|path| !path.as_os_str().is_empty());
+        let ownership = (!owner.is_empty()).then(|| {
+            let node = node_name(node.clone());
+            let settings =
+                owners::Settings { interval, hold: owners::HOLD, node, reports_health: false };
+            owners::start(Fixed(owner), settings, inlet.clone(), stop.clone())
+        });
         let settings =
             Settings { kind: Kind::Nvml, interval, timeout: timeout.0, node, kernel_log };
-        devices::start(Nvml { library, interval, processes }, settings, inlet, stop)
+        let wants_processes = inlet.shared().get::<Hardware>().wants_processes.clone();
+        let driver = Nvml { library, interval, processes, wants_processes };
+        let readings = devices::start(driver, settings, inlet, stop)?;
+        Ok(Box::pin(async move {
+            // Dropping the set ends it.
+            let _ownership: tokio::task::JoinSet<()> = ownership.into_iter().collect();
+            readings.await;
+        }))
     }
 
     fn reads(&self) -> Option<&'static str> {

@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use gpupipe_gpu::catalogue::Field;
 
+use super::Nvml;
 use super::figures::{self, Links};
 use super::gpm::{self, Gpm};
 use super::identity::{self, MigDevice};
 use super::library::{Code, Device, Events, Library, Result};
-use super::{Nvml, processes};
+use super::processes::Listing;
 use crate::devices::{
     Identity, Inbox, Key, Missing, Probe, Profiling, Report, Sighting, Silence, State,
 };
@@ -132,7 +133,11 @@ impl Gpu {
     }
 
     fn fill_devices(&mut self, device: Device<'_>, migs: &[MigDevice<'_>], report: &mut Report) {
-        let Nvml { interval, processes, .. } = self.settings;
+        let Nvml { interval, processes, ref wants_processes, .. } = self.settings;
+        let mut listing =
+            (processes || wants_processes.load(Relaxed)).then(|| Listing::new(processes));
+        let model = report.identity.as_ref().map_or("", |identity| &identity.model);
+        report.parts = Some(migs.iter().map(|mig| mig.part(model)).collect());
         let mut instances: Vec<&MigDevice<'_>> = Vec::new();
         for mig in migs {
             let info =
@@ -145,18 +150,19 @@ impl Gpu {
         for MigDevice { device, instance, .. } in &instances {
             report.instances.push(instance.clone());
             figures::memory(*device, Some(instance), report);
-            if processes {
+            if let Some(listing) = &mut listing {
                 let parts = migs.iter().filter(|mig| mig.instance == *instance);
-                processes::memory(parts.map(|mig| mig.device), Some(instance), report);
+                listing.add_memory(parts.map(|mig| mig.device), Some(instance), report);
             }
         }
         if instances.is_empty() {
             figures::memory(device, None, report);
-            if processes {
-                let pids = processes::memory([device].into_iter(), None, report);
-                processes::utilization(device, &pids, interval, report);
+            if let Some(listing) = &mut listing {
+                listing.add_memory([device].into_iter(), None, report);
+                listing.add_activity(device, interval, report);
             }
         }
+        report.processes = listing.and_then(Listing::finish);
         let profiling = match device.has_gpm() {
             Ok(true) => self.gpm.read(device, &instances, interval, report),
             Ok(false) => Profiling::Unsupported,

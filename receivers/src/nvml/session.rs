@@ -19,7 +19,10 @@ const PATIENCE: u32 = 3;
 pub(crate) struct Nvml {
     pub library: PathBuf,
     pub interval: Duration,
+    /// Whether each process gets series of its own.
     pub processes: bool,
+    /// Whether they are listed all the same, for another receiver.
+    pub wants_processes: Arc<AtomicBool>,
 }
 
 impl Driver for Nvml {

@@ -1,11 +1,14 @@
 //! Unary gRPC on raw bytes. Messages are compressed before they are queued, which a generated
 //! client cannot send, so the five bytes of framing are done here; `tonic` supplies the statuses.
 
+use std::path::Path;
+
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body_util::{BodyExt, Full};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::{Code, Status};
 
 use super::{Response, header, reply};
@@ -57,6 +60,45 @@ pub fn respond(outcome: Result<Vec<u8>, Status>) -> Response {
         }
     }
     response
+}
+
+/// Why a call gave no reply.
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    /// The socket did not open.
+    #[error(transparent)]
+    Connect(std::io::Error),
+    /// Anything after that.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// One call on a connection of its own to a Unix socket, so that a server's restart leaves nothing
+/// to repair. The reply may be as large as any body.
+pub async fn call_socket(socket: &Path, method: &str, message: &[u8]) -> Result<Bytes, CallError> {
+    let stream = tokio::net::UnixStream::connect(socket).await.map_err(CallError::Connect)?;
+    let call = async {
+        let handshake =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream));
+        let (mut sender, connection) = handshake.await?;
+        // It ends when the sender and its response have been dropped.
+        tokio::spawn(connection);
+        let request = http::Request::post(format!("http://localhost{method}"))
+            .header(http::header::CONTENT_TYPE, CONTENT_TYPE)
+            .header(http::header::TE, "trailers")
+            .body(Full::new(Bytes::from(frame(false, |out| out.extend(message)))))?;
+        let (mut head, body) = sender.send_request(request).await?.into_parts();
+        let (body, trailers) = super::body::collect(body, |_| Ok(())).await?;
+        head.headers.extend(trailers);
+        match status(&head.headers) {
+            Some(status) if status.code() == Code::Ok => Ok(unframe(&body)?.1),
+            Some(status) => Err(format!("{:?}: {}", status.code(), status.message()).into()),
+            None => Err(format!("HTTP {} with no gRPC status", head.status).into()),
+        }
+    };
+    call.await.map_err(|error: Box<dyn std::error::Error + Send + Sync>| {
+        CallError::Failed(error.to_string())
+    })
 }
 
 /// The status in a response's headers or trailers. `Status::from_header_map` panics on details

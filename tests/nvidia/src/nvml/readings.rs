@@ -134,6 +134,7 @@ macro_rules! simple {
 
 simple! {
     nvmlDeviceGetBrand: "brand" as c_uint;
+    nvmlDeviceGetMinorNumber: "minor_number" as c_uint;
     nvmlDeviceGetPowerUsage: "milliwatts" as c_uint;
     nvmlDeviceGetPowerManagementLimit: "requested_limit_milliwatts" as c_uint;
     nvmlDeviceGetEnforcedPowerLimit: "enforced_limit_milliwatts" as c_uint;

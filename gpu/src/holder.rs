@@ -1,0 +1,54 @@
+//! The labels of `gpu_allocation_ratio`: those that name a device, and those that name its holder.
+
+/// What names a card, and then what a MIG instance adds.
+pub const DEVICE_LABELS: [&str; 6] =
+    ["node", "gpu", "gpu_uuid", "model", "gpu_instance", "mig_profile"];
+
+/// What names a holder. Chosen pod labels come on top.
+pub const OWNER_LABELS: [&str; 4] = ["namespace", "pod", "container", "hpc_job"];
+
+/// The label that says how a device is held.
+pub const SHARING_LABEL: &str = "sharing";
+
+/// How a device is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sharing {
+    /// A whole card, by one holder.
+    Exclusive,
+    /// A hardware partition, by one holder.
+    Mig,
+    /// By several in turn.
+    TimeSliced,
+    /// By several at once, through NVIDIA's Multi-Process Service.
+    Mps,
+    /// It may be held or free: there is no telling. Such a series names no holder.
+    Unknown,
+}
+
+impl Sharing {
+    /// The value of its label.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Exclusive => "exclusive",
+            Self::Mig => "mig",
+            Self::TimeSliced => "time_sliced",
+            Self::Mps => "mps",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Why `name` cannot be one more label of a holder, if it cannot.
+pub fn refuse_label(name: &str) -> Option<&'static str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    if !name.chars().all(is_plain)
+        || name.starts_with("__")
+        || name.chars().next().is_none_or(|first| first.is_ascii_digit())
+    {
+        Some("is not a label name; use letters, digits and underscores")
+    } else if DEVICE_LABELS.contains(&name) || name == SHARING_LABEL {
+        Some("is a label that gpupipe sets itself")
+    } else {
+        None
+    }
+}

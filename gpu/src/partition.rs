@@ -1,0 +1,56 @@
+//! How much of a card a hardware partition is.
+
+/// A card's compute slices: its most MIG instances, in NVIDIA's guide.
+fn card_slices(model: &str) -> f64 {
+    let words: Vec<_> = model.split([' ', '-']).collect();
+    match words.iter().position(|&word| word == "PRO").and_then(|at| words.get(at + 1)) {
+        Some(number) if number.starts_with("6000") => 4.0,
+        Some(&("5000" | "4500")) => 2.0,
+        _ if words.iter().any(|word| matches!(*word, "A30" | "A30X")) => 4.0,
+        _ => 7.0,
+    }
+}
+
+/// The share of its card's compute that a profile has: NVIDIA's `3g.40gb` or `1c.3g.40gb`, or one
+/// of AMD's modes, such as `cpx`.
+pub fn share(model: &str, profile: &str) -> Option<f64> {
+    let parts = match profile {
+        "dpx" => 2.0,
+        "tpx" => 3.0,
+        "qpx" => 4.0,
+        "cpx" if model.contains("MI300A") => 6.0,
+        "cpx" if model.contains("MI308") => 4.0,
+        "cpx" => 8.0,
+        _ => {
+            let slices: u8 = profile.split('.').next()?.strip_suffix(['g', 'c'])?.parse().ok()?;
+            return (slices > 0).then(|| (f64::from(slices) / card_slices(model)).min(1.0));
+        }
+    };
+    Some(1.0 / parts)
+}
+
+/// Whether this is NVIDIA's kind, under which a card's own kernel activity means nothing.
+pub fn is_mig(profile: &str) -> bool {
+    profile.starts_with(|first: char| first.is_ascii_digit())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_partition_counts_by_its_compute_slices() {
+        for (model, profile, share) in [
+            ("NVIDIA A100-SXM4-40GB", "1g.5gb", Some(1.0 / 7.0)),
+            ("NVIDIA H100 80GB HBM3", "1g.20gb+me", Some(1.0 / 7.0)),
+            ("NVIDIA H100 80GB HBM3", "2c.3g.40gb", Some(2.0 / 7.0)),
+            ("", "7g.80gb", Some(1.0)),
+            ("NVIDIA A30", "2g.12gb", Some(0.5)),
+            ("NVIDIA-RTX-PRO-6000-Blackwell-Server-Edition", "1g.24gb", Some(0.25)),
+            ("NVIDIA RTX PRO 5000 Blackwell", "1g.24gb", Some(0.5)),
+            ("AMD Instinct MI300X", "cpx", Some(0.125)),
+            ("H100", "", None),
+            ("H100", "0g.1gb", None),
+        ] {
+            assert_eq!(super::share(model, profile), share, "{model} {profile}");
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Reads the job files that a scheduler's prolog writes for dcgm-exporter: one for each device,
+//! with a job on each line.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpupipe_gpu::holder;
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Period, read_text};
+use gpupipe_pipeline::engine::Inlet;
+use serde::Deserialize;
+use tokio::task::JoinHandle;
+
+use crate::devices::{Hardware, node_name};
+use crate::owners::{self, Answer, Claim, DeviceId, Holder, MAX_CLAIMS, Settings, Source};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// `type = "hpc_jobs"`
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// Where the files are. Empty turns the receiver off.
+    directory: PathBuf,
+    /// The time between two readings of it.
+    interval: Option<Period>,
+    /// How long the last reading stands while the directory cannot be read.
+    hold: Option<Period<true>>,
+    /// The `node` label. By default `$NODE_NAME`, or else the host name.
+    node: Option<String>,
+}
+
+impl component::Config<dyn Receiver> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        let directory = context.resolve_unless_empty(&self.directory).unwrap_or_default();
+        Ok(Box::new(Self { directory, ..self }))
+    }
+}
+
+impl Receiver for Config {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        if self.directory.as_os_str().is_empty() {
+            return Ok(owners::disabled(stop));
+        }
+        let settings = Settings {
+            interval: self.interval.map_or(owners::INTERVAL, |given| given.0),
+            hold: self.hold.map_or(owners::HOLD, |given| given.0),
+            node: node_name(self.node),
+            reports_health: true,
+        };
+        Ok(owners::start(Jobs { directory: self.directory, reading: None }, settings, inlet, stop))
+    }
+
+    fn reads(&self) -> Option<&'static str> {
+        Some(owners::OWNERS)
+    }
+}
+
+struct Jobs {
+    directory: PathBuf,
+    /// One that a network file system has held up. No other is begun meanwhile.
+    reading: Option<JoinHandle<Result<Vec<Claim>, String>>>,
+}
+
+impl Source for Jobs {
+    async fn ask(&mut self, _: &Hardware) -> Answer {
+        let directory = self.directory.clone();
+        let unfinished = self.reading.take().filter(|reading| !reading.is_finished());
+        let mut reading =
+            unfinished.unwrap_or_else(|| tokio::task::spawn_blocking(move || read(&directory)));
+        match tokio::time::timeout(TIMEOUT, &mut reading).await {
+            Ok(Ok(Ok(claims))) => Answer::Said(claims.into()),
+            Ok(Ok(Err(cause))) => Answer::Failed(cause),
+            _ => {
+                self.reading = Some(reading);
+                Answer::Failed(format!("{} does not answer", self.directory.display()))
+            }
+        }
+    }
+}
+
+/// Files with other names, such as a prolog's drafts and lock, are passed over.
+fn read(directory: &Path) -> Result<Vec<Claim>, String> {
+    let failed = |path: &Path, error| format!("cannot read {} ({error})", path.display());
+    let entries = std::fs::read_dir(directory).map_err(|error| {
+        failed(directory, error) + ". Create it, even while no job runs, or set `directory`"
+    })?;
+    let mut claims = Vec::new();
+    for entry in entries {
+        let path = entry.map_err(|error| failed(directory, error))?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_uuid = (name.starts_with("GPU-") || name.starts_with("MIG-"))
+            && !name.ends_with(['~'])
+            && !name.ends_with(".tmp");
+        let by_uuid = DeviceId::parse(&name).filter(|_| is_uuid).map(|(device, _)| device);
+        let Some(device) = DeviceId::parse_index(&name).or(by_uuid) else { continue };
+        let text = path.metadata().and_then(|found| match found.len() {
+            _ if !found.is_file() => Ok(String::new()),
+            0..=MAX_FILE_BYTES => read_text(&path),
+            _ => Err(ErrorKind::FileTooLarge.into()),
+        });
+        let text = match text {
+            // An epilog has just removed it.
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            text => text.map_err(|error| failed(&path, error))?,
+        };
+        let jobs = text.split(['\n', '\r']).filter_map(job);
+        claims.extend(
+            jobs.map(|job| Claim::new(job, &name, Ok(device.clone()))).take(MAX_CLAIMS + 1),
+        );
+        if claims.len() > MAX_CLAIMS {
+            return Err(format!(
+                "{} lists over {MAX_CLAIMS} jobs. Check the epilog",
+                directory.display()
+            ));
+        }
+    }
+    Ok(claims)
+}
+
+/// A job's id, then any labels as `name=value`. As in dcgm-exporter, the id may have spaces.
+fn job(line: &str) -> Option<Holder> {
+    let (mut holder, mut id) = (Holder::new(), Vec::new());
+    for word in line.split(|c: char| c.is_whitespace() || c.is_control()).filter(|w| !w.is_empty())
+    {
+        match word.split_once('=') {
+            Some((name, value)) if !id.is_empty() && holder::refuse_label(name).is_none() => {
+                holder.extend((!value.is_empty()).then(|| (name.into(), value.into())));
+            }
+            _ => id.push(word),
+        }
+    }
+    id.first().filter(|first| !first.starts_with('#'))?;
+    holder.insert("hpc_job".into(), id.join(" "));
+    Some(holder)
+}
