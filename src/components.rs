@@ -22,7 +22,10 @@ pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
 pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
     of::<_, processors::aggregate::Config>("aggregate"),
     of::<_, processors::budget::Config>("budget"),
+    of::<_, processors::gpu_accounting::Config>("gpu_accounting"),
+    of::<_, processors::gpu_diagnose::Config>("gpu_diagnose"),
     of::<_, processors::gpu_dialect::Config>("gpu_dialect"),
+    of::<_, processors::gpu_normalize::Config>("gpu_normalize"),
     of::<_, processors::relabel::Config>("relabel"),
 ];
 

@@ -68,13 +68,14 @@ impl Signals {
 pub(crate) async fn run(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
     let mut signals = Signals::new().map_err(failed)?;
     if service.state_dir.is_some() {
-        tracing::warn!(
-            "`state_dir` is not used by this version: queues are in memory, and a crash loses them"
+        tracing::info!(
+            "`state_dir` holds only checkpoints: queues are in memory, and a crash loses them"
         );
     }
     let server = Server::bind(service.admin, "`admin` under [service] (for the demo, --admin)")?;
     // The rest is for encoders' caches, queues and requests.
-    let mut engine = Engine::start(graph, &ledger, service.memory_limit.0 / 2)?;
+    let mut engine =
+        Engine::start(graph, &ledger, service.memory_limit.0 / 2, service.state_dir.as_deref())?;
     let draining = Stop::new();
     tracing::info!("ready; admin server on http://{}", server.address());
     let admin = Admin { ledger, control: engine.shared().get(), draining: draining.clone() };

@@ -1,5 +1,7 @@
 //! The labels of `gpu_allocation_ratio`: those that name a device, and those that name its holder.
 
+use gpupipe_pipeline::config::ConfigError;
+
 /// What names a card, and then what a MIG instance adds.
 pub const DEVICE_LABELS: [&str; 6] =
     ["node", "gpu", "gpu_uuid", "model", "gpu_instance", "mig_profile"];
@@ -50,5 +52,16 @@ pub fn refuse_label(name: &str) -> Option<&'static str> {
         Some("is a label that gpupipe sets itself")
     } else {
         None
+    }
+}
+
+/// Refuses names, under `key` in a config, that a holder's labels cannot have.
+pub fn check_labels<'a>(
+    key: &'static str,
+    names: impl IntoIterator<Item = &'a String>,
+) -> Result<(), ConfigError> {
+    match names.into_iter().find_map(|name| Some((name, refuse_label(name)?))) {
+        Some((name, why)) => Err(ConfigError::new(key, format!("`{name}` {why}"), "rename it")),
+        None => Ok(()),
     }
 }

@@ -83,6 +83,21 @@ pub trait Processor: Send {
 
     /// Names the series whose ids it depends on, so that no sweep removes them.
     fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
+
+    /// Itself, if it has state to keep across a restart.
+    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+        None
+    }
+}
+
+/// A processor whose state the engine keeps under `state_dir`, if there is one.
+pub trait Stateful {
+    /// Takes up what an earlier process stored. On an error it must have changed nothing.
+    fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String>;
+
+    /// Its state, if that should be stored now. Asked after each tick and after the flush. It is on
+    /// the disk before the next tick, so what waits until then is never ahead of it.
+    fn checkpoint(&mut self) -> Option<Vec<u8>>;
 }
 
 /// A destination of points.

@@ -2,8 +2,12 @@
 
 pub mod aggregate;
 pub mod budget;
+pub mod gpu_accounting;
+pub mod gpu_diagnose;
 pub mod gpu_dialect;
+pub mod gpu_normalize;
 pub mod relabel;
 
+mod sample_time;
 #[cfg(test)]
 mod testing;

@@ -30,7 +30,7 @@ type Value<'a> = Spanned<DeValue<'a>>;
 pub(crate) struct Service {
     /// The address of the admin server.
     pub admin: Listen,
-    /// Reserved for queues and checkpoints.
+    /// Where processors keep their checkpoints.
     pub state_dir: Option<PathBuf>,
     /// Half of it is the limit of the series store.
     pub memory_limit: Size,
@@ -95,16 +95,19 @@ fn build(source: &Source) -> Result<Plan, Diagnostic> {
     let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, directory)?;
     let mut rest = Spanned::new(0..0, DeValue::Table(root));
     variables::expand(&mut rest, &[])?;
-    let File { service, pipelines, .. } = File::deserialize(rest.into_deserializer())?;
+    let File { mut service, pipelines, .. } = File::deserialize(rest.into_deserializer())?;
+    let state_dir = service.state_dir.filter(|path| !path.as_os_str().is_empty());
+    service.state_dir = state_dir.map(|path| directory.join(path));
 
     let mut graph = Graph::default();
-    for table in pipelines.values() {
+    for (name, table) in &pipelines {
         let mut chain = Chain::default();
         for name in &table.processors {
             let meter = ledger.meter(Role::Processor, name.get_ref());
             chain.push(processors.build(name, &ledger)?, &meter);
         }
         graph.pipelines.push(Pipeline {
+            name: name.clone(),
             receivers: receivers.share(&table.receivers, &mut graph.receivers, &ledger)?,
             chain,
             exporters: exporters.share(&table.exporters, &mut graph.exporters, &ledger)?,

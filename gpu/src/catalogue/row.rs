@@ -4,6 +4,10 @@ use std::ops::RangeInclusive;
 
 use gpupipe_pipeline::model::{FamilyType, Kind, Metric, Temporality};
 
+/// Profiling ratios come from two counters that are not read at the same instant, so a full load
+/// can read a little over 1.
+const OVERSHOOT: f64 = 1.01;
+
 /// What a figure belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
@@ -144,6 +148,14 @@ impl Row {
     /// Whether it comes from the profiling counters.
     pub fn is_profiling(&self) -> bool {
         self.dcgm.is_some_and(|dcgm| crate::dcgm::is_profiling(dcgm.id))
+    }
+
+    /// `value`, if it can be a measurement.
+    pub fn accept(&self, value: f64) -> Option<f64> {
+        if self.valid.contains(&value) {
+            return Some(value);
+        }
+        (self.is_profiling() && (1.0..OVERSHOOT).contains(&value)).then_some(1.0)
     }
 
     /// Its Prometheus type.

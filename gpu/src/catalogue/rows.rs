@@ -77,7 +77,7 @@ catalogue! {
     AllocationKernelActive = Row::quantity("ratio", 0.0..=1.0, Sum).named("gpu_allocation_kernel_active_ratio",
             "Share of time in which a kernel of this holder ran on a time-sliced card.").per_device();
     Unresolved = FLAG.named("gpu_allocation_unresolved", "Always 1. This holder has a device that could not be identified.");
-    Verdict = FLAG.named("gpu_verdict", "Always 1, for as long as the verdict holds.").per_device();
+    Verdict = FLAG.named("gpu_verdict", "Always 1, for as long as the verdict holds.").per_device().health();
 
     // Activity.
     KernelActive = RATIO.named("gpu_kernel_active_ratio",

@@ -12,6 +12,10 @@ use crate::catalogue::{DETAILS, Detail, Field, Scale};
 /// What the name of every DCGM field begins with.
 pub const PREFIX: &str = "DCGM_FI_";
 
+/// A pod's labels, and dcgm-exporter 1.x's names for them.
+pub const OLD_POD_LABELS: [(&str, &str); 3] =
+    [("namespace", "pod_namespace"), ("pod", "pod_name"), ("container", "container_name")];
+
 /// What a name stands for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {
@@ -81,6 +85,20 @@ impl Meaning {
 /// Whether the field with this id needs the profiling counters.
 pub fn is_profiling(id: u16) -> bool {
     (1001..1100).contains(&id)
+}
+
+/// The first of the four values that DCGM gives in place of a reading, in each type of field.
+pub const BLANK_32: i64 = 0x7fff_fff0;
+/// See [`BLANK_32`].
+pub const BLANK_64: i64 = 0x7fff_ffff_ffff_fff0;
+/// See [`BLANK_32`].
+pub const BLANK_DOUBLE: f64 = (1u64 << 47) as f64;
+
+/// Whether a value of unknown type is one. Real counters pass the two lower ones, so there only an
+/// exact match is.
+pub fn is_blank(value: f64) -> bool {
+    let is_one_of = |first: f64| (first..first + 4.0).contains(&value);
+    value >= BLANK_64 as f64 || is_one_of(BLANK_32 as f64) || is_one_of(BLANK_DOUBLE)
 }
 
 /// By name, without [`PREFIX`].

@@ -1,11 +1,17 @@
-use crate::component::Processor;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::checkpoint::Checkpoint;
+use crate::component::{Deferred, Processor, StartError};
 use crate::ledger::{Count, Meter};
 use crate::model::{Batch, Timestamp};
 use crate::store::{SeriesId, Store};
 
 struct Link {
     processor: Box<dyn Processor>,
+    meter: Meter,
     produced: Count,
+    checkpoint: Option<Arc<Checkpoint>>,
 }
 
 /// A pipeline's processors, in order. Like them it does no I/O and reads no clock.
@@ -17,7 +23,27 @@ pub struct Chain {
 impl Chain {
     /// Adds a processor at the end.
     pub fn push(&mut self, processor: Box<dyn Processor>, meter: &Meter) {
-        self.links.push(Link { processor, produced: meter.produced() });
+        let (meter, produced) = (meter.clone(), meter.produced());
+        self.links.push(Link { processor, meter, produced, checkpoint: None });
+    }
+
+    /// Gives the processors their stored state, and stores it there from now on.
+    pub(super) fn restore(&mut self, state_dir: &Path, pipeline: &str) -> Result<(), StartError> {
+        for Link { processor, meter, checkpoint, .. } in &mut self.links {
+            let open =
+                |processor| Checkpoint::open(state_dir, pipeline, meter, processor).map(Arc::new);
+            *checkpoint = processor.stateful().map(open).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// The writes of the state that is due to be stored. They block.
+    pub(super) fn checkpoints(&mut self) -> impl Iterator<Item = Deferred> {
+        self.links.iter_mut().filter_map(|link| -> Option<Deferred> {
+            let file = link.checkpoint.clone()?;
+            let state = link.processor.stateful()?.checkpoint()?;
+            Some(Box::new(move || file.write(&state)))
+        })
     }
 
     /// Puts a batch through every processor.

@@ -85,6 +85,7 @@ impl Core {
             let own = if fed.peek().is_some() {
                 spare.clear();
                 spare.extend(batch.iter());
+                spare.set_whole(batch.is_whole());
                 &mut *spare
             } else {
                 &mut *batch
@@ -106,6 +107,10 @@ impl Core {
     pub(super) fn flush(&mut self, now: Timestamp) -> Vec<Deferred> {
         self.closed = true;
         self.collect(now, |_, _| Some(now), Chain::flush)
+    }
+
+    pub(super) fn checkpoints(&mut self) -> Vec<Deferred> {
+        self.pipelines.iter_mut().flat_map(|pipeline| pipeline.chain.checkpoints()).collect()
     }
 
     fn collect(

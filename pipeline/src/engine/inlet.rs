@@ -107,6 +107,7 @@ impl Inlet {
         let repeats = self.enter(batch, None, |batch, core| {
             let snapshot = core.snapshots.entry((self.receiver, source)).or_default();
             fill(batch, &mut core.store, snapshot);
+            batch.set_whole(true);
             snapshot.advance(batch, time)
         });
         self.reject("duplicate", repeats.await.unwrap_or_default());

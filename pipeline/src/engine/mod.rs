@@ -4,12 +4,14 @@
 //! wire happen before it, and compressing after it, on the thread of the request.
 
 mod chain;
+mod checkpoint;
 mod clock;
 mod core;
 mod inlet;
 mod shared;
 mod snapshot;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +24,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
 use self::core::{Core, Destination};
-use crate::component::{Exporter, Receiver, StartError, Stop};
+use crate::component::{Deferred, Exporter, Receiver, StartError, Stop};
 use crate::ledger::{Ledger, Role};
 use crate::model::Timestamp;
 use crate::store::{Store, Sweep};
@@ -33,6 +35,7 @@ const SWEEP: Duration = Duration::from_secs(60);
 /// A chain of processors, and the positions in [`Graph`] of what feeds it and what it feeds.
 #[allow(missing_docs)]
 pub struct Pipeline {
+    pub name: String,
     pub receivers: Vec<usize>,
     pub chain: Chain,
     pub exporters: Vec<usize>,
@@ -84,7 +87,18 @@ fn blame(role: Role, name: &str) -> impl FnOnce(StartError) -> StartError {
 
 impl Engine {
     /// Starts every component. Series may use about `store_bytes`. Needs a Tokio runtime.
-    pub fn start(graph: Graph, ledger: &Ledger, store_bytes: usize) -> Result<Self, StartError> {
+    pub fn start(
+        mut graph: Graph,
+        ledger: &Ledger,
+        store_bytes: usize,
+        state_dir: Option<&Path>,
+    ) -> Result<Self, StartError> {
+        if let Some(state_dir) = state_dir {
+            graph
+                .pipelines
+                .iter_mut()
+                .try_for_each(|own| own.chain.restore(state_dir, &own.name))?;
+        }
         let (mut inputs, mut outputs) = (Stage::default(), Stage::default());
         let fed: Vec<_> = (0..graph.receivers.len()).map(|index| graph.fed_by(index)).collect();
         let (shared, mut tasks) = (Shared::default(), Vec::new());
@@ -131,6 +145,8 @@ impl Engine {
         let start = Instant::now();
         self.inputs.finish(start + patience / 4).await;
         let deferred = self.core.lock().flush(Timestamp::now());
+        let writes = self.core.lock().checkpoints();
+        timeout_at(start + patience / 2, store(writes)).await.ok();
         deferred.into_iter().for_each(|work| work());
         self.outputs.finish(start + patience).await;
         let report = |Destination { name, exporter }: &Destination| {
@@ -144,11 +160,21 @@ impl Engine {
     }
 }
 
+async fn store(writes: Vec<Deferred>) {
+    if !writes.is_empty() {
+        tokio::task::spawn_blocking(|| writes.into_iter().for_each(|write| write())).await.ok();
+    }
+}
+
 async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
     let mut next_sweep = Instant::now() + SWEEP;
     while stop.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
-        let deferred = core.lock().tick(Timestamp::now());
+        let (deferred, writes) = {
+            let mut core = core.lock();
+            (core.tick(Timestamp::now()), core.checkpoints())
+        };
         deferred.into_iter().for_each(|work| work());
+        store(writes).await;
         if Instant::now() >= next_sweep {
             next_sweep = Instant::now() + SWEEP;
             core.lock().sweep(Sweep::Periodic, Timestamp::now());

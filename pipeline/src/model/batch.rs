@@ -61,12 +61,13 @@ pub struct Batch {
     /// Start and end in `Arenas::exemplars`.
     exemplars: Vec<(u32, u32)>,
     arenas: Arenas,
+    is_whole: bool,
 }
 
 /// Applies one expression to each column, so that none can be forgotten.
 macro_rules! each_column {
     ($batch:expr, |$column:ident| $body:expr) => {{
-        let Batch { series, time, start, value, form, flags, exemplars, arenas: _ } = $batch;
+        let Batch { series, time, start, value, form, flags, exemplars, arenas: _, is_whole: _ } = $batch;
         each_column!(@apply $column, $body, series time start value form flags exemplars);
     }};
     (@apply $column:ident, $body:expr, $($name:ident)*) => {
@@ -99,8 +100,20 @@ impl Batch {
         &self.series
     }
 
+    /// Whether it is all that its source had at one time, as a scraped page is. A sender may split
+    /// what it pushes anywhere.
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    /// See [`is_whole`](Self::is_whole).
+    pub fn set_whole(&mut self, is_whole: bool) {
+        self.is_whole = is_whole;
+    }
+
     /// Removes every point and keeps the memory.
     pub fn clear(&mut self) {
+        self.is_whole = false;
         each_column!(self, |column| column.clear());
         let Arenas { distributions, bounds, counts, quantiles, exemplars } = &mut self.arenas;
         distributions.clear();

@@ -181,6 +181,11 @@ impl Labels {
         (0..self.len()).map(|position| self.at(position))
     }
 
+    /// The keys and their values as text, sorted by key.
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        (0..self.len()).map(|position| self.pair(position))
+    }
+
     /// The labels, in the order in which they were first given.
     pub fn as_received(&self) -> impl Iterator<Item = Label<'_>> {
         let arrival = self.otlp.as_ref().map_or(&[][..], |detail| &detail.arrival);

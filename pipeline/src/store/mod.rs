@@ -21,7 +21,7 @@ pub use map::SeriesMap;
 pub use series::SeriesId;
 pub use table::{Entry, Handle, Syntax, Table};
 
-use crate::model::{Batch, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
+use crate::model::{Attribute, Batch, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
 use series::SeriesTable;
 
 /// An interned [`Metric`].
@@ -134,6 +134,23 @@ impl Store {
             origin: self.origins.intern(Origin::default()),
             attrs: self.attrs.intern(labels),
         }
+    }
+
+    /// Interns a series of `metric` with the origin and labels of `base`, and those of `more` that
+    /// are not empty.
+    pub fn extend<'a>(
+        &mut self,
+        base: SeriesId,
+        metric: Metric,
+        more: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> SeriesId {
+        let key = self.key(base);
+        let more = more.into_iter().filter(|(_, value)| !value.is_empty());
+        let mut labels: Vec<_> = self.attrs[key.attrs].as_received().map(Attribute::from).collect();
+        labels.extend(more.map(|(key, value)| Attribute::text(key, value)));
+        let attrs = labels.into_iter().collect();
+        let (metric, attrs) = (self.describe(metric), self.attrs.intern(attrs));
+        self.series(SeriesKey { metric, attrs, ..key })
     }
 
     /// Interns a metric. If it gives a Prometheus metric a new type, its description replaces the

@@ -19,6 +19,7 @@ mod tests;
 
 use std::time::Duration;
 
+use crate::sample_time::MAX_AHEAD;
 pub use config::Config;
 use config::Rule;
 use gpupipe_pipeline::component::Processor;
@@ -29,8 +30,6 @@ use group::Groups;
 use member::{Member, Windows};
 use slab::Slab;
 
-/// As in Prometheus. It bounds the number of open windows.
-const MAX_AHEAD: Duration = Duration::from_secs(600);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::dcgm::{Dcgm, Style};
 use super::otel::Otel;
+use super::owners::Join;
 use super::{Dialect, Translator};
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
@@ -19,12 +20,16 @@ enum To {
     Otel,
 }
 
-/// `type = "gpu_dialect"`. All keys but `to` are for the DCGM dialects.
+/// `type = "gpu_dialect"`. The keys from `counters` on are for the DCGM dialects.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The dialect.
     to: To,
+    /// Whether to put the holders' labels on their devices' series.
+    owners: Option<Flag>,
+    /// Give each holder of a shared device a copy even of the figures that add up.
+    repeat_shared: Option<Flag>,
     /// A dcgm-exporter counters file, which chooses and names the series. Empty for all of them.
     counters: Option<PathBuf>,
     /// Leave out the `Hostname` label.
@@ -84,9 +89,15 @@ impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         let (routes, plans, cards, touched, out, swept) = Default::default();
         let (dropped, produced) = (context.meter.dropped("dialect"), context.meter.produced());
+        let join = match (self.owners, self.repeat_shared) {
+            (Some(Flag(false)), _) => Join::None,
+            (_, Some(Flag(true))) => Join::Repeating,
+            _ => Join::KeepingSums,
+        };
         let dialect = self.dialect(context)?;
         Ok(Box::new(Translator {
             dialect,
+            join,
             routes,
             plans,
             cards,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpupipe_gpu::catalogue::{DETAILS, Field, Scale};
-use gpupipe_gpu::dcgm::{self, Computed, Counter, Meaning, PREFIX, Role};
+use gpupipe_gpu::dcgm::{self, Computed, Counter, Meaning, OLD_POD_LABELS, PREFIX, Role};
 use gpupipe_gpu::xid;
 use gpupipe_pipeline::model::{FamilyType, Labels, Metric};
 use gpupipe_pipeline::store::SeriesView;
@@ -129,6 +129,11 @@ impl Dialect for Dcgm {
                 .into_iter()
                 .chain(listed),
         )
+    }
+
+    fn owner_label<'a>(&self, key: &'a str) -> &'a str {
+        let old = OLD_POD_LABELS.iter().find(|(new, _)| *new == key && self.style.uuid == "uuid");
+        old.map_or(key, |(_, old)| old)
     }
 
     fn targets(&self, input: Input<'_>, value: Option<f64>) -> Vec<Target> {

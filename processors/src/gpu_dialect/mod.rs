@@ -1,35 +1,31 @@
 //! Turns the portable schema into dcgm-exporter's or OpenTelemetry's names, labels and units.
 //!
 //! A series is planned once, and again when a label that it takes from its card's `gpu_info`
-//! changes. What the dialect has no name for passes through. A card's figures stay on the card:
+//! changes, or its device's holders do. What the dialect has no name for passes through. A card's figures stay on the card:
 //! dcgm-exporter repeats them for each MIG instance, which makes sums too high.
 
 mod config;
 mod dcgm;
 mod events;
 mod otel;
+mod owners;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ahash::HashMap;
 pub use config::Config;
 use events::Events;
 use gpupipe_gpu::catalogue::{Field, Scale};
+use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use owners::{Join, Owners};
 
-/// A series or a card with no point for this long is forgotten. Queries have dropped it by then.
-const EXPIRY: Duration = Duration::from_secs(900);
-const SWEEP: Duration = Duration::from_secs(60);
-
-/// The labels that name a device, which each dialect replaces with its own.
-const DEVICE_LABELS: [&str; 7] =
-    ["node", "gpu", "gpu_uuid", "model", "gpu_instance", "mig_profile", "pci_bus_id"];
+use crate::sample_time::{EXPIRY, SWEEP};
 
 /// How an input's value becomes an output's.
 #[derive(Clone, Copy)]
@@ -40,6 +36,7 @@ enum Convert {
 }
 
 /// A series to be made.
+#[derive(Clone)]
 struct Target {
     metric: Metric,
     labels: Labels,
@@ -61,8 +58,8 @@ impl Input<'_> {
     /// Its point attributes without the device's and those `consumed`, then `own` and the details.
     fn labels(&self, consumed: &[&str], own: &[(&str, &str)]) -> Labels {
         let fixed = self.field.and_then(|field| field.row().label).map(|(key, _)| key);
-        let is_kept =
-            |key| !DEVICE_LABELS.contains(&key) && !consumed.contains(&key) && Some(key) != fixed;
+        let is_device = |key| DEVICE_LABELS.contains(&key) || key == "pci_bus_id";
+        let is_kept = |key| !is_device(key) && !consumed.contains(&key) && Some(key) != fixed;
         let kept = self.series.attrs.iter().filter(|label| is_kept(label.key));
         let own = own.iter().filter(|(_, value)| !value.is_empty());
         let own = own.map(|&(key, value)| Attribute::text(key, value));
@@ -83,6 +80,9 @@ trait Dialect: Send {
     /// What a series becomes. The value matters only for the fields that [`names_value`].
     fn targets(&self, input: Input<'_>, value: Option<f64>) -> Vec<Target>;
 
+    /// Its name for a label of a holder.
+    fn owner_label<'a>(&self, key: &'a str) -> &'a str;
+
     /// What counts this field's events on a card, if anything does.
     fn events(&self, _field: Field) -> Option<Events> {
         None
@@ -100,13 +100,17 @@ struct Card {
     /// Rises when the details change.
     revision: u32,
     events: Vec<(Field, Events)>,
+    owners: Owners,
+    /// The time of its newest sample.
+    newest: Timestamp,
     updated: Timestamp,
 }
 
 struct Plan {
     card: Arc<str>,
-    /// The card's revision and the named value that the outputs are for.
-    basis: Option<(u32, Option<u64>)>,
+    instance: Box<str>,
+    /// The card's revision, the holders and the named value that the outputs are for.
+    basis: Option<(u32, u64, Option<u64>)>,
     outputs: Vec<(SeriesId, Convert)>,
     updated: Timestamp,
 }
@@ -116,11 +120,14 @@ enum Route {
     Pass,
     /// `gpu_info`, which is read and passes.
     Info,
+    /// `gpu_allocation_ratio`, likewise.
+    Allocation,
     Translate(Option<Field>),
 }
 
 struct Translator {
     dialect: Box<dyn Dialect>,
+    join: Join,
     routes: SeriesMap<Route>,
     plans: HashMap<SeriesId, Plan>,
     cards: HashMap<Arc<str>, Card>,
@@ -139,6 +146,28 @@ fn card_key(series: SeriesView<'_>) -> String {
     }
 }
 
+/// A copy of each target for each holder. Labels that the input has too, such as `job`, are not the
+/// holder's.
+fn with_holders(
+    targets: Vec<Target>,
+    holders: &[&Labels],
+    input: Input<'_>,
+    dialect: &dyn Dialect,
+) -> Vec<Target> {
+    let copy = |target: &Target, holder: &Labels| {
+        let own = holder.pairs().filter(|&(key, value)| input.series.label(key) != value);
+        let own = own.map(|(key, value)| Attribute::text(dialect.owner_label(key), value));
+        let labels = target.labels.as_received().map(Attribute::from).chain(own).collect();
+        Target { labels, ..target.clone() }
+    };
+    match holders {
+        [] => targets,
+        _ => {
+            targets.iter().flat_map(|own| holders.iter().map(|holder| copy(own, holder))).collect()
+        }
+    }
+}
+
 fn intern(target: Target, input: SeriesKey, store: &mut Store) -> (SeriesId, Convert) {
     let key = SeriesKey {
         metric: store.describe(target.metric),
@@ -150,13 +179,14 @@ fn intern(target: Target, input: SeriesKey, store: &mut Store) -> (SeriesId, Con
 
 impl Processor for Translator {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        // A card's `gpu_info` need not come before its other series.
+        // A card's `gpu_info` and allocations need not come before its other series.
         let mut translates = false;
         for point in batch.iter() {
             match self.route(point.series, store) {
                 Route::Info if !point.is_stale() => {
                     self.learn(store.view(point.series), store, now)
                 }
+                Route::Allocation => self.learn_owner(point, store, now),
                 route => translates |= matches!(route, Route::Translate(_)),
             }
         }
@@ -190,6 +220,7 @@ impl Processor for Translator {
             self.swept = now;
             self.plans.retain(|_, plan| now.since(plan.updated) < EXPIRY);
             self.cards.retain(|_, card| now.since(card.updated) < EXPIRY);
+            self.cards.values_mut().for_each(|card| card.owners.prune(card.newest));
             for (_, events) in self.cards.values_mut().flat_map(|card| &mut card.events) {
                 events.retain(|series| self.plans.contains_key(&series));
             }
@@ -201,10 +232,10 @@ impl Processor for Translator {
             keep(input);
             plan.outputs.iter().for_each(|&(output, _)| keep(output));
         }
-        self.cards
-            .values()
-            .flat_map(|card| &card.events)
-            .for_each(|(_, events)| events.holds(keep));
+        for card in self.cards.values() {
+            card.events.iter().for_each(|(_, events)| events.holds(keep));
+            card.owners.holds(keep);
+        }
     }
 }
 
@@ -222,6 +253,7 @@ impl Translator {
             let route = match field {
                 _ if keys.iter().all(|key| view.label(key).is_empty()) => Route::Pass,
                 Some(Field::Info) => Route::Info,
+                Some(Field::Allocation) if self.join != Join::None => Route::Allocation,
                 _ if self.dialect.covers(&view.metric.name, field) => Route::Translate(field),
                 _ => Route::Pass,
             };
@@ -239,6 +271,16 @@ impl Translator {
         }
     }
 
+    fn learn_owner(&mut self, point: Point<'_>, store: &Store, now: Timestamp) {
+        let allocation = store.view(point.series);
+        let key: Arc<str> = card_key(allocation).into();
+        if store.has_room() || self.cards.contains_key(&key) {
+            let card = self.cards.entry(key).or_default();
+            card.owners.observe(point, allocation);
+            (card.newest, card.updated) = (card.newest.max(point.time), now);
+        }
+    }
+
     /// False if the point itself gives none.
     fn translate(
         &mut self,
@@ -251,21 +293,25 @@ impl Translator {
         // With the store full, a new series is translated all the same, and not remembered.
         let is_kept = known.is_some() || store.has_room();
         let mut plan = known.unwrap_or_else(|| {
-            let card = card_key(store.view(point.series)).into();
-            Plan { card, basis: None, outputs: Vec::new(), updated: now }
+            let view = store.view(point.series);
+            let (card, instance) = (card_key(view).into(), view.label("gpu_instance").into());
+            Plan { card, instance, basis: None, outputs: Vec::new(), updated: now }
         });
         let mut passing = Card::default();
         let card = match self.cards.contains_key(&plan.card) || is_kept {
             true => self.cards.entry(plan.card.clone()).or_default(),
             false => &mut passing,
         };
-        (plan.updated, card.updated) = (now, now);
+        (plan.updated, card.updated, card.newest) = (now, now, card.newest.max(point.time));
 
         let value = point.number().filter(|_| !point.is_stale());
-        let basis = Some((card.revision, value.filter(|_| names_value(field)).map(f64::to_bits)));
+        let named = value.filter(|_| names_value(field)).map(f64::to_bits);
+        let basis = Some((card.revision, card.owners.signature(&plan.instance, point.time), named));
         if plan.basis.is_none() || value.is_some() && plan.basis != basis {
             let input = Input { series: store.view(point.series), field, details: &card.details };
-            let targets = self.dialect.targets(input, value);
+            let holders = card.owners.labels(&plan.instance, point.time, field, self.join);
+            let targets =
+                with_holders(self.dialect.targets(input, value), &holders, input, &*self.dialect);
             if let Some(field) = field.filter(|_| is_kept) {
                 if card.events.iter().all(|(known, _)| *known != field) {
                     card.events.extend(self.dialect.events(field).map(|events| (field, events)));

@@ -20,6 +20,15 @@ impl Dialect for Otel {
         Labels::from_pairs(details.chain([("hw.vendor", info.label("vendor"))]))
     }
 
+    fn owner_label<'a>(&self, key: &'a str) -> &'a str {
+        match key {
+            "namespace" => "k8s.namespace.name",
+            "pod" => "k8s.pod.name",
+            "container" => "k8s.container.name",
+            _ => key,
+        }
+    }
+
     fn targets(&self, input: Input<'_>, _: Option<f64>) -> Vec<Target> {
         let Some((field, otel)) = input.field.and_then(|field| Some((field, field.row().otel?)))
         else {

@@ -168,3 +168,78 @@ fn what_is_not_a_gpus_passes_and_what_has_gone_is_forgotten() {
     rig.sweep();
     assert_eq!(rig.store.interned_series(), 0);
 }
+
+const SHARED: [(&str, f64); 4] = [
+    ("gpu_kernel_active_ratio", 0.8),
+    ("gpu_power_watts", 400.0),
+    ("gpu_allocation_ratio namespace=a pod=p team=t sharing=time_sliced", 0.5),
+    ("gpu_allocation_ratio hpc_job=7 sharing=time_sliced", 0.5),
+];
+
+/// As [`round`], with only the holders' labels, and without the allocations.
+fn owners(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+    let brief = |line: String| {
+        let is_kept = |word: &&str| {
+            !word.contains('=')
+                || ["name", "pod", "team", "job"].iter().any(|own| word.contains(own))
+                    && !word.to_lowercase().starts_with("host")
+                    && !word.starts_with("hw.")
+        };
+        line.split(' ').filter(is_kept).collect::<Vec<_>>().join(" ").replace("DCGM_FI_DEV_", "")
+    };
+    round(rig, time, samples)
+        .into_iter()
+        .filter(|line| !line.starts_with("gpu_allocation"))
+        .map(brief)
+        .collect()
+}
+
+#[test]
+fn holders_are_joined_back_on_and_sums_stay_right() {
+    let joined = |config: &str| owners(&mut Rig::new::<Config>(config), 1, &SHARED);
+    let copies = ["GPU_UTIL namespace=a pod=p team=t 80", "GPU_UTIL hpc_job=7 80"];
+    assert_eq!(joined("to = 'dcgm'"), [copies[0], copies[1], "POWER_USAGE 400"]);
+    assert_eq!(
+        joined("to = 'dcgm'\nrepeat_shared = true")[2..],
+        ["POWER_USAGE namespace=a pod=p team=t 400", "POWER_USAGE hpc_job=7 400"]
+    );
+    assert_eq!(joined("to = 'dcgm'\nowners = false"), ["GPU_UTIL 80", "POWER_USAGE 400"]);
+    assert_eq!(
+        joined("to = 'dcgm'\nold_labels = true")[0],
+        "GPU_UTIL pod_name=p pod_namespace=a team=t 80"
+    );
+    assert_eq!(
+        joined("to = 'otel'")[0],
+        "hw.gpu.utilization k8s.namespace.name=a k8s.pod.name=p team=t 0.8"
+    );
+}
+
+#[test]
+fn a_handover_ends_the_old_holders_series() {
+    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let [a, b] = ["a", "b"].map(|pod| format!("gpu_allocation_ratio pod={pod} sharing=exclusive"));
+    let (power, unknown) =
+        (("gpu_power_watts", 1.0), ("gpu_allocation_ratio sharing=unknown", 1.0));
+    assert_eq!(owners(&mut rig, 1, &[power, (&a, 1.0)]), ["POWER_USAGE pod=a 1"]);
+    owners(&mut rig, 3, &[(&a, STALE), (&b, 1.0)]);
+    assert_eq!(owners(&mut rig, 2, &[power]), ["POWER_USAGE pod=a 1"], "it was read before that");
+    assert_eq!(owners(&mut rig, 4, &[power]), ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]);
+    assert_eq!(
+        owners(&mut rig, 5, &[power, (&b, STALE), unknown]),
+        ["POWER_USAGE pod=b stale", "POWER_USAGE 1"]
+    );
+}
+
+#[test]
+fn an_instances_holder_gets_its_figures_and_not_the_cards() {
+    let samples = [
+        ("gpu_allocation_ratio gpu_instance=1 pod=a sharing=mig", 0.4),
+        ("gpu_memory_used_bytes gpu_instance=1", 0.0),
+        ("gpu_memory_used_bytes gpu_instance=2", 0.0),
+        ("gpu_power_watts", 1.0),
+    ];
+    assert_eq!(
+        owners(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &samples),
+        ["FB_USED pod=a 0", "FB_USED 0", "POWER_USAGE 1"]
+    );
+}

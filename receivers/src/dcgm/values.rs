@@ -2,13 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
+use gpupipe_gpu::dcgm::{BLANK_32, BLANK_64, BLANK_DOUBLE};
+
 use super::abi::Value;
 use super::library::Code;
 use crate::devices::{Missing, c_text};
-
-const BLANK_64: i64 = 0x7fff_ffff_ffff_fff0;
-const BLANK_32: i64 = 0x7fff_fff0;
-const BLANK_DOUBLE: f64 = (1u64 << 47) as f64;
 
 impl From<Code> for Missing {
     fn from(code: Code) -> Self {

@@ -8,10 +8,6 @@ use gpupipe_pipeline::model::Metric;
 
 use super::{Part, Process};
 
-/// Profiling ratios come from two counters that are not read at the same instant, so a full load
-/// can read a little over 1.
-const OVERSHOOT: f64 = 1.01;
-
 /// Labels beyond the device's own.
 pub(crate) type Tags = Vec<(Cow<'static, str>, String)>;
 
@@ -202,10 +198,9 @@ impl Report {
     ) -> Option<&mut Reading> {
         let key = key.into();
         let checked = reading.and_then(|value| match key.row() {
-            Some(row) if row.valid.contains(&value) => Ok(value),
-            Some(row) if row.is_profiling() && (1.0..OVERSHOOT).contains(&value) => Ok(1.0),
+            Some(row) => row.accept(value).ok_or(Missing::OutOfRange),
             None if value.is_finite() => Ok(value),
-            _ => Err(Missing::OutOfRange),
+            None => Err(Missing::OutOfRange),
         });
         let value = checked.map_err(|why| self.miss(why, 1)).ok()?;
         self.readings.push(Reading { key, value, repeated: false });

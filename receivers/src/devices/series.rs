@@ -56,7 +56,7 @@ fn intern(key: &Key, common: &Labels, store: &mut Store) -> SeriesId {
         [("gpu_instance", id.as_str()), ("mig_profile", &*instance.profile)]
     });
     let tags = key.tags.iter().map(|(key, value)| (&**key, value.as_str()));
-    let common = common.iter().map(|label| (label.key, label.value));
+    let common = common.pairs();
     let fixed = key.row().and_then(|row| row.label);
     let labels = Labels::from_pairs(common.chain(instance).chain(fixed).chain(tags));
     let metric = match &key.figure {

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use api_server::{Access, ApiServer};
 use claims::{Holdings, Remembered};
 use doubt::{Doubt, Verdict};
-use gpupipe_gpu::holder::{OWNER_LABELS, Sharing};
+use gpupipe_gpu::holder::{self, OWNER_LABELS, Sharing};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Inlet;
@@ -86,7 +86,7 @@ impl Default for Config {
 
 impl component::Config<dyn Receiver> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        owners::check_labels("pod_labels", self.pod_labels.keys())?;
+        holder::check_labels("pod_labels", self.pod_labels.keys())?;
         if let Some(name) = OWNER_LABELS.iter().find(|&&name| self.pod_labels.contains_key(name)) {
             let cause = format!("`{name}` is a label that gpupipe sets itself");
             return Err(ConfigError::new("pod_labels", cause, "rename it"));

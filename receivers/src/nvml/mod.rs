@@ -10,6 +10,7 @@ mod session;
 
 use std::path::PathBuf;
 
+use gpupipe_gpu::holder;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Inlet;
@@ -60,7 +61,7 @@ impl Default for Config {
 
 impl component::Config<dyn Receiver> for Config {
     fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        owners::check_labels("owner", self.owner.keys())?;
+        holder::check_labels("owner", self.owner.keys())?;
         self.owner.retain(|_, value| !value.is_empty());
         self.library = resolve_library(&self.library, context);
         self.kernel_log = context.resolve_unless_empty(&self.kernel_log).unwrap_or_default();

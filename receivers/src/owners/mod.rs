@@ -18,9 +18,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpupipe_gpu::holder::{self, Sharing};
+use gpupipe_gpu::holder::Sharing;
 use gpupipe_pipeline::component::{Stop, Task};
-use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::Timestamp;
@@ -113,17 +112,6 @@ pub(crate) struct Statement {
 impl From<Vec<Claim>> for Statement {
     fn from(claims: Vec<Claim>) -> Self {
         Self { claims, shared_by: Sharing::TimeSliced, usages: Vec::new() }
-    }
-}
-
-/// Refuses names that a holder's labels cannot have.
-pub(crate) fn check_labels<'a>(
-    key: &'static str,
-    mut names: impl Iterator<Item = &'a String>,
-) -> Result<(), ConfigError> {
-    match names.find_map(|name| Some((name, holder::refuse_label(name)?))) {
-        Some((name, why)) => Err(ConfigError::new(key, format!("`{name}` {why}"), "rename it")),
-        None => Ok(()),
     }
 }
 

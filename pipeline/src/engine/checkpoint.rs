@@ -1,0 +1,120 @@
+//! A processor's state in a file, which is replaced whole or not at all.
+//!
+//! The file is a version byte, the CRC-32 of the rest in four little-endian bytes, and the state.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::component::{StartError, Stateful};
+use crate::ledger::{Count, Meter};
+use crate::model::Timestamp;
+use crate::throttle::Throttle;
+
+const VERSION: u8 = 1;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
+
+pub(super) struct Checkpoint {
+    path: PathBuf,
+    name: String,
+    errors: Count,
+    log: Throttle,
+    /// A slow write can outlast the start of a shutdown, which makes one more.
+    turn: Mutex<()>,
+}
+
+impl Checkpoint {
+    /// Gives `processor` what an earlier process left, and makes sure that more can be written.
+    pub(super) fn open(
+        state_dir: &Path,
+        pipeline: &str,
+        meter: &Meter,
+        processor: &mut dyn Stateful,
+    ) -> Result<Self, StartError> {
+        let [pipeline, name] =
+            [pipeline, meter.name()].map(|name| utf8_percent_encode(name, ESCAPED));
+        let folder = state_dir.join("checkpoints");
+        let help = "Checkpoints that could not be written, or were damaged.";
+        let checkpoint = Self {
+            path: folder.join(format!("{pipeline}.{name}")),
+            name: meter.name().into(),
+            errors: meter.count("gpupipe_checkpoint_errors_total", help, &[]),
+            log: Throttle::default(),
+            turn: Mutex::default(),
+        };
+        let failed = |error: io::Error| {
+            let (name, path) = (meter.name(), checkpoint.path.display());
+            StartError(format!(
+                "processor `{name}`: cannot use {path} ({error}). Check `state_dir`"
+            ))
+        };
+        std::fs::create_dir_all(&folder).map_err(failed)?;
+        let draft = checkpoint.beside("new");
+        File::create(&draft).and_then(|_| std::fs::remove_file(&draft)).map_err(failed)?;
+        match std::fs::read(&checkpoint.path) {
+            Ok(bytes) => checkpoint.restore(&bytes, processor).map_err(failed)?,
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(failed(error)),
+        }
+        Ok(checkpoint)
+    }
+
+    fn beside(&self, suffix: &str) -> PathBuf {
+        self.path.with_added_extension(suffix)
+    }
+
+    /// Starting afresh is a reset, which queries handle. Not starting would lose more.
+    fn restore(&self, bytes: &[u8], processor: &mut dyn Stateful) -> io::Result<()> {
+        let restored = match bytes.split_first_chunk() {
+            Some((&[VERSION, a, b, c, d], state))
+                if crc32fast::hash(state).to_le_bytes() == [a, b, c, d] =>
+            {
+                processor.restore(state, Timestamp::now())
+            }
+            Some((&[VERSION, ..], _)) | None => Err("it is damaged".into()),
+            Some((&[version, ..], _)) => {
+                Err(format!("it has version {version}, and this gpupipe reads {VERSION}"))
+            }
+        };
+        if let Err(cause) = restored {
+            let (name, aside) = (&self.name, self.beside("unread"));
+            std::fs::rename(&self.path, &aside)?;
+            self.errors.add(1);
+            tracing::error!(
+                "processor `{name}`: starting afresh, and keeping its checkpoint as {}: {cause}",
+                aside.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Blocks until `state` is on the disk.
+    pub(super) fn write(&self, state: &[u8]) {
+        let (_turn, draft) = (self.turn.lock(), self.beside("new"));
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(&[&[VERSION][..], &crc32fast::hash(state).to_le_bytes()].concat())?;
+            file.write_all(state)?;
+            file.sync_all()?;
+            std::fs::rename(&draft, &self.path)?;
+            self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+        };
+        if let Err(error) = write() {
+            // Taken up again, the old state would make counters fall part of the way, and a query
+            // would count all that is left as new. From 0 it counts nothing twice.
+            for path in [&draft, &self.path] {
+                std::fs::remove_file(path).ok();
+            }
+            self.errors.add(1);
+            if self.log.allows() {
+                let (name, path) = (&self.name, self.path.display());
+                tracing::error!(
+                    "processor `{name}`: cannot write {path} ({error}), so a restart would begin afresh"
+                );
+            }
+        }
+    }
+}

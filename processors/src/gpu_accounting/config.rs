@@ -1,0 +1,79 @@
+use std::time::Duration;
+
+use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use serde::Deserialize;
+
+use super::Accounting;
+
+/// `type = "gpu_accounting"`
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The label of an allocation that names its tenant.
+    tenant_label: String,
+    /// The time between two points of each counter, and how long a sample waits for earlier ones.
+    interval: Period,
+    /// A device that is held is idle while its best activity signal is under this.
+    idle_below: f64,
+    /// The other labels that the counters keep.
+    by: Vec<String>,
+    /// The longest that a reading or an allocation stands without another.
+    max_gap: Period,
+    /// How long a silent card, or a tenant with nothing to count, is remembered.
+    expire_after: Period,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            tenant_label: "namespace".into(),
+            interval: Period::seconds(15),
+            idle_below: 0.05,
+            by: vec!["node".into(), "model".into()],
+            // Two minutes is the longest scrape interval in use.
+            max_gap: Period::seconds(150),
+            expire_after: Period::seconds(3600),
+        }
+    }
+}
+
+pub(super) struct Settings {
+    pub tenant_label: String,
+    pub interval: Duration,
+    pub idle_below: f64,
+    /// Without the tenant's label.
+    pub by: Vec<String>,
+    pub max_gap: Duration,
+    pub expire_after: Duration,
+}
+
+impl component::Config<dyn Processor> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        let Self { tenant_label, interval, idle_below, mut by, max_gap, expire_after } = self;
+        let is_taken = |label: &String| ["", "__name__", "state", "signal"].contains(&&**label);
+        let taken = |key| {
+            let cause =
+                "the counters cannot keep `state`, `signal`, `__name__` or a label with no name";
+            Err(ConfigError::new(key, cause, "choose another label"))
+        };
+        if is_taken(&tenant_label) {
+            return taken("tenant_label");
+        } else if by.iter().any(is_taken) {
+            return taken("by");
+        } else if !(0.0..=1.0).contains(&idle_below) {
+            let fix = "write a ratio from 0 to 1, as in 0.05 for 5%";
+            return Err(ConfigError::new("idle_below", "this is not a share of the time", fix));
+        } else if expire_after.0 < max_gap.0.max(2 * interval.0) {
+            let cause = "cards would be forgotten between their samples";
+            let fix = "make `expire_after` at least `max_gap`, and twice `interval`";
+            return Err(ConfigError::new("expire_after", cause, fix));
+        }
+        // Made-up figures must never pass for real ones.
+        by.push("simulated".into());
+        by.retain(|label| *label != tenant_label);
+        let (interval, max_gap, expire_after) = (interval.0, max_gap.0, expire_after.0);
+        let settings = Settings { tenant_label, interval, idle_below, by, max_gap, expire_after };
+        Ok(Box::new(Accounting::new(settings, &context.meter)))
+    }
+}

@@ -1,0 +1,79 @@
+//! What a series' labels say about its card, its device and its account.
+
+use std::sync::Arc;
+
+use gpupipe_gpu::catalogue::{Field, Scope};
+use gpupipe_gpu::holder::{OWNER_LABELS, SHARING_LABEL, Sharing};
+use gpupipe_gpu::partition;
+use gpupipe_pipeline::model::Labels;
+use gpupipe_pipeline::store::SeriesView;
+
+use super::accounts::Name;
+use super::card::{Card, Device, Holder, Reading};
+use super::config::Settings;
+
+/// Of one card, those that have lately gone included.
+const MAX_DEVICES: usize = 64;
+
+fn is_unknown(allocation: &Labels) -> bool {
+    allocation.get(SHARING_LABEL) == Some(Sharing::Unknown.word())
+}
+
+impl Card {
+    /// The position of the device that a series is about, which is added if it is new.
+    pub(super) fn place(&mut self, view: SeriesView<'_>, field: Field) -> Option<usize> {
+        let (id, profile) = (view.label("gpu_instance"), view.label("mig_profile"));
+        if id.is_empty() || field.row().scope == Scope::Card && field != Field::KernelActive {
+            return Some(0);
+        }
+        let instance = format!("{id} {profile}");
+        self.devices.iter().position(|device| device.instance == instance).or_else(|| {
+            let size = partition::share(view.label("model"), profile).unwrap_or_default();
+            let is_mig = profile.is_empty() || partition::is_mig(profile);
+            (self.devices.len() < MAX_DEVICES).then(|| {
+                self.devices.push(Device { instance, size, is_mig, ..Device::default() });
+                self.devices.len() - 1
+            })
+        })
+    }
+
+    /// Takes the card's labels of `by` from one of its series. An allocation has its holder's too,
+    /// so it gives only those that are surely the card's, and only if no reading has.
+    pub(super) fn describe(
+        &mut self,
+        view: SeriesView<'_>,
+        is_allocation: bool,
+        settings: &Settings,
+    ) {
+        const OWN: [&str; 5] = ["node", "gpu", "gpu_uuid", "model", "simulated"];
+        let is_taken = |key: &&String| match key.as_str() {
+            key if is_allocation => OWN.contains(&key) && self.account.get(key).is_none(),
+            key => !["gpu_instance", "mig_profile"].contains(&key) && !OWNER_LABELS.contains(&key),
+        };
+        let new = settings.by.iter().filter(is_taken).map(|key| (&**key, view.label(key)));
+        let known = self.account.pairs();
+        let account = Labels::from_pairs(known.chain(new));
+        if account != *self.account {
+            self.account = Arc::new(account);
+            for at in 0..self.holders.len() {
+                self.holders[at].account = self.account_of(&self.holders[at].labels, settings);
+            }
+        }
+    }
+
+    /// A holder's account has its own tenant, and for `by` its own labels before the card's. The
+    /// tenant is never the card's: on a scraped page that would be the exporter's namespace.
+    fn account_of(&self, holder: &Labels, settings: &Settings) -> Name {
+        let kept = settings.by.iter().chain([&settings.tenant_label]);
+        let own =
+            kept.filter_map(|key| Some((&**key, holder.get(key).filter(|_| !is_unknown(holder))?)));
+        let card = self.account.pairs();
+        Arc::new(Labels::from_pairs(card.chain(own)))
+    }
+
+    /// A holder that has had no sample yet.
+    pub(super) fn holder(&self, labels: Labels, device: usize, settings: &Settings) -> Holder {
+        let (is_unknown, account) = (is_unknown(&labels), self.account_of(&labels, settings));
+        Holder { labels, device, is_unknown, share: Reading::default(), account, series: None }
+    }
+}

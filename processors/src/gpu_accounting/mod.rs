@@ -1,0 +1,266 @@
+//! Turns readings and allocations into counters by tenant: card time, activity and energy.
+//!
+//! Invariants:
+//! - Each moment between a card's first sample and its last is counted once, in shares that add up
+//!   to 1, and each joule of its counter's rise likewise.
+//! - Time is the samples' own. The clock only says when to settle, and what to forget.
+//! - A value goes out one tick after it was settled, by when its checkpoint is on the disk. So no
+//!   restart makes a counter fall.
+
+mod accounts;
+mod card;
+mod config;
+mod energy;
+#[cfg(test)]
+mod histories;
+mod labels;
+mod stored;
+#[cfg(test)]
+mod tests;
+
+use accounts::Accounts;
+use ahash::HashMap;
+use card::{Card, Event, FIELDS, Input, Reading};
+pub use config::Config;
+use config::Settings;
+use gpupipe_gpu::catalogue::Field;
+use gpupipe_pipeline::component::{Processor, Stateful};
+use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::model::{Batch, Labels, Timestamp};
+use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use slab::Slab;
+
+use crate::sample_time::MAX_AHEAD;
+
+/// Of one card, the ended ones of the last `max_gap` included.
+const MAX_HOLDERS: usize = 1024;
+
+#[derive(Clone, Copy)]
+enum Route {
+    Ignore,
+    Card { position: u32, serial: u32, field: Field, input: Input },
+}
+
+struct Fates {
+    taken: Count,
+    late: Count,
+    invalid: Count,
+    too_far_ahead: Count,
+    no_room: Count,
+}
+
+struct Accounting {
+    settings: Settings,
+    routes: SeriesMap<Route>,
+    cards: Slab<Card>,
+    /// A card is one card, whatever its other labels and however many sources report it.
+    by_uuid: HashMap<String, usize>,
+    serials: u32,
+    /// In all cards' buffers.
+    waiting: usize,
+    accounts: Accounts,
+    settled: Option<Timestamp>,
+    is_unpublished: bool,
+    is_unstored: bool,
+    fates: Fates,
+    card_count: Count,
+}
+
+impl Processor for Accounting {
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        let mut taken = 0;
+        for point in batch.iter() {
+            let Route::Card { position, field, input, .. } = self.route(point.series, store, now)
+            else {
+                continue;
+            };
+            if point.time > now + MAX_AHEAD {
+                self.fates.too_far_ahead.add(1);
+                continue;
+            }
+            let value = point.number().filter(|value| field.row().valid.contains(value));
+            self.fates.invalid.add(u64::from(value.is_none() && !point.is_stale()));
+            let card = &mut self.cards[position as usize];
+            card.events.push(Event { input, reading: Reading { time: point.time, value } });
+            card.updated = now;
+            taken += 1;
+        }
+        self.fates.taken.add(taken as u64);
+        self.waiting += taken;
+        if self.waiting * size_of::<Event>() > store.max_bytes() / 8 {
+            self.advance(now, |card| {
+                let middle = card.events.len() / 2;
+                let times = card.events.get(middle).is_some().then(|| {
+                    card.events.select_nth_unstable_by_key(middle, |event| event.reading.time)
+                });
+                times.map_or(Timestamp(0), |(_, middle, _)| middle.reading.time)
+            });
+        }
+    }
+
+    fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.accounts.now = now;
+        if std::mem::take(&mut self.is_unpublished) {
+            self.accounts.publish(self.settings.expire_after, out, store);
+        }
+        // A clock that has been set back must not stop the counters.
+        if self.settled.is_none_or(|last| now < last || now.since(last) >= self.settings.interval) {
+            self.settled = Some(now);
+            // Up to the newest sample of an interval ago, so that earlier ones have had time to come.
+            self.advance(now, |card| {
+                let newest = card.events.iter().map(|event| event.reading.time).max();
+                std::mem::replace(&mut card.horizon, newest.unwrap_or_default())
+            });
+            self.forget(now);
+            self.accounts.settle();
+            (self.is_unpublished, self.is_unstored) = (true, true);
+        }
+    }
+
+    fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.advance(now, |_| Timestamp(u64::MAX));
+        self.accounts.settle();
+        // Shutting down ends nothing.
+        self.accounts.publish(std::time::Duration::MAX, out, store);
+        self.is_unstored = true;
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.accounts.holds(keep);
+        for (_, card) in &self.cards {
+            card.holders
+                .iter()
+                .map(|holder| holder.series)
+                .chain([card.series])
+                .flatten()
+                .for_each(&mut *keep);
+        }
+    }
+
+    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+        Some(self)
+    }
+}
+
+impl Stateful for Accounting {
+    fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String> {
+        let (accounts, cards) = stored::decode(state, &self.settings, now)
+            .ok_or("it is not one of `gpu_accounting`")?;
+        self.accounts = accounts;
+        for (uuid, card) in cards {
+            self.by_uuid.insert(uuid, self.cards.insert(card));
+        }
+        Ok(())
+    }
+
+    fn checkpoint(&mut self) -> Option<Vec<u8>> {
+        let cards = self.by_uuid.iter().map(|(uuid, &position)| (&**uuid, &self.cards[position]));
+        std::mem::take(&mut self.is_unstored).then(|| stored::encode(&self.accounts, cards))
+    }
+}
+
+impl Accounting {
+    fn new(settings: Settings, meter: &Meter) -> Self {
+        let help = "Samples that accounting reads. All are `taken` or refused, and some of those taken are `late` or `invalid`.";
+        let fate = |fate| meter.count("gpupipe_accounting_samples_total", help, &[("fate", fate)]);
+        let [taken, late, invalid, too_far_ahead, no_room] =
+            ["taken", "late", "invalid", "too_far_ahead", "store_full"].map(fate);
+        let (routes, cards, by_uuid, serials, waiting, accounts, settled) = Default::default();
+        Self {
+            settings,
+            routes,
+            cards,
+            by_uuid,
+            serials,
+            waiting,
+            accounts,
+            settled,
+            is_unpublished: false,
+            is_unstored: false,
+            fates: Fates { taken, late, invalid, too_far_ahead, no_room },
+            card_count: meter.count("gpupipe_accounting_cards", "Cards being accounted for.", &[]),
+        }
+    }
+
+    /// Takes each card's samples up to its `limit`.
+    fn advance(&mut self, now: Timestamp, limit: impl Fn(&mut Card) -> Timestamp) {
+        (self.accounts.now, self.waiting) = (now, 0);
+        for (_, card) in &mut self.cards {
+            let limit = limit(card);
+            self.fates.late.add(card.advance(limit, &self.settings, &mut self.accounts));
+            self.waiting += card.events.len();
+        }
+    }
+
+    fn forget(&mut self, now: Timestamp) {
+        self.by_uuid.retain(|_, &mut position| {
+            let card = &mut self.cards[position];
+            if card.prune(&self.settings) {
+                self.serials = self.serials.wrapping_add(1);
+                card.serial = self.serials;
+            }
+            let stays =
+                !card.events.is_empty() || now.since(card.updated) < self.settings.expire_after;
+            if !stays {
+                self.cards.remove(position);
+            }
+            stays
+        });
+        self.card_count.set(self.cards.len() as u64);
+    }
+
+    #[inline]
+    fn route(&mut self, series: SeriesId, store: &Store, now: Timestamp) -> Route {
+        let is_current = |route: &Route| match *route {
+            Route::Ignore => true,
+            Route::Card { position, serial, .. } => {
+                self.cards.get(position as usize).is_some_and(|card| card.serial == serial)
+            }
+        };
+        self.routes.get(series).filter(is_current).unwrap_or_else(|| {
+            let route = self.plan(series, store, now);
+            route.into_iter().for_each(|route| self.routes.insert(series, route));
+            self.fates.no_room.add(route.is_none().into());
+            route.unwrap_or(Route::Ignore)
+        })
+    }
+
+    /// `None` if there is no room for what it is about.
+    #[cold]
+    fn plan(&mut self, series: SeriesId, store: &Store, now: Timestamp) -> Option<Route> {
+        let view = store.view(series);
+        let mut fields = FIELDS.into_iter().chain([Field::Allocation]).enumerate();
+        let found = fields.find(|(_, field)| field.row().name == view.metric.name);
+        let uuid = view.label("gpu_uuid");
+        let Some((at, field)) = found.filter(|_| !uuid.is_empty()) else {
+            return Some(Route::Ignore);
+        };
+        let position = match self.by_uuid.get(uuid) {
+            Some(&position) => position,
+            None if !store.has_room() => return None,
+            None => {
+                self.serials = self.serials.wrapping_add(1);
+                let position = self.cards.insert(Card::new(self.serials, now));
+                *self.by_uuid.entry(uuid.into()).or_insert(position)
+            }
+        };
+        let (card, settings) = (&mut self.cards[position], &self.settings);
+        card.series.get_or_insert(series);
+        card.describe(view, field == Field::Allocation, settings);
+        let device = card.place(view, field)?;
+        let input = if field == Field::Allocation {
+            let labels = Labels::from_pairs(view.labels().map(|label| (label.key, label.value)));
+            let known = card.holders.iter().position(|holder| holder.labels == labels);
+            if known.is_none() {
+                (card.holders.len() < MAX_HOLDERS && store.has_room()).then_some(())?;
+                card.holders.push(card.holder(labels, device, settings));
+            }
+            let holder = known.unwrap_or(card.holders.len() - 1);
+            card.holders[holder].series = Some(series);
+            Input::Share(holder as u16)
+        } else {
+            Input::Figure(device as u16, at as u8)
+        };
+        Some(Route::Card { position: position as u32, serial: card.serial, field, input })
+    }
+}

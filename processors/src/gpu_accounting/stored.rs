@@ -1,0 +1,262 @@
+//! The checkpoint, as protobuf. Fields may be added, and never changed or renumbered.
+
+use std::sync::Arc;
+
+use gpupipe_pipeline::model::{Labels, Timestamp};
+use prost::Message;
+
+use super::accounts::{self, Accounts, Name};
+use super::card::{self, Event, Input};
+use super::energy::Energy;
+
+#[derive(Message)]
+pub(super) struct State {
+    #[prost(message, repeated, tag = 1)]
+    accounts: Vec<Account>,
+    #[prost(message, repeated, tag = 2)]
+    cards: Vec<Card>,
+}
+
+#[derive(Message)]
+struct Account {
+    /// Keys and values in turn, as are all labels here.
+    #[prost(string, repeated, tag = 1)]
+    labels: Vec<String>,
+    /// Each with its start as its time.
+    #[prost(message, repeated, tag = 2)]
+    counters: Vec<Entry>,
+}
+
+/// One place of a fixed array.
+#[derive(Message)]
+struct Entry {
+    #[prost(uint32, tag = 1)]
+    position: u32,
+    #[prost(fixed64, tag = 2)]
+    time: u64,
+    #[prost(double, optional, tag = 3)]
+    value: Option<f64>,
+}
+
+#[derive(Message)]
+struct Card {
+    #[prost(string, tag = 1)]
+    uuid: String,
+    #[prost(string, repeated, tag = 2)]
+    account: Vec<String>,
+    #[prost(fixed64, optional, tag = 3)]
+    cursor: Option<u64>,
+    #[prost(message, repeated, tag = 4)]
+    devices: Vec<Device>,
+    #[prost(message, repeated, tag = 5)]
+    holders: Vec<Holder>,
+    #[prost(double, optional, tag = 6)]
+    joules: Option<f64>,
+    #[prost(fixed64, tag = 7)]
+    joules_time: u64,
+    #[prost(double, optional, tag = 8)]
+    joules_before_reset: Option<f64>,
+    #[prost(message, repeated, tag = 9)]
+    weights: Vec<Weight>,
+    #[prost(bool, tag = 10)]
+    weights_are_spent: bool,
+    /// The samples that wait. A position is a holder's, or a device's × 256 + a field's.
+    #[prost(message, repeated, tag = 11)]
+    waiting_shares: Vec<Entry>,
+    #[prost(message, repeated, tag = 12)]
+    waiting_figures: Vec<Entry>,
+}
+
+#[derive(Message)]
+struct Device {
+    #[prost(string, tag = 1)]
+    instance: String,
+    #[prost(double, tag = 2)]
+    size: f64,
+    #[prost(bool, tag = 3)]
+    is_mig: bool,
+    #[prost(message, repeated, tag = 4)]
+    readings: Vec<Entry>,
+}
+
+#[derive(Message)]
+struct Holder {
+    #[prost(string, repeated, tag = 1)]
+    labels: Vec<String>,
+    /// Its position is the device's.
+    #[prost(message, required, tag = 2)]
+    share: Entry,
+}
+
+#[derive(Message)]
+struct Weight {
+    #[prost(string, repeated, tag = 1)]
+    account: Vec<String>,
+    #[prost(double, tag = 2)]
+    weight: f64,
+}
+
+fn flatten(labels: &Labels) -> Vec<String> {
+    labels.iter().flat_map(|label| [label.key.into(), label.value.into()]).collect()
+}
+
+fn labels(flat: &[String]) -> Labels {
+    Labels::from_pairs(flat.as_chunks().0.iter().map(|[key, value]| (&**key, &**value)))
+}
+
+fn name(flat: &[String]) -> Name {
+    Arc::new(labels(flat))
+}
+
+impl Entry {
+    fn of(position: usize, card::Reading { time, value }: card::Reading) -> Self {
+        Self { position: position as u32, time: time.0, value }
+    }
+
+    fn reading(&self) -> card::Reading {
+        card::Reading { time: Timestamp(self.time), value: self.value }
+    }
+}
+
+impl Card {
+    fn of(uuid: &str, card: &card::Card) -> Self {
+        let device = |device: &card::Device| {
+            let readings =
+                device.readings.iter().enumerate().filter(|(_, own)| own.time > Timestamp(0));
+            let readings = readings.map(|(at, &reading)| Entry::of(at, reading)).collect();
+            Device {
+                instance: device.instance.clone(),
+                size: device.size,
+                is_mig: device.is_mig,
+                readings,
+            }
+        };
+        let holder = |own: &card::Holder| Holder {
+            labels: flatten(&own.labels),
+            share: Entry::of(own.device, own.share),
+        };
+        let weight =
+            |(name, weight): &(Name, f64)| Weight { account: flatten(name), weight: *weight };
+        let (mut waiting_shares, mut waiting_figures) = (Vec::new(), Vec::new());
+        for &Event { input, reading } in &card.events {
+            match input {
+                Input::Share(holder) => waiting_shares.push(Entry::of(holder.into(), reading)),
+                Input::Figure(device, at) => waiting_figures
+                    .push(Entry::of(usize::from(device) << 8 | usize::from(at), reading)),
+            }
+        }
+        Self {
+            waiting_shares,
+            waiting_figures,
+            uuid: uuid.into(),
+            account: flatten(&card.account),
+            cursor: card.cursor.map(|cursor| cursor.0),
+            devices: card.devices.iter().map(device).collect(),
+            holders: card.holders.iter().map(holder).collect(),
+            joules: card.energy.last,
+            joules_time: card.energy.time.0,
+            joules_before_reset: card.energy.before_reset,
+            weights: card.energy.weights.iter().map(weight).collect(),
+            weights_are_spent: card.energy.is_spent,
+        }
+    }
+
+    /// Its holders' accounts follow today's config.
+    fn restore(&self, settings: &super::Settings, now: Timestamp) -> Option<card::Card> {
+        let mut card = card::Card::new(0, now);
+        let kept = labels(&self.account);
+        let kept = settings.by.iter().filter_map(|key| Some((&**key, kept.get(key)?)));
+        (card.account, card.cursor) =
+            (Arc::new(Labels::from_pairs(kept)), self.cursor.map(Timestamp));
+        card.devices.clear();
+        for Device { instance, size, is_mig, readings } in &self.devices {
+            let mut device = card::Device {
+                instance: instance.clone(),
+                size: *size,
+                is_mig: *is_mig,
+                ..Default::default()
+            };
+            for entry in readings {
+                *device.readings.get_mut(entry.position as usize)? = entry.reading();
+            }
+            card.devices.push(device);
+        }
+        card.devices.first()?;
+        for Holder { labels: flat, share } in &self.holders {
+            let device = Some(share.position as usize).filter(|&at| at < card.devices.len())?;
+            let holder = card.holder(labels(flat), device, settings);
+            card.holders.push(card::Holder { share: share.reading(), ..holder });
+        }
+        for entry in &self.waiting_shares {
+            let holder = u16::try_from(entry.position)
+                .ok()
+                .filter(|&at| usize::from(at) < card.holders.len())?;
+            card.events.push(Event { input: Input::Share(holder), reading: entry.reading() });
+        }
+        for entry in &self.waiting_figures {
+            let (device, at) = (u16::try_from(entry.position >> 8).ok()?, entry.position as u8);
+            card.devices.get(usize::from(device))?.readings.get(usize::from(at))?;
+            card.events.push(Event { input: Input::Figure(device, at), reading: entry.reading() });
+        }
+        card.energy = Energy {
+            last: self.joules,
+            time: Timestamp(self.joules_time),
+            before_reset: self.joules_before_reset,
+            weights: self.weights.iter().map(|own| (name(&own.account), own.weight)).collect(),
+            is_spent: self.weights_are_spent,
+        };
+        Some(card)
+    }
+}
+
+impl Account {
+    fn of((name, account): (&Name, &accounts::Account)) -> Self {
+        let entry = |(position, counter): (usize, &Option<accounts::Counter>)| {
+            let accounts::Counter { value, start, .. } = (*counter)?;
+            Some(Entry { position: position as u32, time: start.0, value: Some(value) })
+        };
+        Self {
+            labels: flatten(name),
+            counters: account.counters.iter().enumerate().filter_map(entry).collect(),
+        }
+    }
+
+    fn restore(&self, now: Timestamp) -> Option<(Name, accounts::Account)> {
+        let mut account = accounts::Account { updated: now, ..Default::default() };
+        for Entry { position, time, value } in &self.counters {
+            let (value, start) = ((*value)?, Timestamp(*time));
+            let counter =
+                accounts::Counter { value, start, is_restored: true, ..Default::default() };
+            *account.counters.get_mut(*position as usize)? = Some(counter);
+        }
+        Some((name(&self.labels), account))
+    }
+}
+
+pub(super) fn encode<'a>(
+    accounts: &Accounts,
+    cards: impl Iterator<Item = (&'a str, &'a card::Card)>,
+) -> Vec<u8> {
+    // Messages concatenate, so the whole state is never in memory twice.
+    let mut bytes = Vec::new();
+    for account in accounts.all.iter().map(Account::of) {
+        bytes.extend(State { accounts: vec![account], cards: Vec::new() }.encode_to_vec());
+    }
+    for card in cards.map(|(uuid, card)| Card::of(uuid, card)) {
+        bytes.extend(State { accounts: Vec::new(), cards: vec![card] }.encode_to_vec());
+    }
+    bytes
+}
+
+/// The accounts, and the cards by UUID. `None` if it is no such state.
+pub(super) fn decode(
+    bytes: &[u8],
+    settings: &super::Settings,
+    now: Timestamp,
+) -> Option<(Accounts, Vec<(String, card::Card)>)> {
+    let State { accounts, cards } = State::decode(bytes).ok()?;
+    let all = accounts.iter().map(|account| account.restore(now)).collect::<Option<_>>()?;
+    let restored = Accounts { all, now, published: now };
+    let card = |card: Card| card.restore(settings, now).map(|restored| (card.uuid, restored));
+    Some((restored, cards.into_iter().map(card).collect::<Option<_>>()?))
+}

@@ -1,0 +1,247 @@
+use std::ops::RangeInclusive;
+
+use super::Config;
+use crate::testing::{Rig, STALE, Stored};
+
+const CARD: &str = "gpu=0 gpu_uuid=U model=H100 node=n";
+
+struct Books {
+    rig: Rig,
+    out: Stored,
+}
+
+impl Books {
+    fn new(config: &str) -> Self {
+        Self { rig: Rig::new::<Config>(config), out: Stored::default() }
+    }
+
+    fn send(&mut self, now: i64, time: i64, samples: &[(&str, f64)]) {
+        let sample = |&(series, value): &(&str, f64)| {
+            let (name, own) = series.split_once(' ').unwrap_or((series, "gpu=0"));
+            (format!("{name} {CARD} {own}"), time, value)
+        };
+        let samples: Vec<_> = samples.iter().map(sample).collect();
+        assert_eq!(self.rig.submit(now, false, &samples).len(), samples.len(), "the input goes on");
+    }
+
+    /// The same samples every ten seconds, on time, beside an energy counter that rises by 400 W.
+    fn run(&mut self, times: RangeInclusive<i64>, samples: &[(&str, f64)]) {
+        for time in times.step_by(10) {
+            self.send(
+                time,
+                time,
+                &[samples, &[("gpu_energy_joules_total", 9e9 + 400.0 * time as f64)]].concat(),
+            );
+            self.out.add(self.rig.tick(time));
+            self.rig.sweep();
+        }
+    }
+
+    fn close(&mut self, now: i64) -> &Self {
+        self.out.add(self.rig.flush(now));
+        self
+    }
+
+    fn seconds(&self) -> Vec<String> {
+        self.out.live("gpu_usage_seconds_total", "namespace state")
+    }
+
+    fn energy(&self) -> Vec<String> {
+        self.out.live("gpu_usage_energy_joules_total", "namespace")
+    }
+
+    fn active(&self) -> Vec<String> {
+        self.out.live("gpu_usage_active_seconds_total", "namespace signal")
+    }
+}
+
+const A: &str = "gpu_allocation_ratio namespace=a pod=p sharing=exclusive";
+const B: &str = "gpu_allocation_ratio namespace=b pod=q sharing=exclusive";
+const BUSY: (&str, f64) = ("gpu_sm_active_ratio", 0.5);
+
+#[test]
+fn four_quarter_card_pods_make_one_gpu_hour() {
+    let pods = ["a", "b", "c", "d"]
+        .map(|own| format!("gpu_allocation_ratio namespace={own} sharing=time_sliced"));
+    let samples: Vec<_> = pods.iter().map(|pod| (&**pod, 0.25)).chain([BUSY]).collect();
+    let mut books = Books::new("");
+    books.run(0..=3600, &samples);
+    assert_eq!(
+        books.close(3601).seconds(),
+        ["a busy 900", "b busy 900", "c busy 900", "d busy 900"]
+    );
+    assert_eq!(books.out.sum("gpu_usage_energy_joules_total") / 3600.0, 400.0);
+    assert!(
+        books
+            .out
+            .0
+            .contains_key("gpu_usage_seconds_total model=H100 namespace=a node=n state=busy")
+    );
+    assert!(books.out.0.values().all(|points| points[0].1 == Some(0.0)), "each begins at 0");
+}
+
+#[test]
+fn a_holder_is_idle_by_the_best_signal_that_there_is() {
+    let [kernel, engine, sm] =
+        ["gpu_kernel_active_ratio", "gpu_engine_active_ratio", "gpu_sm_active_ratio"];
+    for (signals, state) in [
+        (&[(kernel, 0.0)][..], "idle"),
+        (&[(kernel, 0.05)], "busy"),
+        (&[(kernel, 1.0), (engine, 0.01)], "idle"),
+        (&[(kernel, 1.0), (engine, 1.0), (sm, 0.01)], "idle"),
+        // Profiling that has fallen silent.
+        (&[(kernel, 1.0), (engine, 0.0), (sm, 0.0)], "busy"),
+        (&[(kernel, f64::NAN)], "unknown"),
+        (&[], "unknown"),
+    ] {
+        let mut books = Books::new("");
+        books.run(0..=100, &[signals, &[(A, 1.0)]].concat());
+        assert_eq!(books.close(101).seconds(), [format!("a {state} 100")], "{signals:?}");
+    }
+}
+
+#[test]
+fn a_lease_is_charged_only_for_the_rise_while_it_lasted() {
+    let mut books = Books::new("");
+    books.run(0..=90, &[BUSY]);
+    books.run(100..=120, &[BUSY, (A, 1.0)]);
+    // Between two readings of the counter.
+    books.send(125, 125, &[(A, STALE), (B, 1.0)]);
+    books.run(130..=130, &[BUSY, (B, STALE)]);
+    books.run(140..=200, &[BUSY]);
+    assert_eq!(books.close(201).seconds(), ["a busy 25", "b busy 5", "unallocated 170"]);
+    assert_eq!(books.energy(), ["68000", "a 10000", "b 2000"]);
+    assert_eq!(books.active(), ["a sm 12.5", "b sm 2.5", "sm 85"]);
+}
+
+#[test]
+fn mig_instances_are_weighted_by_size_and_the_cards_zero_is_ignored() {
+    let [big, small, free] =
+        ["1 mig_profile=3g.40gb", "9 mig_profile=1g.10gb", "10 mig_profile=1g.10gb"]
+            .map(|own| format!("gpu_instance={own}"));
+    let samples = [
+        ("gpu_kernel_active_ratio".into(), 0.0),
+        (format!("gpu_engine_active_ratio {big}"), 1.0),
+        (format!("gpu_engine_active_ratio {small}"), 0.0),
+        (format!("gpu_engine_active_ratio {free}"), 0.5),
+        (format!("gpu_allocation_ratio namespace=a {big}"), 3.0 / 7.0),
+        (format!("gpu_allocation_ratio namespace=b {small}"), 1.0 / 7.0),
+    ];
+    let mut books = Books::new("");
+    books.run(0..=70, &samples.each_ref().map(|(series, value)| (&**series, *value)));
+    assert_eq!(books.close(71).seconds(), ["a busy 30", "b idle 10", "unallocated 30"]);
+    assert_eq!(books.active(), ["a kernel 30", "b kernel 0", "kernel 5"]);
+    assert_eq!(books.energy(), ["12000", "a 12000", "b 4000"]);
+}
+
+#[test]
+fn what_is_not_known_is_neither_free_nor_anyones() {
+    let mut books = Books::new("");
+    books.run(0..=10, &[BUSY, (A, 1.0)]);
+    // The agent is away; then the kubelet is; then the card is lost.
+    books.run(610..=620, &[BUSY, ("gpu_allocation_ratio sharing=unknown namespace=mon", 1.0)]);
+    books.run(
+        630..=630,
+        &[("gpu_allocation_ratio sharing=unknown namespace=mon", STALE), ("gpu_up", 0.0)],
+    );
+    books.run(640..=640, &[("gpu_up", 0.0)]);
+    assert_eq!(books.close(641).seconds(), ["a busy 10", "unknown 630"]);
+    assert_eq!(books.energy(), ["252000", "a 4000"]);
+}
+
+#[test]
+fn a_holder_that_got_no_marker_ends_when_its_successor_begins() {
+    let mut books = Books::new("");
+    books.run(0..=20, &[BUSY, (A, 1.0)]);
+    books.run(30..=40, &[BUSY, (B, 1.0)]);
+    books.run(50..=60, &[BUSY, (B, STALE)]);
+    assert_eq!(books.close(61).seconds(), ["a busy 30", "b busy 20", "unallocated 10"]);
+}
+
+#[test]
+fn a_backlog_counts_by_its_own_time_in_whatever_order_its_series_come() {
+    let mut books = Books::new("");
+    for (series, from, to) in [(BUSY.0, 0, 3000), (B, 1000, 3000), (A, 0, 990), (A, 0, 990)] {
+        (from..=to).step_by(10).for_each(|time| books.send(5000, time, &[(series, 1.0)]));
+        books.out.add(books.rig.tick(5000));
+    }
+    (5001..5040).for_each(|now| books.out.add(books.rig.tick(now)));
+    assert_eq!(books.seconds(), ["a busy 1000", "b busy 2000"]);
+}
+
+#[test]
+fn only_a_real_reset_of_the_energy_counter_is_taken_for_one() {
+    for (readings, rise) in [
+        ([9e9, 9e9 + 100.0, 50.0, 150.0], 250.0),
+        ([9e9, 9e9 + 100.0, 9e9 + 90.0, 9e9 + 300.0], 300.0),
+        ([9e9, 0.0, 9e9 + 200.0, 9e9 + 300.0], 300.0),
+        ([9e9, 5e9, 5e9 + 100.0, f64::INFINITY], 100.0),
+    ] {
+        let mut books = Books::new("");
+        for (time, joules) in (0..).step_by(10).zip(readings) {
+            books.send(
+                time,
+                time,
+                &[(A, 1.0), ("gpu_energy_joules_total", joules), ("gpu_power_watts", 9.0)],
+            );
+        }
+        assert_eq!(books.close(40).energy(), [format!("a {rise}")], "{readings:?}");
+    }
+    let mut books = Books::new("");
+    [0, 10]
+        .into_iter()
+        .for_each(|time| books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]));
+    assert_eq!(books.close(11).energy(), ["a 4000"], "with no counter, its power is used");
+}
+
+#[test]
+fn the_tenant_can_be_any_label_and_is_never_the_exporters() {
+    let mut books = Books::new("tenant_label = 'team'\nby = ['cluster', 'pod']");
+    let common = "cluster=c team=monitoring pod=exporter simulated=true";
+    books.run(
+        0..=10,
+        &[
+            (&format!("gpu_sm_active_ratio {common}"), 1.0),
+            ("gpu_allocation_ratio team=ml pod=p", 0.5),
+        ],
+    );
+    let names: Vec<_> =
+        books.close(11).out.select("gpu_usage_seconds_total").map(|(series, _)| series).collect();
+    assert_eq!(
+        names,
+        [
+            "gpu_usage_seconds_total cluster=c pod=p simulated=true state=busy team=ml",
+            "gpu_usage_seconds_total cluster=c simulated=true state=unallocated",
+        ]
+    );
+}
+
+#[test]
+fn what_has_gone_ends_and_is_forgotten() {
+    let mut books = Books::new("");
+    books.run(0..=100, &[BUSY, (A, 1.0)]);
+    books.send(100, 900_000, &[BUSY]);
+    (101..4000).step_by(5).for_each(|now| books.out.add(books.rig.tick(now)));
+    assert!(books.out.history("state=busy").contains(" 100@"));
+    assert!(books.out.0.values().all(|points| points.last().unwrap().1.is_none()));
+    books.rig.sweep();
+    assert_eq!(books.rig.store.interned_series(), 0);
+    assert_eq!(books.rig.metric("gpupipe_accounting_samples_total", "too_far_ahead"), 1.0);
+}
+
+#[test]
+fn state_that_makes_no_sense_is_refused() {
+    let mut books = Books::new("");
+    books.run(0..=100, &[BUSY, (A, 1.0)]);
+    let state = books.rig.checkpoint().unwrap();
+    for at in 0..state.len() {
+        let mut damaged = state.clone();
+        damaged[at] ^= 0x15;
+        let mut next = Books::new("");
+        if next.rig.restore(&damaged, 200).is_ok() {
+            next.send(200, 200, &[BUSY, (A, 1.0)]);
+            next.rig.flush(201);
+        }
+    }
+    assert!(Books::new("").rig.restore(&state[..state.len() - 1], 200).is_err());
+}

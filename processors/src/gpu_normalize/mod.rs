@@ -1,0 +1,348 @@
+//! Turns what dcgm-exporter and AMD's exporter give into the portable schema.
+//!
+//! Invariants:
+//! - An output has at most one point for each time, however many lines give it.
+//! - Device series have no label of a holder, so a handover neither ends nor begins one.
+//! - Nothing depends on how a sender orders a page's lines, or splits them over requests.
+//!
+//! A scraped page is done at once, and so is a pushed one whose lines are those of the last. Only
+//! when something has changed does a card [wait](WAITS) for the rest of its round.
+
+mod card;
+mod derived;
+mod figure;
+mod line;
+mod owner;
+mod page;
+mod plan;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+mod xids;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use ahash::HashMap;
+use card::{Card, Target};
+use figure::{Fate, Offer};
+use gpupipe_gpu::holder;
+use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
+use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use page::Page;
+use plan::{LineRoute, Neighbour, Route};
+use serde::Deserialize;
+use slab::Slab;
+
+use crate::sample_time::{EXPIRY, MAX_AHEAD, SWEEP, TICK, sort_rows};
+
+/// How long a round waits for more lines: at first, and once some have come later than that.
+/// Prometheus spreads a page over its shards, and each may keep its part for five seconds.
+const WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(6)];
+
+/// `type = "gpu_normalize"`
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// More labels that belong to a holder, such as the pod labels that an exporter adds.
+    owner_labels: BTreeSet<String>,
+}
+
+impl component::Config<dyn Processor> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        holder::check_labels("owner_labels", &self.owner_labels)?;
+        let meter = &context.meter;
+        let [repeated, blank, normalized, too_far_ahead] =
+            ["repeated", "blank", "normalized", "too_far_ahead"]
+                .map(|reason| meter.dropped(reason));
+        let help = "Points that passed as they were, for want of room to keep their card.";
+        Ok(Box::new(Normalizer {
+            name: meter.name().into(),
+            owner_labels: self.owner_labels,
+            produced: meter.produced(),
+            skipped: meter.count("gpupipe_normalize_skipped_total", help, &[]),
+            repeated,
+            blank,
+            normalized,
+            too_far_ahead,
+            ..Normalizer::default()
+        }))
+    }
+}
+
+#[derive(Default)]
+struct Normalizer {
+    name: String,
+    /// Those of the config, and those that have been learnt.
+    owner_labels: BTreeSet<String>,
+    has_new_owner_labels: bool,
+    neighbour: Neighbour,
+    routes: SeriesMap<Route>,
+    cards: Slab<Card>,
+    by_anchor: HashMap<SeriesId, usize>,
+    serials: u32,
+    pages: HashMap<u64, Page>,
+    hasher: ahash::RandomState,
+    /// The cards that wait, and since when, oldest first.
+    waiting: VecDeque<(usize, Timestamp)>,
+    is_patient: bool,
+    swept: Timestamp,
+    /// Of the batch at hand: its rows that are lines, the cards that they are of, and its output.
+    rows: Vec<usize>,
+    touched: Vec<usize>,
+    out: Batch,
+    produced: Count,
+    skipped: Count,
+    repeated: Count,
+    blank: Count,
+    normalized: Count,
+    too_far_ahead: Count,
+}
+
+impl Processor for Normalizer {
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        // What one line shows about a page holds for the lines before it too.
+        let (mut rows, mut is_changed) = (std::mem::take(&mut self.rows), false);
+        for (row, point) in batch.iter().enumerate() {
+            match self.route(point, store, now) {
+                Route::Line(_) | Route::Echo => rows.push(row),
+                Route::Portable { output, .. } => is_changed |= output != point.series,
+                Route::Pass | Route::Up(_) => {}
+            }
+        }
+        let mut out = std::mem::take(&mut self.out);
+        if std::mem::take(&mut self.has_new_owner_labels) {
+            self.end_split_cards(&mut out, store);
+        }
+        let (mut lines, mut forwarded) = (rows.iter().copied().peekable(), 0);
+        let is_changed = is_changed || !rows.is_empty() || !out.is_empty();
+        if is_changed || !self.pages.is_empty() {
+            for (_, point) in
+                batch.iter().enumerate().filter(|(row, _)| lines.next_if_eq(row).is_none())
+            {
+                let series = self.pass(point, store);
+                out.extend(is_changed.then_some(Point { series, ..point }));
+                forwarded += usize::from(is_changed);
+            }
+        }
+        sort_rows(&mut rows, batch);
+        let mut fates = [0; 3];
+        for point in rows.drain(..).map(|row| batch.get(row)) {
+            match self.route(point, store, now) {
+                _ if point.time > now + MAX_AHEAD => self.too_far_ahead.add(1),
+                Route::Line(route) => match self.take(route, point, &mut out, store, now) {
+                    Some(fate) => fates[fate as usize] += 1,
+                    None => self.blank.add(1),
+                },
+                Route::Echo => fates[Fate::Repeated as usize] += 1,
+                _ => {
+                    out.push(point);
+                    forwarded += 1;
+                }
+            }
+        }
+        self.finish(batch.is_whole(), &mut out, store, now);
+        if is_changed {
+            self.repeated.add(fates[Fate::Repeated as usize]);
+            self.normalized.add(fates[Fate::Held as usize]);
+            self.produced.add((out.len() - forwarded) as u64 - fates[Fate::Forwarded as usize]);
+            std::mem::swap(batch, &mut out);
+            out.clear();
+        }
+        (self.rows, self.out) = (rows, out);
+    }
+
+    fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        let wait = WAITS[usize::from(self.is_patient)];
+        while let Some((position, since)) =
+            self.waiting.pop_front_if(|(_, since)| now.since(*since) >= wait)
+        {
+            if self.cards.get(position).is_some_and(|card| card.open_since == Some(since)) {
+                self.cards[position].round.timed_out = true;
+                self.close(position, out, store, now);
+            }
+        }
+        if now.since(self.swept) >= SWEEP {
+            self.swept = now;
+            self.forget(|card| card.open_since.is_none() && now.since(card.updated) >= EXPIRY);
+            for (_, card) in self.cards.iter_mut().filter(|(_, card)| card.open_since.is_none()) {
+                if card.prune() {
+                    self.serials = self.serials.wrapping_add(1);
+                    card.serial = self.serials;
+                }
+            }
+        }
+    }
+
+    fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        while let Some((position, _)) = self.waiting.pop_front() {
+            if self.cards.get(position).is_some_and(|card| card.open_since.is_some()) {
+                self.close(position, out, store, now);
+            }
+        }
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.cards.iter().for_each(|(_, card)| card.holds(keep));
+    }
+}
+
+impl Normalizer {
+    fn next_serial(&mut self) -> u32 {
+        self.serials = self.serials.wrapping_add(1);
+        self.serials
+    }
+
+    #[inline]
+    fn route(&mut self, point: Point<'_>, store: &mut Store, now: Timestamp) -> Route {
+        match self.routes.get(point.series) {
+            _ if !matches!(point.value, Value::Number(_) | Value::None) => Route::Pass,
+            Some(Route::Line(route))
+                if self
+                    .cards
+                    .get(route.card as usize)
+                    .is_some_and(|card| card.serial == route.serial) =>
+            {
+                Route::Line(route)
+            }
+            Some(route @ Route::Portable { output, .. }) if store.renew(output) => route,
+            Some(route @ (Route::Pass | Route::Up(_) | Route::Echo)) => route,
+            _ => {
+                let route = self.plan(point, store, now);
+                match route {
+                    Some(route) => self.routes.insert(point.series, route),
+                    None => {
+                        self.routes.remove(point.series);
+                        self.skipped.add(1);
+                    }
+                }
+                route.unwrap_or(Route::Pass)
+            }
+        }
+    }
+
+    /// Learns what a point that is no line says about its page, and gives its series from here on.
+    fn pass(&mut self, point: Point<'_>, store: &Store) -> SeriesId {
+        match self.routes.get(point.series) {
+            Some(Route::Up(page)) if !point.is_stale() => {
+                if let Some(known) = self.pages.get(&page) {
+                    let pod = owner::of_target(store.view(point.series));
+                    if known.pod.as_ref().is_none_or(|known| *known != pod) {
+                        self.learn_exporter(page, pod.map(Into::into));
+                    }
+                }
+            }
+            Some(Route::Portable { output, page }) => {
+                page.and_then(|page| self.pages.get_mut(&page))
+                    .into_iter()
+                    .for_each(|page| page.is_native = true);
+                return output;
+            }
+            _ => {}
+        }
+        point.series
+    }
+
+    /// `None` if the line has a blank.
+    fn take(
+        &mut self,
+        route: LineRoute,
+        point: Point<'_>,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
+    ) -> Option<Fate> {
+        let (position, LineRoute { target, unit, preference, .. }) = (route.card as usize, route);
+        let (time, start) = (point.time, point.start);
+        if time > self.cards[position].round.time {
+            if self.cards[position].open_since.is_some() {
+                self.close(position, out, store, now);
+            }
+            self.cards[position].begin(time);
+        }
+        let card = &mut self.cards[position];
+        self.is_patient |= card.round.timed_out;
+        if !std::mem::replace(&mut card.is_touched, true) {
+            self.touched.push(position);
+        }
+        (card.open_since, card.updated) = (card.open_since.or(Some(now)), now);
+
+        let (raw, field) = (point.number(), card.figures[usize::from(target.figure)].field);
+        let value = raw.and_then(|raw| unit.read(raw, field, card.vendor));
+        if let Some(witness) = route.xids {
+            card.xids.observe(
+                witness,
+                time,
+                value.filter(|own| own.is_finite()).or(raw.filter(|&raw| raw == 0.0)),
+            );
+        }
+        card.attend(target, time, route.last, raw.is_some());
+        self.routes.insert(point.series, Route::Line(LineRoute { last: time, ..route }));
+        let offer = Offer {
+            line: point.series,
+            time,
+            start,
+            value,
+            preference,
+            is_owned: target.holder.is_some(),
+        };
+        if let Some(figure) = route.stands_for {
+            card.offer(Target { figure, ..target }, Offer { preference: 0, ..offer }, out);
+        }
+        let fate = card.offer(target, offer, out);
+        (value.is_some() || raw.is_none()).then_some(fate)
+    }
+
+    /// Closes the rounds that this batch has completed. The others wait.
+    fn finish(&mut self, is_whole: bool, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        let mut touched = std::mem::take(&mut self.touched);
+        for position in touched.drain(..) {
+            let card = &mut self.cards[position];
+            card.is_touched = false;
+            if is_whole || card.is_complete() {
+                self.close(position, out, store, now);
+            } else if card.open_since == Some(now) {
+                self.waiting.push_back((position, now));
+            }
+        }
+        self.touched = touched;
+    }
+
+    fn close(&mut self, position: usize, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        let page = self.cards[position].page.and_then(|page| self.pages.get_mut(&page));
+        self.cards[position].close(page.as_ref().is_some_and(|page| page.is_native), out, store);
+        if let Some(page) = page {
+            page.review(position, &mut self.cards, now, out, store);
+        }
+    }
+
+    /// Ends the cards whose labels turn out to have a holder's among them.
+    #[cold]
+    fn end_split_cards(&mut self, out: &mut Batch, store: &Store) {
+        let labels = std::mem::take(&mut self.owner_labels);
+        let is_split =
+            |card: &Card| store.view(card.anchor).labels().any(|label| labels.contains(label.key));
+        for (_, card) in self.cards.iter_mut().filter(|(_, card)| is_split(card)) {
+            let time = card.round.time + TICK;
+            card.figures.iter_mut().for_each(|figure| figure.end(time, out));
+            card.derived.update(time, &[], out);
+        }
+        self.forget(is_split);
+        self.owner_labels = labels;
+    }
+
+    fn forget(&mut self, is_over: impl Fn(&Card) -> bool) {
+        let before = self.cards.len();
+        self.cards.retain(|_, card| !is_over(card));
+        if self.cards.len() < before {
+            self.by_anchor.retain(|_, position| self.cards.contains(*position));
+            self.pages.retain(|_, page| {
+                page.cards.retain(|&position| self.cards.contains(position));
+                !page.cards.is_empty()
+            });
+        }
+    }
+}

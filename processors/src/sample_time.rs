@@ -1,0 +1,28 @@
+//! What the processors that follow the samples' own time have in common.
+
+use std::time::Duration;
+
+use gpupipe_pipeline::model::Batch;
+
+/// A sample further ahead of gpupipe's clock than this is not believed: it would put all later ones
+/// in the past.
+pub(crate) const MAX_AHEAD: Duration = Duration::from_secs(600);
+
+/// How long Prometheus takes a series with no new sample and no marker to be live.
+pub(crate) const LOOKBACK: Duration = Duration::from_secs(300);
+
+/// A series or a card with no point for this long is forgotten. Queries have dropped it by then.
+pub(crate) const EXPIRY: Duration = Duration::from_secs(900);
+/// How often to look for those.
+pub(crate) const SWEEP: Duration = Duration::from_secs(60);
+
+/// The least step between two points of a series that every protocol can carry.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
+
+/// Puts rows of `batch` in the order of their times. A sender with a backlog gives all of one
+/// series and then all of the next.
+pub(crate) fn sort_rows(rows: &mut [usize], batch: &Batch) {
+    if !rows.is_sorted_by_key(|&row| batch.get(row).time) {
+        rows.sort_by_cached_key(|&row| batch.get(row).time);
+    }
+}
