@@ -10,7 +10,7 @@ use gpupipe_pipeline::engine::Chain;
 use gpupipe_pipeline::ledger::{Ledger, Role};
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::Store;
-use gpupipe_processors::{aggregate, budget, relabel};
+use gpupipe_processors::{aggregate, budget, gpu_accounting, gpu_diagnose, gpu_normalize, relabel};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::otlp::{self, OtlpEncoder};
 use gpupipe_wire::remote_write::{self, RemoteWriteEncoder};
@@ -49,6 +49,45 @@ fn encode(encoder: &mut dyn Encoder, batch: &mut Batch, store: &Store) -> Vec<u8
     encoder.encode(batch, store, &mut |chunk| bytes.extend(chunk.bytes));
     batch.clear();
     bytes
+}
+
+#[test]
+fn known_cards_allocate_nothing_per_sample() {
+    const CARDS: usize = 500;
+    let names = [
+        "DEV_GPU_UTIL",
+        "PROF_SM_ACTIVE",
+        "DEV_TOTAL_ENERGY_CONSUMPTION",
+        "DEV_FB_USED",
+        "DEV_XID_ERRORS",
+    ];
+    let line = |name, n| {
+        format!(
+            "DCGM_FI_{name}{{UUID=\"U{n}\",Hostname=\"n{}\",namespace=\"t\",pod=\"p{n}\"}} 1\n",
+            n / 8
+        )
+    };
+    let page: String =
+        names.iter().flat_map(|name| (0..CARDS).map(move |n| line(name, n))).collect();
+    let mut chain = Chain::default();
+    add::<gpu_normalize::Config>(&mut chain, "");
+    add::<gpu_accounting::Config>(&mut chain, "interval = '10s'");
+    add::<gpu_diagnose::Config>(&mut chain, "window = '20s'");
+    let (mut batch, mut store) = (Batch::default(), Store::new(1 << 30));
+    let mut round = |nth: i64| {
+        let now = Timestamp::from_millis(1_800_000_000_000 + 10_000 * nth).unwrap();
+        let before = ALLOCATIONS.get();
+        let page = text::decode(page.as_bytes(), Format::Text, now, &mut batch).unwrap();
+        page.intern(&TargetLabels::default(), &mut batch, &mut store);
+        chain.process(&mut batch, &mut store, now);
+        assert!(batch.len() > 20 * CARDS || nth == 0);
+        batch.clear();
+        chain.tick(&mut batch, &mut store, now);
+        batch.clear();
+        ALLOCATIONS.get() - before
+    };
+    let counts: Vec<_> = (0..8).map(&mut round).collect();
+    assert!(counts[0] > CARDS && counts[7] < CARDS / 10, "{counts:?}");
 }
 
 /// Each round goes through every decoder, processor and encoder.

@@ -15,7 +15,10 @@ fn every_example_passes_check() {
         include_str!("../../README.md"),
         include_str!("../../docs/configuration.md"),
         include_str!("../../docs/gpus.md"),
+        include_str!("../../docs/owners.md"),
         include_str!("../../docs/processors.md"),
+        include_str!("../../docs/usage.md"),
+        include_str!("../../docs/normalize.md"),
     ] {
         assert_contains(page, &["```toml\n"]);
         for rest in page.split("```toml\n").skip(1) {
@@ -33,9 +36,11 @@ fn every_example_passes_check() {
 fn every_metric_is_described() {
     let gpupipe = Gpupipe::run_with(
         &format!(
-            "{}[receivers.nvml]\n{}\n\
+            "state_dir = 'state'\n{}[receivers.nvml]\n{}\n[receivers.kubelet]\nsocket = 'none'\n\
          [processors]\naggregate.rules = []\nbudget.max_series = 1\n\
-         [pipelines.gpus]\nreceivers = ['nvml']\nprocessors = ['aggregate', 'budget']\nexporters = ['out']",
+         gpu_normalize = {{}}\ngpu_accounting = {{}}\ngpu_diagnose = {{}}\n\
+         [pipelines.gpus]\nreceivers = ['nvml', 'kubelet']\n\
+         processors = ['gpu_normalize', 'gpu_accounting', 'gpu_diagnose', 'aggregate', 'budget']\nexporters = ['out']",
             relay(OTLP_IN, "[exporters.out]\ntype = 'file'"),
             nvidia::nvml()
         ),

@@ -51,20 +51,10 @@ impl Agent {
         self.backend.samples().current(selector)
     }
 
-    /// Waits until the live series that match are these: each is its values of `keys`, and then its
-    /// own value, with spaces between.
+    /// Waits until the live series that match are these [lines](super::sample::Samples::lines).
     #[track_caller]
     pub(crate) fn shows(&self, selector: &str, keys: &str, expected: &[&str]) {
-        let line = |(labels, value): (Labels, f64)| {
-            let words = keys.split_whitespace().filter_map(|key| labels.get(key).cloned());
-            words.chain([value.to_string()]).collect::<Vec<_>>().join(" ")
-        };
-        let lines = || {
-            let mut lines: Vec<_> = self.current(selector).into_iter().map(line).collect();
-            lines.sort();
-            lines
-        };
-        becomes(lines, expected);
+        becomes(|| self.backend.samples().lines(selector, keys), expected);
     }
 
     /// Waits for this many more points that match.

@@ -2,6 +2,7 @@
 
 pub(crate) mod agent;
 pub(crate) mod backend;
+pub(crate) mod kubelet;
 pub(crate) mod needs;
 pub(crate) mod nvidia;
 pub(crate) mod otlp;

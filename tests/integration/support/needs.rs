@@ -34,6 +34,17 @@ pub(crate) fn program(name: &str) -> Option<PathBuf> {
     locate("GPUPIPE_PEERS", "target/peers/bin", name, "run scripts/test")
 }
 
+/// The folder of `tests/kube-lab`'s programs and cluster.
+pub(crate) fn kube_lab() -> Option<PathBuf> {
+    if !rustix::process::geteuid().is_root() || !Path::new("/sys/fs/cgroup/memory").is_dir() {
+        skip("root, and cgroups of version 1 or hybrid");
+        return None;
+    }
+    let installed =
+        locate("KUBE_LAB_HOME", "target/kube-lab", "lab-programs/complete", "run scripts/test")?;
+    installed.ancestors().nth(2).map(Path::to_owned)
+}
+
 pub(crate) fn data(name: &str) -> Option<PathBuf> {
     locate("GPUPIPE_TEST_DATA", "../shared", name, "see docs/development.md")
 }

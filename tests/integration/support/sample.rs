@@ -63,6 +63,17 @@ impl Samples {
         values.join(" ")
     }
 
+    /// The live series that match, sorted: each is its values of `keys`, and then its own value.
+    pub(crate) fn lines(&self, selector: &str, keys: &str) -> Vec<String> {
+        let line = |(labels, value): (Labels, f64)| {
+            let words = keys.split_whitespace().filter_map(|key| labels.get(key).cloned());
+            words.chain([value.to_string()]).collect::<Vec<_>>().join(" ")
+        };
+        let mut lines: Vec<_> = self.current(selector).into_iter().map(line).collect();
+        lines.sort();
+        lines
+    }
+
     /// The last value of each series that has not ended.
     pub(crate) fn current(&self, selector: &str) -> BTreeMap<Labels, f64> {
         let last: BTreeMap<_, _> = self.select(selector).map(|s| (&s.labels, s)).collect();

@@ -1,0 +1,342 @@
+//! Who holds each GPU: the `kubelet` and `hpc_jobs` receivers, and a sidecar's `owner`.
+
+mod accounting;
+mod lab;
+mod pages;
+mod slurm;
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use crate::support::agent::Agent;
+use crate::support::backend::{Backend, OTLP_IN, relay};
+use crate::support::kubelet::{Kubelet, Reply, listing};
+use crate::support::nvidia::{self, FILE, dcgm, h100, mig, node, nvml};
+use crate::support::peers::Prometheus;
+use crate::support::process::{GPUPIPE, Gpupipe, Process};
+use crate::support::sample::{Samples, parse_page};
+use crate::support::{assert_contains, becomes, eventually};
+
+const ALLOCATION: &str = "gpu_allocation_ratio";
+const KEYS: &str = "gpu gpu_instance namespace pod hpc_job sharing";
+
+/// Two whole cards, and one with instances of 3 and 1 slices. Minors are not indexes.
+fn scenario() -> String {
+    let partitioned = h100(2).partitioned(&[mig(2, "3g.40gb"), mig(9, "1g.10gb")]);
+    node([
+        h100(0).with("minor_number", 1),
+        h100(1).with("minor_number", 0),
+        partitioned.with("minor_number", 2),
+    ])
+}
+
+fn sevenths(slices: u8) -> f64 {
+    f64::from(slices) / 7.0
+}
+
+/// At no time that any of its allocations has a sample do a card's shares add up to more than 1.
+#[track_caller]
+fn assert_shares_fit(samples: &Samples) {
+    let times: BTreeSet<_> =
+        samples.select(ALLOCATION).map(|own| (own.millis, &own.labels["gpu_uuid"])).collect();
+    assert!(!times.is_empty());
+    for (millis, uuid) in times {
+        let card = format!("{ALLOCATION} gpu_uuid={uuid}");
+        let until =
+            Samples(samples.select(&card).filter(|own| own.millis <= millis).cloned().collect());
+        assert!(until.current(ALLOCATION).values().sum::<f64>() < 1.0 + 1e-9, "{uuid} at {millis}");
+    }
+}
+
+#[test]
+fn pods_are_attributed_as_they_come_and_go() {
+    let kubelet = Kubelet::start(&[
+        "ml/a GPU-0",
+        "ml/b nvidia0/vgpu0",
+        "ai/c GPU-1::1",
+        "ai/d MIG-2-3g.40gb",
+        "x/cpu",
+    ]);
+    let agent = Agent::start(&[&nvml(), &kubelet.receiver()], &scenario());
+    let slice = format!("2 2 ai d mig {}", sevenths(3));
+    agent.shows(
+        ALLOCATION,
+        KEYS,
+        &["0 ml a exclusive 1", "1 ai c time_sliced 0.5", "1 ml b time_sliced 0.5", &slice],
+    );
+    agent.shows(
+        &format!("{ALLOCATION} pod=d"),
+        "node gpu_uuid model mig_profile container",
+        &[&format!("n1 GPU-2 H100 3g.40gb main {}", sevenths(3))],
+    );
+
+    kubelet.list(&["ml/e GPU-0", "ai/c GPU-1::1", "ai/d MIG-2-3g.40gb", "ml/f GPU-7"]);
+    agent.shows(ALLOCATION, KEYS, &["0 ml e exclusive 1", "1 ai c time_sliced 1", &slice]);
+    agent.shows("gpu_allocation_unresolved", "pod device_id reason", &["f GPU-7 not_found 1"]);
+    assert_eq!(agent.gpupipe.own("gpupipe_owners_unresolved"), 1.0);
+    assert_contains(&agent.gpupipe.process.log(), &["cannot resolve \"GPU-7\""]);
+
+    // A pod goes on holding a GPU that has fallen off the bus.
+    agent.change(&scenario().replacen("[[gpus]]", "[[gpus]]\nerror = 15", 1));
+    agent.shows("gpu_up gpu=0", "", &["0"]);
+    agent.goes_on(&format!("{ALLOCATION} pod=e"), 3);
+
+    let samples = agent.backend.samples();
+    assert_eq!(samples.history("pod=a"), "1 stale");
+    assert_eq!(
+        samples.select("pod=a").last().unwrap().millis,
+        samples.select("pod=e").next().unwrap().millis
+    );
+    assert_eq!(
+        samples.history("gpu_allocation_unresolved pod=a"),
+        "",
+        "a card that is late is not missing"
+    );
+    assert_shares_fit(&samples);
+    agent.assert_in_order();
+}
+
+#[test]
+fn with_less_than_nvml_what_can_be_told_is_told() {
+    let kubelet =
+        Kubelet::start(&["ml/a GPU-0", "ml/b nvidia0", "ai/c nvidia2/gi9", "ai/d MIG-2-3g.40gb"]);
+    let agent = Agent::start(&[&dcgm(), &kubelet.receiver()], &scenario());
+    let (unknown, slice) =
+        (format!("2 2 unknown {}", sevenths(3)), format!("2 9 ai c mig {}", sevenths(1)));
+    agent.shows(ALLOCATION, KEYS, &["0 ml a exclusive 1", "1 ml b exclusive 1", &unknown, &slice]);
+
+    kubelet.list(&["ml/a GPU-0", "ai/d MIG-2-3g.40gb"]);
+    let alone = Agent::start(&[&(kubelet.receiver() + "shared_by = 'mps'")], "");
+    alone.shows(ALLOCATION, "node gpu_uuid pod sharing", &["n1 GPU-0 a exclusive 1"]);
+    alone.shows("gpu_allocation_unresolved", "pod", &["d 1"]);
+    kubelet.list(&["ml/a GPU-0::0"]);
+    alone.shows(ALLOCATION, "sharing", &["mps 1"]);
+}
+
+#[test]
+fn while_the_kubelet_fails_the_mapping_stands_and_then_the_owner_is_unknown() {
+    let mut kubelet = Kubelet::start(&["ml/a GPU-0"]);
+    let patient =
+        Agent::start(&[&nvml(), &(kubelet.receiver() + "hold = '1h'")], &node([h100(0), h100(1)]));
+    let hasty = Agent::start(
+        &[&nvml(), &(kubelet.receiver() + "hold = '300ms'")],
+        &node([h100(0), h100(1)]),
+    );
+    for fault in
+        [None, Some(Reply::RateLimited), Some(Reply::Bytes(vec![0xff; 9])), Some(Reply::Never)]
+    {
+        for agent in [&patient, &hasty] {
+            agent.shows("gpu_source_up source=kubelet", "", &["1"]);
+            agent.shows(ALLOCATION, KEYS, &["0 ml a exclusive 1"]);
+        }
+        match fault {
+            Some(reply) => kubelet.answer(reply),
+            None => kubelet.stop(),
+        }
+        hasty.shows(ALLOCATION, KEYS, &["0 unknown 1", "1 unknown 1"]);
+        patient.shows("gpu_source_up source=kubelet", "", &["0"]);
+        patient.goes_on("gpu_power_watts", 4);
+
+        // It starts again, and at first knows no pod.
+        kubelet.list(&[]);
+        kubelet.restart();
+        patient.goes_on(ALLOCATION, 3);
+        kubelet.list(&["ml/a GPU-0"]);
+    }
+    assert_eq!(patient.history(ALLOCATION), "1");
+    assert_contains(
+        &patient.gpupipe.process.log(),
+        &[
+            "cannot reach the kubelet",
+            "rejected by rate limit",
+            "not a list of pods",
+            "did not answer",
+        ],
+    );
+    assert_shares_fit(&hasty.backend.samples());
+}
+
+#[test]
+fn a_reply_of_six_megabytes_is_taken() {
+    let uuid = "GPU-00000000-1111-4222-8333-000000000000";
+    let tokens: String = (0..83_000).map(|n| format!(" {uuid}-memory-{n}")).collect();
+    let reply = listing(&[format!("ml/a{tokens}")]);
+    assert!(matches!(&reply, Reply::Bytes(bytes) if bytes.len() > 6_000_000));
+    let kubelet = Kubelet::start(&[]);
+    kubelet.answer(reply);
+    let receiver = kubelet.receiver().replace("100ms", "1h");
+    let agent = Agent::start(&[&nvml(), &receiver], &node([h100(0).with_text("uuid", uuid)]));
+    agent.shows(ALLOCATION, KEYS, &["0 ml a time_sliced 1"]);
+}
+
+#[test]
+fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
+    let kubelet = Kubelet::start(&[]);
+    let agent = Agent::start(&[&nvml(), &kubelet.receiver().replace("100ms", "20ms")], &scenario());
+    let device_series = || -> BTreeSet<_> {
+        let all = agent.backend.samples().0.into_iter().map(|sample| sample.labels);
+        all.filter(|labels| labels["__name__"] != ALLOCATION).collect()
+    };
+    agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
+    let before = device_series();
+    for n in 0..100 {
+        agent.backend.clear();
+        let ids = ["GPU-0", "GPU-1::0", "GPU-1::1", "MIG-9-1g.10gb"].into_iter().enumerate();
+        kubelet.answer(listing(
+            &ids.map(|(nth, id)| format!("ml/p{n}-{nth} {id}")).collect::<Vec<_>>(),
+        ));
+        eventually(|| agent.current(&format!("pod=p{n}-3")).len().checked_sub(1).ok_or(n));
+        assert!(device_series().is_subset(&before));
+    }
+    assert_eq!(agent.current(ALLOCATION).len(), 4);
+}
+
+/// The two joins of the manual, on an agent's series and on those of a page.
+#[track_caller]
+fn assert_joins(prometheus: &Prometheus, watts: &[&str], gibibytes: &[&str]) {
+    let by_pod = |promql: &str| -> Vec<String> {
+        let found = prometheus.query(&format!("sum by (pod) (round({promql}, 0.001))"));
+        found.iter().map(|(labels, value)| format!("{} {value}", labels["pod"])).collect()
+    };
+    let power =
+        "max by (gpu_uuid) (gpu_power_watts) * on(gpu_uuid) group_right() gpu_allocation_ratio";
+    let memory = "gpu_memory_used_bytes * on(gpu_uuid, gpu_instance) group_right() (gpu_allocation_ratio > bool 0)";
+    assert_contains(include_str!("../../../docs/owners.md"), &[power, memory]);
+    becomes(|| by_pod(power), watts);
+    becomes(|| by_pod(&format!("({memory}) / 2^30")), gibibytes);
+    // Not for a millisecond, at a handover or at any other time, is a card more than whole.
+    let most = prometheus
+        .values("max(max_over_time((sum by (gpu_uuid) (gpu_allocation_ratio))[10s:1ms]))");
+    assert_eq!(most, [1.0]);
+}
+
+#[test]
+fn the_joins_are_right_in_prometheus_across_a_handover() {
+    let Some(prometheus) = Prometheus::start("") else { return };
+    let shared = ["t0/a GPU-1::0", "t1/b GPU-1::1", "t2/c GPU-1::2", "t3/d GPU-1::3"];
+    let kubelet = Kubelet::start(&[&shared[..], &["t0/m MIG-2-3g.40gb"]].concat());
+    let partitioned =
+        h100(2).with("milliwatts", 280_000).partitioned(&[mig(2, "3g.40gb"), mig(9, "1g.10gb")]);
+    let _agent = Gpupipe::run_with(
+        &format!(
+            "[receivers.nvml]\n{}\n[receivers.kubelet]\n{}\n[exporters.remote_write]\nurl = '{}/api/v1/write'\n\
+             [pipelines.main]\nreceivers = ['nvml', 'kubelet']\nexporters = ['remote_write']",
+            nvml(),
+            kubelet.receiver(),
+            prometheus.url
+        ),
+        &[
+            (FILE, &node([h100(1).with("milliwatts", 400_000), partitioned])),
+            (nvidia::KERNEL_LOG, ""),
+        ],
+    );
+    assert_joins(
+        &prometheus,
+        &["a 100", "b 100", "c 100", "d 100", "m 120"],
+        &["a 8", "b 8", "c 8", "d 8", "m 2"],
+    );
+    assert_eq!(prometheus.values("sum by (node) (gpu_power_watts{gpu='0'})"), [400.0]);
+    kubelet.list(&["t0/a GPU-1::0", "t1/e GPU-1::1", "t0/n MIG-2-3g.40gb", "t1/o MIG-9-1g.10gb"]);
+    assert_joins(&prometheus, &["a 200", "e 200", "n 120", "o 40"], &["a 8", "e 8", "n 2", "o 9"]);
+}
+
+/// Runs one of `configs/`, with the test library in the loader's path.
+fn shipped(
+    config: &str,
+    variables: &[(&str, &str)],
+    files: &[(&str, &str)],
+) -> (Gpupipe, tempfile::TempDir) {
+    let libraries = nvidia::installed_as(&["libnvidia-ml.so.1", "libdcgm.so.4"]);
+    let mut command = Command::new(GPUPIPE);
+    command.args(["run", "-c", "config.toml"]).env("LD_LIBRARY_PATH", libraries.path());
+    command.envs([("GPU_SCENARIO", FILE), ("GPUPIPE_ADMIN", "127.0.0.1:0"), ("NODE_NAME", "n1")]);
+    command
+        .env_remove("KUBECONFIG")
+        .env_remove("KUBERNETES_SERVICE_HOST")
+        .envs(variables.iter().copied());
+    let files = [files, &[("config.toml", config)]].concat();
+    (Gpupipe::once_ready(Process::start(&mut command, &files)), libraries)
+}
+
+#[test]
+fn a_sidecar_claims_what_it_can_see() {
+    let backend = Backend::start();
+    let gateway = Gpupipe::run(&relay(OTLP_IN, &backend.remote_write()));
+    let variables =
+        [("POD_NAMESPACE", "ml"), ("POD_NAME", "a"), ("GPUPIPE_GATEWAY", &gateway.otlp_grpc_url())];
+    let scenario = node([h100(0), h100(1).partitioned(&[mig(2, "3g.40gb")])]);
+    let _sidecar =
+        shipped(include_str!("../../../configs/sidecar.toml"), &variables, &[(FILE, &scenario)]);
+    let agent = Agent { gpupipe: gateway, backend };
+    agent.shows(
+        ALLOCATION,
+        KEYS,
+        &["0 ml a exclusive 1", &format!("1 2 ml a mig {}", sevenths(3))],
+    );
+    agent.shows("gpu_power_watts gpu=0", "pod", &["100.125"]);
+}
+
+#[test]
+fn the_stand_in_for_dcgm_exporter_has_pods_and_jobs() {
+    let kubelet = Kubelet::start(&["ml/a GPU-0", "ai/d MIG-2-3g.40gb"]);
+    let (jobs, socket) = (tempfile::tempdir().unwrap(), kubelet.socket());
+    std::fs::write(jobs.path().join("1"), "77\n").unwrap();
+    let variables = [
+        ("DCGM_EXPORTER_LISTEN", "127.0.0.1:0"),
+        ("DCGM_EXPORTER_INTERVAL", "500"),
+        ("DCGM_EXPORTER_KUBERNETES", "true"),
+        ("DCGM_POD_RESOURCES_KUBELET_SOCKET", socket.to_str().unwrap()),
+        ("DCGM_HPC_JOB_MAPPING_DIR", jobs.path().to_str().unwrap()),
+    ];
+    let (gpupipe, _libraries) = shipped(
+        include_str!("../../../configs/dcgm-exporter.toml"),
+        &variables,
+        &[(FILE, &scenario())],
+    );
+    let used = || {
+        parse_page(&gpupipe.page())
+            .lines("DCGM_FI_DEV_FB_USED", "gpu GPU_I_ID namespace pod container hpc_job")
+    };
+    becomes(used, ["0 ml a main 0", "1 77 8192", "2 2 ai d main 2048", "2 9 9216"]);
+}
+
+#[test]
+fn amds_partitions_are_found_by_their_topology() {
+    let sys = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| {
+        std::fs::create_dir_all(sys.path().join(name).parent().unwrap()).unwrap();
+        std::fs::write(sys.path().join(name), text).unwrap();
+    };
+    for (card, bus, mode) in [(0, "19", "SPX"), (1, "1a", "DPX")] {
+        write(
+            &format!("drm/card{card}/device/uevent"),
+            &format!("DRIVER=amdgpu\nPCI_SLOT_NAME=0000:{bus}:00.0"),
+        );
+        write(&format!("drm/card{card}/device/current_compute_partition"), mode);
+        write(&format!("drm/card{card}/device/gpu_busy_percent"), "5");
+    }
+    write("kfd/kfd/topology/nodes/0/properties", "location_id 0\ndomain 0\ndrm_render_minor 0");
+    for (render, location, device) in [
+        (128, 0x1900, "0000:19:00.0"),
+        (136, 0x1a00, "0000:1a:00.0"),
+        (137, 0x1a01, "amdgpu_xcp_7"),
+    ] {
+        write(
+            &format!("kfd/kfd/topology/nodes/{render}/properties"),
+            &format!("location_id {location}\ndomain 0\ndrm_render_minor {render}"),
+        );
+        write(&format!("drm/renderD{render}/dev"), "");
+        std::os::unix::fs::symlink(
+            format!("../../../{device}"),
+            sys.path().join(format!("drm/renderD{render}/device")),
+        )
+        .unwrap();
+    }
+    let kubelet = Kubelet::start(&["ml/a 0000:19:00.0", "ml/b 0000:1a:00.0", "ml/c amdgpu_xcp_7"]);
+    let amd = format!("type = 'amd'\ninterval = '100ms'\nsysfs = '{}/drm'", sys.path().display());
+    Agent::start(&[&amd, &kubelet.receiver()], "").shows(
+        ALLOCATION,
+        KEYS,
+        &["0 ml a exclusive 1", "1 ml b mig 0.5", "1 ml c mig 0.5"],
+    );
+}
