@@ -90,8 +90,8 @@ pub trait Processor: Send {
     }
 }
 
-/// A processor whose state the engine keeps under `state_dir`, if there is one.
-pub trait Stateful {
+/// A component whose state the engine keeps under `state_dir`, if there is one.
+pub trait Stateful: Send {
     /// Takes up what an earlier process stored. On an error it must have changed nothing.
     fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String>;
 

@@ -144,6 +144,10 @@ impl Meter {
         &self.name
     }
 
+    pub(crate) fn role(&self) -> Role {
+        self.role
+    }
+
     /// Points that end their way here, for `reason`.
     pub fn dropped(&self, reason: &str) -> Count {
         let labels = vec![

@@ -50,7 +50,7 @@ impl Receiver for Config {
             node: node_name(self.node),
             reports_health: true,
         };
-        Ok(owners::start(Jobs { directory: self.directory, reading: None }, settings, inlet, stop))
+        owners::start(Jobs { directory: self.directory, reading: None }, settings, inlet, stop)
     }
 
     fn reads(&self) -> Option<&'static str> {

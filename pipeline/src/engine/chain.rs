@@ -30,20 +30,23 @@ impl Chain {
     /// Gives the processors their stored state, and stores it there from now on.
     pub(super) fn restore(&mut self, state_dir: &Path, pipeline: &str) -> Result<(), StartError> {
         for Link { processor, meter, checkpoint, .. } in &mut self.links {
-            let open =
-                |processor| Checkpoint::open(state_dir, pipeline, meter, processor).map(Arc::new);
-            *checkpoint = processor.stateful().map(open).transpose()?;
+            let open = |processor| {
+                Checkpoint::open(state_dir, Some(pipeline), meter, processor).map(Arc::new)
+            };
+            *checkpoint = processor
+                .stateful()
+                .map(open)
+                .transpose()
+                .map_err(super::blame(meter.role(), meter.name()))?;
         }
         Ok(())
     }
 
     /// The writes of the state that is due to be stored. They block.
     pub(super) fn checkpoints(&mut self) -> impl Iterator<Item = Deferred> {
-        self.links.iter_mut().filter_map(|link| -> Option<Deferred> {
-            let file = link.checkpoint.clone()?;
-            let state = link.processor.stateful()?.checkpoint()?;
-            Some(Box::new(move || file.write(&state)))
-        })
+        self.links
+            .iter_mut()
+            .filter_map(|link| link.checkpoint.as_ref()?.next(link.processor.stateful()?))
     }
 
     /// Puts a batch through every processor.

@@ -1,15 +1,16 @@
-//! A processor's state in a file, which is replaced whole or not at all.
+//! A component's state in a file, which is replaced whole or not at all.
 //!
 //! The file is a version byte, the CRC-32 of the rest in four little-endian bytes, and the state.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::component::{StartError, Stateful};
+use crate::component::{Deferred, StartError, Stateful};
 use crate::ledger::{Count, Meter};
 use crate::model::Timestamp;
 use crate::throttle::Throttle;
@@ -27,35 +28,34 @@ pub(super) struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Gives `processor` what an earlier process left, and makes sure that more can be written.
+    /// Gives `component` what an earlier process left, and makes sure that more can be written. A
+    /// processor has a file for each `pipeline`.
     pub(super) fn open(
         state_dir: &Path,
-        pipeline: &str,
+        pipeline: Option<&str>,
         meter: &Meter,
-        processor: &mut dyn Stateful,
+        component: &mut dyn Stateful,
     ) -> Result<Self, StartError> {
-        let [pipeline, name] =
-            [pipeline, meter.name()].map(|name| utf8_percent_encode(name, ESCAPED));
+        let escape = |name| utf8_percent_encode(name, ESCAPED).to_string();
+        let names: Vec<_> = pipeline.into_iter().chain([meter.name()]).map(escape).collect();
         let folder = state_dir.join("checkpoints");
         let help = "Checkpoints that could not be written, or were damaged.";
         let checkpoint = Self {
-            path: folder.join(format!("{pipeline}.{name}")),
-            name: meter.name().into(),
+            path: folder.join(names.join(".")),
+            name: format!("{} `{}`", meter.role().word(), meter.name()),
             errors: meter.count("gpupipe_checkpoint_errors_total", help, &[]),
             log: Throttle::default(),
             turn: Mutex::default(),
         };
         let failed = |error: io::Error| {
-            let (name, path) = (meter.name(), checkpoint.path.display());
-            StartError(format!(
-                "processor `{name}`: cannot use {path} ({error}). Check `state_dir`"
-            ))
+            let path = checkpoint.path.display();
+            StartError(format!("cannot use {path} ({error}). Check `state_dir`"))
         };
         std::fs::create_dir_all(&folder).map_err(failed)?;
         let draft = checkpoint.beside("new");
         File::create(&draft).and_then(|_| std::fs::remove_file(&draft)).map_err(failed)?;
         match std::fs::read(&checkpoint.path) {
-            Ok(bytes) => checkpoint.restore(&bytes, processor).map_err(failed)?,
+            Ok(bytes) => checkpoint.restore(&bytes, component).map_err(failed)?,
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => return Err(failed(error)),
         }
@@ -67,12 +67,12 @@ impl Checkpoint {
     }
 
     /// Starting afresh is a reset, which queries handle. Not starting would lose more.
-    fn restore(&self, bytes: &[u8], processor: &mut dyn Stateful) -> io::Result<()> {
+    fn restore(&self, bytes: &[u8], component: &mut dyn Stateful) -> io::Result<()> {
         let restored = match bytes.split_first_chunk() {
             Some((&[VERSION, a, b, c, d], state))
                 if crc32fast::hash(state).to_le_bytes() == [a, b, c, d] =>
             {
-                processor.restore(state, Timestamp::now())
+                component.restore(state, Timestamp::now())
             }
             Some((&[VERSION, ..], _)) | None => Err("it is damaged".into()),
             Some((&[version, ..], _)) => {
@@ -84,15 +84,20 @@ impl Checkpoint {
             std::fs::rename(&self.path, &aside)?;
             self.errors.add(1);
             tracing::error!(
-                "processor `{name}`: starting afresh, and keeping its checkpoint as {}: {cause}",
+                "{name}: starting afresh, and keeping its checkpoint as {}: {cause}",
                 aside.display()
             );
         }
         Ok(())
     }
 
-    /// Blocks until `state` is on the disk.
-    pub(super) fn write(&self, state: &[u8]) {
+    /// The write of `component`'s state, if that is due. It blocks.
+    pub(super) fn next(self: &Arc<Self>, component: &mut dyn Stateful) -> Option<Deferred> {
+        let (file, state) = (self.clone(), component.checkpoint()?);
+        Some(Box::new(move || file.write(&state)))
+    }
+
+    fn write(&self, state: &[u8]) {
         let (_turn, draft) = (self.turn.lock(), self.beside("new"));
         let write = || {
             let mut file = File::create(&draft)?;
@@ -112,7 +117,7 @@ impl Checkpoint {
             if self.log.allows() {
                 let (name, path) = (&self.name, self.path.display());
                 tracing::error!(
-                    "processor `{name}`: cannot write {path} ({error}), so a restart would begin afresh"
+                    "{name}: cannot write {path} ({error}), so a restart would begin afresh"
                 );
             }
         }

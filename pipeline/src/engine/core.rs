@@ -1,10 +1,15 @@
 //! The state behind the engine's lock, and the way of a batch through it.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
+
+use super::checkpoint::Checkpoint;
 use super::clock::Clock;
 use super::{Chain, Pipeline, Snapshot};
-use crate::component::{Deferred, Exporter};
+use crate::component::{Deferred, Exporter, Stateful};
 use crate::ledger::{Count, Ledger};
 use crate::model::{Batch, Timestamp};
 use crate::store::{Store, Sweep};
@@ -14,7 +19,12 @@ pub(super) struct Destination {
     pub exporter: Box<dyn Exporter>,
 }
 
+/// A receiver's state, and its file.
+type Kept = (Arc<Mutex<dyn Stateful>>, Arc<Checkpoint>);
+
 pub(super) struct Core {
+    pub state_dir: Option<PathBuf>,
+    pub kept: Vec<Kept>,
     pub store: Store,
     pub destinations: Vec<Destination>,
     /// By receiver, and by the receiver's own number for a source.
@@ -56,14 +66,26 @@ impl Core {
         pipelines: Vec<Pipeline>,
         destinations: Vec<Destination>,
         ledger: &Ledger,
+        state_dir: Option<PathBuf>,
     ) -> Self {
         let evicted = ledger.count(
             ("gpupipe_store_evictions_total", Vec::new()),
             "Series forgotten early because the store was full. This costs CPU, not data.",
         );
-        let (snapshots, spare) = Default::default();
+        let (snapshots, spare, kept) = Default::default();
         let clocks = vec![Clock::default(); pipelines.len()];
-        Self { store, destinations, snapshots, pipelines, clocks, closed: false, spare, evicted }
+        Self {
+            state_dir,
+            kept,
+            store,
+            destinations,
+            snapshots,
+            pipelines,
+            clocks,
+            closed: false,
+            spare,
+            evicted,
+        }
     }
 
     /// Whether every exporter that `receiver` reaches can take a batch.
@@ -110,7 +132,11 @@ impl Core {
     }
 
     pub(super) fn checkpoints(&mut self) -> Vec<Deferred> {
-        self.pipelines.iter_mut().flat_map(|pipeline| pipeline.chain.checkpoints()).collect()
+        let processors =
+            self.pipelines.iter_mut().flat_map(|pipeline| pipeline.chain.checkpoints());
+        processors
+            .chain(self.kept.iter().filter_map(|(state, file)| file.next(&mut *state.lock())))
+            .collect()
     }
 
     fn collect(

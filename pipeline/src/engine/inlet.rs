@@ -6,8 +6,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::checkpoint::Checkpoint;
 use super::core::Core;
 use super::{Shared, Snapshot};
+use crate::component::{StartError, Stateful};
 use crate::ledger::{Count, Meter};
 use crate::model::{Batch, Timestamp};
 use crate::store::Store;
@@ -62,6 +64,17 @@ impl Inlet {
     /// The receiver's metrics and name.
     pub fn meter(&self) -> &Meter {
         &self.meter
+    }
+
+    /// Restores `state`, and stores it from now on, if there is a `state_dir`. It is locked under
+    /// the engine's lock.
+    pub fn keep(&self, state: Arc<Mutex<dyn Stateful>>) -> Result<(), StartError> {
+        let mut core = self.core.lock();
+        if let Some(state_dir) = &core.state_dir {
+            let file = Checkpoint::open(state_dir, None, &self.meter, &mut *state.lock())?;
+            core.kept.push((state, Arc::new(file)));
+        }
+        Ok(())
     }
 
     /// An empty batch from the pool, to which submitting returns it.

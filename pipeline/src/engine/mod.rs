@@ -109,7 +109,13 @@ impl Engine {
             outputs.tasks.spawn(task);
             destinations.push(Destination { name, exporter });
         }
-        let core = Core::new(Store::new(store_bytes), graph.pipelines, destinations, ledger);
+        let core = Core::new(
+            Store::new(store_bytes),
+            graph.pipelines,
+            destinations,
+            ledger,
+            state_dir.map(Path::to_owned),
+        );
         let core = Arc::new(Mutex::new(core));
         for (index, ((name, receiver), fed)) in graph.receivers.into_iter().zip(fed).enumerate() {
             let meter = ledger.meter(Role::Receiver, &name);

@@ -68,6 +68,16 @@ fn intern(key: &Key, common: &Labels, store: &mut Store) -> SeriesId {
 }
 
 impl Series {
+    /// Those that an earlier process left live. Each gets a point or a marker at the first update.
+    pub(crate) fn inherited(labels: Labels, keys: Vec<Key>) -> Self {
+        let live = |key| (key, Live { id: SeriesId::PENDING, value: f64::NAN, source: None });
+        Self { labels, live: keys.into_iter().map(live).collect(), last: Timestamp(0) }
+    }
+
+    pub(crate) fn live(&self) -> (&Labels, impl Iterator<Item = &Key>) {
+        (&self.labels, self.live.keys())
+    }
+
     /// Ends the series that are not `wanted`, and gives a point to those that are due. Of two with
     /// the same key, the first counts.
     pub(crate) fn update(&mut self, labels: Labels, wanted: &[Wanted], out: &mut Out<'_>) {

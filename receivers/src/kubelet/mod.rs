@@ -130,7 +130,7 @@ impl Receiver for Config {
         };
         let settings =
             Settings { interval: self.interval.0, hold: self.hold.0, node, reports_health: true };
-        Ok(owners::start(kubelet, settings, inlet, stop))
+        owners::start(kubelet, settings, inlet, stop)
     }
 
     fn reads(&self) -> Option<&'static str> {

@@ -87,6 +87,7 @@ impl Receiver for Config {
                 owners::Settings { interval, hold: owners::HOLD, node, reports_health: false };
             owners::start(Fixed(owner), settings, inlet.clone(), stop.clone())
         });
+        let ownership = ownership.transpose()?;
         let settings =
             Settings { kind: Kind::Nvml, interval, timeout: timeout.0, node, kernel_log };
         let wants_processes = inlet.shared().get::<Hardware>().wants_processes.clone();

@@ -11,6 +11,7 @@
 mod id;
 mod register;
 mod resolve;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpupipe_gpu::holder::Sharing;
-use gpupipe_pipeline::component::{Stop, Task};
+use gpupipe_pipeline::component::{StartError, Stop, Task};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::Timestamp;
@@ -143,24 +144,27 @@ pub(crate) struct Settings {
 #[derive(Default)]
 struct Registers(Mutex<BTreeMap<Vec<usize>, Arc<Mutex<Register>>>>);
 
-pub(crate) fn start(source: impl Source, settings: Settings, inlet: Inlet, stop: Stop) -> Task {
+pub(crate) fn start(
+    source: impl Source,
+    settings: Settings,
+    inlet: Inlet,
+    stop: Stop,
+) -> Result<Task, StartError> {
     let (hardware, registers) =
         (inlet.shared().get::<Hardware>(), inlet.shared().get::<Registers>());
-    let create = || {
-        let register = Arc::<Mutex<Register>>::default();
+    let register = registers.0.lock().entry(inlet.pipelines().to_vec()).or_default().clone();
+    let number = register.lock().join(inlet.meter(), &settings);
+    if number == 0 {
         let own = register.clone();
         hardware
             .listen(&inlet, Arc::new(move |hardware, out| own.lock().emit(None, hardware, out)));
-        register
-    };
-    let register =
-        registers.0.lock().entry(inlet.pipelines().to_vec()).or_insert_with(create).clone();
-    let number = register.lock().join(inlet.meter(), &settings);
+        inlet.keep(register.clone())?;
+    }
     let up = inlet.meter().count("gpupipe_owners_up", "1 if it can tell who holds the GPUs.", &[]);
     let follower = Follower { settings, inlet, hardware, register, number, up, failure: None };
-    Box::pin(async move {
+    Ok(Box::pin(async move {
         stop.run_until_cancelled(follower.follow(source, stop.clone())).await;
-    })
+    }))
 }
 
 /// Asks one source at every beat.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
+use gpupipe_pipeline::component::Stateful;
 use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::Labels;
+use gpupipe_pipeline::model::{Labels, Timestamp};
 use gpupipe_pipeline::throttle::Throttle;
 
 use super::resolve::{Allocation, resolve};
-use super::{CardId, Claim, DeviceId, Holder, Settings, Statement, Unresolved};
+use super::{CardId, Claim, DeviceId, Holder, Settings, Statement, Unresolved, stored};
 use crate::devices::{Census, Due, Hardware, Key, Layout, MAX_GPUS, Out, Series, Wanted};
 
 /// Of each source, as series. All are counted.
@@ -41,6 +42,9 @@ pub(super) struct Register {
     cards: BTreeMap<String, Series>,
     /// With no GPU receiver, the cards that claims have named.
     named: Vec<Layout>,
+    /// The last checkpoint, and whether points have gone out since.
+    stored: Vec<u8>,
+    has_emitted: bool,
 }
 
 fn tagged(mut key: Key, holder: &Holder) -> Key {
@@ -115,7 +119,9 @@ impl Register {
                 out,
             );
         }
-        let gone = self.cards.extract_if(.., |uuid, _| cards.iter().all(|card| card.uuid != *uuid));
+        self.has_emitted = true;
+        let is_gone = |uuid: &String| is_complete && cards.iter().all(|card| card.uuid != *uuid);
+        let gone = self.cards.extract_if(.., |uuid, _| is_gone(uuid));
         gone.for_each(|(_, mut series)| series.end(out));
 
         let unresolved: Vec<_> = outcome
@@ -127,6 +133,18 @@ impl Register {
             let own = unresolved.iter().filter(|(own, ..)| *own == source);
             witness.emit(own.map(|(_, claim, why)| (claim, *why)).collect(), due, out);
         }
+    }
+}
+
+impl Stateful for Register {
+    fn restore(&mut self, state: &[u8], _: Timestamp) -> Result<(), String> {
+        self.cards = stored::decode(state).ok_or("it is not a list of allocations")?;
+        Ok(())
+    }
+
+    fn checkpoint(&mut self) -> Option<Vec<u8>> {
+        let state = std::mem::take(&mut self.has_emitted).then(|| stored::encode(&self.cards))?;
+        (state != self.stored).then(|| self.stored.clone_from(&state)).and(Some(state))
     }
 }
 

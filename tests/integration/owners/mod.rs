@@ -157,6 +157,46 @@ fn while_the_kubelet_fails_the_mapping_stands_and_then_the_owner_is_unknown() {
 }
 
 #[test]
+fn a_pod_that_leaves_while_the_agent_is_down_is_ended_at_its_next_start() {
+    let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
+    let kubelet = Kubelet::start(&[]);
+    let config = format!(
+        "state_dir = '{}'\n[receivers.nvml]\n{}\n[receivers.kubelet]\n{}\n{}\n\
+         [pipelines.main]\nreceivers = ['nvml', 'kubelet']\nexporters = ['out']",
+        state.path().display(),
+        nvml(),
+        kubelet.receiver(),
+        backend.remote_write()
+    );
+    let run = |whole: &str| {
+        kubelet.list(&[&format!("ml/{whole} GPU-0"), "ml/stays MIG-9-1g.10gb"]);
+        let mut gpupipe =
+            Gpupipe::run_with(&config, &[(FILE, &scenario()), (nvidia::KERNEL_LOG, "")]);
+        becomes(
+            || backend.samples().lines(&format!("{ALLOCATION} gpu=0"), "pod"),
+            [format!("{whole} 1")],
+        );
+        gpupipe.process.signal("TERM");
+        assert_eq!(gpupipe.process.exit_code(), Some(0));
+    };
+    run("a");
+    run("b");
+    assert_eq!(backend.samples().history("pod=a"), "1 stale");
+    assert_shares_fit(&backend.samples());
+
+    // As version 1 stored it after the first run.
+    std::fs::write(
+        state.path().join("checkpoints/kubelet"),
+        include_bytes!("../../samples/allocations-v1"),
+    )
+    .unwrap();
+    backend.clear();
+    run("b");
+    assert_eq!(backend.samples().history("pod=a"), "stale");
+    assert!(backend.samples().select("pod=stays").all(|sample| !sample.is_stale()));
+}
+
+#[test]
 fn a_reply_of_six_megabytes_is_taken() {
     let uuid = "GPU-00000000-1111-4222-8333-000000000000";
     let tokens: String = (0..83_000).map(|n| format!(" {uuid}-memory-{n}")).collect();

@@ -1,0 +1,76 @@
+//! The allocations that are out, as protobuf, so that the next process can end those whose holders
+//! left while there was none. Fields may be added, and never changed or renumbered.
+
+use std::collections::BTreeMap;
+
+use gpupipe_gpu::catalogue::Field;
+use gpupipe_pipeline::model::Labels;
+use prost::Message;
+
+use crate::devices::{Instance, Key, Series};
+
+#[derive(Message)]
+struct State {
+    #[prost(message, repeated, tag = 1)]
+    cards: Vec<Card>,
+}
+
+#[derive(Message)]
+struct Card {
+    #[prost(btree_map = "string, string", tag = 1)]
+    labels: BTreeMap<String, String>,
+    #[prost(message, repeated, tag = 2)]
+    series: Vec<Live>,
+}
+
+#[derive(Message)]
+struct Live {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(uint32, optional, tag = 2)]
+    instance: Option<u32>,
+    #[prost(string, tag = 3)]
+    profile: String,
+    /// Keys and values in turn.
+    #[prost(string, repeated, tag = 4)]
+    tags: Vec<String>,
+}
+
+/// The same series give the same bytes.
+pub(super) fn encode(cards: &BTreeMap<String, Series>) -> Vec<u8> {
+    let live = |key: &Key| Live {
+        name: key.row().map_or("", |row| row.name).into(),
+        instance: key.instance.as_ref().map(|instance| instance.id),
+        profile: key.instance.as_ref().map_or("", |instance| &instance.profile).into(),
+        tags: key.tags.iter().flat_map(|(key, value)| [key.to_string(), value.clone()]).collect(),
+    };
+    let card = |own: &Series| {
+        let (labels, keys) = own.live();
+        let mut series: Vec<_> = keys.map(live).collect();
+        series.sort_by_cached_key(Message::encode_to_vec);
+        Card {
+            labels: labels.pairs().map(|(key, value)| (key.into(), value.into())).collect(),
+            series,
+        }
+    };
+    State { cards: cards.values().map(card).collect() }.encode_to_vec()
+}
+
+/// By UUID. `None` if it is no such state.
+pub(super) fn decode(bytes: &[u8]) -> Option<BTreeMap<String, Series>> {
+    let key = |Live { name, instance, profile, tags }: &Live| {
+        let instance = instance.map(|id| Instance { id, profile: profile.as_str().into() });
+        let tags =
+            tags.as_chunks().0.iter().map(|[key, value]| (key.clone().into(), value.clone()));
+        Some(Key {
+            tags: tags.collect(),
+            ..Key::on(Field::of_series(name, |_| "")?, instance.as_ref())
+        })
+    };
+    let card = |Card { labels, series }: &Card| {
+        let keys: Vec<_> = series.iter().map(key).collect::<Option<_>>()?;
+        let own = Labels::from_pairs(labels.iter().map(|(key, value)| (&**key, &**value)));
+        Some((labels.get("gpu_uuid")?.clone(), Series::inherited(own, keys)))
+    };
+    State::decode(bytes).ok()?.cards.iter().map(card).collect()
+}
