@@ -13,8 +13,12 @@ use serde::Deserialize;
 use tokio::task::JoinHandle;
 
 use crate::devices::{Hardware, node_name};
-use crate::owners::{self, Answer, Claim, DeviceId, Holder, MAX_CLAIMS, Settings, Source};
+use crate::owners::{
+    self, Answer, Claim, DeviceId, Holder, MAX_CLAIMS, Settings, Source, Unresolved,
+};
 
+/// The file of the jobs whose GPUs a prolog could not identify.
+const UNKNOWN: &str = "unknown";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -95,7 +99,11 @@ fn read(directory: &Path) -> Result<Vec<Claim>, String> {
             && !name.ends_with(['~'])
             && !name.ends_with(".tmp");
         let by_uuid = DeviceId::parse(&name).filter(|_| is_uuid).map(|(device, _)| device);
-        let Some(device) = DeviceId::parse_index(&name).or(by_uuid) else { continue };
+        let device = match DeviceId::parse_index(&name).or(by_uuid) {
+            Some(device) => Ok(device),
+            None if name == UNKNOWN => Err(Unresolved::NotFound),
+            None => continue,
+        };
         let text = path.metadata().and_then(|found| match found.len() {
             _ if !found.is_file() => Ok(String::new()),
             0..=MAX_FILE_BYTES => read_text(&path),
@@ -107,9 +115,7 @@ fn read(directory: &Path) -> Result<Vec<Claim>, String> {
             text => text.map_err(|error| failed(&path, error))?,
         };
         let jobs = text.split(['\n', '\r']).filter_map(job);
-        claims.extend(
-            jobs.map(|job| Claim::new(job, &name, Ok(device.clone()))).take(MAX_CLAIMS + 1),
-        );
+        claims.extend(jobs.map(|job| Claim::new(job, &name, device.clone())).take(MAX_CLAIMS + 1));
         if claims.len() > MAX_CLAIMS {
             return Err(format!(
                 "{} lists over {MAX_CLAIMS} jobs. Check the epilog",

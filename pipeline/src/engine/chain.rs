@@ -58,12 +58,16 @@ impl Chain {
 
     /// Fills the empty batch `out` with what has become due, processed by the later links.
     pub fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.collect(out, store, now, |processor, out, store| processor.tick(out, store, now));
+        self.collect(out, store, now, |link, out, store| {
+            if link.checkpoint.as_ref().is_none_or(|file| !file.is_writing()) {
+                link.processor.tick(out, store, now);
+            }
+        });
     }
 
     /// As [`tick`](Self::tick), with everything that stopping would lose.
     pub fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.collect(out, store, now, |processor, out, store| processor.flush(out, store, now));
+        self.collect(out, store, now, |link, out, store| link.processor.flush(out, store, now));
     }
 
     /// Names the series that any processor holds.
@@ -76,14 +80,14 @@ impl Chain {
         out: &mut Batch,
         store: &mut Store,
         now: Timestamp,
-        produce: impl Fn(&mut dyn Processor, &mut Batch, &mut Store),
+        produce: impl Fn(&mut Link, &mut Batch, &mut Store),
     ) {
         for link in &mut self.links {
             if !out.is_empty() {
                 link.processor.process(out, store, now);
             }
             let before = out.len();
-            produce(&mut *link.processor, out, store);
+            produce(link, out, store);
             link.produced.add((out.len() - before) as u64);
         }
     }

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,6 +17,7 @@ use crate::model::Timestamp;
 use crate::throttle::Throttle;
 
 const VERSION: u8 = 1;
+const OVERDUE: Duration = Duration::from_secs(10);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 
 pub(super) struct Checkpoint {
@@ -23,8 +25,10 @@ pub(super) struct Checkpoint {
     name: String,
     errors: Count,
     log: Throttle,
-    /// A slow write can outlast the start of a shutdown, which makes one more.
-    turn: Mutex<()>,
+    /// When the write in progress was asked for, and whether it has been counted as overdue.
+    writing: Mutex<Option<(Instant, bool)>>,
+    /// When the last write was. A shutdown asks for one more without waiting.
+    written: Mutex<Option<Instant>>,
 }
 
 impl Checkpoint {
@@ -39,13 +43,14 @@ impl Checkpoint {
         let escape = |name| utf8_percent_encode(name, ESCAPED).to_string();
         let names: Vec<_> = pipeline.into_iter().chain([meter.name()]).map(escape).collect();
         let folder = state_dir.join("checkpoints");
-        let help = "Checkpoints that could not be written, or were damaged.";
+        let help = "Checkpoints that could not be written, took over ten seconds, or were damaged.";
         let checkpoint = Self {
             path: folder.join(names.join(".")),
             name: format!("{} `{}`", meter.role().word(), meter.name()),
             errors: meter.count("gpupipe_checkpoint_errors_total", help, &[]),
             log: Throttle::default(),
-            turn: Mutex::default(),
+            writing: Mutex::default(),
+            written: Mutex::default(),
         };
         let failed = |error: io::Error| {
             let path = checkpoint.path.display();
@@ -93,12 +98,36 @@ impl Checkpoint {
 
     /// The write of `component`'s state, if that is due. It blocks.
     pub(super) fn next(self: &Arc<Self>, component: &mut dyn Stateful) -> Option<Deferred> {
-        let (file, state) = (self.clone(), component.checkpoint()?);
-        Some(Box::new(move || file.write(&state)))
+        let (file, state, asked) = (self.clone(), component.checkpoint()?, Instant::now());
+        *self.writing.lock() = Some((asked, false));
+        Some(Box::new(move || {
+            let mut written = file.written.lock();
+            if written.replace(asked).is_none_or(|last| last <= asked) {
+                file.write(&state);
+            }
+            *file.writing.lock() = None;
+        }))
+    }
+
+    /// Its component gets no tick meanwhile. The rest of the engine does not wait for the disk.
+    pub(super) fn is_writing(&self) -> bool {
+        let mut writing = self.writing.lock();
+        if let Some((_, is_counted @ false)) =
+            writing.as_mut().filter(|(asked, _)| asked.elapsed() > OVERDUE)
+        {
+            *is_counted = true;
+            self.errors.add(1);
+            tracing::error!(
+                "{}: writing {} hangs, and its output waits",
+                self.name,
+                self.path.display()
+            );
+        }
+        writing.is_some()
     }
 
     fn write(&self, state: &[u8]) {
-        let (_turn, draft) = (self.turn.lock(), self.beside("new"));
+        let draft = self.beside("new");
         let write = || {
             let mut file = File::create(&draft)?;
             file.write_all(&[&[VERSION][..], &crc32fast::hash(state).to_le_bytes()].concat())?;

@@ -131,12 +131,12 @@ impl Core {
         self.collect(now, |_, _| Some(now), Chain::flush)
     }
 
+    /// After the flush, a write does not wait for the one before.
     pub(super) fn checkpoints(&mut self) -> Vec<Deferred> {
         let processors =
             self.pipelines.iter_mut().flat_map(|pipeline| pipeline.chain.checkpoints());
-        processors
-            .chain(self.kept.iter().filter_map(|(state, file)| file.next(&mut *state.lock())))
-            .collect()
+        let idle = self.kept.iter().filter(|(_, file)| self.closed || !file.is_writing());
+        processors.chain(idle.filter_map(|(state, file)| file.next(&mut *state.lock()))).collect()
     }
 
     fn collect(

@@ -20,11 +20,11 @@ pub use inlet::{Inlet, QueueFull};
 use parking_lot::Mutex;
 pub use shared::Shared;
 pub use snapshot::Snapshot;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
 use self::core::{Core, Destination};
-use crate::component::{Deferred, Exporter, Receiver, StartError, Stop};
+use crate::component::{Exporter, Receiver, StartError, Stop};
 use crate::ledger::{Ledger, Role};
 use crate::model::Timestamp;
 use crate::store::{Store, Sweep};
@@ -152,7 +152,9 @@ impl Engine {
         self.inputs.finish(start + patience / 4).await;
         let deferred = self.core.lock().flush(Timestamp::now());
         let writes = self.core.lock().checkpoints();
-        timeout_at(start + patience / 2, store(writes)).await.ok();
+        for write in writes.into_iter().map(spawn_blocking).collect::<Vec<_>>() {
+            timeout_at(start + patience / 2, write).await.ok();
+        }
         deferred.into_iter().for_each(|work| work());
         self.outputs.finish(start + patience).await;
         let report = |Destination { name, exporter }: &Destination| {
@@ -166,12 +168,6 @@ impl Engine {
     }
 }
 
-async fn store(writes: Vec<Deferred>) {
-    if !writes.is_empty() {
-        tokio::task::spawn_blocking(|| writes.into_iter().for_each(|write| write())).await.ok();
-    }
-}
-
 async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
     let mut next_sweep = Instant::now() + SWEEP;
     while stop.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
@@ -180,7 +176,7 @@ async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
             (core.tick(Timestamp::now()), core.checkpoints())
         };
         deferred.into_iter().for_each(|work| work());
-        store(writes).await;
+        writes.into_iter().for_each(|write| drop(spawn_blocking(write)));
         if Instant::now() >= next_sweep {
             next_sweep = Instant::now() + SWEEP;
             core.lock().sweep(Sweep::Periodic, Timestamp::now());

@@ -58,6 +58,16 @@ pub(super) struct Device {
     pub readings: [Reading; FIELDS.len()],
 }
 
+impl Device {
+    fn reading(&self, field: Field) -> Reading {
+        FIELDS
+            .iter()
+            .position(|&known| known == field)
+            .map(|at| self.readings[at])
+            .unwrap_or_default()
+    }
+}
+
 pub(super) struct Holder {
     /// Of its allocation.
     pub labels: Labels,
@@ -124,7 +134,7 @@ impl Span<'_> {
     }
 
     fn figure(self, device: &Device, field: Field) -> Option<f64> {
-        self.value(device.readings[FIELDS.iter().position(|&known| known == field)?])
+        self.value(device.reading(field))
     }
 
     fn activity(self, device: &Device) -> Activity {
@@ -174,16 +184,18 @@ impl Card {
         }
     }
 
-    /// Takes the samples up to `limit`. Returns how many were too late for their time.
+    /// Takes the samples up to `limit`. Returns how many were too late for their time, and how
+    /// many were not believed.
     pub(super) fn advance(
         &mut self,
         limit: Timestamp,
         settings: &Settings,
         accounts: &mut Accounts,
-    ) -> u64 {
+    ) -> (u64, u64) {
         let mut events = std::mem::take(&mut self.events);
         events.sort_by_key(|event| event.reading.time);
-        let (due, mut late) = (events.partition_point(|event| event.reading.time <= limit), 0);
+        let due = events.partition_point(|event| event.reading.time <= limit);
+        let (mut late, mut invalid) = (0, 0);
         for Event { input, reading } in events.drain(..due) {
             let cursor = *self.cursor.get_or_insert(reading.time);
             if reading.time > cursor {
@@ -201,14 +213,14 @@ impl Card {
                 if let (Input::Figure(0, at), Some(joules)) = (input, reading.value)
                     && FIELDS[usize::from(at)] == Field::Energy
                 {
-                    self.energy.read(joules, reading.time, accounts);
+                    invalid += u64::from(!self.energy.read(joules, reading.time, accounts));
                 }
             }
         }
         // A backlog's buffer is not kept.
         events.shrink_to(2 * (events.len() + due).min(64));
         self.events = events;
-        late
+        (late, invalid)
     }
 
     /// The holders that stand, with their shares. An agent that was down during a handover sends no
@@ -266,7 +278,12 @@ impl Card {
         let shares = self.shares(span);
         let (activities, is_split) = self.activities(span);
         let card = &self.devices[0];
-        let watts = span.figure(card, Field::Power).filter(|_| self.energy.last.is_none());
+        let watts = span.figure(card, Field::Power);
+        let unread = start.since(card.reading(Field::Energy).time);
+        if unread > if watts.is_some() { settings.max_gap } else { settings.expire_after } {
+            self.energy.abandon(watts, accounts);
+        }
+        let watts = watts.filter(|_| self.energy.last.is_none());
         let mut book = |name: &Name, item, share: f64, accounts: &mut Accounts| {
             accounts.add(name, item, share * seconds);
             self.energy.weigh(name, share * seconds);

@@ -1,4 +1,7 @@
 //! A card's energy counter, and whose its next rise is.
+//!
+//! The counter holds the card's lifetime, so one bad reading taken at its word would charge months
+//! of energy to whoever has the card. No rise counts that the card could not have drawn.
 
 use std::time::Duration;
 
@@ -10,13 +13,14 @@ use super::accounts::{Accounts, Item, Name};
 /// An exporter may serve a reading that is this much older than its sample says.
 const CACHED: Duration = Duration::from_secs(60);
 
+/// A value of the counter, and when it was first read.
+pub(super) type Mark = (f64, Timestamp);
+
 #[derive(Default)]
 pub(super) struct Energy {
-    pub last: Option<f64>,
-    /// Of the last reading.
-    pub time: Timestamp,
-    /// The reading before the last, if the last looked like a reset.
-    pub before_reset: Option<f64>,
+    pub last: Option<Mark>,
+    /// Where it was before a jump that no ordinary rise has followed yet.
+    pub before_jump: Option<Mark>,
     /// Each account's share of the card × seconds, since the last reading.
     pub weights: Vec<(Name, f64)>,
     /// The weights are those up to the last reading, kept for one that comes late.
@@ -30,43 +34,64 @@ impl Energy {
         }
         match self.weights.iter_mut().find(|(known, _)| known == name) {
             Some((_, sum)) => *sum += weight,
-            None => self.weights.push((name.clone(), weight)),
+            None if self.last.is_some() => self.weights.push((name.clone(), weight)),
+            None => {}
         }
     }
 
-    /// The counter holds the card's lifetime, so taking a small fall for a reset would charge
-    /// months of energy to whoever has it now.
-    fn rise(&mut self, joules: f64, elapsed: Duration) -> f64 {
-        let most = Field::Power.row().valid.end() * (elapsed + CACHED).as_secs_f64();
-        let before_reset = self.before_reset.take();
-        let Some(last) = self.last.replace(joules) else { return 0.0 };
-        match before_reset {
-            // That was a bad reading, and no reset.
-            Some(before) if joules >= before && joules - last > most => {
-                (joules - before - last).max(0.0)
-            }
-            _ if joules >= last => joules - last,
-            _ if joules <= most => {
-                self.before_reset = Some(last);
-                joules
-            }
+    /// `None` for a reading that cannot follow from the last.
+    fn rise(&mut self, last: Mark, joules: f64, time: Timestamp) -> Option<f64> {
+        let most =
+            |since| Field::Power.row().valid.end() * (time.since(since) + CACHED).as_secs_f64();
+        let rise = |(from, since): Mark| {
+            Some(joules - from).filter(|rise| (0.0..=most(since)).contains(rise))
+        };
+        if joules == last.0 {
+            return Some(0.0);
+        }
+        self.last = Some((joules, time));
+        if let Some(rise) = rise(last) {
+            self.before_jump = None;
+            Some(rise)
+        } else if let Some(rise) = self.before_jump.and_then(rise) {
+            // The jump was a bad reading. If it passed for a reset, that much has been counted.
+            self.before_jump = None;
+            Some(if last.0 < rise { rise - last.0 } else { rise })
+        } else if joules < last.0 && joules <= most(last.1) {
+            self.before_jump.get_or_insert(last);
+            Some(joules)
+        } else if (0.0..=most(last.1)).contains(&(last.0 - joules)) {
             // An older reading, from a second source.
-            _ if last - joules <= most => {
-                self.last = Some(last);
-                0.0
-            }
-            _ => 0.0,
+            self.last = Some(last);
+            Some(0.0)
+        } else {
+            self.before_jump.get_or_insert(last);
+            None
         }
     }
 
-    pub(super) fn read(&mut self, joules: f64, time: Timestamp, accounts: &mut Accounts) {
-        let elapsed = time.since(std::mem::replace(&mut self.time, time));
-        let had_reading = self.last.is_some();
-        let rise = self.rise(joules, elapsed);
+    /// False if the reading was not believed.
+    pub(super) fn read(&mut self, joules: f64, time: Timestamp, accounts: &mut Accounts) -> bool {
+        let Some(last) = self.last else {
+            self.last = Some((joules, time));
+            return true;
+        };
+        let Some(rise) = self.rise(last, joules, time) else { return false };
         let total: f64 = self.weights.iter().map(|(_, weight)| weight).sum();
-        for (name, weight) in self.weights.iter().filter(|_| had_reading && total > 0.0) {
+        for (name, weight) in self.weights.iter().filter(|_| total > 0.0) {
             accounts.add(name, Item::Energy, rise * (weight / total));
         }
         self.is_spent = true;
+        true
+    }
+
+    /// The counter has stopped coming. The time since its last reading is counted at `watts`.
+    pub(super) fn abandon(&mut self, watts: Option<f64>, accounts: &mut Accounts) {
+        let Self { weights, is_spent, .. } = std::mem::take(self);
+        for ((name, weight), watts) in
+            weights.iter().filter(|_| !is_spent).zip(watts.into_iter().cycle())
+        {
+            accounts.add(name, Item::Energy, watts * weight);
+        }
     }
 }

@@ -35,7 +35,10 @@ struct Stretch {
 enum Restart {
     No,
     Clean,
+    /// What came after the checkpoint is sent again.
     Crash,
+    /// It is lost.
+    Loss,
 }
 
 #[derive(Clone, Debug)]
@@ -71,8 +74,7 @@ fn stretch() -> impl Strategy<Value = Stretch> {
 
 fn step() -> impl Strategy<Value = Step> {
     let seconds = prop_oneof![8 => 1..40i64, 1 => MAX_GAP - 1..MAX_GAP + 2, 1 => 200..600i64];
-    let restart =
-        prop_oneof![8 => Just(Restart::No), 1 => Just(Restart::Clean), 1 => Just(Restart::Crash)];
+    let restart = prop_oneof![16 => Just(Restart::No), 1 => Just(Restart::Clean), 1 => Just(Restart::Crash), 1 => Just(Restart::Loss)];
     (seconds, prop::array::uniform2(stretch()), prop::bool::weighted(0.2), restart, any::<u64>())
         .prop_map(|(seconds, cards, is_delayed, restart, shuffle)| Step {
             seconds,
@@ -160,7 +162,7 @@ proptest! {
         let (mut rig, mut out, mut truth) = (start(), Stored::default(), BTreeMap::new());
         let (mut time, mut joules, mut rise) = (0, [9e9, 8e9], 0.0);
         let (mut live, mut unsent, mut state) = (Vec::<String>::new(), Vec::new(), None);
-        let mut unstored = Vec::new();
+        let (mut unstored, mut has_lost, mut has_begun) = (Vec::new(), false, false);
         for (nth, step) in steps.iter().enumerate() {
             let is_last = nth + 1 == steps.len();
             let series: Vec<_> = (0..2).flat_map(|card| step.cards[card].series(card, joules[card])).collect();
@@ -180,6 +182,7 @@ proptest! {
             }
             out.add(rig.tick(time));
             if let Some(new) = rig.checkpoint() {
+                has_begun |= !unstored.is_empty();
                 (state, unstored) = (Some(new), Vec::new());
             }
             rig.sweep();
@@ -190,7 +193,9 @@ proptest! {
             if step.restart != Restart::No {
                 rig = start();
                 rig.restore(state.as_ref().unwrap(), time).unwrap();
-                // Whatever came after the checkpoint is lost unless it is sent again.
+                if step.restart == Restart::Loss && has_begun {
+                    has_lost |= !std::mem::take(&mut unstored).is_empty();
+                }
                 rig.submit(time, false, &unstored);
             }
             for (card, stretch) in step.cards.iter().enumerate() {
@@ -210,6 +215,12 @@ proptest! {
         let (seconds, energy) = (out.sum("gpu_usage_seconds_total"), out.sum("gpu_usage_energy_joules_total"));
         let is_near = |a: f64, b: f64| (a - b).abs() < 1e-3;
         prop_assert!(is_near(seconds, 2.0 * time as f64), "{seconds} s in {time} s");
+        // Lost samples cost no time, and no energy but that before a reset. Whose it was is less sure.
+        if has_lost {
+            let has_reset = steps.iter().flat_map(|step| &step.cards).any(|card| card.resets);
+            prop_assert!(is_near(energy, rise) || has_reset && energy < rise, "{energy} J for {rise} J");
+            return Ok(());
+        }
         prop_assert!(is_near(energy, rise), "{energy} J for {rise} J");
         let counted = counted(&out);
         for name in truth.keys().chain(counted.keys()) {

@@ -187,7 +187,9 @@ impl Accounting {
         (self.accounts.now, self.waiting) = (now, 0);
         for (_, card) in &mut self.cards {
             let limit = limit(card);
-            self.fates.late.add(card.advance(limit, &self.settings, &mut self.accounts));
+            let (late, invalid) = card.advance(limit, &self.settings, &mut self.accounts);
+            self.fates.late.add(late);
+            self.fates.invalid.add(invalid);
             self.waiting += card.events.len();
         }
     }

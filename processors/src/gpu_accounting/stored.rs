@@ -55,7 +55,9 @@ struct Card {
     #[prost(fixed64, tag = 7)]
     joules_time: u64,
     #[prost(double, optional, tag = 8)]
-    joules_before_reset: Option<f64>,
+    joules_before_jump: Option<f64>,
+    #[prost(fixed64, tag = 13)]
+    jump_time: u64,
     #[prost(message, repeated, tag = 9)]
     weights: Vec<Weight>,
     #[prost(bool, tag = 10)]
@@ -153,9 +155,10 @@ impl Card {
             cursor: card.cursor.map(|cursor| cursor.0),
             devices: card.devices.iter().map(device).collect(),
             holders: card.holders.iter().map(holder).collect(),
-            joules: card.energy.last,
-            joules_time: card.energy.time.0,
-            joules_before_reset: card.energy.before_reset,
+            joules: card.energy.last.map(|last| last.0),
+            joules_time: card.energy.last.unwrap_or_default().1.0,
+            joules_before_jump: card.energy.before_jump.map(|before| before.0),
+            jump_time: card.energy.before_jump.unwrap_or_default().1.0,
             weights: card.energy.weights.iter().map(weight).collect(),
             weights_are_spent: card.energy.is_spent,
         }
@@ -199,9 +202,8 @@ impl Card {
             card.events.push(Event { input: Input::Figure(device, at), reading: entry.reading() });
         }
         card.energy = Energy {
-            last: self.joules,
-            time: Timestamp(self.joules_time),
-            before_reset: self.joules_before_reset,
+            last: self.joules.map(|joules| (joules, Timestamp(self.joules_time))),
+            before_jump: self.joules_before_jump.map(|joules| (joules, Timestamp(self.jump_time))),
             weights: self.weights.iter().map(|own| (name(&own.account), own.weight)).collect(),
             is_spent: self.weights_are_spent,
         };

@@ -172,26 +172,38 @@ fn a_backlog_counts_by_its_own_time_in_whatever_order_its_series_come() {
 #[test]
 fn only_a_real_reset_of_the_energy_counter_is_taken_for_one() {
     for (readings, rise) in [
-        ([9e9, 9e9 + 100.0, 50.0, 150.0], 250.0),
-        ([9e9, 9e9 + 100.0, 9e9 + 90.0, 9e9 + 300.0], 300.0),
-        ([9e9, 0.0, 9e9 + 200.0, 9e9 + 300.0], 300.0),
-        ([9e9, 5e9, 5e9 + 100.0, f64::INFINITY], 100.0),
+        (&[9e9, 9e9 + 100.0, 50.0, 150.0][..], 250.0),
+        (&[9e9, 9e9 + 100.0, 9e9 + 90.0, 9e9 + 300.0], 300.0),
+        (&[9e9, 0.0, 0.0, 9e9 + 200.0, 9e9 + 300.0], 300.0),
+        (&[9e9, 7.0, 9e9 + 200.0], 200.0),
+        (&[0.0, 9e9, 9e9 + 100.0], 100.0),
+        (&[9e9, 4e9, 9e9 + 100.0], 100.0),
+        (&[9e9, 9e10, 9e9 + 100.0], 100.0),
+        (&[9e9, 5e9, 5e9 + 100.0, f64::INFINITY], 100.0),
     ] {
         let mut books = Books::new("");
-        for (time, joules) in (0..).step_by(10).zip(readings) {
+        for (time, joules) in (0..).step_by(10).zip(readings.iter().copied()) {
             books.send(
                 time,
                 time,
                 &[(A, 1.0), ("gpu_energy_joules_total", joules), ("gpu_power_watts", 9.0)],
             );
         }
-        assert_eq!(books.close(40).energy(), [format!("a {rise}")], "{readings:?}");
+        assert_eq!(books.close(50).energy(), [format!("a {rise}")], "{readings:?}");
     }
     let mut books = Books::new("");
     [0, 10]
         .into_iter()
         .for_each(|time| books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]));
     assert_eq!(books.close(11).energy(), ["a 4000"], "with no counter, its power is used");
+
+    let mut books = Books::new("");
+    books.run(0..=10, &[(A, 1.0)]);
+    (20..=1000)
+        .step_by(10)
+        .for_each(|time| books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]));
+    books.run(1010..=1020, &[(A, 1.0)]);
+    assert_eq!(books.close(1021).energy(), ["a 408000"], "and likewise while it is away");
 }
 
 #[test]

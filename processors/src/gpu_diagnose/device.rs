@@ -94,6 +94,7 @@ impl Device {
             Signal::Activity(nth) => {
                 self.activity[usize::from(nth)].add(at, value, 1.0);
                 let run = self.activity_span.filter(|&(_, last)| time.since(last) <= window);
+                self.workload = self.workload.filter(|_| run.is_some());
                 self.activity_span =
                     Some(run.map_or((time, time), |(first, last)| (first, last.max(time))));
             }

@@ -132,6 +132,14 @@ fn a_verdict_follows_a_lasting_change_and_ends_with_its_device() {
 }
 
 #[test]
+fn a_verdict_does_not_come_back_after_a_gap() {
+    let mut clinic = Clinic::new("");
+    clinic.run(0..400, |_| load([0.0; 4]));
+    clinic.run(400..1000, |_| Vec::new());
+    assert_eq!(clinic.run(1000..1020, |_| load(TRAINING)), NONE);
+}
+
+#[test]
 fn each_fault_gets_its_verdict_and_loses_it() {
     type Value = fn(f64) -> f64;
     let cases: [(&str, Value, &[&str]); 13] = [

@@ -40,6 +40,16 @@ impl Owners {
             _ if point.is_stale() || !has_room => {}
             _ if allocation.label(SHARING_LABEL) == Sharing::Unknown.word() => {}
             _ => {
+                // The last holder's marker may never come.
+                let sharing = allocation.label(SHARING_LABEL);
+                if [Sharing::Exclusive, Sharing::Mig].iter().any(|alone| alone.word() == sharing) {
+                    let rivals = self
+                        .0
+                        .iter_mut()
+                        .filter(|own| own.instance == allocation.label("gpu_instance"));
+                    let older = rivals.filter(|own| own.until < point.time + LOOKBACK);
+                    older.for_each(|own| own.until = own.until.min(point.time));
+                }
                 let own = allocation
                     .attrs
                     .pairs()

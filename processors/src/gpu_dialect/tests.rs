@@ -231,6 +231,16 @@ fn a_handover_ends_the_old_holders_series() {
 }
 
 #[test]
+fn a_new_exclusive_holder_ends_one_that_got_no_marker() {
+    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let power = ("gpu_power_watts", 1.0);
+    owners(&mut rig, 1, &[power, ("gpu_allocation_ratio pod=a sharing=exclusive", 1.0)]);
+    let lines =
+        owners(&mut rig, 2, &[power, ("gpu_allocation_ratio pod=b sharing=exclusive", 1.0)]);
+    assert_eq!(lines, ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]);
+}
+
+#[test]
 fn an_instances_holder_gets_its_figures_and_not_the_cards() {
     let samples = [
         ("gpu_allocation_ratio gpu_instance=1 pod=a sharing=mig", 0.4),

@@ -64,6 +64,7 @@ pub(super) struct Card {
     /// Its `gpu_up`, whose labels all of its series start from.
     pub anchor: SeriesId,
     pub vendor: Vendor,
+    pub family: u64,
     /// `None` while all of its lines are of metrics that the catalogue lacks. Those may have labels
     /// of their own, and so make many such cards.
     pub page: Option<u64>,
@@ -85,7 +86,13 @@ pub(super) struct Card {
 }
 
 impl Card {
-    pub(super) fn new(anchor: SeriesId, vendor: Vendor, serial: u32, now: Timestamp) -> Self {
+    pub(super) fn new(
+        anchor: SeriesId,
+        vendor: Vendor,
+        family: u64,
+        serial: u32,
+        now: Timestamp,
+    ) -> Self {
         let (page, figures, partitions, holders, derived, round, silent_rounds, open_since) =
             Default::default();
         let xids =
@@ -93,6 +100,7 @@ impl Card {
         Self {
             anchor,
             vendor,
+            family,
             page,
             figures,
             partitions,
@@ -106,6 +114,13 @@ impl Card {
             updated: now,
             serial,
         }
+    }
+
+    /// Whether it has a holder, or will when its first round closes.
+    pub(super) fn is_held(&self) -> bool {
+        self.holders.iter().any(|holder| {
+            holder.is_live || holder.seen >= self.round.time || holder.seen == Timestamp(0)
+        })
     }
 
     /// The last round must have been closed.

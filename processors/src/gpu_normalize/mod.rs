@@ -14,12 +14,16 @@ mod figure;
 mod line;
 mod owner;
 mod page;
+mod place;
 mod plan;
+mod pod_labels;
+mod portable;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 mod xids;
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -33,7 +37,8 @@ use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
 use page::Page;
-use plan::{LineRoute, Neighbour, Route};
+use plan::{LineRoute, Route};
+use pod_labels::Family;
 use serde::Deserialize;
 use slab::Slab;
 
@@ -60,7 +65,6 @@ impl component::Config<dyn Processor> for Config {
                 .map(|reason| meter.dropped(reason));
         let help = "Points that passed as they were, for want of room to keep their card.";
         Ok(Box::new(Normalizer {
-            name: meter.name().into(),
             owner_labels: self.owner_labels,
             produced: meter.produced(),
             skipped: meter.count("gpupipe_normalize_skipped_total", help, &[]),
@@ -75,11 +79,10 @@ impl component::Config<dyn Processor> for Config {
 
 #[derive(Default)]
 struct Normalizer {
-    name: String,
-    /// Those of the config, and those that have been learnt.
     owner_labels: BTreeSet<String>,
-    has_new_owner_labels: bool,
-    neighbour: Neighbour,
+    families: HashMap<u64, Family>,
+    /// The anchors of cards that turn out to have a holder's label, and when they end.
+    split: Vec<(SeriesId, Timestamp)>,
     routes: SeriesMap<Route>,
     cards: Slab<Card>,
     by_anchor: HashMap<SeriesId, usize>,
@@ -109,14 +112,12 @@ impl Processor for Normalizer {
         for (row, point) in batch.iter().enumerate() {
             match self.route(point, store, now) {
                 Route::Line(_) | Route::Echo => rows.push(row),
-                Route::Portable { output, .. } => is_changed |= output != point.series,
-                Route::Pass | Route::Up(_) => {}
+                Route::Renamed(output) => is_changed |= output != point.series,
+                Route::Pass | Route::Up(_) | Route::Native(_) => {}
             }
         }
         let mut out = std::mem::take(&mut self.out);
-        if std::mem::take(&mut self.has_new_owner_labels) {
-            self.end_split_cards(&mut out, store);
-        }
+        self.end_split_cards(&mut out);
         let (mut lines, mut forwarded) = (rows.iter().copied().peekable(), 0);
         let is_changed = is_changed || !rows.is_empty() || !out.is_empty();
         if is_changed || !self.pages.is_empty() {
@@ -167,7 +168,16 @@ impl Processor for Normalizer {
         }
         if now.since(self.swept) >= SWEEP {
             self.swept = now;
-            self.forget(|card| card.open_since.is_none() && now.since(card.updated) >= EXPIRY);
+            let is_over =
+                |card: &Card| card.open_since.is_none() && now.since(card.updated) >= EXPIRY;
+            let over: Vec<_> = self
+                .cards
+                .iter()
+                .filter(|(_, card)| is_over(card))
+                .map(|(_, card)| card.anchor)
+                .collect();
+            over.into_iter().for_each(|anchor| drop(self.remove(anchor)));
+            self.families.retain(|_, family| !family.cards.is_empty());
             for (_, card) in self.cards.iter_mut().filter(|(_, card)| card.open_since.is_none()) {
                 if card.prune() {
                     self.serials = self.serials.wrapping_add(1);
@@ -208,8 +218,8 @@ impl Normalizer {
             {
                 Route::Line(route)
             }
-            Some(route @ Route::Portable { output, .. }) if store.renew(output) => route,
-            Some(route @ (Route::Pass | Route::Up(_) | Route::Echo)) => route,
+            Some(route @ Route::Renamed(output)) if store.renew(output) => route,
+            Some(route @ (Route::Pass | Route::Up(_) | Route::Native(_) | Route::Echo)) => route,
             _ => {
                 let route = self.plan(point, store, now);
                 match route {
@@ -235,12 +245,10 @@ impl Normalizer {
                     }
                 }
             }
-            Some(Route::Portable { output, page }) => {
-                page.and_then(|page| self.pages.get_mut(&page))
-                    .into_iter()
-                    .for_each(|page| page.is_native = true);
-                return output;
+            Some(Route::Native(page)) => {
+                self.pages.get_mut(&page).into_iter().for_each(|page| page.is_native = true)
             }
+            Some(Route::Renamed(output)) => return output,
             _ => {}
         }
         point.series
@@ -319,30 +327,28 @@ impl Normalizer {
         }
     }
 
-    /// Ends the cards whose labels turn out to have a holder's among them.
-    #[cold]
-    fn end_split_cards(&mut self, out: &mut Batch, store: &Store) {
-        let labels = std::mem::take(&mut self.owner_labels);
-        let is_split =
-            |card: &Card| store.view(card.anchor).labels().any(|label| labels.contains(label.key));
-        for (_, card) in self.cards.iter_mut().filter(|(_, card)| is_split(card)) {
-            let time = card.round.time + TICK;
+    fn end_split_cards(&mut self, out: &mut Batch) {
+        while let Some((anchor, time)) = self.split.pop() {
+            let Some(mut card) = self.remove(anchor) else { continue };
+            let time = time.max(card.round.time + TICK);
             card.figures.iter_mut().for_each(|figure| figure.end(time, out));
             card.derived.update(time, &[], out);
         }
-        self.forget(is_split);
-        self.owner_labels = labels;
     }
 
-    fn forget(&mut self, is_over: impl Fn(&Card) -> bool) {
-        let before = self.cards.len();
-        self.cards.retain(|_, card| !is_over(card));
-        if self.cards.len() < before {
-            self.by_anchor.retain(|_, position| self.cards.contains(*position));
-            self.pages.retain(|_, page| {
-                page.cards.retain(|&position| self.cards.contains(position));
-                !page.cards.is_empty()
-            });
+    /// Its family stays until the next sweep, with what it has learnt.
+    fn remove(&mut self, anchor: SeriesId) -> Option<Card> {
+        let position = self.by_anchor.remove(&anchor)?;
+        let card = self.cards.try_remove(position)?;
+        if let Some(family) = self.families.get_mut(&card.family) {
+            family.cards.retain(|own| *own != position);
         }
+        if let Some(Entry::Occupied(mut page)) = card.page.map(|page| self.pages.entry(page)) {
+            page.get_mut().cards.retain(|own| *own != position);
+            if page.get().cards.is_empty() {
+                page.remove();
+            }
+        }
+        Some(card)
     }
 }

@@ -15,6 +15,8 @@ use super::line::first;
 
 const EXPORTED: &str = "exported_";
 
+pub(super) const POD_LABELS: [&str; 3] = [POD[0].0, POD[1].0, POD[2].0];
+
 /// AMD's exporter has these of a Slurm job.
 const JOB: [&str; 2] = ["job_user", "job_partition"];
 
@@ -35,7 +37,7 @@ pub(super) fn is_label(key: &str) -> bool {
 }
 
 /// Federation can add the prefix twice.
-fn exported<'a>(series: SeriesView<'a>, key: &str) -> &'a str {
+pub(super) fn exported<'a>(series: SeriesView<'a>, key: &str) -> &'a str {
     first(series, &[&format!("{EXPORTED}{EXPORTED}{key}"), &format!("{EXPORTED}{key}")])
 }
 
@@ -76,7 +78,7 @@ impl Owner {
             Some(exported(line, key)).filter(|own| !own.is_empty()).unwrap_or(exported(line, old))
         });
         let (old, plain) =
-            (POD.map(|(_, old)| line.label(old)), POD.map(|(key, _)| line.label(key)));
+            (POD.map(|(_, old)| line.label(old)), POD_LABELS.map(|key| line.label(key)));
         let names_one = |pod: &[&str; 3]| !pod[0].is_empty() || !pod[1].is_empty();
         let (pod, is_proven) = if names_one(&prefixed) {
             // A label that the scraper does not have is the page's own.
@@ -99,7 +101,7 @@ impl Owner {
             .into_iter()
             .chain(more.iter().map(String::as_str))
             .map(|key| (key, line.label(key)));
-        let own = POD.map(|(key, _)| key).into_iter().zip(pod).chain([("hpc_job", job)]);
+        let own = POD_LABELS.into_iter().zip(pod).chain([("hpc_job", job)]);
         Some(Self {
             labels: Labels::from_pairs(more.chain(own)),
             unproven: (!is_proven && names_one(&pod)).then(|| [pod[0].into(), pod[1].into()]),

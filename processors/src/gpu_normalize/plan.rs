@@ -1,23 +1,17 @@
 //! Decides once for each series where its points go.
 
-use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
+use std::collections::BTreeSet;
+
+use gpupipe_gpu::catalogue::Field;
 use gpupipe_pipeline::model::{Attribute, Labels, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
 
-use super::Normalizer;
-use super::card::{Card, Holder, Partition, Target};
-use super::figure::Figure;
+use super::card::{Card, Target};
 use super::line::{self, Line};
 use super::owner::{self, Owner, Pod};
 use super::vocabulary::{self, Sense, Unit, Vendor};
 use super::xids::Witness;
-
-/// Of one card.
-const MAX_FIGURES: usize = 4096;
-const MAX_HOLDERS: usize = 1024;
-const MAX_PARTITIONS: usize = 64;
-const MAX_OWNER_LABELS: usize = 256;
+use super::{Normalizer, portable};
 
 #[derive(Clone, Copy)]
 pub(super) struct LineRoute {
@@ -38,23 +32,12 @@ pub(super) enum Route {
     Pass,
     /// A scraper's `up`, which passes, and has the labels of this page's exporter.
     Up(u64),
-    /// A portable series, perhaps under other labels. If it is `gpu_up`, its page is a gpupipe's.
-    Portable {
-        output: SeriesId,
-        page: Option<u64>,
-    },
+    /// `gpu_up`, which passes, and shows that this page is a gpupipe's.
+    Native(u64),
+    Renamed(SeriesId),
     /// A later partition's 0 for a figure of the card.
     Echo,
     Line(LineRoute),
-}
-
-/// What the line planned last had, to compare the next with.
-#[derive(Default)]
-pub(super) struct Neighbour {
-    /// Its `job`, `instance`, node and time.
-    scrape: u64,
-    owner: Option<Labels>,
-    context: Labels,
 }
 
 impl Normalizer {
@@ -67,29 +50,53 @@ impl Normalizer {
         now: Timestamp,
     ) -> Option<Route> {
         let view = store.view(point.series);
-        if view.metric.name == "up" {
-            return Some(Route::Up(self.page_of(view, &[])));
-        } else if let Some(field) = Field::of_series(&view.metric.name, |key| view.label(key)) {
-            return Some(self.plan_portable(point.series, field, store));
+        match view.metric.name.as_str() {
+            "up" => return Some(Route::Up(self.page_of(view, &[], &self.owner_labels))),
+            "gpu_up" => return Some(Route::Native(self.page_of(view, &[], &self.owner_labels))),
+            _ if portable::names_holders(view) => {
+                return Some(Route::Renamed(portable::repair(point.series, store)));
+            }
+            _ => {}
         }
         let Some(sense) = vocabulary::sense(view) else { return Some(Route::Pass) };
         let mut line = Line::read(view, &sense, &self.owner_labels);
-        let mut page = None;
-        if sense.field.is_some() {
-            if self.learn_owner_labels(view, &line, point.time) {
-                line = Line::read(view, &sense, &self.owner_labels);
-            }
-            page = Some(self.page_of(view, sense.consumed));
-        }
         if line.is_echo {
             return Some(Route::Echo);
         }
+        let family = self.hasher.hash_one((
+            view.label("job"),
+            view.label("instance"),
+            &line.device,
+            &line.origin,
+        ));
+        if let Some(known) = self.families.get_mut(&family) {
+            if let Some(learnt) = &known.owner_labels {
+                line = Line::read(view, &sense, learnt);
+            }
+            let labels = known.owner_labels.as_ref().unwrap_or(&self.owner_labels);
+            let holder = Owner::of(view, None, labels).map(|owner| owner.labels);
+            if sense.field.is_some()
+                && let Some(split) =
+                    known.learn(&line, holder.as_ref(), &self.owner_labels, &self.cards, store)
+            {
+                self.split.extend(split.into_iter().map(|anchor| (anchor, point.time)));
+                line = Line::read(
+                    view,
+                    &sense,
+                    known.owner_labels.as_ref().unwrap_or(&self.owner_labels),
+                );
+            }
+        }
+        let learnt = self.families.get(&family).and_then(|known| known.owner_labels.as_ref());
+        let labels = learnt.unwrap_or(&self.owner_labels);
+        let page = sense.field.map(|_| self.page_of(view, sense.consumed, labels));
         let exporter = owner::exporter(view);
         let known = page.and_then(|page| self.pages.get(&page)?.pod.as_ref());
-        let owner = Owner::of(view, exporter.as_ref().or(known), &self.owner_labels);
-        let position = self.card_of(&line, sense.vendor, store, now)?;
+        let owner = Owner::of(view, exporter.as_ref().or(known), labels);
+        let position = self.card_of(&line, sense.vendor, family, store, now)?;
         if let Some(page) = page {
-            if self.cards[position].page.replace(page).is_none() {
+            if self.cards[position].page.is_none() {
+                self.cards[position].page = Some(page);
                 self.pages.entry(page).or_default().cards.push(position);
             }
             exporter.into_iter().for_each(|pod| self.learn_exporter(page, pod));
@@ -113,9 +120,8 @@ impl Normalizer {
     }
 
     /// A page is known by the labels that its scraper gave it, or else by its node.
-    fn page_of(&self, view: SeriesView<'_>, own: &[&str]) -> u64 {
-        let is_context =
-            |key: &str| line::is_context(key, &self.owner_labels) && !own.contains(&key);
+    fn page_of(&self, view: SeriesView<'_>, own: &[&str], owner_labels: &BTreeSet<String>) -> u64 {
+        let is_context = |key: &str| line::is_context(key, owner_labels) && !own.contains(&key);
         let labels = view
             .labels()
             .filter(|label| is_context(label.key))
@@ -129,6 +135,7 @@ impl Normalizer {
         &mut self,
         line: &Line,
         vendor: Vendor,
+        family: u64,
         store: &mut Store,
         now: Timestamp,
     ) -> Option<usize> {
@@ -142,34 +149,11 @@ impl Normalizer {
         let anchor = store.series(key);
         if !self.by_anchor.contains_key(&anchor) && store.has_room() {
             let serial = self.next_serial();
-            self.by_anchor
-                .insert(anchor, self.cards.insert(Card::new(anchor, vendor, serial, now)));
+            let position = self.cards.insert(Card::new(anchor, vendor, family, serial, now));
+            self.by_anchor.insert(anchor, position);
+            self.families.entry(family).or_default().cards.push(position);
         }
         self.by_anchor.get(&anchor).copied()
-    }
-
-    /// A gpupipe's page that a Prometheus has scraped has the same trouble with its pod's labels.
-    fn plan_portable(&self, series: SeriesId, field: Field, store: &mut Store) -> Route {
-        let view = store.view(series);
-        let page = (field == Field::Up).then(|| self.page_of(view, &[]));
-        if view.label("instance").is_empty()
-            || !view.labels().any(|label| owner::is_label(label.key))
-        {
-            return Route::Portable { output: series, page };
-        }
-        let names_holder = view.metric.name.starts_with("gpu_allocation_")
-            && view.label(SHARING_LABEL) != Sharing::Unknown.word();
-        let owner = Owner::of(view, None, &Default::default()).filter(|_| names_holder);
-        let (context, origin) = line::keeping(view, |key| !owner::is_label(key));
-        let own = owner.iter().flat_map(|owner| owner.labels.iter());
-        let key = SeriesKey {
-            attrs: store
-                .attrs
-                .intern(context.as_received().chain(own).map(Attribute::from).collect()),
-            origin: store.origins.intern(origin),
-            ..store.key(series)
-        };
-        Route::Portable { output: store.series(key), page }
     }
 
     /// Allocations that were credited to the exporter's pod end.
@@ -189,104 +173,4 @@ impl Normalizer {
         }
         page.pod = Some(pod);
     }
-
-    /// dcgm-exporter can add pods' own labels, under any name. A scraper's are the same on all lines
-    /// of one scrape, so a label that differs between two holders' lines is theirs.
-    fn learn_owner_labels(&mut self, view: SeriesView<'_>, line: &Line, time: Timestamp) -> bool {
-        let target = [view.label("job"), view.label("instance"), line::node(view)];
-        let owner = Owner::of(view, None, &Default::default()).map(|owner| owner.labels);
-        let scrape = self.hasher.hash_one((target, &line.origin, &view.metric.name, time));
-        let own = Neighbour { scrape, owner, context: line.context.clone() };
-        let (other, own) = (std::mem::replace(&mut self.neighbour, own), &self.neighbour);
-        if other.scrape != own.scrape || other.owner == own.owner || target == [""; 3] {
-            return false;
-        }
-        let mut has_learnt = false;
-        for (one, another) in
-            [(own, &other), (&other, own)].into_iter().filter(|(one, _)| one.owner.is_some())
-        {
-            for (key, _) in
-                one.context.pairs().filter(|&(key, value)| another.context.get(key) != Some(value))
-            {
-                if self.owner_labels.len() < MAX_OWNER_LABELS
-                    && self.owner_labels.insert(key.into())
-                {
-                    tracing::info!(
-                        "processor `{}`: `{key}` differs from pod to pod, so it is taken as a holder's label",
-                        self.name
-                    );
-                    has_learnt = true;
-                }
-            }
-        }
-        self.has_new_owner_labels |= has_learnt;
-        has_learnt
-    }
-}
-
-impl Card {
-    /// Finds or adds what a line is about, and the second figure that it stands in for.
-    fn place(
-        &mut self,
-        input: SeriesId,
-        line: &Line,
-        sense: &Sense,
-        owner: Option<Owner>,
-        store: &mut Store,
-    ) -> Option<(Target, Option<u16>)> {
-        let partition = match &line.instance {
-            None => None,
-            Some(instance) => {
-                let is_it = |known: &Partition| known.instance == *instance;
-                let new = || Partition { instance: instance.clone(), seen: Timestamp(0) };
-                Some(find_or_add(&mut self.partitions, MAX_PARTITIONS, is_it, new)?)
-            }
-        };
-        let mut figure = |field: Option<Field>| {
-            let instance = line
-                .instance
-                .as_ref()
-                .filter(|_| field.is_none_or(|own| own.row().scope == Scope::Device));
-            let metric = field
-                .map_or_else(|| store.view(input).metric.clone(), |field| field.row().metric());
-            let tags = sense.tags.iter().map(|(key, value)| (*key, value.as_str()));
-            let labels = tags
-                .chain(field.and_then(|field| field.row().label))
-                .chain(instance.into_iter().flat_map(|own| own.labels()));
-            let series = store.extend(self.anchor, metric, labels);
-            let new =
-                || Figure::new(series, field, instance.is_some(), sense.vendor == Vendor::Amd);
-            let most = if store.has_room() { MAX_FIGURES } else { 0 };
-            find_or_add(&mut self.figures, most, |known| known.series == series, new)
-                .map(|at| at as u16)
-        };
-        let (figure, stands_for) =
-            (figure(sense.field)?, sense.stands_for.and_then(|field| figure(Some(field))));
-        let holder = match owner.filter(|_| self.page.is_some()) {
-            None => None,
-            Some(owner) => {
-                let labels = owner.labels.clone();
-                let is_it =
-                    |known: &Holder| known.partition == partition && known.owner.labels == labels;
-                Some(find_or_add(&mut self.holders, MAX_HOLDERS, is_it, || {
-                    Holder::new(owner, partition)
-                })? as u16)
-            }
-        };
-        Some((Target { figure, partition: partition.map(|at| at as u8), holder }, stands_for))
-    }
-}
-
-fn find_or_add<T>(
-    items: &mut Vec<T>,
-    most: usize,
-    is_it: impl Fn(&T) -> bool,
-    new: impl FnOnce() -> T,
-) -> Option<usize> {
-    items.iter().position(is_it).or_else(|| {
-        (items.len() < most).then(|| {
-            items.push(new());
-            items.len() - 1
-        })
-    })
 }

@@ -194,43 +194,58 @@ fn a_gpupipes_own_page_gets_its_holders_back_and_nothing_twice() {
     let mut page = Scraper::new();
     let own = "gpu=0 gpu_uuid=U model=H100 node=n";
     let out = page.scrape(
-        "job=j instance=i namespace=mon pod=agent",
+        "job=j instance=i namespace=mon pod=gpupipe-x",
         &format!(
             "DEV_POWER_USAGE {CARD} exported_namespace=ml exported_pod=a 400\ngpu_up {own} 1\ngpu_info {own} vendor=nvidia 1\n\
              gpu_allocation_ratio {own} exported_namespace=ml exported_pod=a sharing=exclusive 1\n\
-             gpu_allocation_ratio gpu=1 gpu_uuid=V sharing=unknown 1"
+             gpu_allocation_ratio gpu=1 gpu_uuid=V sharing=unknown 1\n\
+             gpu_allocation_ratio gpu=2 gpu_uuid=W hpc_job=7 sharing=exclusive 1\n\
+             gpu_usage_energy_joules_total exported_namespace=ml 5\ngpu_usage_energy_joules_total 6"
         ),
     );
-    assert_eq!(out.live("gpu_up", "namespace pod"), ["1"]);
-    assert_eq!(out.history("gpu_info"), "1@10");
-    assert_eq!(page.holders(), ["0 ml a exclusive 1", "1 unknown 1"]);
+    assert_eq!((out.history("gpu_up"), out.history("gpu_info")), ("1@10".into(), "1@10".into()));
+    assert_eq!(out.live("gpu_usage_energy_joules_total", "namespace pod"), ["6", "ml 5"]);
+    assert_eq!(page.holders(), ["0 ml a exclusive 1", "1 unknown 1", "2 7 exclusive 1"]);
+}
+
+#[test]
+fn another_programs_series_of_a_portable_name_are_left_alone() {
+    let text =
+        "gpu_memory_used_bytes namespace=a pod=p 1\ngpu_memory_used_bytes namespace=b pod=q 5";
+    let mut page = Scraper::new();
+    assert_eq!(
+        page.scrape("instance=i gpu_uuid=U", text).live("gpu_memory_used_bytes", "pod"),
+        ["p 1", "q 5"]
+    );
 }
 
 #[test]
 fn pods_own_labels_go_with_their_holders() {
-    let pods = "DEV_POWER_USAGE pod=a app=x 400\nDEV_POWER_USAGE pod=b app=y 400";
-    let mut page = Scraper::new();
-    page.scrape(CARD, "DEV_POWER_USAGE pod=a app=x 400");
-    page.rig.sweep();
-    assert_eq!(
-        page.scrape(CARD, pods).live("gpu_power_watts", "app"),
-        ["400"],
-        "the first series ends"
-    );
-
-    let mut page = Scraper::new();
-    assert_eq!(
-        page.scrape(&format!("{CARD} cluster=c"), pods).live("gpu_power_watts", "cluster app"),
-        ["c 400"]
-    );
-    assert_eq!(page.holders(), ["0 a x time_sliced 0.5", "0 b y time_sliced 0.5"]);
-
+    let [a, b] = ["pod=a app=x", "pod=b app=y"]
+        .map(|own| format!("DEV_POWER_USAGE {own} 400\nDEV_GPU_TEMP {own} 50\n"));
+    let (both, free) = (a.clone() + &b, "DEV_POWER_USAGE 400");
+    for pages in [&[&*both][..], &[&a, &both], &[&b, &a, &both], &[free, &a, &both]] {
+        let mut page = Scraper::new();
+        for text in pages {
+            page.scrape(&format!("{CARD} cluster=c"), text);
+        }
+        assert_eq!(page.out.live("gpu_power_watts", "cluster app"), ["c 400"], "{pages:?}");
+        assert_eq!(page.holders(), ["0 a x time_sliced 0.5", "0 b y time_sliced 0.5"]);
+    }
     let mut page = Scraper::with("owner_labels = ['app']");
-    assert_eq!(
-        page.scrape(CARD, "DEV_POWER_USAGE pod=a app=x 400").live("gpu_power_watts", "app"),
-        ["400"]
-    );
+    assert_eq!(page.scrape(CARD, &a).live("gpu_power_watts", "app"), ["400"]);
     assert_eq!(page.holders(), ["0 a x exclusive 1"]);
+}
+
+#[test]
+fn a_scrapers_label_is_not_taken_for_a_pods() {
+    let mut page = Scraper::new();
+    let others =
+        "DEV_POWER_USAGE UUID=V pod=a replica=1 1\nDEV_POWER_USAGE UUID=V pod=a replica=2 2";
+    for own in ["replica=1", "replica=pods-own pod=b", "replica=1"] {
+        page.scrape("instance=i", &format!("DEV_POWER_USAGE UUID=U {own} 3\n{others}"));
+    }
+    assert_eq!(page.out.live("gpu_power_watts", "gpu_uuid replica"), ["U 1 3", "V 1 1", "V 2 2"]);
 }
 
 #[test]

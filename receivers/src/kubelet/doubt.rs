@@ -15,14 +15,16 @@ const STARTING: Duration = Duration::from_secs(300);
 pub(super) enum Verdict {
     Believe,
     Wait,
-    /// It has been empty since a restart for longer than a start takes.
+    /// It does not know its pods, and has not for longer than a start takes.
     Lost,
 }
 
 #[derive(Default)]
 pub(super) struct Doubt {
     /// The pods with devices in the last list that was believed.
-    holders: BTreeSet<(String, String)>,
+    holders: Option<BTreeSet<(String, String)>>,
+    /// The agent's own pod, and whether it has been listed. From then on it always must be.
+    own: Option<(String, bool)>,
     /// Each kubelet makes a new one. Its inode, and when that was made.
     socket: Option<(u64, i64, i64)>,
     has_failed: bool,
@@ -31,6 +33,10 @@ pub(super) struct Doubt {
 }
 
 impl Doubt {
+    pub(super) fn new(own_pod: Option<String>) -> Self {
+        Self { own: own_pod.map(|name| (name, false)), ..Self::default() }
+    }
+
     pub(super) fn note_failure(&mut self) {
         self.has_failed = true;
     }
@@ -47,15 +53,22 @@ impl Doubt {
         let name = |pod: &Pod| (pod.namespace.clone(), pod.name.clone());
         let holders: BTreeSet<_> = pods.iter().filter(has_devices).map(name).collect();
         let within = |since: Option<Instant>, limit| since.is_some_and(|since| now - since < limit);
-        if !self.holders.is_subset(&holders) {
+        let lacks_own = self.own.as_mut().is_some_and(|(name, was_listed)| {
+            let is_listed = pods.iter().any(|pod| pod.name == *name);
+            *was_listed |= is_listed;
+            *was_listed && !is_listed
+        });
+        if lacks_own
+            || self.holders.as_ref().map_or(pods.is_empty(), |known| !known.is_subset(&holders))
+        {
             if within(self.restarted, SETTLING) || within(self.empty_since, SETTLING) {
                 return Verdict::Wait;
-            } else if pods.is_empty() && within(self.restarted, STARTING) {
+            } else if lacks_own || pods.is_empty() && within(self.restarted, STARTING) {
                 return Verdict::Lost;
             }
         }
         self.restarted = self.restarted.filter(|_| within(self.restarted, SETTLING));
-        self.holders = holders;
+        self.holders = Some(holders);
         Verdict::Believe
     }
 }
@@ -66,10 +79,11 @@ mod tests {
     use super::Verdict::{Believe, Lost, Wait};
     use super::*;
 
-    /// Each step is the second, the socket's inode, and a letter for each pod. Capitals have GPUs.
+    /// Each step is the second, the socket's inode, and a letter for each pod. Capitals have GPUs,
+    /// and `z` is the agent.
     #[track_caller]
     fn check(steps: &[(u64, u64, &str, Verdict)]) {
-        let (mut doubt, start) = (Doubt::default(), Instant::now());
+        let (mut doubt, start) = (Doubt::new(Some("z".into())), Instant::now());
         for (second, inode, pods, expected) in steps {
             let pod = |name: char| {
                 let devices = name.is_uppercase().then(Devices::default).into_iter().collect();
@@ -100,6 +114,14 @@ mod tests {
             (9, 2, "", Wait),
             (10, 2, "Ax", Wait),
             (11, 2, "ABx", Believe),
+        ]);
+        check(&[(0, 1, "", Wait), (1, 1, "A", Believe)]);
+        // Without its API server it has only its static pods.
+        check(&[
+            (0, 1, "Axz", Believe),
+            (9, 2, "x", Wait),
+            (999, 2, "x", Lost),
+            (1000, 2, "xz", Believe),
         ]);
         check(&[(0, 1, "ABx", Believe), (9, 2, "Ax", Wait), (14, 2, "Ax", Believe)]);
         check(&[(0, 1, "A", Believe), (9, 2, "", Wait), (20, 2, "", Lost), (309, 2, "", Believe)]);

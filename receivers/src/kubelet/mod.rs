@@ -124,7 +124,7 @@ impl Receiver for Config {
             }),
             // A kubelet registers its host's name in lower case.
             api_server: ApiServer::new(access, node.to_lowercase(), self.pod_labels, meter.clone()),
-            doubt: Doubt::default(),
+            doubt: Doubt::new(std::env::var("POD_NAME").ok()),
             remembered: Remembered::new(),
             unplaced: meter.count("gpupipe_processes_unplaced", help, &[]),
         };
@@ -172,7 +172,7 @@ impl Source for Kubelet {
             Verdict::Believe => {}
             Verdict::Wait => return Answer::Unsure,
             Verdict::Lost => {
-                return Answer::Failed("the kubelet has listed no pod since it restarted".into());
+                return Answer::Failed("the kubelet does not list the pods that it runs".into());
             }
         }
 

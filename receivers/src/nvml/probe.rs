@@ -13,7 +13,7 @@ use super::identity::{self, MigDevice};
 use super::library::{Code, Device, Events, Library, Result};
 use super::processes::Listing;
 use crate::devices::{
-    Identity, Inbox, Key, Missing, Probe, Profiling, Report, Sighting, Silence, State,
+    Identity, Inbox, Key, Missing, Part, Probe, Profiling, Report, Sighting, Silence, State,
 };
 
 pub(super) struct Gpu {
@@ -137,7 +137,10 @@ impl Gpu {
         let mut listing =
             (processes || wants_processes.load(Relaxed)).then(|| Listing::new(processes));
         let model = report.identity.as_ref().map_or("", |identity| &identity.model);
-        report.parts = Some(migs.iter().map(|mig| mig.part(model)).collect());
+        // Without the right to see its instances, a partitioned card has one part with no name.
+        let is_hidden = migs.is_empty() && device.is_partitioned() == Ok(true);
+        let hidden = is_hidden.then(|| Part { share: 1.0, ..Part::default() });
+        report.parts = Some(migs.iter().map(|mig| mig.part(model)).chain(hidden).collect());
         let mut instances: Vec<&MigDevice<'_>> = Vec::new();
         for mig in migs {
             let info =

@@ -190,7 +190,8 @@ impl Follower {
                     last_said = Some(Instant::now());
                     Knowledge::Fresh(statement)
                 }
-                Answer::Unsure if last_said.is_some() && self.failure.is_none() => Knowledge::Same,
+                Answer::Unsure if self.failure.is_none() && last_said.is_none() => continue,
+                Answer::Unsure if self.failure.is_none() => Knowledge::Same,
                 unanswered => {
                     if let Answer::Failed(cause) = unanswered {
                         self.note(Some(cause));

@@ -2,7 +2,7 @@
 //! a claim that fits no device, or several, is unresolved, and the free devices that it could be
 //! about have an unknown owner.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpupipe_gpu::holder::Sharing;
 
@@ -89,7 +89,11 @@ fn find(id: &DeviceId, cards: &[Layout]) -> Result<Vec<Place>, Miss> {
             let unnamed = which(&|part| part.is_some_and(|part| part.names.is_empty()));
             Err(Miss(Unresolved::NotFound, unnamed))
         }
-        (_, 0) => Err(Miss(Unresolved::NotFound, found)),
+        // Instances that this user may not see look like none.
+        (_, 0) => Err(Miss(
+            Unresolved::NotFound,
+            which(&|part| part.is_none_or(|part| part.instance.is_none())),
+        )),
         (PartId::Profile(_), 2..) => Err(Miss(Unresolved::Ambiguous, found)),
         _ => Ok(found),
     }
@@ -99,7 +103,7 @@ fn find(id: &DeviceId, cards: &[Layout]) -> Result<Vec<Place>, Miss> {
 #[derive(Default)]
 struct Held<'a> {
     /// By statement.
-    holders: BTreeMap<usize, Vec<&'a Holder>>,
+    holders: BTreeMap<usize, BTreeSet<&'a Holder>>,
     sharing: Option<Sharing>,
 }
 
@@ -138,9 +142,7 @@ pub(super) fn resolve<'a>(statements: &[Option<&'a Statement>], cards: &[Layout]
                 Ok(found) => found.into_iter().for_each(|place| {
                     let held = held.entry(place).or_default();
                     let holders = held.holders.entry(source).or_default();
-                    if !holders.contains(&&claim.holder) {
-                        holders.push(&claim.holder);
-                    }
+                    holders.insert(&claim.holder);
                     if claim.is_shared || holders.len() > 1 {
                         held.sharing = held.sharing.max(Some(statement.shared_by));
                     }
@@ -157,38 +159,31 @@ pub(super) fn resolve<'a>(statements: &[Option<&'a Statement>], cards: &[Layout]
         held.entry(place).or_default();
     }
 
+    // Several parts can have the same device labels, and a holder has one series for them all.
+    let mut merged = BTreeMap::new();
     for (&(card, part), held) in &held {
         let parts = &cards[card].parts;
         // More than 1 only on a model with more slices than is known of it.
         let total = parts.iter().map(|part| part.share).sum::<f64>();
         let total = if total > 1.001 { total } else { 1.0 };
         let (instance, share, alone) = match parts.get(part) {
-            Some(part) => (part.instance.clone(), part.share / total, Sharing::Mig),
-            None => (None, 1.0, Sharing::Exclusive),
+            Some(part) if parts.len() > 1 || part.instance.is_some() => {
+                (part.instance.clone(), part.share / total, Sharing::Mig)
+            }
+            _ => (None, 1.0, Sharing::Exclusive),
         };
         let sharing =
             if held.holders.is_empty() { Sharing::Unknown } else { held.sharing.unwrap_or(alone) };
         let holders = held.joined();
         let share = share / holders.len() as f64;
         for holder in holders {
-            outcome.add(Allocation { card, instance: instance.clone(), holder, sharing, share });
+            let key = (card, instance.as_ref().map(|instance| instance.id), holder.clone());
+            let new =
+                || Allocation { card, instance: instance.clone(), holder, sharing, share: 0.0 };
+            let own = merged.entry(key).or_insert_with(new);
+            (own.share, own.sharing) = ((own.share + share).min(1.0), own.sharing.max(sharing));
         }
     }
+    outcome.allocations = merged.into_values().collect();
     outcome
-}
-
-impl Outcome<'_> {
-    /// Several parts can have the same device labels, and a holder has one series for them all.
-    fn add(&mut self, new: Allocation) {
-        let same = |known: &&mut Allocation| {
-            (known.card, &known.instance, &known.holder) == (new.card, &new.instance, &new.holder)
-        };
-        match self.allocations.iter_mut().find(same) {
-            Some(known) => {
-                known.share = (known.share + new.share).min(1.0);
-                known.sharing = known.sharing.max(new.sharing);
-            }
-            None => self.allocations.push(new),
-        }
-    }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::support::backend::{Backend, REMOTE_WRITE_IN};
 use crate::support::process::Gpupipe;
 use crate::support::sample::Sample;
-use crate::support::{assert_contains, becomes, prompb};
+use crate::support::{assert_contains, becomes, eventually, prompb};
 
 const FILE: &str = "checkpoints/main.gpu_accounting";
 /// The time of the first sample in `tests/samples/accounting-v1`.
@@ -73,6 +73,28 @@ fn counters_go_on_across_a_stop_and_a_kill() {
     let samples = backend.samples();
     let busy: Vec<_> = samples.select("state=busy").map(|own| (own.millis, own.value)).collect();
     assert!(busy[0].1 == 0.0 && busy.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1), "{busy:?}");
+}
+
+#[test]
+fn a_disk_that_hangs_holds_up_only_the_counters() {
+    let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
+    let config = config(state.path(), &backend)
+        .replace("= ['gpu_accounting']", "= ['gpu_accounting', 'gpu_normalize']");
+    let gpupipe = Gpupipe::run(&(config + "\n[processors.gpu_normalize]"));
+    // Opening a pipe that has no reader blocks.
+    let draft = state.path().join(format!("{FILE}.new"));
+    eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &draft, rustix::fs::Mode::RWXU));
+    becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
+    send(&gpupipe, [0, 70].into_iter());
+    // This goes out only at a tick.
+    prompb::write(
+        &gpupipe.remote_write_url(),
+        &[Sample::new("DCGM_FI_DEV_FB_USED UUID=V", EPOCH, 1.0)],
+    );
+    becomes(|| backend.samples().history("gpu_memory_used_bytes"), "1048576");
+    assert_eq!(backend.samples().history("gpu_usage_seconds_total"), "");
+    std::fs::read(&draft).unwrap();
+    counts(&backend, 70.0);
 }
 
 fn stored(bytes: &[u8]) -> tempfile::TempDir {

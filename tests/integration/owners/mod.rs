@@ -106,6 +106,12 @@ fn with_less_than_nvml_what_can_be_told_is_told() {
     agent.shows(ALLOCATION, KEYS, &["0 ml a exclusive 1", "1 ml b exclusive 1", &unknown, &slice]);
 
     kubelet.list(&["ml/a GPU-0", "ai/d MIG-2-3g.40gb"]);
+    let unprivileged = Agent::start(
+        &[&nvml(), &kubelet.receiver()],
+        &node([h100(0), h100(1), h100(2).partitioned(&[])]),
+    );
+    unprivileged.shows(ALLOCATION, KEYS, &["0 ml a exclusive 1", "2 unknown 1"]);
+
     let alone = Agent::start(&[&(kubelet.receiver() + "shared_by = 'mps'")], "");
     alone.shows(ALLOCATION, "node gpu_uuid pod sharing", &["n1 GPU-0 a exclusive 1"]);
     alone.shows("gpu_allocation_unresolved", "pod", &["d 1"]);
@@ -211,14 +217,14 @@ fn a_reply_of_six_megabytes_is_taken() {
 
 #[test]
 fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
-    let kubelet = Kubelet::start(&[]);
+    let kubelet = Kubelet::start(&["x/cpu"]);
     let agent = Agent::start(&[&nvml(), &kubelet.receiver().replace("100ms", "20ms")], &scenario());
     let device_series = || -> BTreeSet<_> {
         let all = agent.backend.samples().0.into_iter().map(|sample| sample.labels);
         all.filter(|labels| labels["__name__"] != ALLOCATION).collect()
     };
     agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
-    let before = device_series();
+    let (before, mut seen) = (device_series(), BTreeSet::new());
     for n in 0..100 {
         agent.backend.clear();
         let ids = ["GPU-0", "GPU-1::0", "GPU-1::1", "MIG-9-1g.10gb"].into_iter().enumerate();
@@ -226,8 +232,11 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
             &ids.map(|(nth, id)| format!("ml/p{n}-{nth} {id}")).collect::<Vec<_>>(),
         ));
         eventually(|| agent.current(&format!("pod=p{n}-3")).len().checked_sub(1).ok_or(n));
-        assert!(device_series().is_subset(&before));
+        seen.extend(device_series());
     }
+    agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
+    seen.extend(device_series());
+    assert_eq!(seen, before);
     assert_eq!(agent.current(ALLOCATION).len(), 4);
 }
 

@@ -57,6 +57,10 @@ fn each_job_gets_its_own_device_from_the_prolog() {
         run("epilog", &format!("SLURM_JOB_ID={job}"));
     }
     agent.shows(ALLOCATION, KEYS, &["1 11 exclusive 1", &slices[0]]);
+
+    std::fs::write(tools.path().join("nvidia-smi"), "#!/bin/sh\nexit 9").unwrap();
+    run("prolog", "SLURM_JOB_ID=5 SLURM_JOB_GPUS=0");
+    agent.shows(&format!("{ALLOCATION} gpu=0"), KEYS, &["0 unknown 1"]);
 }
 
 #[test]

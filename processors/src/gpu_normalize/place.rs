@@ -1,0 +1,83 @@
+//! Finds in a card the figure, instance and holder that a line is about.
+
+use gpupipe_gpu::catalogue::{Field, Scope};
+use gpupipe_pipeline::model::Timestamp;
+use gpupipe_pipeline::store::{SeriesId, Store};
+
+use super::card::{Card, Holder, Partition, Target};
+use super::figure::Figure;
+use super::line::Line;
+use super::owner::Owner;
+use super::vocabulary::{Sense, Vendor};
+
+/// Of one card.
+const MAX_FIGURES: usize = 4096;
+const MAX_HOLDERS: usize = 1024;
+const MAX_PARTITIONS: usize = 64;
+
+impl Card {
+    /// Finds or adds what a line is about, and the second figure that it stands in for.
+    pub(super) fn place(
+        &mut self,
+        input: SeriesId,
+        line: &Line,
+        sense: &Sense,
+        owner: Option<Owner>,
+        store: &mut Store,
+    ) -> Option<(Target, Option<u16>)> {
+        let partition = match &line.instance {
+            None => None,
+            Some(instance) => {
+                let is_it = |known: &Partition| known.instance == *instance;
+                let new = || Partition { instance: instance.clone(), seen: Timestamp(0) };
+                Some(find_or_add(&mut self.partitions, MAX_PARTITIONS, is_it, new)?)
+            }
+        };
+        let mut figure = |field: Option<Field>| {
+            let instance = line
+                .instance
+                .as_ref()
+                .filter(|_| field.is_none_or(|own| own.row().scope == Scope::Device));
+            let metric = field
+                .map_or_else(|| store.view(input).metric.clone(), |field| field.row().metric());
+            let tags = sense.tags.iter().map(|(key, value)| (*key, value.as_str()));
+            let labels = tags
+                .chain(field.and_then(|field| field.row().label))
+                .chain(instance.into_iter().flat_map(|own| own.labels()));
+            let series = store.extend(self.anchor, metric, labels);
+            let new =
+                || Figure::new(series, field, instance.is_some(), sense.vendor == Vendor::Amd);
+            let most = if store.has_room() { MAX_FIGURES } else { 0 };
+            find_or_add(&mut self.figures, most, |known| known.series == series, new)
+                .map(|at| at as u16)
+        };
+        let (figure, stands_for) =
+            (figure(sense.field)?, sense.stands_for.and_then(|field| figure(Some(field))));
+        let holder = match owner.filter(|_| self.page.is_some()) {
+            None => None,
+            Some(owner) => {
+                let labels = owner.labels.clone();
+                let is_it =
+                    |known: &Holder| known.partition == partition && known.owner.labels == labels;
+                Some(find_or_add(&mut self.holders, MAX_HOLDERS, is_it, || {
+                    Holder::new(owner, partition)
+                })? as u16)
+            }
+        };
+        Some((Target { figure, partition: partition.map(|at| at as u8), holder }, stands_for))
+    }
+}
+
+fn find_or_add<T>(
+    items: &mut Vec<T>,
+    most: usize,
+    is_it: impl Fn(&T) -> bool,
+    new: impl FnOnce() -> T,
+) -> Option<usize> {
+    items.iter().position(is_it).or_else(|| {
+        (items.len() < most).then(|| {
+            items.push(new());
+            items.len() - 1
+        })
+    })
+}
