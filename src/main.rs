@@ -16,6 +16,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use config::{Plan, Source};
 use gpupipe_pipeline::component::StartError;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 /// A metrics pipeline for GPU fleets.
 #[derive(Parser)]
@@ -110,6 +113,9 @@ fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
+        .finish()
+        // It logs each failed request in full, and the `kubelet` receiver says what to do about it.
+        .with(Targets::new().with_default(LevelFilter::INFO).with_target("kube", LevelFilter::OFF))
         .init();
     let (message, status) = match service::block_on(execute(cli.command)) {
         Ok(()) => return ExitCode::SUCCESS,

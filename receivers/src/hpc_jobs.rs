@@ -53,6 +53,7 @@ impl Receiver for Config {
             hold: self.hold.map_or(owners::HOLD, |given| given.0),
             node: node_name(self.node),
             reports_health: true,
+            ends_at_exit: false,
         };
         owners::start(Jobs { directory: self.directory, reading: None }, settings, inlet, stop)
     }

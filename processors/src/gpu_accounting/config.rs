@@ -63,7 +63,7 @@ impl component::Config<dyn Processor> for Config {
             return taken("by");
         } else if !(0.0..=1.0).contains(&idle_below) {
             let fix = "write a ratio from 0 to 1, as in 0.05 for 5%";
-            return Err(ConfigError::new("idle_below", "this is not a share of the time", fix));
+            return Err(ConfigError::new("idle_below", "this is not between 0 and 1", fix));
         } else if expire_after.0 < max_gap.0.max(2 * interval.0) {
             let cause = "cards would be forgotten between their samples";
             let fix = "make `expire_after` at least `max_gap`, and twice `interval`";

@@ -78,7 +78,7 @@ impl component::Config<dyn Processor> for Config {
         ];
         if let Some((key, _)) = ratios.into_iter().find(|(_, ratio)| !(0.0..=1.0).contains(ratio)) {
             let fix = "write a ratio from 0 to 1, as in 0.05 for 5%";
-            return Err(ConfigError::new(key, "this is not a ratio", fix));
+            return Err(ConfigError::new(key, "this is not between 0 and 1", fix));
         } else if self.window.0 < Duration::from_secs(1) {
             return Err(ConfigError::new(
                 "window",

@@ -120,11 +120,11 @@ impl Device {
             }
             Signal::RemapFailed => urgent = (value > 0.0).then_some(Verdict::RemapFailed),
             Signal::Silence => urgent = (value == 0.0).then_some(Verdict::ProfilingSilent),
-            // Here a first value counts: it is of an XID since the machine last started.
+            // What a device has when it is first seen may be weeks old, and a reset ago.
             Signal::CriticalXids => {
                 urgent = self
                     .rise(series, time, value)
-                    .filter(|&(rise, _)| rise > 0.0)
+                    .filter(|&(rise, _)| rise > 0.0 && self.first < Some(time))
                     .map(|_| Verdict::CriticalXid);
             }
         }

@@ -184,6 +184,13 @@ fn a_critical_xid_is_shown_at_once_and_for_its_hold() {
     assert_eq!(clinic.run(100..110, |_| vec![(xid, 1.0)]), ["critical_xid"]);
     assert_eq!(clinic.run(110..3700, |_| vec![(xid, 1.0)]), ["critical_xid"]);
     assert_eq!(clinic.run(3700..3740, |_| vec![(xid, 1.0)]), NONE);
+    let rare = "gpu_xid_errors_total xid=171 severity=critical";
+    assert_eq!(clinic.run(3740..3750, |_| vec![(rare, 1.0)]), ["critical_xid"]);
+    assert_eq!(
+        Clinic::new("").run(0..100, |_| vec![(xid, 1.0)]),
+        NONE,
+        "a restart raises no old one"
+    );
 }
 
 #[test]

@@ -1,32 +1,31 @@
 //! One card on one page. Its lines of one time are a round, which a sender may split over requests.
 //! What takes a whole round to tell goes out when the round closes.
 
+use std::time::Duration;
+
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_gpu::signals::is_silent;
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 
 use super::derived::Derived;
-use super::figure::{Fate, Figure, Offer, PARTS};
+use super::figure::{Fate, Figure, Offer, PARTS, is_per_process};
 use super::line::Instance;
 use super::owner::Owner;
+use super::presence::Presence;
 use super::vocabulary::Vendor;
 use super::xids::Xids;
 use crate::sample_time::LOOKBACK;
 
 pub(super) struct Partition {
     pub instance: Instance,
-    /// When it last had a line with a value.
-    pub seen: Timestamp,
+    pub presence: Presence,
 }
 
 pub(super) struct Holder {
     pub owner: Owner,
     pub partition: Option<usize>,
-    pub is_live: bool,
-    /// When one of its lines last had a value, and a marker.
-    seen: Timestamp,
-    marked: Timestamp,
+    pub presence: Presence,
     /// Its lines' last values of [`PARTS`], each with the figure's position.
     pub parts: [Option<(usize, Timestamp, f64)>; 2],
     /// Of its allocation and its parts, with the `sharing` that they have.
@@ -35,8 +34,8 @@ pub(super) struct Holder {
 
 impl Holder {
     pub(super) fn new(owner: Owner, partition: Option<usize>) -> Self {
-        let (is_live, seen, marked, parts, series) = Default::default();
-        Self { owner, partition, is_live, seen, marked, parts, series }
+        let (presence, parts, series) = Default::default();
+        Self { owner, partition, presence, parts, series }
     }
 }
 
@@ -74,6 +73,8 @@ pub(super) struct Card {
     pub xids: Xids,
     pub derived: Derived,
     pub round: Round,
+    /// How far behind the newest its lines have lately been.
+    lag: Duration,
     pub silent_rounds: u32,
     /// Since when it has had lines that no closing has seen, by the clock.
     pub open_since: Option<Timestamp>,
@@ -108,6 +109,7 @@ impl Card {
             xids,
             derived,
             round,
+            lag: Duration::ZERO,
             silent_rounds,
             open_since,
             is_touched: false,
@@ -118,9 +120,8 @@ impl Card {
 
     /// Whether it has a holder, or will when its first round closes.
     pub(super) fn is_held(&self) -> bool {
-        self.holders.iter().any(|holder| {
-            holder.is_live || holder.seen >= self.round.time || holder.seen == Timestamp(0)
-        })
+        let is_new = |own: &Presence| own.seen == Timestamp(0);
+        self.holders.iter().any(|own| is_new(&own.presence) || self.stands(&own.presence))
     }
 
     /// The last round must have been closed.
@@ -148,13 +149,28 @@ impl Card {
             round.lines[0] += u32::from(has_value);
             round.has_changed |= !has_value || round.lines[1] == 0 || last != round.previous;
         }
-        if let Some(at) = target.partition.filter(|_| has_value) {
-            let seen = &mut self.partitions[usize::from(at)].seen;
-            *seen = time.max(*seen);
+        self.lag = self.lag.max(self.round.time.since(time));
+        // The others come and go by themselves, as an XID's does with its code.
+        let field = self.figures[usize::from(target.figure)].field;
+        let is_steady = field.is_some_and(|field| !field.row().health);
+        let place = target.partition.map(usize::from);
+        if let Some(presence) = place.map(|at| &mut self.partitions[at].presence) {
+            match has_value {
+                true => presence.see(time),
+                // It may be only the last holder's marker.
+                false if is_steady => presence.presume_gone(time),
+                false => {}
+            }
         }
-        if let Some(holder) = target.holder.map(|at| &mut self.holders[usize::from(at)]) {
-            let when = if has_value { &mut holder.seen } else { &mut holder.marked };
-            *when = time.max(*when);
+        match target.holder {
+            Some(at) if has_value => self.holders[usize::from(at)].presence.see(time),
+            Some(at) if is_steady => self.holders[usize::from(at)].presence.end(time),
+            // Only a free device has such a line.
+            None if has_value && is_steady && !is_per_process(field) => {
+                let holders = self.holders.iter_mut().filter(|holder| holder.partition == place);
+                holders.for_each(|holder| holder.presence.end(time));
+            }
+            _ => {}
         }
     }
 
@@ -172,11 +188,8 @@ impl Card {
         self.figures[at].offer(offer, out)
     }
 
-    pub(super) fn is_current(&self, partition: &Partition) -> bool {
-        partition.seen >= self.round.time
-            || partition.seen >= self.round.previous
-                && partition.seen > Timestamp(0)
-                && !self.is_full()
+    pub(super) fn stands(&self, presence: &Presence) -> bool {
+        presence.stands(self.round.time, LOOKBACK + self.lag)
     }
 
     /// Whether so many of its figures have come that what has not is gone, and not just late.
@@ -202,7 +215,8 @@ impl Card {
     }
 
     fn has_mig(&self) -> bool {
-        self.vendor == Vendor::Nvidia && self.partitions.iter().any(|own| self.is_current(own))
+        self.vendor == Vendor::Nvidia
+            && self.partitions.iter().any(|own| self.stands(&own.presence))
     }
 
     fn release(&mut self, at: usize, is_silent: bool, out: &mut Batch) {
@@ -221,8 +235,40 @@ impl Card {
         self.figures[at].release(is_void, out);
     }
 
+    /// For senders with no markers. `is_prompt` if no line has ever come late.
+    fn review_presences(&mut self, is_prompt: bool) {
+        let (time, patience) = (self.round.time, LOOKBACK + self.lag);
+        let presences = self.holders.iter().map(|own| &own.presence);
+        let mut presences = presences.chain(self.partitions.iter().map(|own| &own.presence));
+        if is_prompt && presences.any(|own| own.is_live && own.seen < time) && self.is_full() {
+            self.holders.iter_mut().for_each(|own| own.presence.presume_gone(time));
+            self.partitions.iter_mut().for_each(|own| own.presence.presume_gone(time));
+        }
+        for at in 0..self.holders.len() {
+            let Holder { owner, partition, presence, .. } = &self.holders[at];
+            // A device that is not shared has passed to a new holder.
+            if !owner.is_shared && !presence.is_live && self.stands(presence) {
+                let (place, since) = (*partition, presence.seen);
+                let rivals = self
+                    .holders
+                    .iter_mut()
+                    .filter(|own| own.partition == place && own.presence.is_live);
+                rivals.for_each(|own| own.presence.presume_gone(since));
+            }
+        }
+        self.holders.iter_mut().for_each(|own| own.presence.review(time, patience));
+        self.partitions.iter_mut().for_each(|own| own.presence.review(time, patience));
+    }
+
     /// Puts out what has waited. It may be called again if more lines come.
-    pub(super) fn close(&mut self, is_native: bool, out: &mut Batch, store: &mut Store) {
+    pub(super) fn close(
+        &mut self,
+        is_native: bool,
+        is_prompt: bool,
+        out: &mut Batch,
+        store: &mut Store,
+    ) {
+        self.review_presences(is_prompt);
         let (time, is_silent) = (self.round.time, self.is_silent());
         let is_profiled = |own: &Figure| {
             own.offered == time && own.field.is_some_and(|field| field.row().is_profiling())
@@ -237,15 +283,6 @@ impl Card {
                 self.release(at, is_silent, out);
             }
         }
-        let is_missed = |holder: &Holder| holder.is_live && holder.seen < time;
-        let is_full = self.holders.iter().any(is_missed) && self.is_full();
-        for holder in &mut self.holders {
-            let is_awaited = holder.is_live
-                && !is_full
-                && holder.marked <= holder.seen
-                && time.since(holder.seen) <= LOOKBACK;
-            holder.is_live = holder.seen >= time || is_awaited;
-        }
         if self.round.lines[0] > 0 {
             self.xids.confirm_absences();
         }
@@ -259,20 +296,18 @@ impl Card {
     pub(super) fn prune(&mut self) -> bool {
         let (time, before) =
             (self.round.time, self.figures.len() + self.holders.len() + self.partitions.len());
-        let is_recent = |seen: Timestamp| time.since(seen) <= LOOKBACK;
+        let patience = LOOKBACK + self.lag;
+        self.lag /= 2;
+        let is_recent = |seen: Timestamp| time.since(seen) <= patience;
         self.figures.retain(|own| own.pending.is_some() || is_recent(own.offered));
-        self.holders.retain(|holder| holder.is_live || holder.seen >= time);
-        if self
-            .holders
-            .iter()
-            .all(|holder| holder.partition.is_none_or(|at| is_recent(self.partitions[at].seen)))
-        {
-            let moved =
-                |at: usize| self.partitions[..at].iter().filter(|own| is_recent(own.seen)).count();
+        self.holders.retain(|holder| holder.presence.is_live);
+        let stays = |at: usize| is_recent(self.partitions[at].presence.seen);
+        if self.holders.iter().all(|holder| holder.partition.is_none_or(stays)) {
+            let moved = |at: usize| (0..at).filter(|&at| stays(at)).count();
             self.holders
                 .iter_mut()
                 .for_each(|holder| holder.partition = holder.partition.map(moved));
-            self.partitions.retain(|own| is_recent(own.seen));
+            self.partitions.retain(|own| is_recent(own.presence.seen));
         }
         let is_pruned = self.figures.len() + self.holders.len() + self.partitions.len() < before;
         if is_pruned {

@@ -110,6 +110,13 @@ impl Card {
         self.derived.update(time, &wanted, out);
     }
 
+    /// As the GPU receivers do, it keeps its XIDs, which say why it is lost.
+    pub(super) fn show_as_lost(&mut self, time: Timestamp, out: &mut Batch) {
+        let xids = self.xids.tallies.values().filter_map(|own| Some((own.series?, own.count())));
+        let wanted: Wanted = [(self.anchor, 0.0)].into_iter().chain(xids).collect();
+        self.derived.update(time, &wanted, out);
+    }
+
     /// A code that the page had when it was first seen gets no leading 0: it may be weeks old, and
     /// would raise its alarm again at every restart.
     fn xid_counters(&mut self, wanted: &mut Wanted, out: &mut Batch, store: &mut Store) {
@@ -134,12 +141,12 @@ impl Card {
     }
 
     fn allocations(&mut self, wanted: &mut Wanted, store: &mut Store) {
-        if self.holders.iter().all(|holder| !holder.is_live) {
+        if self.holders.iter().all(|holder| !holder.presence.is_live) {
             return;
         }
         let (time, model) = (self.round.time, store.view(self.anchor).label("model"));
-        let current = self.partitions.iter().filter(|own| self.is_current(own)).count();
-        let size = |own: &Partition| match self.is_current(own) {
+        let current = self.partitions.iter().filter(|own| own.presence.is_live).count();
+        let size = |own: &Partition| match own.presence.is_live {
             true => partition::share(model, &own.instance.profile).unwrap_or(1.0 / current as f64),
             false => 0.0,
         };
@@ -149,13 +156,13 @@ impl Card {
         for at in 0..self.holders.len() {
             let place = self.holders[at].partition;
             let size = place.map_or(f64::from(current == 0), |place| sizes[place] / total);
-            if !self.holders[at].is_live || size == 0.0 {
+            if !self.holders[at].presence.is_live || size == 0.0 {
                 continue;
             }
             let rivals = self
                 .holders
                 .iter()
-                .filter(|other| other.is_live && other.partition == place)
+                .filter(|other| other.presence.is_live && other.partition == place)
                 .count();
             let holder = &mut self.holders[at];
             let sharing = match place {

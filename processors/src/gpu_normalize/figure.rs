@@ -46,8 +46,8 @@ pub(super) struct Figure {
     last: Option<Offer>,
     /// When a line last gave it a value.
     pub offered: Timestamp,
-    /// When one that names no holder did, and one that does.
-    offered_by: [Timestamp; 2],
+    /// From when to when lines that name no holder have, and lines that do.
+    spans: [Option<(Timestamp, Timestamp)>; 2],
     /// The device has a line of its own, so the holders' lines have their parts and not copies.
     has_parts: bool,
 }
@@ -66,8 +66,8 @@ impl Figure {
                 || row.is_profiling()
                 || field == Field::KernelActive
         });
-        let (pending, last, offered, offered_by, has_parts) = Default::default();
-        Self { series, field, is_of_instance, waits, pending, last, offered, offered_by, has_parts }
+        let (pending, last, offered, spans, has_parts) = Default::default();
+        Self { series, field, is_of_instance, waits, pending, last, offered, spans, has_parts }
     }
 
     /// Its value, unless it has ended by `time`.
@@ -78,18 +78,34 @@ impl Figure {
 
     /// Whether the holders' lines of this time have their own parts of it.
     pub(super) fn has_parts_at(&self, time: Timestamp) -> bool {
-        self.has_parts && time.since(self.offered_by[0]) <= LOOKBACK
+        self.has_parts && self.spans[0].is_some_and(|(_, last)| time.since(last) <= LOOKBACK)
+    }
+
+    /// A device has parts if its own line and a holder's are there at the same time.
+    fn look_for_parts(&mut self, Offer { time, value, is_owned, .. }: Offer) {
+        let (own, other) = (usize::from(is_owned), self.spans[usize::from(!is_owned)]);
+        if value.is_none() {
+            self.has_parts &= is_owned;
+            return self.spans[own] = None;
+        }
+        // Without markers, a run ends where the other kind has taken over.
+        let goes_on = |&(_, last): &(Timestamp, Timestamp)| {
+            other.is_none_or(|(first, _)| first <= last || first > time)
+        };
+        let run = self.spans[own].filter(goes_on);
+        self.spans[own] = Some(run.map_or((time, time), |(first, last)| (first, last.max(time))));
+        self.has_parts |= other.is_some_and(|(first, last)| (first..=last).contains(&time));
     }
 
     /// An older offer must have been released.
     pub(super) fn offer(&mut self, offer: Offer, out: &mut Batch) -> Fate {
-        if offer.value.is_some() {
-            let by = &mut self.offered_by[usize::from(offer.is_owned)];
-            (*by, self.offered) = (offer.time.max(*by), self.offered.max(offer.time));
-            self.has_parts |=
-                self.offered_by[0] == self.offered_by[1] && is_per_process(self.field);
-        } else if !offer.is_owned {
-            self.has_parts = false;
+        self.offered =
+            if offer.value.is_some() { self.offered.max(offer.time) } else { self.offered };
+        if is_per_process(self.field) {
+            self.look_for_parts(offer);
+            if offer.is_owned && self.has_parts_at(offer.time) {
+                return Fate::Repeated;
+            }
         }
         let is_outranked = |known: Offer| (known.time, known.rank()) >= (offer.time, offer.rank());
         if self.last.is_some_and(|last| last.time >= offer.time)
@@ -151,6 +167,6 @@ pub(super) const PARTS: [(Field, Field); 2] = [
     (Field::KernelActive, Field::AllocationKernelActive),
 ];
 
-fn is_per_process(field: Option<Field>) -> bool {
+pub(super) fn is_per_process(field: Option<Field>) -> bool {
     PARTS.iter().any(|&(own, _)| Some(own) == field)
 }

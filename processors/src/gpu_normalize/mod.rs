@@ -3,7 +3,7 @@
 //! Invariants:
 //! - An output has at most one point for each time, however many lines give it.
 //! - Device series have no label of a holder, so a handover neither ends nor begins one.
-//! - Nothing depends on how a sender orders a page's lines, or splits them over requests.
+//! - A sender may order a page's lines as it likes, and split them over requests.
 //!
 //! A scraped page is done at once, and so is a pushed one whose lines are those of the last. Only
 //! when something has changed does a card [wait](WAITS) for the rest of its round.
@@ -18,6 +18,7 @@ mod place;
 mod plan;
 mod pod_labels;
 mod portable;
+mod presence;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -91,6 +92,7 @@ struct Normalizer {
     hasher: ahash::RandomState,
     /// The cards that wait, and since when, oldest first.
     waiting: VecDeque<(usize, Timestamp)>,
+    /// Some line has come after its round was closed.
     is_patient: bool,
     swept: Timestamp,
     /// Of the batch at hand: its rows that are lines, the cards that they are of, and its output.
@@ -272,7 +274,7 @@ impl Normalizer {
             self.cards[position].begin(time);
         }
         let card = &mut self.cards[position];
-        self.is_patient |= card.round.timed_out;
+        self.is_patient |= card.round.timed_out || time < card.round.time;
         if !std::mem::replace(&mut card.is_touched, true) {
             self.touched.push(position);
         }
@@ -321,7 +323,8 @@ impl Normalizer {
 
     fn close(&mut self, position: usize, out: &mut Batch, store: &mut Store, now: Timestamp) {
         let page = self.cards[position].page.and_then(|page| self.pages.get_mut(&page));
-        self.cards[position].close(page.as_ref().is_some_and(|page| page.is_native), out, store);
+        let is_native = page.as_ref().is_some_and(|page| page.is_native);
+        self.cards[position].close(is_native, !self.is_patient, out, store);
         if let Some(page) = page {
             page.review(position, &mut self.cards, now, out, store);
         }

@@ -71,7 +71,11 @@ impl Owner {
     ) -> Option<Self> {
         let is_exporter = |[namespace, pod, _]: [&str; 3]| {
             exporter.is_some_and(|own| *own == [namespace, pod])
-                || ["dcgm-exporter", "metrics-exporter"].iter().any(|name| pod.contains(name))
+                || pod.contains(if line.label("gpu_id").is_empty() {
+                    "dcgm-exporter"
+                } else {
+                    "metrics-exporter"
+                })
                 || !pod.is_empty() && pod == first(line, &["Hostname", "hostname"])
         };
         let prefixed = POD.map(|(key, old)| {
@@ -89,8 +93,10 @@ impl Owner {
         } else {
             // An exporter that writes `uuid` never writes `pod`.
             let spellings = [Some(old), line.label("uuid").is_empty().then_some(plain)];
-            let found =
-                spellings.into_iter().flatten().find(|pod| names_one(pod) && !is_exporter(*pod));
+            let found = spellings
+                .into_iter()
+                .flatten()
+                .find(|pod| !pod[1].is_empty() && !is_exporter(*pod));
             (found.unwrap_or_default(), false)
         };
         let job = first(line, &["exported_hpc_job", "hpc_job", "job_id"]);

@@ -61,7 +61,7 @@ impl Page {
             let card = &mut cards[at];
             if is_lost {
                 card.updated = now;
-                card.derived.update(time, &[(card.anchor, 0.0)], out);
+                card.show_as_lost(time, out);
             } else if card.derived.is_live() {
                 card.derived.update(time, &[], out);
             }

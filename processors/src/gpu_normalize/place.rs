@@ -1,7 +1,6 @@
 //! Finds in a card the figure, instance and holder that a line is about.
 
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_pipeline::model::Timestamp;
 use gpupipe_pipeline::store::{SeriesId, Store};
 
 use super::card::{Card, Holder, Partition, Target};
@@ -29,7 +28,7 @@ impl Card {
             None => None,
             Some(instance) => {
                 let is_it = |known: &Partition| known.instance == *instance;
-                let new = || Partition { instance: instance.clone(), seen: Timestamp(0) };
+                let new = || Partition { instance: instance.clone(), presence: Default::default() };
                 Some(find_or_add(&mut self.partitions, MAX_PARTITIONS, is_it, new)?)
             }
         };

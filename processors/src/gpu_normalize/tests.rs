@@ -175,6 +175,7 @@ fn a_free_gpu_is_never_credited_to_the_exporters_pod() {
         ),
         ("namespace=gpu-operator pod=nvidia-dcgm-exporter-tl46n", "", &[]),
         ("namespace=mon pod=x1 Hostname=x1", "", &[]),
+        ("namespace=mon", "", &[]),
     ] {
         let mut page = Scraper::new();
         let out = page.scrape(
@@ -341,6 +342,7 @@ fn a_card_that_leaves_a_page_is_lost_and_a_page_that_fails_loses_none() {
         "1@10 stale@20 1@30 stale@40 0@50 0@60 stale@70 1@80"
     );
     assert_eq!(page.out.history("gpu_up gpu=0"), "1@10 stale@20 1@30 1@40 1@50 1@60 stale@70 1@80");
+    assert!(page.out.history("gpu=1 xid=79").contains("0@50 0@60"), "a lost card keeps its XIDs");
 
     let mut page = Scraper::new();
     page.scrape(CARD, "DEV_GPU_TEMP 50");
@@ -446,6 +448,34 @@ fn a_sample_from_next_week_holds_up_no_other() {
 }
 
 proptest! {
+    /// With a backlog, each of Prometheus's shards goes at its own pace.
+    #[test]
+    fn shards_that_lag_take_no_holder_away(seed: u64, lags in prop::array::uniform4(0..5usize)) {
+        let mut page = Scraper::new();
+        let instance = |id, pod| format!("DEV_POWER_USAGE UUID=V GPU_I_ID={id} GPU_I_PROFILE=3g.40gb pod={pod} 300\n");
+        let parts = "DEV_FB_USED 9\nDEV_FB_USED namespace=t0 pod=a container=c vgpu=0 1\n";
+        let text = shared(&["a", "b", "c", "d"]) + parts + &instance(1, "e") + &instance(2, "f");
+        let scrapes: Vec<_> = (0..40).map(|_| page.samples(CARD, &text)).collect();
+        let hasher = ahash::RandomState::with_seeds(seed, 0, 0, 0);
+        for step in 0..45usize {
+            for (shard, lag) in lags.into_iter().enumerate() {
+                let scrape = step.checked_sub(lag).and_then(|nth| scrapes.get(nth)).into_iter().flatten();
+                let own: Vec<_> = scrape.filter(|own| hasher.hash_one(&own.0) as usize % 4 == shard).cloned().collect();
+                page.out.add(page.rig.submit(500, false, &own));
+            }
+        }
+        page.out.add(page.rig.flush(501));
+        // Once every shard has begun.
+        let from = |selector: &str| -> Vec<_> {
+            let points = page.out.select(selector).flat_map(|(_, points)| points).filter(|own| own.0 > 65.0);
+            points.map(|own| own.1.map(|value| (value * 1e3).round() / 1e3)).collect()
+        };
+        for (selector, value) in [("pod=a", 0.25), ("pod=b", 0.25), ("pod=d", 0.25), ("pod=e", 0.429), ("pod=f", 0.429)] {
+            prop_assert_eq!(from(&format!("gpu_allocation_ratio {selector}")), [Some(value); 34], "{}", selector);
+        }
+        prop_assert_eq!(from("gpu_memory_used_bytes"), [Some(9437184.0); 34]);
+    }
+
     /// Prometheus spreads a page's lines over requests, in no order.
     #[test]
     fn how_a_page_is_split_changes_nothing(

@@ -23,7 +23,7 @@ use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Tas
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Count;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::devices::{Hardware, node_name};
 use crate::owners::{self, Answer, Claim, MAX_CLAIMS, Settings, Source, Statement, Usage};
@@ -55,6 +55,7 @@ pub struct Config {
     /// The node's name in Kubernetes. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,
     /// Labels to add to allocations, and the pod labels that they are taken from.
+    #[serde(deserialize_with = "table_or_list")]
     pod_labels: BTreeMap<String, String>,
     /// How GPUs are shared. By default as the node's labels say, or else by time-slicing.
     shared_by: Option<SharedBy>,
@@ -64,6 +65,25 @@ pub struct Config {
     kubeconfig: PathBuf,
     /// The host's `/proc`.
     proc: PathBuf,
+}
+
+/// In a list, each label keeps its name.
+fn table_or_list<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "write [\"team\"], or { team = \"example.com/team\" }")]
+    enum Either {
+        Table(BTreeMap<String, String>),
+        List(Vec<String>),
+    }
+    Ok(match Either::deserialize(deserializer)? {
+        Either::Table(table) => table,
+        Either::List(keys) => {
+            let name = |key: &str| key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+            keys.into_iter().map(|key| (name(&key), key)).collect()
+        }
+    })
 }
 
 impl Default for Config {
@@ -128,8 +148,13 @@ impl Receiver for Config {
             remembered: Remembered::new(),
             unplaced: meter.count("gpupipe_processes_unplaced", help, &[]),
         };
-        let settings =
-            Settings { interval: self.interval.0, hold: self.hold.0, node, reports_health: true };
+        let settings = Settings {
+            interval: self.interval.0,
+            hold: self.hold.0,
+            node,
+            reports_health: true,
+            ends_at_exit: false,
+        };
         owners::start(kubelet, settings, inlet, stop)
     }
 

@@ -43,6 +43,8 @@ pub struct Config {
     processes: bool,
     /// The labels of whoever holds every GPU that can be seen, for a sidecar.
     owner: Holder,
+    /// End its allocations at shutdown, since a sidecar stops with its pod.
+    owner_ends_at_exit: bool,
 }
 
 impl Default for Config {
@@ -55,6 +57,7 @@ impl Default for Config {
             kernel_log: KERNEL_LOG.into(),
             processes: false,
             owner: Holder::new(),
+            owner_ends_at_exit: false,
         }
     }
 }
@@ -79,12 +82,18 @@ impl Receiver for Config {
             kernel_log,
             processes,
             owner,
+            owner_ends_at_exit,
         } = *self;
         let kernel_log = Some(kernel_log).filter(|path| !path.as_os_str().is_empty());
         let ownership = (!owner.is_empty()).then(|| {
             let node = node_name(node.clone());
-            let settings =
-                owners::Settings { interval, hold: owners::HOLD, node, reports_health: false };
+            let settings = owners::Settings {
+                interval,
+                hold: owners::HOLD,
+                node,
+                reports_health: false,
+                ends_at_exit: owner_ends_at_exit,
+            };
             owners::start(Fixed(owner), settings, inlet.clone(), stop.clone())
         });
         let ownership = ownership.transpose()?;
@@ -94,9 +103,10 @@ impl Receiver for Config {
         let driver = Nvml { library, interval, processes, wants_processes };
         let readings = devices::start(driver, settings, inlet, stop)?;
         Ok(Box::pin(async move {
-            // Dropping the set ends it.
-            let _ownership: tokio::task::JoinSet<()> = ownership.into_iter().collect();
-            readings.await;
+            match ownership {
+                Some(ownership) => tokio::join!(readings, ownership).0,
+                None => readings.await,
+            }
         }))
     }
 

@@ -59,7 +59,7 @@ impl Unresolved {
             Self::UnknownForm => ("unknown_form", "this is no form of id that gpupipe knows"),
             Self::NotFound => (
                 "not_found",
-                "no GPU receiver lists it. MIG ids need `nvml`, with the right to see instances",
+                "no GPU receiver lists it. If it is a MIG instance, that takes `nvml` with the right to see them",
             ),
             Self::Ambiguous => ("ambiguous", "it fits several devices"),
             Self::NeedsApiServer => (
@@ -138,6 +138,8 @@ pub(crate) struct Settings {
     pub node: String,
     /// Whether it has a `gpu_source_up` of its own.
     pub reports_health: bool,
+    /// Whether its holders go when the process does.
+    pub ends_at_exit: bool,
 }
 
 /// The register of each set of pipelines.
@@ -161,9 +163,12 @@ pub(crate) fn start(
         inlet.keep(register.clone())?;
     }
     let up = inlet.meter().count("gpupipe_owners_up", "1 if it can tell who holds the GPUs.", &[]);
-    let follower = Follower { settings, inlet, hardware, register, number, up, failure: None };
+    let mut follower = Follower { settings, inlet, hardware, register, number, up, failure: None };
     Ok(Box::pin(async move {
         stop.run_until_cancelled(follower.follow(source, stop.clone())).await;
+        if follower.settings.ends_at_exit {
+            follower.tell(Knowledge::Fresh(Vec::new().into())).await;
+        }
     }))
 }
 
@@ -180,7 +185,7 @@ struct Follower {
 }
 
 impl Follower {
-    async fn follow(mut self, mut source: impl Source, stop: Stop) {
+    async fn follow(&mut self, mut source: impl Source, stop: Stop) {
         let mut schedule = Schedule::new(self.settings.interval, Duration::ZERO, stop);
         let mut last_said: Option<Instant> = None;
         while schedule.next().await.is_some() {
@@ -200,14 +205,18 @@ impl Follower {
                     if stands { Knowledge::Same } else { Knowledge::None }
                 }
             };
-            let fill = |batch: &mut _, store: &mut _| {
-                let mut register = self.register.lock();
-                register.learn(self.number, knowledge, self.failure.is_none());
-                let out = &mut Out { batch, store, time: Timestamp::now() };
-                register.emit(Some(self.number), &self.hardware, out);
-            };
-            self.inlet.submit_own(fill).await;
+            self.tell(knowledge).await;
         }
+    }
+
+    async fn tell(&self, knowledge: Knowledge) {
+        let fill = |batch: &mut _, store: &mut _| {
+            let mut register = self.register.lock();
+            register.learn(self.number, knowledge, self.failure.is_none());
+            let out = &mut Out { batch, store, time: Timestamp::now() };
+            register.emit(Some(self.number), &self.hardware, out);
+        };
+        self.inlet.submit_own(fill).await;
     }
 
     fn note(&mut self, failure: Option<String>) {

@@ -314,7 +314,7 @@ fn a_sidecar_claims_what_it_can_see() {
     let variables =
         [("POD_NAMESPACE", "ml"), ("POD_NAME", "a"), ("GPUPIPE_GATEWAY", &gateway.otlp_grpc_url())];
     let scenario = node([h100(0), h100(1).partitioned(&[mig(2, "3g.40gb")])]);
-    let _sidecar =
+    let (sidecar, _libraries) =
         shipped(include_str!("../../../configs/sidecar.toml"), &variables, &[(FILE, &scenario)]);
     let agent = Agent { gpupipe: gateway, backend };
     agent.shows(
@@ -323,6 +323,8 @@ fn a_sidecar_claims_what_it_can_see() {
         &["0 ml a exclusive 1", &format!("1 2 ml a mig {}", sevenths(3))],
     );
     agent.shows("gpu_power_watts gpu=0", "pod", &["100.125"]);
+    sidecar.process.signal("TERM");
+    agent.shows(ALLOCATION, KEYS, &[]);
 }
 
 #[test]

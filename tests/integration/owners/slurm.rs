@@ -58,7 +58,10 @@ fn each_job_gets_its_own_device_from_the_prolog() {
     }
     agent.shows(ALLOCATION, KEYS, &["1 11 exclusive 1", &slices[0]]);
 
-    std::fs::write(tools.path().join("nvidia-smi"), "#!/bin/sh\nexit 9").unwrap();
+    let with_one_lost = "#!/bin/sh\necho 'Unable to determine the device handle\nGPU 1: H100 (UUID: GPU-1)'\nexit 15";
+    std::fs::write(tools.path().join("nvidia-smi"), with_one_lost).unwrap();
+    run("prolog", "SLURM_JOB_ID=6 SLURM_JOB_GPUS=1");
+    agent.shows(&format!("{ALLOCATION} hpc_job=6"), KEYS, &["1 6 time_sliced 0.5"]);
     run("prolog", "SLURM_JOB_ID=5 SLURM_JOB_GPUS=0");
     agent.shows(&format!("{ALLOCATION} gpu=0"), KEYS, &["0 unknown 1"]);
 }
