@@ -8,6 +8,7 @@
 //! A scraped page is done at once, and so is a pushed one whose lines are those of the last. Only
 //! when something has changed does a card [wait](WAITS) for the rest of its round.
 
+mod backlog;
 mod card;
 mod derived;
 mod figure;
@@ -19,6 +20,7 @@ mod plan;
 mod pod_labels;
 mod portable;
 mod presence;
+mod rounds;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -29,8 +31,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use ahash::HashMap;
-use card::{Card, Target};
-use figure::{Fate, Offer};
+use backlog::Backlog;
+use card::Card;
+use figure::Fate;
 use gpupipe_gpu::holder;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
@@ -38,7 +41,7 @@ use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
 use page::Page;
-use plan::{LineRoute, Route};
+use plan::Route;
 use pod_labels::Family;
 use serde::Deserialize;
 use slab::Slab;
@@ -94,6 +97,7 @@ struct Normalizer {
     waiting: VecDeque<(usize, Timestamp)>,
     /// Some line has come after its round was closed.
     is_patient: bool,
+    backlog: Backlog,
     swept: Timestamp,
     /// Of the batch at hand: its rows that are lines, the cards that they are of, and its output.
     rows: Vec<usize>,
@@ -136,6 +140,9 @@ impl Processor for Normalizer {
         for point in rows.drain(..).map(|row| batch.get(row)) {
             match self.route(point, store, now) {
                 _ if point.time > now + MAX_AHEAD => self.too_far_ahead.add(1),
+                Route::Line(route) if !batch.is_whole() && self.is_early(route, point, now) => {
+                    fates[Fate::Held as usize] += 1;
+                }
                 Route::Line(route) => match self.take(route, point, &mut out, store, now) {
                     Some(fate) => fates[fate as usize] += 1,
                     None => self.blank.add(1),
@@ -149,6 +156,7 @@ impl Processor for Normalizer {
         }
         self.finish(batch.is_whole(), &mut out, store, now);
         if is_changed {
+            self.replay(store.max_bytes() / 8, &mut out, store, now);
             self.repeated.add(fates[Fate::Repeated as usize]);
             self.normalized.add(fates[Fate::Held as usize]);
             self.produced.add((out.len() - forwarded) as u64 - fates[Fate::Forwarded as usize]);
@@ -159,6 +167,7 @@ impl Processor for Normalizer {
     }
 
     fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.replay(usize::MAX, out, store, now);
         let wait = WAITS[usize::from(self.is_patient)];
         while let Some((position, since)) =
             self.waiting.pop_front_if(|(_, since)| now.since(*since) >= wait)
@@ -180,7 +189,11 @@ impl Processor for Normalizer {
                 .collect();
             over.into_iter().for_each(|anchor| drop(self.remove(anchor)));
             self.families.retain(|_, family| !family.cards.is_empty());
-            for (_, card) in self.cards.iter_mut().filter(|(_, card)| card.open_since.is_none()) {
+            for (_, card) in self
+                .cards
+                .iter_mut()
+                .filter(|(_, card)| card.open_since.is_none() && card.round.time > Timestamp(0))
+            {
                 if card.prune() {
                     self.serials = self.serials.wrapping_add(1);
                     card.serial = self.serials;
@@ -190,6 +203,7 @@ impl Processor for Normalizer {
     }
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.replay(0, out, store, now);
         while let Some((position, _)) = self.waiting.pop_front() {
             if self.cards.get(position).is_some_and(|card| card.open_since.is_some()) {
                 self.close(position, out, store, now);
@@ -199,6 +213,7 @@ impl Processor for Normalizer {
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         self.cards.iter().for_each(|(_, card)| card.holds(keep));
+        self.backlog.holds(keep);
     }
 }
 
@@ -254,80 +269,6 @@ impl Normalizer {
             _ => {}
         }
         point.series
-    }
-
-    /// `None` if the line has a blank.
-    fn take(
-        &mut self,
-        route: LineRoute,
-        point: Point<'_>,
-        out: &mut Batch,
-        store: &mut Store,
-        now: Timestamp,
-    ) -> Option<Fate> {
-        let (position, LineRoute { target, unit, preference, .. }) = (route.card as usize, route);
-        let (time, start) = (point.time, point.start);
-        if time > self.cards[position].round.time {
-            if self.cards[position].open_since.is_some() {
-                self.close(position, out, store, now);
-            }
-            self.cards[position].begin(time);
-        }
-        let card = &mut self.cards[position];
-        self.is_patient |= card.round.timed_out || time < card.round.time;
-        if !std::mem::replace(&mut card.is_touched, true) {
-            self.touched.push(position);
-        }
-        (card.open_since, card.updated) = (card.open_since.or(Some(now)), now);
-
-        let (raw, field) = (point.number(), card.figures[usize::from(target.figure)].field);
-        let value = raw.and_then(|raw| unit.read(raw, field, card.vendor));
-        if let Some(witness) = route.xids {
-            card.xids.observe(
-                witness,
-                time,
-                value.filter(|own| own.is_finite()).or(raw.filter(|&raw| raw == 0.0)),
-            );
-        }
-        card.attend(target, time, route.last, raw.is_some());
-        self.routes.insert(point.series, Route::Line(LineRoute { last: time, ..route }));
-        let offer = Offer {
-            line: point.series,
-            time,
-            start,
-            value,
-            preference,
-            is_owned: target.holder.is_some(),
-        };
-        if let Some(figure) = route.stands_for {
-            card.offer(Target { figure, ..target }, Offer { preference: 0, ..offer }, out);
-        }
-        let fate = card.offer(target, offer, out);
-        (value.is_some() || raw.is_none()).then_some(fate)
-    }
-
-    /// Closes the rounds that this batch has completed. The others wait.
-    fn finish(&mut self, is_whole: bool, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        let mut touched = std::mem::take(&mut self.touched);
-        for position in touched.drain(..) {
-            let card = &mut self.cards[position];
-            card.is_touched = false;
-            if is_whole || card.is_complete() {
-                self.close(position, out, store, now);
-            } else if card.open_since == Some(now) {
-                self.waiting.push_back((position, now));
-            }
-        }
-        self.touched = touched;
-    }
-
-    fn close(&mut self, position: usize, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        let page = self.cards[position].page.and_then(|page| self.pages.get_mut(&page));
-        let is_native = page.as_ref().is_some_and(|page| page.is_native);
-        self.cards[position].close(is_native, !self.is_patient, out, store);
-        if let Some(page) = page {
-            page.review(position, &mut self.cards, now, out, store);
-        }
     }
 
     fn end_split_cards(&mut self, out: &mut Batch) {

@@ -75,6 +75,10 @@ fn find_or_add<T>(
 ) -> Option<usize> {
     items.iter().position(is_it).or_else(|| {
         (items.len() < most).then(|| {
+            // A fleet has many cards, so doubling would waste much.
+            if items.len() == items.capacity() {
+                items.reserve_exact(items.len() / 4 + 1);
+            }
             items.push(new());
             items.len() - 1
         })

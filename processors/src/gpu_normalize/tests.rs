@@ -146,7 +146,7 @@ fn a_sender_with_no_markers_and_a_backlog_gives_the_same() {
     let line =
         |pod: &str, time| (format!("DCGM_FI_DEV_POWER_USAGE {CARD} pod={pod}"), time, time as f64);
     out.add(rig.submit(100, false, &[line("b", 30), line("b", 40), line("a", 10), line("a", 20)]));
-    out.add(rig.tick(101));
+    out.add([rig.tick(106), rig.tick(107)].concat());
     assert_eq!(out.history("gpu_power_watts"), "10@10 20@20 30@30 40@40");
     assert_eq!(out.history("pod=a"), "1@10 1@20 stale@30");
     assert_eq!(out.history("pod=b"), "1@30 1@40");
@@ -461,19 +461,19 @@ proptest! {
             for (shard, lag) in lags.into_iter().enumerate() {
                 let scrape = step.checked_sub(lag).and_then(|nth| scrapes.get(nth)).into_iter().flatten();
                 let own: Vec<_> = scrape.filter(|own| hasher.hash_one(&own.0) as usize % 4 == shard).cloned().collect();
-                page.out.add(page.rig.submit(500, false, &own));
+                page.out.add(page.rig.submit(500 + step as i64, false, &own));
             }
+            page.out.add(page.rig.tick(500 + step as i64));
         }
-        page.out.add(page.rig.flush(501));
-        // Once every shard has begun.
+        page.out.add(page.rig.flush(600));
         let from = |selector: &str| -> Vec<_> {
-            let points = page.out.select(selector).flat_map(|(_, points)| points).filter(|own| own.0 > 65.0);
+            let points = page.out.select(selector).flat_map(|(_, points)| points);
             points.map(|own| own.1.map(|value| (value * 1e3).round() / 1e3)).collect()
         };
         for (selector, value) in [("pod=a", 0.25), ("pod=b", 0.25), ("pod=d", 0.25), ("pod=e", 0.429), ("pod=f", 0.429)] {
-            prop_assert_eq!(from(&format!("gpu_allocation_ratio {selector}")), [Some(value); 34], "{}", selector);
+            prop_assert_eq!(from(&format!("gpu_allocation_ratio {selector}")), [Some(value); 40], "{}", selector);
         }
-        prop_assert_eq!(from("gpu_memory_used_bytes"), [Some(9437184.0); 34]);
+        prop_assert_eq!(from("gpu_memory_used_bytes"), [Some(9437184.0); 40]);
     }
 
     /// Prometheus spreads a page's lines over requests, in no order.
