@@ -13,7 +13,7 @@ use crate::config::ConfigError;
 use crate::engine::Inlet;
 use crate::ledger::Meter;
 use crate::model::{Batch, Timestamp};
-use crate::store::{SeriesId, Store};
+use crate::store::{SeriesId, SeriesView, Store};
 
 /// A component's background work. It must end soon after its [`Stop`] is cancelled.
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -84,6 +84,11 @@ pub trait Processor: Send {
     /// Names the series whose ids it depends on, so that no sweep removes them.
     fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
 
+    /// What its rules would do to a new series, a sentence for each step, for `gpupipe explain`.
+    fn explain(&self, _series: SeriesView<'_>) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Itself, if it has state to keep across a restart.
     fn stateful(&mut self) -> Option<&mut dyn Stateful> {
         None
@@ -92,6 +97,9 @@ pub trait Processor: Send {
 
 /// A component whose state the engine keeps under `state_dir`, if there is one.
 pub trait Stateful: Send {
+    /// Says, before anything else, that its state will be kept.
+    fn attach(&mut self) {}
+
     /// Takes up what an earlier process stored. On an error it must have changed nothing.
     fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String>;
 

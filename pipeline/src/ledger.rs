@@ -68,16 +68,40 @@ pub struct Reading {
     pub value: f64,
 }
 
-/// Every metric of the process. Labels come from the config and the code, so their number is fixed.
+/// A row of a [`Table`]: its labels, and its value.
+pub type Row = (Vec<(&'static str, String)>, f64);
+
+/// A metric whose labels come from the data. Its component replaces all of its series at once, and
+/// must bound their number.
+#[derive(Clone, Default)]
+pub struct Table(Arc<Mutex<Vec<Row>>>);
+
+impl Table {
+    /// Replaces its series.
+    pub fn set(&self, rows: impl IntoIterator<Item = Row>) {
+        let rows = rows.into_iter().collect();
+        *self.0.lock() = rows;
+    }
+}
+
+/// With its name and help.
+type RegisteredTable = (Key, &'static str, Table);
+
+/// Every metric of the process. Outside a [`Table`], labels come from the config and the code.
 #[derive(Clone, Default)]
 pub struct Ledger {
     series: Arc<Mutex<BTreeMap<Key, Registered>>>,
+    tables: Arc<Mutex<Vec<RegisteredTable>>>,
+}
+
+fn family_of(name: &str) -> FamilyType {
+    if name.ends_with("_total") { FamilyType::Counter } else { FamilyType::Gauge }
 }
 
 impl Ledger {
     /// The view of one component. Copies of a processor in several pipelines share their counts.
     pub fn meter(&self, role: Role, name: &str) -> Meter {
-        Meter { ledger: self.clone(), role, name: name.to_owned() }
+        Meter { ledger: self.clone(), role, name: name.to_owned(), pipeline: String::new() }
     }
 
     /// Every series, sorted by name.
@@ -91,12 +115,26 @@ impl Ledger {
             };
             Reading { name, help, family, labels, value }
         };
-        series.into_iter().map(read).collect()
+        let mut readings: Vec<_> = series.into_iter().map(read).collect();
+        let mut rows = BTreeMap::<Key, (&'static str, f64)>::new();
+        for ((name, own), help, table) in self.tables.lock().iter() {
+            for (labels, value) in table.0.lock().iter() {
+                rows.entry((name, [&own[..], labels].concat())).or_insert((help, 0.0)).1 += value;
+            }
+        }
+        readings.extend(rows.into_iter().map(|((name, labels), (help, value))| Reading {
+            name,
+            help,
+            family: family_of(name),
+            labels,
+            value,
+        }));
+        readings.sort_by_key(|reading| reading.name);
+        readings
     }
 
     pub(crate) fn count(&self, key: Key, help: &'static str) -> Count {
-        let family =
-            if key.0.ends_with("_total") { FamilyType::Counter } else { FamilyType::Gauge };
+        let family = family_of(key.0);
         let fresh = || Registered { help, family, source: Source::Count(Count::default()) };
         match &self.series.lock().entry(key).or_insert_with(fresh).source {
             Source::Count(count) => count.clone(),
@@ -136,12 +174,23 @@ pub struct Meter {
     ledger: Ledger,
     role: Role,
     name: String,
+    pipeline: String,
 }
 
 impl Meter {
     /// The component's name in the config.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The same, for the copy of a processor that runs in `pipeline`.
+    pub fn within(self, pipeline: &str) -> Self {
+        Self { pipeline: pipeline.to_owned(), ..self }
+    }
+
+    /// A processor's pipeline. Empty if it is in none.
+    pub fn pipeline(&self) -> &str {
+        &self.pipeline
     }
 
     pub(crate) fn role(&self) -> Role {
@@ -178,6 +227,13 @@ impl Meter {
         labels: &[(&'static str, &str)],
     ) -> Count {
         self.ledger.count(self.key(name, labels), help)
+    }
+
+    /// Series whose labels come from the data. Equal rows of a processor's copies add up.
+    pub fn table(&self, name: &'static str, help: &'static str) -> Table {
+        let table = Table::default();
+        self.ledger.tables.lock().push((self.key(name, &[]), help, table.clone()));
+        table
     }
 
     /// A gauge that is worked out when it is read.

@@ -102,9 +102,9 @@ fn build(source: &Source) -> Result<Plan, Diagnostic> {
     let mut graph = Graph::default();
     for (name, table) in &pipelines {
         let mut chain = Chain::default();
-        for name in &table.processors {
-            let meter = ledger.meter(Role::Processor, name.get_ref());
-            chain.push(processors.build(name, &ledger)?, &meter);
+        for processor in &table.processors {
+            let meter = ledger.meter(Role::Processor, processor.get_ref()).within(name);
+            chain.push(processors.build(processor, meter.clone())?, &meter);
         }
         graph.pipelines.push(Pipeline {
             name: name.clone(),

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpupipe_pipeline::component::{Config, Context};
 use gpupipe_pipeline::config::{ConfigError, Step};
-use gpupipe_pipeline::ledger::{Ledger, Role};
+use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
@@ -112,17 +112,15 @@ impl<'a, C: ?Sized> Section<'a, C> {
         Ok(Self { role, entries, directory })
     }
 
-    fn build_entry(&self, entry: &Entry<'_, C>, ledger: &Ledger) -> Result<Box<C>, Diagnostic> {
-        let context =
-            Context { meter: ledger.meter(self.role, &entry.name), directory: self.directory };
-        (entry.kind.build)(entry.table.clone(), &context)
+    fn build_entry(&self, entry: &Entry<'_, C>, meter: Meter) -> Result<Box<C>, Diagnostic> {
+        (entry.kind.build)(entry.table.clone(), &Context { meter, directory: self.directory })
     }
 
     /// A new instance of the component that a pipeline names.
     pub(super) fn build(
         &mut self,
         name: &Spanned<String>,
-        ledger: &Ledger,
+        meter: Meter,
     ) -> Result<Box<C>, Diagnostic> {
         let (word, wanted) = (self.role.word(), name.get_ref());
         let index =
@@ -136,7 +134,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
                 )
             })?;
         self.entries[index].used = true;
-        self.build_entry(&self.entries[index], ledger)
+        self.build_entry(&self.entries[index], meter)
     }
 
     /// The positions in `built` of the components that a pipeline names, building each only once.
@@ -160,7 +158,8 @@ impl<'a, C: ?Sized> Section<'a, C> {
             }
             positions.push(position.unwrap_or(built.len()));
             if position.is_none() {
-                built.push((name.get_ref().clone(), self.build(name, ledger)?));
+                let meter = ledger.meter(self.role, name.get_ref());
+                built.push((name.get_ref().clone(), self.build(name, meter)?));
             }
         }
         Ok(positions)
@@ -169,7 +168,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
     /// Validates the components that no pipeline names, and lists them.
     pub(super) fn check_unused(&self) -> Result<Vec<String>, Diagnostic> {
         let check = |entry: &Entry<'_, C>| {
-            self.build_entry(entry, &Ledger::default())?;
+            self.build_entry(entry, Ledger::default().meter(self.role, &entry.name))?;
             Ok(format!("{} `{}`", self.role.word(), entry.name))
         };
         self.entries.iter().filter(|entry| !entry.used).map(check).collect()

@@ -29,6 +29,15 @@ impl Field {
     }
 }
 
+/// A row of the metric `name`, in the portable schema, DCGM or OpenTelemetry. Rows that share a name
+/// agree on their kind and their fold.
+pub fn row_of(name: &str) -> Option<&'static Row> {
+    match dcgm::meaning(name) {
+        Some(Meaning::Figure(field, _)) => Some(field.row()),
+        _ => ROWS.iter().find(|row| row.name == name || row.otel.is_some_and(|o| o.name == name)),
+    }
+}
+
 /// How health signals that have no row begin, in other exporters' names.
 const FOREIGN_HEALTH_PREFIXES: [&str; 5] =
     ["DCGM_EXP_XID_", "DCGM_EXP_GPU_HEALTH_", "DCGM_FI_DEV_ECC_", "gpu_ecc_", "gpu_health"];
@@ -36,11 +45,9 @@ const FOREIGN_HEALTH_PREFIXES: [&str; 5] =
 /// Whether the metric `name`, in any dialect, tells of failing hardware or a failing target.
 pub fn is_health_signal(name: &str) -> bool {
     let unprefixed = name.strip_prefix("amd_").unwrap_or(name);
-    let names = |row: &Row| row.name == name || row.otel.is_some_and(|otel| otel.name == name);
     name == "up"
-        || ROWS.iter().any(|row| row.health && names(row))
+        || row_of(name).is_some_and(|row| row.health)
         || FOREIGN_HEALTH_PREFIXES.iter().any(|prefix| unprefixed.starts_with(prefix))
-        || matches!(dcgm::meaning(name), Some(Meaning::Figure(field, _)) if field.row().health)
 }
 
 #[cfg(test)]
@@ -57,6 +64,10 @@ mod tests {
             let row = field.row();
             let label = |_: &str| row.label.unwrap_or_default().1;
             assert_eq!(Field::of_series(row.name, label), Some(field));
+            for name in row.otel.iter().map(|otel| otel.name).chain([row.name]) {
+                let kind = |row: &Row| (row.is_counter(), row.fold, row.health);
+                assert_eq!(row_of(name).map(kind), Some(kind(row)), "{name}");
+            }
             assert!(row.dcgm.is_none_or(|dcgm| Field::of_dcgm_id(dcgm.id) == Some(field)));
         }
     }

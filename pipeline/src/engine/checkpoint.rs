@@ -59,6 +59,7 @@ impl Checkpoint {
         std::fs::create_dir_all(&folder).map_err(failed)?;
         let draft = checkpoint.beside("new");
         File::create(&draft).and_then(|_| std::fs::remove_file(&draft)).map_err(failed)?;
+        component.attach();
         match std::fs::read(&checkpoint.path) {
             Ok(bytes) => checkpoint.restore(&bytes, component).map_err(failed)?,
             Err(error) if error.kind() == ErrorKind::NotFound => {}
