@@ -8,6 +8,11 @@ pub mod gpu_dialect;
 pub mod gpu_normalize;
 pub mod relabel;
 
+mod fingerprint;
+mod handover;
+mod nature;
+mod rise;
 mod sample_time;
+mod spelling;
 #[cfg(test)]
 mod testing;

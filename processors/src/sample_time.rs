@@ -11,6 +11,9 @@ pub(crate) const MAX_AHEAD: Duration = Duration::from_secs(600);
 /// How long Prometheus takes a series with no new sample and no marker to be live.
 pub(crate) const LOOKBACK: Duration = Duration::from_secs(300);
 
+/// The longest time between results that leaves no gap in queries, since each comes a little late.
+pub(crate) const MAX_GAPLESS: Duration = Duration::from_secs(240);
+
 /// A series or a card with no point for this long is forgotten. Queries have dropped it by then.
 pub(crate) const EXPIRY: Duration = Duration::from_secs(900);
 /// How often to look for those.

@@ -37,13 +37,27 @@ impl Matcher {
 /// without being quoted, as OTLP's do.
 #[derive(Clone, Debug)]
 pub struct Selector {
+    text: String,
     matchers: Vec<Matcher>,
 }
 
 impl Selector {
     /// Whether it selects `series`.
     pub fn matches(&self, series: &SeriesView<'_>) -> bool {
-        self.matchers.iter().all(|matcher| matcher.accepts(series.label(&matcher.label)))
+        self.matches_as(&series.metric.name, series)
+    }
+
+    /// Whether it would select `series`, if that had this `name`.
+    pub fn matches_as(&self, name: &str, series: &SeriesView<'_>) -> bool {
+        self.matchers.iter().all(|matcher| match &*matcher.label {
+            NAME_LABEL => matcher.accepts(name),
+            label => matcher.accepts(series.label(label)),
+        })
+    }
+
+    /// As it was written.
+    pub fn text(&self) -> &str {
+        &self.text
     }
 
     /// The one value that it allows for `label`, if it names one.
@@ -72,7 +86,7 @@ impl FromStr for Selector {
         let matchers = Parser(text).selector().map_err(|cause| {
             format!("bad selector: {cause}; write one as in PromQL: name{{label=\"value\"}}")
         })?;
-        Ok(Self { matchers })
+        Ok(Self { text: text.trim().into(), matchers })
     }
 }
 

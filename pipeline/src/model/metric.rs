@@ -88,6 +88,18 @@ pub enum Kind {
     Prometheus(FamilyType),
 }
 
+impl Kind {
+    /// That of an OTLP sum or histogram.
+    pub fn temporality(self) -> Option<Temporality> {
+        match self {
+            Self::Sum { temporality, .. }
+            | Self::Histogram(temporality)
+            | Self::ExponentialHistogram(temporality) => Some(temporality),
+            Self::Gauge | Self::Summary | Self::Prometheus(_) => None,
+        }
+    }
+}
+
 /// A metric's name and description.
 ///
 /// A Prometheus metric is identified by its name alone: its type and help can arrive at any time,

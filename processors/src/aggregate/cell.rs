@@ -1,10 +1,13 @@
 //! What one group has gathered in one window.
 
+use std::time::Duration;
+
 use gpupipe_pipeline::model::Timestamp;
 use smallvec::SmallVec;
 
-use super::config::Output;
 use super::group::FirstRound;
+use super::output::Output;
+use crate::rise::Amount;
 
 /// Scales nanoseconds, exactly, so that a year weighs under 1 and no product overflows.
 const WEIGHT: f64 = 1.0 / (1u64 << 55) as f64;
@@ -13,9 +16,9 @@ const MAX_SPANS: usize = 64;
 
 /// A sum of products that keeps its rounding errors, so that a steady 409.692 comes out as 409.692.
 #[derive(Clone, Copy, Default)]
-struct Integral {
-    high: f64,
-    low: f64,
+pub(super) struct Integral {
+    pub high: f64,
+    pub low: f64,
 }
 
 impl Integral {
@@ -38,20 +41,24 @@ impl Integral {
 
 pub(super) struct Cell {
     pub end: Timestamp,
-    integral: Integral,
+    pub integral: Integral,
     /// The sum of the members' live time.
-    member_nanos: u128,
+    pub member_nanos: u128,
     /// When any member was live: sorted, and apart from each other.
-    spans: SmallVec<[(u64, u64); 1]>,
+    pub spans: SmallVec<[(u64, u64); 1]>,
     /// The sum and number of the samples at the very end, which have no time to be live for. They
     /// are the result only if there is nothing else.
-    at_end: (f64, u32),
+    pub at_end: (f64, u32),
     /// The first sample's time, and the mean, of members that may be of the first round.
-    newcomers: Vec<(Timestamp, f64)>,
-    min: f64,
-    max: f64,
-    series: u32,
-    samples: u64,
+    pub newcomers: Vec<(Timestamp, f64)>,
+    pub min: f64,
+    pub max: f64,
+    pub series: u32,
+    pub samples: u64,
+    /// Each series' mean, if an output is a percentile.
+    pub means: Vec<f64>,
+    /// The sum of the members' rises, if the outputs are made of those.
+    pub rise: Option<Amount>,
 }
 
 impl Cell {
@@ -59,7 +66,20 @@ impl Cell {
         let (integral, member_nanos, spans, at_end, newcomers, series, samples) =
             Default::default();
         let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
-        Self { end, integral, member_nanos, spans, at_end, newcomers, min, max, series, samples }
+        Self {
+            end,
+            integral,
+            member_nanos,
+            spans,
+            at_end,
+            newcomers,
+            min,
+            max,
+            series,
+            samples,
+            means: Vec::new(),
+            rise: None,
+        }
     }
 
     #[inline]
@@ -124,10 +144,12 @@ impl Cell {
 
     /// Whether any series counts in it. One that only ended in it does not.
     pub(super) fn has_result(&self) -> bool {
-        self.series > 0
+        self.series > 0 || self.rise.is_some()
     }
 
-    pub(super) fn result(&self, output: Output) -> f64 {
+    /// For `total` and `histogram`, only this window's part.
+    pub(super) fn result(&mut self, output: Output, length: Duration) -> f64 {
+        let rise = self.rise.as_ref().map_or(0.0, |rise| rise.number);
         let live_nanos: u64 = self.spans.iter().map(|(start, end)| end - start).sum();
         match output {
             Output::Sum if live_nanos == 0 => self.at_end.0,
@@ -138,6 +160,13 @@ impl Cell {
             Output::Max => self.max,
             Output::Count => self.series.into(),
             Output::Samples => self.samples as f64,
+            Output::Percentile(_) if self.means.is_empty() => f64::NAN,
+            Output::Percentile(percentile) => {
+                let rank = percentile.rank(self.means.len());
+                *self.means.select_nth_unstable_by(rank, f64::total_cmp).1
+            }
+            Output::Total | Output::Histogram => rise,
+            Output::Rate => rise / length.as_secs_f64(),
         }
     }
 }

@@ -7,10 +7,10 @@ use gpupipe_pipeline::model::NAME_LABEL;
 use serde::Deserialize;
 
 use super::Aggregate;
+use super::output::Output;
+use crate::sample_time::MAX_GAPLESS;
 
 const MIN_WINDOW: Duration = Duration::from_millis(100);
-/// Prometheus looks back five minutes, and a window's point arrives `grace` after its time.
-const MAX_GAPLESS_WINDOW: Duration = Duration::from_secs(240);
 
 const METRIC: &str = "{metric}";
 const OUTPUT: &str = "{output}";
@@ -43,23 +43,6 @@ fn default_keep_input() -> bool {
     true
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Output {
-    Sum,
-    Avg,
-    Min,
-    Max,
-    Count,
-    Samples,
-}
-
-impl Output {
-    fn word(self) -> &'static str {
-        ["sum", "avg", "min", "max", "count", "samples"][self as usize]
-    }
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Rule {
@@ -90,7 +73,18 @@ impl Rule {
             }
             Some(name) => name.clone(),
         };
-        name.replace(OUTPUT, output.word()).replace(METRIC, metric)
+        let stem = metric.strip_suffix("_total").filter(|_| output == Output::Total);
+        name.replace(OUTPUT, &output.word()).replace(METRIC, stem.unwrap_or(metric))
+    }
+
+    /// Equal for rules that do the same. Checkpoints hold it.
+    pub(super) fn signature(&self) -> Vec<String> {
+        let list = |labels: &Option<Vec<String>>| labels.as_ref().map(|own| own.join(","));
+        let labels = list(&self.by).unwrap_or_default();
+        let labels = list(&self.without).map_or(labels, |lost| format!("-{lost}"));
+        let names = self.outputs.iter().map(|&output| self.output_name(METRIC, output));
+        let words = self.outputs.iter().map(|output| output.word().into_owned());
+        [self.selector.text().into(), labels].into_iter().chain(names).chain(words).collect()
     }
 
     fn check(&self) -> Result<(), ConfigError> {
@@ -139,7 +133,7 @@ impl component::Config<dyn Processor> for Config {
         let Self { window: Period(window), grace: Period(grace), keep_input, rules } = self;
         if window < MIN_WINDOW {
             return Err(ConfigError::new("window", "the window is too short", "use 100ms or more"));
-        } else if window > MAX_GAPLESS_WINDOW {
+        } else if window > MAX_GAPLESS {
             tracing::warn!(
                 "processor `{}`: a window over 4m leaves gaps in queries, since Prometheus looks \
                  back only 5m; query its outputs with last_over_time()",

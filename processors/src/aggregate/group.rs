@@ -1,12 +1,17 @@
 //! The groups of all rules, and their output series.
 
 use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{FamilyType, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Timestamp};
+use gpupipe_pipeline::model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::store::{AttrsId, SeriesId, Store};
 use slab::Slab;
 
 use super::cell::Cell;
-use super::config::{Output, Rule};
+use super::completeness::Completeness;
+use super::config::Rule;
+use super::output::{Material, Output};
+use super::target::{Form, Target};
+use super::windows::Windows;
+use crate::rise::Amount;
 
 /// An output series by what a backend sees of it. One group owns it.
 type OutputKey = (String, AttrsId);
@@ -17,7 +22,7 @@ type OutputKey = (String, AttrsId);
 /// start. Otherwise every restart of a gateway would show as a dip in every sum.
 pub(super) struct FirstRound {
     pub start: Timestamp,
-    end: Timestamp,
+    pub end: Timestamp,
 }
 
 impl FirstRound {
@@ -31,37 +36,57 @@ impl FirstRound {
     }
 }
 
-struct Group {
-    rule: usize,
+pub(super) struct Group {
+    pub rule: usize,
+    pub material: Material,
+    pub form: Form,
     /// Of its first member. Another would make the sum meaningless.
-    unit: String,
-    first_round: FirstRound,
-    outputs: Vec<(Output, SeriesId, OutputKey)>,
+    pub unit: String,
+    pub first_round: FirstRound,
+    pub outputs: Vec<(Output, SeriesId, OutputKey)>,
+    has_percentiles: bool,
     /// Its open windows, oldest first.
-    cells: Vec<Cell>,
-    members: u32,
+    pub cells: Vec<Cell>,
+    pub members: u32,
+    /// Live members that have no part in the window being closed.
+    missing: u32,
+    /// The rises of the closed windows, and the start of the first.
+    pub total: Option<Amount>,
+    pub since: Timestamp,
     /// Its last window gave points, so its end needs markers.
-    emitting: bool,
+    pub emitting: bool,
+}
+
+impl Group {
+    fn takes(&self, target: &Target, keys: &[OutputKey]) -> bool {
+        self.rule == target.rule
+            && self.outputs.iter().map(|(_, _, key)| key).eq(keys)
+            && (self.material != Material::Buckets || self.form == target.form)
+            && (self.unit == target.unit || self.unit.is_empty() || target.unit.is_empty())
+    }
+
+    /// The window's results, or with no `cell`, markers.
+    fn emit(&self, mut cell: Option<Cell>, windows: &Windows, stamp: Timestamp, out: &mut Batch) {
+        for &(output, series, _) in &self.outputs {
+            let point = match &mut cell {
+                Some(cell) => Point::sample(series, stamp, cell.result(output, windows.length())),
+                None => Point::stale(series, stamp),
+            };
+            match (output, &self.total) {
+                (Output::Total | Output::Histogram, Some(total)) => {
+                    total.push(Point { start: self.since, ..point }, out);
+                }
+                _ => out.push(point),
+            }
+        }
+    }
 }
 
 pub(super) struct Groups {
-    groups: Slab<Group>,
+    pub groups: Slab<Group>,
     owners: ahash::HashMap<OutputKey, u32>,
     live: Count,
     collisions: Count,
-}
-
-fn output_metric(input: &Metric, name: &str, output: Output) -> Metric {
-    let counts = matches!(output, Output::Count | Output::Samples);
-    let unit = if counts { String::new() } else { input.unit.clone() };
-    match input.kind {
-        Kind::Prometheus(_) => Metric { unit, ..Metric::prometheus(name, FamilyType::Gauge) },
-        // The name is final: a Prometheus exporter escapes it, and adds no suffix.
-        _ => {
-            let metadata = Labels::from_pairs([(PROMETHEUS_TYPE_KEY, FamilyType::Gauge.word())]);
-            Metric { name: name.into(), kind: Kind::Gauge, unit, metadata, ..Metric::default() }
-        }
-    }
 }
 
 impl Groups {
@@ -82,70 +107,79 @@ impl Groups {
         self.groups.is_empty()
     }
 
-    /// Adds `series` to its group under the rule with that `number`. `None` if the group's outputs
-    /// belong to another.
-    pub(super) fn join(
-        &mut self,
-        number: usize,
-        rule: &Rule,
-        series: SeriesId,
-        store: &mut Store,
-    ) -> Option<u32> {
-        let view = store.view(series);
-        let kept = view.labels().filter(|label| rule.keeps(label.key));
-        let mut pairs: Vec<_> = kept.map(|label| (label.key, label.value)).collect();
-        pairs.sort_unstable();
-        let (labels, metric) = (Labels::from_pairs(pairs), store.key(series).metric);
-        let attrs = store.attrs.intern(labels);
-        let key = |output| (rule.output_name(&store.metrics[metric].name, output), attrs);
-        let keys: Vec<_> = rule.outputs.iter().copied().map(key).collect();
+    pub(super) fn has_open_cells(&self) -> bool {
+        self.groups.iter().any(|(_, group)| !group.cells.is_empty())
+    }
 
-        let unit = store.metrics[metric].unit.clone();
-        let fits = |group: &Group| {
-            group.rule == number && (group.unit == unit || group.unit.is_empty() || unit.is_empty())
+    /// Finds or makes a group of `rule`. `None` if its outputs belong to another.
+    pub(super) fn open(&mut self, target: Target, rule: &Rule, store: &mut Store) -> Option<u32> {
+        let attrs = store.attrs.intern(target.labels.clone());
+        let keys: Vec<_> = target.names.iter().map(|name| (name.clone(), attrs)).collect();
+        if let Some(&index) = keys.iter().find_map(|key| self.owners.get(key)) {
+            let fits = self.groups[index as usize].takes(&target, &keys);
+            self.collisions.add(u64::from(!fits));
+            return fits.then_some(index);
+        }
+        let index = self.groups.vacant_key() as u32;
+        let output = |(output, key): (Output, OutputKey)| {
+            self.owners.insert(key.clone(), index);
+            let series = store.plain_key(target.metric(&key.0, output), target.labels.clone());
+            (output, store.series(series), key)
         };
-        let index = match keys.iter().find_map(|key| self.owners.get(key)) {
-            Some(&index) if fits(&self.groups[index as usize]) => index,
-            Some(_) => {
-                self.collisions.add(1);
-                return None;
-            }
-            None => {
-                let index = self.groups.vacant_key() as u32;
-                let output = |(&output, key): (&Output, OutputKey)| {
-                    self.owners.insert(key.clone(), index);
-                    let metric = output_metric(&store.metrics[metric], &key.0, output);
-                    let series = store.plain_key(metric, store.attrs[attrs].clone());
-                    (output, store.series(series), key)
-                };
-                let outputs = rule.outputs.iter().zip(keys).map(output).collect();
-                let cells = Vec::with_capacity(2);
-                self.groups.insert(Group {
-                    rule: number,
-                    unit,
-                    first_round: FirstRound {
-                        start: Timestamp(u64::MAX),
-                        end: Timestamp(u64::MAX),
-                    },
-                    outputs,
-                    cells,
-                    members: 0,
-                    emitting: false,
-                });
-                self.live.add(1);
-                index
-            }
-        };
-        self.groups[index as usize].members += 1;
+        let outputs: Vec<_> = rule.outputs_of(target.material).zip(keys).map(output).collect();
+        let Target { rule, material, form, unit, .. } = target;
+        self.groups.insert(Group {
+            rule,
+            material,
+            form,
+            unit,
+            first_round: FirstRound { start: Timestamp(u64::MAX), end: Timestamp(u64::MAX) },
+            has_percentiles: outputs.iter().any(|own| matches!(own.0, Output::Percentile(_))),
+            outputs,
+            cells: Vec::with_capacity(2),
+            members: 0,
+            missing: 0,
+            total: None,
+            since: Timestamp(0),
+            emitting: false,
+        });
+        self.live.add(1);
         Some(index)
+    }
+
+    pub(super) fn enter(&mut self, group: u32) {
+        self.groups[group as usize].members += 1;
     }
 
     pub(super) fn leave(&mut self, group: u32) {
         self.groups[group as usize].members -= 1;
     }
 
+    pub(super) fn miss(&mut self, group: u32) {
+        self.groups[group as usize].missing += 1;
+    }
+
     pub(super) fn first_round(&mut self, group: u32) -> &mut FirstRound {
         &mut self.groups[group as usize].first_round
+    }
+
+    pub(super) fn has_percentiles(&self, group: u32) -> bool {
+        self.groups[group as usize].has_percentiles
+    }
+
+    pub(super) fn has_rises(&self, group: u32) -> bool {
+        self.groups[group as usize].material != Material::Values
+    }
+
+    #[inline]
+    pub(super) fn add_rise(&mut self, group: u32, end: Timestamp, rise: &Amount) {
+        if self.has_rises(group) {
+            // In the shape of the total from the start, so that no bucket is moved twice.
+            let shape = self.groups[group as usize].total.as_ref().map(Amount::zero);
+            let sum = &mut self.cell(group, end).rise;
+            *sum = sum.take().or(shape);
+            rise.add_to(sum);
+        }
     }
 
     /// The group's cell for the window that ends at `end`.
@@ -159,25 +193,34 @@ impl Groups {
         &mut cells[at]
     }
 
-    /// Emits the results of the window from `start` to `end`, and `None` for the outputs that stop.
+    /// Emits the results of the oldest window, and if `ends`, markers for the outputs that stop.
     pub(super) fn close(
         &mut self,
-        start: Timestamp,
-        end: Timestamp,
-        mut emit: impl FnMut(SeriesId, Option<f64>),
+        windows: &Windows,
+        (stamp, ends): (Timestamp, bool),
+        completeness: &mut Completeness,
+        out: &mut Batch,
     ) {
+        let (start, end) = (windows.closed(), windows.oldest_end());
         self.groups.retain(|_, group| {
-            let due = group.cells.first().is_some_and(|cell| cell.end == end);
+            let due = group.cells.first().is_some_and(|cell| cell.end <= end);
             let mut cell = due.then(|| group.cells.remove(0)).filter(Cell::has_result);
+            let present = cell.as_ref().map_or(0, |cell| cell.series);
+            completeness.add(
+                group.rule,
+                group.material,
+                present,
+                std::mem::take(&mut group.missing),
+            );
             if let Some(cell) = &mut cell {
                 cell.backdate(&group.first_round, start);
+                group.since = if group.total.is_none() { start } else { group.since };
+                cell.rise.iter().for_each(|rise| rise.add_to(&mut group.total));
             }
-            if cell.is_some() || group.emitting {
-                for &(output, series, _) in &group.outputs {
-                    emit(series, cell.as_ref().map(|cell| cell.result(output)));
-                }
+            let was_emitting = std::mem::replace(&mut group.emitting, cell.is_some());
+            if group.emitting || was_emitting && ends {
+                group.emit(cell, windows, stamp, out);
             }
-            group.emitting = cell.is_some();
             let stays = group.emitting || group.members > 0 || !group.cells.is_empty();
             if !stays {
                 for (_, _, key) in &group.outputs {

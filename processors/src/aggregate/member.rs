@@ -9,88 +9,82 @@ use smallvec::SmallVec;
 use super::Fate;
 use super::cell::Cell;
 use super::group::Groups;
+use super::windows::Windows;
+use crate::rise::{Counter, NoRise};
+use crate::sample_time::{EXPIRY, LOOKBACK};
 
-/// How long a value holds with no further sample: PromQL's default.
-const LOOKBACK: Duration = Duration::from_secs(300);
 /// Keeps a sum of samples from overflowing. As a power of two it rounds nothing.
 const SCALE: f64 = 1.0 / (1u64 << 34) as f64;
 
-/// Windows are (start, end], aligned to the epoch.
-pub(super) struct Windows {
-    nanos: u64,
-    /// The end of the last window that has closed.
-    closed: Timestamp,
-}
-
-impl Windows {
-    pub(super) fn new(length: Duration) -> Self {
-        Self { nanos: length.as_nanos() as u64, closed: Timestamp(0) }
-    }
-
-    pub(super) fn closed(&self) -> Timestamp {
-        self.closed
-    }
-
-    pub(super) fn oldest_end(&self) -> Timestamp {
-        Timestamp(self.closed.0.saturating_add(self.nanos))
-    }
-
-    /// The start of the window that ends at `end`.
-    #[inline]
-    pub(super) fn start(&self, end: Timestamp) -> Timestamp {
-        Timestamp(end.0.saturating_sub(self.nanos))
-    }
-
-    /// Closes the oldest window, and returns its end.
-    pub(super) fn advance(&mut self) -> Timestamp {
-        self.closed = self.oldest_end();
-        self.closed
-    }
-
-    /// Closes every window that ends by `time`.
-    pub(super) fn skip_to(&mut self, time: Timestamp) {
-        self.closed = self.closed.max(Timestamp(time.0 - time.0 % self.nanos));
-    }
-
-    /// The end of the open window that holds `time`.
-    #[inline]
-    fn end_of(&self, time: Timestamp) -> Timestamp {
-        let oldest = self.oldest_end();
-        if time <= oldest { oldest } else { Timestamp(time.0.div_ceil(self.nanos) * self.nanos) }
-    }
-}
-
 /// A member's part in one window, kept until its mean there is known.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+pub(super) struct Tally {
     /// The window's end; 0 for none.
-    end: Timestamp,
+    pub end: Timestamp,
     /// Its first sample, or until then the value carried in.
-    base: f64,
+    pub base: f64,
     /// The samples' scaled differences from `base`, so that a steady value is its own mean.
-    excess: f64,
-    samples: u32,
-    live_nanos: u64,
+    pub excess: f64,
+    pub samples: u32,
+    pub live_nanos: u64,
+    /// It counts in the window, though it has no sample there.
+    pub is_carried: bool,
+}
+
+/// What a member has if any of its groups adds up rises.
+pub(super) struct Rises {
+    pub counter: Counter,
+    pub is_delta: bool,
 }
 
 pub(super) struct Member {
-    pub series: SeriesId,
-    groups: SmallVec<[u32; 4]>,
+    /// `None` if it is from a checkpoint, and has had no point since.
+    pub series: Option<SeriesId>,
+    pub groups: SmallVec<[u32; 4]>,
     /// Of its newest sample or marker; 0 before the first.
     pub time: Timestamp,
     /// Of its first point, until the first tally is settled; then 0.
-    born: Timestamp,
+    pub born: Timestamp,
     /// NaN once it has ended, or while it has no finite reading.
-    value: f64,
+    pub value: f64,
     /// Milliseconds between its last two samples; 0 if unknown.
-    interval: u32,
-    tally: Tally,
+    pub interval: u32,
+    pub tally: Tally,
+    pub rises: Option<Box<Rises>>,
+}
+
+impl Default for Member {
+    fn default() -> Self {
+        let (series, groups, time, born, interval, tally, rises) = Default::default();
+        Self { series, groups, time, born, value: f64::NAN, interval, tally, rises }
+    }
 }
 
 impl Member {
-    pub(super) fn new(series: SeriesId, groups: SmallVec<[u32; 4]>) -> Self {
-        let (time, born, interval, tally) = Default::default();
-        Self { series, groups, time, born, value: f64::NAN, interval, tally }
+    /// Makes it a member of `new`. One from a checkpoint may have had others, under other rules.
+    pub(super) fn regroup(&mut self, new: SmallVec<[u32; 4]>, is_delta: bool, groups: &mut Groups) {
+        self.groups.iter().for_each(|&group| groups.leave(group));
+        for &group in &new {
+            groups.enter(group);
+            let Tally { end, base, live_nanos, .. } = self.tally;
+            if end.0 > 0 && !self.groups.contains(&group) {
+                // It will be handed the whole tally, so it must know of all that time.
+                let to = self.time.min(end);
+                groups.cell(group, end).add_life(
+                    to - Duration::from_nanos(live_nanos),
+                    to,
+                    Some(base),
+                );
+            }
+        }
+        self.groups = new;
+        if self.rises.is_none() && self.groups.iter().any(|&group| groups.has_rises(group)) {
+            self.rises = Some(Box::new(Rises { counter: Counter::default(), is_delta }));
+        }
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.rises.as_ref().map_or(0, |rises| rises.counter.heap_bytes())
     }
 
     #[inline]
@@ -103,15 +97,47 @@ impl Member {
         self.groups.iter().for_each(|&group| change(groups.cell(group, end)));
     }
 
+    /// `watched` is as for [`Counter::rise`].
     #[inline]
-    pub(super) fn sample(
+    pub(super) fn take(
         &mut self,
         point: &Point<'_>,
+        watched: Timestamp,
         windows: &Windows,
         groups: &mut Groups,
     ) -> Fate {
-        let (time, value) = (point.time, point.number().filter(|value| value.is_finite()));
-        let open = time > windows.closed;
+        let level = point.number().filter(|value| value.is_finite());
+        let Some(Rises { counter, is_delta }) = self.rises.as_deref_mut() else {
+            return self.sample(point, level, windows, groups);
+        };
+        let is_delta = *is_delta;
+        let rise = if is_delta { counter.delta(point) } else { counter.rise(point, watched) };
+        if let Ok(rise) = &rise {
+            // That of a late point goes to the oldest open window.
+            let end = windows.end_of(point.time);
+            self.groups.iter().for_each(|&group| groups.add_rise(group, end, rise));
+        }
+        // A histogram has no level, but is live like any other series.
+        let is_histogram = point.number().is_none() && !point.is_stale();
+        let level =
+            level.or((is_histogram && !matches!(rise, Err(NoRise::Unusable))).then_some(0.0));
+        match self.sample(point, level, windows, groups) {
+            Fate::OutOfOrder if is_delta && rise.is_ok() => Fate::Aggregated,
+            Fate::OutOfOrder if is_delta => Fate::Repeated,
+            fate => fate,
+        }
+    }
+
+    #[inline]
+    fn sample(
+        &mut self,
+        point: &Point<'_>,
+        value: Option<f64>,
+        windows: &Windows,
+        groups: &mut Groups,
+    ) -> Fate {
+        let time = point.time;
+        let open = time > windows.closed();
         let end = windows.end_of(time);
         if time == self.time && !point.is_stale() {
             return Fate::Repeated;
@@ -166,7 +192,8 @@ impl Member {
 
     /// Hands the tally to its groups.
     fn settle(&mut self, windows: &Windows, groups: &mut Groups) {
-        let Tally { end, base, excess, samples, live_nanos } = std::mem::take(&mut self.tally);
+        let Tally { end, base, excess, samples, live_nanos, is_carried } =
+            std::mem::take(&mut self.tally);
         if end.0 == 0 {
             return;
         }
@@ -174,7 +201,10 @@ impl Member {
         let born = Some(std::mem::take(&mut self.born)).filter(|&born| born > windows.start(end));
         for &group in &self.groups {
             let born = born.filter(|&born| groups.first_round(group).includes(born));
-            groups.cell(group, end).add_mean(mean, live_nanos, born);
+            let is_ranked = groups.has_percentiles(group) && (samples > 0 || is_carried);
+            let cell = groups.cell(group, end);
+            cell.add_mean(mean, live_nanos, born);
+            cell.means.extend(is_ranked.then_some(mean));
         }
     }
 
@@ -183,13 +213,15 @@ impl Member {
     #[inline]
     fn hold(&mut self, until: Timestamp, closing: bool, windows: &Windows, groups: &mut Groups) {
         let last = until.min(self.time + LOOKBACK);
-        let mut from = self.time.max(windows.closed);
+        let mut from = self.time.max(windows.closed());
         while from < last {
             let end = windows.end_of(Timestamp(from.0 + 1));
             let to = last.min(end);
             let unsampled = self.time <= windows.start(end);
             let carried = unsampled && if closing { to == until } else { to == end && end < until };
-            self.tally(end, windows, groups).live_nanos += to.0 - from.0;
+            let tally = self.tally(end, windows, groups);
+            tally.live_nanos += to.0 - from.0;
+            tally.is_carried |= carried;
             self.each_cell(end, groups, |cell| {
                 cell.add_life(from, to, carried.then_some(self.value))
             });
@@ -209,13 +241,22 @@ impl Member {
         groups: &mut Groups,
     ) -> bool {
         let due = self.time + Duration::from_millis(u64::from(self.interval) * 3 / 2);
-        if self.is_live() && (self.time > windows.closed || due >= until) {
+        // A sender of deltas is silent when there is nothing to add.
+        let is_expected = self.rises.as_ref().is_none_or(|rises| !rises.is_delta);
+        if self.is_live() && (self.time > windows.closed() || due >= until) {
             self.hold(until, true, windows, groups);
+        } else if self.is_live() && is_expected {
+            self.groups.iter().for_each(|&group| groups.miss(group));
         }
         if self.tally.end <= windows.oldest_end() {
             self.settle(windows, groups);
         }
-        let over = if self.is_live() { self.time + LOOKBACK } else { self.time } <= until;
+        if self.time + LOOKBACK <= until {
+            self.value = f64::NAN;
+        }
+        // A counter is remembered, so that its rise across a gap counts, and counts once.
+        let memory = if self.rises.is_some() { EXPIRY } else { Duration::ZERO };
+        let over = !self.is_live() && self.time + memory <= until;
         if over {
             self.groups.iter().for_each(|&group| groups.leave(group));
         }

@@ -5,40 +5,54 @@
 //! so it counts once however often it is sampled.
 //!
 //! Invariants:
-//! - Each series that a rule matches is a [`Member`] of one [`Group`] for each such rule.
+//! - Each series that a rule matches is a [`Member`] of one group for each such rule, and for each
+//!   [material](output::Material) of its outputs that the series has.
 //! - A member tallies one window at a time, and hands that to its groups' cells when it moves on
 //!   to the next or the window closes.
 //! - Windows close in order, and each gives an output series one point at most.
 
 mod cell;
+mod completeness;
 mod config;
 mod group;
 mod member;
+mod output;
+mod stored;
+mod target;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use std::time::Duration;
 
-use crate::sample_time::MAX_AHEAD;
+use completeness::Completeness;
 pub use config::Config;
 use config::Rule;
-use gpupipe_pipeline::component::Processor;
+use gpupipe_pipeline::component::{Processor, Stateful};
 use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Kind, Point, Temporality, Timestamp};
-use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, Store};
+use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
+use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
 use group::Groups;
-use member::{Member, Windows};
+use member::Member;
 use slab::Slab;
+use smallvec::SmallVec;
+use target::Target;
+use windows::Windows;
 
-const MILLISECOND: Duration = Duration::from_millis(1);
+use crate::fingerprint::Fingerprints;
+use crate::handover::Handover;
+use crate::nature::is_delta;
+use crate::rise::Counter;
+use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK};
+use crate::spelling::spell;
 
 #[derive(Clone, Copy)]
 enum Plan {
     Unmatched,
-    /// A rule matches, but no output is defined for its kind of point.
+    /// A rule matches, but none of its outputs is defined for this kind of point.
     Unsupported,
-    /// A rule matches, but the store is full. Never remembered.
-    NoRoom,
+    /// A rule matches, but the series can't be taken now. Never remembered.
+    Refused(Fate),
     Member(u32),
 }
 
@@ -75,7 +89,19 @@ struct Aggregate {
     /// By identity.
     plans: SeriesMap<Plan>,
     members: Slab<Member>,
+    /// Of the members' last histograms.
+    histogram_bytes: usize,
     groups: Groups,
+    completeness: Completeness,
+    /// When it, or the process whose checkpoint it has, began to take samples.
+    began: Option<Timestamp>,
+    /// No window closes before this.
+    resumed: Timestamp,
+    handover: Handover<stored::State>,
+    fingerprints: Fingerprints,
+    /// The members that have no series yet, by fingerprint.
+    restored: ahash::HashMap<u64, u32>,
+    name: String,
     /// By [`Fate`]. A sample is dropped only if the input is not kept.
     fates: [(Count, Option<Count>); Fate::REASONS.len()],
     unsupported: Count,
@@ -94,6 +120,7 @@ impl Aggregate {
         let samples =
             |fate| meter.count("gpupipe_aggregate_samples_total", help, &[("fate", fate)]);
         Self {
+            completeness: Completeness::new(rules.len(), meter),
             rules,
             windows: Windows::new(window),
             grace,
@@ -101,7 +128,14 @@ impl Aggregate {
             identities: Identities::default(),
             plans: SeriesMap::default(),
             members: Slab::new(),
+            histogram_bytes: 0,
             groups: Groups::new(meter),
+            began: None,
+            resumed: Timestamp(0),
+            handover: Handover::default(),
+            fingerprints: Fingerprints::default(),
+            restored: Default::default(),
+            name: meter.name().into(),
             fates: Fate::REASONS
                 .map(|fate| (samples(fate), (!keep_input).then(|| meter.dropped(fate)))),
             unsupported: samples("unsupported"),
@@ -110,75 +144,142 @@ impl Aggregate {
     }
 
     #[cold]
-    fn plan(&mut self, series: SeriesId, identity: SeriesId, store: &mut Store) -> Plan {
+    fn plan(
+        &mut self,
+        series: SeriesId,
+        identity: SeriesId,
+        is_ahead: bool,
+        store: &mut Store,
+    ) -> Plan {
         let view = store.view(series);
-        let matching = |&rule: &usize| self.rules[rule].selector.matches(&view);
-        let rules: Vec<_> = (0..self.rules.len()).filter(matching).collect();
-        let plan = match view.metric.kind {
-            _ if rules.is_empty() => Plan::Unmatched,
-            Kind::Gauge
-            | Kind::Prometheus(_)
-            | Kind::Sum { temporality: Temporality::CUMULATIVE, .. } => {
-                if !store.has_room() {
-                    return Plan::NoRoom;
-                }
-                let join = |rule: usize| self.groups.join(rule, &self.rules[rule], series, store);
-                let groups = rules.into_iter().filter_map(join).collect();
-                self.live_members.add(1);
-                Plan::Member(self.members.insert(Member::new(identity, groups)) as u32)
-            }
-            _ => Plan::Unsupported,
+        let matching =
+            self.rules.iter().enumerate().filter_map(|(at, rule)| rule.targets(at, &view));
+        let plan = match matching.reduce(|mut all, more| {
+            all.extend(more);
+            all
+        }) {
+            None => Plan::Unmatched,
+            Some(targets) if targets.is_empty() => Plan::Unsupported,
+            Some(_) if is_ahead => return Plan::Refused(Fate::TooFarAhead),
+            Some(_) if !store.has_room() => return Plan::Refused(Fate::StoreFull),
+            Some(targets) => Plan::Member(self.admit(targets, series, identity, store)),
         };
         self.plans.insert(identity, plan);
         plan
     }
 
-    /// With nothing open, skips straight to the present: at the start, or after a jump of the clock.
-    fn catch_up(&mut self, now: Timestamp) {
+    fn admit(
+        &mut self,
+        targets: Vec<Target>,
+        series: SeriesId,
+        identity: SeriesId,
+        store: &mut Store,
+    ) -> u32 {
+        let open = |target: Target| {
+            let rule = &self.rules[target.rule];
+            self.groups.open(target, rule, store)
+        };
+        let groups: SmallVec<_> = targets.into_iter().filter_map(open).collect();
+        let view = store.view(series);
+        let fingerprint = (!self.restored.is_empty()).then(|| self.fingerprints.of(&view));
+        let index = fingerprint.and_then(|own| self.restored.remove(&own)).unwrap_or_else(|| {
+            self.live_members.add(1);
+            self.members.insert(Member::default()) as u32
+        });
+        let member = &mut self.members[index as usize];
+        member.series = Some(identity);
+        member.regroup(groups, is_delta(view.metric), &mut self.groups);
+        index
+    }
+
+    /// Takes a point whose buckets must be remembered, if there is room for them.
+    fn take_histogram(
+        &mut self,
+        index: u32,
+        point: &Point<'_>,
+        watched: Timestamp,
+        most: usize,
+    ) -> Fate {
+        let member = &mut self.members[index as usize];
+        let others = self.histogram_bytes.saturating_sub(member.heap_bytes());
+        if others + Counter::heap_bytes_for(point) > most {
+            return Fate::StoreFull;
+        }
+        let fate = member.take(point, watched, &self.windows, &mut self.groups);
+        self.histogram_bytes = others + member.heap_bytes();
+        fate
+    }
+
+    /// Takes up a checkpoint. With nothing open, skips straight to the present: at the start, or
+    /// after a jump of the clock.
+    fn catch_up(&mut self, store: &mut Store, now: Timestamp) {
+        if let Some(state) = self.handover.take() {
+            self.take_up(state, store, now);
+        }
+        self.began.get_or_insert(now);
         if self.members.is_empty() && self.groups.is_empty() {
             self.windows.skip_to(now - self.grace);
         }
     }
 
     /// Closes the oldest window. Members count until `until`, and the points bear `stamp`.
-    fn close(&mut self, until: Timestamp, stamp: Timestamp, stale_markers: bool, out: &mut Batch) {
-        let Self { windows, members, groups, plans, .. } = self;
+    fn close(
+        &mut self,
+        until: Timestamp,
+        stamp: Timestamp,
+        ends: bool,
+        out: &mut Batch,
+        store: &mut Store,
+    ) {
+        let Self { windows, members, groups, plans, histogram_bytes, .. } = self;
         let before = members.len();
+        *histogram_bytes = 0;
         members.retain(|_, member| {
             let stays = member.close(until, windows, groups);
-            if !stays {
-                plans.remove(member.series);
+            match member.series {
+                _ if stays => *histogram_bytes += member.heap_bytes(),
+                Some(series) => plans.remove(series),
+                None => {}
             }
             stays
         });
         self.live_members.subtract((before - members.len()) as u64);
-        let (start, end) = (windows.closed(), windows.advance());
-        groups.close(start, end, |series, value| match value {
-            Some(value) => out.push(Point::sample(series, stamp, value)),
-            None if stale_markers => out.push(Point::stale(series, stamp)),
-            None => {}
-        });
+        self.restored.retain(|_, index| members.contains(*index as usize));
+        groups.close(windows, (stamp, ends), &mut self.completeness, out);
+        self.completeness.close((stamp, ends), out, store);
+        windows.advance();
     }
 }
 
 impl Processor for Aggregate {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.catch_up(now);
-        let horizon = now + MAX_AHEAD;
+        self.catch_up(store, now);
+        let (horizon, watched) = (now + MAX_AHEAD, self.began.unwrap_or(now).max(now - LOOKBACK));
         let (mut fates, mut unsupported) = ([0; Fate::REASONS.len()], 0);
         batch.retain(|point| {
-            let identity = self.identities.of(point.series, store);
+            let (identity, is_ahead) =
+                (self.identities.of(point.series, store), point.time > horizon);
             let plan = self.plans.get(identity);
-            let fate = match plan.unwrap_or_else(|| self.plan(point.series, identity, store)) {
+            let fate = match plan
+                .unwrap_or_else(|| self.plan(point.series, identity, is_ahead, store))
+            {
                 Plan::Unmatched => return true,
                 Plan::Unsupported => {
                     unsupported += 1;
                     return true;
                 }
-                Plan::NoRoom => Fate::StoreFull,
-                Plan::Member(_) if point.time > horizon => Fate::TooFarAhead,
+                Plan::Refused(fate) => fate,
+                Plan::Member(_) if is_ahead => Fate::TooFarAhead,
+                Plan::Member(index) if matches!(point.value, Value::Number(_) | Value::None) => {
+                    self.members[index as usize].take(
+                        &point,
+                        watched,
+                        &self.windows,
+                        &mut self.groups,
+                    )
+                }
                 Plan::Member(index) => {
-                    self.members[index as usize].sample(&point, &self.windows, &mut self.groups)
+                    self.take_histogram(index, &point, watched, store.max_bytes() / 4)
                 }
             };
             fates[fate as usize] += 1;
@@ -191,31 +292,75 @@ impl Processor for Aggregate {
         }
     }
 
-    fn tick(&mut self, out: &mut Batch, _: &mut Store, now: Timestamp) {
-        self.catch_up(now);
+    fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.catch_up(store, now);
+        if !self.handover.is_done() || now < self.resumed {
+            return;
+        }
         while self.windows.oldest_end() + self.grace <= now {
             let end = self.windows.oldest_end();
-            self.close(end, end, true, out);
-            self.catch_up(now);
+            self.close(end, end, true, out, store);
+            self.catch_up(store, now);
         }
     }
 
-    /// Open windows go out stamped with the present, a millisecond apart: the next process may
-    /// close the same windows, and no timestamp may get two values. No series is ended.
+    /// With no checkpoint to put them in, open windows go out stamped with the present, a
+    /// millisecond apart: the next process may close the same windows, and no timestamp may get two
+    /// values. No series is ended.
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.catch_up(store, now);
+        if self.handover.is_kept() {
+            // Windows that are due stay open too: senders may be waiting with their samples.
+            return self.handover.leave(self.encode(store));
+        }
         self.tick(out, store, now);
         let newest = self.members.iter().map(|(_, member)| member.time).max();
         let Some(newest) = newest else { return };
-        let until = now.max(newest + MILLISECOND);
-        let mut stamp = now.max(self.windows.closed() + MILLISECOND);
-        while self.windows.closed() < newest {
-            self.close(until.min(self.windows.oldest_end()), stamp, false, out);
-            stamp = stamp + MILLISECOND;
+        let until = now.max(newest + TICK);
+        let mut stamp = now.max(self.windows.closed() + TICK);
+        while self.windows.closed() < newest || self.groups.has_open_cells() {
+            self.close(until.min(self.windows.oldest_end()), stamp, false, out, store);
+            stamp = stamp + TICK;
         }
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.members.iter().for_each(|(_, member)| keep(member.series));
+        self.members.iter().filter_map(|(_, member)| member.series).for_each(&mut *keep);
         self.groups.holds(keep);
+    }
+
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        let mut is_taken = false;
+        let mut rule = |(at, rule): (usize, &Rule)| {
+            let result = match rule.targets(at, &series) {
+                None => "does not match".into(),
+                Some(targets) if targets.is_empty() => {
+                    "matches, but none of its outputs applies to this kind of metric".into()
+                }
+                Some(targets) => {
+                    is_taken = true;
+                    let names = |own: &Target| {
+                        own.names
+                            .iter()
+                            .map(|name| spell(name, own.labels.pairs()))
+                            .collect::<Vec<_>>()
+                    };
+                    format!(
+                        "counts it in {}",
+                        targets.iter().flat_map(names).collect::<Vec<_>>().join(", ")
+                    )
+                }
+            };
+            format!("rule {} ({}) {result}", at + 1, rule.selector.text())
+        };
+        let mut lines: Vec<_> = self.rules.iter().enumerate().map(&mut rule).collect();
+        if is_taken && !self.keep_input {
+            lines.push("it goes no further, since `keep_input` is false".into());
+        }
+        lines
+    }
+
+    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+        Some(&mut self.handover)
     }
 }

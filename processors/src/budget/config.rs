@@ -3,9 +3,12 @@ use std::collections::BTreeMap;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::matching::Selector;
+use gpupipe_pipeline::model::NAME_LABEL;
 use serde::Deserialize;
 
 use super::Budget;
+use crate::nature::Method;
+use crate::sample_time::MAX_GAPLESS;
 
 /// `type = "budget"`
 #[derive(Deserialize)]
@@ -21,9 +24,20 @@ pub struct Config {
     pub(super) tenants: BTreeMap<String, u64>,
     /// How long a series keeps its slot with no point.
     pub(super) expire_after: Period,
-    /// What happens to a series with no slot. Only `drop`.
-    #[serde(rename = "overflow")]
-    _overflow: Overflow,
+    /// The limit on each tenant's new series in any hour. With no `tenant_label`, on all.
+    pub(super) max_new_per_hour: Option<u64>,
+    /// What happens to a series with no slot.
+    pub(super) overflow: Overflow,
+    /// The labels that folded series lose first, in order.
+    pub(super) shed: Vec<String>,
+    /// The labels that they never lose.
+    pub(super) keep: Vec<String>,
+    /// How often they go out.
+    pub(super) fold_interval: Period,
+    /// The share of each limit that is kept for them.
+    pub(super) fold_reserve: f64,
+    /// How gauges fold, where not as the catalogue says or by sum. The first that matches counts.
+    pub(super) folds: Vec<FoldRule>,
     /// Series that draw on the health reserve.
     pub(super) protect: Vec<Selector>,
     /// Health signals, and gpupipe's own metrics, do so too.
@@ -32,10 +46,22 @@ pub struct Config {
     pub(super) health_reserve: u64,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Overflow {
+pub(super) enum Overflow {
+    Fold,
     Drop,
+    /// Everything passes, and the budget's metrics say what folding would do.
+    Report,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct FoldRule {
+    #[serde(rename = "match")]
+    pub selector: Selector,
+    #[serde(rename = "as")]
+    pub method: Method,
 }
 
 impl Default for Config {
@@ -46,7 +72,13 @@ impl Default for Config {
             max_series_per_tenant: None,
             tenants: BTreeMap::new(),
             expire_after: Period::seconds(600),
-            _overflow: Overflow::Drop,
+            max_new_per_hour: None,
+            overflow: Overflow::Fold,
+            shed: Vec::new(),
+            keep: Vec::new(),
+            fold_interval: Period::seconds(15),
+            fold_reserve: 0.1,
+            folds: Vec::new(),
             protect: Vec::new(),
             protect_health: true,
             health_reserve: 100_000,
@@ -54,21 +86,56 @@ impl Default for Config {
     }
 }
 
-impl component::Config<dyn Processor> for Config {
-    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+impl Config {
+    /// The part of `limit` that is kept for folded series.
+    pub(super) fn reserve_of(&self, limit: u64) -> u64 {
+        // In millionths, since a tenth of 30 is over 3 in floating point.
+        let share = if self.overflow == Overflow::Drop { 0.0 } else { self.fold_reserve * 1e6 };
+        (u128::from(limit) * share.round() as u128).div_ceil(1_000_000) as u64
+    }
+
+    /// `tenant` is empty for the series that have none.
+    pub(super) fn limit_of(&self, tenant: &str) -> Option<u64> {
+        let limit = self.tenants.get(tenant).copied().or(self.max_series_per_tenant);
+        limit.filter(|_| !tenant.is_empty())
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
         let per_tenant = self.max_series_per_tenant.is_some() || !self.tenants.is_empty();
-        if !per_tenant && self.max_series.is_none() {
-            let fix = "set `max_series`, or `tenant_label` and `max_series_per_tenant`";
-            return Err(ConfigError::new("max_series", "the budget has no limit", fix));
-        }
-        if per_tenant && self.tenant_label.as_ref().is_none_or(String::is_empty) {
-            let key = if self.tenants.is_empty() { "max_series_per_tenant" } else { "tenants" };
-            let fix = "say which label names the tenant, as in tenant_label = \"namespace\"";
-            return Err(ConfigError::new(
-                key,
-                "tenants have limits, but nothing tells them apart",
-                fix,
-            ));
+        let stays = |label: &&String| {
+            *label == NAME_LABEL
+                || self.keep.iter().chain(&self.tenant_label).any(|own| own == *label)
+        };
+        let (key, cause, fix) =
+            if !per_tenant && self.max_series.or(self.max_new_per_hour).is_none() {
+                let fix = "set `max_series`, or `tenant_label` and `max_series_per_tenant`";
+                ("max_series", "the budget has no limit".into(), fix)
+            } else if per_tenant && self.tenant_label.is_none() {
+                let key = if self.tenants.is_empty() { "max_series_per_tenant" } else { "tenants" };
+                let fix = "say which label names the tenant, as in tenant_label = \"namespace\"";
+                (key, "tenants have limits, but nothing tells them apart".into(), fix)
+            } else if !(0.0..=1.0).contains(&self.fold_reserve) {
+                let fix = "write it as a number from 0 to 1, such as 0.1 for a tenth";
+                ("fold_reserve", "the reserve is a share of each limit".into(), fix)
+            } else if let Some(label) = self.shed.iter().find(stays) {
+                ("shed", format!("a folded series never loses `{label}`"), "remove it from `shed`")
+            } else {
+                return Ok(());
+            };
+        Err(ConfigError::new(key, cause, fix))
+    }
+}
+
+impl component::Config<dyn Processor> for Config {
+    fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        self.tenant_label.take_if(|label| label.is_empty());
+        self.check()?;
+        if self.fold_interval.0 > MAX_GAPLESS {
+            tracing::warn!(
+                "processor `{}`: a `fold_interval` over 4m leaves gaps in queries, since \
+                 Prometheus looks back only 5m",
+                context.meter.name()
+            );
         }
         Ok(Box::new(Budget::new(self, &context.meter)))
     }

@@ -1,208 +1,326 @@
-//! Keeps the number of live series within exact limits, overall and for each tenant.
+//! Keeps the number of live series within exact limits, overall and for each tenant, and folds the
+//! series that don't fit so that totals stay right.
 //!
 //! Invariants:
-//! - A point passes only if its series has a [`Slot`], and the slots' costs never exceed a limit.
-//! - A slot is freed only by its series' stale marker, or after `expire_after` with no point. So an
-//!   established series is never displaced.
-//! - A series with no slot is not held in the store, and a tenant with no slot is not remembered.
-//!   So what is refused costs no lasting memory.
+//! - Each live series that goes out is a [`Slot`] or a fold, and their costs never exceed a limit.
+//! - A slot is freed only by its series' stale marker, after `expire_after` with no point, or when
+//!   its own histogram outgrows the limit. So no series is displaced by another.
+//! - A series has a slot or is folded, never both, and stays folded until it ends.
+//! - A series with no slot is not held in the store. All that is kept of such series has a bound.
 
+mod admission;
+mod blame;
 mod config;
+mod ended;
+mod explain;
+mod families;
+mod fold;
+mod folding;
+mod folds;
 mod parts;
 mod quota;
+mod report;
+mod shed;
+mod slots;
+mod stored;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use admission::Arrival;
+use ahash::HashMap;
+use blame::{Blame, Culprit};
 pub use config::Config;
-use gpupipe_gpu::catalogue::is_health_signal;
-use gpupipe_pipeline::component::Processor;
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
+use config::Overflow;
+use ended::Ended;
+use families::Families;
+use folding::Members;
+use folds::Folds;
+use gpupipe_pipeline::component::{Processor, Stateful};
+use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_pipeline::throttle::Throttle;
-use parts::Parts;
-use quota::{Account, Limit, Quotas};
+use quota::Quotas;
+use report::Report;
 use slab::Slab;
+use slots::{Awaited, Charge, Slot};
 
-/// After this long with no sample, Prometheus ends a series by itself.
-const LOOKBACK: Duration = Duration::from_secs(300);
-const MAX_EXPIRY_SCAN_INTERVAL: Duration = Duration::from_secs(10);
+use crate::handover::Handover;
+
+const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(10);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 enum Plan {
+    /// The position of its slot.
     Admitted(u32),
-    /// The answer stands until `Budget::releases` changes.
-    Refused {
-        releases: u32,
-        by: Limit,
-    },
+    /// The position of its member, if that is still this series.
+    Folded(u32),
+    /// The answer stands until the quotas' `epoch` changes.
+    Refused { epoch: u32, fate: Fate, culprit: Culprit },
+    /// For this point alone. Never remembered.
+    Once(Fate),
 }
 
-struct Slot {
-    identity: SeriesId,
-    /// That of its last point, for its marker.
-    series: SeriesId,
-    parts: Option<Box<Parts>>,
-    account: Account,
-    /// The series that Prometheus stores for it.
-    cost: u32,
-    /// The time of its newest point, by its sender's clock.
-    newest: Timestamp,
-    /// When its last point came, by ours.
-    seen: Timestamp,
+/// What becomes of a point.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Passed,
+    Folded,
+    OverTotal,
+    OverTenant,
+    OverChurn,
+    StoreFull,
+    Unfoldable,
+    TooFarAhead,
+}
+
+impl Fate {
+    const ALL: [Self; 8] = {
+        use Fate::*;
+        [Passed, Folded, OverTotal, OverTenant, OverChurn, StoreFull, Unfoldable, TooFarAhead]
+    };
+
+    /// In the ledger. For a limit, its key.
+    fn word(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Folded => "folded",
+            Self::OverTotal => "max_series",
+            Self::OverTenant => "max_series_per_tenant",
+            Self::OverChurn => "max_new_per_hour",
+            Self::StoreFull => "store_full",
+            Self::Unfoldable => "unfoldable",
+            Self::TooFarAhead => "too_far_ahead",
+        }
+    }
+}
+
+/// Says when something periodic is due. A clock that is set back doesn't stop it.
+#[derive(Default)]
+struct Timer(Option<u64>);
+
+impl Timer {
+    /// True once in each `period`, counted from the epoch.
+    fn is_due(&mut self, period: Duration, now: Timestamp) -> bool {
+        let nth = now.millis() / (period.as_millis() as u64).max(1);
+        self.0.replace(nth) != Some(nth)
+    }
 }
 
 struct Budget {
-    config: Config,
+    config: Arc<Config>,
     quotas: Quotas,
     identities: Identities,
     /// By identity.
     plans: SeriesMap<Plan>,
     slots: Slab<Slot>,
-    /// Counts, and wraps.
-    releases: u32,
-    next_expiry_scan: Timestamp,
+    /// Slots from a checkpoint whose series have not come yet, by fingerprint.
+    awaited: HashMap<u64, Awaited>,
+    /// The admitted series that look like a fold, by the key that it would have.
+    foreign_folds: HashMap<u64, SeriesId>,
+    members: Members,
+    folds: Folds,
+    families: Families,
+    ended: Ended,
+    blame: Blame,
+    /// When it, or the process whose checkpoint it has, began to take points; and when it did.
+    began: Option<Timestamp>,
+    resumed: Timestamp,
+    /// The time of the folds' last points.
+    folded_at: Timestamp,
+    /// The store's count when the folds last followed their metrics' types.
+    revisions: u64,
+    fold_timer: Timer,
+    scan_timer: Timer,
+    report_timer: Timer,
+    handover: Handover<stored::State>,
+    /// Of the batch at hand: what becomes of each point, and the markers to add.
+    fates: Vec<Fate>,
+    markers: Batch,
+    report: Report,
     name: String,
-    /// By [`Limit`].
-    refused: [Count; Limit::ALL.len()],
     log: Throttle,
 }
 
 impl Budget {
     fn new(config: Config, meter: &Meter) -> Self {
+        let config = Arc::new(config);
         Self {
-            quotas: Quotas::new(&config, meter),
+            quotas: Quotas::new(config.clone()),
+            folds: Folds::new(config.clone()),
+            report: Report::new(&config, meter),
             config,
             identities: Identities::default(),
             plans: SeriesMap::default(),
             slots: Slab::new(),
-            releases: 0,
-            next_expiry_scan: Timestamp(0),
+            awaited: HashMap::default(),
+            foreign_folds: HashMap::default(),
+            members: Members::default(),
+            families: Families::default(),
+            ended: Ended::default(),
+            blame: Blame::default(),
+            began: None,
+            resumed: Timestamp(0),
+            folded_at: Timestamp(0),
+            revisions: 0,
+            fold_timer: Timer::default(),
+            scan_timer: Timer::default(),
+            report_timer: Timer::default(),
+            handover: Handover::default(),
+            fates: Vec::new(),
+            markers: Batch::default(),
             name: meter.name().into(),
-            refused: Limit::ALL.map(|limit| meter.dropped(limit.key())),
             log: Throttle::default(),
         }
     }
 
+    /// The plan that stands for a point of `identity`.
     #[inline]
-    fn pass(&mut self, point: &Point<'_>, store: &mut Store, now: Timestamp) -> Result<(), Limit> {
-        let identity = self.identities.of(point.series, store);
-        let index = match self.plans.get(identity) {
-            Some(Plan::Admitted(index)) => index,
+    fn plan_of(&self, identity: SeriesId, is_marker: bool) -> Option<Plan> {
+        self.plans.get(identity).filter(|&plan| match plan {
+            Plan::Folded(at) => {
+                self.members.all.get(at as usize).is_some_and(|own| own.identity == identity)
+            }
             // A marker for a series that never went out would itself make a series.
-            Some(Plan::Refused { releases, by })
-                if releases == self.releases || point.is_stale() =>
-            {
-                return Err(by);
-            }
-            _ => self.admit(point, identity, store)?,
-        };
-        let slot = &mut self.slots[index as usize];
-        let more = match &slot.parts {
-            Some(parts) => parts.growth(point),
-            None => (point.prometheus_series() as u32).saturating_sub(slot.cost),
-        };
-        if more > 0 {
-            self.quotas.charge(slot.account, more)?;
-            slot.cost += more;
-            match &mut slot.parts {
-                Some(parts) => parts.add(point),
-                none => *none = Parts::of(point),
+            Plan::Refused { epoch, .. } => epoch == self.quotas.epoch || is_marker,
+            Plan::Admitted(_) | Plan::Once(_) => true,
+        })
+    }
+
+    #[inline]
+    fn pass(&mut self, row: usize, arrival: &mut Arrival<'_>, store: &mut Store) -> Fate {
+        let (point, now) = (arrival.batch.get(row), arrival.now);
+        let identity = self.identities.of(point.series, store);
+        let plan = self.plan_of(identity, point.is_stale());
+        let mut plan = plan.unwrap_or_else(|| self.decide(row, None, arrival, store));
+        loop {
+            plan = match plan {
+                Plan::Admitted(index) => match self.forward(index, &point, store, now) {
+                    Ok(()) => return Fate::Passed,
+                    Err(limit) if self.config.overflow == Overflow::Drop => return limit,
+                    Err(limit) => {
+                        self.evict(index, store);
+                        if point.is_stale() {
+                            return limit;
+                        }
+                        self.decide(row, Some(limit), arrival, store)
+                    }
+                },
+                Plan::Folded(index) => return self.absorb(index, &point, store, now),
+                Plan::Refused { fate, culprit, .. } => {
+                    self.blame.count(culprit);
+                    return fate;
+                }
+                Plan::Once(fate) => return fate,
             }
         }
-        slot.series = point.series;
-        if point.is_stale() && point.time >= slot.newest {
-            self.release(index as usize);
+    }
+
+    fn catch_up(&mut self, store: &mut Store, now: Timestamp) {
+        if self.began.is_none() {
+            (self.began, self.resumed, self.folded_at) = (Some(now), now, now);
+            self.fold_timer.is_due(self.config.fold_interval.0, now);
+            self.ended.age(now);
+            if let Some(state) = self.handover.take() {
+                self.take_up(state, store, now);
+            }
+        }
+        if std::mem::replace(&mut self.revisions, store.metrics.revisions()) != self.revisions {
+            self.retype_folds(store);
+        }
+    }
+
+    fn scan(&mut self, out: &mut Batch, store: &Store, now: Timestamp) {
+        self.ended.age(now);
+        self.expire_slots(out, store, now);
+        if now.since(self.resumed) >= self.config.expire_after.0 {
+            for Awaited { charge, .. } in std::mem::take(&mut self.awaited).into_values() {
+                let Charge { tenant, class, cost } = charge;
+                self.quotas.refund(tenant, class, cost.into());
+            }
+        }
+        self.foreign_folds
+            .retain(|_, &mut own| matches!(self.plans.get(own), Some(Plan::Admitted(_))));
+        self.quotas.sweep(now);
+    }
+
+    /// Runs `work`, whose output is thrown away under `report`.
+    fn produce(&mut self, out: &mut Batch, work: impl FnOnce(&mut Self, &mut Batch)) {
+        let is_real = self.config.overflow != Overflow::Report;
+        if is_real {
+            work(self, out)
         } else {
-            (slot.newest, slot.seen) = (slot.newest.max(point.time), now);
+            work(self, &mut Batch::default())
         }
-        Ok(())
-    }
-
-    fn is_protected(&self, series: &SeriesView<'_>) -> bool {
-        let name = &series.metric.name;
-        self.config.protect_health && (is_health_signal(name) || name.starts_with("gpupipe_"))
-            || self.config.protect.iter().any(|selector| selector.matches(series))
-    }
-
-    #[cold]
-    fn admit(
-        &mut self,
-        point: &Point<'_>,
-        identity: SeriesId,
-        store: &Store,
-    ) -> Result<u32, Limit> {
-        let (series, cost) = (store.view(point.series), point.prometheus_series() as u32);
-        let tenant = self.config.tenant_label.as_ref().map_or("", |label| series.label(label));
-        let reserved =
-            self.is_protected(&series) && self.quotas.charge(Account::Reserve, cost).is_ok();
-        if !reserved && !store.has_room() {
-            return Err(Limit::Memory);
-        }
-        let account = if reserved { Ok(Account::Reserve) } else { self.quotas.open(tenant, cost) };
-        let account = account.inspect_err(|&by| {
-            let first = self.plans.get(identity).is_none();
-            self.plans.insert(identity, Plan::Refused { releases: self.releases, by });
-            if first && self.log.allows() {
-                let whose = if by == Limit::Tenant { format!(" of {tenant:?}") } else { String::new() };
-                tracing::warn!(
-                    "processor `{}`: `{}` is reached, so new series{whose} are dropped, such as {:?}",
-                    self.name,
-                    by.key(),
-                    series.metric.name
-                );
-            }
-        })?;
-        let (newest, seen) = Default::default();
-        let (series, parts) = (point.series, Parts::of(point));
-        let slot = Slot { identity, series, parts, account, cost, newest, seen };
-        let index = self.slots.insert(slot) as u32;
-        self.plans.insert(identity, Plan::Admitted(index));
-        Ok(index)
-    }
-
-    fn release(&mut self, index: usize) -> Slot {
-        let slot = self.slots.remove(index);
-        self.quotas.refund(slot.account, slot.cost);
-        self.plans.remove(slot.identity);
-        self.releases = self.releases.wrapping_add(1);
-        slot
+        self.report.set_pools(&self.quotas);
     }
 }
 
 impl Processor for Budget {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        let mut refused = [0; Limit::ALL.len()];
-        batch.retain(|point| {
-            self.pass(&point, store, now).inspect_err(|&by| refused[by as usize] += 1).is_ok()
-        });
-        self.refused.iter().zip(refused).for_each(|(count, points)| count.add(points));
+        self.catch_up(store, now);
+        let (mut arrival, mut counts) = (Arrival { batch, now, lines: None }, [0; Fate::ALL.len()]);
+        self.fates.clear();
+        for row in 0..batch.len() {
+            let fate = self.pass(row, &mut arrival, store);
+            counts[fate as usize] += 1;
+            self.fates.push(fate);
+        }
+        if self.config.overflow != Overflow::Report {
+            if counts[Fate::Passed as usize] < batch.len() as u64 {
+                let mut fates = self.fates.iter();
+                batch.retain(|_| fates.next() == Some(&Fate::Passed));
+            }
+            self.report.produced.add(self.markers.len() as u64);
+            batch.extend(self.markers.iter());
+        }
+        self.markers.clear();
+        self.report.count(counts);
+        self.report.set_pools(&self.quotas);
     }
 
-    fn tick(&mut self, out: &mut Batch, _: &mut Store, now: Timestamp) {
-        let expire_after = self.config.expire_after.0;
-        if now < self.next_expiry_scan {
+    fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.catch_up(store, now);
+        if !self.handover.is_done() {
             return;
         }
-        self.next_expiry_scan = now + (expire_after / 20).min(MAX_EXPIRY_SCAN_INTERVAL);
-        let expired = self.slots.iter().filter(|(_, slot)| now.since(slot.seen) >= expire_after);
-        for index in expired.map(|(index, _)| index).collect::<Vec<_>>() {
-            let slot = self.release(index);
-            // Queries would count it beside its successor. Where they no longer do, a marker would
-            // only get in the way of a sender that comes back with a backlog.
-            if expire_after < LOOKBACK {
-                let marker = Point::stale(slot.series, slot.newest + expire_after);
-                match slot.parts {
-                    Some(parts) => parts.end(marker, out),
-                    None => out.push(marker),
-                }
+        self.produce(out, |own, out| {
+            if own.scan_timer.is_due((own.config.expire_after.0 / 20).min(MAX_SCAN_INTERVAL), now) {
+                own.scan(out, store, now);
             }
+            if own.fold_timer.is_due(own.config.fold_interval.0, now) {
+                own.emit_folds(false, out, now);
+            }
+        });
+        if self.report_timer.is_due(REPORT_INTERVAL, now) {
+            self.report.publish(&mut self.quotas, &mut self.blame, &self.config, now);
+        }
+    }
+
+    fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.catch_up(store, now);
+        self.produce(out, |own, out| own.emit_folds(true, out, now));
+        self.report.publish(&mut self.quotas, &mut self.blame, &self.config, now);
+        // Under `report` every series has gone out, so the backend has none of this state.
+        if self.handover.is_kept() && self.config.overflow != Overflow::Report {
+            self.handover.leave(self.encode(store));
         }
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.slots.iter().flat_map(|(_, slot)| [slot.identity, slot.series]).for_each(keep);
+        let slots = self.slots.iter().flat_map(|(_, slot)| [slot.identity, slot.series]);
+        slots.chain(self.folds.all.iter().map(|(_, fold)| fold.series)).for_each(keep);
+    }
+
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        self.config.explain(&series)
+    }
+
+    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
+        Some(&mut self.handover)
     }
 }

@@ -8,6 +8,7 @@ use prost::Message;
 use super::accounts::{self, Accounts, Name};
 use super::card::{self, Event, Input};
 use super::energy::Energy;
+use crate::spelling::{flatten, labels};
 
 #[derive(Message)]
 pub(super) struct State {
@@ -96,14 +97,6 @@ struct Weight {
     account: Vec<String>,
     #[prost(double, tag = 2)]
     weight: f64,
-}
-
-fn flatten(labels: &Labels) -> Vec<String> {
-    labels.iter().flat_map(|label| [label.key.into(), label.value.into()]).collect()
-}
-
-fn labels(flat: &[String]) -> Labels {
-    Labels::from_pairs(flat.as_chunks().0.iter().map(|[key, value]| (&**key, &**value)))
 }
 
 fn name(flat: &[String]) -> Name {

@@ -7,6 +7,7 @@ use gpupipe_pipeline::store::SeriesView;
 ///
 /// They are in Prometheus's order, which decides a `labelmap` that maps two labels to one name:
 /// the untouched ones by name, then those that were set, as they were first set.
+#[derive(Clone)]
 pub(super) struct LabelSet<'a> {
     labels: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     changed: bool,
@@ -27,6 +28,15 @@ impl<'a> LabelSet<'a> {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.labels.iter().map(|(key, value)| (&**key, &**value))
+    }
+
+    /// What a rule has done, in words.
+    pub(super) fn changes_from(&self, before: &Self) -> String {
+        let set = self.iter().filter(|&(key, value)| before.find(key) != Some(value));
+        let set = set.map(|(key, value)| format!("sets {key}={value:?}"));
+        let lost = before.iter().filter(|(key, _)| self.find(key).is_none());
+        let changes: Vec<_> = set.chain(lost.map(|(key, _)| format!("removes {key}"))).collect();
+        if changes.is_empty() { "leaves it as it is".into() } else { changes.join(", ") }
     }
 
     /// An OTLP attribute can be there and be empty.

@@ -3,8 +3,14 @@
 //! Rules see `__name__` and the point and resource attributes as one set of strings. A label that
 //! they leave alone keeps its type and its place, a changed one keeps its place, and a new one
 //! becomes a point attribute.
+//!
+//! Series that they make identical are [refused](claims) or [merged](merges), so no timestamp gets
+//! two values.
 
+mod claims;
+mod collisions;
 mod label_set;
+mod merges;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -12,15 +18,21 @@ mod yaml;
 
 use std::path::PathBuf;
 
+use claims::Claims;
+use collisions::{Collisions, Route, Sort};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
-use gpupipe_pipeline::store::{MetricId, SeriesId, SeriesMap, Store};
+use gpupipe_pipeline::model::{Attribute, Batch, Kind, Labels, Metric, NAME_LABEL, Timestamp};
+use gpupipe_pipeline::store::{Identities, MetricId, SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_pipeline::throttle::Throttle;
 use label_set::LabelSet;
+use merges::Merges;
 use rule::Rule;
 use serde::Deserialize;
+
+use crate::nature::{Method, Nature, is_delta};
+use crate::spelling::spell;
 
 /// `type = "relabel"`
 #[derive(Deserialize)]
@@ -30,6 +42,20 @@ pub struct Config {
     rules: Option<Vec<Rule>>,
     /// Or a YAML file that holds them.
     file: Option<PathBuf>,
+    /// What happens to series that the rules make identical.
+    #[serde(default)]
+    on_collision: OnCollision,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OnCollision {
+    #[default]
+    Refuse,
+    Sum,
+    Avg,
+    Min,
+    Max,
 }
 
 impl component::Config<dyn Processor> for Config {
@@ -44,8 +70,21 @@ impl component::Config<dyn Processor> for Config {
                 return Err(ConfigError::new("file", cause, "give exactly one of them"));
             }
         };
+        let method = match self.on_collision {
+            OnCollision::Refuse => None,
+            OnCollision::Sum => Some(Method::Sum),
+            OnCollision::Avg => Some(Method::Avg),
+            OnCollision::Min => Some(Method::Min),
+            OnCollision::Max => Some(Method::Max),
+        };
         Ok(Box::new(Relabel {
+            may_collide: rules.iter().any(Rule::changes_labels),
             rules,
+            identities: Identities::default(),
+            routes: Vec::new(),
+            claims: Claims::default(),
+            merges: method.map(Merges::new),
+            collisions: Collisions::new(&context.meter),
             plans: SeriesMap::default(),
             renames: Default::default(),
             revisions: 0,
@@ -56,10 +95,25 @@ impl component::Config<dyn Processor> for Config {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Plan {
+    output: SeriesId,
+    sort: Sort,
+    /// It and its output are their own identities.
+    is_plain: bool,
+}
+
 struct Relabel {
     rules: Vec<Rule>,
     /// What each series becomes; `None` if it is dropped.
-    plans: SeriesMap<Option<SeriesId>>,
+    plans: SeriesMap<Option<Plan>>,
+    may_collide: bool,
+    identities: Identities,
+    /// Of the batch at hand.
+    routes: Vec<Route>,
+    claims: Claims,
+    merges: Option<Merges>,
+    collisions: Collisions,
     /// Metrics and what they became, which must follow their type and help as those arrive.
     renames: ahash::HashSet<(MetricId, MetricId)>,
     /// The store's count when they last did.
@@ -70,20 +124,76 @@ struct Relabel {
 }
 
 impl Processor for Relabel {
-    fn process(&mut self, batch: &mut Batch, store: &mut Store, _: Timestamp) {
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
         if self.revisions != store.metrics.revisions() {
             self.describe_renamed(store);
         }
-        let dropped = batch.retain_map(|point| match self.plans.get(point.series) {
-            Some(None) => None,
-            Some(Some(output)) if store.renew(output) => Some(output),
-            _ => {
-                let plan = self.plan(point.series, store);
-                self.plans.insert(point.series, plan);
-                plan
+        self.routes.clear();
+        let dropped = batch.retain_map(|point| {
+            let Plan { output, sort, is_plain } = match self.plans.get(point.series) {
+                Some(None) => return None,
+                Some(Some(plan)) if store.renew(plan.output) => plan,
+                _ => self.plan(point.series, store)?,
+            };
+            if self.may_collide {
+                let mut identity =
+                    |own| if is_plain { own } else { self.identities.of(own, store) };
+                self.routes.push(Route {
+                    input: identity(point.series),
+                    output: identity(output),
+                    sort,
+                });
             }
+            Some(output)
         });
         self.dropped.add(dropped);
+        self.claims.resolve(batch, &self.routes, &mut self.collisions, store, now);
+        if let Some(merges) = &mut self.merges {
+            merges.resolve(batch, &self.routes, &mut self.collisions, store, now);
+        }
+        self.collisions.apply(batch);
+    }
+
+    fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.merges.iter_mut().for_each(|merges| merges.tick(false, out, store, now));
+    }
+
+    fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.merges.iter_mut().for_each(|merges| merges.tick(true, out, store, now));
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.merges.iter().for_each(|merges| merges.holds(keep));
+    }
+
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        let (mut labels, mut lines) = (LabelSet::of(&series), Vec::new());
+        for (rule, number) in self.rules.iter().zip(1..) {
+            let before = labels.clone();
+            let is_kept = rule.apply(&mut labels);
+            let effect = if is_kept { labels.changes_from(&before) } else { "drops it".into() };
+            lines.push(format!("rule {number} ({}) {effect}", rule.action()));
+            if !is_kept {
+                return lines;
+            }
+        }
+        let name = labels.get(NAME_LABEL);
+        if name.is_empty() {
+            lines.push("it has no name left, so it is dropped".into());
+        } else if series.labels().any(|label| labels.iter().all(|(_, value)| value != label.value))
+        {
+            let mut pairs: Vec<_> = labels.iter().filter(|(key, _)| *key != NAME_LABEL).collect();
+            pairs.sort_unstable();
+            let fate = match &self.merges {
+                Some(merges) => format!("they are merged by {}", merges.method.word()),
+                None => "only one gets through".into(),
+            };
+            lines.push(format!(
+                "if other series become {} too, {fate}",
+                spell(name, pairs.into_iter())
+            ));
+        }
+        lines
     }
 }
 
@@ -104,7 +214,22 @@ impl Relabel {
     }
 
     #[cold]
-    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
+    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<Plan> {
+        let plan = self.output(series, store).map(|output| {
+            let metric = store.view(output).metric;
+            let is_number = || !matches!(Nature::of(metric), Nature::Histogram | Nature::Summary);
+            let sort = match &self.merges {
+                _ if is_delta(metric) => Sort::Delta,
+                Some(_) if is_number() => Sort::Merged,
+                _ => Sort::Exclusive,
+            };
+            Plan { output, sort, is_plain: matches!(metric.kind, Kind::Prometheus(_)) }
+        });
+        self.plans.insert(series, plan);
+        plan
+    }
+
+    fn output(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
         let view = store.view(series);
         let mut labels = LabelSet::of(&view);
         if !self.rules.iter().all(|rule| rule.apply(&mut labels)) {

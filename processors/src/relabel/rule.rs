@@ -124,7 +124,7 @@ impl TryFrom<Fields> for Rule {
                 (vec![], vec![source_labels, separator, modulus, target, replacement])
             }
         };
-        let action = format!("{:?}", rule.action).to_lowercase();
+        let action = rule.action();
         if let Some((key, _)) = required.iter().find(|(_, given)| !given) {
             Err(format!("the action `{action}` needs `{key}`; add it to this rule"))
         } else if let Some((key, _)) = forbidden.iter().find(|(_, given)| *given) {
@@ -160,6 +160,14 @@ impl<'de> Deserialize<'de> for Rule {
 }
 
 impl Rule {
+    pub(super) fn action(&self) -> String {
+        format!("{:?}", self.action).to_lowercase()
+    }
+
+    pub(super) fn changes_labels(&self) -> bool {
+        !matches!(self.action, Action::Keep | Action::Drop | Action::KeepEqual | Action::DropEqual)
+    }
+
     /// False if the series is dropped.
     pub(super) fn apply(&self, labels: &mut LabelSet<'_>) -> bool {
         let input: Cow<'_, str> = match &self.source_labels[..] {

@@ -1,0 +1,66 @@
+//! The series that says, for each rule and window, whether any live series is missing from it.
+
+use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::store::Store;
+
+use super::output::Material;
+
+const NAME: &str = "gpupipe_aggregate_completeness_ratio";
+const HELP: &str = "Series that counted in the window, over those known to be live.";
+
+pub(super) struct Completeness {
+    /// Keeps this process's series apart from those of others with the same config: a backend
+    /// refuses a whole request for a second value at one timestamp.
+    labels: [(&'static str, String); 3],
+    /// By rule.
+    pub rules: Vec<Score>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Score {
+    /// Present and missing series. A series can be in a group of each material.
+    counts: [(u64, u64); Material::ALL.len()],
+    pub emitting: bool,
+}
+
+impl Completeness {
+    pub(super) fn new(rules: usize, meter: &Meter) -> Self {
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let labels =
+            [("pipeline", meter.pipeline()), ("processor", meter.name()), ("replica", host.trim())];
+        let labels = labels.map(|(key, value)| (key, value.to_owned()));
+        Self { labels, rules: vec![Score::default(); rules] }
+    }
+
+    pub(super) fn add(&mut self, rule: usize, material: Material, present: u32, missing: u32) {
+        let counts = &mut self.rules[rule].counts[material as usize];
+        *counts = (counts.0 + u64::from(present), counts.1 + u64::from(missing));
+    }
+
+    /// Emits what has been added, and if `ends`, markers for the rules that have no series left.
+    pub(super) fn close(
+        &mut self,
+        (stamp, ends): (Timestamp, bool),
+        out: &mut Batch,
+        store: &mut Store,
+    ) {
+        for (score, number) in self.rules.iter_mut().zip(1..) {
+            let counts = std::mem::take(&mut score.counts).into_iter().filter(|own| *own != (0, 0));
+            let ratios =
+                counts.map(|(present, missing)| present as f64 / (present + missing) as f64);
+            let ratio = ratios.reduce(f64::min);
+            let was_emitting = std::mem::replace(&mut score.emitting, ratio.is_some());
+            if score.emitting || was_emitting && ends {
+                let number = u32::to_string(&number);
+                let labels = self.labels.iter().map(|(key, value)| (*key, &**value));
+                let labels = Labels::from_pairs(labels.chain([("rule", &*number)]));
+                let metric = Metric::prometheus(NAME, FamilyType::Gauge);
+                let key = store.plain_key(Metric { description: HELP.into(), ..metric }, labels);
+                let series = store.series(key);
+                let marker = Point::stale(series, stamp);
+                out.push(ratio.map_or(marker, |ratio| Point::sample(series, stamp, ratio)));
+            }
+        }
+    }
+}

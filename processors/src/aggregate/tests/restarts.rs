@@ -1,0 +1,62 @@
+use super::{Config, config, results};
+use crate::testing::{Rig, Stored};
+
+#[test]
+fn what_senders_kept_during_a_restart_is_not_late() {
+    let config = config("w", "'sum'");
+    let mut rig = Rig::new::<Config>(&config);
+    rig.send(10, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
+    rig.send(40, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
+    assert_eq!(rig.restart::<Config>(&config, 50), [""; 0]);
+    assert_eq!(rig.tick(135), [""; 0]);
+    for time in [70, 100, 130] {
+        rig.send_at(140, time, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
+    }
+    assert_eq!(results(rig.tick(145)), ["w:sum t=a @60 11", "w:sum t=a @120 11"]);
+}
+
+#[test]
+fn a_rule_that_is_unchanged_goes_on_beside_a_new_one() {
+    let old = "{ match = 'e_total', outputs = ['total', 'count'] }";
+    let mut rig =
+        Rig::new::<Config>(&format!("rules = [{{ match = 'e_total', outputs = ['min'] }}, {old}]"));
+    rig.send(10, &[("e_total", 5.0)]);
+    rig.restart::<Config>(
+        &format!("rules = [{old}, {{ match = 'e_total', outputs = ['max'] }}]"),
+        15,
+    );
+    rig.send(20, &[("e_total", 8.0)]);
+    assert_eq!(
+        results(rig.tick(70)),
+        ["e_total:count @60 1", "e:sum_total @60 3", "e_total:max @60 8"]
+    );
+}
+
+#[test]
+fn a_checkpoint_is_not_used_for_another_window_or_after_hours() {
+    for (next, now) in [("window = '30s'", 20), ("", 7220)] {
+        let rules = "rules = [{ match = 'e_total', outputs = ['total'] }]";
+        let (mut rig, mut out) = (Rig::new::<Config>(rules), Stored::default());
+        rig.send(10, &[("e_total", 5.0)]);
+        rig.restart::<Config>(&format!("{next}\n{rules}"), 15);
+        rig.send(now, &[("e_total", 1000.0)]);
+        out.add(rig.tick(now + 50));
+        assert_eq!(out.select("e:sum_total").next().unwrap().1[0].1, Some(0.0));
+    }
+}
+
+#[test]
+fn with_no_checkpoint_a_restart_is_a_reset_and_no_spike() {
+    let (config, mut out) = (config("e_total", "'total'"), Stored::default());
+    let mut rig = Rig::new::<Config>(&config);
+    for second in (10..=240).step_by(10) {
+        rig.send(second, &[("e_total t=a", 1e9 + second as f64)]);
+        out.add(rig.tick(second));
+        if second == 150 {
+            out.add(rig.flush(second + 1));
+            rig = Rig::new::<Config>(&config);
+        }
+    }
+    out.add(rig.tick(250));
+    assert_eq!(out.history("e:sum_total"), "50@60 110@120 140@151 20@180 80@240");
+}

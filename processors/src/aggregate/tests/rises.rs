@@ -1,0 +1,172 @@
+//! `total`, `rate` and `histogram`.
+
+use gpupipe_pipeline::model::{
+    FamilyType, Histogram, Kind, Metric, Point, Stats, Temporality, Value,
+};
+use proptest::prelude::*;
+
+use super::{Config, config, fate, results};
+use crate::testing::{Rig, STALE, Stored, at};
+
+const DELTA: Temporality = Temporality(1);
+
+fn rig(metric: &str, outputs: &str) -> Rig {
+    Rig::new::<Config>(&config(metric, outputs))
+}
+
+#[test]
+fn a_total_adds_rises_and_a_new_pods_lifetime_value_is_no_spike() {
+    let mut rig = rig("e_total", "'total', 'rate'");
+    rig.send(10, &[("e_total t=a pod=old", 1e9)]);
+    rig.send(40, &[("e_total t=a pod=old", 1e9 + 60.0)]);
+    assert_eq!(results(rig.tick(70)), ["e:sum_total t=a @60 60", "e_total:rate t=a @60 1"]);
+    rig.send(70, &[("e_total t=a pod=old", STALE), ("e_total t=a pod=new", 2e9)]);
+    rig.send(100, &[("e_total t=a pod=new", 2e9 + 25.0)]);
+    rig.send(110, &[("e_total t=a pod=new", 5.0)]);
+    rig.send(120, &[("e_total t=a pod=new", STALE)]);
+    assert_eq!(results(rig.tick(130)), ["e:sum_total t=a @120 90", "e_total:rate t=a @120 0.5"]);
+    assert_eq!(
+        results(rig.tick(190)),
+        ["e:sum_total t=a @180 stale", "e_total:rate t=a @180 stale"]
+    );
+    rig.tick(2000);
+    rig.sweep();
+    assert_eq!(rig.store.interned_series(), 0);
+}
+
+#[test]
+fn short_lived_pods_count_in_full_if_they_say_when_they_began() {
+    let (mut rig, mut out) = (rig("jobs", "'total'"), Stored::default());
+    let kind = Kind::Sum { temporality: Temporality::CUMULATIVE, monotonic: true };
+    rig.tick(0);
+    for pod in 1..=20 {
+        let series = rig.series_of(&format!("jobs t=a pod={pod}"), kind);
+        let only = Point { start: at(pod * 10 - 5), ..Point::sample(series, at(pod * 10), 3.0) };
+        // A retry brings it again after its marker.
+        rig.process(pod * 10, [only, Point::stale(series, at(pod * 10 + 1)), only]);
+        out.add(results(rig.tick(pod * 10)));
+    }
+    out.add(results(rig.tick(250)));
+    assert_eq!(out.history("jobs:sum_total"), "18@60 36@120 54@180 60@240");
+}
+
+#[test]
+fn a_late_rise_carries_into_the_next_window() {
+    let mut rig = rig("e_total", "'total'");
+    rig.send(10, &[("e_total t=a", 5.0)]);
+    assert_eq!(results(rig.tick(70)), ["e:sum_total t=a @60 0"]);
+    rig.send_at(75, 50, &[("e_total t=a", 12.0)]);
+    assert_eq!(results(rig.tick(130)), ["e:sum_total t=a @120 7"]);
+    assert_eq!(fate(&rig, "late"), 1.0);
+}
+
+#[test]
+fn a_gauge_has_no_total_and_an_untyped_series_has_what_the_rule_asks_for() {
+    let mut rig = Rig::new::<Config>("rules = [{ match = '{t=\"a\"}', outputs = ['total'] }]");
+    rig.store.describe(Metric::prometheus("memory_total", FamilyType::Gauge));
+    for (time, value) in [(10, 1.0), (20, 3.0)] {
+        let names = ["memory_total", "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "requests"];
+        names.into_iter().for_each(|name| drop(rig.send(time, &[(&format!("{name} t=a"), value)])));
+    }
+    assert_eq!(results(rig.tick(70)), ["requests:sum_total @60 2"]);
+    assert_eq!(fate(&rig, "unsupported"), 4.0);
+}
+
+#[test]
+fn deltas_count_once_whatever_their_order_and_have_no_level() {
+    let mut rig = rig("jobs", "'total', 'max'");
+    let series = rig.series_of("jobs t=a", Kind::Sum { temporality: DELTA, monotonic: true });
+    let points = [(30, 1.0), (10, 2.0), (30, 1.0), (10, 2.0), (40, f64::NAN), (50, 4.0)];
+    rig.process(50, points.map(|(time, value)| Point::sample(series, at(time), value)));
+    assert_eq!(results(rig.tick(70)), ["jobs:sum_total t=a @60 7"]);
+    assert_eq!(
+        ["aggregated", "repeated", "not_finite"].map(|own| fate(&rig, own)),
+        [3.0, 2.0, 1.0]
+    );
+}
+
+#[test]
+fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
+    let mut rig = rig("h", "'histogram'");
+    for (time, pod, below, all) in
+        [(10, 1, 5.0, 9.0), (10, 2, 0.0, 0.0), (20, 1, 6.0, 12.0), (20, 2, 2.0, 2.0)]
+    {
+        let lines = [
+            ("h_bucket le=1", below),
+            ("h_bucket le=+Inf", all),
+            ("h_count", all),
+            ("h_sum", all / 2.0),
+        ];
+        lines.into_iter().for_each(|(line, value)| {
+            drop(rig.send(time, &[(&format!("{line} t=a pod={pod}"), value)]))
+        });
+    }
+    assert_eq!(
+        results(rig.tick(70)),
+        [
+            "h:histogram_bucket le=1 t=a @60 3",
+            "h:histogram_bucket le=+Inf t=a @60 5",
+            "h:histogram_count t=a @60 5",
+            "h:histogram_sum t=a @60 2.5",
+        ]
+    );
+}
+
+#[test]
+fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
+    let (mut rig, mut out) = (rig("h", "'histogram'"), Stored::default());
+    let cumulative = rig.series_of("h t=a pod=1", Kind::Histogram(Temporality::CUMULATIVE));
+    let delta = rig.series_of("h t=a pod=2", Kind::Histogram(DELTA));
+    for (series, time, counts, sum) in [
+        (cumulative, 10, [50, 50], 1.0),
+        (cumulative, 20, [51, 52], 3.0),
+        (delta, 20, [10, 20], f64::NAN),
+        (cumulative, 30, [0, 4], 8.0),
+    ] {
+        let stats = Stats { count: counts.iter().sum(), sum: Some(sum), ..Stats::default() };
+        let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &counts });
+        rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
+    }
+    out.add(results(rig.tick(130)));
+    let parts = ["le=1", "le=inf", "h:histogram_count", "h:histogram_sum"];
+    assert_eq!(
+        parts.map(|part| out.history(part)),
+        [11, 37, 37, 10].map(|n| format!("{n}@60 stale@120"))
+    );
+}
+
+proptest! {
+    /// A step is a gap, a rise, and what happens: a reset, a failed scrape, a repeat, or a delay past
+    /// the grace. A restart changes nothing.
+    #[test]
+    fn a_total_ends_at_the_sum_of_every_rise(
+        lives in prop::collection::vec((0..200i64, prop::collection::vec((2..90i64, 0..50u32, 0..8u8), 1..10)), 1..6),
+        restart in 1..600i64,
+    ) {
+        let config = config("e_total", "'total', 'rate'");
+        let (mut rig, mut out) = (Rig::new::<Config>(&config), Stored::default());
+        let (mut arrivals, mut expected) = (Vec::new(), 0.0);
+        for (pod, (mut time, steps)) in lives.into_iter().enumerate() {
+            let (mut value, mut arrival) = (1e6, time);
+            arrivals.push((arrival, time, pod, value));
+            for (gap, rise, event) in steps {
+                let rise = f64::from(rise);
+                (time, expected) = (time + gap, expected + rise);
+                value = if event == 0 && rise < value { rise } else { value + rise };
+                arrival = arrival.max(time + if event == 1 { 100 } else { 0 });
+                arrivals.extend((event == 2).then_some((arrival, time - 1, pod, STALE)));
+                arrivals.extend(vec![(arrival, time, pod, value); 1 + usize::from(event == 3)]);
+            }
+        }
+        for now in 0..1300 {
+            for &(_, time, pod, value) in arrivals.iter().filter(|own| own.0 == now) {
+                rig.send_at(now, time, &[(&format!("e_total t=a pod={pod}"), value)]);
+            }
+            out.add(if now == restart { rig.restart::<Config>(&config, now) } else { rig.tick(now) });
+        }
+        let values = |name| out.select(name).flat_map(|(_, points)| points).filter_map(|own| own.1);
+        prop_assert!(values("e:sum_total").is_sorted());
+        prop_assert_eq!(values("e:sum_total").last(), Some(expected));
+        prop_assert!((values("e_total:rate").sum::<f64>() * 60.0 - expected).abs() < 1e-6);
+    }
+}

@@ -1,0 +1,76 @@
+//! What is left of a series' labels at each level of folding.
+//!
+//! At level `n` it has lost the first `n + 1` of `shed`. At the last, which is the number of those,
+//! it has lost all that it can.
+
+use gpupipe_gpu::catalogue::Field;
+use gpupipe_gpu::holder::DEVICE_LABELS;
+use gpupipe_pipeline::model::{Labels, Metric, Origin, Resource};
+use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
+
+use super::Config;
+use crate::fingerprint::{Fingerprints, metric_words};
+use crate::nature::BOUND_LABEL;
+
+/// The label that every folded series has.
+pub(super) const OVERFLOW: (&str, &str) = ("otel_metric_overflow", "true");
+
+/// The labels of a folded series. Each stays with the resource or the point, where it was.
+pub(super) struct Remains {
+    pub resource: Labels,
+    pub attrs: Labels,
+}
+
+impl Config {
+    pub(super) fn last_level(&self) -> usize {
+        self.shed.len()
+    }
+
+    /// `level` is `None` for a series that loses nothing.
+    pub(super) fn remains(&self, series: &SeriesView<'_>, level: Option<usize>) -> Remains {
+        let name = &series.metric.name;
+        let is_allocation = name == Field::Allocation.row().name;
+        let stays = |key: &str| {
+            let is_listed = |list: &[String]| list.iter().any(|own| own == key);
+            is_listed(&self.keep)
+                || self.tenant_label.as_deref() == Some(key)
+                || key == "simulated"
+                || key == BOUND_LABEL && name.ends_with("_bucket")
+                || is_allocation && DEVICE_LABELS.contains(&key)
+                || level.is_none_or(|level| {
+                    self.shed.get(..=level).is_some_and(|lost| !is_listed(lost))
+                })
+        };
+        let kept = series.labels().filter(|label| label.key != OVERFLOW.0 && stays(label.key));
+        let (mut attrs, resource): (Vec<_>, Vec<_>) = kept
+            .map(|label| (label.key, label.value))
+            .partition(|(key, _)| series.attrs.get(key).is_some());
+        attrs.push(OVERFLOW);
+        attrs.sort_unstable();
+        Remains { resource: Labels::from_pairs(resource), attrs: Labels::from_pairs(attrs) }
+    }
+}
+
+impl Remains {
+    pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut pairs: Vec<_> = self.resource.pairs().chain(self.attrs.pairs()).collect();
+        pairs.sort_unstable();
+        pairs.into_iter()
+    }
+
+    /// Equal for what is one series to a backend.
+    pub(super) fn key(&self, metric: &Metric, fingerprints: Fingerprints) -> u64 {
+        let labels = self.pairs().flat_map(<[_; 2]>::from);
+        fingerprints.of_words(metric_words(metric).into_iter().chain(labels))
+    }
+
+    pub(super) fn intern(self, metric: Metric, store: &mut Store) -> SeriesId {
+        let Self { resource: attributes, attrs } = self;
+        let resource =
+            (!attributes.is_empty()).then(|| Resource { attributes, ..Resource::default() });
+        let origin = store.origins.intern(Origin { resource, ..Origin::default() });
+        let key =
+            SeriesKey { metric: store.describe(metric), origin, attrs: store.attrs.intern(attrs) };
+        store.series(key)
+    }
+}

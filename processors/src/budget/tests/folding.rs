@@ -1,0 +1,282 @@
+//! What becomes of the series that get no slot.
+
+use gpupipe_pipeline::model::{FamilyType, Kind, Metric, Point, Summary, Temporality, Value};
+use gpupipe_pipeline::store::Store;
+
+use crate::budget::Config;
+use crate::testing::{Rig, STALE, Stored, at};
+
+/// No series has a slot, and `limit` may be folded ones.
+fn all_folded(limit: u32, more: &str) -> String {
+    format!(
+        "tenant_label = 't'\nmax_series_per_tenant = {limit}\nfold_reserve = 1.0\nfold_interval = '10s'\n{more}"
+    )
+}
+
+fn rig(limit: u32, more: &str) -> Rig {
+    Rig::new::<Config>(&all_folded(limit, more))
+}
+
+fn short(lines: Vec<String>) -> Vec<String> {
+    let mut lines: Vec<_> =
+        lines.iter().map(|own| own.replace(" otel_metric_overflow=true", "*")).collect();
+    lines.sort();
+    lines
+}
+
+#[test]
+fn labels_are_shed_in_order_until_the_metric_fits() {
+    let mut rig = rig(4, "shed = ['container', 'pod']");
+    let mut add = |time: i64, pods: std::ops::Range<i32>, gpus: i32| {
+        for (pod, container) in pods.flat_map(|pod| [(pod, 0), (pod, 1)]) {
+            rig.send(
+                time,
+                &[(&format!("w t=a gpu={} pod={pod} container={container}", pod % gpus), 1.0)],
+            );
+        }
+        short(rig.tick(time + 9))
+    };
+    assert_eq!(add(1, 0..2, 2), ["w gpu=0* pod=0 t=a @10 2", "w gpu=1* pod=1 t=a @10 2"]);
+    assert_eq!(
+        add(11, 2..10, 2),
+        [
+            "w gpu=0* pod=0 t=a @20 stale",
+            "w gpu=0* t=a @20 10",
+            "w gpu=1* pod=1 t=a @20 stale",
+            "w gpu=1* t=a @20 10"
+        ]
+    );
+    assert_eq!(
+        add(21, 10..20, 8),
+        ["w gpu=0* t=a @30 stale", "w gpu=1* t=a @30 stale", "w* t=a @30 40"]
+    );
+}
+
+#[test]
+fn detail_gives_way_to_another_metrics_total_and_then_the_reserve_is_full() {
+    let mut rig = rig(2, "shed = ['pod']");
+    rig.send(
+        1,
+        &[("w t=a gpu=0", 1.0), ("w t=a gpu=1", 2.0), ("v t=a gpu=0", 4.0), ("u t=a", 8.0)],
+    );
+    assert_eq!(short(rig.tick(10)), ["v* t=a @10 4", "w* t=a @10 3"]);
+    assert_eq!([rig.dropped("folded"), rig.dropped("max_series_per_tenant")], [3.0, 1.0]);
+}
+
+#[test]
+fn gauges_fold_as_the_catalogue_or_the_config_says_and_nan_spoils_nothing() {
+    let mut rig = rig(9, "folds = [{ match = 'battery', as = 'min' }]");
+    let names = [
+        "DCGM_FI_DEV_GPU_TEMP",
+        "battery",
+        "gpu_sm_active_ratio",
+        "gpu_throttle_reasons",
+        "w",
+        "w:max",
+    ];
+    for (name, (pod, value)) in names.iter().flat_map(|name| {
+        [3.0, 6.0, f64::NAN, f64::INFINITY].into_iter().enumerate().map(move |own| (name, own))
+    }) {
+        rig.send(1, &[(&format!("{name} t=a pod={pod}"), value)]);
+    }
+    let values: Vec<_> =
+        short(rig.tick(10)).iter().map(|own| own.rsplit(' ').next().unwrap().to_owned()).collect();
+    assert_eq!(values, ["6", "3", "4.5", "7", "9", "6"]);
+}
+
+#[test]
+fn allocations_keep_their_device_and_all_keep_what_the_config_names() {
+    let mut rig = rig(9, "shed = ['gpu_uuid']\nkeep = ['cluster']");
+    for (uuid, pod) in [(0, 0), (0, 1), (1, 2)].into_iter().chain((3..20).map(|pod| (1, pod))) {
+        let labels = format!("t=a cluster=c simulated=true node=n gpu_uuid={uuid} pod={pod}");
+        let share = if uuid == 0 { 0.5 } else { 0.03125 };
+        rig.send(
+            1,
+            &[(&format!("gpu_allocation_ratio {labels}"), share), (&format!("w {labels}"), 1.0)],
+        );
+    }
+    assert_eq!(
+        short(rig.tick(10)),
+        [
+            "gpu_allocation_ratio cluster=c gpu_uuid=0 node=n* simulated=true t=a @10 1",
+            "gpu_allocation_ratio cluster=c gpu_uuid=1 node=n* simulated=true t=a @10 0.5625",
+            "w cluster=c* simulated=true t=a @10 20",
+        ]
+    );
+}
+
+#[test]
+fn a_counter_begins_at_0_counts_across_a_failed_scrape_and_ends_after_its_last_rise() {
+    let (mut rig, mut out) = (rig(9, ""), Stored::default());
+    let values = [1e9, 1e9 + 5.0, STALE, 1e9 + 20.0, 2.0, STALE];
+    for (time, value) in (1..).step_by(4).zip(values) {
+        rig.send(time, &[("e_total t=a pod=1", value)]);
+        out.add(rig.tick(time + 1));
+    }
+    out.add([rig.tick(30), rig.tick(40), rig.tick(50)].concat());
+    assert_eq!(out.increase("e_total"), 22.0);
+    assert!(out.history("e_total").starts_with("0@10 ") && out.live("e_total", "t").is_empty());
+    assert_eq!(rig.metric("gpupipe_budget_series", "limit"), 0.0);
+    rig.sweep();
+    assert_eq!(rig.store.interned_series(), 0);
+}
+
+#[test]
+fn a_type_that_comes_later_turns_a_sum_into_a_counter_with_no_step() {
+    let (mut rig, mut out) = (rig(9, ""), Stored::default());
+    rig.send(1, &[("requests t=a pod=1", 100.0), ("requests t=a pod=2", 50.0)]);
+    out.add(rig.tick(10));
+    rig.store.describe(Metric::prometheus("requests", FamilyType::Counter));
+    rig.send(11, &[("requests t=a pod=1", 107.0), ("requests t=a pod=2", STALE)]);
+    out.add(rig.tick(20));
+    assert_eq!(out.history("requests"), "150@10 157@20");
+}
+
+#[test]
+fn deltas_fold_into_deltas_and_a_summary_loses_its_quantiles() {
+    let mut rig = rig(9, "");
+    let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
+    let [one, two] = ["d t=a pod=1", "d t=a pod=2"].map(|series| rig.series_of(series, kind));
+    let summary = rig.series_of("s t=a pod=1", Kind::Summary);
+    for (time, count) in [(1, 5), (2, 7)] {
+        let value = Value::Summary(Summary { count, sum: count as f64, quantiles: &[[0.5, 1.0]] });
+        let points = [one, two, two].map(|series| Point::sample(series, at(time), 2.0));
+        rig.process(
+            time,
+            points.into_iter().chain([Point { value, series: summary, ..points[0] }]),
+        );
+    }
+    rig.store.describe(Metric::prometheus("q", FamilyType::Summary));
+    rig.send(2, &[("q t=a quantile=0.5", 1.0)]);
+    assert_eq!(short(rig.tick(10)), ["d* t=a @10 8", "s_count* t=a @10 0", "s_sum* t=a @10 0"]);
+    assert_eq!(short(rig.tick(20)), ["s_count* t=a @20 2", "s_sum* t=a @20 2"]);
+    assert_eq!(rig.dropped("unfoldable"), 3.0);
+}
+
+#[test]
+fn a_series_stays_folded_when_a_slot_frees_and_a_replay_does_not_revive_it() {
+    let mut rig = Rig::new::<Config>("max_series = 2\nfold_interval = '10s'");
+    assert_eq!(rig.send(1, &[("w pod=1", 1.0), ("w pod=2", 2.0)]), ["w pod=1"]);
+    assert_eq!(rig.send(5, &[("w pod=1", STALE), ("w pod=2", 2.0)]), ["w pod=1"]);
+    assert_eq!(short(rig.tick(10)), ["w* @10 2"]);
+    assert_eq!(rig.send(11, &[("w pod=3", 4.0), ("w pod=2", STALE)]), ["w pod=3"]);
+    assert_eq!(rig.send_at(12, 1, &[("w pod=1", 1.0), ("w pod=2", 2.0)]), ["w pod=1"]);
+    assert_eq!(short(rig.tick(20)), ["w* @20 stale"]);
+}
+
+#[test]
+fn another_budgets_fold_never_shares_a_timestamp_with_its_own() {
+    let (mut rig, mut out) =
+        (Rig::new::<Config>("max_series = 2\nfold_interval = '10s'"), Stored::default());
+    for time in [1, 10, 20] {
+        out.add(rig.submit(
+            time,
+            false,
+            &[("w otel_metric_overflow=true", time, 100.0), ("w pod=1", time, 1.0)],
+        ));
+        out.add(rig.tick(time));
+    }
+    assert_eq!(out.history("w"), "100@1 101@10 101@20");
+}
+
+#[test]
+fn pods_that_die_without_markers_give_up_their_slots() {
+    let mut rig = Rig::new::<Config>("max_series = 10");
+    let mut out = Stored::default();
+    for minute in 0..40 {
+        out.add(rig.tick(minute * 60));
+        out.add(rig.submit(minute * 60, false, &[(format!("w pod={minute}"), minute * 60, 1.0)]));
+    }
+    let admitted = |pods: std::ops::Range<i32>| {
+        pods.filter(|pod| !out.history(&format!("pod={pod}")).is_empty()).count()
+    };
+    assert_eq!([admitted(0..10), admitted(30..40)], [9, 9]);
+}
+
+#[test]
+fn a_restart_keeps_each_series_where_it_was_unless_the_limit_is_raised() {
+    let config = |limit| format!("max_series = {limit}\nfold_interval = '10s'");
+    let (mut rig, mut out) = (Rig::new::<Config>(&config(2)), Stored::default());
+    let mut round = |rig: &mut Rig, time, pods: [i32; 2]| {
+        out.add(rig.tick(time));
+        out.add(rig.submit(
+            time,
+            false,
+            &pods.map(|pod| (format!("w pod={pod}"), time, f64::from(pod))),
+        ));
+        out.live("w", "pod")
+    };
+    round(&mut rig, 1, [1, 2]);
+    assert_eq!(round(&mut rig, 10, [1, 2]), ["1 1", "2"]);
+    rig.restart::<Config>(&config(2), 11);
+    round(&mut rig, 12, [2, 1]);
+    assert_eq!(round(&mut rig, 20, [2, 1]), ["1 1", "2"]);
+    rig.restart::<Config>(&config(10), 21);
+    assert_eq!(round(&mut rig, 22, [2, 1]), ["1 1", "2 2"]);
+}
+
+#[test]
+fn report_changes_nothing_and_names_the_tenant_the_metric_and_the_label() {
+    let mut rig =
+        Rig::new::<Config>("overflow = 'report'\ntenant_label = 't'\nmax_series_per_tenant = 10");
+    rig.tick(0);
+    for nth in 0..209 {
+        let series = format!("w t=loud gpu={} request={nth}", nth % 8);
+        assert_eq!(rig.send(1, &[(&series, 1.0), ("w t=quiet", 1.0)]).len(), 2);
+    }
+    assert_eq!([rig.tick(20), rig.flush(20)].concat(), [""; 0]);
+    let overflow = |value| rig.metric("gpupipe_budget_overflow_points_total", value);
+    assert_eq!(["loud", "w", "request", "quiet"].map(overflow), [200.0, 200.0, 200.0, 0.0]);
+    let tenant = |(name, tenant)| rig.metric(&format!("gpupipe_budget_tenant_{name}"), tenant);
+    let asked = [
+        ("series", "loud"),
+        ("folded_series", "loud"),
+        ("max_series", "loud"),
+        ("points_per_second", "quiet"),
+    ];
+    assert_eq!(asked.map(tenant), [10.0, 200.0, 10.0, 209.0 / 19.0]);
+    assert_eq!(
+        [rig.metric("gpupipe_budget_points_total", "folded"), rig.dropped("folded")],
+        [200.0, 0.0]
+    );
+}
+
+#[test]
+fn a_flood_of_tenants_metrics_or_series_costs_fixed_memory_and_spares_the_others() {
+    for flood in ["w t=# n=0", "w# t=loud", "w t=loud n=#"] {
+        let mut rig = Rig::new::<Config>(
+            "max_series = 1000\ntenant_label = 't'\ntenants = { loud = 10, other = 10 }",
+        );
+        rig.store = Store::new(2 << 20);
+        for pod in 0..10 {
+            rig.send(0, &[(&format!("w t=other pod={pod}"), 1.0)]);
+        }
+        for nth in 0..20_000 {
+            rig.send(1, &[(&flood.replace('#', &nth.to_string()), 1.0)]);
+            if rig.store.is_full() {
+                rig.sweep();
+            }
+        }
+        rig.send(2, &[("w t=other pod=late", 1.0)]);
+        assert!(short(rig.tick(15)).contains(&"w* t=other @15 2".into()), "{flood}");
+        rig.sweep();
+        assert!(rig.store.interned_series() <= 1000 && rig.own_series() < 3100, "{flood}");
+        assert!(rig.metric("gpupipe_budget_tenant_folded_series", "test") < 6000.0, "{flood}");
+    }
+}
+
+#[test]
+fn it_explains_each_level() {
+    let mut rig = Rig::new::<Config>(
+        "tenant_label = 't'\nmax_series_per_tenant = 30\nshed = ['container', 'pod']",
+    );
+    assert_eq!(
+        rig.explain("gpu_temperature_celsius t=a gpu=0 pod=p"),
+        [
+            r#"it counts against 30 live series of "a", of which 3 are kept for folded ones"#,
+            r#"with no slot, it is folded by max into gpu_temperature_celsius{gpu="0",otel_metric_overflow="true",pod="p",t="a"}"#,
+            r#"with no room for that, into gpu_temperature_celsius{gpu="0",otel_metric_overflow="true",t="a"}"#,
+            r#"with no room for that, into gpu_temperature_celsius{otel_metric_overflow="true",t="a"}"#,
+        ]
+    );
+}

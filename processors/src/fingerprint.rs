@@ -1,0 +1,56 @@
+//! Names a series by its content, for state that must outlast its place in the store, or the
+//! process.
+
+use std::hash::{BuildHasher, Hasher, RandomState};
+
+use gpupipe_pipeline::model::{Kind, Metric, PROMETHEUS_TYPE_KEY};
+use gpupipe_pipeline::store::SeriesView;
+use siphasher::sip::SipHasher13;
+
+/// Senders choose the labels, so the hash has a key. Checkpoints hold that and the fingerprints, so
+/// what goes into the hash must never change.
+#[derive(Clone, Copy)]
+pub(crate) struct Fingerprints(pub u64, pub u64);
+
+impl Default for Fingerprints {
+    fn default() -> Self {
+        let random = || RandomState::new().hash_one(());
+        Self(random(), random())
+    }
+}
+
+impl Fingerprints {
+    pub(crate) fn of_words<'a>(self, words: impl IntoIterator<Item = &'a str>) -> u64 {
+        let mut hasher = SipHasher13::new_with_keys(self.0, self.1);
+        for word in words {
+            hasher.write(word.as_bytes());
+            // No text has this byte.
+            hasher.write(&[0xff]);
+        }
+        hasher.finish()
+    }
+
+    /// Equal for series that differ only in how their metric is described.
+    pub(crate) fn of(self, series: &SeriesView<'_>) -> u64 {
+        let scope = series.origin.scope.iter().flat_map(|scope| {
+            let attributes = scope.attributes.pairs().flat_map(<[_; 2]>::from);
+            [&*scope.name, &scope.version].into_iter().chain(attributes)
+        });
+        let labels = series.labels().flat_map(|label| [label.key, label.value]);
+        self.of_words(metric_words(series.metric).into_iter().chain(labels).chain(scope))
+    }
+}
+
+/// What a backend's name for the metric is made from.
+pub(crate) fn metric_words(metric: &Metric) -> [&str; 3] {
+    let kind = match metric.kind {
+        Kind::Histogram(_) => "histogram",
+        Kind::ExponentialHistogram(_) => "exponential",
+        Kind::Summary => "summary",
+        Kind::Prometheus(_) => return [&metric.name, "", ""],
+        _ if metric.metadata.get(PROMETHEUS_TYPE_KEY).is_some() => return [&metric.name, "", ""],
+        Kind::Gauge => "gauge",
+        Kind::Sum { .. } => "sum",
+    };
+    [&metric.name, kind, &metric.unit]
+}

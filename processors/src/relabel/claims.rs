@@ -1,0 +1,131 @@
+//! Lets one input at a time have each output series, and refuses the others.
+//!
+//! Two series that follow each other, as a card's old pod and its new one do, are no collision. So
+//! a newcomer takes over if it is ahead of the owner. One that has been refused must wait until the
+//! owner has ended or missed a whole round, or the output would flap between the two.
+
+use ahash::HashMap;
+use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+
+use super::collisions::{Collisions, Route, Sort};
+use crate::sample_time::{MAX_AHEAD, sort_rows};
+
+#[derive(Clone, Copy)]
+struct Claim {
+    owner: SeriesId,
+    /// Of the newest point that has gone out.
+    time: Timestamp,
+    has_ended: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Rival {
+    /// Of its last sample that was refused, or that went out before it lost the output.
+    time: Timestamp,
+    is_counted: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Claims {
+    /// By output.
+    claims: SeriesMap<Claim>,
+    /// By input.
+    rivals: SeriesMap<Rival>,
+}
+
+impl Claims {
+    pub(super) fn resolve(
+        &mut self,
+        batch: &Batch,
+        routes: &[Route],
+        collisions: &mut Collisions,
+        store: &Store,
+        now: Timestamp,
+    ) {
+        // A sender whose clock is wrong must not keep its successor out.
+        let horizon = now + MAX_AHEAD;
+        let mut disputed = Vec::new();
+        for (row, route) in routes.iter().enumerate().filter(|(_, own)| own.sort != Sort::Merged) {
+            let point = batch.get(row);
+            let time = if point.time > horizon { now } else { point.time };
+            match self.claims.get(route.output) {
+                Some(claim) if claim.owner != route.input => disputed.push(row),
+                Some(claim) if claim.time > time => {}
+                _ => {
+                    let claim = Claim { owner: route.input, time, has_ended: point.is_stale() };
+                    self.claims.insert(route.output, claim);
+                }
+            }
+        }
+        if !disputed.is_empty() {
+            self.settle(disputed, batch, routes, collisions, store, now);
+        }
+    }
+
+    /// The owners' points have all counted by now. Those that win go after them.
+    #[cold]
+    fn settle(
+        &mut self,
+        mut rows: Vec<usize>,
+        batch: &Batch,
+        routes: &[Route],
+        collisions: &mut Collisions,
+        store: &Store,
+        now: Timestamp,
+    ) {
+        let owns = |route: &Route| {
+            self.claims.get(route.output).is_some_and(|own| own.owner == route.input)
+        };
+        let ends = batch
+            .iter()
+            .zip(routes)
+            .enumerate()
+            .filter(|(_, (point, route))| point.is_stale() && owns(route));
+        let mut markers: HashMap<_, _> =
+            ends.map(|(row, (point, route))| ((route.output, point.time), row)).collect();
+        sort_rows(&mut rows, batch);
+        for row in rows {
+            let (point, route) = (batch.get(row), routes[row]);
+            let Some(claim) = self.claims.get(route.output) else { continue };
+            let (time, rival) = (
+                if point.time > now + MAX_AHEAD { now } else { point.time },
+                self.rivals.get(route.input),
+            );
+            collisions.remove(row);
+            if claim.owner != route.input && point.is_stale() {
+                self.rivals.remove(route.input);
+                collisions.merged.add(1);
+                continue;
+            }
+            // A successor's first sample takes the place of the marker that bears its time.
+            let key = (route.output, time);
+            let marker =
+                (claim.has_ended && time == claim.time).then(|| markers.remove(&key)).flatten();
+            let has_turn = claim.has_ended
+                || route.sort == Sort::Delta
+                || rival.is_none_or(|rival| rival.time > claim.time);
+            if marker.is_some() || claim.owner == route.input || time > claim.time && has_turn {
+                if let Some(marker) = marker {
+                    collisions.remove(marker);
+                    collisions.merged.add(1);
+                }
+                if claim.owner != route.input && !claim.has_ended {
+                    let is_counted = self.rivals.get(claim.owner).is_some_and(|own| own.is_counted);
+                    self.rivals.insert(claim.owner, Rival { time: claim.time, is_counted });
+                }
+                self.claims.insert(
+                    route.output,
+                    Claim { owner: route.input, time, has_ended: point.is_stale() },
+                );
+                collisions.added.push(point);
+            } else {
+                if rival.is_none_or(|rival| !rival.is_counted) {
+                    collisions.note(route, store);
+                }
+                self.rivals.insert(route.input, Rival { time, is_counted: true });
+                collisions.refused.add(1);
+            }
+        }
+    }
+}
