@@ -71,10 +71,6 @@ impl component::Config<dyn Receiver> for Config {
             let cause = "a label's name is empty, or is `__name__`";
             return Err(ConfigError::new("labels", cause, "give it another name"));
         }
-        let with_path = |url: &Url| match url.path() {
-            "/" => url.with_path("/metrics"),
-            _ => url.clone(),
-        };
         let urls: Vec<_> = self.targets.iter().map(with_path).collect();
         let mut targets: Vec<(Url, TargetLabels)> = Vec::new();
         for (url, instance) in urls.iter().zip(instances(&urls)) {
@@ -91,6 +87,13 @@ impl component::Config<dyn Receiver> for Config {
         let interval = self.interval.0;
         let timeout = self.timeout.map_or(interval.min(Duration::from_secs(10)), |given| given.0);
         Ok(Box::new(Scraper { targets, interval, timeout, headers: self.headers }))
+    }
+}
+
+fn with_path(url: &Url) -> Url {
+    match url.path() {
+        "/" => url.with_path("/metrics"),
+        _ => url.clone(),
     }
 }
 
@@ -122,14 +125,8 @@ struct Scraper {
 impl Receiver for Scraper {
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
         let Self { targets, interval, timeout, headers } = *self;
-        let client = Client::new(targets.iter().map(|(url, _)| url), &headers, timeout, false)?;
-        let mut fixed = HeaderMap::new();
-        fixed.insert(ACCEPT, HeaderValue::from_static(FORMATS));
-        fixed.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-        if let Ok(seconds) = timeout.as_secs_f64().to_string().try_into() {
-            fixed.insert("x-prometheus-scrape-timeout-seconds", seconds);
-        }
-        let shared = Arc::new(Shared { ingest: Ingest::new(inlet), client, fixed });
+        let fetcher = Fetcher::new(targets.iter().map(|(url, _)| url), &headers, timeout)?;
+        let shared = Arc::new(Shared { ingest: Ingest::new(inlet), fetcher });
         let stagger = STAGGER.min(interval / targets.len() as u32);
         Ok(Box::pin(async move {
             let mut loops = JoinSet::new();
@@ -150,11 +147,35 @@ impl Receiver for Scraper {
 
 struct Shared {
     ingest: Ingest,
+    fetcher: Fetcher,
+}
+
+/// Gets a page once, as a scrape of `url` would.
+pub async fn fetch_once(url: &Url, timeout: Duration) -> Result<(Bytes, Format), String> {
+    let fetcher = Fetcher::new([url], &Headers::default(), timeout).map_err(|error| error.0)?;
+    fetcher.fetch(&with_path(url)).await
+}
+
+struct Fetcher {
     client: Client,
     fixed: HeaderMap,
 }
 
-impl Shared {
+impl Fetcher {
+    fn new<'a>(
+        urls: impl IntoIterator<Item = &'a Url>,
+        headers: &Headers,
+        timeout: Duration,
+    ) -> Result<Self, StartError> {
+        let mut fixed = HeaderMap::new();
+        fixed.insert(ACCEPT, HeaderValue::from_static(FORMATS));
+        fixed.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        if let Ok(seconds) = timeout.as_secs_f64().to_string().try_into() {
+            fixed.insert("x-prometheus-scrape-timeout-seconds", seconds);
+        }
+        Ok(Self { client: Client::new(urls, headers, timeout, false)?, fixed })
+    }
+
     async fn fetch(&self, url: &Url) -> Result<(Bytes, Format), String> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
@@ -190,7 +211,7 @@ struct Target {
 impl Target {
     async fn scrape(&mut self, shared: &Shared, now: Timestamp) {
         let (inlet, started) = (&shared.ingest.inlet, Instant::now());
-        let fetched = shared.fetch(&self.url).await;
+        let fetched = shared.fetcher.fetch(&self.url).await;
         let duration = started.elapsed();
         let mut batch = inlet.batch();
         let page = fetched.as_ref().map_err(String::clone).and_then(|(body, format)| {

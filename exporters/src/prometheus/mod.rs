@@ -4,6 +4,7 @@
 //! takes no new series once the store is full, or it is as large as the store may be.
 
 mod page;
+mod transcript;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,10 +22,11 @@ use gpupipe_wire::text::write::CONTENT_TYPE;
 use gpupipe_wire::translate::{self, LabelStyle, Options, ResourceAttributes, Unsupported};
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use http::{HeaderValue, StatusCode};
-use page::{Head, Row, RowLabels, Rows};
+use page::{Head, Keep, Row, RowLabels, Rows};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
+pub use transcript::Transcript;
 
 use crate::losses::Losses;
 
@@ -72,11 +74,7 @@ impl component::Config<dyn Exporter> for Config {
                 expire_after: expire_after.0,
                 scrapes,
             }),
-            planner: Planner {
-                options: Options { suffixes, scope_labels, resource_attributes },
-                heads: Cache::default(),
-                labels: Cache::default(),
-            },
+            planner: Planner::new(Options { suffixes, scope_labels, resource_attributes }),
             meter: context.meter.clone(),
             sent: context.meter.sent(),
             losses: Losses::new(&context.meter),
@@ -98,6 +96,10 @@ struct Planner {
 }
 
 impl Planner {
+    fn new(options: Options) -> Self {
+        Self { options, heads: Cache::default(), labels: Cache::default() }
+    }
+
     fn plan(&mut self, series: SeriesId, revision: u32, store: &Store) -> Result<Row, Unsupported> {
         let (key, view, options) = (store.key(series), store.view(series), self.options);
         let head = self.heads.get((key.metric, revision), store, || {
@@ -199,7 +201,8 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
     let rows = shared.rows.lock().iter().map(|(_, row)| row).filter(fresh).cloned().collect();
     let written = tokio::task::spawn_blocking(move || {
         let compression = if gzip { Compression::Gzip } else { Compression::None };
-        let (part, mut body) = (compression.compress(page::render(rows).into_bytes())?, Vec::new());
+        let (part, mut body) =
+            (compression.compress(page::render(rows, Keep::Latest).into_bytes())?, Vec::new());
         compression.join([&part].into_iter(), &mut body);
         Ok::<_, std::io::Error>(body)
     });

@@ -118,13 +118,16 @@ impl Row {
         key(self).cmp(&key(other)).then(rank.total_cmp(other_rank)).then(text.cmp(other_text))
     }
 
-    fn write(&self, out: &mut String) {
+    fn write(&self, out: &mut String, keep: Keep) {
         let (Self { head, labels, .. }, mut value) = (self, String::new());
         for &(part, number) in &self.samples {
             let bound = part.bound(&mut value).map(|name| write::labels([(name, &*value)]));
             let bound = bound.as_ref().unwrap_or(&labels.bound.1);
             let name = [&head.family, head.suffix, part.suffix()];
             write::sample(out, &name, &[&labels.text, bound], number);
+            if keep == Keep::History {
+                write::stamp(out, self.time);
+            }
         }
     }
 }
@@ -161,9 +164,22 @@ impl Rows {
     }
 }
 
-pub(super) fn render(mut rows: Vec<Row>) -> String {
-    rows.sort_unstable_by(|a, b| a.place(b).then(b.time.cmp(&a.time)));
-    rows.dedup_by(|a, b| a.place(b).is_eq());
+/// Which rows of one series are written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keep {
+    Latest,
+    /// One for each time, oldest first, with its timestamp.
+    History,
+}
+
+pub(super) fn render(mut rows: Vec<Row>, keep: Keep) -> String {
+    if keep == Keep::Latest {
+        rows.sort_unstable_by(|a, b| a.place(b).then(b.time.cmp(&a.time)));
+        rows.dedup_by(|a, b| a.place(b).is_eq());
+    } else {
+        rows.sort_by(|a, b| a.place(b).then(a.time.cmp(&b.time)));
+        rows.dedup_by(|a, b| a.time.millis() == b.time.millis() && a.place(b).is_eq());
+    }
     let mut targets: BTreeSet<_> =
         rows.iter().filter_map(|row| row.labels.target.as_ref()).collect();
     let mut out = String::new();
@@ -178,7 +194,7 @@ pub(super) fn render(mut rows: Vec<Row>) -> String {
         let agreed = family.iter().all(|row| row.head.kind == first.kind);
         let kind = if agreed { first.kind } else { FamilyType::Unknown };
         write::header(&mut out, &first.family, kind, &first.help);
-        family.iter().for_each(|row| row.write(&mut out));
+        family.iter().for_each(|row| row.write(&mut out, keep));
         if first.family == TARGET_INFO {
             write_targets(&mut out);
         }

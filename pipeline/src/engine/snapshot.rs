@@ -22,7 +22,7 @@ impl Snapshot {
     }
 
     /// Makes `batch` the last reading, and adds markers to it. Returns how many repeats it removed.
-    pub(super) fn advance(&mut self, batch: &mut Batch, time: Timestamp) -> u64 {
+    pub fn advance(&mut self, batch: &mut Batch, time: Timestamp) -> u64 {
         let current = &mut self.spare;
         let repeats = batch.retain(|point| {
             let fresh = current.get(&point.series).is_none_or(|&newest| point.time > newest);

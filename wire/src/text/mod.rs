@@ -4,11 +4,15 @@
 
 mod line;
 mod page;
+mod saved;
+mod target;
 #[cfg(test)]
 mod tests;
 pub mod write;
 
-pub use page::{Format, Page, TargetLabels, decode};
+pub use page::{Format, Page, decode};
+pub use saved::{Lines, read_saved};
+pub use target::TargetLabels;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 

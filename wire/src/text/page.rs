@@ -4,23 +4,24 @@ use std::borrow::Cow;
 use std::convert::Infallible;
 
 use gpupipe_pipeline::model::{
-    Attribute, Batch, Exemplar, FamilyType, Kind, Labels, Metric, NAME_LABEL, Number, Origin,
-    Point, Timestamp,
+    Attribute, Batch, Exemplar, FamilyType, Kind, Metric, Number, Origin, Point, Timestamp,
 };
 use gpupipe_pipeline::store::{MetricId, SeriesId, SeriesKey, Store};
 
-use super::{BYTE_ORDER_MARK, from_hex, line};
+use super::saved::Faults;
+use super::{BYTE_ORDER_MARK, TargetLabels, from_hex, line};
 use crate::outcome::Cost;
-use crate::proto::Put;
 use crate::{DecodeError, Rejections, Spelling};
 
-/// The two formats differ, for a lenient reader, only in the unit of a timestamp.
+/// The formats differ, for a lenient reader, only in the unit of a timestamp.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
     /// Milliseconds.
     Text,
     /// Seconds.
     OpenMetrics,
+    /// An excerpt of either. A time is in seconds if only that puts it in this century.
+    Either,
 }
 
 impl Format {
@@ -34,8 +35,11 @@ impl Format {
     /// `Ok(None)` for a time that is well-formed and out of range.
     fn time(self, text: &str) -> Result<Option<Timestamp>, &'static str> {
         let millis = match self {
+            Self::Either if !text.parse().is_ok_and(|time: f64| (1e9..1e10).contains(&time)) => {
+                text.parse().ok()
+            }
             Self::Text => text.parse().ok(),
-            Self::OpenMetrics => {
+            Self::OpenMetrics | Self::Either => {
                 let seconds = text.parse().ok().filter(|seconds: &f64| seconds.is_finite());
                 seconds.map(|seconds| (seconds * 1000.0).round() as i64)
             }
@@ -48,80 +52,6 @@ fn is_finished(body: &[u8]) -> bool {
     body.trim_ascii_end().ends_with(b"# EOF")
 }
 
-/// The labels that a scrape adds to each of a page's series.
-#[derive(Debug, Default)]
-pub struct TargetLabels {
-    labels: Labels,
-    /// Goes before a series' own text in its spelling, since the result depends on both.
-    spelling: Vec<u8>,
-}
-
-impl TargetLabels {
-    /// Where a page has one of these too, the page's is renamed `exported_<name>`.
-    pub fn new(labels: Labels) -> Self {
-        let mut spelling = Vec::new();
-        spelling.put_nested(1, |out| {
-            for label in labels.iter() {
-                out.put_text(1, label.key);
-                out.put_text(2, label.value);
-            }
-        });
-        Self { labels, spelling }
-    }
-
-    /// The labels themselves.
-    pub fn labels(&self) -> &Labels {
-        &self.labels
-    }
-
-    #[cold]
-    fn apply(&self, line: &Line<'_>, spelling: Spelling) -> Result<Labels, String> {
-        let mut pairs = line::labels(line.labels)?;
-        let names = pairs.extract_if(.., |(key, _)| key == NAME_LABEL).count();
-        if names > usize::from(line.name_inside) {
-            return Err("the metric has two names".into());
-        }
-        let own =
-            pairs.into_iter().map(|(key, value)| match (spelling, &*key, line::number(&value)) {
-                (Spelling::TextBucket, "le", Ok(bound))
-                | (Spelling::TextQuantile, "quantile", Ok(bound)) => {
-                    Attribute::text(key, canonical(bound))
-                }
-                _ => Attribute::text(key, value),
-            });
-        let own = Labels::prometheus(own.collect()).map_err(|error| error.to_string())?;
-
-        let mut all: Vec<_> = self.labels.iter().map(Attribute::from).collect();
-        let mut renamed: Vec<Cow<'_, str>> = Vec::new();
-        for label in own.iter() {
-            let mut key = Cow::from(label.key);
-            if self.labels.get(&key).is_some() {
-                while self.labels.get(&key).or(own.get(&key)).is_some() || renamed.contains(&key) {
-                    key.to_mut().insert_str(0, "exported_");
-                }
-                renamed.push(key.clone());
-            }
-            all.push(Attribute::text(key, label.value));
-        }
-        Labels::prometheus(all).map_err(|error| error.to_string())
-    }
-}
-
-/// A bound as Prometheus 3 stores it, so that both scrapers make the same series.
-fn canonical(bound: f64) -> String {
-    if !bound.is_finite() {
-        let mut text = String::new();
-        super::write::number(&mut text, bound);
-        return text;
-    }
-    if bound == 0.0 || (1e-4..1e6).contains(&bound.abs()) {
-        return format!("{:?}", bound + 0.0);
-    }
-    let text = format!("{bound:e}");
-    let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
-    format!("{digits}e{:+03}", exponent.parse().unwrap_or(0))
-}
-
 #[derive(Clone, Copy, Default)]
 struct Family<'a> {
     kind: FamilyType,
@@ -129,11 +59,11 @@ struct Family<'a> {
     unit: &'a str,
 }
 
-struct Line<'a> {
+pub(super) struct Line<'a> {
     number: usize,
     name: Cow<'a, str>,
-    labels: &'a str,
-    name_inside: bool,
+    pub labels: &'a str,
+    pub name_inside: bool,
 }
 
 /// A page whose samples are in a batch, and whose series are not yet interned.
@@ -142,7 +72,7 @@ pub struct Page<'a> {
     /// One for each point in the batch.
     lines: Vec<Line<'a>>,
     families: ahash::HashMap<Cow<'a, str>, Family<'a>>,
-    rejections: Rejections,
+    faults: Faults,
 }
 
 /// Reads a page into the empty `batch`. Samples with no timestamp get `now`.
@@ -152,8 +82,20 @@ pub fn decode<'a>(
     now: Timestamp,
     batch: &mut Batch,
 ) -> Result<Page<'a>, DecodeError> {
+    let mut cost = Cost::default();
+    walk(Page::default(), body, format, now, batch, || cost.add(0))
+}
+
+/// Reads lines into `page` for as long as `admit` allows.
+pub(super) fn walk<'a, E>(
+    mut page: Page<'a>,
+    body: &'a [u8],
+    format: Format,
+    now: Timestamp,
+    batch: &mut Batch,
+    mut admit: impl FnMut() -> Result<(), E>,
+) -> Result<Page<'a>, E> {
     let body = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
-    let (mut page, mut cost) = (Page::default(), Cost::default());
     let mut start = 0;
     for (number, end) in (1..).zip(memchr::memchr_iter(b'\n', body).chain([body.len()])) {
         let bytes = body[start..end].trim_ascii();
@@ -161,7 +103,7 @@ pub fn decode<'a>(
         if bytes.is_empty() {
             continue;
         }
-        cost.add(0)?;
+        admit()?;
         let outcome = match (bytes[0], str::from_utf8(bytes)) {
             (b'#', text) => {
                 page.note(text.map_or("", |text| &text[1..]));
@@ -173,7 +115,7 @@ pub fn decode<'a>(
             (_, Err(_)) => Err("it is not UTF-8"),
         };
         if let Err(cause) = outcome {
-            page.rejections.add("malformed", 1, format_args!("line {number}: {cause}"));
+            page.faults.add("malformed", number, cause);
         }
     }
     Ok(page)
@@ -196,6 +138,10 @@ fn read_exemplar(text: &str, default_time: Timestamp) -> Option<Exemplar> {
 }
 
 impl<'a> Page<'a> {
+    pub(super) fn with(faults: Faults) -> Self {
+        Self { faults, ..Self::default() }
+    }
+
     fn note(&mut self, comment: &'a str) {
         let Some(line::Metadata { keyword, family, text }) = line::metadata(comment) else {
             return;
@@ -218,8 +164,7 @@ impl<'a> Page<'a> {
     ) -> Result<(), &'static str> {
         let line::Sample { name, labels, name_inside, value, time, exemplar } = line::sample(text)?;
         let Some(time) = time.map_or(Ok(Some(now)), |time| format.time(time))? else {
-            let detail = format_args!("line {number}: the timestamp is out of range");
-            self.rejections.add("bad_timestamp", 1, detail);
+            self.faults.add("bad_timestamp", number, "the timestamp is out of range");
             return Ok(());
         };
         // A broken exemplar doesn't cost its sample.
@@ -259,13 +204,19 @@ impl<'a> Page<'a> {
     }
 
     /// Names each point's series, and removes those whose labels are not valid.
-    pub fn intern(
+    pub fn intern(self, target: &TargetLabels, batch: &mut Batch, store: &mut Store) -> Rejections {
+        self.name_series(target, batch, store, |_| {}).rejections
+    }
+
+    /// `kept` is told the line of each point that stays.
+    pub(super) fn name_series(
         mut self,
         target: &TargetLabels,
         batch: &mut Batch,
         store: &mut Store,
-    ) -> Rejections {
-        let mut rejections = std::mem::take(&mut self.rejections);
+        mut kept: impl FnMut(usize),
+    ) -> Faults {
+        let mut faults = std::mem::take(&mut self.faults);
         let origin = store.origins.intern(Origin::default());
         let (mut lines, mut bytes) = (self.lines.iter(), target.spelling.clone());
         let mut current = None;
@@ -279,14 +230,14 @@ impl<'a> Page<'a> {
             bytes.extend_from_slice(labels.as_bytes());
             let attrs =
                 store.attrs.spelled(spelling.into(), &bytes, || target.apply(line, spelling));
-            let broken =
-                |cause| rejections.add("malformed", 1, format_args!("line {number}: {cause}"));
-            let attrs = attrs.map_err(broken).ok()?;
-            store.admit(SeriesKey { metric, origin, attrs }).or_else(|| {
-                rejections.add_store_full(1);
-                None
-            })
+            let attrs = attrs.map_err(|cause| faults.add("malformed", *number, cause)).ok()?;
+            let series = store.admit(SeriesKey { metric, origin, attrs });
+            match series {
+                Some(_) => kept(*number),
+                None => faults.rejections.add_store_full(1),
+            }
+            series
         });
-        rejections
+        faults
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 
-use gpupipe_pipeline::model::FamilyType;
+use gpupipe_pipeline::model::{FamilyType, Timestamp};
 
 /// The content type of such a page.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -54,6 +54,12 @@ pub fn sample(out: &mut String, name: &[&str], labels: &[&str], value: f64) {
     out.push_str(if separator == "," { "} " } else { " " });
     number(out, value);
     out.push('\n');
+}
+
+/// Adds a timestamp to the [`sample`] that `out` ends with.
+pub fn stamp(out: &mut String, time: Timestamp) {
+    out.pop();
+    let _infallible = writeln!(out, " {}", time.millis());
 }
 
 /// The shortest text that reads back as `value`.
