@@ -27,7 +27,7 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_pipeline::component::{Processor, Stateful};
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::model::{Batch, Labels, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use gpupipe_pipeline::store::{SeriesId, SeriesMap, SeriesView, Store};
 use slab::Slab;
 
 use crate::sample_time::MAX_AHEAD;
@@ -64,6 +64,13 @@ struct Accounting {
     is_unstored: bool,
     fates: Fates,
     card_count: Count,
+}
+
+/// The field of a series that accounting reads, and its position in [`FIELDS`].
+fn input_of(series: SeriesView<'_>) -> Option<(usize, Field)> {
+    let mut fields = FIELDS.into_iter().chain([Field::Allocation]).enumerate();
+    let found = fields.find(|(_, field)| field.row().name == series.metric.name);
+    found.filter(|_| !series.label("gpu_uuid").is_empty())
 }
 
 impl Processor for Accounting {
@@ -123,6 +130,20 @@ impl Processor for Accounting {
         // Shutting down ends nothing.
         self.accounts.publish(std::time::Duration::MAX, out, store);
         self.is_unstored = true;
+    }
+
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        let tenant = &self.settings.tenant_label;
+        vec![match input_of(series) {
+            None => "It is no allocation, activity, power or energy with a `gpu_uuid`.".into(),
+            Some((_, Field::Allocation)) => match series.label(tenant) {
+                "" => format!("It has no `{tenant}`, so its share of the card has no tenant."),
+                name => {
+                    format!("Its share of the card's time and energy goes to the tenant {name:?}.")
+                }
+            },
+            Some(_) => format!("It is read for its card's gpu_usage_* counters, by `{tenant}`."),
+        }]
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
@@ -231,12 +252,8 @@ impl Accounting {
     #[cold]
     fn plan(&mut self, series: SeriesId, store: &Store, now: Timestamp) -> Option<Route> {
         let view = store.view(series);
-        let mut fields = FIELDS.into_iter().chain([Field::Allocation]).enumerate();
-        let found = fields.find(|(_, field)| field.row().name == view.metric.name);
+        let Some((at, field)) = input_of(view) else { return Some(Route::Ignore) };
         let uuid = view.label("gpu_uuid");
-        let Some((at, field)) = found.filter(|_| !uuid.is_empty()) else {
-            return Some(Route::Ignore);
-        };
         let position = match self.by_uuid.get(uuid) {
             Some(&position) => position,
             None if !store.has_room() => return None,

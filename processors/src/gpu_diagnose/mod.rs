@@ -158,6 +158,14 @@ impl Processor for Diagnoser {
         });
     }
 
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        let sentence = match signal(series) {
+            Some(_) => "It is read for its device's gpu_verdict, which may take more samples.",
+            None => "No verdict depends on it.",
+        };
+        vec![sentence.into()]
+    }
+
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         for (_, subject) in &self.subjects {
             subject

@@ -227,6 +227,16 @@ impl Processor for Translator {
         }
     }
 
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        let sentence = match self.choose(series) {
+            Route::Pass => "It names no card, or the dialect has no name for it.",
+            Route::Info => "It gives its card's other series such labels as `pci_bus_id`.",
+            Route::Allocation => "It gives its device's series their holder's labels.",
+            Route::Translate(_) => "It takes the dialect's name, labels and unit.",
+        };
+        vec![sentence.into()]
+    }
+
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         for (&input, plan) in &self.plans {
             keep(input);
@@ -240,23 +250,23 @@ impl Processor for Translator {
 }
 
 impl Translator {
+    fn choose(&self, view: SeriesView<'_>) -> Route {
+        let field = Field::of_series(&view.metric.name, |key| view.label(key));
+        // dcgm-exporter's own series have `gpu` and `pci_bus_id` too.
+        let keys =
+            if field.is_some() { &["gpu_uuid", "gpu", "pci_bus_id"][..] } else { &["gpu_uuid"] };
+        match field {
+            _ if keys.iter().all(|key| view.label(key).is_empty()) => Route::Pass,
+            Some(Field::Info) => Route::Info,
+            Some(Field::Allocation) if self.join != Join::None => Route::Allocation,
+            _ if self.dialect.covers(&view.metric.name, field) => Route::Translate(field),
+            _ => Route::Pass,
+        }
+    }
+
     fn route(&mut self, series: SeriesId, store: &Store) -> Route {
         self.routes.get(series).unwrap_or_else(|| {
-            let view = store.view(series);
-            let field = Field::of_series(&view.metric.name, |key| view.label(key));
-            // dcgm-exporter's own series have `gpu` and `pci_bus_id` too.
-            let keys = if field.is_some() {
-                &["gpu_uuid", "gpu", "pci_bus_id"][..]
-            } else {
-                &["gpu_uuid"]
-            };
-            let route = match field {
-                _ if keys.iter().all(|key| view.label(key).is_empty()) => Route::Pass,
-                Some(Field::Info) => Route::Info,
-                Some(Field::Allocation) if self.join != Join::None => Route::Allocation,
-                _ if self.dialect.covers(&view.metric.name, field) => Route::Translate(field),
-                _ => Route::Pass,
-            };
+            let route = self.choose(store.view(series));
             self.routes.insert(series, route);
             route
         })

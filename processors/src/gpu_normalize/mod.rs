@@ -20,6 +20,7 @@ mod plan;
 mod pod_labels;
 mod portable;
 mod presence;
+mod reading;
 mod rounds;
 #[cfg(test)]
 mod tests;
@@ -39,10 +40,11 @@ use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use gpupipe_pipeline::store::{SeriesId, SeriesMap, SeriesView, Store};
 use page::Page;
 use plan::Route;
 use pod_labels::Family;
+pub use reading::Reading;
 use serde::Deserialize;
 use slab::Slab;
 
@@ -209,6 +211,10 @@ impl Processor for Normalizer {
                 self.close(position, out, store, now);
             }
         }
+    }
+
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        reading::explain(series, &self.owner_labels)
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
