@@ -6,8 +6,11 @@ mod config;
 mod demo;
 mod discover;
 mod doctor;
+mod explain;
 mod handover;
+mod preview;
 mod service;
+mod terminal;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -42,6 +45,10 @@ enum Command {
         #[arg(short, long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Put saved pages, recordings or a URL through a config's processors, and say what changes
+    Preview(preview::Options),
+    /// Say what each processor and rule of a config does to one series
+    Explain(explain::Options),
     /// Put a simulated GPU fleet through the real pipeline; needs nothing else
     Demo(demo::Options),
     /// Say what this machine offers, and how to fix each gap
@@ -100,6 +107,8 @@ async fn execute(command: Command) -> Result<(), Failure> {
             writeln!(std::io::stdout(), "{} is valid: {}", path.display(), parts.join(", ")).ok();
             Ok(())
         }
+        Command::Preview(options) => preview::run(options).await,
+        Command::Explain(options) => explain::run(&options),
         Command::Demo(options) => service::run(demo::plan(&options).map_err(Failure::Usage)?).await,
         Command::Doctor(options) => doctor::run(options).await,
         Command::Profiling { agent, command } => handover::profiling(agent, command).await,

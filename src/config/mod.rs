@@ -2,6 +2,7 @@
 
 mod diagnostic;
 mod section;
+mod stages;
 mod variables;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use section::Section;
 pub(crate) use section::{Type, of};
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
+pub(crate) use stages::{Limits, Line, Stage, lines};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 

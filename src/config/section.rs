@@ -137,6 +137,16 @@ impl<'a, C: ?Sized> Section<'a, C> {
         self.build_entry(&self.entries[index], meter)
     }
 
+    /// The entries' names, in the order written.
+    pub(super) fn names(&self) -> Vec<Spanned<String>> {
+        self.entries.iter().map(|own| Spanned::new(own.table.span(), own.name.clone())).collect()
+    }
+
+    /// An entry's type, and its table.
+    pub(super) fn find(&self, name: &str) -> Option<(&'static str, &Value<'a>)> {
+        self.entries.iter().find(|own| own.name == name).map(|own| (own.kind.name, &own.table))
+    }
+
     /// The positions in `built` of the components that a pipeline names, building each only once.
     pub(super) fn share(
         &mut self,

@@ -19,6 +19,7 @@ fn every_example_passes_check() {
         include_str!("../../docs/processors.md"),
         include_str!("../../docs/usage.md"),
         include_str!("../../docs/normalize.md"),
+        include_str!("../../docs/preview.md"),
     ] {
         assert_contains(page, &["```toml\n"]);
         for rest in page.split("```toml\n").skip(1) {

@@ -1,0 +1,127 @@
+//! Just the processors of a config, for the commands that run them offline.
+//!
+//! Receivers, exporters and `[service]` are not built, so their variables need not be set.
+
+use std::collections::BTreeMap;
+
+use gpupipe_pipeline::component::Processor;
+use gpupipe_pipeline::engine::Chain;
+use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
+use serde::Deserialize;
+use serde::de::{IgnoredAny, IntoDeserializer};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::diagnostic::Diagnostic;
+use super::section::Section;
+use super::{Source, variables};
+use crate::components::PROCESSORS;
+
+/// The keys of `budget` and `gpu_accounting` that a report needs. The processor has checked them.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Limits {
+    pub tenant_label: Option<String>,
+    pub max_series: Option<u64>,
+    pub max_series_per_tenant: Option<u64>,
+    pub tenants: BTreeMap<String, u64>,
+    pub max_new_per_hour: Option<u64>,
+    pub overflow: Option<String>,
+    pub protect_health: Option<bool>,
+    pub health_reserve: Option<u64>,
+}
+
+/// A built processor.
+pub(crate) struct Stage {
+    pub name: String,
+    /// Its `type`.
+    pub kind: &'static str,
+    pub limits: Limits,
+    pub processor: Box<dyn Processor>,
+    meter: Meter,
+}
+
+impl Stage {
+    pub(crate) fn chain(stages: impl IntoIterator<Item = Self>) -> Chain {
+        let mut chain = Chain::default();
+        stages.into_iter().for_each(|stage| chain.push(stage.processor, &stage.meter));
+        chain
+    }
+}
+
+/// One pipeline's processors, with a ledger of their own.
+pub(crate) struct Line {
+    /// `None` in a file with no pipelines.
+    pub pipeline: Option<String>,
+    pub stages: Vec<Stage>,
+    pub ledger: Ledger,
+    /// The names of all processors in the file.
+    pub defined: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table with `processors`")]
+struct PipelineTable {
+    #[serde(rename = "receivers")]
+    _receivers: IgnoredAny,
+    processors: Vec<Spanned<String>>,
+    #[serde(rename = "exporters")]
+    _exporters: IgnoredAny,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    #[serde(rename = "service")]
+    _service: IgnoredAny,
+    #[serde(rename = "receivers")]
+    _receivers: IgnoredAny,
+    #[serde(rename = "processors")]
+    _processors: IgnoredAny,
+    #[serde(rename = "exporters")]
+    _exporters: IgnoredAny,
+    pipelines: BTreeMap<String, PipelineTable>,
+}
+
+/// Each pipeline of `source`; with none, its processors in the order written. The error is ready to
+/// print.
+pub(crate) fn lines(source: &Source) -> Result<Vec<Line>, String> {
+    build(source).map_err(|diagnostic| diagnostic.render(source))
+}
+
+fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
+    let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
+    let mut section = Section::take(&mut root, Role::Processor, PROCESSORS, source.directory())?;
+    if let Some(pipelines) = root.get_mut("pipelines") {
+        variables::expand(pipelines, &[])?;
+    }
+    let file = File::deserialize(Spanned::new(0..0, DeValue::Table(root)).into_deserializer())?;
+    let mut lists: Vec<_> =
+        file.pipelines.into_iter().map(|(name, table)| (Some(name), table.processors)).collect();
+    if lists.is_empty() {
+        lists.push((None, section.names()));
+    }
+    let defined: Vec<_> = section.names().into_iter().map(Spanned::into_inner).collect();
+    let mut lines = Vec::new();
+    for (pipeline, names) in lists {
+        let (ledger, mut stages) = (Ledger::default(), Vec::new());
+        for name in names {
+            let meter = ledger.meter(Role::Processor, name.get_ref());
+            let meter = meter.within(pipeline.as_deref().unwrap_or_default());
+            let processor = section.build(&name, meter.clone())?;
+            let Some((kind, table)) = section.find(name.get_ref()) else { continue };
+            let mut limits = Limits::default();
+            if matches!(kind, "budget" | "gpu_accounting") {
+                let mut table = table.clone();
+                variables::expand(&mut table, &[])?;
+                limits = Limits::deserialize(table.into_deserializer())?;
+            }
+            stages.push(Stage { name: name.into_inner(), kind, limits, processor, meter });
+        }
+        lines.push(Line { pipeline, stages, ledger, defined: defined.clone() });
+    }
+    for processor in section.check_unused()? {
+        tracing::warn!("{processor} is in no pipeline, so it will not run");
+    }
+    Ok(lines)
+}

@@ -1,0 +1,157 @@
+//! `gpupipe preview`: puts saved data through a config's processors, and reports what changes.
+//!
+//! Nothing is started: no listener, GPU, checkpoint or exporter. The store is never swept, since
+//! the report is about every series that there was.
+
+mod figure;
+mod input;
+mod replay;
+mod report;
+mod tally;
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+pub(crate) use figure::Figure;
+use gpupipe_exporters::prometheus::Transcript;
+use gpupipe_pipeline::model::Timestamp;
+use gpupipe_pipeline::store::Store;
+use input::{Progress, Stream};
+use replay::Replay;
+use report::{Findings, Report, Setup};
+
+use crate::Failure;
+use crate::config::{self, Line, Source, Stage};
+use crate::terminal::{self, counted, grouped, harmless_lines};
+
+const DEFAULT_CONFIG: &str = "[processors.gpu_normalize]";
+/// What processors size their buffers by.
+pub(crate) const STORE_BYTES: usize = 2 << 30;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Saved pages, OTLP JSON or recordings, gzipped or not; a page's URL; or - for standard input
+    #[arg(value_name = "INPUT", required = true)]
+    inputs: Vec<OsString>,
+    /// A config, or just its [processors.*] tables [default: gpu_normalize alone]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The pipeline whose processors run [default: the only one, or `main`]
+    #[arg(long, value_name = "NAME", requires = "config")]
+    pipeline: Option<String>,
+    /// Write only the resulting samples, as Prometheus text
+    #[arg(long, conflicts_with_all = ["json", "fleet"])]
+    print: bool,
+    /// Write the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with 1 if more series than this are live at once in the result
+    #[arg(long, value_name = "N")]
+    max_series: Option<u64>,
+    /// The time between one node's pages, if they have no timestamps
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = interval)]
+    interval: Duration,
+    #[command(flatten)]
+    fleet: report::FleetOptions,
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(text).ok();
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(300);
+    parsed.filter(|own| allowed.contains(own)).ok_or("write a duration from 1s to 5m")
+}
+
+/// The time of samples that have none: just after a full hour, so that they always fall into the
+/// same windows.
+pub(crate) fn default_time() -> Timestamp {
+    const HOUR: u64 = 3_600_000_000_000;
+    Timestamp(Timestamp::now().0 / HOUR * HOUR) + Duration::from_secs(1)
+}
+
+/// The pipelines of `source`, or just the one that is wanted.
+pub(crate) fn pipelines(source: &Source, wanted: Option<&str>) -> Result<Vec<Line>, Failure> {
+    let mut lines = config::lines(source).map_err(Failure::Usage)?;
+    let choices = choices(&lines);
+    lines.retain(|line| wanted.is_none() || line.pipeline.as_deref() == wanted);
+    match wanted.filter(|_| lines.is_empty()) {
+        Some(name) => Err(Failure::Usage(format!(
+            "error: {} has no pipeline `{name}`; {choices}",
+            source.path.display()
+        ))),
+        None => Ok(lines),
+    }
+}
+
+fn choices(lines: &[Line]) -> String {
+    match &lines.iter().filter_map(|line| line.pipeline.as_deref()).collect::<Vec<_>>()[..] {
+        [] => "leave out --pipeline".into(),
+        names => format!("give --pipeline one of `{}`", names.join("`, `")),
+    }
+}
+
+fn choose(options: &Options) -> Result<Line, Failure> {
+    let source = match &options.config {
+        Some(path) => Source::read(path).map_err(Failure::Usage)?,
+        None => Source { path: PathBuf::new(), text: DEFAULT_CONFIG.into() },
+    };
+    let lines = pipelines(&source, options.pipeline.as_deref())?;
+    let (is_alone, choices) = (lines.len() == 1, choices(&lines));
+    let found = lines.into_iter().find(|own| is_alone || own.pipeline.as_deref() == Some("main"));
+    let path = source.path.display();
+    found.ok_or_else(|| Failure::Usage(format!("error: {path} has several pipelines; {choices}")))
+}
+
+fn samples(transcript: Transcript, has_history: bool, progress: &Progress) -> String {
+    let lost = transcript.unsupported();
+    if lost.total() > 0 {
+        let points = counted(lost.total(), "point");
+        progress.note(format_args!("left out {points} that text cannot carry: {}", lost.example()));
+    }
+    let text = if has_history { transcript.history() } else { transcript.latest() };
+    // The format has no way to escape them, so only a terminal is spared the true bytes.
+    if std::io::stdout().is_terminal() { harmless_lines(&text) } else { text }
+}
+
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
+    if options.inputs.iter().filter(|input| *input == "-").count() > 1 {
+        return Err(Failure::Usage("error: standard input can be read only once".into()));
+    }
+    let line = choose(&options)?;
+    let setup = Setup::of(&line);
+    let (mut chain, mut store) = (Stage::chain(line.stages), Store::new(STORE_BYTES));
+    let progress = Progress::new(&options.inputs);
+    let mut stream = Stream::open(&options.inputs, options.interval, &mut store, &progress).await?;
+    let mut replay =
+        Replay { transcript: options.print.then(Transcript::default), ..Replay::default() };
+    replay.run(&mut stream, &mut chain, &mut store, &progress)?;
+    progress.doing("adding up");
+    if replay.clock.ahead > 0 {
+        progress.note(format_args!(
+            "{} over 10 minutes ahead of the rest: taken to be from a wrong clock, so no window \
+             was closed for them",
+            counted(replay.clock.ahead, "sample")
+        ));
+    }
+    let text = match replay.transcript.take() {
+        Some(transcript) => samples(transcript, !replay.duration().is_zero(), &progress),
+        None => {
+            let (ledger, skipped) = (line.ledger.read(), progress.skipped());
+            let findings = Findings { setup, stream: &stream, replay: &replay, ledger, skipped };
+            let report = Report::new(findings, &options.fleet, &mut store);
+            if options.json { report.json()? } else { report.text() }
+        }
+    };
+    drop(progress);
+    terminal::print(&text)?;
+    match options.max_series.filter(|&most| replay.after.peak > most) {
+        Some(most) => Err(Failure::Runtime(format!(
+            "error: the result has {} series, and --max-series allows {}",
+            grouped(replay.after.peak),
+            grouped(most)
+        ))),
+        None => Ok(()),
+    }
+}

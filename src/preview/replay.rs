@@ -1,0 +1,70 @@
+//! Drives a chain as the engine does, with the data's time for a clock.
+
+use std::time::Duration;
+
+use gpupipe_exporters::prometheus::Transcript;
+use gpupipe_pipeline::engine::Chain;
+use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_pipeline::store::Store;
+
+use super::input::{Clock, Progress, Stream};
+use super::tally::Tally;
+use crate::Failure;
+
+const SECOND: Duration = Duration::from_secs(1);
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(super) struct Replay {
+    pub before: Tally,
+    pub after: Tally,
+    pub clock: Clock,
+    pub transcript: Option<Transcript>,
+}
+
+impl Replay {
+    pub(super) fn run(
+        &mut self,
+        stream: &mut Stream,
+        chain: &mut Chain,
+        store: &mut Store,
+        progress: &Progress,
+    ) -> Result<(), Failure> {
+        let (mut due, mut ticked) = (Batch::default(), None);
+        while let Some(mut slice) = stream.next(store, progress)? {
+            if self.clock.follow(&slice, stream) {
+                // Just short of the slice, whose time may be the very end of a window.
+                let until = slice.first - MILLISECOND;
+                let since = *ticked.get_or_insert(until - MILLISECOND);
+                while let Some(last) = ticked.filter(|&last| last < until) {
+                    // Ever longer steps, so that a gap of years takes no longer than one of hours.
+                    let time = (last + SECOND.max(last.since(since) / 4)).min(until);
+                    due.clear();
+                    chain.tick(&mut due, store, time);
+                    self.collect(&due, store, time);
+                    ticked = Some(time);
+                }
+            }
+            let now = self.clock.now(stream);
+            self.before.add(&slice.batch, store, now);
+            chain.process(&mut slice.batch, store, now);
+            self.collect(&slice.batch, store, now);
+        }
+        let now = self.clock.now(stream);
+        due.clear();
+        chain.flush(&mut due, store, now);
+        self.collect(&due, store, now);
+        Ok(())
+    }
+
+    fn collect(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {
+        self.after.add(batch, store, now);
+        self.transcript.iter_mut().for_each(|transcript| transcript.record(batch, store));
+    }
+
+    /// The time from the first sample to the last. Zero if they are all of one moment.
+    pub(super) fn duration(&self) -> Duration {
+        let duration = self.clock.span.map_or(Duration::ZERO, |(start, end)| end.since(start));
+        if duration >= SECOND || self.before.has_history { duration } else { Duration::ZERO }
+    }
+}

@@ -1,0 +1,101 @@
+//! What the processors' own ledger says that they refused, merged, folded or dropped.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use gpupipe_pipeline::ledger::Reading;
+use gpupipe_pipeline::store::Store;
+use serde::Serialize;
+
+use crate::preview::replay::Replay;
+use crate::preview::tally::Tally;
+
+/// Series that became identical.
+#[derive(Serialize)]
+pub(super) struct Collision {
+    /// `None` if no processor noticed, so that one timestamp has two values in the result.
+    pub processor: Option<String>,
+    /// `None` if the processor does not say.
+    pub metric: Option<String>,
+    pub series: u64,
+}
+
+/// Points for which a budget had no slot.
+#[derive(Serialize)]
+pub(super) struct Overflow {
+    pub processor: String,
+    pub tenant: String,
+    pub metric: String,
+    /// The one to blame.
+    pub label: String,
+    pub points: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Dropped {
+    pub processor: String,
+    pub reason: String,
+    pub points: u64,
+}
+
+/// The count of each series of `name` that is not 0, most first, with the labels wanted.
+fn read<const N: usize>(
+    ledger: &[Reading],
+    name: &str,
+    keys: [&str; N],
+) -> Vec<([String; N], u64)> {
+    let row = |reading: &Reading| {
+        let label =
+            |key| reading.labels.iter().find(|(own, _)| *own == key).map(|own| own.1.clone());
+        (keys.map(|key| label(key).unwrap_or_default()), reading.value as u64)
+    };
+    let mut rows: Vec<_> =
+        ledger.iter().filter(|own| own.name == name && own.value > 0.0).map(row).collect();
+    rows.sort_by_key(|&(_, count)| Reverse(count));
+    rows
+}
+
+pub(super) fn collisions(ledger: &[Reading], replay: &Replay, store: &Store) -> Vec<Collision> {
+    let mut found = Vec::new();
+    for name in ["gpupipe_relabel_collisions", "gpupipe_aggregate_collisions_total"] {
+        for ([processor, metric], series) in read(ledger, name, ["processor", "metric"]) {
+            let metric = (!metric.is_empty()).then_some(metric);
+            found.push(Collision { processor: Some(processor), metric, series });
+        }
+    }
+    // What a sender repeated is not the config's doing.
+    let repeats = |tally: &Tally| tally.repeats.values().sum::<u64>();
+    if repeats(&replay.after) > repeats(&replay.before) {
+        let mut metrics = BTreeMap::<&str, u64>::new();
+        for &series in replay.after.repeats.keys() {
+            *metrics.entry(&store.view(series).metric.name).or_default() += 1;
+        }
+        found.extend(metrics.into_iter().map(|(metric, series)| Collision {
+            processor: None,
+            metric: Some(metric.into()),
+            series,
+        }));
+    }
+    found
+}
+
+pub(super) fn overflow(ledger: &[Reading]) -> Vec<Overflow> {
+    let keys = ["processor", "tenant", "metric", "label"];
+    let row = |([processor, tenant, metric, label], points): ([String; 4], u64)| Overflow {
+        processor,
+        tenant,
+        metric,
+        label,
+        points,
+    };
+    read(ledger, "gpupipe_budget_overflow_points_total", keys).into_iter().map(row).collect()
+}
+
+pub(super) fn dropped(ledger: &[Reading]) -> Vec<Dropped> {
+    let row =
+        |([processor, reason], points): ([String; 2], u64)| Dropped { processor, reason, points };
+    read(ledger, "gpupipe_points_dropped_total", ["component", "reason"])
+        .into_iter()
+        .map(row)
+        .collect()
+}
