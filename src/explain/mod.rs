@@ -137,7 +137,7 @@ impl Journey<'_> {
             (Some(own), Some(next)) if show(own, self.store) == show(next, self.store) => {
                 self.say("unchanged", "")
             }
-            (Some(_), Some(next)) if reasons.is_empty() || reasons == "normalized" => {
+            (Some(_), Some(next)) if ["", "normalized", "merged"].contains(&&*reasons) => {
                 self.say("becomes", &show(next, self.store))
             }
             (Some(_), next) => {

@@ -57,7 +57,7 @@ fn read<const N: usize>(
 
 pub(super) fn collisions(ledger: &[Reading], replay: &Replay, store: &Store) -> Vec<Collision> {
     let mut found = Vec::new();
-    for name in ["gpupipe_relabel_collisions", "gpupipe_aggregate_collisions_total"] {
+    for name in ["gpupipe_relabel_collisions_total", "gpupipe_aggregate_collisions_total"] {
         for ([processor, metric], series) in read(ledger, name, ["processor", "metric"]) {
             let metric = (!metric.is_empty()).then_some(metric);
             found.push(Collision { processor: Some(processor), metric, series });
