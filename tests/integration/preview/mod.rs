@@ -3,6 +3,7 @@
 mod explain;
 mod input;
 mod report;
+mod shaping;
 mod time;
 
 use std::io::Write;

@@ -1,0 +1,74 @@
+//! What the report and `explain` say of folding, merging and counters' rollups.
+
+use serde_json::json;
+
+use super::{Folder, row, squeezed};
+use crate::support::assert_contains;
+
+const BUDGET: &str =
+    "[processors.budget]\ntenant_label = 'namespace'\nmax_series_per_tenant = 20\n";
+const PAGES: &str = "p0 p1 p2";
+
+/// Three scrapes of a tenant with 100 series, whose counters rise, and of a quiet one.
+fn flood(config: &str) -> Folder {
+    let folder = Folder::with(&[("c", config)]);
+    for scrape in 0..3 {
+        let lines = |id| {
+            let labels = format!("{{namespace=\"loud\",id=\"{id}\"}}");
+            format!("depth{labels} {id}\nrequests_total{labels} {}\n", 1000 + scrape * id)
+        };
+        let page: String = (0..50).map(lines).collect();
+        folder.write(&format!("p{scrape}"), page + "depth{namespace=\"quiet\"} 1\n");
+    }
+    folder
+}
+
+#[test]
+fn folding_changes_no_total_and_names_the_label_to_blame() {
+    let folder = flood(BUDGET);
+    for pages in ["p0", PAGES] {
+        let report = folder.json(&format!("-c c {pages}"));
+        assert_eq!(report["totals"], json!([]));
+        assert!(row(&report["tenants"], "name", "loud")["after"].as_u64().unwrap() <= 20);
+        assert_eq!(row(&report["overflow"], "tenant", "loud")["label"], "id");
+    }
+    assert_contains(
+        &squeezed(&folder.text("-c c p0")),
+        &["Over budget", "budget folded", "not lost"],
+    );
+
+    let dropping = flood(&format!("{BUDGET}overflow = 'drop'")).json(&format!("-c c {PAGES}"));
+    assert_eq!(row(&dropping["totals"], "metric", "requests_total")["before"], 2450.0);
+}
+
+#[test]
+fn a_budget_that_only_reports_limits_nothing() {
+    let report = flood(&format!("{BUDGET}overflow = 'report'")).json("-c c --fleet 10 p0");
+    assert_eq!(report["series"], json!({"before": 101, "after": 101}));
+    assert_eq!(report["fleet"]["live_series"]["after"], 1010);
+    assert_eq!(row(&report["overflow"], "metric", "depth")["tenant"], "loud");
+}
+
+#[test]
+fn a_suggested_rollup_of_a_counter_keeps_its_rise() {
+    let folder = flood("");
+    let suggestion = &folder.json(&format!("-c c {PAGES}"))["suggestions"][0];
+    let toml = suggestion["toml"].as_str().unwrap();
+    assert_contains(toml, &[r#"match = "requests_total", outputs = ["total"]"#]);
+    folder.write("c", toml);
+    let report = folder.json(&format!("-c c {PAGES}"));
+    assert_eq!(report["series"]["after"], 101 - suggestion["saves"].as_u64().unwrap());
+    assert_eq!(report["totals"], json!([]));
+}
+
+#[test]
+fn merged_series_are_collisions_that_keep_their_total() {
+    let folder = flood(
+        "[processors.relabel]\non_collision = 'sum'\nrules = [{ action = 'labeldrop', regex = 'id' }]",
+    );
+    let report = folder.json(&format!("-c c {PAGES}"));
+    assert_eq!(row(&report["collisions"], "metric", "depth")["processor"], "relabel");
+    assert_eq!(report["totals"], json!([]));
+    let told = folder.run(&["explain", "-c", "c", "depth{id=\"1\"} 4"], b"").out;
+    assert_contains(&squeezed(&told), &["rule 1", "→ becomes depth 4", "Result: depth 4"]);
+}
