@@ -36,10 +36,13 @@ impl Backends {
         )
     }
 
-    /// Waits until every backend has exactly the series `expected`, but for those about the scrape.
+    /// Waits until every backend has exactly the series `expected`, but for those about the scrape
+    /// and the rules.
     fn expect(&self, expected: &BTreeMap<Labels, f64>) {
         let compare = |mut found: BTreeMap<Labels, f64>| {
-            found.retain(|labels, _| !labels["__name__"].starts_with("scrape_"));
+            found.retain(|labels, _| {
+                !labels["__name__"].starts_with("scrape_") && !labels.contains_key("rule")
+            });
             let close = |a: f64, b: f64| (a - b).abs() <= 1e-12 * b.abs();
             let lacking =
                 |these: &BTreeMap<Labels, f64>, those: &BTreeMap<Labels, f64>| -> Vec<_> {
@@ -75,6 +78,7 @@ rules = [{ match = '{__name__=~"DCGM.+"}', by = ["instance", "model"], outputs =
 [processors.budget]
 tenant_label = "namespace"
 tenants = { runai-reservation = 3 }
+overflow = "drop"
 "#;
 
 /// The oracle is a second Prometheus, which scrapes the same pages under the same rules and does
@@ -154,6 +158,7 @@ rules = [{ match = "gpu_power_watts", by = ["node"], outputs = ["sum", "avg", "m
 tenant_label = "team"
 max_series_per_tenant = 8
 tenants = { b = 2 }
+overflow = "drop"
 "#;
 
 #[test]

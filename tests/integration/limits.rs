@@ -44,7 +44,7 @@ fn a_pod_takes_over_the_slot_of_the_one_that_it_replaces() {
         backend.url
     );
     let gpupipe = Gpupipe::run(&format!(
-        "{}processors = ['budget']\n[processors.budget]\nmax_series = 5",
+        "{}processors = ['budget']\n[processors.budget]\nmax_series = 6",
         relay(&receiver, &backend.remote_write())
     ));
     becomes(|| backend.samples().history("m"), "1");

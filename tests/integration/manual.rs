@@ -17,6 +17,8 @@ fn every_example_passes_check() {
         include_str!("../../docs/gpus.md"),
         include_str!("../../docs/owners.md"),
         include_str!("../../docs/processors.md"),
+        include_str!("../../docs/aggregate.md"),
+        include_str!("../../docs/budget.md"),
         include_str!("../../docs/usage.md"),
         include_str!("../../docs/normalize.md"),
         include_str!("../../docs/preview.md"),
@@ -52,5 +54,6 @@ fn every_metric_is_described() {
     let own = own.0.iter().map(|sample| sample.labels["__name__"].as_str());
     let names: Vec<_> =
         own.chain(gpupipe_gpu::catalogue::ROWS.iter().map(|row| row.name)).collect();
-    assert_contains(include_str!("../../docs/metrics.md"), &names);
+    let pages = [include_str!("../../docs/metrics.md"), include_str!("../../docs/budget.md")];
+    assert_contains(&pages.concat(), &names);
 }

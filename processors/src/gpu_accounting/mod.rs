@@ -135,14 +135,14 @@ impl Processor for Accounting {
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         let tenant = &self.settings.tenant_label;
         vec![match input_of(series) {
-            None => "It is no allocation, activity, power or energy with a `gpu_uuid`.".into(),
+            None => "it is no allocation, activity, power or energy with a `gpu_uuid`".into(),
             Some((_, Field::Allocation)) => match series.label(tenant) {
-                "" => format!("It has no `{tenant}`, so its share of the card has no tenant."),
+                "" => format!("it has no `{tenant}`, so its share of the card has no tenant"),
                 name => {
-                    format!("Its share of the card's time and energy goes to the tenant {name:?}.")
+                    format!("its share of the card's time and energy goes to the tenant {name:?}")
                 }
             },
-            Some(_) => format!("It is read for its card's gpu_usage_* counters, by `{tenant}`."),
+            Some(_) => format!("it is read for its card's gpu_usage_* counters, by `{tenant}`"),
         }]
     }
 

@@ -160,8 +160,8 @@ impl Processor for Diagnoser {
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         let sentence = match signal(series) {
-            Some(_) => "It is read for its device's gpu_verdict, which may take more samples.",
-            None => "No verdict depends on it.",
+            Some(_) => "it is read for its device's gpu_verdict, which may take more samples",
+            None => "no verdict depends on it",
         };
         vec![sentence.into()]
     }

@@ -229,10 +229,10 @@ impl Processor for Translator {
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         let sentence = match self.choose(series) {
-            Route::Pass => "It names no card, or the dialect has no name for it.",
-            Route::Info => "It gives its card's other series such labels as `pci_bus_id`.",
-            Route::Allocation => "It gives its device's series their holder's labels.",
-            Route::Translate(_) => "It takes the dialect's name, labels and unit.",
+            Route::Pass => "it names no card, or the dialect has no name for it",
+            Route::Info => "it gives its card's other series such labels as `pci_bus_id`",
+            Route::Allocation => "it gives its device's series their holder's labels",
+            Route::Translate(_) => "it takes the dialect's name, labels and unit",
         };
         vec![sentence.into()]
     }

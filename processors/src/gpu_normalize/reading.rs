@@ -52,17 +52,17 @@ pub(super) fn explain(series: SeriesView<'_>, owner_labels: &BTreeSet<String>) -
     let Some(sense) = vocabulary::sense(series) else {
         let name = &series.metric.name;
         let sentence = if portable::names_holders(series) {
-            "It is portable already. Only labels that a scraper has displaced are put back."
+            "it is portable already, and only labels that a scraper has displaced are put back"
         } else if name.to_uppercase().starts_with("DCGM_") && series.label("gpu_uuid").is_empty() {
-            "It names no card: that takes a `UUID` or `gpu` label."
+            "it names no card: that takes a `UUID` or `gpu` label"
         } else {
-            "It is not a line of dcgm-exporter or of AMD's exporter."
+            "it is not a line of dcgm-exporter or of AMD's exporter"
         };
         return vec![sentence.into()];
     };
     let Some(row) = sense.field.map(Field::row) else {
         return vec![
-            "The catalogue lacks it, so it keeps its name, with the portable labels.".into(),
+            "the catalogue lacks it, so it keeps its name, with the portable labels".into(),
         ];
     };
     let factor = match sense.unit {
@@ -76,11 +76,11 @@ pub(super) fn explain(series: SeriesView<'_>, owner_labels: &BTreeSet<String>) -
         Scope::Device => "the MIG instance, or else the card: copies for pods become one series",
     };
     let mut sentences = vec![
-        format!("The catalogue has it as {}{scaled}.", row.name),
-        format!("It belongs to {subject}."),
+        format!("the catalogue has it as {}{scaled}", row.name),
+        format!("it belongs to {subject}"),
     ];
     if Owner::of(series, owner::exporter(series).as_ref(), owner_labels).is_some() {
-        sentences.push("Its holder's labels move to gpu_allocation_ratio.".into());
+        sentences.push("its holder's labels move to gpu_allocation_ratio".into());
     }
     sentences
 }

@@ -1,5 +1,7 @@
+use gpupipe_pipeline::model::{Histogram, Kind, Point, Stats, Temporality, Value};
+
 use super::{Config, config, results};
-use crate::testing::{Rig, Stored};
+use crate::testing::{Rig, Stored, at};
 
 #[test]
 fn what_senders_kept_during_a_restart_is_not_late() {
@@ -59,4 +61,40 @@ fn with_no_checkpoint_a_restart_is_a_reset_and_no_spike() {
     }
     out.add(rig.tick(250));
     assert_eq!(out.history("e:sum_total"), "50@60 110@120 140@151 20@180 80@240");
+}
+
+const SAMPLE_CONFIG: &str = "rules = [{ match = 'w', by = ['t'], outputs = ['sum', 'min', 'p50'] }, \
+    { match = 'e_total', outputs = ['total'] }, { match = 'h', outputs = ['histogram'] }]";
+
+/// Sends what the sample was written after, at `time`.
+fn send_round(rig: &mut Rig, time: i64) {
+    let rise = time as u64 / 10;
+    rig.send(time, &[("w t=a n=1", 1.0), ("w t=a n=2", time as f64), ("e_total", rise as f64)]);
+    let series = rig.series_of("h", Kind::Histogram(Temporality::CUMULATIVE));
+    let stats = Stats { count: 3 * rise, sum: Some(time as f64), ..Stats::default() };
+    let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &[rise, 2 * rise] });
+    rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
+}
+
+/// It was written at second 75, after rounds at 10, 40 and 70.
+#[test]
+fn a_checkpoint_of_version_1_opens() {
+    let mut rig = Rig::new::<Config>(SAMPLE_CONFIG);
+    rig.restore(&include_bytes!("../../../../tests/samples/aggregate-v1")[5..], 80).unwrap();
+    rig.checkpoint();
+    send_round(&mut rig, 100);
+    let values = results(rig.tick(130)).into_iter().map(|line| line.replace(" @120", ""));
+    assert_eq!(
+        values.collect::<Vec<_>>(),
+        [
+            "w:sum t=a 86",
+            "w:min t=a 1",
+            "w:p50 t=a 1",
+            "e:sum_total 9",
+            "h:histogram_bucket le=1 9",
+            "h:histogram_bucket le=inf 27",
+            "h:histogram_count 27",
+            "h:histogram_sum 90",
+        ]
+    );
 }

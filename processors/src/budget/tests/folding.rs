@@ -280,3 +280,19 @@ fn it_explains_each_level() {
         ]
     );
 }
+
+const SAMPLE_CONFIG: &str = "tenant_label = 't'\nmax_series_per_tenant = 4\nfold_reserve = 0.75\n\
+                             max_new_per_hour = 8\nshed = ['pod']\nfold_interval = '10s'";
+
+/// It was written at second 21. Pod 1 had the slot, pods 2 and 3 drew 2 and 4, and the counter had
+/// gone from 100 to 105.
+#[test]
+fn a_checkpoint_of_version_1_opens() {
+    let mut rig = Rig::new::<Config>(SAMPLE_CONFIG);
+    rig.restore(&include_bytes!("../../../../tests/samples/budget-v1")[5..], 22).unwrap();
+    rig.checkpoint();
+    let samples = [("w t=a pod=2", 8.0), ("e_total t=a pod=2", 107.0), ("w t=a pod=1", 1.0)];
+    assert_eq!(rig.send(23, &samples), ["w pod=1 t=a"]);
+    assert_eq!(short(rig.tick(30)), ["e_total* t=a @30 7", "w* t=a @30 12"]);
+    assert_eq!(rig.metric("gpupipe_budget_series", "health_reserve"), 1.0);
+}

@@ -1,0 +1,127 @@
+use super::gateway;
+use crate::support::peers::Prometheus;
+use crate::support::process::Gpupipe;
+use crate::support::prompb::write;
+use crate::support::sample::{STALE, Sample};
+use crate::support::{becomes, now_millis};
+
+const WATTS: [f64; 8] = [400.0, 400.0, 400.0, 400.0, 400.0, 400.0, 350.0, 300.0];
+const LIMIT: f64 = 40.0;
+const BUDGET: &str = "tenant_label = 'namespace'\nmax_series_per_tenant = 40\nshed = ['pod']\n\
+                      fold_interval = '200ms'";
+
+/// The lines of a card with a pod on it, as dcgm-exporter has them. They draw 100 J a round.
+fn card(gpu: usize, tenant: &str, pod: usize, round: usize, time: i64) -> Vec<Sample> {
+    let labels = format!("Hostname=n1 gpu={gpu} namespace={tenant} pod={tenant}-{gpu}-{pod}");
+    let energy = 9e12 + 1e5 * round as f64;
+    [
+        ("POWER_USAGE", WATTS[gpu]),
+        ("GPU_TEMP", 60.0 + gpu as f64),
+        ("TOTAL_ENERGY_CONSUMPTION", energy),
+    ]
+    .map(|(name, value)| Sample::new(&format!("DCGM_FI_DEV_{name} {labels}"), time, value))
+    .into()
+}
+
+/// Pods of `loud` come and go on six cards. Those of its first rounds die with no marker and no
+/// power, and fill its budget. `late` starts on the other two, and then a card falls off the bus.
+#[test]
+fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_adds_up() {
+    let Some(prometheus) = Prometheus::start("") else { return };
+    let state = tempfile::tempdir().unwrap();
+    let config = format!(
+        "state_dir = '{}'\n{}",
+        state.path().display(),
+        gateway(&prometheus, "budget", BUDGET)
+    );
+    let mut gpupipe = Gpupipe::run(&config);
+    let mut time = now_millis();
+    let mut send = |gpupipe: &Gpupipe, round: usize| {
+        time = now_millis().max(time + 1);
+        let mut samples = Vec::new();
+        for gpu in 0..6 {
+            if round > 0 && round.is_multiple_of(2) {
+                let last = card(gpu, "loud", round / 2 - 1, round - 1, time).into_iter();
+                samples.extend(last.map(|mut sample| {
+                    let is_power = sample.labels["__name__"].contains("POWER");
+                    sample.value = if round > 6 {
+                        STALE
+                    } else if is_power {
+                        0.0
+                    } else {
+                        sample.value
+                    };
+                    sample
+                }));
+            }
+            samples.extend(card(gpu, "loud", round / 2, round, time));
+        }
+        samples.extend(
+            (6..8).filter(|_| round >= 16).flat_map(|gpu| card(gpu, "late", 0, round, time)),
+        );
+        let xid =
+            "DCGM_FI_DEV_XID_ERRORS Hostname=n1 gpu=3 namespace=loud pod=loud-3-9 err_code=79";
+        samples.extend((round >= 18).then(|| Sample::new(xid, time, 79.0)));
+        assert_eq!(write(&gpupipe.remote_write_url(), &samples), 204);
+    };
+    let check = |late_rounds: f64| {
+        becomes(|| prometheus.values("sum(DCGM_FI_DEV_POWER_USAGE)"), [3050.0]);
+        assert_eq!(prometheus.values("DCGM_FI_DEV_XID_ERRORS{err_code='79', gpu='3'}"), [79.0]);
+        assert_eq!(prometheus.values("DCGM_FI_DEV_POWER_USAGE{pod=~'late-.+'}"), [350.0, 300.0]);
+        assert_eq!(prometheus.values("max(DCGM_FI_DEV_GPU_TEMP{namespace='loud'})"), [65.0]);
+        let energy = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION[1h]";
+        let rises =
+            format!("sum by (namespace) (max_over_time({energy}) - min_over_time({energy}))");
+        // Each pod of `loud` lives for two rounds, and so sees one rise.
+        becomes(
+            || prometheus.values(&rises),
+            [2e5 * (late_rounds - 1.0), 6e5 * (16.0 + late_rounds) / 2.0],
+        );
+        let series = prometheus.values("count({namespace='loud', __name__!~'.*XID.*'})");
+        assert!((LIMIT * 0.9..=LIMIT).contains(&series[0]), "{series:?}");
+    };
+
+    (0..20).for_each(|round| send(&gpupipe, round));
+    check(4.0);
+    let blamed =
+        "gpupipe_budget_overflow_points_total tenant=loud metric=DCGM_FI_DEV_POWER_USAGE label=pod";
+    becomes(|| gpupipe.own(blamed) > 0.0, true);
+    assert_eq!(gpupipe.own("gpupipe_budget_tenant_series tenant=late"), 6.0);
+    assert_eq!(
+        gpupipe.own("gpupipe_points_dropped_total"),
+        gpupipe.own("gpupipe_points_dropped_total reason=folded")
+    );
+    gpupipe.assert_ledger_balances();
+
+    // The next process gives no slot twice, so nothing is counted twice.
+    gpupipe.process.signal("TERM");
+    assert_eq!(gpupipe.process.exit_code(), Some(0));
+    let gpupipe = Gpupipe::run(&config);
+    (20..24).for_each(|round| send(&gpupipe, round));
+    check(8.0);
+    assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=exporter"), 0.0);
+}
+
+#[test]
+fn series_that_a_rule_makes_identical_cost_prometheus_no_request() {
+    let Some(prometheus) = Prometheus::start("") else { return };
+    for (on_collision, name, expected) in [("refuse", "first", 1.0), ("sum", "all", 3.0)] {
+        let keys = format!(
+            "on_collision = '{on_collision}'\nrules = [{{ action = 'labeldrop', regex = 'pod' }}]"
+        );
+        let mut gpupipe = Gpupipe::run(&gateway(&prometheus, "relabel", &keys));
+        let now = now_millis();
+        for (pod, value) in [("a", 1.0), ("b", 2.0)] {
+            write(
+                &gpupipe.remote_write_url(),
+                &[Sample::new(&format!("{name} pod={pod}"), now, value)],
+            );
+        }
+        becomes(|| prometheus.values(name), [expected]);
+        gpupipe.assert_ledger_balances();
+        assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=exporter"), 0.0);
+        assert_eq!(gpupipe.own(&format!("gpupipe_relabel_collisions_total metric={name}")), 1.0);
+        gpupipe.process.signal("TERM");
+        assert_eq!(gpupipe.process.exit_code(), Some(0));
+    }
+}
