@@ -1,11 +1,12 @@
 //! Names a series by its content, for state that must outlast its place in the store, or the
 //! process.
 
-use std::hash::{BuildHasher, Hasher, RandomState};
+use std::hash::{BuildHasher, RandomState};
 
 use gpupipe_pipeline::model::{Kind, Metric, PROMETHEUS_TYPE_KEY};
 use gpupipe_pipeline::store::SeriesView;
 use siphasher::sip::SipHasher13;
+use smallvec::SmallVec;
 
 /// Senders choose the labels, so the hash has a key. Checkpoints hold that and the fingerprints, so
 /// what goes into the hash must never change.
@@ -21,13 +22,13 @@ impl Default for Fingerprints {
 
 impl Fingerprints {
     pub(crate) fn of_words<'a>(self, words: impl IntoIterator<Item = &'a str>) -> u64 {
-        let mut hasher = SipHasher13::new_with_keys(self.0, self.1);
+        let mut bytes = SmallVec::<[u8; 512]>::new();
         for word in words {
-            hasher.write(word.as_bytes());
+            bytes.extend_from_slice(word.as_bytes());
             // No text has this byte.
-            hasher.write(&[0xff]);
+            bytes.push(0xff);
         }
-        hasher.finish()
+        SipHasher13::new_with_keys(self.0, self.1).hash(&bytes)
     }
 
     /// Equal for series that differ only in how their metric is described.

@@ -90,7 +90,9 @@ pub struct Store {
     pub attrs: Table<Labels>,
     series: SeriesTable,
     max_bytes: usize,
-    /// Above `max_bytes` while held series fill the store, so that sweeps stay rare.
+    /// The part of that which components use for state of their own, in place of cached series.
+    lent: usize,
+    /// No full sweep comes below this, so that they stay rare while held series fill the store.
     sweep_above: usize,
     /// Held series alone fill the store, so components may hold no more.
     closed: bool,
@@ -105,7 +107,8 @@ impl Store {
             attrs: Table::default(),
             series: SeriesTable::default(),
             max_bytes,
-            sweep_above: max_bytes,
+            lent: 0,
+            sweep_above: 0,
             closed: false,
         }
     }
@@ -222,7 +225,13 @@ impl Store {
 
     /// Whether a [`Sweep::Full`] is due.
     pub fn is_full(&self) -> bool {
-        self.bytes() > self.sweep_above
+        self.bytes() > self.max_bytes.saturating_sub(self.lent).max(self.sweep_above)
+    }
+
+    /// Notes that a component's state has gone from `before` to `after` bytes. Fewer series are
+    /// cached to make up for it, and as many may be held.
+    pub fn lend(&mut self, before: usize, after: usize) {
+        self.lent = self.lent.saturating_sub(before) + after;
     }
 
     /// Removes what is not needed. `holds` names the series that must stay. Returns how many went.
@@ -248,9 +257,9 @@ impl Store {
         }
         let crowded = self.bytes() > self.max_bytes / 8 * 7;
         self.closed = crowded && (why == Sweep::Full || self.closed);
-        if why == Sweep::Full || !crowded {
-            self.sweep_above = self.max_bytes.max(self.bytes() + self.max_bytes / 8);
-        }
+        let headroom = self.bytes() + self.max_bytes / 8;
+        self.sweep_above =
+            if why == Sweep::Full { headroom } else { self.sweep_above.min(headroom) };
         before - self.series.len()
     }
 

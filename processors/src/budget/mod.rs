@@ -141,6 +141,8 @@ struct Budget {
     /// Of the batch at hand: what becomes of each point, and the markers to add.
     fates: Vec<Fate>,
     markers: Batch,
+    /// What it has borrowed from the store.
+    borrowed: usize,
     report: Report,
     name: String,
     log: Throttle,
@@ -173,6 +175,7 @@ impl Budget {
             handover: Handover::default(),
             fates: Vec::new(),
             markers: Batch::default(),
+            borrowed: 0,
             name: meter.name().into(),
             log: Throttle::default(),
         }
@@ -229,6 +232,8 @@ impl Budget {
                 self.take_up(state, store, now);
             }
         }
+        let bytes = self.quotas.bytes() + self.folds.all.len() * 2 * size_of::<fold::Fold>();
+        store.lend(std::mem::replace(&mut self.borrowed, bytes), bytes);
         if std::mem::replace(&mut self.revisions, store.metrics.revisions()) != self.revisions {
             self.retype_folds(store);
         }

@@ -220,6 +220,11 @@ impl Quotas {
         }
     }
 
+    /// An estimate of the memory of the tenants, and of the series being folded.
+    pub(super) fn bytes(&self) -> usize {
+        self.tenants.len() * 2 * size_of::<Tenant>() + self.folded_bytes as usize
+    }
+
     /// Whether the series being folded may take `bytes` more, of the `most` that all share.
     pub(super) fn fits_folded(&self, tenant: u32, bytes: usize, most: usize) -> bool {
         let free = (most as u64).saturating_sub(self.folded_bytes);
