@@ -118,13 +118,18 @@ async fn execute(command: Command) -> Result<(), Failure> {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    // These report the same in their results.
+    let is_offline = matches!(cli.command, Command::Preview(_) | Command::Explain(_));
+    let quiet = ["budget::overflow", "relabel::collisions"].into_iter().filter(|_| is_offline);
+    let quiet = quiet.map(|module| (format!("gpupipe_processors::{module}"), LevelFilter::OFF));
+    let levels = Targets::new().with_default(LevelFilter::INFO).with_targets(quiet);
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
         .finish()
         // It logs each failed request in full, and the `kubelet` receiver says what to do about it.
-        .with(Targets::new().with_default(LevelFilter::INFO).with_target("kube", LevelFilter::OFF))
+        .with(levels.with_target("kube", LevelFilter::OFF))
         .init();
     let (message, status) = match service::block_on(execute(cli.command)) {
         Ok(()) => return ExitCode::SUCCESS,

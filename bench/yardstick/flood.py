@@ -122,6 +122,18 @@ def send_all(address: str, flood: dict[str, str], series: int) -> int:
     return rounds
 
 
+def stop(process: subprocess.Popen[bytes]) -> tuple[float, float]:
+    """Returns its peak MiB and its CPU seconds. The peak in `rusage` can be that of its parent."""
+    peak, status = 0.0, Path(f"/proc/{process.pid}/status")
+    while found := re.search(r"VmHWM:\s+(\d+)", status.read_text()):
+        if not peak:
+            process.terminate()
+        peak = int(found[1]) / 1024
+        time.sleep(0.005)
+    usage = os.wait4(process.pid, 0)[2]
+    return peak, usage.ru_utime + usage.ru_stime
+
+
 def run(program: str, flood: str, overflow: str, series: int) -> bool:
     bodies: list[bytes] = []
     with serve(bodies) as sink, tempfile.TemporaryDirectory() as folder:
@@ -135,8 +147,7 @@ def run(program: str, flood: str, overflow: str, series: int) -> bool:
             with urllib.request.urlopen(f"http://{logged(log, 'admin server on')}/metrics") as page:
                 own = sum(not line.startswith(b"#") for line in page)
         finally:
-            process.terminate()
-            usage = os.wait4(process.pid, 0)[2]
+            peak, seconds = stop(process)
             sink.shutdown()
 
     names: Counter[str] = Counter()
@@ -148,11 +159,10 @@ def run(program: str, flood: str, overflow: str, series: int) -> bool:
             if "XID" not in labels["__name__"].upper():
                 (live.add if value == value else live.discard)(frozenset(labels.items()))
                 most = max(most, len(live))
-    peak = usage.ru_maxrss / 1024
     flowing = names["established"] == rounds * ESTABLISHED, names["gpu_xid_errors_total"] == rounds
     ok = peak <= MEMORY_MIB and most <= BUDGET and all(flowing)
     print(
-        f"{flood:8} {overflow:5} peak {peak:3.0f} MiB, {usage.ru_utime + usage.ru_stime:3.0f} CPU s, "
+        f"{flood:8} {overflow:5} peak {peak:3.0f} MiB, {seconds:3.0f} CPU s, "
         f"{most} live series, {own} own; all established: {flowing[0]}, all XIDs: {flowing[1]}"
         f"{'' if ok else '  FAILED'}",
         flush=True,

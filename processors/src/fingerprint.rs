@@ -43,7 +43,7 @@ impl Fingerprints {
 }
 
 /// What a backend's name for the metric is made from.
-pub(crate) fn metric_words(metric: &Metric) -> [&str; 3] {
+fn metric_words(metric: &Metric) -> [&str; 3] {
     let kind = match metric.kind {
         Kind::Histogram(_) => "histogram",
         Kind::ExponentialHistogram(_) => "exponential",

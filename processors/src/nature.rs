@@ -2,6 +2,7 @@
 
 use gpupipe_gpu::catalogue::{self, Fold};
 use gpupipe_pipeline::model::{FamilyType, Kind, Metric, Temporality};
+use gpupipe_pipeline::store::SeriesView;
 use serde::Deserialize;
 
 /// The label that tells a classic histogram's buckets apart.
@@ -49,6 +50,14 @@ impl Nature {
         }
     }
 
+    /// The same, but an untyped series with a `quantile` label is one.
+    pub(crate) fn of_series(series: &SeriesView<'_>) -> Self {
+        match Self::of(series.metric) {
+            Self::Unknown if !series.label("quantile").is_empty() => Self::Quantile,
+            nature => nature,
+        }
+    }
+
     /// Whether what adds up is its rises, and not its values.
     pub(crate) fn rises(self) -> bool {
         !matches!(self, Self::Gauge | Self::Unknown | Self::Quantile)
@@ -86,6 +95,8 @@ impl Method {
                 .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
         };
         match (catalogue::row_of(name).map(|row| row.fold), name.rsplit_once(':')) {
+            // A sum would hide the one that is down.
+            _ if catalogue::is_up_signal(name) => Self::Min,
             (Some(Fold::Mean), _) | (_, Some((_, "avg"))) => Self::Avg,
             (Some(Fold::Max), _) | (_, Some((_, "max"))) => Self::Max,
             (Some(Fold::Union), _) => Self::Union,

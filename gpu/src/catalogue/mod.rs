@@ -39,8 +39,15 @@ pub fn row_of(name: &str) -> Option<&'static Row> {
 }
 
 /// How health signals that have no row begin, in other exporters' names.
-const FOREIGN_HEALTH_PREFIXES: [&str; 5] =
-    ["DCGM_EXP_XID_", "DCGM_EXP_GPU_HEALTH_", "DCGM_FI_DEV_ECC_", "gpu_ecc_", "gpu_health"];
+const FOREIGN_HEALTH_PREFIXES: [&str; 7] = [
+    "DCGM_EXP_XID_",
+    "DCGM_EXP_GPU_HEALTH_",
+    "DCGM_FI_DEV_ECC_",
+    "gpu_ecc_",
+    "gpu_health",
+    "hw_errors",
+    "hw_status",
+];
 
 /// Whether the metric `name`, in any dialect, tells of failing hardware or a failing target.
 pub fn is_health_signal(name: &str) -> bool {
@@ -48,6 +55,24 @@ pub fn is_health_signal(name: &str) -> bool {
     name == "up"
         || row_of(name).is_some_and(|row| row.health)
         || FOREIGN_HEALTH_PREFIXES.iter().any(|prefix| unprefixed.starts_with(prefix))
+}
+
+/// Whether the metric `name` is 1 while all is well, and 0 when it is not.
+pub fn is_up_signal(name: &str) -> bool {
+    let rows = [Field::Up, Field::SourceUp, Field::ProfilingUp].map(|field| field.row().name);
+    name == "up" || rows.contains(&name)
+}
+
+/// Whether this one value of the metric `name` says that something has failed.
+pub fn is_alarm(name: &str, value: f64) -> bool {
+    let rows = [Field::XidErrors, Field::LastXid, Field::RemapFailed, Field::HealthStatus];
+    let is_fault =
+        row_of(name).is_some_and(|row| rows.iter().any(|own| own.row().name == row.name));
+    if is_up_signal(name) {
+        value == 0.0
+    } else {
+        value > 0.0 && (is_fault || name.starts_with("DCGM_EXP_") && is_health_signal(name))
+    }
 }
 
 #[cfg(test)]
@@ -85,6 +110,7 @@ mod tests {
             "amd_gpu_ecc_uncorrect_total",
             "hw.errors",
             "hw.status",
+            "hw_errors_total",
         ] {
             assert!(is_health_signal(name), "{name}");
         }

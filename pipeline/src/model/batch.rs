@@ -199,7 +199,7 @@ impl Batch {
     }
 
     /// Moves the last `points` to the front.
-    pub(crate) fn rotate(&mut self, points: usize) {
+    pub fn rotate(&mut self, points: usize) {
         each_column!(self, |column| column.rotate_right(points));
     }
 

@@ -11,7 +11,12 @@ impl Timestamp {
     /// The present, cut to a millisecond so that every protocol carries the same instant.
     pub fn now() -> Self {
         let elapsed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self((Self(0) + elapsed).millis() * NANOS_PER_MILLI)
+        (Self(0) + elapsed).whole_millis()
+    }
+
+    /// Rounded down to what Prometheus can carry.
+    pub fn whole_millis(self) -> Self {
+        Self(self.millis() * NANOS_PER_MILLI)
     }
 
     /// From Prometheus's unit. `None` before 1970 or after 2554.

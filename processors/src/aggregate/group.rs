@@ -85,6 +85,8 @@ impl Group {
 pub(super) struct Groups {
     pub groups: Slab<Group>,
     owners: ahash::HashMap<OutputKey, u32>,
+    /// Of their totals and open windows.
+    pub histogram_bytes: usize,
     live: Count,
     collisions: Count,
 }
@@ -94,6 +96,7 @@ impl Groups {
         Self {
             groups: Slab::new(),
             owners: Default::default(),
+            histogram_bytes: 0,
             live: meter.count("gpupipe_aggregate_groups", "Groups being aggregated.", &[]),
             collisions: meter.count(
                 "gpupipe_aggregate_collisions_total",
@@ -176,9 +179,14 @@ impl Groups {
         if self.has_rises(group) {
             // In the shape of the total from the start, so that no bucket is moved twice.
             let shape = self.groups[group as usize].total.as_ref().map(Amount::zero);
+            let is_first = shape.is_none();
             let sum = &mut self.cell(group, end).rise;
+            let before = sum.as_ref().map_or(0, Amount::heap_bytes);
             *sum = sum.take().or(shape);
             rise.add_to(sum);
+            let growth = sum.as_ref().map_or(0, Amount::heap_bytes).saturating_sub(before);
+            // A group's first window will be its total too.
+            self.histogram_bytes += growth * if is_first { 2 } else { 1 };
         }
     }
 
@@ -202,6 +210,7 @@ impl Groups {
         out: &mut Batch,
     ) {
         let (start, end) = (windows.closed(), windows.oldest_end());
+        self.histogram_bytes = 0;
         self.groups.retain(|_, group| {
             let due = group.cells.first().is_some_and(|cell| cell.end <= end);
             let mut cell = due.then(|| group.cells.remove(0)).filter(Cell::has_result);
@@ -222,7 +231,10 @@ impl Groups {
                 group.emit(cell, windows, stamp, out);
             }
             let stays = group.emitting || group.members > 0 || !group.cells.is_empty();
-            if !stays {
+            if stays {
+                let amounts = group.cells.iter().map(|cell| &cell.rise).chain([&group.total]);
+                self.histogram_bytes += amounts.flatten().map(Amount::heap_bytes).sum::<usize>();
+            } else {
                 for (_, _, key) in &group.outputs {
                     self.owners.remove(key);
                 }

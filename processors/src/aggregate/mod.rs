@@ -181,7 +181,8 @@ impl Aggregate {
         };
         let groups: SmallVec<_> = targets.into_iter().filter_map(open).collect();
         let view = store.view(series);
-        let fingerprint = (!self.restored.is_empty()).then(|| self.fingerprints.of(&view));
+        let fingerprint =
+            (!self.restored.is_empty()).then(|| self.fingerprints.of(&store.view(identity)));
         let index = fingerprint.and_then(|own| self.restored.remove(&own)).unwrap_or_else(|| {
             self.live_members.add(1);
             self.members.insert(Member::default()) as u32
@@ -202,7 +203,9 @@ impl Aggregate {
     ) -> Fate {
         let member = &mut self.members[index as usize];
         let others = self.histogram_bytes.saturating_sub(member.heap_bytes());
-        if others + Counter::heap_bytes_for(point) > most {
+        // The last quarter is for the series that it has, whose buckets may grow.
+        let most = if member.heap_bytes() == 0 { most / 4 * 3 } else { most };
+        if others + self.groups.histogram_bytes + Counter::heap_bytes_for(point) > most {
             return Fate::StoreFull;
         }
         let fate = member.take(point, watched, &self.windows, &mut self.groups);

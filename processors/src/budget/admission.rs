@@ -1,23 +1,16 @@
-//! What becomes of a series that has no plan: a slot, a place in a fold, or nothing.
+//! Whether a series that has no plan is known already, and if not, whether it gets a slot.
 
 use ahash::HashMap;
-use gpupipe_gpu::catalogue::is_health_signal;
-use gpupipe_pipeline::model::{Batch, Timestamp, Value};
+use gpupipe_gpu::catalogue::{is_alarm, is_health_signal};
+use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, SeriesView, Store};
 use smallvec::{SmallVec, smallvec};
 
-use super::blame::Culprit;
-use super::config::Overflow;
 use super::ended::End;
-use super::folding::{self, Member};
-use super::folds::Seeker;
 use super::quota::Class;
-use super::shed::OVERFLOW;
-use super::slots::Charge;
+use super::slots::{Awaited, Charge};
 use super::{Budget, Config, Fate, Plan, families};
-use crate::nature::{Method, Nature, is_delta};
-use crate::rise::{Amount, Counter};
-use crate::sample_time::MAX_AHEAD;
+use crate::nature::Nature;
 
 /// A batch on its way through.
 pub(super) struct Arrival<'a> {
@@ -27,11 +20,13 @@ pub(super) struct Arrival<'a> {
     pub lines: Option<HashMap<u64, Vec<usize>>>,
 }
 
-struct Newcomer {
-    row: usize,
-    identity: SeriesId,
+pub(super) struct Newcomer {
+    pub row: usize,
+    pub identity: SeriesId,
     /// How it ended, if it was here a moment ago.
-    end: Option<End>,
+    pub end: Option<End>,
+    /// It has not ended, but lost its slot at a restart. Without another, it needs a marker.
+    pub is_displaced: bool,
 }
 
 impl Config {
@@ -39,15 +34,14 @@ impl Config {
         self.tenant_label.as_ref().map_or("", |label| series.label(label))
     }
 
-    pub(super) fn protects(&self, series: &SeriesView<'_>) -> bool {
-        let name = &series.metric.name;
-        self.protect_health && (is_health_signal(name) || name.starts_with("gpupipe_"))
-            || self.protect.iter().any(|selector| selector.matches(series))
+    pub(super) fn is_health(&self, series: &SeriesView<'_>) -> bool {
+        self.protect_health && is_health_signal(&series.metric.name)
     }
 
-    pub(super) fn method_of(&self, series: &SeriesView<'_>) -> Method {
-        let rule = self.folds.iter().find(|rule| rule.selector.matches(series));
-        rule.map_or_else(|| Method::of(&series.metric.name), |rule| rule.method)
+    pub(super) fn protects(&self, series: &SeriesView<'_>) -> bool {
+        self.is_health(series)
+            || self.protect_health && series.metric.name.starts_with("gpupipe_")
+            || self.protect.iter().any(|selector| selector.matches(series))
     }
 }
 
@@ -73,6 +67,7 @@ impl Budget {
             // An earlier process may have sent the series. If not, its marker makes one.
             let cost = point.prometheus_series() as u64;
             let room = self.room(&store.view(point.series), tenant, None, (cost, cost), now);
+            room.iter().for_each(|&class| self.quotas.charge_new(tenant, class, cost, now));
             Plan::Once(room.err().unwrap_or(Fate::Passed))
         } else {
             let (identity, mut newcomers): (_, SmallVec<[_; 1]>) =
@@ -80,7 +75,11 @@ impl Budget {
             for other in self.other_lines(row, family, arrival, store) {
                 newcomers.extend(self.recognize(other, family, arrival, store).err());
             }
-            self.place(&newcomers, (tenant, family), outgrown, arrival, store);
+            let limit =
+                outgrown.or_else(|| self.admit(&newcomers, (tenant, family), arrival, store).err());
+            limit.into_iter().for_each(|limit| {
+                self.overflow(&newcomers, (tenant, family), limit, arrival, store)
+            });
             self.plans.get(identity).unwrap_or(Plan::Once(Fate::StoreFull))
         };
         self.quotas.close(tenant);
@@ -97,27 +96,53 @@ impl Budget {
     ) -> Result<Plan, Newcomer> {
         let point = arrival.batch.get(row);
         let identity = self.identities.of(point.series, store);
+        let unknown = Newcomer { row, identity, end: None, is_displaced: false };
         if self.members.all.is_empty() && self.awaited.is_empty() && self.ended.is_empty() {
-            return Err(Newcomer { row, identity, end: None });
+            return Err(unknown);
         }
         let view = store.view(point.series);
         let fingerprint = self.folds.fingerprints.of(&view);
-        let plan = if let Some(index) = self.members.find(fingerprint) {
+        if let Some(index) = self.members.find(fingerprint) {
             let member = &mut self.members.all[index as usize];
             (member.identity, member.culprit) = (identity, self.blame.observe(&view, &self.config));
-            Plan::Folded(index)
-        } else if let Some(awaited) = self.awaited.remove(&fingerprint) {
-            Plan::Admitted(self.resume_slot(&point, identity, family, awaited, arrival.now))
-        } else {
+            member.is_health = self.config.is_health(&view);
+            self.plans.insert(identity, Plan::Folded(index));
+            return Ok(Plan::Folded(index));
+        }
+        let Some(Awaited { charge, last }) = self.awaited.remove(&fingerprint) else {
             return match self.ended.get(fingerprint) {
                 Some(end) if point.time <= end.time || point.is_stale() => {
+                    let time = end.time.max(point.time.min(arrival.now));
+                    self.ended.add(fingerprint, End { time, ..end });
                     Ok(Plan::Once(if end.was_folded { Fate::Folded } else { Fate::Passed }))
                 }
-                end => Err(Newcomer { row, identity, end }),
+                end => Err(Newcomer { end, ..unknown }),
             };
         };
-        self.plans.insert(identity, plan);
-        Ok(plan)
+        // If it is the same series as a fold, that has taken its place in the backend.
+        let is_own_fold = self.fold_key(&view).is_some_and(|key| self.folds.has(key));
+        match charge {
+            Some(charge) if is_own_fold => {
+                self.quotas.refund(charge.tenant, charge.class, charge.cost.into())
+            }
+            Some(charge) => {
+                let index = self.resume_slot(
+                    &point,
+                    (identity, family),
+                    (charge, last),
+                    store,
+                    arrival.now,
+                );
+                return Ok(Plan::Admitted(index));
+            }
+            None => {}
+        }
+        let end = End { time: last.0, last, was_folded: false };
+        if point.is_stale() && !is_own_fold {
+            self.ended.add(fingerprint, End { time: point.time.min(arrival.now), ..end });
+            return Ok(Plan::Once(Fate::Passed));
+        }
+        Err(Newcomer { end: Some(end), is_displaced: !is_own_fold, ..unknown })
     }
 
     /// The rows after `row` that begin the other lines of its histogram.
@@ -173,42 +198,7 @@ impl Budget {
         self.quotas.fits_new(tenant, Class::Plain, new, now).map(|()| Class::Plain)
     }
 
-    /// Gives all of `newcomers` a plan of one kind.
-    fn place(
-        &mut self,
-        newcomers: &[Newcomer],
-        (tenant, family): (u32, u64),
-        outgrown: Option<Fate>,
-        arrival: &Arrival<'_>,
-        store: &mut Store,
-    ) {
-        let admitted = match outgrown {
-            Some(limit) => Err(limit),
-            None => self.admit(newcomers, (tenant, family), arrival, store),
-        };
-        let Err(limit) = admitted else { return };
-        self.families.slots(family).to_vec().into_iter().for_each(|slot| self.evict(slot, store));
-
-        let view = store.view(arrival.batch.get(newcomers[0].row).series);
-        let culprit = match self.plans.get(newcomers[0].identity) {
-            Some(Plan::Refused { culprit, .. }) => culprit,
-            _ => {
-                self.warn(limit, &view);
-                self.blame.observe(&view, &self.config)
-            }
-        };
-        let folded = match self.config.overflow {
-            Overflow::Drop => Err(limit),
-            Overflow::Fold | Overflow::Report => {
-                self.fold(newcomers, (tenant, family), culprit, arrival, store)
-            }
-        };
-        if let Err(fate) = folded {
-            let plan = Plan::Refused { epoch: self.quotas.epoch, fate, culprit };
-            newcomers.iter().for_each(|own| self.plans.insert(own.identity, plan));
-        }
-    }
-
+    /// Gives all of `newcomers` a slot. `Err(Folded)` if there is room, but they belong in a fold.
     fn admit(
         &mut self,
         newcomers: &[Newcomer],
@@ -222,143 +212,46 @@ impl Budget {
         let (live, new) =
             (newcomers.iter().map(cost).sum(), newcomers.iter().filter(is_new).map(cost).sum());
         let view = store.view(batch.get(newcomers[0].row).series);
-        let fingerprints = self.folds.fingerprints;
 
-        let siblings = self.families.slots(family);
-        let (lines, class) = (
-            siblings.len() as u64,
-            siblings.first().map(|&at| self.slots[at as usize].charge.class),
-        );
-        let name = families::name(&view).map(|name| fingerprints.of_words([name]));
-        let width = name.map_or(live, |name| self.families.widen(name, lines + live));
-        let need = if lines == 0 { width } else { live };
-        let class = self.room(&view, tenant, class, (need, new + need - live), now)?;
-        (class == Class::Health || store.has_room()).then_some(()).ok_or(Fate::StoreFull)?;
+        let lines = self.families.slots(family).len() as u64;
+        let class =
+            self.families.slots(family).next().map(|at| self.slots[at as usize].charge.class);
+        let name = families::name(&view)
+            .map(|name| self.folds.fingerprints.of_words([self.config.tenant_of(&view), name]));
+        let need =
+            name.filter(|_| lines == 0).map_or(live, |name| self.families.width(name).max(live));
+        let room =
+            self.room(&view, tenant, class, (need, new + need - live), now).or_else(|limit| {
+                let value =
+                    batch.get(newcomers[0].row).number().filter(|_| self.config.is_health(&view));
+                let is_alarm = value.is_some_and(|value| is_alarm(&view.metric.name, value));
+                let fits = is_alarm && self.quotas.fits(tenant, Class::Alarm, live).is_ok();
+                fits.then_some(Class::Alarm).ok_or(limit)
+            });
+        if let Some(name) = name.filter(|_| lines > 0 || room.is_ok()) {
+            self.families.widen(name, lines + live);
+        }
+        let class = room?;
+        (class != Class::Plain || store.has_room()).then_some(()).ok_or(Fate::StoreFull)?;
 
-        // What another budget has folded can be the very series that this one makes.
-        let fold_key = |own: &Newcomer| {
-            let view = store.view(batch.get(own.row).series);
-            let is_fold = view.label(OVERFLOW.0) == OVERFLOW.1;
-            is_fold.then(|| self.config.remains(&view, None).key(view.metric, fingerprints))
-        };
-        let keys: SmallVec<[_; 1]> = newcomers.iter().map(fold_key).collect();
         // A counter that is back after a gap has risen meanwhile, and only its fold can show that.
         let was_folded = newcomers.iter().any(|own| own.end.is_some_and(|end| end.was_folded));
-        if was_folded && Nature::of(view.metric).rises()
+        let is_own_fold = |own: &Newcomer| {
+            self.fold_key(&store.view(batch.get(own.row).series))
+                .is_some_and(|key| self.folds.has(key))
+        };
+        if was_folded && class == Class::Plain && Nature::of(view.metric).rises()
             || self.families.is_folded(family)
-            || keys.iter().flatten().any(|&key| self.folds.has(key))
+            || newcomers.iter().any(is_own_fold)
         {
-            return Err(if self.quotas.tenant(tenant).quota.limit.is_some() {
-                Fate::OverTenant
-            } else {
-                Fate::OverTotal
-            });
+            return Err(Fate::Folded);
         }
         self.quotas.charge(tenant, class, live);
         self.quotas.charge_new(tenant, class, new, now);
-        for (own, key) in newcomers.iter().zip(keys) {
+        for own in newcomers {
             let charge = Charge { tenant, class, cost: cost(own) as u32 };
-            let index = self.add_slot(&batch.get(own.row), own.identity, family, charge, now);
-            self.plans.insert(own.identity, Plan::Admitted(index));
-            self.foreign_folds.extend(key.map(|key| (key, own.identity)));
+            self.add_slot(&batch.get(own.row), (own.identity, family), charge, store, now);
         }
         Ok(())
-    }
-
-    fn fold(
-        &mut self,
-        newcomers: &[Newcomer],
-        (tenant, family): (u32, u64),
-        culprit: Culprit,
-        arrival: &Arrival<'_>,
-        store: &mut Store,
-    ) -> Result<(), Fate> {
-        let Arrival { batch, now, .. } = *arrival;
-        let has_memory = self.quotas.fits_folded(
-            tenant,
-            Member::BYTES * newcomers.len(),
-            folding::max_bytes(store),
-        );
-        has_memory.then_some(()).ok_or(Fate::StoreFull)?;
-        let seeker = |own: &Newcomer| {
-            let point = batch.get(own.row);
-            let view = store.view(point.series);
-            let zero = match (Nature::of(view.metric), point.value) {
-                _ if point.time > now + MAX_AHEAD => return Err(Fate::TooFarAhead),
-                (Nature::Quantile, _) => None,
-                (Nature::Histogram | Nature::Summary, _) => {
-                    Amount::of(&point).map(|own| own.zero())
-                }
-                _ => Some(Amount::default()),
-            };
-            let is_summary = matches!(point.value, Value::Summary(_));
-            let cost = if is_summary { 2 } else { point.prometheus_series() as u32 };
-            let (zero, method) = (zero.ok_or(Fate::Unfoldable)?, self.config.method_of(&view));
-            Ok(Seeker { series: point.series, cost, method, zero })
-        };
-        let seekers = newcomers.iter().map(seeker).collect::<Result<Vec<_>, _>>()?;
-
-        let (view, fingerprints) = (store.view(seekers[0].series), self.folds.fingerprints);
-        let metric = families::name(&view).unwrap_or(&view.metric.name);
-        let key = fingerprints.of_words([self.config.tenant_of(&view), metric]);
-        let tier = self.folds.tier(key, tenant, 0, &mut self.quotas);
-        let folds = self.folds.place(tier, &seekers, &mut self.quotas, store, now);
-        self.folds.close_tier(tier, &mut self.quotas);
-        self.yield_to_own_folds();
-        for ((own, seeker), fold) in newcomers.iter().zip(&seekers).zip(folds?) {
-            let view = store.view(seeker.series);
-            let is_number = batch.get(own.row).number().is_some();
-            let member = Member {
-                fingerprint: fingerprints.of(&view),
-                identity: own.identity,
-                family,
-                counter: match own.end {
-                    Some(End { last: (time, value), .. }) if is_number => Counter::at(time, value),
-                    Some(_) => Counter::seen_before(),
-                    None => Counter::default(),
-                },
-                seen: now,
-                fold,
-                culprit,
-                is_delta: is_delta(view.metric),
-            };
-            let index = self.add_member(member);
-            self.plans.insert(own.identity, Plan::Folded(index));
-        }
-        Ok(())
-    }
-
-    /// Takes the slot from a series that is the same as a new fold. Its next point joins that.
-    fn yield_to_own_folds(&mut self) {
-        while let Some(key) = self.folds.made.pop() {
-            let plan =
-                self.foreign_folds.remove(&key).and_then(|identity| self.plans.get(identity));
-            if let Some(Plan::Admitted(index)) = plan {
-                self.release(index);
-            }
-        }
-    }
-
-    fn warn(&self, limit: Fate, series: &SeriesView<'_>) {
-        if self.log.allows() {
-            let whose = match self.config.tenant_of(series) {
-                "" => String::new(),
-                tenant => format!(" of {tenant:?}"),
-            };
-            let cause = match limit {
-                Fate::StoreFull => "memory_limit",
-                _ => limit.word(),
-            };
-            let fate = match self.config.overflow {
-                Overflow::Fold => "are folded",
-                Overflow::Drop => "are dropped",
-                Overflow::Report => "would be folded",
-            };
-            tracing::warn!(
-                "processor `{}`: `{cause}` is reached, so new series{whose} {fate}, such as {:?}",
-                self.name,
-                series.metric.name
-            );
-        }
     }
 }

@@ -46,6 +46,11 @@ impl Ended {
         self.generations.iter().find_map(|own| own.get(&fingerprint)).copied()
     }
 
+    /// The older first.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u64, End)> {
+        self.generations.iter().rev().flatten().map(|(&fingerprint, &end)| (fingerprint, end))
+    }
+
     pub(super) fn add(&mut self, fingerprint: u64, end: End) {
         if self.generations[0].len() >= MAX_SERIES {
             self.turn();

@@ -4,7 +4,7 @@ use gpupipe_pipeline::store::SeriesView;
 
 use super::Config;
 use super::config::Overflow;
-use crate::nature::Nature;
+use crate::nature::{Method, Nature};
 use crate::spelling::spell;
 
 impl Config {
@@ -30,17 +30,18 @@ impl Config {
         lines.extend(limits.into_iter().filter_map(|(limit, what)| {
             let kept = match self.reserve_of(limit?) {
                 0 => String::new(),
-                reserve => format!(", of which {reserve} are kept for folded ones"),
+                reserve => format!(", with {reserve} of them kept for folded ones"),
             };
             Some(format!("it counts against {} {what}{kept}", limit?))
         }));
-        let nature = Nature::of(series.metric);
+        let chosen = self.chosen_method(series);
+        let nature = chosen.map_or_else(|| Nature::of_series(series), |_| Nature::Gauge);
         if lines.len() == count {
             lines.push("no limit applies to it".into());
         } else if self.overflow == Overflow::Drop || nature == Nature::Quantile || !has_reserve {
             lines.push("with no slot, it is dropped".into());
         } else {
-            let how = match self.method_of(series) {
+            let how = match chosen.unwrap_or_else(|| Method::of(&series.metric.name)) {
                 _ if nature.rises() => "by its rises".into(),
                 method => format!("by {}", method.word()),
             };

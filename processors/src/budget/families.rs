@@ -1,5 +1,7 @@
 //! Classic histograms, whose lines are series of their own and must share one fate.
 
+use std::collections::BTreeSet;
+
 use ahash::HashMap;
 use gpupipe_pipeline::store::SeriesView;
 
@@ -26,42 +28,44 @@ pub(super) fn key(series: &SeriesView<'_>, fingerprints: Fingerprints) -> u64 {
 #[derive(Default)]
 pub(super) struct Families {
     /// The slots of those that are admitted.
-    slots: HashMap<u64, Vec<u32>>,
+    slots: HashMap<u64, BTreeSet<u32>>,
     /// How many lines are folded, of those that are.
     folded: HashMap<u64, u32>,
-    /// The most lines that a histogram has had, by its name's fingerprint. A sender may spread them
-    /// over requests, and the first are let in only if there is room for the rest.
+    /// The most lines that a histogram has had, by the fingerprint of its tenant and name. A sender
+    /// may spread them over requests, and the first are let in only if there is room for the rest.
     widths: HashMap<u64, u64>,
 }
 
 impl Families {
-    pub(super) fn slots(&self, family: u64) -> &[u32] {
-        self.slots.get(&family).map_or(&[], |slots| slots)
+    pub(super) fn slots(&self, family: u64) -> impl ExactSizeIterator<Item = u32> {
+        self.slots.get(&family).map(BTreeSet::iter).unwrap_or_default().copied()
     }
 
     pub(super) fn is_folded(&self, family: u64) -> bool {
         self.folded.contains_key(&family)
     }
 
-    /// The width of the histograms called `name`, now that one has had `lines`.
-    pub(super) fn widen(&mut self, name: u64, lines: u64) -> u64 {
+    pub(super) fn width(&self, name: u64) -> u64 {
+        self.widths.get(&name).copied().unwrap_or(0)
+    }
+
+    pub(super) fn widen(&mut self, name: u64, lines: u64) {
         if self.widths.len() >= MAX_WIDTHS {
             self.widths.clear();
         }
         let width = self.widths.entry(name).or_default();
         *width = lines.max(*width);
-        *width
     }
 
     pub(super) fn add_slot(&mut self, family: u64, slot: u32) {
         if family != 0 {
-            self.slots.entry(family).or_default().push(slot);
+            self.slots.entry(family).or_default().insert(slot);
         }
     }
 
     pub(super) fn remove_slot(&mut self, family: u64, slot: u32) {
         let Some(slots) = self.slots.get_mut(&family) else { return };
-        slots.retain(|&own| own != slot);
+        slots.remove(&slot);
         if slots.is_empty() {
             self.slots.remove(&family);
         }

@@ -38,6 +38,8 @@ pub(super) struct Fold {
     pub cost: u32,
     pub way: Way,
     pub method: Method,
+    /// The config says that it is one, whatever its metric's type.
+    pub is_gauge: bool,
     /// The rises that have gone out, in the shape of its first member; and those that have not.
     pub total: Amount,
     pub pending: Option<Amount>,

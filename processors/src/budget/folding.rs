@@ -26,6 +26,8 @@ pub(super) struct Member {
     pub fold: u32,
     pub culprit: Culprit,
     pub is_delta: bool,
+    /// It is a health signal that found no room.
+    pub is_health: bool,
 }
 
 impl Member {
@@ -77,7 +79,7 @@ impl Budget {
         self.members.insert(member)
     }
 
-    fn remove_member(&mut self, index: u32) -> Member {
+    pub(super) fn remove_member(&mut self, index: u32) -> Member {
         let member = self.members.remove(index);
         self.quotas.resize_folded(self.folds.all[member.fold as usize].tenant, member.bytes(), 0);
         self.families.remove_folded(member.family);
@@ -135,7 +137,7 @@ impl Budget {
 
     /// A metric's type can come long after its samples.
     pub(super) fn retype_folds(&mut self, store: &Store) {
-        for (_, fold) in &mut self.folds.all {
+        for (_, fold) in self.folds.all.iter_mut().filter(|(_, fold)| !fold.is_gauge) {
             let way = Way::of(store.view(fold.series).metric);
             // What went out as a gauge is where a counter goes on from.
             if std::mem::replace(&mut fold.way, way) == Way::Gauge && fold.is_emitting {

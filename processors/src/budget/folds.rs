@@ -15,7 +15,7 @@ use slab::Slab;
 use super::fold::{Census, Fold, Way};
 use super::quota::{Class, Quotas};
 use super::shed::Remains;
-use super::{Config, Fate};
+use super::{Config, Fate, folding};
 use crate::fingerprint::Fingerprints;
 use crate::nature::Method;
 use crate::rise::Amount;
@@ -25,6 +25,8 @@ pub(super) struct Tier {
     pub key: u64,
     pub tenant: u32,
     pub level: usize,
+    /// The [form](super::shed::Name::form) of its first series. Another would give the same lines.
+    pub form: &'static str,
     folds: HashSet<u32>,
     /// Those that have been merged and have yet to end. Until then the level must not fall, or
     /// another fold could be the same series.
@@ -37,6 +39,7 @@ pub(super) struct Seeker {
     /// What a fold made for it would have.
     pub cost: u32,
     pub method: Method,
+    pub is_gauge: bool,
     pub zero: Amount,
 }
 
@@ -74,11 +77,23 @@ impl Folds {
     }
 
     /// Finds or makes the tier with this `key`.
-    pub(super) fn tier(&mut self, key: u64, tenant: u32, level: usize, quotas: &mut Quotas) -> u32 {
+    pub(super) fn tier(
+        &mut self,
+        key: u64,
+        tenant: u32,
+        (level, form): (usize, &'static str),
+        quotas: &mut Quotas,
+    ) -> u32 {
         *self.tiers_by_key.entry(key).or_insert_with(|| {
             quotas.tenant(tenant).users += 1;
-            self.tiers.insert(Tier { key, tenant, level, folds: HashSet::default(), merged: 0 })
-                as u32
+            self.tiers.insert(Tier {
+                key,
+                tenant,
+                level,
+                form,
+                folds: HashSet::default(),
+                merged: 0,
+            }) as u32
         })
     }
 
@@ -126,7 +141,8 @@ impl Folds {
             let places: Vec<_> =
                 seekers.iter().map(|own| self.remains(own.series, level, store)).collect();
             let missing = seekers.iter().zip(&places).filter(|(_, (key, _))| !self.has(*key));
-            let need: u64 = missing.map(|(seeker, _)| u64::from(seeker.cost)).sum();
+            let need: u64 = missing.clone().map(|(seeker, _)| u64::from(seeker.cost)).sum();
+            let bytes = missing.map(|(seeker, _)| seeker.zero.most_bytes()).sum();
             if need > 0 {
                 if let Some(crowded) = self.crowded(tier, need, quotas, store.has_room(), now) {
                     self.raise(crowded, quotas, store, now);
@@ -135,7 +151,9 @@ impl Folds {
                 quotas.fits(tenant, Class::Fold, need)?;
                 // Past this, the store would grow with every new tenant and name.
                 let has_room = store.bytes() < store.max_bytes() / 4 * 5;
-                (store.has_room() || has_room).then_some(()).ok_or(Fate::StoreFull)?;
+                let has_room = (store.has_room() || has_room)
+                    && (bytes == 0 || quotas.fits_folded(tenant, bytes, folding::max_bytes(store)));
+                has_room.then_some(()).ok_or(Fate::StoreFull)?;
                 quotas.charge_new(tenant, Class::Fold, need, now);
             }
             let open = |(seeker, place): (&Seeker, (u64, Remains))| {
@@ -179,7 +197,7 @@ impl Folds {
         let level = if may_churn { level + 1 } else { self.config.last_level() };
         self.change(tier, |own| own.level = level);
         for index in folds {
-            let Fold { series, cost, method, key, .. } = self.all[index as usize];
+            let Fold { series, cost, method, is_gauge, key, .. } = self.all[index as usize];
             let place = self.remains(series, level, store);
             if place.0 == key {
                 continue;
@@ -191,8 +209,13 @@ impl Folds {
                 if self.has(place.0) { 0 } else { cost.into() },
                 now,
             );
-            let seeker =
-                Seeker { series, cost, method, zero: self.all[index as usize].total.zero() };
+            let seeker = Seeker {
+                series,
+                cost,
+                method,
+                is_gauge,
+                zero: self.all[index as usize].total.zero(),
+            };
             let metric = store.view(series).metric.clone();
             let target = self.open(tier, place, metric, &seeker, quotas, store);
             self.change(tier, |own| {
@@ -222,8 +245,10 @@ impl Folds {
         }
         let tenant = self.tiers[tier as usize].tenant;
         quotas.charge(tenant, Class::Fold, seeker.cost.into());
+        quotas.resize_bytes(tenant, 0, seeker.zero.most_bytes());
         let index = self.all.insert(Fold {
-            way: Way::of(&metric),
+            way: if seeker.is_gauge { Way::Gauge } else { Way::of(&metric) },
+            is_gauge: seeker.is_gauge,
             series: remains.intern(metric, store),
             key,
             tenant,
@@ -246,7 +271,9 @@ impl Folds {
 
     /// Removes a fold that no member names, and that has ended.
     pub(super) fn remove(&mut self, index: u32, quotas: &mut Quotas) {
-        let Fold { key, tenant, tier, cost, merged_into, .. } = self.all.remove(index as usize);
+        let Fold { key, tenant, tier, cost, merged_into, total, .. } =
+            self.all.remove(index as usize);
+        quotas.resize_bytes(tenant, total.most_bytes(), 0);
         self.by_key.remove(&key);
         if merged_into.is_some() {
             self.tiers[tier as usize].merged -= 1;

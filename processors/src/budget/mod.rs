@@ -17,9 +17,11 @@ mod families;
 mod fold;
 mod folding;
 mod folds;
+mod overflow;
 mod parts;
 mod quota;
 mod report;
+mod restart;
 mod shed;
 mod slots;
 mod stored;
@@ -42,13 +44,14 @@ use gpupipe_pipeline::component::{Processor, Stateful};
 use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
-use gpupipe_pipeline::throttle::Throttle;
+use overflow::Logs;
 use quota::Quotas;
 use report::Report;
 use slab::Slab;
 use slots::{Awaited, Charge, Slot};
 
 use crate::handover::Handover;
+use crate::rise::Amount;
 
 const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(10);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -118,8 +121,12 @@ struct Budget {
     /// By identity.
     plans: SeriesMap<Plan>,
     slots: Slab<Slot>,
-    /// Slots from a checkpoint whose series have not come yet, by fingerprint.
+    /// From a checkpoint: series by fingerprint, and the folds to end, with their shapes.
     awaited: HashMap<u64, Awaited>,
+    farewells: Vec<(SeriesId, Amount)>,
+    /// What the lines of an ended classic histogram had, and since when. Lines of the same scrape
+    /// must not have it, or both would be live at that time.
+    cooling: Vec<(Charge, Timestamp)>,
     /// The admitted series that look like a fold, by the key that it would have.
     foreign_folds: HashMap<u64, SeriesId>,
     members: Members,
@@ -127,7 +134,7 @@ struct Budget {
     families: Families,
     ended: Ended,
     blame: Blame,
-    /// When it, or the process whose checkpoint it has, began to take points; and when it did.
+    /// Since when it has seen every series, with its checkpoint; and when this process began.
     began: Option<Timestamp>,
     resumed: Timestamp,
     /// The time of the folds' last points.
@@ -138,14 +145,15 @@ struct Budget {
     scan_timer: Timer,
     report_timer: Timer,
     handover: Handover<stored::State>,
-    /// Of the batch at hand: what becomes of each point, and the markers to add.
+    /// Of the batch at hand: what becomes of each point, and what to add before and after them.
     fates: Vec<Fate>,
+    leading: Batch,
     markers: Batch,
     /// What it has borrowed from the store.
     borrowed: usize,
     report: Report,
     name: String,
-    log: Throttle,
+    logs: Logs,
 }
 
 impl Budget {
@@ -160,6 +168,8 @@ impl Budget {
             plans: SeriesMap::default(),
             slots: Slab::new(),
             awaited: HashMap::default(),
+            farewells: Vec::new(),
+            cooling: Vec::new(),
             foreign_folds: HashMap::default(),
             members: Members::default(),
             families: Families::default(),
@@ -174,10 +184,11 @@ impl Budget {
             report_timer: Timer::default(),
             handover: Handover::default(),
             fates: Vec::new(),
+            leading: Batch::default(),
             markers: Batch::default(),
             borrowed: 0,
             name: meter.name().into(),
-            log: Throttle::default(),
+            logs: Logs::default(),
         }
     }
 
@@ -205,15 +216,22 @@ impl Budget {
                 Plan::Admitted(index) => match self.forward(index, &point, store, now) {
                     Ok(()) => return Fate::Passed,
                     Err(limit) if self.config.overflow == Overflow::Drop => return limit,
+                    Err(limit) if point.time <= self.slots[index as usize].newest => return limit,
                     Err(limit) => {
-                        self.evict(index, store);
+                        self.evict(index, store, now);
                         if point.is_stale() {
                             return limit;
                         }
                         self.decide(row, Some(limit), arrival, store)
                     }
                 },
-                Plan::Folded(index) => return self.absorb(index, &point, store, now),
+                Plan::Folded(index) => {
+                    let is_health = self.members.all[index as usize].is_health;
+                    match is_health.then(|| self.raise_alarm(index, &point, store, now)).flatten() {
+                        Some(plan) => plan,
+                        None => return self.absorb(index, &point, store, now),
+                    }
+                }
                 Plan::Refused { fate, culprit, .. } => {
                     self.blame.count(culprit);
                     return fate;
@@ -243,11 +261,15 @@ impl Budget {
         self.ended.age(now);
         self.expire_slots(out, store, now);
         if now.since(self.resumed) >= self.config.expire_after.0 {
-            for Awaited { charge, .. } in std::mem::take(&mut self.awaited).into_values() {
-                let Charge { tenant, class, cost } = charge;
+            let charges =
+                std::mem::take(&mut self.awaited).into_values().filter_map(|own| own.charge);
+            for Charge { tenant, class, cost } in charges {
                 self.quotas.refund(tenant, class, cost.into());
             }
         }
+        let cooled =
+            self.cooling.extract_if(.., |(_, since)| now.since(*since) >= MAX_SCAN_INTERVAL);
+        cooled.for_each(|(own, _)| self.quotas.refund(own.tenant, own.class, own.cost.into()));
         self.foreign_folds
             .retain(|_, &mut own| matches!(self.plans.get(own), Some(Plan::Admitted(_))));
         self.quotas.sweep(now);
@@ -275,14 +297,20 @@ impl Processor for Budget {
             counts[fate as usize] += 1;
             self.fates.push(fate);
         }
-        if self.config.overflow != Overflow::Report {
-            if counts[Fate::Passed as usize] < batch.len() as u64 {
-                let mut fates = self.fates.iter();
-                batch.retain(|_| fates.next() == Some(&Fate::Passed));
-            }
-            self.report.produced.add(self.markers.len() as u64);
-            batch.extend(self.markers.iter());
+        if self.config.overflow == Overflow::Report {
+            self.leading.clear();
+            self.markers.clear();
+        } else if counts[Fate::Passed as usize] < batch.len() as u64 {
+            let mut fates = self.fates.iter();
+            batch.retain(|_| fates.next() == Some(&Fate::Passed));
         }
+        let kept = batch.len();
+        self.bid_farewell(batch);
+        batch.extend(self.leading.iter());
+        batch.rotate(batch.len() - kept);
+        batch.extend(self.markers.iter());
+        self.report.produced.add((batch.len() - kept) as u64);
+        self.leading.clear();
         self.markers.clear();
         self.report.count(counts);
         self.report.set_pools(&self.quotas);
@@ -293,6 +321,7 @@ impl Processor for Budget {
         if !self.handover.is_done() {
             return;
         }
+        self.bid_farewell(out);
         self.produce(out, |own, out| {
             if own.scan_timer.is_due((own.config.expire_after.0 / 20).min(MAX_SCAN_INTERVAL), now) {
                 own.scan(out, store, now);
@@ -308,17 +337,18 @@ impl Processor for Budget {
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.catch_up(store, now);
+        self.bid_farewell(out);
         self.produce(out, |own, out| own.emit_folds(true, out, now));
         self.report.publish(&mut self.quotas, &mut self.blame, &self.config, now);
-        // Under `report` every series has gone out, so the backend has none of this state.
-        if self.handover.is_kept() && self.config.overflow != Overflow::Report {
+        if self.handover.is_kept() {
             self.handover.leave(self.encode(store));
         }
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         let slots = self.slots.iter().flat_map(|(_, slot)| [slot.identity, slot.series]);
-        slots.chain(self.folds.all.iter().map(|(_, fold)| fold.series)).for_each(keep);
+        let folds = self.folds.all.iter().map(|(_, fold)| fold.series);
+        slots.chain(folds).chain(self.farewells.iter().map(|own| own.0)).for_each(keep);
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {

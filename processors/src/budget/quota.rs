@@ -18,6 +18,8 @@ pub(super) enum Class {
     Plain,
     /// It is in the health reserve, which is on top of the limits.
     Health,
+    /// It is in the part of that which is kept for signals that have gone off.
+    Alarm,
     /// A folded series. The reserve is kept for these, and they may use any other room.
     Fold,
 }
@@ -77,7 +79,8 @@ pub(super) struct Tenant {
     /// Empty for the series that have no tenant.
     pub name: Arc<str>,
     pub quota: Quota,
-    pub health: u64,
+    health: u64,
+    alarms: u64,
     pub churn: Churn,
     /// Its series that are being folded, and their memory.
     pub folded: u64,
@@ -91,7 +94,13 @@ pub(super) struct Tenant {
 
 impl Tenant {
     fn is_idle(&self) -> bool {
-        self.quota.plain + self.quota.folds + self.health + self.folded + u64::from(self.users) == 0
+        self.quota.plain
+            + self.quota.folds
+            + self.health
+            + self.alarms
+            + self.folded
+            + u64::from(self.users)
+            == 0
     }
 }
 
@@ -105,6 +114,7 @@ pub(super) struct Quotas {
     config: Arc<Config>,
     pub total: Quota,
     pub health: u64,
+    pub alarms: u64,
     folded_bytes: u64,
     pub tenants: Slab<Tenant>,
     by_name: ahash::HashMap<Arc<str>, u32>,
@@ -115,8 +125,8 @@ pub(super) struct Quotas {
 impl Quotas {
     pub(super) fn new(config: Arc<Config>) -> Self {
         let total = Quota::new(config.max_series, &config);
-        let (health, folded_bytes, tenants, by_name, epoch) = Default::default();
-        Self { config, total, health, folded_bytes, tenants, by_name, epoch }
+        let (health, alarms, folded_bytes, tenants, by_name, epoch) = Default::default();
+        Self { config, total, health, alarms, folded_bytes, tenants, by_name, epoch }
     }
 
     /// The position of a tenant. Unless something is charged to it, [`close`](Self::close) it.
@@ -162,14 +172,24 @@ impl Quotas {
         if self.config.tenant_label.is_some() { usual } else { u64::MAX }
     }
 
+    /// What is left of the class's part of the health reserve, if it has one.
+    pub(super) fn free_health(&self, class: Class) -> Option<u64> {
+        let (size, for_alarms) = (self.config.health_reserve, self.config.health_reserve / 10);
+        match class {
+            Class::Health => Some((size - for_alarms).saturating_sub(self.health)),
+            Class::Alarm => Some(for_alarms.saturating_sub(self.alarms)),
+            Class::Plain | Class::Fold => None,
+        }
+    }
+
     /// Whether `cost` more live series fit.
     pub(super) fn fits(&self, tenant: u32, class: Class, cost: u64) -> Result<(), Fate> {
         let own = &self.tenants[tenant as usize];
-        if class == Class::Health {
+        if let Some(free) = self.free_health(class) {
             // The series with no tenant are the fleet's own cards.
             let weight = self.weight(if own.name.is_empty() { 9 } else { 1 });
-            let free = self.config.health_reserve.saturating_sub(self.health);
-            return is_fair(own.health, cost, free, weight).then_some(()).ok_or(Fate::OverTotal);
+            let held = if class == Class::Alarm { own.alarms } else { own.health };
+            return is_fair(held, cost, free, weight).then_some(()).ok_or(Fate::OverTotal);
         }
         own.quota.fits(class, cost).then_some(()).ok_or(Fate::OverTenant)?;
         self.total.fits(class, cost).then_some(()).ok_or(Fate::OverTotal)
@@ -190,13 +210,15 @@ impl Quotas {
         match class {
             Class::Plain => [&mut own.quota.plain, &mut self.total.plain],
             Class::Health => [&mut own.health, &mut self.health],
+            Class::Alarm => [&mut own.alarms, &mut self.alarms],
             Class::Fold => [&mut own.quota.folds, &mut self.total.folds],
         }
     }
 
     fn churn_limit(&self, tenant: u32, class: Class) -> Option<u64> {
         let has_none = self.tenants[tenant as usize].name.is_empty();
-        let is_exempt = class == Class::Health || has_none && self.config.tenant_label.is_some();
+        let is_exempt =
+            self.free_health(class).is_some() || has_none && self.config.tenant_label.is_some();
         let limit = self.config.max_new_per_hour.filter(|_| !is_exempt)?;
         Some(if class == Class::Fold { limit } else { limit - self.config.reserve_of(limit) })
     }
@@ -231,10 +253,16 @@ impl Quotas {
         is_fair(self.tenants[tenant as usize].folded_bytes, bytes as u64, free, self.weight(4))
     }
 
-    /// Notes that what is being folded for `tenant` has gone from `before` to `after` bytes.
+    /// Notes that a series being folded for `tenant` has gone from `before` to `after` bytes.
     pub(super) fn resize_folded(&mut self, tenant: u32, before: usize, after: usize) {
         let own = &mut self.tenants[tenant as usize];
         own.folded = own.folded + u64::from(before == 0) - u64::from(after == 0);
+        self.resize_bytes(tenant, before, after);
+    }
+
+    /// The same for a fold's own buckets.
+    pub(super) fn resize_bytes(&mut self, tenant: u32, before: usize, after: usize) {
+        let own = &mut self.tenants[tenant as usize];
         for bytes in [&mut own.folded_bytes, &mut self.folded_bytes] {
             *bytes = *bytes + after as u64 - before as u64;
         }

@@ -72,7 +72,7 @@ impl Report {
     }
 
     pub(super) fn set_pools(&mut self, quotas: &Quotas) {
-        let used = [quotas.total.plain + quotas.total.folds, quotas.health];
+        let used = [quotas.total.plain + quotas.total.folds, quotas.health + quotas.alarms];
         for ((gauge, own), used) in self.pools.iter_mut().zip(used) {
             gauge.add(used);
             gauge.subtract(std::mem::replace(own, used));

@@ -5,12 +5,13 @@
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::DEVICE_LABELS;
-use gpupipe_pipeline::model::{Labels, Metric, Origin, Resource};
+use gpupipe_pipeline::model::{Kind, Labels, Metric, Origin, Resource, Temporality};
 use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
+use gpupipe_wire::translate::{self, Options, ResourceAttributes};
 
 use super::Config;
-use crate::fingerprint::{Fingerprints, metric_words};
-use crate::nature::BOUND_LABEL;
+use crate::fingerprint::Fingerprints;
+use crate::nature::{BOUND_LABEL, histogram_line};
 
 /// The label that every folded series has.
 pub(super) const OVERFLOW: (&str, &str) = ("otel_metric_overflow", "true");
@@ -19,6 +20,42 @@ pub(super) const OVERFLOW: (&str, &str) = ("otel_metric_overflow", "true");
 pub(super) struct Remains {
     pub resource: Labels,
     pub attrs: Labels,
+}
+
+/// A metric as Prometheus sees it. Series lose what told them apart when they are folded, so
+/// metrics that look the same there must share their folds.
+pub(super) struct Name {
+    text: String,
+    /// Empty for a number. Otherwise the kind of OTLP histogram or summary.
+    pub form: &'static str,
+}
+
+impl Name {
+    pub(super) fn of(metric: &Metric) -> Self {
+        let temporality = Temporality::CUMULATIVE;
+        let (kind, form) = match metric.kind {
+            Kind::Prometheus(_) => return Self { text: metric.name.clone(), form: "" },
+            Kind::Sum { monotonic, .. } => (Kind::Sum { temporality, monotonic }, ""),
+            Kind::Histogram(_) => (Kind::Histogram(temporality), "histogram"),
+            Kind::ExponentialHistogram(_) => (Kind::Histogram(temporality), "exponential"),
+            Kind::Summary => (Kind::Summary, "summary"),
+            Kind::Gauge => (Kind::Gauge, ""),
+        };
+        let resource_attributes = ResourceAttributes::Labels;
+        let options = Options { suffixes: true, scope_labels: false, resource_attributes };
+        let family = translate::family(&Metric { kind, ..metric.clone() }, options);
+        Self { text: family.map_or_else(|_| metric.name.clone(), |own| own.name), form }
+    }
+
+    /// Equal for the lines of a classic histogram, and for an OTLP one that has the same lines.
+    pub(super) fn tier_key(&self, tenant: &str, fingerprints: Fingerprints) -> u64 {
+        match (self.form, histogram_line(&self.text)) {
+            ("", None) => fingerprints.of_words([tenant, &self.text]),
+            ("", Some((family, _))) => fingerprints.of_words([tenant, family, "lines"]),
+            ("exponential", _) => fingerprints.of_words([tenant, &self.text, self.form]),
+            _ => fingerprints.of_words([tenant, &self.text, "lines"]),
+        }
+    }
 }
 
 impl Config {
@@ -60,8 +97,12 @@ impl Remains {
 
     /// Equal for what is one series to a backend.
     pub(super) fn key(&self, metric: &Metric, fingerprints: Fingerprints) -> u64 {
-        let labels = self.pairs().flat_map(<[_; 2]>::from);
-        fingerprints.of_words(metric_words(metric).into_iter().chain(labels))
+        let Name { text, form } = Name::of(metric);
+        let mut labels: Vec<_> =
+            self.pairs().map(|(key, value)| (translate::label_name(key), value)).collect();
+        labels.sort_unstable();
+        let labels = labels.iter().flat_map(|(key, value)| [&**key, value]);
+        fingerprints.of_words([&*text, form].into_iter().chain(labels))
     }
 
     pub(super) fn intern(self, metric: Metric, store: &mut Store) -> SeriesId {

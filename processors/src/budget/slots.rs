@@ -1,13 +1,14 @@
 //! The series that go out as they came.
 
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_pipeline::store::{SeriesId, SeriesView, Store};
 
 use super::ended::End;
 use super::parts::Parts;
 use super::quota::Class;
-use super::{Budget, Fate};
-use crate::sample_time::{LOOKBACK, TICK};
+use super::shed::OVERFLOW;
+use super::{Budget, Fate, Plan};
+use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK};
 
 pub(super) struct Slot {
     pub identity: SeriesId,
@@ -34,12 +35,13 @@ pub(super) struct Charge {
     pub cost: u32,
 }
 
-/// A slot from a checkpoint, whose series has not come yet.
+/// A series that an earlier process sent, and that has not come yet.
 #[derive(Clone, Copy)]
 pub(super) struct Awaited {
-    pub charge: Charge,
-    pub newest: Timestamp,
-    pub value: f64,
+    /// `None` if there is no slot for it now.
+    pub charge: Option<Charge>,
+    /// Its last number, and the time of that.
+    pub last: (Timestamp, f64),
 }
 
 impl Slot {
@@ -53,42 +55,50 @@ impl Slot {
 }
 
 impl Budget {
+    /// What another budget has folded can be the very series that this one makes. If `series` looks
+    /// like a fold, the key that it would have.
+    pub(super) fn fold_key(&self, series: &SeriesView<'_>) -> Option<u64> {
+        let key = || self.config.remains(series, None).key(series.metric, self.folds.fingerprints);
+        (series.label(OVERFLOW.0) == OVERFLOW.1).then(key)
+    }
+
     /// Gives a slot, which has been charged, to the series of `point`.
     pub(super) fn add_slot(
         &mut self,
         point: &Point<'_>,
-        identity: SeriesId,
-        family: u64,
+        (identity, family): (SeriesId, u64),
         charge: Charge,
+        store: &Store,
         now: Timestamp,
     ) -> u32 {
         let (series, parts, newest) = (point.series, Parts::of(point), Timestamp(0));
         let slot =
             Slot { identity, series, parts, family, charge, newest, value: f64::NAN, seen: now };
         let index = self.slots.insert(slot) as u32;
+        self.plans.insert(identity, Plan::Admitted(index));
         self.families.add_slot(family, index);
+        self.foreign_folds.extend(self.fold_key(&store.view(series)).map(|key| (key, identity)));
         index
     }
 
-    /// Gives an awaited slot to the series of `point`.
+    /// The same for an awaited slot, and the last point that it had.
     pub(super) fn resume_slot(
         &mut self,
         point: &Point<'_>,
-        identity: SeriesId,
-        family: u64,
-        awaited: Awaited,
+        names: (SeriesId, u64),
+        (mut charge, last): (Charge, (Timestamp, f64)),
+        store: &Store,
         now: Timestamp,
     ) -> u32 {
-        let (Awaited { mut charge, newest, value }, cost) =
-            (awaited, point.prometheus_series() as u32);
+        let cost = point.prometheus_series() as u32;
         self.quotas.refund(charge.tenant, charge.class, charge.cost.saturating_sub(cost).into());
         // With more buckets than it had, it is charged for them as its point goes through.
         let first =
             if cost > charge.cost { Point { value: Value::None, ..*point } } else { *point };
         charge.cost = charge.cost.min(cost);
-        let index = self.add_slot(&first, identity, family, charge, now);
+        let index = self.add_slot(&first, names, charge, store, now);
         let slot = &mut self.slots[index as usize];
-        (slot.newest, slot.value) = (newest, value);
+        (slot.newest, slot.value) = last;
         index
     }
 
@@ -123,7 +133,7 @@ impl Budget {
         if point.is_stale() && point.time >= slot.newest {
             self.retire(index, point.time.min(now), store);
         } else {
-            if point.time > slot.newest {
+            if point.time > slot.newest && point.time <= now + MAX_AHEAD {
                 (slot.newest, slot.value) = (point.time, point.number().unwrap_or(f64::NAN));
             }
             slot.seen = now;
@@ -131,7 +141,7 @@ impl Budget {
         Ok(())
     }
 
-    /// Frees a slot, and remembers its series. `time` is that of its sender's marker, or 0.
+    /// Frees a slot, and remembers its series. No point up to `time` will begin it again.
     fn retire(&mut self, index: u32, time: Timestamp, store: &Store) -> Slot {
         let slot = self.release(index);
         let fingerprint = self.folds.fingerprints.of(&store.view(slot.series));
@@ -150,8 +160,12 @@ impl Budget {
     }
 
     /// Ends a series, since the histogram that it is or belongs to has outgrown its room.
-    pub(super) fn evict(&mut self, index: u32, store: &Store) {
-        let slot = self.retire(index, Timestamp(0), store);
+    pub(super) fn evict(&mut self, index: u32, store: &Store, now: Timestamp) {
+        let slot = self.retire(index, self.slots[index as usize].newest, store);
+        if slot.family != 0 {
+            self.quotas.charge(slot.charge.tenant, slot.charge.class, slot.charge.cost.into());
+            self.cooling.push((slot.charge, now));
+        }
         if slot.newest.0 > 0 {
             slot.end(slot.newest + TICK, &mut self.markers);
         }
@@ -161,11 +175,11 @@ impl Budget {
         let expire_after = self.config.expire_after.0;
         let expired = self.slots.iter().filter(|(_, slot)| now.since(slot.seen) >= expire_after);
         for index in expired.map(|(index, _)| index as u32).collect::<Vec<_>>() {
-            let slot = self.retire(index, Timestamp(0), store);
-            // Queries would count it beside its successor. Where they no longer do, a marker would
-            // only get in the way of a sender that comes back with a backlog.
-            if expire_after < LOOKBACK {
-                slot.end(slot.newest + expire_after, out);
+            let slot = self.retire(index, self.slots[index as usize].newest, store);
+            // Queries would count it beside its successor. The marker comes straight after its last
+            // point, so that its sender can still bring a backlog.
+            if expire_after < LOOKBACK && slot.newest.0 > 0 {
+                slot.end(slot.newest + TICK, out);
             }
         }
     }

@@ -4,12 +4,12 @@
 //! a newcomer takes over if it is ahead of the owner. One that has been refused must wait until the
 //! owner has ended or missed a whole round, or the output would flap between the two.
 
-use ahash::HashMap;
-use gpupipe_pipeline::model::{Batch, Timestamp};
+use ahash::{HashMap, HashSet};
+use gpupipe_pipeline::model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
 
 use super::collisions::{Collisions, Route, Sort};
-use crate::sample_time::{MAX_AHEAD, sort_rows};
+use crate::sample_time::MAX_AHEAD;
 
 #[derive(Clone, Copy)]
 struct Claim {
@@ -24,6 +24,12 @@ struct Rival {
     /// Of its last sample that was refused, or that went out before it lost the output.
     time: Timestamp,
     is_counted: bool,
+}
+
+/// As Prometheus has it. A sender whose clock is wrong must not keep its successor out.
+#[inline]
+fn time_of(point: &Point<'_>, now: Timestamp) -> Timestamp {
+    if point.time > now + MAX_AHEAD { now } else { point.time.whole_millis() }
 }
 
 #[derive(Default)]
@@ -43,22 +49,29 @@ impl Claims {
         store: &Store,
         now: Timestamp,
     ) {
-        // A sender whose clock is wrong must not keep its successor out.
-        let horizon = now + MAX_AHEAD;
-        let mut disputed = Vec::new();
+        let (mut disputed, mut fresh) = (Vec::new(), Vec::new());
         for (row, route) in routes.iter().enumerate().filter(|(_, own)| own.sort != Sort::Merged) {
             let point = batch.get(row);
-            let time = if point.time > horizon { now } else { point.time };
+            let time = time_of(&point, now);
             match self.claims.get(route.output) {
                 Some(claim) if claim.owner != route.input => disputed.push(row),
                 Some(claim) if claim.time > time => {}
-                _ => {
+                known => {
+                    fresh.extend(known.is_none().then_some(route.output));
                     let claim = Claim { owner: route.input, time, has_ended: point.is_stale() };
                     self.claims.insert(route.output, claim);
                 }
             }
         }
         if !disputed.is_empty() {
+            // Where none had a claim before this batch, time decides, and not the order of rows.
+            let contested: HashSet<_> = disputed.iter().map(|&row| routes[row].output).collect();
+            let open: HashSet<_> =
+                fresh.into_iter().filter(|own| contested.contains(own)).collect();
+            let nobody = Claim { owner: SeriesId::PENDING, time: Timestamp(0), has_ended: true };
+            open.iter().for_each(|&output| self.claims.insert(output, nobody));
+            disputed.retain(|&row| !open.contains(&routes[row].output));
+            disputed.extend((0..routes.len()).filter(|&row| open.contains(&routes[row].output)));
             self.settle(disputed, batch, routes, collisions, store, now);
         }
     }
@@ -83,15 +96,12 @@ impl Claims {
             .enumerate()
             .filter(|(_, (point, route))| point.is_stale() && owns(route));
         let mut markers: HashMap<_, _> =
-            ends.map(|(row, (point, route))| ((route.output, point.time), row)).collect();
-        sort_rows(&mut rows, batch);
+            ends.map(|(row, (point, route))| ((route.output, time_of(&point, now)), row)).collect();
+        rows.sort_by_cached_key(|&row| (batch.get(row).time, batch.get(row).is_stale(), row));
         for row in rows {
             let (point, route) = (batch.get(row), routes[row]);
             let Some(claim) = self.claims.get(route.output) else { continue };
-            let (time, rival) = (
-                if point.time > now + MAX_AHEAD { now } else { point.time },
-                self.rivals.get(route.input),
-            );
+            let (time, rival) = (time_of(&point, now), self.rivals.get(route.input));
             collisions.remove(row);
             if claim.owner != route.input && point.is_stale() {
                 self.rivals.remove(route.input);

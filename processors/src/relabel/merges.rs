@@ -136,14 +136,15 @@ impl Merges {
                 && store.renew(sole.input);
             if sole.input == input {
                 self.soles.insert(route.output, Sole { batch, ..sole });
-            } else if !is_live && sole.batch != batch && point.time > sole.time {
+            } else if !is_live && sole.batch != batch && point.time.millis() > sole.time.millis() {
                 self.soles.insert(route.output, Sole { time: sole.time, ..first });
             } else if store.has_room() {
-                let party = Party { counter: Counter::at(sole.time, sole.value), is_fresh: false };
+                let is_fresh = is_live && sole.time >= point.time;
+                let party = Party { counter: Counter::at(sole.time, sole.value), is_fresh };
                 let merge = Merge {
                     series: point.series,
                     parties: is_live.then_some((sole.input, party)).into_iter().collect(),
-                    fresh: 0,
+                    fresh: is_fresh.into(),
                     total: if is_live { sole.value } else { 0.0 },
                     sent: sole.time,
                     newest: sole.time,

@@ -10,8 +10,8 @@ use prost::Message;
 const MAX_BOUNDS: usize = 1024;
 /// From the first exponential bucket of a sign to its last. The SDKs keep 160.
 const MAX_SPAN: i64 = 320;
-/// In a `BTreeMap` whose nodes are half full.
-const BYTES_PER_BUCKET: usize = 32;
+/// A bound and a count, or an entry of a `BTreeMap`.
+const BYTES_PER_BUCKET: usize = 20;
 
 /// It is part of checkpoints: fields may be added, and never changed or renumbered.
 #[derive(Clone, PartialEq, Message)]
@@ -157,6 +157,11 @@ impl Distribution {
 
     pub(super) fn bytes(&self) -> usize {
         let sparse = self.exponential.as_ref().map_or(0, |e| e.positive.len() + e.negative.len());
+        size_of::<Self>() + (self.counts.len() + sparse) * BYTES_PER_BUCKET
+    }
+
+    pub(super) fn most_bytes(&self) -> usize {
+        let sparse = self.exponential.as_ref().map_or(0, |_| 2 * MAX_SPAN as usize);
         size_of::<Self>() + (self.counts.len() + sparse) * BYTES_PER_BUCKET
     }
 

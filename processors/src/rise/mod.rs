@@ -51,6 +51,16 @@ impl Amount {
         Self { number: 0.0, distribution: self.distribution.as_ref().map(|own| own.zero().into()) }
     }
 
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.distribution.as_ref().map_or(0, |own| own.bytes())
+    }
+
+    /// What a total in this shape can grow to, with the rises on their way to it. Adding to it does
+    /// not change this.
+    pub(crate) fn most_bytes(&self) -> usize {
+        self.distribution.as_ref().map_or(0, |own| 2 * own.most_bytes())
+    }
+
     pub(crate) fn is_zero(&self) -> bool {
         self.number == 0.0 && self.distribution.as_ref().is_none_or(|own| own.is_empty())
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use gpupipe_gpu::catalogue::Field;
 
 use super::fleet::{Fleet, HEAD_HOURS};
 use super::tables::{ROWS, change, compare, multipliers, or_none, shares, some};
@@ -13,7 +14,9 @@ use crate::terminal::{counted, grouped, paragraph, quantity, rounded, table};
 /// What a reason of the ledger means, where its word alone might alarm.
 fn gloss(reason: &str) -> &'static str {
     match reason {
-        "folded" => "not lost: they are in the series with otel_metric_overflow=\"true\"",
+        "folded" => "not lost: they are in the overflow series",
+        "max_series" | "max_series_per_tenant" => "lost: see `overflow` and `fold_reserve`",
+        "unfoldable" => "lost: quantiles and the like cannot be folded",
         "aggregated" => "not lost: they are in the rollups",
         "normalized" | "translated" => "not lost: they go out in another form",
         "merged" => "joined with the series that they became identical to",
@@ -98,6 +101,16 @@ impl Report {
         if self.peak_series != self.series {
             series += &format!("; live at once, at most {}", both(self.peak_series));
         }
+        let xids = self
+            .metrics
+            .iter()
+            .find(|own| own.name == Field::XidErrors.row().name && own.before == 0);
+        if let Some(xids) = xids {
+            series += &format!(
+                ". Of those, {} are XID counters, which exist at 0 so that no first error is missed",
+                grouped(xids.after)
+            );
+        }
         let lines = [
             ("Input       ", self.input.text()),
             ("Processors  ", processors),
@@ -138,6 +151,9 @@ impl Report {
             let note = match &own.becomes {
                 None => "gone, or renamed".into(),
                 Some(_) if own.corrected => "now counted once".into(),
+                Some(_) if own.counter && own.after > own.before && self.setup.normalizes => {
+                    "now with the rise from one pod to the next".into()
+                }
                 Some(name) if *name != own.metric => format!("as {name}"),
                 Some(_) => String::new(),
             };

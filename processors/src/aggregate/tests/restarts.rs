@@ -1,4 +1,6 @@
-use gpupipe_pipeline::model::{Histogram, Kind, Point, Stats, Temporality, Value};
+use gpupipe_pipeline::model::{
+    Histogram, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Point, Stats, Temporality, Value,
+};
 
 use super::{Config, config, results};
 use crate::testing::{Rig, Stored, at};
@@ -61,6 +63,32 @@ fn with_no_checkpoint_a_restart_is_a_reset_and_no_spike() {
     }
     out.add(rig.tick(250));
     assert_eq!(out.history("e:sum_total"), "50@60 110@120 140@151 20@180 80@240");
+}
+
+#[test]
+fn a_histogram_that_has_its_prometheus_name_is_known_again() {
+    let config = config("h", "'histogram'");
+    let (mut rig, mut out) = (Rig::new::<Config>(&config), Stored::default());
+    rig.tick(0);
+    for (time, count) in [(10, 100), (20, 110)] {
+        let metadata = Labels::from_pairs([(PROMETHEUS_TYPE_KEY, "histogram")]);
+        let kind = Kind::Histogram(Temporality::CUMULATIVE);
+        let key = rig.store.plain_key(
+            Metric { name: "h".into(), kind, metadata, ..Metric::default() },
+            Labels::default(),
+        );
+        let value = Value::Histogram(Histogram {
+            stats: Stats { count, ..Stats::default() },
+            ..Histogram::default()
+        });
+        let point =
+            Point { start: at(5), value, ..Point::sample(rig.store.series(key), at(time), 0.0) };
+        rig.process(time, [point]);
+        rig.restart::<Config>(&config, time + 1);
+        out.add(rig.tick(time + 1));
+    }
+    out.add(rig.tick(70));
+    assert_eq!(out.history("h:histogram_count"), "110@60");
 }
 
 const SAMPLE_CONFIG: &str = "rules = [{ match = 'w', by = ['t'], outputs = ['sum', 'min', 'p50'] }, \

@@ -135,6 +135,23 @@ fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
     );
 }
 
+#[test]
+fn histograms_are_refused_once_their_memory_is_full() {
+    let mut rig = rig("h", "'histogram'");
+    rig.store = gpupipe_pipeline::store::Store::new(4 << 20);
+    let value = Value::Histogram(Histogram {
+        bounds: &[1.0; 1000],
+        counts: &[0; 1001],
+        ..Histogram::default()
+    });
+    for (time, tenant) in (0..100).map(|tenant| (1, tenant)).chain([(2, 0)]) {
+        let series = rig.series_of(&format!("h t={tenant}"), Kind::Histogram(DELTA));
+        rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
+    }
+    // Three quarters of a mebibyte, at 40 kB for each; and the first goes on.
+    assert_eq!(["aggregated", "store_full"].map(|own| fate(&rig, own)), [20.0, 81.0]);
+}
+
 proptest! {
     /// A step is a gap, a rise, and what happens: a reset, a failed scrape, a repeat, or a delay past
     /// the grace. A restart changes nothing.

@@ -273,12 +273,109 @@ fn it_explains_each_level() {
     assert_eq!(
         rig.explain("gpu_temperature_celsius t=a gpu=0 pod=p"),
         [
-            r#"it counts against 30 live series of "a", of which 3 are kept for folded ones"#,
+            r#"it counts against 30 live series of "a", with 3 of them kept for folded ones"#,
             r#"with no slot, it is folded by max into gpu_temperature_celsius{gpu="0",otel_metric_overflow="true",pod="p",t="a"}"#,
             r#"with no room for that, into gpu_temperature_celsius{gpu="0",otel_metric_overflow="true",t="a"}"#,
             r#"with no room for that, into gpu_temperature_celsius{otel_metric_overflow="true",t="a"}"#,
         ]
     );
+}
+
+#[test]
+fn metrics_that_are_one_to_prometheus_share_a_fold() {
+    let mut rig = rig(9, "");
+    let series = [
+        rig.series("p_watts t=a pod=1"),
+        rig.otlp_series("p t=a pod=2", "W", ""),
+        rig.otlp_series("p.watts t=a pod=3", "{x}", ""),
+        rig.otlp_series("p t=a pod=4", "V", ""),
+    ];
+    rig.process(1, series.map(|series| Point::sample(series, at(1), 1.0)));
+    // A classic histogram and an OTLP one would give the same lines, and cannot be added.
+    rig.send(1, &[("h_count t=a", 1.0)]);
+    let value = Value::Summary(Summary::default());
+    let summary =
+        Point { value, ..Point::sample(rig.series_of("h t=a pod=1", Kind::Summary), at(1), 0.0) };
+    rig.process(1, [summary]);
+    assert_eq!(short(rig.tick(10)), ["h_count* t=a @10 0", "p* t=a @10 1", "p_watts* t=a @10 3"]);
+    assert_eq!(rig.dropped("unfoldable"), 1.0);
+}
+
+#[test]
+fn untyped_quantiles_are_not_added_and_the_config_can_call_a_count_a_gauge() {
+    let mut rig = rig(9, "folds = [{ match = 'worker_count', as = 'sum' }]");
+    rig.send(
+        1,
+        &[
+            ("rpc t=a quantile=0.5", 1.0),
+            ("worker_count t=a pod=1", 8.0),
+            ("worker_count t=a pod=2", 8.0),
+        ],
+    );
+    assert_eq!(
+        (short(rig.tick(10)), rig.dropped("unfoldable")),
+        (vec!["worker_count* t=a @10 16".into()], 1.0)
+    );
+}
+
+#[test]
+fn with_the_health_reserve_full_an_alarm_still_goes_out_whole() {
+    let mut rig = Rig::new::<Config>("max_series = 10\nfold_reserve = 1.0\nhealth_reserve = 30");
+    let (mut out, xid) =
+        (Stored::default(), |gpu| format!("gpu_xid_errors_total gpu={gpu} xid=79"));
+    let quiet: Vec<_> = (0..100)
+        .flat_map(|gpu| [(xid(gpu), 1, 0.0), (format!("gpu_up gpu={gpu}"), 1, 1.0)])
+        .collect();
+    out.add(rig.submit(1, false, &quiet));
+    let down = |gpu| (format!("gpu_up gpu={gpu}"), 2, 0.0);
+    out.add(rig.submit(2, false, &[(xid(99), 2, 1.0), (xid(100), 2, 1.0), down(99), down(98)]));
+    out.add(rig.tick(15));
+    assert_eq!([99, 100].map(|gpu| out.history(&xid(gpu))), ["0@1 1@2", "1@2"]);
+    // Past the part that is kept for alarms, the fold shows that some card is down.
+    assert_eq!(
+        ["gpu=99", "otel_metric_overflow=true"].map(|own| out.history(&format!("gpu_up {own}"))),
+        ["0@2", "0@15"]
+    );
+    assert_eq!(rig.metric("gpupipe_budget_series", "health_reserve"), 30.0);
+}
+
+#[test]
+fn no_change_of_config_at_a_restart_counts_a_series_twice() {
+    let configs = [
+        "max_series = 50",
+        "max_series = 10",
+        "max_series = 10\noverflow = 'report'",
+        "max_series = 20\ntenant_label = 't'\nshed = ['pod']",
+        "max_series = 1000",
+    ];
+    for (before, after) in configs.iter().flat_map(|before| configs.map(|after| (before, after))) {
+        let (mut rig, mut out) = (Rig::new::<Config>(before), Stored::default());
+        for time in [1, 16, 31, 46] {
+            let mut samples: Vec<_> =
+                (0..60).map(|pod| (format!("w t=a pod={pod}"), time, 1.0)).collect();
+            // What another budget has folded gets a slot, and is then the same series as a fold.
+            samples.insert(0, ("w otel_metric_overflow=true".into(), time, 100.0));
+            samples.rotate_left(time as usize - 1);
+            out.add(rig.submit(time, false, &samples));
+            out.add(rig.tick(time + 14));
+            if time == 16 {
+                out.add(rig.restart::<Config>(after, time + 14));
+            }
+        }
+        assert_eq!(out.sum("w"), 160.0, "{before} to {after}");
+    }
+}
+
+#[test]
+fn folded_histograms_are_within_the_memory_for_folding() {
+    let mut rig = Rig::new::<Config>("max_series = 100000\nfold_reserve = 1.0\nshed = ['pod']");
+    rig.store = Store::new(4 << 20);
+    for nth in 0..1000 {
+        let series = rig.series_of(&format!("h{nth}"), Kind::ExponentialHistogram(Temporality(1)));
+        let value = Value::Exponential(Default::default());
+        rig.process(1, [Point { value, ..Point::sample(series, at(1), 0.0) }]);
+    }
+    assert!((10.0..50.0).contains(&rig.dropped("folded")) && rig.dropped("store_full") > 950.0);
 }
 
 const SAMPLE_CONFIG: &str = "tenant_label = 't'\nmax_series_per_tenant = 4\nfold_reserve = 0.75\n\

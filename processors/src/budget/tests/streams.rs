@@ -11,11 +11,21 @@ use crate::testing::{Rig, STALE, Stored, at};
 
 const ROUNDS: i64 = 12;
 const TENANTS: [&str; 3] = ["a", "b", "quiet"];
-/// A gauge, a counter, a classic histogram, and an OTLP one of four series.
-const LINES: [&str; 7] =
-    ["w", "e_total", "h_bucket le=1", "h_bucket le=+Inf", "h_count", "h_sum", "o"];
+/// A gauge, a counter, a classic histogram, an OTLP one of four series, a bucket that only some pods
+/// have, and a delta.
+const LINES: [&str; 9] = [
+    "w",
+    "e_total",
+    "h_bucket le=1",
+    "h_bucket le=+Inf",
+    "h_count",
+    "h_sum",
+    "o",
+    "h_bucket le=5",
+    "d",
+];
 /// So many series does a tenant need for its totals.
-const TOTALS: u32 = 10;
+const TOTALS: u32 = 12;
 
 #[derive(Clone, Debug)]
 struct Pod {
@@ -51,6 +61,7 @@ fn round(pods: &[Pod], round: i64) -> Vec<Sample> {
         let is_up = steps.get(age).is_some_and(|&(_, event)| event != 1 || age == 0);
         // What an OTLP histogram gains across a marker is not kept, so it has no failed scrapes.
         let lines = LINES.iter().filter(|&&line| line != "o" || is_up || age == steps.len());
+        let lines = lines.filter(|&&line| line != "h_bucket le=5" || *gpu == 2);
         samples.extend(lines.map(|line| {
             let series = format!("{line} t={} gpu={gpu} pod={nth}", TENANTS[*tenant]);
             (series, round * 10 + 1, if is_up { count.into() } else { STALE })
@@ -70,6 +81,9 @@ fn send(rig: &mut Rig, now: i64, samples: &[Sample]) -> [Vec<String>; 2] {
                 Stats { count: counts[0] * 2, sum: Some(counts[0] as f64), ..Stats::default() };
             let histogram = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &counts });
             batch.push(Point { value: histogram, ..Point::sample(series, at(*time), *value) });
+        } else if series.starts_with("d ") {
+            let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
+            batch.push(Point::sample(rig.series_of(series, kind), at(*time), *value));
         } else {
             batch.push(Point::sample(rig.series(series), at(*time), *value));
         }
@@ -97,21 +111,25 @@ proptest! {
     #[test]
     fn limits_hold_totals_stay_right_and_a_quiet_tenant_is_untouched(
         mut pods in prop::collection::vec(pod(), 1..25),
-        (limit, reserve) in (40..120u32, 25..60u32),
+        (limit, reserve) in prop_oneof![(60..120u32, 30..60u32), (120..140u32, 10..11u32)],
+        is_tight in any::<bool>(),
         shed in prop::sample::select(vec!["[]", "['pod']", "['gpu', 'pod']"]),
         churn in prop::option::of(50..200u32),
         events in prop::collection::vec((any::<u64>(), 1..4usize, 0..4u8, 0..4u8, 0..12u8), ROUNDS as usize),
     ) {
         pods.insert(0, Pod { tenant: 2, gpu: 0, born: 5, steps: vec![(3, 9); 5] });
+        // When the overall limit binds, its reserve may be too small for every tenant's totals.
+        let total = if is_tight { limit * 5 / 4 } else { limit * 3 };
+        let has_totals = total * reserve >= 300 * TOTALS;
         let config = format!(
-            "tenant_label = 't'\nmax_series_per_tenant = {limit}\nmax_series = {}\nshed = {shed}\n\
+            "tenant_label = 't'\nmax_series_per_tenant = {limit}\nmax_series = {total}\nshed = {shed}\n\
              fold_reserve = 0.{reserve}\nfold_interval = '10s'\n{}",
-            limit * 3,
             churn.map_or(String::new(), |churn| format!("max_new_per_hour = {churn}")),
         );
         let mut rig = Rig::new::<Config>(&config);
-        let (mut with, mut without, mut has_restarted) = (Stored::default(), Stored::default(), false);
+        let (mut with, mut without) = (Stored::default(), Stored::default());
         let check_limits = |with: &Stored| {
+            assert!(with.0.values().filter(|points| points.last().unwrap().1.is_some()).count() <= total as usize);
             for tenant in TENANTS {
                 let selector = format!("t={tenant}");
                 assert!(with.live(&selector, "t").len() <= limit as usize, "{tenant} is over");
@@ -123,19 +141,18 @@ proptest! {
             let (now, mut samples) = (nth * 10 + 1, round(&pods, nth));
             let hasher = ahash::RandomState::with_seeds(seed, 1, 2, 3);
             samples.sort_by_key(|sample| hasher.hash_one(&sample.0));
-            let again = if repeat == 0 && !has_restarted { round(&pods, nth - 1) } else { Vec::new() };
-            for request in samples.chunks(samples.len() / requests + 1).chain([&again[..]]) {
+            let again = if repeat == 0 { round(&pods, nth - 1) } else { Vec::new() };
+            let requests = samples.chunks(samples.len() / requests + 1).map(|own| (own, false));
+            for (request, is_repeat) in requests.chain([(&again[..], true)]) {
                 let [sent, passed] = send(&mut rig, now, request);
                 store(&mut without, sent);
-                store(&mut with, passed);
+                if is_repeat { store(&mut with, passed) } else { with.add(passed) }
                 check_limits(&with);
                 if forget == 0 {
                     rig.sweep();
                 }
             }
-            // Series that have ended are not in a checkpoint, so none may be about to come back.
-            has_restarted = restart == 0 && !samples.iter().any(|sample| sample.2.is_nan());
-            if has_restarted {
+            if restart == 0 {
                 with.add(rig.restart::<Config>(&config, now + 1));
                 with.add(rig.tick(now + 2));
             }
@@ -143,23 +160,28 @@ proptest! {
                 with.add(vec![line]);
                 check_limits(&with);
             }
-            for tenant in TENANTS {
+            for tenant in TENANTS.iter().filter(|_| has_totals) {
                 let selector = format!("w t={tenant}");
                 prop_assert_eq!(with.sum(&selector), without.sum(&selector), "round {}", nth);
             }
-            // A histogram goes out whole, or not at all.
+            // A histogram is admitted whole, or folded whole.
             let histograms = |line| with.live(line, "t gpu pod otel_metric_overflow").into_iter();
             let owners = |line| histograms(line).map(|own| own.rsplit_once(' ').unwrap().0.to_owned());
             let plain = |line| owners(line).filter(|own| !own.ends_with("true")).collect::<BTreeSet<_>>();
-            prop_assert!(LINES[2..6].iter().all(|line| plain(line) == plain("h_count")));
+            prop_assert!(!has_totals || LINES[2..6].iter().all(|line| plain(line) == plain("h_count")));
         }
         with.add(rig.flush(ROUNDS * 10 + 5));
+        if !has_totals {
+            return Ok(());
+        }
+        let deltas = |own: &Stored| own.select("d").flat_map(|(_, points)| points).filter_map(|point| point.1).sum::<f64>();
+        prop_assert_eq!(deltas(&with), deltas(&without));
         for (tenant, line) in TENANTS.iter().flat_map(|tenant| {
             LINES[1..6].iter().chain(&["o_count", "o_sum", "o_bucket le=1"]).map(move |line| (tenant, line))
         }) {
             let selector = format!("{line} t={tenant}");
             prop_assert_eq!(with.increase(&selector), without.increase(&selector), "{}", selector);
         }
-        prop_assert!(with.select("t=quiet").eq(without.select("t=quiet")));
+        prop_assert!(is_tight || with.select("t=quiet").eq(without.select("t=quiet")));
     }
 }
