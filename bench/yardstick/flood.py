@@ -3,6 +3,7 @@
 import argparse
 import http.client
 import http.server
+import math
 import os
 import re
 import struct
@@ -157,7 +158,7 @@ def run(program: str, flood: str, overflow: str, series: int) -> bool:
         for labels, value, _ in wire.decode_remote_write(wire.decompress(body, "snappy")):
             names[labels["__name__"]] += 1
             if "XID" not in labels["__name__"].upper():
-                (live.add if value == value else live.discard)(frozenset(labels.items()))
+                (live.discard if math.isnan(value) else live.add)(frozenset(labels.items()))
                 most = max(most, len(live))
     flowing = names["established"] == rounds * ESTABLISHED, names["gpu_xid_errors_total"] == rounds
     ok = peak <= MEMORY_MIB and most <= BUDGET and all(flowing)

@@ -125,7 +125,7 @@ fn known_series_allocate_nothing_per_sample() {
         let request = encode(&mut to_otlp, &mut batch, &store);
         otlp::decode(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
         chain.process(&mut batch, &mut store, now);
-        assert_eq!(batch.len(), 15_000);
+        assert_eq!(batch.len(), 13_500, "the rest are folded");
         encode(&mut to_remote_write, &mut batch, &store);
         ALLOCATIONS.get() - before
     };

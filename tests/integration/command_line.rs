@@ -126,7 +126,8 @@ fn the_demo_shows_a_fleet_that_is_marked_as_simulated() {
         (page.sum("gpu_power_watts:sum") > 16.0 * 60.0).then_some(page).ok_or("no rollup yet")
     });
     assert_eq!(page.select("gpu_up").count(), 16);
-    assert_eq!(page.select("simulated=true").count(), page.0.len());
+    let own = page.select("gpupipe_aggregate_completeness_ratio").count();
+    assert_eq!(page.select("simulated=true").count(), page.0.len() - own);
     let summary =
         || Some(demo.read("stdout")).filter(|text| text.contains("Ctrl-C")).ok_or("no summary");
     assert_contains(&eventually(summary), &["Simulated fleet: 16 GPUs", "research"]);

@@ -171,7 +171,8 @@ fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
     write(&url, &samples);
 
     gpupipe.process.signal("TERM");
-    becomes(|| gpupipe.own("gpupipe_queue_points"), 1.0);
+    // The result, and its completeness.
+    becomes(|| gpupipe.own("gpupipe_queue_points"), 2.0);
     slow.write_all(&body).unwrap();
     assert_contains(&BufReader::new(slow).lines().next().unwrap().unwrap(), &["503"]);
 }

@@ -158,7 +158,10 @@ fn generated_rules_give_what_promtool_gives() {
 
     let compare = |(rules, series): &(Vec<Value>, Vec<_>)| {
         let rules = [&rules[..], &closing_rules()].concat();
-        let expected = ask_promtool(&program, &rules, series);
+        let mut expected = ask_promtool(&program, &rules, series);
+        // With one sample each, series that the rules make identical take turns, and none is refused.
+        expected.sort();
+        expected.dedup();
         let found = ask_gpupipe(&rules, expected.iter().map(|(before, _)| before.clone()));
         for ((before, expected), found) in expected.iter().zip(&found) {
             assert_eq!(found, expected, "rules {} on {before:?}", json!(rules));

@@ -169,19 +169,22 @@ impl Engine {
 }
 
 async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
-    let mut next_sweep = Instant::now() + SWEEP;
+    let (mut next_sweep, mut writing) = (Instant::now() + SWEEP, JoinSet::new());
     while stop.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         let (deferred, writes) = {
             let mut core = core.lock();
             (core.tick(Timestamp::now()), core.checkpoints())
         };
         deferred.into_iter().for_each(|work| work());
-        writes.into_iter().for_each(|write| drop(spawn_blocking(write)));
+        writes.into_iter().for_each(|write| drop(writing.spawn_blocking(write)));
+        while writing.try_join_next().is_some() {}
         if Instant::now() >= next_sweep {
             next_sweep = Instant::now() + SWEEP;
             core.lock().sweep(Sweep::Periodic, Timestamp::now());
         }
     }
+    // A component whose state has not changed since will not ask for it to be written again.
+    while writing.join_next().await.is_some() {}
 }
 
 fn watch_store(core: &Arc<Mutex<Core>>, ledger: &Ledger) {

@@ -1,10 +1,9 @@
 //! The outputs that a rule can ask for, and which series each applies to.
 
 use std::borrow::Cow;
-use std::str::FromStr;
+use std::fmt;
 
-use gpupipe_pipeline::config::from_text;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Output {
@@ -70,31 +69,48 @@ impl Output {
 pub(super) struct Percentile(u32);
 
 impl Percentile {
+    fn parse(text: &str) -> Option<Self> {
+        let percent: f64 = text.strip_prefix('p')?.replace('_', ".").parse().ok()?;
+        (0.0..=100.0).contains(&percent).then(|| Self((percent * 1e3).round() as u32))
+    }
+
     /// Its place among `count` sorted values.
     pub(super) fn rank(self, count: usize) -> usize {
         (u64::from(self.0) * count.saturating_sub(1) as u64 / 100_000) as usize
     }
 }
 
-impl FromStr for Output {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let percentile = || {
-            let percent = text.strip_prefix('p')?.replace('_', ".").parse().ok();
-            let percent: f64 = percent.filter(|percent| (0.0..=100.0).contains(percent))?;
-            Some(Self::Percentile(Percentile((percent * 1e3).round() as u32)))
-        };
-        let named = NAMED.iter().find(|(word, _)| *word == text).map(|&(_, output)| output);
-        named.or_else(percentile).ok_or_else(|| {
-            let words = NAMED.map(|(word, _)| word).join(", ");
-            format!("{text:?} is not an output; use {words}, or a percentile such as p50 or p99.9")
-        })
-    }
-}
-
 impl<'de> Deserialize<'de> for Output {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        from_text(deserializer, "an output, such as \"sum\"")
+        const EXAMPLES: &[&str] = &[
+            "sum",
+            "avg",
+            "min",
+            "max",
+            "count",
+            "samples",
+            "p50",
+            "p99.9",
+            "total",
+            "rate",
+            "histogram",
+        ];
+        struct Word;
+
+        impl de::Visitor<'_> for Word {
+            type Value = Output;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an output, such as \"sum\"")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Output, E> {
+                let named = NAMED.iter().find(|(word, _)| *word == text).map(|&(_, own)| own);
+                let output = named.or_else(|| Percentile::parse(text).map(Output::Percentile));
+                output.ok_or_else(|| E::unknown_variant(text, EXAMPLES))
+            }
+        }
+
+        deserializer.deserialize_str(Word)
     }
 }

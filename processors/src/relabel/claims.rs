@@ -115,7 +115,8 @@ impl Claims {
             let has_turn = claim.has_ended
                 || route.sort == Sort::Delta
                 || rival.is_none_or(|rival| rival.time > claim.time);
-            if marker.is_some() || claim.owner == route.input || time > claim.time && has_turn {
+            let is_free = [route.input, SeriesId::PENDING].contains(&claim.owner);
+            if marker.is_some() || is_free || time > claim.time && has_turn {
                 if let Some(marker) = marker {
                     collisions.remove(marker);
                     collisions.merged.add(1);

@@ -163,6 +163,34 @@ fn while_the_kubelet_fails_the_mapping_stands_and_then_the_owner_is_unknown() {
 }
 
 #[test]
+fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
+    let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
+    let kubelet = Kubelet::start(&[]);
+    let mut gpupipe = Gpupipe::run(&format!(
+        "shutdown_timeout = '4m'\nstate_dir = '{}'\n[receivers.kubelet]\n{}\n{}\n\
+         [pipelines.main]\nreceivers = ['kubelet']\nexporters = ['out']",
+        state.path().display(),
+        kubelet.receiver(),
+        backend.remote_write()
+    ));
+    // Opening a pipe that has no reader blocks.
+    let draft = state.path().join("checkpoints/kubelet.new");
+    crate::support::eventually(|| {
+        rustix::fs::mkfifoat(rustix::fs::CWD, &draft, rustix::fs::Mode::RWXU)
+    });
+    kubelet.list(&["ml/a GPU-0"]);
+    becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
+    gpupipe.process.signal("TERM");
+    let ready = || crate::support::get(&format!("{}/readyz", gpupipe.admin)).0;
+    for _ in 0..20 {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        becomes(ready, 503);
+    }
+    assert!(!std::fs::read(&draft).unwrap().is_empty());
+    assert_eq!(gpupipe.process.exit_code(), Some(0));
+}
+
+#[test]
 fn a_pod_that_leaves_while_the_agent_is_down_is_ended_at_its_next_start() {
     let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
     let kubelet = Kubelet::start(&[]);

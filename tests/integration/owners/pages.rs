@@ -187,7 +187,7 @@ fn behind_a_prometheus_a_shared_card_sums_to_its_power() {
 fn untyped_counters_of_two_generations_are_one_counter_and_alarms_pass_a_full_budget() {
     let gateway = Gpupipe::run(&config(
         REMOTE_WRITE_IN,
-        "budget.max_series = 2",
+        "budget.max_series = 2\nbudget.overflow = 'drop'",
         "[exporters.out]\ntype = 'prometheus'\nlisten = '127.0.0.1:0'",
     ));
     let send = |lines: [(&str, f64); 2]| {
