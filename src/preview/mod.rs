@@ -124,8 +124,11 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let (mut chain, mut store) = (Stage::chain(line.stages), Store::new(STORE_BYTES));
     let progress = Progress::new(&options.inputs);
     let mut stream = Stream::open(&options.inputs, options.interval, &mut store, &progress).await?;
-    let mut replay =
-        Replay { transcript: options.print.then(Transcript::default), ..Replay::default() };
+    let mut replay = Replay {
+        transcript: options.print.then(Transcript::default),
+        ledger: line.ledger,
+        ..Replay::default()
+    };
     replay.run(&mut stream, &mut chain, &mut store, &progress)?;
     progress.doing("adding up");
     if replay.clock.ahead > 0 {
@@ -138,8 +141,8 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let text = match replay.transcript.take() {
         Some(transcript) => samples(transcript, !replay.duration().is_zero(), &progress),
         None => {
-            let (ledger, skipped) = (line.ledger.read(), progress.skipped());
-            let findings = Findings { setup, stream: &stream, replay: &replay, ledger, skipped };
+            let skipped = progress.skipped();
+            let findings = Findings { setup, stream: &stream, replay: &replay, skipped };
             let report = Report::new(findings, &options.fleet, &mut store);
             if options.json { report.json()? } else { report.text() }
         }

@@ -4,14 +4,18 @@ use std::time::Duration;
 
 use gpupipe_exporters::prometheus::Transcript;
 use gpupipe_pipeline::engine::Chain;
+use gpupipe_pipeline::ledger::Ledger;
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::Store;
 
 use super::input::{Clock, Progress, Stream};
+use super::report::Overflows;
 use super::tally::Tally;
 use crate::Failure;
 
 const SECOND: Duration = Duration::from_secs(1);
+/// How often to look for silent series, and to read what the budgets have refused.
+const SWEEP: Duration = Duration::from_secs(15);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
@@ -20,6 +24,9 @@ pub(super) struct Replay {
     pub after: Tally,
     pub clock: Clock,
     pub transcript: Option<Transcript>,
+    pub ledger: Ledger,
+    pub overflows: Overflows,
+    pub swept: Timestamp,
 }
 
 impl Replay {
@@ -41,6 +48,9 @@ impl Replay {
                     let time = (last + SECOND.max(last.since(since) / 4)).min(until);
                     due.clear();
                     chain.tick(&mut due, store, time);
+                    if time.since(self.swept) >= SWEEP {
+                        self.sweep(time);
+                    }
                     self.collect(&due, store, time);
                     ticked = Some(time);
                 }
@@ -54,7 +64,16 @@ impl Replay {
         due.clear();
         chain.flush(&mut due, store, now);
         self.collect(&due, store, now);
+        self.sweep(now);
         Ok(())
+    }
+
+    /// Both ends at once, or a series could be live at only one of them.
+    fn sweep(&mut self, now: Timestamp) {
+        self.swept = now;
+        self.before.sweep(now);
+        self.after.sweep(now);
+        self.overflows.note(&self.ledger.read());
     }
 
     fn collect(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {

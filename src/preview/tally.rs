@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::{Batch, Kind, Point, Temporality, Timestamp, Value};
+use gpupipe_pipeline::model::{Batch, Point, Temporality, Timestamp, Value};
 use gpupipe_pipeline::store::{Identities, SeriesId, SeriesView, Store};
 
 use super::figure::{self, Figure};
 
 /// How long Prometheus takes a series with no new sample and no marker to be live.
 const LOOKBACK: Duration = Duration::from_secs(300);
-/// How often to look for the series that have outlived that.
-const SWEEP: Duration = Duration::from_secs(15);
 
 pub(super) struct Series {
     pub id: SeriesId,
@@ -49,17 +47,12 @@ pub(super) struct Tally {
     identities: Identities,
     positions: HashMap<SeriesId, usize>,
     live: u64,
-    swept: Timestamp,
 }
 
 impl Series {
     fn new(id: SeriesId, view: SeriesView<'_>, now: Timestamp) -> Self {
-        let is_delta = match view.metric.kind {
-            Kind::Sum { temporality, .. }
-            | Kind::Histogram(temporality)
-            | Kind::ExponentialHistogram(temporality) => temporality != Temporality::CUMULATIVE,
-            Kind::Gauge | Kind::Summary | Kind::Prometheus(_) => false,
-        };
+        let is_delta =
+            view.metric.kind.temporality().is_some_and(|own| own != Temporality::CUMULATIVE);
         // These count from 0, so their first value is a rise too.
         let is_made = figure::is_folded(view) || view.metric.name.ends_with(":sum_total");
         Self {
@@ -101,13 +94,14 @@ impl Series {
 }
 
 impl Tally {
-    pub(super) fn add(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {
-        if now.since(self.swept) >= SWEEP {
-            self.swept = now;
-            for series in self.series.iter_mut().filter(|own| now.since(own.heard) > LOOKBACK) {
-                self.live -= series.cost * u64::from(std::mem::take(&mut series.is_live));
-            }
+    /// Ends the series that have been silent for too long.
+    pub(super) fn sweep(&mut self, now: Timestamp) {
+        for series in self.series.iter_mut().filter(|own| now.since(own.heard) > LOOKBACK) {
+            self.live -= series.cost * u64::from(std::mem::take(&mut series.is_live));
         }
+    }
+
+    pub(super) fn add(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {
         for point in batch.iter() {
             let identity = self.identities.of(point.series, store);
             let known = self.positions.get(&identity).copied();
@@ -127,6 +121,12 @@ impl Tally {
                 *self.repeats.entry(series.id).or_default() += 1;
                 continue;
             } else if point.time < series.time && is_superseded {
+                // A delta counts whenever it comes.
+                if series.is_delta && !point.is_stale() {
+                    let newest = series.time;
+                    series.take(&point);
+                    series.time = newest;
+                }
                 continue;
             }
             self.live -= series.cost * u64::from(series.is_live);

@@ -205,7 +205,7 @@ impl Aggregate {
         let others = self.histogram_bytes.saturating_sub(member.heap_bytes());
         // The last quarter is for the series that it has, whose buckets may grow.
         let most = if member.heap_bytes() == 0 { most / 4 * 3 } else { most };
-        if others + self.groups.histogram_bytes + Counter::heap_bytes_for(point) > most {
+        if others + self.groups.histogram_bytes + Counter::heap_bytes_for(point, false) > most {
             return Fate::StoreFull;
         }
         let fate = member.take(point, watched, &self.windows, &mut self.groups);

@@ -7,10 +7,11 @@ use gpupipe_pipeline::store::{SeriesId, SeriesView, Store};
 use smallvec::{SmallVec, smallvec};
 
 use super::ended::End;
+use super::folding::Health;
 use super::quota::Class;
 use super::slots::{Awaited, Charge};
 use super::{Budget, Config, Fate, Plan, families};
-use crate::nature::Nature;
+use crate::nature::{Nature, is_delta};
 
 /// A batch on its way through.
 pub(super) struct Arrival<'a> {
@@ -105,7 +106,7 @@ impl Budget {
         if let Some(index) = self.members.find(fingerprint) {
             let member = &mut self.members.all[index as usize];
             (member.identity, member.culprit) = (identity, self.blame.observe(&view, &self.config));
-            member.is_health = self.config.is_health(&view);
+            member.health = if self.config.is_health(&view) { Health::Unsent } else { Health::No };
             self.plans.insert(identity, Plan::Folded(index));
             return Ok(Plan::Folded(index));
         }
@@ -234,7 +235,8 @@ impl Budget {
         let class = room?;
         (class != Class::Plain || store.has_room()).then_some(()).ok_or(Fate::StoreFull)?;
 
-        // A counter that is back after a gap has risen meanwhile, and only its fold can show that.
+        // A counter that is back after a gap has risen meanwhile, which its fold can show. A health
+        // signal is better off with its labels.
         let was_folded = newcomers.iter().any(|own| own.end.is_some_and(|end| end.was_folded));
         let is_own_fold = |own: &Newcomer| {
             self.fold_key(&store.view(batch.get(own.row).series))
@@ -249,6 +251,9 @@ impl Budget {
         self.quotas.charge(tenant, class, live);
         self.quotas.charge_new(tenant, class, new, now);
         for own in newcomers {
+            if let Some(end) = own.end.filter(|end| end.was_folded && !is_delta(view.metric)) {
+                self.add_baseline(&batch.get(own.row), end.last, store);
+            }
             let charge = Charge { tenant, class, cost: cost(own) as u32 };
             self.add_slot(&batch.get(own.row), (own.identity, family), charge, store, now);
         }

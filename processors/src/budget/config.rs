@@ -10,6 +10,9 @@ use super::Budget;
 use crate::nature::Method;
 use crate::sample_time::MAX_GAPLESS;
 
+/// The default of `health_reserve`.
+pub const HEALTH_RESERVE: u64 = 100_000;
+
 /// `type = "budget"`
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -81,7 +84,7 @@ impl Default for Config {
             folds: Vec::new(),
             protect: Vec::new(),
             protect_health: true,
-            health_reserve: 100_000,
+            health_reserve: HEALTH_RESERVE,
         }
     }
 }

@@ -26,8 +26,17 @@ pub(super) struct Member {
     pub fold: u32,
     pub culprit: Culprit,
     pub is_delta: bool,
-    /// It is a health signal that found no room.
-    pub is_health: bool,
+    pub health: Health,
+}
+
+/// Whether a member is a health signal that found no room.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Health {
+    No,
+    /// It is, and its last point went out before it was folded.
+    Sent,
+    /// It is, and its last point has not gone out.
+    Unsent,
 }
 
 impl Member {
@@ -109,6 +118,9 @@ impl Budget {
         (member.fold, member.seen) = (self.folds.current(member.fold), now);
         let fold = &mut self.folds.all[member.fold as usize];
         fold.newest = fold.newest.max(point.time);
+        if member.health == Health::Sent && point.time > member.counter.time() {
+            member.health = Health::Unsent;
+        }
         let before = member.bytes();
         if fold.way == Way::Gauge {
             if point.time > member.counter.time() {
@@ -117,7 +129,8 @@ impl Budget {
             return Fate::Folded;
         }
         if member.is_delta || point.number().is_none() {
-            let more = (Member::BYTES + Counter::heap_bytes_for(point)).saturating_sub(before);
+            let more = (Member::BYTES + Counter::heap_bytes_for(point, member.is_delta))
+                .saturating_sub(before);
             if more > 0 && !self.quotas.fits_folded(fold.tenant, more, max_bytes(store)) {
                 return Fate::StoreFull;
             }

@@ -124,7 +124,7 @@ impl Folds {
     fn remains(&self, series: SeriesId, level: usize, store: &Store) -> (u64, Remains) {
         let view = store.view(series);
         let remains = self.config.remains(&view, Some(level));
-        (remains.key(view.metric, self.fingerprints), remains)
+        (remains.key(view.metric, &self.config, self.fingerprints), remains)
     }
 
     /// The folds in `tier` for all of `seekers`, in order, or for none.

@@ -34,11 +34,11 @@ use std::time::Duration;
 use admission::Arrival;
 use ahash::HashMap;
 use blame::{Blame, Culprit};
-pub use config::Config;
 use config::Overflow;
+pub use config::{Config, HEALTH_RESERVE};
 use ended::Ended;
 use families::Families;
-use folding::Members;
+use folding::{Health, Members};
 use folds::Folds;
 use gpupipe_pipeline::component::{Processor, Stateful};
 use gpupipe_pipeline::ledger::Meter;
@@ -145,10 +145,11 @@ struct Budget {
     scan_timer: Timer,
     report_timer: Timer,
     handover: Handover<stored::State>,
-    /// Of the batch at hand: what becomes of each point, and what to add before and after them.
+    /// Of the batch at hand: what becomes of each point; the points to add, and the row that each
+    /// goes before.
     fates: Vec<Fate>,
-    leading: Batch,
-    markers: Batch,
+    added: Batch,
+    added_at: Vec<usize>,
     /// What it has borrowed from the store.
     borrowed: usize,
     report: Report,
@@ -184,8 +185,8 @@ impl Budget {
             report_timer: Timer::default(),
             handover: Handover::default(),
             fates: Vec::new(),
-            leading: Batch::default(),
-            markers: Batch::default(),
+            added: Batch::default(),
+            added_at: Vec::new(),
             borrowed: 0,
             name: meter.name().into(),
             logs: Logs::default(),
@@ -226,7 +227,7 @@ impl Budget {
                     }
                 },
                 Plan::Folded(index) => {
-                    let is_health = self.members.all[index as usize].is_health;
+                    let is_health = self.members.all[index as usize].health != Health::No;
                     match is_health.then(|| self.raise_alarm(index, &point, store, now)).flatten() {
                         Some(plan) => plan,
                         None => return self.absorb(index, &point, store, now),
@@ -239,6 +240,33 @@ impl Budget {
                 Plan::Once(fate) => return fate,
             }
         }
+    }
+
+    /// Leaves in `batch` the points that have `passed`, and those that are added.
+    fn apply(&mut self, batch: &mut Batch, passed: u64) {
+        let is_real = self.config.overflow != Overflow::Report;
+        let mut fates = self.fates.iter().map(|&fate| fate == Fate::Passed || !is_real);
+        if is_real && !self.added.is_empty() {
+            let (mut all, mut added) =
+                (Batch::default(), self.added.iter().zip(&self.added_at).peekable());
+            for (row, (point, passes)) in batch.iter().zip(fates).enumerate() {
+                all.extend(
+                    std::iter::from_fn(|| added.next_if(|own| *own.1 == row)).map(|own| own.0),
+                );
+                all.extend(passes.then_some(point));
+            }
+            all.set_whole(batch.is_whole());
+            *batch = all;
+            self.report.produced.add(self.added.len() as u64);
+        } else if passed < batch.len() as u64 {
+            batch.retain(|_| fates.next() == Some(true));
+        }
+        self.added.clear();
+        self.added_at.clear();
+        let before = batch.len();
+        self.bid_farewell(batch);
+        batch.rotate(batch.len() - before);
+        self.report.produced.add((batch.len() - before) as u64);
     }
 
     fn catch_up(&mut self, store: &mut Store, now: Timestamp) {
@@ -296,22 +324,9 @@ impl Processor for Budget {
             let fate = self.pass(row, &mut arrival, store);
             counts[fate as usize] += 1;
             self.fates.push(fate);
+            self.added_at.resize(self.added.len(), row);
         }
-        if self.config.overflow == Overflow::Report {
-            self.leading.clear();
-            self.markers.clear();
-        } else if counts[Fate::Passed as usize] < batch.len() as u64 {
-            let mut fates = self.fates.iter();
-            batch.retain(|_| fates.next() == Some(&Fate::Passed));
-        }
-        let kept = batch.len();
-        self.bid_farewell(batch);
-        batch.extend(self.leading.iter());
-        batch.rotate(batch.len() - kept);
-        batch.extend(self.markers.iter());
-        self.report.produced.add((batch.len() - kept) as u64);
-        self.leading.clear();
-        self.markers.clear();
+        self.apply(batch, counts[Fate::Passed as usize]);
         self.report.count(counts);
         self.report.set_pools(&self.quotas);
     }

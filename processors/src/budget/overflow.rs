@@ -8,7 +8,7 @@ use super::admission::{Arrival, Newcomer};
 use super::blame::Culprit;
 use super::config::Overflow;
 use super::ended::End;
-use super::folding::{self, Member};
+use super::folding::{self, Health, Member};
 use super::folds::Seeker;
 use super::quota::Class;
 use super::shed::Name;
@@ -66,9 +66,11 @@ impl Budget {
             .into_iter()
             .for_each(|slot| self.evict(slot, store, arrival.now));
         for own in newcomers.iter().filter(|own| own.is_displaced) {
-            let (point, last) = (arrival.batch.get(own.row), own.end.map(|end| end.last.0));
-            let marker = Point::stale(point.series, last.unwrap_or(point.time) + TICK);
-            self.markers.push(Point { value: point.value, ..marker });
+            let point = arrival.batch.get(own.row);
+            let last = own.end.map_or(Timestamp(0), |end| end.last.0);
+            let marker =
+                Point::stale(point.series, (point.time.min(arrival.now) - TICK).max(last + TICK));
+            self.added.push(Point { value: point.value, ..marker });
         }
         let view = store.view(arrival.batch.get(newcomers[0].row).series);
         let culprit = match self.plans.get(newcomers[0].identity) {
@@ -137,7 +139,11 @@ impl Budget {
                 fold,
                 culprit,
                 is_delta: is_delta(view.metric),
-                is_health: self.config.is_health(&view),
+                health: match own.end {
+                    _ if !self.config.is_health(&view) => Health::No,
+                    Some(End { was_folded: false, .. }) => Health::Sent,
+                    _ => Health::Unsent,
+                },
             };
             let index = self.add_member(member);
             self.plans.insert(own.identity, Plan::Folded(index));
@@ -165,11 +171,11 @@ impl Budget {
         store: &Store,
         now: Timestamp,
     ) -> Option<Plan> {
-        let Member { identity, fold, ref counter, is_delta, .. } = self.members.all[index as usize];
+        let Member { identity, fold, ref counter, is_delta, health, .. } =
+            self.members.all[index as usize];
         let (time, value, tenant) =
             (counter.time(), counter.value, self.folds.all[fold as usize].tenant);
-        let has_changed =
-            point.number().is_some_and(|own| own != value && (own - value).is_finite());
+        let has_changed = point.number().is_some_and(|own| own != value && own.is_finite());
         (has_changed
             && time.millis() > 0
             && point.time > time
@@ -181,13 +187,30 @@ impl Budget {
             .find(|&own| self.quotas.fits(tenant, own, 1).is_ok())?;
         self.quotas.charge(tenant, class, 1);
         self.remove_member(index);
-        // A query sees a counter's rise only from an earlier point.
-        if Nature::of(store.view(point.series).metric).rises() {
-            self.leading
-                .push(Point { start: point.start, ..Point::sample(point.series, time, value) });
+        if health == Health::Unsent {
+            self.add_baseline(point, (time, value), store);
         }
         let charge = Charge { tenant, class, cost: 1 };
         Some(Plan::Admitted(self.add_slot(point, (identity, 0), charge, store, now)))
+    }
+
+    /// Sends the last point that a counter had while it was folded. A query sees a rise only from an
+    /// earlier point.
+    pub(super) fn add_baseline(
+        &mut self,
+        next: &Point<'_>,
+        (time, value): (Timestamp, f64),
+        store: &Store,
+    ) {
+        let is_counter =
+            Nature::of(store.view(next.series).metric).rises() && next.number().is_some();
+        if is_counter
+            && time.millis() > 0
+            && time.millis() < next.time.millis()
+            && value.is_finite()
+        {
+            self.added.push(Point { start: next.start, ..Point::sample(next.series, time, value) });
+        }
     }
 
     fn warn_of_loss(&self, fate: Fate, series: &SeriesView<'_>) {

@@ -15,7 +15,7 @@ use super::Budget;
 use super::blame::Culprit;
 use super::config::Overflow;
 use super::ended::End;
-use super::folding::Member;
+use super::folding::{Health, Member};
 use super::folds::Seeker;
 use super::quota::Class;
 use super::shed::{Name, Remains};
@@ -155,7 +155,12 @@ impl Budget {
         }
         self.folds.made.clear();
         for stored::Member { fingerprint, fold, family, counter, seen, is_delta } in state.members {
-            let Some(&fold) = folds.get(&fold) else { continue };
+            let Some(&fold) = folds.get(&fold) else {
+                // If it is folded again, its rise since then counts.
+                let last = (counter.time(), counter.value);
+                self.ended.add(fingerprint, End { time: Timestamp(0), last, was_folded: false });
+                continue;
+            };
             // The time that it was stopped is no silence of the series.
             let seen = Timestamp(seen) + now.since(stopped);
             let (identity, culprit) = (SeriesId::PENDING, Culprit::UNKNOWN);
@@ -168,7 +173,7 @@ impl Budget {
                 fold,
                 culprit,
                 is_delta,
-                is_health: false,
+                health: Health::No,
             });
         }
         for end in state.ended.into_iter().filter(|own| may_go_on || !own.was_folded) {
@@ -211,7 +216,7 @@ impl Budget {
             self.farewells.extend(fold.is_emitting.then(|| (series, fold.total.zero())));
             return None;
         };
-        let place = (remains.key(&metric, self.folds.fingerprints), remains);
+        let place = (remains.key(&metric, &self.config, self.folds.fingerprints), remains);
         let stored::Fold { cost, is_gauge, .. } = *fold;
         let seeker =
             Seeker { series: SeriesId::PENDING, cost, method, is_gauge, zero: fold.total.clone() };

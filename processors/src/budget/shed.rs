@@ -11,7 +11,7 @@ use gpupipe_wire::translate::{self, Options, ResourceAttributes};
 
 use super::Config;
 use crate::fingerprint::Fingerprints;
-use crate::nature::{BOUND_LABEL, histogram_line};
+use crate::nature::{BOUND_LABEL, histogram_line, is_delta};
 
 /// The label that every folded series has.
 pub(super) const OVERFLOW: (&str, &str) = ("otel_metric_overflow", "true");
@@ -44,7 +44,9 @@ impl Name {
         let resource_attributes = ResourceAttributes::Labels;
         let options = Options { suffixes: true, scope_labels: false, resource_attributes };
         let family = translate::family(&Metric { kind, ..metric.clone() }, options);
-        Self { text: family.map_or_else(|_| metric.name.clone(), |own| own.name), form }
+        let text = family.map_or_else(|_| metric.name.clone(), |own| own.name);
+        // Deltas don't reach Prometheus, and must not take other series with them.
+        Self { text: if is_delta(metric) { text + " delta" } else { text }, form }
     }
 
     /// Equal for the lines of a classic histogram, and for an OTLP one that has the same lines.
@@ -96,13 +98,15 @@ impl Remains {
     }
 
     /// Equal for what is one series to a backend.
-    pub(super) fn key(&self, metric: &Metric, fingerprints: Fingerprints) -> u64 {
+    pub(super) fn key(&self, metric: &Metric, config: &Config, fingerprints: Fingerprints) -> u64 {
         let Name { text, form } = Name::of(metric);
         let mut labels: Vec<_> =
             self.pairs().map(|(key, value)| (translate::label_name(key), value)).collect();
         labels.sort_unstable();
         let labels = labels.iter().flat_map(|(key, value)| [&**key, value]);
-        fingerprints.of_words([&*text, form].into_iter().chain(labels))
+        let tenant = self.pairs().find(|(key, _)| config.tenant_label.as_deref() == Some(key));
+        fingerprints
+            .of_words([&*text, form, tenant.unwrap_or_default().1].into_iter().chain(labels))
     }
 
     pub(super) fn intern(self, metric: Metric, store: &mut Store) -> SeriesId {

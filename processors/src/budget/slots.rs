@@ -58,7 +58,13 @@ impl Budget {
     /// What another budget has folded can be the very series that this one makes. If `series` looks
     /// like a fold, the key that it would have.
     pub(super) fn fold_key(&self, series: &SeriesView<'_>) -> Option<u64> {
-        let key = || self.config.remains(series, None).key(series.metric, self.folds.fingerprints);
+        let key = || {
+            self.config.remains(series, None).key(
+                series.metric,
+                &self.config,
+                self.folds.fingerprints,
+            )
+        };
         (series.label(OVERFLOW.0) == OVERFLOW.1).then(key)
     }
 
@@ -167,7 +173,7 @@ impl Budget {
             self.cooling.push((slot.charge, now));
         }
         if slot.newest.0 > 0 {
-            slot.end(slot.newest + TICK, &mut self.markers);
+            slot.end(slot.newest + TICK, &mut self.added);
         }
     }
 

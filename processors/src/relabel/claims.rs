@@ -103,7 +103,8 @@ impl Claims {
             let Some(claim) = self.claims.get(route.output) else { continue };
             let (time, rival) = (time_of(&point, now), self.rivals.get(route.input));
             collisions.remove(row);
-            if claim.owner != route.input && point.is_stale() {
+            let is_free = [route.input, SeriesId::PENDING].contains(&claim.owner);
+            if !is_free && point.is_stale() {
                 self.rivals.remove(route.input);
                 collisions.merged.add(1);
                 continue;
@@ -115,7 +116,6 @@ impl Claims {
             let has_turn = claim.has_ended
                 || route.sort == Sort::Delta
                 || rival.is_none_or(|rival| rival.time > claim.time);
-            let is_free = [route.input, SeriesId::PENDING].contains(&claim.owner);
             if marker.is_some() || is_free || time > claim.time && has_turn {
                 if let Some(marker) = marker {
                     collisions.remove(marker);

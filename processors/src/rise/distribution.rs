@@ -167,7 +167,11 @@ impl Distribution {
 
     /// At least the [`bytes`](Self::bytes) of what [`of`](Self::of) gives.
     pub(super) fn bytes_for(value: Value<'_>) -> usize {
-        let side = |side: Option<Buckets<'_>>| side.map_or(0, |own| own.counts.len());
+        let side = |side: Option<Buckets<'_>>| {
+            side.map_or(0, |own| {
+                own.counts.iter().filter(|&&count| count > 0).count().min(MAX_SPAN as usize)
+            })
+        };
         let buckets = match value {
             Value::Histogram(own) => own.counts.len(),
             Value::Exponential(own) => side(own.positive) + side(own.negative),

@@ -145,8 +145,9 @@ impl Counter {
     }
 
     /// At most what `point` would make [`heap_bytes`](Self::heap_bytes).
-    pub(crate) fn heap_bytes_for(point: &Point<'_>) -> usize {
-        size_of::<Rare>() + RECENT * size_of::<u64>() + Distribution::bytes_for(point.value)
+    pub(crate) fn heap_bytes_for(point: &Point<'_>, is_delta: bool) -> usize {
+        let last = if is_delta { 0 } else { Distribution::bytes_for(point.value) };
+        size_of::<Rare>() + RECENT * size_of::<u64>() + last
     }
 
     /// The rise to a cumulative point. A first value is only a baseline, unless its series began

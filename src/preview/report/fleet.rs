@@ -78,12 +78,18 @@ struct Projection<'a> {
     factor: f64,
     churn: f64,
     input_metrics: BTreeSet<&'a str>,
+    relabels: bool,
 }
 
 impl Projection<'_> {
     /// Whether a processor made it of series from all nodes, so that more nodes don't multiply it.
     fn is_fleet_wide(&self, view: SeriesView<'_>) -> bool {
-        let is_made = figure::is_folded(view) || !self.input_metrics.contains(&*view.metric.name);
+        let name = &*view.metric.name;
+        // A new name may also be what a rule has called a metric of the input.
+        let is_result = !self.relabels
+            || name.contains(':')
+            || ["gpu_usage_", "gpupipe_"].iter().any(|own| name.starts_with(own));
+        let is_made = figure::is_folded(view) || is_result && !self.input_metrics.contains(name);
         is_made
             && !figure::follows_holder(view)
             && !view.labels().any(|label| figure::names_machine_or_card(label.key))
@@ -128,7 +134,7 @@ pub(super) fn project(
     let &FleetOptions { fleet, churn, bytes_per_series } = options;
     let input_metrics = replay.before.views(store).map(|(_, view)| &*view.metric.name).collect();
     let factor = f64::from(fleet?) / input_nodes as f64;
-    let projection = Projection { store, factor, churn, input_metrics };
+    let projection = Projection { store, factor, churn, input_metrics, relabels: setup.relabels };
     let [before, free] =
         [&replay.before, &replay.after].map(|own| projection.load(own, &Limits::default()));
     let in_memory = |load: Load| load.live + HEAD_HOURS * load.new;

@@ -79,16 +79,41 @@ pub(super) fn collisions(ledger: &[Reading], replay: &Replay, store: &Store) -> 
     found
 }
 
-pub(super) fn overflow(ledger: &[Reading]) -> Vec<Overflow> {
-    let keys = ["processor", "tenant", "metric", "label"];
-    let row = |([processor, tenant, metric, label], points): ([String; 4], u64)| Overflow {
-        processor,
-        tenant,
-        metric,
-        label,
-        points,
-    };
-    read(ledger, "gpupipe_budget_overflow_points_total", keys).into_iter().map(row).collect()
+/// What the budgets have refused over the whole input. They forget that after a quiet while.
+#[derive(Default)]
+pub(crate) struct Overflows {
+    /// By processor, tenant and metric: the label, all points, and the budget's last count.
+    known: BTreeMap<[String; 3], (String, u64, u64)>,
+}
+
+impl Overflows {
+    pub(crate) fn note(&mut self, ledger: &[Reading]) {
+        let keys = ["processor", "tenant", "metric", "label"];
+        let rows = read(ledger, "gpupipe_budget_overflow_points_total", keys).into_iter();
+        let mut rows: BTreeMap<_, _> =
+            rows.map(|([a, b, c, label], count)| ([a, b, c], (label, count))).collect();
+        for (key, (label, points, last)) in &mut self.known {
+            let (own, count) = rows.remove(key).unwrap_or((label.clone(), 0));
+            *points += count.checked_sub(*last).unwrap_or(count);
+            (*label, *last) = (own, count);
+        }
+        self.known
+            .extend(rows.into_iter().map(|(key, (label, count))| (key, (label, count, count))));
+    }
+
+    /// Most first.
+    pub(super) fn rows(&self) -> Vec<Overflow> {
+        let row = |([processor, tenant, metric], (label, points, _)): ([String; 3], _)| Overflow {
+            processor,
+            tenant,
+            metric,
+            label,
+            points,
+        };
+        let mut rows: Vec<_> = self.known.clone().into_iter().map(row).collect();
+        rows.sort_by_key(|row| Reverse(row.points));
+        rows
+    }
 }
 
 pub(super) fn dropped(ledger: &[Reading]) -> Vec<Dropped> {

@@ -14,8 +14,9 @@ mod totals;
 use std::collections::BTreeSet;
 
 pub(super) use fleet::FleetOptions;
-use gpupipe_pipeline::ledger::Reading;
 use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_processors::budget;
+pub(super) use losses::Overflows;
 use serde::Serialize;
 
 use super::figure;
@@ -35,6 +36,7 @@ pub(super) struct Setup {
     /// Those that hold series back.
     budgets: Vec<Limits>,
     normalizes: bool,
+    relabels: bool,
 }
 
 impl Setup {
@@ -50,8 +52,13 @@ impl Setup {
                 .find_map(|own| own.tenant_label.filter(|own| !own.is_empty())),
             budgets: limits("budget")
                 .filter(|own| own.overflow.as_deref() != Some("report"))
+                .map(|own| Limits {
+                    health_reserve: own.health_reserve.or(Some(budget::HEALTH_RESERVE)),
+                    ..own
+                })
                 .collect(),
             normalizes: of_kind("gpu_normalize").next().is_some(),
+            relabels: of_kind("relabel").next().is_some(),
         }
     }
 
@@ -68,7 +75,6 @@ pub(super) struct Findings<'a> {
     pub setup: Setup,
     pub stream: &'a Stream,
     pub replay: &'a Replay,
-    pub ledger: Vec<Reading>,
     pub skipped: u64,
 }
 
@@ -115,7 +121,8 @@ pub(super) struct Report {
 
 impl Report {
     pub(super) fn new(findings: Findings<'_>, fleet: &FleetOptions, store: &mut Store) -> Self {
-        let Findings { setup, stream, replay, ledger, skipped } = findings;
+        let Findings { setup, stream, replay, skipped } = findings;
+        let ledger = replay.ledger.read();
         let Replay { before, after, .. } = replay;
         let suggestions = suggest::find(after, &setup, store);
         let store = &*store;
@@ -130,13 +137,13 @@ impl Report {
             };
             Some(names(true)).filter(|&count| count > 0).unwrap_or_else(|| names(false))
         };
+        let (named, cards) = (distinct(figure::node), distinct(figure::card));
         let input = Input {
             pages: stream.pages,
             recordings: stream.recordings,
-            nodes: Some(distinct(figure::node))
-                .filter(|&own| own > 0)
-                .unwrap_or(stream.targets.max(1)),
-            cards: distinct(figure::card),
+            // The first of several pages that name no node is given no `instance`.
+            nodes: if named == 0 || cards == 0 { named.max(stream.targets).max(1) } else { named },
+            cards,
             samples: before.samples,
             seconds: replay.duration().as_secs_f64(),
             skipped_lines: skipped,
@@ -153,7 +160,7 @@ impl Report {
             totals: totals::find(replay, &double_counting, store),
             double_counting,
             collisions: losses::collisions(&ledger, replay, store),
-            overflow: losses::overflow(&ledger),
+            overflow: replay.overflows.rows(),
             dropped: losses::dropped(&ledger),
             fleet: fleet::project(fleet, input.nodes, replay, &setup, store),
             suggestions,

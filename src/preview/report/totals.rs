@@ -106,17 +106,18 @@ fn sums<'a>(tally: &'a Tally, store: &'a Store) -> BTreeMap<(&'a str, Option<usi
 
 pub(super) fn find(replay: &Replay, doubles: &[Double], store: &Store) -> Vec<Total> {
     let (inputs, results) = (sums(&replay.before, store), sums(&replay.after, store));
+    let names: BTreeMap<_, _> = results.iter().rev().map(|own| (own.0.0, own)).collect();
     let mut totals = Vec::new();
     for (&(metric, field), input) in &inputs {
         let row = field.map(|field| Field::ALL[field].row());
         let same = || results.get_key_value(&(metric, field));
-        let renamed = || results.iter().find(|((_, own), _)| field.is_some() && *own == field);
+        let renamed = || field.and_then(|_| results.iter().find(|((_, own), _)| *own == field));
         let rollup = |name: &str| {
             let rollup = match input.is_counter {
                 true => format!("{}:sum_total", name.trim_end_matches("_total")),
                 false => format!("{name}:sum"),
             };
-            results.iter().find(|((own, _), _)| *own == rollup)
+            names.get(&*rollup).copied()
         };
         let portable = row.filter(|row| row.label.is_none()).map(|row| row.name);
         let kept = same().or_else(renamed);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Folder, row, squeezed};
+use super::{Folder, START, row, squeezed};
 use crate::support::assert_contains;
 
 const BUDGET: &str =
@@ -71,4 +71,35 @@ fn merged_series_are_collisions_that_keep_their_total() {
     assert_eq!(report["totals"], json!([]));
     let told = folder.run(&["explain", "-c", "c", "depth{id=\"1\"} 4"], b"").out;
     assert_contains(&squeezed(&told), &["rule 1", "→ becomes depth 4", "Result: depth 4"]);
+}
+
+#[test]
+fn an_overflow_that_is_long_over_is_still_reported() {
+    let early = (0..30).map(|id| format!("depth{{namespace=\"loud\",id=\"{id}\"}} 1 {START}\n"));
+    let later = (0..30).map(|minute| format!("load 1 {}\n", START + minute * 60_000));
+    let page: String = early.chain(later).collect();
+    let report = Folder::with(&[("c", &format!("{BUDGET}overflow = 'report'")), ("p", &page)])
+        .json("-c c p");
+    assert_eq!(row(&report["overflow"], "metric", "depth")["points"], 12);
+}
+
+#[test]
+fn with_no_processors_no_total_changes_however_a_series_falls_silent() {
+    for end in 295..325 {
+        let line = |name, second: i64| format!("{name} 1 {}\n", START + second * 1000);
+        let times = (0..end).step_by(7).chain([end]);
+        let page: String =
+            [line("silent", 0)].into_iter().chain(times.map(|own| line("load", own))).collect();
+        assert_eq!(Folder::with(&[("c", ""), ("p", &page)]).json("-c c p")["totals"], json!([]));
+    }
+}
+
+#[test]
+fn a_fleet_multiplies_renamed_metrics_and_has_the_default_health_reserve() {
+    let rename =
+        "[processors.relabel]\nrules = [{ target_label = '__name__', replacement = 'new' }]";
+    let budget = "[processors.budget]\nmax_series = 10";
+    let folder = Folder::with(&[("r", rename), ("b", budget), ("p", "up 1\n")]);
+    let after = |arguments| folder.json(arguments)["fleet"]["live_series"]["after"].clone();
+    assert_eq!([after("-c r --fleet 500 p"), after("-c b --fleet 500000 p")], [500, 100_010]);
 }

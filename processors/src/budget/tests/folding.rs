@@ -340,6 +340,40 @@ fn with_the_health_reserve_full_an_alarm_still_goes_out_whole() {
 }
 
 #[test]
+fn a_health_counter_that_rises_across_a_failed_scrape_shows_that_in_order() {
+    for was_folded in [false, true] {
+        let mut rig =
+            Rig::new::<Config>("max_series = 10\nfold_reserve = 1.0\nhealth_reserve = 10");
+        let (mut out, ecc) = (Stored::default(), |gpu| format!("gpu_ecc_errors_total gpu={gpu}"));
+        let own = ecc(if was_folded { 9 } else { 0 });
+        out.add(rig.submit(1, false, &(0..10).map(|gpu| (ecc(gpu), 1, 5.0)).collect::<Vec<_>>()));
+        // Another series takes whatever room it leaves.
+        out.add(rig.submit(
+            2,
+            false,
+            &[(own.clone(), 2, STALE), (ecc(10), 2, 0.0), (own.clone(), 3, 6.0)],
+        ));
+        assert_eq!(out.history(&own), if was_folded { "5@1 6@3" } else { "5@1 stale@2 6@3" });
+    }
+}
+
+#[test]
+fn deltas_have_folds_of_their_own_and_go_on_when_memory_is_full() {
+    let mut rig = rig(9, "");
+    rig.store = Store::new(1 << 20);
+    let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
+    for time in [1, 2] {
+        let delta = rig.series_of("jobs t=a pod=x", kind);
+        rig.process(time, [Point::sample(delta, at(time), 2.0)]);
+        for pod in 0..3000 {
+            rig.send(time, &[(&format!("jobs_total t=a pod={pod}"), 1.0)]);
+        }
+    }
+    assert_eq!(short(rig.tick(10)), ["jobs* t=a @10 4", "jobs_total* t=a @10 0"]);
+    assert!(rig.dropped("store_full") > 0.0);
+}
+
+#[test]
 fn no_change_of_config_at_a_restart_counts_a_series_twice() {
     let configs = [
         "max_series = 50",
