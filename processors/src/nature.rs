@@ -1,7 +1,7 @@
 //! What a series' values are, which decides how several series can become one.
 
 use gpupipe_gpu::catalogue::{self, Fold};
-use gpupipe_pipeline::model::{FamilyType, Kind, Metric, Temporality};
+use gpupipe_pipeline::model::{FamilyType, Kind, Metric};
 use gpupipe_pipeline::store::SeriesView;
 use serde::Deserialize;
 
@@ -35,7 +35,7 @@ impl Nature {
         match (metric.kind, catalogue::row_of(name)) {
             (Kind::Histogram(_) | Kind::ExponentialHistogram(_), _) => Self::Histogram,
             (Kind::Summary, _) => Self::Summary,
-            _ if is_delta(metric) => Self::Counter,
+            _ if metric.kind.is_delta() => Self::Counter,
             (_, Some(row)) if row.is_counter() => Self::Counter,
             (_, Some(_)) | (Kind::Gauge | Kind::Sum { monotonic: false, .. }, _) => Self::Gauge,
             (Kind::Sum { .. }, _) => Self::Counter,
@@ -58,15 +58,15 @@ impl Nature {
         }
     }
 
+    /// Whether a point is one number.
+    pub(crate) fn is_number(self) -> bool {
+        !matches!(self, Self::Histogram | Self::Summary)
+    }
+
     /// Whether what adds up is its rises, and not its values.
     pub(crate) fn rises(self) -> bool {
         !matches!(self, Self::Gauge | Self::Unknown | Self::Quantile)
     }
-}
-
-/// Whether each point covers only the time since the last.
-pub(crate) fn is_delta(metric: &Metric) -> bool {
-    metric.kind.temporality().is_some_and(|own| own != Temporality::CUMULATIVE)
 }
 
 /// The family and the suffix of a name that could be a classic histogram's.

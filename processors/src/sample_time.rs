@@ -8,6 +8,10 @@ use gpupipe_pipeline::model::Batch;
 /// in the past.
 pub(crate) const MAX_AHEAD: Duration = Duration::from_secs(600);
 
+/// The oldest checkpoint whose pending samples can still go out. Prometheus takes no sample much
+/// older than this, and would refuse the whole request.
+pub(crate) const MAX_AGE: Duration = Duration::from_secs(3000);
+
 /// How long Prometheus takes a series with no new sample and no marker to be live.
 pub(crate) const LOOKBACK: Duration = Duration::from_secs(300);
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::{Batch, Point, Temporality, Timestamp, Value};
+use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{Identities, SeriesId, SeriesView, Store};
 
 use super::figure::{self, Figure};
@@ -51,8 +51,6 @@ pub(super) struct Tally {
 
 impl Series {
     fn new(id: SeriesId, view: SeriesView<'_>, now: Timestamp) -> Self {
-        let is_delta =
-            view.metric.kind.temporality().is_some_and(|own| own != Temporality::CUMULATIVE);
         // These count from 0, so their first value is a rise too.
         let is_made = figure::is_folded(view) || view.metric.name.ends_with(":sum_total");
         Self {
@@ -65,7 +63,7 @@ impl Series {
             is_always_zero: true,
             is_live: false,
             baseline: is_made.then_some(0.0),
-            is_delta,
+            is_delta: view.metric.kind.is_delta(),
             heard: now,
         }
     }

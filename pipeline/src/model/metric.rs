@@ -98,6 +98,11 @@ impl Kind {
             Self::Gauge | Self::Summary | Self::Prometheus(_) => None,
         }
     }
+
+    /// Whether each point covers only the time since the last.
+    pub fn is_delta(self) -> bool {
+        self.temporality().is_some_and(|own| own != Temporality::CUMULATIVE)
+    }
 }
 
 /// A metric's name and description.

@@ -41,7 +41,6 @@ use windows::Windows;
 
 use crate::fingerprint::Fingerprints;
 use crate::handover::Handover;
-use crate::nature::is_delta;
 use crate::rise::Counter;
 use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK};
 use crate::spelling::spell;
@@ -189,7 +188,7 @@ impl Aggregate {
         });
         let member = &mut self.members[index as usize];
         member.series = Some(identity);
-        member.regroup(groups, is_delta(view.metric), &mut self.groups);
+        member.regroup(groups, view.metric.kind.is_delta(), &mut self.groups);
         index
     }
 

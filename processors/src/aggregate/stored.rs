@@ -14,10 +14,9 @@ use super::target::{Form, Target};
 use super::{Aggregate, group};
 use crate::fingerprint::Fingerprints;
 use crate::rise::{Amount, Counter};
+use crate::sample_time::MAX_AGE;
 use crate::spelling::{flatten, labels};
 
-/// Prometheus takes no sample much older than this, and would refuse the whole request.
-const MAX_AGE: Duration = Duration::from_secs(3000);
 /// Each window that has passed takes a walk over all members to close.
 const MAX_WINDOWS: u32 = 1000;
 

@@ -5,7 +5,7 @@ use gpupipe_pipeline::store::SeriesView;
 
 use super::config::Rule;
 use super::output::{Material, Output};
-use crate::nature::{BOUND_LABEL, Nature, histogram_line, is_delta};
+use crate::nature::{BOUND_LABEL, Nature, histogram_line};
 
 /// How the input came, which is how the results go out. The numbers are in checkpoints.
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
@@ -49,11 +49,11 @@ impl Rule {
             return None;
         }
         let nature = Nature::of(metric);
-        let is_number = is_named && !matches!(nature, Nature::Histogram | Nature::Summary);
+        let is_number = is_named && nature.is_number();
         let may_fall =
-            is_delta(metric) && matches!(metric.kind, Kind::Sum { monotonic: false, .. });
+            metric.kind.is_delta() && matches!(metric.kind, Kind::Sum { monotonic: false, .. });
         let applies = |&material: &Material| match material {
-            Material::Values => is_number && !is_delta(metric),
+            Material::Values => is_number && !metric.kind.is_delta(),
             Material::Rises => {
                 is_number && !may_fall && (nature.rises() || nature == Nature::Unknown)
             }

@@ -35,10 +35,9 @@ impl Windows {
         Timestamp(end.0.saturating_sub(self.nanos))
     }
 
-    /// Closes the oldest window, and returns its end.
-    pub(super) fn advance(&mut self) -> Timestamp {
+    /// Closes the oldest window.
+    pub(super) fn advance(&mut self) {
         self.closed = self.oldest_end();
-        self.closed
     }
 
     /// Closes every window that ends by `time`.

@@ -11,7 +11,7 @@ use super::folding::Health;
 use super::quota::Class;
 use super::slots::{Awaited, Charge};
 use super::{Budget, Config, Fate, Plan, families};
-use crate::nature::{Nature, is_delta};
+use crate::nature::Nature;
 
 /// A batch on its way through.
 pub(super) struct Arrival<'a> {
@@ -121,7 +121,7 @@ impl Budget {
             };
         };
         // If it is the same series as a fold, that has taken its place in the backend.
-        let is_own_fold = self.fold_key(&view).is_some_and(|key| self.folds.has(key));
+        let is_own_fold = self.is_own_fold(&view);
         match charge {
             Some(charge) if is_own_fold => {
                 self.quotas.refund(charge.tenant, charge.class, charge.cost.into())
@@ -238,10 +238,7 @@ impl Budget {
         // A counter that is back after a gap has risen meanwhile, which its fold can show. A health
         // signal is better off with its labels.
         let was_folded = newcomers.iter().any(|own| own.end.is_some_and(|end| end.was_folded));
-        let is_own_fold = |own: &Newcomer| {
-            self.fold_key(&store.view(batch.get(own.row).series))
-                .is_some_and(|key| self.folds.has(key))
-        };
+        let is_own_fold = |own: &Newcomer| self.is_own_fold(&store.view(batch.get(own.row).series));
         if was_folded && class == Class::Plain && Nature::of(view.metric).rises()
             || self.families.is_folded(family)
             || newcomers.iter().any(is_own_fold)
@@ -251,7 +248,8 @@ impl Budget {
         self.quotas.charge(tenant, class, live);
         self.quotas.charge_new(tenant, class, new, now);
         for own in newcomers {
-            if let Some(end) = own.end.filter(|end| end.was_folded && !is_delta(view.metric)) {
+            if let Some(end) = own.end.filter(|end| end.was_folded && !view.metric.kind.is_delta())
+            {
                 self.add_baseline(&batch.get(own.row), end.last, store);
             }
             let charge = Charge { tenant, class, cost: cost(own) as u32 };

@@ -3,7 +3,7 @@
 use gpupipe_pipeline::model::{Batch, Metric, Point, Timestamp};
 use gpupipe_pipeline::store::SeriesId;
 
-use crate::nature::{Blend, Method, Nature, is_delta};
+use crate::nature::{Blend, Method, Nature};
 use crate::rise::Amount;
 use crate::sample_time::TICK;
 
@@ -20,7 +20,7 @@ pub(super) enum Way {
 impl Way {
     pub(super) fn of(metric: &Metric) -> Self {
         match Nature::of(metric).rises() {
-            true if is_delta(metric) => Self::Delta,
+            true if metric.kind.is_delta() => Self::Delta,
             true => Self::Cumulative,
             false => Self::Gauge,
         }
@@ -38,7 +38,7 @@ pub(super) struct Fold {
     pub cost: u32,
     pub way: Way,
     pub method: Method,
-    /// The config says that it is one, whatever its metric's type.
+    /// The config says that it is a gauge, whatever its metric's type.
     pub is_gauge: bool,
     /// The rises that have gone out, in the shape of its first member; and those that have not.
     pub total: Amount,
@@ -65,17 +65,19 @@ pub(super) struct Census {
 impl Fold {
     #[inline]
     pub(super) fn add(&mut self, rise: &Amount) {
-        self.pending.get_or_insert_with(|| self.total.zero());
-        rise.add_to(&mut self.pending);
+        self.pending.get_or_insert_with(|| self.total.zero()).add(rise);
+    }
+
+    fn has_rise(&self) -> bool {
+        self.pending.as_ref().is_some_and(|rise| !rise.is_zero())
     }
 
     /// Whether it has something to say. Its members' last rises go out before it ends.
     pub(super) fn is_live(&self) -> bool {
-        let has_rise = self.pending.as_ref().is_some_and(|rise| !rise.is_zero());
         match self.way {
             _ if self.merged_into.is_some() => false,
             Way::Gauge => self.census.blend.result(self.method).is_some(),
-            Way::Cumulative | Way::Delta => self.census.live > 0 || has_rise,
+            Way::Cumulative | Way::Delta => self.census.live > 0 || self.has_rise(),
         }
     }
 
@@ -110,11 +112,10 @@ impl Fold {
                     self.start = stamp;
                     self.total.push(point(stamp, stamp), out);
                 }
-                let has_rise = self.pending.as_ref().is_some_and(|rise| !rise.is_zero());
-                if !is_first || is_last && has_rise {
-                    let mut total = Some(std::mem::take(&mut self.total));
-                    self.pending.take().iter().for_each(|rise| rise.add_to(&mut total));
-                    self.total = total.unwrap_or_default();
+                if !is_first || is_last && self.has_rise() {
+                    if let Some(rise) = self.pending.take() {
+                        self.total.add(&rise);
+                    }
                     self.total
                         .push(point(self.start, if is_first { stamp + TICK } else { stamp }), out);
                 }

@@ -14,7 +14,7 @@ use super::quota::Class;
 use super::shed::Name;
 use super::slots::Charge;
 use super::{Budget, Config, Fate, Plan};
-use crate::nature::{Method, Nature, is_delta};
+use crate::nature::{Method, Nature};
 use crate::rise::{Amount, Counter};
 use crate::sample_time::{MAX_AHEAD, TICK};
 use crate::spelling::spell_series;
@@ -30,9 +30,9 @@ pub(super) struct Logs {
 impl Config {
     /// What `folds` says. Whatever it matches is a gauge, if it is a number.
     pub(super) fn chosen_method(&self, series: &SeriesView<'_>) -> Option<Method> {
-        let is_number = !matches!(Nature::of(series.metric), Nature::Histogram | Nature::Summary);
-        let rule = self.folds.iter().find(|rule| rule.selector.matches(series));
-        rule.filter(|_| is_number && !is_delta(series.metric)).map(|rule| rule.method)
+        let rule = self.folds.iter().find(|rule| rule.selector.matches(series))?;
+        (Nature::of(series.metric).is_number() && !series.metric.kind.is_delta())
+            .then_some(rule.method)
     }
 
     fn seeker(&self, point: &Point<'_>, store: &Store) -> Option<Seeker> {
@@ -138,7 +138,7 @@ impl Budget {
                 seen: now,
                 fold,
                 culprit,
-                is_delta: is_delta(view.metric),
+                is_delta: view.metric.kind.is_delta(),
                 health: match own.end {
                     _ if !self.config.is_health(&view) => Health::No,
                     Some(End { was_folded: false, .. }) => Health::Sent,

@@ -4,8 +4,6 @@
 //! now and was not before would count twice, until the backend gave up on it five minutes later. So
 //! whatever went out before and cannot go on, under today's config, is ended.
 
-use std::time::Duration;
-
 use ahash::{HashMap, HashSet};
 use gpupipe_pipeline::model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
@@ -23,11 +21,9 @@ use super::slots::{Awaited, Charge};
 use super::stored::{self, State};
 use crate::fingerprint::Fingerprints;
 use crate::nature::Method;
-use crate::sample_time::TICK;
+use crate::sample_time::{MAX_AGE, TICK};
 use crate::spelling::labels;
 
-/// By then, the backend's series have long ended and the churn limit has forgotten them.
-const MAX_AGE: Duration = Duration::from_secs(3000);
 const METHODS: [Method; 5] = [Method::Sum, Method::Avg, Method::Min, Method::Max, Method::Union];
 
 impl Budget {

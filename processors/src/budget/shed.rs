@@ -11,7 +11,7 @@ use gpupipe_wire::translate::{self, Options, ResourceAttributes};
 
 use super::Config;
 use crate::fingerprint::Fingerprints;
-use crate::nature::{BOUND_LABEL, histogram_line, is_delta};
+use crate::nature::{BOUND_LABEL, histogram_line};
 
 /// The label that every folded series has.
 pub(super) const OVERFLOW: (&str, &str) = ("otel_metric_overflow", "true");
@@ -46,7 +46,7 @@ impl Name {
         let family = translate::family(&Metric { kind, ..metric.clone() }, options);
         let text = family.map_or_else(|_| metric.name.clone(), |own| own.name);
         // Deltas don't reach Prometheus, and must not take other series with them.
-        Self { text: if is_delta(metric) { text + " delta" } else { text }, form }
+        Self { text: if metric.kind.is_delta() { text + " delta" } else { text }, form }
     }
 
     /// Equal for the lines of a classic histogram, and for an OTLP one that has the same lines.

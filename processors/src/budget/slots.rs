@@ -55,6 +55,11 @@ impl Slot {
 }
 
 impl Budget {
+    /// Whether `series` is, to the backend, one of this budget's folds.
+    pub(super) fn is_own_fold(&self, series: &SeriesView<'_>) -> bool {
+        self.fold_key(series).is_some_and(|key| self.folds.has(key))
+    }
+
     /// What another budget has folded can be the very series that this one makes. If `series` looks
     /// like a fold, the key that it would have.
     pub(super) fn fold_key(&self, series: &SeriesView<'_>) -> Option<u64> {

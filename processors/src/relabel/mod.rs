@@ -31,7 +31,7 @@ use merges::Merges;
 use rule::Rule;
 use serde::Deserialize;
 
-use crate::nature::{Method, Nature, is_delta};
+use crate::nature::{Method, Nature};
 use crate::spelling::spell;
 
 /// `type = "relabel"`
@@ -217,10 +217,9 @@ impl Relabel {
     fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<Plan> {
         let plan = self.output(series, store).map(|output| {
             let metric = store.view(output).metric;
-            let is_number = || !matches!(Nature::of(metric), Nature::Histogram | Nature::Summary);
             let sort = match &self.merges {
-                _ if is_delta(metric) => Sort::Delta,
-                Some(_) if is_number() => Sort::Merged,
+                _ if metric.kind.is_delta() => Sort::Delta,
+                Some(_) if Nature::of(metric).is_number() => Sort::Merged,
                 _ => Sort::Exclusive,
             };
             Plan { output, sort, is_plain: matches!(metric.kind, Kind::Prometheus(_)) }

@@ -65,14 +65,18 @@ impl Amount {
         self.number == 0.0 && self.distribution.as_ref().is_none_or(|own| own.is_empty())
     }
 
+    #[inline]
+    pub(crate) fn add(&mut self, rise: &Self) {
+        self.number = (self.number + rise.number).clamp(f64::MIN, f64::MAX);
+        if let (Some(own), Some(rise)) = (&mut self.distribution, &rise.distribution) {
+            own.add(rise);
+        }
+    }
+
     /// Adds itself to `total`, which takes its shape if it has none yet.
     #[inline]
     pub(crate) fn add_to(&self, total: &mut Option<Self>) {
-        let total = total.get_or_insert_with(|| self.zero());
-        total.number = (total.number + self.number).clamp(f64::MIN, f64::MAX);
-        if let (Some(total), Some(own)) = (&mut total.distribution, &self.distribution) {
-            total.add(own);
-        }
+        total.get_or_insert_with(|| self.zero()).add(self);
     }
 
     /// Adds `point` to `out` with this as its value. A marker stays one, and ends every bucket.
