@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use gpupipe_pipeline::component::Stop;
-use gpupipe_pipeline::config::Period;
+use gpupipe_pipeline::component::{Context, StartError, Stop};
+use gpupipe_pipeline::config::{ConfigError, Listen, Period};
 use gpupipe_pipeline::ledger::Ledger;
 use gpupipe_receivers::control::{Control, Resource};
 use gpupipe_wire::http::{Request, Response, Server, reply, text_reply};
@@ -25,6 +25,45 @@ const INDEX: &str = concat!(
     "/readyz   200 once every component has started, 503 while shutting down",
 );
 
+/// `admin_tls` under `[service]`.
+#[derive(Default, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {}
+
+/// `admin_auth` under `[service]`.
+#[derive(Default, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Auth {}
+
+/// The admin server's settings, checked.
+pub(crate) struct Door {
+    listen: Listen,
+}
+
+impl Door {
+    pub(crate) fn new(
+        listen: Listen,
+        _: Tls,
+        _: Auth,
+        _: &Context<'_>,
+    ) -> Result<Self, ConfigError> {
+        Ok(Self { listen })
+    }
+
+    /// Opens the port. Requests wait until the engine has started.
+    pub(crate) fn open(self) -> Result<Port, StartError> {
+        Server::bind(self.listen, "`admin` under [service] (for the demo, --admin)").map(Port)
+    }
+}
+
+pub(crate) struct Port(Server);
+
+impl Port {
+    pub(crate) fn url(&self) -> String {
+        format!("http://{}", self.0.address())
+    }
+}
+
 pub(crate) struct Admin {
     pub ledger: Ledger,
     pub control: Arc<Control>,
@@ -33,7 +72,7 @@ pub(crate) struct Admin {
 
 impl Admin {
     /// Serves until the process ends. Call it once the engine has started.
-    pub(crate) async fn serve(self, server: Server) {
+    pub(crate) async fn serve(self, Port(server): Port) {
         let admin = Arc::new(self);
         server.serve(Stop::new(), move |request| admin.clone().answer(request)).await;
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use gpupipe_pipeline::config::{Listen, Period};
 use gpupipe_receivers::control::PATIENCE;
-use gpupipe_wire::http::{Client, Headers, Url};
+use gpupipe_wire::http::{Access, Client, Url};
 use http::{HeaderMap, HeaderValue, Method};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
@@ -105,8 +105,7 @@ impl Admin {
         if address.0.ip().is_unspecified() {
             address = Listen::loopback(address.0.port());
         }
-        let client =
-            Client::new([], &Headers::default(), PATIENCE + Duration::from_secs(5), false)?;
+        let client = Client::new([], &Access::default(), PATIENCE + Duration::from_secs(5), false)?;
         Ok(Self { client, address, resource, verb })
     }
 

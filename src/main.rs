@@ -10,6 +10,7 @@ mod explain;
 mod handover;
 mod preview;
 mod service;
+mod telemetry;
 mod terminal;
 
 use std::io::Write;

@@ -4,7 +4,6 @@ use std::num::NonZero;
 
 use gpupipe_pipeline::component::Stop;
 use gpupipe_pipeline::engine::Engine;
-use gpupipe_wire::http::Server;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -72,12 +71,15 @@ pub(crate) async fn run(Plan { service, graph, ledger }: Plan) -> Result<(), Fai
             "`state_dir` holds only checkpoints: queues are in memory, and a crash loses them"
         );
     }
-    let server = Server::bind(service.admin, "`admin` under [service] (for the demo, --admin)")?;
+    let server = service.admin.open()?;
     // The rest is for encoders' caches, queues and requests.
     let mut engine =
-        Engine::start(graph, &ledger, service.memory_limit.0 / 2, service.state_dir.as_deref())?;
+        Engine::start(graph, &ledger, service.memory_limit / 2, service.state_dir.as_deref())?;
     let draining = Stop::new();
-    tracing::info!("ready; admin server on http://{}", server.address());
+    tracing::info!("ready; admin server on {}", server.url());
+    if let Some(telemetry) = service.telemetry {
+        tokio::spawn(telemetry.start(draining.clone())?);
+    }
     let admin = Admin { ledger, control: engine.shared().get(), draining: draining.clone() };
     tokio::spawn(admin.serve(server));
 
@@ -88,7 +90,7 @@ pub(crate) async fn run(Plan { service, graph, ledger }: Plan) -> Result<(), Fai
     tracing::info!("shutting down");
     draining.cancel();
     tokio::select! {
-        lost = engine.shut_down(service.shutdown_timeout.0) => match lost {
+        lost = engine.shut_down(service.shutdown_timeout) => match lost {
             0 => outcome,
             _ => Err(Failure::Runtime(
                 "error: the queues were not empty when `shutdown_timeout` ran out".into(),

@@ -47,7 +47,13 @@ impl component::Config<dyn Exporter> for Config {
             compression: Compression::None,
         };
         let queue = (self.max_queue_size, self.on_full);
-        Ok(Box::new(Delivery::new(&context.meter, queue, OtlpEncoder::default(), packing, connect)))
+        Ok(Box::new(Delivery::new(
+            &context.meter,
+            queue,
+            Box::<OtlpEncoder>::default(),
+            packing,
+            connect,
+        )))
     }
 }
 

@@ -6,6 +6,7 @@ pub mod prometheus;
 pub mod remote_write;
 
 mod delivery;
+mod from_prometheus;
 mod losses;
 
 fn yes() -> bool {

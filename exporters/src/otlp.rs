@@ -4,8 +4,10 @@ use bytes::Bytes;
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Period, Size};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Answer, Client, Headers, Url, grpc};
-use gpupipe_wire::otlp::{self, OtlpEncoder};
+use gpupipe_wire::http::{
+    Access, Answer, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc,
+};
+use gpupipe_wire::otlp;
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method};
 use serde::Deserialize;
@@ -26,9 +28,21 @@ pub struct Config {
     /// `gzip` or `none`.
     #[serde(default)]
     compression: Codec,
+    /// Turn Prometheus samples into OTLP by the compatibility specification.
+    #[serde(default)]
+    translate_prometheus: bool,
     /// Sent with every request.
     #[serde(default)]
     headers: Headers,
+    /// The certificates to trust and to show.
+    #[serde(default)]
+    tls: ClientTls,
+    /// The token, or the user and password.
+    #[serde(default)]
+    auth: Credentials,
+    /// The proxy to go through.
+    #[serde(default)]
+    proxy: Proxy,
     /// The longest that one attempt may take.
     #[serde(default = "delivery::default_timeout")]
     timeout: Period,
@@ -58,7 +72,9 @@ enum Codec {
 
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
-        let Self { endpoint, protocol, headers, timeout, .. } = self;
+        let Self { endpoint, protocol, timeout, .. } = self;
+        let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
+
         let gzip = self.compression == Codec::Gzip;
         let base = endpoint.path().trim_end_matches('/');
         let mut fixed = HeaderMap::new();
@@ -83,12 +99,13 @@ impl component::Config<dyn Exporter> for Config {
         }
         let url = endpoint.with_path(&path);
         let connect = move || {
-            let client = Client::new([&url], &headers, timeout.0, protocol == Protocol::Grpc)?;
+            let client = Client::new([&url], &access, timeout.0, protocol == Protocol::Grpc)?;
             Ok(Backend { client, url: url.clone(), fixed: fixed.clone(), protocol, gzip })
         };
+        let encoder = crate::from_prometheus::encoder(self.translate_prometheus);
         let packing = Packing::compressed(if gzip { Compression::Gzip } else { Compression::None });
         let queue = (self.max_queue_size, self.on_full);
-        Ok(Box::new(Delivery::new(&context.meter, queue, OtlpEncoder::default(), packing, connect)))
+        Ok(Box::new(Delivery::new(&context.meter, queue, encoder, packing, connect)))
     }
 }
 

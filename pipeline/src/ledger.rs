@@ -193,6 +193,11 @@ impl Meter {
         &self.pipeline
     }
 
+    /// Every metric of the process.
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     pub(crate) fn role(&self) -> Role {
         self.role
     }

@@ -3,6 +3,8 @@
 
 use gpupipe_pipeline::engine::{Inlet, QueueFull};
 use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::model::Batch;
+use gpupipe_pipeline::store::Store;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{Allowance, BodyError, Response, header};
@@ -89,8 +91,19 @@ pub(crate) struct Ingest {
 
 impl Ingest {
     pub(crate) fn new(inlet: Inlet) -> Self {
-        let (allowance, point_log, request_log) = Default::default();
+        let (point_log, request_log) = Default::default();
+        let allowance = Allowance::new(&inlet);
         Self { inlet, allowance, point_log, request_log }
+    }
+
+    /// Submits the points of the request that began with `head`. `intern` names their series.
+    pub(crate) async fn submit(
+        &self,
+        _head: &http::request::Parts,
+        batch: Batch,
+        intern: impl FnOnce(&mut Batch, &mut Store) -> Rejections,
+    ) -> Result<Rejections, Refusal> {
+        Ok(self.inlet.submit(batch, intern).await?)
     }
 
     /// Puts rejected points in the ledger, and now and then in the log.

@@ -2,21 +2,22 @@
 
 mod diagnostic;
 mod section;
+mod service;
 mod stages;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use diagnostic::Diagnostic;
 pub(crate) use diagnostic::Source;
-use gpupipe_pipeline::config::{Listen, Period, Size};
+use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::engine::{Chain, Graph, Pipeline};
 use gpupipe_pipeline::ledger::{Ledger, Role};
 use section::Section;
 pub(crate) use section::{Type, of};
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
+pub(crate) use service::Service;
 pub(crate) use stages::{Limits, Line, Stage, lines};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -25,31 +26,6 @@ use crate::components::{EXPORTERS, PROCESSORS, RECEIVERS};
 
 /// A TOML value that knows its place in the file.
 type Value<'a> = Spanned<DeValue<'a>>;
-
-/// The `[service]` table.
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Service {
-    /// The address of the admin server.
-    pub admin: Listen,
-    /// Where processors keep their checkpoints.
-    pub state_dir: Option<PathBuf>,
-    /// Half of it is the limit of the series store.
-    pub memory_limit: Size,
-    /// How long exporters may go on delivering after SIGTERM.
-    pub shutdown_timeout: Period,
-}
-
-impl Default for Service {
-    fn default() -> Self {
-        Self {
-            admin: Listen::loopback(8888),
-            state_dir: None,
-            memory_limit: Size(1 << 30),
-            shutdown_timeout: Period::seconds(10),
-        }
-    }
-}
 
 type Names = Spanned<Vec<Spanned<String>>>;
 
@@ -67,7 +43,7 @@ struct PipelineTable {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
-    service: Service,
+    service: service::Table,
     #[serde(rename = "receivers")]
     _receivers: IgnoredAny,
     #[serde(rename = "processors")]
@@ -97,9 +73,10 @@ fn build(source: &Source) -> Result<Plan, Diagnostic> {
     let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, directory)?;
     let mut rest = Spanned::new(0..0, DeValue::Table(root));
     variables::expand(&mut rest, &[])?;
-    let File { mut service, pipelines, .. } = File::deserialize(rest.into_deserializer())?;
-    let state_dir = service.state_dir.filter(|path| !path.as_os_str().is_empty());
-    service.state_dir = state_dir.map(|path| directory.join(path));
+    let File { service, pipelines, .. } = File::deserialize(rest.clone().into_deserializer())?;
+    let context = Context { meter: ledger.meter(Role::Exporter, "telemetry"), directory };
+    let table = rest.get_ref().get("service").unwrap_or(&rest);
+    let service = service.build(&context).map_err(|error| section::place(error, table))?;
 
     let mut graph = Graph::default();
     for (name, table) in &pipelines {

@@ -27,11 +27,17 @@ pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
         build: |mut table, context| {
             variables::expand(&mut table, T::LITERAL_KEYS)?;
             let config = T::deserialize(table.clone().into_deserializer())?;
-            config.build(context).map_err(|ConfigError { path, cause, fix }| {
-                Diagnostic::new(locate(&table, &path), cause, fix)
-            })
+            config.build(context).map_err(|error| place(error, &table))
         },
     }
+}
+
+/// Points an error into the table that it is about.
+pub(super) fn place(
+    ConfigError { path, cause, fix }: ConfigError,
+    table: &Value<'_>,
+) -> Diagnostic {
+    Diagnostic::new(locate(table, &path), cause, fix)
 }
 
 /// The place of the last value on `path` that exists.

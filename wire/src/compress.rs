@@ -1,8 +1,8 @@
-//! Snappy and gzip, in parts that can be joined without compressing again.
+//! Snappy, gzip and zstd, in parts that can be joined without compressing again.
 //!
-//! A batch is compressed before it is acknowledged, yet a request should carry many batches. Both
-//! formats allow that: a snappy block is a length and then self-contained elements, and a deflate
-//! stream may go on after a flush.
+//! A batch is compressed before it is acknowledged, yet a request should carry many batches. Each
+//! format allows that: a snappy block is a length and then self-contained elements, a deflate
+//! stream may go on after a flush, and a zstd body is any number of frames.
 
 use std::io::{self, Read, Write};
 
@@ -12,6 +12,9 @@ use crate::{DecodeError, MAX_BODY_BYTES};
 
 /// On metrics, higher levels cost several times the CPU for a few per cent in size.
 const GZIP_LEVEL: u32 = 2;
+const ZSTD_LEVEL: i32 = 1;
+/// 8 MiB, the most that HTTP lets a sender of zstd ask for, doubled twice.
+const ZSTD_WINDOW_LOG: u32 = 25;
 /// Deflate, no name, no time, unknown system.
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const EMPTY_FINAL_BLOCK: [u8; 2] = [3, 0];
@@ -23,6 +26,7 @@ pub enum Compression {
     None,
     Snappy,
     Gzip,
+    Zstd,
 }
 
 /// Some compressed bytes of a request.
@@ -49,9 +53,40 @@ impl Part {
 impl Compression {
     /// Reads a `Content-Encoding` or `grpc-encoding` header.
     pub fn parse(name: &str) -> Option<Self> {
-        let known = [("identity", Self::None), ("snappy", Self::Snappy), ("gzip", Self::Gzip)];
+        let known = [
+            ("identity", Self::None),
+            ("snappy", Self::Snappy),
+            ("gzip", Self::Gzip),
+            ("zstd", Self::Zstd),
+        ];
         let found = known.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
         found.map(|&(_, compression)| compression)
+    }
+
+    /// Its name in a header.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "identity",
+            Self::Snappy => "snappy",
+            Self::Gzip => "gzip",
+            Self::Zstd => "zstd",
+        }
+    }
+
+    fn stream(self, body: &[u8]) -> io::Result<Box<dyn Read + '_>> {
+        if self == Self::Gzip {
+            return Ok(Box::new(flate2::bufread::MultiGzDecoder::new(body)));
+        }
+        let mut zstd = zstd::Decoder::with_buffer(body)?;
+        zstd.window_log_max(ZSTD_WINDOW_LOG)?;
+        Ok(Box::new(zstd))
+    }
+
+    /// The whole body for `plain`.
+    pub fn body(self, plain: Vec<u8>) -> io::Result<Vec<u8>> {
+        let mut body = Vec::new();
+        self.join([&self.compress(plain)?].into_iter(), &mut body);
+        Ok(body)
     }
 
     /// Compresses one part.
@@ -74,6 +109,7 @@ impl Compression {
                 deflate.flush()?;
                 deflate.get_ref().as_slice().into()
             }
+            Self::Zstd => zstd::bulk::compress(&plain, ZSTD_LEVEL)?.into(),
         };
         Ok(Part { bytes, plain_size, crc })
     }
@@ -83,7 +119,7 @@ impl Compression {
         let plain_size: usize = parts.clone().map(Part::plain_size).sum();
         out.reserve(parts.clone().map(Part::size).sum::<usize>() + 32);
         match self {
-            Self::None => {}
+            Self::None | Self::Zstd => {}
             Self::Snappy => out.put_raw_varint(plain_size as u64),
             Self::Gzip => out.extend_from_slice(&GZIP_HEADER),
         }
@@ -115,12 +151,15 @@ impl Compression {
                 snap::raw::Decoder::new().decompress(&body, plain.as_mut()).map_err(broken)?;
                 Ok(bytes::Bytes::from_owner(plain))
             }
-            Self::Gzip => {
+            Self::Gzip | Self::Zstd => {
                 let mut plain = Vec::new();
-                let gzip = flate2::bufread::MultiGzDecoder::new(&*body);
-                gzip.take(MAX_BODY_BYTES as u64 + 1)
-                    .read_to_end(&mut plain)
-                    .map_err(|error| DecodeError::malformed(format_args!("bad gzip: {error}")))?;
+                self.stream(&body)
+                    .and_then(|stream| {
+                        stream.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut plain)
+                    })
+                    .map_err(|error| {
+                        DecodeError::malformed(format_args!("bad {}: {error}", self.name()))
+                    })?;
                 if plain.len() > MAX_BODY_BYTES {
                     return Err(DecodeError::body_too_large());
                 }
@@ -142,7 +181,7 @@ mod tests {
             pieces in prop::collection::vec((prop::collection::vec(0..4u8, 0..60), 1..3000usize), 1..4),
         ) {
             let pieces: Vec<_> = pieces.iter().map(|(unit, times)| unit.repeat(*times)).collect();
-            for compression in [Compression::None, Compression::Snappy, Compression::Gzip] {
+            for compression in [Compression::None, Compression::Snappy, Compression::Gzip, Compression::Zstd] {
                 let parts: Vec<_> = pieces.iter().map(|p| compression.compress(p.clone()).unwrap()).collect();
                 let mut body = Vec::new();
                 compression.join(parts.iter(), &mut body);
@@ -166,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_small_body_cannot_expand_without_limit() {
-        for compression in [Compression::Snappy, Compression::Gzip] {
+        for compression in [Compression::Snappy, Compression::Gzip, Compression::Zstd] {
             let part = compression.compress(vec![0; 1 << 20]).unwrap();
             let mut body = Vec::new();
             compression.join(std::iter::repeat_n(&part, 65), &mut body);

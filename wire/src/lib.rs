@@ -14,11 +14,12 @@ mod outcome;
 mod proto;
 pub mod remote_write;
 mod scratch;
+pub mod split;
 pub mod text;
 pub mod translate;
 
 use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::{Store, Syntax};
+use gpupipe_pipeline::store::{SeriesId, Store, Syntax};
 pub use outcome::{DecodeError, MAX_BODY_BYTES, Rejections};
 
 /// The size at which an encoder starts a new chunk.
@@ -40,6 +41,9 @@ pub trait Encoder: Send {
 
     /// Forgets the fragments that it has not used lately.
     fn sweep(&mut self);
+
+    /// Names the series whose ids it depends on, so that no sweep removes them.
+    fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
 }
 
 /// Every kind of spelling that a decoder gives the store, listed here so that none is used twice.

@@ -18,7 +18,7 @@ use gpupipe_pipeline::component::{Deferred, Exporter, StartError, Stop, Task};
 use gpupipe_pipeline::config::{Period, Size};
 use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::{Compression, Part};
 use gpupipe_wire::http::{Answer, header};
@@ -149,13 +149,13 @@ impl<C> Delivery<C> {
     pub(crate) fn new(
         meter: &Meter,
         (max_queue_size, on_full): (Size, OnFull),
-        encoder: impl Encoder + 'static,
+        encoder: Box<dyn Encoder>,
         packing: Packing,
         connect: C,
     ) -> Self {
         let queue = Queue::new(max_queue_size.0, on_full, meter);
         let (meter, losses) = (meter.clone(), Losses::new(meter));
-        Self { encoder: Box::new(encoder), packing, connect, queue, meter, losses }
+        Self { encoder, packing, connect, queue, meter, losses }
     }
 }
 
@@ -192,5 +192,9 @@ where
 
     fn sweep(&mut self, _: Timestamp) {
         self.encoder.sweep();
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.encoder.holds(keep);
     }
 }

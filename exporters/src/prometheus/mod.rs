@@ -4,6 +4,7 @@
 //! takes no new series once the store is full, or it is as large as the store may be.
 
 mod page;
+mod planner;
 mod transcript;
 
 use std::sync::Arc;
@@ -12,18 +13,17 @@ use std::time::Duration;
 use gpupipe_pipeline::component::{self, Context, Deferred, Exporter, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
 use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, Store};
-use gpupipe_wire::Rejections;
-use gpupipe_wire::cache::Cache;
+use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{Request, Response, Server, header, reply, text_reply};
 use gpupipe_wire::text::write::CONTENT_TYPE;
-use gpupipe_wire::translate::{self, LabelStyle, Options, ResourceAttributes, Unsupported};
+use gpupipe_wire::translate::{Options, ResourceAttributes};
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use http::{HeaderValue, StatusCode};
-use page::{Head, Keep, Row, RowLabels, Rows};
+use page::{Keep, Row, Rows};
 use parking_lot::Mutex;
+use planner::Planner;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 pub use transcript::Transcript;
@@ -32,8 +32,6 @@ use crate::losses::Losses;
 
 /// Each holds a copy of the page while it is written.
 const CONCURRENT_SCRAPES: usize = 2;
-/// A point that is further ahead of the clock does not keep older ones off the page.
-const MAX_AHEAD: Duration = Duration::from_secs(600);
 
 /// `type = "prometheus"`
 #[derive(Deserialize)]
@@ -88,58 +86,6 @@ struct Shared {
     scrapes: Semaphore,
 }
 
-/// Works out how a series is written, sharing the result between series that have it in common.
-struct Planner {
-    options: Options,
-    heads: Cache<(MetricId, u32), Result<Arc<Head>, Unsupported>>,
-    labels: Cache<(OriginId, AttrsId, LabelStyle, bool), Arc<RowLabels>>,
-}
-
-impl Planner {
-    fn new(options: Options) -> Self {
-        Self { options, heads: Cache::default(), labels: Cache::default() }
-    }
-
-    fn plan(&mut self, series: SeriesId, revision: u32, store: &Store) -> Result<Row, Unsupported> {
-        let (key, view, options) = (store.key(series), store.view(series), self.options);
-        let head = self.heads.get((key.metric, revision), store, || {
-            let size = view.metric.name.len() + view.metric.description.len();
-            (Head::new(view.metric, revision, options).map(Arc::new), size)
-        });
-        let head = head.clone()?;
-        let labels =
-            self.labels.get((key.origin, key.attrs, head.style, head.split), store, || {
-                (Arc::new(RowLabels::new(&view, &head, options)), 2 * view.attrs.weight())
-            });
-        Ok(Row::new(head, labels.clone()))
-    }
-
-    /// False if there is no room for the point's series.
-    fn update(
-        &mut self,
-        rows: &mut Rows,
-        point: &Point<'_>,
-        store: &Store,
-        now: Timestamp,
-    ) -> Result<bool, Unsupported> {
-        translate::check(point)?;
-        let revision = store.metrics.revision(store.key(point.series).metric);
-        let mut row = match rows.take(point.series) {
-            Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
-                rows.put(point.series, row);
-                return Ok(true);
-            }
-            _ if point.is_stale() => return Ok(true),
-            Some(row) if row.head.revision == revision => row,
-            None if !store.has_room() || rows.bytes() > store.max_bytes() => return Ok(false),
-            _ => self.plan(point.series, revision, store)?,
-        };
-        row.set(point, now);
-        rows.put(point.series, row);
-        Ok(true)
-    }
-}
-
 struct Prometheus {
     listen: Listen,
     shared: Arc<Shared>,
@@ -162,14 +108,7 @@ impl Exporter for Prometheus {
     }
 
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
-        let (mut rows, mut rejections) = (self.shared.rows.lock(), Rejections::default());
-        for point in batch.iter() {
-            match self.planner.update(&mut rows, &point, store, now) {
-                Ok(true) => {}
-                Ok(false) => rejections.add_store_full(1),
-                Err(why) => why.count(store.view(point.series).metric, &mut rejections),
-            }
-        }
+        let rejections = self.planner.write(&mut self.shared.rows.lock(), batch, store, now);
         self.sent.add(batch.len() as u64 - rejections.total());
         self.losses.add_all(&rejections);
         None
@@ -177,8 +116,7 @@ impl Exporter for Prometheus {
 
     fn sweep(&mut self, now: Timestamp) {
         self.shared.rows.lock().retain(|row| now.since(row.updated) < self.shared.expire_after);
-        self.planner.heads.sweep();
-        self.planner.labels.sweep();
+        self.planner.sweep();
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {

@@ -46,13 +46,12 @@ impl BodyError {
 #[derive(Clone)]
 pub struct Allowance(Arc<Semaphore>);
 
-impl Default for Allowance {
-    fn default() -> Self {
+impl Allowance {
+    /// That of the receiver which feeds this inlet.
+    pub fn new(_: &gpupipe_pipeline::engine::Inlet) -> Self {
         Self(Arc::new(Semaphore::new(IN_FLIGHT_BYTES)))
     }
-}
 
-impl Allowance {
     /// An account for one request.
     pub fn charge(&self) -> Charge {
         Charge { allowance: self.clone(), held: None }

@@ -12,7 +12,7 @@ use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use serde::Deserialize;
 
-use super::Url;
+use super::{Access, Url};
 
 const AGENT: &str = concat!("gpupipe/", env!("CARGO_PKG_VERSION"));
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
@@ -82,7 +82,7 @@ impl Client {
     /// loaded only if needed. gRPC needs `http2_only`.
     pub fn new<'a>(
         urls: impl IntoIterator<Item = &'a Url>,
-        headers: &Headers,
+        access: &Access,
         timeout: Duration,
         http2_only: bool,
     ) -> Result<Self, StartError> {
@@ -117,7 +117,7 @@ impl Client {
             // A timeout doesn't close an HTTP/2 connection, so a dead one must be found by pings.
             .http2_keep_alive_interval(KEEP_ALIVE)
             .build(connector);
-        Ok(Self { inner, headers: headers.0.clone(), timeout })
+        Ok(Self { inner, headers: access.headers.0.clone(), timeout })
     }
 
     /// Sends one request. `fixed` holds the protocol's headers, which the user's cannot replace.

@@ -1,11 +1,13 @@
 //! HTTP/1.1 and HTTP/2 for every listener and client, and gRPC's framing on top.
 
+mod access;
 mod body;
 mod client;
 pub mod grpc;
 mod server;
 mod url;
 
+pub use access::{Access, ClientTls, Credentials, Proxy};
 pub use body::{Allowance, BodyError, Charge};
 pub use client::{Answer, Client, ClientError, Headers};
 pub use server::{Request, Response, Server, reply, text_reply};

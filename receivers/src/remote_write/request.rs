@@ -1,52 +1,17 @@
-//! Receives Prometheus remote write 1.0.
+//! One request, from its headers to its answer.
 
 use std::sync::Arc;
 
-use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
-use gpupipe_pipeline::config::{ConfigError, Listen};
-use gpupipe_pipeline::engine::Inlet;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Request, Response, Server, header, text_reply};
+use gpupipe_wire::http::{Request, Response, header, text_reply};
 use gpupipe_wire::{Rejections, remote_write};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use serde::Deserialize;
 
+use super::PATH;
 use crate::ingest::{Ingest, Refusal, content_encoding, expect_post};
 
-const PATH: &str = "/api/v1/write";
-
-/// `type = "remote_write"`
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Config {
-    /// The address to listen on.
-    listen: Listen,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self { listen: Listen::loopback(9201) }
-    }
-}
-
-impl component::Config<dyn Receiver> for Config {
-    fn build(self, _: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        Ok(Box::new(self))
-    }
-}
-
-impl Receiver for Config {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let server = Server::bind(self.listen, "`listen`")?;
-        let name = inlet.meter().name();
-        tracing::info!("receiver `{name}`: remote write on http://{}{PATH}", server.address());
-        let ingest = Arc::new(Ingest::new(inlet));
-        Ok(Box::pin(server.serve(stop, move |request| answer(ingest.clone(), request))))
-    }
-}
-
-async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
+pub(super) async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
     match take(&ingest, request).await {
         Ok(rejections) if rejections.total() == 0 => {
             let mut response = Response::default();
@@ -82,7 +47,7 @@ async fn take(ingest: &Ingest, request: Request) -> Result<Rejections, Refusal> 
 
     let mut batch = ingest.inlet.batch();
     let decoded = remote_write::decode(&body, &mut batch)?;
-    Ok(ingest.inlet.submit(batch, |batch, store| decoded.intern(batch, store)).await?)
+    ingest.submit(&head, batch, |batch, store| decoded.intern(batch, store)).await
 }
 
 /// A 2.0 request would read as an empty 1.0 one, and be acknowledged with nothing taken.

@@ -14,7 +14,7 @@ use gpupipe_pipeline::engine::{Inlet, Snapshot};
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, NAME_LABEL, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Client, Headers, Url, header};
+use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url, header};
 use gpupipe_wire::text::{self, Format, TargetLabels};
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, LOCATION};
 use http::{HeaderMap, HeaderValue, Method};
@@ -55,6 +55,15 @@ pub struct Config {
     /// Sent with every request.
     #[serde(default)]
     headers: Headers,
+    /// The certificates to trust and to show.
+    #[serde(default)]
+    tls: ClientTls,
+    /// The token, or the user and password.
+    #[serde(default)]
+    auth: Credentials,
+    /// The proxy to go through.
+    #[serde(default)]
+    proxy: Proxy,
 }
 
 fn default_interval() -> Period {
@@ -86,7 +95,8 @@ impl component::Config<dyn Receiver> for Config {
         }
         let interval = self.interval.0;
         let timeout = self.timeout.map_or(interval.min(Duration::from_secs(10)), |given| given.0);
-        Ok(Box::new(Scraper { targets, interval, timeout, headers: self.headers }))
+        let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
+        Ok(Box::new(Scraper { targets, interval, timeout, access }))
     }
 }
 
@@ -119,13 +129,13 @@ struct Scraper {
     targets: Vec<(Url, TargetLabels)>,
     interval: Duration,
     timeout: Duration,
-    headers: Headers,
+    access: Access,
 }
 
 impl Receiver for Scraper {
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let Self { targets, interval, timeout, headers } = *self;
-        let fetcher = Fetcher::new(targets.iter().map(|(url, _)| url), &headers, timeout)?;
+        let Self { targets, interval, timeout, access } = *self;
+        let fetcher = Fetcher::new(targets.iter().map(|(url, _)| url), &access, timeout)?;
         let shared = Arc::new(Shared { ingest: Ingest::new(inlet), fetcher });
         let stagger = STAGGER.min(interval / targets.len() as u32);
         Ok(Box::pin(async move {
@@ -152,7 +162,7 @@ struct Shared {
 
 /// Gets a page once, as a scrape of `url` would.
 pub async fn fetch_once(url: &Url, timeout: Duration) -> Result<(Bytes, Format), String> {
-    let fetcher = Fetcher::new([url], &Headers::default(), timeout).map_err(|error| error.0)?;
+    let fetcher = Fetcher::new([url], &Access::default(), timeout).map_err(|error| error.0)?;
     fetcher.fetch(&with_path(url)).await
 }
 
@@ -164,7 +174,7 @@ struct Fetcher {
 impl Fetcher {
     fn new<'a>(
         urls: impl IntoIterator<Item = &'a Url>,
-        headers: &Headers,
+        access: &Access,
         timeout: Duration,
     ) -> Result<Self, StartError> {
         let mut fixed = HeaderMap::new();
@@ -173,7 +183,7 @@ impl Fetcher {
         if let Ok(seconds) = timeout.as_secs_f64().to_string().try_into() {
             fixed.insert("x-prometheus-scrape-timeout-seconds", seconds);
         }
-        Ok(Self { client: Client::new(urls, headers, timeout, false)?, fixed })
+        Ok(Self { client: Client::new(urls, access, timeout, false)?, fixed })
     }
 
     async fn fetch(&self, url: &Url) -> Result<(Bytes, Format), String> {

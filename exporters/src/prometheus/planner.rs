@@ -1,0 +1,96 @@
+//! From points to the rows of a page.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpupipe_pipeline::model::{Batch, Point, Timestamp};
+use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, Store};
+use gpupipe_wire::Rejections;
+use gpupipe_wire::cache::Cache;
+use gpupipe_wire::translate::{self, LabelStyle, Options, Unsupported};
+
+use super::page::{Head, Row, RowLabels, Rows};
+
+/// A point that is further ahead of the clock does not keep older ones off the page.
+const MAX_AHEAD: Duration = Duration::from_secs(600);
+
+/// Works out how a series is written, sharing the result between series that have it in common.
+pub(super) struct Planner {
+    options: Options,
+    heads: Cache<(MetricId, u32), Result<Arc<Head>, Unsupported>>,
+    labels: Cache<(OriginId, AttrsId, LabelStyle, bool), Arc<RowLabels>>,
+}
+
+impl Planner {
+    pub(super) fn new(options: Options) -> Self {
+        Self { options, heads: Cache::default(), labels: Cache::default() }
+    }
+
+    pub(super) fn plan(
+        &mut self,
+        series: SeriesId,
+        revision: u32,
+        store: &Store,
+    ) -> Result<Row, Unsupported> {
+        let (key, view, options) = (store.key(series), store.view(series), self.options);
+        let head = self.heads.get((key.metric, revision), store, || {
+            let size = view.metric.name.len() + view.metric.description.len();
+            (Head::new(view.metric, revision, options).map(Arc::new), size)
+        });
+        let head = head.clone()?;
+        let labels =
+            self.labels.get((key.origin, key.attrs, head.style, head.split), store, || {
+                (Arc::new(RowLabels::new(&view, &head, options)), 2 * view.attrs.weight())
+            });
+        Ok(Row::new(head, labels.clone()))
+    }
+
+    /// False if there is no room for the point's series.
+    fn update(
+        &mut self,
+        rows: &mut Rows,
+        point: &Point<'_>,
+        store: &Store,
+        now: Timestamp,
+    ) -> Result<bool, Unsupported> {
+        translate::check(point)?;
+        let revision = store.metrics.revision(store.key(point.series).metric);
+        let mut row = match rows.take(point.series) {
+            Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
+                rows.put(point.series, row);
+                return Ok(true);
+            }
+            _ if point.is_stale() => return Ok(true),
+            Some(row) if row.head.revision == revision => row,
+            None if !store.has_room() || rows.bytes() > store.max_bytes() => return Ok(false),
+            _ => self.plan(point.series, revision, store)?,
+        };
+        row.set(point, now);
+        rows.put(point.series, row);
+        Ok(true)
+    }
+
+    /// Puts a batch on the page. Returns the points that are left out.
+    pub(super) fn write(
+        &mut self,
+        rows: &mut Rows,
+        batch: &Batch,
+        store: &Store,
+        now: Timestamp,
+    ) -> Rejections {
+        let mut rejections = Rejections::default();
+        for point in batch.iter() {
+            match self.update(rows, &point, store, now) {
+                Ok(true) => {}
+                Ok(false) => rejections.add_store_full(1),
+                Err(why) => why.count(store.view(point.series).metric, &mut rejections),
+            }
+        }
+        rejections
+    }
+
+    pub(super) fn sweep(&mut self) {
+        self.heads.sweep();
+        self.labels.sweep();
+    }
+}

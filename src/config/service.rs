@@ -1,0 +1,69 @@
+//! The `[service]` table.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpupipe_pipeline::component::Context;
+use gpupipe_pipeline::config::{ConfigError, Listen, Period, Size, Step};
+use serde::Deserialize;
+
+use crate::admin::{self, Door};
+use crate::telemetry::{self, Telemetry};
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Table {
+    /// The address of the admin server.
+    admin: Listen,
+    /// Its certificates.
+    admin_tls: admin::Tls,
+    /// Who may give it orders.
+    admin_auth: admin::Auth,
+    /// Where queues and checkpoints are kept.
+    state_dir: Option<PathBuf>,
+    /// What the process keeps to, by pushing back.
+    memory_limit: Size,
+    /// How long exporters may go on delivering after SIGTERM.
+    shutdown_timeout: Period,
+    /// Where gpupipe's own metrics are pushed.
+    telemetry: Option<telemetry::Config>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self {
+            admin: Listen::loopback(8888),
+            admin_tls: Default::default(),
+            admin_auth: Default::default(),
+            state_dir: None,
+            memory_limit: Size(1 << 30),
+            shutdown_timeout: Period::seconds(10),
+            telemetry: None,
+        }
+    }
+}
+
+/// What the table describes, built and not started.
+pub(crate) struct Service {
+    pub admin: Door,
+    pub state_dir: Option<PathBuf>,
+    pub memory_limit: usize,
+    pub shutdown_timeout: Duration,
+    pub telemetry: Option<Telemetry>,
+}
+
+impl Table {
+    pub(super) fn build(self, context: &Context<'_>) -> Result<Service, ConfigError> {
+        let telemetry = self.telemetry.map(|config| config.build(context)).transpose();
+        Ok(Service {
+            admin: Door::new(self.admin, self.admin_tls, self.admin_auth, context)?,
+            state_dir: self.state_dir.and_then(|path| context.resolve_unless_empty(&path)),
+            memory_limit: self.memory_limit.0,
+            shutdown_timeout: self.shutdown_timeout.0,
+            telemetry: telemetry.map_err(|mut error| {
+                error.path.insert(0, Step::Key("telemetry"));
+                error
+            })?,
+        })
+    }
+}

@@ -1,0 +1,1 @@
+//! Scrape targets from files and DNS.

@@ -1,0 +1,1 @@
+//! Each parser on generated input.

@@ -1,0 +1,1 @@
+//! TLS, authentication, tenants, proxies and secrets.

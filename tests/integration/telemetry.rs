@@ -1,0 +1,1 @@
+//! gpupipe's own metrics, through a pipeline and directly.

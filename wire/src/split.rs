@@ -1,0 +1,1 @@
+//! Cuts an encoded request in two.
