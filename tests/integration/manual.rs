@@ -7,31 +7,33 @@ use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::sample::parse_page;
 use crate::support::{assert_contains, get, nvidia};
 
+/// The README, and every page of `docs/`.
+fn manual() -> String {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path());
+    let pages = pages.filter(|page| page.extension().is_some_and(|kind| kind == "md"));
+    pages
+        .chain([root.join("README.md")])
+        .map(|page| std::fs::read_to_string(page).unwrap())
+        .collect()
+}
+
 #[test]
 fn every_example_passes_check() {
     const PIPELINE: &str = "[receivers.simulator]\n[exporters.file]\n\
                             [pipelines.main]\nreceivers = ['simulator']\nexporters = ['file']";
-    for page in [
-        include_str!("../../README.md"),
-        include_str!("../../docs/configuration.md"),
-        include_str!("../../docs/gpus.md"),
-        include_str!("../../docs/owners.md"),
-        include_str!("../../docs/processors.md"),
-        include_str!("../../docs/aggregate.md"),
-        include_str!("../../docs/budget.md"),
-        include_str!("../../docs/usage.md"),
-        include_str!("../../docs/normalize.md"),
-        include_str!("../../docs/preview.md"),
-    ] {
-        assert_contains(page, &["```toml\n"]);
-        for rest in page.split("```toml\n").skip(1) {
-            let example = rest.split("```").next().unwrap();
-            let config =
-                [example, if example.contains("[pipelines") { "" } else { PIPELINE }].concat();
-            let mut command = Command::new(GPUPIPE);
-            let mut check = Process::start(command.args(["check", "-c", "c"]), &[("c", &config)]);
-            assert_eq!(check.exit_code(), Some(0));
-        }
+    let manual = manual();
+    assert_contains(
+        &manual,
+        &["```toml
+"],
+    );
+    for rest in manual.split("```toml\n").skip(1) {
+        let example = rest.split("```").next().unwrap();
+        let config = [example, if example.contains("[pipelines") { "" } else { PIPELINE }].concat();
+        let mut command = Command::new(GPUPIPE);
+        let mut check = Process::start(command.args(["check", "-c", "c"]), &[("c", &config)]);
+        assert_eq!(check.exit_code(), Some(0));
     }
 }
 
@@ -54,6 +56,5 @@ fn every_metric_is_described() {
     let own = own.0.iter().map(|sample| sample.labels["__name__"].as_str());
     let names: Vec<_> =
         own.chain(gpupipe_gpu::catalogue::ROWS.iter().map(|row| row.name)).collect();
-    let pages = [include_str!("../../docs/metrics.md"), include_str!("../../docs/budget.md")];
-    assert_contains(&pages.concat(), &names);
+    assert_contains(&manual(), &names);
 }
