@@ -13,6 +13,7 @@ use crate::proto::Put;
 #[derive(Debug, Default)]
 pub struct TargetLabels {
     labels: Labels,
+    honors_page: bool,
     /// Goes before a series' own text in its spelling, since the result depends on both.
     pub(super) spelling: Vec<u8>,
 }
@@ -27,7 +28,14 @@ impl TargetLabels {
                 out.put_text(2, label.value);
             }
         });
-        Self { labels, spelling }
+        Self { labels, honors_page: false, spelling }
+    }
+
+    /// Where a page has one of these too, the page's stands, and an empty one removes it.
+    pub fn honoring_page(labels: Labels) -> Self {
+        let mut target = Self { honors_page: true, ..Self::new(labels) };
+        target.spelling.insert(0, 0);
+        target
     }
 
     /// The labels themselves.
@@ -42,6 +50,9 @@ impl TargetLabels {
         if names > usize::from(line.name_inside) {
             return Err("the metric has two names".into());
         }
+        let is_free = |key: &str| !self.honors_page || pairs.iter().all(|(own, _)| own != key);
+        let added = self.labels.iter().filter(|label| is_free(label.key));
+        let mut all: Vec<_> = added.map(Attribute::from).collect();
         let own =
             pairs.into_iter().map(|(key, value)| match (spelling, &*key, line::number(&value)) {
                 (Spelling::TextBucket, "le", Ok(bound))
@@ -52,11 +63,10 @@ impl TargetLabels {
             });
         let own = Labels::prometheus(own.collect()).map_err(|error| error.to_string())?;
 
-        let mut all: Vec<_> = self.labels.iter().map(Attribute::from).collect();
         let mut renamed: Vec<Cow<'_, str>> = Vec::new();
         for label in own.iter() {
             let mut key = Cow::from(label.key);
-            if self.labels.get(&key).is_some() {
+            if !self.honors_page && self.labels.get(&key).is_some() {
                 while self.labels.get(&key).or(own.get(&key)).is_some() || renamed.contains(&key) {
                     key.to_mut().insert_str(0, "exported_");
                 }
