@@ -143,3 +143,21 @@ fn job(line: &str) -> Option<Holder> {
     holder.insert("hpc_job".into(), id.join(" "));
     Some(holder)
 }
+
+impl crate::Checks {
+    /// A job has an id and only labels that it may set, and reads back as itself.
+    pub fn job_file(bytes: &[u8]) -> bool {
+        let text = String::from_utf8_lossy(bytes);
+        let jobs: Vec<_> = text.split(['\n', '\r']).filter_map(job).collect();
+        for found in &jobs {
+            let mut line = found["hpc_job"].clone();
+            for (name, value) in found {
+                assert_eq!(holder::refuse_label(name), None);
+                assert!(!value.is_empty() && !value.contains(char::is_control));
+                line.extend((name != "hpc_job").then(|| format!(" {name}={value}")));
+            }
+            assert_eq!(job(&line).as_ref(), Some(found));
+        }
+        !jobs.is_empty()
+    }
+}

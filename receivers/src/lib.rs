@@ -17,3 +17,7 @@ mod devices;
 mod ingest;
 mod owners;
 mod schedule;
+
+/// The properties of this crate's private parsers, for the fuzzer and the tests. Each is beside its
+/// parser, takes any bytes, panics if a property fails, and says whether the parser accepted them.
+pub struct Checks;

@@ -61,8 +61,8 @@ impl Counters {
         })
     }
 
-    /// The error is a line number, a cause and a fix.
-    fn parse(text: &str) -> Result<Self, (usize, String, String)> {
+    /// Reads such a file's text. The error is a line number, a cause and a fix.
+    pub fn parse(text: &str) -> Result<Self, (usize, String, String)> {
         let mut counters = Self::default();
         for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
             // A spreadsheet saves a comment in quotes, and an empty row as commas.

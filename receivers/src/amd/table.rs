@@ -76,6 +76,25 @@ impl Table {
     }
 }
 
+impl crate::Checks {
+    /// No figure is made of all ones, and none depends on what follows the table.
+    pub fn amd_table(bytes: &[u8]) -> bool {
+        let table = Table::parse(Ok(bytes));
+        let Table { edge_celsius, hotspot_celsius, memory_celsius, watts, busy, .. } = table;
+        let shorts =
+            [edge_celsius, hotspot_celsius, memory_celsius, watts, busy, table.memory_busy];
+        assert!(shorts.iter().flatten().all(|value| (0.0..65_535.0).contains(value)));
+        let totals = [table.joules, table.bytes_read, table.bytes_written];
+        assert!(totals.iter().flatten().all(|total| total.is_finite() && *total >= 0.0));
+        let is_known = table != Table::parse(Err(Missing::Unsupported));
+        if is_known {
+            let size = usize::from(u16::from_le_bytes([bytes[0], bytes[1]]));
+            assert_eq!(Table::parse(Ok(&bytes[..size])), table);
+        }
+        is_known
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -54,6 +54,27 @@ fn repeats(line: &str) -> usize {
     count.unwrap_or(1).min(Inbox::ROUND)
 }
 
+/// Adds the XIDs of the lines that end in `bytes`. `partial` holds the start of the first, and is
+/// left with the start of the next. A line counts as far as a record goes.
+fn scan(
+    partial: &mut Vec<u8>,
+    bytes: &[u8],
+    since: Instant,
+    found: &mut Vec<(PciAddress, Sighting)>,
+) {
+    for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+        partial.extend(piece.iter().take(RECORD - partial.len()));
+        if piece.ends_with(b"\n") {
+            let line = String::from_utf8_lossy(partial);
+            if let Some((address, code, grade)) = parse(&line) {
+                let sighting = Sighting { grade, ..Sighting::since(since, code) };
+                found.extend(std::iter::repeat_n((address, sighting), repeats(&line)));
+            }
+            partial.clear();
+        }
+    }
+}
+
 pub(crate) struct KernelLog {
     path: PathBuf,
     file: File,
@@ -90,7 +111,9 @@ impl KernelLog {
         for _ in 0..READS {
             let started = Instant::now();
             match self.file.read(&mut buffer) {
-                Ok(length @ 1..) => self.scan(&buffer[..length], &mut found),
+                Ok(length @ 1..) => {
+                    scan(&mut self.partial, &buffer[..length], self.drained, &mut found)
+                }
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => overruns += 1,
                 Ok(0) if self.follow_rotation().unwrap_or(false) => self.partial.clear(),
                 _ => {
@@ -105,22 +128,6 @@ impl KernelLog {
         (found, overruns)
     }
 
-    fn scan(&mut self, bytes: &[u8], found: &mut Vec<(PciAddress, Sighting)>) {
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            if self.partial.len() < RECORD {
-                self.partial.extend(piece);
-            }
-            if piece.ends_with(b"\n") {
-                let line = String::from_utf8_lossy(&self.partial);
-                if let Some((address, code, grade)) = parse(&line) {
-                    let sighting = Sighting { grade, ..Sighting::since(self.drained, code) };
-                    found.extend(std::iter::repeat_n((address, sighting), repeats(&line)));
-                }
-                self.partial.clear();
-            }
-        }
-    }
-
     /// Starts again if a logger has replaced or emptied the file.
     fn follow_rotation(&mut self) -> io::Result<bool> {
         let (held, named) = (self.file.metadata()?, std::fs::metadata(&self.path)?);
@@ -130,6 +137,29 @@ impl KernelLog {
             self.file = open(&self.path)?;
         }
         Ok(rotated)
+    }
+}
+
+impl crate::Checks {
+    /// The XIDs do not depend on where reads end, and an address reads back.
+    pub fn kernel_log(bytes: &[u8]) -> bool {
+        let read = |size: usize| {
+            let (mut partial, mut found, now) = (Vec::new(), Vec::new(), Instant::now());
+            bytes.chunks(size).for_each(|piece| scan(&mut partial, piece, now, &mut found));
+            assert!(partial.len() <= RECORD);
+            found
+                .iter()
+                .map(|(address, seen)| (*address, seen.code, seen.grade))
+                .collect::<Vec<_>>()
+        };
+        let mut found = read(RECORD);
+        assert_eq!(found, read(29));
+        assert!(found.len() <= bytes.iter().filter(|&&byte| byte == b'\n').count() * Inbox::ROUND);
+        found.dedup();
+        for (address, code, _) in &found {
+            assert!(*code > 0 && PciAddress::parse(&address.to_string()) == Some(*address));
+        }
+        !found.is_empty()
     }
 }
 

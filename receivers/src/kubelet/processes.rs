@@ -103,6 +103,17 @@ pub(super) fn usages<'a>(
     (usages, unplaced)
 }
 
+impl crate::Checks {
+    /// Each id is 64 digits from the file, and a path made of the ids gives them again.
+    pub fn cgroups(bytes: &[u8]) -> bool {
+        let text = String::from_utf8_lossy(bytes);
+        let Home::Container(ids) = parse(&text) else { return false };
+        assert!(ids.iter().all(|id| id.len() == 64 && text.contains(id)));
+        assert_eq!(parse(&format!("0::/{}", ids.join("/"))), Home::Container(ids));
+        true
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

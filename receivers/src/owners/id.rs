@@ -109,3 +109,26 @@ impl DeviceId {
         Some(Self { card: CardId::Index(number(index)?), part })
     }
 }
+
+impl crate::Checks {
+    /// A replica names the device that its plain id does, and an index reads back.
+    pub fn device_id(bytes: &[u8]) -> bool {
+        let id = String::from_utf8_lossy(bytes);
+        let (named, indexed) = (DeviceId::parse(&id), DeviceId::parse_index(&id));
+        if let Some((device, Form::Plain)) = &named {
+            let replica = DeviceId::parse(&format!("{id}::7"));
+            assert_eq!(replica, Some((device.clone(), Form::Replica)));
+        }
+        if let Some((DeviceId { card: CardId::Uuid(uuid), .. }, _)) = &named {
+            assert!(id.contains(uuid));
+        }
+        if let Some(DeviceId { card: CardId::Index(index), part }) = &indexed {
+            let name = match part {
+                PartId::Instance(instance, _) => format!("{index}.{instance}"),
+                _ => index.to_string(),
+            };
+            assert_eq!(DeviceId::parse_index(&name), indexed);
+        }
+        named.is_some() || indexed.is_some()
+    }
+}

@@ -1,11 +1,13 @@
 //! From what the user names to one stream of samples, in the order in which they would arrive.
 
 mod clock;
+mod objects;
 mod open;
 mod page;
 mod recording;
 mod scrapes;
 mod slice;
+mod survey;
 
 use std::collections::VecDeque;
 use std::ffi::OsString;

@@ -1,0 +1,80 @@
+//! What surrounds a request: URLs, compression, and gRPC's framing and status.
+
+use gpupipe_wire::MAX_BODY_BYTES;
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::http::{Url, grpc};
+use http::{HeaderMap, HeaderValue};
+
+use super::{Parser, texts, two_texts};
+
+const COMPRESSIONS: [Compression; 3] = [Compression::Snappy, Compression::Gzip, Compression::Zstd];
+
+pub(super) const PARSERS: &[Parser] = &[
+    Parser(url, || {
+        texts(&[
+            "https://me:p%40ss@host/write?token=x\n/a/b?c",
+            "http://[::1]:90\nhttp://[::1]:90/x",
+        ])
+    }),
+    Parser(frame, || {
+        [false, true].map(|flag| grpc::frame(flag, |out| out.extend(b"hello"))).into()
+    }),
+    Parser(status, || texts(&["14\ntry%20again %E2%82%AC\nCA4SA2FiYw==", "0"])),
+    Parser(compressed, || {
+        let body = |(number, compression): (u8, Compression)| {
+            [vec![number], compression.body(b"gpu_power_watts 1\n".repeat(9)).unwrap()].concat()
+        };
+        (0..).zip(COMPRESSIONS).map(body).collect()
+    }),
+];
+
+/// What is shown names the same page with no credentials or query, and a redirect keeps the server.
+fn url(bytes: &[u8]) -> bool {
+    let (text, location) = two_texts(bytes);
+    let Ok(url) = text.parse::<Url>() else { return false };
+    let shown = url.to_string();
+    assert!(!url.host_and_port().contains('@') && !shown.contains('?'));
+    // `http` takes brackets anywhere in a host, and then misplaces the port.
+    if !url.host_and_port().contains(['[', ']']) {
+        assert_eq!(shown.parse::<Url>().map(|again| again.to_string()), Ok(shown));
+    }
+    for next in url.on_same_server(&location).into_iter().chain([url.with_path(&location)]) {
+        assert_eq!(
+            (next.is_secure(), next.host_and_port()),
+            (url.is_secure(), url.host_and_port())
+        );
+    }
+    true
+}
+
+fn frame(bytes: &[u8]) -> bool {
+    let framed = grpc::frame(true, |out| out.extend(bytes));
+    assert_eq!(grpc::unframe(&framed.into()), Ok((true, bytes.to_vec().into())));
+    let Ok((flag, message)) = grpc::unframe(&bytes.to_vec().into()) else { return false };
+    assert_eq!(grpc::frame(flag, |out| out.extend(message)), bytes);
+    true
+}
+
+/// The code and details survive being sent on.
+fn status(bytes: &[u8]) -> bool {
+    let mut headers = HeaderMap::new();
+    let names = ["grpc-status", "grpc-message", "grpc-status-details-bin"];
+    for (name, line) in names.into_iter().zip(bytes.split(|&byte| byte == b'\n')) {
+        HeaderValue::from_bytes(line).ok().and_then(|value| headers.insert(name, value));
+    }
+    let Some(status) = grpc::status(&headers) else { return false };
+    assert!(status.message().len() + status.details().len() <= bytes.len());
+    let again = grpc::status(grpc::respond(Err(status.clone())).headers()).unwrap();
+    assert_eq!((again.code(), again.details()), (status.code(), status.details()));
+    true
+}
+
+fn compressed(bytes: &[u8]) -> bool {
+    let Some((&number, body)) = bytes.split_first() else { return false };
+    let compression = COMPRESSIONS[usize::from(number) % COMPRESSIONS.len()];
+    let packed = compression.body(body.to_vec()).unwrap();
+    assert_eq!(compression.decompress(packed.into()).unwrap(), body);
+    let Ok(plain) = compression.decompress(body.to_vec().into()) else { return false };
+    assert!(plain.len() <= MAX_BODY_BYTES);
+    true
+}
