@@ -20,14 +20,14 @@ fn remote_write_refuses_what_it_cannot_read() {
     let gpupipe = Gpupipe::run(&relay(REMOTE_WRITE_IN, &backend.remote_write()));
     let (url, good) = (gpupipe.remote_write_url(), [Sample::new("good", 1, 1.0)]);
     let plain = WriteRequest::of(&[Sample::new("refused", 1, 1.0)]).encode_to_vec();
-    let version_two =
-        ("content-type", "application/x-protobuf;proto=io.prometheus.write.v2.Request");
+    let unknown_version =
+        ("content-type", "application/x-protobuf;proto=io.prometheus.write.v3.Request");
 
     for (headers, body, status) in [
         (HEADERS, b"not snappy".to_vec(), 400),
         (HEADERS, snappy(b"\xffnot protobuf"), 400),
         (HEADERS, snappy(&[&plain[..], &plain[..plain.len() - 1]].concat()), 400),
-        ([version_two, HEADERS[1]], snappy(&plain), 415),
+        ([unknown_version, HEADERS[1]], snappy(&plain), 415),
         ([HEADERS[0], ("content-encoding", "br")], snappy(&plain), 415),
     ] {
         assert_eq!(post(&url, &headers, &body).0, status, "{}", body.escape_ascii());

@@ -54,6 +54,10 @@ enum Spelling {
     Text,
     TextBucket,
     TextQuantile,
+    RemoteWriteTwo,
+    NativeHistogram,
+    /// The `_count` line of the histogram with this name.
+    CountOf,
 }
 
 impl From<Spelling> for Syntax {

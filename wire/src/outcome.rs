@@ -10,7 +10,7 @@ const MAX_LABELS: usize = 4096;
 /// Senders state shared labels once, but encoders write them for every sample.
 const MAX_EXPANDED_BYTES: usize = 256 << 20;
 /// In one histogram or summary. The SDKs keep 160 by default.
-const MAX_BUCKETS: usize = 65_536;
+pub(crate) const MAX_BUCKETS: usize = 65_536;
 
 /// Why a whole request is refused.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -131,6 +131,22 @@ fn cut_short() -> DecodeError {
     broken("a message is cut short")
 }
 
+/// Visits the fields of `message` that have the number `wanted`.
+#[inline]
+pub(crate) fn each_field<'a>(
+    message: &'a [u8],
+    wanted: u64,
+    mut visit: impl FnMut(Field<'a>) -> Result<()>,
+) -> Result<()> {
+    let mut fields = Fields(message);
+    while let Some((number, field)) = fields.next()? {
+        if number == wanted {
+            visit(field)?;
+        }
+    }
+    Ok(())
+}
+
 /// The bytes of a varint.
 #[inline]
 pub(crate) fn varint_size(value: u64) -> usize {

@@ -154,6 +154,13 @@ impl Batch {
         self.exemplars.push((exemplars.start as u32, exemplars.end as u32));
     }
 
+    /// Replaces the exemplars of the point in `row`.
+    pub fn set_exemplars(&mut self, row: usize, exemplars: impl IntoIterator<Item = Exemplar>) {
+        let first = self.arenas.exemplars.len();
+        self.arenas.exemplars.extend(exemplars);
+        self.exemplars[row] = (first as u32, self.arenas.exemplars.len() as u32);
+    }
+
     /// The point in `row`, which must be below [`len`](Self::len).
     #[inline(always)]
     pub fn get(&self, row: usize) -> Point<'_> {

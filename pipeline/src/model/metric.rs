@@ -5,11 +5,16 @@ use super::Labels;
 /// The OTLP metadata key that says a metric already has its Prometheus name.
 pub const PROMETHEUS_TYPE_KEY: &str = "prometheus.type";
 
+/// The OTLP metadata key that says a histogram came as a native one, and may leave as one.
+pub const PROMETHEUS_NATIVE_KEY: &str = "prometheus.native";
+
 /// OTLP's aggregation temporality. It is an open enum, so unknown numbers pass through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Temporality(pub i32);
 
 impl Temporality {
+    /// Each point covers the time since the last.
+    pub const DELTA: Self = Self(1);
     /// Each point covers the time since the start.
     pub const CUMULATIVE: Self = Self(2);
 }
@@ -127,6 +132,12 @@ impl Metric {
     /// A Prometheus metric with no help or unit.
     pub fn prometheus(name: impl Into<String>, family: FamilyType) -> Self {
         Self { name: name.into(), kind: Kind::Prometheus(family), ..Self::default() }
+    }
+
+    /// Whether it came as a Prometheus native histogram.
+    pub fn is_native(&self) -> bool {
+        matches!(self.kind, Kind::Histogram(_) | Kind::ExponentialHistogram(_))
+            && self.metadata.get(PROMETHEUS_NATIVE_KEY).is_some()
     }
 
     fn identity(&self) -> (&str, Option<(Kind, &str, &str, &Labels)>) {

@@ -9,7 +9,9 @@ mod time;
 
 pub use batch::Batch;
 pub use labels::{Attribute, Label, Labels, RepeatedLabel, Typed};
-pub use metric::{FamilyType, Kind, Metric, PROMETHEUS_TYPE_KEY, Temporality};
+pub use metric::{
+    FamilyType, Kind, Metric, PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,
+};
 pub use origin::{EntityRef, Origin, Resource, Scope};
 pub use point::{
     Buckets, Exemplar, ExponentialHistogram, Histogram, Number, Point, STALE_NAN, Stats, Summary,

@@ -2,62 +2,101 @@
 
 use std::sync::Arc;
 
+use gpupipe_wire::Rejections;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{Request, Response, header, text_reply};
-use gpupipe_wire::{Rejections, remote_write};
+use gpupipe_wire::remote_write::{self, Counts, MESSAGE_V2, Taken};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
 use super::PATH;
 use crate::ingest::{Ingest, Refusal, content_encoding, expect_post};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Version {
+    One,
+    Two,
+}
+
 pub(super) async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
-    match take(&ingest, request).await {
-        Ok(rejections) if rejections.total() == 0 => {
+    let version = version(header(request.headers(), CONTENT_TYPE));
+    let (mut response, written) = match take(&ingest, request, version).await {
+        Ok((rejections, written)) if rejections.total() == 0 => {
             let mut response = Response::default();
             *response.status_mut() = StatusCode::NO_CONTENT;
-            response
+            (response, written)
         }
         // The specification's answer when some samples were kept: it must not be retried.
-        Ok(rejections) => {
+        Ok((rejections, written)) => {
             ingest.account(&rejections, "a request");
             let (total, first) = (rejections.total(), rejections.example());
-            text_reply(StatusCode::BAD_REQUEST, format_args!("{total} samples rejected: {first}"))
+            let message = format_args!("{total} samples rejected: {first}");
+            (text_reply(StatusCode::BAD_REQUEST, message), written)
         }
         Err(refusal) => {
             ingest.refused(&refusal);
-            refusal.complete(text_reply(refusal.status, &refusal.message))
+            (refusal.complete(text_reply(refusal.status, &refusal.message)), Counts::default())
         }
+    };
+    if version == Some(Version::Two) {
+        written.announce(response.headers_mut());
     }
+    response
 }
 
-async fn take(ingest: &Ingest, request: Request) -> Result<Rejections, Refusal> {
+async fn take(
+    ingest: &Ingest,
+    request: Request,
+    version: Option<Version>,
+) -> Result<(Rejections, Counts), Refusal> {
     let (head, body) = request.into_parts();
     // Read first: answering over an unread body resets the connection under the sender.
     let mut charge = ingest.allowance.charge();
     let body = charge.read(body).await?;
     expect_post(&head, PATH)?;
     let unsupported = |message| Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message);
-    if !is_version_one(header(&head.headers, CONTENT_TYPE)) {
-        return Err(unsupported("send remote write 1.0 (prometheus.WriteRequest)"));
-    }
-    let compression = content_encoding(&head.headers, Compression::Snappy);
-    let compression = compression.ok_or_else(|| unsupported("compress the body with snappy"))?;
+    let decode = match version {
+        Some(Version::One) => remote_write::decode,
+        Some(Version::Two) => remote_write::decode_v2,
+        None => return Err(unsupported("send remote write 1.0 or 2.0, as application/x-protobuf")),
+    };
+    let compression = content_encoding(&head.headers, Compression::Snappy)
+        .ok_or_else(|| unsupported("compress the body with snappy or zstd"))?;
     let body = charge.decompress(body, compression)?;
 
     let mut batch = ingest.inlet.batch();
-    let decoded = remote_write::decode(&body, &mut batch)?;
-    ingest.submit(&head, batch, |batch, store| decoded.intern(batch, store)).await
+    let decoded = decode(&body, &mut batch)?;
+    let (mut taken, mut invalid) = (Taken::default(), 0);
+    let intern = |batch: &mut _, store: &mut _| {
+        let (rejections, counted) = decoded.intern_counting(batch, store);
+        (taken, invalid) = (counted, rejections.total());
+        rejections
+    };
+    let rejections = ingest.submit(&head, batch, intern).await?;
+    if taken.dropped_exemplars > 0 {
+        let help = "Exemplars that were not valid, or came without a point of their series.";
+        let dropped = ingest.inlet.meter().count("gpupipe_exemplars_dropped_total", help, &[]);
+        dropped.add(taken.dropped_exemplars);
+    }
+    // Points can also be refused after they are decoded. Their kind is not known, only their number.
+    let (mut written, mut refused) = (taken.written, rejections.total().saturating_sub(invalid));
+    for count in [&mut written.samples, &mut written.histograms] {
+        let own = refused.min(*count);
+        (*count, refused) = (*count - own, refused - own);
+    }
+    Ok((rejections, written))
 }
 
-/// A 2.0 request would read as an empty 1.0 one, and be acknowledged with nothing taken.
-fn is_version_one(content_type: &str) -> bool {
+/// By the content type alone: each version would read as an empty request of the other.
+fn version(content_type: &str) -> Option<Version> {
     let mut parts = content_type.split(';').map(str::trim);
-    let protobuf =
-        |kind: &str| kind.is_empty() || kind.eq_ignore_ascii_case("application/x-protobuf");
-    parts.next().is_some_and(protobuf)
-        && parts.filter_map(|parameter| parameter.split_once('=')).all(|(name, value)| {
-            !name.trim().eq_ignore_ascii_case("proto")
-                || value.trim_matches([' ', '"']) == "prometheus.WriteRequest"
-        })
+    parts
+        .next()
+        .filter(|own| own.is_empty() || own.eq_ignore_ascii_case("application/x-protobuf"))?;
+    let mut parameters = parts.filter_map(|parameter| parameter.split_once('='));
+    let message = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("proto"));
+    match message.map(|(_, value)| value.trim_matches([' ', '"'])) {
+        None | Some("prometheus.WriteRequest") => Some(Version::One),
+        Some(name) => name.eq_ignore_ascii_case(MESSAGE_V2).then_some(Version::Two),
+    }
 }

@@ -6,7 +6,7 @@ use gpupipe_pipeline::store::{MetricId, OriginId, SeriesKey, Store};
 use super::common::{Attributes, read_resource, read_scope};
 use super::points::{PointReader, Shape};
 use crate::outcome::Cost;
-use crate::proto::{Field, Fields, Put};
+use crate::proto::{Field, Fields, Put, each_field};
 use crate::{DecodeError, Rejections, Spelling};
 
 type Result<T> = std::result::Result<T, DecodeError>;
@@ -51,13 +51,7 @@ fn each<'a>(
     wanted: u64,
     mut visit: impl FnMut(&'a [u8]) -> Result<()>,
 ) -> Result<()> {
-    let mut fields = Fields(message);
-    while let Some((number, field)) = fields.next()? {
-        if number == wanted {
-            visit(field.bytes()?)?;
-        }
-    }
-    Ok(())
+    each_field(message, wanted, |field| visit(field.bytes()?))
 }
 
 /// The resource or scope of a `ResourceMetrics` or `ScopeMetrics`, and its schema URL.

@@ -1,0 +1,114 @@
+//! The walk over a 1.0 request.
+
+use std::ops::Range;
+
+use gpupipe_pipeline::model::{Batch, NAME_LABEL};
+
+use super::{NO_NAME, Raw, Request, Result};
+use crate::proto::{Fields, each_field};
+
+const LABEL_TAG: u8 = 0x0a;
+/// How every sender's name label begins.
+const NAME_PREFIX: &[u8] = b"\x0a\x08__name__";
+
+/// Walks a decompressed 1.0 request into the empty `batch`.
+pub fn decode<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
+    let (mut request, mut metadata) = (Request::default(), None);
+    let mut fields = Fields(body);
+    loop {
+        let start = body.len() - fields.0.len();
+        let Some((number, field)) = fields.next()? else { break };
+        match number {
+            1 => read_series(field.bytes()?, &mut request, batch)?,
+            3 => {
+                field.bytes().and_then(|_| request.cost.add(0))?;
+                metadata.get_or_insert(start..start).end = body.len() - fields.0.len();
+            }
+            _ => {}
+        }
+    }
+    request.metadata = &body[metadata.unwrap_or_default()];
+    Ok(request)
+}
+
+fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch) -> Result<()> {
+    let (end, mut name) = short_labels(bytes);
+    if name.is_none() && !has_name(bytes)? {
+        return request.reject_series(bytes, NO_NAME);
+    }
+    let (first_row, mut has_more) = (batch.len(), false);
+    let mut labels = (end > 0).then_some(0..end);
+    let mut fields = Fields(&bytes[end..]);
+    loop {
+        let start = bytes.len() - fields.0.len();
+        let Some((number, field)) = fields.next()? else { break };
+        match number {
+            1 => {
+                let (label, end) = (field.bytes()?, bytes.len() - fields.0.len());
+                labels.get_or_insert(start..end).end = end;
+                if name.is_none() && is_name(label) {
+                    name = Some((label, start..end));
+                }
+            }
+            2 => request.read_sample(field.bytes()?, None, batch)?,
+            3 | 4 => has_more = true,
+            _ => {}
+        }
+    }
+    // Only now, since labels may also follow the samples.
+    let ((name, at), all) = name.zip(labels).unwrap_or_default();
+    let series = Raw { name, rest: [&bytes[all.start..at.start], &bytes[at.end..all.end]] };
+    request.end_samples(series, batch.len() - first_row, all.len())?;
+    if has_more {
+        request.read_rest(series, (bytes, all.len()), None, batch)?;
+    }
+    Ok(())
+}
+
+#[cold]
+fn has_name(series: &[u8]) -> Result<bool> {
+    let mut found = false;
+    each_field(series, 1, |label| label.bytes().map(|label| found |= is_name(label)))?;
+    Ok(found)
+}
+
+/// A label, and its place in the series.
+type Placed<'a> = (&'a [u8], Range<usize>);
+
+/// A series begins with its labels, and nearly all are under 128 bytes. Steps over those, and returns
+/// where they end, and the name label and its place if it was among them.
+#[inline]
+fn short_labels(series: &[u8]) -> (usize, Option<Placed<'_>>) {
+    let (mut at, mut name) = (0, None);
+    while let Some(&[LABEL_TAG, length @ ..0x80]) = series.get(at..at + 2)
+        && let end = at + 2 + usize::from(length)
+        && let Some(label) = series.get(at + 2..end)
+    {
+        if name.is_none() && is_name(label) {
+            name = Some((label, at..end));
+        }
+        at = end;
+    }
+    (at, name)
+}
+
+#[inline]
+fn is_name(label: &[u8]) -> bool {
+    match label.first() {
+        Some(&tag) if tag == NAME_PREFIX[0] => label.starts_with(NAME_PREFIX),
+        _ => read_label(label).is_ok_and(|(name, _)| name == NAME_LABEL),
+    }
+}
+
+pub(super) fn read_label(bytes: &[u8]) -> Result<(&str, &str)> {
+    let (mut name, mut value) = ("", "");
+    let mut fields = Fields(bytes);
+    while let Some((number, field)) = fields.next()? {
+        match number {
+            1 => name = field.text()?,
+            2 => value = field.text()?,
+            _ => {}
+        }
+    }
+    Ok((name, value))
+}
