@@ -17,6 +17,7 @@ pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
     of::<_, receivers::remote_write::Config>("remote_write"),
     of::<_, receivers::scrape::Config>("scrape"),
     of::<_, receivers::simulator::Config>("simulator"),
+    of::<_, receivers::telemetry::Config>("telemetry"),
 ];
 
 pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[

@@ -12,6 +12,7 @@ pub mod otlp;
 pub mod remote_write;
 pub mod scrape;
 pub mod simulator;
+pub mod telemetry;
 
 mod devices;
 mod ingest;

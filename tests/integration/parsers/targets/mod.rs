@@ -2,6 +2,7 @@
 //! nothing in it may use the rest of the tests.
 
 mod config;
+mod discovery;
 mod http;
 mod machine;
 mod otlp;
@@ -19,6 +20,7 @@ pub(crate) const TARGETS: &[(&str, &[Parser])] = &[
     ("text", text::PARSERS),
     ("config", config::PARSERS),
     ("machine", machine::PARSERS),
+    ("discovery", discovery::PARSERS),
     ("preview", preview::PARSERS),
     ("http", http::PARSERS),
     ("otlp_json", otlp::JSON),

@@ -1,0 +1,86 @@
+//! Puts gpupipe's own metrics into a pipeline, as a scrape of the admin page would find them.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::ledger::Reading;
+use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::store::Store;
+use serde::Deserialize;
+
+use crate::schedule::Schedule;
+
+/// The time between two readings, by default.
+pub const INTERVAL: Period = Period::seconds(15);
+
+/// When every counter was 0. It is first read while the config is built, before any has counted.
+static STARTED: LazyLock<Timestamp> = LazyLock::new(Timestamp::now);
+
+/// `type = "telemetry"`
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The time between two readings.
+    interval: Option<Period>,
+    /// Added to every series. They can replace `job` and `instance`.
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+}
+
+/// The labels that tell this process from every other, unless the key `labels` replaces them. The
+/// host name is a pod's own, where `$NODE_NAME` would be the same for all of a node's sidecars.
+pub fn identity(given: &BTreeMap<String, String>) -> Result<Labels, ConfigError> {
+    if given.keys().any(|name| name.is_empty() || name.starts_with("__")) {
+        let cause = "a label's name is empty, or begins with `__`";
+        return Err(ConfigError::new("labels", cause, "give it another name"));
+    }
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let instance = format!("{}:{}", host.trim(), std::process::id());
+    let given = given.iter().map(|(name, value)| (&**name, &**value));
+    Ok(Labels::from_pairs([("job", "gpupipe"), ("instance", &instance)].into_iter().chain(given)))
+}
+
+impl component::Config<dyn Receiver> for Config {
+    fn build(self, _: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        let interval = self.interval.unwrap_or(INTERVAL).0;
+        Ok(Box::new(Telemetry { interval, identity: identity(&self.labels)?, started: *STARTED }))
+    }
+}
+
+struct Telemetry {
+    interval: Duration,
+    identity: Labels,
+    started: Timestamp,
+}
+
+impl Receiver for Telemetry {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        let mut schedule = Schedule::new(self.interval, Duration::ZERO, stop.clone());
+        Ok(Box::pin(async move {
+            while let Some(now) = schedule.next().await {
+                // Probes take the engine's lock, so this cannot wait until the batch is filled.
+                let readings = inlet.meter().ledger().read();
+                let submitted = inlet.submit_snapshot(0, now, inlet.batch(), |batch, store, _| {
+                    readings.iter().for_each(|reading| self.add(reading, now, batch, store));
+                });
+                stop.run_until_cancelled(submitted).await;
+            }
+        }))
+    }
+}
+
+impl Telemetry {
+    fn add(&self, reading: &Reading, now: Timestamp, batch: &mut Batch, store: &mut Store) {
+        let metric = Metric::prometheus(reading.name, reading.family);
+        // A series' own label wins, or two of them could become one.
+        let own = reading.labels.iter().map(|(name, value)| (*name, &**value));
+        let labels = Labels::from_pairs(self.identity.pairs().chain(own));
+        let key = store.plain_key(Metric { description: reading.help.into(), ..metric }, labels);
+        let start = if reading.family == FamilyType::Counter { self.started } else { Timestamp(0) };
+        batch.push(Point { start, ..Point::sample(store.series(key), now, reading.value) });
+    }
+}

@@ -1,0 +1,116 @@
+//! The ledger as instruments of the OpenTelemetry SDK.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use gpupipe_pipeline::ledger::Reading;
+use gpupipe_pipeline::model::{FamilyType, Labels};
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{AsyncInstrument, MeterProvider};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::metrics::data::ResourceMetrics;
+use opentelemetry_sdk::metrics::reader::MetricReader;
+use opentelemetry_sdk::metrics::{
+    InstrumentKind, ManualReader, Pipeline, SdkMeterProvider, Temporality,
+};
+use parking_lot::Mutex;
+
+pub(super) struct Instruments {
+    provider: SdkMeterProvider,
+    reader: Reader,
+    /// The metrics that have an instrument. Their names come from the code, which bounds them.
+    names: BTreeSet<&'static str>,
+    /// What the instruments' callbacks report, sorted by name.
+    readings: Arc<Mutex<Vec<Reading>>>,
+    collected: ResourceMetrics,
+}
+
+impl Instruments {
+    pub(super) fn new(identity: &Labels) -> Self {
+        let attribute = |(name, value): (&str, &str)| {
+            let key = match name {
+                "job" => "service.name",
+                "instance" => "service.instance.id",
+                other => other,
+            };
+            KeyValue::new(key.to_owned(), value.to_owned())
+        };
+        let resource = Resource::builder_empty().with_attributes(identity.pairs().map(attribute));
+        let reader = Reader(Arc::default());
+        let provider = SdkMeterProvider::builder().with_resource(resource.build());
+        Self {
+            provider: provider.with_reader(reader.clone()).build(),
+            reader,
+            names: BTreeSet::new(),
+            readings: Arc::default(),
+            collected: ResourceMetrics::default(),
+        }
+    }
+
+    /// A metric that is new gets its instrument first, so it is in the same push.
+    pub(super) fn collect(&mut self, readings: Vec<Reading>) -> &ResourceMetrics {
+        for &Reading { name, help, family, .. } in &readings {
+            if self.names.insert(name) {
+                let (meter, readings) = (self.provider.meter("gpupipe"), self.readings.clone());
+                let observe =
+                    move |to: &dyn AsyncInstrument<f64>| report(name, &readings.lock(), to);
+                if family == FamilyType::Counter {
+                    meter
+                        .f64_observable_counter(name)
+                        .with_description(help)
+                        .with_callback(observe)
+                        .build();
+                } else {
+                    meter
+                        .f64_observable_gauge(name)
+                        .with_description(help)
+                        .with_callback(observe)
+                        .build();
+                }
+            }
+        }
+        *self.readings.lock() = readings;
+        // It fails only once the provider has been shut down.
+        self.reader.collect(&mut self.collected).ok();
+        &self.collected
+    }
+}
+
+fn report(name: &str, readings: &[Reading], instrument: &dyn AsyncInstrument<f64>) {
+    let first = readings.partition_point(|reading| reading.name < name);
+    for reading in readings[first..].iter().take_while(|reading| reading.name == name) {
+        let present = reading.labels.iter().filter(|(_, value)| !value.is_empty());
+        let attributes: Vec<_> =
+            present.map(|(key, value)| KeyValue::new(*key, value.clone())).collect();
+        instrument.observe(reading.value, &attributes);
+    }
+}
+
+/// The provider takes its reader, and this lets the caller keep it too. The SDK's periodic reader
+/// would need a thread, and blocks when it is dropped.
+#[derive(Clone, Debug)]
+struct Reader(Arc<ManualReader>);
+
+impl MetricReader for Reader {
+    fn register_pipeline(&self, pipeline: Weak<Pipeline>) {
+        self.0.register_pipeline(pipeline);
+    }
+
+    fn collect(&self, metrics: &mut ResourceMetrics) -> OTelSdkResult {
+        self.0.collect(metrics)
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        self.0.force_flush()
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        self.0.shutdown_with_timeout(timeout)
+    }
+
+    fn temporality(&self, kind: InstrumentKind) -> Temporality {
+        self.0.temporality(kind)
+    }
+}

@@ -1,0 +1,109 @@
+//! `[service.telemetry]`: gpupipe's own metrics, pushed on a path that no pipeline can hold up.
+//!
+//! Nothing is queued or retried. Counters are cumulative, so the next push makes up for a lost one.
+
+mod instruments;
+mod transport;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpupipe_pipeline::component::{Context, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::model::Labels;
+use gpupipe_receivers::telemetry::{INTERVAL, identity};
+use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
+use instruments::Instruments;
+use opentelemetry_otlp::{
+    Compression, MetricExporter, RetryPolicy, WithExportConfig, WithHttpConfig,
+};
+use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
+use serde::Deserialize;
+use tokio::time::MissedTickBehavior;
+use transport::{Protocol, Transport};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Config {
+    /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
+    endpoint: Url,
+    /// `grpc` or `http`.
+    #[serde(default)]
+    protocol: Protocol,
+    /// The time between two pushes.
+    interval: Option<Period>,
+    /// Attributes of the resource. `job` and `instance` name the service and its instance.
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    /// Sent with every request.
+    #[serde(default)]
+    headers: Headers,
+    /// The certificates to trust and to show.
+    #[serde(default)]
+    tls: ClientTls,
+    /// The token, or the user and password.
+    #[serde(default)]
+    auth: Credentials,
+    /// The proxy to go through.
+    #[serde(default)]
+    proxy: Proxy,
+}
+
+pub(crate) struct Telemetry {
+    url: Url,
+    protocol: Protocol,
+    interval: Duration,
+    identity: Labels,
+    access: Access,
+    meter: Meter,
+}
+
+impl Config {
+    pub(crate) fn build(self, context: &Context<'_>) -> Result<Telemetry, ConfigError> {
+        Ok(Telemetry {
+            url: self.protocol.url(&self.endpoint)?,
+            protocol: self.protocol,
+            interval: self.interval.unwrap_or(INTERVAL).0,
+            identity: identity(&self.labels)?,
+            access: Access::new(self.headers, self.tls, self.auth, self.proxy, context)?,
+            meter: context.meter.clone(),
+        })
+    }
+}
+
+impl Telemetry {
+    /// The task pushes once more after `stop`, and ends.
+    pub(crate) fn start(self, stop: Stop) -> Result<Task, StartError> {
+        let Self { url, protocol, interval, identity, access, meter } = self;
+        let client = Client::new([&url], &access, TIMEOUT, protocol == Protocol::Grpc)?;
+        // Each setting is given, so that no `OTEL_*` variable meant for a workload changes it.
+        let exporter = MetricExporter::builder()
+            .with_http()
+            .with_protocol(opentelemetry_otlp::Protocol::HttpBinary)
+            .with_endpoint(url.to_string())
+            .with_timeout(TIMEOUT)
+            .with_compression(Compression::Gzip)
+            .with_retry_policy(RetryPolicy::disabled())
+            .with_http_client(Transport::new(client, url, protocol, &meter))
+            .build()
+            .map_err(|error| StartError(format!("cannot start `service.telemetry`: {error}")))?;
+        let mut instruments = Instruments::new(&identity);
+        Ok(Box::pin(async move {
+            let mut beat = tokio::time::interval(interval);
+            beat.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            let mut push = async || {
+                // The transport has counted a failure, and knows more about it than the exporter.
+                exporter.export(instruments.collect(meter.ledger().read())).await.ok();
+            };
+            while stop.run_until_cancelled(beat.tick()).await.is_some() {
+                stop.run_until_cancelled(push()).await;
+            }
+            // Two pushes in one millisecond would give one timestamp two values.
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            push().await;
+        }))
+    }
+}

@@ -1,0 +1,132 @@
+//! Carries the SDK's requests over gpupipe's own client, so that `tls`, `auth`, `headers` and `proxy`
+//! mean what they do everywhere else. gRPC is the same message in a frame.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::http::{Answer, Client, Url, grpc, header};
+use gpupipe_wire::otlp;
+use http::header::{CONTENT_TYPE, HeaderName};
+use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use opentelemetry_http::{Bytes, HttpClient, HttpError};
+use serde::Deserialize;
+
+use crate::terminal::harmless;
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Protocol {
+    #[default]
+    Grpc,
+    Http,
+}
+
+impl Protocol {
+    pub(super) fn url(self, endpoint: &Url) -> Result<Url, ConfigError> {
+        match (self, endpoint.path().trim_end_matches('/')) {
+            (Self::Grpc, "") => Ok(endpoint.with_path(otlp::GRPC_PATH)),
+            (Self::Grpc, _) => {
+                let fix = "remove the path, or set protocol = \"http\"";
+                Err(ConfigError::new("endpoint", "a gRPC endpoint has no path", fix))
+            }
+            (Self::Http, path) => {
+                let base = path.strip_suffix(otlp::HTTP_PATH).unwrap_or(path);
+                Ok(endpoint.with_path(&format!("{base}{}", otlp::HTTP_PATH)))
+            }
+        }
+    }
+
+    fn headers(self) -> HeaderMap {
+        let pairs: &[_] = match self {
+            Self::Grpc => &[
+                ("content-type", grpc::CONTENT_TYPE),
+                (grpc::ENCODING, "gzip"),
+                ("te", "trailers"),
+            ],
+            Self::Http => {
+                &[("content-type", "application/x-protobuf"), ("content-encoding", "gzip")]
+            }
+        };
+        pairs
+            .iter()
+            .map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)))
+            .collect()
+    }
+
+    /// The response's message, if the request was taken.
+    fn message(self, answer: Answer) -> Result<Bytes, String> {
+        let is_page = header(&answer.headers, CONTENT_TYPE).starts_with("text/html");
+        match (self, grpc::status(&answer.headers)) {
+            (Self::Http, _) if answer.status.is_success() && !is_page => Ok(answer.body),
+            (Self::Grpc, Some(status)) if i32::from(status.code()) == 0 => {
+                let message = grpc::unframe(&answer.body).and_then(|(gzip, message)| {
+                    if gzip { Compression::Gzip.decompress(message) } else { Ok(message) }
+                });
+                Ok(message.unwrap_or_default())
+            }
+            (Self::Grpc, Some(status)) => {
+                Err(format!("gRPC {:?}: {:.300}", status.code(), status.message()))
+            }
+            _ => Err(answer.summary()),
+        }
+    }
+}
+
+pub(super) struct Transport {
+    client: Client,
+    url: Url,
+    protocol: Protocol,
+    failures: Count,
+    /// Only a change between failing and working is logged.
+    is_failing: AtomicBool,
+}
+
+impl Transport {
+    pub(super) fn new(client: Client, url: Url, protocol: Protocol, meter: &Meter) -> Self {
+        let help = "Pushes of gpupipe's own metrics that the backend did not take in full.";
+        let failures = meter.count("gpupipe_telemetry_failures_total", help, &[]);
+        Self { client, url, protocol, failures, is_failing: AtomicBool::new(false) }
+    }
+
+    async fn push(&self, gzipped: Bytes) -> Result<(), String> {
+        let body = match self.protocol {
+            Protocol::Grpc => grpc::frame(true, |out| out.extend(gzipped)).into(),
+            Protocol::Http => gzipped,
+        };
+        let answer =
+            self.client.send(Method::POST, &self.url, &self.protocol.headers(), body).await;
+        let message = self.protocol.message(answer.map_err(|error| error.to_string())?)?;
+        match otlp::Response::decode(&message).unwrap_or_default() {
+            otlp::Response { rejected_points: 0, .. } => Ok(()),
+            partly => Err(format!(
+                "it refused {} points: {:.300}",
+                partly.rejected_points, partly.message
+            )),
+        }
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for Transport {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let (outcome, server) = (self.push(request.into_body()).await, self.url.host_and_port());
+        self.failures.add(outcome.is_err().into());
+        match (self.is_failing.swap(outcome.is_err(), Relaxed), &outcome) {
+            (false, Err(cause)) => {
+                tracing::warn!("telemetry: cannot push to {server}: {}", harmless(cause))
+            }
+            (true, Ok(())) => tracing::info!("telemetry: {server} takes pushes again"),
+            _ => {}
+        }
+        Ok(outcome.map(|()| Response::default())?)
+    }
+}
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Transport({})", self.url)
+    }
+}
