@@ -1,10 +1,13 @@
 //! A config error as the user sees it: the file, line and column, the cause, and a likely fix.
 
+mod redact;
+
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use gpupipe_pipeline::config::read_text;
+use redact::Redacted;
 
 /// The text of a config, and where it came from.
 pub(crate) struct Source {
@@ -75,15 +78,17 @@ impl Diagnostic {
         }
     }
 
+    /// The text has no secret in it, so it may be logged.
     pub(super) fn render(&self, source: &Source) -> String {
         let text = &source.text;
         let span =
             text.floor_char_boundary(self.span.start)..text.ceil_char_boundary(self.span.end);
-        let snippet = Snippet::source(text)
+        let Redacted { text, span, cause } = Redacted::new(text, span, &self.cause);
+        let snippet = Snippet::source(&text)
             .path(source.path.to_string_lossy())
             .annotation(AnnotationKind::Primary.span(span));
         let help = self.fix.lines().map(|line| Level::HELP.message(line));
-        let report = Level::ERROR.primary_title(&self.cause).element(snippet).elements(help);
+        let report = Level::ERROR.primary_title(&cause).element(snippet).elements(help);
         Renderer::plain().render(&[report])
     }
 }
@@ -113,7 +118,12 @@ fn reword(message: &str) -> Option<(String, String)> {
             table if table == "a map" || table.starts_with("struct ") => "a table",
             other => other,
         };
-        let found = found.replacen("sequence", "list", usize::from(found == "sequence"));
+        let found = match found {
+            "sequence" => "list",
+            // Text in the wrong place may be a secret, from a variable too.
+            text if text.starts_with("string ") && message.starts_with("invalid type") => "string",
+            other => other,
+        };
         return Some((format!("unexpected {found}"), format!("write {expected}")));
     }
     message.rsplit_once("; ").map(|(cause, fix)| (cause.into(), fix.into()))
