@@ -1,20 +1,26 @@
 //! The admin server: health, readiness, gpupipe's own metrics, and an operator's orders.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use gpupipe_pipeline::component::{Context, StartError, Stop};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
-use gpupipe_pipeline::ledger::Ledger;
+use gpupipe_pipeline::ledger::{Ledger, Role};
 use gpupipe_receivers::control::{Control, Resource};
-use gpupipe_wire::http::{Request, Response, Server, reply, text_reply};
+use gpupipe_wire::http::{
+    Entrance, Headers, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
+    text_reply,
+};
 use gpupipe_wire::text::write;
-use http::header::ORIGIN;
-use http::{HeaderName, Method, StatusCode};
+use http::header::{AUTHORIZATION, HOST, ORIGIN};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, Method, StatusCode};
 
-/// Orders must have it. A web page cannot add it to a request without the server's consent.
+/// Orders without a credential must have it. A web page cannot add it to a request without the server's consent.
 pub(crate) const ORDER_HEADER: HeaderName = HeaderName::from_static("gpupipe-order");
 const MAX_HOLDER: usize = 64;
+const NO_ORDERS: &str = "orders are taken from `gpupipe profiling` and `gpupipe driver` on loopback, \
+                         or with a credential of `admin_auth`, and never from a browser";
 
 const INDEX: &str = concat!(
     "gpupipe ",
@@ -27,40 +33,45 @@ const INDEX: &str = concat!(
 
 /// `admin_tls` under `[service]`.
 #[derive(Default, serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Tls {}
+#[serde(transparent)]
+pub(crate) struct Tls(Option<ServerTls>);
 
 /// `admin_auth` under `[service]`.
 #[derive(Default, serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Auth {}
+#[serde(transparent)]
+pub(crate) struct Auth(Option<Senders>);
 
 /// The admin server's settings, checked.
 pub(crate) struct Door {
     listen: Listen,
+    entrance: Entrance,
 }
 
 impl Door {
     pub(crate) fn new(
         listen: Listen,
-        _: Tls,
-        _: Auth,
-        _: &Context<'_>,
+        Tls(tls): Tls,
+        Auth(auth): Auth,
+        context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
-        Ok(Self { listen })
+        let meter = context.meter.ledger().meter(Role::Receiver, "(admin)");
+        let context = Context { meter, directory: context.directory };
+        let entrance = Entrance::new(Purpose::Admin, tls, auth, Headers::default(), &context)?;
+        Ok(Self { listen, entrance })
     }
 
     /// Opens the port. Requests wait until the engine has started.
     pub(crate) fn open(self) -> Result<Port, StartError> {
-        Server::bind(self.listen, "`admin` under [service] (for the demo, --admin)").map(Port)
+        let setting = "`admin` under [service] (for the demo, --admin)";
+        Ok(Port(Server::bind(self.listen, setting, &self.entrance)?, self.entrance))
     }
 }
 
-pub(crate) struct Port(Server);
+pub(crate) struct Port(Server, Entrance);
 
 impl Port {
     pub(crate) fn url(&self) -> String {
-        format!("http://{}", self.0.address())
+        self.0.url()
     }
 }
 
@@ -72,12 +83,26 @@ pub(crate) struct Admin {
 
 impl Admin {
     /// Serves until the process ends. Call it once the engine has started.
-    pub(crate) async fn serve(self, Port(server): Port) {
+    pub(crate) async fn serve(self, Port(server, entrance): Port) {
         let admin = Arc::new(self);
-        server.serve(Stop::new(), move |request| admin.clone().answer(request)).await;
+        let answer = move |request| admin.clone().answer(entrance.clone(), request);
+        server.serve(Stop::new(), answer).await;
     }
 
-    async fn answer(self: Arc<Self>, request: Request) -> Response {
+    async fn answer(self: Arc<Self>, entrance: Entrance, request: Request) -> Response {
+        let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
+        // A wrong secret is refused even from this machine, so that the mistake shows.
+        let shows_secret =
+            entrance.asks_for_secret() && request.headers().contains_key(AUTHORIZATION);
+        let is_operator = !shows_secret && is_local_operator(&request);
+        if let Err(denied) = entrance.admit(&request)
+            && !is_probe
+            && !is_operator
+        {
+            return entrance.refuse(&request, denied);
+        }
+        // A browser adds a remembered password to whatever any page sends here.
+        let may_order = is_operator || shows_secret && !is_browser(request.headers());
         let order = match request.uri().path() {
             "/profiling/pause" => Some((Resource::Profiling, true)),
             "/profiling/resume" => Some((Resource::Profiling, false)),
@@ -86,6 +111,7 @@ impl Admin {
             _ => None,
         };
         match (request.method().clone(), order) {
+            (Method::POST, Some(_)) if !may_order => text_reply(StatusCode::FORBIDDEN, NO_ORDERS),
             (Method::POST, Some((resource, take))) => self.obey(request, resource, take).await,
             (Method::GET | Method::HEAD, None) => self.show(request.uri().path()),
             (_, Some(_)) => {
@@ -110,10 +136,6 @@ impl Admin {
 
     async fn obey(&self, request: Request, resource: Resource, take: bool) -> Response {
         let (request, _body) = request.into_parts();
-        if !is_local_operator(&request) {
-            let refusal = "orders are taken only on loopback, and only from `gpupipe profiling` and `gpupipe driver`";
-            return text_reply(StatusCode::FORBIDDEN, refusal);
-        }
         let parameter = |key: &str| {
             let mut pairs = request.uri.query().unwrap_or_default().split('&');
             pairs.find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
@@ -134,14 +156,25 @@ impl Admin {
     }
 }
 
-/// A browser names the page's origin on every POST.
-fn is_local_operator(request: &http::request::Parts) -> bool {
-    request
-        .extensions
-        .get::<SocketAddr>()
-        .is_some_and(|peer| peer.ip().to_canonical().is_loopback())
-        && request.headers.contains_key(ORDER_HEADER)
-        && !request.headers.contains_key(ORIGIN)
+/// A browser names the page's origin on every POST, and scripts cannot remove these.
+fn is_browser(headers: &HeaderMap) -> bool {
+    headers.contains_key(ORIGIN) || headers.contains_key("sec-fetch-site")
+}
+
+/// A page whose own name has been pointed at loopback needs no consent to add a header, but its
+/// requests still bear that name. A proxy on this machine makes every client look local.
+fn is_local_operator<B>(request: &http::Request<B>) -> bool {
+    let (headers, peer) = (request.headers(), request.extensions().get::<SocketAddr>());
+    let called = request.uri().authority().cloned().or_else(|| header(headers, HOST).parse().ok());
+    let is_address = |called: Authority| {
+        called.host().eq_ignore_ascii_case("localhost")
+            || called.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    };
+    peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback())
+        && called.is_some_and(is_address)
+        && headers.contains_key(ORDER_HEADER)
+        && !is_browser(headers)
+        && !["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|&n| headers.contains_key(n))
 }
 
 fn page(ledger: &Ledger) -> String {
@@ -165,9 +198,10 @@ mod tests {
         for (peer, expected) in
             [("127.0.0.1:1", true), ("[::ffff:127.0.0.1]:1", true), ("192.0.2.1:1", false)]
         {
-            let request = http::Request::builder().header(ORDER_HEADER, "1");
+            let request =
+                http::Request::builder().header(ORDER_HEADER, "1").header(HOST, "[::1]:1");
             let request = request.extension(peer.parse::<SocketAddr>().unwrap()).body(()).unwrap();
-            assert_eq!(is_local_operator(&request.into_parts().0), expected, "{peer}");
+            assert_eq!(is_local_operator(&request), expected, "{peer}");
         }
     }
 }

@@ -3,12 +3,15 @@
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::{Listen, Period};
+use gpupipe_pipeline::ledger::{Ledger, Role};
 use gpupipe_receivers::control::PATIENCE;
-use gpupipe_wire::http::{Access, Client, Url};
+use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use http::{HeaderMap, HeaderValue, Method};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
@@ -21,15 +24,62 @@ const EXEC_LEASE: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub(crate) struct Agent {
-    /// The admin address of the running gpupipe
+    /// The admin address of the running gpupipe, or its URL
     #[arg(
         long,
         global = true,
         value_name = "ADDR",
         env = "GPUPIPE_ADMIN",
+        hide_env_values = true,
         default_value = "127.0.0.1:8888"
     )]
-    admin: Listen,
+    admin: String,
+    /// A file with a token of its `admin_auth`, which is needed from another machine
+    #[arg(long, global = true, value_name = "FILE", env = "GPUPIPE_ADMIN_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// The authority that signed its certificate; with this, an address means https
+    #[arg(long, global = true, value_name = "FILE", env = "GPUPIPE_ADMIN_CA_FILE")]
+    ca_file: Option<PathBuf>,
+    /// The name in its certificate, if that is not the host of --admin
+    #[arg(long, global = true, value_name = "NAME", env = "GPUPIPE_ADMIN_SERVER_NAME")]
+    server_name: Option<String>,
+    /// The certificate to show it
+    #[arg(long, global = true, value_name = "FILE", requires = "key_file")]
+    cert_file: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long, global = true, value_name = "FILE", requires = "cert_file")]
+    key_file: Option<PathBuf>,
+}
+
+impl Agent {
+    fn url(&self) -> Result<Url, String> {
+        if self.admin.contains("://") {
+            return self.admin.parse();
+        }
+        // It is not quoted back, since it may have a password in it.
+        let wrong = "this is neither an address such as 127.0.0.1:8888, nor a URL";
+        let mut address: Listen = self.admin.parse().map_err(|_| wrong)?;
+        // The variable may hold what the agent listens on, such as `:8888`.
+        if address.0.ip().is_unspecified() {
+            address = Listen::loopback(address.0.port());
+        }
+        format!("{}://{address}", if self.ca_file.is_some() { "https" } else { "http" }).parse()
+    }
+
+    fn access(self) -> Result<Access, Failure> {
+        let tls = ClientTls {
+            ca_file: self.ca_file.unwrap_or_default(),
+            cert_file: self.cert_file.unwrap_or_default(),
+            key_file: self.key_file.unwrap_or_default(),
+            server_name: self.server_name.unwrap_or_default(),
+            insecure_skip_verify: None,
+        };
+        let auth = Credentials::of_token_file(self.token_file.unwrap_or_default());
+        let meter = Ledger::default().meter(Role::Exporter, "--admin");
+        let context = Context { meter, directory: Path::new("") };
+        Access::new(Headers::default(), tls, auth, Proxy::default(), &context)
+            .map_err(|error| Failure::Usage(format!("error: {}; {}", error.cause, error.fix)))
+    }
 }
 
 #[derive(Args)]
@@ -90,28 +140,34 @@ fn failed(cause: impl std::fmt::Display) -> Failure {
 
 struct Admin {
     client: Client,
-    address: Listen,
+    url: Url,
     resource: &'static str,
     verb: &'static str,
 }
 
 impl Admin {
-    fn new(
-        Agent { admin: mut address }: Agent,
-        resource: &'static str,
-        verb: &'static str,
-    ) -> Result<Self, Failure> {
-        // The variable may hold what the agent listens on, such as `:8888`.
-        if address.0.ip().is_unspecified() {
-            address = Listen::loopback(address.0.port());
+    fn new(agent: Agent, resource: &'static str, verb: &'static str) -> Result<Self, Failure> {
+        let url =
+            agent.url().map_err(|cause| Failure::Usage(format!("error: --admin: {cause}")))?;
+        let named = [&agent.token_file, &agent.ca_file, &agent.cert_file, &agent.key_file];
+        for (flag, path) in ["token", "ca", "cert", "key"].into_iter().zip(named) {
+            if let Some(Err(error)) = path.as_ref().map(std::fs::File::open) {
+                return Err(Failure::Usage(format!("error: cannot read --{flag}-file: {error}")));
+            }
         }
-        let client = Client::new([], &Access::default(), PATIENCE + Duration::from_secs(5), false)?;
-        Ok(Self { client, address, resource, verb })
+        let timeout = PATIENCE + Duration::from_secs(5);
+        Ok(Self {
+            client: Client::new([&url], &agent.access()?, timeout, false)?,
+            url,
+            resource,
+            verb,
+        })
     }
 
     async fn order(&self, verb: &str, query: &str) -> Result<String, String> {
-        let Self { address, resource, .. } = self;
-        let url: Url = format!("http://{address}/{resource}/{verb}?{query}").parse()?;
+        let (address, resource) = (self.url.host_and_port(), self.resource);
+        let url = self.url.on_same_server(&format!("/{resource}/{verb}?{query}"));
+        let url = url.ok_or("the order is not a valid URL")?;
         let headers = HeaderMap::from_iter([(ORDER_HEADER, HeaderValue::from_static("1"))]);
         let answer = self.client.send(Method::POST, &url, &headers, Default::default()).await;
         let answer = answer.map_err(|error| {
@@ -120,6 +176,8 @@ impl Admin {
         let text = String::from_utf8_lossy(&answer.body).trim_end().to_owned();
         match answer.status.as_u16() {
             200 if text.starts_with("receiver") => Ok(text),
+            401 => Err(format!("{text}. Give a token of `admin_auth` with --token-file")),
+            503 if text.contains("TLS") => Err(format!("{text} in --admin, or give --ca-file")),
             400 | 403 | 409 => Err(text),
             _ => {
                 Err(format!("{address} is not the admin server of a gpupipe: {}", answer.summary()))

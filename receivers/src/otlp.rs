@@ -7,52 +7,71 @@ use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Tas
 use gpupipe_pipeline::config::{ConfigError, Listen};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Request, Response, Server, grpc, header, reply};
+use gpupipe_wire::http::{
+    Headers, Request, Response, Senders, Server, ServerTls, grpc, header, reply,
+};
 use gpupipe_wire::otlp;
 use http::StatusCode;
+use http::request::Parts;
 use prost::Message;
 use serde::Deserialize;
 use serde_json::json;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::ingest::{Ingest, Refusal, content_encoding, expect_post, media_type};
+use crate::ingest::{Gate, Ingest, Refusal, content_encoding, expect_post, media_type};
 
 const PROTOBUF: &str = "application/x-protobuf";
 const JSON: &str = "application/json";
+const ENCODINGS: &str = "use gzip, zstd, or no compression";
 
 /// `type = "otlp"`. Only the addresses given are opened, or both defaults if none is.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The address for gRPC.
     grpc: Option<Listen>,
     /// The address for HTTP.
     http: Option<Listen>,
+    /// The certificate to show, and those to ask for.
+    tls: Option<ServerTls>,
+    /// Who may send, and as which tenant.
+    auth: Option<Senders>,
+    /// The label that is forced on a tenant's series.
+    tenant_label: Option<String>,
+    /// Added to every response.
+    headers: Headers,
 }
 
 impl component::Config<dyn Receiver> for Config {
-    fn build(self, _: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        Ok(Box::new(match self {
-            Self { grpc: None, http: None } => {
-                Self { grpc: Some(Listen::loopback(4317)), http: Some(Listen::loopback(4318)) }
-            }
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        let (grpc, http) = match (self.grpc, self.http) {
+            (None, None) => (Some(Listen::loopback(4317)), Some(Listen::loopback(4318))),
             given => given,
-        }))
+        };
+        let gate = Gate::new(self.tls, self.auth, self.headers, self.tenant_label, context)?;
+        Ok(Box::new(Listener { grpc, http, gate }))
     }
 }
 
-impl Receiver for Config {
+struct Listener {
+    grpc: Option<Listen>,
+    http: Option<Listen>,
+    gate: Gate,
+}
+
+impl Receiver for Listener {
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
         let open = |listen: Option<Listen>, key: &str| {
-            let server =
-                listen.map(|listen| Server::bind(listen, &format!("`{key}`"))).transpose()?;
-            let name = inlet.meter().name();
-            Ok(server
-                .inspect(|s| tracing::info!("receiver `{name}`: OTLP/{key} on {}", s.address())))
+            let Some(listen) = listen else { return Ok(None) };
+            let server = Server::bind(listen, &format!("`{key}`"), &self.gate.entrance)?;
+            let (name, tls) =
+                (inlet.meter().name(), if server.is_secure() { " with TLS" } else { "" });
+            tracing::info!("receiver `{name}`: OTLP/{key} on {}{tls}", server.address());
+            Ok(Some(server))
         };
         let (grpc, http) = (open(self.grpc, "grpc")?, open(self.http, "http")?);
-        let ingest = Arc::new(Ingest::new(inlet));
+        let ingest = Arc::new(Ingest::behind(self.gate, inlet));
         Ok(Box::pin(async move {
             let serve = async |server: Option<Server>| {
                 let (Some(server), ingest) = (server, ingest.clone()) else { return };
@@ -67,10 +86,10 @@ impl Receiver for Config {
 async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
     let media_type = media_type(request.headers());
     let is_grpc = media_type.starts_with(grpc::CONTENT_TYPE);
-    let outcome = if is_grpc {
-        take_grpc(&ingest, request).await
-    } else {
-        take_http(&ingest, request, &media_type).await
+    let outcome = match ingest.admit(request).await {
+        Ok(request) if is_grpc => take_grpc(&ingest, request).await,
+        Ok(request) => take_http(&ingest, request, &media_type).await,
+        Err(refusal) => Err(refusal),
     };
     let outcome = outcome.inspect_err(|refusal| ingest.refused(refusal));
     if is_grpc {
@@ -101,6 +120,8 @@ async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
 fn grpc_status(refusal: &Refusal) -> Status {
     let code = match refusal.status {
         StatusCode::BAD_REQUEST => Code::InvalidArgument,
+        StatusCode::UNAUTHORIZED => Code::Unauthenticated,
+        StatusCode::FORBIDDEN => Code::PermissionDenied,
         StatusCode::PAYLOAD_TOO_LARGE => Code::ResourceExhausted,
         StatusCode::REQUEST_TIMEOUT => Code::DeadlineExceeded,
         StatusCode::SERVICE_UNAVAILABLE => {
@@ -126,10 +147,10 @@ async fn take_http(
         return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
     }
     let compression = content_encoding(&head.headers, Compression::None)
-        .ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "use gzip, or no compression"))?;
+        .ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, ENCODINGS))?;
     let body = charge.decompress(body, compression)?;
     let body = if media_type == JSON { otlp::json::to_protobuf(&body)?.into() } else { body };
-    take(ingest, &body).await
+    take(ingest, &head, &body).await
 }
 
 async fn take_grpc(ingest: &Ingest, request: Request) -> Result<otlp::Response, Refusal> {
@@ -141,19 +162,17 @@ async fn take_grpc(ingest: &Ingest, request: Request) -> Result<otlp::Response, 
     let compression = match (compressed, header(&head.headers, grpc::ENCODING)) {
         (false, _) => Compression::None,
         (true, "gzip") => Compression::Gzip,
-        (true, _) => {
-            let status = StatusCode::UNSUPPORTED_MEDIA_TYPE;
-            return Err(Refusal::new(status, "use gzip, or no compression"));
-        }
+        (true, "zstd") => Compression::Zstd,
+        (true, _) => return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, ENCODINGS)),
     };
-    take(ingest, &charge.decompress(message, compression)?).await
+    take(ingest, &head, &charge.decompress(message, compression)?).await
 }
 
-async fn take(ingest: &Ingest, protobuf: &[u8]) -> Result<otlp::Response, Refusal> {
+async fn take(ingest: &Ingest, head: &Parts, protobuf: &[u8]) -> Result<otlp::Response, Refusal> {
     let mut batch = ingest.inlet.batch();
     let decoded = otlp::decode(protobuf, &mut batch)?;
     let rejections =
-        ingest.inlet.submit(batch, |batch, store| decoded.intern(batch, store)).await?;
+        ingest.submit(head, batch, |batch, store| decoded.intern(batch, store)).await?;
     ingest.account(&rejections, "a request");
     Ok(otlp::Response { rejected_points: rejections.total(), message: rejections.example().into() })
 }

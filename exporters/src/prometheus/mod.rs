@@ -10,13 +10,17 @@ mod transcript;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use gpupipe_pipeline::component::{self, Context, Deferred, Exporter, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Request, Response, Server, header, reply, text_reply};
+use gpupipe_wire::http::{
+    Entrance, Headers, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
+    text_reply,
+};
 use gpupipe_wire::text::write::CONTENT_TYPE;
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
@@ -25,13 +29,15 @@ use page::{Keep, Row, Rows};
 use parking_lot::Mutex;
 use planner::Planner;
 use serde::Deserialize;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub use transcript::Transcript;
 
 use crate::losses::Losses;
 
 /// Each holds a copy of the page while it is written.
 const CONCURRENT_SCRAPES: usize = 2;
+/// Of finished pages that their clients have yet to read. One page takes half of it at most.
+const UNREAD_BYTES: usize = 256 << 20;
 
 /// `type = "prometheus"`
 #[derive(Deserialize)]
@@ -39,6 +45,12 @@ const CONCURRENT_SCRAPES: usize = 2;
 pub struct Config {
     /// The address to listen on.
     listen: Listen,
+    /// The certificate to show, and those to ask for.
+    tls: Option<ServerTls>,
+    /// Who may read the page.
+    auth: Option<Senders>,
+    /// Added to every response.
+    headers: Headers,
     /// How long a series stays on the page after its last point.
     expire_after: Period,
     /// Add the unit and `_total` to OTLP names.
@@ -53,6 +65,9 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             listen: Listen::loopback(9400),
+            tls: None,
+            auth: None,
+            headers: Headers::default(),
             expire_after: Period::seconds(300),
             suffixes: true,
             scope_labels: false,
@@ -63,7 +78,8 @@ impl Default for Config {
 
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
-        let Self { listen, expire_after, suffixes, scope_labels, resource_attributes } = self;
+        let Self { listen, expire_after, suffixes, scope_labels, resource_attributes, .. } = self;
+        let entrance = Entrance::new(Purpose::Pages, self.tls, self.auth, self.headers, context)?;
         let scrapes = Semaphore::new(CONCURRENT_SCRAPES);
         Ok(Box::new(Prometheus {
             listen,
@@ -71,6 +87,8 @@ impl component::Config<dyn Exporter> for Config {
                 rows: Mutex::default(),
                 expire_after: expire_after.0,
                 scrapes,
+                unread: Arc::new(Semaphore::new(UNREAD_BYTES)),
+                entrance,
             }),
             planner: Planner::new(Options { suffixes, scope_labels, resource_attributes }),
             meter: context.meter.clone(),
@@ -84,6 +102,20 @@ struct Shared {
     rows: Mutex<Rows>,
     expire_after: Duration,
     scrapes: Semaphore,
+    unread: Arc<Semaphore>,
+    entrance: Entrance,
+}
+
+/// A page, which holds its part of [`UNREAD_BYTES`] until the last of it has been sent.
+struct Unread {
+    body: Vec<u8>,
+    _room: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Unread {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
 }
 
 struct Prometheus {
@@ -97,12 +129,8 @@ struct Prometheus {
 
 impl Exporter for Prometheus {
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
-        let server = Server::bind(self.listen, "`listen`")?;
-        tracing::info!(
-            "exporter `{}`: serving http://{}/metrics",
-            self.meter.name(),
-            server.address()
-        );
+        let server = Server::bind(self.listen, "`listen`", &self.shared.entrance)?;
+        tracing::info!("exporter `{}`: serving {}/metrics", self.meter.name(), server.url());
         let shared = self.shared.clone();
         Ok(Box::pin(server.serve(stop, move |request| answer(shared.clone(), request))))
     }
@@ -131,6 +159,9 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
         "/health" => return text_reply(StatusCode::OK, "OK"),
         _ => return text_reply(StatusCode::NOT_FOUND, "the page is at /metrics"),
     }
+    if let Err(denied) = shared.entrance.admit(&request) {
+        return shared.entrance.refuse(&request, denied);
+    }
     let mut codings = header(request.headers(), ACCEPT_ENCODING).split(',');
     let gzip = codings.any(|coding| coding.trim() == "gzip");
     let _turn = shared.scrapes.acquire().await;
@@ -146,6 +177,14 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
     });
     match written.await.unwrap_or_else(|error| Err(error.into())) {
         Ok(body) => {
+            let size = body.len().min(UNREAD_BYTES / 2) as u32;
+            let Ok(_room) = shared.unread.clone().try_acquire_many_owned(size) else {
+                let limit = UNREAD_BYTES >> 20;
+                let cause =
+                    format!("other clients have yet to read {limit} MiB of pages, the limit");
+                return text_reply(StatusCode::SERVICE_UNAVAILABLE, cause);
+            };
+            let body = Bytes::from_owner(Unread { body, _room });
             let mut response = reply(StatusCode::OK, CONTENT_TYPE, body);
             if gzip {
                 response.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));

@@ -7,40 +7,57 @@ use std::sync::Arc;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen};
 use gpupipe_pipeline::engine::Inlet;
-use gpupipe_wire::http::Server;
-use request::answer;
+use gpupipe_wire::http::{Headers, Request, Response, Senders, Server, ServerTls, text_reply};
 use serde::Deserialize;
 
-use crate::ingest::Ingest;
+use crate::ingest::{Gate, Ingest};
 
 const PATH: &str = "/api/v1/write";
 
 /// `type = "remote_write"`
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The address to listen on.
-    listen: Listen,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self { listen: Listen::loopback(9201) }
-    }
+    listen: Option<Listen>,
+    /// The certificate to show, and those to ask for.
+    tls: Option<ServerTls>,
+    /// Who may send, and as which tenant.
+    auth: Option<Senders>,
+    /// The label that is forced on a tenant's series.
+    tenant_label: Option<String>,
+    /// Added to every response.
+    headers: Headers,
 }
 
 impl component::Config<dyn Receiver> for Config {
-    fn build(self, _: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        Ok(Box::new(self))
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
+        let gate = Gate::new(self.tls, self.auth, self.headers, self.tenant_label, context)?;
+        Ok(Box::new(Listener { listen: self.listen.unwrap_or(Listen::loopback(9201)), gate }))
     }
 }
 
-impl Receiver for Config {
+struct Listener {
+    listen: Listen,
+    gate: Gate,
+}
+
+impl Receiver for Listener {
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let server = Server::bind(self.listen, "`listen`")?;
+        let server = Server::bind(self.listen, "`listen`", &self.gate.entrance)?;
         let name = inlet.meter().name();
-        tracing::info!("receiver `{name}`: remote write on http://{}{PATH}", server.address());
-        let ingest = Arc::new(Ingest::new(inlet));
+        tracing::info!("receiver `{name}`: remote write on {}{PATH}", server.url());
+        let ingest = Arc::new(Ingest::behind(self.gate, inlet));
         Ok(Box::pin(server.serve(stop, move |request| answer(ingest.clone(), request))))
+    }
+}
+
+async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
+    match ingest.admit(request).await {
+        Ok(request) => request::answer(ingest, request).await,
+        Err(refusal) => {
+            ingest.refused(&refusal);
+            text_reply(refusal.status, refusal.message)
+        }
     }
 }

@@ -1,1 +1,118 @@
-//! TLS, authentication, tenants, proxies and secrets.
+//! TLS, authentication, tenants, proxies, the keeping of secrets, and the limits on connections.
+
+mod admin;
+mod connections;
+mod credentials;
+mod peers;
+mod pki;
+mod proxies;
+mod secrets;
+mod tenants;
+mod tls;
+
+use std::io::{self, BufRead, Read, Write};
+use std::net::TcpStream;
+
+use prost::Message;
+
+use crate::support::backend::{OTLP_IN, REMOTE_WRITE_IN, relay};
+use crate::support::process::Gpupipe;
+use crate::support::prompb::{self, WriteRequest, snappy};
+use crate::support::sample::Sample;
+use crate::support::{assert_contains, eventually, now_millis, post};
+
+const PAGE: &str = "[exporters.out]\ntype = 'prometheus'\nlisten = '127.0.0.1:0'\n";
+
+/// The host and port of a URL.
+fn address(url: &str) -> &str {
+    url.split_once("://").map_or(url, |(_, rest)| rest).split('/').next().unwrap()
+}
+
+fn connect(url: &str) -> TcpStream {
+    let stream = TcpStream::connect(address(url)).unwrap();
+    stream.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    stream
+}
+
+/// A message's first line and headers.
+fn read_head(stream: &mut impl BufRead) -> io::Result<String> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        if stream.read_line(&mut head)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(head)
+}
+
+/// One message whose body has a stated length, or none.
+fn read_message(stream: &mut impl BufRead) -> io::Result<(String, Vec<u8>)> {
+    let head = read_head(stream)?;
+    let lower = head.to_lowercase();
+    let length = lower.lines().find_map(|line| line.strip_prefix("content-length: "));
+    let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
+    stream.read_exact(&mut body)?;
+    Ok((head, body))
+}
+
+/// Sends a request with no body, such as `GET /`, and gives the whole answer.
+fn ask(stream: &mut (impl Read + Write), request: &str, headers: &[&str]) -> io::Result<String> {
+    let host = headers.iter().all(|line| !line.starts_with("host")).then_some("host: localhost");
+    let lines: String = headers.iter().copied().chain(host).flat_map(|h| [h, "\r\n"]).collect();
+    stream.write_all(format!("{request} HTTP/1.1\r\n{lines}\r\n").as_bytes())?;
+    let (head, body) = read_message(&mut io::BufReader::new(stream))?;
+    Ok(head + &String::from_utf8_lossy(&body))
+}
+
+fn status(answer: io::Result<String>) -> u16 {
+    answer.unwrap().split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+/// Sends each series with the value 1, and returns the status.
+fn write_as(url: &str, authorization: &str, series: &[impl AsRef<str>]) -> u16 {
+    let now = now_millis();
+    let samples: Vec<_> = series.iter().map(|own| Sample::new(own.as_ref(), now, 1.0)).collect();
+    let headers = [&prompb::HEADERS[..], &[("authorization", authorization)]].concat();
+    post(url, &headers, &snappy(&WriteRequest::of(&samples).encode_to_vec())).0
+}
+
+/// A gpupipe with one sample of `name` to deliver, through an exporter with these keys.
+fn sender(name: &str, exporter: &str, files: &[(&str, &str)]) -> Gpupipe {
+    let config = relay(REMOTE_WRITE_IN, &format!("[exporters.out]\n{exporter}"));
+    let sender = Gpupipe::run_with(&config, files);
+    assert_eq!(write_as(&sender.remote_write_url(), "", &[name]), 204);
+    sender
+}
+
+/// A gpupipe whose two receivers have these keys, and which shows what they take on a page.
+fn gateway(keys: &str, files: &[(&str, &str)]) -> Gpupipe {
+    let config = format!(
+        "[receivers.write]\n{REMOTE_WRITE_IN}\n{keys}\n[receivers.otlp]\n{OTLP_IN}\n{keys}\n{PAGE}\
+         [pipelines.main]\nreceivers = ['write', 'otlp']\nexporters = ['out']"
+    );
+    Gpupipe::run_with(&config, files)
+}
+
+/// A name for each way to push to `gateway`, and an exporter's keys for it.
+fn ways_in(gateway: &Gpupipe, scheme: &str) -> [(&'static str, String); 3] {
+    let at = |prefix| format!("{scheme}://{}", gateway.process.logged(prefix));
+    [
+        ("write", format!("type = 'remote_write'\nurl = '{}'\n", gateway.remote_write_url())),
+        ("grpc", format!("type = 'otlp'\nendpoint = '{}'\n", at("OTLP/grpc on "))),
+        (
+            "http",
+            format!("type = 'otlp'\nprotocol = 'http'\nendpoint = '{}'\n", at("OTLP/http on ")),
+        ),
+    ]
+}
+
+#[track_caller]
+fn shows(gateway: &Gpupipe, text: &str) {
+    eventually(|| Some(gateway.page()).filter(|page| page.contains(text)).ok_or(text));
+}
+
+#[track_caller]
+fn logs(gpupipe: &Gpupipe, parts: &[&str]) {
+    let log = || Some(gpupipe.process.log()).filter(|log| log.contains(parts[0])).ok_or(parts[0]);
+    assert_contains(&eventually(log), parts);
+}

@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::{Code, Status};
 
-use super::{Response, header, reply};
+use super::{Answer, Response, header, reply};
 use crate::DecodeError;
 
 /// The content type of requests and responses.
@@ -45,7 +45,7 @@ pub fn unframe(body: &Bytes) -> Result<(bool, Bytes), DecodeError> {
 /// The response to a unary call.
 pub fn respond(outcome: Result<Vec<u8>, Status>) -> Response {
     let mut response = reply(StatusCode::OK, CONTENT_TYPE, Bytes::new());
-    response.headers_mut().insert("grpc-accept-encoding", HeaderValue::from_static("gzip"));
+    response.headers_mut().insert("grpc-accept-encoding", HeaderValue::from_static("gzip,zstd"));
     match outcome {
         Ok(message) => {
             let mut trailers = HeaderMap::new();
@@ -87,13 +87,11 @@ pub async fn call_socket(socket: &Path, method: &str, message: &[u8]) -> Result<
             .header(http::header::CONTENT_TYPE, CONTENT_TYPE)
             .header(http::header::TE, "trailers")
             .body(Full::new(Bytes::from(frame(false, |out| out.extend(message)))))?;
-        let (mut head, body) = sender.send_request(request).await?.into_parts();
-        let (body, trailers) = super::body::collect(body, |_| Ok(())).await?;
-        head.headers.extend(trailers);
-        match status(&head.headers) {
-            Some(status) if status.code() == Code::Ok => Ok(unframe(&body)?.1),
+        let answer = Answer::read(sender.send_request(request).await?, true).await?;
+        match status(&answer.headers) {
+            Some(status) if status.code() == Code::Ok => Ok(unframe(&answer.body)?.1),
             Some(status) => Err(format!("{:?}: {}", status.code(), status.message()).into()),
-            None => Err(format!("HTTP {} with no gRPC status", head.status).into()),
+            None => Err(format!("HTTP {} with no gRPC status", answer.status).into()),
         }
     };
     call.await.map_err(|error: Box<dyn std::error::Error + Send + Sync>| {

@@ -1,16 +1,23 @@
 //! HTTP/1.1 and HTTP/2 for every listener and client, and gRPC's framing on top.
 
-mod access;
 mod body;
 mod client;
+mod credentials;
+mod files;
 pub mod grpc;
+mod headers;
+mod pem;
 mod server;
 mod url;
 
-pub use access::{Access, ClientTls, Credentials, Proxy};
 pub use body::{Allowance, BodyError, Charge};
-pub use client::{Answer, Client, ClientError, Headers};
-pub use server::{Request, Response, Server, reply, text_reply};
+pub use client::{Access, Answer, Client, ClientError, ClientTls, Proxy};
+pub use credentials::Credentials;
+pub use headers::Headers;
+pub use server::{
+    Denied, Entrance, Purpose, Request, Response, Senders, Server, ServerTls, Tenant, discard,
+    reply, text_reply,
+};
 pub use url::Url;
 
 /// The text of a header; empty if it is missing or not ASCII.

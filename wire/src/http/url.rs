@@ -1,9 +1,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use base64::Engine as _;
 use http::{HeaderValue, Uri};
 use serde::{Deserialize, Deserializer};
+
+use super::credentials::Proof;
 
 /// An `http` or `https` URL. A user and password in it become basic authentication. Neither they
 /// nor the query are ever displayed.
@@ -77,8 +78,7 @@ impl FromStr for Url {
         let authorization = credentials.and_then(|credentials| {
             let mut plain: Vec<u8> = percent_encoding::percent_decode_str(credentials).collect();
             plain.extend((!credentials.contains(':')).then_some(b':'));
-            let encoded = base64::engine::general_purpose::STANDARD.encode(plain);
-            HeaderValue::try_from(format!("Basic {encoded}")).ok()
+            Proof::Basic(plain).header()
         });
         Ok(Self { uri, authorization })
     }

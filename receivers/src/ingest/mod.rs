@@ -1,16 +1,27 @@
 //! What the receivers that take points from outside share: reading a request, and accounting for
 //! what was refused.
 
+mod tenancy;
+
+use std::net::SocketAddr;
+
+use gpupipe_pipeline::component::Context;
+use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::engine::{Inlet, QueueFull};
 use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::Batch;
 use gpupipe_pipeline::store::Store;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Allowance, BodyError, Response, header};
+use gpupipe_wire::http::{
+    Allowance, BodyError, Entrance, Headers, Purpose, Request, Response, Senders, ServerTls,
+    Tenant, discard, header,
+};
 use gpupipe_wire::{DecodeError, Rejections};
 use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use parking_lot::Mutex;
+use tenancy::{Tenancy, TenantLabel};
 
 /// A request from which nothing was taken.
 #[derive(Debug)]
@@ -81,10 +92,42 @@ pub(crate) fn content_encoding(headers: &HeaderMap, default: Compression) -> Opt
     }
 }
 
+/// The keys that say who may push to a receiver, checked.
+pub(crate) struct Gate {
+    pub entrance: Entrance,
+    tenant_label: Option<TenantLabel>,
+}
+
+impl Gate {
+    pub(crate) fn new(
+        tls: Option<ServerTls>,
+        auth: Option<Senders>,
+        headers: Headers,
+        tenant_label: Option<String>,
+        context: &Context<'_>,
+    ) -> Result<Self, ConfigError> {
+        let entrance = Entrance::new(Purpose::Receiver, tls, auth, headers, context)?;
+        match (entrance.has_tenants(), tenant_label) {
+            (true, None) => {
+                let fix = "add `tenant_label` to the receiver, the same as the budget's";
+                Err(ConfigError::new("auth", "there is no label to put the tenant in", fix))
+            }
+            (false, Some(_)) => {
+                let cause = "no credential has a `tenant`, so senders could write any";
+                Err(ConfigError::new("tenant_label", cause, "add one under `auth`, or remove this"))
+            }
+            (_, key) => Ok(Self { entrance, tenant_label: key.map(TenantLabel::new).transpose()? }),
+        }
+    }
+}
+
 /// An inlet, with the bookkeeping for input that may be bad.
 pub(crate) struct Ingest {
     pub inlet: Inlet,
     pub allowance: Allowance,
+    entrance: Option<Entrance>,
+    /// Locked only under the engine's lock.
+    tenancy: Option<Mutex<Tenancy>>,
     point_log: Throttle,
     request_log: Throttle,
 }
@@ -93,17 +136,47 @@ impl Ingest {
     pub(crate) fn new(inlet: Inlet) -> Self {
         let (point_log, request_log) = Default::default();
         let allowance = Allowance::new(&inlet);
-        Self { inlet, allowance, point_log, request_log }
+        Self { inlet, allowance, entrance: None, tenancy: None, point_log, request_log }
+    }
+
+    /// For a receiver that listens.
+    pub(crate) fn behind(Gate { entrance, tenant_label }: Gate, inlet: Inlet) -> Self {
+        let tenancy = tenant_label.map(|label| Mutex::new(Tenancy::new(label)));
+        Self { entrance: Some(entrance), tenancy, ..Self::new(inlet) }
+    }
+
+    /// Lets a request in, with its tenant noted for [`submit`](Self::submit). The body of one that
+    /// is refused is neither kept nor decompressed.
+    pub(crate) async fn admit(&self, mut request: Request) -> Result<Request, Refusal> {
+        match self.entrance.as_ref().map_or(Ok(None), |entrance| entrance.admit(&request)) {
+            Ok(None) => {}
+            Ok(Some(tenant)) => drop(request.extensions_mut().insert(tenant.clone())),
+            Err(denied) => {
+                let peer = request.extensions().get::<SocketAddr>();
+                let from = peer.map(|peer| format!(" (from {})", peer.ip())).unwrap_or_default();
+                discard(request).await;
+                return Err(Refusal::new(denied.status(), format_args!("{denied}{from}")));
+            }
+        }
+        Ok(request)
     }
 
     /// Submits the points of the request that began with `head`. `intern` names their series.
     pub(crate) async fn submit(
         &self,
-        _head: &http::request::Parts,
+        head: &http::request::Parts,
         batch: Batch,
         intern: impl FnOnce(&mut Batch, &mut Store) -> Rejections,
     ) -> Result<Rejections, Refusal> {
-        Ok(self.inlet.submit(batch, intern).await?)
+        let bound = self.tenancy.as_ref().zip(head.extensions.get::<Tenant>());
+        let fill = |batch: &mut Batch, store: &mut Store| {
+            let rejections = intern(batch, store);
+            if let Some((tenancy, tenant)) = bound {
+                tenancy.lock().bind(tenant, batch, store);
+            }
+            rejections
+        };
+        Ok(self.inlet.submit(batch, fill).await?)
     }
 
     /// Puts rejected points in the ledger, and now and then in the log.

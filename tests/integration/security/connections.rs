@@ -1,0 +1,89 @@
+//! Too many clients, slow ones, and those that say too much.
+
+use std::io::{BufReader, Read, Write};
+use std::net::TcpListener;
+use std::process::Command;
+
+use super::pki::{Mount, Pki, SERVER};
+use super::{PAGE, ask, connect, gateway, logs, read_message, sender, status};
+use crate::support::backend::{OTLP_IN, relay};
+use crate::support::otlp::{Export, send_grpc};
+use crate::support::process::{GPUPIPE, Gpupipe, Process};
+use crate::support::{assert_contains, becomes, eventually};
+
+#[test]
+fn past_the_limit_a_client_is_told_so_and_those_inside_go_on() {
+    let config = format!("[service]\nadmin = '127.0.0.1:0'\n{}", relay(OTLP_IN, PAGE));
+    let mut command = Command::new("sh");
+    command.args(["-c", "ulimit -n 128 && exec \"$0\" run -c c", GPUPIPE]);
+    let gpupipe = Gpupipe::once_ready(Process::start(&mut command, &[("c", &config)]));
+    let url = gpupipe.otlp_grpc_url();
+    let mut inside: Vec<_> = (0..32).map(|_| connect(&url)).collect();
+    inside.iter_mut().for_each(|stream| assert_eq!(status(ask(stream, "GET /", &[])), 404));
+
+    let limit = "limit of 32 connections";
+    let refusal = ask(&mut connect(&url), "GET /", &[]).unwrap();
+    assert_contains(&refusal, &["503", "retry-after", limit]);
+    let refusal = send_grpc(&url, &Export::default()).unwrap_err();
+    assert_eq!(refusal.code(), tonic::Code::Unavailable);
+    assert_contains(refusal.message(), &[limit]);
+    assert_eq!(gpupipe.own("gpupipe_connections_refused_total reason=limit"), 2.0);
+    assert_eq!(status(ask(&mut inside[0], "GET /", &[])), 404);
+
+    inside.pop();
+    eventually(|| send_grpc(&url, &Export::default()));
+}
+
+#[test]
+fn a_client_that_never_finishes_a_request_is_closed_and_one_that_did_is_not() {
+    let mount = Mount::new(&Pki::new());
+    let (plain, secure) = (gateway("", &[]), gateway(&mount.tls(SERVER), &[]));
+    let mut used = connect(&plain.remote_write_url());
+    assert_eq!(status(ask(&mut used, "GET /", &[])), 404);
+    let stalled = [
+        (&plain, &b""[..]),
+        (&plain, b"POST / HTTP/1.1\r\nhost: loc"),
+        (&plain, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"),
+        (&secure, b""),
+        (&secure, b"\x16\x03\x01"),
+    ]
+    .map(|(gateway, start)| {
+        let mut stream = connect(&gateway.remote_write_url());
+        stream.write_all(start).unwrap();
+        stream
+    });
+    for mut stream in stalled {
+        stream.read_to_end(&mut Vec::new()).unwrap();
+    }
+    for (gateway, count, cause) in [(&plain, 3.0, "no request within"), (&secure, 2.0, "handshake")]
+    {
+        becomes(|| gateway.own("gpupipe_connections_refused_total reason=slow"), count);
+        logs(gateway, &[cause]);
+    }
+    assert_eq!(status(ask(&mut used, "GET /", &[])), 404);
+}
+
+#[test]
+fn headers_have_a_limit_that_a_large_token_is_under() {
+    let gateway = gateway("", &[]);
+    let send = |headers: &[&str]| ask(&mut connect(&gateway.remote_write_url()), "GET /", headers);
+    let token = |kib: usize| format!("authorization: Bearer {}", "x".repeat(kib << 10));
+    assert_eq!([send(&[&token(30)]), send(&["a: b"; 200])].map(status), [404, 431]);
+    // This answer may be lost to a reset, since the rest of the request is never read.
+    send(&[&token(200)]).ok();
+    becomes(|| gateway.own("gpupipe_connections_refused_total reason=headers"), 2.0);
+    logs(&gateway, &["over the limit of 64 KiB"]);
+}
+
+#[test]
+fn an_endless_answer_to_a_push_is_cut_and_its_status_stands() {
+    let backend = TcpListener::bind("127.0.0.1:0").unwrap();
+    let keys = format!("type = 'remote_write'\nurl = 'http://{}'", backend.local_addr().unwrap());
+    let sender = sender("m", &keys, &[]);
+    let mut stream = backend.accept().unwrap().0;
+    read_message(&mut BufReader::new(&stream)).unwrap();
+    stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+    let mebibytes = (0..64).take_while(|_| stream.write_all(&vec![0; 1 << 20]).is_ok()).count();
+    assert!(mebibytes < 64);
+    becomes(|| sender.own("gpupipe_points_sent_total"), 1.0);
+}

@@ -1,0 +1,105 @@
+//! Strikes a request's secrets out of its answer, before any caller can log it.
+//!
+//! A server may cut or escape what it quotes, so any long enough piece of a secret goes. Each byte
+//! becomes a star, which leaves a protobuf message whole.
+
+use std::collections::HashSet;
+
+use http::{HeaderMap, HeaderValue};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
+use tonic::Status;
+
+use super::Answer;
+use crate::http::credentials::Proof;
+
+/// Shorter pieces, and shorter values of headers and queries, would match ordinary words.
+const PIECE: usize = 8;
+/// What is known to be a password or token goes even if it is short, down to this.
+const SHORTEST: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Secrets {
+    pieces: HashSet<Vec<u8>>,
+    lengths: HashSet<usize>,
+}
+
+impl Secrets {
+    /// Those in the user's own `headers` and in a URL's `query`.
+    pub(super) fn of<'a>(headers: impl Iterator<Item = &'a HeaderValue>, query: &str) -> Self {
+        let mut secrets = Self::default();
+        for value in headers {
+            match Proof::parse(&String::from_utf8_lossy(value.as_bytes())) {
+                Some(Proof::Bearer(token)) => secrets.add(token.as_bytes(), SHORTEST),
+                Some(Proof::Basic(pair)) => {
+                    let encoded = value.as_bytes().rsplit(|&byte| byte == b' ').next();
+                    secrets.add(encoded.unwrap_or_default(), SHORTEST);
+                    // A key that is given as the user's name has no password.
+                    let secret = pair.splitn(2, |&byte| byte == b':').filter(|p| !p.is_empty());
+                    secrets.add(secret.last().unwrap_or_default(), SHORTEST);
+                }
+                None => secrets.add(value.as_bytes(), PIECE),
+            }
+        }
+        for pair in query.split('&') {
+            let value = pair.split_once('=').map_or(pair, |(_, value)| value).as_bytes();
+            secrets.add(value, PIECE);
+            secrets.add(&percent_decode(value).collect::<Vec<_>>(), PIECE);
+        }
+        secrets
+    }
+
+    fn add(&mut self, secret: &[u8], shortest: usize) {
+        if secret.len() >= shortest {
+            let length = secret.len().min(PIECE);
+            self.lengths.insert(length);
+            self.pieces.extend(secret.windows(length).map(Vec::from));
+        }
+    }
+
+    fn strike(&self, text: &[u8]) -> Vec<u8> {
+        let mut clean = text.to_vec();
+        for &length in &self.lengths {
+            for (at, piece) in text.windows(length).enumerate() {
+                if self.pieces.contains(piece) {
+                    clean[at..at + length].fill(b'*');
+                }
+            }
+        }
+        clean
+    }
+
+    pub(super) fn strike_from(&self, answer: &mut Answer) {
+        if !self.pieces.is_empty() {
+            answer.body = self.strike(&answer.body).into();
+            self.strike_status(&mut answer.headers);
+        }
+    }
+
+    fn strike_status(&self, headers: &mut HeaderMap) {
+        let Some(message) = headers.remove(Status::GRPC_MESSAGE) else { return };
+        let clean = self.strike(&percent_decode(message.as_bytes()).collect::<Vec<_>>());
+        let encoded = HeaderValue::try_from(percent_encode(&clean, NON_ALPHANUMERIC).to_string());
+        headers.extend(encoded.map(|value| (Status::GRPC_MESSAGE, value)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_go_whole_cut_or_decoded_and_other_words_stay() {
+        let headers = ["Bearer abcdefgh/ijklmnop", "Basic bWU6cGFzcw==", "key-123456", "team"];
+        let headers = headers.map(HeaderValue::from_static);
+        let secrets = Secrets::of(headers.iter(), "db=gpu&sig=q%2Bwertyui");
+        for (said, expected) in [
+            ("bad token abcdefgh/ij...", "bad token ***********..."),
+            (r"abcdefgh\/ijklmnop", r"********\*********"),
+            ("Basic bWU6cGFzcw== is me:pass", "Basic ************ is me:****"),
+            ("team has no key-123456", "team has no **********"),
+            ("gpu: q+wertyui", "gpu: *********"),
+        ] {
+            assert_eq!(String::from_utf8(secrets.strike(said.as_bytes())).unwrap(), expected);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Which servers a client trusts, and the certificate that it shows them.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use gpupipe_pipeline::config::{ConfigError, Flag};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use serde::Deserialize;
+
+use crate::http::files::{Live, Place, Watcher};
+use crate::http::pem;
+
+/// The `tls` table of a client. An empty value is the same as none.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ClientTls {
+    /// The authorities to trust, in place of the system's.
+    pub ca_file: PathBuf,
+    /// The certificate to show, with its chain.
+    pub cert_file: PathBuf,
+    /// Its private key.
+    pub key_file: PathBuf,
+    /// The name that the server's certificate must have, if that is not the URL's host.
+    pub server_name: String,
+    /// Trust any server.
+    pub insecure_skip_verify: Option<Flag>,
+}
+
+#[derive(Debug)]
+struct Authorities {
+    roots: Arc<RootCertStore>,
+    /// Those of `ca_file`, whole.
+    listed: Vec<CertificateDer<'static>>,
+}
+
+/// A `tls` table, checked.
+#[derive(Default)]
+pub(super) struct Trust {
+    authorities: Option<Live<Authorities>>,
+    identity: Option<Live<CertifiedKey>>,
+    pub server_name: Option<ServerName<'static>>,
+    trusts_anyone: bool,
+    /// Loaded when they are first needed: a machine that uses no TLS may have none.
+    system: OnceLock<Arc<Authorities>>,
+}
+
+/// What a `tls` table's files held at one time.
+pub(super) struct Material {
+    authorities: Option<Arc<Authorities>>,
+    identity: Option<Arc<CertifiedKey>>,
+}
+
+impl PartialEq for Material {
+    fn eq(&self, other: &Self) -> bool {
+        let addresses = |own: &Self| {
+            (own.authorities.as_ref().map(Arc::as_ptr), own.identity.as_ref().map(Arc::as_ptr))
+        };
+        addresses(self) == addresses(other)
+    }
+}
+
+impl Trust {
+    pub(super) fn new(tls: ClientTls, files: &Watcher) -> Result<Self, ConfigError> {
+        let at = Place::of("tls");
+        let file = |key, path: &PathBuf| files.file(at.key(key), path);
+        let identity = match (file("cert_file", &tls.cert_file), file("key_file", &tls.key_file)) {
+            (Some(chain), Some(key)) => Some(files.watch([chain, key], pem::identity)?),
+            (None, None) => None,
+            _ => {
+                return Err(
+                    at.error("half of a pair is missing", "give `cert_file` and `key_file`")
+                );
+            }
+        };
+        let authorities = file("ca_file", &tls.ca_file).map(|file| {
+            files.watch([file], |[file]| {
+                Ok(Authorities { roots: pem::roots(&file)?, listed: pem::certificates(&file)? })
+            })
+        });
+        let server_name = Some(tls.server_name).filter(|name| !name.is_empty());
+        let server_name = server_name.map(ServerName::try_from).transpose().map_err(|_| {
+            at.key("server_name").error("this is not a host's name", "give it without a port")
+        })?;
+        Ok(Self {
+            authorities: authorities.transpose()?,
+            identity,
+            server_name,
+            trusts_anyone: tls.insecure_skip_verify == Some(Flag(true)),
+            system: OnceLock::new(),
+        })
+    }
+
+    /// Whether the table asks for anything that only TLS can give.
+    pub(super) fn expects_tls(&self) -> bool {
+        self.authorities.is_some() || self.identity.is_some() || self.server_name.is_some()
+    }
+
+    pub(super) fn material(&self) -> Material {
+        Material {
+            authorities: self.authorities.as_ref().and_then(Live::get),
+            identity: self.identity.as_ref().and_then(Live::get),
+        }
+    }
+
+    fn system(&self) -> Result<Arc<Authorities>, String> {
+        if let Some(known) = self.system.get() {
+            return Ok(known.clone());
+        }
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if roots.is_empty() {
+            return Err(
+                "cannot check https servers: the system has no root certificates. Install \
+                        the ca-certificates package, or set `tls.ca_file` or SSL_CERT_FILE"
+                    .into(),
+            );
+        }
+        let loaded = Authorities { roots: roots.into(), listed: Vec::new() };
+        Ok(self.system.get_or_init(|| loaded.into()).clone())
+    }
+
+    /// Unless it `is_needed`, the config trusts nobody.
+    pub(super) fn config(&self, now: &Material, is_needed: bool) -> Result<ClientConfig, String> {
+        let provider = pem::provider();
+        let algorithms = provider.signature_verification_algorithms;
+        let builder = ClientConfig::builder_with_provider(provider);
+        let builder = builder.with_safe_default_protocol_versions().map_err(|e| e.to_string())?;
+        let authorities = match &now.authorities {
+            _ if !is_needed => {
+                return Ok(builder
+                    .with_root_certificates(RootCertStore::empty())
+                    .with_no_client_auth());
+            }
+            _ if self.trusts_anyone => None,
+            Some(own) => Some(own.clone()),
+            None => Some(self.system()?),
+        };
+        let verifier = Arc::new(Verifier { authorities, algorithms });
+        let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
+        Ok(match now.identity.clone() {
+            Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own))),
+            None => builder.with_no_client_auth(),
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Verifier {
+    /// `None` under `insecure_skip_verify`.
+    authorities: Option<Arc<Authorities>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if let Some(Authorities { roots, listed }) = self.authorities.as_deref() {
+            let (parsed, all) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
+            match verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, all) {
+                // `openssl req -x509` marks a self-signed certificate as an authority. This very
+                // one is trusted, and its dates are checked before this error is raised.
+                Err(error)
+                    if listed.contains(own) && error.to_string().contains("CaUsedAsEndEntity") => {}
+                other => other?,
+            }
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
