@@ -99,7 +99,7 @@ impl Admin {
             && !is_probe
             && !is_operator
         {
-            return entrance.refuse(&request, denied);
+            return entrance.refuse(&request, denied.status(), denied);
         }
         // A browser adds a remembered password to whatever any page sends here.
         let may_order = is_operator || shows_secret && !is_browser(request.headers());
@@ -111,7 +111,9 @@ impl Admin {
             _ => None,
         };
         match (request.method().clone(), order) {
-            (Method::POST, Some(_)) if !may_order => text_reply(StatusCode::FORBIDDEN, NO_ORDERS),
+            (Method::POST, Some(_)) if !may_order => {
+                entrance.refuse(&request, StatusCode::FORBIDDEN, NO_ORDERS)
+            }
             (Method::POST, Some((resource, take))) => self.obey(request, resource, take).await,
             (Method::GET | Method::HEAD, None) => self.show(request.uri().path()),
             (_, Some(_)) => {

@@ -160,7 +160,7 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
         _ => return text_reply(StatusCode::NOT_FOUND, "the page is at /metrics"),
     }
     if let Err(denied) = shared.entrance.admit(&request) {
-        return shared.entrance.refuse(&request, denied);
+        return shared.entrance.refuse(&request, denied.status(), denied);
     }
     let mut codings = header(request.headers(), ACCEPT_ENCODING).split(',');
     let gzip = codings.any(|coding| coding.trim() == "gzip");
@@ -182,7 +182,7 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
                 let limit = UNREAD_BYTES >> 20;
                 let cause =
                     format!("other clients have yet to read {limit} MiB of pages, the limit");
-                return text_reply(StatusCode::SERVICE_UNAVAILABLE, cause);
+                return shared.entrance.refuse(&request, StatusCode::SERVICE_UNAVAILABLE, cause);
             };
             let body = Bytes::from_owner(Unread { body, _room });
             let mut response = reply(StatusCode::OK, CONTENT_TYPE, body);

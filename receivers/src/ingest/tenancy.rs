@@ -9,7 +9,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use gpupipe_gpu::dcgm::OLD_POD_LABELS;
+use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::model::{Attribute, Batch, Labels};
 use gpupipe_pipeline::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesMap, Store};
@@ -20,6 +20,14 @@ use gpupipe_wire::translate::label_name;
 const SENT: &str = "sent_";
 const EXPORTED: &str = "exported_";
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Labels that `gpu_normalize` or `gpu_dialect` turns into one another.
+const SYNONYMS: [&[&str]; 4] = [
+    &["namespace", "pod_namespace", "k8s_namespace_name"],
+    &["pod", "pod_name", "k8s_pod_name"],
+    &["container", "container_name", "k8s_container_name"],
+    &["hpc_job", "job_id"],
+];
 
 /// A key as the harshest translator writes it, with each run of underscores as one.
 fn flattened(key: &str) -> String {
@@ -32,31 +40,31 @@ fn flattened(key: &str) -> String {
 pub(crate) struct TenantLabel {
     key: String,
     flat: String,
-    /// What `gpu_normalize` reads in its place.
-    older: Option<&'static str>,
+    synonyms: &'static [&'static str],
 }
 
 impl TenantLabel {
     pub(super) fn new(key: String) -> Result<Self, ConfigError> {
         let flat = flattened(&key);
-        // Translation makes these from other attributes, or moves them aside.
+        // Translation and `gpu_normalize` make these from other labels, or move them aside.
         let is_derived = ["", "job", "instance", "le", "quantile"].contains(&flat.as_str())
+            || DEVICE_LABELS.contains(&flat.as_str()) && flat != "node"
             || ["_", EXPORTED, "otel_"].iter().any(|prefix| flat.starts_with(prefix));
         if is_derived {
             let cause = "this label has a meaning of its own, so a sender could get round it";
             return Err(ConfigError::new("tenant_label", cause, "use one such as \"tenant\""));
         }
-        let mut renamed = OLD_POD_LABELS.into_iter().chain([("hpc_job", "job_id")]);
-        let older = renamed.find(|(present, _)| *present == flat).map(|(_, older)| older);
-        Ok(Self { key, flat, older })
+        let synonyms = SYNONYMS.into_iter().find(|names| names.contains(&flat.as_str()));
+        Ok(Self { key, flat, synonyms: synonyms.unwrap_or_default() })
     }
 
     fn force(&self, labels: &Labels, tenant: &str) -> Labels {
         let (mut out, mut added) = (Vec::with_capacity(labels.len() + 1), HashSet::new());
+        let mut forced = HashSet::new();
         for label in labels.as_received() {
             let flat = flattened(label.key);
             let bare = flat.trim_start_matches(EXPORTED);
-            if bare != self.flat && Some(bare) != self.older {
+            if bare != self.flat && !self.synonyms.contains(&bare) {
                 out.push(label.into());
                 continue;
             }
@@ -64,7 +72,7 @@ impl TenantLabel {
                 continue;
             }
             // Spellings that translate alike would have their values joined, so only one stays.
-            if flat != self.flat && flat == label.key {
+            if flat != self.flat && forced.insert(flat) {
                 out.push(Attribute::text(label.key, tenant));
             }
             if label.value != tenant {
@@ -157,7 +165,9 @@ mod tests {
             ("team", "team=x sent_team=y", "team=me sent_team=y sent_sent_team=x"),
             ("a_b", "a.b=x a__b=me a-b=y", "a_b=me sent_a.b=x sent_a-b=y"),
             ("a.b", "a_b=x", "a.b=me sent_a_b=x"),
-            ("team", "exported.team=x", "team=me sent_exported.team=x"),
+            ("t", "exported.t=me exported_t=x", "t=me exported.t=me sent_exported_t=x"),
+            ("pod", "k8s.pod.name=x", "pod=me k8s.pod.name=me sent_k8s.pod.name=x"),
+            ("k8s.pod.name", "pod=x", "pod=me k8s.pod.name=me sent_pod=x"),
             (
                 "namespace",
                 "exported_exported_pod_namespace=x",

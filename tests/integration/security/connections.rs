@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use super::pki::{Mount, Pki, SERVER};
-use super::{PAGE, ask, connect, gateway, logs, read_message, sender, status};
+use super::{PAGE, ask, connect, gateway, logs, read_head, read_message, sender, status, write_as};
 use crate::support::backend::{OTLP_IN, relay};
 use crate::support::otlp::{Export, send_grpc};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
@@ -73,6 +73,35 @@ fn headers_have_a_limit_that_a_large_token_is_under() {
     send(&[&token(200)]).ok();
     becomes(|| gateway.own("gpupipe_connections_refused_total reason=headers"), 2.0);
     logs(&gateway, &["over the limit of 64 KiB"]);
+}
+
+#[test]
+fn an_http2_client_is_told_its_limits() {
+    let gateway = gateway("", &[]);
+    let (mut stream, mut frame) = (connect(&gateway.otlp_grpc_url()), [0; 9]);
+    stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
+    stream.read_exact(&mut frame).unwrap();
+    let mut settings = vec![0; frame[2].into()];
+    stream.read_exact(&mut settings).unwrap();
+    let (streams, header_bytes) = ([0, 3, 0, 0, 0, 128], [0, 6, 0, 0, 128, 0]);
+    let settings = settings.as_chunks().0;
+    assert!(settings.contains(&streams) && settings.contains(&header_bytes), "{settings:?}");
+}
+
+#[test]
+fn pages_that_nobody_reads_hold_a_bounded_amount_of_memory() {
+    let (gateway, wide) = (gateway("", &[]), "x".repeat(1 << 20));
+    let series: Vec<_> = (0..30).map(|n| format!("m{n} wide={wide}")).collect();
+    assert_eq!(write_as(&gateway.remote_write_url(), "", &series), 204);
+    let begin = || {
+        let mut stream = BufReader::new(connect(&gateway.process.logged("serving ")));
+        stream.get_mut().write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+        (status(read_head(&mut stream)), stream)
+    };
+    let (statuses, stalled): (Vec<_>, Vec<_>) = (0..9).map(|_| begin()).unzip();
+    assert_eq!(statuses, [&[200; 8][..], &[503]].concat());
+    drop(stalled);
+    becomes(|| begin().0, 200);
 }
 
 #[test]

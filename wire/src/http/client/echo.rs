@@ -102,4 +102,13 @@ mod tests {
             assert_eq!(String::from_utf8(secrets.strike(said.as_bytes())).unwrap(), expected);
         }
     }
+
+    #[test]
+    fn a_grpc_status_is_searched_as_it_reads_once_decoded() {
+        let mut headers = HeaderMap::new();
+        tonic::Status::unauthenticated("who is a%b#c?").add_header(&mut headers).unwrap();
+        Secrets::of([HeaderValue::from_static("Bearer a%b#c")].iter(), "")
+            .strike_status(&mut headers);
+        assert_eq!(crate::http::grpc::status(&headers).unwrap().message(), "who is *****?");
+    }
 }

@@ -86,10 +86,13 @@ impl Client {
         let plain = pool(access, &trust.material(), false, http2_only).map_err(StartError)?;
         let secure = Arc::default();
         let client = Self { access: access.clone(), plain, secure, timeout, http2_only };
-        match urls.into_iter().map(Url::is_secure).max() {
-            Some(true) => drop(client.secure_pool().map_err(StartError)?),
-            Some(false) if trust.expects_tls() => {
-                tracing::warn!("`{}`: `tls` has no effect without an https:// URL", files.name());
+        match urls.into_iter().max_by_key(|url| url.is_secure()) {
+            Some(url) if url.is_secure() => drop(client.secure_pool().map_err(StartError)?),
+            Some(url) if trust.expects_tls() => {
+                tracing::warn!(
+                    "`{}`: `tls` has no effect on {url}, which is not https",
+                    files.name()
+                );
             }
             _ => {}
         }

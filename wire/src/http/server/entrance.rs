@@ -1,5 +1,6 @@
 //! The keys that every listener takes, and what they ask of a request.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -105,15 +106,15 @@ impl Entrance {
         self.0.roster.admit(header(request.headers(), AUTHORIZATION))
     }
 
-    /// Counts a request for a page that was not admitted, now and then logs it, and answers it.
-    pub fn refuse(&self, request: &Request, denied: Denied) -> Response {
-        let (Parts { meter, log, .. }, status) = (&*self.0, denied.status());
+    /// Counts a refused request for a page, now and then logs it, and answers it.
+    pub fn refuse(&self, request: &Request, status: StatusCode, cause: impl Display) -> Response {
+        let Parts { meter, log, .. } = &*self.0;
         let help = "Requests from which nothing was taken, by HTTP status.";
         meter.count("gpupipe_requests_refused_total", help, &[("status", status.as_str())]).add(1);
         if let Some(peer) = request.extensions().get::<SocketAddr>().filter(|_| log.allows()) {
-            tracing::warn!("`{}`: refused a request from {}: {denied}", meter.name(), peer.ip());
+            tracing::warn!("`{}`: refused a request from {}: {cause}", meter.name(), peer.ip());
         }
-        text_reply(status, denied)
+        text_reply(status, cause)
     }
 
     /// Adds the user's headers, which replace none of the protocol's.
