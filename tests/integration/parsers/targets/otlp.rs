@@ -36,16 +36,20 @@ pub(super) fn decode(bytes: &[u8]) -> Option<Points> {
     Some(read)
 }
 
-/// What is taken goes out as the same points, in a request that `prost` can read, and as valid
-/// remote write.
-fn request(bytes: &[u8]) -> bool {
-    let Some(read) = decode(bytes) else { return false };
+/// What the next hop reads. `prost` can read it too.
+pub(super) fn passed_on(read: &Points) -> Points {
     let (encoded, points) = read.encode(OtlpEncoder::default());
     assert_eq!(points, read.batch.len());
     Export::decode(&*encoded).unwrap();
-    read.assert_same(&decode(&encoded).unwrap());
+    decode(&encoded).unwrap()
+}
+
+/// What is taken goes out as the same points, and as valid remote write.
+fn request(bytes: &[u8]) -> bool {
+    let Some(read) = decode(bytes) else { return false };
+    read.assert_same(&passed_on(&read));
     super::remote_write::assert_translates(&read, bytes.len());
-    points > 0
+    !read.batch.is_empty()
 }
 
 /// Its protobuf is valid and not much larger, and what the `file` exporter writes of it reads back.
