@@ -9,6 +9,7 @@ mod otlp;
 mod points;
 mod preview;
 mod remote_write;
+mod secrets;
 mod text;
 
 /// A check, and some inputs that it accepts. The check takes any bytes, panics if a property fails,
@@ -23,6 +24,7 @@ pub(crate) const TARGETS: &[(&str, &[Parser])] = &[
     ("discovery", discovery::PARSERS),
     ("preview", preview::PARSERS),
     ("http", http::PARSERS),
+    ("secrets", secrets::PARSERS),
     ("otlp_json", otlp::JSON),
     ("otlp", otlp::PROTOBUF),
     ("remote_write", remote_write::PARSERS),
