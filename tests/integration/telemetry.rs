@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 
-use crate::support::backend::{Backend, REMOTE_WRITE_IN, relay};
+use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, relay};
 use crate::support::otlp::{metrics, numbers};
 use crate::support::peers::{Collector, Prometheus};
 use crate::support::process::Gpupipe;
@@ -154,4 +154,41 @@ fn a_series_that_appears_later_is_pushed_too() {
     becomes(|| pushed("gpupipe_points_received_total"), "0");
     write(&gpupipe.remote_write_url(), &[Sample::new("m", -1, 1.0)]);
     becomes(|| pushed("gpupipe_points_dropped_total reason=bad_timestamp").ends_with('1'), true);
+}
+
+/// Into a second gpupipe, whose page a third finds in a file.
+#[test]
+fn direct_pushes_and_discovered_targets_use_tls_and_a_token() {
+    let pki = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (cert, key) = (pki.cert.pem(), pki.signing_key.serialize_pem());
+    let files = [("cert.pem", &*cert), ("key.pem", &*key)];
+    let token = "auth = { bearer_token = 't0ken' }";
+    let server = format!("tls = {{ cert_file = 'cert.pem', key_file = 'key.pem' }}\n{token}");
+    let client = format!("tls = {{ ca_file = 'cert.pem' }}\n{token}");
+    let page = format!("[exporters.out]\ntype = 'prometheus'\nlisten = '127.0.0.1:0'\n{server}");
+    let gateway = Gpupipe::run_with(&relay(&format!("{OTLP_IN}\n{server}"), &page), &files);
+    let _senders = ["grpc", "http"].map(|protocol| {
+        let endpoint =
+            format!("https://{}", gateway.process.logged(&format!("OTLP/{protocol} on ")));
+        let keys = format!("labels = {{ instance = '{protocol}' }}\n{client}");
+        Gpupipe::run_with(
+            &(direct(protocol, &endpoint, &keys) + &relay(REMOTE_WRITE_IN, DISCARD)),
+            &files,
+        )
+    });
+
+    let backend = Backend::start();
+    let address = gateway.process.logged("serving https://").replace("/metrics", "");
+    let targets = format!("[{{targets: ['{address}'], labels: {{__scheme__: https}}}}]");
+    let receiver = format!(
+        "type = 'scrape'\ninterval = '100ms'\ntimeout = '30s'\nfile_sd = ['t.yml']\nhonor_labels = true\n{client}"
+    );
+    let _scraper = Gpupipe::run_with(
+        &relay(&receiver, &backend.remote_write()),
+        &[files[0], ("t.yml", &targets)],
+    );
+    becomes(
+        || backend.samples().lines("gpupipe_telemetry_failures_total", "job instance"),
+        ["gpupipe grpc 0", "gpupipe http 0"],
+    );
 }

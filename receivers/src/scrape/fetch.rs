@@ -9,7 +9,6 @@ use gpupipe_wire::http::{Access, Client, Url, header};
 use gpupipe_wire::text::Format;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, LOCATION};
 use http::{HeaderMap, HeaderValue, Method};
-use parking_lot::Mutex;
 
 use crate::ingest::content_encoding;
 
@@ -19,7 +18,8 @@ const MAX_REDIRECTS: usize = 5;
 
 /// Gets a page once, as a scrape of `url` would.
 pub async fn fetch_once(url: &Url, timeout: Duration) -> Result<(Bytes, Format), String> {
-    Fetcher::new(Access::default(), timeout).fetch(&with_path(url)).await
+    let fetcher = Fetcher::new([url], &Access::default(), timeout).map_err(|error| error.0)?;
+    fetcher.fetch(&with_path(url)).await
 }
 
 pub(super) fn with_path(url: &Url) -> Url {
@@ -30,35 +30,29 @@ pub(super) fn with_path(url: &Url) -> Url {
 }
 
 pub(super) struct Fetcher {
-    access: Access,
-    timeout: Duration,
+    client: Client,
     fixed: HeaderMap,
-    /// For `http` and for `https`, which needs root certificates that a machine may not have.
-    clients: Mutex<[Option<Client>; 2]>,
 }
 
 impl Fetcher {
-    pub(super) fn new(access: Access, timeout: Duration) -> Self {
+    pub(super) fn new<'a>(
+        urls: impl IntoIterator<Item = &'a Url>,
+        access: &Access,
+        timeout: Duration,
+    ) -> Result<Self, StartError> {
         let mut fixed = HeaderMap::new();
         fixed.insert(ACCEPT, HeaderValue::from_static(FORMATS));
         fixed.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         if let Ok(seconds) = timeout.as_secs_f64().to_string().try_into() {
             fixed.insert("x-prometheus-scrape-timeout-seconds", seconds);
         }
-        Self { access, timeout, fixed, clients: Mutex::default() }
-    }
-
-    pub(super) fn client(&self, url: &Url) -> Result<Client, StartError> {
-        Ok(match &mut self.clients.lock()[usize::from(url.is_secure())] {
-            Some(client) => client.clone(),
-            none => none.insert(Client::new([url], &self.access, self.timeout, false)?).clone(),
-        })
+        Ok(Self { client: Client::new(urls, access, timeout, false)?, fixed })
     }
 
     pub(super) async fn fetch(&self, url: &Url) -> Result<(Bytes, Format), String> {
-        let (client, mut url) = (self.client(url).map_err(|error| error.0)?, url.clone());
+        let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let answer = client.send(Method::GET, &url, &self.fixed, Bytes::new()).await;
+            let answer = self.client.send(Method::GET, &url, &self.fixed, Bytes::new()).await;
             let answer = answer.map_err(|error| error.to_string())?;
             if answer.status.is_redirection() {
                 let next = url.on_same_server(header(&answer.headers, LOCATION));

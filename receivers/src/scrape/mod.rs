@@ -118,7 +118,7 @@ impl component::Config<dyn Receiver> for Config {
             honor_labels: self.honor_labels.is_some_and(|given| given.0),
             interval,
         };
-        Ok(Box::new(Scraper { settings, discovery, fetcher: Fetcher::new(access, timeout) }))
+        Ok(Box::new(Scraper { settings, discovery, access, timeout }))
     }
 }
 
@@ -154,13 +154,17 @@ fn instances(urls: &[Url]) -> Vec<String> {
 struct Scraper {
     settings: Settings,
     discovery: Discovery,
-    fetcher: Fetcher,
+    access: Access,
+    timeout: Duration,
 }
 
 impl Receiver for Scraper {
     fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let Self { settings, discovery, fetcher } = *self;
-        settings.fixed.iter().try_for_each(|target| fetcher.client(&target.url).map(drop))?;
+        let Self { settings, discovery, access, timeout } = *self;
+        // With discovery, plain URLs in the config don't show that `tls` is of no use.
+        let urls = settings.fixed.iter().map(|target| &target.url);
+        let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
+        let fetcher = Fetcher::new(urls, &access, timeout)?;
         let findings = discovery.start(settings.interval, inlet.meter())?;
         let mut pool = Pool::new(settings, Shared { ingest: Ingest::new(inlet), fetcher });
         Ok(Box::pin(async move {
