@@ -23,6 +23,7 @@ pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
 pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
     of::<_, processors::aggregate::Config>("aggregate"),
     of::<_, processors::budget::Config>("budget"),
+    of::<_, processors::delta_to_cumulative::Config>("delta_to_cumulative"),
     of::<_, processors::gpu_accounting::Config>("gpu_accounting"),
     of::<_, processors::gpu_diagnose::Config>("gpu_diagnose"),
     of::<_, processors::gpu_dialect::Config>("gpu_dialect"),

@@ -8,6 +8,7 @@
 
 pub mod component;
 pub mod config;
+pub mod cumulative;
 pub mod engine;
 pub mod ledger;
 pub mod matching;

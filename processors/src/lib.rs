@@ -2,6 +2,7 @@
 
 pub mod aggregate;
 pub mod budget;
+pub mod delta_to_cumulative;
 pub mod gpu_accounting;
 pub mod gpu_diagnose;
 pub mod gpu_dialect;

@@ -153,7 +153,7 @@ pub(crate) fn varint_size(value: u64) -> usize {
     (value | 1).ilog2() as usize / 7 + 1
 }
 
-/// Appends fields. Numbers are below 16, as they all are in these schemas, so a tag is one byte.
+/// Appends fields. Numbers must be below 16, so that a tag is one byte.
 pub(crate) trait Put {
     fn put_raw_varint(&mut self, value: u64);
     fn put_varint(&mut self, number: u8, value: u64);

@@ -20,6 +20,7 @@ pub(super) struct Head {
     pub style: LabelStyle,
     /// Each part of a histogram or summary is a row of its own, as Prometheus samples are.
     pub split: bool,
+    pub is_delta: bool,
     pub revision: u32,
 }
 
@@ -44,7 +45,8 @@ impl Head {
             family.truncate(family.len() - suffix.map_or(0, str::len));
         }
         let (help, split) = (metric.description.clone(), suffix.is_some());
-        Ok(Self { family, kind, help, suffix: suffix.unwrap_or_default(), style, split, revision })
+        let (suffix, is_delta) = (suffix.unwrap_or_default(), metric.kind.is_delta());
+        Ok(Self { family, kind, help, suffix, style, split, is_delta, revision })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpupipe_pipeline::cumulative::{Accumulator, OnGap, Refusal};
 use gpupipe_pipeline::model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, Store};
 use gpupipe_wire::Rejections;
@@ -19,11 +20,30 @@ pub(super) struct Planner {
     options: Options,
     heads: Cache<(MetricId, u32), Result<Arc<Head>, Unsupported>>,
     labels: Cache<(OriginId, AttrsId, LabelStyle, bool), Arc<RowLabels>>,
+    /// A total's series is held by its row.
+    totals: Accumulator,
 }
 
 impl Planner {
     pub(super) fn new(options: Options) -> Self {
-        Self { options, heads: Cache::default(), labels: Cache::default() }
+        let totals = Accumulator::new(OnGap::Restart);
+        Self { options, heads: Cache::default(), labels: Cache::default(), totals }
+    }
+
+    /// Sets `row` to `point`, or to its series' total if it is a delta.
+    pub(super) fn fill(
+        &mut self,
+        row: &mut Row,
+        point: &Point<'_>,
+        store: &Store,
+        now: Timestamp,
+    ) -> Result<(), Unsupported> {
+        if row.head.is_delta {
+            row.set(&self.totals.add(point, store, now)?.point, now);
+        } else {
+            row.set(point, now);
+        }
+        Ok(())
     }
 
     pub(super) fn plan(
@@ -55,19 +75,26 @@ impl Planner {
     ) -> Result<bool, Unsupported> {
         translate::check(point)?;
         let revision = store.metrics.revision(store.key(point.series).metric);
-        let mut row = match rows.take(point.series) {
+        let (mut row, is_new) = match rows.take(point.series) {
             Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
+                // A newer value says all that this one would, but a total lacks an older delta.
+                let fate = if row.head.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
                 rows.put(point.series, row);
+                return fate;
+            }
+            _ if point.is_stale() => {
+                self.totals.end(point);
                 return Ok(true);
             }
-            _ if point.is_stale() => return Ok(true),
-            Some(row) if row.head.revision == revision => row,
+            Some(row) if row.head.revision == revision => (row, false),
             None if !store.has_room() || rows.bytes() > store.max_bytes() => return Ok(false),
-            _ => self.plan(point.series, revision, store)?,
+            _ => (self.plan(point.series, revision, store)?, true),
         };
-        row.set(point, now);
-        rows.put(point.series, row);
-        Ok(true)
+        let filled = self.fill(&mut row, point, store, now);
+        if filled.is_ok() || !is_new {
+            rows.put(point.series, row);
+        }
+        filled.map(|()| true)
     }
 
     /// Puts a batch on the page. Returns the points that are left out.
@@ -92,5 +119,6 @@ impl Planner {
     pub(super) fn sweep(&mut self) {
         self.heads.sweep();
         self.labels.sweep();
+        self.totals.expire(Timestamp::now());
     }
 }

@@ -35,12 +35,12 @@ impl Transcript {
                 continue;
             }
             let revision = store.metrics.revision(store.key(point.series).metric);
-            let plan = |()| self.planner.plan(point.series, revision, store);
-            match translate::check(&point).and_then(plan) {
-                Ok(mut row) => {
-                    row.set(&point, point.time);
-                    self.rows.push((point.series, row));
-                }
+            let row = translate::check(&point).and_then(|()| {
+                let mut row = self.planner.plan(point.series, revision, store)?;
+                self.planner.fill(&mut row, &point, store, point.time).map(|()| row)
+            });
+            match row {
+                Ok(row) => self.rows.push((point.series, row)),
                 Err(why) => why.count(store.view(point.series).metric, &mut self.unsupported),
             }
         }

@@ -3,7 +3,7 @@
 use gpupipe_pipeline::model::FamilyType;
 
 use crate::DecodeError;
-use crate::proto::Fields;
+use crate::proto::{Fields, Put};
 
 const MAX_TEXT_BYTES: usize = 2048;
 /// By their number, in both versions.
@@ -44,6 +44,30 @@ impl<'a> Metadata<'a> {
             }
         }
         Ok((name, own))
+    }
+
+    /// Whether it says nothing.
+    pub(super) fn is_empty(&self) -> bool {
+        self.family == FamilyType::Unknown && self.help.is_empty() && self.unit.is_empty()
+    }
+
+    /// The number of its type.
+    pub(super) fn type_number(&self) -> u64 {
+        TYPES.iter().position(|&own| own == self.family).unwrap_or_default() as u64
+    }
+
+    /// Writes 1.0's message, for the family of the samples called `name`.
+    pub(super) fn put(&self, out: &mut Vec<u8>, name: &[u8]) {
+        use FamilyType::{GaugeHistogram, Histogram, Summary};
+        let has_lines = matches!(self.family, Histogram | GaugeHistogram | Summary);
+        let mut suffixes = self.family.suffixes().iter().rev().filter(|_| has_lines);
+        let name = suffixes.find_map(|own| name.strip_suffix(own.as_bytes())).unwrap_or(name);
+        out.put_nonzero(1, self.type_number());
+        for (number, text) in [(2, name), (4, self.help), (5, self.unit)] {
+            if !text.is_empty() {
+                out.put_bytes(number, text);
+            }
+        }
     }
 
     /// Whether it describes the samples called `name`. A `_created` line comes with its family's

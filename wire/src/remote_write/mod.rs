@@ -19,19 +19,40 @@
 //!                     8 to 10: negative spans, deltas and floats, 11 to 13: positive ones,
 //!                     14: reset hint, 15: milliseconds, 16: custom bounds, 17: start time in 2.0 }
 //! ```
+//!
+//! # The queued layout
+//!
+//! Chunks wait on disk, so this is a stored format: later releases must read it, and may only add
+//! fields to it. Whatever the version, a chunk is a valid 1.0 `WriteRequest`. Chunks may be joined end
+//! to end, and cut between any two top-level fields. Each series has one sample or one histogram.
+//!
+//! A chunk that was made for 1.0 has its metadata in field 3, now and then. One that was made for 2.0
+//! has these in each series instead. 1.0 does not use the numbers, so its receivers skip them.
+//!
+//! ```text
+//! TimeSeries { 14: 1.0's Metadata without the family name, 15: int64 start time in milliseconds }
+//! ```
+//!
+//! [`to_v2`] and [`Downgrade`] make requests of it. The first leaves out field 3.
 
 mod decode;
 mod encode;
 mod metadata;
+mod queued;
 
 use std::ops::RangeInclusive;
 
 pub use decode::{Request, Taken, decode, decode_v2};
-pub use encode::RemoteWriteEncoder;
+pub use encode::{Extras, RemoteWriteEncoder};
 use http::{HeaderMap, HeaderName};
+pub use queued::{Downgrade, Split, split_native, to_v2};
 
 /// The `proto` parameter of 2.0's content type.
 pub const MESSAGE_V2: &str = "io.prometheus.write.v2.Request";
+
+/// The fields that the queued layout adds to a series.
+const QUEUED_METADATA: u8 = 14;
+const QUEUED_START: u8 = 15;
 
 /// The schemas of exponential native histograms.
 const SCHEMAS: RangeInclusive<i32> = -4..=8;

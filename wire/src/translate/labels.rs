@@ -16,7 +16,7 @@ const SERVICE_INSTANCE: &str = "service.instance.id";
 type LabelMap = BTreeMap<String, String>;
 
 /// Escapes the keys. Those that then collide join their values, in the order of the original keys.
-fn escaped<'a>(labels: impl Iterator<Item = Label<'a>>) -> LabelMap {
+pub(crate) fn escaped<'a>(labels: impl Iterator<Item = Label<'a>>) -> LabelMap {
     let mut out = LabelMap::new();
     for Label { key, value, .. } in labels.filter(|l| !l.key.is_empty() && !l.value.is_empty()) {
         let joined = out.entry(label_name(key)).or_default();

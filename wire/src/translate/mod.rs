@@ -8,12 +8,14 @@ mod names;
 
 use std::fmt::Write as _;
 
+use gpupipe_pipeline::cumulative::Refusal;
 use gpupipe_pipeline::model::{
     FamilyType, Kind, Metric, PROMETHEUS_TYPE_KEY, Point, STALE_NAN, Temporality, Value,
 };
+pub(crate) use labels::escaped;
 pub use labels::{TargetKey, labels, target_info};
-pub(crate) use names::ucum;
 pub use names::{label_name, metric_name};
+pub(crate) use names::{ucum, unit_word};
 use serde::Deserialize;
 
 use crate::Rejections;
@@ -78,20 +80,32 @@ impl LabelStyle {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Unsupported {
-    Delta,
+    Temporality,
+    Delta(Refusal),
     ExponentialHistogram,
+    /// A histogram that cannot be a native one, and what is wrong with it.
+    Native(&'static str),
     Nameless,
     NoValue,
+}
+
+impl From<Refusal> for Unsupported {
+    fn from(refusal: Refusal) -> Self {
+        Self::Delta(refusal)
+    }
 }
 
 impl Unsupported {
     /// Counts one point of `metric`.
     pub fn count(self, metric: &Metric, rejections: &mut Rejections) {
         let (reason, advice) = match self {
-            Self::Delta => ("delta", "is not cumulative; set its sender to cumulative temporality"),
-            Self::ExponentialHistogram => {
-                ("unsupported", "is an exponential histogram; use explicit buckets, or export OTLP")
-            }
+            Self::Temporality => ("delta", "is neither cumulative nor delta"),
+            Self::Delta(refusal) => (refusal.reason(), refusal.cause()),
+            Self::ExponentialHistogram => (
+                "unsupported",
+                "is an exponential histogram; export OTLP, or remote write with `native_histograms`",
+            ),
+            Self::Native(fault) => ("unsupported", fault),
             Self::Nameless => ("no_name", "has no letter or digit in its name"),
             Self::NoValue => ("no_value", "has a point with no value"),
         };
@@ -108,32 +122,46 @@ pub struct Family {
     pub style: LabelStyle,
 }
 
-/// The Prometheus name and type of `metric`.
+/// The Prometheus name and type of `metric`, as samples. Deltas must be accumulated to fit it.
 pub fn family(metric: &Metric, options: Options) -> Result<Family, Unsupported> {
-    const CUMULATIVE: Temporality = Temporality::CUMULATIVE;
     let (kind, style) = match metric.kind {
         Kind::Prometheus(kind) => {
             return Ok(Family { name: metric.name.clone(), kind, style: LabelStyle::Verbatim });
         }
-        Kind::Gauge | Kind::Sum { temporality: CUMULATIVE, monotonic: false } => {
-            (FamilyType::Gauge, LabelStyle::Number)
-        }
-        Kind::Sum { temporality: CUMULATIVE, .. } => (FamilyType::Counter, LabelStyle::Number),
-        Kind::Histogram(CUMULATIVE) => (FamilyType::Histogram, LabelStyle::Histogram),
+        Kind::Gauge | Kind::Sum { monotonic: false, .. } => (FamilyType::Gauge, LabelStyle::Number),
+        Kind::Sum { .. } => (FamilyType::Counter, LabelStyle::Number),
+        Kind::Histogram(_) => (FamilyType::Histogram, LabelStyle::Histogram),
         Kind::Summary => (FamilyType::Summary, LabelStyle::Summary),
-        Kind::Sum { .. } | Kind::Histogram(_) => return Err(Unsupported::Delta),
         Kind::ExponentialHistogram(_) => return Err(Unsupported::ExponentialHistogram),
     };
-    if !metric.name.contains(|c: char| c.is_ascii_alphanumeric()) {
-        return Err(Unsupported::Nameless);
-    }
-    // A metric that has crossed an OTLP hop from a Prometheus source already has its suffixes.
-    let name = if options.suffixes && metric.metadata.get(PROMETHEUS_TYPE_KEY).is_none() {
-        names::with_suffixes(metric)
+    Ok(Family { name: otlp_name(metric, options)?, kind, style })
+}
+
+/// The same for a histogram that goes out as a native one.
+pub(crate) fn native_family(metric: &Metric, options: Options) -> Result<Family, Unsupported> {
+    let (name, style) = if metric.is_native() && !metric.name.is_empty() && !metric.kind.is_delta()
+    {
+        (metric.name.clone(), LabelStyle::Verbatim)
     } else {
-        metric_name(&metric.name)
+        (otlp_name(metric, options)?, LabelStyle::Number)
     };
-    Ok(Family { name, kind, style })
+    Ok(Family { name, kind: FamilyType::Histogram, style })
+}
+
+fn otlp_name(metric: &Metric, options: Options) -> Result<String, Unsupported> {
+    if !matches!(
+        metric.kind.temporality(),
+        None | Some(Temporality::CUMULATIVE | Temporality::DELTA)
+    ) {
+        Err(Unsupported::Temporality)
+    } else if !metric.name.contains(|c: char| c.is_ascii_alphanumeric()) {
+        Err(Unsupported::Nameless)
+    } else if options.suffixes && metric.metadata.get(PROMETHEUS_TYPE_KEY).is_none() {
+        Ok(names::with_suffixes(metric))
+    } else {
+        // A metric that has crossed an OTLP hop from a Prometheus source already has its suffixes.
+        Ok(metric_name(&metric.name))
+    }
 }
 
 /// Refuses a point that has neither a value nor the flag that says so.
@@ -208,7 +236,11 @@ pub fn samples(point: &Point<'_>, style: LabelStyle, mut visit: impl FnMut(Part,
             (Some(summary.sum), summary.count)
         }
         (Value::None, LabelStyle::Verbatim | LabelStyle::Number) => return visit(Part::Whole, 0.0),
-        (Value::None, LabelStyle::Histogram | LabelStyle::Summary) => (Some(0.0), 0),
+        (Value::None, LabelStyle::Histogram) => {
+            visit(Part::Bucket(f64::INFINITY), 0.0);
+            (Some(0.0), 0)
+        }
+        (Value::None, LabelStyle::Summary) => (Some(0.0), 0),
         (Value::Exponential(_), _) => return,
     };
     if let Some(sum) = sum {

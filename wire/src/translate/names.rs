@@ -64,19 +64,34 @@ pub(crate) fn ucum(unit: &str) -> String {
     };
     match unit.split_once("_per_") {
         Some((main, per)) => format!("{}/{}", back(main, &UNITS), back(per, &PER_UNITS)),
+        None if let Some(per) = unit.strip_prefix("per_") => format!("1/{}", back(per, &PER_UNITS)),
         None if unit == "ratio" => "1".into(),
         None => back(unit, &UNITS),
     }
 }
 
-pub(super) fn with_suffixes(metric: &Metric) -> String {
-    let mut name: Vec<&str> = words(&metric.name).collect();
-    let (main, per) = metric.unit.split_once('/').unwrap_or((&metric.unit, ""));
+/// The words before and from `per`.
+fn unit_parts(unit: &str) -> [Vec<&str>; 2] {
+    let (main, per) = unit.split_once('/').unwrap_or((unit, ""));
     let mut per = unit_words(per, &PER_UNITS);
     if !per.is_empty() {
         per.insert(0, "per");
     }
-    for unit in [unit_words(main, &UNITS), per] {
+    [unit_words(main, &UNITS), per]
+}
+
+/// The unit of `metric`, as Prometheus's metadata has it.
+pub(crate) fn unit_word(metric: &Metric) -> String {
+    match metric.kind {
+        Kind::Prometheus(_) => metric.unit.clone(),
+        Kind::Gauge if metric.unit == "1" => "ratio".into(),
+        _ => unit_parts(&metric.unit).concat().join("_"),
+    }
+}
+
+pub(super) fn with_suffixes(metric: &Metric) -> String {
+    let mut name: Vec<&str> = words(&metric.name).collect();
+    for unit in unit_parts(&metric.unit) {
         if !unit.is_empty() && !name.windows(unit.len()).any(|words| words == unit) {
             name.extend(unit);
         }
@@ -158,5 +173,8 @@ mod tests {
     #[test]
     fn units_map_back() {
         assert_eq!(["watts", "ratio", "bytes_per_second", "x"].map(ucum), ["W", "1", "By/s", "x"]);
+        for unit in ["W", "1", "By/s", "1/s", "MHz", ""] {
+            assert_eq!(ucum(&unit_word(&Metric { unit: unit.into(), ..Metric::default() })), unit);
+        }
     }
 }

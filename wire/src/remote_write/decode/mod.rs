@@ -13,7 +13,7 @@ use exemplars::Exemplars;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::store::SeriesId;
 pub use one::decode;
-use one::read_label;
+pub(super) use one::read_label;
 use two::Symbols;
 pub use two::decode_v2;
 

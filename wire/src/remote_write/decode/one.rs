@@ -100,7 +100,7 @@ fn is_name(label: &[u8]) -> bool {
     }
 }
 
-pub(super) fn read_label(bytes: &[u8]) -> Result<(&str, &str)> {
+pub(in crate::remote_write) fn read_label(bytes: &[u8]) -> Result<(&str, &str)> {
     let (mut name, mut value) = ("", "");
     let mut fields = Fields(bytes);
     while let Some((number, field)) = fields.next()? {

@@ -1,0 +1,190 @@
+//! The version that a backend takes, and what its answers mean.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use gpupipe_wire::compress::Compression::Snappy;
+use gpupipe_wire::http::{Answer, Client, Url};
+use gpupipe_wire::remote_write::{self, Counts, Downgrade};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use tokio::time::Instant;
+
+use super::Version;
+use crate::delivery::Outcome;
+
+/// How long 1.0 is sent before 2.0 is tried again, in case the backend has been upgraded.
+const FALLBACK_PERIOD: Duration = Duration::from_secs(600);
+const METADATA_PERIOD: Duration = Duration::from_secs(60);
+/// A 2.0 request with only the empty symbol, compressed.
+const EMPTY_V2: &[u8] = b"\x02\x04\x22\x00";
+
+pub(super) struct Reply {
+    pub outcome: Outcome,
+    /// The answer, if it was 500.
+    pub internal_error: Option<String>,
+}
+
+impl From<Outcome> for Reply {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, internal_error: None }
+    }
+}
+
+impl From<&Answer> for Reply {
+    fn from(answer: &Answer) -> Self {
+        let outcome = if answer.status.is_success() {
+            Outcome::of_web_page(answer).unwrap_or(Outcome::ACCEPTED)
+        } else {
+            Outcome::of_failure(answer, answer.status.is_server_error())
+        };
+        let is_internal = answer.status == StatusCode::INTERNAL_SERVER_ERROR;
+        Self { outcome, internal_error: is_internal.then(|| answer.summary()) }
+    }
+}
+
+/// What is known of the backend.
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// The config asks for 1.0.
+    One,
+    Untried,
+    Two,
+    FallenBack {
+        until: Instant,
+    },
+}
+
+pub(super) struct Link {
+    client: Client,
+    url: Url,
+    name: String,
+    /// By version.
+    fixed: [HeaderMap; 2],
+    state: State,
+    /// The fallback has been logged.
+    has_warned: bool,
+    downgrade: Downgrade,
+    described: Instant,
+}
+
+fn headers(content_type: &'static str, version: &'static str) -> HeaderMap {
+    let mut fixed = HeaderMap::new();
+    fixed.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    fixed.insert(CONTENT_ENCODING, HeaderValue::from_static("snappy"));
+    fixed.insert("x-prometheus-remote-write-version", HeaderValue::from_static(version));
+    fixed
+}
+
+fn unreadable(error: impl std::fmt::Display) -> Outcome {
+    Outcome::Rejected(format!("the queued data cannot be read: {error}"))
+}
+
+impl Link {
+    pub(super) fn new(client: Client, url: Url, version: Version, name: &str) -> Self {
+        Self {
+            client,
+            url,
+            name: name.into(),
+            fixed: [
+                headers("application/x-protobuf", "0.1.0"),
+                // With a space after the semicolon, Prometheus answers 204 and stores nothing.
+                headers("application/x-protobuf;proto=io.prometheus.write.v2.Request", "2.0.0"),
+            ],
+            state: if version == Version::One { State::One } else { State::Untried },
+            has_warned: false,
+            downgrade: Downgrade::default(),
+            described: Instant::now(),
+        }
+    }
+
+    /// Sends queued chunks, joined and compressed.
+    pub(super) async fn send(&mut self, body: Bytes) -> Reply {
+        let reply = match self.state {
+            State::One => self.post(Version::One, body).await.map(|answer| (&answer).into()),
+            _ => self.negotiate(body).await,
+        };
+        reply.unwrap_or_else(Reply::from)
+    }
+
+    async fn post(&self, version: Version, body: Bytes) -> Result<Answer, Outcome> {
+        let answer = self.client.send(Method::POST, &self.url, &self.fixed[version as usize], body);
+        answer
+            .await
+            .map_err(|error| Outcome::retry(format_args!("cannot reach {}: {error}", self.url)))
+    }
+
+    async fn negotiate(&mut self, body: Bytes) -> Result<Reply, Outcome> {
+        if matches!(self.state, State::FallenBack { until } if until <= Instant::now()) {
+            self.state = State::Untried;
+        }
+        if self.state == State::Untried {
+            // Prometheus stores a request that it refuses with 415, and would then refuse the same
+            // samples in 1.0 as out of order. So the first request has none.
+            let answer = self.post(Version::Two, Bytes::from_static(EMPTY_V2)).await?;
+            match (answer.status, Reply::from(&answer)) {
+                (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
+                (_, reply @ Reply { outcome: Outcome::Retry { .. }, internal_error: None }) => {
+                    return Ok(reply);
+                }
+                _ => self.state = State::Two,
+            }
+        }
+        let queued = Snappy.decompress(body).map_err(unreadable)?;
+        if self.state != State::Two {
+            return self.send_as_one(&queued).await;
+        }
+
+        let (request, sent) = remote_write::to_v2(&queued).map_err(unreadable)?;
+        let answer =
+            self.post(Version::Two, Snappy.body(request).map_err(unreadable)?.into()).await?;
+        let reply = Reply::from(&answer);
+        let is_success = matches!(reply.outcome, Outcome::Accepted { .. });
+        match (answer.status, Counts::of_answer(&answer.headers)) {
+            (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
+            // The request was read as an empty one of 1.0, unless there was nothing to count.
+            (_, None) if is_success && sent != Counts::default() => self.fall_back(&answer),
+            // Either the version or the data is at fault, and only 1.0 can tell which.
+            (StatusCode::BAD_REQUEST, None) => {
+                let again = self.send_as_one(&queued).await?;
+                if matches!(again.outcome, Outcome::Accepted { .. }) {
+                    self.fall_back(&answer);
+                }
+                return Ok(again);
+            }
+            // What was written in part must not be sent again, whole or in halves.
+            (status, Some(written))
+                if is_success
+                    || status == StatusCode::BAD_REQUEST && written != Counts::default() =>
+            {
+                let rejected = sent.samples.saturating_sub(written.samples)
+                    + sent.histograms.saturating_sub(written.histograms);
+                let message = format!("the backend did not write them all: {}", answer.summary());
+                return Ok(Outcome::Accepted { rejected, message }.into());
+            }
+            _ => return Ok(reply),
+        }
+        self.send_as_one(&queued).await
+    }
+
+    async fn send_as_one(&mut self, queued: &[u8]) -> Result<Reply, Outcome> {
+        if self.described.elapsed() >= METADATA_PERIOD {
+            self.described = Instant::now();
+            self.downgrade.forget();
+        }
+        let request = self.downgrade.request(queued).map_err(unreadable)?;
+        let body = Snappy.body(request).map_err(unreadable)?;
+        Ok((&self.post(Version::One, body.into()).await?).into())
+    }
+
+    fn fall_back(&mut self, answer: &Answer) {
+        self.state = State::FallenBack { until: Instant::now() + FALLBACK_PERIOD };
+        if !std::mem::replace(&mut self.has_warned, true) {
+            let (name, status) = (&self.name, answer.status);
+            tracing::warn!(
+                "exporter `{name}`: the backend does not take remote write 2.0 (it answered \
+                 {status}), so 1.0 is sent"
+            );
+        }
+    }
+}

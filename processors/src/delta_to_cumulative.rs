@@ -1,0 +1,146 @@
+//! Turns delta sums and histograms into cumulative ones. Each point gives one, or is counted.
+
+use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::cumulative::{Accumulator, OnGap, Refusal};
+use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::model::{Batch, Kind, Metric, Point, Temporality, Timestamp};
+use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use serde::Deserialize;
+
+use crate::sample_time::SWEEP;
+
+/// `type = "delta_to_cumulative"`
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// What happens when a point starts later than the last one ended.
+    on_gap: OnGap,
+}
+
+impl component::Config<dyn Processor> for Config {
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        let meter = context.meter.clone();
+        let help = "Totals of deltas that began again, at a gap, an overlap or new buckets.";
+        Ok(Box::new(DeltaToCumulative {
+            totals: Accumulator::new(self.on_gap),
+            outputs: SeriesMap::default(),
+            spare: Batch::default(),
+            swept: Timestamp::default(),
+            restarts: meter.count("gpupipe_delta_restarts_total", help, &[]),
+            meter,
+        }))
+    }
+}
+
+struct DeltaToCumulative {
+    totals: Accumulator,
+    /// Each series' cumulative one. `None` if it has no deltas.
+    outputs: SeriesMap<Option<SeriesId>>,
+    spare: Batch,
+    swept: Timestamp,
+    restarts: Count,
+    meter: Meter,
+}
+
+/// `None` unless `kind` has deltas.
+fn cumulative(kind: Kind) -> Option<Kind> {
+    let temporality = Temporality::CUMULATIVE;
+    match kind {
+        _ if kind.temporality() != Some(Temporality::DELTA) => None,
+        Kind::Sum { monotonic, .. } => Some(Kind::Sum { temporality, monotonic }),
+        Kind::Histogram(_) => Some(Kind::Histogram(temporality)),
+        _ => Some(Kind::ExponentialHistogram(temporality)),
+    }
+}
+
+impl DeltaToCumulative {
+    #[inline]
+    fn output(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
+        match self.outputs.get(series) {
+            Some(output) if output.is_none_or(|output| store.renew(output)) => output,
+            _ => {
+                let key = store.key(series);
+                let output = cumulative(store.metrics[key.metric].kind).map(|kind| {
+                    let metric = Metric { kind, ..store.metrics[key.metric].clone() };
+                    let metric = store.metrics.intern(metric);
+                    store.series(SeriesKey { metric, ..key })
+                });
+                self.outputs.insert(series, output);
+                output
+            }
+        }
+    }
+}
+
+impl Processor for DeltaToCumulative {
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        if batch.series().iter().all(|&series| self.output(series, store).is_none()) {
+            return;
+        }
+        let mut refused = Refusal::ALL.map(|refusal| (refusal, 0));
+        for point in batch.iter() {
+            let Some(series) = self.output(point.series, store) else {
+                self.spare.push(point);
+                continue;
+            };
+            match self.totals.add(&point, store, now) {
+                Ok(added) => {
+                    self.restarts.add(added.restarted_after.is_some().into());
+                    self.spare.push(Point { series, ..added.point });
+                }
+                Err(refusal) => refused[refusal as usize].1 += 1,
+            }
+        }
+        for (refusal, points) in refused.into_iter().filter(|&(_, points)| points > 0) {
+            self.meter.dropped(refusal.reason()).add(points);
+        }
+        self.spare.set_whole(batch.is_whole());
+        std::mem::swap(batch, &mut self.spare);
+        self.spare.clear();
+    }
+
+    fn tick(&mut self, _: &mut Batch, _: &mut Store, now: Timestamp) {
+        if now.since(self.swept) >= SWEEP {
+            (self.swept, self.spare) = (now, Batch::default());
+            self.totals.expire(now);
+        }
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.totals.holds(keep);
+    }
+
+    fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
+        let step =
+            cumulative(series.metric.kind).map(|_| "its deltas become a running total".into());
+        step.into_iter().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Rig, at};
+
+    #[test]
+    fn deltas_become_totals_and_the_rest_pass() {
+        for (config, last, restarts) in [("", 4.0, 1.0), ("on_gap = 'continue'", 7.0, 0.0)] {
+            let mut rig = Rig::new::<Config>(config);
+            let kind = Kind::Sum { temporality: Temporality::DELTA, monotonic: true };
+            let (tokens, plain) = (rig.series_of("tokens", kind), rig.series("plain"));
+            let mut values = Vec::new();
+            for (start, time, value) in [(0, 1, 1.0), (1, 2, 2.0), (1, 2, 2.0), (5, 6, 4.0)] {
+                let delta = Point { start: at(start), ..Point::sample(tokens, at(time), value) };
+                let batch = rig.process(time, [delta, Point::sample(plain, at(time), 9.0)]);
+                assert!(
+                    batch.series().iter().all(|&own| !rig.store.view(own).metric.kind.is_delta())
+                );
+                values.extend(batch.iter().filter_map(|point| point.number()));
+            }
+            assert_eq!(values, [1.0, 9.0, 3.0, 9.0, 9.0, last, 9.0]);
+            assert_eq!(rig.dropped("repeated"), 1.0);
+            assert_eq!(rig.metric("gpupipe_delta_restarts_total", "test"), restarts);
+        }
+    }
+}

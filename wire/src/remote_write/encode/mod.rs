@@ -1,0 +1,167 @@
+//! Batches to chunks in the queued layout, translating OTLP on the way.
+
+mod exemplars;
+mod fragment;
+mod native;
+mod series;
+
+use std::sync::LazyLock;
+
+use fragment::{Fragment, put_label};
+use gpupipe_pipeline::cumulative::{Accumulator, Added, OnGap};
+use gpupipe_pipeline::model::{Batch, NAME_LABEL, Point, Timestamp};
+use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
+use series::{Name, Writer};
+
+use crate::cache::Cache;
+use crate::translate::{self, LabelStyle, Options, TARGET_INFO, Unsupported};
+use crate::{CHUNK_BYTES, Chunk, Encoder, Rejections};
+
+/// What is written beside samples.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extras {
+    /// Start times and custom bounds, and the metadata in each series.
+    pub for_v2: bool,
+    /// Each family's type, help and unit.
+    pub metadata: bool,
+    /// Exemplars.
+    pub exemplars: bool,
+    /// Exponential histograms, which are otherwise left out.
+    pub native_histograms: bool,
+}
+
+/// A resource's `target_info` series, and the time at which it last went out.
+struct Target {
+    labels: Option<Fragment>,
+    written: Timestamp,
+}
+
+/// Writes remote write, in the queued layout.
+pub struct RemoteWriteEncoder {
+    options: Options,
+    extras: Extras,
+    names: Cache<(MetricId, u32), Result<Name, Unsupported>>,
+    labels: Cache<(OriginId, AttrsId, LabelStyle), Fragment>,
+    targets: Cache<translate::TargetKey, Target>,
+    totals: Accumulator,
+    writer: Writer,
+    /// Sweeps so far. 1.0's metadata goes out once between two of them.
+    round: u32,
+    /// The size of the last chunk, as a guess at the next.
+    capacity: usize,
+}
+
+impl RemoteWriteEncoder {
+    /// An encoder of plain 1.0 samples, with nothing cached.
+    pub fn new(options: Options) -> Self {
+        Self::with_extras(options, Extras::default())
+    }
+
+    /// One that writes `extras` too.
+    pub fn with_extras(options: Options, extras: Extras) -> Self {
+        let (names, labels, targets, writer) = Default::default();
+        let totals = Accumulator::new(OnGap::Restart);
+        Self { options, extras, names, labels, targets, totals, writer, round: 0, capacity: 0 }
+    }
+
+    #[inline]
+    fn put_point(
+        &mut self,
+        out: &mut Vec<u8>,
+        (point, key): (&Point<'_>, SeriesKey),
+        store: &Store,
+        now: Timestamp,
+    ) -> Result<(), Unsupported> {
+        let Self { options, extras, names, labels, totals, writer, .. } = self;
+        translate::check(point)?;
+        let name = names.get((key.metric, store.metrics.revision(key.metric)), store, || {
+            let name = Name::new(&store.metrics[key.metric], *options, *extras);
+            let size = name.as_ref().map_or(0, Name::size);
+            (name, size)
+        });
+        let name = name.as_mut().map_err(|why| *why)?;
+        let labels = labels.get((key.origin, key.attrs, name.style), store, || {
+            let labels = translate::labels(&store.view(point.series), name.style, *options);
+            let fragment = Fragment::new(&labels, name.style);
+            let size = fragment.size();
+            (fragment, size)
+        });
+        if name.is_delta {
+            let Added { point: total, restarted_after } = totals.add(point, store, now)?;
+            let length = out.len();
+            if let Some(last) = restarted_after {
+                writer.put_zero(out, (&total, last), name, labels)?;
+            }
+            writer.put(out, &total, name, labels).inspect_err(|_| out.truncate(length))?;
+        } else {
+            writer.put(out, point, name, labels)?;
+        }
+        name.describe(out, self.round);
+        Ok(())
+    }
+
+    /// Writes `origin`'s `target_info`, unless it has gone out for this time or a later one.
+    fn put_target(&mut self, out: &mut Vec<u8>, origin: OriginId, time: Timestamp, store: &Store) {
+        let origin = &store.origins[origin];
+        let target = self.targets.get(translate::TargetKey::of(origin), store, || {
+            let labels = translate::target_info(origin);
+            let labels = labels.map(|labels| Fragment::new(&labels, LabelStyle::Number));
+            let size = labels.as_ref().map_or(0, Fragment::size);
+            (Target { labels, written: Timestamp(0) }, size)
+        });
+        if let Some(labels) = &target.labels
+            && time.millis() > target.written.millis()
+        {
+            target.written = time;
+            labels.put_sample(out, [&TARGET_NAME, &[]], (time, 1.0), &[]);
+        }
+    }
+}
+
+/// The name label of `target_info`.
+static TARGET_NAME: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut field = Vec::new();
+    put_label(&mut field, NAME_LABEL, &[TARGET_INFO]);
+    field
+});
+
+impl Encoder for RemoteWriteEncoder {
+    fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
+        let (mut rejections, now) = (Rejections::default(), Timestamp::now());
+        let mut chunk = Chunk { bytes: Vec::with_capacity(self.capacity), points: 0 };
+        let mut described = None;
+        for point in batch.iter() {
+            if chunk.bytes.len() >= CHUNK_BYTES {
+                let next = Chunk { bytes: Vec::with_capacity(chunk.bytes.len()), points: 0 };
+                emit(std::mem::replace(&mut chunk, next));
+            }
+            let (key, out) = (store.key(point.series), &mut chunk.bytes);
+            if let Err(why) = self.put_point(out, (&point, key), store, now) {
+                why.count(&store.metrics[key.metric], &mut rejections);
+                continue;
+            }
+            chunk.points += 1;
+            if self.options.target_info() && described != Some((key.origin, point.time)) {
+                described = Some((key.origin, point.time));
+                self.put_target(out, key.origin, point.time, store);
+            }
+        }
+        self.capacity = chunk.bytes.len();
+        if chunk.points > 0 {
+            emit(chunk);
+        }
+        rejections
+    }
+
+    fn sweep(&mut self) {
+        self.names.sweep();
+        self.labels.sweep();
+        self.targets.sweep();
+        self.totals.expire(Timestamp::now());
+        (self.round, self.writer) = (self.round.wrapping_add(1), Writer::default());
+    }
+
+    fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.totals.holds(keep);
+    }
+}
