@@ -15,8 +15,12 @@ pub(crate) struct Prometheus {
 
 impl Prometheus {
     pub(crate) fn start(config: &str) -> Option<Self> {
+        Self::start_with(config, &[])
+    }
+
+    pub(crate) fn start_with(config: &str, flags: &[&str]) -> Option<Self> {
         let mut command = Command::new(needs::program("prometheus")?);
-        command.args([
+        command.args(flags).args([
             "--config.file=config.yml",
             "--storage.tsdb.path=data",
             "--web.listen-address=127.0.0.1:0",
@@ -37,6 +41,12 @@ impl Prometheus {
             (labels, series["value"][1].as_str().unwrap().parse().unwrap())
         };
         answer["data"]["result"].as_array().expect(&text).iter().map(series).collect()
+    }
+
+    /// The `data` of another call of the HTTP API.
+    pub(crate) fn api(&self, call: &str) -> serde_json::Value {
+        let text = super::get(&format!("{}/api/v1/{call}", self.url)).1;
+        serde_json::from_str::<serde_json::Value>(&text).unwrap()["data"].take()
     }
 
     pub(crate) fn values(&self, promql: &str) -> Vec<f64> {

@@ -140,6 +140,7 @@ struct Writer<'a> {
     rows: &'a [Row],
     batch: &'a Batch,
     store: &'a Store,
+    weights: &'a [u32],
     points: u64,
 }
 
@@ -194,7 +195,7 @@ impl Writer<'_> {
                     out.extend_from_slice(fields);
                     put_point(out, metric.shape, &self.batch.get(*index as usize));
                 });
-                self.points += 1;
+                self.points += self.weights.get(*index as usize).map_or(1, |&own| own.into());
                 if out.len() >= CHUNK_BYTES
                     || self.rows.first().is_none_or(|r| r.rank != first.rank)
                 {
@@ -206,11 +207,17 @@ impl Writer<'_> {
     }
 }
 
-impl Encoder for OtlpEncoder {
-    fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
+impl OtlpEncoder {
+    /// Each row counts as the number of points that `weights` has for it, or else as one.
+    pub(super) fn encode_weighted(
+        &mut self,
+        (batch, weights): (&Batch, &[u32]),
+        store: &Store,
+        emit: &mut dyn FnMut(Chunk),
+    ) {
         self.sort_rows(batch, store);
         let Self { fragments, rows, capacity, .. } = self;
-        let mut writer = Writer { fragments, rows, batch, store, points: 0 };
+        let mut writer = Writer { fragments, rows, batch, store, weights, points: 0 };
         while !writer.rows.is_empty() {
             let mut bytes = Vec::with_capacity(*capacity);
             while let Some(row) = writer.peek(&bytes) {
@@ -219,6 +226,12 @@ impl Encoder for OtlpEncoder {
             *capacity = bytes.len();
             emit(Chunk { bytes, points: std::mem::take(&mut writer.points) });
         }
+    }
+}
+
+impl Encoder for OtlpEncoder {
+    fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
+        self.encode_weighted((batch, &[]), store, emit);
         Rejections::default()
     }
 

@@ -5,9 +5,11 @@ mod decode;
 mod encode;
 pub mod json;
 mod points;
+mod prometheus;
 
 pub use decode::{Request, decode};
 pub use encode::OtlpEncoder;
+pub use prometheus::TranslatingEncoder;
 
 use crate::DecodeError;
 use crate::proto::{Fields, Put};

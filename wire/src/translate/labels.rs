@@ -9,9 +9,9 @@ use gpupipe_pipeline::store::SeriesView;
 
 use super::{LabelStyle, Options, label_name};
 
-const SERVICE_NAME: &str = "service.name";
+pub(crate) const SERVICE_NAME: &str = "service.name";
 const SERVICE_NAMESPACE: &str = "service.namespace";
-const SERVICE_INSTANCE: &str = "service.instance.id";
+pub(crate) const SERVICE_INSTANCE: &str = "service.instance.id";
 
 type LabelMap = BTreeMap<String, String>;
 

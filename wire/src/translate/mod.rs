@@ -12,7 +12,7 @@ use gpupipe_pipeline::cumulative::Refusal;
 use gpupipe_pipeline::model::{
     FamilyType, Kind, Metric, PROMETHEUS_TYPE_KEY, Point, STALE_NAN, Temporality, Value,
 };
-pub(crate) use labels::escaped;
+pub(crate) use labels::{SERVICE_INSTANCE, SERVICE_NAME, escaped};
 pub use labels::{TargetKey, labels, target_info};
 pub use names::{label_name, metric_name};
 pub(crate) use names::{ucum, unit_word};
