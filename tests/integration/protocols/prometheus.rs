@@ -138,6 +138,7 @@ fn what_prometheus_sends_in_two_reaches_another_and_the_collector() {
     let config = format!(
         "scrape_configs:\n{}{}{}\
          remote_write: [{{url: '{}', protobuf_message: io.prometheus.write.v2.Request, send_exemplars: true, \
+         send_native_histograms: true, \
          queue_config: {{batch_send_deadline: 200ms}}}}]",
         job("classic", &sink.url, ""),
         job("custom", &sink.url, "convert_classic_histograms_to_nhcb: true"),

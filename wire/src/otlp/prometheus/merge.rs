@@ -96,7 +96,8 @@ impl Merger {
             seen.was_merged
         };
         self.seen.insert(*whole, seen);
-        if !is_whole && !batch.is_whole() {
+        // OTLP cannot say that a summary's sum is unknown, so a 0 would stand for one still to come.
+        if !(batch.is_whole() || is_whole && (looks_whole || !is_summary)) {
             return None;
         }
 
