@@ -253,3 +253,16 @@ fn deltas_become_totals_that_restart_from_a_zero() {
         samples.map(|own| (own.start, own.millis, f64::from_bits(own.value))).collect();
     assert_eq!(found, [(10, 20, 1.0), (10, 30, 3.0), (0, 50, 0.0), (50, 60, 4.0)]);
 }
+
+/// Prometheus's marker has neither a schema nor bounds.
+#[test]
+fn a_marker_ends_a_histogram_with_custom_bounds() {
+    let live =
+        Histogram { schema: -53, custom_values: vec![1.0], millis: 1, ..Histogram::default() };
+    let marker = Histogram { sum: STALE.to_bits(), millis: 2, ..Histogram::default() };
+    let request = twin::write_two(&[live, marker].map(|own| Series::native("h", own)));
+    let (mut batch, mut store) = (Batch::default(), Store::new(1 << 20));
+    remote_write::decode_v2(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
+    assert_eq!(batch.series()[0], batch.series()[1]);
+    assert!(!batch.get(0).is_stale() && batch.get(1).is_stale());
+}
