@@ -66,10 +66,10 @@ async fn take(
 
     let mut batch = ingest.inlet.batch();
     let decoded = decode(&body, &mut batch)?;
-    let (mut taken, mut invalid) = (Taken::default(), 0);
+    let mut taken = Taken::default();
     let intern = |batch: &mut _, store: &mut _| {
         let (rejections, counted) = decoded.intern_counting(batch, store);
-        (taken, invalid) = (counted, rejections.total());
+        taken = counted;
         rejections
     };
     let rejections = ingest.submit(&head, batch, intern).await?;
@@ -78,13 +78,7 @@ async fn take(
         let dropped = ingest.inlet.meter().count("gpupipe_exemplars_dropped_total", help, &[]);
         dropped.add(taken.dropped_exemplars);
     }
-    // Points can also be refused after they are decoded. Their kind is not known, only their number.
-    let (mut written, mut refused) = (taken.written, rejections.total().saturating_sub(invalid));
-    for count in [&mut written.samples, &mut written.histograms] {
-        let own = refused.min(*count);
-        (*count, refused) = (*count - own, refused - own);
-    }
-    Ok((rejections, written))
+    Ok((rejections, taken.written))
 }
 
 /// By the content type alone: each version would read as an empty request of the other.
