@@ -8,7 +8,9 @@ mod discover;
 mod doctor;
 mod explain;
 mod handover;
+mod heap;
 mod preview;
+mod reload;
 mod service;
 mod telemetry;
 mod terminal;
@@ -85,16 +87,21 @@ impl From<StartError> for Failure {
     }
 }
 
-fn load(path: &Path) -> Result<Plan, Failure> {
-    Source::read(path).and_then(|source| config::plan(&source)).map_err(Failure::Usage)
+fn load(path: &Path) -> Result<(Plan, Source), Failure> {
+    Source::read(path)
+        .and_then(|source| Ok((config::plan(&source)?, source)))
+        .map_err(Failure::Usage)
 }
 
 async fn execute(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Run { config: Some(path) } => service::run(load(&path)?).await,
-        Command::Run { config: None } => service::run(discover::plan().await?).await,
+        Command::Run { config: Some(path) } => {
+            let (plan, source) = load(&path)?;
+            service::run(plan, Some(source)).await
+        }
+        Command::Run { config: None } => service::run(discover::plan().await?, None).await,
         Command::Check { config: path } => {
-            let Plan { graph, .. } = load(&path)?;
+            let (Plan { graph, .. }, _) = load(&path)?;
             let count = |number: usize, what| match number {
                 1 => format!("1 {what}"),
                 _ => format!("{number} {what}s"),
@@ -110,7 +117,9 @@ async fn execute(command: Command) -> Result<(), Failure> {
         }
         Command::Preview(options) => preview::run(options).await,
         Command::Explain(options) => explain::run(&options),
-        Command::Demo(options) => service::run(demo::plan(&options).map_err(Failure::Usage)?).await,
+        Command::Demo(options) => {
+            service::run(demo::plan(&options).map_err(Failure::Usage)?, None).await
+        }
         Command::Doctor(options) => doctor::run(options).await,
         Command::Profiling { agent, command } => handover::profiling(agent, command).await,
         Command::Driver { agent, command } => handover::driver(agent, command).await,

@@ -1,18 +1,24 @@
-//! The life of the process: start, wait for a signal, drain.
+//! The life of the process: start, reload, drain.
 
 use std::num::NonZero;
+use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use gpupipe_pipeline::component::Stop;
 use gpupipe_pipeline::engine::Engine;
+use gpupipe_pipeline::memory::Memory;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::Failure;
 use crate::admin::Admin;
-use crate::config::Plan;
+use crate::config::{Plan, Source};
+use crate::reload::Reloader;
+use crate::{Failure, heap};
 
 /// Requests take turns at the engine's lock, so more threads than this would mostly wait.
 const MAX_THREADS: usize = 4;
+/// What the last push of gpupipe's own metrics may add to a shutdown.
+const LAST_PUSH: Duration = Duration::from_secs(1);
 
 fn failed(error: std::io::Error) -> Failure {
     Failure::Runtime(format!("error: cannot start: {error}"))
@@ -38,59 +44,67 @@ pub(crate) fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Resul
 struct Signals {
     terminate: Signal,
     interrupt: Signal,
-    hangup: Signal,
 }
 
 impl Signals {
     fn new() -> std::io::Result<Self> {
+        // At a limit on the size of files, a write should fail, and not end the process.
+        drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,
-            hangup: signal(SignalKind::hangup())?,
         })
     }
 
     async fn stop_requested(&mut self) {
-        loop {
-            tokio::select! {
-                _ = self.terminate.recv() => return,
-                _ = self.interrupt.recv() => return,
-                // Unhandled, it would kill the process and its queues.
-                _ = self.hangup.recv() => {
-                    tracing::warn!("SIGHUP is ignored; restart gpupipe to apply a new config");
-                }
-            }
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
         }
     }
 }
 
-pub(crate) async fn run(Plan { service, graph, ledger }: Plan) -> Result<(), Failure> {
+/// With no `source`, the config is built in and cannot be reloaded.
+pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failure> {
     let mut signals = Signals::new().map_err(failed)?;
-    if service.state_dir.is_some() {
-        tracing::info!(
-            "`state_dir` holds only checkpoints: queues are in memory, and a crash loses them"
-        );
-    }
-    let server = service.admin.open()?;
-    // The rest is for encoders' caches, queues and requests.
+    let mut hangup = signal(SignalKind::hangup()).map_err(failed)?;
+    let mut reloader = source.map(|source| Reloader::new(source, &plan));
+    let Plan { service, graph, ledger, .. } = plan;
+    let (server, pushing) = (service.admin.open()?, Stop::new());
+    let telemetry = service.telemetry.map(|own| own.start(pushing.clone())).transpose()?;
+    let memory = Memory::new(service.memory_limit, heap::used);
+    tokio::spawn(heap::watch(memory.limit()));
     let mut engine =
-        Engine::start(graph, &ledger, service.memory_limit / 2, service.state_dir.as_deref())?;
-    let draining = Stop::new();
+        Engine::start(graph, &ledger, memory, service.state_dir, service.shutdown_timeout).await?;
+    let (telemetry, draining) = (telemetry.map(tokio::spawn), Stop::new());
     tracing::info!("ready; admin server on {}", server.url());
-    if let Some(telemetry) = service.telemetry {
-        tokio::spawn(telemetry.start(draining.clone())?);
-    }
     let admin = Admin { ledger, control: engine.shared().get(), draining: draining.clone() };
     tokio::spawn(admin.serve(server));
 
-    let outcome = tokio::select! {
-        () = signals.stop_requested() => Ok(()),
-        () = engine.failed() => Err(Failure::Runtime("error: a component stopped by itself".into())),
+    let outcome = loop {
+        tokio::select! {
+            () = signals.stop_requested() => break Ok(()),
+            () = engine.failed() => break Err(Failure::Runtime("error: a component stopped by itself".into())),
+            _ = hangup.recv() => {}
+            Some(()) = OptionFuture::from(reloader.as_ref().map(Reloader::changed)) => {}
+        }
+        match &mut reloader {
+            Some(reloader) => reloader.reload(&mut engine).await,
+            None => tracing::warn!("SIGHUP is ignored, since there is no config file"),
+        }
     };
     tracing::info!("shutting down");
     draining.cancel();
+    let drain = async {
+        let lost = engine.shut_down().await;
+        pushing.cancel();
+        if let Some(task) = telemetry {
+            tokio::time::timeout(LAST_PUSH, task).await.ok();
+        }
+        lost
+    };
     tokio::select! {
-        lost = engine.shut_down(service.shutdown_timeout) => match lost {
+        lost = drain => match lost {
             0 => outcome,
             _ => Err(Failure::Runtime(
                 "error: the queues were not empty when `shutdown_timeout` ran out".into(),

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gpupipe_pipeline::component::{self, Context, Exporter, StartError};
-use gpupipe_pipeline::config::{ConfigError, Size};
+use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::otlp::{OtlpEncoder, json};
+use gpupipe_wire::otlp::OtlpEncoder;
 use serde::Deserialize;
 
-use crate::delivery::{self, Delivery, OnFull, Outcome, Packing, Transport};
+use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
 
 /// `type = "file"`
 #[derive(Deserialize)]
@@ -27,6 +27,10 @@ pub struct Config {
     /// What to do when the queue is full.
     #[serde(default)]
     on_full: OnFull,
+    /// Drop what has waited for longer than this.
+    max_queue_age: Option<Period>,
+    /// Acknowledge only what would outlast a power cut.
+    fsync: Option<Flag>,
 }
 
 impl component::Config<dyn Exporter> for Config {
@@ -42,18 +46,12 @@ impl component::Config<dyn Exporter> for Config {
                 StartError(format!("cannot write to {path}: {error}. Change `path`, or its folder"))
             })
         };
-        let packing = Packing {
-            transcode: |chunk| json::from_protobuf(&chunk),
-            compression: Compression::None,
-        };
-        let queue = (self.max_queue_size, self.on_full);
-        Ok(Box::new(Delivery::new(
-            &context.meter,
-            queue,
-            Box::<OtlpEncoder>::default(),
-            packing,
-            connect,
-        )))
+        let packing = Packing { format: Format::Json, compression: Compression::None };
+        let (settings, encoder) = (
+            Settings::new(self.max_queue_size, self.max_queue_age, self.on_full, self.fsync),
+            || Box::<OtlpEncoder>::default() as _,
+        );
+        Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
     }
 }
 

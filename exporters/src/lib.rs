@@ -9,6 +9,9 @@ mod delivery;
 mod from_prometheus;
 mod losses;
 
+#[doc(hidden)]
+pub use delivery::queue::fuzz::read_queue;
+
 fn yes() -> bool {
     true
 }

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use gpupipe_pipeline::component::{self, Context, Exporter};
-use gpupipe_pipeline::config::{ConfigError, Period, Size};
+use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{
-    Access, Answer, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc,
+    Access, Answer, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc, header,
 };
 use gpupipe_wire::otlp;
 use http::header::{CONTENT_TYPE, TE};
@@ -14,7 +14,7 @@ use serde::Deserialize;
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use crate::delivery::{self, Delivery, OnFull, Outcome, Packing, Transport};
+use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
 
 /// `type = "otlp"`
 #[derive(Deserialize)]
@@ -25,7 +25,7 @@ pub struct Config {
     /// `grpc` or `http`.
     #[serde(default)]
     protocol: Protocol,
-    /// `gzip` or `none`.
+    /// `gzip`, `zstd` or `none`.
     #[serde(default)]
     compression: Codec,
     /// Turn Prometheus samples into OTLP by the compatibility specification.
@@ -52,6 +52,12 @@ pub struct Config {
     /// What to do when the queue is full.
     #[serde(default)]
     on_full: OnFull,
+    /// Drop what has waited for longer than this.
+    max_queue_age: Option<Period>,
+    /// Acknowledge only what would outlast a power cut.
+    fsync: Option<Flag>,
+    /// The most requests in flight.
+    concurrency: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -67,6 +73,7 @@ enum Protocol {
 enum Codec {
     #[default]
     Gzip,
+    Zstd,
     None,
 }
 
@@ -75,7 +82,12 @@ impl component::Config<dyn Exporter> for Config {
         let Self { endpoint, protocol, timeout, .. } = self;
         let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
 
-        let gzip = self.compression == Codec::Gzip;
+        let compression = match self.compression {
+            Codec::Gzip => Compression::Gzip,
+            Codec::Zstd => Compression::Zstd,
+            Codec::None => Compression::None,
+        };
+        let is_compressed = compression != Compression::None;
         let base = endpoint.path().trim_end_matches('/');
         let mut fixed = HeaderMap::new();
         let (path, content_type, encoding_header) = match protocol {
@@ -94,18 +106,20 @@ impl component::Config<dyn Exporter> for Config {
             }
         };
         fixed.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-        if gzip {
-            fixed.insert(encoding_header, HeaderValue::from_static("gzip"));
+        if is_compressed {
+            fixed.insert(encoding_header, HeaderValue::from_static(compression.name()));
         }
         let url = endpoint.with_path(&path);
         let connect = move || {
             let client = Client::new([&url], &access, timeout.0, protocol == Protocol::Grpc)?;
-            Ok(Backend { client, url: url.clone(), fixed: fixed.clone(), protocol, gzip })
+            Ok(Backend { client, url: url.clone(), fixed: fixed.clone(), protocol, is_compressed })
         };
-        let encoder = crate::from_prometheus::encoder(self.translate_prometheus);
-        let packing = Packing::compressed(if gzip { Compression::Gzip } else { Compression::None });
-        let queue = (self.max_queue_size, self.on_full);
-        Ok(Box::new(Delivery::new(&context.meter, queue, encoder, packing, connect)))
+        let encoder = move || crate::from_prometheus::encoder(self.translate_prometheus);
+        let packing = Packing { format: Format::Otlp, compression };
+        let settings =
+            Settings::new(self.max_queue_size, self.max_queue_age, self.on_full, self.fsync)
+                .with_concurrency(self.concurrency)?;
+        Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
     }
 }
 
@@ -114,13 +128,13 @@ struct Backend {
     url: Url,
     fixed: HeaderMap,
     protocol: Protocol,
-    gzip: bool,
+    is_compressed: bool,
 }
 
 impl Transport for Backend {
     fn frame(&self, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
         match self.protocol {
-            Protocol::Grpc => grpc::frame(self.gzip, content),
+            Protocol::Grpc => grpc::frame(self.is_compressed, content),
             Protocol::Http => delivery::unframed(content),
         }
     }
@@ -165,8 +179,9 @@ fn grpc_outcome(answer: Answer) -> Outcome {
     let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
     match status.code() {
         Code::Ok => {
-            let message = grpc::unframe(&answer.body).and_then(|(gzip, message)| {
-                if gzip { Compression::Gzip.decompress(message) } else { Ok(message) }
+            let message = grpc::unframe(&answer.body).and_then(|(is_compressed, message)| {
+ let named = Compression::parse(header(&answer.headers, grpc::ENCODING));
+ named.filter(|_| is_compressed).unwrap_or(Compression::None).decompress(message)
             });
             accepted(&message.unwrap_or_default())
         }

@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 pub use tokio_util::sync::CancellationToken as Stop;
 
 use crate::config::ConfigError;
-use crate::engine::Inlet;
+use crate::engine::{Inlet, Shared, state_dir};
 use crate::ledger::Meter;
+use crate::memory::Memory;
 use crate::model::{Batch, Timestamp};
 use crate::store::{SeriesId, SeriesView, Store};
 
@@ -20,6 +21,9 @@ pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Work that needs no shared state. It runs outside the engine's lock, before the acknowledgement.
 pub type Deferred = Box<dyn FnOnce() + Send>;
+
+/// Gives true once points would outlast a crash.
+pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send>>;
 
 /// Why a component cannot start, and what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -46,10 +50,44 @@ impl Context<'_> {
     }
 }
 
+/// Where an exporter runs.
+#[derive(Clone)]
+pub struct Site {
+    /// The folder for what outlasts the process.
+    pub state_dir: Option<PathBuf>,
+    /// What outlasts a reload.
+    pub shared: Shared,
+    /// The process's memory.
+    pub memory: Memory,
+    /// The exporter that the same reload has removed from the same pipelines.
+    pub predecessor: Option<String>,
+}
+
+impl Site {
+    /// The folder for an exporter's queue.
+    pub fn queue_dir(&self, exporter: &str) -> Option<PathBuf> {
+        self.state_dir.as_deref().map(|folder| state_dir::queue_dir(folder, exporter))
+    }
+}
+
+/// What an exporter had not delivered when it was closed.
+#[derive(Default)]
+pub struct Leftovers {
+    /// All such points.
+    pub points: u64,
+    /// Those that are not on the disk.
+    pub lost: u64,
+}
+
 /// A component's table in the config. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
 pub trait Config<C: ?Sized>: DeserializeOwned {
     /// Keys under which `${…}` is not an environment variable.
     const LITERAL_KEYS: &'static [&'static str] = &[];
+
+    /// The files that building reads. A change in one is a change of the config.
+    fn files(&self) -> Vec<&Path> {
+        Vec::new()
+    }
 
     /// Validates the config and makes the component.
     fn build(self, context: &Context<'_>) -> Result<Box<C>, ConfigError>;
@@ -89,6 +127,31 @@ pub trait Processor: Send {
         Vec::new()
     }
 
+    /// Says that a reload has added it, so that samples have gone by unseen.
+    fn join_late(&mut self) {}
+
+    /// A reload gives a changed processor its predecessor's state only if this is the same.
+    fn lineage(&self) -> u64 {
+        0
+    }
+
+    /// A time at which every series that it still makes has a point. After a reload, its
+    /// predecessor's other series are ended by this.
+    fn complete_at(&self) -> Option<Timestamp> {
+        None
+    }
+
+    /// Whether it turns each series into one other at most, and tells which in
+    /// [`renamed`](Self::renamed). A reload then ends the series that it no longer gives.
+    fn renames(&self) -> bool {
+        false
+    }
+
+    /// What it last made of `series`.
+    fn renamed(&self, _series: SeriesId) -> Option<SeriesId> {
+        None
+    }
+
     /// Itself, if it has state to keep across a restart.
     fn stateful(&mut self) -> Option<&mut dyn Stateful> {
         None
@@ -99,6 +162,9 @@ pub trait Processor: Send {
 pub trait Stateful: Send {
     /// Says, before anything else, that its state will be kept.
     fn attach(&mut self) {}
+
+    /// Says, before the flush, that nothing will take up its state after all.
+    fn detach(&mut self) {}
 
     /// Takes up what an earlier process stored. On an error it must have changed nothing.
     fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String>;
@@ -113,8 +179,21 @@ pub trait Stateful: Send {
 /// Every point that it is given must end up counted as [sent](Meter::sent) or
 /// [dropped](Meter::dropped).
 pub trait Exporter: Send {
+    /// Finds its queue. Called before [`start`](Self::start).
+    fn open(&mut self, _site: &Site) -> Result<(), StartError> {
+        Ok(())
+    }
+
     /// Opens what it needs, and returns its task. After `stop` the task delivers what is left.
     fn start(&mut self, stop: Stop) -> Result<Task, StartError>;
+
+    /// Says that every component has started, so that it may take over from its predecessor.
+    fn commit(&mut self) {}
+
+    /// One with none is stopped before its successor starts, since it may hold a port.
+    fn has_queue(&self) -> bool {
+        false
+    }
 
     /// False pushes back on the receivers.
     fn has_room(&self) -> bool {
@@ -124,9 +203,14 @@ pub trait Exporter: Send {
     /// Takes the points. Once the returned work has run, they are acknowledged to their sender.
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred>;
 
-    /// Points taken and not yet delivered.
-    fn backlog(&self) -> u64 {
-        0
+    /// What the acknowledgement of the last write must wait for, once that work has run.
+    fn receipt(&self) -> Option<Receipt> {
+        None
+    }
+
+    /// Called once its task has ended.
+    fn close(&mut self) -> Leftovers {
+        Leftovers::default()
     }
 
     /// Forgets what it has not needed lately. Called before each sweep of the store.

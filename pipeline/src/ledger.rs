@@ -1,11 +1,11 @@
 //! gpupipe's own metrics, with the account of every point at their centre.
 //!
 //! Along any path from a receiver to an exporter, at rest:
-//! `received + produced = sent + dropped + queued`.
+//! `received + produced + recovered = sent + dropped + queued`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -84,8 +84,8 @@ impl Table {
     }
 }
 
-/// With its name and help.
-type RegisteredTable = (Key, &'static str, Table);
+/// With its name and help. It goes with its component.
+type RegisteredTable = (Key, &'static str, Weak<Mutex<Vec<Row>>>);
 
 /// Every metric of the process. Outside a [`Table`], labels come from the config and the code.
 #[derive(Clone, Default)]
@@ -118,7 +118,8 @@ impl Ledger {
         let mut readings: Vec<_> = series.into_iter().map(read).collect();
         let mut rows = BTreeMap::<Key, (&'static str, f64)>::new();
         for ((name, own), help, table) in self.tables.lock().iter() {
-            for (labels, value) in table.0.lock().iter() {
+            let Some(table) = table.upgrade() else { continue };
+            for (labels, value) in table.lock().iter() {
                 rows.entry((name, [&own[..], labels].concat())).or_insert((help, 0.0)).1 += value;
             }
         }
@@ -133,7 +134,18 @@ impl Ledger {
         readings
     }
 
-    pub(crate) fn count(&self, key: Key, help: &'static str) -> Count {
+    /// A removed component's counters stay, so that the account still adds up.
+    pub(crate) fn forget_gauges(&self, role: Role, component: &str) {
+        self.series.lock().retain(|(_, labels), own| {
+            let is_its = labels
+                .first()
+                .is_some_and(|(key, name)| (*key, &**name) == (role.word(), component));
+            !is_its || own.family == FamilyType::Counter
+        });
+    }
+
+    /// A metric of the whole process, by its name and labels.
+    pub fn count(&self, key: Key, help: &'static str) -> Count {
         let family = family_of(key.0);
         let fresh = || Registered { help, family, source: Source::Count(Count::default()) };
         match &self.series.lock().entry(key).or_insert_with(fresh).source {
@@ -149,7 +161,7 @@ impl Ledger {
 }
 
 /// The three kinds of component.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Role {
     Receiver,
@@ -191,6 +203,10 @@ impl Meter {
     /// A processor's pipeline. Empty if it is in none.
     pub fn pipeline(&self) -> &str {
         &self.pipeline
+    }
+
+    pub(crate) fn nameless(&self) -> Self {
+        Self { name: String::new(), ..self.clone() }
     }
 
     /// Every metric of the process.
@@ -237,7 +253,9 @@ impl Meter {
     /// Series whose labels come from the data. Equal rows of a processor's copies add up.
     pub fn table(&self, name: &'static str, help: &'static str) -> Table {
         let table = Table::default();
-        self.ledger.tables.lock().push((self.key(name, &[]), help, table.clone()));
+        let mut tables = self.ledger.tables.lock();
+        tables.retain(|(.., own)| own.strong_count() > 0);
+        tables.push((self.key(name, &[]), help, Arc::downgrade(&table.0)));
         table
     }
 

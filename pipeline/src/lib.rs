@@ -12,6 +12,7 @@ pub mod cumulative;
 pub mod engine;
 pub mod ledger;
 pub mod matching;
+pub mod memory;
 pub mod model;
 pub mod store;
 pub mod throttle;

@@ -1,7 +1,7 @@
 //! State that one process leaves at shutdown, and the next takes up once.
 //!
 //! It is no use after a crash: the process that had it has sent later results. So the checkpoint is
-//! emptied before any goes out.
+//! emptied before any goes out, and an empty one tells the next process of the crash.
 
 use gpupipe_pipeline::component::Stateful;
 use gpupipe_pipeline::model::Timestamp;
@@ -10,6 +10,8 @@ use prost::Message;
 #[derive(Default)]
 pub(crate) struct Handover<T> {
     is_kept: bool,
+    /// The last process ended without leaving its state.
+    has_crashed: bool,
     /// Restored, and waiting for a store to be taken up with.
     found: Option<T>,
     /// What the checkpoint should now hold.
@@ -26,6 +28,11 @@ impl<T> Handover<T> {
         self.found.take()
     }
 
+    /// True once, if the last process ended without leaving its state.
+    pub(crate) fn take_crash(&mut self) -> bool {
+        std::mem::take(&mut self.has_crashed)
+    }
+
     /// Whether, in a tick, results may go out.
     pub(crate) fn is_done(&self) -> bool {
         self.due.is_none()
@@ -38,10 +45,15 @@ impl<T> Handover<T> {
 
 impl<T: Message + Default> Stateful for Handover<T> {
     fn attach(&mut self) {
-        self.is_kept = true;
+        (self.is_kept, self.due) = (true, Some(Vec::new()));
+    }
+
+    fn detach(&mut self) {
+        (self.is_kept, self.due) = (false, None);
     }
 
     fn restore(&mut self, state: &[u8], _: Timestamp) -> Result<(), String> {
+        self.has_crashed = state.is_empty();
         if !state.is_empty() {
             self.found = Some(T::decode(state).map_err(|_| "it is another processor's")?);
             self.due = Some(Vec::new());

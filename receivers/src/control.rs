@@ -113,7 +113,12 @@ impl Control {
     }
 
     async fn obeyed(&self, resource: Resource, revision: u64) -> Result<String, String> {
-        let receivers = self.receivers.lock().clone();
+        let receivers = {
+            // A reload may have stopped some.
+            let mut receivers = self.receivers.lock();
+            receivers.retain(|(_, answers)| answers.has_changed().is_ok());
+            receivers.clone()
+        };
         if receivers.is_empty() {
             return Err("this gpupipe reads no GPU: it has no nvml, dcgm or amd receiver".into());
         }
@@ -135,7 +140,9 @@ impl Control {
 
     pub(crate) fn join(&self, name: &str) -> Line {
         let (answers, listener) = watch::channel(None);
-        self.receivers.lock().push((name.into(), listener));
+        let mut receivers = self.receivers.lock();
+        receivers.retain(|(known, _)| known != name);
+        receivers.push((name.into(), listener));
         Line { book: self.book.subscribe(), answers, lapses: None }
     }
 }

@@ -3,10 +3,12 @@
 mod diagnostic;
 mod section;
 mod service;
+pub(crate) mod signature;
 mod stages;
 mod variables;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use diagnostic::Diagnostic;
 pub(crate) use diagnostic::Source;
@@ -58,16 +60,25 @@ pub(crate) struct Plan {
     pub service: Service,
     pub graph: Graph,
     pub ledger: Ledger,
+    /// A hash of `[service]`.
+    pub service_keys: u64,
+    /// The other files that it was built from.
+    pub files: Vec<PathBuf>,
 }
 
 /// Builds what `source` describes. The error is ready to print.
 pub(crate) fn plan(source: &Source) -> Result<Plan, String> {
-    build(source).map_err(|diagnostic| diagnostic.render(source))
+    plan_with(source, Ledger::default())
 }
 
-fn build(source: &Source) -> Result<Plan, Diagnostic> {
+/// The same, for a process that has a ledger already.
+pub(crate) fn plan_with(source: &Source, ledger: Ledger) -> Result<Plan, String> {
+    build(source, ledger).map_err(|diagnostic| diagnostic.render(source))
+}
+
+fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-    let (ledger, directory) = (Ledger::default(), source.directory());
+    let directory = source.directory();
     let mut receivers = Section::take(&mut root, Role::Receiver, RECEIVERS, directory)?;
     let mut processors = Section::take(&mut root, Role::Processor, PROCESSORS, directory)?;
     let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, directory)?;
@@ -104,7 +115,12 @@ fn build(source: &Source) -> Result<Plan, Diagnostic> {
     for component in unused.concat() {
         tracing::warn!("{component} is in no pipeline, so it will not run");
     }
-    Ok(Plan { service, graph, ledger })
+    graph
+        .signatures
+        .extend([receivers.signatures, processors.signatures, exporters.signatures].concat());
+    let files = [receivers.files, processors.files, exporters.files].concat();
+    let service_keys = rest.get_ref().get("service").map_or(0, |table| signature::of(table, &[]));
+    Ok(Plan { service, graph, ledger, service_keys, files })
 }
 
 /// Receivers that merge their points send each from only one of them, so a pipeline that listed

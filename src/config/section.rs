@@ -1,10 +1,11 @@
 //! The `[receivers]`, `[processors]` and `[exporters]` tables, and the building of their entries.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpupipe_pipeline::component::{Config, Context};
 use gpupipe_pipeline::config::{ConfigError, Step};
+use gpupipe_pipeline::engine::Signature;
 use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
@@ -12,13 +13,16 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::diagnostic::{Diagnostic, suggest};
-use super::{Names, Value, variables};
+use super::{Names, Value, signature, variables};
 
 /// A row of the component table. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
 pub(crate) struct Type<C: ?Sized> {
     name: &'static str,
-    build: fn(Value<'_>, &Context<'_>) -> Result<Box<C>, Diagnostic>,
+    build: fn(Value<'_>, &Context<'_>) -> Result<Built<C>, Diagnostic>,
 }
+
+/// A component, the hash of its config, and the files that it has read.
+type Built<C> = (Box<C>, u64, Vec<PathBuf>);
 
 /// The row for the component whose config is `T`.
 pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
@@ -27,7 +31,13 @@ pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
         build: |mut table, context| {
             variables::expand(&mut table, T::LITERAL_KEYS)?;
             let config = T::deserialize(table.clone().into_deserializer())?;
-            config.build(context).map_err(|error| place(error, &table))
+            let files: Vec<_> = config
+                .files()
+                .into_iter()
+                .filter_map(|path| context.resolve_unless_empty(path))
+                .collect();
+            let hash = signature::of(&table, &files);
+            Ok((config.build(context).map_err(|error| place(error, &table))?, hash, files))
         },
     }
 }
@@ -66,6 +76,9 @@ pub(super) struct Section<'a, C: ?Sized + 'static> {
     role: Role,
     entries: Vec<Entry<'a, C>>,
     directory: &'a Path,
+    /// Of those that have been built.
+    pub signatures: Vec<((Role, String), Signature)>,
+    pub files: Vec<PathBuf>,
 }
 
 fn into_table<'a>(value: Value<'a>, example: &str) -> Result<DeTable<'a>, Diagnostic> {
@@ -115,10 +128,10 @@ impl<'a, C: ?Sized> Section<'a, C> {
             let table = Spanned::new(name.span(), DeValue::Table(table));
             entries.push(Entry { name: name.into_inner(), kind, table, used: false });
         }
-        Ok(Self { role, entries, directory })
+        Ok(Self { role, entries, directory, signatures: Vec::new(), files: Vec::new() })
     }
 
-    fn build_entry(&self, entry: &Entry<'_, C>, meter: Meter) -> Result<Box<C>, Diagnostic> {
+    fn build_entry(&self, entry: &Entry<'_, C>, meter: Meter) -> Result<Built<C>, Diagnostic> {
         (entry.kind.build)(entry.table.clone(), &Context { meter, directory: self.directory })
     }
 
@@ -140,7 +153,11 @@ impl<'a, C: ?Sized> Section<'a, C> {
                 )
             })?;
         self.entries[index].used = true;
-        self.build_entry(&self.entries[index], meter)
+        let (component, keys, files) = self.build_entry(&self.entries[index], meter)?;
+        let signature = Signature { kind: self.entries[index].kind.name, keys };
+        self.signatures.push(((self.role, wanted.clone()), signature));
+        self.files.extend(files);
+        Ok(component)
     }
 
     /// The entries' names, in the order written.

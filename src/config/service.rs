@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gpupipe_pipeline::component::Context;
-use gpupipe_pipeline::config::{ConfigError, Listen, Period, Size, Step};
+use gpupipe_pipeline::config::{ConfigError, Flag, Listen, Period, Size, Step};
 use serde::Deserialize;
 
 use crate::admin::{self, Door};
@@ -25,6 +25,8 @@ pub(super) struct Table {
     memory_limit: Size,
     /// How long exporters may go on delivering after SIGTERM.
     shutdown_timeout: Period,
+    /// Whether a change in the config's files is applied without a SIGHUP.
+    reload_on_change: Flag,
     /// Where gpupipe's own metrics are pushed.
     telemetry: Option<telemetry::Config>,
 }
@@ -38,6 +40,7 @@ impl Default for Table {
             state_dir: None,
             memory_limit: Size(1 << 30),
             shutdown_timeout: Period::seconds(10),
+            reload_on_change: Flag(true),
             telemetry: None,
         }
     }
@@ -49,6 +52,7 @@ pub(crate) struct Service {
     pub state_dir: Option<PathBuf>,
     pub memory_limit: usize,
     pub shutdown_timeout: Duration,
+    pub reload_on_change: bool,
     pub telemetry: Option<Telemetry>,
 }
 
@@ -60,6 +64,7 @@ impl Table {
             state_dir: self.state_dir.and_then(|path| context.resolve_unless_empty(&path)),
             memory_limit: self.memory_limit.0,
             shutdown_timeout: self.shutdown_timeout.0,
+            reload_on_change: self.reload_on_change.0,
             telemetry: telemetry.map_err(|mut error| {
                 error.path.insert(0, Step::Key("telemetry"));
                 error

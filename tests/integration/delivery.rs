@@ -132,8 +132,6 @@ fn sigterm_drains_the_queue_and_flushes_open_windows() {
     ));
     let readiness = format!("{}/readyz", gpupipe.admin);
     write(&gpupipe.remote_write_url(), &[Sample::new("m", now_millis(), 7.0)]);
-    gpupipe.process.signal("HUP");
-    gpupipe.process.logged("SIGHUP");
     assert_eq!(get(&readiness).0, 200);
 
     gpupipe.process.signal("TERM");

@@ -56,5 +56,9 @@ fn every_metric_is_described() {
     let own = own.0.iter().map(|sample| sample.labels["__name__"].as_str());
     let names: Vec<_> =
         own.chain(gpupipe_gpu::catalogue::ROWS.iter().map(|row| row.name)).collect();
-    assert_contains(&manual(), &names);
+    let manual = manual();
+    assert_eq!(
+        names.into_iter().filter(|name| !manual.contains(name)).collect::<Vec<_>>(),
+        [""; 0]
+    );
 }

@@ -13,8 +13,10 @@ use crate::{DecodeError, MAX_BODY_BYTES};
 /// On metrics, higher levels cost several times the CPU for a few per cent in size.
 const GZIP_LEVEL: u32 = 2;
 const ZSTD_LEVEL: i32 = 1;
-/// 8 MiB, the most that HTTP lets a sender of zstd ask for, doubled twice.
-const ZSTD_WINDOW_LOG: u32 = 25;
+/// 16 MiB, twice the window that HTTP lets a sender ask for.
+const ZSTD_WINDOW_LOG: u32 = 24;
+/// How much of a stream is decompressed before its size is checked again.
+const STEP: u64 = 1 << 20;
 /// Deflate, no name, no time, unknown system.
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const EMPTY_FINAL_BLOCK: [u8; 2] = [3, 0];
@@ -39,6 +41,22 @@ pub struct Part {
 }
 
 impl Part {
+    /// One whose [`bytes`](Self::bytes), size and checksum were stored.
+    pub fn stored(bytes: Vec<u8>, plain_size: usize, plain_crc: u32) -> Self {
+        let crc = crc32fast::Hasher::new_with_initial_len(plain_crc, plain_size as u64);
+        Self { bytes: bytes.into(), plain_size, crc }
+    }
+
+    /// It, as it is held.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The CRC-32 of its plain bytes if it is gzip, and otherwise 0.
+    pub fn plain_crc(&self) -> u32 {
+        self.crc.clone().finalize()
+    }
+
     /// Its size as it is held.
     pub fn size(&self) -> usize {
         self.bytes.len()
@@ -135,6 +153,19 @@ impl Compression {
 
     /// The plain bytes of `body`, within [`MAX_BODY_BYTES`].
     pub fn decompress(self, body: bytes::Bytes) -> Result<bytes::Bytes, DecodeError> {
+        let mut left = MAX_BODY_BYTES;
+        self.decompress_within(body, |more| {
+            left = left.checked_sub(more).ok_or_else(DecodeError::body_too_large)?;
+            Ok(())
+        })
+    }
+
+    /// The plain bytes of `body`. `allow` is asked for them as they come, and its refusal ends it.
+    pub(crate) fn decompress_within<E: From<DecodeError>>(
+        self,
+        body: bytes::Bytes,
+        mut allow: impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<bytes::Bytes, E> {
         match self {
             Self::None => Ok(body),
             Self::Snappy => {
@@ -142,28 +173,26 @@ impl Compression {
                 let size = snap::raw::decompress_len(&body).map_err(broken)?;
                 // An element of three bytes gives 64 at most, so a larger claim is no size at all.
                 if size / 22 > body.len() {
-                    return Err(DecodeError::malformed("not a snappy block: its length is false"));
-                } else if size > MAX_BODY_BYTES {
-                    return Err(DecodeError::body_too_large());
+                    return Err(
+                        DecodeError::malformed("not a snappy block: its length is false").into()
+                    );
                 }
+                allow(size)?;
                 // It fails unless it fills all of `size`, so no earlier bytes show through.
                 let mut plain = Scratch::new(size);
                 snap::raw::Decoder::new().decompress(&body, plain.as_mut()).map_err(broken)?;
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {
-                let mut plain = Vec::new();
-                self.stream(&body)
-                    .and_then(|stream| {
-                        stream.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut plain)
-                    })
-                    .map_err(|error| {
-                        DecodeError::malformed(format_args!("bad {}: {error}", self.name()))
-                    })?;
-                if plain.len() > MAX_BODY_BYTES {
-                    return Err(DecodeError::body_too_large());
+                let broken =
+                    |error| DecodeError::malformed(format_args!("bad {}: {error}", self.name()));
+                let (mut plain, mut stream) = (Vec::new(), self.stream(&body).map_err(broken)?);
+                loop {
+                    match stream.by_ref().take(STEP).read_to_end(&mut plain).map_err(broken)? {
+                        0 => return Ok(plain.into()),
+                        more => allow(more)?,
+                    }
                 }
-                Ok(plain.into())
             }
         }
     }

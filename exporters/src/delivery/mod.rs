@@ -1,29 +1,35 @@
-//! Batching, retry and the bounded queue, for every exporter that pushes.
+//! Batching, the queue and retry, for every exporter that pushes.
 //!
-//! A batch is encoded under the engine's lock, where each chunk takes its place in the [`Queue`].
-//! It is compressed after the lock and before the acknowledgement. The [`sender`] joins waiting
-//! chunks into a request and has one request in flight, which keeps every series in order.
+//! A batch is encoded under the engine's lock, where each chunk takes its place in the [`queue`].
+//! It is compressed and written after the lock, and before the acknowledgement. The [`sender`] joins
+//! waiting blocks into requests.
 
-mod queue;
+mod block;
+mod depot;
+mod lane;
+mod outcome;
+mod probe;
+pub(crate) mod queue;
 mod sender;
 #[cfg(test)]
 mod tests;
 
-use std::io;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+pub(crate) use block::{Format, Packing};
 use bytes::Bytes;
-use gpupipe_pipeline::component::{Deferred, Exporter, StartError, Stop, Task};
-use gpupipe_pipeline::config::{Period, Size};
+use depot::Depot;
+use gpupipe_pipeline::component::{
+    Deferred, Exporter, Leftovers, Receipt, Site, StartError, Stop, Task,
+};
+use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::Encoder;
-use gpupipe_wire::compress::{Compression, Part};
-use gpupipe_wire::http::{Answer, header};
-use http::StatusCode;
-use queue::Queue;
+pub(crate) use outcome::Outcome;
+use queue::Limits;
 use serde::Deserialize;
 
 use crate::losses::Losses;
@@ -31,6 +37,8 @@ use crate::losses::Losses;
 /// Chunks of one batch that may wait for compression. Beyond that they are compressed at once, so
 /// that a huge batch is never all in memory uncompressed.
 const MAX_DEFERRED: usize = 8;
+const MAX_CONCURRENCY: usize = 32;
+const QUEUE_FULL: &str = "the queue is full; raise `max_queue_size` to ride out longer outages";
 
 /// What happens when a queue is full.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -51,55 +59,47 @@ pub(crate) fn default_timeout() -> Period {
     Period::seconds(30)
 }
 
-/// What became of one attempt. The texts are for the log.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Outcome {
-    /// It arrived, but for `rejected` points.
-    Accepted { rejected: u64, message: String },
-    /// The same request may yet succeed, not before `after`.
-    Retry { after: Option<Duration>, cause: String },
-    /// A smaller request may succeed.
-    TooLarge(String),
-    /// The backend will never take it.
-    Rejected(String),
+/// The keys of an exporter's config that are about delivery.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    limits: Limits,
+    max_age: Option<Duration>,
+    concurrency: usize,
+    give_up_after: Duration,
 }
 
-impl Outcome {
-    pub(crate) const ACCEPTED: Self = Self::Accepted { rejected: 0, message: String::new() };
-
-    pub(crate) fn retry(cause: impl ToString) -> Self {
-        Self::Retry { after: None, cause: cause.to_string() }
-    }
-
-    /// For a success that is a web page. A proxy's login form answers so, having stored nothing.
-    pub(crate) fn of_web_page(answer: &Answer) -> Option<Self> {
-        let html = header(&answer.headers, http::header::CONTENT_TYPE).starts_with("text/html");
-        (html && answer.status.is_success() && answer.body.trim_ascii_start().starts_with(b"<"))
-            .then(|| Self::retry("a web page answered, not a backend. Check the URL and the login"))
-    }
-
-    /// For an HTTP status that is no success. The protocols differ in which are `retryable`.
-    ///
-    /// By the letter both drop data on a wrong token or address. Here it is kept, since an
-    /// operator can fix those and the data was acknowledged.
-    pub(crate) fn of_failure(answer: &Answer, retryable: bool) -> Self {
-        let fixable = answer.status.is_redirection()
-            || matches!(answer.status.as_u16(), 401 | 403 | 404 | 405 | 407 | 408 | 429);
-        if answer.status == StatusCode::PAYLOAD_TOO_LARGE {
-            Self::TooLarge(answer.summary())
-        } else if retryable || fixable {
-            let after = header(&answer.headers, http::header::RETRY_AFTER).trim();
-            let date =
-                || httpdate::parse_http_date(after).ok()?.duration_since(SystemTime::now()).ok();
-            let after = after.parse().ok().map(Duration::from_secs).or_else(date);
-            Self::Retry { after, cause: answer.summary() }
-        } else {
-            Self::Rejected(answer.summary())
+impl Settings {
+    pub(crate) fn new(
+        size: Size,
+        age: Option<Period>,
+        on_full: OnFull,
+        fsync: Option<Flag>,
+    ) -> Self {
+        let fsync = fsync.is_some_and(|fsync| fsync.0);
+        Self {
+            limits: Limits { max_bytes: size.0 as u64, on_full, fsync },
+            max_age: age.map(|age| age.0),
+            concurrency: 1,
+            give_up_after: Duration::from_secs(300),
         }
     }
+
+    pub(crate) fn with_concurrency(self, concurrency: Option<u32>) -> Result<Self, ConfigError> {
+        match concurrency.unwrap_or(1) as usize {
+            concurrency @ 1..=MAX_CONCURRENCY => Ok(Self { concurrency, ..self }),
+            _ => {
+                let fix = format!("write a number from 1 to {MAX_CONCURRENCY}");
+                Err(ConfigError::new("concurrency", "it is out of range", fix))
+            }
+        }
+    }
+
+    pub(crate) fn giving_up_after(self, period: Option<Period>) -> Self {
+        Self { give_up_after: period.map_or(self.give_up_after, |period| period.0), ..self }
+    }
 }
 
-/// The way to one backend.
+/// The way to one backend. Each lane has its own.
 pub(crate) trait Transport: Send + 'static {
     /// The body of a request, given a function that appends its content.
     fn frame(&self, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
@@ -117,30 +117,19 @@ pub(crate) fn unframed(content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     body
 }
 
-/// How chunks become the bytes of a request.
-#[derive(Clone, Copy)]
-pub(crate) struct Packing {
-    /// Applied to each chunk before it is compressed.
-    pub transcode: fn(Vec<u8>) -> io::Result<Vec<u8>>,
-    pub compression: Compression,
-}
-
-impl Packing {
-    pub(crate) fn compressed(compression: Compression) -> Self {
-        Self { transcode: Ok, compression }
-    }
-
-    fn pack(self, chunk: Vec<u8>) -> io::Result<Part> {
-        self.compression.compress((self.transcode)(chunk)?)
-    }
-}
+/// An encoder's caches belong to one store, so other data than the engine's needs a new one.
+type MakeEncoder = Arc<dyn Fn() -> Box<dyn Encoder> + Send + Sync>;
 
 /// An exporter made of an encoder and a transport. `C` opens the transport.
 pub(crate) struct Delivery<C> {
     encoder: Box<dyn Encoder>,
+    make_encoder: MakeEncoder,
     packing: Packing,
+    settings: Settings,
     connect: C,
-    queue: Arc<Queue>,
+    /// Once it has been opened.
+    depot: Option<(Arc<Depot>, Site)>,
+    retired: Stop,
     meter: Meter,
     losses: Losses,
 }
@@ -148,14 +137,26 @@ pub(crate) struct Delivery<C> {
 impl<C> Delivery<C> {
     pub(crate) fn new(
         meter: &Meter,
-        (max_queue_size, on_full): (Size, OnFull),
-        encoder: Box<dyn Encoder>,
+        settings: Settings,
+        encoder: impl Fn() -> Box<dyn Encoder> + Send + Sync + 'static,
         packing: Packing,
         connect: C,
     ) -> Self {
-        let queue = Queue::new(max_queue_size.0, on_full, meter);
-        let (meter, losses) = (meter.clone(), Losses::new(meter));
-        Self { encoder, packing, connect, queue, meter, losses }
+        Self {
+            encoder: encoder(),
+            make_encoder: Arc::new(encoder),
+            packing,
+            settings,
+            connect,
+            depot: None,
+            retired: Stop::new(),
+            meter: meter.clone(),
+            losses: Losses::new(meter),
+        }
+    }
+
+    fn depot(&self) -> Option<&Arc<Depot>> {
+        self.depot.as_ref().map(|(depot, _)| depot)
     }
 }
 
@@ -164,30 +165,70 @@ where
     C: FnMut() -> Result<T, StartError> + Send,
     T: Transport,
 {
+    fn open(&mut self, site: &Site) -> Result<(), StartError> {
+        if self.settings.limits.fsync && site.state_dir.is_none() {
+            return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
+        }
+        self.depot = Some((Depot::find(site, self.settings.limits, &self.meter)?, site.clone()));
+        Ok(())
+    }
+
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
-        let (transport, compression) = ((self.connect)()?, self.packing.compression);
-        let sender =
-            sender::Sender::new(self.queue.clone(), transport, compression, &self.meter, stop);
-        Ok(Box::pin(sender.run()))
+        let depot = self.depot().cloned().ok_or_else(|| StartError("it is not open".into()))?;
+        let transports = (0..self.settings.concurrency).map(|_| (self.connect)());
+        let transports = transports.collect::<Result<_, _>>()?;
+        let form = (self.settings, self.packing, self.make_encoder.clone());
+        let signals = [stop.clone(), self.retired.clone()];
+        let common = sender::Common::new(depot.queue.clone(), form, &self.meter, signals);
+        Ok(Box::pin(async move {
+            let send =
+                async { sender::run(common, transports, &mut *depot.round.lock().await).await };
+            tokio::select! {
+                () = send => {}
+                () = depot.queue.clone().tend() => {}
+            }
+            drop(depot);
+            stop.cancelled().await;
+        }))
+    }
+
+    fn commit(&mut self) {
+        if let Some((depot, site)) = &self.depot {
+            depot.take_over(site, self.settings.limits, &self.meter, self.retired.clone());
+        }
+    }
+
+    fn has_queue(&self) -> bool {
+        true
     }
 
     fn has_room(&self) -> bool {
-        self.queue.has_room()
+        self.depot().is_some_and(|depot| depot.queue.has_room())
     }
 
-    fn write(&mut self, batch: &Batch, store: &Store, _: Timestamp) -> Option<Deferred> {
-        let (packing, mut deferred) = (self.packing, Vec::new());
+    fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
+        let (queue, packing, mut deferred) =
+            (self.depot()?.queue.clone(), self.packing, Vec::new());
         let rejections = self.encoder.encode(batch, store, &mut |chunk| {
-            let place = self.queue.reserve(chunk.points, chunk.bytes.len());
-            let finish = move || place.fill(packing.pack(chunk.bytes));
-            if deferred.len() < MAX_DEFERRED { deferred.push(finish) } else { finish() }
+            let place = queue.reserve(chunk.points, chunk.bytes.len());
+            let finish = move || place.fill(packing.pack(chunk, now));
+            deferred.push(finish);
+            if deferred.len() > MAX_DEFERRED {
+                deferred.remove(0)();
+            }
         });
         self.losses.add_all(&rejections);
         Some(Box::new(|| deferred.into_iter().for_each(|finish| finish())))
     }
 
-    fn backlog(&self) -> u64 {
-        self.queue.points()
+    fn receipt(&self) -> Option<Receipt> {
+        self.depot()?.queue.receipt()
+    }
+
+    fn close(&mut self) -> Leftovers {
+        let own = self.depot.take().filter(|_| !self.retired.is_cancelled());
+        let (points, lost) = own.map_or((0, 0), |(depot, _)| depot.close(self.meter.name()));
+        Leftovers { points, lost }
     }
 
     fn sweep(&mut self, _: Timestamp) {

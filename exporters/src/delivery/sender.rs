@@ -1,153 +1,187 @@
-//! Empties a queue into a transport.
+//! Empties a queue into a backend, a round at a time.
+//!
+//! A round is the oldest blocks. If they are more than one request, they are dealt out by series
+//! to lanes that send at the same time. Each lane has one request in flight, and the next round
+//! waits for all of them. So every series stays in order, whatever the number of lanes was or will be.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use gpupipe_pipeline::component::Stop;
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::compress::{Compression, Part};
+use gpupipe_wire::Encoder;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
+use super::block::{Block, Packing};
+use super::lane::{Lane, Piece, plain_size, points};
 use super::queue::{Next, Queue};
-use super::{Outcome, Transport};
+use super::{MakeEncoder, Settings, Transport};
 use crate::losses::Losses;
 
 /// Before compression. gRPC servers refuse more than 4 MiB unless told otherwise.
 const MAX_REQUEST_BYTES: usize = 3 << 20;
-/// How long a chunk waits for others to share its request.
+/// How long a block waits for others to share its request.
 const LINGER: Duration = Duration::from_millis(200);
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const MAX_BACKOFF: Duration = Duration::from_secs(10);
-/// The longest `Retry-After` that is obeyed.
-const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
-/// After this many parts of one request have been rejected in a row, the rest are not halved any
-/// more. That bounds the cost of a backend that rejects everything.
-const MAX_FRUITLESS: u32 = 64;
+/// How long requests are kept small after the backend has found one too large.
+const LIMIT_MEMORY: Duration = Duration::from_secs(600);
 
-pub(super) struct Sender<T> {
-    queue: Arc<Queue>,
-    transport: T,
-    compression: Compression,
-    stop: Stop,
-    /// Lowered for good when the backend finds a request too large.
-    max_request_bytes: usize,
-    /// Failed attempts in a row.
-    failures: u32,
-    /// The lengths of the parts of a rejected request that are still to be tried, the next last.
-    halves: Vec<usize>,
-    fruitless: u32,
+/// What is left to send of the present round. It passes from one sender to the next at a reload.
+#[derive(Default)]
+pub(super) struct Round {
+    /// No two of them have a series in common.
+    lanes: Vec<VecDeque<Piece>>,
+    is_replay: bool,
+}
+
+/// What a sender's lanes have in common.
+pub(super) struct Common {
+    pub queue: Arc<Queue>,
+    pub settings: Settings,
+    pub packing: Packing,
+    /// Deliver what is left, and end.
+    pub stop: Stop,
+    /// End after the attempts in progress: another sender has the queue now.
+    pub retired: Stop,
+    encoder: MakeEncoder,
+    /// The size that the backend has asked for, and when.
+    limit: Mutex<Option<(usize, Instant)>>,
     name: String,
     sent: Count,
     retries: Count,
     losses: Losses,
     retry_log: Throttle,
     /// A failure was logged, so the recovery will be.
-    complained: bool,
+    complained: AtomicBool,
 }
 
-impl<T: Transport> Sender<T> {
+impl Common {
     pub(super) fn new(
         queue: Arc<Queue>,
-        transport: T,
-        compression: Compression,
+        (settings, packing, encoder): (Settings, Packing, MakeEncoder),
         meter: &Meter,
-        stop: Stop,
+        [stop, retired]: [Stop; 2],
     ) -> Self {
         let help = "Attempts that failed and will be repeated.";
         Self {
             queue,
-            transport,
-            compression,
+            settings,
+            packing,
             stop,
-            max_request_bytes: MAX_REQUEST_BYTES,
-            failures: 0,
-            halves: Vec::new(),
-            fruitless: 0,
+            retired,
+            encoder,
+            limit: Mutex::default(),
             name: meter.name().into(),
             sent: meter.sent(),
             retries: meter.count("gpupipe_send_retries_total", help, &[]),
             losses: Losses::new(meter),
             retry_log: Throttle::default(),
-            complained: false,
+            complained: AtomicBool::new(false),
         }
     }
 
-    /// Ends once it has been stopped and the queue is empty.
-    pub(super) async fn run(mut self) {
-        loop {
-            let stopping = self.stop.is_cancelled();
-            let linger = if stopping { Duration::ZERO } else { LINGER };
-            let changed = self.queue.changed.notified();
-            match self.queue.next(self.max_request_bytes, linger) {
-                Next::Send(parts) => {
-                    drop(changed);
-                    self.attempt(parts).await;
-                }
-                Next::Linger(due) => {
-                    self.stop.run_until_cancelled(tokio::time::timeout_at(due, changed)).await;
-                }
-                Next::Wait if !stopping => drop(self.stop.run_until_cancelled(changed).await),
-                Next::Wait if self.queue.points() > 0 => changed.await,
-                Next::Wait => return,
-            }
+    pub(super) fn encoder(&self) -> Box<dyn Encoder> {
+        (self.encoder)()
+    }
+
+    pub(super) fn max_request_bytes(&self) -> usize {
+        let limit = self.limit.lock().filter(|(_, since)| since.elapsed() < LIMIT_MEMORY);
+        limit.map_or(MAX_REQUEST_BYTES, |(bytes, _)| bytes.min(MAX_REQUEST_BYTES))
+    }
+
+    pub(super) fn limit_requests(&self, bytes: usize) {
+        *self.limit.lock() = Some((bytes, Instant::now()));
+    }
+
+    pub(super) fn deliver(&self, points: u64) {
+        self.sent.add(points);
+        self.queue.account(points);
+        if self.complained.swap(false, Relaxed) {
+            tracing::info!("exporter `{}`: delivering again", self.name);
         }
     }
 
-    async fn attempt(&mut self, parts: Vec<Arc<Part>>) {
-        let (chunks, plain) = (parts.len(), parts.iter().map(|p| p.plain_size()).sum::<usize>());
-        let body =
-            self.transport.frame(|out| self.compression.join(parts.iter().map(|p| &**p), out));
-        drop(parts);
-        let outcome = self.transport.send(body.into()).await;
-        self.fruitless += u32::from(matches!(outcome, Outcome::Rejected(_)));
-        match outcome {
-            Outcome::Accepted { rejected, message } => {
-                self.fruitless = 0;
-                let points = self.queue.settle();
-                self.sent.add(points.saturating_sub(rejected));
-                self.losses.add("rejected", rejected.min(points), &message);
-                if std::mem::take(&mut self.complained) {
-                    tracing::info!("exporter `{}`: delivering again", self.name);
-                }
-            }
-            Outcome::Retry { after, cause } => {
-                self.queue.keep();
-                return self.back_off(after, &cause).await;
-            }
-            Outcome::TooLarge(_) if chunks > 1 => {
-                self.max_request_bytes = plain / 2;
-                self.halves.clear();
-                self.queue.disband();
-            }
-            // Prometheus refuses a whole request for one bad sample. That must not cost the
-            // senders whose chunks were joined with it their acknowledged points.
-            Outcome::Rejected(_) if chunks > 1 && self.fruitless < MAX_FRUITLESS => {
-                self.halves.extend([chunks - chunks / 2, chunks / 2]);
-            }
-            Outcome::TooLarge(cause) => self.losses.add("too_large", self.queue.settle(), &cause),
-            Outcome::Rejected(cause) => self.losses.add("rejected", self.queue.settle(), &cause),
-        }
-        self.failures = 0;
-        match self.halves.pop() {
-            Some(chunks) => self.queue.narrow(chunks),
-            None => self.fruitless = 0,
-        }
+    pub(super) fn lose(&self, reason: &str, points: u64, cause: &str) {
+        self.losses.add(reason, points, cause);
+        self.queue.account(points);
     }
 
-    async fn back_off(&mut self, requested: Option<Duration>, cause: &str) {
+    pub(super) fn complain(&self, cause: &str) {
         self.retries.add(1);
         if self.retry_log.allows() {
-            self.complained = true;
+            self.complained.store(true, Relaxed);
             let (name, points) = (&self.name, self.queue.points());
             tracing::warn!("exporter `{name}`: {cause}; keeping {points} points and retrying");
         }
-        let backoff = (FIRST_BACKOFF * (1 << self.failures.min(16))).min(MAX_BACKOFF);
-        self.failures = self.failures.saturating_add(1);
-        // Jitter, so that a fleet of agents doesn't return all at once.
-        let backoff = backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
-        let least = requested.unwrap_or_default().min(MAX_REQUESTED_WAIT).max(FIRST_BACKOFF / 2);
-        tokio::time::sleep(least).await;
-        // Shutting down has a deadline, so it doesn't wait out a long backoff.
-        self.stop.run_until_cancelled(tokio::time::sleep(backoff.saturating_sub(least))).await;
+    }
+
+    /// Puts the blocks that were queued under another config in this one's form.
+    fn adapt(&self, piece: Piece) -> Piece {
+        let adapt = |block: Block| {
+            if block.packing == self.packing {
+                return vec![block];
+            }
+            let (blocks, cause) = match block.repack(self.packing, || self.encoder()) {
+                Ok(blocks) => (blocks, "they were queued for another protocol".into()),
+                Err(error) => (Vec::new(), format!("they cannot be encoded anew: {error}")),
+            };
+            self.lose("unsupported", block.points - points(&blocks), &cause);
+            blocks
+        };
+        piece.into_iter().flat_map(adapt).collect()
+    }
+
+    /// Dealing costs compressing again, so it is done only to get through a backlog.
+    fn deal(&self, blocks: Piece, lanes: usize) -> Vec<VecDeque<Piece>> {
+        let lanes = lanes.min(plain_size(&blocks).div_ceil(self.max_request_bytes().max(1)));
+        let hands =
+            |lanes| blocks.iter().map(|own| own.by_series(lanes)).collect::<Option<Vec<_>>>();
+        let Some(mut hands) = Some(lanes).filter(|&lanes| lanes > 1).and_then(hands) else {
+            return vec![[blocks].into()];
+        };
+        let lane = |at: usize| [hands.iter_mut().filter_map(|own| own[at].take()).collect()].into();
+        (0..lanes).map(lane).collect()
+    }
+}
+
+/// Ends once it has been stopped and the queue is empty, or it has been retired.
+pub(super) async fn run<T: Transport>(common: Common, transports: Vec<T>, round: &mut Round) {
+    let (queue, mut lanes) =
+        (&common.queue, transports.into_iter().map(Lane::new).collect::<Vec<_>>());
+    while round.lanes.len() > lanes.len() {
+        let last = round.lanes.pop().unwrap_or_default();
+        round.lanes[0].extend(last);
+    }
+    round.lanes.iter_mut().flatten().for_each(|piece| *piece = common.adapt(std::mem::take(piece)));
+    loop {
+        let work = lanes.iter_mut().zip(&mut round.lanes);
+        join_all(work.map(|(lane, pieces)| lane.run(pieces, round.is_replay, &common))).await;
+        if common.retired.is_cancelled() {
+            return;
+        }
+        round.lanes.clear();
+        queue.settle();
+        let (is_stopping, request) = (common.stop.is_cancelled(), common.max_request_bytes());
+        // With several lanes, requests aim lower, since series never divide quite evenly.
+        let most = if lanes.len() > 1 { request / 8 * 7 * lanes.len() } else { request };
+        let changed = queue.changed.notified();
+        match queue.next((request, most), if is_stopping { Duration::ZERO } else { LINGER }) {
+            Next::Round { blocks, is_replay } => {
+                *round = Round { lanes: common.deal(common.adapt(blocks), lanes.len()), is_replay };
+                // Rounds that are dropped unsent never wait, and must not keep the thread.
+                tokio::task::yield_now().await;
+            }
+            Next::Wait(_) if is_stopping && queue.points() == 0 => return,
+            Next::Wait(until) => tokio::select! {
+                () = changed => {}
+                () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => {}
+                () = common.stop.cancelled(), if !is_stopping => {}
+                () = common.retired.cancelled() => {}
+            },
+        }
     }
 }

@@ -4,13 +4,13 @@ mod backend;
 
 use backend::{Backend, Content, Version};
 use gpupipe_pipeline::component::{self, Context, Exporter};
-use gpupipe_pipeline::config::{ConfigError, Period, Size};
+use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 use serde::Deserialize;
 
-use crate::delivery::{self, Delivery, OnFull, Packing};
+use crate::delivery::{self, Delivery, Format, OnFull, Packing, Settings};
 
 /// `type = "remote_write"`
 #[derive(Deserialize)]
@@ -48,6 +48,14 @@ pub struct Config {
     /// What to do when the queue is full.
     #[serde(default)]
     on_full: OnFull,
+    /// Drop what has waited for longer than this.
+    max_queue_age: Option<Period>,
+    /// Acknowledge only what would outlast a power cut.
+    fsync: Option<Flag>,
+    /// The most requests in flight.
+    concurrency: Option<u32>,
+    /// How long the backend may fail on a request before it is probed.
+    give_up_after: Option<Period>,
     /// Add the unit and `_total` to OTLP names.
     #[serde(default = "crate::yes")]
     suffixes: bool,
@@ -65,15 +73,18 @@ impl component::Config<dyn Exporter> for Config {
         let Self { version, metadata, exemplars, native_histograms, .. } = self;
         let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
         let content = Content { version, metadata, exemplars, native_histograms };
-        let encoder =
-            backend::encoder(content, Options { suffixes, scope_labels, resource_attributes });
+        let options = Options { suffixes, scope_labels, resource_attributes };
+        let encoder = move || backend::encoder(content, options);
         let name = context.meter.name().to_owned();
         let connect = move || {
             let client = Client::new([&url], &access, timeout.0, false)?;
             Ok(Backend::new(client, url.clone(), content, &name))
         };
-        let (queue, packing) =
-            ((self.max_queue_size, self.on_full), Packing::compressed(Compression::Snappy));
-        Ok(Box::new(Delivery::new(&context.meter, queue, encoder, packing, connect)))
+        let packing = Packing { format: Format::RemoteWrite, compression: Compression::Snappy };
+        let settings =
+            Settings::new(self.max_queue_size, self.max_queue_age, self.on_full, self.fsync)
+                .with_concurrency(self.concurrency)?
+                .giving_up_after(self.give_up_after);
+        Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
     }
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::state_dir::escape;
 use crate::component::{Deferred, StartError, Stateful};
 use crate::ledger::{Count, Meter};
 use crate::model::Timestamp;
@@ -18,7 +18,6 @@ use crate::throttle::Throttle;
 
 const VERSION: u8 = 1;
 const OVERDUE: Duration = Duration::from_secs(10);
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 
 pub(super) struct Checkpoint {
     path: PathBuf,
@@ -40,7 +39,6 @@ impl Checkpoint {
         meter: &Meter,
         component: &mut dyn Stateful,
     ) -> Result<Self, StartError> {
-        let escape = |name| utf8_percent_encode(name, ESCAPED).to_string();
         let names: Vec<_> = pipeline.into_iter().chain([meter.name()]).map(escape).collect();
         let folder = state_dir.join("checkpoints");
         let help = "Checkpoints that could not be written, took over ten seconds, or were damaged.";

@@ -1,26 +1,32 @@
 //! The state behind the engine's lock, and the way of a batch through it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::checkpoint::Checkpoint;
 use super::clock::Clock;
+use super::made::Made;
 use super::{Chain, Pipeline, Snapshot};
-use crate::component::{Deferred, Exporter, Stateful};
+use crate::component::{Deferred, Exporter, Receipt, Stateful};
 use crate::ledger::{Count, Ledger};
+use crate::memory::Memory;
 use crate::model::{Batch, Timestamp};
 use crate::store::{Store, Sweep};
+
+/// How long a restarted receiver has to send its predecessor's series, before they are ended.
+const RETURN: Duration = Duration::from_secs(15);
 
 pub(super) struct Destination {
     pub name: String,
     pub exporter: Box<dyn Exporter>,
 }
 
-/// A receiver's state, and its file.
-type Kept = (Arc<Mutex<dyn Stateful>>, Arc<Checkpoint>);
+/// A receiver, its state, and its file.
+type Kept = (usize, Arc<Mutex<dyn Stateful>>, Arc<Checkpoint>);
 
 pub(super) struct Core {
     pub state_dir: Option<PathBuf>,
@@ -29,13 +35,23 @@ pub(super) struct Core {
     pub destinations: Vec<Destination>,
     /// By receiver, and by the receiver's own number for a source.
     pub snapshots: HashMap<(usize, usize), Snapshot>,
-    pipelines: Vec<Pipeline>,
+    /// By receiver: the series that it makes with no snapshot.
+    pub made: HashMap<usize, Made>,
+    /// The receivers that a reload has stopped, and when, while their series may be left unended.
+    pub stopped: HashMap<usize, Timestamp>,
+    /// Those of them whose snapshots are still to be ended.
+    pub orphaned: HashSet<usize>,
+    /// By receiver, its count of points.
+    pub received: HashMap<usize, Count>,
+    /// Their receivers are ids, and their exporters positions in `destinations`.
+    pub pipelines: Vec<Pipeline>,
+    memory: Memory,
     /// By pipeline.
-    clocks: Vec<Clock>,
+    pub clocks: Vec<Clock>,
     /// The processors have been flushed, so whatever came in now would be lost.
     closed: bool,
     /// For the copy that each pipeline but a receiver's last one gets, and for ticks.
-    spare: Batch,
+    pub spare: Batch,
     evicted: Count,
 }
 
@@ -43,7 +59,7 @@ fn has_room(pipeline: &Pipeline, destinations: &[Destination]) -> bool {
     pipeline.exporters.iter().all(|&index| destinations[index].exporter.has_room())
 }
 
-fn export(
+pub(super) fn export(
     batch: &Batch,
     pipeline: &Pipeline,
     destinations: &mut [Destination],
@@ -61,26 +77,25 @@ fn export(
 }
 
 impl Core {
-    pub(super) fn new(
-        store: Store,
-        pipelines: Vec<Pipeline>,
-        destinations: Vec<Destination>,
-        ledger: &Ledger,
-        state_dir: Option<PathBuf>,
-    ) -> Self {
+    pub(super) fn new(memory: Memory, ledger: &Ledger, state_dir: Option<PathBuf>) -> Self {
         let evicted = ledger.count(
             ("gpupipe_store_evictions_total", Vec::new()),
             "Series forgotten early because the store was full. This costs CPU, not data.",
         );
-        let (snapshots, spare, kept) = Default::default();
-        let clocks = vec![Clock::default(); pipelines.len()];
+        let (snapshots, spare, kept, made, stopped, destinations, pipelines, clocks) =
+            Default::default();
         Self {
             state_dir,
             kept,
-            store,
+            store: Store::new(memory.store_bytes()),
             destinations,
             snapshots,
+            made,
+            stopped,
+            orphaned: HashSet::new(),
+            received: HashMap::new(),
             pipelines,
+            memory,
             clocks,
             closed: false,
             spare,
@@ -88,10 +103,20 @@ impl Core {
         }
     }
 
-    /// Whether every exporter that `receiver` reaches can take a batch.
+    fn fed_by(&self, receiver: usize) -> impl Iterator<Item = &Pipeline> {
+        self.pipelines.iter().filter(move |own| own.receivers.contains(&receiver))
+    }
+
+    /// Whether `receiver` reaches any exporter, and each can take a batch.
     pub(super) fn has_room(&self, receiver: usize) -> bool {
-        let mut fed = self.pipelines.iter().filter(|p| p.receivers.contains(&receiver));
-        !self.closed && fed.all(|pipeline| has_room(pipeline, &self.destinations))
+        let mut fed = self.fed_by(receiver).peekable();
+        !self.closed && fed.peek().is_some() && fed.all(|own| has_room(own, &self.destinations))
+    }
+
+    /// What the acknowledgement of `receiver`'s last batch must wait for.
+    pub(super) fn receipts(&self, receiver: usize) -> Vec<Receipt> {
+        let exporters = self.fed_by(receiver).flat_map(|own| &own.exporters);
+        exporters.filter_map(|&at| self.destinations[at].exporter.receipt()).collect()
     }
 
     pub(super) fn route(
@@ -123,7 +148,18 @@ impl Core {
 
     /// A pipeline whose queue is full keeps its results until there is room.
     pub(super) fn tick(&mut self, now: Timestamp) -> Vec<Deferred> {
-        self.collect(now, |clock, room| clock.read(now, room), Chain::tick)
+        self.store.feel(self.memory.lasting_pressure());
+        if self.store.is_full() {
+            self.sweep(Sweep::Full, now);
+        }
+        let mut work = self.collect(now, |clock, room| clock.read(now, room), Chain::tick);
+        let is_due = |&(&receiver, &stopped): &(&usize, &Timestamp)| {
+            now.since(stopped) > RETURN && self.has_room(receiver)
+        };
+        if let Some((&receiver, _)) = self.stopped.iter().find(is_due) {
+            work.extend(self.end_made(receiver, now));
+        }
+        work
     }
 
     pub(super) fn flush(&mut self, now: Timestamp) -> Vec<Deferred> {
@@ -135,8 +171,10 @@ impl Core {
     pub(super) fn checkpoints(&mut self) -> Vec<Deferred> {
         let processors =
             self.pipelines.iter_mut().flat_map(|pipeline| pipeline.chain.checkpoints());
-        let idle = self.kept.iter().filter(|(_, file)| self.closed || !file.is_writing());
-        processors.chain(idle.filter_map(|(state, file)| file.next(&mut *state.lock()))).collect()
+        let idle = self.kept.iter().filter(|(.., file)| self.closed || !file.is_writing());
+        processors
+            .chain(idle.filter_map(|(_, state, file)| file.next(&mut *state.lock())))
+            .collect()
     }
 
     fn collect(
@@ -158,13 +196,15 @@ impl Core {
     }
 
     pub(super) fn sweep(&mut self, why: Sweep, now: Timestamp) {
-        let Self { store, destinations, snapshots, pipelines, spare, evicted, .. } = self;
+        let Self { store, destinations, snapshots, pipelines, made, spare, evicted, .. } = self;
         destinations.iter_mut().for_each(|destination| destination.exporter.sweep(now));
         let removed = store.sweep(why, |keep| {
             snapshots.values().for_each(|snapshot| snapshot.holds(keep));
             pipelines.iter().for_each(|pipeline| pipeline.chain.holds(keep));
             destinations.iter().for_each(|destination| destination.exporter.holds(keep));
         });
+        pipelines.iter_mut().for_each(|pipeline| pipeline.chain.sweep(store, now));
+        made.values_mut().for_each(|made| made.sweep(store, now));
         if why == Sweep::Full {
             evicted.add(removed as u64);
         }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::checkpoint::Checkpoint;
 use super::core::Core;
 use super::{Shared, Snapshot};
-use crate::component::{StartError, Stateful};
+use crate::component::{Site, StartError, Stateful};
 use crate::ledger::{Count, Meter};
+use crate::memory::Memory;
 use crate::model::{Batch, Timestamp};
 use crate::store::Store;
 
@@ -18,11 +19,14 @@ use crate::store::Store;
 const POLL: Duration = Duration::from_millis(10);
 /// How long a request waits for room before its sender is told to come back.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How long it then waits for its points to reach the disk, or failing that the backend.
+const DISK_PATIENCE: Duration = Duration::from_secs(5);
 const POOLED_BATCHES: usize = 4;
 
-/// There was no room. Nothing was taken, so the sender may try again.
+/// The sender must try again. Either there was no room, and nothing was taken; or a queue could not
+/// make the points safe in time, and they may be delivered twice.
 #[derive(Debug, thiserror::Error)]
-#[error("an exporter's queue is full, or gpupipe is shutting down; try again later")]
+#[error("an exporter's queue or disk is full, or gpupipe is shutting down; try again later")]
 pub struct QueueFull;
 
 /// Takes one receiver's points to every pipeline that lists it.
@@ -32,6 +36,8 @@ pub struct Inlet {
     receiver: usize,
     pipelines: Arc<[usize]>,
     shared: Shared,
+    lasting: Shared,
+    memory: Memory,
     meter: Meter,
     received: Count,
     pool: Arc<Mutex<Vec<Batch>>>,
@@ -42,13 +48,15 @@ impl Inlet {
         core: Arc<Mutex<Core>>,
         receiver: usize,
         pipelines: Vec<usize>,
-        shared: Shared,
+        (shared, site): (Shared, &Site),
         meter: Meter,
     ) -> Self {
         let help = "Points that a receiver took in, stale markers and rejected points included.";
         let received = meter.count("gpupipe_points_received_total", help, &[]);
         let (pipelines, pool) = (pipelines.into(), Arc::default());
-        Self { core, receiver, pipelines, shared, meter, received, pool }
+        core.lock().received.insert(receiver, received.clone());
+        let (lasting, memory) = (site.shared.clone(), site.memory.clone());
+        Self { core, receiver, pipelines, shared, lasting, memory, meter, received, pool }
     }
 
     /// The positions of the pipelines that it feeds.
@@ -56,9 +64,20 @@ impl Inlet {
         &self.pipelines
     }
 
-    /// What it has in common with the other receivers.
+    /// What it has in common with the receivers that started with it. Those that
+    /// [read](crate::component::Receiver::reads) something always start together.
     pub fn shared(&self) -> &Shared {
         &self.shared
+    }
+
+    /// What outlasts a reload.
+    pub fn lasting(&self) -> &Shared {
+        &self.lasting
+    }
+
+    /// The process's memory.
+    pub fn memory(&self) -> &Memory {
+        &self.memory
     }
 
     /// The receiver's metrics and name.
@@ -72,7 +91,7 @@ impl Inlet {
         let mut core = self.core.lock();
         if let Some(state_dir) = &core.state_dir {
             let file = Checkpoint::open(state_dir, None, &self.meter, &mut *state.lock())?;
-            core.kept.push((state, Arc::new(file)));
+            core.kept.push((self.receiver, state, Arc::new(file)));
         }
         Ok(())
     }
@@ -103,7 +122,11 @@ impl Inlet {
 
     /// Submits what the receiver made itself, waiting as long as it takes for room.
     pub async fn submit_own(&self, fill: impl FnOnce(&mut Batch, &mut Store)) {
-        self.enter(self.batch(), None, |batch, core| fill(batch, &mut core.store)).await.ok();
+        let fill = |batch: &mut Batch, core: &mut Core| {
+            fill(batch, &mut core.store);
+            core.made.entry(self.receiver).or_default().note(batch.iter());
+        };
+        self.enter(self.batch(), None, fill).await.ok();
     }
 
     /// Submits everything that one source has at `time`, waiting as long as it takes for room.
@@ -121,9 +144,21 @@ impl Inlet {
             let snapshot = core.snapshots.entry((self.receiver, source)).or_default();
             fill(batch, &mut core.store, snapshot);
             batch.set_whole(true);
-            snapshot.advance(batch, time)
+            let repeats = snapshot.advance(batch, time);
+            if snapshot.is_empty() {
+                core.snapshots.remove(&(self.receiver, source));
+            }
+            repeats
         });
         self.reject("duplicate", repeats.await.unwrap_or_default());
+    }
+
+    fn recycle(&self, mut batch: Batch) {
+        batch.clear();
+        let mut pool = self.pool.lock();
+        if pool.len() < POOLED_BATCHES && !batch.is_oversized() {
+            pool.push(batch);
+        }
     }
 
     async fn enter<R>(
@@ -132,7 +167,7 @@ impl Inlet {
         deadline: Option<Instant>,
         fill: impl FnOnce(&mut Batch, &mut Core) -> R,
     ) -> Result<R, QueueFull> {
-        let (result, deferred) = loop {
+        let (result, deferred, receipts) = loop {
             {
                 // Room is checked under the same lock as the write, so that a refusal changes no
                 // state and a queue overshoots by one batch at most.
@@ -140,7 +175,9 @@ impl Inlet {
                 if core.has_room(self.receiver) {
                     let result = fill(&mut batch, &mut core);
                     self.received.add(batch.len() as u64);
-                    break (result, core.route(self.receiver, &mut batch, Timestamp::now()));
+                    let deferred = core.route(self.receiver, &mut batch, Timestamp::now());
+                    // Only a sender waits for an acknowledgement.
+                    break (result, deferred, deadline.map(|_| core.receipts(self.receiver)));
                 }
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -150,10 +187,14 @@ impl Inlet {
         };
         deferred.into_iter().for_each(|work| work());
 
-        batch.clear();
-        let mut pool = self.pool.lock();
-        if pool.len() < POOLED_BATCHES && !batch.is_oversized() {
-            pool.push(batch);
+        self.recycle(batch);
+        let deadline = Instant::now() + DISK_PATIENCE;
+        for receipt in receipts.into_iter().flatten() {
+            timeout_at(deadline, receipt)
+                .await
+                .unwrap_or_default()
+                .then_some(())
+                .ok_or(QueueFull)?;
         }
         Ok(result)
     }

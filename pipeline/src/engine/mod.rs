@@ -8,29 +8,47 @@ mod checkpoint;
 mod clock;
 mod core;
 mod inlet;
+mod link;
+mod made;
+mod reload;
+mod running;
 mod shared;
 mod snapshot;
+pub(crate) mod state_dir;
+mod swap;
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use chain::Chain;
 pub use inlet::{Inlet, QueueFull};
 use parking_lot::Mutex;
+use running::Running;
 pub use shared::Shared;
 pub use snapshot::Snapshot;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
-use self::core::{Core, Destination};
-use crate::component::{Exporter, Receiver, StartError, Stop};
+use self::core::Core;
+use crate::component::{Deferred, Exporter, Receiver, Site, StartError, Stop};
 use crate::ledger::{Ledger, Role};
+use crate::memory::Memory;
 use crate::model::Timestamp;
 use crate::store::{Store, Sweep};
 
 const TICK: Duration = Duration::from_millis(250);
 const SWEEP: Duration = Duration::from_secs(60);
+
+/// Tells whether a component's config has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Signature {
+    /// Its type.
+    pub kind: &'static str,
+    /// A hash of its keys, and of the files that they name.
+    pub keys: u64,
+}
 
 /// A chain of processors, and the positions in [`Graph`] of what feeds it and what it feeds.
 #[allow(missing_docs)]
@@ -48,6 +66,8 @@ pub struct Graph {
     pub receivers: Vec<(String, Box<dyn Receiver>)>,
     pub pipelines: Vec<Pipeline>,
     pub exporters: Vec<(String, Box<dyn Exporter>)>,
+    /// A component that has none counts as changed at every reload.
+    pub signatures: HashMap<(Role, String), Signature>,
 }
 
 impl Graph {
@@ -60,111 +80,94 @@ impl Graph {
 
 /// A running graph.
 pub struct Engine {
-    shared: Shared,
+    site: Site,
+    ledger: Ledger,
     core: Arc<Mutex<Core>>,
-    /// The receivers, and the clock.
-    inputs: Stage,
-    outputs: Stage,
-}
-
-#[derive(Default)]
-struct Stage {
-    stop: Stop,
-    tasks: JoinSet<()>,
-}
-
-impl Stage {
-    async fn finish(&mut self, deadline: Instant) {
-        self.stop.cancel();
-        while let Ok(Some(_)) = timeout_at(deadline, self.tasks.join_next()).await {}
-        self.tasks.shutdown().await;
-    }
+    /// How long exporters may go on delivering once they are stopped.
+    patience: Duration,
+    signatures: HashMap<(Role, String), Signature>,
+    /// The receivers that restart together, with their pipelines.
+    team: Vec<(String, Option<Signature>, Vec<String>)>,
+    /// A name keeps its id, so that a request that outlasts a reload still finds its pipelines.
+    receiver_ids: HashMap<String, usize>,
+    receivers: Vec<Running>,
+    exporters: Vec<Running>,
+    /// Exporters that a reload has taken out.
+    retiring: JoinSet<()>,
+    timekeeper: Running,
+    failed: Stop,
+    _lock: Option<std::fs::File>,
 }
 
 fn blame(role: Role, name: &str) -> impl FnOnce(StartError) -> StartError {
     move |error| StartError(format!("{} `{name}`: {error}", role.word()))
 }
 
+/// Writes checkpoints, but waits for a slow disk only until `deadline`.
+async fn persist(writes: Vec<Deferred>, deadline: Instant) {
+    for write in writes.into_iter().map(spawn_blocking).collect::<Vec<_>>() {
+        timeout_at(deadline, write).await.ok();
+    }
+}
+
 impl Engine {
-    /// Starts every component. Series may use about `store_bytes`. Needs a Tokio runtime.
-    pub fn start(
-        mut graph: Graph,
+    /// Starts every component. `patience` is the time that a shutdown may take.
+    pub async fn start(
+        graph: Graph,
         ledger: &Ledger,
-        store_bytes: usize,
-        state_dir: Option<&Path>,
+        memory: Memory,
+        state_dir: Option<PathBuf>,
+        patience: Duration,
     ) -> Result<Self, StartError> {
-        if let Some(state_dir) = state_dir {
-            graph
-                .pipelines
-                .iter_mut()
-                .try_for_each(|own| own.chain.restore(state_dir, &own.name))?;
+        let lock = state_dir.as_deref().map(state_dir::lock).transpose()?;
+        if let Some(folder) = &state_dir {
+            state_dir::report_orphans(folder, graph.exporters.iter().map(|(name, _)| &**name));
         }
-        let (mut inputs, mut outputs) = (Stage::default(), Stage::default());
-        let fed: Vec<_> = (0..graph.receivers.len()).map(|index| graph.fed_by(index)).collect();
-        let (shared, mut tasks) = (Shared::default(), Vec::new());
-        let mut destinations = Vec::new();
-        for (name, mut exporter) in graph.exporters {
-            let task =
-                exporter.start(outputs.stop.clone()).map_err(blame(Role::Exporter, &name))?;
-            outputs.tasks.spawn(task);
-            destinations.push(Destination { name, exporter });
-        }
-        let core = Core::new(
-            Store::new(store_bytes),
-            graph.pipelines,
-            destinations,
-            ledger,
-            state_dir.map(Path::to_owned),
-        );
-        let core = Arc::new(Mutex::new(core));
-        for (index, ((name, receiver), fed)) in graph.receivers.into_iter().zip(fed).enumerate() {
-            let meter = ledger.meter(Role::Receiver, &name);
-            let inlet = Inlet::new(core.clone(), index, fed, shared.clone(), meter);
-            let task = receiver.start(inlet, inputs.stop.clone());
-            tasks.push(task.map_err(blame(Role::Receiver, &name))?);
-        }
-        // Only now, so that nothing is acknowledged by a process that then fails to start.
-        for task in tasks {
-            inputs.tasks.spawn(task);
-        }
-        inputs.tasks.spawn(keep_time(core.clone(), inputs.stop.clone()));
-        watch_store(&core, ledger);
-        Ok(Self { shared, core, inputs, outputs })
+        let core = Arc::new(Mutex::new(Core::new(memory.clone(), ledger, state_dir.clone())));
+        watch(&core, &memory, ledger);
+        let (stop, failed) = (Stop::new(), Stop::new());
+        let ticks = Box::pin(keep_time(core.clone(), stop.clone()));
+        let mut engine = Self {
+            site: Site { state_dir, shared: Shared::default(), memory, predecessor: None },
+            ledger: ledger.clone(),
+            core,
+            patience,
+            signatures: HashMap::new(),
+            team: Vec::new(),
+            receiver_ids: HashMap::new(),
+            receivers: Vec::new(),
+            exporters: Vec::new(),
+            retiring: JoinSet::new(),
+            timekeeper: Running::spawn(String::new(), None, stop, ticks, failed.clone()),
+            failed,
+            _lock: lock,
+        };
+        engine.apply(graph).await.map(|()| engine)
     }
 
-    /// What its receivers have in common.
+    /// What its components have in common, across reloads.
     pub fn shared(&self) -> &Shared {
-        &self.shared
+        &self.site.shared
     }
 
     /// Completes if a component's task ends by itself, which only a fault can cause.
-    pub async fn failed(&mut self) {
-        tokio::select! {
-            Some(_) = self.inputs.tasks.join_next() => {}
-            Some(_) = self.outputs.tasks.join_next() => {}
-        }
+    pub async fn failed(&self) {
+        self.failed.cancelled().await;
     }
 
     /// Stops the receivers, flushes the processors, and lets the exporters deliver what they have
-    /// until `patience` runs out. Returns how many points that left undelivered.
-    pub async fn shut_down(mut self, patience: Duration) -> u64 {
-        let start = Instant::now();
-        self.inputs.finish(start + patience / 4).await;
+    /// until its patience runs out. Returns how many points are neither delivered nor on the disk.
+    pub async fn shut_down(mut self) -> u64 {
+        let (start, patience) = (Instant::now(), self.patience);
+        self.receivers.push(self.timekeeper);
+        Running::finish(self.receivers, start + patience / 4).await;
         let deferred = self.core.lock().flush(Timestamp::now());
         let writes = self.core.lock().checkpoints();
-        for write in writes.into_iter().map(spawn_blocking).collect::<Vec<_>>() {
-            timeout_at(start + patience / 2, write).await.ok();
-        }
+        persist(writes, start + patience / 2).await;
         deferred.into_iter().for_each(|work| work());
-        self.outputs.finish(start + patience).await;
-        let report = |Destination { name, exporter }: &Destination| {
-            let lost = exporter.backlog();
-            if lost > 0 {
-                tracing::error!("exporter `{name}`: stopping with {lost} points undelivered");
-            }
-            lost
-        };
-        self.core.lock().destinations.iter().map(report).sum()
+        Running::finish(self.exporters, start + patience).await;
+        while self.retiring.join_next().await.is_some() {}
+        self.core.lock().destinations.iter_mut().map(|own| own.exporter.close().lost).sum()
     }
 }
 
@@ -187,7 +190,15 @@ async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
     while writing.join_next().await.is_some() {}
 }
 
-fn watch_store(core: &Arc<Mutex<Core>>, ledger: &Ledger) {
+fn watch(core: &Arc<Mutex<Core>>, memory: &Memory, ledger: &Ledger) {
+    let help = "What the process keeps to, by pushing back.";
+    ledger.count(("gpupipe_memory_limit_bytes", Vec::new()), help).set(memory.limit() as u64);
+    let (memory, help) = (memory.clone(), "Memory that counts against the limit.");
+    ledger.probe(
+        ("gpupipe_memory_used_bytes", Vec::new()),
+        help,
+        Arc::new(move || memory.used() as f64),
+    );
     let watch = |name, help, read: fn(&Store) -> usize| {
         let core = Arc::downgrade(core);
         let probe = move || core.upgrade().map_or(0, |core| read(&core.lock().store)) as f64;

@@ -1,5 +1,7 @@
 //! Staleness for sources that are polled: whatever a source had last time and lacks now has ended.
 
+use std::time::Duration;
+
 use ahash::HashMap;
 
 use crate::model::{Batch, Point, Timestamp};
@@ -44,6 +46,17 @@ impl Snapshot {
         std::mem::swap(&mut self.series, &mut self.spare);
         self.time = time;
         repeats
+    }
+
+    /// Adds markers for all of its series.
+    pub(super) fn end(&mut self, out: &mut Batch, now: Timestamp) {
+        let mut markers = Batch::default();
+        self.advance(&mut markers, now.max(self.time + Duration::from_millis(1)));
+        out.extend(markers.iter());
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.series.is_empty()
     }
 
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {

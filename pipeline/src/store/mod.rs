@@ -21,6 +21,7 @@ pub use map::SeriesMap;
 pub use series::SeriesId;
 pub use table::{Entry, Handle, Syntax, Table};
 
+use crate::memory::Pressure;
 use crate::model::{Attribute, Batch, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
 use series::SeriesTable;
 
@@ -96,6 +97,10 @@ pub struct Store {
     sweep_above: usize,
     /// Held series alone fill the store, so components may hold no more.
     closed: bool,
+    /// The size that it keeps to while the process is short of memory.
+    squeezed: Option<usize>,
+    /// The process is short all the same, so components may hold no more.
+    is_starved: bool,
 }
 
 impl Store {
@@ -110,6 +115,8 @@ impl Store {
             lent: 0,
             sweep_above: 0,
             closed: false,
+            squeezed: None,
+            is_starved: false,
         }
     }
 
@@ -121,13 +128,13 @@ impl Store {
 
     /// Whether a component may begin to hold another series.
     pub fn has_room(&self) -> bool {
-        !self.closed
+        !self.closed && !self.is_starved
     }
 
     /// Interns a series that the caller will hold. A new one is refused while there is no room.
     #[inline]
     pub fn admit(&mut self, key: SeriesKey) -> Option<SeriesId> {
-        self.series.find(key).or_else(|| (!self.closed).then(|| self.series.insert(key)))
+        self.series.find(key).or_else(|| self.has_room().then(|| self.series.insert(key)))
     }
 
     /// The key of a series with no resource or scope.
@@ -175,6 +182,27 @@ impl Store {
     #[inline]
     pub fn renew(&mut self, series: SeriesId) -> bool {
         self.series.renew(series)
+    }
+
+    /// Whether a remembered series has not been swept.
+    pub(crate) fn contains(&self, series: SeriesId) -> bool {
+        self.series.is_live(series)
+    }
+
+    pub(crate) fn all_series(&self) -> impl Iterator<Item = SeriesId> {
+        self.series.ids()
+    }
+
+    /// Follows the process's memory, which the estimate of its own size may not tell. It first
+    /// caches fewer series, and closes only if that has not helped.
+    pub(crate) fn feel(&mut self, pressure: Pressure) {
+        let is_high = pressure >= Pressure::High;
+        self.is_starved = is_high && self.squeezed.is_some();
+        if pressure == Pressure::None {
+            self.squeezed = None;
+        } else if is_high && !self.is_starved {
+            (self.squeezed, self.sweep_above) = (Some(self.bytes() / 4 * 3), 0);
+        }
     }
 
     /// The parts of a live series.
@@ -225,7 +253,9 @@ impl Store {
 
     /// Whether a [`Sweep::Full`] is due.
     pub fn is_full(&self) -> bool {
-        self.bytes() > self.max_bytes.saturating_sub(self.lent).max(self.sweep_above)
+        let most =
+            self.max_bytes.saturating_sub(self.lent).min(self.squeezed.unwrap_or(usize::MAX));
+        self.bytes() > most.max(self.sweep_above)
     }
 
     /// Notes that a component's state has gone from `before` to `after` bytes. Fewer series are
@@ -249,7 +279,7 @@ impl Store {
             Sweep::Full => {
                 self.series.evict(&held, |usage| !usage.repeated);
                 self.sweep_parts(0);
-                if self.bytes() > self.max_bytes / 4 * 3 {
+                if self.bytes() > self.squeezed.unwrap_or(self.max_bytes) / 4 * 3 {
                     self.series.evict(&held, |_| true);
                     self.sweep_parts(0);
                 }

@@ -127,6 +127,11 @@ impl SeriesTable {
         (usage.active, usage.idle) = (active, 0);
     }
 
+    pub(super) fn ids(&self) -> impl Iterator<Item = SeriesId> {
+        let live = (0..).zip(&self.slots).filter(|(_, slot)| slot.usage.live);
+        live.map(|(index, slot)| SeriesId { index, generation: slot.generation })
+    }
+
     pub(super) fn live_parts(&self) -> impl Iterator<Item = [u32; 3]> {
         self.slots.iter().filter(|slot| slot.usage.live).map(|slot| slot.parts)
     }

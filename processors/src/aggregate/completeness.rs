@@ -1,10 +1,12 @@
-//! The series that says, for each rule and window, whether any live series is missing from it.
+//! The series that says, for each rule and window, whether any live series is missing from it, or
+//! any of its time: after a crash, or for a rule that a reload has added.
 
 use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::store::Store;
 
 use super::output::Material;
+use super::windows::Windows;
 
 const NAME: &str = "gpupipe_aggregate_completeness_ratio";
 const HELP: &str = "Series that counted in the window, over those known to be live.";
@@ -15,6 +17,8 @@ pub(super) struct Completeness {
     labels: [(&'static str, String); 3],
     /// By rule.
     pub rules: Vec<Score>,
+    /// A crash before this may have taken whole windows with it.
+    pub crashed: Timestamp,
 }
 
 #[derive(Clone, Default)]
@@ -22,6 +26,8 @@ pub(super) struct Score {
     /// Present and missing series. A series can be in a group of each material.
     counts: [(u64, u64); Material::ALL.len()],
     pub emitting: bool,
+    /// Samples that arrived before this are missing.
+    pub blind_until: Timestamp,
 }
 
 impl Completeness {
@@ -30,7 +36,7 @@ impl Completeness {
         let labels =
             [("pipeline", meter.pipeline()), ("processor", meter.name()), ("replica", host.trim())];
         let labels = labels.map(|(key, value)| (key, value.to_owned()));
-        Self { labels, rules: vec![Score::default(); rules] }
+        Self { labels, rules: vec![Score::default(); rules], crashed: Timestamp(0) }
     }
 
     pub(super) fn add(&mut self, rule: usize, material: Material, present: u32, missing: u32) {
@@ -38,9 +44,15 @@ impl Completeness {
         *counts = (counts.0 + u64::from(present), counts.1 + u64::from(missing));
     }
 
+    /// Notes that no rule has seen what arrived before `now`.
+    pub(super) fn blind(&mut self, now: Timestamp) {
+        self.rules.iter_mut().for_each(|score| score.blind_until = now);
+    }
+
     /// Emits what has been added, and if `ends`, markers for the rules that have no series left.
     pub(super) fn close(
         &mut self,
+        windows: &Windows,
         (stamp, ends): (Timestamp, bool),
         out: &mut Batch,
         store: &mut Store,
@@ -49,7 +61,10 @@ impl Completeness {
             let counts = std::mem::take(&mut score.counts).into_iter().filter(|own| *own != (0, 0));
             let ratios =
                 counts.map(|(present, missing)| present as f64 / (present + missing) as f64);
-            let ratio = ratios.reduce(f64::min);
+            let watched = windows.oldest_end().since(score.blind_until).min(windows.length());
+            let ratio =
+                ratios.reduce(f64::min).or((windows.closed() < self.crashed).then_some(0.0));
+            let ratio = ratio.map(|ratio| ratio * watched.div_duration_f64(windows.length()));
             let was_emitting = std::mem::replace(&mut score.emitting, ratio.is_some());
             if score.emitting || was_emitting && ends {
                 let number = u32::to_string(&number);

@@ -91,6 +91,12 @@ pub(super) struct Groups {
     collisions: Count,
 }
 
+impl Drop for Groups {
+    fn drop(&mut self) {
+        self.live.subtract(self.groups.len() as u64);
+    }
+}
+
 impl Groups {
     pub(super) fn new(meter: &Meter) -> Self {
         Self {

@@ -94,6 +94,8 @@ struct Aggregate {
     completeness: Completeness,
     /// When it, or the process whose checkpoint it has, began to take samples.
     began: Option<Timestamp>,
+    /// Samples have gone by that it has not seen, and its windows have yet to be told.
+    is_late: bool,
     /// No window closes before this.
     resumed: Timestamp,
     handover: Handover<stored::State>,
@@ -130,6 +132,7 @@ impl Aggregate {
             histogram_bytes: 0,
             groups: Groups::new(meter),
             began: None,
+            is_late: false,
             resumed: Timestamp(0),
             handover: Handover::default(),
             fingerprints: Fingerprints::default(),
@@ -215,7 +218,14 @@ impl Aggregate {
     /// Takes up a checkpoint. With nothing open, skips straight to the present: at the start, or
     /// after a jump of the clock.
     fn catch_up(&mut self, store: &mut Store, now: Timestamp) {
-        if let Some(state) = self.handover.take() {
+        if self.handover.take_crash() {
+            (self.is_late, self.completeness.crashed) = (true, now);
+        }
+        let state = self.handover.take();
+        if std::mem::take(&mut self.is_late) || state.is_some() {
+            self.completeness.blind(now);
+        }
+        if let Some(state) = state {
             self.take_up(state, store, now);
         }
         self.began.get_or_insert(now);
@@ -248,8 +258,15 @@ impl Aggregate {
         self.live_members.subtract((before - members.len()) as u64);
         self.restored.retain(|_, index| members.contains(*index as usize));
         groups.close(windows, (stamp, ends), &mut self.completeness, out);
-        self.completeness.close((stamp, ends), out, store);
+        self.completeness.close(windows, (stamp, ends), out, store);
         windows.advance();
+    }
+}
+
+/// The gauge is shared with its copies and successors.
+impl Drop for Aggregate {
+    fn drop(&mut self) {
+        self.live_members.subtract(self.members.len() as u64);
     }
 }
 
@@ -360,6 +377,18 @@ impl Processor for Aggregate {
             lines.push("it goes no further, since `keep_input` is false".into());
         }
         lines
+    }
+
+    fn join_late(&mut self) {
+        self.is_late = true;
+    }
+
+    fn lineage(&self) -> u64 {
+        self.windows.length().as_nanos() as u64
+    }
+
+    fn complete_at(&self) -> Option<Timestamp> {
+        Some(self.windows.closed())
     }
 
     fn stateful(&mut self) -> Option<&mut dyn Stateful> {

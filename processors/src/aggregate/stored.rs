@@ -44,6 +44,8 @@ struct Rule {
     signature: Vec<String>,
     #[prost(bool, tag = 2)]
     emitting: bool,
+    #[prost(fixed64, tag = 3)]
+    blind_until: u64,
 }
 
 #[derive(Message)]
@@ -237,7 +239,11 @@ impl Aggregate {
             began: self.began.unwrap_or_default().0,
             fingerprint_key: vec![self.fingerprints.0, self.fingerprints.1],
             rules: scores
-                .map(|(rule, score)| Rule { signature: rule.signature(), emitting: score.emitting })
+                .map(|(rule, score)| Rule {
+                    signature: rule.signature(),
+                    emitting: score.emitting,
+                    blind_until: score.blind_until.0,
+                })
                 .collect(),
             ..State::default()
         }
@@ -277,7 +283,9 @@ impl Aggregate {
             |rule: &Rule| self.rules.iter().position(|own| own.signature() == rule.signature);
         let positions: Vec<_> = state.rules.iter().map(today).collect();
         for (rule, &at) in state.rules.iter().zip(&positions) {
-            at.into_iter().for_each(|at| self.completeness.rules[at].emitting = rule.emitting);
+            if let Some(score) = at.map(|at| &mut self.completeness.rules[at]) {
+                (score.emitting, score.blind_until) = (rule.emitting, Timestamp(rule.blind_until));
+            }
         }
         let restore = |group: Group| {
             let rule = (*positions.get(group.rule as usize)?)?;

@@ -358,6 +358,7 @@ impl Processor for Budget {
         if self.handover.is_kept() {
             self.handover.leave(self.encode(store));
         }
+        store.lend(std::mem::take(&mut self.borrowed), 0);
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {

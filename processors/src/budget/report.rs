@@ -29,6 +29,13 @@ pub(super) struct Report {
     overflow: Table,
 }
 
+/// The gauges are shared with its copies and successors.
+impl Drop for Report {
+    fn drop(&mut self) {
+        self.pools.iter().for_each(|(gauge, own)| gauge.subtract(*own));
+    }
+}
+
 impl Report {
     pub(super) fn new(config: &Config, meter: &Meter) -> Self {
         let fate = |fate: Fate| {

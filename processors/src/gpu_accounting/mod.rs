@@ -167,7 +167,7 @@ impl Stateful for Accounting {
     fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String> {
         let (accounts, cards) = stored::decode(state, &self.settings, now)
             .ok_or("it is not one of `gpu_accounting`")?;
-        self.accounts = accounts;
+        (self.accounts, self.is_unstored) = (accounts, true);
         for (uuid, card) in cards {
             self.by_uuid.insert(uuid, self.cards.insert(card));
         }

@@ -86,6 +86,10 @@ impl Config {
 }
 
 impl component::Config<dyn Processor> for Config {
+    fn files(&self) -> Vec<&std::path::Path> {
+        self.counters.as_deref().into_iter().collect()
+    }
+
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         let (routes, plans, cards, touched, out, swept) = Default::default();
         let (dropped, produced) = (context.meter.dropped("dialect"), context.meter.produced());

@@ -16,7 +16,7 @@ mod rule;
 mod tests;
 mod yaml;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use claims::Claims;
 use collisions::{Collisions, Route, Sort};
@@ -60,6 +60,10 @@ enum OnCollision {
 
 impl component::Config<dyn Processor> for Config {
     const LITERAL_KEYS: &'static [&'static str] = &["rules"];
+
+    fn files(&self) -> Vec<&Path> {
+        self.file.as_deref().into_iter().collect()
+    }
 
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         let rules = match (self.rules, self.file) {
@@ -164,6 +168,14 @@ impl Processor for Relabel {
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         self.merges.iter().for_each(|merges| merges.holds(keep));
+    }
+
+    fn renames(&self) -> bool {
+        true
+    }
+
+    fn renamed(&self, series: SeriesId) -> Option<SeriesId> {
+        Some(self.plans.get(series)??.output)
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {

@@ -63,6 +63,10 @@ impl Default for Config {
 }
 
 impl component::Config<dyn Receiver> for Config {
+    fn files(&self) -> Vec<&std::path::Path> {
+        vec![&self.counters]
+    }
+
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
         let Self {
             interval: Period(interval),

@@ -54,7 +54,7 @@ pub(crate) fn start(
     let (inbox, doubt) = (Inbox::default(), Notify::new());
     let supervisor = Supervisor::new(Box::new(driver), timeout, inbox.clone());
     let mut lane = Lane::spawn("gpu-driver".into(), supervisor).map_err(StartError)?;
-    let line = inlet.shared().get::<Control>().join(&name);
+    let line = inlet.lasting().get::<Control>().join(&name);
     let hardware = inlet.shared().get::<Hardware>();
     let (label, node) = (node_name(node), hardware.node(&inlet, kind));
     let source = node.lock().join(name.clone(), kind, label);

@@ -24,12 +24,16 @@ pub(crate) struct Received {
 
 type Page = (Vec<Header>, Vec<u8>);
 
+type Judge = Box<dyn FnMut(&Received) -> u16 + Send>;
+
 #[derive(Default)]
 struct State {
     pages: Mutex<HashMap<String, Page>>,
     accepted: Mutex<Vec<Received>>,
     /// The status with which pushes are refused, or 0.
     refusal: AtomicU16,
+    /// Decides in place of that.
+    judge: Mutex<Option<Judge>>,
 }
 
 pub(crate) struct Backend {
@@ -50,10 +54,16 @@ impl State {
         let body = match headers.get("content-encoding").map(String::as_str) {
             Some("snappy") => snap::raw::Decoder::new().decompress_vec(&body).unwrap(),
             Some("gzip") => read_all(flate2::read::GzDecoder::new(&*body)),
+            Some("zstd") => zstd::decode_all(&*body).unwrap(),
             _ => body,
         };
-        match self.refusal.load(SeqCst) {
-            0 => self.accepted.lock().push(Received { headers, body }),
+        let received = Received { headers, body };
+        match self.judge.lock().as_mut().map_or(self.refusal.load(SeqCst), |judge| judge(&received))
+        {
+            0 => self.accepted.lock().push(received),
+            429 => {
+                return (429, (vec![Header::from_bytes("retry-after", "1").unwrap()], Vec::new()));
+            }
             status => return (status, Page::default()),
         }
         (200, Page::default())
@@ -93,6 +103,11 @@ impl Backend {
 
     pub(crate) fn refuse_with(&self, status: Option<u16>) {
         self.state.refusal.store(status.unwrap_or(0), SeqCst);
+    }
+
+    /// `judge` gives the status with which to refuse a push, or 0.
+    pub(crate) fn judge(&self, judge: impl FnMut(&Received) -> u16 + Send + 'static) {
+        *self.state.judge.lock() = Some(Box::new(judge));
     }
 
     pub(crate) fn requests(&self) -> Vec<Received> {

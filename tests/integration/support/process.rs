@@ -11,6 +11,8 @@ use super::{eventually, get};
 
 pub(crate) const GPUPIPE: &str = env!("CARGO_BIN_EXE_gpupipe");
 
+pub(crate) const SERVICE: &str = "[service]\nadmin = '127.0.0.1:0'\n";
+
 pub(crate) struct Process {
     child: Child,
     folder: TempDir,
@@ -63,6 +65,15 @@ impl Process {
         tasks.flat_map(|task| std::fs::read_to_string(task.path().join("comm"))).collect()
     }
 
+    /// The most memory that it has had resident, in MiB. Its code is left out: a debug build's is large.
+    pub(crate) fn peak_memory(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let read = |key| -> u64 {
+            status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        };
+        (read("VmHWM:") - read("RssFile:")) >> 10
+    }
+
     pub(crate) fn signal(&self, name: &str) {
         let script = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
@@ -106,7 +117,7 @@ impl Gpupipe {
 
     /// Does not wait for it to be ready.
     pub(crate) fn start(config: &str, files: &[(&str, &str)]) -> Process {
-        let config = format!("[service]\nadmin = '127.0.0.1:0'\n{config}");
+        let config = format!("{SERVICE}{config}");
         let mut command = Command::new(GPUPIPE);
         command.args(["run", "-c", "config.toml"]).env("GPU_SCENARIO", super::nvidia::FILE);
         Process::start(&mut command, &[files, &[("config.toml", &config)]].concat())
@@ -136,11 +147,34 @@ impl Gpupipe {
     /// Waits for the ledger of a config with one path to balance, with nothing queued.
     #[track_caller]
     pub(crate) fn assert_ledger_balances(&self) {
+        self.assert_ledger_adds_up(Some(0.0));
+    }
+
+    /// The same with this many points in the queue, or with any number.
+    #[track_caller]
+    pub(crate) fn assert_ledger_adds_up(&self, expected: Option<f64>) {
         eventually(|| {
             let ledger: Samples = parse_page(&get(&format!("{}/metrics", self.admin)).1);
-            let [received, produced, sent, dropped] = ["received", "produced", "sent", "dropped"]
-                .map(|fate| ledger.sum(&format!("gpupipe_points_{fate}_total")));
-            (received > 0.0 && received + produced == sent + dropped).then_some(()).ok_or(ledger)
+            let [received, produced, recovered, sent, dropped] =
+                ["received", "produced", "recovered", "sent", "dropped"]
+                    .map(|fate| ledger.sum(&format!("gpupipe_points_{fate}_total")));
+            let (taken, queued) =
+                (received + produced + recovered, ledger.sum("gpupipe_queue_points"));
+            let adds_up =
+                taken == sent + dropped + queued && expected.is_none_or(|own| own == queued);
+            (taken > 0.0 && adds_up).then_some(()).ok_or(ledger)
         });
+    }
+
+    /// Replaces the config, and waits for the reload that SIGHUP begins. Returns whether it applied.
+    pub(crate) fn reload(&self, config: &str) -> bool {
+        let count = || {
+            ["applied", "refused"]
+                .map(|result| self.own(&format!("gpupipe_config_reloads_total result={result}")))
+        };
+        let before = count();
+        self.process.write("config.toml", &format!("{SERVICE}{config}"));
+        self.process.signal("HUP");
+        eventually(|| Some(count()).filter(|now| *now != before).ok_or("no reload"))[0] > before[0]
     }
 }

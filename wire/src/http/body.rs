@@ -1,20 +1,18 @@
 //! Reads request bodies within limits of size, time and memory.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::memory::{self, Memory};
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::compress::Compression;
 use crate::{DecodeError, MAX_BODY_BYTES};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
-/// For all of a listener's requests together. The largest request fits, compressed and plain.
-const IN_FLIGHT_BYTES: usize = 4 * MAX_BODY_BYTES;
 
 /// Why a body could not be had.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +24,7 @@ pub enum BodyError {
     Broken(#[from] hyper::Error),
     #[error("the body took over {} s to arrive", READ_TIMEOUT.as_secs())]
     Slow,
-    #[error("too many bytes are in flight; try again later")]
+    #[error("gpupipe is near its `memory_limit`; try again later")]
     Busy,
 }
 
@@ -42,50 +40,61 @@ impl BodyError {
     }
 }
 
-/// The memory that one receiver's request bodies may hold at once.
+/// The memory that request bodies may hold at once.
 #[derive(Clone)]
-pub struct Allowance(Arc<Semaphore>);
+pub struct Allowance(Memory);
 
 impl Allowance {
     /// That of the receiver which feeds this inlet.
-    pub fn new(_: &gpupipe_pipeline::engine::Inlet) -> Self {
-        Self(Arc::new(Semaphore::new(IN_FLIGHT_BYTES)))
+    pub fn new(inlet: &Inlet) -> Self {
+        Self(inlet.memory().clone())
     }
 
     /// An account for one request.
     pub fn charge(&self) -> Charge {
-        Charge { allowance: self.clone(), held: None }
+        Charge { held: self.0.charge(), max_bytes: MAX_BODY_BYTES.min(self.0.limit() / 8) }
     }
 }
 
 /// One request's part of an [`Allowance`], given back when this is dropped.
 pub struct Charge {
-    allowance: Allowance,
-    held: Option<OwnedSemaphorePermit>,
+    held: memory::Charge,
+    /// Of its body, before and after decompression.
+    max_bytes: usize,
 }
 
 impl Charge {
-    fn add(&mut self, bytes: usize) -> Result<(), BodyError> {
-        let more = self.allowance.0.clone().try_acquire_many_owned(bytes as u32);
-        let more = more.map_err(|_| BodyError::Busy)?;
-        match &mut self.held {
-            Some(held) => held.merge(more),
-            None => self.held = Some(more),
+    fn check(&self, bytes: usize) -> Result<(), BodyError> {
+        match self.max_bytes {
+            most if bytes <= most => Ok(()),
+            MAX_BODY_BYTES => Err(DecodeError::body_too_large().into()),
+            most => Err(BodyError::Decode(DecodeError::TooLarge(format!(
+                "the body is over the limit of {} MiB, an eighth of `memory_limit`",
+                most >> 20
+            )))),
         }
-        Ok(())
+    }
+
+    /// Takes the pieces of one body.
+    fn tally(&mut self) -> impl FnMut(usize) -> Result<(), BodyError> {
+        let mut bytes = 0usize;
+        move |more| {
+            bytes = bytes.saturating_add(more);
+            self.check(bytes)?;
+            self.held.add(more).then_some(()).ok_or(BodyError::Busy)
+        }
     }
 
     /// The whole body, as it was sent.
     pub async fn read(&mut self, body: Incoming) -> Result<Bytes, BodyError> {
-        let read = tokio::time::timeout(READ_TIMEOUT, collect(body, |bytes| self.add(bytes)));
+        self.check(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))?;
+        let read = tokio::time::timeout(READ_TIMEOUT, collect(body, self.tally()));
         Ok(read.await.map_err(|_| BodyError::Slow)??.0)
     }
 
     /// The plain form of a body.
     pub fn decompress(&mut self, body: Bytes, how: Compression) -> Result<Bytes, BodyError> {
-        let plain = how.decompress(body)?;
-        self.add(if how == Compression::None { 0 } else { plain.len() })?;
-        Ok(plain)
+        how.decompress_within(body, self.tally())
     }
 }
 
@@ -99,7 +108,7 @@ pub(super) async fn collect(
         return Err(DecodeError::body_too_large().into());
     }
     // An announced size is only a claim, so it reserves little.
-    let mut bytes = Vec::with_capacity((announced as usize).min(1 << 20));
+    let mut bytes = Vec::with_capacity((announced as usize).min(64 << 10));
     let mut trailers = HeaderMap::new();
     while let Some(frame) = body.frame().await {
         match frame?.into_data() {

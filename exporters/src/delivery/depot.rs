@@ -1,0 +1,115 @@
+//! The process's queues, by exporter. A queue outlasts a reload, and passes to its exporter's
+//! successor with the round that is being sent.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use gpupipe_pipeline::component::{Site, StartError, Stop};
+use gpupipe_pipeline::ledger::Meter;
+use parking_lot::Mutex;
+
+use super::queue::{Directory, Folder, Limits, Queue};
+use super::sender::Round;
+
+pub(super) struct Depot {
+    pub queue: Arc<Queue>,
+    /// Held by the sender.
+    pub round: tokio::sync::Mutex<Round>,
+    directory: Option<Arc<Directory>>,
+    /// The exporter that has it, and how to tell that one to let go.
+    owner: Mutex<Option<(Meter, Stop)>>,
+}
+
+#[derive(Default)]
+struct Depots(Mutex<HashMap<String, Weak<Depot>>>);
+
+impl Depot {
+    /// The queue that the exporter has had, or its predecessor's, or else what is on the disk. It
+    /// is not yet [taken over](Self::take_over), so a reload can still fail.
+    pub(super) fn find(
+        site: &Site,
+        limits: Limits,
+        meter: &Meter,
+    ) -> Result<Arc<Self>, StartError> {
+        let (depots, path) = (site.shared.get::<Depots>(), site.queue_dir(meter.name()));
+        let running = |name: &str| depots.0.lock().get(name)?.upgrade();
+        let has_files = || path.iter().flat_map(std::fs::read_dir).flatten().next().is_some();
+        let inherited = || running(site.predecessor.as_deref().filter(|_| !has_files())?);
+        if let Some(depot) = running(meter.name()).or_else(inherited) {
+            return Ok(depot);
+        }
+        let open = || {
+            let directory = path.clone().map(Directory::create).transpose()?.map(Arc::new);
+            let folder = directory.clone().map(|own| own as Arc<dyn Folder>);
+            let queue = Queue::open(limits, folder, site.memory.clone(), meter)?;
+            Ok(Arc::new(Self {
+                queue,
+                round: Default::default(),
+                directory,
+                owner: Mutex::default(),
+            }))
+        };
+        open().map_err(|error: std::io::Error| {
+            let path = path.unwrap_or_default();
+            StartError(format!("cannot use {} ({error}). Check `state_dir`", path.display()))
+        })
+    }
+
+    /// Makes it the queue of the exporter that has `meter`, until `retired` is cancelled.
+    pub(super) fn take_over(
+        self: &Arc<Self>,
+        site: &Site,
+        limits: Limits,
+        meter: &Meter,
+        retired: Stop,
+    ) {
+        let (name, points) = (meter.name(), self.queue.points());
+        let before = self.owner.lock().replace((meter.clone(), retired));
+        self.queue.assign(limits, meter);
+        let depots = site.shared.get::<Depots>();
+        let mut depots = depots.0.lock();
+        depots.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
+        depots.insert(name.into(), Arc::downgrade(self));
+
+        let help = "Points that a queue took up from an earlier process or exporter.";
+        let recovered = meter.count("gpupipe_points_recovered_total", help, &[]);
+        match before.inspect(|(_, retired)| retired.cancel()) {
+            Some((before, _)) if before.name() == name => return,
+            Some((before, _)) => {
+                before.dropped("rerouted").add(points);
+                tracing::info!(
+                    "exporter `{name}`: taking over {points} points from `{}`",
+                    before.name()
+                );
+                if let Some((directory, path)) = self.directory.as_ref().zip(site.queue_dir(name))
+                    && let Err(error) = directory.rename(&path)
+                {
+                    let old = directory.path();
+                    tracing::error!(
+                        "exporter `{name}`: cannot rename {} ({error}). Rename it to {} before the \
+                         next start",
+                        old.display(),
+                        path.display()
+                    );
+                }
+            }
+            None if points > 0 => tracing::info!("exporter `{name}`: {points} points were queued"),
+            None => {}
+        }
+        recovered.add(points);
+    }
+
+    /// Says what is left. Returns how many points that is, and how many of them are lost.
+    pub(super) fn close(&self, name: &str) -> (u64, u64) {
+        self.owner.lock().take();
+        let (points, lost) = self.queue.close();
+        if lost > 0 {
+            tracing::error!("exporter `{name}`: stopping with {lost} points undelivered");
+        }
+        if let Some(directory) = self.directory.as_ref().filter(|_| points > lost) {
+            let (kept, path) = (points - lost, directory.path());
+            tracing::warn!("exporter `{name}`: {kept} points wait in {}", path.display());
+        }
+        (points, lost)
+    }
+}

@@ -1,0 +1,55 @@
+//! The fuzzer's way into the queue's reader.
+
+use std::io;
+use std::sync::Arc;
+
+use super::folder::{File, Folder};
+use super::state::{Limits, State};
+use crate::delivery::OnFull;
+
+/// A folder in which every file has these bytes, whatever is written.
+struct Fixed(Arc<Vec<u8>>);
+
+impl Folder for Fixed {
+    fn list(&self) -> io::Result<Vec<(String, u64)>> {
+        Ok(vec![("0000000000000000000-00000000.v1".into(), self.0.len() as u64)])
+    }
+    fn open(&self, _: &str, _: bool) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(Self(self.0.clone())))
+    }
+    fn remove(&self, _: &str) -> io::Result<()> {
+        Ok(())
+    }
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl File for Fixed {
+    fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
+        let rest = self.0.get(offset as usize..).unwrap_or_default();
+        Ok(rest[..size.min(rest.len())].to_vec())
+    }
+    fn write(&self, _: u64, _: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+    fn truncate(&self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Reads `bytes` as a queue's one segment, whose salt is 0, and as its cursor. Returns how many
+/// blocks it holds, and panics unless every point is read or counted as damaged.
+pub fn read_queue(bytes: &[u8]) -> usize {
+    let limits = Limits { max_bytes: 1 << 30, on_full: OnFull::Block, fsync: false };
+    let folder = Arc::new(Fixed(Arc::new(bytes.into())));
+    let Ok(mut state) = State::open(limits, Some(folder)) else { return 0 };
+    let found = state.points();
+    let rounds = std::iter::repeat_with(|| state.take(usize::MAX));
+    let blocks: Vec<_> = rounds.take_while(|round| !round.is_empty()).flatten().collect();
+    assert_eq!(found, state.news.damaged + blocks.iter().map(|block| block.points).sum::<u64>());
+    blocks.len()
+}

@@ -1,0 +1,197 @@
+//! Generated histories, each run with a fault at every one of its changes to the disk.
+
+use std::collections::BTreeSet;
+
+use super::*;
+
+const MAX_BYTES: u64 = 96 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Kill,
+    PowerCut,
+    /// So many changes fail, and the process goes on.
+    Errors(usize),
+}
+
+struct Model {
+    disk: Disk,
+    limits: Limits,
+    state: State,
+    /// Each block that has been given a place, by its number.
+    blocks: Vec<Block>,
+    /// Places that are not yet filled, and blocks that wait for their acknowledgement.
+    unfilled: Vec<(usize, u64)>,
+    waiting: Vec<(usize, u64)>,
+    acknowledged: BTreeSet<usize>,
+    round: Vec<Block>,
+    /// What the backend has been sent.
+    rounds: Vec<Vec<usize>>,
+    /// Points that this process has been given or has found, and has delivered.
+    ledger: (u64, u64),
+}
+
+impl Model {
+    fn new(limits: Limits, disk: Disk) -> Self {
+        let (blocks, unfilled, waiting, acknowledged, round, rounds, ledger) = Default::default();
+        let state = open(limits, &disk);
+        Self { disk, limits, state, blocks, unfilled, waiting, acknowledged, round, rounds, ledger }
+    }
+
+    fn restart(&mut self) {
+        self.state = open(self.limits, &self.disk);
+        (self.unfilled, self.waiting, self.round) = Default::default();
+        self.ledger = (self.state.points(), 0);
+    }
+
+    fn has_crashed(&self) -> bool {
+        self.disk.0.lock().has_crashed()
+    }
+
+    fn fill(&mut self, at: usize) {
+        let (number, position) = self.unfilled.remove(at);
+        self.state.fill(position, Some(self.blocks[number].clone()), u64::MAX);
+    }
+
+    /// Takes a round, or settles the one that has been taken.
+    fn send(&mut self, max_plain: usize) {
+        if self.round.is_empty() {
+            self.round = self.state.take(max_plain);
+            if !self.has_crashed() && !self.round.is_empty() {
+                self.rounds.push(self.round.iter().map(number).collect());
+            }
+            for block in &self.round {
+                assert_eq!(block.part.bytes(), self.blocks[number(block)].part.bytes());
+            }
+        } else {
+            let points = self.round.drain(..).map(|block| block.points).sum();
+            self.ledger.1 += points;
+            self.state.account(points);
+            self.state.settle();
+        }
+    }
+
+    fn step(&mut self, random: &mut fastrand::Rng) {
+        let (choice, size, pick) = (random.u8(..100), 1 << random.u8(3..16), random.usize(..));
+        match choice {
+            ..40 if self.state.has_room(u64::MAX) => {
+                let block = block(self.blocks.len(), size + pick % size);
+                let position = self.state.reserve(block.points, block.part.plain_size());
+                self.unfilled.push((self.blocks.len(), position));
+                self.waiting.push((self.blocks.len(), position + block.points));
+                self.ledger.0 += block.points;
+                self.blocks.push(block);
+            }
+            ..75 if !self.unfilled.is_empty() => self.fill(pick % self.unfilled.len()),
+            75..87 => self.send(size),
+            87..98 => {
+                self.state.save();
+                if let Some((sync, position)) = self.state.begin_sync() {
+                    self.state.end_sync(sync(), position);
+                }
+            }
+            98.. => {
+                self.state.close();
+                if !self.has_crashed() {
+                    self.restart();
+                }
+            }
+            _ => {}
+        }
+        if !self.has_crashed() {
+            let safe = self.waiting.extract_if(.., |(_, end)| *end <= self.state.safe());
+            self.acknowledged.extend(safe.map(|(number, _)| number));
+            let News { shed, damaged, .. } = self.state.news;
+            assert_eq!(self.ledger.0, self.ledger.1 + shed + damaged + self.state.points());
+        }
+    }
+}
+
+/// Returns how many changes to the disk it made, and how many blocks were acknowledged.
+fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
+    let (disk, mut random) = (Disk::default(), fastrand::Rng::with_seed(seed));
+    disk.0.lock().failing =
+        at..if let Fault::Errors(count) = fault { at + count } else { usize::MAX };
+    let fsync = fault == Fault::PowerCut || seed.is_multiple_of(4);
+    let mut model = Model::new(Limits { max_bytes: MAX_BYTES, on_full, fsync }, disk.clone());
+    for _ in 0..150 {
+        if !model.has_crashed() {
+            model.step(&mut random);
+        }
+    }
+    let changes = disk.0.lock().changes;
+    disk.0.lock().failing = 0..0;
+    if fault == Fault::PowerCut {
+        disk.0.lock().cut_power(&mut random);
+    }
+    model.restart();
+    // The recovered queue must take more, and keep that through another crash.
+    (0..20).for_each(|_| model.step(&mut random));
+    model.restart();
+    while model.state.points() > 0 {
+        model.send(1 << 20);
+    }
+
+    let case = format!("seed {seed}, {fault:?} at {at}: {:?}", model.rounds);
+    let mut delivered = BTreeSet::new();
+    for round in &model.rounds {
+        let new = round.iter().filter(|number| !delivered.contains(*number)).count();
+        for &number in round {
+            assert!(
+                delivered.contains(&number) || delivered.last() < Some(&number),
+                "order: {case}"
+            );
+            delivered.insert(number);
+        }
+        // Only while the cursor is whole. A torn or lost one repeats more.
+        assert!(
+            at < changes || fault != Fault::Kill || new == 0 || new == round.len(),
+            "mixed: {case}"
+        );
+    }
+    assert!(
+        on_full == OnFull::DropOldest || delivered.is_superset(&model.acknowledged),
+        "lost: {case}"
+    );
+    assert!(disk.0.lock().most_bytes as u64 <= MAX_BYTES, "size: {case}");
+    model.state.close();
+    assert_eq!(disk.0.lock().files.len(), 0, "left over: {case}");
+    (changes, model.acknowledged.len())
+}
+
+fn at_every_change(on_full: OnFull, fault: Fault) {
+    let seeds = std::env::var("PROPTEST_CASES").map_or(16, |cases| cases.parse().unwrap());
+    let mut totals = (0, 0);
+    for seed in 0..seeds {
+        let (changes, acknowledged) = run(seed, on_full, fault, 1 << 30);
+        for at in 0..changes {
+            run(seed, on_full, fault, at);
+        }
+        totals = (totals.0 + changes as u64, totals.1 + acknowledged as u64);
+    }
+    assert!(
+        totals.0 > 40 * seeds && totals.1 > 15 * seeds,
+        "the histories are too short: {totals:?}"
+    );
+}
+
+#[test]
+fn a_kill_at_any_write_loses_nothing_acknowledged() {
+    at_every_change(OnFull::Block, Fault::Kill);
+}
+
+#[test]
+fn with_fsync_nor_does_a_power_cut() {
+    at_every_change(OnFull::Block, Fault::PowerCut);
+}
+
+#[test]
+fn nor_does_a_disk_that_fails_for_a_while() {
+    [1, 3, 20].into_iter().for_each(|count| at_every_change(OnFull::Block, Fault::Errors(count)));
+}
+
+#[test]
+fn dropping_the_oldest_keeps_the_order_the_size_and_the_account() {
+    at_every_change(OnFull::DropOldest, Fault::Kill);
+    at_every_change(OnFull::DropOldest, Fault::Errors(20));
+}

@@ -1,0 +1,60 @@
+//! The folder in which queues and checkpoints are kept, by one process at a time.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::component::StartError;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
+const QUEUES: &str = "queues";
+
+/// A component's name, as that of a file.
+pub(super) fn escape(name: &str) -> String {
+    utf8_percent_encode(name, ESCAPED).to_string()
+}
+
+pub(crate) fn queue_dir(state_dir: &Path, exporter: &str) -> PathBuf {
+    state_dir.join(QUEUES).join(if exporter.is_empty() { "%".into() } else { escape(exporter) })
+}
+
+/// The kernel frees the lock when the file is closed, so a crash leaves none behind.
+pub(super) fn lock(state_dir: &Path) -> Result<File, StartError> {
+    let path = state_dir.display();
+    let open = || {
+        std::fs::create_dir_all(state_dir)?;
+        File::options().append(true).create(true).open(state_dir.join("lock"))
+    };
+    let file = open()
+        .map_err(|error| StartError(format!("cannot use {path} ({error}). Check `state_dir`")))?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => {
+            return Err(StartError(format!(
+                "another gpupipe holds the lock on {path}. Stop it, or give this one a `state_dir` of its own"
+            )));
+        }
+        Err(TryLockError::Error(error)) => {
+            tracing::warn!(
+                "cannot lock {path} ({error}), so make sure that no other process uses it"
+            );
+        }
+    }
+    Ok(file)
+}
+
+/// Warns of data that no exporter will deliver.
+pub(super) fn report_orphans<'a>(state_dir: &Path, exporters: impl Iterator<Item = &'a str>) {
+    let used: Vec<_> = exporters.map(|name| queue_dir(state_dir, name)).collect();
+    let entries = |path: &Path| std::fs::read_dir(path).into_iter().flatten().flatten();
+    for path in entries(&state_dir.join(QUEUES)).map(|entry| entry.path()) {
+        if !used.contains(&path) && entries(&path).next().is_some() {
+            tracing::warn!(
+                "{} is the queue of no exporter. To deliver it, give an exporter that name, or stop \
+                 gpupipe and rename the folder; otherwise remove it",
+                path.display()
+            );
+        }
+    }
+}

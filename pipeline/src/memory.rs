@@ -1,0 +1,124 @@
+//! How `memory_limit` is held: by measuring the heap, and taking less as it fills.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// A smaller limit sizes the store, but is too little for one ordinary request and the code.
+const LEAST_LIMIT: usize = 64 << 20;
+
+/// How full the heap is. What is left above the last level is for the code, the stacks, the
+/// allocator's waste, and the work in progress.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Pressure {
+    /// Under half of the limit.
+    None,
+    /// Queues in memory stop growing.
+    Some,
+    /// Over 70%: the store stops growing too.
+    High,
+    /// Over 80%: requests are refused.
+    Full,
+}
+
+struct Inner {
+    limit: usize,
+    used: fn() -> usize,
+    in_flight: AtomicUsize,
+}
+
+/// The process's memory.
+#[derive(Clone)]
+pub struct Memory(Arc<Inner>);
+
+impl Memory {
+    /// `used` gives the bytes on the heap.
+    pub fn new(limit: usize, used: fn() -> usize) -> Self {
+        Self(Arc::new(Inner { limit, used, in_flight: AtomicUsize::new(0) }))
+    }
+
+    /// What the process keeps to.
+    pub fn limit(&self) -> usize {
+        self.0.limit.max(LEAST_LIMIT)
+    }
+
+    pub(crate) fn store_bytes(&self) -> usize {
+        self.0.limit / 2
+    }
+
+    /// The bytes on the heap.
+    pub fn used(&self) -> usize {
+        (self.0.used)()
+    }
+
+    /// How full the heap is.
+    pub fn pressure(&self) -> Pressure {
+        self.pressure_at(self.used())
+    }
+
+    /// The same without the requests in flight, which will soon be gone.
+    pub fn lasting_pressure(&self) -> Pressure {
+        self.pressure_at(self.used().saturating_sub(self.0.in_flight.load(Relaxed)))
+    }
+
+    fn pressure_at(&self, used: usize) -> Pressure {
+        match used / (self.limit() / 10) {
+            ..5 => Pressure::None,
+            5 | 6 => Pressure::Some,
+            7 => Pressure::High,
+            _ => Pressure::Full,
+        }
+    }
+
+    /// An account for one request.
+    pub fn charge(&self) -> Charge {
+        Charge { memory: self.clone(), bytes: 0 }
+    }
+}
+
+/// What one request holds, given back when this is dropped.
+pub struct Charge {
+    memory: Memory,
+    bytes: usize,
+}
+
+impl Charge {
+    /// Whether it may allocate `bytes` more. All requests together get a quarter of the limit.
+    pub fn add(&mut self, bytes: usize) -> bool {
+        let memory = &self.memory;
+        self.bytes += bytes;
+        let in_flight = memory.0.in_flight.fetch_add(bytes, Relaxed) + bytes;
+        // A request that is alone must get through whatever its size, or it never would.
+        let coming = if in_flight == self.bytes { 0 } else { bytes };
+        (in_flight == self.bytes || in_flight <= memory.limit() / 4)
+            && memory.pressure_at((memory.used() + coming).saturating_sub(self.bytes - bytes))
+                < Pressure::Full
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.memory.0.in_flight.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn requests_share_a_quarter_and_give_it_back() {
+        let memory = Memory::new(128 * MIB, || 0);
+        let mut first = memory.charge();
+        assert!(first.add(30 * MIB) && !memory.charge().add(3 * MIB) && memory.charge().add(MIB));
+        drop(first);
+        assert!(memory.charge().add(40 * MIB));
+    }
+
+    #[test]
+    fn a_full_heap_takes_no_request() {
+        assert!(Memory::new(100 * MIB, || 79 * MIB).charge().add(1));
+        assert!(!Memory::new(100 * MIB, || 80 * MIB).charge().add(1));
+    }
+}

@@ -1,0 +1,177 @@
+//! Faults of the backend.
+
+use std::time::{Duration, Instant};
+
+use prost::Message;
+
+use super::*;
+use crate::support::backend::{Backend, OTLP_IN};
+use crate::support::otlp::{Export, every_type_json, flatten, numbers};
+use crate::support::prompb::WriteRequest;
+use crate::support::{becomes, now_millis, post};
+
+/// A backlog from the disk goes out on four lanes, and a third of all requests fail.
+#[test]
+fn series_stay_in_order_through_parallel_sending_retries_and_replay() {
+    for is_otlp in [false, true] {
+        let (state, backend) = (State::new(), Backend::start());
+        let exporter = if is_otlp {
+            backend.otlp() + "compression = 'zstd'\n"
+        } else {
+            backend.remote_write()
+        };
+        backend.refuse_with(Some(503));
+        let first = state.run(&exporter);
+        (1..60).for_each(|nth| {
+            assert_eq!(write(&first.remote_write_url(), &padded(nth, 100, 4000)), 204)
+        });
+        drop(first);
+
+        let mut random = fastrand::Rng::with_seed(1);
+        backend.judge(move |_| [503, 0, 0][random.usize(..3)]);
+        let gpupipe = state.run(&(exporter + "concurrency = 4"));
+        assert_eq!(write(&gpupipe.remote_write_url(), &padded(60, 100, 4000)), 204);
+        gpupipe.assert_ledger_balances();
+        let samples = if is_otlp { numbers(&backend.export()) } else { backend.samples() };
+        assert_series(&samples, 100, 1..61);
+        assert!(!samples.0.is_sorted_by_key(|sample| sample.millis), "no lanes were used");
+        assert_eq!(gpupipe.own("gpupipe_points_sent_total"), 6000.0);
+    }
+}
+
+#[test]
+fn retry_after_is_obeyed_and_an_endless_429_is_ended_by_age() {
+    let (backend, (times, attempts)) = (Backend::start(), std::sync::mpsc::channel());
+    backend.judge(move |_| times.send(Instant::now()).map_or(0, |()| 429));
+    let state = State::new();
+    let gpupipe = state.run(&(backend.remote_write() + "max_queue_age = '5s'"));
+    send(&gpupipe, 1..3, 5);
+    becomes(|| gpupipe.own("gpupipe_points_dropped_total reason=too_old"), 10.0);
+    let times: Vec<_> = attempts.try_iter().collect();
+    assert!(
+        times.len() > 1 && times.windows(2).all(|own| own[1] - own[0] >= Duration::from_secs(1))
+    );
+
+    drop(attempts);
+    send(&gpupipe, 3..4, 5);
+    gpupipe.assert_ledger_balances();
+    assert_series(&backend.samples(), 5, 3..4);
+}
+
+#[test]
+fn a_batch_that_gets_413_is_split_down_to_what_can_never_fit() {
+    let (state, backend) = (State::new(), Backend::start());
+    backend.judge(|request| if request.body.len() > 500 { 413 } else { 0 });
+    let gpupipe = state.run(&backend.remote_write());
+    send(&gpupipe, 1..3, 100);
+    let giant = Sample::new(&format!("giant a={}", "x".repeat(600)), 3, 0.0);
+    write(&gpupipe.remote_write_url(), &[round(3, 100), vec![giant]].concat());
+    gpupipe.assert_ledger_balances();
+    assert_series(&backend.samples(), 100, 1..4);
+    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=too_large"), 1.0);
+}
+
+#[test]
+fn splitting_otlp_alters_no_point_of_any_type() {
+    let (json, [whole, split]) =
+        (every_type_json(now_millis()), [Backend::start(), Backend::start()]);
+    split.judge(
+        |request| if flatten(&Export::decode(&*request.body).unwrap()).len() > 1 { 413 } else { 0 },
+    );
+    for backend in [&whole, &split] {
+        let gpupipe = Gpupipe::run(&relay(OTLP_IN, &backend.otlp()));
+        post(&gpupipe.otlp_http_url(), &[("content-type", "application/json")], json.as_bytes());
+        gpupipe.assert_ledger_balances();
+    }
+    assert!(split.requests().len() >= 5);
+    assert_eq!(flatten(&split.export()), flatten(&whole.export()));
+}
+
+#[test]
+fn a_batch_over_the_limit_of_a_grpc_server_is_split() {
+    let backend = Backend::start();
+    let gateway = Gpupipe::run(&relay(OTLP_IN, &backend.remote_write()));
+    let state = State::new();
+    let agent = state
+        .run(&format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url()));
+    assert_eq!(write(&agent.remote_write_url(), &padded(1, 100, 50_000)), 204);
+    agent.assert_ledger_balances();
+    gateway.assert_ledger_balances();
+    assert_series(&backend.samples(), 100, 1..2);
+}
+
+#[test]
+fn a_sample_that_always_gets_500_does_not_block_the_rest() {
+    let (state, backend) = (State::new(), Backend::start());
+    backend.judge(|request| {
+        let samples = Samples(WriteRequest::decode(&*request.body).unwrap().samples());
+        samples.select("poison").next().map_or(0, |_| 500)
+    });
+    let gpupipe = state.run(&(backend.remote_write() + "give_up_after = '3s'"));
+    write(
+        &gpupipe.remote_write_url(),
+        &[vec![Sample::new("poison", 1, 0.0)], round(1, 20)].concat(),
+    );
+    send(&gpupipe, 2..4, 20);
+    gpupipe.assert_ledger_balances();
+    assert_series(&backend.samples(), 20, 1..4);
+    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=undeliverable"), 1.0);
+    assert_eq!(backend.samples().history("gpupipe_delivery_probe"), "stale");
+}
+
+#[test]
+fn only_the_backend_that_fails_is_sent_anything_again() {
+    let (state, [well, sick]) = (State::new(), [Backend::start(), Backend::start()]);
+    sick.refuse_with(Some(401));
+    let exporters = well.remote_write() + &sick.remote_write().replace(".out]", ".sick]");
+    let config = state.config(&exporters).replace("['out']", "['out', 'sick']");
+    let mut gpupipe = Gpupipe::run(&config);
+    send(&gpupipe, 1..6, 10);
+    becomes(|| gpupipe.own("gpupipe_send_retries_total exporter=sick") > 1.0, true);
+    let fates = ["gpupipe_points_sent_total exporter=out", "gpupipe_queue_points exporter=sick"];
+    becomes(|| fates.map(|fate| gpupipe.own(fate)), [50.0; 2]);
+    gpupipe.process.signal("TERM");
+    gpupipe.process.exit_code();
+
+    sick.refuse_with(None);
+    Gpupipe::run(&config).assert_ledger_balances();
+    [well, sick].iter().for_each(|backend| assert_series(&backend.samples(), 10, 1..6));
+}
+
+#[test]
+fn the_queue_of_a_removed_backend_is_routed_to_the_one_that_replaces_it() {
+    let (state, backend) = (State::new(), Backend::start());
+    backend.refuse_with(Some(503));
+    let gpupipe = state.run(&dead());
+    send(&gpupipe, 1..4, 10);
+    let config = state.config(&backend.otlp()).replace(".out]", ".new]").replace("'out'", "'new'");
+    assert!(gpupipe.reload(&config));
+    send(&gpupipe, 4..6, 10);
+    gpupipe.assert_ledger_adds_up(Some(50.0));
+    assert_eq!(gpupipe.own("gpupipe_points_dropped_total component=out reason=rerouted"), 30.0);
+    drop(gpupipe);
+
+    backend.refuse_with(None);
+    Gpupipe::run(&config).assert_ledger_balances();
+    assert_series(&numbers(&backend.export()), 10, 1..6);
+}
+
+#[test]
+fn a_queue_that_nothing_replaces_is_counted_kept_and_reported() {
+    let (state, [backend, late]) = (State::new(), [Backend::start(), Backend::start()]);
+    let both = |other: &str| {
+        let exporters = backend.remote_write() + &other.replace(".out]", ".other]");
+        state.config(&exporters).replace("['out']", "['out', 'other']")
+    };
+    let gpupipe = Gpupipe::run(&both(&dead()));
+    send(&gpupipe, 1..4, 10);
+    assert!(gpupipe.reload(&state.config(&backend.remote_write())));
+    becomes(|| gpupipe.own("gpupipe_points_dropped_total reason=exporter_removed"), 30.0);
+    drop(gpupipe);
+
+    let gpupipe = state.run(&backend.remote_write());
+    gpupipe.process.logged("other is the queue of no exporter");
+    assert!(gpupipe.reload(&both(&late.remote_write())));
+    gpupipe.assert_ledger_balances();
+    [backend, late].iter().for_each(|backend| assert_series(&backend.samples(), 10, 1..4));
+}

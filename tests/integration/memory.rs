@@ -1,0 +1,67 @@
+//! `memory_limit` holds, whatever is sent and however the backend fails.
+
+use prost::Message;
+
+use crate::durability::dead;
+use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, relay};
+use crate::support::otlp::PROTOBUF;
+use crate::support::process::Gpupipe;
+use crate::support::prompb::{HEADERS, WriteRequest, snappy, write};
+use crate::support::sample::Sample;
+use crate::support::{assert_contains, gzip, post};
+
+const LIMIT: &str = "memory_limit = '96MiB'\n";
+
+/// About a mebibyte of new series that do not compress.
+fn noise(seed: u64) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let sample = |_| {
+        let words = (0..250).map(|_| format!("{:016x}", random.u64(..)));
+        Sample::new(&format!("m pad={}", words.collect::<String>()), 1, 0.0)
+    };
+    snappy(&WriteRequest::of(&(0..250).map(sample).collect::<Vec<_>>()).encode_to_vec())
+}
+
+#[test]
+fn many_senders_and_a_dead_backend_are_pushed_back_within_the_limit() {
+    let exporter = dead() + "max_queue_size = '8GiB'";
+    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &exporter)));
+    let url = &gpupipe.remote_write_url();
+    let acknowledged: usize = std::thread::scope(|scope| {
+        let send = |sender: u64| {
+            let statuses =
+                (0..20).map(move |nth| post(url, &HEADERS, &noise(sender * 100 + nth)).0);
+            scope.spawn(|| {
+                statuses
+                    .inspect(|own| assert!([204, 503].contains(own)))
+                    .take_while(|&own| own == 204)
+                    .count()
+            })
+        };
+        (0..16).map(send).collect::<Vec<_>>().into_iter().map(|own| own.join().unwrap()).sum()
+    });
+    assert!((10..96).contains(&acknowledged), "{acknowledged}");
+    gpupipe.assert_ledger_adds_up(Some(250.0 * acknowledged as f64));
+    assert!(gpupipe.process.peak_memory() <= 90, "{}", gpupipe.process.peak_memory());
+
+    let backend = Backend::start();
+    assert!(gpupipe.reload(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &backend.remote_write()))));
+    gpupipe.assert_ledger_balances();
+    assert_eq!(write(url, &[Sample::new("m", 2, 0.0)]), 204);
+}
+
+#[test]
+fn a_body_that_is_too_large_for_the_limit_is_refused_by_name() {
+    let gpupipe =
+        Gpupipe::run(&format!("{LIMIT}{}", relay(OTLP_IN, "[exporters.out]\ntype = 'file'")));
+    let zeros = vec![0; 1 << 20];
+    for (encoding, part) in
+        [("gzip", gzip(&zeros)), ("zstd", zstd::encode_all(&*zeros, 1).unwrap())]
+    {
+        let headers = [PROTOBUF[0], ("content-encoding", encoding)];
+        let (status, answer) = post(&gpupipe.otlp_http_url(), &headers, &part.repeat(200));
+        assert_eq!(status, 413);
+        assert_contains(&String::from_utf8_lossy(&answer), &["12 MiB", "`memory_limit`"]);
+    }
+    assert!(gpupipe.process.peak_memory() < 48);
+}

@@ -1,0 +1,259 @@
+//! A new config takes effect between two batches, and a bad one not at all.
+
+use std::os::unix::fs::symlink;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use crate::durability::{State, dead, round, rounds, send};
+use crate::support::backend::{Backend, REMOTE_WRITE_IN, TEXT, relay};
+use crate::support::process::{GPUPIPE, Gpupipe, Process, SERVICE};
+use crate::support::prompb::write;
+use crate::support::sample::Sample;
+use crate::support::{assert_contains, becomes, eventually, free_address, get, now_millis, nvidia};
+
+/// Remote write through `processor`, which is called `p`, to `backend`.
+fn through(backend: &Backend, processor: &str) -> String {
+    let relay = relay(REMOTE_WRITE_IN, &backend.remote_write());
+    format!("reload_on_change = false\n{relay}processors = ['p']\n[processors.p]\n{processor}")
+}
+
+fn tagging(tag: &str) -> String {
+    format!("type = 'relabel'\nrules = [{{ target_label = 'tag', replacement = '{tag}' }}]")
+}
+
+fn rollup(window: &str, rules: &[&str]) -> String {
+    let rules: Vec<_> =
+        rules.iter().map(|own| format!("{{ match = 'm', outputs = ['{own}'] }}")).collect();
+    format!("type = 'aggregate'\nwindow = '{window}'\ngrace = '3s'\nrules = [{}]", rules.join(", "))
+}
+
+#[test]
+fn a_stream_goes_on_through_many_reloads_with_no_refusal_loss_or_repeat() {
+    let (state, backend, is_done) = (State::new(), Backend::start(), AtomicBool::new(false));
+    let config = |nth: u32| {
+        let exporter = format!(
+            "{}headers.nth = '{nth}'\nconcurrency = {}",
+            backend.remote_write(),
+            nth % 3 + 1
+        );
+        let rules = format!("rules = [{{ action = 'labeldrop', regex = 'x{nth}' }}]");
+        format!(
+            "reload_on_change = false\n{}processors = ['relabel']\n[processors.relabel]\n{rules}",
+            state.config(&exporter)
+        )
+    };
+    let gpupipe = Gpupipe::run(&config(0));
+    let sent = std::thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            let all = (1..).take_while(|_| !is_done.load(SeqCst));
+            all.inspect(|&nth| send(&gpupipe, nth..nth + 1, 5)).last().unwrap()
+        });
+        let applied = (1..=10).filter(|&nth| gpupipe.reload(&config(nth))).count();
+        is_done.store(true, SeqCst);
+        assert_eq!(applied, 10);
+        sender.join().unwrap()
+    });
+    send(&gpupipe, sent + 1..sent + 2, 5);
+    gpupipe.assert_ledger_balances();
+    assert!(backend.samples().0 == rounds(1..sent + 2, 5));
+    assert_eq!(backend.requests().pop().unwrap().headers["nth"], "10");
+}
+
+#[test]
+fn a_queue_in_memory_follows_its_exporter_to_another_url() {
+    let (backend, gpupipe) = (Backend::start(), Gpupipe::run(&relay(REMOTE_WRITE_IN, &dead())));
+    send(&gpupipe, 1..4, 2);
+    becomes(|| gpupipe.own("gpupipe_send_retries_total") > 0.0, true);
+    assert!(gpupipe.reload(&relay(REMOTE_WRITE_IN, &backend.remote_write())));
+    gpupipe.assert_ledger_balances();
+    assert!(backend.samples().0 == rounds(1..4, 2));
+}
+
+#[test]
+fn a_bad_config_says_why_and_leaves_the_old_one_running() {
+    let (backend, address, page) = (Backend::start(), free_address(), free_address());
+    let config = |listen: &str, page: &str, tag: &str| {
+        through(&backend, &tagging(tag))
+            .replace("127.0.0.1:0", listen)
+            .replace("['out']", "['out', 'prometheus']")
+            + &format!("\n[exporters.prometheus]\nlisten = '{page}'")
+    };
+    let gpupipe = Gpupipe::run(&config(&address, &page, "old"));
+    // The second is valid, and fails only once the old listeners have been closed.
+    let taken = backend.url.trim_start_matches("http://");
+    for (bad, why) in [
+        (
+            config(&address, &page, "new").replace("target_label", "target"),
+            "did you mean `target_label`",
+        ),
+        (config(taken, &free_address(), "new"), "the port is already in use"),
+    ] {
+        assert!(!gpupipe.reload(&bad));
+        gpupipe.process.logged(why);
+        assert_eq!(gpupipe.own("gpupipe_config_current"), 0.0);
+    }
+    eventually(|| std::net::TcpStream::connect(&address));
+    send(&gpupipe, 1..2, 1);
+    assert_contains(&get(&format!("http://{page}/metrics")).1, &["tag=\"old\""]);
+    assert!(gpupipe.reload(&config(&address, &page, "new")));
+    send(&gpupipe, 2..3, 1);
+    becomes(|| ["tag=old", "tag=new"].map(|tag| backend.samples().history(tag)), ["1 stale", "2"]);
+    assert_eq!(gpupipe.own("gpupipe_config_current"), 1.0);
+}
+
+/// As the kubelet does it: the files are links through `..data`, which is replaced in one step.
+#[test]
+fn a_config_map_swap_of_the_config_or_of_a_file_that_it_names_is_seen() {
+    let (backend, folder) = (Backend::start(), tempfile::tempdir().unwrap());
+    let mut version = 0;
+    let mut publish = |processor: &str, tag: &str| {
+        version += 1;
+        let (root, own) = (folder.path(), folder.path().join(format!("..{version}")));
+        let config = through(&backend, processor).replace("reload_on_change = false\n", SERVICE);
+        std::fs::create_dir(&own).unwrap();
+        std::fs::write(own.join("config.toml"), config).unwrap();
+        std::fs::write(
+            own.join("rules.yml"),
+            format!("- {{target_label: tag, replacement: {tag}}}"),
+        )
+        .unwrap();
+        symlink(&own, root.join("..next")).unwrap();
+        std::fs::rename(root.join("..next"), root.join("..data")).unwrap();
+        ["config.toml", "rules.yml"]
+            .iter()
+            .for_each(|name| drop(symlink(format!("..data/{name}"), root.join(name))));
+    };
+    publish(&tagging("a"), "unused");
+    let mut command = Command::new(GPUPIPE);
+    command.args(["run", "-c"]).arg(folder.path().join("config.toml"));
+    let gpupipe = Gpupipe::once_ready(Process::start(&mut command, &[]));
+    for (nth, tag) in [(1, "b"), (2, "c")] {
+        publish("type = 'relabel'\nfile = 'rules.yml'", tag);
+        becomes(|| gpupipe.own("gpupipe_config_reloads_total result=applied"), nth as f64);
+        send(&gpupipe, nth..nth + 1, 1);
+        becomes(|| backend.samples().history(&format!("tag={tag}")), nth.to_string());
+    }
+}
+
+#[test]
+fn series_that_relabelling_no_longer_gives_are_ended() {
+    let backend = Backend::start();
+    let plain =
+        format!("reload_on_change = false\n{}", relay(REMOTE_WRITE_IN, &backend.remote_write()));
+    let gpupipe = Gpupipe::run(&plain);
+    let dropping =
+        "type = 'relabel'\nrules = [{ action = 'drop', source_labels = ['n'], regex = '0' }]";
+    let configs = [
+        plain.clone(),
+        through(&backend, &tagging("a")),
+        through(&backend, &tagging("b")),
+        plain,
+        through(&backend, dropping),
+    ];
+    for (config, (nth, live)) in
+        configs.iter().zip((1..).zip([&["1"][..], &["a 2"], &["b 3"], &["4"], &[]]))
+    {
+        assert!(gpupipe.reload(config));
+        write(&gpupipe.remote_write_url(), &round(nth, 1));
+        gpupipe.assert_ledger_balances();
+        assert_eq!(backend.samples().lines("m", "tag"), live);
+    }
+}
+
+#[test]
+fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_removed_one_ends() {
+    let backend = Backend::start();
+    let gpupipe = Gpupipe::run(&through(&backend, &rollup("1s", &["samples", "min"])));
+    let (url, mut sent) = (gpupipe.remote_write_url(), 0.0);
+    let mut feed_until = |name: &str| {
+        eventually(|| {
+            sent += 1.0;
+            write(&url, &[Sample::new("m", now_millis(), 1.0)]);
+            backend.samples().select(name).next().map(drop).ok_or("no result")
+        });
+    };
+    feed_until("m:min");
+    assert!(gpupipe.reload(&through(&backend, &rollup("1s", &["samples", "max"]))));
+    feed_until("m:max");
+    becomes(
+        || {
+            backend
+                .samples()
+                .select("m:samples")
+                .map(|own| own.value)
+                .filter(|own| *own > 0.0)
+                .sum::<f64>()
+        },
+        sent,
+    );
+    assert_eq!(backend.samples().history("m:min"), "1 stale");
+    let all = backend.samples();
+    let is_short = |rule| {
+        all.select(&format!("gpupipe_aggregate_completeness_ratio rule={rule}"))
+            .any(|own| 0.0 < own.value && own.value < 1.0)
+    };
+    assert_eq!([1, 2].map(is_short), [false, true]);
+    assert!(gpupipe.own("gpupipe_aggregate_series") <= 1.0);
+}
+
+#[test]
+fn a_new_window_length_flushes_the_open_windows() {
+    let (state, backend) = (State::new(), Backend::start());
+    let config = |window| {
+        format!(
+            "{}processors = ['p']\n[processors.p]\n{}",
+            state.config(&backend.remote_write()),
+            rollup(window, &["samples"])
+        )
+    };
+    let gpupipe = Gpupipe::run(&config("4m"));
+    write(&gpupipe.remote_write_url(), &round(now_millis(), 7));
+    assert!(gpupipe.reload(&config("3m")));
+    becomes(|| backend.samples().history("m:samples"), "7 stale");
+}
+
+#[test]
+fn a_changed_budget_keeps_its_slots() {
+    let backend = Backend::start();
+    let config = |limit| {
+        through(&backend, &format!("type = 'budget'\noverflow = 'drop'\nmax_series = {limit}"))
+    };
+    let (gpupipe, now) = (Gpupipe::run(&config(2)), now_millis());
+    write(&gpupipe.remote_write_url(), &round(now, 5));
+    assert!(gpupipe.reload(&config(3)));
+    write(&gpupipe.remote_write_url(), &round(now + 1, 5).into_iter().rev().collect::<Vec<_>>());
+    gpupipe.assert_ledger_balances();
+    assert_eq!(
+        backend.samples().select("m").map(|own| &*own.labels["n"]).collect::<String>(),
+        "01410"
+    );
+    assert_eq!(gpupipe.own("gpupipe_budget_series"), 3.0);
+}
+
+#[test]
+fn a_removed_receivers_series_end_and_an_untouched_one_goes_on() {
+    let backend = Backend::start();
+    backend.serve("/metrics", TEXT, "m 1\n");
+    let config = |receivers: &str| {
+        format!(
+            "reload_on_change = false\n[receivers.scrape]\ninterval = '100ms'\ntimeout = '30s'\ntargets = ['{}']\n\
+             [receivers.nvml]\n{}\n[receivers.remote_write]\nlisten = '127.0.0.1:0'\n{}\
+             [pipelines.main]\nreceivers = [{receivers}]\nexporters = ['out']",
+            backend.url,
+            nvidia::nvml(),
+            backend.remote_write()
+        )
+    };
+    let scenario = nvidia::node([nvidia::h100(0)]);
+    let gpupipe = Gpupipe::run_with(&config("'scrape', 'nvml'"), &[(nvidia::FILE, &scenario)]);
+    let histories = || ["m", "gpu_up"].map(|name| backend.samples().history(name));
+    becomes(histories, ["1", "1"]);
+    assert!(gpupipe.reload(&config("'nvml', 'remote_write'")));
+    becomes(histories, ["1 stale", "1"]);
+    assert_eq!(gpupipe.process.log().matches("reading 1 GPU").count(), 1);
+    assert!(gpupipe.reload(&config("'remote_write'")));
+    becomes(|| backend.samples().current("").len(), 0);
+    assert!(gpupipe.reload(&config("'nvml'")));
+    becomes(histories, ["1 stale", "1 stale 1"]);
+    gpupipe.assert_ledger_adds_up(None);
+}
