@@ -8,6 +8,7 @@ mod machine;
 mod otlp;
 mod points;
 mod preview;
+mod queue;
 mod remote_write;
 mod secrets;
 mod text;
@@ -28,6 +29,7 @@ pub(crate) const TARGETS: &[(&str, &[Parser])] = &[
     ("otlp_json", otlp::JSON),
     ("otlp", otlp::PROTOBUF),
     ("remote_write", remote_write::PARSERS),
+    ("queue", queue::PARSERS),
 ];
 
 fn texts(seeds: &[&str]) -> Vec<Vec<u8>> {

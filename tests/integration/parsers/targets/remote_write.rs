@@ -2,7 +2,7 @@
 
 use gpupipe_pipeline::model::{Batch, Kind, Point, Timestamp, Value};
 use gpupipe_wire::DecodeError;
-use gpupipe_wire::remote_write::{self, RemoteWriteEncoder, Request};
+use gpupipe_wire::remote_write::{self, Downgrade, Extras, RemoteWriteEncoder, Request};
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 
 use super::Parser;
@@ -16,13 +16,23 @@ pub(super) const PARSERS: &[Parser] = &[
 type Decode = for<'a> fn(&'a [u8], &mut Batch) -> Result<Request<'a>, DecodeError>;
 
 /// `choice` picks the options.
-fn encoder(choice: usize) -> RemoteWriteEncoder {
+fn options(choice: usize) -> Options {
     let resource_attributes = [ResourceAttributes::Labels, ResourceAttributes::TargetInfo];
-    RemoteWriteEncoder::new(Options {
+    Options {
         suffixes: choice & 1 == 0,
         scope_labels: choice & 2 != 0,
         resource_attributes: resource_attributes[choice >> 2 & 1],
-    })
+    }
+}
+
+fn encoder(choice: usize) -> RemoteWriteEncoder {
+    RemoteWriteEncoder::new(options(choice))
+}
+
+/// The queued layout, with all that it can carry.
+pub(super) fn for_v2(points: &Points, choice: usize) -> Vec<u8> {
+    let extras = Extras { for_v2: true, metadata: true, exemplars: true, native_histograms: true };
+    points.encode(RemoteWriteEncoder::with_extras(options(choice), extras)).0
 }
 
 /// A field that holds `parts`.
@@ -53,7 +63,7 @@ fn histograms(number: u32) -> Vec<u8> {
     .concat()
 }
 
-fn requests() -> Vec<Vec<u8>> {
+pub(super) fn requests() -> Vec<Vec<u8>> {
     let label = |key: &[u8], value: &[u8]| field(1, &[&field(1, &[key]), &field(2, &[value])]);
     let exemplar = field(3, &[&label(b"span_id", b"0123456789abcdef"), MEASURED]);
     let native = [
@@ -77,7 +87,7 @@ fn requests_v2() -> Vec<Vec<u8>> {
 }
 
 /// The points, and how many were refused.
-fn read(bytes: &[u8], decode: Decode) -> Option<(Points, u64)> {
+pub(super) fn read(bytes: &[u8], decode: Decode) -> Option<(Points, u64)> {
     let mut read = Points::new();
     let request = decode(bytes, &mut read.batch).ok()?;
     let refused = request.intern(&mut read.batch, &mut read.store).total();
@@ -89,6 +99,15 @@ pub(super) fn assert_translates(points: &Points, choice: usize) {
     let (encoded, sent) = points.encode(encoder(choice));
     let (again, refused) = read(&encoded, remote_write::decode).unwrap();
     assert!(refused == 0 && (sent == 0 || !again.batch.is_empty()));
+
+    let queued = for_v2(points, choice);
+    let (v2, counts) = remote_write::to_v2(&queued).unwrap();
+    let v1 = Downgrade::default().request(&queued).unwrap();
+    let [(new, refused), (old, _)] =
+        [read(&v2, remote_write::decode_v2).unwrap(), read(&v1, remote_write::decode).unwrap()];
+    assert_eq!((new.batch.len() as u64, refused), (counts.samples + counts.histograms, 0));
+    assert_eq!(old.batch.len(), new.batch.len());
+    assert_eq!(remote_write::split_native(&queued).unwrap().histograms, counts.histograms);
 }
 
 /// Without what 1.0 need not carry.
