@@ -3,12 +3,12 @@
 use prost::Message;
 
 use crate::durability::dead;
-use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, relay};
+use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, TEXT, relay};
 use crate::support::otlp::PROTOBUF;
 use crate::support::process::Gpupipe;
 use crate::support::prompb::{HEADERS, WriteRequest, snappy, write};
 use crate::support::sample::Sample;
-use crate::support::{assert_contains, gzip, post};
+use crate::support::{assert_contains, becomes, gzip, post};
 
 const LIMIT: &str = "memory_limit = '96MiB'\n";
 
@@ -64,4 +64,32 @@ fn a_body_that_is_too_large_for_the_limit_is_refused_by_name() {
         assert_contains(&String::from_utf8_lossy(&answer), &["12 MiB", "`memory_limit`"]);
     }
     assert!(gpupipe.process.peak_memory() < 48);
+}
+
+#[test]
+fn a_small_body_of_too_many_points_for_the_limit_is_refused_by_name() {
+    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &dead())));
+    let series = |samples: usize| {
+        let (mut request, name) = (Vec::new(), b"\x0a\x0d\x0a\x08__name__\x12\x01m");
+        let entry = [name.to_vec(), b"\x12\x02\x10\x01".repeat(samples)].concat();
+        prost::encoding::bytes::encode(1, &entry, &mut request);
+        post(&gpupipe.remote_write_url(), &HEADERS, &snappy(&request))
+    };
+    let (status, answer) = series(1_900_000);
+    assert_eq!(status, 413);
+    assert_contains(&String::from_utf8_lossy(&answer), &["196608 points", "`memory_limit`"]);
+    assert_eq!(series(196_608).0, 204);
+    assert!(gpupipe.process.peak_memory() < 64, "{}", gpupipe.process.peak_memory());
+}
+
+#[test]
+fn targets_do_not_pile_up_their_pages_behind_a_full_queue() {
+    let backend = Backend::start();
+    backend.serve("/metrics", TEXT, format!("# {}\nm 1\n", "x".repeat(2 << 20)));
+    let targets = vec![format!("{}/metrics", backend.url); 60];
+    let receiver = format!("type = 'scrape'\ninterval = '2s'\ntargets = {targets:?}");
+    let gpupipe =
+        Gpupipe::run(&format!("{LIMIT}{}", relay(&receiver, &(dead() + "max_queue_size = 1"))));
+    becomes(|| gpupipe.own("gpupipe_scrapes_skipped_total") > 60.0, true);
+    assert!(gpupipe.process.peak_memory() < 96, "{}", gpupipe.process.peak_memory());
 }

@@ -2,9 +2,13 @@
 
 use std::fmt::Display;
 
+use gpupipe_pipeline::model::Batch;
+
 /// The largest request or page, before and after decompression.
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 const MAX_POINTS: usize = 2_000_000;
+/// A request may have one point for this many bytes of `memory_limit`. It takes about half as many.
+const BYTES_PER_POINT: usize = 512;
 /// In one set. Each value nested in an OTLP attribute counts as one.
 const MAX_LABELS: usize = 4096;
 /// Senders state shared labels once, but encoders write them for every sample.
@@ -35,13 +39,30 @@ impl DecodeError {
 }
 
 /// Keeps count of what a request will cost once it is decoded.
-#[derive(Default)]
 pub(crate) struct Cost {
     points: usize,
     expanded: usize,
+    max_points: usize,
+    max_expanded: usize,
+}
+
+impl Default for Cost {
+    fn default() -> Self {
+        Self { points: 0, expanded: 0, max_points: MAX_POINTS, max_expanded: MAX_EXPANDED_BYTES }
+    }
 }
 
 impl Cost {
+    /// For a request that goes into `batch`. The limits are lower in a process with little memory.
+    pub(crate) fn of(batch: &Batch) -> Self {
+        let memory = batch.memory_limit().unwrap_or(usize::MAX);
+        Self {
+            max_points: MAX_POINTS.min(memory / BYTES_PER_POINT),
+            max_expanded: MAX_EXPANDED_BYTES.min(memory / 4),
+            ..Self::default()
+        }
+    }
+
     /// Adds a point or exemplar that takes about `bytes` with its labels written out.
     #[inline]
     pub(crate) fn add(&mut self, bytes: usize) -> Result<(), DecodeError> {
@@ -53,18 +74,21 @@ impl Cost {
     #[inline]
     pub(crate) fn expand(&mut self, bytes: usize) -> Result<(), DecodeError> {
         self.expanded = self.expanded.saturating_add(bytes);
-        if self.points > MAX_POINTS || self.expanded > MAX_EXPANDED_BYTES {
-            return Err(Self::exceeded());
+        if self.points > self.max_points || self.expanded > self.max_expanded {
+            return Err(self.exceeded());
         }
         Ok(())
     }
 
     #[cold]
-    fn exceeded() -> DecodeError {
+    fn exceeded(&self) -> DecodeError {
+        let is_lowered = self.max_expanded < MAX_EXPANDED_BYTES;
         DecodeError::TooLarge(format!(
-            "the request is over the limit of {MAX_POINTS} points, or of {} MiB with the labels \
-             of every sample written out",
-            MAX_EXPANDED_BYTES >> 20
+            "the request is over the limit of {} points, or of {} MiB with the labels of every \
+             sample written out{}",
+            self.max_points,
+            self.max_expanded >> 20,
+            if is_lowered { "; a higher `memory_limit` raises both" } else { "" }
         ))
     }
 }

@@ -26,7 +26,8 @@ pub(super) struct Planner {
 
 impl Planner {
     pub(super) fn new(options: Options) -> Self {
-        let totals = Accumulator::new(OnGap::Restart);
+        // The page has no start times, so a scraper would take a new beginning for a small rise.
+        let totals = Accumulator::new(OnGap::Continue);
         Self { options, heads: Cache::default(), labels: Cache::default(), totals }
     }
 

@@ -98,7 +98,10 @@ impl Inlet {
 
     /// An empty batch from the pool, to which submitting returns it.
     pub fn batch(&self) -> Batch {
-        self.pool.lock().pop().unwrap_or_default()
+        // A processor may have swapped a pooled batch for one of its own.
+        let mut batch = self.pool.lock().pop().unwrap_or_default();
+        batch.set_memory_limit(self.memory.limit());
+        batch
     }
 
     /// Accounts for points that arrived but never reached a batch.

@@ -62,12 +62,13 @@ pub struct Batch {
     exemplars: Vec<(u32, u32)>,
     arenas: Arenas,
     is_whole: bool,
+    memory_limit: Option<usize>,
 }
 
 /// Applies one expression to each column, so that none can be forgotten.
 macro_rules! each_column {
     ($batch:expr, |$column:ident| $body:expr) => {{
-        let Batch { series, time, start, value, form, flags, exemplars, arenas: _, is_whole: _ } = $batch;
+        let Batch { series, time, start, value, form, flags, exemplars, arenas: _, is_whole: _, memory_limit: _ } = $batch;
         each_column!(@apply $column, $body, series time start value form flags exemplars);
     }};
     (@apply $column:ident, $body:expr, $($name:ident)*) => {
@@ -82,6 +83,15 @@ fn stash<T: Clone>(arena: &mut Vec<T>, items: &[T]) -> Range<usize> {
 }
 
 impl Batch {
+    /// The memory by which a decoder limits what it puts in here.
+    pub fn memory_limit(&self) -> Option<usize> {
+        self.memory_limit
+    }
+
+    pub(crate) fn set_memory_limit(&mut self, bytes: usize) {
+        self.memory_limit = Some(bytes);
+    }
+
     /// The number of points.
     #[inline]
     pub fn len(&self) -> usize {

@@ -45,7 +45,7 @@ impl Name {
         let options = Options { suffixes: true, scope_labels: false, resource_attributes };
         let family = translate::family(&Metric { kind, ..metric.clone() }, options);
         let text = family.map_or_else(|_| metric.name.clone(), |own| own.name);
-        // Deltas don't reach Prometheus, and must not take other series with them.
+        // Deltas and totals cannot be added to each other, so they fold apart.
         Self { text: if metric.kind.is_delta() { text + " delta" } else { text }, form }
     }
 

@@ -30,8 +30,6 @@ use pool::{Pool, Settings};
 use serde::Deserialize;
 use target::Shared;
 
-use crate::ingest::Ingest;
-
 const MAX_TARGETS: usize = 10_000;
 
 /// `type = "scrape"`
@@ -166,7 +164,7 @@ impl Receiver for Scraper {
         let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
         let fetcher = Fetcher::new(urls, &access, timeout)?;
         let findings = discovery.start(settings.interval, inlet.meter())?;
-        let mut pool = Pool::new(settings, Shared { ingest: Ingest::new(inlet), fetcher });
+        let mut pool = Pool::new(settings, Shared::new(inlet, fetcher));
         Ok(Box::pin(async move {
             stop.run_until_cancelled(pool.run(findings)).await;
             pool.shut_down().await;

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use gpupipe_pipeline::engine::{Inlet, Snapshot};
+use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::http::Url;
@@ -26,7 +27,16 @@ const REPORTS: [(&str, &str); 5] = [
 /// What all of a receiver's targets use.
 pub(super) struct Shared {
     pub ingest: Ingest,
-    pub fetcher: Fetcher,
+    fetcher: Fetcher,
+    skipped: Count,
+}
+
+impl Shared {
+    pub(super) fn new(inlet: Inlet, fetcher: Fetcher) -> Self {
+        let help = "Scrapes that were left out, since the process was near `memory_limit`.";
+        let skipped = inlet.meter().count("gpupipe_scrapes_skipped_total", help, &[]);
+        Self { ingest: Ingest::new(inlet), fetcher, skipped }
+    }
 }
 
 pub(super) struct Target {
@@ -76,8 +86,17 @@ impl Target {
             return;
         }
         let (inlet, started) = (&shared.ingest.inlet, Instant::now());
+        // A skipped scrape says nothing of the target, so it ends no series and gives no `up`.
+        let mut charge = inlet.memory().charge();
+        if !charge.add(0) {
+            return shared.skipped.add(1);
+        }
         let fetched = shared.fetcher.fetch(&self.url).await;
         let duration = started.elapsed();
+        // While a queue is full, every target waits with its page and the points read from it.
+        if !charge.add(fetched.as_ref().map_or(0, |(body, _)| 2 * body.len())) {
+            return shared.skipped.add(1);
+        }
         let mut batch = inlet.batch();
         let page = fetched.as_ref().map_err(String::clone).and_then(|(body, format)| {
             text::decode(body, *format, now, &mut batch).map_err(|error| error.to_string())

@@ -7,6 +7,7 @@ use prost::Message;
 use super::*;
 use crate::support::backend::{Backend, OTLP_IN};
 use crate::support::otlp::{Export, every_type_json, flatten, numbers};
+use crate::support::peers::Collector;
 use crate::support::prompb::WriteRequest;
 use crate::support::{becomes, now_millis, post};
 
@@ -88,16 +89,19 @@ fn splitting_otlp_alters_no_point_of_any_type() {
 }
 
 #[test]
-fn a_batch_over_the_limit_of_a_grpc_server_is_split() {
-    let backend = Backend::start();
-    let gateway = Gpupipe::run(&relay(OTLP_IN, &backend.remote_write()));
-    let state = State::new();
-    let agent = state
-        .run(&format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url()));
-    assert_eq!(write(&agent.remote_write_url(), &padded(1, 100, 50_000)), 204);
+fn a_batch_over_the_collectors_limit_is_split_down_to_what_can_never_fit() {
+    let (state, backend) = (State::new(), Backend::start());
+    let Some(collector) = Collector::forwarding_to(&backend.url) else { return };
+    let agent =
+        state.run(&format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", collector.grpc));
+    let giant = Sample::new(&format!("giant a={}", "x".repeat(5 << 20)), 1, 0.0);
+    assert_eq!(
+        write(&agent.remote_write_url(), &[padded(1, 100, 50_000), vec![giant]].concat()),
+        204
+    );
     agent.assert_ledger_balances();
-    gateway.assert_ledger_balances();
-    assert_series(&backend.samples(), 100, 1..2);
+    becomes(|| numbers(&backend.export()).0.len(), 100);
+    assert_eq!(agent.own("gpupipe_points_dropped_total reason=too_large"), 1.0);
 }
 
 #[test]

@@ -87,7 +87,7 @@ fn deltas_add_up_in_prometheus_and_on_the_page() {
         OTLP_IN,
         "[exporters.out]\ntype = 'prometheus'\nlisten = '127.0.0.1:0'",
     ));
-    for (request, total) in deltas.iter().zip([1, 3, 3, 4, 12]) {
+    for (request, total) in deltas.iter().zip([1, 3, 3, 7, 15]) {
         post(&page.otlp_http_url(), &JSON, request.as_bytes());
         let lines = [format!("\ntokens_total {total}\n"), format!("le=\"1\"}} {total}\n")];
         assert_contains(&page.page(), &[&lines[0], &lines[1]]);

@@ -35,7 +35,8 @@ pub struct Request<'a> {
 
 /// Walks a protobuf request into the empty `batch`.
 pub fn decode<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
-    let mut walk = Walk { request: Request::default(), reader: PointReader::default(), batch };
+    let request = Request { cost: Cost::of(batch), ..Request::default() };
+    let mut walk = Walk { request, reader: PointReader::default(), batch };
     each(body, 1, |resource_metrics| {
         let resource = envelope(resource_metrics)?;
         each(resource_metrics, 2, |scope_metrics| {

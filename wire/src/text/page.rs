@@ -82,7 +82,7 @@ pub fn decode<'a>(
     now: Timestamp,
     batch: &mut Batch,
 ) -> Result<Page<'a>, DecodeError> {
-    let mut cost = Cost::default();
+    let mut cost = Cost::of(batch);
     walk(Page::default(), body, format, now, batch, || cost.add(0))
 }
 

@@ -76,6 +76,10 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
+    fn new(symbols: Option<Symbols<'a>>, batch: &Batch) -> Self {
+        Self { symbols, cost: Cost::of(batch), ..Self::default() }
+    }
+
     /// `created` is the series' own start time in 2.0, and `None` in 1.0.
     #[inline]
     fn read_sample(&mut self, bytes: &[u8], created: Option<i64>, batch: &mut Batch) -> Result<()> {

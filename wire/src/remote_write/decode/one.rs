@@ -13,7 +13,7 @@ const NAME_PREFIX: &[u8] = b"\x0a\x08__name__";
 
 /// Walks a decompressed 1.0 request into the empty `batch`.
 pub fn decode<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
-    let (mut request, mut metadata) = (Request::default(), None);
+    let (mut request, mut metadata) = (Request::new(None, batch), None);
     let mut fields = Fields(body);
     loop {
         let start = body.len() - fields.0.len();

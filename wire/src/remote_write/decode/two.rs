@@ -89,7 +89,7 @@ impl<'a> Symbols<'a> {
 
 /// Walks a decompressed 2.0 request into the empty `batch`.
 pub fn decode_v2<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
-    let mut request = Request { symbols: Some(Symbols::read(body)?), ..Request::default() };
+    let mut request = Request::new(Some(Symbols::read(body)?), batch);
     each_field(body, 5, |series| read_series(series.bytes()?, &mut request, batch))?;
     Ok(request)
 }
