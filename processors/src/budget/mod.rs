@@ -145,6 +145,8 @@ struct Budget {
     scan_timer: Timer,
     report_timer: Timer,
     handover: Handover<stored::State>,
+    /// When the interim checkpoint was made, if one stands.
+    interim_at: Option<Timestamp>,
     /// Of the batch at hand: what becomes of each point; the points to add, and the row that each
     /// goes before.
     fates: Vec<Fate>,
@@ -184,6 +186,7 @@ impl Budget {
             scan_timer: Timer::default(),
             report_timer: Timer::default(),
             handover: Handover::default(),
+            interim_at: None,
             fates: Vec::new(),
             added: Batch::default(),
             added_at: Vec::new(),
@@ -348,6 +351,7 @@ impl Processor for Budget {
         if self.report_timer.is_due(REPORT_INTERVAL, now) {
             self.report.publish(&mut self.quotas, &mut self.blame, &self.config, now);
         }
+        self.store_interim(store, now);
     }
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
@@ -356,7 +360,7 @@ impl Processor for Budget {
         self.produce(out, |own, out| own.emit_folds(true, out, now));
         self.report.publish(&mut self.quotas, &mut self.blame, &self.config, now);
         if self.handover.is_kept() {
-            self.handover.leave(self.encode(store));
+            self.handover.leave(self.encode(store, false));
         }
         store.lend(std::mem::take(&mut self.borrowed), 0);
     }

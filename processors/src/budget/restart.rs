@@ -3,6 +3,11 @@
 //! Without that, series would get their slots in another order after a restart. One that is folded
 //! now and was not before would count twice, until the backend gave up on it five minutes later. So
 //! whatever went out before and cannot go on, under today's config, is ended.
+//!
+//! For a crash, the slots are stored now and then while anything is folded. Totals are not, since a
+//! counter that fell back to an older total would be read as a reset, and count it again.
+
+use std::time::Duration;
 
 use ahash::{HashMap, HashSet};
 use gpupipe_pipeline::model::{Batch, Point, Timestamp};
@@ -25,8 +30,23 @@ use crate::sample_time::{MAX_AGE, TICK};
 use crate::spelling::labels;
 
 const METHODS: [Method; 5] = [Method::Sum, Method::Avg, Method::Min, Method::Max, Method::Union];
+/// The wait between interim checkpoints grows with their cost: a millisecond for each slot, within
+/// these bounds.
+const INTERIM_WAITS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
 
 impl Budget {
+    /// While nothing is folded, the order of arrival after a crash does not matter.
+    pub(super) fn store_interim(&mut self, store: &Store, now: Timestamp) {
+        let [least, most] = INTERIM_WAITS;
+        let wait = Duration::from_millis(self.slots.len() as u64).clamp(least, most);
+        let is_folding = self.config.overflow == Overflow::Fold && !self.members.all.is_empty();
+        let is_due = self.interim_at.map_or(is_folding, |last| !(last..last + wait).contains(&now));
+        if is_due && self.handover.is_kept() {
+            self.interim_at = is_folding.then_some(now);
+            self.handover.leave(if is_folding { self.encode(store, true) } else { Vec::new() });
+        }
+    }
+
     fn signature(&self) -> Vec<String> {
         let config = &self.config;
         let limits =
@@ -38,8 +58,9 @@ impl Budget {
         labels.map(|own| own.join(",")).into_iter().chain(limits).chain(folds).collect()
     }
 
-    /// Only after the folds' last points, when none is merged or has a rise pending.
-    pub(super) fn encode(&self, store: &Store) -> Vec<u8> {
+    /// Unless `is_interim`, only after the folds' last points, when none is merged or has a rise
+    /// pending.
+    pub(super) fn encode(&self, store: &Store, is_interim: bool) -> Vec<u8> {
         let (fingerprints, is_real) =
             (self.folds.fingerprints, self.config.overflow != Overflow::Report);
         // Messages concatenate, so the whole state is never in memory twice.
@@ -49,6 +70,7 @@ impl Budget {
             time: self.folded_at.0,
             fingerprint_key: vec![fingerprints.0, fingerprints.1],
             signature: self.signature(),
+            is_interim,
             ..State::default()
         });
         for (id, tenant) in &self.quotas.tenants {
@@ -73,6 +95,7 @@ impl Budget {
         for (fingerprint, Awaited { charge, last }) in
             slots.chain(passed).chain(self.awaited.clone())
         {
+            let last = if is_interim { (Timestamp(0), f64::NAN) } else { last };
             let (tenant, cost) = charge.map_or((0, 0), |own| (own.tenant, own.cost));
             let [is_health, is_alarm] = [Class::Health, Class::Alarm]
                 .map(|class| charge.is_some_and(|own| own.class == class));
@@ -90,6 +113,9 @@ impl Budget {
         for (id, fold) in self.folds.all.iter().filter(|_| is_real) {
             let fold = stored::Fold::of(id, fold, &self.folds.tiers[fold.tier as usize], store);
             put(State { folds: vec![fold], ..State::default() });
+        }
+        if is_interim {
+            return bytes;
         }
         for (_, member) in self.members.all.iter().filter(|_| is_real) {
             let Member { fingerprint, fold, family, is_delta, .. } = *member;
@@ -122,12 +148,16 @@ impl Budget {
             );
         };
         self.folds.fingerprints = Fingerprints(first, second);
+        // Its folds may have had points until a moment ago.
+        let stopped = if state.is_interim { now } else { stopped };
         (self.began, self.folded_at) = (Some(stopped), now.max(stopped + 2 * TICK));
 
         let signature = self.signature();
         let has_same_tenants = state.signature.first() == signature.first();
         // Under other limits, what was folded is decided again: it may fit now.
-        let may_go_on = state.signature == signature && self.config.overflow == Overflow::Fold;
+        let may_go_on = !state.is_interim
+            && state.signature == signature
+            && self.config.overflow == Overflow::Fold;
         let (mut tenants, mut unchanged) = (HashMap::default(), HashSet::default());
         for stored::Tenant { id, name, churn, limit } in
             state.tenants.into_iter().filter(|_| has_same_tenants)

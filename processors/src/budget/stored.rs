@@ -29,6 +29,10 @@ pub(super) struct State {
     pub members: Vec<Member>,
     #[prost(message, repeated, tag = 9)]
     pub ended: Vec<End>,
+    /// The process went on after this, so it has no values: only who had a slot, and which folds
+    /// there were.
+    #[prost(bool, tag = 10)]
+    pub is_interim: bool,
 }
 
 #[derive(Message)]

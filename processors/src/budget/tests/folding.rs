@@ -216,6 +216,29 @@ fn a_restart_keeps_each_series_where_it_was_unless_the_limit_is_raised() {
 }
 
 #[test]
+fn after_a_crash_slots_keep_their_series_and_no_counter_counts_twice() {
+    let config = "max_series = 2\nfold_interval = '10s'";
+    let (mut rig, mut out) = (Rig::new::<Config>(config), Stored::default());
+    rig.attach();
+    let mut round = |rig: &mut Rig, time: i64, pods: [i64; 2]| {
+        out.add(rig.tick(time));
+        let samples = pods.map(|pod| (format!("w_total pod={pod}"), time, (pod * time) as f64));
+        out.add(rig.submit(time, false, &samples));
+        rig.checkpoint()
+    };
+    let stored = [1, 2, 10, 11].map(|time| round(&mut rig, time, [1, 2]));
+    assert_eq!(stored.each_ref().map(Option::is_some), [true, true, false, false]);
+    round(&mut rig, 20, [1, 2]);
+
+    rig = Rig::new::<Config>(config);
+    rig.restore(stored[1].as_ref().unwrap(), 25).unwrap();
+    [25, 26, 30, 39, 40].into_iter().for_each(|time| drop(round(&mut rig, time, [2, 1])));
+    assert_eq!((out.history("pod=2"), out.live("pod=1", "pod")), ("".into(), vec!["1 40".into()]));
+    // From 1 to 11 and from 25 to 39: what it had not sent at the crash is missing.
+    assert_eq!(out.increase("otel_metric_overflow=true"), 2.0 * (10.0 + 14.0));
+}
+
+#[test]
 fn report_changes_nothing_and_names_the_tenant_the_metric_and_the_label() {
     let mut rig =
         Rig::new::<Config>("overflow = 'report'\ntenant_label = 't'\nmax_series_per_tenant = 10");
