@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpupipe_pipeline::component::{Context, StartError, Stop};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
@@ -28,7 +29,7 @@ const INDEX: &str = concat!(
     "\n\n",
     "/metrics  gpupipe's own metrics, with the account of every point\n",
     "/healthz  200 while the process runs\n",
-    "/readyz   200 once every component has started, 503 while shutting down",
+    "/readyz   200 while every component runs, 503 while shutting down",
 );
 
 /// `admin_tls` under `[service]`.
@@ -55,7 +56,7 @@ impl Door {
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
         let meter = context.meter.ledger().meter(Role::Receiver, "(admin)");
-        let context = Context { meter, directory: context.directory };
+        let context = Context::new(meter, context.directory);
         let entrance = Entrance::new(Purpose::Admin, tls, auth, Headers::default(), &context)?;
         Ok(Self { listen, entrance })
     }
@@ -79,6 +80,8 @@ pub(crate) struct Admin {
     pub ledger: Ledger,
     pub control: Arc<Control>,
     pub draining: Stop,
+    /// A component is down after a refused reload.
+    pub is_short: Arc<AtomicBool>,
 }
 
 impl Admin {
@@ -129,6 +132,9 @@ impl Admin {
             "/healthz" => text_reply(StatusCode::OK, "ok"),
             "/readyz" if self.draining.is_cancelled() => {
                 text_reply(StatusCode::SERVICE_UNAVAILABLE, "shutting down")
+            }
+            "/readyz" if self.is_short.load(Relaxed) => {
+                text_reply(StatusCode::SERVICE_UNAVAILABLE, "a component is down; see the log")
             }
             "/readyz" => text_reply(StatusCode::OK, "ready"),
             "/metrics" => reply(StatusCode::OK, write::CONTENT_TYPE, page(&self.ledger)),

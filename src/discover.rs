@@ -49,5 +49,5 @@ pub(crate) async fn plan() -> Result<Plan, Failure> {
          [exporters.prometheus]\nlisten = '${{GPUPIPE_LISTEN:-127.0.0.1:9400}}'\n\
          [pipelines.main]\nreceivers = {names:?}\nexporters = ['prometheus']\n"
     );
-    config::plan(&Source { path: "the built-in config".into(), text }).map_err(Failure::Usage)
+    config::plan(&Source::new("the built-in config", text)).map_err(Failure::Usage)
 }

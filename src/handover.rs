@@ -76,7 +76,7 @@ impl Agent {
         };
         let auth = Credentials::of_token_file(self.token_file.unwrap_or_default());
         let meter = Ledger::default().meter(Role::Exporter, "--admin");
-        let context = Context { meter, directory: Path::new("") };
+        let context = Context::new(meter, Path::new(""));
         Access::new(Headers::default(), tls, auth, Proxy::default(), &context)
             .map_err(|error| Failure::Usage(format!("error: {}; {}", error.cause, error.fix)))
     }

@@ -1,6 +1,8 @@
 //! Applies the config anew, on SIGHUP or when one of its files has changed.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use gpupipe_pipeline::engine::Engine;
@@ -11,21 +13,32 @@ use crate::config::{self, Plan, Source, signature};
 /// Contents are compared, which also sees a ConfigMap's swap of symbolic links.
 const POLL: Duration = Duration::from_secs(1);
 
+/// Why a new config does not run.
+enum Refusal {
+    Invalid(String),
+    /// Components of the old one have been stopped to make way for it.
+    Unstarted(String),
+}
+
 pub(crate) struct Reloader {
     /// The config that runs.
     source: Source,
     ledger: Ledger,
     service_keys: u64,
     is_watching: bool,
-    /// The config, and the files that it names.
+    /// The config, and the files that it named when it was last read.
     files: Vec<PathBuf>,
     /// Their contents when they were last tried.
     tried: u64,
     /// A failed reload has stopped components that could not be started again.
-    is_short: bool,
+    pub is_short: Arc<AtomicBool>,
     applied: Count,
     refused: Count,
     is_current: Count,
+}
+
+fn files_of(source: &Source) -> Vec<PathBuf> {
+    [vec![source.path.clone()], source.named.paths()].concat()
 }
 
 impl Reloader {
@@ -38,7 +51,7 @@ impl Reloader {
         let help = "0 if the last reload was refused, so that an older config runs.";
         let is_current = ledger.count(("gpupipe_config_current", Vec::new()), help);
         is_current.set(1);
-        let files = [std::slice::from_ref(&source.path), &plan.files].concat();
+        let files = files_of(&source);
         Self {
             source,
             ledger,
@@ -46,7 +59,7 @@ impl Reloader {
             is_watching: plan.service.reload_on_change,
             tried: signature::contents(&files),
             files,
-            is_short: false,
+            is_short: Arc::default(),
             applied,
             refused,
             is_current,
@@ -58,7 +71,7 @@ impl Reloader {
         let mut last = self.tried;
         loop {
             tokio::time::sleep(POLL).await;
-            if self.is_short {
+            if self.is_short.load(Relaxed) {
                 return tokio::time::sleep(10 * POLL).await;
             } else if self.is_watching {
                 let now = signature::contents(&self.files);
@@ -73,40 +86,41 @@ impl Reloader {
         self.tried = signature::contents(&self.files);
         let outcome = self.apply(engine).await;
         self.is_current.set(outcome.is_ok().into());
-        let Err(cause) = outcome else {
+        let Err(refusal) = outcome else {
+            self.is_short.store(false, Relaxed);
             self.applied.add(1);
             return tracing::info!("reloaded {}", self.source.path.display());
         };
         self.refused.add(1);
+        let (Refusal::Invalid(cause) | Refusal::Unstarted(cause)) = &refusal;
         tracing::error!("the new config is refused, and the old one goes on:\n{cause}");
-        if self.is_short {
+        if matches!(refusal, Refusal::Unstarted(_)) || self.is_short.load(Relaxed) {
             let restored = match config::plan_with(&self.source, self.ledger.clone()) {
                 Ok(plan) => engine.apply(plan.graph).await.map_err(|error| error.0),
                 Err(cause) => Err(cause),
             };
-            self.is_short = restored
-                .inspect_err(|cause| {
-                    tracing::error!("a part of the old one cannot start again: {cause}")
-                })
-                .is_err();
+            self.is_short.store(restored.is_err(), Relaxed);
+            if let Err(cause) = restored {
+                tracing::error!("a part of the old one cannot start again: {cause}");
+            }
         }
     }
 
-    async fn apply(&mut self, engine: &mut Engine) -> Result<(), String> {
+    async fn apply(&mut self, engine: &mut Engine) -> Result<(), Refusal> {
         let path = &self.source.path;
         if path.exists() && !path.is_file() {
-            return Err(format!("{} is not a file, so it cannot be read again", path.display()));
+            let cause = format!("{} is not a file, so it cannot be read again", path.display());
+            return Err(Refusal::Invalid(cause));
         }
-        let source = Source::read(path)?;
-        let Plan { graph, service_keys, files, .. } =
-            config::plan_with(&source, self.ledger.clone())?;
-        if self.files[1..] != files {
-            self.files.splice(1.., files);
-            self.tried = signature::contents(&self.files);
+        let source = Source::read(path).map_err(Refusal::Invalid)?;
+        let plan = config::plan_with(&source, self.ledger.clone());
+        // Even if it is invalid, since the fault may be in one of them.
+        let files = files_of(&source);
+        if self.files != files {
+            (self.tried, self.files) = (signature::contents(&files), files);
         }
-        let applied = engine.apply(graph).await;
-        self.is_short = applied.is_err();
-        applied.map_err(|error| error.0)?;
+        let Plan { graph, service_keys, .. } = plan.map_err(Refusal::Invalid)?;
+        engine.apply(graph).await.map_err(|error| Refusal::Unstarted(error.0))?;
         if service_keys != self.service_keys {
             tracing::warn!("[service] has changed, which takes effect only at a restart");
         }

@@ -78,7 +78,9 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
         Engine::start(graph, &ledger, memory, service.state_dir, service.shutdown_timeout).await?;
     let (telemetry, draining) = (telemetry.map(tokio::spawn), Stop::new());
     tracing::info!("ready; admin server on {}", server.url());
-    let admin = Admin { ledger, control: engine.shared().get(), draining: draining.clone() };
+    let is_short = reloader.as_ref().map(|own| own.is_short.clone()).unwrap_or_default();
+    let admin =
+        Admin { ledger, control: engine.shared().get(), draining: draining.clone(), is_short };
     tokio::spawn(admin.serve(server));
 
     let outcome = loop {

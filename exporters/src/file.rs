@@ -36,12 +36,13 @@ pub struct Config {
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
         let path = self.path.filter(|path| path != Path::new("-")).map(|p| context.resolve(&p));
+        let fsync = self.fsync == Some(Flag(true));
         let connect = move || {
             let opened = match &path {
                 Some(path) => File::options().create(true).append(true).open(path),
                 None => io::stdout().as_fd().try_clone_to_owned().map(File::from),
             };
-            opened.map(|file| Output(Arc::new(file))).map_err(|error| {
+            opened.map(|file| Output { file: Arc::new(file), fsync }).map_err(|error| {
                 let path = path.as_deref().unwrap_or(Path::new("standard output")).display();
                 StartError(format!("cannot write to {path}: {error}. Change `path`, or its folder"))
             })
@@ -55,18 +56,24 @@ impl component::Config<dyn Exporter> for Config {
     }
 }
 
-struct Output(Arc<File>);
+struct Output {
+    file: Arc<File>,
+    /// The queue lets go of what has been written, so that must outlast a power cut too.
+    fsync: bool,
+}
 
 /// A write that fails part-way is taken back, so that the retry leaves no broken line.
-fn append(mut file: &File, lines: &[u8]) -> io::Result<()> {
-    let length = file.metadata()?.len();
-    file.write_all(lines).inspect_err(|_| drop(file.set_len(length)))
+fn append(mut file: &File, lines: &[u8], fsync: bool) -> io::Result<()> {
+    let (before, written) = (file.metadata()?, file.write_all(lines));
+    written
+        .and_then(|()| if fsync && before.is_file() { file.sync_data() } else { Ok(()) })
+        .inspect_err(|_| drop(file.set_len(before.len())))
 }
 
 impl Transport for Output {
     async fn send(&mut self, body: Bytes) -> Outcome {
-        let file = self.0.clone();
-        let written = tokio::task::spawn_blocking(move || append(&file, &body)).await;
+        let (file, fsync) = (self.file.clone(), self.fsync);
+        let written = tokio::task::spawn_blocking(move || append(&file, &body, fsync)).await;
         match written.unwrap_or_else(|error| Err(error.into())) {
             Ok(()) => Outcome::ACCEPTED,
             // The reader of a pipe doesn't come back.

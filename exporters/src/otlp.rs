@@ -58,6 +58,8 @@ pub struct Config {
     fsync: Option<Flag>,
     /// The most requests in flight.
     concurrency: Option<u32>,
+    /// How long the backend may fail on a request before it is probed.
+    give_up_after: Option<Period>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -118,7 +120,8 @@ impl component::Config<dyn Exporter> for Config {
         let packing = Packing { format: Format::Otlp, compression };
         let settings =
             Settings::new(self.max_queue_size, self.max_queue_age, self.on_full, self.fsync)
-                .with_concurrency(self.concurrency)?;
+                .with_concurrency(self.concurrency)?
+                .giving_up_after(self.give_up_after);
         Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
     }
 }
@@ -154,7 +157,7 @@ impl Transport for Backend {
                     Protocol::Grpc => ("gRPC", "http"),
                     Protocol::Http => ("HTTP", "grpc"),
                 };
-                Outcome::retry(format_args!(
+                Outcome::Failed(format!(
                     "cannot reach {server} over {ours}: {error} (if it listens, check the URL's \
                      scheme, or try protocol = \"{other}\")"
                 ))
@@ -177,26 +180,31 @@ fn grpc_outcome(answer: Answer) -> Outcome {
     };
     let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
+    // These are to be retried, but do not say whether the data is the cause.
+    let is_vague = matches!(
+        status.code(),
+        Code::Cancelled
+            | Code::DeadlineExceeded
+            | Code::Aborted
+            | Code::OutOfRange
+            | Code::DataLoss
+    );
     match status.code() {
         Code::Ok => {
             let message = grpc::unframe(&answer.body).and_then(|(is_compressed, message)| {
- let named = Compression::parse(header(&answer.headers, grpc::ENCODING));
- named.filter(|_| is_compressed).unwrap_or(Compression::None).decompress(message)
+                let named = Compression::parse(header(&answer.headers, grpc::ENCODING));
+                named.filter(|_| is_compressed).unwrap_or(Compression::None).decompress(message)
             });
             accepted(&message.unwrap_or_default())
         }
         Code::ResourceExhausted if after.is_none() => Outcome::TooLarge(cause),
-        Code::Cancelled
-        | Code::DeadlineExceeded
-        | Code::Aborted
-        | Code::OutOfRange
-        | Code::Unavailable
-        | Code::DataLoss
-        | Code::ResourceExhausted
+        _ if is_vague && after.is_none() => Outcome::Failed(cause),
+        _ if is_vague => Outcome::Retry { after, cause },
+        Code::Unavailable | Code::ResourceExhausted => Outcome::Retry { after, cause },
         // As over HTTP, data outlasts what an operator can fix.
-        | Code::Unauthenticated
-        | Code::PermissionDenied
-        | Code::Unimplemented => Outcome::Retry { after, cause },
+        Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => {
+            Outcome::Retry { after, cause }
+        }
         _ => Outcome::Rejected(cause),
     }
 }

@@ -9,7 +9,7 @@ use std::pin::Pin;
 use serde::de::DeserializeOwned;
 pub use tokio_util::sync::CancellationToken as Stop;
 
-use crate::config::ConfigError;
+use crate::config::{ConfigError, Texts};
 use crate::engine::{Inlet, Shared, state_dir};
 use crate::ledger::Meter;
 use crate::memory::Memory;
@@ -36,9 +36,16 @@ pub struct Context<'a> {
     pub meter: Meter,
     /// The folder of the config file.
     pub directory: &'a Path,
+    /// Reads the files that [`Config::files`] names.
+    pub texts: Texts,
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    /// One that has read no file yet.
+    pub fn new(meter: Meter, directory: &'a Path) -> Self {
+        Self { meter, directory, texts: Texts::default() }
+    }
+
     /// A path from the config. A relative one starts at the config file.
     pub fn resolve(&self, path: &Path) -> PathBuf {
         self.directory.join(path)

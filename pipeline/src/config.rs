@@ -1,10 +1,14 @@
 //! Value types that components' configs share, and the error that points into the file.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::de::{self, Deserialize, Deserializer};
 
 /// One step from a component's table towards a value.
@@ -211,7 +215,7 @@ impl fmt::Display for Listen {
 
 /// Reads a text file as editors save it: UTF-8, or UTF-16 if a byte-order mark says so. The mark
 /// is removed and CRLF becomes LF.
-pub fn read_text(path: &std::path::Path) -> std::io::Result<String> {
+pub fn read_text(path: &Path) -> std::io::Result<String> {
     let bytes = std::fs::read(path)?;
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units = rest.as_chunks().0.iter().copied().map(unit);
@@ -227,4 +231,24 @@ pub fn read_text(path: &std::path::Path) -> std::io::Result<String> {
         })?,
     };
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+type Text = Result<Arc<str>, String>;
+
+/// The files that a config names, as they were when it first read them. So the same config can be
+/// built again after they have changed.
+#[derive(Clone, Default)]
+pub struct Texts(Arc<Mutex<BTreeMap<PathBuf, Text>>>);
+
+impl Texts {
+    /// As [`read_text`].
+    pub fn read(&self, path: &Path) -> Text {
+        let read = || read_text(path).map(Arc::from).map_err(|error| error.to_string());
+        self.0.lock().entry(path.into()).or_insert_with(read).clone()
+    }
+
+    /// Those that have been asked for, even in vain.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.0.lock().keys().cloned().collect()
+    }
 }

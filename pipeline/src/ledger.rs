@@ -205,10 +205,6 @@ impl Meter {
         &self.pipeline
     }
 
-    pub(crate) fn nameless(&self) -> Self {
-        Self { name: String::new(), ..self.clone() }
-    }
-
     /// Every metric of the process.
     pub fn ledger(&self) -> &Ledger {
         &self.ledger

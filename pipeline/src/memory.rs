@@ -12,7 +12,7 @@ const LEAST_LIMIT: usize = 64 << 20;
 pub enum Pressure {
     /// Under half of the limit.
     None,
-    /// Queues in memory stop growing.
+    /// Queues in memory have stopped growing.
     Some,
     /// Over 70%: the store stops growing too.
     High,
@@ -57,7 +57,17 @@ impl Memory {
 
     /// The same without the requests in flight, which will soon be gone.
     pub fn lasting_pressure(&self) -> Pressure {
-        self.pressure_at(self.used().saturating_sub(self.0.in_flight.load(Relaxed)))
+        self.pressure_at(self.lasting())
+    }
+
+    fn lasting(&self) -> usize {
+        self.used().saturating_sub(self.0.in_flight.load(Relaxed))
+    }
+
+    /// What a queue that has `held` bytes may have: all that keeps the heap under half of the
+    /// limit, and a sixteenth of the limit in any case.
+    pub fn share(&self, held: usize) -> usize {
+        (self.limit() / 2 + held).saturating_sub(self.lasting()).max(self.limit() / 16)
     }
 
     fn pressure_at(&self, used: usize) -> Pressure {
@@ -82,14 +92,16 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// Whether it may allocate `bytes` more. All requests together get a quarter of the limit.
+    /// Whether it may allocate `bytes` more. All requests together get a quarter of the limit, and
+    /// small ones a little more, so that a few large uploads that stall cannot keep them out.
     pub fn add(&mut self, bytes: usize) -> bool {
         let memory = &self.memory;
         self.bytes += bytes;
         let in_flight = memory.0.in_flight.fetch_add(bytes, Relaxed) + bytes;
         // A request that is alone must get through whatever its size, or it never would.
         let coming = if in_flight == self.bytes { 0 } else { bytes };
-        (in_flight == self.bytes || in_flight <= memory.limit() / 4)
+        let reserve = if self.bytes <= memory.limit() / 256 { memory.limit() / 16 } else { 0 };
+        (in_flight == self.bytes || in_flight <= memory.limit() / 4 + reserve)
             && memory.pressure_at((memory.used() + coming).saturating_sub(self.bytes - bytes))
                 < Pressure::Full
     }
@@ -112,8 +124,15 @@ mod tests {
         let memory = Memory::new(128 * MIB, || 0);
         let mut first = memory.charge();
         assert!(first.add(30 * MIB) && !memory.charge().add(3 * MIB) && memory.charge().add(MIB));
+        assert!(first.add(2 * MIB) && !memory.charge().add(MIB) && memory.charge().add(MIB / 2));
         drop(first);
         assert!(memory.charge().add(40 * MIB));
+    }
+
+    #[test]
+    fn a_queue_gives_up_only_what_the_heap_has_too_much() {
+        let memory = Memory::new(128 * MIB, || 65 * MIB);
+        assert_eq!([60, 0].map(|held| memory.share(held * MIB) / MIB), [59, 8]);
     }
 
     #[test]

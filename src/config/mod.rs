@@ -8,7 +8,6 @@ mod stages;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use diagnostic::Diagnostic;
 pub(crate) use diagnostic::Source;
@@ -62,8 +61,6 @@ pub(crate) struct Plan {
     pub ledger: Ledger,
     /// A hash of `[service]`.
     pub service_keys: u64,
-    /// The other files that it was built from.
-    pub files: Vec<PathBuf>,
 }
 
 /// Builds what `source` describes. The error is ready to print.
@@ -78,14 +75,13 @@ pub(crate) fn plan_with(source: &Source, ledger: Ledger) -> Result<Plan, String>
 
 fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-    let directory = source.directory();
-    let mut receivers = Section::take(&mut root, Role::Receiver, RECEIVERS, directory)?;
-    let mut processors = Section::take(&mut root, Role::Processor, PROCESSORS, directory)?;
-    let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, directory)?;
+    let mut receivers = Section::take(&mut root, Role::Receiver, RECEIVERS, source)?;
+    let mut processors = Section::take(&mut root, Role::Processor, PROCESSORS, source)?;
+    let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, source)?;
     let mut rest = Spanned::new(0..0, DeValue::Table(root));
     variables::expand(&mut rest, &[])?;
     let File { service, pipelines, .. } = File::deserialize(rest.clone().into_deserializer())?;
-    let context = Context { meter: ledger.meter(Role::Exporter, "telemetry"), directory };
+    let context = Context::new(ledger.meter(Role::Exporter, "telemetry"), source.directory());
     let table = rest.get_ref().get("service").unwrap_or(&rest);
     let service = service.build(&context).map_err(|error| section::place(error, table))?;
 
@@ -118,9 +114,8 @@ fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
     graph
         .signatures
         .extend([receivers.signatures, processors.signatures, exporters.signatures].concat());
-    let files = [receivers.files, processors.files, exporters.files].concat();
-    let service_keys = rest.get_ref().get("service").map_or(0, |table| signature::of(table, &[]));
-    Ok(Plan { service, graph, ledger, service_keys, files })
+    let service_keys = rest.get_ref().get("service").map_or(0, |table| signature::of(table, ()));
+    Ok(Plan { service, graph, ledger, service_keys })
 }
 
 /// Receivers that merge their points send each from only one of them, so a pipeline that listed

@@ -1,7 +1,6 @@
 //! The `[receivers]`, `[processors]` and `[exporters]` tables, and the building of their entries.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use gpupipe_pipeline::component::{Config, Context};
 use gpupipe_pipeline::config::{ConfigError, Step};
@@ -13,7 +12,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::diagnostic::{Diagnostic, suggest};
-use super::{Names, Value, signature, variables};
+use super::{Names, Source, Value, signature, variables};
 
 /// A row of the component table. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
 pub(crate) struct Type<C: ?Sized> {
@@ -21,8 +20,8 @@ pub(crate) struct Type<C: ?Sized> {
     build: fn(Value<'_>, &Context<'_>) -> Result<Built<C>, Diagnostic>,
 }
 
-/// A component, the hash of its config, and the files that it has read.
-type Built<C> = (Box<C>, u64, Vec<PathBuf>);
+/// A component, and the hash of its config.
+type Built<C> = (Box<C>, u64);
 
 /// The row for the component whose config is `T`.
 pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
@@ -31,13 +30,11 @@ pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
         build: |mut table, context| {
             variables::expand(&mut table, T::LITERAL_KEYS)?;
             let config = T::deserialize(table.clone().into_deserializer())?;
-            let files: Vec<_> = config
-                .files()
-                .into_iter()
-                .filter_map(|path| context.resolve_unless_empty(path))
-                .collect();
-            let hash = signature::of(&table, &files);
-            Ok((config.build(context).map_err(|error| place(error, &table))?, hash, files))
+            let files = config.files().into_iter();
+            let files = files.filter_map(|path| context.resolve_unless_empty(path));
+            let texts: Vec<_> = files.map(|path| context.texts.read(&path)).collect();
+            let hash = signature::of(&table, texts);
+            Ok((config.build(context).map_err(|error| place(error, &table))?, hash))
         },
     }
 }
@@ -75,10 +72,9 @@ struct Entry<'a, C: ?Sized + 'static> {
 pub(super) struct Section<'a, C: ?Sized + 'static> {
     role: Role,
     entries: Vec<Entry<'a, C>>,
-    directory: &'a Path,
+    source: &'a Source,
     /// Of those that have been built.
     pub signatures: Vec<((Role, String), Signature)>,
-    pub files: Vec<PathBuf>,
 }
 
 fn into_table<'a>(value: Value<'a>, example: &str) -> Result<DeTable<'a>, Diagnostic> {
@@ -98,7 +94,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
         root: &mut DeTable<'a>,
         role: Role,
         types: &'static [Type<C>],
-        directory: &'a Path,
+        source: &'a Source,
     ) -> Result<Self, Diagnostic> {
         let word = role.word();
         let section = root.remove(format!("{word}s").as_str());
@@ -128,11 +124,12 @@ impl<'a, C: ?Sized> Section<'a, C> {
             let table = Spanned::new(name.span(), DeValue::Table(table));
             entries.push(Entry { name: name.into_inner(), kind, table, used: false });
         }
-        Ok(Self { role, entries, directory, signatures: Vec::new(), files: Vec::new() })
+        Ok(Self { role, entries, source, signatures: Vec::new() })
     }
 
     fn build_entry(&self, entry: &Entry<'_, C>, meter: Meter) -> Result<Built<C>, Diagnostic> {
-        (entry.kind.build)(entry.table.clone(), &Context { meter, directory: self.directory })
+        let (directory, texts) = (self.source.directory(), self.source.named.clone());
+        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, texts })
     }
 
     /// A new instance of the component that a pipeline names.
@@ -153,10 +150,9 @@ impl<'a, C: ?Sized> Section<'a, C> {
                 )
             })?;
         self.entries[index].used = true;
-        let (component, keys, files) = self.build_entry(&self.entries[index], meter)?;
+        let (component, keys) = self.build_entry(&self.entries[index], meter)?;
         let signature = Signature { kind: self.entries[index].kind.name, keys };
         self.signatures.push(((self.role, wanted.clone()), signature));
-        self.files.extend(files);
         Ok(component)
     }
 

@@ -7,11 +7,11 @@ use toml::de::DeValue;
 
 use super::Value;
 
-/// A hash of `table`, and of what is in `files`.
-pub(super) fn of(table: &Value<'_>, files: &[PathBuf]) -> u64 {
+/// A hash of `table`, and of what is in the files that it names.
+pub(super) fn of(table: &Value<'_>, texts: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     feed(table.get_ref(), &mut hasher);
-    contents(files).hash(&mut hasher);
+    texts.hash(&mut hasher);
     hasher.finish()
 }
 

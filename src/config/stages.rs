@@ -91,7 +91,7 @@ pub(crate) fn lines(source: &Source) -> Result<Vec<Line>, String> {
 
 fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-    let mut section = Section::take(&mut root, Role::Processor, PROCESSORS, source.directory())?;
+    let mut section = Section::take(&mut root, Role::Processor, PROCESSORS, source)?;
     if let Some(pipelines) = root.get_mut("pipelines") {
         variables::expand(pipelines, &[])?;
     }

@@ -43,7 +43,7 @@ pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
         .replace("@listen@", &listen.to_string())
         .replace("@nodes@", &options.nodes.to_string())
         .replace("@seed@", &options.seed.to_string());
-    let mut plan = config::plan(&Source { path: "demo.toml".into(), text })?;
+    let mut plan = config::plan(&Source::new("demo.toml", text))?;
 
     let footer = format!(
         "The fleet's metrics:  http://{listen}/metrics\n\

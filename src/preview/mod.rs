@@ -95,7 +95,7 @@ fn choices(lines: &[Line]) -> String {
 fn choose(options: &Options) -> Result<Line, Failure> {
     let source = match &options.config {
         Some(path) => Source::read(path).map_err(Failure::Usage)?,
-        None => Source { path: PathBuf::new(), text: DEFAULT_CONFIG.into() },
+        None => Source::new("", DEFAULT_CONFIG),
     };
     let lines = pipelines(&source, options.pipeline.as_deref())?;
     let (is_alone, choices) = (lines.len() == 1, choices(&lines));

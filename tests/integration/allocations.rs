@@ -40,7 +40,7 @@ static ALLOCATOR: Counting = Counting;
 
 fn add<C: Config<dyn Processor>>(chain: &mut Chain, config: &str) {
     let meter = Ledger::default().meter(Role::Processor, "test");
-    let context = Context { meter, directory: Path::new("") };
+    let context = Context::new(meter, Path::new(""));
     chain.push(toml::from_str::<C>(config).unwrap().build(&context).unwrap(), &context.meter);
 }
 

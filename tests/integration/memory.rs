@@ -85,11 +85,38 @@ fn a_small_body_of_too_many_points_for_the_limit_is_refused_by_name() {
 #[test]
 fn targets_do_not_pile_up_their_pages_behind_a_full_queue() {
     let backend = Backend::start();
-    backend.serve("/metrics", TEXT, format!("# {}\nm 1\n", "x".repeat(2 << 20)));
-    let targets = vec![format!("{}/metrics", backend.url); 60];
+    let page = format!("# {}\nm 1\n", "x".repeat(2 << 20));
+    (0..60).for_each(|nth| backend.serve(&format!("/{nth}"), TEXT, &page));
+    let targets = (0..60).map(|nth| format!("{}/{nth}", backend.url)).collect::<Vec<_>>();
     let receiver = format!("type = 'scrape'\ninterval = '2s'\ntargets = {targets:?}");
     let gpupipe =
         Gpupipe::run(&format!("{LIMIT}{}", relay(&receiver, &(dead() + "max_queue_size = 1"))));
     becomes(|| gpupipe.own("gpupipe_scrapes_skipped_total") > 60.0, true);
     assert!(gpupipe.process.peak_memory() < 96, "{}", gpupipe.process.peak_memory());
+}
+
+#[test]
+fn a_page_that_is_too_large_for_the_limit_with_its_targets_labels_is_a_failed_scrape() {
+    let backend = Backend::start();
+    backend.serve(
+        "/many",
+        TEXT,
+        (0..60_000).map(|n| format!("m{{n=\"{n}\"}} 1\n")).collect::<String>(),
+    );
+    backend.serve("/long", TEXT, "#".repeat(25 << 20));
+    let (url, pad) = (&backend.url, "x".repeat(2000));
+    let receiver =
+        format!("type = 'scrape'\ntargets = ['{url}/many', '{url}/long']\nlabels.pad = '{pad}'");
+    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(&receiver, &backend.remote_write())));
+    gpupipe.process.logged("or of 24 MiB with the labels");
+    gpupipe.process.logged("over 24 MiB, a quarter of");
+    assert!(gpupipe.process.peak_memory() < 96, "{}", gpupipe.process.peak_memory());
+}
+
+#[test]
+fn a_sender_that_writes_all_before_it_reads_learns_why_it_is_refused() {
+    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &dead())));
+    let (status, answer) = post(&gpupipe.remote_write_url(), &HEADERS, &vec![0; 13 << 20]);
+    assert_eq!(status, 413);
+    assert_contains(&String::from_utf8_lossy(&answer), &["12 MiB"]);
 }

@@ -5,11 +5,13 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::durability::{State, dead, round, rounds, send};
-use crate::support::backend::{Backend, REMOTE_WRITE_IN, TEXT, relay};
+use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, TEXT, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process, SERVICE};
 use crate::support::prompb::write;
 use crate::support::sample::Sample;
-use crate::support::{assert_contains, becomes, eventually, free_address, get, now_millis, nvidia};
+use crate::support::{
+    assert_contains, becomes, eventually, free_address, get, now_millis, nvidia, post,
+};
 
 /// Remote write through `processor`, which is called `p`, to `backend`.
 fn through(backend: &Backend, processor: &str) -> String {
@@ -99,6 +101,98 @@ fn a_bad_config_says_why_and_leaves_the_old_one_running() {
     send(&gpupipe, 2..3, 1);
     becomes(|| ["tag=old", "tag=new"].map(|tag| backend.samples().history(tag)), ["1 stale", "2"]);
     assert_eq!(gpupipe.own("gpupipe_config_current"), 1.0);
+}
+
+#[test]
+fn a_refused_config_is_rolled_back_to_the_files_as_they_were() {
+    let (backend, address) = (Backend::start(), free_address());
+    let config = |listen: &str| {
+        through(&backend, "type = 'relabel'\nfile = 'rules.yml'").replace("127.0.0.1:0", listen)
+    };
+    let rules = |tag: &str| format!("- {{target_label: tag, replacement: {tag}}}");
+    let gpupipe = Gpupipe::run_with(&config(&address), &[("rules.yml", &rules("old"))]);
+    gpupipe.process.write("rules.yml", &rules("new"));
+    gpupipe.process.write("other.yml", &rules("other"));
+    let taken = config(backend.url.trim_start_matches("http://"));
+    assert!(!gpupipe.reload(&taken));
+    eventually(|| std::net::TcpStream::connect(&address));
+    std::fs::remove_file(gpupipe.process.path("rules.yml")).unwrap();
+    assert!(!gpupipe.reload(&taken.replace("rules.yml", "other.yml")));
+    eventually(|| std::net::TcpStream::connect(&address));
+    send(&gpupipe, 1..2, 1);
+    becomes(|| backend.samples().lines("m", "tag"), ["old 1"]);
+}
+
+#[test]
+fn it_is_not_ready_while_a_component_cannot_come_back() {
+    let (backend, address) = (Backend::start(), free_address());
+    let config = |listen: &str, auth: &str| {
+        let receiver = format!("type = 'remote_write'\nlisten = '{listen}'\n{auth}");
+        format!("reload_on_change = false\n{}", relay(&receiver, &backend.remote_write()))
+    };
+    let old = config(&address, "auth.bearer_token_file = 'token'");
+    let gpupipe = Gpupipe::run_with(&old, &[("token", "a-long-enough-token")]);
+    let readiness = || get(&format!("{}/readyz", gpupipe.admin)).0;
+    std::fs::remove_file(gpupipe.process.path("token")).unwrap();
+    assert!(!gpupipe.reload(&config(backend.url.trim_start_matches("http://"), "")));
+    becomes(readiness, 503);
+    gpupipe.process.write("token", "a-long-enough-token");
+    becomes(readiness, 200);
+    std::net::TcpStream::connect(&address).unwrap();
+}
+
+#[test]
+fn mending_a_file_that_a_refused_config_names_is_seen() {
+    let backend = Backend::start();
+    let watching = |processor| through(&backend, processor).replace("reload_on_change = false", "");
+    let gpupipe = Gpupipe::run(&watching("type = 'relabel'\nrules = []"));
+    let next = watching("type = 'relabel'\nfile = 'rules.yml'");
+    gpupipe.process.write("config.toml", &format!("{SERVICE}{next}"));
+    becomes(|| gpupipe.own("gpupipe_config_current"), 0.0);
+    gpupipe.process.write("rules.yml", "[]");
+    becomes(|| gpupipe.own("gpupipe_config_current"), 1.0);
+}
+
+#[test]
+fn editing_a_scrape_ends_only_the_targets_that_it_removes() {
+    let backend = Backend::start();
+    let config = |paths: &[&str]| {
+        let targets: Vec<_> = paths.iter().map(|path| format!("{}/{path}", backend.url)).collect();
+        let receiver =
+            format!("type = 'scrape'\ninterval = '100ms'\ntimeout = '30s'\ntargets = {targets:?}");
+        format!("reload_on_change = false\n{}", relay(&receiver, &backend.remote_write()))
+    };
+    let names = ["a", "b", "c"];
+    names.iter().for_each(|name| backend.serve(&format!("/{name}"), TEXT, format!("{name} 1\n")));
+    let gpupipe = Gpupipe::run(&config(&["a", "b"]));
+    let histories = || names.map(|name| backend.samples().history(name));
+    becomes(histories, ["1", "1", ""]);
+    assert!(gpupipe.reload(&config(&["a", "c"])));
+    becomes(histories, ["1", "1 stale", "1"]);
+    gpupipe.assert_ledger_adds_up(None);
+}
+
+#[test]
+fn totals_of_deltas_go_on_when_their_exporter_is_edited() {
+    let (backend, now) = (Backend::start(), now_millis() * 1_000_000);
+    let config = |timeout: &str| {
+        let exporter = format!("{}timeout = '{timeout}'", backend.remote_write());
+        format!("reload_on_change = false\n{}", relay(OTLP_IN, &exporter))
+    };
+    let gpupipe = Gpupipe::run(&config("20s"));
+    for (nth, timeout) in [(1, "21s"), (2, "22s")] {
+        let (start, time) = (now + (nth - 1) * 1_000_000_000, now + nth * 1_000_000_000);
+        let point =
+            format!(r#"{{"startTimeUnixNano":"{start}","timeUnixNano":"{time}","asInt":"{nth}"}}"#);
+        let sum =
+            format!(r#"{{"aggregationTemporality":1,"isMonotonic":true,"dataPoints":[{point}]}}"#);
+        let json = format!(
+            r#"{{"resourceMetrics":[{{"scopeMetrics":[{{"metrics":[{{"name":"d","sum":{sum}}}]}}]}}]}}"#
+        );
+        post(&gpupipe.otlp_http_url(), &[("content-type", "application/json")], json.as_bytes());
+        assert!(gpupipe.reload(&config(timeout)));
+    }
+    becomes(|| backend.samples().history("d_total"), "1 3");
 }
 
 /// As the kubelet does it: the files are links through `..data`, which is replaced in one step.

@@ -153,9 +153,19 @@ impl Compression {
 
     /// The plain bytes of `body`, within [`MAX_BODY_BYTES`].
     pub fn decompress(self, body: bytes::Bytes) -> Result<bytes::Bytes, DecodeError> {
+        self.decompress_if(body, |_| true)
+    }
+
+    /// The same, for as long as `allow` grants each further piece.
+    pub fn decompress_if(
+        self,
+        body: bytes::Bytes,
+        mut allow: impl FnMut(usize) -> bool,
+    ) -> Result<bytes::Bytes, DecodeError> {
         let mut left = MAX_BODY_BYTES;
         self.decompress_within(body, |more| {
-            left = left.checked_sub(more).ok_or_else(DecodeError::body_too_large)?;
+            let rest = left.checked_sub(more).filter(|_| allow(more));
+            left = rest.ok_or_else(DecodeError::body_too_large)?;
             Ok(())
         })
     }
@@ -184,8 +194,12 @@ impl Compression {
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {
-                let broken =
-                    |error| DecodeError::malformed(format_args!("bad {}: {error}", self.name()));
+                let broken = |error: io::Error| match error.to_string() {
+                    cause if cause.contains("too much memory") => DecodeError::malformed(
+                        "the zstd window is over the limit of 16 MiB; use a lower level",
+                    ),
+                    cause => DecodeError::malformed(format_args!("bad {}: {cause}", self.name())),
+                };
                 let (mut plain, mut stream) = (Vec::new(), self.stream(&body).map_err(broken)?);
                 loop {
                     match stream.by_ref().take(STEP).read_to_end(&mut plain).map_err(broken)? {

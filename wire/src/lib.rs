@@ -18,6 +18,7 @@ pub mod split;
 pub mod text;
 pub mod translate;
 
+use gpupipe_pipeline::cumulative::Accumulator;
 use gpupipe_pipeline::model::Batch;
 use gpupipe_pipeline::store::{SeriesId, Store, Syntax};
 pub use outcome::{DecodeError, MAX_BODY_BYTES, Rejections};
@@ -44,6 +45,11 @@ pub trait Encoder: Send {
 
     /// Names the series whose ids it depends on, so that no sweep removes them.
     fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
+
+    /// Its totals of deltas, if it adds them up.
+    fn totals(&mut self) -> Option<&mut Accumulator> {
+        None
+    }
 }
 
 /// Every kind of spelling that a decoder gives the store, listed here so that none is used twice.

@@ -30,6 +30,10 @@ pub(crate) struct Packing {
 }
 
 impl Packing {
+    pub(super) fn is_file(self) -> bool {
+        self.format == Format::Json
+    }
+
     pub(super) fn pack(self, Chunk { bytes, points }: Chunk, time: Timestamp) -> io::Result<Block> {
         let plain = if self.format == Format::Json { json::from_protobuf(&bytes)? } else { bytes };
         Ok(Block { part: Arc::new(self.compression.compress(plain)?), packing: self, points, time })

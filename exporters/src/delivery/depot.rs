@@ -6,8 +6,10 @@ use std::sync::{Arc, Weak};
 
 use gpupipe_pipeline::component::{Site, StartError, Stop};
 use gpupipe_pipeline::ledger::Meter;
+use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 
+use super::Form;
 use super::queue::{Directory, Folder, Limits, Queue};
 use super::sender::Round;
 
@@ -16,8 +18,29 @@ pub(super) struct Depot {
     /// Held by the sender.
     pub round: tokio::sync::Mutex<Round>,
     directory: Option<Arc<Directory>>,
-    /// The exporter that has it, and how to tell that one to let go.
-    owner: Mutex<Option<(Meter, Stop)>>,
+    owner: Mutex<Option<Owner>>,
+}
+
+/// The exporter that has a queue.
+#[derive(Clone)]
+pub(super) struct Owner {
+    pub meter: Meter,
+    /// Tells it to let go.
+    pub retired: Stop,
+    pub encoder: Arc<Mutex<Box<dyn Encoder>>>,
+    pub is_file: bool,
+}
+
+impl Owner {
+    /// Totals that began again would hide a part of the next delta from `increase()`.
+    fn make_way_for(&self, successor: &Self) {
+        self.retired.cancel();
+        if let Some((own, next)) =
+            self.encoder.lock().totals().zip(successor.encoder.lock().totals())
+        {
+            std::mem::swap(own, next);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -26,22 +49,23 @@ struct Depots(Mutex<HashMap<String, Weak<Depot>>>);
 impl Depot {
     /// The queue that the exporter has had, or its predecessor's, or else what is on the disk. It
     /// is not yet [taken over](Self::take_over), so a reload can still fail.
-    pub(super) fn find(
-        site: &Site,
-        limits: Limits,
-        meter: &Meter,
-    ) -> Result<Arc<Self>, StartError> {
+    pub(super) fn find(site: &Site, form: &Form, meter: &Meter) -> Result<Arc<Self>, StartError> {
         let (depots, path) = (site.shared.get::<Depots>(), site.queue_dir(meter.name()));
         let running = |name: &str| depots.0.lock().get(name)?.upgrade();
         let has_files = || path.iter().flat_map(std::fs::read_dir).flatten().next().is_some();
-        let inherited = || running(site.predecessor.as_deref().filter(|_| !has_files())?);
+        // A file that is added for a look at the data must not swallow a backend's backlog.
+        let is_alike = |depot: &Arc<Self>| {
+            depot.owner.lock().as_ref().is_some_and(|own| own.is_file == form.packing.is_file())
+        };
+        let inherited =
+            || running(site.predecessor.as_deref().filter(|_| !has_files())?).filter(is_alike);
         if let Some(depot) = running(meter.name()).or_else(inherited) {
             return Ok(depot);
         }
         let open = || {
             let directory = path.clone().map(Directory::create).transpose()?.map(Arc::new);
             let folder = directory.clone().map(|own| own as Arc<dyn Folder>);
-            let queue = Queue::open(limits, folder, site.memory.clone(), meter)?;
+            let queue = Queue::open(form.settings.limits, folder, site.memory.clone(), meter)?;
             Ok(Arc::new(Self {
                 queue,
                 round: Default::default(),
@@ -55,17 +79,11 @@ impl Depot {
         })
     }
 
-    /// Makes it the queue of the exporter that has `meter`, until `retired` is cancelled.
-    pub(super) fn take_over(
-        self: &Arc<Self>,
-        site: &Site,
-        limits: Limits,
-        meter: &Meter,
-        retired: Stop,
-    ) {
-        let (name, points) = (meter.name(), self.queue.points());
-        let before = self.owner.lock().replace((meter.clone(), retired));
-        self.queue.assign(limits, meter);
+    /// Makes it the queue of `owner`.
+    pub(super) fn take_over(self: &Arc<Self>, site: &Site, limits: Limits, owner: Owner) {
+        let (meter, name) = (&owner.meter, owner.meter.name());
+        let before = self.owner.lock().replace(owner.clone());
+        let points = self.queue.assign(limits, meter);
         let depots = site.shared.get::<Depots>();
         let mut depots = depots.0.lock();
         depots.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
@@ -73,9 +91,9 @@ impl Depot {
 
         let help = "Points that a queue took up from an earlier process or exporter.";
         let recovered = meter.count("gpupipe_points_recovered_total", help, &[]);
-        match before.inspect(|(_, retired)| retired.cancel()) {
-            Some((before, _)) if before.name() == name => return,
-            Some((before, _)) => {
+        match before.inspect(|own| own.make_way_for(&owner)).map(|own| own.meter) {
+            Some(before) if before.name() == name => return,
+            Some(before) => {
                 before.dropped("rerouted").add(points);
                 tracing::info!(
                     "exporter `{name}`: taking over {points} points from `{}`",

@@ -9,14 +9,11 @@ use std::time::Duration;
 use gpupipe_pipeline::model::Timestamp;
 use tokio::time::Instant;
 
-use super::block::{Block, Format};
+use super::block::Block;
+use super::pace::Backoff;
 use super::sender::Common;
 use super::{Outcome, QUEUE_FULL, Transport, probe};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const MAX_BACKOFF: Duration = Duration::from_secs(10);
-/// The longest `Retry-After` that is obeyed.
-const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
 /// After this many parts of one request have been refused in a row, the rest are not halved any
 /// more. That bounds the cost of a backend that refuses everything.
 const MAX_FRUITLESS: u32 = 64;
@@ -26,6 +23,8 @@ const MAX_FRUITLESS_REPLAY: u32 = 2048;
 const STRIKES: u32 = 3;
 /// A larger request that has stalled is halved, in case its size is the cause.
 const MODEST_BYTES: usize = 256 << 10;
+/// A queue that has fallen behind looks no closer than this for the data at fault.
+const SMALL_BYTES: usize = 1 << 10;
 
 /// The blocks of one request.
 pub(super) type Piece = Vec<Block>;
@@ -54,20 +53,27 @@ fn halve(pieces: &mut VecDeque<Piece>, deep: bool) -> bool {
     true
 }
 
+/// A run of failures, which ends when a request has a fate.
+#[derive(Default)]
+struct Stall {
+    failures: u32,
+    since: Option<Instant>,
+    /// Failures of a request that is not halved further, each followed by an accepted probe.
+    strikes: u32,
+}
+
 pub(super) struct Lane<T> {
     transport: T,
-    /// Failed attempts in a row, and the time of the first.
-    failures: u32,
-    stalled: Option<Instant>,
+    stall: Stall,
+    /// Parts of this round that have been refused since one was accepted.
     fruitless: u32,
-    strikes: u32,
     /// Until then, a failure is looked into at once, since the last was the data's fault.
     wary: Option<Instant>,
 }
 
 impl<T: Transport> Lane<T> {
     pub(super) fn new(transport: T) -> Self {
-        Self { transport, failures: 0, stalled: None, fruitless: 0, strikes: 0, wary: None }
+        Self { transport, stall: Stall::default(), fruitless: 0, wary: None }
     }
 
     /// Ends when `pieces` is empty, or another sender is to go on with it.
@@ -79,10 +85,11 @@ impl<T: Transport> Lane<T> {
     ) {
         self.fruitless = 0;
         while let Some(piece) = pieces.front_mut().filter(|_| !common.retired.is_cancelled()) {
-            if let Some(age) = common.settings.max_age {
+            if let Some(age) = common.form.settings.max_age {
                 let oldest = Timestamp::now() - age;
                 let expired: Vec<_> = piece.extract_if(.., |block| block.time < oldest).collect();
-                common.lose("too_old", points(&expired), "they waited for over `max_queue_age`");
+                let cause = "they waited for over `max_queue_age`";
+                common.queue.lose("too_old", points(&expired), cause);
             }
             if piece.is_empty() {
                 pieces.pop_front();
@@ -93,44 +100,52 @@ impl<T: Transport> Lane<T> {
     }
 
     async fn send(&mut self, piece: &[Block], common: &Common) -> Outcome {
-        let (compression, parts) = (common.packing.compression, piece.iter().map(|own| &*own.part));
-        let body = self.transport.frame(|out| compression.join(parts, out));
+        let parts = piece.iter().map(|own| &*own.part);
+        let body = self.transport.frame(|out| common.form.packing.compression.join(parts, out));
         self.transport.send(body.into()).await
     }
 
     async fn attempt(&mut self, pieces: &mut VecDeque<Piece>, is_replay: bool, common: &Common) {
         let (plain, points) = (plain_size(&pieces[0]), points(&pieces[0]));
+        let (queue, size) = (&common.queue, &common.size);
         let most = if is_replay { MAX_FRUITLESS_REPLAY } else { MAX_FRUITLESS };
+        let shrink = |pieces: &mut VecDeque<Piece>, deep| {
+            halve(pieces, deep).then(|| size.lock().note_too_large(plain)).is_some()
+        };
         match self.send(&pieces[0], common).await {
             Outcome::Accepted { rejected, message } => {
                 self.fruitless = 0;
+                size.lock().note_accepted();
                 common.deliver(points.saturating_sub(rejected));
-                common.lose("rejected", rejected.min(points), &message);
+                queue.lose("rejected", rejected.min(points), &message);
             }
             Outcome::Retry { after, cause } => {
                 return self.back_off(pieces, after, &cause, common).await;
             }
-            Outcome::Failed(cause) if self.is_own_fault(&pieces[0], common).await => {
-                let patience = common.settings.give_up_after;
-                self.fruitless += 1;
-                // Looking for single samples is slow, so a queue that has fallen behind does not.
-                let deep = Timestamp::now().since(pieces[0][0].time) < 2 * patience;
-                if self.fruitless < most && halve(pieces, deep) {
-                    return;
-                }
-                self.strikes += 1;
-                if self.strikes < STRIKES {
-                    return;
-                }
-                let cause = format!("the backend takes other data, but fails on them: {cause}");
-                common.lose("undeliverable", points, &cause);
+            Outcome::TooLarge(_) if shrink(pieces, true) => return,
+            // A backend that refuses the probe too is set up wrongly, and may yet be mended.
+            Outcome::TooLarge(cause) if self.takes_probe(&pieces[0], common).await => {
+                size.lock().forget();
+                queue.lose("too_large", points, &cause);
             }
-            Outcome::Failed(cause) => return self.back_off(pieces, None, &cause, common).await,
-            Outcome::TooLarge(_) if halve(pieces, true) => return common.limit_requests(plain / 2),
-            Outcome::TooLarge(cause) => {
-                // It alone was the cause, so the others need not go in such small requests.
-                common.limit_requests(usize::MAX);
-                common.lose("too_large", points, &cause);
+            Outcome::Failed(_) if common.is_trial(plain) && shrink(pieces, true) => return,
+            Outcome::Failed(cause) if self.is_own_fault(&pieces[0], common).await => {
+                self.fruitless += 1;
+                let waited = Timestamp::now().since(pieces[0][0].time);
+                let deep = plain > SMALL_BYTES || waited < 2 * common.form.settings.give_up_after;
+                if self.fruitless < most && shrink(pieces, deep) {
+                    return;
+                }
+                self.stall.strikes += 1;
+                if self.stall.strikes < STRIKES {
+                    return;
+                }
+                size.lock().forget();
+                let cause = format!("the backend takes other data, but fails on them: {cause}");
+                queue.lose("undeliverable", points, &cause);
+            }
+            Outcome::Failed(cause) | Outcome::TooLarge(cause) => {
+                return self.back_off(pieces, None, &cause, common).await;
             }
             // Prometheus refuses a whole request for one bad sample. That must not cost the senders
             // whose blocks were joined with it their acknowledged points.
@@ -139,35 +154,30 @@ impl<T: Transport> Lane<T> {
                 if self.fruitless < most && halve(pieces, is_replay) {
                     return;
                 }
-                common.lose("rejected", points, &cause);
+                queue.lose("rejected", points, &cause);
             }
         }
         pieces.pop_front();
-        (self.failures, self.strikes, self.stalled) = (0, 0, None);
-    }
-
-    fn is_searching(&self) -> bool {
-        self.wary.is_some_and(|until| Instant::now() < until)
+        self.stall = Stall::default();
     }
 
     fn has_stalled(&self, common: &Common) -> bool {
-        self.stalled.is_some_and(|since| since.elapsed() >= common.settings.give_up_after)
+        self.stall.since.is_some_and(|since| since.elapsed() >= common.form.settings.give_up_after)
+    }
+
+    async fn takes_probe(&mut self, piece: &[Block], common: &Common) -> bool {
+        let probe =
+            piece.first().and_then(|first| probe::block(first, (common.form.encoder)()).ok());
+        let Some(probe) = probe else { return false };
+        matches!(self.send(&[probe], common).await, Outcome::Accepted { .. })
     }
 
     /// Whether the backend, having failed on `piece` for long enough, takes a probe.
     async fn is_own_fault(&mut self, piece: &[Block], common: &Common) -> bool {
-        let is_due = self.is_searching() || self.has_stalled(common);
-        let Some(first) =
-            piece.first().filter(|own| is_due && own.packing.format == Format::RemoteWrite)
-        else {
-            return false;
-        };
-        let Ok(probe) = probe::block(first, common.encoder()) else { return false };
-        let is_taken = matches!(self.send(&[probe], common).await, Outcome::Accepted { .. });
-        if is_taken {
-            self.wary = Some(Instant::now() + common.settings.give_up_after);
-        }
-        is_taken
+        let is_wary = self.wary.is_some_and(|until| Instant::now() < until);
+        let is_own = (is_wary || self.has_stalled(common)) && self.takes_probe(piece, common).await;
+        self.wary = is_own.then(|| Instant::now() + common.form.settings.give_up_after);
+        is_own
     }
 
     async fn back_off(
@@ -179,30 +189,24 @@ impl<T: Transport> Lane<T> {
     ) {
         common.complain(cause);
         // This is an outage, and what was learnt before it no longer holds.
-        (self.strikes, self.wary) = (0, None);
-        self.stalled.get_or_insert_with(Instant::now);
-        if self.has_stalled(common) && plain_size(&pieces[0]) > MODEST_BYTES {
-            halve(pieces, true);
+        (self.stall.strikes, self.wary) = (0, None);
+        self.stall.since.get_or_insert_with(Instant::now);
+        let plain = plain_size(&pieces[0]);
+        let is_suspect = self.has_stalled(common) || common.is_trial(plain);
+        if is_suspect && plain > MODEST_BYTES && halve(pieces, true) {
+            common.size.lock().note_too_large(plain);
         }
-        let backoff = (FIRST_BACKOFF * (1 << self.failures.min(16))).min(MAX_BACKOFF);
-        self.failures = self.failures.saturating_add(1);
-        // Jitter, so that a fleet of agents doesn't return all at once.
-        let jitter = backoff.mul_f64(fastrand::f64() / 2.0);
-        let least = match requested {
-            Some(wait) => wait.min(MAX_REQUESTED_WAIT) + jitter.min(wait / 10),
-            None => Duration::ZERO,
-        };
-        let least = least.max(FIRST_BACKOFF / 2);
+        let Backoff { least, rest } = Backoff::new(self.stall.failures, requested);
+        self.stall.failures = self.stall.failures.saturating_add(1);
         let wait = async {
             tokio::time::sleep(least).await;
             // Shutting down has a deadline, so it doesn't wait out a long backoff.
-            let rest = tokio::time::sleep((backoff - jitter).saturating_sub(least));
-            common.stop.run_until_cancelled(rest).await;
+            common.stop.run_until_cancelled(tokio::time::sleep(rest)).await;
         };
         common.retired.run_until_cancelled(wait).await;
         if common.queue.is_overtaken() {
             let points = pieces.drain(..).map(|piece| points(&piece)).sum();
-            common.lose("queue_full", points, QUEUE_FULL);
+            common.queue.lose("queue_full", points, QUEUE_FULL);
         }
     }
 }

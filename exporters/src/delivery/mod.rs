@@ -8,6 +8,7 @@ mod block;
 mod depot;
 mod lane;
 mod outcome;
+mod pace;
 mod probe;
 pub(crate) mod queue;
 mod sender;
@@ -19,7 +20,7 @@ use std::time::Duration;
 
 pub(crate) use block::{Format, Packing};
 use bytes::Bytes;
-use depot::Depot;
+use depot::{Depot, Owner};
 use gpupipe_pipeline::component::{
     Deferred, Exporter, Leftovers, Receipt, Site, StartError, Stop, Task,
 };
@@ -29,6 +30,7 @@ use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::Encoder;
 pub(crate) use outcome::Outcome;
+use parking_lot::Mutex;
 use queue::Limits;
 use serde::Deserialize;
 
@@ -117,15 +119,20 @@ pub(crate) fn unframed(content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     body
 }
 
-/// An encoder's caches belong to one store, so other data than the engine's needs a new one.
-type MakeEncoder = Arc<dyn Fn() -> Box<dyn Encoder> + Send + Sync>;
+/// How an exporter encodes and delivers.
+#[derive(Clone)]
+struct Form {
+    settings: Settings,
+    packing: Packing,
+    /// An encoder's caches belong to one store, so other data than the engine's needs a new one.
+    encoder: Arc<dyn Fn() -> Box<dyn Encoder> + Send + Sync>,
+}
 
 /// An exporter made of an encoder and a transport. `C` opens the transport.
 pub(crate) struct Delivery<C> {
-    encoder: Box<dyn Encoder>,
-    make_encoder: MakeEncoder,
-    packing: Packing,
-    settings: Settings,
+    /// Shared with its successor, which takes the totals of deltas from it.
+    encoder: Arc<Mutex<Box<dyn Encoder>>>,
+    form: Form,
     connect: C,
     /// Once it has been opened.
     depot: Option<(Arc<Depot>, Site)>,
@@ -143,10 +150,8 @@ impl<C> Delivery<C> {
         connect: C,
     ) -> Self {
         Self {
-            encoder: encoder(),
-            make_encoder: Arc::new(encoder),
-            packing,
-            settings,
+            encoder: Arc::new(Mutex::new(encoder())),
+            form: Form { settings, packing, encoder: Arc::new(encoder) },
             connect,
             depot: None,
             retired: Stop::new(),
@@ -166,20 +171,19 @@ where
     T: Transport,
 {
     fn open(&mut self, site: &Site) -> Result<(), StartError> {
-        if self.settings.limits.fsync && site.state_dir.is_none() {
+        if self.form.settings.limits.fsync && site.state_dir.is_none() {
             return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
         }
-        self.depot = Some((Depot::find(site, self.settings.limits, &self.meter)?, site.clone()));
+        self.depot = Some((Depot::find(site, &self.form, &self.meter)?, site.clone()));
         Ok(())
     }
 
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
         let depot = self.depot().cloned().ok_or_else(|| StartError("it is not open".into()))?;
-        let transports = (0..self.settings.concurrency).map(|_| (self.connect)());
+        let transports = (0..self.form.settings.concurrency).map(|_| (self.connect)());
         let transports = transports.collect::<Result<_, _>>()?;
-        let form = (self.settings, self.packing, self.make_encoder.clone());
-        let signals = [stop.clone(), self.retired.clone()];
-        let common = sender::Common::new(depot.queue.clone(), form, &self.meter, signals);
+        let (queue, form, retired) = (depot.queue.clone(), self.form.clone(), self.retired.clone());
+        let common = sender::Common::new(queue, form, &self.meter, stop.clone(), retired);
         Ok(Box::pin(async move {
             let send =
                 async { sender::run(common, transports, &mut *depot.round.lock().await).await };
@@ -194,7 +198,13 @@ where
 
     fn commit(&mut self) {
         if let Some((depot, site)) = &self.depot {
-            depot.take_over(site, self.settings.limits, &self.meter, self.retired.clone());
+            let owner = Owner {
+                meter: self.meter.clone(),
+                retired: self.retired.clone(),
+                encoder: self.encoder.clone(),
+                is_file: self.form.packing.is_file(),
+            };
+            depot.take_over(site, self.form.settings.limits, owner);
         }
     }
 
@@ -208,8 +218,8 @@ where
 
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
         let (queue, packing, mut deferred) =
-            (self.depot()?.queue.clone(), self.packing, Vec::new());
-        let rejections = self.encoder.encode(batch, store, &mut |chunk| {
+            (self.depot()?.queue.clone(), self.form.packing, Vec::new());
+        let rejections = self.encoder.lock().encode(batch, store, &mut |chunk| {
             let place = queue.reserve(chunk.points, chunk.bytes.len());
             let finish = move || place.fill(packing.pack(chunk, now));
             deferred.push(finish);
@@ -232,10 +242,10 @@ where
     }
 
     fn sweep(&mut self, _: Timestamp) {
-        self.encoder.sweep();
+        self.encoder.lock().sweep();
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.encoder.holds(keep);
+        self.encoder.lock().holds(keep);
     }
 }

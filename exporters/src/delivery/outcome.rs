@@ -10,9 +10,9 @@ use http::StatusCode;
 pub(crate) enum Outcome {
     /// It arrived, but for `rejected` points.
     Accepted { rejected: u64, message: String },
-    /// The same request may yet succeed, not before `after`.
+    /// The backend says that the data is not at fault. It is not sent again before `after`.
     Retry { after: Option<Duration>, cause: String },
-    /// The backend broke on it. That may be an outage, or it may never end for this data.
+    /// The backend broke on it, or did not answer. That may be an outage, or it may never end for this data.
     Failed(String),
     /// A smaller request may succeed.
     TooLarge(String),
@@ -49,7 +49,7 @@ impl Outcome {
                 || httpdate::parse_http_date(after).ok()?.duration_since(SystemTime::now()).ok();
             let after = after.parse().ok().map(Duration::from_secs).or_else(date);
             match (after, answer.status.as_u16()) {
-                (None, 500 | 501 | 505..) => Self::Failed(answer.summary()),
+                (None, 500..=502 | 504..) => Self::Failed(answer.summary()),
                 _ => Self::Retry { after, cause: answer.summary() },
             }
         } else {

@@ -13,22 +13,19 @@ use futures_util::future::join_all;
 use gpupipe_pipeline::component::Stop;
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::block::{Block, Packing};
+use super::block::Block;
 use super::lane::{Lane, Piece, plain_size, points};
+use super::pace::RequestSize;
 use super::queue::{Next, Queue};
-use super::{MakeEncoder, Settings, Transport};
-use crate::losses::Losses;
+use super::{Form, Transport};
 
 /// Before compression. gRPC servers refuse more than 4 MiB unless told otherwise.
 const MAX_REQUEST_BYTES: usize = 3 << 20;
 /// How long a block waits for others to share its request.
 const LINGER: Duration = Duration::from_millis(200);
-/// How long requests are kept small after the backend has found one too large.
-const LIMIT_MEMORY: Duration = Duration::from_secs(600);
 
 /// What is left to send of the present round. It passes from one sender to the next at a reload.
 #[derive(Default)]
@@ -41,19 +38,14 @@ pub(super) struct Round {
 /// What a sender's lanes have in common.
 pub(super) struct Common {
     pub queue: Arc<Queue>,
-    pub settings: Settings,
-    pub packing: Packing,
+    pub form: Form,
     /// Deliver what is left, and end.
     pub stop: Stop,
     /// End after the attempts in progress: another sender has the queue now.
     pub retired: Stop,
-    encoder: MakeEncoder,
-    /// The size that the backend has asked for, and when.
-    limit: Mutex<Option<(usize, Instant)>>,
+    pub size: Mutex<RequestSize>,
     name: String,
-    sent: Count,
     retries: Count,
-    losses: Losses,
     retry_log: Throttle,
     /// A failure was logged, so the recovery will be.
     complained: AtomicBool,
@@ -62,52 +54,39 @@ pub(super) struct Common {
 impl Common {
     pub(super) fn new(
         queue: Arc<Queue>,
-        (settings, packing, encoder): (Settings, Packing, MakeEncoder),
+        form: Form,
         meter: &Meter,
-        [stop, retired]: [Stop; 2],
+        stop: Stop,
+        retired: Stop,
     ) -> Self {
         let help = "Attempts that failed and will be repeated.";
+        let ceiling = MAX_REQUEST_BYTES.min(queue.max_round_bytes() / form.settings.concurrency);
         Self {
             queue,
-            settings,
-            packing,
+            form,
             stop,
             retired,
-            encoder,
-            limit: Mutex::default(),
+            size: Mutex::new(RequestSize::new(ceiling)),
             name: meter.name().into(),
-            sent: meter.sent(),
             retries: meter.count("gpupipe_send_retries_total", help, &[]),
-            losses: Losses::new(meter),
             retry_log: Throttle::default(),
             complained: AtomicBool::new(false),
         }
     }
 
-    pub(super) fn encoder(&self) -> Box<dyn Encoder> {
-        (self.encoder)()
-    }
-
     pub(super) fn max_request_bytes(&self) -> usize {
-        let limit = self.limit.lock().filter(|(_, since)| since.elapsed() < LIMIT_MEMORY);
-        limit.map_or(MAX_REQUEST_BYTES, |(bytes, _)| bytes.min(MAX_REQUEST_BYTES))
+        self.size.lock().bytes()
     }
 
-    pub(super) fn limit_requests(&self, bytes: usize) {
-        *self.limit.lock() = Some((bytes, Instant::now()));
+    pub(super) fn is_trial(&self, plain: usize) -> bool {
+        self.size.lock().is_trial(plain)
     }
 
     pub(super) fn deliver(&self, points: u64) {
-        self.sent.add(points);
-        self.queue.account(points);
+        self.queue.deliver(points);
         if self.complained.swap(false, Relaxed) {
             tracing::info!("exporter `{}`: delivering again", self.name);
         }
-    }
-
-    pub(super) fn lose(&self, reason: &str, points: u64, cause: &str) {
-        self.losses.add(reason, points, cause);
-        self.queue.account(points);
     }
 
     pub(super) fn complain(&self, cause: &str) {
@@ -122,14 +101,14 @@ impl Common {
     /// Puts the blocks that were queued under another config in this one's form.
     fn adapt(&self, piece: Piece) -> Piece {
         let adapt = |block: Block| {
-            if block.packing == self.packing {
+            if block.packing == self.form.packing {
                 return vec![block];
             }
-            let (blocks, cause) = match block.repack(self.packing, || self.encoder()) {
+            let (blocks, cause) = match block.repack(self.form.packing, &*self.form.encoder) {
                 Ok(blocks) => (blocks, "they were queued for another protocol".into()),
                 Err(error) => (Vec::new(), format!("they cannot be encoded anew: {error}")),
             };
-            self.lose("unsupported", block.points - points(&blocks), &cause);
+            self.queue.lose("unsupported", block.points - points(&blocks), &cause);
             blocks
         };
         piece.into_iter().flat_map(adapt).collect()
@@ -137,7 +116,7 @@ impl Common {
 
     /// Dealing costs compressing again, so it is done only to get through a backlog.
     fn deal(&self, blocks: Piece, lanes: usize) -> Vec<VecDeque<Piece>> {
-        let lanes = lanes.min(plain_size(&blocks).div_ceil(self.max_request_bytes().max(1)));
+        let lanes = lanes.min(plain_size(&blocks).div_ceil(self.max_request_bytes()));
         let hands =
             |lanes| blocks.iter().map(|own| own.by_series(lanes)).collect::<Option<Vec<_>>>();
         let Some(mut hands) = Some(lanes).filter(|&lanes| lanes > 1).and_then(hands) else {
@@ -169,7 +148,7 @@ pub(super) async fn run<T: Transport>(common: Common, transports: Vec<T>, round:
         // With several lanes, requests aim lower, since series never divide quite evenly.
         let most = if lanes.len() > 1 { request / 8 * 7 * lanes.len() } else { request };
         let changed = queue.changed.notified();
-        match queue.next((request, most), if is_stopping { Duration::ZERO } else { LINGER }) {
+        match queue.next(request, most, if is_stopping { Duration::ZERO } else { LINGER }) {
             Next::Round { blocks, is_replay } => {
                 *round = Round { lanes: common.deal(common.adapt(blocks), lanes.len()), is_replay };
                 // Rounds that are dropped unsent never wait, and must not keep the thread.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gpupipe_pipeline::config::{ConfigError, read_text};
+use gpupipe_pipeline::config::{ConfigError, Texts};
 use gpupipe_pipeline::model::{FamilyType, Metric};
 
 use super::{Meaning, PREFIX, meaning, suggest};
@@ -50,9 +50,9 @@ pub struct Counters {
 
 impl Counters {
     /// Reads the file that a component's `counters` key names.
-    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+    pub fn load(path: &Path, texts: &Texts) -> Result<Self, ConfigError> {
         let shown = path.display();
-        let text = read_text(path).map_err(|error| {
+        let text = texts.read(path).map_err(|error| {
             let fix = "give the path of a dcgm-exporter counters file, or leave the key out";
             ConfigError::new("counters", format!("cannot read {shown}: {error}"), fix)
         })?;

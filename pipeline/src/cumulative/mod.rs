@@ -68,12 +68,18 @@ struct Total {
     amount: Amount,
     start: Timestamp,
     time: Timestamp,
+    /// The time that its last point was given, which may be a little later.
+    stamp: Timestamp,
     /// By the clock, when it last took a point.
     updated: Timestamp,
     is_ended: bool,
 }
 
 impl Total {
+    fn point<'a>(&'a self, delta: &Point<'a>) -> Point<'a> {
+        Point { start: self.start, time: self.stamp, value: self.amount.value(), ..*delta }
+    }
+
     fn bytes(amount: &Amount) -> usize {
         2 * size_of::<(SeriesId, Self)>() + amount.most_bytes()
     }
@@ -92,12 +98,19 @@ pub struct Accumulator {
     totals: ahash::HashMap<SeriesId, Total>,
     bytes: usize,
     on_gap: OnGap,
+    in_millis: bool,
 }
 
 impl Accumulator {
     /// One with no totals.
     pub fn new(on_gap: OnGap) -> Self {
-        Self { totals: Default::default(), bytes: 0, on_gap }
+        Self { totals: Default::default(), bytes: 0, on_gap, in_millis: false }
+    }
+
+    /// For Prometheus, which refuses two samples in one millisecond: such a point is moved to the
+    /// next, and a total that begins again leaves one free for its 0.
+    pub fn in_millis(self) -> Self {
+        Self { in_millis: true, ..self }
     }
 
     /// Adds a delta. A stale marker ends the total, and comes back with all of its buckets.
@@ -108,6 +121,11 @@ impl Accumulator {
         now: Timestamp,
     ) -> Result<Added<'a>, Refusal> {
         let is_astray = |total: &Total| (delta.time..total.time).contains(&(now + MAX_AHEAD));
+        let in_millis = self.in_millis;
+        let stamp = |last: Timestamp, millis| match in_millis {
+            true => delta.time.max(last.whole_millis() + Duration::from_millis(millis)),
+            false => delta.time,
+        };
         let entry = match self.totals.entry(delta.series) {
             Entry::Occupied(total) if delta.time == total.get().time => Err(Refusal::Repeated),
             Entry::Occupied(total) if delta.time < total.get().time && !is_astray(total.get()) => {
@@ -120,9 +138,9 @@ impl Accumulator {
                 return Ok(Added { point: *delta, restarted_after: None });
             };
             let total = total.into_mut();
-            (total.time, total.is_ended) = (delta.time, true);
-            let point = Point { start: total.start, value: total.amount.value(), ..*delta };
-            return Ok(Added { point, restarted_after: None });
+            let after = if delta.time > total.time { total.stamp } else { Timestamp(0) };
+            (total.time, total.stamp, total.is_ended) = (delta.time, stamp(after, 1), true);
+            return Ok(Added { point: total.point(delta), restarted_after: None });
         }
         if !is_usable(delta.value, store.view(delta.series).metric.kind) {
             return Err(Refusal::Unusable);
@@ -137,7 +155,14 @@ impl Accumulator {
                 return Err(Refusal::Full);
             }
             self.bytes = bytes;
-            Ok(Total { amount, start, time: delta.time, updated: now, is_ended: false })
+            Ok(Total {
+                amount,
+                start,
+                time: delta.time,
+                stamp: delta.time,
+                updated: now,
+                is_ended: false,
+            })
         };
         // A start that equals the time is the data model's way to say that it is unknown.
         let start = if has_start { delta.start } else { delta.time };
@@ -151,18 +176,20 @@ impl Accumulator {
                     || delta.start == last
                     || delta.start > last && self.on_gap == OnGap::Continue;
                 if is_later && joins && !total.is_ended && total.amount.add(delta.value) {
-                    (total.time, total.updated) = (delta.time, now);
+                    (total.time, total.stamp, total.updated) =
+                        (delta.time, stamp(total.stamp, 1), now);
                     (total, None)
                 } else {
                     // An overlap's own start could be that of the total which it replaces.
                     let start = if is_later { start.max(last) } else { start };
+                    let after = is_later.then_some(total.stamp);
                     *total = begin(start, Total::bytes(&total.amount))?;
-                    (total, is_later.then_some(last))
+                    total.stamp = after.map_or(delta.time, |after| stamp(after, 2));
+                    (total, after)
                 }
             }
         };
-        let point = Point { start: total.start, value: total.amount.value(), ..*delta };
-        Ok(Added { point, restarted_after })
+        Ok(Added { point: total.point(delta), restarted_after })
     }
 
     /// Ends the total of a stale marker's series, if it has one.

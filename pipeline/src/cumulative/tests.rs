@@ -64,6 +64,23 @@ fn sums_follow_the_data_model() {
 }
 
 #[test]
+fn for_prometheus_each_point_and_each_0_has_a_millisecond_of_its_own() {
+    let (mut store, mut totals) =
+        (Store::new(1 << 20), Accumulator::new(OnGap::Restart).in_millis());
+    let series = series(&mut store, "m");
+    let micros = [(1, 5000), (5000, 5300), (5400, 5500), (5500, 5600), (20_000, 20_001)];
+    let found = micros.map(|(start, time)| {
+        let point = Point::sample(series, Timestamp(time * 1000), 1.0);
+        let added = totals.add(&Point { start: Timestamp(start * 1000), ..point }, &store, at(0));
+        let Added { point, restarted_after } = added.unwrap();
+        (point.time.millis(), point.number().unwrap(), restarted_after.map(Timestamp::millis))
+    });
+    let expected =
+        [(5, 1.0, None), (6, 2.0, None), (8, 1.0, Some(6)), (9, 2.0, None), (20, 1.0, Some(9))];
+    assert_eq!(found, expected);
+}
+
+#[test]
 fn integers_stay_exact_and_new_bounds_begin_again() {
     let (mut store, mut totals) = (Store::new(1 << 20), Accumulator::new(OnGap::Restart));
     let (sum, histogram) = (series(&mut store, "sum"), series(&mut store, "histogram"));

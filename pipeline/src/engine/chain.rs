@@ -1,4 +1,4 @@
-use super::link::{Gap, Link};
+use super::link::Link;
 use crate::component::{Deferred, Processor};
 use crate::ledger::Meter;
 use crate::model::{Batch, Timestamp};
@@ -85,10 +85,13 @@ impl Chain {
             if !out.is_empty() {
                 before.process(out, store, now);
             }
+            if before.is_gap {
+                continue;
+            }
             let name = before.meter.name();
             let found = (0..is_taken.len())
                 .find(|&at| !is_taken[at] && self.links[at].meter.name() == name);
-            let (edit, is_gap) = (edit(name), name.is_empty());
+            let edit = edit(name);
             if let Some(at) = found {
                 place = at + 1;
             }
@@ -103,9 +106,8 @@ impl Chain {
                 }
                 _ => {
                     writes.extend(dismiss(&mut before, (out, store, now)));
-                    if before.processor.renames() && !is_gap {
-                        let mut gap = Link::new(Box::new(Gap), &before.meter);
-                        gap.meter = before.meter.nameless();
+                    if before.processor.renames() {
+                        let mut gap = Link::gap(&before.meter);
                         gap.follow(&before, store, now);
                         gaps.push((place, gap));
                     }
@@ -117,11 +119,7 @@ impl Chain {
             if link.processor.renames() {
                 // One that has only another name goes on from the old one's series.
                 let before = gaps.pop().map(|(_, gap)| gap);
-                link.follow(
-                    &before.unwrap_or_else(|| Link::new(Box::new(Gap), &link.meter)),
-                    store,
-                    now,
-                );
+                link.follow(&before.unwrap_or_else(|| Link::gap(&link.meter)), store, now);
             }
         }
         gaps.sort_by_key(|&(place, _)| place);

@@ -1,6 +1,6 @@
 //! The state behind the engine's lock, and the way of a batch through it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,8 +39,6 @@ pub(super) struct Core {
     pub made: HashMap<usize, Made>,
     /// The receivers that a reload has stopped, and when, while their series may be left unended.
     pub stopped: HashMap<usize, Timestamp>,
-    /// Those of them whose snapshots are still to be ended.
-    pub orphaned: HashSet<usize>,
     /// By receiver, its count of points.
     pub received: HashMap<usize, Count>,
     /// Their receivers are ids, and their exporters positions in `destinations`.
@@ -92,7 +90,6 @@ impl Core {
             snapshots,
             made,
             stopped,
-            orphaned: HashSet::new(),
             received: HashMap::new(),
             pipelines,
             memory,
@@ -157,7 +154,7 @@ impl Core {
             now.since(stopped) > RETURN && self.has_room(receiver)
         };
         if let Some((&receiver, _)) = self.stopped.iter().find(is_due) {
-            work.extend(self.end_made(receiver, now));
+            work.extend(self.end_stopped(receiver, now));
         }
         work
     }

@@ -48,7 +48,8 @@ impl Inlet {
         core: Arc<Mutex<Core>>,
         receiver: usize,
         pipelines: Vec<usize>,
-        (shared, site): (Shared, &Site),
+        shared: Shared,
+        site: &Site,
         meter: Meter,
     ) -> Self {
         let help = "Points that a receiver took in, stale markers and rejected points included.";
@@ -154,6 +155,13 @@ impl Inlet {
             repeats
         });
         self.reject("duplicate", repeats.await.unwrap_or_default());
+    }
+
+    /// After a reload, ends at once what its predecessor read from the sources that are `gone`. Any
+    /// other has a few seconds to return.
+    pub fn end_sources(&self, gone: impl Fn(usize) -> bool) {
+        let deferred = self.core.lock().end_sources(self.receiver, gone, Timestamp::now());
+        deferred.into_iter().for_each(|work| work());
     }
 
     fn recycle(&self, mut batch: Batch) {

@@ -18,6 +18,8 @@ pub(super) struct Link {
     pub produced: Count,
     pub checkpoint: Option<Arc<Checkpoint>>,
     pub made: Made,
+    /// It is a [`Gap`], and no component of the config.
+    pub is_gap: bool,
     /// When its predecessor was last complete, until it has been so itself.
     pub inherited: Option<Timestamp>,
     /// What each series became before a reload changed that, until it has been ended; and when.
@@ -25,7 +27,7 @@ pub(super) struct Link {
 }
 
 /// Stands where a reload has removed a processor that renamed series.
-pub(super) struct Gap;
+struct Gap;
 
 impl Processor for Gap {
     fn process(&mut self, _: &mut Batch, _: &mut Store, _: Timestamp) {}
@@ -48,9 +50,15 @@ impl Link {
             produced,
             checkpoint: None,
             made: Made::default(),
+            is_gap: false,
             inherited: None,
             former: None,
         }
+    }
+
+    /// A [`Gap`] whose markers count for `meter`.
+    pub(super) fn gap(meter: &Meter) -> Self {
+        Self { is_gap: true, ..Self::new(Box::new(Gap), meter) }
     }
 
     /// Gives the processor its stored state, and stores it there from now on.

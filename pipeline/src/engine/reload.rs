@@ -94,7 +94,7 @@ impl Engine {
                 continue;
             }
             let (meter, stop) = (self.ledger.meter(Role::Receiver, &name), Stop::new());
-            let inlet = Inlet::new(self.core.clone(), id, fed, (shared.clone(), &self.site), meter);
+            let inlet = Inlet::new(self.core.clone(), id, fed, shared.clone(), &self.site, meter);
             let started = receiver.start(inlet, stop.clone()).map_err(blame(Role::Receiver, &name));
             let task = started.inspect_err(|_| self.core.lock().kept.truncate(kept))?;
             let signature = graph.signature(Role::Receiver, &name);

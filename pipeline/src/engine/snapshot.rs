@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ahash::HashMap;
+use ahash::{HashMap, HashSet};
 
 use crate::model::{Batch, Point, Timestamp};
 use crate::store::SeriesId;
@@ -11,6 +11,8 @@ use crate::store::SeriesId;
 #[derive(Default)]
 pub struct Snapshot {
     time: Timestamp,
+    /// When a reload stopped the receiver that made it, unless a successor has renewed it.
+    pub(super) left: Option<Timestamp>,
     /// The time of each series' newest point.
     series: HashMap<SeriesId, Timestamp>,
     /// The map before last, kept for its memory.
@@ -44,15 +46,15 @@ impl Snapshot {
         // Markers go first, so that a pod's place in a budget is free for its successor.
         batch.rotate(batch.len() - readings);
         std::mem::swap(&mut self.series, &mut self.spare);
-        self.time = time;
+        (self.time, self.left) = (time, None);
         repeats
     }
 
-    /// Adds markers for all of its series.
-    pub(super) fn end(&mut self, out: &mut Batch, now: Timestamp) {
+    /// Adds markers for its series, but for those that are `live` elsewhere.
+    pub(super) fn end(mut self, live: &HashSet<SeriesId>, out: &mut Batch, time: Timestamp) {
         let mut markers = Batch::default();
-        self.advance(&mut markers, now.max(self.time + Duration::from_millis(1)));
-        out.extend(markers.iter());
+        self.advance(&mut markers, time.max(self.time + Duration::from_millis(1)));
+        out.extend(markers.iter().filter(|marker| !live.contains(&marker.series)));
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -6,9 +6,15 @@ use std::time::Duration;
 use super::chain::Edit;
 use super::core::{Core, Destination, export};
 use super::link::Link;
-use super::{Chain, Pipeline};
+use super::{Chain, Pipeline, Snapshot};
 use crate::component::{Deferred, Exporter};
 use crate::model::{Batch, Timestamp};
+
+/// The names of the pipelines that list `receiver`.
+fn feeds(pipelines: &[Pipeline], receiver: usize) -> HashSet<String> {
+    let fed = pipelines.iter().filter(|own| own.receivers.contains(&receiver));
+    fed.map(|own| own.name.clone()).collect()
+}
 
 impl Core {
     /// Whether `pipeline` has a processor whose state `new` can go on from.
@@ -19,7 +25,8 @@ impl Core {
             .filter(|own| own.name == pipeline)
             .flat_map(|own| &own.chain.links);
         links.any(|own| {
-            own.meter.name() == new.meter.name()
+            !own.is_gap
+                && own.meter.name() == new.meter.name()
                 && own.processor.lineage() == new.processor.lineage()
         })
     }
@@ -27,7 +34,10 @@ impl Core {
     /// Notes that these receivers have stopped. Returns their last checkpoints.
     pub(super) fn let_go(&mut self, receivers: &HashSet<usize>, now: Timestamp) -> Vec<Deferred> {
         self.stopped.extend(receivers.iter().map(|&receiver| (receiver, now)));
-        self.orphaned.extend(receivers);
+        for (_, snapshot) in self.snapshots.iter_mut().filter(|(key, _)| receivers.contains(&key.0))
+        {
+            snapshot.left.get_or_insert(now);
+        }
         let leaving = self.kept.extract_if(.., |(receiver, ..)| receivers.contains(receiver));
         leaving.filter_map(|(_, state, file)| file.next(&mut *state.lock())).collect()
     }
@@ -45,8 +55,41 @@ impl Core {
         self.route(receiver, &mut batch, now)
     }
 
-    /// Ends what a stopped receiver made, and its successor has not made since.
-    pub(super) fn end_made(&mut self, receiver: usize, now: Timestamp) -> Vec<Deferred> {
+    /// Ends what a stopped receiver read from the sources that are `gone`. The markers bear the
+    /// time of the stop, so no reading of its successor can be older.
+    pub(super) fn end_sources(
+        &mut self,
+        receiver: usize,
+        gone: impl Fn(usize) -> bool,
+        now: Timestamp,
+    ) -> Vec<Deferred> {
+        let is_over = |&(own, source): &_, snapshot: &mut Snapshot| {
+            own == receiver && snapshot.left.is_some() && gone(source)
+        };
+        let over: Vec<_> = self.snapshots.extract_if(is_over).map(|(_, own)| own).collect();
+        if over.is_empty() {
+            return Vec::new();
+        }
+        self.end(receiver, now, |core, out| {
+            let mut live = ahash::HashSet::default();
+            for snapshot in core.snapshots.values().filter(|own| own.left.is_none()) {
+                snapshot.holds(&mut |series| live.extend([series]));
+            }
+            for snapshot in over {
+                let time = snapshot.left.unwrap_or(now);
+                snapshot.end(&live, out, time);
+            }
+        })
+    }
+
+    /// Ends all that a stopped receiver had, and its successor has not renewed.
+    pub(super) fn end_stopped(&mut self, receiver: usize, now: Timestamp) -> Vec<Deferred> {
+        let mut work = self.end_sources(receiver, |_| true, now);
+        work.extend(self.end_made(receiver, now));
+        work
+    }
+
+    fn end_made(&mut self, receiver: usize, now: Timestamp) -> Vec<Deferred> {
         self.end(receiver, now, |core, out| {
             if let Some((stopped, made)) =
                 core.stopped.remove(&receiver).zip(core.made.get_mut(&receiver))
@@ -68,14 +111,13 @@ impl Core {
     ) -> (Vec<Deferred>, Vec<Deferred>, Vec<Destination>) {
         let (mut work, mut writes, is_reload) =
             (Vec::new(), Vec::new(), !self.pipelines.is_empty());
-        for receiver in std::mem::take(&mut self.orphaned) {
-            work.extend(self.end(receiver, now, |core, out| {
-                for (_, mut snapshot) in core.snapshots.extract_if(|&(own, _), _| own == receiver) {
-                    snapshot.end(out, now);
-                }
-            }));
-            if pipelines.iter().all(|own| !own.receivers.contains(&receiver)) {
-                work.extend(self.end_made(receiver, now));
+        for receiver in self.stopped.keys().copied().collect::<Vec<_>>() {
+            let (before, after) = (feeds(&self.pipelines, receiver), feeds(&pipelines, receiver));
+            if after.is_empty() {
+                work.extend(self.end_stopped(receiver, now));
+            } else if !before.is_subset(&after) {
+                // Later, the markers would no longer reach every pipeline that has the series.
+                work.extend(self.end_sources(receiver, |_| true, now));
             }
         }
         let Self { store, destinations, spare, .. } = self;

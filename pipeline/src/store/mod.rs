@@ -258,6 +258,12 @@ impl Store {
         self.bytes() > most.max(self.sweep_above)
     }
 
+    /// Whether one batch has taken it far past its size, before a sweep could close it.
+    #[inline]
+    pub fn is_overfull(&self) -> bool {
+        self.bytes() / 5 > self.max_bytes / 4
+    }
+
     /// Notes that a component's state has gone from `before` to `after` bytes. Fewer series are
     /// cached to make up for it, and as many may be held.
     pub fn lend(&mut self, before: usize, after: usize) {

@@ -68,7 +68,7 @@ impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         let rules = match (self.rules, self.file) {
             (Some(rules), None) => rules,
-            (None, Some(file)) => yaml::load(&context.resolve(&file))?,
+            (None, Some(file)) => yaml::load(&context.resolve(&file), &context.texts)?,
             _ => {
                 let cause = "relabel takes either `rules` or `file`";
                 return Err(ConfigError::new("file", cause, "give exactly one of them"));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use gpupipe_pipeline::config::{ConfigError, read_text};
+use gpupipe_pipeline::config::{ConfigError, Texts};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserialize, Deserializer};
 
@@ -48,9 +48,9 @@ impl<'de> de::Visitor<'de> for Document {
     }
 }
 
-pub(super) fn load(path: &Path) -> Result<Vec<Rule>, ConfigError> {
+pub(super) fn load(path: &Path, texts: &Texts) -> Result<Vec<Rule>, ConfigError> {
     let file = path.display();
-    let text = read_text(path).map_err(|error| {
+    let text = texts.read(path).map_err(|error| {
         let fix = "check the path; a relative one starts at this config's folder";
         ConfigError::new("file", format!("cannot read {file}: {error}"), fix)
     })?;

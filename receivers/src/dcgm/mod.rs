@@ -82,7 +82,9 @@ impl component::Config<dyn Receiver> for Config {
             let fix = "write host:port, as in \"127.0.0.1:5555\", or the path of a socket";
             return Err(ConfigError::new("host", "this is not the address of a host engine", fix));
         }
-        let counters = context.resolve_unless_empty(&counters).map(|path| Counters::load(&path));
+        let counters = context
+            .resolve_unless_empty(&counters)
+            .map(|path| Counters::load(&path, &context.texts));
         let counters = counters.transpose()?;
         for name in counters.iter().flat_map(|counters| &counters.skipped) {
             tracing::warn!(

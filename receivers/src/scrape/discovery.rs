@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use gpupipe_pipeline::component::{Context, StartError};
 use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Meter;
 
 use super::dns::{self, Query};
@@ -56,9 +57,10 @@ impl Discovery {
         self.patterns.is_none() && self.queries.is_empty()
     }
 
-    pub(super) fn start(self, interval: Duration, meter: &Meter) -> Result<Findings, StartError> {
-        let mut findings = Findings::new();
-        findings.extend(self.patterns.map(|own| follow(0, Files::new(own), interval, meter)));
+    pub(super) fn start(self, interval: Duration, inlet: &Inlet) -> Result<Findings, StartError> {
+        let (mut findings, meter) = (Findings::new(), inlet.meter());
+        let files = self.patterns.map(|own| Files::new(own, inlet.memory().limit()));
+        findings.extend(files.map(|own| follow(0, own, interval, meter)));
         for (number, query) in (1..).zip(self.queries) {
             findings.push(follow(number, query.open()?, interval, meter));
         }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use gpupipe_pipeline::component::StartError;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Access, Client, Url, header};
+use gpupipe_wire::http::{Access, Allow, Client, Url, header};
 use gpupipe_wire::text::Format;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, LOCATION};
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderMap, HeaderValue};
 
 use crate::ingest::content_encoding;
 
@@ -19,7 +19,7 @@ const MAX_REDIRECTS: usize = 5;
 /// Gets a page once, as a scrape of `url` would.
 pub async fn fetch_once(url: &Url, timeout: Duration) -> Result<(Bytes, Format), String> {
     let fetcher = Fetcher::new([url], &Access::default(), timeout).map_err(|error| error.0)?;
-    fetcher.fetch(&with_path(url)).await
+    fetcher.fetch(&with_path(url), &mut |_| true).await
 }
 
 pub(super) fn with_path(url: &Url) -> Url {
@@ -49,10 +49,15 @@ impl Fetcher {
         Ok(Self { client: Client::new(urls, access, timeout, false)?, fixed })
     }
 
-    pub(super) async fn fetch(&self, url: &Url) -> Result<(Bytes, Format), String> {
+    /// `allow` is asked before each piece of the page is kept, as it comes and as it is decompressed.
+    pub(super) async fn fetch(
+        &self,
+        url: &Url,
+        allow: &mut Allow<'_>,
+    ) -> Result<(Bytes, Format), String> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let answer = self.client.send(Method::GET, &url, &self.fixed, Bytes::new()).await;
+            let answer = self.client.get(&url, &self.fixed, allow).await;
             let answer = answer.map_err(|error| error.to_string())?;
             if answer.status.is_redirection() {
                 let next = url.on_same_server(header(&answer.headers, LOCATION));
@@ -63,7 +68,7 @@ impl Fetcher {
             }
             let compression = content_encoding(&answer.headers, Compression::None);
             let compression = compression.ok_or("its Content-Encoding is not gzip")?;
-            let body = compression.decompress(answer.body).map_err(|error| error.to_string())?;
+            let body = compression.decompress_if(answer.body, allow).map_err(|e| e.to_string())?;
             let format = Format::of(header(&answer.headers, CONTENT_TYPE), &body);
             return Ok((body, format));
         }

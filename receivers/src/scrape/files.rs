@@ -19,6 +19,8 @@ use super::group::Group;
 /// Of all files together. Each counts as [`LEAST_BYTES`] or more, which bounds their number too.
 const MAX_BYTES: u64 = 64 << 20;
 const LEAST_BYTES: u64 = 1 << 10;
+/// A byte of YAML counts as this many, for the memory that reading it takes.
+const YAML_WEIGHT: u64 = 16;
 
 pub(super) struct Patterns(Vec<String>);
 
@@ -55,7 +57,7 @@ fn format(path: &Path) -> Option<Format> {
 fn parse(path: &Path, text: &str) -> Result<Arc<[Group]>, String> {
     let groups: Option<Vec<Group>> = match format(path) {
         Some(Format::Json) => serde_json::from_str(text).map_err(|error| error.to_string())?,
-        _ => serde_norway::from_str(text).map_err(|error| error.to_string())?,
+        _ => super::yaml::groups(text).map_err(|error| error.to_string())?,
     };
     Ok(groups.unwrap_or_default().into())
 }
@@ -71,6 +73,7 @@ struct File {
 
 struct State {
     patterns: Patterns,
+    max_bytes: u64,
     files: BTreeMap<PathBuf, File>,
     hasher: RandomState,
 }
@@ -78,9 +81,10 @@ struct State {
 pub(super) struct Files(Arc<Mutex<State>>);
 
 impl Files {
-    pub(super) fn new(patterns: Patterns) -> Self {
+    pub(super) fn new(patterns: Patterns, memory_limit: usize) -> Self {
         Self(Arc::new(Mutex::new(State {
             patterns,
+            max_bytes: MAX_BYTES.min(memory_limit as u64 / 8),
             files: BTreeMap::new(),
             hasher: RandomState::new(),
         })))
@@ -129,7 +133,7 @@ impl State {
     fn read(&mut self, faults: &mut Vec<String>) -> Option<Vec<List>> {
         let (paths, before) = (self.paths(faults), self.files.len());
         self.files.retain(|path, _| paths.contains(path));
-        let (mut has_changed, mut room) = (self.files.len() < before, MAX_BYTES);
+        let (mut has_changed, mut room) = (self.files.len() < before, self.max_bytes);
         for path in paths {
             let file = self.files.entry(path.clone()).or_default();
             match text_within(&path, &mut room).map(|text| (self.hasher.hash_one(&text), text)) {
@@ -160,8 +164,11 @@ fn text_within(path: &Path, room: &mut u64) -> std::io::Result<String> {
     if !found.is_file() {
         return Err(std::io::Error::other("it is not a plain file"));
     }
-    let left = room.checked_sub(found.len().max(LEAST_BYTES));
-    *room = left.ok_or_else(|| std::io::Error::other("the files come to over 64 MiB"))?;
+    let weight = if matches!(format(path), Some(Format::Json)) { 1 } else { YAML_WEIGHT };
+    let left = room.checked_sub(found.len().saturating_mul(weight).max(LEAST_BYTES));
+    let cause = "the files come to over 64 MiB or an eighth of `memory_limit`, with YAML counted \
+                 16 times";
+    *room = left.ok_or_else(|| std::io::Error::other(cause))?;
     read_text(path)
 }
 

@@ -12,6 +12,7 @@ mod files;
 mod group;
 mod pool;
 mod target;
+mod yaml;
 
 use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroUsize;
@@ -163,7 +164,7 @@ impl Receiver for Scraper {
         let urls = settings.fixed.iter().map(|target| &target.url);
         let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
         let fetcher = Fetcher::new(urls, &access, timeout)?;
-        let findings = discovery.start(settings.interval, inlet.meter())?;
+        let findings = discovery.start(settings.interval, &inlet)?;
         let mut pool = Pool::new(settings, Shared::new(inlet, fetcher));
         Ok(Box::pin(async move {
             stop.run_until_cancelled(pool.run(findings)).await;

@@ -4,7 +4,7 @@
 //! starts, so no series gets a point out of order.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 
 use super::discovery::{Findings, List};
 use super::group::Spec;
-use super::target::{MILLISECOND, Shared, Target};
+use super::target::{MILLISECOND, Shared, Target, source_of};
 use crate::schedule::Schedule;
 
 /// Between the first scrapes of one target and the next, so that many don't all come at once.
@@ -86,9 +86,15 @@ impl Pool {
 
     /// Returns only if a loop has panicked.
     pub(super) async fn run(&mut self, mut findings: Findings) -> Option<()> {
-        let mut lists = BTreeMap::new();
+        let (mut lists, mut awaited) = (BTreeMap::new(), Some(findings.len()));
         loop {
             let (wanted, skipped) = self.choose(lists.values().flatten());
+            if awaited.take_if(|all| *all == lists.len()).is_some() {
+                let sources: HashSet<_> = wanted.keys().map(source_of).collect();
+                self.shared.ingest.inlet.end_sources(|source| !sources.contains(&source));
+                // A marker may be stamped one millisecond ahead.
+                tokio::time::sleep(2 * MILLISECOND).await;
+            }
             self.change_to(wanted).await?;
             self.report(skipped);
             tokio::select! {

@@ -3,18 +3,24 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use gpupipe_pipeline::engine::{Inlet, Snapshot};
 use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::memory::Charge;
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::http::Url;
-use gpupipe_wire::text::{self, TargetLabels};
+use gpupipe_wire::text::{self, Format, TargetLabels};
 
 use super::fetch::Fetcher;
 use crate::ingest::Ingest;
 
 /// The least by which two of a series' timestamps differ.
 pub(super) const MILLISECOND: Duration = Duration::from_millis(1);
+
+/// Before each attempt to fit a page in memory.
+const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(1)];
 
 const REPORTS: [(&str, &str); 5] = [
     ("up", "1 if the scrape succeeded, else 0."),
@@ -29,18 +35,63 @@ pub(super) struct Shared {
     pub ingest: Ingest,
     fetcher: Fetcher,
     skipped: Count,
+    log: Throttle,
+}
+
+struct Fetched {
+    page: Result<(Bytes, Format), String>,
+    duration: Duration,
+    /// While a queue is full, every target waits with its page and the points read from it.
+    _charge: Charge,
 }
 
 impl Shared {
     pub(super) fn new(inlet: Inlet, fetcher: Fetcher) -> Self {
         let help = "Scrapes that were left out, since the process was near `memory_limit`.";
         let skipped = inlet.meter().count("gpupipe_scrapes_skipped_total", help, &[]);
-        Self { ingest: Ingest::new(inlet), fetcher, skipped }
+        Self { ingest: Ingest::new(inlet), fetcher, skipped, log: Throttle::default() }
+    }
+
+    /// `None` if there is no memory for the page, even after other scrapes have had time to end.
+    async fn fetch(&self, url: &Url) -> Option<Fetched> {
+        let inlet = &self.ingest.inlet;
+        for pause in PAUSES {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            let (mut charge, started) = (inlet.memory().charge(), Instant::now());
+            if !charge.add(0) {
+                continue;
+            }
+            let (mut size, mut fits, most) = (0, true, inlet.memory().limit() / 4);
+            let mut allow = |bytes: usize| {
+                size += bytes;
+                fits &= charge.add(2 * bytes);
+                fits && size <= most
+            };
+            let mut page = self.fetcher.fetch(url, &mut allow).await;
+            if size > most {
+                page = Err(format!(
+                    "the page is over {} MiB, a quarter of `memory_limit`",
+                    most >> 20
+                ));
+            } else if !fits {
+                continue;
+            }
+            return Some(Fetched { page, duration: started.elapsed(), _charge: charge });
+        }
+        self.skipped.add(1);
+        if self.log.allows() {
+            let name = inlet.meter().name();
+            tracing::warn!(
+                "receiver `{name}`: skipped a scrape of {url}, being near `memory_limit`"
+            );
+        }
+        None
     }
 }
 
 pub(super) struct Target {
-    /// The number of its snapshot. It follows from the labels, and not from what else is listed.
     source: usize,
     pub url: Url,
     labels: TargetLabels,
@@ -52,12 +103,17 @@ pub(super) struct Target {
     scraped: Option<Timestamp>,
 }
 
+/// The number of a target's snapshot. It follows from the labels, and not from what else is listed.
+pub(super) fn source_of(labels: &Labels) -> usize {
+    let mut source = DefaultHasher::new();
+    labels.hash(&mut source);
+    source.finish() as usize
+}
+
 impl Target {
     pub(super) fn new(url: Url, labels: Labels, honor_labels: bool) -> Self {
-        let mut source = DefaultHasher::new();
-        labels.hash(&mut source);
         Self {
-            source: source.finish() as usize,
+            source: source_of(&labels),
             url,
             labels: if honor_labels {
                 TargetLabels::honoring_page(labels)
@@ -85,21 +141,16 @@ impl Target {
         if self.scraped.replace(now) == Some(now) {
             return;
         }
-        let (inlet, started) = (&shared.ingest.inlet, Instant::now());
         // A skipped scrape says nothing of the target, so it ends no series and gives no `up`.
-        let mut charge = inlet.memory().charge();
-        if !charge.add(0) {
-            return shared.skipped.add(1);
-        }
-        let fetched = shared.fetcher.fetch(&self.url).await;
-        let duration = started.elapsed();
-        // While a queue is full, every target waits with its page and the points read from it.
-        if !charge.add(fetched.as_ref().map_or(0, |(body, _)| 2 * body.len())) {
-            return shared.skipped.add(1);
-        }
+        let Some(Fetched { page: fetched, duration, _charge }) = shared.fetch(&self.url).await
+        else {
+            return;
+        };
+        let inlet = &shared.ingest.inlet;
         let mut batch = inlet.batch();
         let page = fetched.as_ref().map_err(String::clone).and_then(|(body, format)| {
-            text::decode(body, *format, now, &mut batch).map_err(|error| error.to_string())
+            text::decode_for(&self.labels, body, *format, now, &mut batch)
+                .map_err(|error| error.to_string())
         });
         let submitted = inlet.submit_snapshot(self.source, now, batch, |batch, store, last| {
             let outcome = page.and_then(|page| {

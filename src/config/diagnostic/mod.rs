@@ -6,20 +6,26 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
-use gpupipe_pipeline::config::read_text;
+use gpupipe_pipeline::config::{Texts, read_text};
 use redact::Redacted;
 
 /// The text of a config, and where it came from.
 pub(crate) struct Source {
     pub path: PathBuf,
     pub text: String,
+    /// The files that it names.
+    pub named: Texts,
 }
 
 impl Source {
+    pub(crate) fn new(path: impl Into<PathBuf>, text: impl Into<String>) -> Self {
+        Self { path: path.into(), text: text.into(), named: Texts::default() }
+    }
+
     /// The error is ready to print.
     pub(crate) fn read(path: &Path) -> Result<Self, String> {
         match read_text(path) {
-            Ok(text) => Ok(Self { path: path.into(), text }),
+            Ok(text) => Ok(Self::new(path, text)),
             Err(error) => Err(format!("error: cannot read {}: {error}", path.display())),
         }
     }

@@ -6,7 +6,6 @@
 //! - A saving is measured: the rule is built, and the result's series are put through it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::slice::from_ref;
 
 use gpupipe_gpu::catalogue::{self, Field, Fold, Scope};
@@ -139,7 +138,7 @@ fn propose(members: &Members<'_>, setup: &Setup) -> Option<(Remedy, &'static str
 
 /// How many series `toml` saves of `metrics`. `None` if it saves none, or loses them all by mistake.
 fn measure(toml: &str, metrics: &[Proposal], result: &Tally, store: &mut Store) -> Option<u64> {
-    let source = Source { path: PathBuf::new(), text: toml.into() };
+    let source = Source::new("", toml);
     let mut chain = Stage::chain(config::lines(&source).ok()?.pop()?.stages);
     let (now, mut batch, mut cost) = (Timestamp::now(), Batch::default(), 0);
     for (point, series) in result.firsts.iter().zip(&result.series) {

@@ -8,7 +8,6 @@ use super::*;
 use crate::support::backend::{Backend, OTLP_IN};
 use crate::support::otlp::{Export, every_type_json, flatten, numbers};
 use crate::support::peers::Collector;
-use crate::support::prompb::WriteRequest;
 use crate::support::{becomes, now_millis, post};
 
 /// A backlog from the disk goes out on four lanes, and a third of all requests fail.
@@ -100,27 +99,54 @@ fn a_batch_over_the_collectors_limit_is_split_down_to_what_can_never_fit() {
         204
     );
     agent.assert_ledger_balances();
-    becomes(|| numbers(&backend.export()).0.len(), 100);
+    becomes(|| numbers(&backend.export()).select("m").count(), 100);
     assert_eq!(agent.own("gpupipe_points_dropped_total reason=too_large"), 1.0);
 }
 
 #[test]
-fn a_sample_that_always_gets_500_does_not_block_the_rest() {
+fn a_sample_that_a_backend_always_fails_on_does_not_block_the_rest() {
+    for (is_otlp, status) in [(false, 500), (false, 504), (true, 502)] {
+        let (state, backend) = (State::new(), Backend::start());
+        backend.judge(
+            move |request| {
+                if request.body.windows(6).any(|own| own == b"poison") { status } else { 0 }
+            },
+        );
+        let exporter = if is_otlp { backend.otlp() } else { backend.remote_write() };
+        let gpupipe = state.run(&(exporter + "give_up_after = '2s'"));
+        let poisoned = [vec![Sample::new("poison", 1, 0.0)], round(1, 20)].concat();
+        write(&gpupipe.remote_write_url(), &poisoned);
+        send(&gpupipe, 2..4, 20);
+        gpupipe.assert_ledger_balances();
+        let samples = if is_otlp { numbers(&backend.export()) } else { backend.samples() };
+        assert_series(&samples, 20, 1..4);
+        assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=undeliverable"), 1.0);
+        assert!(is_otlp || samples.history("gpupipe_delivery_probe") == "stale");
+    }
+}
+
+#[test]
+fn a_file_that_replaces_a_backend_leaves_its_queue_alone() {
     let (state, backend) = (State::new(), Backend::start());
-    backend.judge(|request| {
-        let samples = Samples(WriteRequest::decode(&*request.body).unwrap().samples());
-        samples.select("poison").next().map_or(0, |_| 500)
-    });
-    let gpupipe = state.run(&(backend.remote_write() + "give_up_after = '3s'"));
-    write(
-        &gpupipe.remote_write_url(),
-        &[vec![Sample::new("poison", 1, 0.0)], round(1, 20)].concat(),
-    );
-    send(&gpupipe, 2..4, 20);
+    let gpupipe = state.run(&dead());
+    send(&gpupipe, 1..4, 10);
+    let file = state.config("[exporters.file]").replace("['out']", "['file']");
+    assert!(gpupipe.reload(&file));
+    becomes(|| gpupipe.own("gpupipe_points_dropped_total reason=exporter_removed"), 30.0);
+    assert!(gpupipe.reload(&state.config(&backend.remote_write())));
     gpupipe.assert_ledger_balances();
-    assert_series(&backend.samples(), 20, 1..4);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=undeliverable"), 1.0);
-    assert_eq!(backend.samples().history("gpupipe_delivery_probe"), "stale");
+    assert_series(&backend.samples(), 10, 1..4);
+}
+
+#[test]
+fn a_queue_whose_folder_is_removed_makes_a_new_one() {
+    let (state, backend) = (State::new(), Backend::start());
+    let gpupipe = state.run(&dead());
+    std::fs::remove_dir_all(state.queue()).unwrap();
+    send(&gpupipe, 1..4, 10);
+    drop(gpupipe);
+    state.run(&backend.remote_write()).assert_ledger_balances();
+    assert_series(&backend.samples(), 10, 1..4);
 }
 
 #[test]

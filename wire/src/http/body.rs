@@ -13,6 +13,8 @@ use crate::compress::Compression;
 use crate::{DecodeError, MAX_BODY_BYTES};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the rest of a refused body is read, and thrown away.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why a body could not be had.
 #[derive(Debug, thiserror::Error)]
@@ -86,10 +88,19 @@ impl Charge {
     }
 
     /// The whole body, as it was sent.
-    pub async fn read(&mut self, body: Incoming) -> Result<Bytes, BodyError> {
-        self.check(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))?;
-        let read = tokio::time::timeout(READ_TIMEOUT, collect(body, self.tally()));
-        Ok(read.await.map_err(|_| BodyError::Slow)??.0)
+    pub async fn read(&mut self, mut body: Incoming) -> Result<Bytes, BodyError> {
+        let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+        let read = async {
+            self.check(announced)?;
+            collect(&mut body, self.tally()).await
+        };
+        let read = tokio::time::timeout(READ_TIMEOUT, read).await.map_err(|_| BodyError::Slow)?;
+        if read.is_err() {
+            // Many senders read no answer until they have written all. The answer does not wait.
+            let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
+            tokio::spawn(tokio::time::timeout(DRAIN_TIMEOUT, drain));
+        }
+        Ok(read?.0)
     }
 
     /// The plain form of a body.
@@ -100,7 +111,7 @@ impl Charge {
 
 /// A body and its trailers. `charge` is told of each piece before it is kept.
 pub(super) async fn collect(
-    mut body: Incoming,
+    body: &mut Incoming,
     mut charge: impl FnMut(usize) -> Result<(), BodyError>,
 ) -> Result<(Bytes, HeaderMap), BodyError> {
     let announced = body.size_hint().lower();

@@ -255,7 +255,7 @@ mod tests {
     fn a_change_counts_once_it_has_settled_and_only_if_it_can_be_used() {
         let folder = tempfile::tempdir().unwrap();
         let meter = Ledger::default().meter(Role::Exporter, "out");
-        let watcher = Watcher::new(&Context { meter, directory: folder.path() });
+        let watcher = Watcher::new(&Context::new(meter, folder.path()));
         let write = |text| std::fs::write(folder.path().join("n"), text).unwrap();
         write("1");
         let file = watcher.file(Place::of("key"), "n".as_ref()).unwrap();

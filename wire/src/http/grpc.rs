@@ -87,7 +87,7 @@ pub async fn call_socket(socket: &Path, method: &str, message: &[u8]) -> Result<
             .header(http::header::CONTENT_TYPE, CONTENT_TYPE)
             .header(http::header::TE, "trailers")
             .body(Full::new(Bytes::from(frame(false, |out| out.extend(message)))))?;
-        let answer = Answer::read(sender.send_request(request).await?, true).await?;
+        let answer = Answer::read(sender.send_request(request).await?, true, &mut |_| true).await?;
         match status(&answer.headers) {
             Some(status) if status.code() == Code::Ok => Ok(unframe(&answer.body)?.1),
             Some(status) => Err(format!("{:?}: {}", status.code(), status.message()).into()),

@@ -11,7 +11,7 @@ mod server;
 mod url;
 
 pub use body::{Allowance, BodyError, Charge};
-pub use client::{Access, Answer, Client, ClientError, ClientTls, Proxy};
+pub use client::{Access, Allow, Answer, Client, ClientError, ClientTls, Proxy};
 pub use credentials::Credentials;
 pub use headers::Headers;
 pub use server::{

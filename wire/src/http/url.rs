@@ -45,6 +45,9 @@ impl Url {
 
     /// Where a `Location` header leads, unless that is another server.
     pub fn on_same_server(&self, location: &str) -> Option<Self> {
+        let is_relative = !location.starts_with('/') && !location.contains("://");
+        let resolved = is_relative.then(|| self.resolve(location));
+        let location = resolved.as_deref().unwrap_or(location);
         let (location, mut parts) = (location.parse::<Uri>().ok()?, self.uri.clone().into_parts());
         let server = (location.scheme(), location.authority());
         if server != (None, None) && server != (self.uri.scheme(), self.uri.authority()) {
@@ -52,6 +55,20 @@ impl Url {
         }
         parts.path_and_query = location.into_parts().path_and_query;
         Some(Self { uri: Uri::from_parts(parts).ok()?, authorization: self.authorization.clone() })
+    }
+
+    /// The path and query that a relative reference stands for.
+    fn resolve(&self, mut reference: &str) -> String {
+        let parent = |path: &str| path.rfind('/').unwrap_or(0);
+        if reference.starts_with('?') {
+            return format!("{}{reference}", self.path());
+        }
+        let mut folder = &self.path()[..parent(self.path())];
+        while let Some((dots @ ("." | ".."), rest)) = reference.split_once('/') {
+            folder = if dots == ".." { &folder[..parent(folder)] } else { folder };
+            reference = rest;
+        }
+        format!("{folder}/{reference}")
     }
 }
 
@@ -122,5 +139,9 @@ mod tests {
         assert_eq!(url.on_same_server("/metrics/").unwrap().uri, "http://a:1/metrics/");
         assert_eq!(url.on_same_server("http://a:1/x").unwrap().uri, "http://a:1/x");
         assert!(url.on_same_server("http://b:1/x").is_none());
+        let url = url.with_path("/x/y/m");
+        for (location, path) in [("m/", "/x/y/m/"), ("./../../../m", "/m"), ("?q", "/x/y/m?q")] {
+            assert_eq!(url.on_same_server(location).unwrap().uri, *format!("http://a:1{path}"));
+        }
     }
 }

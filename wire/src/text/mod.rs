@@ -10,7 +10,7 @@ mod target;
 mod tests;
 pub mod write;
 
-pub use page::{Format, Page, decode};
+pub use page::{Format, Page, decode, decode_for};
 pub use saved::{Lines, read_saved};
 pub use target::TargetLabels;
 

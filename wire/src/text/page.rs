@@ -82,18 +82,29 @@ pub fn decode<'a>(
     now: Timestamp,
     batch: &mut Batch,
 ) -> Result<Page<'a>, DecodeError> {
-    let mut cost = Cost::of(batch);
-    walk(Page::default(), body, format, now, batch, || cost.add(0))
+    decode_for(&TargetLabels::default(), body, format, now, batch)
 }
 
-/// Reads lines into `page` for as long as `admit` allows.
+/// The same, with `target`'s labels counted in each line's size.
+pub fn decode_for<'a>(
+    target: &TargetLabels,
+    body: &'a [u8],
+    format: Format,
+    now: Timestamp,
+    batch: &mut Batch,
+) -> Result<Page<'a>, DecodeError> {
+    let mut cost = Cost::of(batch);
+    walk(Page::default(), body, format, now, batch, |line| cost.add(line + target.spelling.len()))
+}
+
+/// Reads lines into `page` for as long as `admit`, given each one's length, allows.
 pub(super) fn walk<'a, E>(
     mut page: Page<'a>,
     body: &'a [u8],
     format: Format,
     now: Timestamp,
     batch: &mut Batch,
-    mut admit: impl FnMut() -> Result<(), E>,
+    mut admit: impl FnMut(usize) -> Result<(), E>,
 ) -> Result<Page<'a>, E> {
     let body = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
     let mut start = 0;
@@ -103,7 +114,7 @@ pub(super) fn walk<'a, E>(
         if bytes.is_empty() {
             continue;
         }
-        admit()?;
+        admit(bytes.len())?;
         let outcome = match (bytes[0], str::from_utf8(bytes)) {
             (b'#', text) => {
                 page.note(text.map_or("", |text| &text[1..]));
@@ -228,9 +239,16 @@ impl<'a> Page<'a> {
             bytes.truncate(target.spelling.len());
             bytes.push(u8::from(*name_inside));
             bytes.extend_from_slice(labels.as_bytes());
-            let attrs =
-                store.attrs.spelled(spelling.into(), &bytes, || target.apply(line, spelling));
-            let attrs = attrs.map_err(|cause| faults.add("malformed", *number, cause)).ok()?;
+            let is_overfull = store.is_overfull();
+            let attrs = store.attrs.spelled(spelling.into(), &bytes, || match is_overfull {
+                true => Err(None),
+                false => target.apply(line, spelling).map_err(Some),
+            });
+            let refuse = |cause| match cause {
+                Some(cause) => faults.add("malformed", *number, cause),
+                None => faults.rejections.add_store_full(1),
+            };
+            let attrs = attrs.map_err(refuse).ok()?;
             let series = store.admit(SeriesKey { metric, origin, attrs });
             match series {
                 Some(_) => kept(*number),

@@ -45,7 +45,7 @@ pub fn read_saved(
     store: &mut Store,
 ) -> Lines {
     let page = Page::with(Faults { each: Some(Vec::new()), ..Faults::default() });
-    let Ok(page) = walk(page, body, format, now, batch, || Ok::<_, Infallible>(()));
+    let Ok(page) = walk(page, body, format, now, batch, |_| Ok::<_, Infallible>(()));
     let mut kept = Vec::with_capacity(batch.len());
     let faults = page.name_series(&TargetLabels::default(), batch, store, |line| kept.push(line));
     Lines { kept, skipped: faults.each.unwrap_or_default() }

@@ -26,11 +26,14 @@ pub(in crate::delivery) trait File: Send + Sync {
 
 pub(in crate::delivery) struct Directory(Mutex<PathBuf>);
 
+/// Only its owner may read it, since it holds every tenant's data.
+fn make(path: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
 impl Directory {
-    /// Only its owner may read it, since it holds every tenant's data.
     pub(in crate::delivery) fn create(path: PathBuf) -> io::Result<Self> {
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-        Ok(Self(Mutex::new(path)))
+        make(&path).map(|()| Self(Mutex::new(path)))
     }
 
     pub(in crate::delivery) fn path(&self) -> PathBuf {
@@ -55,7 +58,15 @@ impl Folder for Directory {
     fn open(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>> {
         let mut options = std::fs::File::options();
         options.read(true).write(create).create(create);
-        Ok(Arc::new(options.open(self.0.lock().join(name))?))
+        let folder = self.0.lock();
+        let file = options.open(folder.join(name)).or_else(|error| match error.kind() {
+            // Somebody has removed the folder, perhaps to be rid of a backlog.
+            io::ErrorKind::NotFound if create => {
+                make(&folder).and_then(|()| options.open(folder.join(name)))
+            }
+            _ => Err(error),
+        });
+        Ok(Arc::new(file?))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

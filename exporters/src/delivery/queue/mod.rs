@@ -23,7 +23,7 @@ use std::time::Duration;
 pub(super) use folder::{Directory, Folder};
 use gpupipe_pipeline::component::Receipt;
 use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::memory::{Memory, Pressure};
+use gpupipe_pipeline::memory::Memory;
 use gpupipe_pipeline::model::Timestamp;
 use gpupipe_pipeline::throttle::Throttle;
 use parking_lot::Mutex;
@@ -40,6 +40,7 @@ const DISK_RETRY: Duration = Duration::from_secs(1);
 
 /// Where a queue's news goes.
 struct Books {
+    sent: Count,
     losses: Losses,
     disk_errors: Count,
     log: Throttle,
@@ -51,7 +52,7 @@ impl Books {
         let help = "Reads, writes and syncs of a queue's files that failed.";
         let disk_errors = meter.count("gpupipe_queue_disk_errors_total", help, &[]);
         let (losses, name) = (Losses::new(meter), meter.name().into());
-        Self { losses, disk_errors, log: Throttle::default(), name }
+        Self { sent: meter.sent(), losses, disk_errors, log: Throttle::default(), name }
     }
 
     fn enter(&self, News { shed, damaged, disk_errors }: News) {
@@ -68,12 +69,23 @@ impl Books {
     }
 }
 
+/// What there is for the next round.
+#[derive(Clone, Copy)]
+enum Waiting {
+    Nothing,
+    /// Blocks that have come since the last round, of this plain size.
+    Fresh {
+        since: Instant,
+        plain: usize,
+    },
+    /// Blocks that the last round, or an earlier process, may have left.
+    Backlog,
+}
+
 struct Inner {
     state: State,
     books: Books,
-    /// Since when blocks have waited for the next round, and their plain size. `None` if some were
-    /// left over from the last.
-    fresh: Option<(Option<Instant>, usize)>,
+    waiting: Waiting,
     /// When the oldest block was queued.
     oldest: Option<Timestamp>,
 }
@@ -106,14 +118,18 @@ impl Queue {
     ) -> io::Result<Arc<Self>> {
         let state = State::open(limits, folder)?;
         let safe = watch::Sender::new(state.safe());
-        let inner =
-            Mutex::new(Inner { state, books: Books::new(meter), fresh: None, oldest: None });
+        let inner = Mutex::new(Inner {
+            state,
+            books: Books::new(meter),
+            waiting: Waiting::Backlog,
+            oldest: None,
+        });
         Ok(Arc::new(Self { inner, memory, changed: Notify::new(), written: Notify::new(), safe }))
     }
 
-    /// Makes it the queue of the exporter that has `meter`.
-    pub(super) fn assign(self: &Arc<Self>, limits: Limits, meter: &Meter) {
-        self.change(|inner| (inner.state.limits, inner.books) = (limits, Books::new(meter)));
+    /// Makes it the queue of the exporter that has `meter`. Returns its points, whose fates go in
+    /// that one's account even if they are being sent.
+    pub(super) fn assign(self: &Arc<Self>, limits: Limits, meter: &Meter) -> u64 {
         let watch = |name, help, read: fn(&Inner) -> f64| {
             let queue = Arc::downgrade(self);
             meter.probe(name, help, move || queue.upgrade().map_or(0.0, |q| read(&q.inner.lock())));
@@ -128,6 +144,10 @@ impl Queue {
         watch("gpupipe_queue_max_bytes", "Size at which the queue is full.", |own| {
             own.state.max_bytes() as f64
         });
+        self.change(|inner| {
+            (inner.state.limits, inner.books) = (limits, Books::new(meter));
+            inner.state.points()
+        })
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
@@ -141,15 +161,18 @@ impl Queue {
     }
 
     /// What it may hold in memory.
-    fn spare(&self) -> u64 {
-        match self.memory.lasting_pressure() {
-            Pressure::None => u64::MAX,
-            _ => self.memory.limit() as u64 / 16,
-        }
+    fn spare(&self, state: &State) -> u64 {
+        self.memory.share(state.memory_bytes() as usize) as u64
+    }
+
+    /// The plain size of a round, which is in memory up to three times: whole, dealt and joined.
+    pub(super) fn max_round_bytes(&self) -> usize {
+        self.memory.limit() / 16
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.inner.lock().state.has_room(self.spare())
+        let state = &self.inner.lock().state;
+        state.has_room(self.spare(state))
     }
 
     pub(super) fn points(&self) -> u64 {
@@ -176,12 +199,12 @@ impl Queue {
     }
 
     /// A round of up to `max_plain` bytes, once there are `enough` or some have waited for `linger`.
-    pub(super) fn next(&self, (enough, max_plain): (usize, usize), linger: Duration) -> Next {
-        self.change(|Inner { state, fresh, oldest, .. }| {
+    pub(super) fn next(&self, enough: usize, max_plain: usize, linger: Duration) -> Next {
+        self.change(|Inner { state, waiting, oldest, .. }| {
             let is_pressed = state.is_stuck() || state.bytes() >= state.max_bytes() / 2;
-            match *fresh {
-                Some((None, _)) => return Next::Wait(None),
-                Some((Some(since), plain))
+            match *waiting {
+                Waiting::Nothing => return Next::Wait(None),
+                Waiting::Fresh { since, plain }
                     if plain < enough && !is_pressed && since.elapsed() < linger =>
                 {
                     return Next::Wait(Some(since + linger));
@@ -190,7 +213,7 @@ impl Queue {
             }
             let (is_replay, blocks) = (state.is_replay(), state.take(max_plain));
             let is_all = state.points() == blocks.iter().map(|block| block.points).sum::<u64>();
-            *fresh = is_all.then_some((None, 0));
+            *waiting = if is_all { Waiting::Nothing } else { Waiting::Backlog };
             *oldest = blocks.first().map(|first| first.time).or(oldest.filter(|_| !is_all));
             match blocks.is_empty() {
                 true => Next::Wait((!is_all).then(|| Instant::now() + DISK_RETRY)),
@@ -199,9 +222,18 @@ impl Queue {
         })
     }
 
-    /// Notes that the fate of some of the round's points is known.
-    pub(super) fn account(&self, points: u64) {
-        self.inner.lock().state.account(points);
+    /// Notes that some of the round's points have arrived.
+    pub(super) fn deliver(&self, points: u64) {
+        let mut inner = self.inner.lock();
+        inner.books.sent.add(points);
+        inner.state.account(points);
+    }
+
+    /// Notes that some of them never will.
+    pub(super) fn lose(&self, reason: &str, points: u64, cause: &str) {
+        let mut inner = self.inner.lock();
+        inner.books.losses.add(reason, points, cause);
+        inner.state.account(points);
     }
 
     /// Ends the round.
@@ -259,13 +291,18 @@ impl Place {
 impl Drop for Place {
     fn drop(&mut self) {
         let (queue, block) = (&*self.queue, self.block.take());
-        let needs_tending = queue.change(|Inner { state, fresh, oldest, .. }| {
-            if let Some((since, plain)) = fresh {
-                since.get_or_insert_with(Instant::now);
-                *plain += block.as_ref().map_or(0, |block| block.part.plain_size());
+        let needs_tending = queue.change(|Inner { state, waiting, oldest, .. }| {
+            let more = block.as_ref().map_or(0, |block| block.part.plain_size());
+            match waiting {
+                Waiting::Nothing => {
+                    *waiting = Waiting::Fresh { since: Instant::now(), plain: more }
+                }
+                Waiting::Fresh { plain, .. } => *plain += more,
+                Waiting::Backlog => {}
             }
             *oldest = oldest.or(block.as_ref().map(|block| block.time));
-            state.fill(self.position, block, queue.spare());
+            let spare = queue.spare(state);
+            state.fill(self.position, block, spare);
             state.limits.fsync || state.is_stuck()
         });
         queue.changed.notify_one();

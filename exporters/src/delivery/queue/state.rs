@@ -1,4 +1,5 @@
-//! A queue's contents, and every decision about them. It reads no clock, and waits for nothing.
+//! A queue's contents, and every decision about them. It reads no clock. It reads and writes its
+//! files in place, and leaves syncing to its caller.
 //!
 //! Each point has a position: the number of points queued before it. In that order come the
 //! settled points, the round that the sender has taken, the records on the disk, and the slots in
@@ -67,8 +68,10 @@ pub(super) struct State {
     /// A sync has failed, and a later one says nothing of the points before this.
     doubtful: u64,
     end: u64,
-    /// The most that one record has added to the files.
+    /// The most that one batch has added to the files.
     largest: u64,
+    /// The time that the records of the last batch share, and what they have added.
+    last_batch: (Timestamp, u64),
     /// All of the round has been shed, though the sender has it still.
     pub is_overtaken: bool,
     pub news: News,
@@ -93,6 +96,7 @@ impl State {
             doubtful: 0,
             end: cursor.end,
             largest: 0,
+            last_batch: Default::default(),
             is_overtaken: false,
             news: News::default(),
         })
@@ -118,6 +122,11 @@ impl State {
     /// On the disk if it has one, or else in memory.
     pub(super) fn bytes(&self) -> u64 {
         self.log.as_ref().map_or(self.slot_bytes, Log::bytes)
+    }
+
+    /// What its finished blocks take in memory.
+    pub(super) fn memory_bytes(&self) -> u64 {
+        self.slot_bytes - self.unfinished_bytes
     }
 
     pub(super) fn max_bytes(&self) -> u64 {
@@ -180,7 +189,7 @@ impl State {
         }
         self.save();
         let most = if self.is_on_disk() { MAX_UNSAVED_BYTES } else { self.max_bytes().min(spare) };
-        while self.slot_bytes - self.unfinished_bytes > most && self.shed() {
+        while self.memory_bytes() > most && self.shed() {
             self.save();
         }
     }
@@ -198,7 +207,9 @@ impl State {
         while let Some(log) = &mut self.log
             && let Some(Slot { position, block: Some(block), .. }) = self.slots.front()
         {
-            self.largest = self.largest.max(Log::cost(block));
+            let before = if self.last_batch.0 == block.time { self.last_batch.1 } else { 0 };
+            let batch = (block.time, before + Log::cost(block));
+            self.largest = self.largest.max(batch.1);
             if log.bytes() + Log::cost(block) > max_bytes {
                 if log.oldest_end().is_some() && self.shed() {
                     continue;
@@ -208,6 +219,7 @@ impl State {
             if let Err(error) = log.append(*position, block, max_bytes) {
                 return self.news.disk_errors.push(error);
             }
+            self.last_batch = batch;
             if !self.limits.fsync {
                 self.synced = log.end();
                 log.sync();

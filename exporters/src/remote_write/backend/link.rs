@@ -109,9 +109,7 @@ impl Link {
 
     async fn post(&self, version: Version, body: Bytes) -> Result<Answer, Outcome> {
         let answer = self.client.send(Method::POST, &self.url, &self.fixed[version as usize], body);
-        answer
-            .await
-            .map_err(|error| Outcome::retry(format_args!("cannot reach {}: {error}", self.url)))
+        answer.await.map_err(|error| Outcome::Failed(format!("cannot reach {}: {error}", self.url)))
     }
 
     async fn negotiate(&mut self, body: Bytes) -> Result<Reply, Outcome> {
@@ -124,7 +122,8 @@ impl Link {
             let answer = self.post(Version::Two, Bytes::from_static(EMPTY_V2)).await?;
             match (answer.status, Reply::from(&answer)) {
                 (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
-                (_, reply @ Reply { outcome: Outcome::Retry { .. }, internal_error: None }) => {
+                (StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT, reply)
+                | (_, reply @ Reply { outcome: Outcome::Retry { .. }, internal_error: None }) => {
                     return Ok(reply);
                 }
                 _ => self.state = State::Two,

@@ -23,7 +23,9 @@ pub(super) const PROTOBUF: &[Parser] = &[
 
 fn json_requests() -> Vec<Vec<u8>> {
     let every_type = include_str!("../../support/every_type.json");
-    vec![every_type.replace("@now@", "1700000000000000000").into(), NESTED.into()]
+    // Remote write has no time for what happens in the first millisecond.
+    let at = |time| every_type.replace("@now@", time).into();
+    vec![at("1700000000000000000"), NESTED.into(), at("8")]
 }
 
 pub(super) fn requests() -> Vec<Vec<u8>> {

@@ -26,8 +26,7 @@ static ENTRANCE: LazyLock<Entrance> = LazyLock::new(|| {
     let senders = "auth = [{ bearer_token = 't0ken', tenant = 'a' }, \
                    { username = 'me', password = 'pass', tenant = 'b' }]";
     let mut table: BTreeMap<String, Senders> = toml::from_str(senders).unwrap();
-    let context =
-        Context { meter: Ledger::default().meter(Role::Receiver, "in"), directory: "".as_ref() };
+    let context = Context::new(Ledger::default().meter(Role::Receiver, "in"), "".as_ref());
     Entrance::new(Purpose::Receiver, None, table.remove("auth"), Headers::default(), &context)
         .unwrap()
 });

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::ledger::{Ledger, Role};
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 
 use super::proxy::{Proxy, Route};
 use super::tls::{ClientTls, Trust};
@@ -41,6 +41,10 @@ impl Access {
             let cause = "`headers` has an Authorization header too";
             return Err(ConfigError::new("auth", cause, "remove one of the two"));
         }
+        if headers.contains(&CONTENT_LENGTH) {
+            let cause = "Content-Length would cut the requests short";
+            return Err(ConfigError::new("headers", cause, "remove it"));
+        }
         let mut headers = headers.watch(&files)?;
         headers.0.extend(authorization.map(|value| (AUTHORIZATION, value)));
         let (trust, route) = (Trust::new(tls, &files)?, Route::new(proxy, &files)?.into());
@@ -51,7 +55,7 @@ impl Access {
 impl Default for Access {
     fn default() -> Self {
         let meter = Ledger::default().meter(Role::Exporter, "");
-        let files = Watcher::new(&Context { meter, directory: Path::new("") });
+        let files = Watcher::new(&Context::new(meter, Path::new("")));
         let (headers, trust, route) = Default::default();
         Self(Arc::new(Parts { files, headers, trust, route }))
     }

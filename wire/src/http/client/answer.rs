@@ -5,7 +5,7 @@ use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 
-use super::ClientError;
+use super::{Allow, ClientError};
 use crate::{DecodeError, MAX_BODY_BYTES};
 
 /// What is kept of the answer to a push.
@@ -38,6 +38,7 @@ impl Answer {
     pub(in crate::http) async fn read(
         response: http::Response<Incoming>,
         wants_page: bool,
+        allow: &mut Allow<'_>,
     ) -> Result<Self, ClientError> {
         let (mut head, mut body) = response.into_parts();
         let limit = match (head.status.is_success(), wants_page) {
@@ -56,6 +57,7 @@ impl Answer {
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|e| ClientError(format!("the body broke off: {e}")))?;
             match frame.into_data() {
+                Ok(data) if !allow(data.len()) => return Err(too_large()),
                 Ok(data) if bytes.len() + data.len() <= limit => bytes.extend_from_slice(&data),
                 Ok(_) if is_page => return Err(too_large()),
                 Ok(data) => {

@@ -58,6 +58,9 @@ impl ClientError {
     }
 }
 
+/// Says whether so many more bytes may be kept in memory.
+pub type Allow<'a> = dyn FnMut(usize) -> bool + Send + 'a;
+
 type Pool = legacy::Client<HttpsConnector<Connector>, Full<Bytes>>;
 
 /// Makes requests, and keeps connections open between them.
@@ -109,6 +112,16 @@ impl Client {
         Ok(new)
     }
 
+    /// Gets a page, for as long as `allow` lets it.
+    pub async fn get(
+        &self,
+        url: &Url,
+        fixed: &HeaderMap,
+        allow: &mut Allow<'_>,
+    ) -> Result<Answer, ClientError> {
+        self.exchange(Method::GET, url, fixed, Bytes::new(), allow).await
+    }
+
     /// Sends one request. `fixed` holds the protocol's headers, which the user's cannot replace.
     /// Only a GET may bring a whole page; other answers are cut at a few MiB.
     pub async fn send(
@@ -117,6 +130,17 @@ impl Client {
         url: &Url,
         fixed: &HeaderMap,
         body: Bytes,
+    ) -> Result<Answer, ClientError> {
+        self.exchange(method, url, fixed, body, &mut |_| true).await
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        url: &Url,
+        fixed: &HeaderMap,
+        body: Bytes,
+        allow: &mut Allow<'_>,
     ) -> Result<Answer, ClientError> {
         let secure =
             url.is_secure().then(|| self.secure_pool()).transpose().map_err(ClientError)?;
@@ -134,13 +158,14 @@ impl Client {
         let headers = request.headers_mut();
         headers.clone_from(&own);
         headers.extend(fixed.clone());
-        headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
+        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(AGENT));
 
         let exchange = async {
             let response = secure.as_ref().unwrap_or(&self.plain).request(request).await;
             Answer::read(
                 response.map_err(|e| ClientError::advised(ClientError::of(&e)))?,
                 wants_page,
+                allow,
             )
             .await
         };

@@ -167,7 +167,7 @@ mod tests {
     #[tokio::test]
     async fn stopping_frees_the_port_while_a_request_is_still_answered() {
         let meter = Ledger::default().meter(Role::Receiver, "in");
-        let context = Context { meter, directory: "".as_ref() };
+        let context = Context::new(meter, "".as_ref());
         let entrance = Entrance::new(Purpose::Receiver, None, None, Default::default(), &context);
         let entrance = entrance.unwrap();
         let server = Server::bind(Listen::loopback(0), "", &entrance).unwrap();

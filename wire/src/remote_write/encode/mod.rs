@@ -60,7 +60,7 @@ impl RemoteWriteEncoder {
     /// One that writes `extras` too.
     pub fn with_extras(options: Options, extras: Extras) -> Self {
         let (names, labels, targets, writer) = Default::default();
-        let totals = Accumulator::new(OnGap::Restart);
+        let totals = Accumulator::new(OnGap::Restart).in_millis();
         Self { options, extras, names, labels, targets, totals, writer, round: 0, capacity: 0 }
     }
 
@@ -163,5 +163,9 @@ impl Encoder for RemoteWriteEncoder {
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         self.totals.holds(keep);
+    }
+
+    fn totals(&mut self) -> Option<&mut Accumulator> {
+        Some(&mut self.totals)
     }
 }

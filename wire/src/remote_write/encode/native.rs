@@ -42,6 +42,9 @@ impl Writer {
         is_otlp: bool,
     ) -> Result<(), Unsupported> {
         match point.value {
+            _ if point.time.millis() == 0 => {
+                return Err(Unsupported::Native("has a time that rounds to 0"));
+            }
             _ if point.is_stale() => {
                 out.put_varint(1, 0);
                 out.put_fixed64(3, STALE_NAN);

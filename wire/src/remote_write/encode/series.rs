@@ -173,10 +173,8 @@ impl Writer {
         name: &Name,
         labels: &Fragment,
     ) -> Result<(), Unsupported> {
-        let time = total.start.max(last + Duration::from_millis(1));
-        if time.millis() >= total.time.millis() {
-            return Ok(());
-        }
+        let tick = Duration::from_millis(1);
+        let time = total.start.max(last + tick).min(total.time - tick);
         let empty = |stats: Stats| Stats { sum: stats.sum.map(|_| 0.0), ..Stats::default() };
         let zero = Point::sample(total.series, time, 0.0);
         let counts;

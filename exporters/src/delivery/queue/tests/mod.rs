@@ -111,3 +111,19 @@ fn a_block_that_is_larger_than_the_queue_is_acknowledged_once_delivered() {
     state.settle();
     assert!(state.safe() == 1 && state.has_room(u64::MAX));
 }
+
+#[test]
+fn there_is_no_room_unless_a_whole_batch_like_the_last_fits() {
+    let mut state = open(Limits { max_bytes: 1 << 20, ..ROOMY }, &Disk::default());
+    for time in (1..).map(Timestamp) {
+        if !state.has_room(u64::MAX) {
+            break;
+        }
+        for _ in 0..7 {
+            let position = state.reserve(1, 0);
+            state.fill(position, Some(Block { time, ..block(0, 30_000) }), u64::MAX);
+        }
+        assert_eq!(state.safe(), state.end());
+    }
+    assert_eq!(state.points(), 28);
+}
