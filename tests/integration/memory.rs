@@ -91,7 +91,8 @@ fn targets_do_not_pile_up_their_pages_behind_a_full_queue() {
     let receiver = format!("type = 'scrape'\ninterval = '2s'\ntargets = {targets:?}");
     let gpupipe =
         Gpupipe::run(&format!("{LIMIT}{}", relay(&receiver, &(dead() + "max_queue_size = 1"))));
-    becomes(|| gpupipe.own("gpupipe_scrapes_skipped_total") > 60.0, true);
+    becomes(|| gpupipe.own("gpupipe_send_retries_total") > 4.0, true);
+    becomes(|| gpupipe.own("gpupipe_memory_used_bytes") < 12e6, true);
     assert!(gpupipe.process.peak_memory() < 96, "{}", gpupipe.process.peak_memory());
 }
 

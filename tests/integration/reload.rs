@@ -173,6 +173,25 @@ fn editing_a_scrape_ends_only_the_targets_that_it_removes() {
 }
 
 #[test]
+fn a_target_that_is_slow_to_return_after_a_reload_is_not_ended() {
+    let (backend, listener) =
+        (Backend::start(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (address, target) = (listener.local_addr().unwrap().to_string(), Backend::start());
+    target.serve("/metrics", TEXT, "m 1\n");
+    // The instance stays, and the new address never answers.
+    let config = |url: &str| {
+        let receiver =
+            format!("type = 'scrape'\ntimeout = '2m'\ntargets = ['{url}']\nlabels.instance = 'i'");
+        format!("reload_on_change = false\n{}", relay(&receiver, &backend.remote_write()))
+    };
+    let gpupipe = Gpupipe::run(&config(&target.url));
+    becomes(|| backend.samples().history("m"), "1");
+    assert!(gpupipe.reload(&config(&format!("http://{address}"))));
+    std::thread::sleep(std::time::Duration::from_secs(17));
+    assert_eq!(backend.samples().history("m"), "1");
+}
+
+#[test]
 fn totals_of_deltas_go_on_when_their_exporter_is_edited() {
     let (backend, now) = (Backend::start(), now_millis() * 1_000_000);
     let config = |timeout: &str| {

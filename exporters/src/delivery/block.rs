@@ -57,6 +57,23 @@ impl Block {
         self.packing.compression.decompress(body.into())
     }
 
+    fn protobuf(&self) -> Result<bytes::Bytes, DecodeError> {
+        let plain = self.plain()?;
+        if self.packing.is_file() { Ok(json::to_protobuf(&plain)?.into()) } else { Ok(plain) }
+    }
+
+    /// Its points, with a store of their own.
+    pub(super) fn decode(&self) -> Result<(Batch, Store), DecodeError> {
+        let (plain, mut batch, mut store) =
+            (self.protobuf()?, Batch::default(), Store::new(SCRATCH_STORE_BYTES));
+        if self.packing.format == Format::RemoteWrite {
+            remote_write::decode(&plain, &mut batch)?.intern(&mut batch, &mut store);
+        } else {
+            otlp::decode(&plain, &mut batch)?.intern(&mut batch, &mut store);
+        }
+        Ok((batch, store))
+    }
+
     /// Its two halves, unless it is a single item.
     pub(super) fn halve(&self) -> Option<[Self; 2]> {
         let halves = self.deal(2, |at, _, items| usize::from(at >= items.div_ceil(2)))?;
@@ -105,21 +122,12 @@ impl Block {
         packing: Packing,
         encoder: impl FnOnce() -> Box<dyn Encoder>,
     ) -> Result<Vec<Self>, Box<dyn std::error::Error>> {
-        let mut plain = self.plain()?;
-        if self.packing.format == Format::Json {
-            plain = json::to_protobuf(&plain)?.into();
-        }
         let is_remote_write = |packing: Packing| packing.format == Format::RemoteWrite;
         if is_remote_write(self.packing) == is_remote_write(packing) {
-            let chunk = Chunk { bytes: plain.into(), points: self.points };
+            let chunk = Chunk { bytes: self.protobuf()?.into(), points: self.points };
             return Ok(vec![packing.pack(chunk, self.time)?]);
         }
-        let (mut batch, mut store) = (Batch::default(), Store::new(SCRATCH_STORE_BYTES));
-        if is_remote_write(self.packing) {
-            remote_write::decode(&plain, &mut batch)?.intern(&mut batch, &mut store);
-        } else {
-            otlp::decode(&plain, &mut batch)?.intern(&mut batch, &mut store);
-        }
+        let (batch, store) = self.decode()?;
         let mut chunks = Vec::new();
         encoder().encode(&batch, &store, &mut |chunk| chunks.push(chunk));
         // A histogram comes back from remote write as many samples, and was counted as one point.

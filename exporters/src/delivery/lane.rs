@@ -11,20 +11,19 @@ use tokio::time::Instant;
 
 use super::block::Block;
 use super::pace::Backoff;
+use super::probe::{self, Evidence};
 use super::sender::Common;
-use super::{Outcome, QUEUE_FULL, Transport, probe};
+use super::{Outcome, QUEUE_FULL, Transport};
 
 /// After this many parts of one request have been refused in a row, the rest are not halved any
 /// more. That bounds the cost of a backend that refuses everything.
 const MAX_FRUITLESS: u32 = 64;
 /// The same for a round that is sent again after a restart, much of which the backend may have.
 const MAX_FRUITLESS_REPLAY: u32 = 2048;
-/// How often a request must fail, with a probe accepted each time, before the fault is its own.
-const STRIKES: u32 = 3;
 /// A larger request that has stalled is halved, in case its size is the cause.
 const MODEST_BYTES: usize = 256 << 10;
-/// A queue that has fallen behind looks no closer than this for the data at fault.
-const SMALL_BYTES: usize = 1 << 10;
+/// Only a backend that says so is taken to need smaller requests than this.
+const SMALL_BYTES: usize = 16 << 10;
 
 /// The blocks of one request.
 pub(super) type Piece = Vec<Block>;
@@ -58,8 +57,7 @@ fn halve(pieces: &mut VecDeque<Piece>, deep: bool) -> bool {
 struct Stall {
     failures: u32,
     since: Option<Instant>,
-    /// Failures of a request that is not halved further, each followed by an accepted probe.
-    strikes: u32,
+    evidence: Evidence,
 }
 
 pub(super) struct Lane<T> {
@@ -69,11 +67,13 @@ pub(super) struct Lane<T> {
     fruitless: u32,
     /// Until then, a failure is looked into at once, since the last was the data's fault.
     wary: Option<Instant>,
+    /// Data has been dropped as faulty, with no sign of an outage since.
+    has_dropped: bool,
 }
 
 impl<T: Transport> Lane<T> {
     pub(super) fn new(transport: T) -> Self {
-        Self { transport, stall: Stall::default(), fruitless: 0, wary: None }
+        Self { transport, stall: Stall::default(), fruitless: 0, wary: None, has_dropped: false }
     }
 
     /// Ends when `pieces` is empty, or another sender is to go on with it.
@@ -109,8 +109,8 @@ impl<T: Transport> Lane<T> {
         let (plain, points) = (plain_size(&pieces[0]), points(&pieces[0]));
         let (queue, size) = (&common.queue, &common.size);
         let most = if is_replay { MAX_FRUITLESS_REPLAY } else { MAX_FRUITLESS };
-        let shrink = |pieces: &mut VecDeque<Piece>, deep| {
-            halve(pieces, deep).then(|| size.lock().note_too_large(plain)).is_some()
+        let shrink = |pieces: &mut VecDeque<Piece>, least: usize| {
+            halve(pieces, true).then(|| size.lock().note_too_large(plain.max(2 * least))).is_some()
         };
         match self.send(&pieces[0], common).await {
             Outcome::Accepted { rejected, message } => {
@@ -122,30 +122,34 @@ impl<T: Transport> Lane<T> {
             Outcome::Retry { after, cause } => {
                 return self.back_off(pieces, after, &cause, common).await;
             }
-            Outcome::TooLarge(_) if shrink(pieces, true) => return,
-            // A backend that refuses the probe too is set up wrongly, and may yet be mended.
-            Outcome::TooLarge(cause) if self.takes_probe(&pieces[0], common).await => {
-                size.lock().forget();
-                queue.lose("too_large", points, &cause);
+            Outcome::TooLarge(_) if shrink(pieces, 0) => return,
+            Outcome::Failed(_)
+                if plain > SMALL_BYTES && common.is_trial(plain) && shrink(pieces, SMALL_BYTES) =>
+            {
+                return;
             }
-            Outcome::Failed(_) if common.is_trial(plain) && shrink(pieces, true) => return,
-            Outcome::Failed(cause) if self.is_own_fault(&pieces[0], common).await => {
-                self.fruitless += 1;
-                let waited = Timestamp::now().since(pieces[0][0].time);
-                let deep = plain > SMALL_BYTES || waited < 2 * common.form.settings.give_up_after;
-                if self.fruitless < most && shrink(pieces, deep) {
-                    return;
-                }
-                self.stall.strikes += 1;
-                if self.stall.strikes < STRIKES {
-                    return;
-                }
-                size.lock().forget();
-                let cause = format!("the backend takes other data, but fails on them: {cause}");
-                queue.lose("undeliverable", points, &cause);
-            }
-            Outcome::Failed(cause) | Outcome::TooLarge(cause) => {
+            Outcome::Failed(cause) if !self.is_suspicious(common) => {
                 return self.back_off(pieces, None, &cause, common).await;
+            }
+            ref outcome @ (Outcome::Failed(ref cause) | Outcome::TooLarge(ref cause)) => {
+                if !self.examine(&pieces[0], common).await {
+                    return self.back_off(pieces, None, cause, common).await;
+                }
+                let evidence = &mut self.stall.evidence;
+                if evidence.is_any() && self.fruitless < most && shrink(pieces, SMALL_BYTES) {
+                    (self.fruitless, *evidence) = (self.fruitless + 1, Evidence::default());
+                    return;
+                } else if !evidence.is_proof() {
+                    // Time for a backend that is only busy. Faulty data seldom comes alone,
+                    // though, and the rest must not wait on each sample of it.
+                    let pause = if self.has_dropped { Duration::ZERO } else { probe::PAUSE };
+                    return tokio::time::sleep(pause).await;
+                }
+                (self.fruitless, self.has_dropped) = (self.fruitless + 1, true);
+                size.lock().forget();
+                let is_size = matches!(outcome, Outcome::TooLarge(_));
+                let cause = format!("the backend takes other data, but not these: {cause}");
+                queue.lose(if is_size { "too_large" } else { "undeliverable" }, points, &cause);
             }
             // Prometheus refuses a whole request for one bad sample. That must not cost the senders
             // whose blocks were joined with it their acknowledged points.
@@ -165,19 +169,22 @@ impl<T: Transport> Lane<T> {
         self.stall.since.is_some_and(|since| since.elapsed() >= common.form.settings.give_up_after)
     }
 
-    async fn takes_probe(&mut self, piece: &[Block], common: &Common) -> bool {
-        let probe =
-            piece.first().and_then(|first| probe::block(first, (common.form.encoder)()).ok());
-        let Some(probe) = probe else { return false };
-        matches!(self.send(&[probe], common).await, Outcome::Accepted { .. })
+    fn is_suspicious(&self, common: &Common) -> bool {
+        self.has_stalled(common) || self.wary.is_some_and(|until| Instant::now() < until)
     }
 
-    /// Whether the backend, having failed on `piece` for long enough, takes a probe.
-    async fn is_own_fault(&mut self, piece: &[Block], common: &Common) -> bool {
-        let is_wary = self.wary.is_some_and(|until| Instant::now() < until);
-        let is_own = (is_wary || self.has_stalled(common)) && self.takes_probe(piece, common).await;
-        self.wary = is_own.then(|| Instant::now() + common.form.settings.give_up_after);
-        is_own
+    /// Follows a failure of `piece` with probes. False if one of those fails too.
+    async fn examine(&mut self, piece: &[Block], common: &Common) -> bool {
+        for _ in 0..self.stall.evidence.note_failure() {
+            let Ok(probe) = probe::block(&piece[0], (common.form.encoder)()) else { return false };
+            // A backend that finds fault with the probe has read it, so it works.
+            match self.send(&[probe], common).await {
+                Outcome::Accepted { .. } | Outcome::Rejected(_) => self.stall.evidence.note_probe(),
+                _ => return false,
+            }
+            self.wary = Some(Instant::now() + common.form.settings.give_up_after);
+        }
+        true
     }
 
     async fn back_off(
@@ -189,7 +196,7 @@ impl<T: Transport> Lane<T> {
     ) {
         common.complain(cause);
         // This is an outage, and what was learnt before it no longer holds.
-        (self.stall.strikes, self.wary) = (0, None);
+        (self.stall.evidence, self.wary, self.has_dropped) = (Evidence::default(), None, false);
         self.stall.since.get_or_insert_with(Instant::now);
         let plain = plain_size(&pieces[0]);
         let is_suspect = self.has_stalled(common) || common.is_trial(plain);

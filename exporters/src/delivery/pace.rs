@@ -9,7 +9,7 @@ const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
 /// Requests that must be accepted before twice the size is tried: at first, and after many such
 /// trials have failed.
 const FIRST_PROOF: u32 = 16;
-const MAX_PROOF: u32 = 4096;
+const MAX_PROOF: u32 = 1024;
 
 /// The wait after a failure.
 pub(super) struct Backoff {

@@ -1,5 +1,6 @@
 //! A receiver's way into the engine.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -157,11 +158,29 @@ impl Inlet {
         self.reject("duplicate", repeats.await.unwrap_or_default());
     }
 
-    /// After a reload, ends at once what its predecessor read from the sources that are `gone`. Any
-    /// other has a few seconds to return.
-    pub fn end_sources(&self, gone: impl Fn(usize) -> bool) {
-        let deferred = self.core.lock().end_sources(self.receiver, gone, Timestamp::now());
+    /// Takes up these sources from the receiver that a reload has stopped. If that `is_all`,
+    /// the series of the others end at once, and otherwise in a few seconds.
+    pub fn claim(&self, sources: &HashSet<usize>, is_all: bool) {
+        let deferred = {
+            let mut core = self.core.lock();
+            let is_gone = |source| is_all && !sources.contains(&source);
+            let deferred = core.end_sources(self.receiver, is_gone, Timestamp::now());
+            for &source in sources {
+                core.snapshots.entry((self.receiver, source)).and_modify(|own| own.left = None);
+            }
+            deferred
+        };
         deferred.into_iter().for_each(|work| work());
+    }
+
+    /// Completes once its exporters can take a batch. Returns whether it had to wait.
+    pub async fn room(&self) -> bool {
+        let mut has_waited = false;
+        while !self.core.lock().has_room(self.receiver) {
+            has_waited = true;
+            tokio::time::sleep(POLL * 10).await;
+        }
+        has_waited
     }
 
     fn recycle(&self, mut batch: Batch) {

@@ -39,7 +39,9 @@ impl Budget {
     pub(super) fn store_interim(&mut self, store: &Store, now: Timestamp) {
         let [least, most] = INTERIM_WAITS;
         let wait = Duration::from_millis(self.slots.len() as u64).clamp(least, most);
-        let is_folding = self.config.overflow == Overflow::Fold && !self.members.all.is_empty();
+        // Just after a start, what was folded may not have come yet.
+        let may_fold = !self.members.all.is_empty() || !self.awaited.is_empty();
+        let is_folding = self.config.overflow == Overflow::Fold && may_fold;
         let is_due = self.interim_at.map_or(is_folding, |last| !(last..last + wait).contains(&now));
         if is_due && self.handover.is_kept() {
             self.interim_at = is_folding.then_some(now);
@@ -112,6 +114,8 @@ impl Budget {
         }
         for (id, fold) in self.folds.all.iter().filter(|_| is_real) {
             let fold = stored::Fold::of(id, fold, &self.folds.tiers[fold.tier as usize], store);
+            // It may go out before a crash.
+            let fold = stored::Fold { is_emitting: fold.is_emitting || is_interim, ..fold };
             put(State { folds: vec![fold], ..State::default() });
         }
         if is_interim {

@@ -4,7 +4,7 @@
 //! starts, so no series gets a point out of order.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -89,9 +89,10 @@ impl Pool {
         let (mut lists, mut awaited) = (BTreeMap::new(), Some(findings.len()));
         loop {
             let (wanted, skipped) = self.choose(lists.values().flatten());
-            if awaited.take_if(|all| *all == lists.len()).is_some() {
-                let sources: HashSet<_> = wanted.keys().map(source_of).collect();
-                self.shared.ingest.inlet.end_sources(|source| !sources.contains(&source));
+            if let Some(all) = awaited {
+                awaited = awaited.filter(|_| lists.len() < all);
+                let sources = wanted.keys().map(source_of).collect();
+                self.shared.ingest.inlet.claim(&sources, awaited.is_none());
                 // A marker may be stamped one millisecond ahead.
                 tokio::time::sleep(2 * MILLISECOND).await;
             }

@@ -22,6 +22,9 @@ pub(super) const MILLISECOND: Duration = Duration::from_millis(1);
 /// Before each attempt to fit a page in memory.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(1)];
 
+/// How long a page waits for room in the queues, holding memory that other pipelines need too.
+const PATIENCE: Duration = Duration::from_secs(2);
+
 const REPORTS: [(&str, &str); 5] = [
     ("up", "1 if the scrape succeeded, else 0."),
     ("scrape_duration_seconds", "How long the scrape took."),
@@ -41,13 +44,13 @@ pub(super) struct Shared {
 struct Fetched {
     page: Result<(Bytes, Format), String>,
     duration: Duration,
-    /// While a queue is full, every target waits with its page and the points read from it.
+    /// For the page, and the points that are read from it.
     _charge: Charge,
 }
 
 impl Shared {
     pub(super) fn new(inlet: Inlet, fetcher: Fetcher) -> Self {
-        let help = "Scrapes that were left out, since the process was near `memory_limit`.";
+        let help = "Scrapes that were left out, for want of memory or of room in a queue.";
         let skipped = inlet.meter().count("gpupipe_scrapes_skipped_total", help, &[]);
         Self { ingest: Ingest::new(inlet), fetcher, skipped, log: Throttle::default() }
     }
@@ -80,14 +83,16 @@ impl Shared {
             }
             return Some(Fetched { page, duration: started.elapsed(), _charge: charge });
         }
+        self.skip(url, "being near `memory_limit`");
+        None
+    }
+
+    fn skip(&self, url: &Url, why: &str) {
         self.skipped.add(1);
         if self.log.allows() {
-            let name = inlet.meter().name();
-            tracing::warn!(
-                "receiver `{name}`: skipped a scrape of {url}, being near `memory_limit`"
-            );
+            let name = self.ingest.inlet.meter().name();
+            tracing::warn!("receiver `{name}`: skipped a scrape of {url}, {why}");
         }
-        None
     }
 }
 
@@ -132,12 +137,14 @@ impl Target {
 
     /// Ends its series, `up` included, and lets go of them.
     pub(super) async fn end(self, inlet: &Inlet) {
-        let Some(scraped) = self.scraped else { return };
-        let time = Timestamp::now().max(scraped + MILLISECOND);
+        // One that has not been scraped may have its predecessor's.
+        let time = Timestamp::now().max(self.scraped.unwrap_or_default() + MILLISECOND);
         inlet.submit_snapshot(self.source, time, inlet.batch(), |_, _, _| {}).await;
     }
 
     pub(super) async fn scrape(&mut self, shared: &Shared, now: Timestamp) {
+        let inlet = &shared.ingest.inlet;
+        let now = if inlet.room().await { Timestamp::now() } else { now };
         if self.scraped.replace(now) == Some(now) {
             return;
         }
@@ -146,7 +153,6 @@ impl Target {
         else {
             return;
         };
-        let inlet = &shared.ingest.inlet;
         let mut batch = inlet.batch();
         let page = fetched.as_ref().map_err(String::clone).and_then(|(body, format)| {
             text::decode_for(&self.labels, body, *format, now, &mut batch)
@@ -172,7 +178,9 @@ impl Target {
             );
             self.note(inlet, outcome.err());
         });
-        submitted.await;
+        if tokio::time::timeout(PATIENCE, submitted).await.is_err() {
+            shared.skip(&self.url, "since a queue is full");
+        }
     }
 
     /// Adds the [`REPORTS`]. Returns how many of the page's points had to make way for them.

@@ -205,3 +205,15 @@ fn a_queue_that_nothing_replaces_is_counted_kept_and_reported() {
     gpupipe.assert_ledger_balances();
     [backend, late].iter().for_each(|backend| assert_series(&backend.samples(), 10, 1..4));
 }
+
+#[test]
+fn a_probe_is_no_newer_than_the_backlog() {
+    let (state, backend) = (State::new(), Backend::start());
+    backend
+        .judge(|request| if request.body.windows(5).any(|own| own == b"probe") { 0 } else { 413 });
+    let gpupipe = state.run(&backend.remote_write());
+    send(&gpupipe, 7..8, 1);
+    gpupipe.assert_ledger_balances();
+    let times: BTreeSet<_> = backend.samples().0.iter().map(|probe| probe.millis).collect();
+    assert_eq!(times, [7].into());
+}

@@ -230,8 +230,16 @@ fn after_a_crash_slots_keep_their_series_and_no_counter_counts_twice() {
     assert_eq!(stored.each_ref().map(Option::is_some), [true, true, false, false]);
     round(&mut rig, 20, [1, 2]);
 
+    // It crashes once more before any series has come.
     rig = Rig::new::<Config>(config);
-    rig.restore(stored[1].as_ref().unwrap(), 25).unwrap();
+    rig.attach();
+    rig.restore(stored[1].as_ref().unwrap(), 21).unwrap();
+    rig.checkpoint();
+    let ended = rig.tick(21);
+    let again = rig.checkpoint().unwrap();
+    assert!(matches!(&ended[..], [line] if line.ends_with("stale")));
+    rig = Rig::new::<Config>(config);
+    rig.restore(&again, 25).unwrap();
     [25, 26, 30, 39, 40].into_iter().for_each(|time| drop(round(&mut rig, time, [2, 1])));
     assert_eq!((out.history("pod=2"), out.live("pod=1", "pod")), ("".into(), vec!["1 40".into()]));
     // From 1 to 11 and from 25 to 39: what it had not sent at the crash is missing.
