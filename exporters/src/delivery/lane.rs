@@ -58,6 +58,8 @@ struct Stall {
     failures: u32,
     since: Option<Instant>,
     evidence: Evidence,
+    /// The request cannot be halved, and has been called too large.
+    is_oversized: bool,
 }
 
 pub(super) struct Lane<T> {
@@ -115,7 +117,10 @@ impl<T: Transport> Lane<T> {
         match self.send(&pieces[0], common).await {
             Outcome::Accepted { rejected, message } => {
                 self.fruitless = 0;
-                size.lock().note_accepted();
+                match self.stall.is_oversized {
+                    true => size.lock().forget(),
+                    false => size.lock().note_accepted(),
+                }
                 common.deliver(points.saturating_sub(rejected));
                 queue.lose("rejected", rejected.min(points), &message);
             }
@@ -132,6 +137,8 @@ impl<T: Transport> Lane<T> {
                 return self.back_off(pieces, None, &cause, common).await;
             }
             ref outcome @ (Outcome::Failed(ref cause) | Outcome::TooLarge(ref cause)) => {
+                let is_size = matches!(outcome, Outcome::TooLarge(_));
+                self.stall.is_oversized |= is_size;
                 if !self.examine(&pieces[0], common).await {
                     return self.back_off(pieces, None, cause, common).await;
                 }
@@ -147,7 +154,6 @@ impl<T: Transport> Lane<T> {
                 }
                 (self.fruitless, self.has_dropped) = (self.fruitless + 1, true);
                 size.lock().forget();
-                let is_size = matches!(outcome, Outcome::TooLarge(_));
                 let cause = format!("the backend takes other data, but not these: {cause}");
                 queue.lose(if is_size { "too_large" } else { "undeliverable" }, points, &cause);
             }

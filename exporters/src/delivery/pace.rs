@@ -72,7 +72,7 @@ impl RequestSize {
         (self.bytes, self.accepted) = (self.bytes.min(plain.div_ceil(2)).max(1), 0);
     }
 
-    /// One item was the cause, so the others need not go in such small requests.
+    /// One item was the cause, or size was none, so requests need not stay small.
     pub(super) fn forget(&mut self) {
         *self = Self::new(self.ceiling);
     }

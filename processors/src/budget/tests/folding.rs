@@ -458,3 +458,13 @@ fn a_checkpoint_of_version_1_opens() {
     assert_eq!(short(rig.tick(30)), ["e_total* t=a @30 7", "w* t=a @30 12"]);
     assert_eq!(rig.metric("gpupipe_budget_series", "health_reserve"), 1.0);
 }
+
+/// A killed process left it, a few seconds before `NOW`. Pod 1 had the slot.
+#[test]
+fn an_interim_checkpoint_of_version_1_opens() {
+    const NOW: i64 = -1_769_300;
+    let mut rig = Rig::new::<Config>("max_series = 2\nfold_interval = '10s'");
+    rig.restore(&include_bytes!("../../../../tests/samples/budget-v1-interim")[5..], NOW).unwrap();
+    let out = rig.send(NOW, &[("w pod=2", 2.0), ("w pod=1", 1.0)]);
+    assert_eq!(short(out), ["w pod=1", "w*"]);
+}

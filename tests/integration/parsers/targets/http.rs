@@ -13,6 +13,7 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser(url, || {
         texts(&[
             "https://me:p%40ss@host/write?token=x\n/a/b?c",
+            "http://h/a/b\u{85}?c\n.././d",
             "http://[::1]:90\nhttp://[::1]:90/x",
         ])
     }),
@@ -36,7 +37,10 @@ fn url(bytes: &[u8]) -> bool {
     assert!(!url.host_and_port().contains('@') && !shown.contains('?'));
     // `http` takes brackets anywhere in a host, and then misplaces the port.
     if !url.host_and_port().contains(['[', ']']) {
-        assert_eq!(shown.parse::<Url>().map(|again| again.to_string()), Ok(shown));
+        assert_eq!(
+            shown.parse::<Url>().map(|again| again.to_string()),
+            Ok(shown.trim_end().into())
+        );
     }
     for next in url.on_same_server(&location).into_iter().chain([url.with_path(&location)]) {
         assert_eq!(
