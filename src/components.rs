@@ -5,13 +5,20 @@ use gpupipe_pipeline::component::{Exporter, Processor, Receiver};
 use gpupipe_processors as processors;
 use gpupipe_receivers as receivers;
 
+#[cfg(feature = "kafka")]
+use {exporters::kafka::Config as KafkaExporter, receivers::kafka::Config as KafkaReceiver};
+#[cfg(not(feature = "kafka"))]
+use {no_kafka::Config as KafkaExporter, no_kafka::Config as KafkaReceiver};
+
 use crate::config::{Type, of};
 
 pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
     of::<_, receivers::amd::Config>("amd"),
     of::<_, receivers::dcgm::Config>("dcgm"),
     of::<_, receivers::hpc_jobs::Config>("hpc_jobs"),
+    of::<_, KafkaReceiver>("kafka"),
     of::<_, receivers::kubelet::Config>("kubelet"),
+    of::<_, receivers::kubernetes::Config>("kubernetes"),
     of::<_, receivers::nvml::Config>("nvml"),
     of::<_, receivers::otlp::Config>("otlp"),
     of::<_, receivers::remote_write::Config>("remote_write"),
@@ -33,7 +40,25 @@ pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
 
 pub(crate) const EXPORTERS: &[Type<dyn Exporter>] = &[
     of::<_, exporters::file::Config>("file"),
+    of::<_, KafkaExporter>("kafka"),
     of::<_, exporters::otlp::Config>("otlp"),
     of::<_, exporters::prometheus::Config>("prometheus"),
     of::<_, exporters::remote_write::Config>("remote_write"),
 ];
+
+#[cfg(not(feature = "kafka"))]
+mod no_kafka {
+    use gpupipe_pipeline::component::{self, Context};
+    use gpupipe_pipeline::config::ConfigError;
+
+    /// Takes any keys, to say what is missing.
+    #[derive(serde::Deserialize)]
+    pub(super) struct Config {}
+
+    impl<C: ?Sized> component::Config<C> for Config {
+        fn build(self, _: &Context<'_>) -> Result<Box<C>, ConfigError> {
+            let fix = "use the container image, or build with `--features kafka`";
+            Err(ConfigError::new("type", "this gpupipe was built without Kafka", fix))
+        }
+    }
+}

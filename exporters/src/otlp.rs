@@ -1,5 +1,8 @@
 //! Pushes OTLP over gRPC or HTTP.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use bytes::Bytes;
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
@@ -14,14 +17,22 @@ use serde::Deserialize;
 use tonic::Code;
 use tonic_types::StatusExt;
 
+use crate::delivery::sharded::{self, Dial, Discover, MAX_MEMBERS, Sharded, Source};
 use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
+use crate::shard_key::ShardKey;
 
 /// `type = "otlp"`
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
-    endpoint: Url,
+    endpoint: Option<Url>,
+    /// Or the URLs of its replicas.
+    endpoints: Option<Vec<Url>>,
+    /// Finds the replicas in DNS, under the host of `endpoint`.
+    discover: Option<Discover>,
+    /// Series that agree in these labels go to the same replica.
+    shard_by: Option<ShardKey>,
     /// `grpc` or `http`.
     #[serde(default)]
     protocol: Protocol,
@@ -79,50 +90,140 @@ enum Codec {
     None,
 }
 
-impl component::Config<dyn Exporter> for Config {
-    fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
-        let Self { endpoint, protocol, timeout, .. } = self;
-        let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
+/// Where the points go.
+enum Target {
+    One(Url),
+    Replicas(ShardKey, Source),
+}
 
+impl Protocol {
+    /// The URL of the export call at `endpoint`, which the config has under `key`.
+    fn url(self, key: &'static str, endpoint: &Url) -> Result<Url, ConfigError> {
+        let base = endpoint.path().trim_end_matches('/');
+        match self {
+            Self::Grpc if !base.is_empty() => {
+                let fix = "remove the path, or set protocol = \"http\"";
+                Err(ConfigError::new(key, "a gRPC endpoint has no path", fix))
+            }
+            Self::Grpc => Ok(endpoint.with_path(otlp::GRPC_PATH)),
+            Self::Http => {
+                let base = base.strip_suffix(otlp::HTTP_PATH).unwrap_or(base);
+                Ok(endpoint.with_path(&format!("{base}{}", otlp::HTTP_PATH)))
+            }
+        }
+    }
+
+    fn headers(self, compression: Compression) -> HeaderMap {
+        let mut fixed = HeaderMap::new();
+        let (content_type, encoding_header) = match self {
+            Self::Grpc => {
+                fixed.insert(TE, HeaderValue::from_static("trailers"));
+                (grpc::CONTENT_TYPE, grpc::ENCODING)
+            }
+            Self::Http => ("application/x-protobuf", "content-encoding"),
+        };
+        fixed.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        if compression != Compression::None {
+            fixed.insert(encoding_header, HeaderValue::from_static(compression.name()));
+        }
+        fixed
+    }
+}
+
+impl Config {
+    fn target(&mut self) -> Result<Target, ConfigError> {
+        let (protocol, shard_by) = (self.protocol, self.shard_by.take());
+        let wrong = |key, cause: &str, fix: &str| Err(ConfigError::new(key, cause, fix));
+        let (key, source) =
+            match (self.endpoint.take(), self.endpoints.take(), self.discover.take()) {
+                (None, None, _) => {
+                    return wrong("endpoint", "missing field `endpoint`", "add it, or `endpoints`");
+                }
+                (Some(_), Some(_), _) => {
+                    return wrong("endpoints", "there is an `endpoint` too", "remove one");
+                }
+                (None, Some(_), Some(_)) => {
+                    let fix = "remove it, or give one `endpoint` with the name to look up";
+                    return wrong("discover", "`endpoints` lists the replicas already", fix);
+                }
+                (Some(_), None, None) if shard_by.is_some() => {
+                    let fix = "list `endpoints`, or add discover = {} to find them in DNS";
+                    return wrong("shard_by", "there is only one endpoint", fix);
+                }
+                (Some(url), None, None) => return protocol.url("endpoint", &url).map(Target::One),
+                (Some(url), None, Some(dns)) => {
+                    ("discover", dns.build(protocol.url("endpoint", &url)?)?)
+                }
+                (None, Some(urls), None) if !(1..=MAX_MEMBERS).contains(&urls.len()) => {
+                    return wrong(
+                        "endpoints",
+                        "it is out of range",
+                        &format!("list 1 to {MAX_MEMBERS}"),
+                    );
+                }
+                (None, Some(urls), None)
+                    if HashSet::<_>::from_iter(urls.iter().map(sharded::id)).len() < urls.len() =>
+                {
+                    return wrong(
+                        "endpoints",
+                        "two have the same host and port",
+                        "remove the repeat",
+                    );
+                }
+                (None, Some(urls), None) => {
+                    let urls = urls.iter().map(|url| protocol.url("endpoints", url));
+                    ("endpoints", Source::List(urls.collect::<Result<_, _>>()?))
+                }
+            };
+        match shard_by {
+            None => {
+                let fix = "name the labels that choose a replica, as in shard_by = [\"node\"]";
+                wrong(key, "there is no `shard_by`", fix)
+            }
+            Some(_) if self.translate_prometheus => {
+                let cause = "translation changes the labels that `shard_by` goes by";
+                wrong("translate_prometheus", cause, "translate in the replicas instead")
+            }
+            Some(labels) => Ok(Target::Replicas(labels, source)),
+        }
+    }
+}
+
+impl component::Config<dyn Exporter> for Config {
+    fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
+        let (target, protocol, timeout) = (self.target()?, self.protocol, self.timeout.0);
+        let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
         let compression = match self.compression {
             Codec::Gzip => Compression::Gzip,
             Codec::Zstd => Compression::Zstd,
             Codec::None => Compression::None,
         };
-        let is_compressed = compression != Compression::None;
-        let base = endpoint.path().trim_end_matches('/');
-        let mut fixed = HeaderMap::new();
-        let (path, content_type, encoding_header) = match protocol {
-            Protocol::Grpc if !base.is_empty() => {
-                let fix = "remove the path, or set protocol = \"http\"";
-                return Err(ConfigError::new("endpoint", "a gRPC endpoint has no path", fix));
-            }
-            Protocol::Grpc => {
-                fixed.insert(TE, HeaderValue::from_static("trailers"));
-                (otlp::GRPC_PATH.into(), grpc::CONTENT_TYPE, grpc::ENCODING)
-            }
-            Protocol::Http => {
-                let base = base.strip_suffix(otlp::HTTP_PATH).unwrap_or(base);
-                let path = format!("{base}{}", otlp::HTTP_PATH);
-                (path, "application/x-protobuf", "content-encoding")
-            }
+        let connect = move |urls: &[Url]| {
+            let client = Client::new(urls, &access, timeout, protocol == Protocol::Grpc)?;
+            let (fixed, is_compressed) =
+                (protocol.headers(compression), compression != Compression::None);
+            let dial: Dial<Backend> = Arc::new(move |url| {
+                let (client, url, fixed) = (client.clone(), url.clone(), fixed.clone());
+                Backend { client, url, fixed, protocol, is_compressed }
+            });
+            Ok(dial)
         };
-        fixed.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-        if is_compressed {
-            fixed.insert(encoding_header, HeaderValue::from_static(compression.name()));
-        }
-        let url = endpoint.with_path(&path);
-        let connect = move || {
-            let client = Client::new([&url], &access, timeout.0, protocol == Protocol::Grpc)?;
-            Ok(Backend { client, url: url.clone(), fixed: fixed.clone(), protocol, is_compressed })
-        };
-        let encoder = move || crate::from_prometheus::encoder(self.translate_prometheus);
         let packing = Packing { format: Format::Otlp, compression };
         let settings =
             Settings::new(self.max_queue_size, self.max_queue_age, self.on_full, self.fsync)
                 .with_concurrency(self.concurrency)?
                 .giving_up_after(self.give_up_after);
-        Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
+        let meter = &context.meter;
+        Ok(match target {
+            Target::One(url) => {
+                let encoder = move || crate::from_prometheus::encoder(self.translate_prometheus);
+                let connect = move || connect(std::slice::from_ref(&url)).map(|dial| dial(&url));
+                Box::new(Delivery::new(meter, settings, encoder, packing, connect))
+            }
+            Target::Replicas(key, source) => {
+                Box::new(Sharded::new(meter, (settings, packing), (key, source), connect))
+            }
+        })
     }
 }
 

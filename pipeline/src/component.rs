@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 pub use tokio_util::sync::CancellationToken as Stop;
@@ -14,6 +15,7 @@ use crate::engine::{Inlet, Shared, state_dir};
 use crate::ledger::Meter;
 use crate::memory::Memory;
 use crate::model::{Batch, Timestamp};
+use crate::shard::Shard;
 use crate::store::{SeriesId, SeriesView, Store};
 
 /// A component's background work. It must end soon after its [`Stop`] is cancelled.
@@ -22,7 +24,7 @@ pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 /// Work that needs no shared state. It runs outside the engine's lock, before the acknowledgement.
 pub type Deferred = Box<dyn FnOnce() + Send>;
 
-/// Gives true once points would outlast a crash.
+/// Gives true once some points have come as far as was asked.
 pub type Receipt = Pin<Box<dyn Future<Output = bool> + Send>>;
 
 /// Why a component cannot start, and what to do about it.
@@ -38,12 +40,14 @@ pub struct Context<'a> {
     pub directory: &'a Path,
     /// Reads the files that [`Config::files`] names.
     pub texts: Texts,
+    /// The part of its pipeline's input that a processor sees.
+    pub shard: Shard,
 }
 
 impl<'a> Context<'a> {
     /// One that has read no file yet.
     pub fn new(meter: Meter, directory: &'a Path) -> Self {
-        Self { meter, directory, texts: Texts::default() }
+        Self { meter, directory, texts: Texts::default(), shard: Shard::default() }
     }
 
     /// A path from the config. A relative one starts at the config file.
@@ -74,6 +78,16 @@ impl Site {
     /// The folder for an exporter's queue.
     pub fn queue_dir(&self, exporter: &str) -> Option<PathBuf> {
         self.state_dir.as_deref().map(|folder| state_dir::queue_dir(folder, exporter))
+    }
+
+    /// The name of an exporter's queue for one shard.
+    pub fn shard_queue(exporter: &str, shard: u64) -> String {
+        state_dir::shard_queue(exporter, shard)
+    }
+
+    /// The shards for which an exporter has a queue on the disk.
+    pub fn stored_shards(&self, exporter: &str) -> Vec<u64> {
+        self.state_dir.iter().flat_map(|folder| state_dir::shards(folder, exporter)).collect()
     }
 }
 
@@ -110,6 +124,11 @@ pub trait Receiver: Send {
     fn reads(&self) -> Option<&'static str> {
         None
     }
+
+    /// Whether it submits through [`Inlet::partition`]. It then restarts when its pipelines change.
+    fn is_partitioned(&self) -> bool {
+        false
+    }
 }
 
 /// A step of a pipeline. It does no I/O and reads no clock.
@@ -133,6 +152,15 @@ pub trait Processor: Send {
     fn explain(&self, _series: SeriesView<'_>) -> Vec<String> {
         Vec::new()
     }
+
+    /// The longest that a sample can wait in it before all results of that are out.
+    fn delay(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// While this is on, the counters that it makes neither go out nor keep what they gain: an
+    /// earlier process may have counted the same input.
+    fn withhold_totals(&mut self, _is_on: bool) {}
 
     /// Says that a reload has added it, so that samples have gone by unseen.
     fn join_late(&mut self) {}
@@ -212,6 +240,11 @@ pub trait Exporter: Send {
 
     /// What the acknowledgement of the last write must wait for, once that work has run.
     fn receipt(&self) -> Option<Receipt> {
+        None
+    }
+
+    /// Completes once all that it has been given is delivered, or dropped and counted.
+    fn delivery(&self) -> Option<Receipt> {
         None
     }
 

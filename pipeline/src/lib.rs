@@ -14,5 +14,6 @@ pub mod ledger;
 pub mod matching;
 pub mod memory;
 pub mod model;
+pub mod shard;
 pub mod store;
 pub mod throttle;

@@ -27,6 +27,7 @@ impl component::Config<dyn Processor> for Config {
             outputs: SeriesMap::default(),
             spare: Batch::default(),
             swept: Timestamp::default(),
+            is_withholding: false,
             restarts: meter.count("gpupipe_delta_restarts_total", help, &[]),
             meter,
         }))
@@ -39,6 +40,7 @@ struct DeltaToCumulative {
     outputs: SeriesMap<Option<SeriesId>>,
     spare: Batch,
     swept: Timestamp,
+    is_withholding: bool,
     restarts: Count,
     meter: Meter,
 }
@@ -78,12 +80,16 @@ impl Processor for DeltaToCumulative {
         if batch.series().iter().all(|&series| self.output(series, store).is_none()) {
             return;
         }
-        let mut refused = Refusal::ALL.map(|refusal| (refusal, 0));
+        let (mut refused, mut withheld) = (Refusal::ALL.map(|refusal| (refusal.reason(), 0)), 0);
         for point in batch.iter() {
             let Some(series) = self.output(point.series, store) else {
                 self.spare.push(point);
                 continue;
             };
+            if self.is_withholding {
+                withheld += 1;
+                continue;
+            }
             match self.totals.add(&point, store, now) {
                 Ok(added) => {
                     self.restarts.add(added.restarted_after.is_some().into());
@@ -92,8 +98,10 @@ impl Processor for DeltaToCumulative {
                 Err(refusal) => refused[refusal as usize].1 += 1,
             }
         }
-        for (refusal, points) in refused.into_iter().filter(|&(_, points)| points > 0) {
-            self.meter.dropped(refusal.reason()).add(points);
+        for (reason, points) in
+            refused.into_iter().chain([("replayed", withheld)]).filter(|&(_, points)| points > 0)
+        {
+            self.meter.dropped(reason).add(points);
         }
         self.spare.set_whole(batch.is_whole());
         std::mem::swap(batch, &mut self.spare);
@@ -105,6 +113,10 @@ impl Processor for DeltaToCumulative {
             (self.swept, self.spare) = (now, Batch::default());
             self.totals.expire(now);
         }
+    }
+
+    fn withhold_totals(&mut self, is_on: bool) {
+        self.is_withholding = is_on;
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {

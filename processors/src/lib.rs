@@ -9,6 +9,7 @@ pub mod gpu_dialect;
 pub mod gpu_normalize;
 pub mod relabel;
 
+mod cards;
 mod fingerprint;
 mod handover;
 mod nature;

@@ -6,7 +6,10 @@ pub mod control;
 pub mod dcgm;
 pub mod hpc_jobs;
 pub mod inventory;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 pub mod kubelet;
+pub mod kubernetes;
 pub mod nvml;
 pub mod otlp;
 pub mod remote_write;
@@ -14,6 +17,7 @@ pub mod scrape;
 pub mod simulator;
 pub mod telemetry;
 
+mod cluster;
 mod devices;
 mod ingest;
 mod owners;

@@ -3,6 +3,7 @@
 mod diagnostic;
 mod section;
 mod service;
+mod shards;
 pub(crate) mod signature;
 mod stages;
 mod variables;
@@ -11,9 +12,10 @@ use std::collections::BTreeMap;
 
 use diagnostic::Diagnostic;
 pub(crate) use diagnostic::Source;
-use gpupipe_pipeline::component::Context;
-use gpupipe_pipeline::engine::{Chain, Graph, Pipeline};
+use gpupipe_pipeline::component::{Context, Processor};
+use gpupipe_pipeline::engine::{Chain, Graph, Pipeline, Signature};
 use gpupipe_pipeline::ledger::{Ledger, Role};
+use gpupipe_pipeline::shard::Shard;
 use section::Section;
 pub(crate) use section::{Type, of};
 use serde::Deserialize;
@@ -30,13 +32,36 @@ type Value<'a> = Spanned<DeValue<'a>>;
 
 type Names = Spanned<Vec<Spanned<String>>>;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `receivers` and `exporters`")]
 struct PipelineTable {
     receivers: Names,
     #[serde(default)]
     processors: Vec<Spanned<String>>,
     exporters: Names,
+    /// The labels by which its input is split over replicas.
+    sharded_by: Option<Vec<String>>,
+}
+
+impl PipelineTable {
+    fn shard(&self, name: Option<String>) -> Shard {
+        Shard { key: self.sharded_by.clone().unwrap_or_default(), name, is_replayed: false }
+    }
+
+    fn chain(
+        &self,
+        pipeline: &str,
+        section: &mut Section<'_, dyn Processor>,
+        shard: &Shard,
+        ledger: &Ledger,
+    ) -> Result<Chain, Diagnostic> {
+        let mut chain = Chain::default();
+        for processor in &self.processors {
+            let meter = ledger.meter(Role::Processor, processor.get_ref()).within(pipeline);
+            chain.push(section.build(processor, meter.clone(), shard)?, &meter);
+        }
+        Ok(chain)
+    }
 }
 
 /// The file, once the component tables have been taken out of it. They are listed so that a
@@ -87,19 +112,19 @@ fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
 
     let mut graph = Graph::default();
     for (name, table) in &pipelines {
-        let mut chain = Chain::default();
-        for processor in &table.processors {
-            let meter = ledger.meter(Role::Processor, processor.get_ref()).within(name);
-            chain.push(processors.build(processor, meter.clone())?, &meter);
-        }
+        let shard = table.shard(service.replica.clone());
+        let chain = table.chain(name, &mut processors, &shard, &ledger)?;
         graph.pipelines.push(Pipeline {
             name: name.clone(),
             receivers: receivers.share(&table.receivers, &mut graph.receivers, &ledger)?,
             chain,
+            blueprint: Some(shards::blueprint(source, (name, table), &ledger)),
             exporters: exporters.share(&table.exporters, &mut graph.exporters, &ledger)?,
         });
     }
-    check_merges(&graph, &pipelines.values().collect::<Vec<_>>())?;
+    let tables: Vec<_> = pipelines.values().collect();
+    check_merges(&graph, &tables)?;
+    shards::check(&graph, &tables)?;
     let unused = [receivers.check_unused()?, processors.check_unused()?, exporters.check_unused()?];
     if pipelines.is_empty() {
         return Err(Diagnostic::new(
@@ -111,9 +136,19 @@ fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
     for component in unused.concat() {
         tracing::warn!("{component} is in no pipeline, so it will not run");
     }
-    graph
-        .signatures
-        .extend([receivers.signatures, processors.signatures, exporters.signatures].concat());
+    graph.signatures.extend([receivers.signatures, exporters.signatures].concat());
+    for (name, own) in processors.signatures {
+        // A processor is built for each pipeline, and may have another shard in each.
+        let merge = |known: &mut Signature| {
+            known.keys = if known.keys == own.keys {
+                own.keys
+            } else {
+                signature::mix(known.keys, own.keys)
+            };
+        };
+        graph.signatures.entry(name).and_modify(merge).or_insert(own);
+    }
+    shards::tie_signatures(&mut graph, &tables);
     let service_keys = rest.get_ref().get("service").map_or(0, |table| signature::of(table, ()));
     Ok(Plan { service, graph, ledger, service_keys })
 }

@@ -6,6 +6,7 @@ use gpupipe_pipeline::component::{Config, Context};
 use gpupipe_pipeline::config::{ConfigError, Step};
 use gpupipe_pipeline::engine::Signature;
 use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
+use gpupipe_pipeline::shard::Shard;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
@@ -33,7 +34,7 @@ pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
             let files = config.files().into_iter();
             let files = files.filter_map(|path| context.resolve_unless_empty(path));
             let texts: Vec<_> = files.map(|path| context.texts.read(&path)).collect();
-            let hash = signature::of(&table, texts);
+            let hash = signature::of(&table, (texts, &context.shard.key));
             Ok((config.build(context).map_err(|error| place(error, &table))?, hash))
         },
     }
@@ -127,9 +128,14 @@ impl<'a, C: ?Sized> Section<'a, C> {
         Ok(Self { role, entries, source, signatures: Vec::new() })
     }
 
-    fn build_entry(&self, entry: &Entry<'_, C>, meter: Meter) -> Result<Built<C>, Diagnostic> {
+    fn build_entry(
+        &self,
+        entry: &Entry<'_, C>,
+        meter: Meter,
+        shard: Shard,
+    ) -> Result<Built<C>, Diagnostic> {
         let (directory, texts) = (self.source.directory(), self.source.named.clone());
-        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, texts })
+        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, texts, shard })
     }
 
     /// A new instance of the component that a pipeline names.
@@ -137,6 +143,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
         &mut self,
         name: &Spanned<String>,
         meter: Meter,
+        shard: &Shard,
     ) -> Result<Box<C>, Diagnostic> {
         let (word, wanted) = (self.role.word(), name.get_ref());
         let index =
@@ -150,7 +157,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
                 )
             })?;
         self.entries[index].used = true;
-        let (component, keys) = self.build_entry(&self.entries[index], meter)?;
+        let (component, keys) = self.build_entry(&self.entries[index], meter, shard.clone())?;
         let signature = Signature { kind: self.entries[index].kind.name, keys };
         self.signatures.push(((self.role, wanted.clone()), signature));
         Ok(component)
@@ -188,7 +195,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
             positions.push(position.unwrap_or(built.len()));
             if position.is_none() {
                 let meter = ledger.meter(self.role, name.get_ref());
-                built.push((name.get_ref().clone(), self.build(name, meter)?));
+                built.push((name.get_ref().clone(), self.build(name, meter, &Shard::default())?));
             }
         }
         Ok(positions)
@@ -197,7 +204,11 @@ impl<'a, C: ?Sized> Section<'a, C> {
     /// Validates the components that no pipeline names, and lists them.
     pub(super) fn check_unused(&self) -> Result<Vec<String>, Diagnostic> {
         let check = |entry: &Entry<'_, C>| {
-            self.build_entry(entry, Ledger::default().meter(self.role, &entry.name))?;
+            self.build_entry(
+                entry,
+                Ledger::default().meter(self.role, &entry.name),
+                Shard::default(),
+            )?;
             Ok(format!("{} `{}`", self.role.word(), entry.name))
         };
         self.entries.iter().filter(|entry| !entry.used).map(check).collect()

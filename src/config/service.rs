@@ -27,6 +27,8 @@ pub(super) struct Table {
     shutdown_timeout: Period,
     /// Whether a change in the config's files is applied without a SIGHUP.
     reload_on_change: Flag,
+    /// This process's name among those with the same config.
+    replica: String,
     /// Where gpupipe's own metrics are pushed.
     telemetry: Option<telemetry::Config>,
 }
@@ -41,6 +43,7 @@ impl Default for Table {
             memory_limit: Size(1 << 30),
             shutdown_timeout: Period::seconds(10),
             reload_on_change: Flag(true),
+            replica: String::new(),
             telemetry: None,
         }
     }
@@ -53,6 +56,7 @@ pub(crate) struct Service {
     pub memory_limit: usize,
     pub shutdown_timeout: Duration,
     pub reload_on_change: bool,
+    pub replica: Option<String>,
     pub telemetry: Option<Telemetry>,
 }
 
@@ -65,6 +69,7 @@ impl Table {
             memory_limit: self.memory_limit.0,
             shutdown_timeout: self.shutdown_timeout.0,
             reload_on_change: self.reload_on_change.0,
+            replica: Some(self.replica).filter(|name| !name.is_empty()),
             telemetry: telemetry.map_err(|mut error| {
                 error.path.insert(0, Step::Key("telemetry"));
                 error

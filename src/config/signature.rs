@@ -15,6 +15,13 @@ pub(super) fn of(table: &Value<'_>, texts: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// A hash that depends on `more` as well.
+pub(super) fn mix(hash: u64, more: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (hash, more).hash(&mut hasher);
+    hasher.finish()
+}
+
 /// A hash of what is in `files`. A pipe is left alone, since reading would empty it or wait.
 pub(crate) fn contents(files: &[PathBuf]) -> u64 {
     let mut hasher = DefaultHasher::new();

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::engine::Chain;
 use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
+use gpupipe_pipeline::shard::Shard;
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
 use toml::Spanned;
@@ -67,6 +68,9 @@ struct PipelineTable {
     processors: Vec<Spanned<String>>,
     #[serde(rename = "exporters")]
     _exporters: IgnoredAny,
+    /// Offline, all of the input is in one place.
+    #[serde(rename = "sharded_by")]
+    _sharded_by: IgnoredAny,
 }
 
 #[derive(Default, Deserialize)]
@@ -108,7 +112,7 @@ fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
         for name in names {
             let meter = ledger.meter(Role::Processor, name.get_ref());
             let meter = meter.within(pipeline.as_deref().unwrap_or_default());
-            let processor = section.build(&name, meter.clone())?;
+            let processor = section.build(&name, meter.clone(), &Shard::default())?;
             let Some((kind, table)) = section.find(name.get_ref()) else { continue };
             let mut limits = Limits::default();
             if matches!(kind, "budget" | "gpu_accounting") {

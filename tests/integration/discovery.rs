@@ -1,19 +1,18 @@
 //! `scrape` with `file_sd` and `dns_sd`.
 
 use std::collections::BTreeMap;
-use std::net::UdpSocket;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
-use hickory_resolver::proto::op::{Message, ResponseCode};
+use hickory_resolver::proto::op::ResponseCode;
+use hickory_resolver::proto::rr::RData;
 use hickory_resolver::proto::rr::rdata::SRV;
-use hickory_resolver::proto::rr::{RData, Record};
 use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::support::backend::{Backend, TEXT, relay};
+use crate::support::dns::name_server;
 use crate::support::peers::Prometheus;
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::sample::{Labels, Samples};
@@ -173,31 +172,6 @@ fn at_the_limit_established_targets_keep_their_place() {
     gpupipe.process.write("t.json", &listing(&address, "w x z"));
     becomes(|| live(&backend), "w z");
     assert_eq!(backend.samples().history("up instance=z"), "1");
-}
-
-/// Answers every question from the same records, until the test drops them.
-fn name_server(zone: &Arc<Mutex<Result<Vec<RData>, ResponseCode>>>) -> String {
-    let (socket, zone) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Arc::downgrade(zone));
-    let address = socket.local_addr().unwrap().to_string();
-    socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
-    std::thread::spawn(move || {
-        let mut buffer = [0; 1500];
-        while let Some(zone) = zone.upgrade() {
-            let Ok((length, client)) = socket.recv_from(&mut buffer) else { continue };
-            let mut message = Message::from_vec(&buffer[..length]).unwrap().into_response();
-            let question = message.queries[0].clone();
-            match zone.lock().clone() {
-                Ok(mut records) => {
-                    records.retain(|own| own.record_type() == question.query_type());
-                    let record = |data| Record::from_rdata(question.name().clone(), 3600, data);
-                    message.add_answers(records.into_iter().map(record));
-                }
-                Err(code) => message.metadata.response_code = code,
-            }
-            socket.send_to(&message.to_vec().unwrap(), client).unwrap();
-        }
-    });
-    address
 }
 
 #[test]

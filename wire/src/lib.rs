@@ -8,7 +8,10 @@
 
 pub mod cache;
 pub mod compress;
+pub mod dns;
 pub mod http;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 pub mod otlp;
 mod outcome;
 mod proto;

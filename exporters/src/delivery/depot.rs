@@ -1,7 +1,7 @@
 //! The process's queues, by exporter. A queue outlasts a reload, and passes to its exporter's
 //! successor with the round that is being sent.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 
 use gpupipe_pipeline::component::{Site, StartError, Stop};
@@ -49,8 +49,13 @@ struct Depots(Mutex<HashMap<String, Weak<Depot>>>);
 impl Depot {
     /// The queue that the exporter has had, or its predecessor's, or else what is on the disk. It
     /// is not yet [taken over](Self::take_over), so a reload can still fail.
-    pub(super) fn find(site: &Site, form: &Form, meter: &Meter) -> Result<Arc<Self>, StartError> {
-        let (depots, path) = (site.shared.get::<Depots>(), site.queue_dir(meter.name()));
+    pub(super) fn find(
+        site: &Site,
+        name: &str,
+        form: &Form,
+        meter: &Meter,
+    ) -> Result<Arc<Self>, StartError> {
+        let (depots, path) = (site.shared.get::<Depots>(), site.queue_dir(name));
         let running = |name: &str| depots.0.lock().get(name)?.upgrade();
         let has_files = || path.iter().flat_map(std::fs::read_dir).flatten().next().is_some();
         // A file that is added for a look at the data must not swallow a backend's backlog.
@@ -59,7 +64,7 @@ impl Depot {
         };
         let inherited =
             || running(site.predecessor.as_deref().filter(|_| !has_files())?).filter(is_alike);
-        if let Some(depot) = running(meter.name()).or_else(inherited) {
+        if let Some(depot) = running(name).or_else(inherited) {
             return Ok(depot);
         }
         let open = || {
@@ -79,15 +84,34 @@ impl Depot {
         })
     }
 
-    /// Makes it the queue of `owner`.
-    pub(super) fn take_over(self: &Arc<Self>, site: &Site, limits: Limits, owner: Owner) {
+    /// The shards for which `exporter` has a queue, running or on the disk.
+    pub(super) fn shards(site: &Site, exporter: &str) -> BTreeSet<u64> {
+        let depots = site.shared.get::<Depots>();
+        let depots = depots.0.lock();
+        let is_owned = |depot: Arc<Self>| depot.owner.lock().is_some();
+        let running = depots.iter().filter(|(_, depot)| depot.upgrade().is_some_and(is_owned));
+        let running = running.filter_map(|(name, _)| {
+            let shard = u64::from_str_radix(name.rsplit_once('@')?.1, 16).ok()?;
+            (Site::shard_queue(exporter, shard) == *name).then_some(shard)
+        });
+        running.chain(site.stored_shards(exporter)).collect()
+    }
+
+    /// Makes it the queue of `owner`, who calls it `queue`.
+    pub(super) fn take_over(
+        self: &Arc<Self>,
+        site: &Site,
+        queue: &str,
+        limits: Limits,
+        owner: Owner,
+    ) {
         let (meter, name) = (&owner.meter, owner.meter.name());
         let before = self.owner.lock().replace(owner.clone());
         let points = self.queue.assign(limits, meter);
         let depots = site.shared.get::<Depots>();
         let mut depots = depots.0.lock();
         depots.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
-        depots.insert(name.into(), Arc::downgrade(self));
+        depots.insert(queue.into(), Arc::downgrade(self));
 
         let help = "Points that a queue took up from an earlier process or exporter.";
         let recovered = meter.count("gpupipe_points_recovered_total", help, &[]);
@@ -99,7 +123,7 @@ impl Depot {
                     "exporter `{name}`: taking over {points} points from `{}`",
                     before.name()
                 );
-                if let Some((directory, path)) = self.directory.as_ref().zip(site.queue_dir(name))
+                if let Some((directory, path)) = self.directory.as_ref().zip(site.queue_dir(queue))
                     && let Err(error) = directory.rename(&path)
                 {
                     let old = directory.path();

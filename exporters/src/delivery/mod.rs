@@ -12,6 +12,7 @@ mod pace;
 mod probe;
 pub(crate) mod queue;
 mod sender;
+pub(crate) mod sharded;
 #[cfg(test)]
 mod tests;
 
@@ -31,7 +32,7 @@ use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::Encoder;
 pub(crate) use outcome::Outcome;
 use parking_lot::Mutex;
-use queue::Limits;
+use queue::{Limits, Queue};
 use serde::Deserialize;
 
 use crate::losses::Losses;
@@ -134,6 +135,8 @@ pub(crate) struct Delivery<C> {
     encoder: Arc<Mutex<Box<dyn Encoder>>>,
     form: Form,
     connect: C,
+    /// The shard whose queue it has, if it is a part of a [`sharded`] exporter.
+    shard: Option<u64>,
     /// Once it has been opened.
     depot: Option<(Arc<Depot>, Site)>,
     retired: Stop,
@@ -149,10 +152,15 @@ impl<C> Delivery<C> {
         packing: Packing,
         connect: C,
     ) -> Self {
+        Self::of(meter, Form { settings, packing, encoder: Arc::new(encoder) }, None, connect)
+    }
+
+    fn of(meter: &Meter, form: Form, shard: Option<u64>, connect: C) -> Self {
         Self {
-            encoder: Arc::new(Mutex::new(encoder())),
-            form: Form { settings, packing, encoder: Arc::new(encoder) },
+            encoder: Arc::new(Mutex::new((form.encoder)())),
+            form,
             connect,
+            shard,
             depot: None,
             retired: Stop::new(),
             meter: meter.clone(),
@@ -163,6 +171,20 @@ impl<C> Delivery<C> {
     fn depot(&self) -> Option<&Arc<Depot>> {
         self.depot.as_ref().map(|(depot, _)| depot)
     }
+
+    fn queue_name(&self) -> String {
+        let name = self.meter.name();
+        self.shard.map_or_else(|| name.into(), |shard| Site::shard_queue(name, shard))
+    }
+
+    fn find_queue(&mut self, site: &Site) -> Result<(), StartError> {
+        if self.form.settings.limits.fsync && site.state_dir.is_none() {
+            return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
+        }
+        let depot = Depot::find(site, &self.queue_name(), &self.form, &self.meter)?;
+        self.depot = Some((depot, site.clone()));
+        Ok(())
+    }
 }
 
 impl<C, T> Exporter for Delivery<C>
@@ -171,11 +193,8 @@ where
     T: Transport,
 {
     fn open(&mut self, site: &Site) -> Result<(), StartError> {
-        if self.form.settings.limits.fsync && site.state_dir.is_none() {
-            return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
-        }
-        self.depot = Some((Depot::find(site, &self.form, &self.meter)?, site.clone()));
-        Ok(())
+        sharded::report_leftovers(site, self.meter.name());
+        self.find_queue(site)
     }
 
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
@@ -204,7 +223,8 @@ where
                 encoder: self.encoder.clone(),
                 is_file: self.form.packing.is_file(),
             };
-            depot.take_over(site, self.form.settings.limits, owner);
+            depot.take_over(site, &self.queue_name(), self.form.settings.limits, owner);
+            Queue::watch([&depot.queue], &self.meter);
         }
     }
 
@@ -233,6 +253,10 @@ where
 
     fn receipt(&self) -> Option<Receipt> {
         self.depot()?.queue.receipt()
+    }
+
+    fn delivery(&self) -> Option<Receipt> {
+        Some(self.depot()?.queue.delivery())
     }
 
     fn close(&mut self) -> Leftovers {

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::link::Link;
 use crate::component::{Deferred, Processor};
 use crate::ledger::Meter;
@@ -22,6 +24,11 @@ impl Chain {
     /// Adds a processor at the end.
     pub fn push(&mut self, processor: Box<dyn Processor>, meter: &Meter) {
         self.links.push(Link::new(processor, meter));
+    }
+
+    /// The longest that a sample can wait in it.
+    pub fn delay(&self) -> Duration {
+        self.links.iter().map(|link| link.processor.delay()).sum()
     }
 
     /// The writes of the state that is due to be stored. They block.

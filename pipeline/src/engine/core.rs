@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use slab::Slab;
 
 use super::checkpoint::Checkpoint;
 use super::clock::Clock;
 use super::made::Made;
+use super::partition::Copies;
 use super::{Chain, Pipeline, Snapshot};
 use crate::component::{Deferred, Exporter, Receipt, Stateful};
 use crate::ledger::{Count, Ledger};
@@ -43,6 +45,7 @@ pub(super) struct Core {
     pub received: HashMap<usize, Count>,
     /// Their receivers are ids, and their exporters positions in `destinations`.
     pub pipelines: Vec<Pipeline>,
+    pub partitions: Slab<Copies>,
     memory: Memory,
     /// By pipeline.
     pub clocks: Vec<Clock>,
@@ -92,6 +95,7 @@ impl Core {
             stopped,
             received: HashMap::new(),
             pipelines,
+            partitions: Slab::new(),
             memory,
             clocks,
             closed: false,
@@ -100,7 +104,7 @@ impl Core {
         }
     }
 
-    fn fed_by(&self, receiver: usize) -> impl Iterator<Item = &Pipeline> {
+    pub(super) fn fed_by(&self, receiver: usize) -> impl Iterator<Item = &Pipeline> {
         self.pipelines.iter().filter(move |own| own.receivers.contains(&receiver))
     }
 
@@ -116,6 +120,16 @@ impl Core {
         exporters.filter_map(|&at| self.destinations[at].exporter.receipt()).collect()
     }
 
+    /// What the delivery of all that `receiver`'s exporters have must wait for.
+    pub(super) fn deliveries(&self, receiver: usize) -> Vec<Receipt> {
+        if self.closed {
+            // An exporter that has been closed takes points, and knows of none.
+            return vec![Box::pin(std::future::pending())];
+        }
+        let exporters = self.fed_by(receiver).flat_map(|own| &own.exporters);
+        exporters.filter_map(|&at| self.destinations[at].exporter.delivery()).collect()
+    }
+
     pub(super) fn route(
         &mut self,
         receiver: usize,
@@ -126,29 +140,24 @@ impl Core {
         let mut deferred = Vec::new();
         let mut fed = pipelines.iter_mut().filter(|p| p.receivers.contains(&receiver)).peekable();
         while let Some(pipeline) = fed.next() {
-            let own = if fed.peek().is_some() {
-                spare.clear();
-                spare.extend(batch.iter());
-                spare.set_whole(batch.is_whole());
-                &mut *spare
-            } else {
-                &mut *batch
-            };
+            let own = if fed.peek().is_some() { spare.copy_of(batch) } else { &mut *batch };
             pipeline.chain.process(own, store, now);
             export(own, pipeline, destinations, store, now, &mut deferred);
         }
+        self.sweep_if_full(now);
+        deferred
+    }
+
+    pub(super) fn sweep_if_full(&mut self, now: Timestamp) {
         if self.store.is_full() {
             self.sweep(Sweep::Full, now);
         }
-        deferred
     }
 
     /// A pipeline whose queue is full keeps its results until there is room.
     pub(super) fn tick(&mut self, now: Timestamp) -> Vec<Deferred> {
         self.store.feel(self.memory.lasting_pressure());
-        if self.store.is_full() {
-            self.sweep(Sweep::Full, now);
-        }
+        self.sweep_if_full(now);
         let mut work = self.collect(now, |clock, room| clock.read(now, room), Chain::tick);
         let is_due = |&(&receiver, &stopped): &(&usize, &Timestamp)| {
             now.since(stopped) > RETURN && self.has_room(receiver)
@@ -193,14 +202,26 @@ impl Core {
     }
 
     pub(super) fn sweep(&mut self, why: Sweep, now: Timestamp) {
-        let Self { store, destinations, snapshots, pipelines, made, spare, evicted, .. } = self;
+        let Self {
+            store,
+            destinations,
+            snapshots,
+            pipelines,
+            partitions,
+            made,
+            spare,
+            evicted,
+            ..
+        } = self;
+        let copies = partitions.iter_mut().flat_map(|(_, copies)| copies).map(|(_, chain)| chain);
+        let chains: Vec<_> = pipelines.iter_mut().map(|own| &mut own.chain).chain(copies).collect();
         destinations.iter_mut().for_each(|destination| destination.exporter.sweep(now));
         let removed = store.sweep(why, |keep| {
             snapshots.values().for_each(|snapshot| snapshot.holds(keep));
-            pipelines.iter().for_each(|pipeline| pipeline.chain.holds(keep));
+            chains.iter().for_each(|chain| chain.holds(keep));
             destinations.iter().for_each(|destination| destination.exporter.holds(keep));
         });
-        pipelines.iter_mut().for_each(|pipeline| pipeline.chain.sweep(store, now));
+        chains.into_iter().for_each(|chain| chain.sweep(store, now));
         made.values_mut().for_each(|made| made.sweep(store, now));
         if why == Sweep::Full {
             evicted.add(removed as u64);

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::checkpoint::Checkpoint;
 use super::core::Core;
 use super::{Shared, Snapshot};
-use crate::component::{Site, StartError, Stateful};
+use crate::component::{Receipt, Site, StartError, Stateful};
 use crate::ledger::{Count, Meter};
 use crate::memory::Memory;
 use crate::model::{Batch, Timestamp};
@@ -33,14 +33,14 @@ pub struct QueueFull;
 /// Takes one receiver's points to every pipeline that lists it.
 #[derive(Clone)]
 pub struct Inlet {
-    core: Arc<Mutex<Core>>,
-    receiver: usize,
+    pub(super) core: Arc<Mutex<Core>>,
+    pub(super) receiver: usize,
     pipelines: Arc<[usize]>,
     shared: Shared,
     lasting: Shared,
     memory: Memory,
     meter: Meter,
-    received: Count,
+    pub(super) received: Count,
     pool: Arc<Mutex<Vec<Batch>>>,
 }
 
@@ -158,6 +158,11 @@ impl Inlet {
         self.reject("duplicate", repeats.await.unwrap_or_default());
     }
 
+    /// Forgets a source's last snapshot and ends none of its series: another process goes on with them.
+    pub fn abandon(&self, source: usize) {
+        self.core.lock().snapshots.remove(&(self.receiver, source));
+    }
+
     /// Takes up these sources from the receiver that a reload has stopped. If that `is_all`,
     /// the series of the others end at once, and otherwise in a few seconds.
     pub fn claim(&self, sources: &HashSet<usize>, is_all: bool) {
@@ -173,17 +178,35 @@ impl Inlet {
         deferred.into_iter().for_each(|work| work());
     }
 
+    /// Whether its exporters can take a batch.
+    pub fn has_room(&self) -> bool {
+        self.core.lock().has_room(self.receiver)
+    }
+
+    /// Completes once its exporters have delivered, or dropped and counted, all that they have now.
+    pub fn delivery(&self) -> Receipt {
+        let receipts = self.core.lock().deliveries(self.receiver);
+        Box::pin(async move {
+            for receipt in receipts {
+                if !receipt.await {
+                    return false;
+                }
+            }
+            true
+        })
+    }
+
     /// Completes once its exporters can take a batch. Returns whether it had to wait.
     pub async fn room(&self) -> bool {
         let mut has_waited = false;
-        while !self.core.lock().has_room(self.receiver) {
+        while !self.has_room() {
             has_waited = true;
             tokio::time::sleep(POLL * 10).await;
         }
         has_waited
     }
 
-    fn recycle(&self, mut batch: Batch) {
+    pub(super) fn recycle(&self, mut batch: Batch) {
         batch.clear();
         let mut pool = self.pool.lock();
         if pool.len() < POOLED_BATCHES && !batch.is_oversized() {

@@ -10,6 +10,7 @@ mod core;
 mod inlet;
 mod link;
 mod made;
+mod partition;
 mod reload;
 mod running;
 mod shared;
@@ -25,6 +26,7 @@ use std::time::Duration;
 pub use chain::Chain;
 pub use inlet::{Inlet, QueueFull};
 use parking_lot::Mutex;
+pub use partition::{Output, Partition};
 use running::Running;
 pub use shared::Shared;
 pub use snapshot::Snapshot;
@@ -50,12 +52,16 @@ pub struct Signature {
     pub keys: u64,
 }
 
+/// Builds a pipeline's processors again, for the [`Partition`] of this name.
+pub type Blueprint = Arc<dyn Fn(&str) -> Result<Chain, String> + Send + Sync>;
+
 /// A chain of processors, and the positions in [`Graph`] of what feeds it and what it feeds.
 #[allow(missing_docs)]
 pub struct Pipeline {
     pub name: String,
     pub receivers: Vec<usize>,
     pub chain: Chain,
+    pub blueprint: Option<Blueprint>,
     pub exporters: Vec<usize>,
 }
 

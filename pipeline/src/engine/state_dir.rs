@@ -1,6 +1,6 @@
 //! The folder in which queues and checkpoints are kept, by one process at a time.
 
-use std::fs::{File, TryLockError};
+use std::fs::{DirEntry, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -17,6 +17,24 @@ pub(super) fn escape(name: &str) -> String {
 
 pub(crate) fn queue_dir(state_dir: &Path, exporter: &str) -> PathBuf {
     state_dir.join(QUEUES).join(if exporter.is_empty() { "%".into() } else { escape(exporter) })
+}
+
+pub(crate) fn shard_queue(exporter: &str, shard: u64) -> String {
+    format!("{exporter}@{shard:016x}")
+}
+
+pub(crate) fn shards(state_dir: &Path, exporter: &str) -> Vec<u64> {
+    let prefix = escape(&format!("{exporter}@"));
+    let shard = |entry: DirEntry| {
+        let name = entry.file_name();
+        let digits = name.to_str()?.strip_prefix(&prefix).filter(|digits| digits.len() == 16)?;
+        u64::from_str_radix(digits, 16).ok()
+    };
+    entries(&state_dir.join(QUEUES)).filter_map(shard).collect()
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 /// The kernel frees the lock when the file is closed, so a crash leaves none behind.
@@ -46,8 +64,11 @@ pub(super) fn lock(state_dir: &Path) -> Result<File, StartError> {
 
 /// Warns of data that no exporter will deliver.
 pub(super) fn report_orphans<'a>(state_dir: &Path, exporters: impl Iterator<Item = &'a str>) {
-    let used: Vec<_> = exporters.map(|name| queue_dir(state_dir, name)).collect();
-    let entries = |path: &Path| std::fs::read_dir(path).into_iter().flatten().flatten();
+    let queues = exporters.flat_map(|name| {
+        let shards = shards(state_dir, name).into_iter().map(|shard| shard_queue(name, shard));
+        shards.chain([name.into()])
+    });
+    let used: Vec<_> = queues.map(|name| queue_dir(state_dir, &name)).collect();
     for path in entries(&state_dir.join(QUEUES)).map(|entry| entry.path()) {
         if !used.contains(&path) && entries(&path).next().is_some() {
             tracing::warn!(

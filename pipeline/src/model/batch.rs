@@ -133,6 +133,14 @@ impl Batch {
         exemplars.clear();
     }
 
+    /// Makes it equal to `other`.
+    pub(crate) fn copy_of(&mut self, other: &Self) -> &mut Self {
+        self.clear();
+        self.extend(other.iter());
+        self.is_whole = other.is_whole;
+        self
+    }
+
     /// Whether this has grown too large to be worth keeping in a pool.
     pub(crate) fn is_oversized(&self) -> bool {
         let Arenas { counts, quantiles, exemplars, .. } = &self.arenas;

@@ -2,17 +2,22 @@ use std::num::NonZeroU32;
 
 use super::SeriesId;
 
-/// A component's plan for each series, in an array indexed by the series' id.
+const PAGE: usize = 128;
+
+type Page<T> = Box<[Option<(NonZeroU32, T)>; PAGE]>;
+
+/// A component's plan for each series, in an array indexed by the series' id. The array is in pages,
+/// so a component that sees few of the store's series pays for few.
 ///
 /// It does not hold its series: once one is swept, its entry is never found again, and is
 /// overwritten by the next series in that slot. It is therefore never larger than the store.
 pub struct SeriesMap<T> {
-    slots: Vec<Option<(NonZeroU32, T)>>,
+    pages: Vec<Option<Page<T>>>,
 }
 
 impl<T> Default for SeriesMap<T> {
     fn default() -> Self {
-        Self { slots: Vec::new() }
+        Self { pages: Vec::new() }
     }
 }
 
@@ -20,22 +25,28 @@ impl<T: Copy> SeriesMap<T> {
     /// The entry for `series`.
     #[inline]
     pub fn get(&self, series: SeriesId) -> Option<T> {
-        let (generation, value) = (*self.slots.get(series.index())?)?;
+        let page = self.pages.get(series.index() / PAGE)?.as_ref()?;
+        let (generation, value) = page[series.index() % PAGE]?;
         (generation == series.generation).then_some(value)
     }
 
     /// Sets the entry for `series`.
     pub fn insert(&mut self, series: SeriesId, value: T) {
-        if self.slots.len() <= series.index() {
-            self.slots.resize(series.index() + 1, None);
-        }
-        self.slots[series.index()] = Some((series.generation, value));
+        *self.slot(series) = Some((series.generation, value));
     }
 
     /// Forgets `series`.
     pub fn remove(&mut self, series: SeriesId) {
         if self.get(series).is_some() {
-            self.slots[series.index()] = None;
+            *self.slot(series) = None;
         }
+    }
+
+    fn slot(&mut self, series: SeriesId) -> &mut Option<(NonZeroU32, T)> {
+        let page = series.index() / PAGE;
+        if self.pages.len() <= page {
+            self.pages.resize(page + 1, None);
+        }
+        &mut self.pages[page].get_or_insert_with(|| Box::new([None; PAGE]))[series.index() % PAGE]
     }
 }

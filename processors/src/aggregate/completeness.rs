@@ -3,6 +3,7 @@
 
 use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::shard::REPLICA_LABEL;
 use gpupipe_pipeline::store::Store;
 
 use super::output::Material;
@@ -31,10 +32,9 @@ pub(super) struct Score {
 }
 
 impl Completeness {
-    pub(super) fn new(rules: usize, meter: &Meter) -> Self {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    pub(super) fn new(rules: usize, meter: &Meter, replica: &str) -> Self {
         let labels =
-            [("pipeline", meter.pipeline()), ("processor", meter.name()), ("replica", host.trim())];
+            [("pipeline", meter.pipeline()), ("processor", meter.name()), (REPLICA_LABEL, replica)];
         let labels = labels.map(|(key, value)| (key, value.to_owned()));
         Self { labels, rules: vec![Score::default(); rules], crashed: Timestamp(0) }
     }

@@ -4,6 +4,7 @@ use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::matching::Selector;
 use gpupipe_pipeline::model::NAME_LABEL;
+use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
 use serde::Deserialize;
 
 use super::Aggregate;
@@ -14,6 +15,7 @@ const MIN_WINDOW: Duration = Duration::from_millis(100);
 
 const METRIC: &str = "{metric}";
 const OUTPUT: &str = "{output}";
+const EXPORTED_REPLICA: &str = "exported_replica";
 
 /// `type = "aggregate"`
 #[derive(Deserialize)]
@@ -57,12 +59,62 @@ pub(super) struct Rule {
     /// The outputs' name, in which `{metric}` and `{output}` are filled in. Without `{output}`,
     /// several outputs each add `:` and theirs.
     name: Option<String>,
+    /// Its results are one shard's part, and are labelled with that.
+    #[serde(default)]
+    partial: bool,
+    /// The shard's name, if the input is split or the rule is partial.
+    #[serde(skip)]
+    replica: Option<String>,
 }
 
 impl Rule {
     pub(super) fn keeps(&self, label: &str) -> bool {
         let lists = |labels: &Vec<String>| labels.iter().any(|listed| listed == label);
         self.without.as_ref().map_or(self.by.as_ref().is_some_and(lists), |without| !lists(without))
+    }
+
+    /// The labels of the group that a series with `labels` is in, sorted. It also keeps `bound`.
+    pub(super) fn group<'a>(
+        &'a self,
+        labels: impl Iterator<Item = (&'a str, &'a str)>,
+        bound: Option<&str>,
+    ) -> Vec<(&'a str, &'a str)> {
+        // What an earlier rule has made of this shard's part stays partial.
+        let own = self.replica.as_deref().map(|name| (REPLICA_LABEL, name));
+        let stays =
+            |pair: &(&str, &str)| self.keeps(pair.0) || Some(pair.0) == bound || Some(*pair) == own;
+        let mut pairs: Vec<_> = labels.filter(stays).collect();
+        if let Some(own) = own.filter(|own| self.partial && !pairs.contains(own)) {
+            if pairs.iter().any(|pair| pair.0 == REPLICA_LABEL) {
+                pairs.retain(|pair| pair.0 != EXPORTED_REPLICA);
+            }
+            let foreign = pairs.iter_mut().filter(|pair| pair.0 == REPLICA_LABEL);
+            foreign.for_each(|pair| pair.0 = EXPORTED_REPLICA);
+            pairs.push(own);
+        }
+        pairs.sort_unstable();
+        pairs
+    }
+
+    /// Refuses a rule whose groups could span shards, unless it says so.
+    fn place(&mut self, shard: &Shard) -> Result<(), ConfigError> {
+        self.replica = (self.partial || !shard.key.is_empty()).then(|| shard.replica());
+        let is_whole = |label: &str| {
+            let is_kept = match label {
+                NAME_LABEL => self.name.as_ref().is_none_or(|name| name.contains(METRIC)),
+                _ => self.keeps(label),
+            };
+            self.partial || is_kept || self.selector.required(label).is_some()
+        };
+        let (key, remedy) = match self.without {
+            Some(_) => ("without", "remove `{}` from `without`"),
+            None => ("by", "add `{}` to `by`"),
+        };
+        shard.require_exact(
+            (key, "each shard has only a part of this rule's groups"),
+            is_whole,
+            remedy,
+        )
     }
 
     pub(super) fn output_name(&self, metric: &str, output: Output) -> String {
@@ -84,6 +136,7 @@ impl Rule {
         let labels = list(&self.without).map_or(labels, |lost| format!("-{lost}"));
         let names = self.outputs.iter().map(|&output| self.output_name(METRIC, output));
         let words = self.outputs.iter().map(|output| output.word().into_owned());
+        let words = words.chain(self.replica.clone().filter(|_| self.partial));
         [self.selector.text().into(), labels].into_iter().chain(names).chain(words).collect()
     }
 
@@ -130,10 +183,10 @@ impl Rule {
 
 impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
-        let Self { window: Period(window), grace: Period(grace), keep_input, rules } = self;
+        let Self { window: Period(window), grace: Period(grace), keep_input, mut rules } = self;
         if window < MIN_WINDOW {
             return Err(ConfigError::new("window", "the window is too short", "use 100ms or more"));
-        } else if window > MAX_GAPLESS {
+        } else if window > MAX_GAPLESS && !context.shard.is_replayed {
             tracing::warn!(
                 "processor `{}`: a window over 4m leaves gaps in queries, since Prometheus looks \
                  back only 5m; query its outputs with last_over_time()",
@@ -152,6 +205,9 @@ impl component::Config<dyn Processor> for Config {
                 return Err(ConfigError::new("match", cause, fix).within("rules", index));
             }
         }
-        Ok(Box::new(Aggregate::new(rules, window, grace, keep_input, &context.meter)))
+        for (index, rule) in rules.iter_mut().enumerate() {
+            rule.place(&context.shard).map_err(|error| error.within("rules", index))?;
+        }
+        Ok(Box::new(Aggregate::new(rules, window, grace, keep_input, context)))
     }
 }

@@ -66,7 +66,13 @@ impl Group {
     }
 
     /// The window's results, or with no `cell`, markers.
-    fn emit(&self, mut cell: Option<Cell>, windows: &Windows, stamp: Timestamp, out: &mut Batch) {
+    fn emit(
+        &self,
+        mut cell: Option<Cell>,
+        windows: &Windows,
+        (stamp, is_withholding): (Timestamp, bool),
+        out: &mut Batch,
+    ) {
         for &(output, series, _) in &self.outputs {
             let point = match &mut cell {
                 Some(cell) => Point::sample(series, stamp, cell.result(output, windows.length())),
@@ -76,6 +82,7 @@ impl Group {
                 (Output::Total | Output::Histogram, Some(total)) => {
                     total.push(Point { start: self.since, ..point }, out);
                 }
+                (Output::Total | Output::Histogram, None) if is_withholding && cell.is_some() => {}
                 _ => out.push(point),
             }
         }
@@ -87,6 +94,8 @@ pub(super) struct Groups {
     owners: ahash::HashMap<OutputKey, u32>,
     /// Of their totals and open windows.
     pub histogram_bytes: usize,
+    /// No rise is added to a total, and so none goes out.
+    pub is_withholding: bool,
     live: Count,
     collisions: Count,
 }
@@ -103,6 +112,7 @@ impl Groups {
             groups: Slab::new(),
             owners: Default::default(),
             histogram_bytes: 0,
+            is_withholding: false,
             live: meter.count("gpupipe_aggregate_groups", "Groups being aggregated.", &[]),
             collisions: meter.count(
                 "gpupipe_aggregate_collisions_total",
@@ -230,11 +240,12 @@ impl Groups {
             if let Some(cell) = &mut cell {
                 cell.backdate(&group.first_round, start);
                 group.since = if group.total.is_none() { start } else { group.since };
-                cell.rise.iter().for_each(|rise| rise.add_to(&mut group.total));
+                let rise = cell.rise.iter().filter(|_| !self.is_withholding);
+                rise.for_each(|rise| rise.add_to(&mut group.total));
             }
             let was_emitting = std::mem::replace(&mut group.emitting, cell.is_some());
             if group.emitting || was_emitting && ends {
-                group.emit(cell, windows, stamp, out);
+                group.emit(cell, windows, (stamp, self.is_withholding), out);
             }
             let stays = group.emitting || group.members > 0 || !group.cells.is_empty();
             if stays {

@@ -28,8 +28,8 @@ use std::time::Duration;
 use completeness::Completeness;
 pub use config::Config;
 use config::Rule;
-use gpupipe_pipeline::component::{Processor, Stateful};
-use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::component::{Context, Processor, Stateful};
+use gpupipe_pipeline::ledger::Count;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
 use group::Groups;
@@ -84,6 +84,8 @@ struct Aggregate {
     windows: Windows,
     grace: Duration,
     keep_input: bool,
+    /// Only ticks tell its time. That of a batch may be ahead of samples which are yet to come.
+    is_replayed: bool,
     identities: Identities,
     /// By identity.
     plans: SeriesMap<Plan>,
@@ -115,17 +117,18 @@ impl Aggregate {
         window: Duration,
         grace: Duration,
         keep_input: bool,
-        meter: &Meter,
+        Context { meter, shard, .. }: &Context<'_>,
     ) -> Self {
         let help = "Samples that a rule matched, by what became of them.";
         let samples =
             |fate| meter.count("gpupipe_aggregate_samples_total", help, &[("fate", fate)]);
         Self {
-            completeness: Completeness::new(rules.len(), meter),
+            completeness: Completeness::new(rules.len(), meter, &shard.replica()),
             rules,
             windows: Windows::new(window),
             grace,
             keep_input,
+            is_replayed: shard.is_replayed,
             identities: Identities::default(),
             plans: SeriesMap::default(),
             members: Slab::new(),
@@ -272,7 +275,9 @@ impl Drop for Aggregate {
 
 impl Processor for Aggregate {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.catch_up(store, now);
+        if !self.is_replayed {
+            self.catch_up(store, now);
+        }
         let (horizon, watched) = (now + MAX_AHEAD, self.began.unwrap_or(now).max(now - LOOKBACK));
         let (mut fates, mut unsupported) = ([0; Fate::REASONS.len()], 0);
         batch.retain(|point| {
@@ -331,6 +336,9 @@ impl Processor for Aggregate {
         if self.handover.is_kept() {
             // Windows that are due stay open too: senders may be waiting with their samples.
             return self.handover.leave(self.encode(store));
+        } else if self.is_replayed {
+            // The next reader builds them again.
+            return;
         }
         self.tick(out, store, now);
         let newest = self.members.iter().map(|(_, member)| member.time).max();
@@ -377,6 +385,14 @@ impl Processor for Aggregate {
             lines.push("it goes no further, since `keep_input` is false".into());
         }
         lines
+    }
+
+    fn delay(&self) -> Duration {
+        self.windows.length() + self.grace
+    }
+
+    fn withhold_totals(&mut self, is_on: bool) {
+        self.groups.is_withholding = is_on;
     }
 
     fn join_late(&mut self) {

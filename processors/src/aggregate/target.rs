@@ -68,10 +68,8 @@ impl Rule {
         let target = |material| {
             let line = line.filter(|_| material == Material::Buckets);
             let (stem, suffix) = line.unwrap_or((&metric.name, ""));
-            let keeps = |key| self.keeps(key) || line.is_some() && key == BOUND_LABEL;
-            let kept = series.labels().filter(|label| keeps(label.key));
-            let mut pairs: Vec<_> = kept.map(|label| (label.key, label.value)).collect();
-            pairs.sort_unstable();
+            let labels = series.labels().map(|label| (label.key, label.value));
+            let pairs = self.group(labels, line.map(|_| BOUND_LABEL));
             let name = |output| self.output_name(stem, output) + suffix;
             let names = self.outputs_of(material).map(name).collect();
             let (unit, labels) = (metric.unit.clone(), Labels::from_pairs(pairs));

@@ -4,6 +4,8 @@ use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::matching::Selector;
 use gpupipe_pipeline::model::NAME_LABEL;
+use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
+use gpupipe_pipeline::store::SeriesView;
 use serde::Deserialize;
 
 use super::Budget;
@@ -47,6 +49,11 @@ pub struct Config {
     pub(super) protect_health: bool,
     /// The size of that reserve, which is on top of the limits.
     pub(super) health_reserve: u64,
+    /// The limits are each shard's, and folded series are labelled with that.
+    partial: bool,
+    /// The shard's name, if the input is split or the budget is partial.
+    #[serde(skip)]
+    replica: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -85,6 +92,8 @@ impl Default for Config {
             protect: Vec::new(),
             protect_health: true,
             health_reserve: HEALTH_RESERVE,
+            partial: false,
+            replica: None,
         }
     }
 }
@@ -101,6 +110,19 @@ impl Config {
     pub(super) fn limit_of(&self, tenant: &str) -> Option<u64> {
         let limit = self.tenants.get(tenant).copied().or(self.max_series_per_tenant);
         limit.filter(|_| !tenant.is_empty())
+    }
+
+    /// The label that a folded series of `series` needs, to stay apart from other shards' folds.
+    pub(super) fn replica_of(&self, series: &SeriesView<'_>) -> Option<&str> {
+        self.replica.as_deref().filter(|&own| self.partial || series.label(REPLICA_LABEL) == own)
+    }
+
+    /// Refuses a budget whose tenants could span shards, unless it says so.
+    fn place(&mut self, shard: &Shard) -> Result<(), ConfigError> {
+        self.replica = (self.partial || !shard.key.is_empty()).then(|| shard.replica());
+        let is_whole = |label: &str| self.partial || self.tenant_label.as_deref() == Some(label);
+        let what = ("tenant_label", "each shard would grant a tenant its whole limit");
+        shard.require_exact(what, is_whole, "shard by the tenant's label alone")
     }
 
     fn check(&self) -> Result<(), ConfigError> {
@@ -133,7 +155,8 @@ impl component::Config<dyn Processor> for Config {
     fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         self.tenant_label.take_if(|label| label.is_empty());
         self.check()?;
-        if self.fold_interval.0 > MAX_GAPLESS {
+        self.place(&context.shard)?;
+        if self.fold_interval.0 > MAX_GAPLESS && !context.shard.is_replayed {
             tracing::warn!(
                 "processor `{}`: a `fold_interval` over 4m leaves gaps in queries, since \
                  Prometheus looks back only 5m",

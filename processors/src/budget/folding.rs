@@ -196,6 +196,10 @@ impl Budget {
         }
         over.into_iter().for_each(|index| self.folds.remove(index, &mut self.quotas));
         for (_, fold) in self.folds.all.iter_mut().filter(|(_, fold)| fold.is_live()) {
+            if self.is_withholding && fold.way != Way::Gauge {
+                fold.pending = None;
+                continue;
+            }
             let before = out.len();
             fold.emit(stamps, is_last, out);
             self.quotas.tenant(fold.tenant).points += (out.len() - before) as u64;

@@ -139,6 +139,8 @@ struct Budget {
     resumed: Timestamp,
     /// The time of the folds' last points.
     folded_at: Timestamp,
+    /// Folded counters neither go out nor keep their rises.
+    is_withholding: bool,
     /// The store's count when the folds last followed their metrics' types.
     revisions: u64,
     fold_timer: Timer,
@@ -181,6 +183,7 @@ impl Budget {
             began: None,
             resumed: Timestamp(0),
             folded_at: Timestamp(0),
+            is_withholding: false,
             revisions: 0,
             fold_timer: Timer::default(),
             scan_timer: Timer::default(),
@@ -373,6 +376,16 @@ impl Processor for Budget {
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         self.config.explain(&series)
+    }
+
+    fn delay(&self) -> Duration {
+        self.config.fold_interval.0
+    }
+
+    fn withhold_totals(&mut self, is_on: bool) {
+        self.is_withholding = is_on;
+        // Rises count when they arrive, so the last fold of an earlier process may have had these.
+        self.folds.all.iter_mut().for_each(|(_, fold)| fold.pending = None);
     }
 
     fn stateful(&mut self) -> Option<&mut dyn Stateful> {

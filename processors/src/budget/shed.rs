@@ -6,6 +6,7 @@
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_pipeline::model::{Kind, Labels, Metric, Origin, Resource, Temporality};
+use gpupipe_pipeline::shard::REPLICA_LABEL;
 use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
 use gpupipe_wire::translate::{self, Options, ResourceAttributes};
 
@@ -80,11 +81,14 @@ impl Config {
                     self.shed.get(..=level).is_some_and(|lost| !is_listed(lost))
                 })
         };
-        let kept = series.labels().filter(|label| label.key != OVERFLOW.0 && stays(label.key));
+        let replica = self.replica_of(series).filter(|_| level.is_some());
+        let is_set = |key: &str| key == OVERFLOW.0 || key == REPLICA_LABEL && replica.is_some();
+        let kept = series.labels().filter(|label| !is_set(label.key) && stays(label.key));
         let (mut attrs, resource): (Vec<_>, Vec<_>) = kept
             .map(|label| (label.key, label.value))
             .partition(|(key, _)| series.attrs.get(key).is_some());
         attrs.push(OVERFLOW);
+        attrs.extend(replica.map(|name| (REPLICA_LABEL, name)));
         attrs.sort_unstable();
         Remains { resource: Labels::from_pairs(resource), attrs: Labels::from_pairs(attrs) }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::shard::REPLICA_LABEL;
 use gpupipe_pipeline::store::{SeriesId, Store};
 
 use crate::sample_time::TICK;
@@ -72,6 +73,8 @@ pub(super) struct Accounts {
     pub now: Timestamp,
     /// Of the last points.
     pub published: Timestamp,
+    /// What is settled is forgotten when it would go out.
+    pub is_withholding: bool,
 }
 
 impl Accounts {
@@ -94,11 +97,20 @@ impl Accounts {
         }
     }
 
-    pub(super) fn publish(&mut self, expire_after: Duration, out: &mut Batch, store: &mut Store) {
+    pub(super) fn publish(
+        &mut self,
+        expire_after: Duration,
+        replica: Option<&str>,
+        out: &mut Batch,
+        store: &mut Store,
+    ) {
         let (now, last) = (self.now, self.published);
         // A counter's leading 0 bears its start, which is no later than this.
         let time = now.max(last + TICK) + TICK;
         self.published = time;
+        if self.is_withholding {
+            return self.all.clear();
+        }
         self.all.retain(|name, account| {
             let is_live = now.since(account.updated) < expire_after;
             for (counter, (family, label)) in account.counters.iter_mut().zip(SERIES) {
@@ -108,7 +120,14 @@ impl Accounts {
                     continue;
                 };
                 let is_first = series.is_none() && !*is_restored;
-                let series = *series.get_or_insert_with(|| intern(name, family, label, store));
+                let series = *series.get_or_insert_with(|| {
+                    intern(
+                        name,
+                        family,
+                        [label, (REPLICA_LABEL, replica.unwrap_or_default())],
+                        store,
+                    )
+                });
                 let point =
                     |time, value| Point { start: *start, ..Point::sample(series, time, value) };
                 // Without it, `increase()` would miss the first amount.
@@ -125,11 +144,16 @@ impl Accounts {
     }
 }
 
-fn intern(account: &Labels, family: Family, label: (&str, &str), store: &mut Store) -> SeriesId {
+fn intern(
+    account: &Labels,
+    family: Family,
+    more: [(&str, &str); 2],
+    store: &mut Store,
+) -> SeriesId {
     let (name, unit, help) = family;
     let metric = Metric::prometheus(name, FamilyType::Counter);
     let metric = Metric { description: help.into(), unit: unit.into(), ..metric };
-    let labels = account.pairs().chain([label]);
+    let labels = account.pairs().chain(more);
     let key = store.plain_key(metric, Labels::from_pairs(labels));
     store.series(key)
 }

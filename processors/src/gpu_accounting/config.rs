@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
+use gpupipe_pipeline::shard::REPLICA_LABEL;
 use serde::Deserialize;
 
 use super::Accounting;
@@ -22,6 +23,8 @@ pub struct Config {
     max_gap: Period,
     /// How long a silent card, or a tenant with nothing to count, is remembered.
     expire_after: Period,
+    /// The counters are one shard's part, and are labelled with that.
+    partial: bool,
 }
 
 impl Default for Config {
@@ -34,6 +37,7 @@ impl Default for Config {
             // Two minutes is the longest scrape interval in use.
             max_gap: Period::seconds(150),
             expire_after: Period::seconds(3600),
+            partial: false,
         }
     }
 }
@@ -46,11 +50,16 @@ pub(super) struct Settings {
     pub by: Vec<String>,
     pub max_gap: Duration,
     pub expire_after: Duration,
+    /// The shard's name, if the counters are partial.
+    pub replica: Option<String>,
+    /// It must settle the same samples at the same times whenever it reads them.
+    pub is_replayed: bool,
 }
 
 impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
-        let Self { tenant_label, interval, idle_below, mut by, max_gap, expire_after } = self;
+        let Self { tenant_label, interval, idle_below, mut by, max_gap, expire_after, partial } =
+            self;
         let is_taken = |label: &String| ["", "__name__", "state", "signal"].contains(&&**label);
         let taken = |key| {
             let cause =
@@ -69,11 +78,28 @@ impl component::Config<dyn Processor> for Config {
             let fix = "make `expire_after` at least `max_gap`, and twice `interval`";
             return Err(ConfigError::new("expire_after", cause, fix));
         }
+        let shard = &context.shard;
+        // A label that the counters keep for each card, such as a cluster's, can name tenants too.
+        let of_holders = Some(&tenant_label).filter(|label| !by.contains(label));
+        crate::cards::require_whole(shard, of_holders)?;
+        let is_whole = |label: &str| partial || by.iter().any(|own| own == label);
+        let what = ("by", "each shard has only a part of the counters");
+        shard.require_exact(what, is_whole, "add `{}` to `by`")?;
+        by.retain(|label| !partial || label != REPLICA_LABEL);
         // Made-up figures must never pass for real ones.
         by.push("simulated".into());
         by.retain(|label| *label != tenant_label);
         let (interval, max_gap, expire_after) = (interval.0, max_gap.0, expire_after.0);
-        let settings = Settings { tenant_label, interval, idle_below, by, max_gap, expire_after };
+        let settings = Settings {
+            tenant_label,
+            interval,
+            idle_below,
+            by,
+            max_gap,
+            expire_after,
+            replica: partial.then(|| shard.replica()),
+            is_replayed: shard.is_replayed,
+        };
         Ok(Box::new(Accounting::new(settings, &context.meter)))
     }
 }

@@ -18,6 +18,8 @@ mod stored;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use accounts::Accounts;
 use ahash::HashMap;
 use card::{Card, Event, FIELDS, Input, Reading};
@@ -63,7 +65,14 @@ struct Accounting {
     is_unpublished: bool,
     is_unstored: bool,
     fates: Fates,
-    card_count: Count,
+    /// The gauge that it shares with its copies, and its own part in that.
+    card_count: (Count, u64),
+}
+
+impl Drop for Accounting {
+    fn drop(&mut self) {
+        self.card_count.0.subtract(self.card_count.1);
+    }
 }
 
 /// The field of a series that accounting reads, and its position in [`FIELDS`].
@@ -108,13 +117,27 @@ impl Processor for Accounting {
     fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.accounts.now = now;
         if std::mem::take(&mut self.is_unpublished) {
-            self.accounts.publish(self.settings.expire_after, out, store);
+            self.accounts.publish(
+                self.settings.expire_after,
+                self.settings.replica.as_deref(),
+                out,
+                store,
+            );
         }
-        // A clock that has been set back must not stop the counters.
-        if self.settled.is_none_or(|last| now < last || now.since(last) >= self.settings.interval) {
+        let Settings { interval, is_replayed, .. } = self.settings;
+        let nth = |time: Timestamp| time.0 / interval.as_nanos() as u64;
+        let is_due = |last| match is_replayed {
+            true => nth(now) != nth(last),
+            // A clock that has been set back must not stop the counters.
+            false => now < last || now.since(last) >= interval,
+        };
+        if self.settled.is_none_or(is_due) {
             self.settled = Some(now);
             // Up to the newest sample of an interval ago, so that earlier ones have had time to come.
             self.advance(now, |card| {
+                if is_replayed {
+                    return now - interval;
+                }
                 let newest = card.events.iter().map(|event| event.reading.time).max();
                 std::mem::replace(&mut card.horizon, newest.unwrap_or_default())
             });
@@ -128,7 +151,7 @@ impl Processor for Accounting {
         self.advance(now, |_| Timestamp(u64::MAX));
         self.accounts.settle();
         // Shutting down ends nothing.
-        self.accounts.publish(std::time::Duration::MAX, out, store);
+        self.accounts.publish(Duration::MAX, self.settings.replica.as_deref(), out, store);
         self.is_unstored = true;
     }
 
@@ -156,6 +179,14 @@ impl Processor for Accounting {
                 .flatten()
                 .for_each(&mut *keep);
         }
+    }
+
+    fn delay(&self) -> Duration {
+        self.settings.interval * 3
+    }
+
+    fn withhold_totals(&mut self, is_on: bool) {
+        self.accounts.is_withholding = is_on;
     }
 
     fn stateful(&mut self) -> Option<&mut dyn Stateful> {
@@ -199,7 +230,10 @@ impl Accounting {
             is_unpublished: false,
             is_unstored: false,
             fates: Fates { taken, late, invalid, too_far_ahead, no_room },
-            card_count: meter.count("gpupipe_accounting_cards", "Cards being accounted for.", &[]),
+            card_count: (
+                meter.count("gpupipe_accounting_cards", "Cards being accounted for.", &[]),
+                0,
+            ),
         }
     }
 
@@ -229,7 +263,9 @@ impl Accounting {
             }
             stays
         });
-        self.card_count.set(self.cards.len() as u64);
+        let (gauge, own) = &mut self.card_count;
+        gauge.add(self.cards.len() as u64);
+        gauge.subtract(std::mem::replace(own, self.cards.len() as u64));
     }
 
     #[inline]

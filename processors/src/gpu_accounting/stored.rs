@@ -251,7 +251,7 @@ pub(super) fn decode(
 ) -> Option<(Accounts, Vec<(String, card::Card)>)> {
     let State { accounts, cards } = State::decode(bytes).ok()?;
     let all = accounts.iter().map(|account| account.restore(now)).collect::<Option<_>>()?;
-    let restored = Accounts { all, now, published: now };
+    let restored = Accounts { all, now, published: now, is_withholding: false };
     let card = |card: Card| card.restore(settings, now).map(|restored| (card.uuid, restored));
     Some((restored, cards.into_iter().map(card).collect::<Option<_>>()?))
 }

@@ -92,6 +92,7 @@ impl component::Config<dyn Processor> for Config {
                 "write 1 or more",
             ));
         }
+        crate::cards::require_whole(&context.shard, [])?;
         Ok(Box::new(Diagnoser::new(self, &context.meter)))
     }
 }

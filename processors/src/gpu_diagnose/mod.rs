@@ -158,6 +158,10 @@ impl Processor for Diagnoser {
         });
     }
 
+    fn delay(&self) -> Duration {
+        self.config.window.0
+    }
+
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         let sentence = match signal(series) {
             Some(_) => "it is read for its device's gpu_verdict, which may take more samples",

@@ -65,6 +65,7 @@ pub struct Config {
 impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         holder::check_labels("owner_labels", &self.owner_labels)?;
+        crate::cards::require_whole(&context.shard, &self.owner_labels)?;
         let meter = &context.meter;
         let [repeated, blank, normalized, too_far_ahead] =
             ["repeated", "blank", "normalized", "too_far_ahead"]
@@ -211,6 +212,10 @@ impl Processor for Normalizer {
                 self.close(position, out, store, now);
             }
         }
+    }
+
+    fn delay(&self) -> Duration {
+        WAITS[1]
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {

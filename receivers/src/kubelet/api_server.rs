@@ -8,11 +8,11 @@ use gpupipe_gpu::holder::Sharing;
 use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use kube::api::{NotUsed, Object};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::Deserialize;
 
 use super::dra::{self, Slice};
 use super::mirror::{Kind, Mirror, Objects};
+use crate::cluster;
 use crate::owners::Holder;
 
 /// Where HAMi's and Volcano's schedulers write the GPUs that they chose.
@@ -110,17 +110,9 @@ fn facts(pod: Object<PodSpec, PodStatus>, wanted: &BTreeMap<String, String>) -> 
     }
 }
 
-/// How to reach it.
-pub(super) enum Access {
-    None,
-    /// `$KUBECONFIG`, or else the pod's service account. Never `~/.kube/config`, which is likely to
-    /// be of some other cluster.
-    Environment,
-    File(PathBuf),
-}
-
 pub(super) struct ApiServer {
-    access: Access,
+    /// As for [`cluster::connect`]. With none, the server is never used.
+    kubeconfig: Option<PathBuf>,
     node: String,
     pod_labels: BTreeMap<String, String>,
     meter: Meter,
@@ -133,43 +125,21 @@ pub(super) struct ApiServer {
 
 impl ApiServer {
     pub(super) fn new(
-        access: Access,
+        kubeconfig: Option<PathBuf>,
         node: String,
         pod_labels: BTreeMap<String, String>,
         meter: Meter,
     ) -> Self {
         let (log, client, pods, slices, strategy) = Default::default();
-        Self { access, node, pod_labels, meter, log, client, pods, slices, strategy }
-    }
-
-    async fn connect(
-        &self,
-    ) -> Result<Option<kube::Client>, Box<dyn std::error::Error + Send + Sync>> {
-        let file = match &self.access {
-            Access::None => return Ok(None),
-            Access::File(path) => Some(Kubeconfig::read_from(path)?),
-            Access::Environment => Kubeconfig::from_env()?,
-        };
-        let config = match file {
-            Some(file) => {
-                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
-            }
-            None if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
-                kube::Config::incluster()?
-            }
-            None if self.pod_labels.is_empty() => return Ok(None),
-            None => {
-                return Err(
-                    "this is not a pod, and neither `kubeconfig` nor $KUBECONFIG is set".into()
-                );
-            }
-        };
-        Ok(Some(kube::Client::try_from(config)?))
+        Self { kubeconfig, node, pod_labels, meter, log, client, pods, slices, strategy }
     }
 
     async fn client(&mut self) -> Option<kube::Client> {
         if self.client.is_none() {
-            match self.connect().await {
+            match cluster::connect(self.kubeconfig.as_ref()?).await {
+                Ok(None) if self.adds_labels() => {
+                    self.warn(format_args!("cannot use the API server: {}", cluster::NO_CLUSTER));
+                }
                 Ok(client) => self.client = client,
                 Err(cause) => self.warn(format_args!("cannot use the API server: {cause}")),
             }

@@ -15,6 +15,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::cluster::{explain, status_code};
+
 /// More than a node has of any kind.
 const MAX_OBJECTS: usize = 4096;
 /// How long the first reader waits for the first list.
@@ -102,7 +104,7 @@ impl<T: Send + Sync + 'static> Mirror<T> {
                         if log.allows() {
                             tracing::warn!(
                                 "receiver `{name}`: {}",
-                                explain(kind, &resource, &error)
+                                explain(&resource.plural, kind.purpose, &error)
                             );
                         }
                     }
@@ -157,25 +159,4 @@ fn apply<Spec: Clone, Status: Clone, T>(
         _ => {}
     });
     fits
-}
-
-fn status_code(error: &watcher::Error) -> Option<u16> {
-    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
-    match error {
-        InitialListFailed(kube::Error::Api(status))
-        | WatchStartFailed(kube::Error::Api(status))
-        | WatchFailed(kube::Error::Api(status))
-        | WatchError(status) => Some(status.code),
-        _ => None,
-    }
-}
-
-fn explain(kind: &Kind, resource: &ApiResource, error: &watcher::Error) -> String {
-    let (plural, purpose) = (&resource.plural, kind.purpose);
-    match status_code(error) {
-        Some(403) => {
-            format!("may not read {plural}, for {purpose}. Grant it `list` and `watch` on them")
-        }
-        _ => format!("cannot watch {plural}, for {purpose} ({error}). It will keep trying"),
-    }
 }

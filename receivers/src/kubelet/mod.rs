@@ -15,16 +15,17 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use api_server::{Access, ApiServer};
+use api_server::ApiServer;
 use claims::{Holdings, Remembered};
 use doubt::{Doubt, Verdict};
-use gpupipe_gpu::holder::{self, OWNER_LABELS, Sharing};
+use gpupipe_gpu::holder::Sharing;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Count;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+use crate::cluster;
 use crate::devices::{Hardware, node_name};
 use crate::owners::{self, Answer, Claim, MAX_CLAIMS, Settings, Source, Statement, Usage};
 
@@ -55,7 +56,7 @@ pub struct Config {
     /// The node's name in Kubernetes. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,
     /// Labels to add to allocations, and the pod labels that they are taken from.
-    #[serde(deserialize_with = "table_or_list")]
+    #[serde(deserialize_with = "cluster::pod_labels")]
     pod_labels: BTreeMap<String, String>,
     /// How GPUs are shared. By default as the node's labels say, or else by time-slicing.
     shared_by: Option<SharedBy>,
@@ -65,25 +66,6 @@ pub struct Config {
     kubeconfig: PathBuf,
     /// The host's `/proc`.
     proc: PathBuf,
-}
-
-/// In a list, each label keeps its name.
-fn table_or_list<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<BTreeMap<String, String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "write [\"team\"], or { team = \"example.com/team\" }")]
-    enum Either {
-        Table(BTreeMap<String, String>),
-        List(Vec<String>),
-    }
-    Ok(match Either::deserialize(deserializer)? {
-        Either::Table(table) => table,
-        Either::List(keys) => {
-            let name = |key: &str| key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-            keys.into_iter().map(|key| (name(&key), key)).collect()
-        }
-    })
 }
 
 impl Default for Config {
@@ -106,11 +88,8 @@ impl Default for Config {
 
 impl component::Config<dyn Receiver> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        holder::check_labels("pod_labels", self.pod_labels.keys())?;
-        if let Some(name) = OWNER_LABELS.iter().find(|&&name| self.pod_labels.contains_key(name)) {
-            let cause = format!("`{name}` is a label that gpupipe sets itself");
-            return Err(ConfigError::new("pod_labels", cause, "rename it"));
-        } else if !self.api_server.0 && !self.pod_labels.is_empty() {
+        cluster::check_pod_labels(&self.pod_labels)?;
+        if !self.api_server.0 && !self.pod_labels.is_empty() {
             let cause = "pod labels come from the API server, and `api_server` is false";
             return Err(ConfigError::new("pod_labels", cause, "remove one of the two"));
         }
@@ -129,11 +108,7 @@ impl Receiver for Config {
             return Ok(owners::disabled(stop));
         }
         let (node, meter) = (node_name(self.node.clone()), inlet.meter());
-        let access = match self.kubeconfig {
-            _ if !self.api_server.0 => Access::None,
-            path if path.as_os_str().is_empty() => Access::Environment,
-            path => Access::File(path),
-        };
+        let access = self.api_server.0.then_some(self.kubeconfig);
         let help = "Processes on GPUs whose pod could not be found, while some GPU is shared.";
         let kubelet = Kubelet {
             socket: self.socket,

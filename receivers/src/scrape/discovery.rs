@@ -8,8 +8,9 @@ use gpupipe_pipeline::component::{Context, StartError};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Meter;
+use gpupipe_wire::dns::Query;
 
-use super::dns::{self, Query};
+use super::dns::{self, Lookups};
 use super::files::{Files, Patterns};
 use super::group::Group;
 
@@ -62,7 +63,7 @@ impl Discovery {
         let files = self.patterns.map(|own| Files::new(own, inlet.memory().limit()));
         findings.extend(files.map(|own| follow(0, own, interval, meter)));
         for (number, query) in (1..).zip(self.queries) {
-            findings.push(follow(number, query.open()?, interval, meter));
+            findings.push(follow(number, Lookups::from(query.open()?), interval, meter));
         }
         Ok(findings)
     }

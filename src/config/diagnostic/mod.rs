@@ -10,6 +10,7 @@ use gpupipe_pipeline::config::{Texts, read_text};
 use redact::Redacted;
 
 /// The text of a config, and where it came from.
+#[derive(Clone)]
 pub(crate) struct Source {
     pub path: PathBuf,
     pub text: String,

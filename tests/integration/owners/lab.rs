@@ -1,18 +1,13 @@
 //! An agent in a pod, against a real kubelet and API server. The GPUs are the test library's.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-
 use serde_json::{Value, json};
 
 use super::{ALLOCATION, assert_shares_fit, sevenths};
+use crate::support::lab::Lab;
 use crate::support::nvidia::{self, Gpu, h100, mig, node};
-use crate::support::process::GPUPIPE;
 use crate::support::sample::{STALE, Sample, Samples};
-use crate::support::{assert_contains, becomes, eventually, needs};
+use crate::support::{assert_contains, becomes, eventually};
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const KEYS: &str = "gpu gpu_instance pod container team sharing";
 
 const GPUS: &str = "nvidia.com/gpu GPU-00000000-1111-4222-8333-000000000000
@@ -24,7 +19,6 @@ example.com/hami GPU-00000000-1111-4222-8333-000000000000-0
 const CONFIG: &str = "
 [receivers.nvml]
 interval = '300ms'
-library = '/lib/nvml.so'
 kernel_log = ''
 [receivers.kubelet]
 interval = '300ms'
@@ -56,73 +50,22 @@ fn scenario(processes: &str) -> String {
     ])
 }
 
-struct Lab {
-    home: PathBuf,
-    /// The agent has it as `/lab`.
-    folder: tempfile::TempDir,
-}
-
+/// The agent has the lab's folder as `/lab`.
 impl Lab {
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(format!("{ROOT}/tests/kube-lab/kube-lab"));
-        command
-            .args(arguments.split(' '))
-            .env("KUBE_LAB_HOME", &self.home)
-            .current_dir(&self.folder);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
-    }
-
-    #[track_caller]
-    fn run(&self, arguments: &str, input: &str) -> String {
-        let mut child = self.command(arguments).spawn().unwrap();
-        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
-        let output = child.wait_with_output().unwrap();
-        assert!(
-            output.status.success(),
-            "{arguments}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn kubectl(&self, arguments: &str) -> String {
-        self.run(&format!("exec kubectl {arguments}"), "")
-    }
-
-    #[track_caller]
-    fn apply(&self, manifest: impl ToString) {
-        self.run("exec kubectl apply -f -", &manifest.to_string());
-    }
-
-    fn write(&self, name: &str, text: &str) {
-        std::fs::write(self.folder.path().join("draft"), text).unwrap();
-        std::fs::rename(self.folder.path().join("draft"), self.folder.path().join(name)).unwrap();
-    }
-
-    fn start(home: PathBuf) -> Self {
-        let lab = Self { home, folder: tempfile::tempdir().unwrap() };
-        lab.write("gpus.conf", GPUS);
+    fn with_agent() -> Option<Self> {
+        let lab = Self::start(GPUS)?;
         lab.write("agent.toml", CONFIG);
         lab.write(nvidia::FILE, &scenario(""));
-        for (name, file) in [("gpupipe", Path::new(GPUPIPE)), ("nvml.so", &nvidia::library())] {
-            std::os::unix::fs::symlink(file, lab.folder.path().join(name)).unwrap();
-        }
-        // A run that was killed may have left one.
-        lab.run("down", "");
-        lab.run("up gpus.conf", "");
-        lab.run("load-image lab/agent:1 gpupipe nvml.so:/lib/nvml.so", "");
         lab.apply(include_str!("../../../deploy/kubernetes/role.yaml"));
         lab.kubectl("create serviceaccount agent");
         lab.kubectl("create clusterrolebinding agent --clusterrole gpupipe-agent --serviceaccount default:agent");
         let sockets = "/var/lib/kubelet/pod-resources";
-        lab.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent"}, "spec": {
+        lab.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent", "labels": {"app.kubernetes.io/name": "gpupipe"}}, "spec": {
             "serviceAccountName": "agent",
             "hostPID": true,
             "volumes": [{"name": "lab", "hostPath": {"path": lab.folder.path()}}, {"name": "sockets", "hostPath": {"path": sockets}}],
             "containers": [{
-                "name": "gpupipe", "image": "lab/agent:1", "args": ["run", "-c", "/lab/agent.toml"],
+                "name": "gpupipe", "image": "lab/gpupipe:1", "args": ["run", "-c", "/lab/agent.toml"],
                 "securityContext": {"capabilities": {"drop": ["ALL"]}},
                 "env": [
                     {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
@@ -131,7 +74,7 @@ impl Lab {
                 "volumeMounts": [{"name": "lab", "mountPath": "/lab"}, {"name": "sockets", "mountPath": sockets, "readOnly": true}],
             }],
         }}));
-        lab
+        Some(lab)
     }
 
     /// All that the agent has sent.
@@ -179,21 +122,6 @@ impl Lab {
     }
 }
 
-impl Drop for Lab {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            for arguments in ["exec kubectl get pods", "exec kubectl logs agent"] {
-                let output = self.command(arguments).output().unwrap();
-                eprintln!(
-                    "--- {arguments}\n{}",
-                    String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-                );
-            }
-        }
-        self.command("down").output().ok();
-    }
-}
-
 fn pod(name: &str, team: &str, resource: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"example.com/team": team}},
         "spec": {"containers": [{"name": "main", "image": "lab/busybox:1", "resources": {"limits": {resource: 1}}}]}})
@@ -201,8 +129,7 @@ fn pod(name: &str, team: &str, resource: &str) -> Value {
 
 #[test]
 fn pods_of_every_kind_are_attributed_by_a_real_kubelet() {
-    let Some(home) = needs::kube_lab() else { return };
-    let lab = Lab::start(home);
+    let Some(lab) = Lab::with_agent() else { return };
     lab.shows("gpu_source_up", "source", &["kubelet 1", "nvml 1"]);
 
     lab.apply(pod("whole", "red", "nvidia.com/gpu"));
@@ -247,9 +174,7 @@ fn pods_of_every_kind_are_attributed_by_a_real_kubelet() {
     );
     lab.shows("gpu_allocation_kernel_active_ratio gpu=1", "pod", &["share-a 0.6", "share-b 0"]);
     assert_contains(
-        &lab.kubectl(
-            "exec agent -- sh -c gpupipe${IFS}doctor${IFS}--nvml-library=/lib/nvml.so||true",
-        ),
+        &lab.kubectl("exec agent -- sh -c gpupipe${IFS}doctor||true"),
         &["7 pods, 6 of them with GPUs"],
     );
 

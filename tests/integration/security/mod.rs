@@ -4,7 +4,7 @@ mod admin;
 mod connections;
 mod credentials;
 mod peers;
-mod pki;
+pub(crate) mod pki;
 mod proxies;
 mod secrets;
 mod tenants;

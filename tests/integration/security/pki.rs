@@ -19,7 +19,7 @@ pub(super) const CLIENT: &str =
 
 /// An authority, and one certificate from it that serves both ends. All are PEM.
 #[derive(Clone)]
-pub(super) struct Pki {
+pub(crate) struct Pki {
     pub ca: String,
     pub cert: String,
     pub key: String,
@@ -33,11 +33,11 @@ pub(super) fn authority(name: &str) -> CertificateParams {
 }
 
 impl Pki {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::naming(&["localhost", "127.0.0.1"])
     }
 
-    pub(super) fn naming(names: &[&str]) -> Self {
+    pub(crate) fn naming(names: &[&str]) -> Self {
         let ca = CertifiedIssuer::self_signed(authority("ca"), KeyPair::generate().unwrap());
         let (ca, key) = (ca.unwrap(), KeyPair::generate().unwrap());
         let names: Vec<_> = names.iter().map(ToString::to_string).collect();

@@ -2,7 +2,9 @@
 
 pub(crate) mod agent;
 pub(crate) mod backend;
+pub(crate) mod dns;
 pub(crate) mod kubelet;
+pub(crate) mod lab;
 pub(crate) mod needs;
 pub(crate) mod nvidia;
 pub(crate) mod otlp;

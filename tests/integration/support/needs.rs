@@ -14,7 +14,7 @@ fn locate(variable: &str, default: &str, name: &str, advice: &str) -> Option<Pat
     None
 }
 
-fn skip(need: &str) {
+pub(crate) fn skip(need: &str) {
     let lack = format!("{} needs {need}", std::thread::current().name().unwrap_or_default());
     assert!(std::env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{lack}");
     // Not `eprintln!`, which the test harness would swallow.

@@ -23,8 +23,7 @@ impl Url {
 
     /// The host and port, with the scheme's port if none was given.
     pub fn host_and_port(&self) -> String {
-        let port = self.uri.port_u16().unwrap_or(if self.is_secure() { 443 } else { 80 });
-        format!("{}:{port}", self.uri.host().unwrap_or_default())
+        format!("{}:{}", self.host(), self.port())
     }
 
     /// The path, which begins with a slash.
@@ -41,6 +40,23 @@ impl Url {
     pub fn with_path(&self, path: &str) -> Self {
         let query = self.query().map(|query| format!("?{query}")).unwrap_or_default();
         self.on_same_server(&format!("{path}{query}")).unwrap_or_else(|| self.clone())
+    }
+
+    /// The host alone.
+    pub fn host(&self) -> &str {
+        self.uri.host().unwrap_or_default()
+    }
+
+    /// The port, or the scheme's if none was given.
+    pub fn port(&self) -> u16 {
+        self.uri.port_u16().unwrap_or(if self.is_secure() { 443 } else { 80 })
+    }
+
+    /// The same URL on the server at `host:port`.
+    pub fn with_server(&self, server: &str) -> Option<Self> {
+        let mut parts = self.uri.clone().into_parts();
+        parts.authority = Some(server.parse().ok()?);
+        Some(Self { uri: Uri::from_parts(parts).ok()?, authorization: self.authorization.clone() })
     }
 
     /// Where a `Location` header leads, unless that is another server.

@@ -17,7 +17,8 @@ mod state;
 mod tests;
 
 use std::io;
-use std::sync::Arc;
+use std::ops::Add;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(super) use folder::{Directory, Folder};
@@ -90,6 +91,12 @@ struct Inner {
     oldest: Option<Timestamp>,
 }
 
+impl Inner {
+    fn age(&self) -> Duration {
+        self.oldest.map_or(Duration::ZERO, |oldest| Timestamp::now().since(oldest))
+    }
+}
+
 /// What the sender should do next.
 pub(super) enum Next {
     /// Send these, and then settle. They may have been sent before a restart.
@@ -106,6 +113,7 @@ pub(super) struct Queue {
     /// The same, for the task that syncs.
     written: Notify,
     safe: watch::Sender<u64>,
+    settled: watch::Sender<u64>,
 }
 
 impl Queue {
@@ -117,37 +125,57 @@ impl Queue {
         meter: &Meter,
     ) -> io::Result<Arc<Self>> {
         let state = State::open(limits, folder)?;
-        let safe = watch::Sender::new(state.safe());
+        let [safe, settled] = [state.safe(), state.settled()].map(watch::Sender::new);
         let inner = Mutex::new(Inner {
             state,
             books: Books::new(meter),
             waiting: Waiting::Backlog,
             oldest: None,
         });
-        Ok(Arc::new(Self { inner, memory, changed: Notify::new(), written: Notify::new(), safe }))
+        Ok(Arc::new(Self {
+            inner,
+            memory,
+            changed: Notify::new(),
+            written: Notify::new(),
+            safe,
+            settled,
+        }))
     }
 
     /// Makes it the queue of the exporter that has `meter`. Returns its points, whose fates go in
     /// that one's account even if they are being sent.
-    pub(super) fn assign(self: &Arc<Self>, limits: Limits, meter: &Meter) -> u64 {
-        let watch = |name, help, read: fn(&Inner) -> f64| {
-            let queue = Arc::downgrade(self);
-            meter.probe(name, help, move || queue.upgrade().map_or(0.0, |q| read(&q.inner.lock())));
-        };
-        watch("gpupipe_queue_points", "Points waiting to be delivered.", |own| {
-            own.state.points() as f64
-        });
-        watch("gpupipe_queue_bytes", "Size of the queue.", |own| own.state.bytes() as f64);
-        watch("gpupipe_queue_age_seconds", "How long the oldest point has waited.", |own| {
-            own.oldest.map_or(0.0, |oldest| Timestamp::now().since(oldest).as_secs_f64())
-        });
-        watch("gpupipe_queue_max_bytes", "Size at which the queue is full.", |own| {
-            own.state.max_bytes() as f64
-        });
+    pub(super) fn assign(&self, limits: Limits, meter: &Meter) -> u64 {
         self.change(|inner| {
             (inner.state.limits, inner.books) = (limits, Books::new(meter));
             inner.state.points()
         })
+    }
+
+    /// Shows an exporter's `queues` as one: all of their points, and the fullest and oldest.
+    pub(super) fn watch<'a>(queues: impl IntoIterator<Item = &'a Arc<Self>>, meter: &Meter) {
+        let queues: Arc<[_]> = queues.into_iter().map(Arc::downgrade).collect();
+        let watch = |name, help, join: fn(f64, f64) -> f64, read: fn(&Inner) -> f64| {
+            let queues = queues.clone();
+            meter.probe(name, help, move || {
+                let live = queues.iter().filter_map(Weak::upgrade);
+                live.map(|queue| read(&queue.inner.lock())).fold(0.0, join)
+            });
+        };
+        watch("gpupipe_queue_points", "Points waiting to be delivered.", f64::add, |own| {
+            own.state.points() as f64
+        });
+        watch("gpupipe_queue_bytes", "Size of the queue.", f64::max, |own| {
+            own.state.bytes() as f64
+        });
+        watch(
+            "gpupipe_queue_age_seconds",
+            "How long the oldest point has waited.",
+            f64::max,
+            |own| own.age().as_secs_f64(),
+        );
+        watch("gpupipe_queue_max_bytes", "Size at which the queue is full.", f64::max, |own| {
+            own.state.max_bytes() as f64
+        });
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
@@ -155,8 +183,9 @@ impl Queue {
         let result = change(&mut inner);
         let Inner { state, books, .. } = &mut *inner;
         books.enter(std::mem::take(&mut state.news));
-        let safe = state.safe();
-        self.safe.send_if_modified(|known| std::mem::replace(known, safe) != safe);
+        for (sender, position) in [(&self.safe, state.safe()), (&self.settled, state.settled())] {
+            sender.send_if_modified(|known| std::mem::replace(known, position) != position);
+        }
         result
     }
 
@@ -179,6 +208,11 @@ impl Queue {
         self.inner.lock().state.points()
     }
 
+    /// How long its oldest point has waited.
+    pub(super) fn age(&self) -> Duration {
+        self.inner.lock().age()
+    }
+
     /// Whether the round is older than all that it has room for.
     pub(super) fn is_overtaken(&self) -> bool {
         self.inner.lock().state.is_overtaken
@@ -194,8 +228,12 @@ impl Queue {
     pub(super) fn receipt(&self) -> Option<Receipt> {
         let inner = self.inner.lock();
         let end = inner.state.is_on_disk().then(|| inner.state.end())?;
-        let mut safe = self.safe.subscribe();
-        Some(Box::pin(async move { safe.wait_for(|&safe| safe >= end).await.is_ok() }))
+        Some(reaching(&self.safe, end))
+    }
+
+    /// Completes once all that has a place has a fate.
+    pub(super) fn delivery(&self) -> Receipt {
+        reaching(&self.settled, self.inner.lock().state.end())
     }
 
     /// A round of up to `max_plain` bytes, once there are `enough` or some have waited for `linger`.
@@ -272,6 +310,11 @@ impl Queue {
             (state.points(), state.unsaved_points())
         })
     }
+}
+
+fn reaching(position: &watch::Sender<u64>, end: u64) -> Receipt {
+    let mut position = position.subscribe();
+    Box::pin(async move { position.wait_for(|&reached| reached >= end).await.is_ok() })
 }
 
 /// A chunk's place in line. If it is dropped unfilled, the chunk is given up and counted, so that

@@ -110,6 +110,10 @@ impl State {
         self.end
     }
 
+    pub(super) fn settled(&self) -> u64 {
+        self.settled
+    }
+
     pub(super) fn points(&self) -> u64 {
         self.end - self.next + self.in_round
     }

@@ -1,0 +1,82 @@
+# A job that reports its own GPU, where no agent may run on the nodes. Both containers use one DRA
+# claim, so the sidecar sees just that GPU. It needs no privilege and no role.
+#
+# It sends to the gateways of `helm install gpupipe -n gpupipe --set agent.enabled=false`. Let it in
+# with gateway.networkPolicy.from. Never run it beside an agent: each GPU would be reported twice.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpupipe-sidecar
+data:
+  gpupipe.toml: |
+    [service]
+    memory_limit = "64MiB"
+
+    [receivers.nvml]
+    kernel_log = ""
+    owner = { namespace = "${POD_NAMESPACE:-}", pod = "${POD_NAME:-}", container = "main" }
+    owner_ends_at_exit = true
+
+    [exporters.gateways]
+    type = "otlp"
+    endpoint = "http://gpupipe-gateway.gpupipe.svc.cluster.local:4317"
+    discover = {}
+    shard_by = ["node"]
+    max_queue_size = "8MiB"
+    on_full = "drop_oldest"
+
+    [pipelines.main]
+    receivers = ["nvml"]
+    exporters = ["gateways"]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: one-gpu
+spec:
+  spec:
+    devices:
+      requests:
+        - {name: gpu, exactly: {deviceClassName: gpu.nvidia.com}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  template:
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      resourceClaims:
+        - {name: gpu, resourceClaimTemplateName: one-gpu}
+      initContainers:
+        # As a native sidecar it starts first, stops last, and does not keep the job from ending.
+        - name: gpupipe
+          restartPolicy: Always
+          image: gpupipe:0.1.0
+          args: [run, --config, /etc/gpupipe/gpupipe.toml]
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          resources:
+            claims: [{name: gpu}]
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 128Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: gpupipe, mountPath: /etc/gpupipe, readOnly: true}
+      containers:
+        - name: main
+          image: your-training-image:1
+          resources:
+            claims: [{name: gpu}]
+      volumes:
+        - {name: gpupipe, configMap: {name: gpupipe-sidecar}}

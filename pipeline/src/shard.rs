@@ -1,0 +1,42 @@
+//! The part of a pipeline's input that one copy of its processors sees.
+
+use crate::config::ConfigError;
+
+/// The label that keeps the partial results of different shards apart.
+pub const REPLICA_LABEL: &str = "replica";
+
+/// How a pipeline's input is split, and which part is here.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Shard {
+    /// Series that agree in these labels come to the same shard. Empty if there is only one.
+    pub key: Vec<String>,
+    /// This shard's name, if it is not the host's.
+    pub name: Option<String>,
+    /// It follows the data's time, and may be built again from the same data by another process.
+    pub is_replayed: bool,
+}
+
+impl Shard {
+    /// The value of [`REPLICA_LABEL`].
+    pub fn replica(&self) -> String {
+        let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        self.name.clone().unwrap_or_else(|| host().trim().into())
+    }
+
+    /// Refuses `what`, under `key` in a config, unless it `keeps` every label of the shard's key.
+    /// `remedy` is how it could, with `{}` for the label.
+    pub fn require_exact(
+        &self,
+        (key, what): (&'static str, &str),
+        keeps: impl Fn(&str) -> bool,
+        remedy: &str,
+    ) -> Result<(), ConfigError> {
+        let Some(label) = self.key.iter().find(|label| !keeps(label)) else { return Ok(()) };
+        let cause = format!("the input is sharded by `{label}`, so {what}");
+        let fix = format!(
+            "{}\nor set partial = true, which labels each shard's results with `{REPLICA_LABEL}`",
+            remedy.replace("{}", label)
+        );
+        Err(ConfigError::new(key, cause, fix))
+    }
+}

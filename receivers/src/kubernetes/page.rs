@@ -1,0 +1,101 @@
+//! The receiver's metrics, and the samples of one round.
+
+use std::time::Duration;
+
+use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::store::Store;
+
+/// Label sets by tenant, in the gauges and in the counters. Further ones share [`overflow`].
+pub(super) const MAX_ACCOUNTS: usize = 5000;
+
+pub(super) fn overflow() -> Labels {
+    Labels::from_pairs([("otel_metric_overflow", "true")])
+}
+
+pub(super) struct Family {
+    name: &'static str,
+    kind: FamilyType,
+    help: &'static str,
+}
+
+const fn gauge(name: &'static str, help: &'static str) -> Family {
+    Family { name, kind: FamilyType::Gauge, help }
+}
+
+pub(super) const WAIT: Family = Family {
+    name: "gpu_queue_wait_seconds",
+    kind: FamilyType::Histogram,
+    help: "Time from a GPU pod's creation until it was scheduled.",
+};
+pub(super) const START: Family = Family {
+    name: "gpu_queue_start_seconds",
+    kind: FamilyType::Histogram,
+    help: "Time from a GPU pod's creation until its first container started.",
+};
+pub(super) const FINISHED: Family = Family {
+    name: "gpu_jobs_finished_total",
+    kind: FamilyType::Counter,
+    help: "GPU jobs that have ended, by their result.",
+};
+pub(super) const PENDING_GPUS: Family =
+    gauge("gpu_queue_pending_gpus", "GPUs that unscheduled pods ask for.");
+pub(super) const PENDING_PODS: Family =
+    gauge("gpu_queue_pending_pods", "Unscheduled pods that ask for GPUs.");
+pub(super) const OLDEST: Family =
+    gauge("gpu_queue_oldest_seconds", "How long the oldest of those has waited.");
+pub(super) const BLOCKED: Family = gauge(
+    "gpu_queue_blocked_gpus",
+    "GPUs asked for by pods that would each fit, were the free ones on one node.",
+);
+pub(super) const ALLOCATABLE: Family =
+    gauge("gpu_node_allocatable_gpus", "GPUs that the node offers.");
+pub(super) const FREE: Family = gauge("gpu_node_free_gpus", "Those that a new pod could be given.");
+pub(super) const FRAGMENTED: Family = gauge(
+    "gpu_node_fragmented_gpus",
+    "Free GPUs that no queued pod can use, because they are scattered.",
+);
+
+struct Line {
+    family: &'static Family,
+    suffix: &'static str,
+    labels: Labels,
+    value: f64,
+    is_new: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Page(Vec<Line>);
+
+impl Page {
+    pub(super) fn gauge(&mut self, family: &'static Family, labels: &Labels, value: u64) {
+        self.counter((family, ""), labels.clone(), value, false);
+    }
+
+    /// One that `is_new` is sent as 0 first, or `increase()` would miss its first events.
+    pub(super) fn counter(
+        &mut self,
+        (family, suffix): (&'static Family, &'static str),
+        labels: Labels,
+        value: u64,
+        is_new: bool,
+    ) {
+        self.0.push(Line { family, suffix, labels, value: value as f64, is_new });
+    }
+
+    /// Returns how many points there was no room for.
+    pub(super) fn fill(self, now: Timestamp, batch: &mut Batch, store: &mut Store) -> u64 {
+        let mut refused = 0;
+        for Line { family, suffix, labels, value, is_new } in self.0 {
+            let metric = Metric::prometheus([family.name, suffix].concat(), family.kind);
+            let key = store.plain_key(Metric { description: family.help.into(), ..metric }, labels);
+            let Some(series) = store.admit(key) else {
+                refused += 1;
+                continue;
+            };
+            batch
+                .extend(is_new.then(|| Point::sample(series, now - Duration::from_millis(1), 0.0)));
+            batch.push(Point::sample(series, now, value));
+        }
+        refused
+    }
+}

@@ -1,0 +1,236 @@
+//! The chart in a real Kubernetes, with a real Prometheus. The GPUs are the test library's.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::security::pki::Pki;
+use crate::support::lab::{Lab, ROOT};
+use crate::support::nvidia::{self, h100, node};
+use crate::support::process::{GPUPIPE, Process};
+use crate::support::sample::parse_page;
+use crate::support::{assert_contains, becomes, eventually, needs, now_millis};
+
+const PROMETHEUS: &str = "http://10.244.0.1:9090";
+
+impl Lab {
+    fn get(&self, url: &str) -> String {
+        String::from_utf8(
+            self.command(&format!("exec busybox wget -qO- {url}")).output().unwrap().stdout,
+        )
+        .unwrap()
+    }
+
+    fn query(&self, promql: &str) -> Vec<Value> {
+        let escaped: String = promql.bytes().map(|byte| format!("%{byte:02X}")).collect();
+        let answer = serde_json::from_str::<Value>(
+            &self.get(&format!("{PROMETHEUS}/api/v1/query?query={escaped}")),
+        );
+        answer.unwrap_or_default()["data"]["result"].as_array().cloned().unwrap_or_default()
+    }
+
+    fn value(&self, promql: &str) -> Option<f64> {
+        self.query(promql).first()?["value"][1].as_str()?.parse().ok()
+    }
+
+    /// Every point of the first series that `selector` matches: seconds, and the value.
+    fn points(&self, selector: &str) -> Vec<(f64, f64)> {
+        let series = self.query(&format!("{selector}[30m]"));
+        let points = series.first().and_then(|own| own["values"].as_array()).into_iter().flatten();
+        points
+            .map(|own| (own[0].as_f64().unwrap(), own[1].as_str().unwrap().parse().unwrap()))
+            .collect()
+    }
+
+    /// All that a counter has gained, across its resets.
+    fn gain(&self, selector: &str) -> f64 {
+        let rise = |pair: &[(f64, f64)]| {
+            if pair[1].1 < pair[0].1 { pair[1].1 } else { pair[1].1 - pair[0].1 }
+        };
+        self.points(selector).windows(2).map(rise).sum()
+    }
+
+    fn install(&self) {
+        self.write(nvidia::FILE, &node([h100(0), h100(5)]));
+        self.kubectl("label node gpu-node nvidia.com/gpu.product=H100");
+        let Pki { ca, cert, key } = Pki::naming(&["gpupipe-gateway.default.svc.cluster.local"]);
+        self.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "secret"},
+            "stringData": {"token": "open-sesame", "ca.crt": ca, "tls.crt": cert, "tls.key": key}}));
+        for n in 0..2 {
+            // The lab has no storage class, and Kubernetes changes no owner of a host's folder.
+            let path = self.folder.path().join(format!("volume-{n}"));
+            std::fs::create_dir(&path).unwrap();
+            std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o777)).unwrap();
+            self.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": format!("v{n}")},
+                "spec": {"capacity": {"storage": "2Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": path}}}));
+        }
+        let values = json!({
+            "image": {"repository": "lab/gpupipe", "tag": "1"},
+            "backend": {"url": format!("{PROMETHEUS}/api/v1/write")},
+            "tokenSecret": "secret",
+            "tlsSecret": "secret",
+            "agent": {
+                "interval": "1s",
+                "env": [{"name": "GPU_SCENARIO", "value": format!("/lab/{}", nvidia::FILE)}],
+                "volumes": [{"name": "lab", "hostPath": {"path": self.folder.path()}}],
+                "volumeMounts": [{"name": "lab", "mountPath": "/lab"}],
+            },
+            "gateway": {"interval": "1s", "window": "5s", "grace": "25s"},
+        });
+        self.run(
+            &format!("exec helm install gpupipe {ROOT}/deploy/helm/gpupipe --wait -f -"),
+            &values.to_string(),
+        );
+    }
+
+    /// Seconds from a pod's creation to the time at `path`.
+    fn wait_of(&self, pod: &str, path: &str) -> f64 {
+        let times = self.kubectl(&format!(
+            "-n ml get pod {pod} -o jsonpath={{.metadata.creationTimestamp}},{{{path}}}"
+        ));
+        let (created, then) = times.split_once(',').unwrap();
+        let [created, then] = [created, then].map(|own| humantime::parse_rfc3339(own).unwrap());
+        then.duration_since(created).unwrap().as_secs_f64()
+    }
+}
+
+fn spec(gpus: u32, command: Option<&str>) -> Value {
+    let resources = json!({"limits": {"nvidia.com/gpu": gpus}});
+    let container = json!({"name": "main", "image": "lab/busybox:1", "resources": resources, "command": command.map(|own| [own])});
+    json!({"containers": [container], "restartPolicy": "Never"})
+}
+
+fn pod(namespace: &str, name: &str, gpus: u32) -> Value {
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace, "name": name}, "spec": spec(gpus, None)})
+}
+
+#[test]
+fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
+    let Some(program) = needs::program("prometheus") else { return };
+    let Some(lab) = Lab::start("nvidia.com/gpu GPU-0\nnvidia.com/gpu GPU-5\n") else { return };
+    lab.write("prometheus.yml", "");
+    let flags = "--web.enable-remote-write-receiver --web.listen-address=10.244.0.1:9090";
+    let mut command =
+        lab.command(&format!("exec {} {flags}", program.canonicalize().unwrap().display()));
+    let mut prometheus = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    for namespace in ["ml", "ads"] {
+        lab.kubectl(&format!("create namespace {namespace}"));
+    }
+    lab.install();
+    becomes(|| lab.value("gpu_node_free_gpus{node='gpu-node', model='H100'}"), Some(2.0));
+
+    lab.apply(pod("ads", "first", 2));
+    becomes(|| lab.value("gpu_node_free_gpus"), Some(0.0));
+    lab.apply(pod("ml", "waits", 1));
+    becomes(|| lab.value("gpu_queue_pending_gpus{namespace='ml'}"), Some(1.0));
+    for state in ["busy", "idle"] {
+        let usage = format!("gpu_usage_seconds_total{{namespace='ads', state='{state}'}} > bool 0");
+        becomes(|| lab.value(&usage), Some(1.0));
+    }
+    becomes(|| lab.value("gpu_queue_oldest_seconds{namespace='ml'} >= bool 5"), Some(1.0));
+    lab.kubectl("-n ads delete pod first");
+    becomes(|| lab.value("gpu_queue_start_seconds_count{namespace='ml', model='H100'}"), Some(1.0));
+    let waited =
+        lab.wait_of("waits", ".status.conditions[?(@.type==\"PodScheduled\")].lastTransitionTime");
+    let started = lab.wait_of("waits", ".status.containerStatuses[0].state.running.startedAt");
+    assert!(waited >= 5.0);
+    assert_eq!(lab.value("gpu_queue_pending_gpus{namespace='ml'}"), Some(0.0));
+
+    // These end while the Lease changes hands. The one that fails takes two pods.
+    for (name, command) in [("good", "true"), ("bad", "false")] {
+        lab.apply(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"namespace": "ads", "name": name},
+            "spec": {"backoffLimit": 1, "template": {"spec": spec(1, Some(command))}}}));
+    }
+    let before = lab.kubectl("get lease gpupipe-queue -o jsonpath={.spec.holderIdentity}");
+    lab.kubectl("rollout restart statefulset gpupipe-gateway");
+    lab.kubectl("rollout status statefulset gpupipe-gateway --timeout=180s");
+    let restarted = now_millis() / 1000;
+    assert_ne!(lab.kubectl("get lease gpupipe-queue -o jsonpath={.spec.holderIdentity}"), before);
+    becomes(|| lab.value(&format!("max(timestamp(gpu_up:count)) > bool {restarted}")), Some(1.0));
+
+    for (selector, expected) in [
+        ("gpu_queue_wait_seconds_count{namespace='ml'}", 1.0),
+        ("gpu_queue_wait_seconds_sum{namespace='ml'}", waited),
+        ("gpu_queue_start_seconds_sum{namespace='ml'}", started),
+        ("gpu_queue_wait_seconds_count{namespace='ads'}", 4.0),
+        ("gpu_jobs_finished_total{namespace='ads', result='succeeded'}", 1.0),
+        ("gpu_jobs_finished_total{namespace='ads', result='failed'}", 1.0),
+    ] {
+        assert_eq!(lab.gain(selector), expected, "{selector}");
+    }
+
+    // The agent may have begun with the other gateway, before DNS named both.
+    let owner = lab.query("topk(1, timestamp(gpu_up:count))")[0]["metric"]["replica"].clone();
+    let readings = lab.points("gpu_power_watts{gpu='0'}");
+    assert!(readings.windows(2).all(|pair| pair[1].0 - pair[0].0 < 2.5), "{readings:?}");
+    let windows = lab.points(&format!("gpu_power_watts:sum{{replica={owner}}}"));
+    assert!(
+        windows.len() > 6 && windows.windows(2).all(|pair| pair[1].0 - pair[0].0 == 5.0),
+        "{windows:?}"
+    );
+    assert!(windows.iter().all(|&(_, watts)| watts == 450.25), "{windows:?}");
+    assert_eq!(
+        lab.value(&format!(
+            "min(min_over_time(gpupipe_aggregate_completeness_ratio{{replica={owner}}}[30m]))"
+        )),
+        Some(1.0)
+    );
+    assert_eq!(lab.value("sum(resets(gpu_usage_seconds_total{namespace='ml'}[30m]))"), Some(0.0));
+    for address in lab.kubectl("get pods -o jsonpath={.items[*].status.podIP}").split(' ') {
+        let own = parse_page(&lab.get(&format!("http://{address}:8888/metrics")));
+        let losses = ["gpupipe_points_dropped_total", "gpupipe_aggregate_samples_total fate=late"];
+        assert!(!own.0.is_empty() && losses.map(|name| own.sum(name)) == [0.0; 2], "{own:?}");
+    }
+
+    lab.kubectl(&format!("apply --dry-run=server -f {ROOT}/deploy/kubernetes/sidecar.yaml"));
+    drop(lab);
+    eventually(|| prometheus.try_wait().unwrap().ok_or("Prometheus outlives the lab"));
+}
+
+/// The chart's output under these `--set` values, or else its error.
+fn render(values: &str) -> Option<Result<String, String>> {
+    let mut helm = Command::new(needs::kube_lab()?.join("lab-programs/bin/helm"));
+    helm.args(["template", "t", &format!("{ROOT}/deploy/helm/gpupipe"), "--set", values]);
+    let output = helm.output().unwrap();
+    let [manifests, error] =
+        [output.stdout, output.stderr].map(|own| String::from_utf8(own).unwrap());
+    Some(if output.status.success() { Ok(manifests) } else { Err(error) })
+}
+
+#[test]
+fn every_config_of_the_chart_passes_check() {
+    let mut manifests = vec![include_str!("../../../deploy/kubernetes/sidecar.yaml").to_owned()];
+    let kafka = cfg!(feature = "kafka")
+        .then_some("kafka.brokers={a:1,b:1},kafka.secret=s,kafka.keys=tls = {}");
+    for values in [
+        "agent.receiver=amd,agent.apiAccess=false",
+        "podLabels.team=a/b,tenantLabel=team,agent.privileged=true",
+    ]
+    .into_iter()
+    .chain(kafka)
+    {
+        let Some(rendered) = render(&format!("backend.url=http://a/write,{values}")) else {
+            return;
+        };
+        manifests.push(rendered.unwrap());
+    }
+    let configs: Vec<_> =
+        manifests.iter().flat_map(|own| own.split("gpupipe.toml: |\n").skip(1)).collect();
+    assert_eq!(configs.len(), 2 * manifests.len() - 1);
+    for config in configs.into_iter().map(|rest| rest.split("\n---").next().unwrap()) {
+        let mut command = Command::new(GPUPIPE);
+        assert_eq!(
+            Process::start(command.args(["check", "-c", "c"]), &[("c", config)]).exit_code(),
+            Some(0)
+        );
+    }
+    for (values, cause) in [
+        ("gateway.replicas=2", "set backend.url"),
+        ("backend.url=http://a,gateway.replica=3", "replica"),
+        ("backend.url=http://a,agent.interval=10", "interval"),
+        ("backend.url=http://a,tenantLabel=team", "a key of podLabels"),
+    ] {
+        assert_contains(&render(values).unwrap().unwrap_err(), &[cause]);
+    }
+}

@@ -1,0 +1,4 @@
+//! The Helm chart and the `kubernetes` receiver.
+
+mod chart;
+mod scale;

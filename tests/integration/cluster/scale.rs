@@ -1,0 +1,148 @@
+//! A stand-in API server, for a cluster too large for the lab and for a holder that crashes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use serde_json::{Value, json};
+use tiny_http::{Method, Response, Server};
+
+use crate::support::backend::{Backend, relay};
+use crate::support::becomes;
+use crate::support::process::Gpupipe;
+
+/// Each has a GPU. Every fifth is queued, and the others fill their nodes of eight.
+fn pod(n: usize) -> Value {
+    let node = if n.is_multiple_of(5) { String::new() } else { format!("node-{}", n / 10) };
+    json!({
+        "metadata": {"name": format!("pod-{n}"), "uid": format!("{n:032x}"), "namespace": format!("team-{}", n / 5 % 200),
+            "creationTimestamp": "2020-01-01T00:00:00Z", "annotations": {"note": "x".repeat(500)}},
+        "spec": {"nodeName": node, "containers": [{"resources": {"limits": {"nvidia.com/gpu": "1"}}}]},
+    })
+}
+
+fn node(n: usize) -> Value {
+    let status = json!({"allocatable": {"nvidia.com/gpu": "9"}, "conditions": [{"type": "Ready", "status": "True"}]});
+    json!({"metadata": {"name": format!("node-{n}")}, "spec": {}, "status": status})
+}
+
+/// With the number of objects that it has listed.
+struct ApiServer(Arc<Server>, Arc<AtomicUsize>);
+
+impl ApiServer {
+    fn start(pods: usize) -> Self {
+        let server = Arc::new(Server::http("127.0.0.1:0").unwrap());
+        let (own, mut lease, mut watches) = (server.clone(), Value::Null, Vec::new());
+        let listed = Arc::new(AtomicUsize::new(0));
+        let progress = listed.clone();
+        std::thread::spawn(move || {
+            for (version, mut request) in own.incoming_requests().enumerate() {
+                let url = request.url().to_owned();
+                let number =
+                    |key| url.split(['?', '&']).find_map(|own| own.strip_prefix(key)?.parse().ok());
+                let list = |count: usize, item: fn(usize) -> Value| {
+                    let first = number("continue=").unwrap_or(0);
+                    let end = count.min(first + number("limit=").unwrap_or(count));
+                    let next = (end < count).then(|| end.to_string());
+                    progress.fetch_add(end - first, Relaxed);
+                    let items: Vec<_> = (first..end).map(item).collect();
+                    (
+                        200,
+                        json!({"metadata": {"resourceVersion": "1", "continue": next}, "items": items}),
+                    )
+                };
+                let failure = |code, reason| {
+                    (code, json!({"status": "Failure", "code": code, "reason": reason}))
+                };
+                let (status, body) = match request.method() {
+                    _ if url.contains("watch=true") => {
+                        watches.push(request);
+                        continue;
+                    }
+                    _ if url.contains("/pods") => list(pods, pod),
+                    _ if url.contains("/nodes") => list(pods / 10, node),
+                    _ if url.contains("/jobs") => list(0, pod),
+                    Method::Get if lease.is_null() => failure(404, "NotFound"),
+                    Method::Get => (200, lease.clone()),
+                    _ => match serde_json::from_reader::<_, Value>(request.as_reader()).unwrap() {
+                        new if new["metadata"]["resourceVersion"]
+                            == lease["metadata"]["resourceVersion"] =>
+                        {
+                            lease = new;
+                            lease["metadata"]["resourceVersion"] = version.to_string().into();
+                            (200, lease.clone())
+                        }
+                        _ => failure(409, "Conflict"),
+                    },
+                };
+                request
+                    .respond(Response::from_string(body.to_string()).with_status_code(status))
+                    .ok();
+            }
+        });
+        Self(server, listed)
+    }
+
+    fn watcher(&self, keys: &str, backend: &Backend) -> Gpupipe {
+        let kubeconfig = json!({"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", self.0.server_addr())}}]});
+        let config = relay(
+            &format!("type = 'kubernetes'\nkubeconfig = 'k'\n{keys}"),
+            &backend.remote_write(),
+        );
+        let config = format!("memory_limit = '128MiB'\n{config}");
+        Gpupipe::run_with(&config, &[("k", &kubeconfig.to_string())])
+    }
+}
+
+impl Drop for ApiServer {
+    fn drop(&mut self) {
+        self.0.unblock();
+    }
+}
+
+fn total(backend: &Backend, name: &str) -> f64 {
+    backend.samples().current(name).values().sum()
+}
+
+#[test]
+fn a_hundred_thousand_pods_take_little_memory() {
+    let (server, backend) = (ApiServer::start(100_000), Backend::start());
+    let gpupipe = server.watcher("interval = '5s'", &backend);
+    becomes(|| server.1.load(Relaxed) > 25_000, true);
+    becomes(|| server.1.load(Relaxed) > 65_000, true);
+    becomes(
+        || ["gpu_queue_pending_gpus", "gpu_node_free_gpus"].map(|name| total(&backend, name)),
+        [20_000.0, 10_000.0],
+    );
+    assert_eq!(gpupipe.own("gpupipe_api_server_errors_total"), 0.0);
+    let peak = gpupipe.process.peak_memory();
+    eprintln!("peak: {peak} MiB");
+    assert!(peak < 100, "{peak} MiB");
+}
+
+#[test]
+fn one_replica_watches_and_another_takes_over_from_it() {
+    let (server, backends) = (ApiServer::start(10), [(); 3].map(|()| Backend::start()));
+    let start =
+        |at: usize| server.watcher("interval = '200ms'\nlease_duration = '4s'", &backends[at]);
+    let is_leader = |own: &Gpupipe| own.own("gpupipe_kubernetes_leader") == 1.0;
+    let first = start(0);
+    becomes(|| total(&backends[0], "gpu_queue_pending_gpus"), 2.0);
+    let mut second = start(1);
+    // For longer than a Lease lasts.
+    becomes(|| backends[0].samples().select("gpu_node_free_gpus").count() > 30, true);
+    assert!(is_leader(&first) && !is_leader(&second) && backends[1].requests().is_empty());
+
+    // One that was only frozen must find that it has been replaced.
+    first.process.signal("STOP");
+    becomes(|| total(&backends[1], "gpu_queue_pending_gpus"), 2.0);
+    first.process.signal("CONT");
+    first.process.logged("no longer");
+    drop(first);
+
+    let third = start(2);
+    second.process.signal("TERM");
+    assert_eq!(second.process.exit_code(), Some(0));
+    becomes(|| is_leader(&third) && total(&backends[2], "gpu_queue_pending_gpus") == 2.0, true);
+    assert!(backends.iter().all(|own| !own.samples().0.iter().any(|sample| sample.is_stale())));
+}

@@ -1,0 +1,172 @@
+//! The `kafka` exporter and receiver: messages, commits, and the way to the brokers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prost::Message as _;
+use rdkafka::Message;
+
+use super::broker::{Topic, guard};
+use super::config::assert_checks;
+use super::*;
+use crate::security::pki::Pki;
+use crate::support::backend::{REMOTE_WRITE_IN, relay};
+use crate::support::otlp::{Export, every_type_json, flatten, numbers};
+use crate::support::{becomes, otlp, post, prompb};
+
+fn sender(topic: &Topic, keys: &str) -> String {
+    relay(REMOTE_WRITE_IN, &format!("[exporters.out]\n{}{keys}", topic.exporter("node")))
+}
+
+#[test]
+fn three_gateways_give_each_tenant_what_one_does() {
+    let runs = [BY_TENANT, BY_NODE].map(|plan| {
+        let (one, three, topic) = (Backend::start(), Backend::start(), Topic::new(6));
+        let members = [(); 3].map(|()| Gpupipe::run(&plan.config(&topic.receiver("3s"), &three)));
+        (plan, one, three, topic, members)
+    });
+    let runs = runs.each_ref().map(|(plan, one, three, topic, members)| {
+        becomes(|| members.each_ref().map(|own| own.own("gpupipe_kafka_partitions")), [2.0; 3]);
+        let single = plan.gateway(one);
+        (plan, one, three, fleet(1, 8, &[to_one(&single), topic.exporter(plan.key)]), single)
+    });
+    for (plan, one, three, fleet, single) in runs {
+        let until = windows_pass(one, 4000);
+        stop(fleet);
+        // The last of these windows have no later data to close them.
+        assert_same(one, three, windows_pass(one, -2000).max(until), is_comparable);
+        stop(single);
+        if plan.key == "node" {
+            assert_same_usage(one, three);
+        }
+    }
+}
+
+#[test]
+fn a_message_is_plain_otlp_with_one_key() {
+    let topic = Topic::new(4);
+    let gpupipe = Gpupipe::run(&sender(&topic, "max_message_size = '16KiB'"));
+    let sample =
+        |n: i64| Sample::new(&format!("a node=n{} pod=p{}", n % 8, n % 16), 1 + n, n as f64);
+    let samples: Vec<_> = (0..4000).map(sample).collect();
+    let huge = Sample::new(&format!("a node=n0 pod={}", "x".repeat(20_000)), 1, 0.0);
+    assert_eq!(prompb::write(&gpupipe.remote_write_url(), &[&samples[..], &[huge]].concat()), 204);
+    gpupipe.assert_ledger_balances();
+    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=rejected"), 1.0);
+
+    let (mut partitions, mut found) = (BTreeMap::new(), Vec::new());
+    for message in topic.read() {
+        let (key, payload) =
+            (String::from_utf8(message.key().unwrap().into()).unwrap(), message.payload().unwrap());
+        let own = numbers(&Export::decode(payload).unwrap());
+        assert!(payload.len() < 16 << 10 && own.select(&key).count() == own.0.len(), "{key}");
+        assert_eq!(*partitions.entry(key).or_insert(message.partition()), message.partition());
+        found.extend(own.0);
+    }
+    assert!(BTreeSet::from_iter(partitions.values()).len() > 1);
+    let by_series = |mut all: Vec<Sample>| {
+        all.sort_by(|a, b| a.labels.cmp(&b.labels));
+        all
+    };
+    assert_eq!(by_series(found), by_series(samples));
+}
+
+#[test]
+fn other_programs_messages_are_read_and_every_type_gets_through() {
+    let (direct, backend, topic) = (Backend::start(), Backend::start(), Topic::new(1));
+    let both = format!("{}[exporters.kafka]\n{}", direct.otlp(), topic.exporter("node"));
+    let sender = Gpupipe::run(&relay(OTLP_IN, &both).replace("['out']", "['out', 'kafka']"));
+    let reader = Gpupipe::run(&relay(&topic.receiver("3s"), &backend.otlp()));
+    post(&sender.otlp_http_url(), &otlp::JSON, every_type_json(now_millis()).as_bytes());
+    becomes(|| sender.own("gpupipe_queue_points"), 0.0);
+    let export = direct.export();
+    becomes(|| flatten(&backend.export()), flatten(&export));
+
+    backend.clear();
+    topic.write(&[b"{\"resourceMetrics\":[]}".to_vec(), Vec::new(), export.encode_to_vec()]);
+    becomes(|| flatten(&backend.export()), flatten(&export));
+    assert_eq!(reader.own("gpupipe_kafka_invalid_messages_total"), 1.0);
+    becomes(|| topic.committed(), topic.read().len() as i64);
+    reader.assert_ledger_balances();
+}
+
+#[test]
+fn an_offset_waits_for_its_window_and_for_the_backend() {
+    let (backend, topic) = (Backend::start(), Topic::new(1));
+    let tables = "[processors.aggregate]\nwindow = '10s'\ngrace = '0s'\nkeep_input = false
+        rules = [{ match = 'a', by = ['node'], outputs = ['max'] }]";
+    let plan = Plan { key: "node", tables, processors: "['aggregate']" };
+    let config = format!("state_dir = 'state'\n{}", plan.config(&topic.receiver("2s"), &backend));
+    let (reader, sender) = (Gpupipe::run(&config), Gpupipe::run(&sender(&topic, "")));
+    becomes(|| reader.own("gpupipe_kafka_partitions"), 1.0);
+    backend.refuse_with(Some(503));
+    let send = |millis| {
+        assert_eq!(
+            prompb::write(&sender.remote_write_url(), &[Sample::new("a node=n", millis, 7.0)]),
+            204
+        )
+    };
+    send(now_millis() - 100_000);
+    becomes(|| reader.own("gpupipe_send_retries_total") >= 4.0, true);
+    assert_eq!(topic.committed(), 0, "its result is only on the disk");
+
+    send(now_millis());
+    backend.refuse_with(None);
+    let first =
+        eventually(|| Some(topic.committed()).filter(|&offset| offset > 0).ok_or("no commit"));
+    assert_eq!(first, 1, "the second message's window is open");
+    becomes(|| topic.committed(), 2);
+    assert_eq!(backend.samples().select("a:max").filter(|own| own.value == 7.0).count(), 2);
+}
+
+#[test]
+fn tls_and_sasl_are_used_and_data_outlasts_a_wrong_password() {
+    let (backend, mut topic, pki) = (Backend::start(), Topic::mock(1, 1), Pki::new());
+    guard(&mut topic, &pki);
+    let keys = "tls = { ca_file = 'ca' }\nauth = { username = 'user', password_file = 'password' }";
+    let reader = relay(&format!("{}{keys}", topic.receiver("3s")), &backend.remote_write());
+    let reader = Gpupipe::run_with(&reader, &[("ca", &Pki::new().ca), ("password", "password\n")]);
+    let sender = sender(&topic, &format!("timeout = '1s'\n{keys}"));
+    let sender = Gpupipe::run_with(&sender, &[("ca", &pki.ca), ("password", "hunter22")]);
+    let samples = [Sample::new("a node=n", now_millis(), 1.0)];
+    assert_eq!(prompb::write(&sender.remote_write_url(), &samples), 204);
+    sender.process.logged("SASL authentication");
+    reader.process.logged("certificate verify");
+    assert!(!sender.process.log().contains("hunter22"));
+
+    sender.process.write("password", "password");
+    reader.process.write("ca", &pki.ca);
+    becomes(|| backend.samples().0, samples);
+}
+
+#[test]
+fn a_config_that_cannot_work_is_refused_with_its_fix() {
+    let check = |keys: &str, pipeline: &str, expected| {
+        let config = format!(
+            "[receivers.kafka]\n{keys}\n[receivers.otlp]\n[processors.budget]\nmax_series = 1\n\
+             [exporters.file]\n[pipelines.main]\nexporters = ['file']\n{pipeline}"
+        );
+        assert_checks(&config, expected);
+    };
+    for (keys, expected) in [
+        ("brokers = []", "a host and a port"),
+        ("brokers = ['kafka://a:9092']", "a host and a port"),
+        ("brokers = ['a:1']\ntopic = '^a.*'", "not a topic's name"),
+        ("brokers = ['a:1']\nauth = { username = 'u' }", "a user and one password"),
+        ("brokers = ['a:1']\ntls = { cert_file = 'c' }", "go together"),
+        ("brokers = ['a:1']\nproperties = { 'enable.auto.commit' = 'true' }", "depends on its own"),
+        ("brokers = ['a:1']\nproperties = { 'no.such' = '1' }", "no property `no.such`"),
+    ] {
+        check(keys, "receivers = ['kafka']", expected);
+    }
+    for (pipeline, expected) in [
+        ("receivers = ['kafka', 'otlp']", ""),
+        ("receivers = ['kafka']\nprocessors = ['budget']\nsharded_by = []", ""),
+        ("receivers = ['kafka']\nprocessors = ['budget']", "sharded_by = ["),
+        (
+            "receivers = ['kafka', 'otlp']\nprocessors = ['budget']\nsharded_by = []",
+            "a pipeline of its own",
+        ),
+    ] {
+        check("brokers = ['a:1']", pipeline, expected);
+    }
+}
