@@ -67,7 +67,7 @@ fn an_exporter_that_cannot_shard_is_refused_with_its_fix() {
     for (keys, expected) in [
         ("endpoints = ['http://a:1', 'http://b:1']\nshard_by = ['node']", ""),
         ("endpoint = 'http://a:1'\ndiscover = { type = 'A' }\nshard_by = []", ""),
-        ("", "missing field `endpoint`"),
+        ("", "missing key `endpoint`"),
         ("endpoints = ['http://a:1']", "there is no `shard_by`"),
         ("endpoint = 'http://a:1'\nshard_by = ['node']", "only one endpoint"),
         ("endpoints = []\nshard_by = ['node']", "list 1 to"),

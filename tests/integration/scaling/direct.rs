@@ -64,6 +64,8 @@ fn the_second_tier_merges_partials_into_what_one_gateway_gives() {
         let variables = [fleet, backend, ("GPUPIPE_GRACE", "4s"), ("GPUPIPE_REPLICA", replica)];
         shipped(include_str!("../../../configs/shard.toml"), &variables)
     });
+    // A partial total that began before the second tier did is only a baseline to it.
+    std::thread::sleep(std::time::Duration::from_secs(2));
     let _fleet = fleet(1, 8, &[to_one(&single), to_shards(&shards, "node")]);
     let until = windows_pass(&one, 5000);
     assert_same(&one, &merged, until, |name| name.contains(':'));

@@ -105,17 +105,25 @@ fn an_offset_waits_for_its_window_and_for_the_backend() {
             204
         )
     };
-    send(now_millis() - 100_000);
+    let old = now_millis() - 100_000;
+    send(old);
     becomes(|| reader.own("gpupipe_send_retries_total") >= 4.0, true);
     assert_eq!(topic.committed(), 0, "its result is only on the disk");
 
-    send(now_millis());
+    let new = now_millis();
+    send(new);
     backend.refuse_with(None);
     let first =
         eventually(|| Some(topic.committed()).filter(|&offset| offset > 0).ok_or("no commit"));
     assert_eq!(first, 1, "the second message's window is open");
     becomes(|| topic.committed(), 2);
-    assert_eq!(backend.samples().select("a:max").filter(|own| own.value == 7.0).count(), 2);
+    let results = backend.samples();
+    let has_result = |time| {
+        results
+            .select("a:max")
+            .any(|own| (time..time + 10_000).contains(&own.millis) && own.value == 7.0)
+    };
+    assert!(has_result(old) && has_result(new), "{results:?}");
 }
 
 #[test]

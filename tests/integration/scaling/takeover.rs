@@ -8,6 +8,8 @@ use super::broker::Topic;
 use super::*;
 use crate::support::becomes;
 
+const NODES: u32 = 8;
+
 fn is_total(name: &str) -> bool {
     name.starts_with("gpu_usage") || name.ends_with(":sum_total")
 }
@@ -52,7 +54,8 @@ impl Rig {
         let (single, members) =
             (BY_NODE.gateway(&undisturbed), [(); 2].map(|()| Gpupipe::run(&config)));
         becomes(|| members.each_ref().map(|own| own.own("gpupipe_kafka_partitions")), [1.0; 2]);
-        let fleets = [1, 2].map(|seed| fleet(seed, 3, &[to_one(&single), topic.exporter("node")]));
+        let fleets =
+            [1, 2].map(|seed| fleet(seed, NODES / 2, &[to_one(&single), topic.exporter("node")]));
         becomes(|| members.each_ref().map(|own| own.own("gpupipe_kafka_senders")), [2.0; 2]);
         windows_pass(&backend, 4000);
         Self { topic, undisturbed, backend, single, config, members: members.into(), fleets }
@@ -74,12 +77,12 @@ impl Rig {
         let short = expected
             .iter()
             .filter(|(key, own)| !found.get(key).is_some_and(|rise| is_close(**own, *rise)));
-        assert!(short.count() <= 6 * lost_windows, "{expected:#?} {found:#?}");
+        assert!(short.count() <= NODES as usize * lost_windows, "{expected:#?} {found:#?}");
 
         self.fleets.into_iter().for_each(stop);
         stop(self.single);
         let seconds = |own| rises(own, "gpu_usage_seconds_total", i64::MAX).values().sum::<f64>();
-        let (expected, cards) = (seconds(undisturbed), 48.0);
+        let (expected, cards) = (seconds(undisturbed), f64::from(8 * NODES));
         let least = expected * (1.0 - 1e-9) - 2.0 * cards * lost_windows as f64;
         let settled = now_millis() + 5000;
         let is_settled = |own: &Sample| own.millis > settled;
@@ -92,7 +95,7 @@ impl Rig {
                     .map(|own| own.labels["node"].clone()),
             )
         };
-        becomes(|| nodes().len(), 6);
+        becomes(|| nodes().len(), NODES as usize);
         let found = seconds(backend);
         assert!((least..=expected * (1.0 + 1e-9)).contains(&found), "{found} for {expected}");
         self.members.iter().for_each(Gpupipe::assert_ledger_balances);

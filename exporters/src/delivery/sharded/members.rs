@@ -141,8 +141,8 @@ mod tests {
 
     #[test]
     fn the_hashes_are_those_of_every_release() {
-        assert_eq!(ids(1), [0]);
-        assert_eq!(owners(&ids(3))[..12], [0; 12]);
+        assert_eq!(ids(1), [12_530_364_114_786_462_992]);
+        assert_eq!(owners(&ids(3))[..12], [2, 1, 2, 0, 2, 2, 0, 0, 0, 1, 2, 2]);
     }
 
     #[test]
