@@ -23,6 +23,12 @@ impl Shard {
         self.name.clone().unwrap_or_else(|| host().trim().into())
     }
 
+    /// Whether a key can pass to another process while this one runs. Series that go on after their
+    /// input has stopped then need [`REPLICA_LABEL`]: two counters under one name read as resets.
+    pub fn can_lose_keys(&self) -> bool {
+        !self.key.is_empty() && !self.is_replayed
+    }
+
     /// Refuses `what`, under `key` in a config, unless it `keeps` every label of the shard's key.
     /// `remedy` is how it could, with `{}` for the label.
     pub fn require_exact(

@@ -122,7 +122,9 @@ impl Config {
         self.replica = (self.partial || !shard.key.is_empty()).then(|| shard.replica());
         let is_whole = |label: &str| self.partial || self.tenant_label.as_deref() == Some(label);
         let what = ("tenant_label", "each shard would grant a tenant its whole limit");
-        shard.require_exact(what, is_whole, "shard by the tenant's label alone")
+        shard.require_exact(what, is_whole, "shard by the tenant's label alone")?;
+        self.partial |= shard.can_lose_keys();
+        Ok(())
     }
 
     fn check(&self) -> Result<(), ConfigError> {

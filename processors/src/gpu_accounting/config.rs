@@ -85,7 +85,8 @@ impl component::Config<dyn Processor> for Config {
         let is_whole = |label: &str| partial || by.iter().any(|own| own == label);
         let what = ("by", "each shard has only a part of the counters");
         shard.require_exact(what, is_whole, "add `{}` to `by`")?;
-        by.retain(|label| !partial || label != REPLICA_LABEL);
+        let replica = (partial || shard.can_lose_keys()).then(|| shard.replica());
+        by.retain(|label| replica.is_none() || label != REPLICA_LABEL);
         // Made-up figures must never pass for real ones.
         by.push("simulated".into());
         by.retain(|label| *label != tenant_label);
@@ -97,7 +98,7 @@ impl component::Config<dyn Processor> for Config {
             by,
             max_gap,
             expire_after,
-            replica: partial.then(|| shard.replica()),
+            replica,
             is_replayed: shard.is_replayed,
         };
         Ok(Box::new(Accounting::new(settings, &context.meter)))

@@ -125,7 +125,8 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
     lab.apply(pod("ml", "waits", 1));
     becomes(|| lab.value("gpu_queue_pending_gpus{namespace='ml'}"), Some(1.0));
     for state in ["busy", "idle"] {
-        let usage = format!("gpu_usage_seconds_total{{namespace='ads', state='{state}'}} > bool 0");
+        let usage =
+            format!("sum(gpu_usage_seconds_total{{namespace='ads', state='{state}'}}) > bool 0");
         becomes(|| lab.value(&usage), Some(1.0));
     }
     becomes(|| lab.value("gpu_queue_oldest_seconds{namespace='ml'} >= bool 5"), Some(1.0));

@@ -35,6 +35,43 @@ fn three_gateways_give_each_tenant_what_one_does() {
     }
 }
 
+#[test]
+fn a_key_that_moves_leaves_no_counter_with_two_writers() {
+    let backend = Backend::start();
+    let gateways = ["old", "new"].map(|replica| {
+        Gpupipe::run(&format!(
+            "replica = '{replica}'\n[receivers.in]\n{REMOTE_WRITE_IN}\n{}[processors]
+            gpu_accounting = {{ interval = '200ms' }}
+            budget = {{ tenant_label = 'node', max_series_per_tenant = 40, fold_reserve = 0.5, fold_interval = '200ms' }}
+            [pipelines.main]\nreceivers = ['in']\nsharded_by = ['node']
+            processors = ['gpu_accounting', 'budget']\nexporters = ['out']",
+            backend.remote_write()
+        ))
+    });
+    let start = now_millis();
+    for (gateway, rounds) in gateways.iter().zip([0..8, 8..16]) {
+        for round in rounds {
+            let pods = (0..30).map(|n| format!("steps_total node=n pod=p{n}"));
+            let series = pods.chain(["gpu_energy_joules_total node=n gpu_uuid=a".into()]);
+            let samples = series.map(|own| Sample::new(&own, now_millis(), f64::from(round)));
+            prompb::write(&gateway.remote_write_url(), &Vec::from_iter(samples));
+            std::thread::sleep(std::time::Duration::from_millis(250));
+        }
+    }
+    // The old gateway goes on with both. Each series gains 1 a round, and none across the move.
+    let gain = |selector| rises(&backend, selector, start + 600_000).values().sum::<f64>();
+    becomes(|| gain("gpu_usage_energy_joules_total"), 14.0);
+    let folded = backend.samples().select("steps_total pod=p29").count();
+    assert_eq!(folded, 0);
+    let admitted = backend
+        .samples()
+        .current("steps_total")
+        .keys()
+        .filter(|own| own.contains_key("pod"))
+        .count();
+    becomes(|| gain("steps_total otel_metric_overflow=true"), 14.0 * (30 - admitted) as f64);
+}
+
 fn shipped(config: &str, variables: &[(&str, &str)]) -> Gpupipe {
     let mut command = Command::new(GPUPIPE);
     command.args(["run", "-c", "c"]).envs(variables.iter().copied()).env("GPUPIPE_WINDOW", "2s");

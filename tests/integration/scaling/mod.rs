@@ -135,6 +135,25 @@ fn assert_same(one: &Backend, other: &Backend, until: i64, wanted: impl Fn(&str)
     });
 }
 
+/// What a query takes each counter called `name` to have gained at each time: a fall is a reset. As
+/// in Prometheus, a point that is no newer than the last is refused.
+fn rises(backend: &Backend, name: &str, until: i64) -> Table {
+    let (mut last, mut rises) = (BTreeMap::new(), Table::new());
+    for Sample { labels, millis, value } in
+        backend.samples().select(name).filter(|own| own.millis <= until)
+    {
+        let (time, before) = *last.entry(labels.clone()).or_insert((*millis, *value));
+        if *millis > time && !value.is_nan() {
+            rises.insert(
+                (labels.clone(), *millis),
+                if *value < before { *value } else { value - before },
+            );
+            last.insert(labels.clone(), (*millis, *value));
+        }
+    }
+    rises
+}
+
 /// Each tenant's usage, from the last value of each counter.
 fn usage(backend: &Backend) -> BTreeMap<String, f64> {
     let mut totals = BTreeMap::new();
