@@ -1,5 +1,6 @@
 //! Membership of the consumer group: polling, commits, and partitions that come and go.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
@@ -198,6 +199,21 @@ fn unless_garbled<T>(read: impl FnOnce() -> Option<T>) -> Option<T> {
     catch_unwind(AssertUnwindSafe(read)).ok()?
 }
 
+/// The end of each of the topic's partitions. `None` unless all of their leaders answer.
+fn ends(client: &Client, topic: &str, patience: Duration) -> Option<TopicPartitionList> {
+    let (metadata, mut all) =
+        (client.fetch_metadata(Some(topic), patience).ok()?, TopicPartitionList::new());
+    for partition in metadata.topics().first()?.partitions() {
+        all.add_partition_offset(topic, partition.id(), Offset::End).ok()?;
+    }
+    let ends = client.offsets_for_times(all, patience).ok()?;
+    let is_whole = ends
+        .elements()
+        .iter()
+        .all(|own| own.error().is_ok() && matches!(own.offset(), Offset::Offset(_)));
+    is_whole.then_some(ends)
+}
+
 impl State {
     /// Makes readers for the partitions in `list`, and sets the offsets at which they begin.
     fn open(&mut self, client: &Client, list: &mut TopicPartitionList) -> Result<(), String> {
@@ -384,22 +400,20 @@ impl State {
         Ok(())
     }
 
-    /// A partition may be quiet because its broker is down. Its windows must then stay open.
+    /// A partition may be quiet because a broker is down, even one that leads only another: its
+    /// senders may be waiting for that. Its windows must then stay open.
     fn look_up_quiet(&mut self, client: &Client) {
         let Settings { topic, sender_timeout, .. } = &self.settings;
-        let mut patience = ROUND.min(*sender_timeout / 8);
         let is_held = |partition| self.held.iter().any(|own| own.partition() == partition);
+        let ends = LazyCell::new(|| ends(client, topic, ROUND.min(*sender_timeout / 8)));
         for (&partition, reader) in
             self.readers.iter_mut().filter(|own| own.1.is_quiet() && !is_held(*own.0))
         {
-            let end = client.fetch_watermarks(topic, partition, patience).ok().map(|(_, end)| end);
-            let read = client
-                .position()
-                .ok()
-                .and_then(|list| list.find_partition(topic, partition)?.offset().to_raw());
-            reader.note_end(end, read.unwrap_or_default());
-            // Many may be down at once, and the others have work to do.
-            patience = if end.is_some() { patience } else { (patience / 2).max(BREATH) };
+            let offset = |list: &TopicPartitionList| {
+                list.find_partition(topic, partition)?.offset().to_raw()
+            };
+            let read = client.position().ok().as_ref().and_then(offset);
+            reader.note_end(ends.as_ref().and_then(offset), read.unwrap_or_default());
         }
     }
 

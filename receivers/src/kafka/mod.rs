@@ -106,6 +106,8 @@ impl component::Config<dyn Receiver> for Config {
             ("queued.max.messages.kbytes", "8192"),
             ("fetch.max.bytes", "4194304"),
             ("fetch.queue.backoff.ms", "20"),
+            // The look-up of a quiet partition's end waits behind the broker's open fetch.
+            ("fetch.wait.max.ms", "100"),
             ("topic.metadata.refresh.interval.ms", "30000"),
         ];
         let fixed = [

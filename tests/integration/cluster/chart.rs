@@ -15,13 +15,6 @@ use crate::support::{assert_contains, becomes, eventually, needs, now_millis};
 const PROMETHEUS: &str = "http://10.244.0.1:9090";
 
 impl Lab {
-    fn get(&self, url: &str) -> String {
-        String::from_utf8(
-            self.command(&format!("exec busybox wget -qO- {url}")).output().unwrap().stdout,
-        )
-        .unwrap()
-    }
-
     fn query(&self, promql: &str) -> Vec<Value> {
         let escaped: String = promql.bytes().map(|byte| format!("%{byte:02X}")).collect();
         let answer = serde_json::from_str::<Value>(
@@ -52,7 +45,7 @@ impl Lab {
     }
 
     fn install(&self) {
-        self.write(nvidia::FILE, &node([h100(0), h100(5)]));
+        self.write(nvidia::FILE, &node([h100(0).with("sm_percent", 0), h100(5)]));
         self.kubectl("label node gpu-node nvidia.com/gpu.product=H100");
         let Pki { ca, cert, key } = Pki::naming(&["gpupipe-gateway.default.svc.cluster.local"]);
         self.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "secret"},
@@ -110,7 +103,8 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
     let Some(program) = needs::program("prometheus") else { return };
     let Some(lab) = Lab::start("nvidia.com/gpu GPU-0\nnvidia.com/gpu GPU-5\n") else { return };
     lab.write("prometheus.yml", "");
-    let flags = "--web.enable-remote-write-receiver --web.listen-address=10.244.0.1:9090";
+    let flags = "--config.file=prometheus.yml --storage.tsdb.path=data \
+                 --web.enable-remote-write-receiver --web.listen-address=10.244.0.1:9090";
     let mut command =
         lab.command(&format!("exec {} {flags}", program.canonicalize().unwrap().display()));
     let mut prometheus = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();

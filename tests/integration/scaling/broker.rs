@@ -102,7 +102,7 @@ impl Topic {
     }
 
     pub(super) fn exporter(&self, key: &str) -> String {
-        format!("{}\nshard_by = ['{key}']\n", self.keys(""))
+        format!("{}\nshard_by = ['{key}']\ntimeout = '3s'\n", self.keys(""))
     }
 
     pub(super) fn receiver(&self, sender_timeout: &str) -> String {

@@ -36,7 +36,7 @@ impl Rig {
             (BY_NODE.gateway(&undisturbed), [(); 2].map(|()| Gpupipe::run(&config)));
         becomes(|| members.each_ref().map(|own| own.own("gpupipe_kafka_partitions")), [1.0; 2]);
         let fleets =
-            [1, 2].map(|seed| fleet(seed, NODES / 2, &[to_one(&single), topic.exporter("node")]));
+            [1, 3].map(|seed| fleet(seed, NODES / 2, &[to_one(&single), topic.exporter("node")]));
         becomes(|| members.each_ref().map(|own| own.own("gpupipe_kafka_senders")), [2.0; 2]);
         windows_pass(&backend, 4000);
         Self { topic, undisturbed, backend, single, config, members: members.into(), fleets }
@@ -112,12 +112,12 @@ fn gateways_that_come_go_and_reload_lose_nothing() {
 
 #[test]
 fn a_broker_stops_and_the_senders_come_back_one_by_one() {
-    let rig = Rig::start("8s");
+    let rig = Rig::start("10s");
     if !rig.topic.set_running(false) {
         return;
     }
     // Longer than the windows would wait for a silent sender.
-    sleep(Duration::from_secs(14));
+    sleep(Duration::from_secs(15));
     rig.fleets[1].process.signal("STOP");
     rig.topic.set_running(true);
     sleep(Duration::from_millis(1500));

@@ -51,6 +51,14 @@ impl Lab {
         self.run("exec kubectl apply -f -", &manifest.to_string());
     }
 
+    /// From inside its network. Empty if the request fails.
+    pub(crate) fn get(&self, url: &str) -> String {
+        let busybox = self.home.join("lab-programs/debian/bin/busybox");
+        let mut command = self.command("exec");
+        command.arg(busybox).args(["wget", "-Y", "off", "-qO-", url]);
+        String::from_utf8(command.output().unwrap().stdout).unwrap()
+    }
+
     pub(crate) fn write(&self, name: &str, text: &str) {
         std::fs::write(self.folder.path().join("draft"), text).unwrap();
         std::fs::rename(self.folder.path().join("draft"), self.folder.path().join(name)).unwrap();
