@@ -113,6 +113,13 @@ impl Drop for Charge {
     }
 }
 
+/// How many items to reserve exactly before one is added to a table that can fill the memory. What is
+/// reserved counts against the limit, so doubling would waste up to half of that.
+#[inline]
+pub fn growth(len: usize, capacity: usize) -> usize {
+    if len < capacity { 0 } else { len / 32 + len.clamp(4, 256) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

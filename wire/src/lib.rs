@@ -1,13 +1,14 @@
 //! How points cross the wire: the OTLP, remote write and text codecs, and HTTP and gRPC.
 //!
 //! A decoder works in two steps. `decode` walks the bytes into a batch and needs no shared state; if
-//! it fails, nothing has changed. `intern` then names each point's series by looking up its raw
-//! label bytes in the store, and parses them only on a miss.
+//! it fails, nothing has changed. `intern` then names each point's series by looking up each
+//! distinct label set in the store, and parses one in full only on a miss.
 //!
 //! An [`Encoder`] keeps the encoded form of each name and label set, and copies it per point.
 
 pub mod cache;
 pub mod compress;
+mod distinct;
 pub mod dns;
 pub mod http;
 #[cfg(feature = "kafka")]

@@ -135,6 +135,7 @@ impl Rejections {
 }
 
 /// Refuses a label set, or a list inside an attribute, that has grown past [`MAX_LABELS`].
+#[inline]
 pub(crate) fn check_label_count(labels: usize) -> Result<(), DecodeError> {
     if labels > MAX_LABELS {
         return Err(DecodeError::TooLarge(format!("a series has over {MAX_LABELS} labels")));

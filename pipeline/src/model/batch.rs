@@ -1,4 +1,4 @@
-//! Points in columns. A batch is cleared and used again, so in steady state it allocates nothing.
+//! Points in a table. A batch is cleared and used again, so in steady state it allocates nothing.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::store::SeriesId;
 
-/// How to read a row's word in the `value` column.
+/// How to read a row's `value`.
 #[derive(Clone, Copy, Debug)]
 enum Form {
     None,
@@ -38,7 +38,7 @@ enum Distribution {
     },
 }
 
-/// What does not fit a column. Removing a row leaves its entries here until the batch is cleared.
+/// What does not fit a row. Removing a row leaves its entries here until the batch is cleared.
 #[derive(Debug, Default)]
 struct Arenas {
     distributions: Vec<Distribution>,
@@ -48,32 +48,28 @@ struct Arenas {
     exemplars: Vec<Exemplar>,
 }
 
+/// A point, but for its series. Nearly every step reads all of it.
+#[derive(Clone, Copy, Debug)]
+struct Row {
+    time: Timestamp,
+    start: Timestamp,
+    /// Bits, so that no NaN is altered.
+    value: u64,
+    /// Start and end in `Arenas::exemplars`.
+    exemplars: (u32, u32),
+    flags: u32,
+    form: Form,
+}
+
 /// A run of points, of any series, oldest first within each series as far as the sender kept to it.
 #[derive(Debug, Default)]
 pub struct Batch {
+    /// As long as `rows`.
     series: Vec<SeriesId>,
-    time: Vec<Timestamp>,
-    start: Vec<Timestamp>,
-    /// Bits, so that no NaN is altered.
-    value: Vec<u64>,
-    form: Vec<Form>,
-    flags: Vec<u32>,
-    /// Start and end in `Arenas::exemplars`.
-    exemplars: Vec<(u32, u32)>,
+    rows: Vec<Row>,
     arenas: Arenas,
     is_whole: bool,
     memory_limit: Option<usize>,
-}
-
-/// Applies one expression to each column, so that none can be forgotten.
-macro_rules! each_column {
-    ($batch:expr, |$column:ident| $body:expr) => {{
-        let Batch { series, time, start, value, form, flags, exemplars, arenas: _, is_whole: _, memory_limit: _ } = $batch;
-        each_column!(@apply $column, $body, series time start value form flags exemplars);
-    }};
-    (@apply $column:ident, $body:expr, $($name:ident)*) => {
-        $({ let $column = $name; $body; })*
-    };
 }
 
 fn stash<T: Clone>(arena: &mut Vec<T>, items: &[T]) -> Range<usize> {
@@ -124,7 +120,8 @@ impl Batch {
     /// Removes every point and keeps the memory.
     pub fn clear(&mut self) {
         self.is_whole = false;
-        each_column!(self, |column| column.clear());
+        self.series.clear();
+        self.rows.clear();
         let Arenas { distributions, bounds, counts, quantiles, exemplars } = &mut self.arenas;
         distributions.clear();
         bounds.clear();
@@ -149,9 +146,9 @@ impl Batch {
     }
 
     /// Adds a point at the end.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, point: Point<'_>) {
-        let (form, word) = match point.value {
+        let (form, value) = match point.value {
             Value::None => (Form::None, 0),
             Value::Number(Number::Double(value)) => (Form::Double, value.to_bits()),
             Value::Number(Number::Int(value)) => (Form::Int, value as u64),
@@ -164,45 +161,41 @@ impl Batch {
             some => stash(&mut self.arenas.exemplars, some),
         };
         self.series.push(point.series);
-        self.time.push(point.time);
-        self.start.push(point.start);
-        self.value.push(word);
-        self.form.push(form);
-        self.flags.push(point.flags);
-        self.exemplars.push((exemplars.start as u32, exemplars.end as u32));
+        let Point { time, start, flags, .. } = point;
+        let exemplars = (exemplars.start as u32, exemplars.end as u32);
+        self.rows.push(Row { time, start, value, exemplars, flags, form });
     }
 
     /// Replaces the exemplars of the point in `row`.
     pub fn set_exemplars(&mut self, row: usize, exemplars: impl IntoIterator<Item = Exemplar>) {
         let first = self.arenas.exemplars.len();
         self.arenas.exemplars.extend(exemplars);
-        self.exemplars[row] = (first as u32, self.arenas.exemplars.len() as u32);
+        self.rows[row].exemplars = (first as u32, self.arenas.exemplars.len() as u32);
     }
 
     /// The point in `row`, which must be below [`len`](Self::len).
     #[inline(always)]
     pub fn get(&self, row: usize) -> Point<'_> {
-        let word = self.value[row];
-        let (first, end) = self.exemplars[row];
-        Point {
-            series: self.series[row],
-            time: self.time[row],
-            start: self.start[row],
-            flags: self.flags[row],
-            value: match self.form[row] {
-                Form::None => Value::None,
-                Form::Double => Value::Number(Number::Double(f64::from_bits(word))),
-                Form::Int => Value::Number(Number::Int(word as i64)),
-                Form::Distribution => self.arenas.distribution(word as usize),
-            },
-            exemplars: &self.arenas.exemplars[first as usize..end as usize],
-        }
+        self.point(self.series[row], &self.rows[row])
+    }
+
+    #[inline(always)]
+    fn point(&self, series: SeriesId, row: &Row) -> Point<'_> {
+        let &Row { time, start, value, exemplars: (first, end), flags, form } = row;
+        let value = match form {
+            Form::None => Value::None,
+            Form::Double => Value::Number(Number::Double(f64::from_bits(value))),
+            Form::Int => Value::Number(Number::Int(value as i64)),
+            Form::Distribution => self.arenas.distribution(value as usize),
+        };
+        let exemplars = self.arenas.exemplars.get(first as usize..end as usize).unwrap_or_default();
+        Point { series, time, start, flags, value, exemplars }
     }
 
     /// The points, in order.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Point<'_>> {
-        (0..self.len()).map(|row| self.get(row))
+        self.series.iter().zip(&self.rows).map(|(&series, row)| self.point(series, row))
     }
 
     /// Moves each point to the series that `decide` gives, or removes it on `None`. Points are
@@ -214,18 +207,27 @@ impl Batch {
         for row in 0..before {
             let Some(series) = decide(self.get(row)) else { continue };
             if kept != row {
-                each_column!(&mut *self, |column| column[kept] = column[row]);
+                self.rows[kept] = self.rows[row];
             }
             self.series[kept] = series;
             kept += 1;
         }
-        each_column!(self, |column| column.truncate(kept));
+        self.series.truncate(kept);
+        self.rows.truncate(kept);
         (before - kept) as u64
+    }
+
+    /// The same, for a decoder that has yet to name the points' series, and need not see them.
+    #[inline]
+    pub fn assign(&mut self, mut next: impl FnMut() -> Option<SeriesId>) {
+        self.series.clear();
+        self.rows.retain(|_| next().map(|series| self.series.push(series)).is_some());
     }
 
     /// Moves the last `points` to the front.
     pub fn rotate(&mut self, points: usize) {
-        each_column!(self, |column| column.rotate_right(points));
+        self.series.rotate_right(points);
+        self.rows.rotate_right(points);
     }
 
     /// Removes the points for which `keep` is false. Returns how many.

@@ -123,7 +123,7 @@ pub struct Labels {
     /// Keys and values, end to end.
     text: Box<str>,
     /// Where each key and each value ends in `text`.
-    ends: Box<[(u32, u32)]>,
+    ends: Box<[[u32; 2]]>,
     otlp: Option<Box<OtlpDetail>>,
 }
 
@@ -201,12 +201,14 @@ impl Labels {
         self.text.len() + size_of_val(&*self.ends) + detail
     }
 
+    #[inline]
     fn pair(&self, position: usize) -> (&str, &str) {
-        let start = position.checked_sub(1).map_or(0, |before| self.ends[before].1) as usize;
-        let (key_end, end) = self.ends[position];
+        let start = position.checked_sub(1).map_or(0, |before| self.ends[before][1]) as usize;
+        let [key_end, end] = self.ends[position];
         (&self.text[start..key_end as usize], &self.text[key_end as usize..end as usize])
     }
 
+    #[inline]
     fn at(&self, position: usize) -> Label<'_> {
         let (key, value) = self.pair(position);
         let typed = self.typed();
@@ -214,6 +216,7 @@ impl Labels {
         Label { key, value, typed: found.ok().map(|index| &typed[index].1) }
     }
 
+    #[inline]
     fn typed(&self) -> &[(usize, Typed)] {
         self.otlp.as_ref().map_or(&[], |detail| &detail.typed)
     }
@@ -238,7 +241,7 @@ impl<'a> FromIterator<Attribute<'a>> for Labels {
             text.push_str(&label.key);
             let key_end = text.len() as u32;
             text.push_str(&label.value);
-            ends.push((key_end, text.len() as u32));
+            ends.push([key_end, text.len() as u32]);
             detail.typed.extend(label.typed.map(|typed| (position, typed)));
         }
         let plain = detail.typed.is_empty() && detail.arrival.is_empty();
@@ -256,7 +259,51 @@ impl Eq for Labels {}
 
 impl Hash for Labels {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (&self.text, &self.ends, self.typed()).hash(state);
+        (self.text.as_bytes(), self.ends.as_flattened(), self.typed()).hash(state);
+    }
+}
+
+/// Labels as they were sent, laid out as a set is. So a known set is found with no allocation, and
+/// with no second copy of its bytes in the store.
+#[derive(Default)]
+pub struct Draft {
+    text: Vec<u8>,
+    ends: Vec<[u32; 2]>,
+}
+
+impl Draft {
+    /// Removes every label, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.text.clear();
+        self.ends.clear();
+    }
+
+    /// Adds a label at the end.
+    #[inline]
+    pub fn push(&mut self, key: &[u8], value: &[u8]) {
+        self.text.extend_from_slice(key);
+        let key_end = self.text.len() as u32;
+        self.text.extend_from_slice(value);
+        self.ends.push([key_end, self.text.len() as u32]);
+    }
+
+    pub(crate) fn is(&self, labels: &Labels) -> bool {
+        *self.text == *labels.text.as_bytes() && *self.ends == *labels.ends && labels.typed().is_empty()
+    }
+
+    /// `None` unless the keys rise, and all is UTF-8.
+    pub(crate) fn finish(&self) -> Option<Labels> {
+        let text = str::from_utf8(&self.text).ok()?;
+        let mut ends = self.ends.as_flattened().iter();
+        ends.all(|&end| text.is_char_boundary(end as usize)).then_some(())?;
+        let labels = Labels { text: text.into(), ends: (*self.ends).into(), otlp: None };
+        labels.pairs().is_sorted_by(|(a, _), (b, _)| a < b).then_some(labels)
+    }
+}
+
+impl Hash for Draft {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&*self.text, self.ends.as_flattened(), &[] as &[(usize, Typed)]).hash(state);
     }
 }
 

@@ -8,7 +8,7 @@ mod point;
 mod time;
 
 pub use batch::Batch;
-pub use labels::{Attribute, Label, Labels, RepeatedLabel, Typed};
+pub use labels::{Attribute, Draft, Label, Labels, RepeatedLabel, Typed};
 pub use metric::{
     FamilyType, Kind, Metric, PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,
 };

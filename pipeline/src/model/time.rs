@@ -15,26 +15,31 @@ impl Timestamp {
     }
 
     /// Rounded down to what Prometheus can carry.
+    #[inline]
     pub fn whole_millis(self) -> Self {
         Self(self.millis() * NANOS_PER_MILLI)
     }
 
     /// From Prometheus's unit. `None` before 1970 or after 2554.
+    #[inline]
     pub fn from_millis(millis: i64) -> Option<Self> {
         u64::try_from(millis).ok()?.checked_mul(NANOS_PER_MILLI).map(Self)
     }
 
     /// In Prometheus's unit, rounded down.
+    #[inline]
     pub fn millis(self) -> u64 {
         self.0 / NANOS_PER_MILLI
     }
 
     /// The time since `earlier`, or zero if that is later.
+    #[inline]
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 }
 
+#[inline]
 fn nanos(duration: Duration) -> u64 {
     u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
 }
@@ -42,6 +47,7 @@ fn nanos(duration: Duration) -> u64 {
 impl Add<Duration> for Timestamp {
     type Output = Self;
 
+    #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(nanos(duration)))
     }
@@ -50,6 +56,7 @@ impl Add<Duration> for Timestamp {
 impl Sub<Duration> for Timestamp {
     type Output = Self;
 
+    #[inline]
     fn sub(self, duration: Duration) -> Self {
         Self(self.0.saturating_sub(nanos(duration)))
     }

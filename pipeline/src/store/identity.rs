@@ -1,5 +1,5 @@
 use super::{SeriesId, SeriesKey, SeriesMap, Store};
-use crate::model::{FamilyType, Kind, Metric, PROMETHEUS_TYPE_KEY};
+use crate::model::{FamilyType, Metric, PROMETHEUS_TYPE_KEY};
 
 /// Gives one id to series that differ only in how their metric is described.
 ///
@@ -14,6 +14,9 @@ impl Identities {
     /// The series that stands for `series`. It may be one that no point ever has.
     #[inline]
     pub fn of(&mut self, series: SeriesId, store: &mut Store) -> SeriesId {
+        if series.is_prometheus() {
+            return series;
+        }
         match self.known.get(series) {
             Some(identity) if identity == series || store.renew(identity) => identity,
             _ => self.find(series, store),
@@ -26,7 +29,7 @@ impl Identities {
         let Metric { name, kind, unit, metadata, .. } = &store.metrics[key.metric];
         // A Prometheus name is final. An OTLP name gets suffixes for its kind and unit.
         let bare =
-            if matches!(kind, Kind::Prometheus(_)) || metadata.get(PROMETHEUS_TYPE_KEY).is_some() {
+            if metadata.get(PROMETHEUS_TYPE_KEY).is_some() {
                 Metric::prometheus(name, FamilyType::Unknown)
             } else {
                 Metric { name: name.clone(), kind: *kind, unit: unit.clone(), ..Metric::default() }

@@ -26,13 +26,38 @@ impl<T: Copy> SeriesMap<T> {
     #[inline]
     pub fn get(&self, series: SeriesId) -> Option<T> {
         let page = self.pages.get(series.index() / PAGE)?.as_ref()?;
-        let (generation, value) = page[series.index() % PAGE]?;
-        (generation == series.generation).then_some(value)
+        let (tag, value) = page[series.index() % PAGE]?;
+        (tag == series.tag).then_some(value)
+    }
+
+    /// The same, to be changed in place.
+    #[inline]
+    pub fn get_mut(&mut self, series: SeriesId) -> Option<&mut T> {
+        let page = self.pages.get_mut(series.index() / PAGE)?.as_mut()?;
+        let (tag, value) = page[series.index() % PAGE].as_mut()?;
+        (*tag == series.tag).then_some(value)
+    }
+
+    /// Every entry, those of swept series included.
+    pub fn iter(&self) -> impl Iterator<Item = (SeriesId, T)> {
+        let pages = self.pages.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?)));
+        pages.flat_map(|(nth, page)| {
+            let entries = (nth * PAGE..).zip(page.iter());
+            entries.filter_map(|(at, own)| own.map(|(tag, value)| (SeriesId::new(at, tag), value)))
+        })
+    }
+
+    /// Forgets the entries for which `keep` is false.
+    pub fn retain(&mut self, mut keep: impl FnMut(T) -> bool) {
+        for page in self.pages.iter_mut().flatten() {
+            page.iter_mut().for_each(|entry| _ = entry.take_if(|(_, value)| !keep(*value)));
+        }
     }
 
     /// Sets the entry for `series`.
+    #[inline]
     pub fn insert(&mut self, series: SeriesId, value: T) {
-        *self.slot(series) = Some((series.generation, value));
+        *self.slot(series) = Some((series.tag, value));
     }
 
     /// Forgets `series`.
@@ -42,6 +67,7 @@ impl<T: Copy> SeriesMap<T> {
         }
     }
 
+    #[inline]
     fn slot(&mut self, series: SeriesId) -> &mut Option<(NonZeroU32, T)> {
         let page = series.index() / PAGE;
         if self.pages.len() <= page {

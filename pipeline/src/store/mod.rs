@@ -22,7 +22,7 @@ pub use series::SeriesId;
 pub use table::{Entry, Handle, Syntax, Table};
 
 use crate::memory::Pressure;
-use crate::model::{Attribute, Batch, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
+use crate::model::{Attribute, Batch, Draft, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
 use series::SeriesTable;
 
 /// An interned [`Metric`].
@@ -123,7 +123,12 @@ impl Store {
     /// Interns a series. This cannot be refused: unless it is held, the next full sweep takes it.
     #[inline]
     pub fn series(&mut self, key: SeriesKey) -> SeriesId {
-        self.series.find(key).unwrap_or_else(|| self.series.insert(key))
+        self.series.find(key).unwrap_or_else(|| self.insert(key))
+    }
+
+    #[cold]
+    fn insert(&mut self, key: SeriesKey) -> SeriesId {
+        self.series.insert(key, matches!(self.metrics[key.metric].kind, Kind::Prometheus(_)))
     }
 
     /// Whether a component may begin to hold another series.
@@ -134,7 +139,7 @@ impl Store {
     /// Interns a series that the caller will hold. A new one is refused while there is no room.
     #[inline]
     pub fn admit(&mut self, key: SeriesKey) -> Option<SeriesId> {
-        self.series.find(key).or_else(|| self.has_room().then(|| self.series.insert(key)))
+        self.series.find(key).or_else(|| self.has_room().then(|| self.insert(key)))
     }
 
     /// The key of a series with no resource or scope.
@@ -217,6 +222,7 @@ impl Store {
     }
 
     /// The name and labels of a live series.
+    #[inline]
     pub fn view(&self, series: SeriesId) -> SeriesView<'_> {
         let SeriesKey { metric, origin, attrs } = self.key(series);
         SeriesView {
@@ -310,6 +316,16 @@ impl Store {
         self.metrics.sweep(&used[0], idle_sweeps);
         self.origins.sweep(&used[1], idle_sweeps);
         self.attrs.sweep(&used[2], idle_sweeps);
+    }
+}
+
+impl Table<Labels> {
+    /// The handle of the set that `draft` spells. `None` unless its keys are in order and all is
+    /// UTF-8, which is looked into only if the set is new.
+    #[inline]
+    pub fn drafted(&mut self, draft: &Draft) -> Option<AttrsId> {
+        let known = self.find_by(draft, |labels| draft.is(labels));
+        known.or_else(|| Some(self.intern(draft.finish()?)))
     }
 }
 

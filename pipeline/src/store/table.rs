@@ -161,8 +161,14 @@ impl<T: Entry> Table<T> {
     }
 
     pub(super) fn find(&mut self, value: &T) -> Option<Handle<T>> {
-        let same = |&index: &u32| self.slots[index as usize].value == *value;
-        let index = *self.by_value.find(self.hasher.hash_one(value), same)?;
+        self.find_by(value, |known| known == value)
+    }
+
+    /// `key` must hash as the value does for which `is_it` holds.
+    #[inline]
+    pub(super) fn find_by(&mut self, key: impl Hash, is_it: impl Fn(&T) -> bool) -> Option<Handle<T>> {
+        let same = |&index: &u32| is_it(&self.slots[index as usize].value);
+        let index = *self.by_value.find(self.hasher.hash_one(key), same)?;
         self.slots[index as usize].idle = Some(0);
         Some(self.handle(index))
     }

@@ -115,7 +115,14 @@ impl Cell {
     pub(super) fn add_mean(&mut self, mean: f64, live_nanos: u64, born: Option<Timestamp>) {
         self.integral.add(mean, live_nanos as f64 * WEIGHT);
         self.member_nanos += u128::from(live_nanos);
-        self.newcomers.extend(born.map(|born| (born, mean)));
+        if let Some(born) = born {
+            // In a gateway's first window, every series is one.
+            let Self { newcomers, .. } = self;
+            if newcomers.len() == newcomers.capacity() {
+                newcomers.reserve_exact(newcomers.len() / 8 + 4);
+            }
+            newcomers.push((born, mean));
+        }
     }
 
     /// Counts the members of the first round from its start, or from the window's `start`.

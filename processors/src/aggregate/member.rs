@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use gpupipe_pipeline::model::{Point, Timestamp};
-use gpupipe_pipeline::store::SeriesId;
 use smallvec::SmallVec;
 
 use super::Fate;
@@ -37,10 +36,21 @@ pub(super) struct Rises {
     pub is_delta: bool,
 }
 
+/// What few members have.
+#[derive(Default)]
+struct Extra {
+    /// All of its groups, if it has several.
+    groups: SmallVec<[u32; 4]>,
+    rises: Option<Rises>,
+}
+
+const NO_GROUP: u32 = u32::MAX;
+
+/// There is one for each series, so its size decides how many a gateway can take.
 pub(super) struct Member {
-    /// `None` if it is from a checkpoint, and has had no point since.
-    pub series: Option<SeriesId>,
-    pub groups: SmallVec<[u32; 4]>,
+    /// Its group, if it has just one.
+    group: u32,
+    extra: Option<Box<Extra>>,
     /// Of its newest sample or marker; 0 before the first.
     pub time: Timestamp,
     /// Of its first point, until the first tally is settled; then 0.
@@ -50,24 +60,48 @@ pub(super) struct Member {
     /// Milliseconds between its last two samples; 0 if unknown.
     pub interval: u32,
     pub tally: Tally,
-    pub rises: Option<Box<Rises>>,
 }
 
 impl Default for Member {
     fn default() -> Self {
-        let (series, groups, time, born, interval, tally, rises) = Default::default();
-        Self { series, groups, time, born, value: f64::NAN, interval, tally, rises }
+        let (extra, time, born, interval, tally) = Default::default();
+        Self { group: NO_GROUP, extra, time, born, value: f64::NAN, interval, tally }
     }
 }
 
 impl Member {
+    #[inline]
+    pub(super) fn groups(&self) -> &[u32] {
+        match &self.extra {
+            _ if self.group != NO_GROUP => std::slice::from_ref(&self.group),
+            Some(extra) => &extra.groups,
+            None => &[],
+        }
+    }
+
+    pub(super) fn set_groups(&mut self, groups: SmallVec<[u32; 4]>) {
+        self.group = if let [only] = groups[..] { only } else { NO_GROUP };
+        if groups.len() > 1 || self.extra.is_some() {
+            self.extra.get_or_insert_default().groups = groups;
+        }
+    }
+
+    #[inline]
+    pub(super) fn rises(&self) -> Option<&Rises> {
+        self.extra.as_ref()?.rises.as_ref()
+    }
+
+    pub(super) fn set_rises(&mut self, rises: Rises) {
+        self.extra.get_or_insert_default().rises = Some(rises);
+    }
+
     /// Makes it a member of `new`. One from a checkpoint may have had others, under other rules.
     pub(super) fn regroup(&mut self, new: SmallVec<[u32; 4]>, is_delta: bool, groups: &mut Groups) {
-        self.groups.iter().for_each(|&group| groups.leave(group));
+        self.groups().iter().for_each(|&group| groups.leave(group));
         for &group in &new {
             groups.enter(group);
             let Tally { end, base, live_nanos, .. } = self.tally;
-            if end.0 > 0 && !self.groups.contains(&group) {
+            if end.0 > 0 && !self.groups().contains(&group) {
                 // It will be handed the whole tally, so it must know of all that time.
                 let to = self.time.min(end);
                 groups.cell(group, end).add_life(
@@ -77,14 +111,14 @@ impl Member {
                 );
             }
         }
-        self.groups = new;
-        if self.rises.is_none() && self.groups.iter().any(|&group| groups.has_rises(group)) {
-            self.rises = Some(Box::new(Rises { counter: Counter::default(), is_delta }));
+        if self.rises().is_none() && new.iter().any(|&group| groups.has_rises(group)) {
+            self.set_rises(Rises { counter: Counter::default(), is_delta });
         }
+        self.set_groups(new);
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        self.rises.as_ref().map_or(0, |rises| rises.counter.heap_bytes())
+        self.rises().map_or(0, |rises| rises.counter.heap_bytes())
     }
 
     #[inline]
@@ -94,7 +128,7 @@ impl Member {
 
     #[inline]
     fn each_cell(&self, end: Timestamp, groups: &mut Groups, change: impl Fn(&mut Cell)) {
-        self.groups.iter().for_each(|&group| change(groups.cell(group, end)));
+        self.groups().iter().for_each(|&group| change(groups.cell(group, end)));
     }
 
     /// `watched` is as for [`Counter::rise`].
@@ -107,7 +141,7 @@ impl Member {
         groups: &mut Groups,
     ) -> Fate {
         let level = point.number().filter(|value| value.is_finite());
-        let Some(Rises { counter, is_delta }) = self.rises.as_deref_mut() else {
+        let Some(Rises { counter, is_delta }) = self.extra.as_mut().and_then(|own| own.rises.as_mut()) else {
             return self.sample(point, level, windows, groups);
         };
         let is_delta = *is_delta;
@@ -115,7 +149,7 @@ impl Member {
         if let Ok(rise) = &rise {
             // That of a late point goes to the oldest open window.
             let end = windows.end_of(point.time);
-            self.groups.iter().for_each(|&group| groups.add_rise(group, end, rise));
+            self.groups().iter().for_each(|&group| groups.add_rise(group, end, rise));
         }
         // A histogram has no level, but is live like any other series.
         let is_histogram = point.number().is_none() && !point.is_stale();
@@ -177,7 +211,7 @@ impl Member {
     fn note_early_point(&mut self, time: Timestamp, groups: &mut Groups) {
         let first = self.time.0 == 0;
         self.born = if first { time } else { self.born };
-        self.groups.iter().for_each(|&group| groups.first_round(group).note(time, first));
+        self.groups().iter().for_each(|&group| groups.first_round(group).note(time, first));
     }
 
     /// Its tally for the window that ends at `end`, which is no earlier than the last one's.
@@ -199,7 +233,7 @@ impl Member {
         }
         let mean = (base * SCALE + excess / f64::from(samples.max(1))) / SCALE;
         let born = Some(std::mem::take(&mut self.born)).filter(|&born| born > windows.start(end));
-        for &group in &self.groups {
+        for &group in self.groups() {
             let born = born.filter(|&born| groups.first_round(group).includes(born));
             let is_ranked = groups.has_percentiles(group) && (samples > 0 || is_carried);
             let cell = groups.cell(group, end);
@@ -242,11 +276,11 @@ impl Member {
     ) -> bool {
         let due = self.time + Duration::from_millis(u64::from(self.interval) * 3 / 2);
         // A sender of deltas is silent when there is nothing to add.
-        let is_expected = self.rises.as_ref().is_none_or(|rises| !rises.is_delta);
+        let is_expected = self.rises().is_none_or(|rises| !rises.is_delta);
         if self.is_live() && (self.time > windows.closed() || due >= until) {
             self.hold(until, true, windows, groups);
         } else if self.is_live() && is_expected {
-            self.groups.iter().for_each(|&group| groups.miss(group));
+            self.groups().iter().for_each(|&group| groups.miss(group));
         }
         if self.tally.end <= windows.oldest_end() {
             self.settle(windows, groups);
@@ -255,10 +289,10 @@ impl Member {
             self.value = f64::NAN;
         }
         // A counter is remembered, so that its rise across a gap counts, and counts once.
-        let memory = if self.rises.is_some() { EXPIRY } else { Duration::ZERO };
+        let memory = if self.rises().is_some() { EXPIRY } else { Duration::ZERO };
         let over = !self.is_live() && self.time + memory <= until;
         if over {
-            self.groups.iter().for_each(|&group| groups.leave(group));
+            self.groups().iter().for_each(|&group| groups.leave(group));
         }
         !over
     }

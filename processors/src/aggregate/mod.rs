@@ -30,6 +30,7 @@ pub use config::Config;
 use config::Rule;
 use gpupipe_pipeline::component::{Context, Processor, Stateful};
 use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::memory::growth;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
 use group::Groups;
@@ -53,6 +54,28 @@ enum Plan {
     /// A rule matches, but the series can't be taken now. Never remembered.
     Refused(Fate),
     Member(u32),
+}
+
+/// A [`Plan`] that is remembered, in one word.
+#[derive(Clone, Copy)]
+struct Known(u32);
+
+impl Known {
+    const UNMATCHED: u32 = u32::MAX;
+    const UNSUPPORTED: u32 = u32::MAX - 1;
+
+    #[inline]
+    fn plan(self) -> Plan {
+        match self.0 {
+            Self::UNMATCHED => Plan::Unmatched,
+            Self::UNSUPPORTED => Plan::Unsupported,
+            index => Plan::Member(index),
+        }
+    }
+
+    fn member(self) -> Option<usize> {
+        (self.0 < Self::UNSUPPORTED).then_some(self.0 as usize)
+    }
 }
 
 /// What became of a sample that a rule matched.
@@ -87,8 +110,8 @@ struct Aggregate {
     /// Only ticks tell its time. That of a batch may be ahead of samples which are yet to come.
     is_replayed: bool,
     identities: Identities,
-    /// By identity.
-    plans: SeriesMap<Plan>,
+    /// By identity. Each member is in here or in `restored`.
+    plans: SeriesMap<Known>,
     members: Slab<Member>,
     /// Of the members' last histograms.
     histogram_bytes: usize,
@@ -163,14 +186,14 @@ impl Aggregate {
             all.extend(more);
             all
         }) {
-            None => Plan::Unmatched,
-            Some(targets) if targets.is_empty() => Plan::Unsupported,
+            None => Known::UNMATCHED,
+            Some(targets) if targets.is_empty() => Known::UNSUPPORTED,
             Some(_) if is_ahead => return Plan::Refused(Fate::TooFarAhead),
             Some(_) if !store.has_room() => return Plan::Refused(Fate::StoreFull),
-            Some(targets) => Plan::Member(self.admit(targets, series, identity, store)),
+            Some(targets) => self.admit(targets, series, identity, store),
         };
-        self.plans.insert(identity, plan);
-        plan
+        self.plans.insert(identity, Known(plan));
+        Known(plan).plan()
     }
 
     fn admit(
@@ -190,12 +213,17 @@ impl Aggregate {
             (!self.restored.is_empty()).then(|| self.fingerprints.of(&store.view(identity)));
         let index = fingerprint.and_then(|own| self.restored.remove(&own)).unwrap_or_else(|| {
             self.live_members.add(1);
+            self.members.reserve_exact(growth(self.members.len(), self.members.capacity()));
             self.members.insert(Member::default()) as u32
         });
         let member = &mut self.members[index as usize];
-        member.series = Some(identity);
         member.regroup(groups, view.metric.kind.is_delta(), &mut self.groups);
         index
+    }
+
+    /// The members that have a series, with its identity.
+    fn named_members(&self) -> impl Iterator<Item = (SeriesId, usize)> {
+        self.plans.iter().filter_map(|(series, plan)| Some((series, plan.member()?)))
     }
 
     /// Takes a point whose buckets must be remembered, if there is room for them.
@@ -251,13 +279,12 @@ impl Aggregate {
         *histogram_bytes = 0;
         members.retain(|_, member| {
             let stays = member.close(until, windows, groups);
-            match member.series {
-                _ if stays => *histogram_bytes += member.heap_bytes(),
-                Some(series) => plans.remove(series),
-                None => {}
-            }
+            *histogram_bytes += if stays { member.heap_bytes() } else { 0 };
             stays
         });
+        if members.len() < before {
+            plans.retain(|plan| plan.member().is_none_or(|index| members.contains(index)));
+        }
         self.live_members.subtract((before - members.len()) as u64);
         self.restored.retain(|_, index| members.contains(*index as usize));
         groups.close(windows, (stamp, ends), &mut self.completeness, out);
@@ -283,7 +310,7 @@ impl Processor for Aggregate {
         batch.retain(|point| {
             let (identity, is_ahead) =
                 (self.identities.of(point.series, store), point.time > horizon);
-            let plan = self.plans.get(identity);
+            let plan = self.plans.get(identity).map(Known::plan);
             let fate = match plan
                 .unwrap_or_else(|| self.plan(point.series, identity, is_ahead, store))
             {
@@ -352,7 +379,7 @@ impl Processor for Aggregate {
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.members.iter().filter_map(|(_, member)| member.series).for_each(&mut *keep);
+        self.named_members().for_each(|(series, _)| keep(series));
         self.groups.holds(keep);
     }
 

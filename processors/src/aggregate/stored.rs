@@ -198,7 +198,7 @@ impl Member {
         let Tally { end, base, excess, samples, live_nanos, is_carried } = member.tally;
         Self {
             fingerprint,
-            groups: member.groups.to_vec(),
+            groups: member.groups().to_vec(),
             time: member.time.0,
             born: member.born.0,
             value: member.value,
@@ -209,24 +209,21 @@ impl Member {
             samples,
             live_nanos,
             is_carried,
-            counter: member.rises.as_ref().map(|rises| rises.counter.clone()),
-            is_delta: member.rises.as_ref().is_some_and(|rises| rises.is_delta),
+            counter: member.rises().map(|rises| rises.counter.clone()),
+            is_delta: member.rises().is_some_and(|rises| rises.is_delta),
         }
     }
 
     fn restore(self, groups: &HashMap<u32, u32>) -> member::Member {
         let Self { base, excess, samples, live_nanos, is_carried, is_delta, .. } = self;
         let end = Timestamp(self.tally_end);
-        member::Member {
-            series: None,
-            groups: self.groups.iter().filter_map(|id| groups.get(id).copied()).collect(),
-            time: Timestamp(self.time),
-            born: Timestamp(self.born),
-            value: self.value,
-            interval: self.interval_millis,
-            tally: Tally { end, base, excess, samples, live_nanos, is_carried },
-            rises: self.counter.map(|counter| Box::new(Rises { counter, is_delta })),
-        }
+        let mut member = member::Member::default();
+        (member.time, member.born) = (Timestamp(self.time), Timestamp(self.born));
+        (member.value, member.interval) = (self.value, self.interval_millis);
+        member.tally = Tally { end, base, excess, samples, live_nanos, is_carried };
+        member.set_groups(self.groups.iter().filter_map(|id| groups.get(id).copied()).collect());
+        self.counter.into_iter().for_each(|counter| member.set_rises(Rises { counter, is_delta }));
+        member
     }
 }
 
@@ -254,9 +251,7 @@ impl Aggregate {
             bytes.extend(State { groups, ..State::default() }.encode_to_vec());
         }
         let waiting = self.restored.iter().map(|(&own, &at)| (own, &self.members[at as usize]));
-        let known = self.members.iter().filter_map(|(_, member)| {
-            Some((self.fingerprints.of(&store.view(member.series?)), member))
-        });
+        let known = self.named_members().map(|(series, at)| (self.fingerprints.of(&store.view(series)), &self.members[at]));
         for (fingerprint, member) in waiting.chain(known) {
             let members = vec![Member::of(fingerprint, member)];
             bytes.extend(State { members, ..State::default() }.encode_to_vec());
@@ -305,8 +300,8 @@ impl Aggregate {
         let groups = state.groups.into_iter().filter_map(restore).collect();
         for member in state.members {
             let (fingerprint, member) = (member.fingerprint, member.restore(&groups));
-            if !member.groups.is_empty() && !self.restored.contains_key(&fingerprint) {
-                member.groups.iter().for_each(|&group| self.groups.enter(group));
+            if !member.groups().is_empty() && !self.restored.contains_key(&fingerprint) {
+                member.groups().iter().for_each(|&group| self.groups.enter(group));
                 self.restored.insert(fingerprint, self.members.insert(member) as u32);
                 self.live_members.add(1);
             }

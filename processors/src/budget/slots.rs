@@ -1,5 +1,6 @@
 //! The series that go out as they came.
 
+use gpupipe_pipeline::memory::growth;
 use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{SeriesId, SeriesView, Store};
 
@@ -85,6 +86,7 @@ impl Budget {
         let (series, parts, newest) = (point.series, Parts::of(point), Timestamp(0));
         let slot =
             Slot { identity, series, parts, family, charge, newest, value: f64::NAN, seen: now };
+        self.slots.reserve_exact(growth(self.slots.len(), self.slots.capacity()));
         let index = self.slots.insert(slot) as u32;
         self.plans.insert(identity, Plan::Admitted(index));
         self.families.add_slot(family, index);

@@ -11,12 +11,30 @@ use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
 use super::collisions::{Collisions, Route, Sort};
 use crate::sample_time::MAX_AHEAD;
 
+/// There is one for each series, so it is packed.
 #[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
 struct Claim {
     owner: SeriesId,
-    /// Of the newest point that has gone out.
-    time: Timestamp,
-    has_ended: bool,
+    /// The time of the newest point that has gone out, and in the lowest bit whether that was a marker.
+    last: u64,
+}
+
+impl Claim {
+    /// `time` is in whole milliseconds, and so even.
+    #[inline]
+    fn new(owner: SeriesId, time: Timestamp, has_ended: bool) -> Self {
+        Self { owner, last: time.0 | u64::from(has_ended) }
+    }
+
+    #[inline]
+    fn time(self) -> Timestamp {
+        Timestamp(self.last & !1)
+    }
+
+    fn has_ended(self) -> bool {
+        self.last & 1 == 1
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -29,7 +47,7 @@ struct Rival {
 /// As Prometheus has it. A sender whose clock is wrong must not keep its successor out.
 #[inline]
 fn time_of(point: &Point<'_>, now: Timestamp) -> Timestamp {
-    if point.time > now + MAX_AHEAD { now } else { point.time.whole_millis() }
+    if point.time > now + MAX_AHEAD { now } else { point.time }.whole_millis()
 }
 
 #[derive(Default)]
@@ -53,13 +71,14 @@ impl Claims {
         for (row, route) in routes.iter().enumerate().filter(|(_, own)| own.sort != Sort::Merged) {
             let point = batch.get(row);
             let time = time_of(&point, now);
-            match self.claims.get(route.output) {
+            let new = Claim::new(route.input, time, point.is_stale());
+            match self.claims.get_mut(route.output) {
                 Some(claim) if claim.owner != route.input => disputed.push(row),
-                Some(claim) if claim.time > time => {}
-                known => {
-                    fresh.extend(known.is_none().then_some(route.output));
-                    let claim = Claim { owner: route.input, time, has_ended: point.is_stale() };
-                    self.claims.insert(route.output, claim);
+                Some(claim) if claim.time() > time => {}
+                Some(claim) => *claim = new,
+                None => {
+                    fresh.push(route.output);
+                    self.claims.insert(route.output, new);
                 }
             }
         }
@@ -68,7 +87,7 @@ impl Claims {
             let contested: HashSet<_> = disputed.iter().map(|&row| routes[row].output).collect();
             let open: HashSet<_> =
                 fresh.into_iter().filter(|own| contested.contains(own)).collect();
-            let nobody = Claim { owner: SeriesId::PENDING, time: Timestamp(0), has_ended: true };
+            let nobody = Claim::new(SeriesId::PENDING, Timestamp(0), true);
             open.iter().for_each(|&output| self.claims.insert(output, nobody));
             disputed.retain(|&row| !open.contains(&routes[row].output));
             disputed.extend((0..routes.len()).filter(|&row| open.contains(&routes[row].output)));
@@ -112,22 +131,22 @@ impl Claims {
             // A successor's first sample takes the place of the marker that bears its time.
             let key = (route.output, time);
             let marker =
-                (claim.has_ended && time == claim.time).then(|| markers.remove(&key)).flatten();
-            let has_turn = claim.has_ended
+                (claim.has_ended() && time == claim.time()).then(|| markers.remove(&key)).flatten();
+            let has_turn = claim.has_ended()
                 || route.sort == Sort::Delta
-                || rival.is_none_or(|rival| rival.time > claim.time);
-            if marker.is_some() || is_free || time > claim.time && has_turn {
+                || rival.is_none_or(|rival| rival.time > claim.time());
+            if marker.is_some() || is_free || time > claim.time() && has_turn {
                 if let Some(marker) = marker {
                     collisions.remove(marker);
                     collisions.merged.add(1);
                 }
-                if claim.owner != route.input && !claim.has_ended {
+                if claim.owner != route.input && !claim.has_ended() {
                     let is_counted = self.rivals.get(claim.owner).is_some_and(|own| own.is_counted);
-                    self.rivals.insert(claim.owner, Rival { time: claim.time, is_counted });
+                    self.rivals.insert(claim.owner, Rival { time: claim.time(), is_counted });
                 }
                 self.claims.insert(
                     route.output,
-                    Claim { owner: route.input, time, has_ended: point.is_stale() },
+                    Claim::new(route.input, time, point.is_stale()),
                 );
                 collisions.added.push(point);
             } else {

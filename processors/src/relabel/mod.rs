@@ -23,7 +23,7 @@ use collisions::{Collisions, Route, Sort};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Attribute, Batch, Kind, Labels, Metric, NAME_LABEL, Timestamp};
+use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
 use gpupipe_pipeline::store::{Identities, MetricId, SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_pipeline::throttle::Throttle;
 use label_set::LabelSet;
@@ -90,6 +90,7 @@ impl component::Config<dyn Processor> for Config {
             merges: method.map(Merges::new),
             collisions: Collisions::new(&context.meter),
             plans: SeriesMap::default(),
+            sorts: SeriesMap::default(),
             renames: Default::default(),
             revisions: 0,
             dropped: context.meter.dropped("relabel"),
@@ -99,18 +100,12 @@ impl component::Config<dyn Processor> for Config {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Plan {
-    output: SeriesId,
-    sort: Sort,
-    /// It and its output are their own identities.
-    is_plain: bool,
-}
-
 struct Relabel {
     rules: Vec<Rule>,
     /// What each series becomes; `None` if it is dropped.
-    plans: SeriesMap<Option<Plan>>,
+    plans: SeriesMap<Option<SeriesId>>,
+    /// By input, unless it is [`Sort::Exclusive`].
+    sorts: SeriesMap<Sort>,
     may_collide: bool,
     identities: Identities,
     /// Of the batch at hand.
@@ -134,18 +129,16 @@ impl Processor for Relabel {
         }
         self.routes.clear();
         let dropped = batch.retain_map(|point| {
-            let Plan { output, sort, is_plain } = match self.plans.get(point.series) {
+            let output = match self.plans.get(point.series) {
                 Some(None) => return None,
-                Some(Some(plan)) if store.renew(plan.output) => plan,
+                Some(Some(output)) if store.renew(output) => output,
                 _ => self.plan(point.series, store)?,
             };
             if self.may_collide {
-                let mut identity =
-                    |own| if is_plain { own } else { self.identities.of(own, store) };
                 self.routes.push(Route {
-                    input: identity(point.series),
-                    output: identity(output),
-                    sort,
+                    input: self.identities.of(point.series, store),
+                    output: self.identities.of(output, store),
+                    sort: self.sorts.get(point.series).unwrap_or(Sort::Exclusive),
                 });
             }
             Some(output)
@@ -175,7 +168,7 @@ impl Processor for Relabel {
     }
 
     fn renamed(&self, series: SeriesId) -> Option<SeriesId> {
-        Some(self.plans.get(series)??.output)
+        self.plans.get(series)?
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
@@ -226,18 +219,16 @@ impl Relabel {
     }
 
     #[cold]
-    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<Plan> {
-        let plan = self.output(series, store).map(|output| {
-            let metric = store.view(output).metric;
-            let sort = match &self.merges {
-                _ if metric.kind.is_delta() => Sort::Delta,
-                Some(_) if Nature::of(metric).is_number() => Sort::Merged,
-                _ => Sort::Exclusive,
-            };
-            Plan { output, sort, is_plain: matches!(metric.kind, Kind::Prometheus(_)) }
-        });
-        self.plans.insert(series, plan);
-        plan
+    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
+        let output = self.output(series, store);
+        self.plans.insert(series, output);
+        let metric = store.view(output?).metric;
+        match &self.merges {
+            _ if metric.kind.is_delta() => self.sorts.insert(series, Sort::Delta),
+            Some(_) if Nature::of(metric).is_number() => self.sorts.insert(series, Sort::Merged),
+            _ => self.sorts.remove(series),
+        }
+        output
     }
 
     fn output(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {

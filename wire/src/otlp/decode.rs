@@ -4,7 +4,8 @@ use gpupipe_pipeline::model::{Batch, Kind, Metric, Origin, Point, Temporality, V
 use gpupipe_pipeline::store::{MetricId, OriginId, SeriesKey, Store};
 
 use super::common::{Attributes, read_resource, read_scope};
-use super::points::{PointReader, Shape};
+use super::points::{Met, PointReader, RawAttributes, Shape};
+use crate::distinct::Distinct;
 use crate::outcome::Cost;
 use crate::proto::{Field, Fields, Put, each_field};
 use crate::{DecodeError, Rejections, Spelling};
@@ -27,8 +28,9 @@ pub struct Request<'a> {
     /// - metric: its own fields, with the temporality and monotonicity inside the data field.
     spellings: Vec<u8>,
     runs: Vec<Run>,
-    /// The raw attributes of each point in the batch.
-    attributes: Vec<&'a [u8]>,
+    /// The attributes of each point in the batch, by their number in `sets`.
+    attributes: Vec<u32>,
+    sets: Distinct<RawAttributes<'a>>,
     rejections: Rejections,
     cost: Cost,
 }
@@ -135,13 +137,14 @@ impl<'a> Walk<'a, '_> {
     #[inline]
     fn point(&mut self, shape: Shape, bytes: &'a [u8], shared: usize) -> Result<()> {
         let request = &mut self.request;
-        let (point, attributes) = self.reader.read(shape, bytes, &mut request.cost)?;
-        request.cost.add(point.prometheus_series().saturating_mul(shared + attributes.len()))?;
+        let Request { sets, cost, .. } = request;
+        let (point, Met { attributes, is_guessed }) = self.reader.read(shape, bytes, sets.guess(), cost)?;
+        cost.add(point.prometheus_series().saturating_mul(shared + attributes.bytes.len()))?;
         match fault(&point) {
             Some((reason, detail)) => request.rejections.add(reason, 1, detail),
             None => {
                 self.batch.push(point);
-                request.attributes.push(attributes);
+                request.attributes.push(if is_guessed { sets.confirm() } else { sets.number(attributes) });
             }
         }
         Ok(())
@@ -164,13 +167,14 @@ fn fault(point: &Point<'_>) -> Option<(&'static str, &'static str)> {
 impl Request<'_> {
     /// Names each point's series, and removes those whose description is not valid.
     pub fn intern(self, batch: &mut Batch, store: &mut Store) -> Rejections {
-        let Self { spellings, runs, attributes, mut rejections, .. } = self;
+        let Self { spellings, runs, attributes, sets, mut rejections, .. } = self;
+        let mut found = vec![None; sets.len()];
         let (mut runs, mut attributes) = (runs.iter(), attributes.into_iter());
         let mut origin: Option<(&Range<usize>, Result<OriginId>)> = None;
         let mut current: Option<(Result<(OriginId, MetricId)>, Shape)> = None;
         let mut left = 0;
         let syntax = Spelling::Otlp.into();
-        batch.retain_map(|_| {
+        batch.assign(|| {
             if left == 0 {
                 let run = runs.next()?;
                 origin.take_if(|(spelled, _)| **spelled != run.origin);
@@ -184,13 +188,18 @@ impl Request<'_> {
                 left = run.points;
             }
             left -= 1;
-            let (bytes, (parts, shape)) = (attributes.next()?, current.as_ref()?);
+            let (set, (parts, shape)) = (attributes.next()?, current.as_ref()?);
+            if let (&Ok((origin, metric)), Some(attrs)) = (parts, found[set as usize]) {
+                return Some(store.series(SeriesKey { metric, origin, attrs }));
+            }
+            let bytes = sets.get(set).bytes;
             // The bytes begin with an attribute's tag, so they tell the shapes apart themselves.
             let read = || Attributes::read_all(bytes, shape.numbers().0);
             let key = parts.clone().and_then(|(origin, metric)| {
                 Ok(SeriesKey { metric, origin, attrs: store.attrs.spelled(syntax, bytes, read)? })
             });
             let key = key.map_err(|error| rejections.add("malformed", 1, error)).ok()?;
+            found[set as usize] = Some(key.attrs);
             Some(store.series(key))
         });
         rejections

@@ -1,5 +1,7 @@
 //! The four kinds of data point, both ways.
 
+use std::ops::Range;
+
 use gpupipe_pipeline::model::{
     Buckets, Exemplar, ExponentialHistogram, Histogram, Kind, Number, Point, Stats, Summary,
     Timestamp, Value,
@@ -44,6 +46,20 @@ impl Shape {
     }
 }
 
+/// The bytes from a point's first attribute field to the end of its last.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct RawAttributes<'a> {
+    pub bytes: &'a [u8],
+    /// No other field is among them.
+    is_solid: bool,
+}
+
+/// A point's attributes, and whether they were found to be the guess.
+pub(super) struct Met<'a> {
+    pub attributes: RawAttributes<'a>,
+    pub is_guessed: bool,
+}
+
 /// Reads points. It lends each one the memory for its lists.
 #[derive(Default)]
 pub(super) struct PointReader {
@@ -66,14 +82,15 @@ struct Scalars {
 }
 
 impl PointReader {
-    /// The point, and the bytes from its first attribute field to the end of its last.
-    #[inline]
+    /// The point, and its attributes. Those are not walked if they are the `guess`.
+    #[inline(always)]
     pub(super) fn read<'a>(
         &mut self,
         shape: Shape,
         bytes: &'a [u8],
+        guess: Option<RawAttributes<'a>>,
         cost: &mut Cost,
-    ) -> Result<(Point<'_>, &'a [u8])> {
+    ) -> Result<(Point<'_>, Met<'a>)> {
         self.exemplars.clear();
         if shape != Shape::Number {
             self.bounds.clear();
@@ -83,14 +100,18 @@ impl PointReader {
         let (attributes_field, flags_field, exemplars_field) = shape.numbers();
         let (mut start, mut time, mut flags) = (0, 0, 0);
         let (mut scalars, mut attributes) = (Scalars::default(), None);
-        let mut fields = Fields(bytes);
+        let guess = guess.filter(|own| own.is_solid && !own.bytes.is_empty()).map(|own| own.bytes);
+        let (mut fields, mut is_solid, mut is_guessed) = (Fields(bytes), true, false);
         loop {
             let from = bytes.len() - fields.0.len();
             let Some((number, field)) = fields.next()? else { break };
             match u8::try_from(number).unwrap_or(0) {
                 number if number == attributes_field => {
-                    let end = bytes.len() - fields.0.len();
-                    attributes.get_or_insert(from..end).end = end;
+                    let first = guess.filter(|_| attributes.is_none());
+                    let rest = first.and_then(|guess| bytes[from..].strip_prefix(guess));
+                    (fields.0, is_guessed) = (rest.unwrap_or(fields.0), rest.is_some());
+                    let all: &mut Range<usize> = attributes.get_or_insert(from..from);
+                    is_solid &= std::mem::replace(&mut all.end, bytes.len() - fields.0.len()) == from;
                 }
                 2 => start = field.fixed64()?,
                 3 => time = field.fixed64()?,
@@ -114,7 +135,8 @@ impl PointReader {
             value: self.value(shape, &scalars),
             exemplars: &self.exemplars,
         };
-        Ok((point, &bytes[attributes.unwrap_or_default()]))
+        let attributes = RawAttributes { bytes: &bytes[attributes.unwrap_or_default()], is_solid };
+        Ok((point, Met { attributes, is_guessed }))
     }
 
     #[inline]

@@ -1,12 +1,12 @@
 //! From raw names and labels to series. Nothing is parsed or allocated for a known one.
 
 use gpupipe_pipeline::model::{
-    Attribute, Batch, FamilyType, Kind, Labels, Metric, NAME_LABEL, Origin, PROMETHEUS_NATIVE_KEY,
+    Attribute, Batch, Draft, FamilyType, Kind, Labels, Metric, NAME_LABEL, Origin, PROMETHEUS_NATIVE_KEY,
     PROMETHEUS_TYPE_KEY, Temporality,
 };
 use gpupipe_pipeline::store::{AttrsId, MetricId, SeriesKey, Store};
 
-use super::{NO_NAME, Raw, Request, Result, Run, Shape, Symbols, Taken, read_label};
+use super::{NO_NAME, Parts, Raw, Request, Result, Run, Shape, Symbols, Taken, one, read_label};
 use crate::outcome::check_label_count;
 use crate::proto::{Fields, Put, each_field};
 use crate::remote_write::metadata::Metadata;
@@ -20,7 +20,7 @@ impl Request<'_> {
 
     /// As [`intern`](Self::intern), and tells what was taken.
     pub fn intern_counting(self, batch: &mut Batch, store: &mut Store) -> (Rejections, Taken) {
-        let Self { runs, symbols, metadata, exemplars, mut rejections, .. } = self;
+        let Self { runs, parts, symbols, metadata, exemplars, mut rejections, .. } = self;
         // Broken metadata costs no sample: the family just stays untyped.
         each_field(metadata, 3, |family| {
             describe_family(family.bytes()?, store).ok();
@@ -28,10 +28,12 @@ impl Request<'_> {
         })
         .ok();
         let origin = store.origins.intern(Origin::default());
-        let mut namer = Namer { symbols, spelling: Vec::new() };
+        let (metrics, attrs) = (vec![None; parts.names.len()], vec![None; parts.rests.len()]);
+        let (spelling, draft) = Default::default();
+        let mut namer = Namer { symbols, parts, metrics, attrs, spelling, draft };
         let (mut runs, mut taken) = (runs.iter(), Taken::default());
         let (mut current, mut left) = (None, 0);
-        batch.retain_map(|_| {
+        batch.assign(|| {
             if left == 0 {
                 let run = runs.next()?;
                 left = run.points;
@@ -59,17 +61,43 @@ impl Request<'_> {
 /// Looks up what a request spells.
 pub(super) struct Namer<'a> {
     symbols: Option<Symbols<'a>>,
+    parts: Parts<'a>,
+    /// By the numbers of `parts`, once they have been found.
+    metrics: Vec<Option<MetricId>>,
+    attrs: Vec<Option<AttrsId>>,
     spelling: Vec<u8>,
+    draft: Draft,
 }
 
 impl<'a> Namer<'a> {
     #[inline]
-    fn parts(&mut self, run: &Run<'a>, store: &mut Store) -> Result<(MetricId, AttrsId)> {
-        let metric = match run.shape {
-            Shape::Sample => self.sample_metric(&run.series, store)?,
-            shape => self.native_metric(&run.series, shape, store)?,
+    fn parts(&mut self, run: &Run, store: &mut Store) -> Result<(MetricId, AttrsId)> {
+        let known = self.metrics[run.series.name as usize].filter(|_| run.shape == Shape::Sample);
+        match known.zip(self.attrs[run.series.rest as usize]) {
+            Some(both) => Ok(both),
+            None => self.look_up(run, known, store),
+        }
+    }
+
+    fn look_up(
+        &mut self,
+        &Run { series, shape, .. }: &Run,
+        metric: Option<MetricId>,
+        store: &mut Store,
+    ) -> Result<(MetricId, AttrsId)> {
+        let raw = self.parts.raw(series);
+        let metric = match (metric, shape) {
+            (Some(known), _) => known,
+            (None, Shape::Sample) => self.sample_metric(&raw, store)?,
+            (None, shape) => self.native_metric(&raw, shape, store)?,
         };
-        Ok((metric, self.attrs(&run.series, store)?))
+        // In 2.0, any series may bring news of its metric.
+        if shape == Shape::Sample && self.symbols.is_none() {
+            self.metrics[series.name as usize] = Some(metric);
+        }
+        let attrs = self.attrs[series.rest as usize].map_or_else(|| self.attrs(&raw, store), Ok)?;
+        self.attrs[series.rest as usize] = Some(attrs);
+        Ok((metric, attrs))
     }
 
     pub(super) fn name(&self, series: &Raw<'a>) -> Result<&'a str> {
@@ -85,6 +113,10 @@ impl<'a> Namer<'a> {
         let spelling = &mut self.spelling;
         spelling.clear();
         let Some(symbols) = &self.symbols else {
+            let is_drafted = one::draft(series.rest, &mut self.draft);
+            if let Some(attrs) = is_drafted.and_then(|()| store.attrs.drafted(&self.draft)) {
+                return Ok(attrs);
+            }
             series.rest.iter().for_each(|side| spelling.extend_from_slice(side));
             let syntax = Spelling::RemoteWrite.into();
             return store.attrs.spelled(syntax, spelling, || labels_of_fields(spelling));

@@ -17,6 +17,7 @@ pub(super) use one::read_label;
 use two::Symbols;
 pub use two::decode_v2;
 
+use crate::distinct::Distinct;
 use crate::outcome::Cost;
 use crate::proto::{Fields, each_field};
 use crate::{DecodeError, Rejections};
@@ -45,9 +46,44 @@ enum Shape {
     Marker,
 }
 
+/// The `rest` of a [`Raw`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Rest<'a> {
+    sides: [&'a [u8]; 2],
+    /// They are 1.0's labels, with no other field among them.
+    is_solid: bool,
+}
+
+/// The names and labels of a request.
+#[derive(Default)]
+struct Parts<'a> {
+    names: Distinct<&'a [u8]>,
+    rests: Distinct<Rest<'a>>,
+}
+
+/// A [`Raw`], by its numbers in [`Parts`].
+#[derive(Clone, Copy)]
+struct Numbered {
+    name: u32,
+    rest: u32,
+}
+
+impl<'a> Parts<'a> {
+    #[inline]
+    fn number(&mut self, Raw { name, rest: sides }: Raw<'a>, is_solid: bool) -> Numbered {
+        let rest = Rest { sides, is_solid };
+        let rest = if is_solid { self.rests.number(rest) } else { self.rests.push(rest) };
+        Numbered { name: self.names.number(name), rest }
+    }
+
+    fn raw(&self, Numbered { name, rest }: Numbered) -> Raw<'a> {
+        Raw { name: self.names.get(name), rest: self.rests.get(rest).sides }
+    }
+}
+
 /// Consecutive points of the batch.
-struct Run<'a> {
-    series: Raw<'a>,
+struct Run {
+    series: Numbered,
     points: u32,
     shape: Shape,
 }
@@ -64,7 +100,8 @@ pub struct Taken {
 /// A request whose points are in a batch, and whose series are not yet interned.
 #[derive(Default)]
 pub struct Request<'a> {
-    runs: Vec<Run<'a>>,
+    runs: Vec<Run>,
+    parts: Parts<'a>,
     /// Only 2.0 has them.
     symbols: Option<Symbols<'a>>,
     /// The part of a 1.0 body from its first metadata to its last.
@@ -81,7 +118,7 @@ impl<'a> Request<'a> {
     }
 
     /// `created` is the series' own start time in 2.0, and `None` in 1.0.
-    #[inline]
+    #[inline(always)]
     fn read_sample(&mut self, bytes: &[u8], created: Option<i64>, batch: &mut Batch) -> Result<()> {
         self.cost.add(0)?;
         let (mut value, mut millis, mut start) = (0.0, 0, 0);
@@ -106,9 +143,15 @@ impl<'a> Request<'a> {
 
     /// Closes a series' samples. `size` is that of its labels, written out.
     #[inline]
-    fn end_samples(&mut self, series: Raw<'a>, points: usize, size: usize) -> Result<()> {
+    fn end_samples(
+        &mut self,
+        series: impl FnOnce(&mut Parts<'a>) -> Numbered,
+        points: usize,
+        size: usize,
+    ) -> Result<()> {
         if points > 0 {
             self.cost.expand(points.saturating_mul(size))?;
+            let series = series(&mut self.parts);
             self.runs.push(Run { series, points: points as u32, shape: Shape::Sample });
         }
         Ok(())
@@ -123,7 +166,7 @@ impl<'a> Request<'a> {
         created: Option<i64>,
         batch: &mut Batch,
     ) -> Result<()> {
-        let Self { runs, symbols, exemplars, histograms, rejections, cost, .. } = self;
+        let Self { runs, parts, symbols, exemplars, histograms, rejections, cost, .. } = self;
         let [histogram_field, exemplar_field] = if symbols.is_some() { [3, 4] } else { [4, 3] };
         each_field(bytes, histogram_field, |field| {
             cost.add(size)?;
@@ -131,7 +174,7 @@ impl<'a> Request<'a> {
                 histograms.read(field.bytes()?, created, cost, rejections)?
             {
                 batch.push(point);
-                runs.push(Run { series, points: 1, shape });
+                runs.push(Run { series: parts.number(series, false), points: 1, shape });
             }
             Ok(())
         })?;

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{Batch, NAME_LABEL};
+use gpupipe_pipeline::model::{Batch, Draft, NAME_LABEL};
 
-use super::{NO_NAME, Raw, Request, Result};
+use super::{NO_NAME, Numbered, Parts, Raw, Request, Rest, Result};
+use crate::outcome::check_label_count;
 use crate::proto::{Fields, each_field};
 
 const LABEL_TAG: u8 = 0x0a;
+const SAMPLE_TAG: u8 = 0x12;
 /// How every sender's name label begins.
 const NAME_PREFIX: &[u8] = b"\x0a\x08__name__";
 
@@ -19,7 +21,18 @@ pub fn decode<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
         let start = body.len() - fields.0.len();
         let Some((number, field)) = fields.next()? else { break };
         match number {
-            1 => read_series(field.bytes()?, &mut request, batch)?,
+            1 => match as_guessed(field.bytes()?, &request.parts) {
+                Some((name, size, sample)) => {
+                    let first_row = batch.len();
+                    request.read_sample(sample, None, batch)?;
+                    let series = |parts: &mut Parts<'a>| Numbered {
+                        name: parts.names.number(name),
+                        rest: parts.rests.confirm(),
+                    };
+                    request.end_samples(series, batch.len() - first_row, size)?;
+                }
+                None => read_series(field.bytes()?, &mut request, batch)?,
+            },
             3 => {
                 field.bytes().and_then(|_| request.cost.add(0))?;
                 metadata.get_or_insert(start..start).end = body.len() - fields.0.len();
@@ -31,12 +44,50 @@ pub fn decode<'a>(body: &'a [u8], batch: &mut Batch) -> Result<Request<'a>> {
     Ok(request)
 }
 
+/// If a series is just the labels that were guessed, a name and one sample: the name label, the size
+/// of all labels, and the sample.
+#[inline(always)]
+fn as_guessed<'a>(series: &'a [u8], parts: &Parts<'a>) -> Option<(&'a [u8], usize, &'a [u8])> {
+    let Rest { sides: [before, after], .. } = parts.rests.guess().filter(|own| own.is_solid)?;
+    let (name, rest) = short_field(series.strip_prefix(before)?, LABEL_TAG)?;
+    let rest = rest.strip_prefix(after)?;
+    let (sample, more) = short_field(rest, SAMPLE_TAG)?;
+    (more.is_empty() && name.starts_with(NAME_PREFIX)).then_some((name, series.len() - rest.len(), sample))
+}
+
+/// The content of the first field and what follows, if that has this `tag` and under 128 bytes.
+#[inline(always)]
+fn short_field(bytes: &[u8], tag: u8) -> Option<(&[u8], &[u8])> {
+    let [first, length @ ..0x80, rest @ ..] = bytes else { return None };
+    rest.split_at_checked(usize::from(*length)).filter(|_| *first == tag)
+}
+
+/// Makes `draft` of solid label fields. `None` unless each is short, is written as every sender does,
+/// and needs nothing done to it.
+#[inline]
+pub(super) fn draft(sides: [&[u8]; 2], draft: &mut Draft) -> Option<()> {
+    draft.clear();
+    let mut count = 0;
+    for mut side in sides {
+        while !side.is_empty() {
+            let (label, rest) = short_field(side, LABEL_TAG)?;
+            let (key, value) = short_field(label, 0x0a)?;
+            let (value @ [_, ..], []) = short_field(value, 0x12)? else { return None };
+            (!key.is_empty() && key != NAME_LABEL.as_bytes()).then_some(())?;
+            draft.push(key, value);
+            (side, count) = (rest, count + 1);
+            check_label_count(count).ok()?;
+        }
+    }
+    Some(())
+}
+
 fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch) -> Result<()> {
     let (end, mut name) = short_labels(bytes);
     if name.is_none() && !has_name(bytes)? {
         return request.reject_series(bytes, NO_NAME);
     }
-    let (first_row, mut has_more) = (batch.len(), false);
+    let (first_row, mut has_more, mut is_solid) = (batch.len(), false, true);
     let mut labels = (end > 0).then_some(0..end);
     let mut fields = Fields(&bytes[end..]);
     loop {
@@ -45,7 +96,8 @@ fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch
         match number {
             1 => {
                 let (label, end) = (field.bytes()?, bytes.len() - fields.0.len());
-                labels.get_or_insert(start..end).end = end;
+                let all = labels.get_or_insert(start..start);
+                is_solid &= std::mem::replace(&mut all.end, end) == start;
                 if name.is_none() && is_name(label) {
                     name = Some((label, start..end));
                 }
@@ -58,7 +110,7 @@ fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch
     // Only now, since labels may also follow the samples.
     let ((name, at), all) = name.zip(labels).unwrap_or_default();
     let series = Raw { name, rest: [&bytes[all.start..at.start], &bytes[at.end..all.end]] };
-    request.end_samples(series, batch.len() - first_row, all.len())?;
+    request.end_samples(|parts| parts.number(series, is_solid), batch.len() - first_row, all.len())?;
     if has_more {
         request.read_rest(series, (bytes, all.len()), None, batch)?;
     }

@@ -129,7 +129,7 @@ fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch
     };
     let first_row = batch.len();
     each_field(bytes, 2, |sample| request.read_sample(sample.bytes()?, Some(created), batch))?;
-    request.end_samples(series, batch.len() - first_row, size)?;
+    request.end_samples(|parts| parts.number(series, false), batch.len() - first_row, size)?;
     if has_more {
         request.read_rest(series, (bytes, size), Some(created), batch)?;
     }

@@ -7,7 +7,7 @@ mod series;
 
 use std::sync::LazyLock;
 
-use fragment::{Fragment, put_label};
+use fragment::{Fragment, Recent, put_label};
 use gpupipe_pipeline::cumulative::{Accumulator, Added, OnGap};
 use gpupipe_pipeline::model::{Batch, NAME_LABEL, Point, Timestamp};
 use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
@@ -42,6 +42,7 @@ pub struct RemoteWriteEncoder {
     extras: Extras,
     names: Cache<(MetricId, u32), Result<Name, Unsupported>>,
     labels: Cache<(OriginId, AttrsId, LabelStyle), Fragment>,
+    recent: Recent,
     targets: Cache<translate::TargetKey, Target>,
     totals: Accumulator,
     writer: Writer,
@@ -59,9 +60,9 @@ impl RemoteWriteEncoder {
 
     /// One that writes `extras` too.
     pub fn with_extras(options: Options, extras: Extras) -> Self {
-        let (names, labels, targets, writer) = Default::default();
+        let (names, labels, recent, targets, writer) = Default::default();
         let totals = Accumulator::new(OnGap::Restart).in_millis();
-        Self { options, extras, names, labels, targets, totals, writer, round: 0, capacity: 0 }
+        Self { options, extras, names, labels, recent, targets, totals, writer, round: 0, capacity: 0 }
     }
 
     #[inline]
@@ -72,7 +73,7 @@ impl RemoteWriteEncoder {
         store: &Store,
         now: Timestamp,
     ) -> Result<(), Unsupported> {
-        let Self { options, extras, names, labels, totals, writer, .. } = self;
+        let Self { options, extras, names, labels, recent, totals, writer, .. } = self;
         translate::check(point)?;
         let name = names.get((key.metric, store.metrics.revision(key.metric)), store, || {
             let name = Name::new(&store.metrics[key.metric], *options, *extras);
@@ -80,12 +81,16 @@ impl RemoteWriteEncoder {
             (name, size)
         });
         let name = name.as_mut().map_err(|why| *why)?;
-        let labels = labels.get((key.origin, key.attrs, name.style), store, || {
+        let translated = || {
             let labels = translate::labels(&store.view(point.series), name.style, *options);
             let fragment = Fragment::new(&labels, name.style);
             let size = fragment.size();
             (fragment, size)
-        });
+        };
+        let labels = match name.style {
+            LabelStyle::Verbatim => recent.get((point.series, key), store),
+            style => labels.get((key.origin, key.attrs, style), store, translated).lend(),
+        };
         if name.is_delta {
             let Added { point: total, restarted_after } = totals.add(point, store, now)?;
             let length = out.len();
@@ -113,7 +118,7 @@ impl RemoteWriteEncoder {
             && time.millis() > target.written.millis()
         {
             target.written = time;
-            labels.put_sample(out, [&TARGET_NAME, &[]], (time, 1.0), &[]);
+            labels.lend().put_sample(out, [&TARGET_NAME, &[]], (time, 1.0), &[]);
         }
     }
 }
@@ -134,6 +139,7 @@ impl Encoder for RemoteWriteEncoder {
             if chunk.bytes.len() >= CHUNK_BYTES {
                 let next = Chunk { bytes: Vec::with_capacity(chunk.bytes.len()), points: 0 };
                 emit(std::mem::replace(&mut chunk, next));
+                self.recent.clear();
             }
             let (key, out) = (store.key(point.series), &mut chunk.bytes);
             if let Err(why) = self.put_point(out, (&point, key), store, now) {
@@ -147,6 +153,7 @@ impl Encoder for RemoteWriteEncoder {
             }
         }
         self.capacity = chunk.bytes.len();
+        self.recent.clear();
         if chunk.points > 0 {
             emit(chunk);
         }

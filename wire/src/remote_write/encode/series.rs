@@ -8,7 +8,7 @@ use gpupipe_pipeline::model::{
 };
 
 use super::exemplars::Exemplars;
-use super::fragment::{Fragment, put_label};
+use super::fragment::{Lent, put_label};
 use super::{Extras, native};
 use crate::proto::Put;
 use crate::remote_write::metadata::Metadata;
@@ -110,7 +110,7 @@ impl Writer {
         out: &mut Vec<u8>,
         point: &Point<'_>,
         name: &Name,
-        labels: &Fragment,
+        labels: Lent<'_>,
     ) -> Result<(), Unsupported> {
         let has_exemplars = !point.exemplars.is_empty() && name.has_exemplars;
         if has_exemplars {
@@ -148,7 +148,7 @@ impl Writer {
         out: &mut Vec<u8>,
         point: &Point<'_>,
         name: &Name,
-        labels: &Fragment,
+        labels: Lent<'_>,
         has_exemplars: bool,
     ) -> Result<(), Unsupported> {
         let Self { more, exemplars, histograms, .. } = self;
@@ -171,7 +171,7 @@ impl Writer {
         out: &mut Vec<u8>,
         (total, last): (&Point<'_>, Timestamp),
         name: &Name,
-        labels: &Fragment,
+        labels: Lent<'_>,
     ) -> Result<(), Unsupported> {
         let tick = Duration::from_millis(1);
         let time = total.start.max(last + tick).min(total.time - tick);
