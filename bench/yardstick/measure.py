@@ -38,8 +38,8 @@ Row = dict[str, Any]
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """User plus system time, by Linux's clock for that process, which is finer than /proc."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def stolen_seconds(core: int) -> float:
@@ -68,11 +68,11 @@ def listening(port: int) -> bool:
 
 
 @contextmanager
-def running(peer: Row, name: str, fleet: Fleet, args: argparse.Namespace) -> Iterator[int]:
+def running(peer: Row, name: str, nodes: int, args: argparse.Namespace) -> Iterator[int]:
     """Starts a peer in an empty folder and yields its process id."""
     if listening(args.port):
         raise RuntimeError(f"port {args.port} is taken")
-    names = {"bin": args.bin.resolve(), "limit": series_limit(fleet), "window": f"{WINDOW_S}s"}
+    names = {"bin": args.bin.resolve(), "limit": series_limit(nodes), "window": f"{WINDOW_S}s"}
     names |= {k: args.port + i for i, k in enumerate(("port", "sink", "sink_grpc", "spare"))}
     line = f"{peer['command']} {peer[name].get('args', '')}"
     command = [Template(word).safe_substitute(names) for word in shlex.split(line)]
@@ -189,7 +189,7 @@ def measure(peer: Row, name: str, args: argparse.Namespace) -> Row:
     keep = 5 if isinstance(load.check, Forwarded) else sys.maxsize
     with (
         Sink(args.port + 1, args.port + 2, keep, lambda tick: fleet.page(0, tick)) as sink,
-        running(peer, name, fleet, args) as pid,
+        running(peer, name, fleet.nodes, args) as pid,
     ):
         if load.feed == "scrape":
             row, ticks = scrape(sink, pid, args.seconds), sink.pages
