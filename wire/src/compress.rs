@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 
 use crate::proto::{Fields, Put};
 use crate::scratch::Scratch;
-use crate::{DecodeError, MAX_BODY_BYTES};
+use crate::{DecodeError, MAX_BODY_BYTES, snappy};
 
 /// On metrics, higher levels cost several times the CPU for a few per cent in size.
 const GZIP_LEVEL: u32 = 2;
@@ -179,18 +179,16 @@ impl Compression {
         match self {
             Self::None => Ok(body),
             Self::Snappy => {
-                let broken = |error| DecodeError::malformed(format_args!("not a block: {error}"));
-                let size = snap::raw::decompress_len(&body).map_err(broken)?;
+                let broken = |cause| DecodeError::malformed(format_args!("not a snappy block: {cause}"));
+                let mut elements = Fields(&body);
+                let size = elements.varint().ok().and_then(|size| usize::try_from(size).ok());
                 // An element of three bytes gives 64 at most, so a larger claim is no size at all.
-                if size / 22 > body.len() {
-                    return Err(
-                        DecodeError::malformed("not a snappy block: its length is false").into()
-                    );
-                }
+                let size = size.filter(|size| size / 22 <= body.len());
+                let size = size.ok_or_else(|| broken("its length is false"))?;
                 allow(size)?;
                 // It fails unless it fills all of `size`, so no earlier bytes show through.
                 let mut plain = Scratch::new(size);
-                snap::raw::Decoder::new().decompress(&body, plain.as_mut()).map_err(broken)?;
+                snappy::decompress(elements.0, plain.as_mut()).ok_or_else(|| broken("it is damaged"))?;
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {

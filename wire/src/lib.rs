@@ -18,6 +18,7 @@ mod outcome;
 mod proto;
 pub mod remote_write;
 mod scratch;
+mod snappy;
 pub mod split;
 pub mod text;
 pub mod translate;
@@ -43,6 +44,17 @@ pub trait Encoder: Send {
     /// Emits the batch as chunks of about a mebibyte, keeping each series' points in order.
     /// Returns the points that the protocol cannot carry.
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections;
+
+    /// As [`encode`](Self::encode), with each chunk compressed by snappy, and its points. `None`,
+    /// with nothing done, unless that is quicker than compressing the chunks.
+    fn encode_snappy(
+        &mut self,
+        _batch: &Batch,
+        _store: &Store,
+        _emit: &mut dyn FnMut(compress::Part, u64),
+    ) -> Option<Rejections> {
+        None
+    }
 
     /// Forgets the fragments that it has not used lately.
     fn sweep(&mut self);

@@ -19,6 +19,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use block::Block;
 pub(crate) use block::{Format, Packing};
 use bytes::Bytes;
 use depot::{Depot, Owner};
@@ -30,6 +31,7 @@ use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::Encoder;
+use gpupipe_wire::compress::{Compression, Part};
 pub(crate) use outcome::Outcome;
 use parking_lot::Mutex;
 use queue::{Limits, Queue};
@@ -237,15 +239,26 @@ where
     }
 
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
-        let (queue, packing, mut deferred) =
-            (self.depot()?.queue.clone(), self.form.packing, Vec::new());
-        let rejections = self.encoder.lock().encode(batch, store, &mut |chunk| {
-            let place = queue.reserve(chunk.points, chunk.bytes.len());
-            let finish = move || place.fill(packing.pack(chunk, now));
+        let (queue, packing) = (self.depot()?.queue.clone(), self.form.packing);
+        let (mut encoder, mut deferred) = (self.encoder.lock(), Vec::<Deferred>::new());
+        let mut defer = |finish: Deferred| {
             deferred.push(finish);
             if deferred.len() > MAX_DEFERRED {
                 deferred.remove(0)();
             }
+        };
+        let mut put_part = |part: Part, points| {
+            let place = queue.reserve(points, part.size());
+            let block = Block { part: Arc::new(part), packing, points, time: now };
+            defer(Box::new(|| place.fill(Ok(block))));
+        };
+        let packed = (packing.compression == Compression::Snappy)
+            .then(|| encoder.encode_snappy(batch, store, &mut put_part));
+        let rejections = packed.flatten().unwrap_or_else(|| {
+            encoder.encode(batch, store, &mut |chunk| {
+                let place = queue.reserve(chunk.points, chunk.bytes.len());
+                defer(Box::new(move || place.fill(packing.pack(chunk, now))));
+            })
         });
         self.losses.add_all(&rejections);
         Some(Box::new(|| deferred.into_iter().for_each(|finish| finish())))

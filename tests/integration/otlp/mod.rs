@@ -1,6 +1,6 @@
 //! OTLP comes out equal to what went in, by `opentelemetry-proto`'s reading of both.
 
-mod generate;
+pub(crate) mod generate;
 
 use gpupipe_pipeline::model::Batch;
 use gpupipe_pipeline::store::{Store, Sweep};

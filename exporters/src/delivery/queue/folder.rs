@@ -1,6 +1,6 @@
 //! All that a queue does to the disk, so that a test can fail or cut each step.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +19,8 @@ pub(in crate::delivery) trait Folder: Send + Sync {
 pub(in crate::delivery) trait File: Send + Sync {
     /// Fewer than `size` bytes only at the end of the file.
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>>;
-    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Writes the pieces end to end.
+    fn write(&self, offset: u64, pieces: &[&[u8]]) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }
@@ -92,8 +93,18 @@ impl File for std::fs::File {
         Ok(bytes)
     }
 
-    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.write_all_at(bytes, offset)
+    fn write(&self, mut offset: u64, pieces: &[&[u8]]) -> io::Result<()> {
+        let mut slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
+        let mut left = &mut slices[..];
+        while !left.is_empty() {
+            let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(self, left, offset))?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            IoSlice::advance_slices(&mut left, written);
+            offset += written as u64;
+        }
+        Ok(())
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {

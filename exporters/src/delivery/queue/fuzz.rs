@@ -30,7 +30,7 @@ impl File for Fixed {
         let rest = self.0.get(offset as usize..).unwrap_or_default();
         Ok(rest[..size.min(rest.len())].to_vec())
     }
-    fn write(&self, _: u64, _: &[u8]) -> io::Result<()> {
+    fn write(&self, _: u64, _: &[&[u8]]) -> io::Result<()> {
         Ok(())
     }
     fn truncate(&self, _: u64) -> io::Result<()> {

@@ -5,11 +5,13 @@
 //!   nothing but the end of a file that is never written again.
 //! - A segment is removed whole, once all of its points are settled.
 //! - Losing the cursor, or any write to it, costs repeats and no data.
-//! - Nothing is kept in memory for each record.
+//! - Nothing is kept in memory for each record, but for a few that are about to be read.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+
+use gpupipe_pipeline::model::Timestamp;
 
 use super::folder::{File, Folder};
 use super::record::{self, CURSOR_BYTES, Cursor, HEADER_BYTES, Header};
@@ -21,6 +23,8 @@ const EXTENSION: &str = ".v1";
 const BLOCK: u64 = 4096;
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 const SEARCH_BYTES: usize = 64 << 10;
+/// Of the records that are also kept in memory: a round and what comes while it is sent.
+const MAX_KEPT_BYTES: u64 = 6 << 20;
 const EIO: i32 = 5;
 
 fn blocks(bytes: u64) -> u64 {
@@ -70,6 +74,14 @@ impl Segment {
     }
 }
 
+/// A record that need not be read back.
+struct Kept {
+    position: u64,
+    block: Block,
+    /// The start of its segment, and its offset there.
+    place: (u64, u64),
+}
+
 /// What a read found.
 pub(super) enum Found {
     /// With its position.
@@ -78,6 +90,11 @@ pub(super) enum Found {
     Unwanted,
     End,
 }
+
+/// Whether a record is wanted now, by its position, plain size and time.
+pub(super) trait Wants: Fn(u64, usize, Timestamp) -> bool {}
+
+impl<F: Fn(u64, usize, Timestamp) -> bool> Wants for F {}
 
 /// Makes what has been written outlast a power cut. It blocks.
 pub(super) type Sync = Box<dyn FnOnce() -> io::Result<()> + Send>;
@@ -89,6 +106,10 @@ pub(super) struct Log {
     is_open: bool,
     /// The next read: a place in `segments`, and an offset.
     reading: (usize, u64),
+    /// Records that have not been read, oldest first, and the sum of their [`cost`](Self::cost).
+    kept: (VecDeque<Kept>, u64),
+    /// The memory that those may take.
+    pub spare_bytes: u64,
     cursor: Option<Arc<dyn File>>,
     /// What the files take.
     bytes: u64,
@@ -131,6 +152,8 @@ impl Log {
             segments: segments.into(),
             is_open: false,
             reading: (0, 0),
+            kept: Default::default(),
+            spare_bytes: 0,
             cursor: file,
             end,
             unsynced: Default::default(),
@@ -205,11 +228,12 @@ impl Log {
 
     fn write(&mut self, position: u64, block: &Block) -> io::Result<()> {
         let last = self.segments.back_mut().ok_or(ErrorKind::NotFound)?;
-        let (record, file) = (record::encode(position, block, last.salt), last.file.clone());
+        let (header, file) = (record::header(position, block, last.salt), last.file.clone());
+        let place = (last.start, last.size);
         let file = file.ok_or(ErrorKind::NotFound)?;
-        let written = file.write(last.size, &record);
+        let written = file.write(last.size, &[&header, block.part.bytes()]);
         if written.is_ok() || file.truncate(last.size).is_err() {
-            let size = last.size + record.len() as u64;
+            let size = last.size + (HEADER_BYTES + block.part.size()) as u64;
             self.bytes += blocks(size) - blocks(last.size);
             last.size = size;
         }
@@ -217,6 +241,10 @@ impl Log {
         (last.end, self.end) = (position + block.points, position + block.points);
         if self.unsynced.0.last().is_none_or(|known| !Arc::ptr_eq(known, &file)) {
             self.unsynced.0.push(file);
+        }
+        if self.kept.1 + Self::cost(block) <= MAX_KEPT_BYTES.min(self.spare_bytes) {
+            self.kept.0.push_back(Kept { position, block: block.clone(), place });
+            self.kept.1 += Self::cost(block);
         }
         Ok(())
     }
@@ -233,7 +261,8 @@ impl Log {
     }
 
     /// The next whole record that is not before `from`. An error may pass, and skips nothing.
-    pub(super) fn read(&mut self, from: u64, wants: impl Fn(&Header) -> bool) -> io::Result<Found> {
+    pub(super) fn read(&mut self, from: u64, wants: impl Wants) -> io::Result<Found> {
+        self.forget(from);
         while self.reading.0 < self.segments.len() {
             let is_last = self.reading.0 + 1 == self.segments.len();
             match self.read_segment(from, &wants).or_else(forgive)? {
@@ -249,9 +278,18 @@ impl Log {
     fn read_segment(
         &mut self,
         from: u64,
-        wants: impl Fn(&Header) -> bool,
+        wants: impl Wants,
     ) -> io::Result<Option<Found>> {
         let (segment, offset) = (&mut self.segments[self.reading.0], &mut self.reading.1);
+        if let Some(Kept { position, block, place }) = self.kept.0.front()
+            && *place == (segment.start, *offset)
+        {
+            if !wants(*position, block.part.plain_size(), block.time) {
+                return Ok(Some(Found::Unwanted));
+            }
+            *offset += (HEADER_BYTES + block.part.size()) as u64;
+            return Ok(Some(Found::Block(*position, block.clone())));
+        }
         while let Some(header) = segment.seek(&*self.folder, offset)? {
             let start = *offset + HEADER_BYTES as u64;
             let end = start + header.size as u64;
@@ -259,7 +297,7 @@ impl Log {
                 *offset = end;
                 continue;
             } else if end <= segment.size && header.position + header.points <= self.end {
-                if !wants(&header) {
+                if !wants(header.position, header.plain_size, header.time) {
                     return Ok(Some(Found::Unwanted));
                 }
                 let payload = segment.file(&*self.folder)?.read(start, header.size)?;
@@ -274,10 +312,16 @@ impl Log {
         Ok(None)
     }
 
+    fn forget(&mut self, before: u64) {
+        while let Some(own) = self.kept.0.pop_front_if(|own| own.position < before) {
+            self.kept.1 -= Self::cost(&own.block);
+        }
+    }
+
     /// Stores how far delivery has got. If that fails, a restart sends more again.
     pub(super) fn mark(&mut self, settled: u64, taken: u64) -> io::Result<()> {
         let file = self.cursor.take().map_or_else(|| self.folder.open(CURSOR, true), Ok)?;
-        self.cursor.insert(file).write(0, &Cursor { settled, taken, end: self.end }.encode())
+        self.cursor.insert(file).write(0, &[&Cursor { settled, taken, end: self.end }.encode()])
     }
 
     /// Leaves no file behind. All points must be settled.
@@ -291,6 +335,7 @@ impl Log {
 
     /// Removes the closed segments that have nothing from `position` on.
     pub(super) fn release(&mut self, position: u64) {
+        self.forget(position);
         while self.segments.len() > usize::from(self.is_open)
             && let Some(oldest) = self.segments.pop_front_if(|oldest| oldest.end <= position)
         {

@@ -33,8 +33,8 @@ fn checksum(salt: u32, bytes: &[u8]) -> [u8; 4] {
     crc.finalize().to_le_bytes()
 }
 
-fn seal(mark: [u8; 4], salt: u32, fields: &[u8], payload: &[u8]) -> Vec<u8> {
-    [&mark, &checksum(salt, fields), fields, payload].concat()
+fn seal(mark: [u8; 4], salt: u32, fields: &[u8]) -> Vec<u8> {
+    [&mark, &checksum(salt, fields), fields].concat()
 }
 
 /// The fields of what [`seal`] made, if they are whole.
@@ -47,7 +47,8 @@ fn take<const N: usize>(fields: &mut &[u8]) -> Option<[u8; N]> {
     fields.split_off(..N)?.try_into().ok()
 }
 
-pub(super) fn encode(position: u64, block: &Block, salt: u32) -> Vec<u8> {
+/// What comes before the payload of a record.
+pub(super) fn header(position: u64, block: &Block, salt: u32) -> Vec<u8> {
     let (payload, Packing { format, compression }) = (block.part.bytes(), block.packing);
     let mut fields = [position, block.time.millis()].map(u64::to_le_bytes).concat();
     let sizes = [block.points as u32, payload.len() as u32, block.part.plain_size() as u32];
@@ -55,7 +56,7 @@ pub(super) fn encode(position: u64, block: &Block, salt: u32) -> Vec<u8> {
     fields.extend(sizes.into_iter().chain(sums).flat_map(u32::to_le_bytes));
     fields.extend(FORMATS.iter().position(|&own| own == format).map(|at| at as u8));
     fields.extend(COMPRESSIONS.iter().position(|&own| own == compression).map(|at| at as u8));
-    seal(RECORD, salt, &fields, payload)
+    seal(RECORD, salt, &fields)
 }
 
 pub(super) struct Header {
@@ -123,7 +124,7 @@ pub(super) struct Cursor {
 
 impl Cursor {
     pub(super) fn encode(self) -> Vec<u8> {
-        seal(CURSOR, 0, &[self.settled, self.taken, self.end].map(u64::to_le_bytes).concat(), &[])
+        seal(CURSOR, 0, &[self.settled, self.taken, self.end].map(u64::to_le_bytes).concat())
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use gpupipe_pipeline::model::Timestamp;
 
 use super::folder::Folder;
-use super::log::{Found, Log, Sync};
+use super::log::{Found, Log, Sync, Wants};
 use crate::delivery::OnFull;
 use crate::delivery::block::Block;
 
@@ -191,6 +191,7 @@ impl State {
             self.slots.insert(at, Slot { position, bytes, block: Some(block) });
             self.slot_bytes += bytes;
         }
+        self.log.iter_mut().for_each(|log| log.spare_bytes = spare / 16);
         self.save();
         let most = if self.is_on_disk() { MAX_UNSAVED_BYTES } else { self.max_bytes().min(spare) };
         while self.memory_bytes() > most && self.shed() {
@@ -308,10 +309,8 @@ impl State {
         blocks
     }
 
-    fn read(&mut self, wants: impl Fn(u64, usize, Timestamp) -> bool) -> Option<(u64, Block)> {
-        let read = |log: &mut Log| {
-            log.read(self.next, |header| wants(header.position, header.plain_size, header.time))
-        };
+    fn read(&mut self, wants: impl Wants) -> Option<(u64, Block)> {
+        let read = |log: &mut Log| log.read(self.next, &wants);
         match self.log.as_mut().map_or(Ok(Found::End), read) {
             Ok(Found::Block(position, block)) => return Some((position, block)),
             Ok(Found::Unwanted) => return None,

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{NAME_LABEL, Timestamp};
-use gpupipe_pipeline::store::{AttrsId, OriginId, SeriesId, SeriesKey, Store};
+use gpupipe_pipeline::model::NAME_LABEL;
+use gpupipe_pipeline::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesView, Store};
+use hashbrown::HashTable;
 
+use super::packed::Marks;
 use crate::proto::{Put, varint_size};
 use crate::translate::LabelStyle;
 
@@ -13,15 +15,16 @@ const MAX_KEPT: usize = 8192;
 
 /// A sorted label set as fields, and the places where the labels that vary belong.
 #[derive(Clone, Copy)]
-pub(super) struct Fragment<F = Box<[u8]>> {
+pub(super) struct Fragment<F = Box<[u8]>, M = Marks> {
     fields: F,
     name_at: u32,
     /// For `le` or `quantile`.
     bound_at: u32,
+    pub marks: M,
 }
 
 /// One that is being written.
-pub(super) type Lent<'a> = Fragment<&'a [u8]>;
+pub(super) type Lent<'a> = Fragment<&'a [u8], &'a Marks>;
 
 #[inline]
 pub(super) fn put_label(out: &mut Vec<u8>, name: &str, value: &[&str]) {
@@ -63,26 +66,44 @@ fn put_labels<'a>(
 #[derive(Default)]
 pub(super) struct Recent {
     fields: Vec<u8>,
-    places: ahash::HashMap<(OriginId, AttrsId), (Range<usize>, u32)>,
+    sets: HashTable<((OriginId, AttrsId), Fragment<Range<usize>>)>,
+    hasher: ahash::RandomState,
 }
 
 impl Recent {
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&mut self, (series, key): (SeriesId, SeriesKey), store: &Store) -> Lent<'_> {
-        let (place, name_at) = self.places.entry((key.origin, key.attrs)).or_insert_with(|| {
-            let (start, labels) = (self.fields.len(), store.view(series).labels());
-            let pairs = labels.map(|label| (label.key, label.value));
-            let (name_at, _) = put_labels(&mut self.fields, pairs, LabelStyle::Verbatim);
-            (start..self.fields.len(), name_at)
-        });
-        Fragment { fields: &self.fields[place.clone()], name_at: *name_at, bound_at: *name_at }
+        let (Self { fields, sets, hasher }, key) = (self, (key.origin, key.attrs));
+        let hash = hasher.hash_one(key);
+        let (_, known) = match sets.find_entry(hash, |own| own.0 == key) {
+            Ok(entry) => entry.into_mut(),
+            Err(absent) => {
+                let new = (key, Self::write(fields, store.view(series)));
+                absent.into_table().insert_unique(hash, new, |own| hasher.hash_one(own.0)).into_mut()
+            }
+        };
+        known.lend_with(&fields[known.fields.clone()])
+    }
+
+    #[inline(never)]
+    fn write(out: &mut Vec<u8>, series: SeriesView<'_>) -> Fragment<Range<usize>> {
+        let (start, pairs) = (out.len(), series.labels().map(|label| (label.key, label.value)));
+        let (name_at, bound_at) = put_labels(out, pairs, LabelStyle::Verbatim);
+        Fragment { fields: start..out.len(), name_at, bound_at, marks: Marks::default() }
     }
 
     pub(super) fn clear(&mut self) {
         self.fields.clear();
-        self.places.clear();
+        self.sets.clear();
         self.fields.shrink_to(2 * crate::CHUNK_BYTES);
-        self.places.shrink_to(MAX_KEPT);
+        self.sets.shrink_to(MAX_KEPT, |_| 0);
+    }
+}
+
+impl<F> Fragment<F> {
+    #[inline]
+    fn lend_with<'a>(&'a self, fields: &'a [u8]) -> Lent<'a> {
+        Fragment { fields, name_at: self.name_at, bound_at: self.bound_at, marks: &self.marks }
     }
 }
 
@@ -90,51 +111,26 @@ impl Fragment {
     pub(super) fn new(labels: &[(String, String)], style: LabelStyle) -> Self {
         let (mut fields, pairs) = (Vec::new(), labels.iter().map(|(key, value)| (&**key, &**value)));
         let (name_at, bound_at) = put_labels(&mut fields, pairs, style);
-        Self { fields: (*fields).into(), name_at, bound_at }
-    }
-
-    pub(super) fn size(&self) -> usize {
-        self.fields.len()
+        Self { fields: (*fields).into(), name_at, bound_at, marks: Marks::default() }
     }
 
     #[inline]
     pub(super) fn lend(&self) -> Lent<'_> {
-        Fragment { fields: &self.fields, name_at: self.name_at, bound_at: self.bound_at }
+        self.lend_with(&self.fields)
     }
 }
 
-impl Lent<'_> {
-    /// Begins a series, with its name and bound labels. The caller appends `rest` more bytes.
+impl<'a> Lent<'a> {
     #[inline]
-    pub(super) fn begin(&self, out: &mut Vec<u8>, [name, bound]: [&[u8]; 2], rest: usize) {
-        out.put_header(1, self.fields.len() + name.len() + bound.len() + rest);
-        let (before, after) = self.fields.split_at(self.name_at as usize);
-        out.extend_from_slice(before);
-        out.extend_from_slice(name);
-        if bound.is_empty() {
-            out.extend_from_slice(after);
-        } else {
-            let (between, after) = after.split_at((self.bound_at - self.name_at) as usize);
-            [between, bound, after].iter().for_each(|piece| out.extend_from_slice(piece));
-        }
+    pub(super) fn size(&self) -> usize {
+        self.fields.len()
     }
 
-    /// A series of one sample, and the fields `more`.
-    #[inline]
-    pub(super) fn put_sample(
-        &self,
-        out: &mut Vec<u8>,
-        own: [&[u8]; 2],
-        (time, value): (Timestamp, f64),
-        more: &[u8],
-    ) {
-        let sample_size = 10 + varint_size(time.millis());
-        self.begin(out, own, 2 + sample_size + more.len());
-        out.put_header(2, sample_size);
-        out.put_double(1, value);
-        out.put_varint(2, time.millis());
-        if !more.is_empty() {
-            out.extend_from_slice(more);
-        }
+    /// The fields before the name, between that and the bound, and after the bound.
+    #[inline(always)]
+    pub(super) fn pieces(&self) -> [&'a [u8]; 3] {
+        let (front, after) = self.fields.split_at(self.bound_at as usize);
+        let (before, between) = front.split_at(self.name_at as usize);
+        [before, between, after]
     }
 }

@@ -3,17 +3,23 @@
 mod exemplars;
 mod fragment;
 mod native;
+mod out;
+mod packed;
 mod series;
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 
 use fragment::{Fragment, Recent, put_label};
 use gpupipe_pipeline::cumulative::{Accumulator, Added, OnGap};
 use gpupipe_pipeline::model::{Batch, NAME_LABEL, Point, Timestamp};
 use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
+use out::{Head, Out};
+use packed::Packed;
 use series::{Name, Writer};
 
 use crate::cache::Cache;
+use crate::compress::Part;
 use crate::translate::{self, LabelStyle, Options, TARGET_INFO, Unsupported};
 use crate::{CHUNK_BYTES, Chunk, Encoder, Rejections};
 
@@ -48,8 +54,8 @@ pub struct RemoteWriteEncoder {
     writer: Writer,
     /// Sweeps so far. 1.0's metadata goes out once between two of them.
     round: u32,
-    /// The size of the last chunk, as a guess at the next.
-    capacity: usize,
+    /// The marks in names and labels are places in this one's output.
+    packed: Option<Box<Packed>>,
 }
 
 impl RemoteWriteEncoder {
@@ -62,13 +68,13 @@ impl RemoteWriteEncoder {
     pub fn with_extras(options: Options, extras: Extras) -> Self {
         let (names, labels, recent, targets, writer) = Default::default();
         let totals = Accumulator::new(OnGap::Restart).in_millis();
-        Self { options, extras, names, labels, recent, targets, totals, writer, round: 0, capacity: 0 }
+        Self { options, extras, names, labels, recent, targets, totals, writer, round: 0, packed: None }
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_point(
         &mut self,
-        out: &mut Vec<u8>,
+        out: &mut impl Out,
         (point, key): (&Point<'_>, SeriesKey),
         store: &Store,
         now: Timestamp,
@@ -84,7 +90,7 @@ impl RemoteWriteEncoder {
         let translated = || {
             let labels = translate::labels(&store.view(point.series), name.style, *options);
             let fragment = Fragment::new(&labels, name.style);
-            let size = fragment.size();
+            let size = fragment.lend().size();
             (fragment, size)
         };
         let labels = match name.style {
@@ -93,11 +99,12 @@ impl RemoteWriteEncoder {
         };
         if name.is_delta {
             let Added { point: total, restarted_after } = totals.add(point, store, now)?;
-            let length = out.len();
             if let Some(last) = restarted_after {
+                // A trial, so that no 0 is written for a total that cannot be.
+                writer.put(&mut Vec::new(), &total, name, labels)?;
                 writer.put_zero(out, (&total, last), name, labels)?;
             }
-            writer.put(out, &total, name, labels).inspect_err(|_| out.truncate(length))?;
+            writer.put(out, &total, name, labels)?;
         } else {
             writer.put(out, point, name, labels)?;
         }
@@ -106,20 +113,53 @@ impl RemoteWriteEncoder {
     }
 
     /// Writes `origin`'s `target_info`, unless it has gone out for this time or a later one.
-    fn put_target(&mut self, out: &mut Vec<u8>, origin: OriginId, time: Timestamp, store: &Store) {
+    fn put_target(&mut self, out: &mut impl Out, origin: OriginId, time: Timestamp, store: &Store) {
         let origin = &store.origins[origin];
         let target = self.targets.get(translate::TargetKey::of(origin), store, || {
             let labels = translate::target_info(origin);
             let labels = labels.map(|labels| Fragment::new(&labels, LabelStyle::Number));
-            let size = labels.as_ref().map_or(0, Fragment::size);
+            let size = labels.as_ref().map_or(0, |own| own.lend().size());
             (Target { labels, written: Timestamp(0) }, size)
         });
         if let Some(labels) = &target.labels
             && time.millis() > target.written.millis()
         {
             target.written = time;
-            labels.lend().put_sample(out, [&TARGET_NAME, &[]], (time, 1.0), &[]);
+            let head = Head { labels: labels.lend(), name: (&TARGET_NAME, &Cell::default()), bound: &[] };
+            out.put_series(head, Some((time.millis(), 1.0)), &[]);
         }
+    }
+
+    /// `emit` must empty `out`, and is told how many points that has.
+    fn write<O: Out>(
+        &mut self,
+        (batch, store): (&Batch, &Store),
+        out: &mut O,
+        mut emit: impl FnMut(&mut O, u64),
+    ) -> Rejections {
+        let (mut rejections, now) = (Rejections::default(), Timestamp::now());
+        let (mut points, mut described) = (0, None);
+        for point in batch.iter() {
+            if out.plain_size() >= CHUNK_BYTES {
+                emit(out, std::mem::take(&mut points));
+                self.recent.clear();
+            }
+            let key = store.key(point.series);
+            if let Err(why) = self.put_point(out, (&point, key), store, now) {
+                why.count(&store.metrics[key.metric], &mut rejections);
+                continue;
+            }
+            points += 1;
+            if self.options.target_info() && described != Some((key.origin, point.time)) {
+                described = Some((key.origin, point.time));
+                self.put_target(out, key.origin, point.time, store);
+            }
+        }
+        self.recent.clear();
+        if points > 0 {
+            emit(out, points);
+        }
+        rejections
     }
 }
 
@@ -132,32 +172,25 @@ static TARGET_NAME: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 impl Encoder for RemoteWriteEncoder {
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
-        let (mut rejections, now) = (Rejections::default(), Timestamp::now());
-        let mut chunk = Chunk { bytes: Vec::with_capacity(self.capacity), points: 0 };
-        let mut described = None;
-        for point in batch.iter() {
-            if chunk.bytes.len() >= CHUNK_BYTES {
-                let next = Chunk { bytes: Vec::with_capacity(chunk.bytes.len()), points: 0 };
-                emit(std::mem::replace(&mut chunk, next));
-                self.recent.clear();
-            }
-            let (key, out) = (store.key(point.series), &mut chunk.bytes);
-            if let Err(why) = self.put_point(out, (&point, key), store, now) {
-                why.count(&store.metrics[key.metric], &mut rejections);
-                continue;
-            }
-            chunk.points += 1;
-            if self.options.target_info() && described != Some((key.origin, point.time)) {
-                described = Some((key.origin, point.time));
-                self.put_target(out, key.origin, point.time, store);
-            }
+        let emit = |out: &mut Vec<u8>, points| emit(Chunk { bytes: std::mem::take(out), points });
+        self.write((batch, store), &mut Vec::new(), emit)
+    }
+
+    fn encode_snappy(
+        &mut self,
+        batch: &Batch,
+        store: &Store,
+        emit: &mut dyn FnMut(Part, u64),
+    ) -> Option<Rejections> {
+        // The help text in each series would not be compressed.
+        if self.extras.for_v2 {
+            return None;
         }
-        self.capacity = chunk.bytes.len();
-        self.recent.clear();
-        if chunk.points > 0 {
-            emit(chunk);
-        }
-        rejections
+        let mut packed = self.packed.take().unwrap_or_default();
+        let emit = |out: &mut Packed, points| emit(out.finish(), points);
+        let rejections = self.write((batch, store), &mut *packed, emit);
+        self.packed = Some(packed);
+        Some(rejections)
     }
 
     fn sweep(&mut self) {

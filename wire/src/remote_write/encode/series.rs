@@ -1,5 +1,6 @@
 //! From one point to the series that carry it.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use gpupipe_pipeline::model::{
@@ -9,10 +10,12 @@ use gpupipe_pipeline::model::{
 
 use super::exemplars::Exemplars;
 use super::fragment::{Lent, put_label};
+use super::out::{Head, Out};
 use super::{Extras, native};
 use crate::proto::Put;
 use crate::remote_write::metadata::Metadata;
 use crate::remote_write::{QUEUED_METADATA, QUEUED_START};
+use crate::snappy::Position;
 use crate::translate::{self, Family, LabelStyle, Options, Part, Unsupported};
 
 /// How a metric's points are written.
@@ -20,6 +23,7 @@ pub(super) struct Name {
     text: String,
     /// The same as a label field.
     field: Vec<u8>,
+    written_at: Cell<Position>,
     pub style: LabelStyle,
     pub is_delta: bool,
     is_native: bool,
@@ -57,6 +61,7 @@ impl Name {
         Ok(Self {
             text,
             field,
+            written_at: Cell::default(),
             style,
             is_delta: metric.kind.is_delta(),
             is_native,
@@ -73,12 +78,17 @@ impl Name {
 
     /// Writes 1.0's metadata, unless it has gone out in this `round`.
     #[inline]
-    pub(super) fn describe(&mut self, out: &mut Vec<u8>, round: u32) {
+    pub(super) fn describe(&mut self, out: &mut impl Out, round: u32) {
         let (field, written) = &mut self.apart;
         if *written != Some(round) {
             *written = Some(round);
-            out.extend_from_slice(field);
+            out.put(field);
         }
+    }
+
+    #[inline(always)]
+    fn head<'a>(&'a self, labels: Lent<'a>) -> Head<'a> {
+        Head { labels, name: (&self.field, &self.written_at), bound: &[] }
     }
 
     #[inline]
@@ -104,10 +114,28 @@ pub(super) struct Writer {
 
 impl Writer {
     /// On an error it has written nothing.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(
         &mut self,
-        out: &mut Vec<u8>,
+        out: &mut impl Out,
+        point: &Point<'_>,
+        name: &Name,
+        labels: Lent<'_>,
+    ) -> Result<(), Unsupported> {
+        let is_bare = point.exemplars.is_empty() && !name.has_start && name.inline.is_empty();
+        match point.number() {
+            Some(value) if is_bare && !name.is_native => {
+                out.put_series(name.head(labels), Some((point.time.millis(), value)), &[]);
+                Ok(())
+            }
+            _ => self.put_any(out, point, name, labels),
+        }
+    }
+
+    #[inline(never)]
+    fn put_any(
+        &mut self,
+        out: &mut impl Out,
         point: &Point<'_>,
         name: &Name,
         labels: Lent<'_>,
@@ -129,8 +157,9 @@ impl Writer {
             if has_queued {
                 name.put_queued(more, point);
             }
+            let sample = Some((point.time.millis(), value));
             if part == Part::Whole {
-                return labels.put_sample(out, [&name.field, &[]], (point.time, value), more);
+                return out.put_series(name.head(labels), sample, more);
             }
             name_field.clear();
             put_label(name_field, NAME_LABEL, &[&name.text, part.suffix()]);
@@ -138,14 +167,15 @@ impl Writer {
             if let Some(label) = part.bound(text) {
                 put_label(bound_field, label, &[text]);
             }
-            labels.put_sample(out, [name_field, bound_field], (point.time, value), more);
+            let head = Head { labels, name: (name_field, &Cell::default()), bound: bound_field };
+            out.put_series(head, sample, more);
         });
         Ok(())
     }
 
     fn put_native(
         &mut self,
-        out: &mut Vec<u8>,
+        out: &mut impl Out,
         point: &Point<'_>,
         name: &Name,
         labels: Lent<'_>,
@@ -158,8 +188,7 @@ impl Writer {
         }
         more.put_nested(4, |out| histograms.put(out, point, name.style != LabelStyle::Verbatim))?;
         name.put_queued(more, point);
-        labels.begin(out, [&name.field, &[]], more.len());
-        out.extend_from_slice(more);
+        out.put_series(name.head(labels), None, more);
         Ok(())
     }
 
@@ -168,7 +197,7 @@ impl Writer {
     #[cold]
     pub(super) fn put_zero(
         &mut self,
-        out: &mut Vec<u8>,
+        out: &mut impl Out,
         (total, last): (&Point<'_>, Timestamp),
         name: &Name,
         labels: Lent<'_>,

@@ -100,7 +100,8 @@ impl File for (Disk, String) {
         Ok(rest[..size.min(rest.len())].to_vec())
     }
 
-    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    fn write(&self, offset: u64, pieces: &[&[u8]]) -> io::Result<()> {
+        let bytes = &pieces.concat()[..];
         let (mut platter, offset) = (self.0.0.lock(), offset as usize);
         if platter.has_crashed() {
             return platter.change();

@@ -1,0 +1,212 @@
+//! Each shortcut of the codecs, against its plain twin.
+
+use gpupipe_pipeline::model::{Batch, Point, Timestamp};
+use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_wire::compress::Compression::Snappy;
+use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder};
+use gpupipe_wire::text::{self, Format, TargetLabels};
+use gpupipe_wire::translate::{Options, ResourceAttributes};
+use gpupipe_wire::{Encoder, otlp};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use prost::Message;
+
+use crate::otlp::generate;
+
+/// Two encoders: one writes snappy itself, and the other plain bytes.
+struct Twins([RemoteWriteEncoder; 2]);
+
+impl Twins {
+    fn new(target_info: bool) -> Self {
+        let both = [ResourceAttributes::Labels, ResourceAttributes::TargetInfo];
+        let resource_attributes = both[usize::from(target_info)];
+        let options = Options { suffixes: true, scope_labels: true, resource_attributes };
+        let extras = Extras { for_v2: false, metadata: true, exemplars: true, native_histograms: true };
+        Self([(); 2].map(|()| RemoteWriteEncoder::with_extras(options, extras)))
+    }
+
+    /// Returns the size of the first one's output, over what the `snap` crate makes of the other's.
+    fn agree(&mut self, batch: &Batch, store: &Store) -> f64 {
+        let ([packing, plain], mut sizes) = (&mut self.0, [0; 2]);
+        let (mut unpacked, mut expected) = (Vec::new(), Vec::new());
+        let refused = packing.encode_snappy(batch, store, &mut |part, points| {
+            let mut body = Vec::new();
+            Snappy.join([&part].into_iter(), &mut body);
+            sizes[0] += body.len();
+            unpacked.push((snap::raw::Decoder::new().decompress_vec(&body).unwrap(), points));
+        });
+        let rejections = plain.encode(batch, store, &mut |chunk| {
+            sizes[1] += snap::raw::Encoder::new().compress_vec(&chunk.bytes).unwrap().len();
+            expected.push((chunk.bytes, chunk.points));
+        });
+        assert!(unpacked == expected);
+        assert_eq!(refused.unwrap().total(), rejections.total());
+        sizes[0] as f64 / sizes[1] as f64
+    }
+}
+
+fn scraped(page: &str, store: &mut Store) -> Batch {
+    let (mut batch, now) = (Batch::default(), Timestamp::from_millis(1_800_000_000_000).unwrap());
+    let page = text::decode(page.as_bytes(), Format::Text, now, &mut batch).unwrap();
+    assert_eq!(page.intern(&TargetLabels::default(), &mut batch, store).total(), 0);
+    batch
+}
+
+fn field(number: u32, content: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    prost::encoding::bytes::encode(number, &content.to_vec(), &mut out);
+    out
+}
+
+fn label((key, value): (&[u8], &[u8]), is_reversed: bool) -> Vec<u8> {
+    let mut parts = [field(1, key), field(2, value)];
+    parts.rotate_left(is_reversed.into());
+    field(1, &parts.concat())
+}
+
+/// The points that come of some requests, and how many were refused.
+fn taken<'a>(
+    requests: impl IntoIterator<Item = &'a Vec<u8>>,
+    store: &mut Store,
+    is_otlp: bool,
+) -> (Vec<(SeriesId, String)>, u64) {
+    let (mut points, mut refused) = (Vec::new(), 0);
+    for request in requests {
+        let mut batch = Batch::default();
+        let rejections = match is_otlp {
+            true => otlp::decode(request, &mut batch).unwrap().intern(&mut batch, store),
+            false => remote_write::decode(request, &mut batch).unwrap().intern(&mut batch, store),
+        };
+        refused += rejections.total();
+        points.extend(batch.iter().map(|own: Point<'_>| (own.series, format!("{own:?}"))));
+    }
+    (points, refused)
+}
+
+/// A few messages of the `fields`, each several times over, with one field changed now and then.
+fn repetitive<T: Clone + std::fmt::Debug + 'static>(
+    usual: Vec<T>,
+    fields: Vec<T>,
+) -> impl Strategy<Value = Vec<Vec<T>>> {
+    let change = (0..=usual.len(), 0..3usize, select(fields));
+    let message = vec(change, 0..3).prop_map(move |changes| {
+        let mut own = usual.clone();
+        for (at, how, field) in changes {
+            let at = at.min(own.len());
+            own.splice(at..(at + how.min(1)).min(own.len()), (how < 2).then_some(field));
+        }
+        own
+    });
+    (vec(message, 3), vec(0..3usize, 0..30))
+        .prop_map(|(few, order)| order.into_iter().map(|at| few[at].clone()).collect())
+}
+
+/// A label, or with no key, any other field of a series.
+type Piece = (Option<&'static [u8]>, &'static [u8]);
+
+fn series() -> impl Strategy<Value = Vec<Vec<Piece>>> {
+    let sample: Piece = (None, b"\x12\x0b\x09\0\0\0\0\0\0\xf0\x3f\x10\x09");
+    let usual: Vec<Piece> = vec![(Some(b"A"), b"x"), (Some(b"__name__"), b"m"), (Some(b"b"), b"y"), sample];
+    let odd: [Piece; 12] = [
+        (Some(b"__name__"), b"n"),
+        (Some(b"__name__"), b""),
+        (Some(b"__name__x"), b"m"),
+        (Some(b"b"), b"z"),
+        (Some(b"b"), b""),
+        (Some(b"c"), &[b'v'; 200]),
+        (Some(b"c"), b"\xff"),
+        (Some(b"\xc3"), b"\xa9"),
+        (Some(b""), b"y"),
+        (None, b"\x12\x00"),
+        (None, b"\x12\x02\x10\x0a"),
+        (None, b"\x48\x01"),
+    ];
+    repetitive(usual.clone(), [&usual[..], &odd].concat())
+}
+
+fn points() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
+    let pair = |key: &[u8], value: &[u8]| field(7, &[field(1, key), field(2, &field(1, value))].concat());
+    let fixed = |tag: u8, low: u8| vec![tag, low, 0, 0, 0, 0, 0, 0, 1];
+    let usual = vec![fixed(0x19, 1), fixed(0x21, 1), pair(b"a", b"x"), pair(b"b", b"y")];
+    let odd = [fixed(0x19, 2), fixed(0x31, 2), pair(b"b", b"z"), pair(b"c", b"\xff"), vec![0x40, 1]];
+    repetitive(usual.clone(), [&usual[..], &odd].concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn otlp_written_straight_to_snappy_is_the_same(exports in vec(generate::export(), 1..3), target_info: bool) {
+        let (mut store, mut twins) = (Store::new(1 << 20), Twins::new(target_info));
+        for export in &exports {
+            let (mut batch, request) = (Batch::default(), export.encode_to_vec().repeat(2));
+            otlp::decode(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
+            twins.agree(&batch, &store);
+        }
+    }
+
+    /// The long labels take others out of a copy's reach, and fill chunks.
+    #[test]
+    fn samples_written_straight_to_snappy_are_the_same(
+        lines in vec((0..3, 0..4usize, select(&[0, 1, 9, 70, 300, 16_000][..]), select(&[0.0, 1.0, 3.0, 0.1][..]), 1..3u32), 0..200),
+    ) {
+        let line = |(name, set, length, value, time): (i32, usize, usize, f64, u32)| {
+            let (keys, long) = (["A", "a", "aa", "a_long_name"], "v".repeat(length));
+            format!("m{name}{{{}=\"{long}{set}\",z=\"{long}\"}} {value} {}\n", keys[set], 1000u64.pow(time))
+        };
+        let (mut store, mut twins) = (Store::new(1 << 30), Twins::new(false));
+        let batch = scraped(&lines.into_iter().map(line).collect::<String>(), &mut store);
+        twins.agree(&batch, &store);
+        twins.agree(&batch, &store);
+    }
+
+    /// Alone, a series meets no guess; and labels that have their value first are parsed in full.
+    #[test]
+    fn series_that_are_guessed_are_those_that_are_parsed(all in series()) {
+        let write = |is_reversed| Vec::from_iter(all.iter().map(|pieces| {
+            let piece = |&(key, bytes): &Piece| key.map_or(bytes.into(), |key| {
+                label((key, bytes), is_reversed && key != b"__name__")
+            });
+            field(1, &Vec::from_iter(pieces.iter().flat_map(piece)))
+        }));
+        let mut store = Store::new(1 << 20);
+        prop_assert_eq!(taken([&write(false).concat()], &mut store, false), taken(&write(true), &mut store, false));
+    }
+
+    #[test]
+    fn points_that_are_guessed_are_those_that_are_parsed(all in points()) {
+        let request = |fields: &Vec<Vec<u8>>| {
+            let metric = [field(1, b"m"), field(5, &field(1, &fields.concat()))].concat();
+            field(1, &field(2, &field(2, &metric)))
+        };
+        let (apart, mut store) = (Vec::from_iter(all.iter().map(request)), Store::new(1 << 20));
+        prop_assert_eq!(taken([&apart.concat()], &mut store, true), taken(&apart, &mut store, true));
+    }
+}
+
+#[test]
+fn writing_snappy_directly_costs_little_in_size() {
+    let line = |metric: usize, card: usize, own: usize| {
+        let (uuid, node) = (card.wrapping_mul(0x9e37_79b9_7f4a_7c15), card / 8);
+        format!(
+            "DCGM_FI_DEV_METRIC_{metric}{{UUID=\"GPU-{uuid:x}\",Hostname=\"node-{node}\",gpu=\"{}\",\
+             modelName=\"NVIDIA H100 80GB HBM3\",namespace=\"team-{}\",pod=\"train-{own}\"}} {}\n",
+            card % 8,
+            node % 5,
+            uuid % (metric * metric + 1)
+        )
+    };
+    let orders: [&dyn Fn(usize) -> String; 4] = [
+        &|n| line(n % 40, n / 40, n / 40),
+        &|n| line(n / 8 % 40, n / 320 * 8 + n % 8, 0),
+        &|n| line(n * 7919 % 40, n * 7919 % 4001, 0),
+        &|n| line(n % 40, n / 40, n),
+    ];
+    let ratios = orders.map(|order| {
+        let mut store = Store::new(1 << 30);
+        let batch = scraped(&(0..4000).map(order).collect::<String>(), &mut store);
+        Twins::new(false).agree(&batch, &store)
+    });
+    assert!(ratios.iter().all(|&ratio| ratio < 1.3), "{ratios:?}");
+}

@@ -1,0 +1,101 @@
+//! For a writer that knows where it repeats itself, and so need not search.
+
+use super::{MAX_COPY, SHORT_LITERAL};
+use crate::compress::Part;
+
+/// Compressors go no further back, so some readers might not either.
+const MAX_OFFSET: u64 = u16::MAX as u64;
+
+/// A place in the plain bytes of all the parts that one [`Elements`] makes. The default is none.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Position(u64);
+
+impl Position {
+    #[inline]
+    pub(crate) fn after(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+pub(crate) struct Elements {
+    bytes: Vec<u8>,
+    /// Of this part's first plain byte, and of its next.
+    start: u64,
+    end: u64,
+}
+
+impl Default for Elements {
+    fn default() -> Self {
+        Self { bytes: Vec::new(), start: MAX_OFFSET + 1, end: MAX_OFFSET + 1 }
+    }
+}
+
+impl Elements {
+    #[inline]
+    pub(crate) fn plain_size(&self) -> usize {
+        (self.end - self.start) as usize
+    }
+
+    /// Of the next plain byte.
+    #[inline]
+    pub(crate) fn position(&self) -> Position {
+        Position(self.end)
+    }
+
+    /// How far `to` is after `from`, if a copy can reach that far.
+    #[inline]
+    pub(crate) fn offset(from: Position, to: Position) -> Option<u16> {
+        u16::try_from(to.0 - from.0).ok()
+    }
+
+    /// Repeats `length` bytes, from `offset` back.
+    #[inline(always)]
+    pub(crate) fn copy(&mut self, offset: u16, mut length: usize) {
+        let [low, high] = offset.to_le_bytes();
+        self.end += length as u64;
+        while length > MAX_COPY {
+            self.bytes.extend_from_slice(&[(MAX_COPY as u8 - 1) << 2 | 2, low, high]);
+            length -= MAX_COPY;
+        }
+        match length as u8 {
+            0 => {}
+            length @ 4..12 if high < 8 => {
+                self.bytes.extend_from_slice(&[high << 5 | (length - 4) << 2 | 1, low]);
+            }
+            length => self.bytes.extend_from_slice(&[(length - 1) << 2 | 2, low, high]),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn literal(&mut self, bytes: &[u8]) {
+        for piece in bytes.chunks(256) {
+            let less = (piece.len() - 1) as u8;
+            if piece.len() > SHORT_LITERAL {
+                self.bytes.extend_from_slice(&[(SHORT_LITERAL as u8) << 2, less]);
+            } else {
+                self.bytes.push(less << 2);
+            }
+            self.bytes.extend_from_slice(piece);
+        }
+        self.end += bytes.len() as u64;
+    }
+
+    /// A literal of the lowest 1 to 15 bytes of `word`.
+    #[inline(always)]
+    pub(crate) fn word(&mut self, word: u128, length: usize) {
+        let end = self.bytes.len() + 1 + length;
+        self.bytes.extend_from_slice(&(word << 8 | (length as u128 - 1) << 2).to_le_bytes());
+        self.bytes.truncate(end);
+        self.end += length as u64;
+    }
+
+    /// Ends the part. No copy can reach back into it.
+    pub(crate) fn finish(&mut self) -> Part {
+        let part = Part::stored(self.bytes.clone(), self.plain_size(), 0);
+        self.bytes.clear();
+        self.bytes.shrink_to(crate::CHUNK_BYTES / 4);
+        self.start = self.end + MAX_OFFSET + 1;
+        self.end = self.start;
+        part
+    }
+}
