@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use cap::Cap;
+use gpupipe_pipeline::beat;
 
 const PERIOD: Duration = Duration::from_millis(250);
 
@@ -44,7 +45,7 @@ fn trim() {
 /// Keeps [`used`] up to date. It costs nothing while the process is far from `limit`.
 pub(crate) async fn watch(limit: usize) {
     loop {
-        tokio::time::sleep(PERIOD).await;
+        beat::next(if HEAP.allocated() < limit / 8 { 4 * PERIOD } else { PERIOD }).await;
         let heap = HEAP.allocated();
         let mut found = (heap > limit / 4).then(waste).flatten().unwrap_or_default();
         if found > limit / 16 && heap + found > limit / 10 * 6 {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use gpupipe_pipeline::beat;
 use gpupipe_pipeline::engine::Engine;
 use gpupipe_pipeline::ledger::{Count, Ledger};
 
@@ -70,7 +71,7 @@ impl Reloader {
     pub(crate) async fn changed(&self) {
         let mut last = self.tried;
         loop {
-            tokio::time::sleep(POLL).await;
+            beat::next(POLL).await;
             if self.is_short.load(Relaxed) {
                 return tokio::time::sleep(10 * POLL).await;
             } else if self.is_watching {

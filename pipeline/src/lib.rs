@@ -6,6 +6,7 @@
 //!
 //! This crate knows no component.
 
+pub mod beat;
 pub mod component;
 pub mod config;
 pub mod cumulative;

@@ -22,7 +22,8 @@ impl Twins {
         let both = [ResourceAttributes::Labels, ResourceAttributes::TargetInfo];
         let resource_attributes = both[usize::from(target_info)];
         let options = Options { suffixes: true, scope_labels: true, resource_attributes };
-        let extras = Extras { for_v2: false, metadata: true, exemplars: true, native_histograms: true };
+        let extras =
+            Extras { for_v2: false, metadata: true, exemplars: true, native_histograms: true };
         Self([(); 2].map(|()| RemoteWriteEncoder::with_extras(options, extras)))
     }
 
@@ -107,7 +108,8 @@ type Piece = (Option<&'static [u8]>, &'static [u8]);
 
 fn series() -> impl Strategy<Value = Vec<Vec<Piece>>> {
     let sample: Piece = (None, b"\x12\x0b\x09\0\0\0\0\0\0\xf0\x3f\x10\x09");
-    let usual: Vec<Piece> = vec![(Some(b"A"), b"x"), (Some(b"__name__"), b"m"), (Some(b"b"), b"y"), sample];
+    let usual: Vec<Piece> =
+        vec![(Some(b"A"), b"x"), (Some(b"__name__"), b"m"), (Some(b"b"), b"y"), sample];
     let odd: [Piece; 12] = [
         (Some(b"__name__"), b"n"),
         (Some(b"__name__"), b""),
@@ -126,10 +128,12 @@ fn series() -> impl Strategy<Value = Vec<Vec<Piece>>> {
 }
 
 fn points() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
-    let pair = |key: &[u8], value: &[u8]| field(7, &[field(1, key), field(2, &field(1, value))].concat());
+    let pair =
+        |key: &[u8], value: &[u8]| field(7, &[field(1, key), field(2, &field(1, value))].concat());
     let fixed = |tag: u8, low: u8| vec![tag, low, 0, 0, 0, 0, 0, 0, 1];
     let usual = vec![fixed(0x19, 1), fixed(0x21, 1), pair(b"a", b"x"), pair(b"b", b"y")];
-    let odd = [fixed(0x19, 2), fixed(0x31, 2), pair(b"b", b"z"), pair(b"c", b"\xff"), vec![0x40, 1]];
+    let odd =
+        [fixed(0x19, 2), fixed(0x31, 2), pair(b"b", b"z"), pair(b"c", b"\xff"), vec![0x40, 1]];
     repetitive(usual.clone(), [&usual[..], &odd].concat())
 }
 

@@ -46,7 +46,10 @@ impl<K: Hash + Eq, V> Cache<K, V> {
                 let size = (heap + size_of::<V>() + ENTRY_OVERHEAD) as u32;
                 let new = Cached { key, value, bytes: size, idle: 0 };
                 *bytes += size as usize;
-                absent.into_table().insert_unique(hash, new, |own| hasher.hash_one(&own.key)).into_mut()
+                absent
+                    .into_table()
+                    .insert_unique(hash, new, |own| hasher.hash_one(&own.key))
+                    .into_mut()
             }
         };
         cached.idle = 0;

@@ -179,7 +179,8 @@ impl Compression {
         match self {
             Self::None => Ok(body),
             Self::Snappy => {
-                let broken = |cause| DecodeError::malformed(format_args!("not a snappy block: {cause}"));
+                let broken =
+                    |cause| DecodeError::malformed(format_args!("not a snappy block: {cause}"));
                 let mut elements = Fields(&body);
                 let size = elements.varint().ok().and_then(|size| usize::try_from(size).ok());
                 // An element of three bytes gives 64 at most, so a larger claim is no size at all.
@@ -188,7 +189,8 @@ impl Compression {
                 allow(size)?;
                 // It fails unless it fills all of `size`, so no earlier bytes show through.
                 let mut plain = Scratch::new(size);
-                snappy::decompress(elements.0, plain.as_mut()).ok_or_else(|| broken("it is damaged"))?;
+                snappy::decompress(elements.0, plain.as_mut())
+                    .ok_or_else(|| broken("it is damaged"))?;
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {

@@ -1,5 +1,7 @@
 //! Protobuf's wire format, without types.
 
+use std::cell::Cell;
+
 use crate::DecodeError;
 
 type Result<T> = std::result::Result<T, DecodeError>;
@@ -161,8 +163,20 @@ pub(crate) trait Put {
     /// The tag and length of a field whose bytes follow.
     fn put_header(&mut self, number: u8, length: usize);
     fn put_bytes(&mut self, number: u8, bytes: &[u8]);
+    /// As [`put_nested`](Self::put_nested), for content that is about as long as the `last` was.
+    fn put_like<R>(
+        &mut self,
+        number: u8,
+        last: &Cell<usize>,
+        fill: impl FnOnce(&mut Self) -> R,
+    ) -> R;
+
     /// A field that holds whatever `fill` appends.
-    fn put_nested<R>(&mut self, number: u8, fill: impl FnOnce(&mut Self) -> R) -> R;
+    #[inline]
+    fn put_nested<R>(&mut self, number: u8, fill: impl FnOnce(&mut Self) -> R) -> R {
+        // About a series or a point, with its labels.
+        self.put_like(number, &Cell::new(300), fill)
+    }
 
     #[inline]
     fn put_double(&mut self, number: u8, value: f64) {
@@ -224,15 +238,22 @@ impl Put for Vec<u8> {
     }
 
     #[inline]
-    fn put_nested<R>(&mut self, number: u8, fill: impl FnOnce(&mut Self) -> R) -> R {
-        // The length is not known yet. Two bytes fit a series or a point with its labels; any
-        // other size moves the content.
-        self.extend_from_slice(&[number << 3 | BYTES, 0, 0]);
-        let start = self.len();
+    fn put_like<R>(
+        &mut self,
+        number: u8,
+        last: &Cell<usize>,
+        fill: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        // The length is not known yet. If it takes other room than the last did, the content moves.
+        let (header, room) = (self.len() + 1, varint_size(last.get() as u64).min(3));
+        self.extend_from_slice(&[number << 3 | BYTES, 0, 0, 0]);
+        let start = header + room;
+        self.truncate(start);
         let result = fill(self);
         let length = self.len() - start;
-        let (header, size) = (start - 2, varint_size(length as u64));
-        if size != 2 {
+        let size = varint_size(length as u64);
+        last.set(length);
+        if size != room {
             self.resize(self.len().max(header + size + length), 0);
             self.copy_within(start..start + length, header + size);
             self.truncate(header + size + length);
@@ -256,6 +277,11 @@ mod tests {
             nested.put_nested(3, |out| out.extend_from_slice(&content));
             direct.put_bytes(3, &content);
             assert!(nested == direct, "{length}");
+            for last in [0, 300, 20_000, 1 << 30] {
+                nested.truncate(1);
+                nested.put_like(3, &Cell::new(last), |out| out.extend_from_slice(&content));
+                assert!(nested == direct, "{length} after {last}");
+            }
         }
     }
 }

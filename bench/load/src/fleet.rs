@@ -107,7 +107,12 @@ fn cards_of(node: usize) -> impl Iterator<Item = Card> {
             ("pod", &format!("{kind}-{}-{:010x}-00000", own.u8(..200), own.u64(..1 << 40))),
         ]);
         let load = if own.f64() < 0.15 { 0.0 } else { 0.4 + 0.6 * own.f64() };
-        Card { sides: [before.into(), after[..after.len() - 5].into()], pod, phase: own.f64(), load }
+        Card {
+            sides: [before.into(), after[..after.len() - 5].into()],
+            pod,
+            phase: own.f64(),
+            load,
+        }
     })
 }
 
@@ -147,7 +152,12 @@ impl Fleet {
 
 impl Builder<'_> {
     /// The `nth` request of `round`, compressed. It counts as sent.
-    pub(crate) fn body(&mut self, round: u64, nth: usize, millis: u64) -> Result<Vec<u8>, snap::Error> {
+    pub(crate) fn body(
+        &mut self,
+        round: u64,
+        nth: usize,
+        millis: u64,
+    ) -> Result<Vec<u8>, snap::Error> {
         let Self { fleet: Fleet { shape, cards, fields, sent, .. }, order, plain, packed } = self;
         let (per_node, all) = (GPUS * fields.len(), cards.len() * fields.len());
         if shape.shuffled && order.0 != round {
@@ -156,11 +166,13 @@ impl Builder<'_> {
         }
         let (mut stamp, mut rng) = (vec![0x10], Rng::with_seed(round << 32 | nth as u64));
         put_varint(&mut stamp, millis);
-        let (size, mut tallies) = (NODES_PER_REQUEST * per_node, vec![Tally::default(); fields.len()]);
+        let (size, mut tallies) =
+            (NODES_PER_REQUEST * per_node, vec![Tally::default(); fields.len()]);
         plain.clear();
         for position in nth * size..all.min((nth + 1) * size) {
             let series = order.1.get(position).map_or(position, |&own| own as usize);
-            let (card, at) = (&cards[series / per_node * GPUS + series % GPUS], series % per_node / GPUS);
+            let (card, at) =
+                (&cards[series / per_node * GPUS + series % GPUS], series % per_node / GPUS);
             let (metric, ([name, apart], scale)) = (&shape.metrics[at], &fields[at]);
             let (swing, noise) = ((metric.busy - metric.idle) * card.load, rng.f64() / 4.0);
             let level = match metric.counter {
@@ -171,9 +183,11 @@ impl Builder<'_> {
             tallies[at].note(value);
             let generation = (card.phase + round as f64 * shape.churn) as u64;
             let suffix = card.pod.wrapping_add(generation * 0x9e377);
-            let suffix = [0, 4, 8, 12, 16].map(|shift| b"0123456789abcdef"[suffix as usize >> shift & 15]);
+            let suffix =
+                [0, 4, 8, 12, 16].map(|shift| b"0123456789abcdef"[suffix as usize >> shift & 15]);
             let (head, value) = ([0x12, 9 + stamp.len() as u8, 0x09], value.to_le_bytes());
-            let pieces = [&*card.sides[0], name, &card.sides[1], &suffix, apart, &head, &value, &stamp];
+            let pieces =
+                [&*card.sides[0], name, &card.sides[1], &suffix, apart, &head, &value, &stamp];
             plain.push(0x0a);
             put_varint(plain, pieces.iter().map(|piece| piece.len() as u64).sum());
             pieces.iter().for_each(|piece| plain.extend_from_slice(piece));

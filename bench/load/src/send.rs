@@ -41,7 +41,8 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
     let fleet = &*fleet;
     // One connection's requests, each with its place among all.
     let bodies = |lane: usize, ahead: f64| {
-        let own = move |round| (lane..requests).step_by(plan.connections).map(move |nth| (round, nth));
+        let own =
+            move |round| (lane..requests).step_by(plan.connections).map(move |nth| (round, nth));
         let mut builder = fleet.builder();
         (0..plan.rounds).flat_map(own).map(move |(round, nth)| {
             let body = builder.body(first + round, nth, ((now() + ahead) * 1e3) as u64);
@@ -55,7 +56,8 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
         }
     };
     let lanes: Vec<_> = std::thread::scope(|scope| {
-        let threads = Vec::from_iter((0..plan.connections).map(|nth| scope.spawn(move || lane(nth))));
+        let threads =
+            Vec::from_iter((0..plan.connections).map(|nth| scope.spawn(move || lane(nth))));
         threads.into_iter().flat_map(|thread| thread.join()).collect()
     });
     plan.rate.is_none().then(|| sink.hold());
@@ -66,7 +68,9 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
         let mut connection = Connection::new(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?)?;
         let one = |(place, body): (usize, Result<Vec<u8>, _>)| {
             // From when it was due, so that a stall counts for every request that it holds up.
-            let due = step.map_or_else(Instant::now, |own| start + Duration::from_secs_f64(own * place as f64));
+            let due = step.map_or_else(Instant::now, |own| {
+                start + Duration::from_secs_f64(own * place as f64)
+            });
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             post(&mut connection, &body?).map(|()| due.elapsed())
         };
@@ -79,7 +83,9 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
     let (ended, mut waits) = (now(), waits?.concat());
     waits.sort_unstable();
     let millis = |share: f64| {
-        waits.get((waits.len().saturating_sub(1) as f64 * share) as usize).map(|own| own.as_secs_f64() * 1e3)
+        waits
+            .get((waits.len().saturating_sub(1) as f64 * share) as usize)
+            .map(|own| own.as_secs_f64() * 1e3)
     };
     Ok(json!({
         "samples": plan.rounds * fleet.series() as u64,

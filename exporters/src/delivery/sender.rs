@@ -24,7 +24,7 @@ use super::{Form, Transport};
 
 /// Before compression. gRPC servers refuse more than 4 MiB unless told otherwise.
 const MAX_REQUEST_BYTES: usize = 3 << 20;
-/// How long a block waits for others to share its request.
+/// The least time between rounds that are not full.
 const LINGER: Duration = Duration::from_millis(200);
 
 /// What is left to send of the present round. It passes from one sender to the next at a reload.
@@ -116,7 +116,13 @@ impl Common {
 
     /// Dealing costs compressing again, so it is done only to get through a backlog.
     fn deal(&self, blocks: Piece, lanes: usize) -> Vec<VecDeque<Piece>> {
-        let lanes = lanes.min(plain_size(&blocks).div_ceil(self.max_request_bytes()));
+        let requests = plain_size(&blocks).div_ceil(self.max_request_bytes());
+        // A round is taken once it passes one request, so a second is no sign of a backlog.
+        let lanes = if 2 * plain_size(&blocks) > 3 * self.max_request_bytes() {
+            lanes.min(requests)
+        } else {
+            1
+        };
         let hands =
             |lanes| blocks.iter().map(|own| own.by_series(lanes)).collect::<Option<Vec<_>>>();
         let Some(mut hands) = Some(lanes).filter(|&lanes| lanes > 1).and_then(hands) else {

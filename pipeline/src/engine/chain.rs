@@ -26,6 +26,10 @@ impl Chain {
         self.links.push(Link::new(processor, meter));
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
     /// The longest that a sample can wait in it.
     pub fn delay(&self) -> Duration {
         self.links.iter().map(|link| link.processor.delay()).sum()

@@ -15,7 +15,7 @@ use super::partition::Copies;
 use super::{Chain, Pipeline, Snapshot};
 use crate::component::{Deferred, Exporter, Receipt, Stateful};
 use crate::ledger::{Count, Ledger};
-use crate::memory::Memory;
+use crate::memory::{Memory, Pressure};
 use crate::model::{Batch, Timestamp};
 use crate::store::{Store, Sweep};
 
@@ -152,6 +152,12 @@ impl Core {
         if self.store.is_full() {
             self.sweep(Sweep::Full, now);
         }
+    }
+
+    /// Whether there is no processor to tick, and memory to spare.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.pipelines.iter().all(|own| own.chain.is_empty())
+            && self.memory.pressure() == Pressure::None
     }
 
     /// A pipeline whose queue is full keeps its results until there is room.

@@ -34,6 +34,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
 use self::core::Core;
+use crate::beat;
 use crate::component::{Deferred, Exporter, Receiver, Site, StartError, Stop};
 use crate::ledger::{Ledger, Role};
 use crate::memory::Memory;
@@ -41,6 +42,7 @@ use crate::model::Timestamp;
 use crate::store::{Store, Sweep};
 
 const TICK: Duration = Duration::from_millis(250);
+const QUIET_TICK: Duration = Duration::from_secs(1);
 const SWEEP: Duration = Duration::from_secs(60);
 
 /// Tells whether a component's config has changed.
@@ -179,9 +181,11 @@ impl Engine {
 
 async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
     let (mut next_sweep, mut writing) = (Instant::now() + SWEEP, JoinSet::new());
-    while stop.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+    let mut period = TICK;
+    while stop.run_until_cancelled(beat::next(period)).await.is_some() {
         let (deferred, writes) = {
             let mut core = core.lock();
+            period = if core.is_quiet() { QUIET_TICK } else { TICK };
             (core.tick(Timestamp::now()), core.checkpoints())
         };
         deferred.into_iter().for_each(|work| work());

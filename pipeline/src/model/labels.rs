@@ -121,9 +121,9 @@ pub struct RepeatedLabel(pub String);
 #[derive(Clone, Debug, Default)]
 pub struct Labels {
     /// Keys and values, end to end.
-    text: Box<str>,
+    pub(super) text: Box<str>,
     /// Where each key and each value ends in `text`.
-    ends: Box<[[u32; 2]]>,
+    pub(super) ends: Box<[[u32; 2]]>,
     otlp: Option<Box<OtlpDetail>>,
 }
 
@@ -151,12 +151,28 @@ impl Labels {
         present.map(|(key, value)| Attribute::text(key, value)).collect()
     }
 
+    /// `ends` must be as [`Labels::ends`] says, and the keys in order.
+    pub(super) fn laid_out(text: &str, ends: &[[u32; 2]]) -> Self {
+        Self { text: text.into(), ends: ends.into(), otlp: None }
+    }
+
+    /// Reads a byte of each of its cache lines, and returns something that depends on them all.
+    #[inline]
+    pub(crate) fn touch(&self) -> usize {
+        let (text, ends) = (self.text.as_bytes(), &self.ends);
+        let text = text.iter().step_by(64).chain(text.last()).map(|&byte| usize::from(byte));
+        let ends = ends.iter().step_by(8).chain(ends.last()).map(|own| own[0] as usize);
+        text.sum::<usize>() + ends.sum::<usize>()
+    }
+
     /// The number of labels.
+    #[inline]
     pub fn len(&self) -> usize {
         self.ends.len()
     }
 
     /// Whether there are no labels.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.ends.is_empty()
     }
@@ -177,16 +193,19 @@ impl Labels {
     }
 
     /// The labels, sorted by key.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Label<'_>> {
         (0..self.len()).map(|position| self.at(position))
     }
 
     /// The keys and their values as text, sorted by key.
+    #[inline]
     pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         (0..self.len()).map(|position| self.pair(position))
     }
 
     /// The labels, in the order in which they were first given.
+    #[inline]
     pub fn as_received(&self) -> impl Iterator<Item = Label<'_>> {
         let arrival = self.otlp.as_ref().map_or(&[][..], |detail| &detail.arrival);
         (0..self.len()).map(|nth| self.at(arrival.get(nth).map_or(nth, |&at| at as usize)))
@@ -217,7 +236,7 @@ impl Labels {
     }
 
     #[inline]
-    fn typed(&self) -> &[(usize, Typed)] {
+    pub(super) fn typed(&self) -> &[(usize, Typed)] {
         self.otlp.as_ref().map_or(&[], |detail| &detail.typed)
     }
 }
@@ -260,50 +279,6 @@ impl Eq for Labels {}
 impl Hash for Labels {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.text.as_bytes(), self.ends.as_flattened(), self.typed()).hash(state);
-    }
-}
-
-/// Labels as they were sent, laid out as a set is. So a known set is found with no allocation, and
-/// with no second copy of its bytes in the store.
-#[derive(Default)]
-pub struct Draft {
-    text: Vec<u8>,
-    ends: Vec<[u32; 2]>,
-}
-
-impl Draft {
-    /// Removes every label, and keeps the memory.
-    pub fn clear(&mut self) {
-        self.text.clear();
-        self.ends.clear();
-    }
-
-    /// Adds a label at the end.
-    #[inline]
-    pub fn push(&mut self, key: &[u8], value: &[u8]) {
-        self.text.extend_from_slice(key);
-        let key_end = self.text.len() as u32;
-        self.text.extend_from_slice(value);
-        self.ends.push([key_end, self.text.len() as u32]);
-    }
-
-    pub(crate) fn is(&self, labels: &Labels) -> bool {
-        *self.text == *labels.text.as_bytes() && *self.ends == *labels.ends && labels.typed().is_empty()
-    }
-
-    /// `None` unless the keys rise, and all is UTF-8.
-    pub(crate) fn finish(&self) -> Option<Labels> {
-        let text = str::from_utf8(&self.text).ok()?;
-        let mut ends = self.ends.as_flattened().iter();
-        ends.all(|&end| text.is_char_boundary(end as usize)).then_some(())?;
-        let labels = Labels { text: text.into(), ends: (*self.ends).into(), otlp: None };
-        labels.pairs().is_sorted_by(|(a, _), (b, _)| a < b).then_some(labels)
-    }
-}
-
-impl Hash for Draft {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (&*self.text, self.ends.as_flattened(), &[] as &[(usize, Typed)]).hash(state);
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a point and its series are made of: all of OTLP metrics, and Prometheus samples.
 
 mod batch;
+mod drafts;
 mod labels;
 mod metric;
 mod origin;
@@ -8,7 +9,9 @@ mod point;
 mod time;
 
 pub use batch::Batch;
-pub use labels::{Attribute, Draft, Label, Labels, RepeatedLabel, Typed};
+pub(crate) use drafts::Draft;
+pub use drafts::{Drafting, Drafts};
+pub use labels::{Attribute, Label, Labels, RepeatedLabel, Typed};
 pub use metric::{
     FamilyType, Kind, Metric, PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,
 };

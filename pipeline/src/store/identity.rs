@@ -28,12 +28,11 @@ impl Identities {
         let key = store.key(series);
         let Metric { name, kind, unit, metadata, .. } = &store.metrics[key.metric];
         // A Prometheus name is final. An OTLP name gets suffixes for its kind and unit.
-        let bare =
-            if metadata.get(PROMETHEUS_TYPE_KEY).is_some() {
-                Metric::prometheus(name, FamilyType::Unknown)
-            } else {
-                Metric { name: name.clone(), kind: *kind, unit: unit.clone(), ..Metric::default() }
-            };
+        let bare = if metadata.get(PROMETHEUS_TYPE_KEY).is_some() {
+            Metric::prometheus(name, FamilyType::Unknown)
+        } else {
+            Metric { name: name.clone(), kind: *kind, unit: unit.clone(), ..Metric::default() }
+        };
         let metric = store.metrics.intern(bare);
         let identity =
             if metric == key.metric { series } else { store.series(SeriesKey { metric, ..key }) };

@@ -38,9 +38,16 @@ impl<T: Copy> SeriesMap<T> {
         (*tag == series.tag).then_some(value)
     }
 
+    /// Speeds up [`get`](Self::get) for each of `series`, by waiting for all of them at once.
+    #[inline]
+    pub fn expect(&self, series: impl Iterator<Item = SeriesId>) {
+        std::hint::black_box(series.filter(|&own| self.get(own).is_some()).count());
+    }
+
     /// Every entry, those of swept series included.
     pub fn iter(&self) -> impl Iterator<Item = (SeriesId, T)> {
-        let pages = self.pages.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?)));
+        let pages =
+            self.pages.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?)));
         pages.flat_map(|(nth, page)| {
             let entries = (nth * PAGE..).zip(page.iter());
             entries.filter_map(|(at, own)| own.map(|(tag, value)| (SeriesId::new(at, tag), value)))

@@ -9,6 +9,7 @@
 //! - Slots are reused under a new generation, so a remembered handle never names another series.
 //! - Hashing is keyed per process, since senders choose the labels.
 
+mod ahead;
 mod identity;
 mod map;
 mod series;
@@ -22,7 +23,7 @@ pub use series::SeriesId;
 pub use table::{Entry, Handle, Syntax, Table};
 
 use crate::memory::Pressure;
-use crate::model::{Attribute, Batch, Draft, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
+use crate::model::{Attribute, Batch, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
 use series::SeriesTable;
 
 /// An interned [`Metric`].
@@ -64,6 +65,7 @@ impl<'a> SeriesView<'a> {
     }
 
     /// The resource attributes that no point attribute hides, then the point attributes.
+    #[inline]
     pub fn labels(&self) -> impl Iterator<Item = Label<'a>> + use<'a> {
         let attrs = self.attrs;
         let resource = self.origin.attributes().into_iter().flat_map(Labels::iter);
@@ -316,16 +318,6 @@ impl Store {
         self.metrics.sweep(&used[0], idle_sweeps);
         self.origins.sweep(&used[1], idle_sweeps);
         self.attrs.sweep(&used[2], idle_sweeps);
-    }
-}
-
-impl Table<Labels> {
-    /// The handle of the set that `draft` spells. `None` unless its keys are in order and all is
-    /// UTF-8, which is looked into only if the set is new.
-    #[inline]
-    pub fn drafted(&mut self, draft: &Draft) -> Option<AttrsId> {
-        let known = self.find_by(draft, |labels| draft.is(labels));
-        known.or_else(|| Some(self.intern(draft.finish()?)))
     }
 }
 

@@ -143,6 +143,17 @@ impl SeriesTable {
         self.by_parts[index_of(hash)].find(hash, same).copied()
     }
 
+    /// See [`ahead`](super::ahead).
+    pub(super) fn read_ahead(&self, keys: impl Iterator<Item = SeriesKey>) {
+        let mut next = self.slots.iter().skip(self.last_found as usize + 1);
+        let unexpected =
+            keys.map(parts_of).filter(|&own| next.next().is_none_or(|slot| slot.parts != own));
+        let hashes: Vec<_> = unexpected.map(|parts| hash(&self.hasher, parts)).collect();
+        let likely = |&hash: &u64| self.by_parts[index_of(hash)].find(hash, |_| true).copied();
+        let likely: Vec<_> = hashes.iter().filter_map(likely).collect();
+        std::hint::black_box(likely.iter().fold(0, |all, &at| all ^ self.slots[at as usize].state));
+    }
+
     pub(super) fn insert(&mut self, key: SeriesKey, is_prometheus: bool) -> SeriesId {
         let Self { slots, free, by_parts, hasher, .. } = self;
         let parts = parts_of(key);
@@ -154,7 +165,8 @@ impl SeriesTable {
         let slot = &mut slots[index as usize];
         let state = slot.state | LIVE | if is_prometheus { PROMETHEUS } else { 0 };
         *slot = Slot { parts, state };
-        let (own, rehash) = (hash(hasher, parts), |&at: &u32| hash(hasher, slots[at as usize].parts));
+        let (own, rehash) =
+            (hash(hasher, parts), |&at: &u32| hash(hasher, slots[at as usize].parts));
         by_parts[index_of(own)].insert_unique(own, index, rehash);
         slots[index as usize].id(index as usize).unwrap_or(SeriesId::PENDING)
     }

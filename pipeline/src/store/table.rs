@@ -66,6 +66,8 @@ pub struct Syntax(pub u8);
 
 struct Slot<T> {
     value: T,
+    /// So that growing the index need not read every value.
+    hash: u64,
     generation: u32,
     revision: u32,
     /// Sweeps since a series used it; `None` when the slot is free.
@@ -105,19 +107,19 @@ fn weight<T: Entry>(value: &T) -> usize {
 impl<T: Entry> Table<T> {
     /// The handle of `value`, which is added if it is new.
     pub fn intern(&mut self, value: T) -> Handle<T> {
-        if let Some(handle) = self.find(&value) {
+        let hash = self.hash(&value);
+        if let Some(handle) = self.find_by(hash, |known| *known == value) {
             return handle;
         }
-        let hash = self.hasher.hash_one(&value);
         self.bytes += weight(&value);
         let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(Slot { value: T::default(), generation: 0, revision: 0, idle: None });
+            let (value, hash, generation, revision, idle) = Default::default();
+            self.slots.push(Slot { value, hash, generation, revision, idle });
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
-        (slot.value, slot.idle) = (value, Some(0));
-        let Self { by_value, slots, hasher, .. } = self;
-        by_value.insert_unique(hash, index, |&at| hasher.hash_one(&slots[at as usize].value));
+        (slot.value, slot.hash, slot.idle) = (value, hash, Some(0));
+        self.by_value.insert_unique(hash, index, |&at| self.slots[at as usize].hash);
         self.handle(index)
     }
 
@@ -161,14 +163,28 @@ impl<T: Entry> Table<T> {
     }
 
     pub(super) fn find(&mut self, value: &T) -> Option<Handle<T>> {
-        self.find_by(value, |known| known == value)
+        self.find_by(self.hash(value), |known| known == value)
     }
 
-    /// `key` must hash as the value does for which `is_it` holds.
     #[inline]
-    pub(super) fn find_by(&mut self, key: impl Hash, is_it: impl Fn(&T) -> bool) -> Option<Handle<T>> {
-        let same = |&index: &u32| is_it(&self.slots[index as usize].value);
-        let index = *self.by_value.find(self.hasher.hash_one(key), same)?;
+    pub(super) fn hash(&self, value: impl Hash) -> u64 {
+        self.hasher.hash_one(value)
+    }
+
+    /// The index of the first entry that a look-up would compare.
+    #[inline]
+    pub(super) fn likely(&self, hash: u64) -> Option<u32> {
+        self.by_value.find(hash, |_| true).copied()
+    }
+
+    #[inline]
+    pub(super) fn at(&self, index: u32) -> &T {
+        &self.slots[index as usize].value
+    }
+
+    #[inline]
+    pub(super) fn find_by(&mut self, hash: u64, is_it: impl Fn(&T) -> bool) -> Option<Handle<T>> {
+        let index = *self.by_value.find(hash, |&index| is_it(self.at(index)))?;
         self.slots[index as usize].idle = Some(0);
         Some(self.handle(index))
     }

@@ -141,7 +141,9 @@ impl Member {
         groups: &mut Groups,
     ) -> Fate {
         let level = point.number().filter(|value| value.is_finite());
-        let Some(Rises { counter, is_delta }) = self.extra.as_mut().and_then(|own| own.rises.as_mut()) else {
+        let Some(Rises { counter, is_delta }) =
+            self.extra.as_mut().and_then(|own| own.rises.as_mut())
+        else {
             return self.sample(point, level, windows, groups);
         };
         let is_delta = *is_delta;

@@ -251,7 +251,9 @@ impl Aggregate {
             bytes.extend(State { groups, ..State::default() }.encode_to_vec());
         }
         let waiting = self.restored.iter().map(|(&own, &at)| (own, &self.members[at as usize]));
-        let known = self.named_members().map(|(series, at)| (self.fingerprints.of(&store.view(series)), &self.members[at]));
+        let known = self
+            .named_members()
+            .map(|(series, at)| (self.fingerprints.of(&store.view(series)), &self.members[at]));
         for (fingerprint, member) in waiting.chain(known) {
             let members = vec![Member::of(fingerprint, member)];
             bytes.extend(State { members, ..State::default() }.encode_to_vec());

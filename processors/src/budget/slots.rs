@@ -15,9 +15,7 @@ pub(super) struct Slot {
     pub identity: SeriesId,
     /// That of its last point, for its marker.
     pub series: SeriesId,
-    pub parts: Option<Box<Parts>>,
-    /// The key of its classic histogram, or 0.
-    pub family: u64,
+    rare: Option<Box<Rare>>,
     pub charge: Charge,
     /// The time of its newest point, by its sender's clock.
     pub newest: Timestamp,
@@ -25,6 +23,14 @@ pub(super) struct Slot {
     pub value: f64,
     /// When its last point came, by ours.
     pub seen: Timestamp,
+}
+
+/// What only the slots of histograms and summaries have.
+#[derive(Default)]
+struct Rare {
+    parts: Option<Box<Parts>>,
+    /// The key of its classic histogram, or 0.
+    family: u64,
 }
 
 /// What a slot is counted against.
@@ -46,9 +52,18 @@ pub(super) struct Awaited {
 }
 
 impl Slot {
+    #[inline]
+    fn parts(&self) -> Option<&Parts> {
+        self.rare.as_ref()?.parts.as_deref()
+    }
+
+    fn family(&self) -> u64 {
+        self.rare.as_ref().map_or(0, |rare| rare.family)
+    }
+
     fn end(&self, time: Timestamp, out: &mut Batch) {
         let marker = Point::stale(self.series, time);
-        match &self.parts {
+        match self.parts() {
             Some(parts) => parts.end(marker, out),
             None => out.push(marker),
         }
@@ -84,8 +99,8 @@ impl Budget {
         now: Timestamp,
     ) -> u32 {
         let (series, parts, newest) = (point.series, Parts::of(point), Timestamp(0));
-        let slot =
-            Slot { identity, series, parts, family, charge, newest, value: f64::NAN, seen: now };
+        let rare = (parts.is_some() || family != 0).then(|| Box::new(Rare { parts, family }));
+        let slot = Slot { identity, series, rare, charge, newest, value: f64::NAN, seen: now };
         self.slots.reserve_exact(growth(self.slots.len(), self.slots.capacity()));
         let index = self.slots.insert(slot) as u32;
         self.plans.insert(identity, Plan::Admitted(index));
@@ -126,7 +141,7 @@ impl Budget {
     ) -> Result<(), Fate> {
         let slot = &mut self.slots[index as usize];
         let Charge { tenant, class, cost } = slot.charge;
-        let more = match &slot.parts {
+        let more = match slot.parts() {
             Some(parts) => parts.growth(point),
             None => (point.prometheus_series() as u32).saturating_sub(cost),
         };
@@ -136,7 +151,7 @@ impl Budget {
             self.quotas.charge(tenant, class, more.into());
             self.quotas.charge_new(tenant, class, more.into(), now);
             slot.charge.cost += more;
-            match &mut slot.parts {
+            match &mut slot.rare.get_or_insert_default().parts {
                 Some(parts) => parts.add(point),
                 none => *none = Parts::of(point),
             }
@@ -167,7 +182,7 @@ impl Budget {
         let slot = self.slots.remove(index as usize);
         let Charge { tenant, class, cost } = slot.charge;
         self.quotas.refund(tenant, class, cost.into());
-        self.families.remove_slot(slot.family, index);
+        self.families.remove_slot(slot.family(), index);
         self.plans.remove(slot.identity);
         slot
     }
@@ -175,7 +190,7 @@ impl Budget {
     /// Ends a series, since the histogram that it is or belongs to has outgrown its room.
     pub(super) fn evict(&mut self, index: u32, store: &Store, now: Timestamp) {
         let slot = self.retire(index, self.slots[index as usize].newest, store);
-        if slot.family != 0 {
+        if slot.family() != 0 {
             self.quotas.charge(slot.charge.tenant, slot.charge.class, slot.charge.cost.into());
             self.cooling.push((slot.charge, now));
         }

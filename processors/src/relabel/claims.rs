@@ -59,6 +59,10 @@ pub(super) struct Claims {
 }
 
 impl Claims {
+    pub(super) fn expect(&self, outputs: impl Iterator<Item = SeriesId>) {
+        self.claims.expect(outputs);
+    }
+
     pub(super) fn resolve(
         &mut self,
         batch: &Batch,
@@ -144,10 +148,7 @@ impl Claims {
                     let is_counted = self.rivals.get(claim.owner).is_some_and(|own| own.is_counted);
                     self.rivals.insert(claim.owner, Rival { time: claim.time(), is_counted });
                 }
-                self.claims.insert(
-                    route.output,
-                    Claim::new(route.input, time, point.is_stale()),
-                );
+                self.claims.insert(route.output, Claim::new(route.input, time, point.is_stale()));
                 collisions.added.push(point);
             } else {
                 if rival.is_none_or(|rival| !rival.is_counted) {

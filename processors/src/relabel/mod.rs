@@ -127,6 +127,11 @@ impl Processor for Relabel {
         if self.revisions != store.metrics.revisions() {
             self.describe_renamed(store);
         }
+        if Store::are_scattered(batch.series()) {
+            let inputs = batch.series().iter().copied();
+            self.plans.expect(inputs.clone());
+            self.claims.expect(inputs.filter_map(|input| self.plans.get(input)?));
+        }
         self.routes.clear();
         let dropped = batch.retain_map(|point| {
             let output = match self.plans.get(point.series) {

@@ -8,13 +8,18 @@ use gpupipe_pipeline::memory::{self, Memory};
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
+use tokio::sync::Semaphore;
 
 use crate::compress::Compression;
+use crate::scratch::Scratch;
 use crate::{DecodeError, MAX_BODY_BYTES};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the rest of a refused body is read, and thrown away.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Bodies that are read into a pooled buffer. That may be far larger than what they are charged.
+static POOLED: Semaphore = Semaphore::const_new(2);
 
 /// Why a body could not be had.
 #[derive(Debug, thiserror::Error)]
@@ -118,17 +123,18 @@ pub(super) async fn collect(
     if announced > MAX_BODY_BYTES as u64 {
         return Err(DecodeError::body_too_large().into());
     }
-    // An announced size is only a claim, so it reserves little.
-    let mut bytes = Vec::with_capacity((announced as usize).min(64 << 10));
+    // An announced size is only a claim, so it reserves nothing.
+    let turn = POOLED.try_acquire();
+    let mut bytes = if turn.is_ok() { Scratch::new(0) } else { Scratch::default() };
     let mut trailers = HeaderMap::new();
     while let Some(frame) = body.frame().await {
         match frame?.into_data() {
-            Ok(data) if bytes.len() + data.len() > MAX_BODY_BYTES => {
+            Ok(data) if bytes.as_ref().len() + data.len() > MAX_BODY_BYTES => {
                 return Err(DecodeError::body_too_large().into());
             }
-            Ok(data) => charge(data.len()).map(|()| bytes.extend_from_slice(&data))?,
+            Ok(data) => charge(data.len()).map(|()| bytes.extend(&data))?,
             Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
         }
     }
-    Ok((bytes.into(), trailers))
+    Ok((Bytes::from_owner(bytes), trailers))
 }

@@ -4,7 +4,7 @@ use gpupipe_pipeline::model::{Batch, Kind, Metric, Origin, Point, Temporality, V
 use gpupipe_pipeline::store::{MetricId, OriginId, SeriesKey, Store};
 
 use super::common::{Attributes, read_resource, read_scope};
-use super::points::{Met, PointReader, RawAttributes, Shape};
+use super::points::{Met, PointReader, RawAttributes, Shape, as_guessed};
 use crate::distinct::Distinct;
 use crate::outcome::Cost;
 use crate::proto::{Field, Fields, Put, each_field};
@@ -134,17 +134,36 @@ impl<'a> Walk<'a, '_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn point(&mut self, shape: Shape, bytes: &'a [u8], shared: usize) -> Result<()> {
+        let Request { sets, cost, attributes, .. } = &mut self.request;
+        let guess = sets.guess().filter(|_| shape == Shape::Number);
+        let Some((point, guess)) = guess.and_then(|own| Some((as_guessed(bytes, own)?, own)))
+        else {
+            return self.any_point(shape, bytes, shared);
+        };
+        cost.add(shared + guess.bytes.len())?;
+        self.batch.push(point);
+        attributes.push(sets.confirm());
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn any_point(&mut self, shape: Shape, bytes: &'a [u8], shared: usize) -> Result<()> {
         let request = &mut self.request;
         let Request { sets, cost, .. } = request;
-        let (point, Met { attributes, is_guessed }) = self.reader.read(shape, bytes, sets.guess(), cost)?;
+        let (point, Met { attributes, is_guessed }) =
+            self.reader.read(shape, bytes, sets.guess(), cost)?;
         cost.add(point.prometheus_series().saturating_mul(shared + attributes.bytes.len()))?;
         match fault(&point) {
             Some((reason, detail)) => request.rejections.add(reason, 1, detail),
             None => {
                 self.batch.push(point);
-                request.attributes.push(if is_guessed { sets.confirm() } else { sets.number(attributes) });
+                request.attributes.push(if is_guessed {
+                    sets.confirm()
+                } else {
+                    sets.number(attributes)
+                });
             }
         }
         Ok(())

@@ -1,3 +1,5 @@
+use std::cell::Cell;
+
 use gpupipe_pipeline::model::{
     Batch, FamilyType, Kind, Labels, Metric, Origin, PROMETHEUS_TYPE_KEY, Temporality,
 };
@@ -39,6 +41,17 @@ pub struct OtlpEncoder {
     ranks: ahash::HashMap<(OriginId, Option<MetricId>), u32>,
     /// The size of the last chunk, as a guess at the next.
     capacity: usize,
+    lengths: Lengths,
+}
+
+/// Of the last message of each kind.
+#[derive(Default)]
+struct Lengths {
+    resource: Cell<usize>,
+    scope: Cell<usize>,
+    metric: Cell<usize>,
+    data: Cell<usize>,
+    point: Cell<usize>,
 }
 
 #[derive(Default)]
@@ -141,6 +154,7 @@ struct Writer<'a> {
     batch: &'a Batch,
     store: &'a Store,
     weights: &'a [u32],
+    lengths: &'a Lengths,
     points: u64,
 }
 
@@ -164,7 +178,7 @@ impl Writer<'_> {
         out.extend_from_slice(&self.origin(first.key.origin).resource);
         let mut next = Some(first);
         while let Some(row) = next {
-            out.put_nested(2, |out| self.put_scope(out, row));
+            out.put_like(2, &self.lengths.scope, |out| self.put_scope(out, row));
             next = self.peek(out).filter(|&row| resource(row) == wanted);
         }
     }
@@ -173,7 +187,7 @@ impl Writer<'_> {
         out.extend_from_slice(&self.origin(first.key.origin).scope);
         let mut next = Some(first);
         while let Some(row) = next {
-            out.put_nested(2, |out| self.put_metric(out, row));
+            out.put_like(2, &self.lengths.metric, |out| self.put_metric(out, row));
             next = self.peek(out).filter(|row| row.key.origin == first.key.origin);
         }
     }
@@ -184,14 +198,14 @@ impl Writer<'_> {
         let metric = metrics
             .get((id, store.metrics.revision(id)), store, || MetricFields::new(&store.metrics[id]));
         out.extend_from_slice(&metric.own);
-        out.put_nested(metric.data_field, |out| {
+        out.put_like(metric.data_field, &self.lengths.data, |out| {
             while let Some(Row { key, index, .. }) = self.rows.split_off_first() {
                 let fields = attributes.get((key.attrs, metric.shape), store, || {
                     let mut fields = Vec::new();
                     put_attributes(&mut fields, metric.shape.numbers().0, &store.attrs[key.attrs]);
                     (fields.as_slice().into(), fields.len())
                 });
-                out.put_nested(1, |out| {
+                out.put_like(1, &self.lengths.point, |out| {
                     out.extend_from_slice(fields);
                     put_point(out, metric.shape, &self.batch.get(*index as usize));
                 });
@@ -216,12 +230,12 @@ impl OtlpEncoder {
         emit: &mut dyn FnMut(Chunk),
     ) {
         self.sort_rows(batch, store);
-        let Self { fragments, rows, capacity, .. } = self;
-        let mut writer = Writer { fragments, rows, batch, store, weights, points: 0 };
+        let Self { fragments, rows, capacity, lengths, .. } = self;
+        let mut writer = Writer { fragments, rows, batch, store, weights, lengths, points: 0 };
         while !writer.rows.is_empty() {
-            let mut bytes = Vec::with_capacity(*capacity);
+            let mut bytes = Vec::with_capacity(*capacity + *capacity / 8);
             while let Some(row) = writer.peek(&bytes) {
-                bytes.put_nested(1, |out| writer.put_resource(out, row));
+                bytes.put_like(1, &lengths.resource, |out| writer.put_resource(out, row));
             }
             *capacity = bytes.len();
             emit(Chunk { bytes, points: std::mem::take(&mut writer.points) });

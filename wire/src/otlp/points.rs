@@ -15,6 +15,9 @@ use crate::proto::{Field, Fields, Put};
 
 type Result<T> = std::result::Result<T, DecodeError>;
 
+/// Of a number point's attribute.
+const ATTRIBUTE_TAG: u8 = 7 << 3 | 2;
+
 /// A kind of data point message.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Shape {
@@ -81,6 +84,32 @@ struct Scalars {
     offsets: [Option<i32>; 2],
 }
 
+/// A number point that has just its times, its value and the attributes that were guessed.
+#[inline(always)]
+pub(super) fn as_guessed(mut bytes: &[u8], guess: RawAttributes<'_>) -> Option<Point<'static>> {
+    let (mut start, mut time, mut value) = (0, 0, Value::None);
+    let mut unmet = Some(guess.bytes).filter(|_| guess.is_solid);
+    while let [tag, rest @ ..] = bytes {
+        if *tag == ATTRIBUTE_TAG {
+            bytes = bytes.strip_prefix(unmet.take()?)?;
+            continue;
+        }
+        let (word, rest) = rest.split_first_chunk()?;
+        let word = u64::from_le_bytes(*word);
+        match tag {
+            0x11 => start = word,
+            0x19 => time = word,
+            0x21 => value = Value::Number(Number::Double(f64::from_bits(word))),
+            0x31 => value = Value::Number(Number::Int(word as i64)),
+            _ => return None,
+        }
+        bytes = rest;
+    }
+    let (series, start, time) = (SeriesId::PENDING, Timestamp(start), Timestamp(time));
+    let is_whole = unmet.is_none_or(<[u8]>::is_empty) && guess.is_solid && time.0 > 0;
+    is_whole.then_some(Point { series, time, start, flags: 0, value, exemplars: &[] })
+}
+
 impl PointReader {
     /// The point, and its attributes. Those are not walked if they are the `guess`.
     #[inline(always)]
@@ -111,7 +140,8 @@ impl PointReader {
                     let rest = first.and_then(|guess| bytes[from..].strip_prefix(guess));
                     (fields.0, is_guessed) = (rest.unwrap_or(fields.0), rest.is_some());
                     let all: &mut Range<usize> = attributes.get_or_insert(from..from);
-                    is_solid &= std::mem::replace(&mut all.end, bytes.len() - fields.0.len()) == from;
+                    is_solid &=
+                        std::mem::replace(&mut all.end, bytes.len() - fields.0.len()) == from;
                 }
                 2 => start = field.fixed64()?,
                 3 => time = field.fixed64()?,

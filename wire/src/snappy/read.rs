@@ -79,11 +79,13 @@ mod tests {
 
     /// Any element, with its plain size. Many of the copies reach back too far.
     fn element() -> impl Strategy<Value = (Vec<u8>, usize)> {
-        let literal = (prop::collection::vec(any::<u8>(), 1..90), 0..5usize).prop_map(|(bytes, size)| {
-            let (less, size) = (bytes.len() - 1, size.max(usize::from(bytes.len() > SHORT_LITERAL)));
-            let tag = if size == 0 { less } else { SHORT_LITERAL - 1 + size } as u8;
-            ([&[tag << 2], &less.to_le_bytes()[..size], &bytes].concat(), bytes.len())
-        });
+        let literal =
+            (prop::collection::vec(any::<u8>(), 1..90), 0..5usize).prop_map(|(bytes, size)| {
+                let (less, size) =
+                    (bytes.len() - 1, size.max(usize::from(bytes.len() > SHORT_LITERAL)));
+                let tag = if size == 0 { less } else { SHORT_LITERAL - 1 + size } as u8;
+                ([&[tag << 2], &less.to_le_bytes()[..size], &bytes].concat(), bytes.len())
+            });
         let copy = (1..4u8, 0..64u8, 0..100u32).prop_map(|(kind, high, offset)| {
             let (high, more) = if kind == 1 { (high & 7, 4) } else { (high, 1) };
             let offset = &offset.to_le_bytes()[..1 << (kind - 1)];

@@ -275,11 +275,7 @@ impl Log {
         Ok(Found::End)
     }
 
-    fn read_segment(
-        &mut self,
-        from: u64,
-        wants: impl Wants,
-    ) -> io::Result<Option<Found>> {
+    fn read_segment(&mut self, from: u64, wants: impl Wants) -> io::Result<Option<Found>> {
         let (segment, offset) = (&mut self.segments[self.reading.0], &mut self.reading.1);
         if let Some(Kept { position, block, place }) = self.kept.0.front()
             && *place == (segment.start, *offset)

@@ -75,10 +75,7 @@ impl Books {
 enum Waiting {
     Nothing,
     /// Blocks that have come since the last round, of this plain size.
-    Fresh {
-        since: Instant,
-        plain: usize,
-    },
+    Fresh(usize),
     /// Blocks that the last round, or an earlier process, may have left.
     Backlog,
 }
@@ -87,6 +84,8 @@ struct Inner {
     state: State,
     books: Books,
     waiting: Waiting,
+    /// When the last round was taken.
+    taken: Instant,
     /// When the oldest block was queued.
     oldest: Option<Timestamp>,
 }
@@ -130,6 +129,7 @@ impl Queue {
             state,
             books: Books::new(meter),
             waiting: Waiting::Backlog,
+            taken: Instant::now(),
             oldest: None,
         });
         Ok(Arc::new(Self {
@@ -236,18 +236,18 @@ impl Queue {
         reaching(&self.settled, self.inner.lock().state.end())
     }
 
-    /// A round of up to `max_plain` bytes, once there are `enough` or some have waited for `linger`.
+    /// A round of up to `max_plain` bytes, once there are `enough` or the last was `linger` ago.
     pub(super) fn next(&self, enough: usize, max_plain: usize, linger: Duration) -> Next {
-        self.change(|Inner { state, waiting, oldest, .. }| {
+        self.change(|Inner { state, waiting, taken, oldest, .. }| {
             let is_pressed = state.is_stuck() || state.bytes() >= state.max_bytes() / 2;
             match *waiting {
                 Waiting::Nothing => return Next::Wait(None),
-                Waiting::Fresh { since, plain }
-                    if plain < enough && !is_pressed && since.elapsed() < linger =>
+                Waiting::Fresh(plain)
+                    if plain < enough && !is_pressed && taken.elapsed() < linger =>
                 {
-                    return Next::Wait(Some(since + linger));
+                    return Next::Wait(Some(*taken + linger));
                 }
-                _ => {}
+                _ => *taken = Instant::now(),
             }
             let (is_replay, blocks) = (state.is_replay(), state.take(max_plain));
             let is_all = state.points() == blocks.iter().map(|block| block.points).sum::<u64>();
@@ -337,10 +337,8 @@ impl Drop for Place {
         let needs_tending = queue.change(|Inner { state, waiting, oldest, .. }| {
             let more = block.as_ref().map_or(0, |block| block.part.plain_size());
             match waiting {
-                Waiting::Nothing => {
-                    *waiting = Waiting::Fresh { since: Instant::now(), plain: more }
-                }
-                Waiting::Fresh { plain, .. } => *plain += more,
+                Waiting::Nothing => *waiting = Waiting::Fresh(more),
+                Waiting::Fresh(plain) => *plain += more,
                 Waiting::Backlog => {}
             }
             *oldest = oldest.or(block.as_ref().map(|block| block.time));

@@ -131,6 +131,7 @@ where
         builder
             .http2()
             .max_header_list_size(limits::HTTP2_HEADER_BYTES)
+            .max_frame_size(limits::BUFFER_BYTES as u32)
             .max_concurrent_streams(limits::HTTP2_STREAMS)
             .initial_connection_window_size(limits::HTTP2_WINDOW_BYTES);
         let (this, activity) = (Arc::new(self), Activity::new());

@@ -24,7 +24,7 @@ pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// For the whole of a connection that is only told why it is refused.
 pub(super) const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// HTTP/1.1's buffer, which must hold a request's headers.
+/// HTTP/1.1's buffer, which must hold a request's headers; and HTTP/2's largest frame.
 pub(super) const BUFFER_BYTES: usize = 64 << 10;
 pub(super) const HTTP2_HEADER_BYTES: u32 = 32 << 10;
 pub(super) const HTTP2_STREAMS: u32 = 128;

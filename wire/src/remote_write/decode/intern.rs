@@ -1,8 +1,8 @@
 //! From raw names and labels to series. Nothing is parsed or allocated for a known one.
 
 use gpupipe_pipeline::model::{
-    Attribute, Batch, Draft, FamilyType, Kind, Labels, Metric, NAME_LABEL, Origin, PROMETHEUS_NATIVE_KEY,
-    PROMETHEUS_TYPE_KEY, Temporality,
+    Attribute, Batch, Drafts, FamilyType, Kind, Labels, Metric, NAME_LABEL, Origin,
+    PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,
 };
 use gpupipe_pipeline::store::{AttrsId, MetricId, SeriesKey, Store};
 
@@ -11,6 +11,9 @@ use crate::outcome::check_label_count;
 use crate::proto::{Fields, Put, each_field};
 use crate::remote_write::metadata::Metadata;
 use crate::{DecodeError, Rejections, Spelling, translate};
+
+/// Label sets that are looked up together.
+const DRAFTS: usize = 64;
 
 impl Request<'_> {
     /// Names each point's series, and removes those whose labels are not valid.
@@ -29,8 +32,20 @@ impl Request<'_> {
         .ok();
         let origin = store.origins.intern(Origin::default());
         let (metrics, attrs) = (vec![None; parts.names.len()], vec![None; parts.rests.len()]);
-        let (spelling, draft) = Default::default();
-        let mut namer = Namer { symbols, parts, metrics, attrs, spelling, draft };
+        let mut namer = Namer { symbols, parts, metrics, attrs, spelling: Vec::new() };
+        if namer.symbols.is_none() {
+            namer.find_usual_labels(store);
+        }
+        // Where series share few label sets, they are seldom in the store's order either.
+        if namer.symbols.is_none() && namer.attrs.len() > runs.len() / 4 {
+            let key = |run| {
+                let (metric, attrs) = namer.parts(run, store).ok()?;
+                Some(SeriesKey { metric, origin, attrs })
+            };
+            let plain = runs.iter().filter(|run| run.shape == Shape::Sample);
+            let keys: Vec<_> = plain.filter_map(key).collect();
+            store.expect_keys(keys.into_iter());
+        }
         let (mut runs, mut taken) = (runs.iter(), Taken::default());
         let (mut current, mut left) = (None, 0);
         batch.assign(|| {
@@ -66,10 +81,23 @@ pub(super) struct Namer<'a> {
     metrics: Vec<Option<MetricId>>,
     attrs: Vec<Option<AttrsId>>,
     spelling: Vec<u8>,
-    draft: Draft,
 }
 
 impl<'a> Namer<'a> {
+    /// Finds the label sets of 1.0 that are written as every sender does.
+    fn find_usual_labels(&mut self, store: &mut Store) {
+        let (mut drafts, mut numbers) = (Drafts::default(), Vec::new());
+        for first in (0..self.attrs.len()).step_by(DRAFTS) {
+            let sides = |number| self.parts.rests.get(number as u32).sides;
+            let group = first..self.attrs.len().min(first + DRAFTS);
+            drafts.clear();
+            numbers.extend(group.filter(|&own| drafts.add(|set| one::draft(sides(own), set))));
+            for (number, found) in numbers.drain(..).zip(store.attrs.drafted(&drafts)) {
+                self.attrs[number] = found;
+            }
+        }
+    }
+
     #[inline]
     fn parts(&mut self, run: &Run, store: &mut Store) -> Result<(MetricId, AttrsId)> {
         let known = self.metrics[run.series.name as usize].filter(|_| run.shape == Shape::Sample);
@@ -113,10 +141,6 @@ impl<'a> Namer<'a> {
         let spelling = &mut self.spelling;
         spelling.clear();
         let Some(symbols) = &self.symbols else {
-            let is_drafted = one::draft(series.rest, &mut self.draft);
-            if let Some(attrs) = is_drafted.and_then(|()| store.attrs.drafted(&self.draft)) {
-                return Ok(attrs);
-            }
             series.rest.iter().for_each(|side| spelling.extend_from_slice(side));
             let syntax = Spelling::RemoteWrite.into();
             return store.attrs.spelled(syntax, spelling, || labels_of_fields(spelling));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{Batch, Draft, NAME_LABEL};
+use gpupipe_pipeline::model::{Batch, Drafting, NAME_LABEL};
 
 use super::{NO_NAME, Numbered, Parts, Raw, Request, Rest, Result};
 use crate::outcome::check_label_count;
@@ -52,7 +52,11 @@ fn as_guessed<'a>(series: &'a [u8], parts: &Parts<'a>) -> Option<(&'a [u8], usiz
     let (name, rest) = short_field(series.strip_prefix(before)?, LABEL_TAG)?;
     let rest = rest.strip_prefix(after)?;
     let (sample, more) = short_field(rest, SAMPLE_TAG)?;
-    (more.is_empty() && name.starts_with(NAME_PREFIX)).then_some((name, series.len() - rest.len(), sample))
+    (more.is_empty() && name.starts_with(NAME_PREFIX)).then_some((
+        name,
+        series.len() - rest.len(),
+        sample,
+    ))
 }
 
 /// The content of the first field and what follows, if that has this `tag` and under 128 bytes.
@@ -65,8 +69,7 @@ fn short_field(bytes: &[u8], tag: u8) -> Option<(&[u8], &[u8])> {
 /// Makes `draft` of solid label fields. `None` unless each is short, is written as every sender does,
 /// and needs nothing done to it.
 #[inline]
-pub(super) fn draft(sides: [&[u8]; 2], draft: &mut Draft) -> Option<()> {
-    draft.clear();
+pub(super) fn draft(sides: [&[u8]; 2], draft: &mut Drafting<'_>) -> Option<()> {
     let mut count = 0;
     for mut side in sides {
         while !side.is_empty() {
@@ -110,7 +113,11 @@ fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch
     // Only now, since labels may also follow the samples.
     let ((name, at), all) = name.zip(labels).unwrap_or_default();
     let series = Raw { name, rest: [&bytes[all.start..at.start], &bytes[at.end..all.end]] };
-    request.end_samples(|parts| parts.number(series, is_solid), batch.len() - first_row, all.len())?;
+    request.end_samples(
+        |parts| parts.number(series, is_solid),
+        batch.len() - first_row,
+        all.len(),
+    )?;
     if has_more {
         request.read_rest(series, (bytes, all.len()), None, batch)?;
     }

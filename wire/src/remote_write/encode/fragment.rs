@@ -26,13 +26,19 @@ pub(super) struct Fragment<F = Box<[u8]>, M = Marks> {
 /// One that is being written.
 pub(super) type Lent<'a> = Fragment<&'a [u8], &'a Marks>;
 
-#[inline]
+#[inline(always)]
 pub(super) fn put_label(out: &mut Vec<u8>, name: &str, value: &[&str]) {
     let field = |length: usize| 1 + varint_size(length as u64) + length;
-    let length = value.iter().map(|piece| piece.len()).sum();
-    out.put_header(1, field(name.len()) + field(length));
-    out.put_bytes(1, name.as_bytes());
-    out.put_header(2, length);
+    let length: usize = value.iter().map(|piece| piece.len()).sum();
+    if let whole @ ..0x80 = name.len() + length + 4 {
+        out.extend_from_slice(&[0x0a, whole as u8, 0x0a, name.len() as u8]);
+        out.extend_from_slice(name.as_bytes());
+        out.extend_from_slice(&[0x12, length as u8]);
+    } else {
+        out.put_header(1, field(name.len()) + field(length));
+        out.put_bytes(1, name.as_bytes());
+        out.put_header(2, length);
+    }
     value.iter().for_each(|piece| out.extend_from_slice(piece.as_bytes()));
 }
 
@@ -79,7 +85,10 @@ impl Recent {
             Ok(entry) => entry.into_mut(),
             Err(absent) => {
                 let new = (key, Self::write(fields, store.view(series)));
-                absent.into_table().insert_unique(hash, new, |own| hasher.hash_one(own.0)).into_mut()
+                absent
+                    .into_table()
+                    .insert_unique(hash, new, |own| hasher.hash_one(own.0))
+                    .into_mut()
             }
         };
         known.lend_with(&fields[known.fields.clone()])
@@ -87,8 +96,11 @@ impl Recent {
 
     #[inline(never)]
     fn write(out: &mut Vec<u8>, series: SeriesView<'_>) -> Fragment<Range<usize>> {
-        let (start, pairs) = (out.len(), series.labels().map(|label| (label.key, label.value)));
-        let (name_at, bound_at) = put_labels(out, pairs, LabelStyle::Verbatim);
+        let (start, style) = (out.len(), LabelStyle::Verbatim);
+        let (name_at, bound_at) = match series.origin.attributes() {
+            None => put_labels(out, series.attrs.pairs().filter(|own| own.0 != NAME_LABEL), style),
+            Some(_) => put_labels(out, series.labels().map(|own| (own.key, own.value)), style),
+        };
         Fragment { fields: start..out.len(), name_at, bound_at, marks: Marks::default() }
     }
 
@@ -109,7 +121,8 @@ impl<F> Fragment<F> {
 
 impl Fragment {
     pub(super) fn new(labels: &[(String, String)], style: LabelStyle) -> Self {
-        let (mut fields, pairs) = (Vec::new(), labels.iter().map(|(key, value)| (&**key, &**value)));
+        let (mut fields, pairs) =
+            (Vec::new(), labels.iter().map(|(key, value)| (&**key, &**value)));
         let (name_at, bound_at) = put_labels(&mut fields, pairs, style);
         Self { fields: (*fields).into(), name_at, bound_at, marks: Marks::default() }
     }

@@ -23,6 +23,9 @@ use crate::compress::Part;
 use crate::translate::{self, LabelStyle, Options, TARGET_INFO, Unsupported};
 use crate::{CHUNK_BYTES, Chunk, Encoder, Rejections};
 
+/// Series whose labels are fetched from memory together.
+const AHEAD: usize = 128;
+
 /// What is written beside samples.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extras {
@@ -68,7 +71,18 @@ impl RemoteWriteEncoder {
     pub fn with_extras(options: Options, extras: Extras) -> Self {
         let (names, labels, recent, targets, writer) = Default::default();
         let totals = Accumulator::new(OnGap::Restart).in_millis();
-        Self { options, extras, names, labels, recent, targets, totals, writer, round: 0, packed: None }
+        Self {
+            options,
+            extras,
+            names,
+            labels,
+            recent,
+            targets,
+            totals,
+            writer,
+            round: 0,
+            packed: None,
+        }
     }
 
     #[inline(always)]
@@ -125,7 +139,8 @@ impl RemoteWriteEncoder {
             && time.millis() > target.written.millis()
         {
             target.written = time;
-            let head = Head { labels: labels.lend(), name: (&TARGET_NAME, &Cell::default()), bound: &[] };
+            let head =
+                Head { labels: labels.lend(), name: (&TARGET_NAME, &Cell::default()), bound: &[] };
             out.put_series(head, Some((time.millis(), 1.0)), &[]);
         }
     }
@@ -139,7 +154,10 @@ impl RemoteWriteEncoder {
     ) -> Rejections {
         let (mut rejections, now) = (Rejections::default(), Timestamp::now());
         let (mut points, mut described) = (0, None);
-        for point in batch.iter() {
+        for (row, point) in batch.iter().enumerate() {
+            if row % AHEAD == 0 {
+                store.expect_views(&batch.series()[row..batch.len().min(row + AHEAD)]);
+            }
             if out.plain_size() >= CHUNK_BYTES {
                 emit(out, std::mem::take(&mut points));
                 self.recent.clear();

@@ -142,11 +142,13 @@ impl Packed {
             let (label, here) = (&fields[start..end], first.after(start));
             let ends = word(&label[label.len().saturating_sub(8)..]);
             let middle = word(&label[label.len() / 2..]);
-            let same = &mut by_label[place(word(label) ^ ends.rotate_left(21) ^ middle.rotate_left(43))];
+            let same =
+                &mut by_label[place(word(label) ^ ends.rotate_left(21) ^ middle.rotate_left(43))];
             // Past the label's length, which depends on the value.
             let name = word(&label[2..]) << (64 - 8 * (2 + usize::from(label[3])).min(8));
             let alike = &mut by_name[place(name)];
-            let recent = |seen: &Seen| Some((Elements::offset(seen.at, here)?, &labels[seen.bytes.clone()]));
+            let recent =
+                |seen: &Seen| Some((Elements::offset(seen.at, here)?, &labels[seen.bytes.clone()]));
             if let Some((offset, _)) = recent(same).filter(|(_, bytes)| *bytes == label) {
                 runs.copy(offset, start..end);
             } else {

@@ -77,7 +77,8 @@ fn damage_anywhere_costs_just_the_records_that_it_touches() {
 
 #[test]
 fn a_record_that_a_sender_has_put_in_its_data_is_never_read() {
-    let planted = [&[0; 8], &record::header(1, &block(1, 16), 0)[..], block(1, 16).part.bytes()].concat();
+    let planted =
+        [&[0; 8], &record::header(1, &block(1, 16), 0)[..], block(1, 16).part.bytes()].concat();
     let blocks = [packed(planted, 1), block(1, 24)];
     assert_eq!(after(&blocks, |bytes| bytes[0] = 0), (vec![1], 1));
 }
