@@ -1,7 +1,7 @@
 //! The data model, the component traits and the engine that joins them.
 //!
 //! A series is interned once in the [`Store`](store::Store) and is a small handle from then on.
-//! Points move in column [`Batch`](model::Batch)es. Components decide what to do with a series
+//! Points move in [`Batch`](model::Batch)es. Components decide what to do with a series
 //! when they first see it, and keep that plan in a [`SeriesMap`](store::SeriesMap).
 //!
 //! This crate knows no component.

@@ -126,7 +126,8 @@ fn known_series_allocate_nothing_per_sample() {
         otlp::decode(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
         chain.process(&mut batch, &mut store, now);
         assert_eq!(batch.len(), 13_500, "the rest are folded");
-        encode(&mut to_remote_write, &mut batch, &store);
+        to_remote_write.encode_snappy(&batch, &store, &mut |_, _| {}).unwrap();
+        batch.clear();
         ALLOCATIONS.get() - before
     };
 

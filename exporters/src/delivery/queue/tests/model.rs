@@ -50,7 +50,9 @@ impl Model {
 
     fn fill(&mut self, at: usize) {
         let (number, position) = self.unfilled.remove(at);
-        self.state.fill(position, Some(self.blocks[number].clone()), u64::MAX);
+        // Some records are read from memory, and some from the disk.
+        let spare = if number % 3 == 0 { 0 } else { u64::MAX };
+        self.state.fill(position, Some(self.blocks[number].clone()), spare);
     }
 
     /// Takes a round, or settles the one that has been taken.
