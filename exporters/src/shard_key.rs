@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use gpupipe_pipeline::model::Batch;
+use gpupipe_pipeline::shard::KeyLabels;
 use gpupipe_pipeline::store::{SeriesMap, SeriesView, Store};
 use gpupipe_wire::otlp::{self, OtlpEncoder};
 use gpupipe_wire::{Chunk, DecodeError, Encoder};
@@ -12,21 +13,14 @@ use serde::Deserialize;
 /// For the series of one request.
 const SCRATCH_STORE_BYTES: usize = 256 << 20;
 
-/// `shard_by`. Its order makes no difference.
+/// `shard_by`.
 #[derive(Clone, Deserialize)]
-#[serde(try_from = "Vec<String>")]
+#[serde(from = "KeyLabels")]
 pub(crate) struct ShardKey(Vec<String>);
 
-impl TryFrom<Vec<String>> for ShardKey {
-    type Error = &'static str;
-
-    fn try_from(mut labels: Vec<String>) -> Result<Self, Self::Error> {
-        labels.sort();
-        labels.dedup();
-        if labels.iter().any(|label| label.is_empty() || label.contains([',', ' '])) {
-            return Err("this is not a list of labels; write one such as [\"cluster\", \"node\"]");
-        }
-        Ok(Self(labels))
+impl From<KeyLabels> for ShardKey {
+    fn from(labels: KeyLabels) -> Self {
+        Self(labels.0)
     }
 }
 

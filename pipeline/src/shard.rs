@@ -1,9 +1,29 @@
 //! The part of a pipeline's input that one copy of its processors sees.
 
+use serde::Deserialize;
+
 use crate::config::ConfigError;
 
 /// The label that keeps the partial results of different shards apart.
 pub const REPLICA_LABEL: &str = "replica";
+
+/// `shard_by` or `sharded_by`. Its order makes no difference.
+#[derive(Clone, Default, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct KeyLabels(pub Vec<String>);
+
+impl TryFrom<Vec<String>> for KeyLabels {
+    type Error = &'static str;
+
+    fn try_from(mut labels: Vec<String>) -> Result<Self, Self::Error> {
+        labels.sort();
+        labels.dedup();
+        if labels.iter().any(|label| label.is_empty() || label.contains([',', ' '])) {
+            return Err("this is not a list of labels; write one such as [\"cluster\", \"node\"]");
+        }
+        Ok(Self(labels))
+    }
+}
 
 /// How a pipeline's input is split, and which part is here.
 #[derive(Clone, Debug, Default, Hash)]

@@ -15,7 +15,7 @@ pub(crate) use diagnostic::Source;
 use gpupipe_pipeline::component::{Context, Processor};
 use gpupipe_pipeline::engine::{Chain, Graph, Pipeline, Signature};
 use gpupipe_pipeline::ledger::{Ledger, Role};
-use gpupipe_pipeline::shard::Shard;
+use gpupipe_pipeline::shard::{KeyLabels, Shard};
 use section::Section;
 pub(crate) use section::{Type, of};
 use serde::Deserialize;
@@ -40,12 +40,12 @@ struct PipelineTable {
     processors: Vec<Spanned<String>>,
     exporters: Names,
     /// The labels by which its input is split over replicas.
-    sharded_by: Option<Vec<String>>,
+    sharded_by: Option<KeyLabels>,
 }
 
 impl PipelineTable {
     fn shard(&self, name: Option<String>) -> Shard {
-        Shard { key: self.sharded_by.clone().unwrap_or_default(), name, is_replayed: false }
+        Shard { key: self.sharded_by.clone().unwrap_or_default().0, name, is_replayed: false }
     }
 
     fn chain(

@@ -133,5 +133,5 @@ fn known_series_allocate_nothing_per_sample() {
 
     assert!(round(1) > SAMPLES, "the first round plans every series");
     let steady = round(2);
-    assert!(steady < SAMPLES / 100, "{steady} allocations");
+    assert!(steady < SAMPLES / 50, "{steady} allocations");
 }

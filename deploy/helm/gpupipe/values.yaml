@@ -86,6 +86,7 @@ gateway:
     enabled: true
     size: 2Gi
     storageClass: ""
+  # Keep these two under the volume's size, and under resources.limits.memory.
   maxQueueSize: 1GiB
   memoryLimit: 2GiB
   resources:

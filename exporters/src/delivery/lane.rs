@@ -15,8 +15,8 @@ use super::probe::{self, Evidence};
 use super::sender::Common;
 use super::{Outcome, QUEUE_FULL, Transport};
 
-/// After this many parts of one request have been refused in a row, the rest are not halved any
-/// more. That bounds the cost of a backend that refuses everything.
+/// After this many parts of one request have been refused in a row, no block is halved any more.
+/// That bounds the cost of a backend that refuses everything.
 const MAX_FRUITLESS: u32 = 64;
 /// The same for a round that is sent again after a restart, much of which the backend may have.
 const MAX_FRUITLESS_REPLAY: u32 = 2048;
@@ -158,10 +158,11 @@ impl<T: Transport> Lane<T> {
                 queue.lose(if is_size { "too_large" } else { "undeliverable" }, points, &cause);
             }
             // Prometheus refuses a whole request for one bad sample. That must not cost the senders
-            // whose blocks were joined with it their acknowledged points.
+            // whose blocks were joined with it their acknowledged points, however many blocks before
+            // them are repeats. That takes under two requests for each block.
             Outcome::Rejected(cause) => {
                 self.fruitless += 1;
-                if self.fruitless < most && halve(pieces, is_replay) {
+                if halve(pieces, is_replay && self.fruitless < most) {
                     return;
                 }
                 queue.lose("rejected", points, &cause);

@@ -47,7 +47,8 @@ struct Rival {
 /// As Prometheus has it. A sender whose clock is wrong must not keep its successor out.
 #[inline]
 fn time_of(point: &Point<'_>, now: Timestamp) -> Timestamp {
-    if point.time > now + MAX_AHEAD { now } else { point.time }.whole_millis()
+    let time = if point.time > now + MAX_AHEAD { now } else { point.time };
+    time.whole_millis()
 }
 
 #[derive(Default)]

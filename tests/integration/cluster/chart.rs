@@ -138,6 +138,7 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
             "spec": {"backoffLimit": 1, "template": {"spec": spec(1, Some(command))}}}));
     }
     let before = lab.kubectl("get lease gpupipe-queue -o jsonpath={.spec.holderIdentity}");
+    let began = now_millis() as f64 / 1e3;
     lab.kubectl("rollout restart statefulset gpupipe-gateway");
     lab.kubectl("rollout status statefulset gpupipe-gateway --timeout=180s");
     let restarted = now_millis() / 1000;
@@ -161,7 +162,7 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
     assert!(readings.windows(2).all(|pair| pair[1].0 - pair[0].0 < 2.5), "{readings:?}");
     let windows = lab.points(&format!("gpu_power_watts:sum{{replica={owner}}}"));
     assert!(
-        windows.len() > 6 && windows.windows(2).all(|pair| pair[1].0 - pair[0].0 == 5.0),
+        windows[0].0 < began && windows.windows(2).all(|pair| pair[1].0 - pair[0].0 == 5.0),
         "{windows:?}"
     );
     assert!(windows.iter().all(|&(_, watts)| watts == 450.25), "{windows:?}");
@@ -224,6 +225,9 @@ fn every_config_of_the_chart_passes_check() {
         ("gateway.replicas=2", "set backend.url"),
         ("backend.url=http://a,gateway.replica=3", "replica"),
         ("backend.url=http://a,agent.interval=10", "interval"),
+        ("backend.url=http://a,podLabels.my-team=x", "my-team"),
+        ("backend.url=http://a,podLabels.model=x", "model"),
+        ("backend.url=http://a,kafka.brokers={a:1},tlsSecret=s", "use kafka.secret"),
         ("backend.url=http://a,tenantLabel=team", "a key of podLabels"),
     ] {
         assert_contains(&render(values).unwrap().unwrap_err(), &[cause]);

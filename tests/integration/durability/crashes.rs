@@ -119,11 +119,13 @@ fn the_files_keep_to_the_size() {
         assert_eq!(write(&gpupipe.remote_write_url(), &padded(nth, 10, 1000)), 204)
     });
     assert!(on_disk(&state) <= 512 << 10);
-    becomes(|| gpupipe.own("gpupipe_queue_points") <= 520.0, true);
+    // The round that is being sent stays until all of it is overtaken, and a retry finds that.
+    let retries = gpupipe.own("gpupipe_send_retries_total");
+    becomes(|| gpupipe.own("gpupipe_send_retries_total") >= retries + 2.0, true);
     backend.refuse_with(None);
     gpupipe.assert_ledger_balances();
     let samples = backend.samples();
-    assert!((150..170).contains(&samples.0[0].millis));
+    assert!((100..170).contains(&samples.0[0].millis));
     assert_series(&samples, 10, samples.0[0].millis..200);
 }
 

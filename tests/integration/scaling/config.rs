@@ -39,6 +39,7 @@ fn results_that_span_shards_are_refused_unless_they_are_partial() {
         ("'node'", rule("match = 'a', without = ['node']"), "remove `node` from `without`"),
         ("'__name__'", rule("match = '{job=\"a\"}'"), ""),
         ("'__name__'", rule("match = '{job=\"a\"}', name = 'all'"), "with `replica`"),
+        ("'site,node'", rule("match = 'a', without = ['node']"), "not a list of labels"),
         ("'team'", budget("tenant_label = 'team'"), ""),
         ("'node'", budget("tenant_label = 'team'\npartial = true"), ""),
         ("'node', 'team'", budget("tenant_label = 'team'"), "its whole limit"),

@@ -253,13 +253,14 @@ fn queues_outlast_a_crash_and_a_change_of_members() {
     moved.assert_ledger_balances();
 }
 
+fn record(backend: &Backend) -> RData {
+    let port = backend.url.rsplit(':').next().unwrap().parse().unwrap();
+    RData::SRV(SRV::new(0, 0, port, "localhost.".parse().unwrap()))
+}
+
 #[test]
 fn members_follow_dns() {
     let mut rig = Rig::new();
-    let record = |backend: &Backend| {
-        let port = backend.url.rsplit(':').next().unwrap().parse().unwrap();
-        RData::SRV(SRV::new(0, 0, port, "localhost.".parse().unwrap()))
-    };
     let records: Vec<_> = rig.backends.iter().map(record).collect();
     let zone = Arc::new(Mutex::new(Err(ResponseCode::NXDomain)));
     let gpupipe = Gpupipe::run(&rig.config(&format!(
@@ -284,4 +285,22 @@ fn members_follow_dns() {
     assert_only_moved(&first, &rig.all_of(round), 2);
     rig.assert_whole();
     gpupipe.assert_ledger_balances();
+}
+
+#[test]
+fn a_discovered_replica_that_is_down_from_the_start_holds_up_no_other() {
+    let rig = Rig::new();
+    rig.backends[3].refuse_with(Some(503));
+    let zone = Arc::new(Mutex::new(Ok(rig.backends.iter().map(record).collect())));
+    let exporter = format!(
+        "[exporters.out]\ntype = 'otlp'\nprotocol = 'http'\nshard_by = ['node']
+        endpoint = 'http://_otlp._tcp.gateways.example'\ndiscover = {{ name_server = '{}' }}",
+        name_server(&zone)
+    );
+    let _gpupipe =
+        Gpupipe::run(&relay("type = 'simulator'\nnodes = 20\ninterval = '100ms'", &exporter));
+    let times = |backend: &Backend| {
+        BTreeSet::from_iter(numbers(&backend.export()).0.iter().map(|own| own.millis)).len()
+    };
+    becomes(|| rig.backends[..3].iter().any(|own| times(own) > 10), true);
 }

@@ -9,6 +9,9 @@ data:
 {{- if not (or (eq .Values.tenantLabel "namespace") (hasKey .Values.podLabels .Values.tenantLabel)) }}
 {{- fail "tenantLabel must be `namespace`, or a key of podLabels" }}
 {{- end }}
+{{- if and .Values.kafka.brokers (or .Values.tlsSecret .Values.tokenSecret) }}
+{{- fail "tlsSecret and tokenSecret are for agents that send directly; with Kafka, use kafka.secret and kafka.keys" }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service

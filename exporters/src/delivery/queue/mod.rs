@@ -33,11 +33,13 @@ use state::{News, State};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::OnFull;
 use super::block::Block;
 use crate::losses::Losses;
 
 /// How often a disk that has failed is tried again.
 const DISK_RETRY: Duration = Duration::from_secs(1);
+const OVERDUE: Duration = Duration::from_secs(5);
 
 /// Where a queue's news goes.
 struct Books {
@@ -231,9 +233,16 @@ impl Queue {
         Some(reaching(&self.safe, end))
     }
 
-    /// Completes once all that has a place has a fate.
+    /// Completes once all that has a place has a fate; or if it may drop its oldest, once that is
+    /// overdue, since such a queue must hold up no other.
     pub(super) fn delivery(&self) -> Receipt {
-        reaching(&self.settled, self.inner.lock().state.end())
+        let inner = self.inner.lock();
+        let settled = reaching(&self.settled, inner.state.end());
+        if inner.state.limits.on_full == OnFull::Block {
+            return settled;
+        }
+        let deadline = Instant::now() + OVERDUE.saturating_sub(inner.age());
+        Box::pin(async move { tokio::time::timeout_at(deadline, settled).await.unwrap_or(true) })
     }
 
     /// A round of up to `max_plain` bytes, once there are `enough` or the last was `linger` ago.

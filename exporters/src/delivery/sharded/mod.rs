@@ -40,6 +40,9 @@ use crate::shard_key::ShardKey;
 
 /// Receivers are held back for a new layout only while no point has waited for longer than this.
 const MAX_DRAIN: Duration = Duration::from_secs(2);
+/// They are held back for this long for the first answer of DNS too. What is queued before it
+/// would wait for any member that is down.
+const FIRST_ANSWER: Duration = Duration::from_millis(500);
 
 type Connect<T> = Box<dyn FnMut() -> Result<Router<T>, StartError> + Send>;
 
@@ -58,6 +61,7 @@ struct Discovered(Mutex<HashMap<String, (String, Arc<Members>)>>);
 struct Running<T> {
     dial: Dial<T>,
     stop: Stop,
+    since: Instant,
     /// At most two for each member, at each change of the layout.
     tasks: UnboundedSender<Task>,
 }
@@ -125,7 +129,8 @@ impl<C, T: Transport> Sharded<C, T> {
 
     /// Opens a queue and starts its sender. It has yet to be committed.
     fn add_outlet(&mut self, shard: Option<u64>) -> Result<&mut Outlet<T>, StartError> {
-        let (Some(site), Some(Running { dial, stop, tasks })) = (&self.site, &self.running) else {
+        let (Some(site), Some(Running { dial, stop, tasks, .. })) = (&self.site, &self.running)
+        else {
             return Err(StartError("it is not open".into()));
         };
         let (routes, dial) = (self.routes.clone(), dial.clone());
@@ -277,7 +282,7 @@ where
             }
         };
         let (tasks, mut added) = unbounded_channel();
-        self.running = Some(Running { dial, stop, tasks });
+        self.running = Some(Running { dial, stop, since: Instant::now(), tasks });
         self.add_outlet(None)?;
         Ok(Box::pin(async move {
             let (mut tasks, mut discovery) = (FuturesUnordered::new(), discovery);
@@ -313,7 +318,9 @@ where
         let is_draining = self.wants_layout()
             && self.queues().any(|queue| queue.points() > 0)
             && self.queues().all(|queue| queue.age() < MAX_DRAIN);
-        !is_draining && self.outlets.values().all(|outlet| outlet.delivery.has_room())
+        let is_new = self.running.as_ref().is_some_and(|own| own.since.elapsed() < FIRST_ANSWER);
+        let is_asking = is_new && self.routes.state.lock().members.is_empty();
+        !is_draining && !is_asking && self.outlets.values().all(|outlet| outlet.delivery.has_room())
     }
 
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {

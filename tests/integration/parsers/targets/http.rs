@@ -80,10 +80,12 @@ fn compressed(bytes: &[u8]) -> bool {
     assert_eq!(compression.decompress(packed.into()).unwrap(), body);
     let plain = compression.decompress(body.to_vec().into());
     // The twin would allocate whatever is claimed. It also takes no bytes at all for a block.
-    let is_modest = snap::raw::decompress_len(body).is_ok_and(|size| size < 1 << 20);
-    if compression == Compression::Snappy && is_modest && !body.is_empty() {
-        let twin = snap::raw::Decoder::new().decompress_vec(body);
-        assert_eq!(plain.as_deref().ok(), twin.as_deref().ok());
+    let is_modest = snap::raw::decompress_len(body).is_ok_and(|size| (1..1 << 20).contains(&size));
+    if compression == Compression::Snappy
+        && is_modest
+        && let Ok(twin) = snap::raw::Decoder::new().decompress_vec(body)
+    {
+        assert_eq!(plain.as_deref(), Ok(&twin[..]));
     }
     let Ok(plain) = plain else { return false };
     assert!(plain.len() <= MAX_BODY_BYTES);
