@@ -14,7 +14,7 @@ from pathlib import Path
 import grpc  # type: ignore[import-untyped]
 
 from fleet import GPUS, SERIES_PER_NODE, field
-from load import ROOT, admin_page, rig
+from load import ROOT, admin_page, edited, rig
 from measure import Row, cpu_seconds, memory
 from sink import Sink
 
@@ -63,8 +63,14 @@ def running_agent(args: argparse.Namespace, churns: bool) -> Iterator[tuple[int,
         kubelet.start()
         library = json.dumps(str((args.bin / "libgpupipe_test_nvidia.so").resolve()))
         config = (ROOT / "configs/agent.toml").read_text()
-        config = config.replace('interval = "10s"', f'interval = "1s"\nkernel_log = ""\nlibrary = {library}')
-        config = config.replace("[receivers.kubelet]", '[receivers.kubelet]\ninterval = "1s"\nsocket = "kubelet.sock"\napi_server = false')
+        config = edited(
+            config, 'interval = "10s"', f'interval = "1s"\nkernel_log = ""\nlibrary = {library}'
+        )
+        config = edited(
+            config,
+            "[receivers.kubelet]",
+            '[receivers.kubelet]\ninterval = "1s"\nsocket = "kubelet.sock"\napi_server = false',
+        )
         Path(folder, "agent.toml").write_text(config)
         Path(folder, "scenario.toml").write_text(scenario())
         variables = {
@@ -76,7 +82,9 @@ def running_agent(args: argparse.Namespace, churns: bool) -> Iterator[tuple[int,
             "GPUPIPE_LISTEN": f"127.0.0.1:{port + 3}",
         }
         command = [(args.bin / "gpupipe").resolve(), "run", "-c", "agent.toml"]
-        process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | variables, stderr=subprocess.DEVNULL
+        )
         try:
             yield process.pid, sink
         finally:
@@ -86,7 +94,9 @@ def running_agent(args: argparse.Namespace, churns: bool) -> Iterator[tuple[int,
 
 
 def has_every_pod(args: argparse.Namespace) -> bool:
-    return sum(line.startswith("gpu_allocation_ratio{") for line in admin_page(args.port + 7)) == GPUS
+    return (
+        sum(line.startswith("gpu_allocation_ratio{") for line in admin_page(args.port + 7)) == GPUS
+    )
 
 
 def agent(args: argparse.Namespace) -> Iterator[Row]:
@@ -96,12 +106,16 @@ def agent(args: argparse.Namespace) -> Iterator[Row]:
         time.sleep(20)
         cpu, samples = cpu_seconds(pid) - cpu, sink.samples - samples
         ok = has_every_pod(args) and samples > 0 and not sink.errors
-        yield {"millicores": round(cpu * 50, 1), "series": samples // 20, **memory(pid), "ok": ok}
+        row = {"millicores": round(cpu * 50, 1), "series": samples // 20, **memory(pid), "ok": ok}
+        yield row | {"met": row["peak_rss_mib"] < 20}
 
 
 def soak(args: argparse.Namespace) -> Iterator[Row]:
     """The agent, and the gateway config on 800 GPUs of which a fifth get new pods every 5 s."""
-    with running_agent(args, True) as (pid, sink), rig("gpupipe:gateway", args, {"nodes": 100, "churn": 0.2}) as gateway:
+    with (
+        running_agent(args, True) as (pid, sink),
+        rig("gpupipe:gateway", args, {"nodes": 100, "churn": 0.2}) as gateway,
+    ):
         minutes: dict[str, list[float]] = {"agent": [], "gateway": []}
         for _ in range(args.minutes):
             gateway.send(12, 100 * SERIES_PER_NODE / 5)
@@ -109,4 +123,7 @@ def soak(args: argparse.Namespace) -> Iterator[Row]:
                 minutes[name].append(memory(own)["end_anon_mib"])
         ok = has_every_pod(args) and not sink.errors and gateway.settle()
         for name, own in ("agent", pid), ("gateway", gateway.pid):
-            yield {"case": name, "anon_mib_by_minute": minutes[name], **memory(own), "ok": ok}
+            # Ended series are remembered for up to ten minutes.
+            half = minutes[name][args.minutes // 2 :]
+            row = {"case": name, "anon_mib_by_minute": minutes[name], **memory(own), "ok": ok}
+            yield row | {"met": max(half) <= 1.05 * half[0]}

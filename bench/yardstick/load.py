@@ -15,10 +15,12 @@ from pathlib import Path
 
 from fleet import METRICS
 from measure import Row, cpu_seconds, memory, running, wait_until
-from workloads import DROPPED, WINDOW_S
+from workloads import DROPPED, GROUP_BY, WINDOW_S
 
 ROOT = Path(__file__).parents[2]
 Tallies = dict[str, dict[str, float]]
+# The label names of the series that came out.
+Schemas = list[set[str]]
 
 
 def same(sent: dict[str, float], received: dict[str, float] | None) -> bool:
@@ -29,30 +31,53 @@ def same(sent: dict[str, float], received: dict[str, float] | None) -> bool:
     )
 
 
-def relabelled(sent: Tallies, received: Tallies) -> bool:
-    """Each metric that w1 keeps has its count and its sum, and there is no other."""
+def relabelled(sent: Tallies, received: Tallies, schemas: Schemas) -> bool:
+    """Each metric that w1 keeps has its count and its sum, there is no other, and labels change."""
     kept = {name for name in sent if not DROPPED.fullmatch(name)}
-    return kept == received.keys() and all(same(sent[name], received[name]) for name in kept)
+    return (
+        kept == received.keys()
+        and all(same(sent[name], received[name]) for name in kept)
+        and all("workload" in own and not own & {"device", "pci_bus_id"} for own in schemas)
+    )
 
 
-def rolled_up(sent: Tallies, received: Tallies) -> bool:
-    """Each metric's greatest value is among its maximums, and nothing is raw."""
-    peaks = {name.split(":")[0]: own["max"] for name, own in received.items() if name.endswith("max")}
-    return peaks == {name: own["max"] for name, own in sent.items()} and not sent.keys() & received.keys()
+def rolled_up(sent: Tallies, received: Tallies, schemas: Schemas) -> bool:
+    """Each metric's greatest value is among its maximums, each has a mean, and nothing is raw."""
+    peaks, means = (
+        {name.split(":")[0]: own for name, own in received.items() if name.endswith(output)}
+        for output in ("max", "avg")
+    )
+    return (
+        peaks.keys() == means.keys() == sent.keys()
+        and all(peaks[name]["max"] == own["max"] for name, own in sent.items())
+        and all(means[name]["count"] == own["count"] for name, own in peaks.items())
+        and all(means[name]["sum"] <= own["sum"] * (1 + 1e-9) for name, own in peaks.items())
+        and [own for own in schemas if "rule" not in own] == [{"__name__", *GROUP_BY}]
+    )
 
 
-def normalized(sent: Tallies, received: Tallies) -> bool:
-    """Each reading of power comes once under its portable name, and usage is counted."""
-    power = same(sent["DCGM_FI_DEV_POWER_USAGE"], received.get("gpu_power_watts"))
-    return power and "gpu_usage_seconds_total" in received
+def normalized(sent: Tallies, received: Tallies, schemas: Schemas) -> bool:
+    """Readings come once under their portable names, usage is counted, and nothing is raw."""
+    names = {"POWER_USAGE": "gpu_power_watts", "GPU_TEMP": "gpu_temperature_celsius"}
+    return (
+        all(same(sent[f"DCGM_FI_DEV_{raw}"], received.get(own)) for raw, own in names.items())
+        and {"gpu_usage_seconds_total", "gpu_allocation_ratio"} <= received.keys()
+        and not any("UUID" in own for own in schemas)
+    )
 
 
-CHECKS: dict[str, Callable[[Tallies, Tallies], bool]] = {
+CHECKS: dict[str, Callable[[Tallies, Tallies, Schemas], bool]] = {
     "w1": relabelled,
     "w2": rolled_up,
     "rollup": rolled_up,
     "gateway": normalized,
 }
+
+
+def edited(config: str, old: str, new: str) -> str:
+    if old not in config:
+        raise ValueError(f"the config has no {old!r}")
+    return config.replace(old, new)
 
 
 def table(program: str, args: argparse.Namespace, memory_limit: str) -> Row:
@@ -73,11 +98,13 @@ def table(program: str, args: argparse.Namespace, memory_limit: str) -> Row:
         gateway = before + value + rest.partition("}")[2]
     peer["gateway"] = {"config": gateway}
     # w2, with a real fleet's window.
-    peer["rollup"] = {"config": peer["w2"]["config"].replace("$window", "1m").replace('"1s"', '"15s"')}
+    peer["rollup"] = {
+        "config": edited(edited(peer["w2"]["config"], "$window", "1m"), '"1s"', '"15s"')
+    }
     if memory_limit:
-        for name in CHECKS:
-            config = peer[name]["config"].replace('"2GiB"', f'"{memory_limit}"')
-            peer[name]["config"] = config.replace("service = {", f'service = {{ memory_limit = "{memory_limit}",')
+        limit = f'service = {{ memory_limit = "{memory_limit}",'
+        for name in "w1", "rollup":
+            peer[name]["config"] = edited(peer[name]["config"], "service = {", limit)
     return peer
 
 
@@ -108,16 +135,22 @@ class Rig:
 
         def is_right() -> bool:
             tally = self.ask("tally")
-            return CHECKS[self.workload](tally["sent"], tally["received"])
+            schemas = [set(own.split()) for own in tally["schemas"]]
+            return CHECKS[self.workload](tally["sent"], tally["received"], schemas)
 
         time.sleep(WINDOW_S + 2 if self.workload == "w2" else 1)
         return wait_until(is_right, seconds)
 
     def aggregated(self, args: argparse.Namespace) -> int:
         """The samples that gpupipe says it has counted in a window."""
-        line = 'gpupipe_aggregate_samples_total{'
+        line = "gpupipe_aggregate_samples_total{"
         lines = [own for own in admin_page(args.port + 3) if own.startswith(line)]
         return sum(int(float(own.split()[-1])) for own in lines if 'fate="aggregated"' in own)
+
+    def drain(self) -> float:
+        """Waits until the backend has had nothing for a second, and returns when it last had."""
+        wait_until(lambda: time.time() - self.ask("last")["received"] > 1, 60)
+        return float(self.ask("last")["received"])
 
     def cost(self, warmup: int, rounds: int, rate: float) -> Row:
         self.send(warmup, rate)

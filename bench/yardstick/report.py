@@ -88,7 +88,10 @@ def chart(found: Results) -> str:
         y, goal = 36 + row * nth, GOALS[name]
         parts.append(f'<text x="10" y="{y + 14}">{goal.title}, against {PEERS[goal.peer]}</text>')
         for x, own in zip(lefts, both):
-            width, colour = round(unit * own.ratio), "#1769aa" if own.ratio <= own.goal else "#d9730d"
+            width, colour = (
+                round(unit * own.ratio),
+                "#1769aa" if own.ratio <= own.goal else "#d9730d",
+            )
             parts += [
                 f'<rect x="{x}" y="{y}" width="{unit}" height="18" fill="#e3e3e3"/>',
                 f'<rect x="{x}" y="{y}" width="{width}" height="18" fill="{colour}"/>',

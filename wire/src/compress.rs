@@ -57,6 +57,13 @@ impl Part {
         self.crc.clone().finalize()
     }
 
+    /// What the `snap` crate makes of a part that is snappy already.
+    pub(crate) fn snappy_again(&self) -> Option<Self> {
+        let mut plain = Scratch::new(self.plain_size);
+        snappy::decompress(&self.bytes, plain.as_mut())?;
+        Some(Self::stored(snap_elements(plain.as_ref()).ok()?, self.plain_size, 0))
+    }
+
     /// Its size as it is held.
     pub fn size(&self) -> usize {
         self.bytes.len()
@@ -66,6 +73,14 @@ impl Part {
     pub fn plain_size(&self) -> usize {
         self.plain_size
     }
+}
+
+fn snap_elements(plain: &[u8]) -> io::Result<Vec<u8>> {
+    let mut block = Scratch::new(snap::raw::max_compress_len(plain.len()));
+    let size = snap::raw::Encoder::new().compress(plain, block.as_mut())?;
+    let mut elements = Fields(&block.as_ref()[..size]);
+    elements.varint().map_err(io::Error::other)?;
+    Ok(elements.0.into())
 }
 
 impl Compression {
@@ -112,13 +127,7 @@ impl Compression {
         let (plain_size, mut crc) = (plain.len(), crc32fast::Hasher::new());
         let bytes = match self {
             Self::None => plain.into(),
-            Self::Snappy => {
-                let mut block = Scratch::new(snap::raw::max_compress_len(plain_size));
-                let size = snap::raw::Encoder::new().compress(&plain, block.as_mut())?;
-                let mut elements = Fields(&block.as_ref()[..size]);
-                elements.varint().map_err(io::Error::other)?;
-                elements.0.into()
-            }
+            Self::Snappy => snap_elements(&plain)?.into(),
             Self::Gzip => {
                 crc.update(&plain);
                 let level = flate2::Compression::new(GZIP_LEVEL);

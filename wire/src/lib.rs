@@ -46,7 +46,8 @@ pub trait Encoder: Send {
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections;
 
     /// As [`encode`](Self::encode), with each chunk compressed by snappy, and its points. `None`,
-    /// with nothing done, unless that is quicker than compressing the chunks.
+    /// with nothing done, unless that is quicker than compressing the chunks. The parts need a
+    /// [`Review`](remote_write::Review).
     fn encode_snappy(
         &mut self,
         _batch: &Batch,

@@ -3,25 +3,34 @@
 
 use parking_lot::Mutex;
 
-const MAX_POOLED: usize = 4;
+const MAX_POOLED: usize = 5;
 const MAX_POOLED_BYTES: usize = 4 << 20;
 
-static POOL: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+/// The idle buffers, and how many are lent. A small request may hold a large one, beyond what it is
+/// charged, so those that are lent count too.
+static POOL: Mutex<(Vec<Vec<u8>>, usize)> = Mutex::new((Vec::new(), 0));
 
 /// Bytes that hold an earlier request until they are written, and go back to the pool when dropped.
-#[derive(Default)]
 pub(crate) struct Scratch {
     buffer: Vec<u8>,
     length: usize,
+    is_pooled: bool,
 }
 
 impl Scratch {
     pub(crate) fn new(length: usize) -> Self {
-        let mut buffer = POOL.lock().pop().unwrap_or_default();
+        let pooled = {
+            let (idle, lent) = &mut *POOL.lock();
+            (*lent < MAX_POOLED).then(|| {
+                *lent += 1;
+                idle.pop().unwrap_or_default()
+            })
+        };
+        let (is_pooled, mut buffer) = (pooled.is_some(), pooled.unwrap_or_default());
         if buffer.len() < length {
             buffer = vec![0; length];
         }
-        Self { buffer, length }
+        Self { buffer, length, is_pooled }
     }
 
     pub(crate) fn extend(&mut self, more: &[u8]) {
@@ -50,9 +59,27 @@ impl AsMut<[u8]> for Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let mut pool = POOL.lock();
-        if pool.len() < MAX_POOLED && self.buffer.capacity() <= MAX_POOLED_BYTES {
-            pool.push(std::mem::take(&mut self.buffer));
+        if self.is_pooled {
+            let (idle, lent) = &mut *POOL.lock();
+            *lent -= 1;
+            if self.buffer.capacity() <= MAX_POOLED_BYTES {
+                idle.push(std::mem::take(&mut self.buffer));
+            }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_requests_that_wait_hold_few_large_buffers() {
+        let after_a_large_one = |_| {
+            drop(Scratch::new(1 << 20));
+            Scratch::new(1)
+        };
+        let waiting: Vec<_> = (0..30).map(after_a_large_one).collect();
+        assert!(waiting.iter().filter(|own| own.buffer.capacity() > 1).count() <= MAX_POOLED);
     }
 }

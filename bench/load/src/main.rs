@@ -30,6 +30,8 @@ enum Order {
     Send(send::Plan),
     /// What has been sent and received so far, by metric.
     Tally,
+    /// When the backend last had a request.
+    Last,
 }
 
 fn main() -> io::Result<()> {
@@ -41,9 +43,10 @@ fn main() -> io::Result<()> {
         let answer = match serde_json::from_str(&line?)? {
             Order::Send(plan) => send::run(&plan, &mut fleet, setup.port, &sink)?,
             Order::Tally => {
-                let (received, last) = sink.tally()?;
-                json!({"sent": fleet.sent(), "received": received, "last_received": last})
+                let (received, schemas) = sink.tally()?;
+                json!({"sent": fleet.sent(), "received": received, "schemas": schemas})
             }
+            Order::Last => json!({"received": sink.last()}),
         };
         println!("{answer}");
     }

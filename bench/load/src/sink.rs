@@ -4,7 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 
-use ahash::HashMap;
+use ahash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -14,6 +14,8 @@ use crate::tally::{Tally, now};
 #[derive(Default)]
 struct State {
     by_name: HashMap<String, Tally>,
+    /// Each list of label names that a series has had, with a space after each name.
+    schemas: HashSet<Vec<u8>>,
     /// Bodies that have yet to be tallied.
     held: Vec<Vec<u8>>,
     is_holding: bool,
@@ -48,15 +50,19 @@ impl State {
         let size = snap::raw::decompress_len(body).ok()?;
         self.plain.resize(size.max(self.plain.len()), 0);
         snap::raw::Decoder::new().decompress(body, &mut self.plain).ok()?;
-        let mut request = &self.plain[..size];
+        let (mut request, mut schema) = (&self.plain[..size], Vec::new());
         while !request.is_empty() {
             let (0x0a, mut series) = field(&mut request)? else { continue };
             let mut name = "";
+            schema.clear();
             while !series.is_empty() {
                 match field(&mut series)? {
-                    (0x0a, label) => {
-                        if let Some(mut value) = label.strip_prefix(b"\x0a\x08__name__") {
-                            name = str::from_utf8(field(&mut value)?.1).ok()?;
+                    (0x0a, mut label) => {
+                        let (_, key) = field(&mut label)?;
+                        schema.extend_from_slice(key);
+                        schema.push(b' ');
+                        if key == b"__name__" {
+                            name = str::from_utf8(field(&mut label)?.1).ok()?;
                         }
                     }
                     (0x12, sample) => {
@@ -69,6 +75,9 @@ impl State {
                     }
                     _ => {}
                 }
+            }
+            if !self.schemas.contains(&schema) {
+                self.schemas.insert(schema.clone());
             }
         }
         Some(())
@@ -117,10 +126,17 @@ impl Sink {
         self.0.lock().is_holding = true;
     }
 
-    /// With the time of the last request.
-    pub(crate) fn tally(&self) -> io::Result<(Value, f64)> {
+    /// When the last request came.
+    pub(crate) fn last(&self) -> f64 {
+        self.0.lock().last
+    }
+
+    /// The tallies by metric, and the schemas.
+    pub(crate) fn tally(&self) -> io::Result<(Value, Vec<String>)> {
         let mut state = self.0.lock();
         state.is_holding = false;
-        state.catch_up().map(|()| (json!(state.by_name), state.last))
+        state.catch_up()?;
+        let schemas = state.schemas.iter().map(|own| String::from_utf8_lossy(own).into());
+        Ok((json!(state.by_name), schemas.collect()))
     }
 }

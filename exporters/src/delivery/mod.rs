@@ -32,6 +32,7 @@ use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, Store};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::{Compression, Part};
+use gpupipe_wire::remote_write::Review;
 pub(crate) use outcome::Outcome;
 use parking_lot::Mutex;
 use queue::{Limits, Queue};
@@ -135,6 +136,7 @@ struct Form {
 pub(crate) struct Delivery<C> {
     /// Shared with its successor, which takes the totals of deltas from it.
     encoder: Arc<Mutex<Box<dyn Encoder>>>,
+    review: Arc<Review>,
     form: Form,
     connect: C,
     /// The shard whose queue it has, if it is a part of a [`sharded`] exporter.
@@ -160,6 +162,7 @@ impl<C> Delivery<C> {
     fn of(meter: &Meter, form: Form, shard: Option<u64>, connect: C) -> Self {
         Self {
             encoder: Arc::new(Mutex::new((form.encoder)())),
+            review: Arc::default(),
             form,
             connect,
             shard,
@@ -249,8 +252,14 @@ where
         };
         let mut put_part = |part: Part, points| {
             let place = queue.reserve(points, part.size());
-            let block = Block { part: Arc::new(part), packing, points, time: now };
-            defer(Box::new(|| place.fill(Ok(block))));
+            let review = self.review.clone();
+            let block = move || Block {
+                part: Arc::new(review.of(part, points)),
+                packing,
+                points,
+                time: now,
+            };
+            defer(Box::new(|| place.fill(Ok(block()))));
         };
         let packed = (packing.compression == Compression::Snappy)
             .then(|| encoder.encode_snappy(batch, store, &mut put_part));

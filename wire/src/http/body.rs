@@ -8,7 +8,6 @@ use gpupipe_pipeline::memory::{self, Memory};
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use tokio::sync::Semaphore;
 
 use crate::compress::Compression;
 use crate::scratch::Scratch;
@@ -17,9 +16,6 @@ use crate::{DecodeError, MAX_BODY_BYTES};
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the rest of a refused body is read, and thrown away.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Bodies that are read into a pooled buffer. That may be far larger than what they are charged.
-static POOLED: Semaphore = Semaphore::const_new(2);
 
 /// Why a body could not be had.
 #[derive(Debug, thiserror::Error)]
@@ -124,9 +120,7 @@ pub(super) async fn collect(
         return Err(DecodeError::body_too_large().into());
     }
     // An announced size is only a claim, so it reserves nothing.
-    let turn = POOLED.try_acquire();
-    let mut bytes = if turn.is_ok() { Scratch::new(0) } else { Scratch::default() };
-    let mut trailers = HeaderMap::new();
+    let (mut bytes, mut trailers) = (Scratch::new(0), HeaderMap::new());
     while let Some(frame) = body.frame().await {
         match frame?.into_data() {
             Ok(data) if bytes.as_ref().len() + data.len() > MAX_BODY_BYTES => {

@@ -43,7 +43,7 @@ mod queued;
 use std::ops::RangeInclusive;
 
 pub use decode::{Request, Taken, decode, decode_v2};
-pub use encode::{Extras, RemoteWriteEncoder};
+pub use encode::{Extras, RemoteWriteEncoder, Review};
 use http::{HeaderMap, HeaderName};
 pub use queued::{Downgrade, Split, split_native, to_v2};
 

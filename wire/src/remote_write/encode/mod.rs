@@ -5,6 +5,7 @@ mod fragment;
 mod native;
 mod out;
 mod packed;
+mod review;
 mod series;
 
 use std::cell::Cell;
@@ -16,6 +17,7 @@ use gpupipe_pipeline::model::{Batch, NAME_LABEL, Point, Timestamp};
 use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
 use out::{Head, Out};
 use packed::Packed;
+pub use review::Review;
 use series::{Name, Writer};
 
 use crate::cache::Cache;

@@ -1,5 +1,8 @@
 //! Series written straight to snappy. Nine tenths of a request repeat a name or a label set that has
 //! just been written, and each of those remembers where. So the plain bytes are never made.
+//!
+//! Invariant: a mark or a [`Seen`] is believed only within a copy's reach, and each part begins out
+//! of reach of the last. So none needs clearing, but marks suit only the [`Packed`] that set them.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -19,8 +22,11 @@ const LEAD: usize = 11;
 #[derive(Default)]
 pub(super) struct Marks {
     pieces: [Cell<Position>; 3],
-    /// The [`LEAD`] that followed the last piece there, or 0.
+    /// The size that came before the first there.
+    size: Cell<usize>,
+    /// The [`LEAD`] that followed the last there, or 0; and the time after that.
     lead: Cell<u128>,
+    millis: Cell<u64>,
 }
 
 /// A label that has been written.
@@ -168,6 +174,29 @@ impl Packed {
         runs.write_until(fields.len());
     }
 
+    /// The copy of the labels `after` the name takes along as much of the sample as is the same.
+    /// Round numbers begin with zeros, so that is often half of it.
+    #[inline(always)]
+    fn put_sample(&mut self, after: &[u8], marks: &Marks, sample @ (millis, value): Sample) {
+        let size = sample_size(sample);
+        let lead = 0x09_00_12 | (size as u128) << 8 | u128::from(value.to_bits()) << 24;
+        let (differences, last_millis) =
+            (marks.lead.replace(lead) ^ lead, marks.millis.replace(millis));
+        let mut shared = 0;
+        match self.visit(&marks.pieces[2]) {
+            Some(offset) if differences == 0 && last_millis == millis => {
+                return self.elements.copy(offset, after.len() + 2 + size);
+            }
+            Some(offset) => {
+                shared = (differences.trailing_zeros() as usize / 8).min(LEAD - 1);
+                self.elements.copy(offset, after.len() + shared);
+            }
+            None => self.put_labels(after),
+        }
+        self.elements.word(lead >> (8 * shared), LEAD - shared);
+        self.put_time(millis);
+    }
+
     #[inline(always)]
     fn put_time(&mut self, millis: u64) {
         let here = self.elements.position();
@@ -199,9 +228,20 @@ impl Out for Packed {
             size @ 0x80..0x4000 => (0x80_0a | (size & 0x7f) << 8 | (size >> 7) << 16, 3),
             _ => tagged(0x0a, size as u64),
         };
-        self.elements.word(header, length);
         let ([before, between, after], marks) = (head.labels.pieces(), head.labels.marks);
-        self.put_piece(before, &marks.pieces[0]);
+        let (is_as_long, here) =
+            (marks.size.replace(size) == size, self.elements.position().after(length));
+        match Elements::offset(marks.pieces[0].replace(here), here) {
+            Some(offset) if is_as_long => self.elements.copy(offset, length + before.len()),
+            Some(offset) => {
+                self.elements.word(header, length);
+                self.elements.copy(offset, before.len());
+            }
+            None => {
+                self.elements.word(header, length);
+                self.put_labels(before);
+            }
+        }
         self.put_piece(head.name.0, head.name.1);
         if !between.is_empty() {
             self.put_piece(between, &marks.pieces[1]);
@@ -209,23 +249,12 @@ impl Out for Packed {
         if !head.bound.is_empty() {
             self.put_labels(head.bound);
         }
-        let lead = sample.map_or(0, |own| {
-            0x09_00_12 | (sample_size(own) as u128) << 8 | u128::from(own.1.to_bits()) << 24
-        });
-        // Round numbers begin with zeros, so the copy of the labels can often take those along.
-        let differences = marks.lead.replace(lead) ^ lead;
-        let mut shared = 0;
-        if let Some(offset) = self.visit(&marks.pieces[2]) {
-            if sample.is_some() {
-                shared = (differences.trailing_zeros() as usize / 8).min(LEAD - 1);
+        match sample {
+            Some(sample) => self.put_sample(after, marks, sample),
+            None => {
+                marks.lead.set(0);
+                self.put_piece(after, &marks.pieces[2]);
             }
-            self.elements.copy(offset, after.len() + shared);
-        } else {
-            self.put_labels(after);
-        }
-        if let Some((millis, _)) = sample {
-            self.elements.word(lead >> (8 * shared), LEAD - shared);
-            self.put_time(millis);
         }
         if !more.is_empty() {
             self.elements.literal(more);
