@@ -18,6 +18,9 @@ const HEAD: &str = "POST /api/v1/write HTTP/1.1\r\nHost: 127.0.0.1\r\n\
 /// Requests that are built beforehand are stamped this much later, so that none is late when it goes.
 const AHEAD_SECONDS: f64 = 15.0;
 
+/// One connection's requests, each with its place among all.
+type Lane<'a> = Box<dyn Iterator<Item = (usize, Result<Vec<u8>, snap::Error>)> + Send + 'a>;
+
 #[derive(Deserialize)]
 pub(crate) struct Plan {
     rounds: u64,
@@ -39,7 +42,6 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
     let (first, requests) = (fleet.round, fleet.requests());
     fleet.round += plan.rounds;
     let fleet = &*fleet;
-    // One connection's requests, each with its place among all.
     let bodies = |lane: usize, ahead: f64| {
         let own =
             move |round| (lane..requests).step_by(plan.connections).map(move |nth| (round, nth));
@@ -49,7 +51,7 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
             (round as usize * requests + nth, body)
         })
     };
-    let lane = |lane| -> Box<dyn Iterator<Item = _> + Send> {
+    let lane = |lane| -> Lane<'_> {
         match plan.rate {
             Some(_) => Box::new(bodies(lane, 0.0)),
             None => Box::new(Vec::from_iter(bodies(lane, AHEAD_SECONDS)).into_iter()),
@@ -64,7 +66,7 @@ pub(crate) fn run(plan: &Plan, fleet: &mut Fleet, port: u16, sink: &Sink) -> io:
 
     let step = plan.rate.map(|rate| fleet.series() as f64 / requests as f64 / rate);
     let (began, start) = (now(), Instant::now());
-    let send = |lane: Box<dyn Iterator<Item = (usize, Result<Vec<u8>, snap::Error>)> + Send>| {
+    let send = |lane: Lane<'_>| {
         let mut connection = Connection::new(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?)?;
         let one = |(place, body): (usize, Result<Vec<u8>, _>)| {
             // From when it was due, so that a stall counts for every request that it holds up.

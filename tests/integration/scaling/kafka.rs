@@ -133,7 +133,7 @@ fn tls_and_sasl_are_used_and_data_outlasts_a_wrong_password() {
     let keys = "tls = { ca_file = 'ca' }\nauth = { username = 'user', password_file = 'password' }";
     let reader = relay(&format!("{}{keys}", topic.receiver("3s")), &backend.remote_write());
     let reader = Gpupipe::run_with(&reader, &[("ca", &Pki::new().ca), ("password", "password\n")]);
-    let sender = sender(&topic, &keys);
+    let sender = sender(&topic, keys);
     let sender = Gpupipe::run_with(&sender, &[("ca", &pki.ca), ("password", "hunter22")]);
     let samples = [Sample::new("a node=n", now_millis(), 1.0)];
     assert_eq!(prompb::write(&sender.remote_write_url(), &samples), 204);

@@ -23,6 +23,9 @@ pub(super) struct Fragment<F = Box<[u8]>, M = Marks> {
     pub marks: M,
 }
 
+/// One whose fields are in [`Recent`].
+type Placed = Fragment<Range<usize>>;
+
 /// One that is being written.
 pub(super) type Lent<'a> = Fragment<&'a [u8], &'a Marks>;
 
@@ -72,7 +75,7 @@ fn put_labels<'a>(
 #[derive(Default)]
 pub(super) struct Recent {
     fields: Vec<u8>,
-    sets: HashTable<((OriginId, AttrsId), Fragment<Range<usize>>)>,
+    sets: HashTable<((OriginId, AttrsId), Placed)>,
     hasher: ahash::RandomState,
 }
 
@@ -95,7 +98,7 @@ impl Recent {
     }
 
     #[inline(never)]
-    fn write(out: &mut Vec<u8>, series: SeriesView<'_>) -> Fragment<Range<usize>> {
+    fn write(out: &mut Vec<u8>, series: SeriesView<'_>) -> Placed {
         let (start, style) = (out.len(), LabelStyle::Verbatim);
         let (name_at, bound_at) = match series.origin.attributes() {
             None => put_labels(out, series.attrs.pairs().filter(|own| own.0 != NAME_LABEL), style),
