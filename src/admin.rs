@@ -1,4 +1,4 @@
-//! The admin server: health, readiness, gpupipe's own metrics, and an operator's orders.
+//! The admin server: the status page, health, readiness, gpupipe's own metrics, and an operator's orders.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -16,6 +16,9 @@ use gpupipe_wire::text::write;
 use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
+use schemars::JsonSchema;
+
+use crate::status::Status;
 
 /// Orders without a credential must have it. A web page cannot add it to a request without the server's consent.
 pub(crate) const ORDER_HEADER: HeaderName = HeaderName::from_static("gpupipe-order");
@@ -27,18 +30,19 @@ const INDEX: &str = concat!(
     "gpupipe ",
     env!("CARGO_PKG_VERSION"),
     "\n\n",
+    "/         the status page, unless [status] turns it off\n",
     "/metrics  gpupipe's own metrics, with the account of every point\n",
     "/healthz  200 while the process runs\n",
     "/readyz   200 while every component runs, 503 while shutting down",
 );
 
 /// `admin_tls` under `[service]`.
-#[derive(Default, serde::Deserialize)]
+#[derive(Default, serde::Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub(crate) struct Tls(Option<ServerTls>);
 
 /// `admin_auth` under `[service]`.
-#[derive(Default, serde::Deserialize)]
+#[derive(Default, serde::Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub(crate) struct Auth(Option<Senders>);
 
@@ -78,6 +82,7 @@ impl Port {
 
 pub(crate) struct Admin {
     pub ledger: Ledger,
+    pub status: Status,
     pub control: Arc<Control>,
     pub draining: Stop,
     /// A component is down after a refused reload.
@@ -118,7 +123,10 @@ impl Admin {
                 entrance.refuse(&request, StatusCode::FORBIDDEN, NO_ORDERS)
             }
             (Method::POST, Some((resource, take))) => self.obey(request, resource, take).await,
-            (Method::GET | Method::HEAD, None) => self.show(request.uri().path()),
+            (Method::GET | Method::HEAD, None) => {
+                let uri = request.uri().clone();
+                self.status.answer(&uri).await.unwrap_or_else(|| self.show(uri.path()))
+            }
             (_, Some(_)) => {
                 text_reply(StatusCode::METHOD_NOT_ALLOWED, "this route only answers POST")
             }

@@ -1,5 +1,7 @@
 //! Every component type. A new one is a module in its crate, and a row here.
 
+use std::sync::OnceLock;
+
 use gpupipe_exporters as exporters;
 use gpupipe_pipeline::component::{Exporter, Processor, Receiver};
 use gpupipe_processors as processors;
@@ -12,7 +14,31 @@ use {no_kafka::Config as KafkaExporter, no_kafka::Config as KafkaReceiver};
 
 use crate::config::{Type, of};
 
-pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
+/// The types that a config may name. Of two with one name, the first counts.
+#[derive(Default)]
+pub(crate) struct Table {
+    pub receivers: Vec<Type<dyn Receiver>>,
+    pub processors: Vec<Type<dyn Processor>>,
+    pub exporters: Vec<Type<dyn Exporter>>,
+}
+
+static TABLE: OnceLock<Table> = OnceLock::new();
+
+impl Table {
+    /// Makes it the process's, with the built-in types after its own.
+    pub(crate) fn install(mut self) -> &'static Self {
+        self.receivers.extend(RECEIVERS);
+        self.processors.extend(PROCESSORS);
+        self.exporters.extend(EXPORTERS);
+        TABLE.get_or_init(|| self)
+    }
+
+    pub(crate) fn get() -> &'static Self {
+        TABLE.get().unwrap_or_else(|| Self::default().install())
+    }
+}
+
+const RECEIVERS: &[Type<dyn Receiver>] = &[
     of::<_, receivers::amd::Config>("amd"),
     of::<_, receivers::dcgm::Config>("dcgm"),
     of::<_, receivers::hpc_jobs::Config>("hpc_jobs"),
@@ -27,7 +53,7 @@ pub(crate) const RECEIVERS: &[Type<dyn Receiver>] = &[
     of::<_, receivers::telemetry::Config>("telemetry"),
 ];
 
-pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
+const PROCESSORS: &[Type<dyn Processor>] = &[
     of::<_, processors::aggregate::Config>("aggregate"),
     of::<_, processors::budget::Config>("budget"),
     of::<_, processors::delta_to_cumulative::Config>("delta_to_cumulative"),
@@ -38,7 +64,7 @@ pub(crate) const PROCESSORS: &[Type<dyn Processor>] = &[
     of::<_, processors::relabel::Config>("relabel"),
 ];
 
-pub(crate) const EXPORTERS: &[Type<dyn Exporter>] = &[
+const EXPORTERS: &[Type<dyn Exporter>] = &[
     of::<_, exporters::file::Config>("file"),
     of::<_, KafkaExporter>("kafka"),
     of::<_, exporters::otlp::Config>("otlp"),
@@ -52,12 +78,12 @@ mod no_kafka {
     use gpupipe_pipeline::config::ConfigError;
 
     /// Takes any keys, to say what is missing.
-    #[derive(serde::Deserialize)]
+    #[derive(serde::Deserialize, schemars::JsonSchema)]
     pub(super) struct Config {}
 
     impl<C: ?Sized> component::Config<C> for Config {
         fn build(self, _: &Context<'_>) -> Result<Box<C>, ConfigError> {
-            let fix = "use the container image, or build with `--features kafka`";
+            let fix = "use a package or the container image, or build with `--features kafka`";
             Err(ConfigError::new("type", "this gpupipe was built without Kafka", fix))
         }
     }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use gpupipe_pipeline::beat;
 use gpupipe_pipeline::engine::Engine;
-use gpupipe_pipeline::ledger::{Count, Ledger};
+use gpupipe_pipeline::ledger::Count;
 
-use crate::config::{self, Plan, Source, signature};
+use crate::config::{self, Lasting, Plan, Source, signature};
 
 /// Contents are compared, which also sees a ConfigMap's swap of symbolic links.
 const POLL: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ enum Refusal {
 pub(crate) struct Reloader {
     /// The config that runs.
     source: Source,
-    ledger: Ledger,
+    lasting: Lasting,
     service_keys: u64,
     is_watching: bool,
     /// The config, and the files that it named when it was last read.
@@ -44,7 +44,7 @@ fn files_of(source: &Source) -> Vec<PathBuf> {
 
 impl Reloader {
     pub(crate) fn new(source: Source, plan: &Plan) -> Self {
-        let ledger = plan.ledger.clone();
+        let ledger = &plan.lasting.ledger;
         let [applied, refused] = ["applied", "refused"].map(|result| {
             let key = ("gpupipe_config_reloads_total", vec![("result", result.into())]);
             ledger.count(key, "Reloads of the config, by their result.")
@@ -55,7 +55,7 @@ impl Reloader {
         let files = files_of(&source);
         Self {
             source,
-            ledger,
+            lasting: plan.lasting.clone(),
             service_keys: plan.service_keys,
             is_watching: plan.service.reload_on_change,
             tried: signature::contents(&files),
@@ -96,7 +96,7 @@ impl Reloader {
         let (Refusal::Invalid(cause) | Refusal::Unstarted(cause)) = &refusal;
         tracing::error!("the new config is refused, and the old one goes on:\n{cause}");
         if matches!(refusal, Refusal::Unstarted(_)) || self.is_short.load(Relaxed) {
-            let restored = match config::plan_with(&self.source, self.ledger.clone()) {
+            let restored = match config::plan_with(&self.source, self.lasting.clone()) {
                 Ok(plan) => engine.apply(plan.graph).await.map_err(|error| error.0),
                 Err(cause) => Err(cause),
             };
@@ -114,14 +114,15 @@ impl Reloader {
             return Err(Refusal::Invalid(cause));
         }
         let source = Source::read(path).map_err(Refusal::Invalid)?;
-        let plan = config::plan_with(&source, self.ledger.clone());
+        let plan = config::plan_with(&source, self.lasting.clone());
         // Even if it is invalid, since the fault may be in one of them.
         let files = files_of(&source);
         if self.files != files {
             (self.tried, self.files) = (signature::contents(&files), files);
         }
-        let Plan { graph, service_keys, .. } = plan.map_err(Refusal::Invalid)?;
+        let Plan { graph, layout, service_keys, .. } = plan.map_err(Refusal::Invalid)?;
         engine.apply(graph).await.map_err(|error| Refusal::Unstarted(error.0))?;
+        self.lasting.board.set_layout(layout);
         if service_keys != self.service_keys {
             tracing::warn!("[service] has changed, which takes effect only at a restart");
         }

@@ -11,8 +11,9 @@ use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::admin::Admin;
-use crate::config::{Plan, Source};
+use crate::config::{Lasting, Plan, Source};
 use crate::reload::Reloader;
+use crate::status::Status;
 use crate::{Failure, heap};
 
 /// Requests take turns at the engine's lock, so more threads than this would mostly wait.
@@ -69,7 +70,8 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     let mut signals = Signals::new().map_err(failed)?;
     let mut hangup = signal(SignalKind::hangup()).map_err(failed)?;
     let mut reloader = source.map(|source| Reloader::new(source, &plan));
-    let Plan { service, graph, ledger, .. } = plan;
+    let Plan { service, graph, lasting: Lasting { ledger, board }, layout, .. } = plan;
+    board.set_layout(layout);
     let (server, pushing) = (service.admin.open()?, Stop::new());
     let telemetry = service.telemetry.map(|own| own.start(pushing.clone())).transpose()?;
     let memory = Memory::new(service.memory_limit, heap::used);
@@ -79,8 +81,8 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     let (telemetry, draining) = (telemetry.map(tokio::spawn), Stop::new());
     tracing::info!("ready; admin server on {}", server.url());
     let is_short = reloader.as_ref().map(|own| own.is_short.clone()).unwrap_or_default();
-    let admin =
-        Admin { ledger, control: engine.shared().get(), draining: draining.clone(), is_short };
+    let (status, control) = (Status::new(board, ledger.clone()), engine.shared().get());
+    let admin = Admin { ledger, status, control, draining: draining.clone(), is_short };
     tokio::spawn(admin.serve(server));
 
     let outcome = loop {

@@ -11,25 +11,29 @@ use gpupipe_pipeline::component::{self, Context, Exporter, StartError};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp::OtlpEncoder;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
 
 /// `type = "file"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The file to append to. Standard output if it is left out, or is `"-"`.
     path: Option<PathBuf>,
-    /// The size of the queue.
+    /// The size of the queue, as compressed. On a disk it counts whole blocks of the files, and is
+    /// 64 KiB at least.
     #[serde(default = "delivery::default_queue_size")]
     max_queue_size: Size,
-    /// What to do when the queue is full.
+    /// `block` pushes back on the receivers, and so holds up their other exporters too.
+    /// `drop_oldest` drops and counts instead.
     #[serde(default)]
     on_full: OnFull,
-    /// Drop what has waited for longer than this.
+    /// Drops and counts what has waited for longer.
     max_queue_age: Option<Period>,
-    /// Acknowledge only what would outlast a power cut.
+    /// Acknowledges only what has been synced. It needs a `state_dir`. The output is synced too.
+    #[schemars(extend("default" = false))]
     fsync: Option<Flag>,
 }
 

@@ -18,7 +18,8 @@ use gpupipe_wire::{Chunk, DecodeError};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
 use crate::shard_key::{Request, ShardKey};
@@ -29,19 +30,21 @@ const QUEUED: Compression = Compression::Zstd;
 const OVERHEAD: usize = 8 << 10;
 
 /// `type = "kafka"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// Some of the cluster's brokers, as `host:port`.
     brokers: Vec<String>,
+    /// The topic to write to.
     #[serde(default = "kafka::default_topic")]
     topic: String,
-    /// Series that agree in these labels go to the same partition.
+    /// The labels that make a message's key, as in `cluster=a,node=n1`. Java's clients would choose
+    /// the same partition.
     shard_by: ShardKey,
-    /// `zstd`, `lz4`, `snappy`, `gzip` or `none`.
+    /// Of each batch of messages.
     #[serde(default)]
     compression: Codec,
-    /// The largest message, before compression.
+    /// The largest message, before compression. Larger ones are split.
     #[serde(default = "default_message_size")]
     max_message_size: Size,
     /// Added to every message.
@@ -58,15 +61,18 @@ pub struct Config {
     /// The longest that one attempt may take.
     #[serde(default = "delivery::default_timeout")]
     timeout: Period,
-    /// The size of the queue, compressed.
+    /// The size of the queue, as compressed. On a disk it counts whole blocks of the files, and is
+    /// 64 KiB at least.
     #[serde(default = "delivery::default_queue_size")]
     max_queue_size: Size,
-    /// What to do when the queue is full.
+    /// `block` pushes back on the receivers, and so holds up their other exporters too.
+    /// `drop_oldest` drops and counts instead.
     #[serde(default)]
     on_full: OnFull,
-    /// Drop what has waited for longer than this.
+    /// Drops and counts what has waited for longer.
     max_queue_age: Option<Period>,
-    /// Acknowledge only what would outlast a power cut.
+    /// Acknowledges only what has been synced. It needs a `state_dir`.
+    #[schemars(extend("default" = false))]
     fsync: Option<Flag>,
 }
 
@@ -75,8 +81,9 @@ fn default_message_size() -> Size {
     Size(1_000_000)
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum Codec {
     #[default]
     Zstd,

@@ -13,7 +13,8 @@ use gpupipe_wire::http::{
 use gpupipe_wire::otlp;
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use tonic::Code;
 use tonic_types::StatusExt;
 
@@ -22,24 +23,25 @@ use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings
 use crate::shard_key::ShardKey;
 
 /// `type = "otlp"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
     endpoint: Option<Url>,
-    /// Or the URLs of its replicas.
+    /// Or the URLs of up to 256 replicas. One that is down keeps its keys, and its data waits.
     endpoints: Option<Vec<Url>>,
     /// Finds the replicas in DNS, under the host of `endpoint`.
     discover: Option<Discover>,
-    /// Series that agree in these labels go to the same replica.
+    /// Series that agree in these labels go to the same replica, and all that lack them go to one.
+    /// Needed with `endpoints` or `discover`.
     shard_by: Option<ShardKey>,
-    /// `grpc` or `http`.
+    /// HTTP sends protobuf.
     #[serde(default)]
     protocol: Protocol,
-    /// `gzip`, `zstd` or `none`.
+    /// Of each request.
     #[serde(default)]
     compression: Codec,
-    /// Turn Prometheus samples into OTLP by the compatibility specification.
+    /// Turns Prometheus samples into OTLP by the compatibility specification.
     #[serde(default)]
     translate_prometheus: bool,
     /// Sent with every request.
@@ -51,38 +53,46 @@ pub struct Config {
     /// The token, or the user and password.
     #[serde(default)]
     auth: Credentials,
-    /// The proxy to go through.
+    /// An `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
+    /// `NO_PROXY`, which are otherwise ignored.
     #[serde(default)]
     proxy: Proxy,
     /// The longest that one attempt may take.
     #[serde(default = "delivery::default_timeout")]
     timeout: Period,
-    /// The size of the queue, compressed.
+    /// The size of the queue, as compressed. On a disk it counts whole blocks of the files, and is
+    /// 64 KiB at least.
     #[serde(default = "delivery::default_queue_size")]
     max_queue_size: Size,
-    /// What to do when the queue is full.
+    /// `block` pushes back on the receivers, and so holds up their other exporters too.
+    /// `drop_oldest` drops and counts instead.
     #[serde(default)]
     on_full: OnFull,
-    /// Drop what has waited for longer than this.
+    /// Drops and counts what has waited for longer.
     max_queue_age: Option<Period>,
-    /// Acknowledge only what would outlast a power cut.
+    /// Acknowledges only what has been synced. It needs a `state_dir`.
+    #[schemars(extend("default" = false))]
     fsync: Option<Flag>,
-    /// The most requests in flight.
+    /// Requests in flight, up to 32.
+    #[schemars(extend("default" = 1))]
     concurrency: Option<u32>,
-    /// How long the backend may fail on a request before it is probed.
+    /// How long a request may fail before its data is suspected.
+    #[schemars(extend("default" = delivery::GIVE_UP_AFTER))]
     give_up_after: Option<Period>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum Protocol {
     #[default]
     Grpc,
     Http,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum Codec {
     #[default]
     Gzip,

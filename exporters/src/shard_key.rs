@@ -8,14 +8,16 @@ use gpupipe_pipeline::shard::KeyLabels;
 use gpupipe_pipeline::store::{SeriesMap, SeriesView, Store};
 use gpupipe_wire::otlp::{self, OtlpEncoder};
 use gpupipe_wire::{Chunk, DecodeError, Encoder};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// For the series of one request.
 const SCRATCH_STORE_BYTES: usize = 256 << 20;
 
 /// `shard_by`.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(from = "KeyLabels")]
+#[schemars(inline)]
 pub(crate) struct ShardKey(Vec<String>);
 
 impl From<KeyLabels> for ShardKey {

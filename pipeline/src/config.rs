@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::de::{self, Deserialize, Deserializer};
+use serde::{Serialize, Serializer};
 
 /// One step from a component's table towards a value.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +44,32 @@ impl ConfigError {
         self
     }
 }
+
+/// Gives a type that deserializes by hand its JSON Schema. `$generator` describes other types.
+#[macro_export]
+macro_rules! schema {
+    ($type:ty, |$generator:pat_param| $schema:tt) => {
+        impl schemars::JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema($generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
+            }
+        }
+    };
+}
+
+schema!(Period<false>, |_| { "type": "string", "title": "duration" });
+schema!(Period<true>, |_| { "type": "string", "title": "duration" });
+schema!(Flag, |_| { "type": ["boolean", "string"], "title": "boolean" });
+schema!(Size, |_| { "type": ["integer", "string"], "minimum": 1, "title": "size" });
+schema!(Listen, |_| { "type": "string", "title": "address" });
 
 /// Deserializes through [`FromStr`], so that the error lands on the value's line and column.
 /// `expected` is shown when the value is no string.
@@ -107,8 +134,14 @@ impl<'de, const ZERO: bool> Deserialize<'de> for Period<ZERO> {
     }
 }
 
+impl<const ZERO: bool> Serialize for Period<ZERO> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&humantime::format_duration(self.0).to_string().replace(' ', ""))
+    }
+}
+
 /// True or false, which may also be text, so that it can come from an environment variable.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Flag(pub bool);
 
 impl<'de> Deserialize<'de> for Flag {
@@ -171,9 +204,19 @@ impl<'de> Deserialize<'de> for Size {
     }
 }
 
+impl Serialize for Size {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut units = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
+        match units.find(|&(bits, _)| self.0.trailing_zeros() >= bits) {
+            Some((bits, unit)) => serializer.collect_str(&format_args!("{}{unit}", self.0 >> bits)),
+            None => self.0.serialize(serializer),
+        }
+    }
+}
+
 /// An address to listen on: `"127.0.0.1:9400"`, `"localhost:9400"`, or `":9400"` for every IPv4
 /// interface.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Listen(pub SocketAddr);
 
 impl Listen {

@@ -1,5 +1,6 @@
 //! The part of a pipeline's input that one copy of its processors sees.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::ConfigError;
@@ -8,8 +9,9 @@ use crate::config::ConfigError;
 pub const REPLICA_LABEL: &str = "replica";
 
 /// `shard_by` or `sharded_by`. Its order makes no difference.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
+#[schemars(inline)]
 pub struct KeyLabels(pub Vec<String>);
 
 impl TryFrom<Vec<String>> for KeyLabels {

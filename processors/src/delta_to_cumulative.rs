@@ -6,15 +6,17 @@ use gpupipe_pipeline::cumulative::{Accumulator, OnGap, Refusal};
 use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::model::{Batch, Kind, Metric, Point, Temporality, Timestamp};
 use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::sample_time::SWEEP;
 
 /// `type = "delta_to_cumulative"`
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// What happens when a point starts later than the last one ended.
+    /// What happens when a point starts later than the last one ended. `restart` follows the
+    /// OpenTelemetry data model, and `continue` goes on adding.
     on_gap: OnGap,
 }
 

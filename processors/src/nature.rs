@@ -3,6 +3,7 @@
 use gpupipe_gpu::catalogue::{self, Fold};
 use gpupipe_pipeline::model::{FamilyType, Kind, Metric};
 use gpupipe_pipeline::store::SeriesView;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// The label that tells a classic histogram's buckets apart.
@@ -75,8 +76,9 @@ pub(crate) fn histogram_line(name: &str) -> Option<(&str, &'static str)> {
 }
 
 /// How the values that several gauges have at one time become one.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(inline)]
 pub(crate) enum Method {
     Sum,
     Avg,

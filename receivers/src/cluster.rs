@@ -7,6 +7,7 @@ use gpupipe_gpu::holder::{self, OWNER_LABELS};
 use gpupipe_pipeline::config::ConfigError;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::watcher;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 pub(crate) const NO_CLUSTER: &str =
@@ -52,19 +53,22 @@ pub(crate) fn explain(plural: &str, purpose: &str, error: &watcher::Error) -> St
     }
 }
 
+/// `pod_labels` as it is written.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "write [\"team\"], or { team = \"example.com/team\" }")]
+#[schemars(inline)]
+pub(crate) enum PodLabels {
+    Table(BTreeMap<String, String>),
+    List(Vec<String>),
+}
+
 /// Reads `pod_labels`. In a list, each label keeps its name.
 pub(crate) fn pod_labels<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<BTreeMap<String, String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "write [\"team\"], or { team = \"example.com/team\" }")]
-    enum Either {
-        Table(BTreeMap<String, String>),
-        List(Vec<String>),
-    }
-    Ok(match Either::deserialize(deserializer)? {
-        Either::Table(table) => table,
-        Either::List(keys) => {
+    Ok(match PodLabels::deserialize(deserializer)? {
+        PodLabels::Table(table) => table,
+        PodLabels::List(keys) => {
             let name = |key: &str| key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
             keys.into_iter().map(|key| (name(&key), key)).collect()
         }

@@ -9,6 +9,7 @@ use gpupipe_gpu::holder;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period, read_text};
 use gpupipe_pipeline::engine::Inlet;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::JoinHandle;
 
@@ -23,14 +24,16 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `type = "hpc_jobs"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// Where the files are. Empty turns the receiver off.
     directory: PathBuf,
     /// The time between two readings of it.
+    #[schemars(extend("default" = Period::<false>(owners::INTERVAL)))]
     interval: Option<Period>,
     /// How long the last reading stands while the directory cannot be read.
+    #[schemars(extend("default" = Period::<true>(owners::HOLD)))]
     hold: Option<Period<true>>,
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,

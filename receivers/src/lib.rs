@@ -13,6 +13,7 @@ pub mod kubernetes;
 pub mod nvml;
 pub mod otlp;
 pub mod remote_write;
+pub mod schedule;
 pub mod scrape;
 pub mod simulator;
 pub mod telemetry;
@@ -21,7 +22,7 @@ mod cluster;
 mod devices;
 mod ingest;
 mod owners;
-mod schedule;
+mod queue_metrics;
 
 /// The properties of this crate's private parsers, for the fuzzer and the tests. Each is beside its
 /// parser, takes any bytes, panics if a property fails, and says whether the parser accepted them.

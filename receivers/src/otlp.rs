@@ -14,6 +14,7 @@ use gpupipe_wire::otlp;
 use http::StatusCode;
 use http::request::Parts;
 use prost::Message;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 use tonic::{Code, Status};
@@ -26,12 +27,12 @@ const JSON: &str = "application/json";
 const ENCODINGS: &str = "use gzip, zstd, or no compression";
 
 /// `type = "otlp"`. Only the addresses given are opened, or both defaults if none is.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The address for gRPC.
+    /// The address for gRPC. If neither is given, `127.0.0.1:4317`.
     grpc: Option<Listen>,
-    /// The address for HTTP.
+    /// The address for HTTP. If neither is given, `127.0.0.1:4318`.
     http: Option<Listen>,
     /// The certificate to show, and those to ask for.
     tls: Option<ServerTls>,

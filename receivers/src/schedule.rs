@@ -6,7 +6,8 @@ use gpupipe_pipeline::component::Stop;
 use gpupipe_pipeline::model::Timestamp;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-pub(crate) struct Schedule {
+/// It never gives the same time twice.
+pub struct Schedule {
     interval: Interval,
     last: Timestamp,
     stop: Stop,
@@ -15,14 +16,14 @@ pub(crate) struct Schedule {
 impl Schedule {
     /// Beats after `offset`, and every `period` from then on. A beat missed by a slow round is
     /// skipped, not made up for.
-    pub(crate) fn new(period: Duration, offset: Duration, stop: Stop) -> Self {
+    pub fn new(period: Duration, offset: Duration, stop: Stop) -> Self {
         let mut interval = tokio::time::interval_at(Instant::now() + offset, period);
         interval.set_missed_tick_behavior(MissedTickBehavior::Skip);
         Self { interval, last: Timestamp(0), stop }
     }
 
     /// The time to stamp the next round with, or `None` once stopped.
-    pub(crate) async fn next(&mut self) -> Option<Timestamp> {
+    pub async fn next(&mut self) -> Option<Timestamp> {
         loop {
             self.stop.run_until_cancelled(self.interval.tick()).await?;
             // Two rounds in one millisecond would give one timestamp two values.

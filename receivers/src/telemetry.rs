@@ -10,6 +10,7 @@ use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Reading;
 use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::store::Store;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::schedule::Schedule;
@@ -21,10 +22,11 @@ pub const INTERVAL: Period = Period::seconds(15);
 static STARTED: LazyLock<Timestamp> = LazyLock::new(Timestamp::now);
 
 /// `type = "telemetry"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The time between two readings.
+    #[schemars(extend("default" = INTERVAL))]
     interval: Option<Period>,
     /// Added to every series. They can replace `job` and `instance`.
     #[serde(default)]

@@ -1,6 +1,8 @@
 //! From a TOML file to a graph of built components. Every error points into the file.
 
 mod diagnostic;
+mod outline;
+mod schema;
 mod section;
 mod service;
 mod shards;
@@ -16,6 +18,8 @@ use gpupipe_pipeline::component::{Context, Processor};
 use gpupipe_pipeline::engine::{Chain, Graph, Pipeline, Signature};
 use gpupipe_pipeline::ledger::{Ledger, Role};
 use gpupipe_pipeline::shard::{KeyLabels, Shard};
+pub(crate) use schema::schema;
+use schemars::JsonSchema;
 use section::Section;
 pub(crate) use section::{Type, of};
 use serde::Deserialize;
@@ -25,19 +29,27 @@ pub(crate) use stages::{Limits, Line, Stage, lines};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::components::{EXPORTERS, PROCESSORS, RECEIVERS};
+use crate::components::Table;
+use crate::status::{self, Board, Layout, Watch};
 
 /// A TOML value that knows its place in the file.
 type Value<'a> = Spanned<DeValue<'a>>;
 
 type Names = Spanned<Vec<Spanned<String>>>;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `receivers` and `exporters`")]
+#[schemars(rename = "pipeline")]
 struct PipelineTable {
+    /// The receivers that feed it.
+    #[schemars(with = "Vec<String>")]
     receivers: Names,
+    /// Its processors, in order. Each pipeline has its own copy of their state.
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     processors: Vec<Spanned<String>>,
+    /// The exporters that it feeds.
+    #[schemars(with = "Vec<String>")]
     exporters: Names,
     /// The labels by which its input is split over replicas.
     sharded_by: Option<KeyLabels>,
@@ -54,11 +66,15 @@ impl PipelineTable {
         section: &mut Section<'_, dyn Processor>,
         shard: &Shard,
         ledger: &Ledger,
+        watch: Option<&Watch>,
     ) -> Result<Chain, Diagnostic> {
         let mut chain = Chain::default();
         for processor in &self.processors {
             let meter = ledger.meter(Role::Processor, processor.get_ref()).within(pipeline);
             chain.push(section.build(processor, meter.clone(), shard)?, &meter);
+        }
+        if let Some(watch) = watch {
+            chain.insert_observer(watch.place, watch.tap());
         }
         Ok(chain)
     }
@@ -70,6 +86,7 @@ impl PipelineTable {
 #[serde(default, deny_unknown_fields)]
 struct File {
     service: service::Table,
+    status: status::Settings,
     #[serde(rename = "receivers")]
     _receivers: IgnoredAny,
     #[serde(rename = "processors")]
@@ -79,47 +96,62 @@ struct File {
     pipelines: BTreeMap<String, PipelineTable>,
 }
 
+/// What every config of a process reports to.
+#[derive(Clone, Default)]
+pub(crate) struct Lasting {
+    pub ledger: Ledger,
+    pub board: Board,
+}
+
 /// Everything that a config describes, built and not started.
 pub(crate) struct Plan {
     pub service: Service,
     pub graph: Graph,
-    pub ledger: Ledger,
+    pub lasting: Lasting,
+    pub layout: Layout,
     /// A hash of `[service]`.
     pub service_keys: u64,
 }
 
 /// Builds what `source` describes. The error is ready to print.
 pub(crate) fn plan(source: &Source) -> Result<Plan, String> {
-    plan_with(source, Ledger::default())
+    plan_with(source, Lasting::default())
 }
 
-/// The same, for a process that has a ledger already.
-pub(crate) fn plan_with(source: &Source, ledger: Ledger) -> Result<Plan, String> {
-    build(source, ledger).map_err(|diagnostic| diagnostic.render(source))
+/// The same, for a process that runs already.
+pub(crate) fn plan_with(source: &Source, lasting: Lasting) -> Result<Plan, String> {
+    build(source, lasting).map_err(|diagnostic| diagnostic.render(source))
 }
 
-fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
+fn build(source: &Source, lasting: Lasting) -> Result<Plan, Diagnostic> {
+    let (types, ledger) = (Table::get(), &lasting.ledger);
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-    let mut receivers = Section::take(&mut root, Role::Receiver, RECEIVERS, source)?;
-    let mut processors = Section::take(&mut root, Role::Processor, PROCESSORS, source)?;
-    let mut exporters = Section::take(&mut root, Role::Exporter, EXPORTERS, source)?;
+    let mut receivers = Section::take(&mut root, Role::Receiver, &types.receivers, source)?;
+    let mut processors = Section::take(&mut root, Role::Processor, &types.processors, source)?;
+    let mut exporters = Section::take(&mut root, Role::Exporter, &types.exporters, source)?;
     let mut rest = Spanned::new(0..0, DeValue::Table(root));
     variables::expand(&mut rest, &[])?;
-    let File { service, pipelines, .. } = File::deserialize(rest.clone().into_deserializer())?;
+    let File { service, status, pipelines, .. } =
+        File::deserialize(rest.clone().into_deserializer())?;
     let context = Context::new(ledger.meter(Role::Exporter, "telemetry"), source.directory());
     let table = rest.get_ref().get("service").unwrap_or(&rest);
     let service = service.build(&context).map_err(|error| section::place(error, table))?;
 
-    let mut graph = Graph::default();
+    let table = rest.get_ref().get("status").unwrap_or(&rest);
+    status.check().map_err(|error| section::place(error, table))?;
+
+    let (mut graph, mut layout) = (Graph::default(), Layout::new(status));
     for (name, table) in &pipelines {
         let shard = table.shard(service.replica.clone());
-        let chain = table.chain(name, &mut processors, &shard, &ledger)?;
+        let outline = outline::of(name, table, (&receivers, &processors, &exporters));
+        let watch = layout.add(outline, &lasting, service.memory_limit);
+        let chain = table.chain(name, &mut processors, &shard, ledger, watch.as_ref())?;
         graph.pipelines.push(Pipeline {
             name: name.clone(),
-            receivers: receivers.share(&table.receivers, &mut graph.receivers, &ledger)?,
+            receivers: receivers.share(&table.receivers, &mut graph.receivers, ledger)?,
             chain,
-            blueprint: Some(shards::blueprint(source, (name, table), &ledger)),
-            exporters: exporters.share(&table.exporters, &mut graph.exporters, &ledger)?,
+            blueprint: Some(shards::blueprint(source, (name, table), ledger, watch)),
+            exporters: exporters.share(&table.exporters, &mut graph.exporters, ledger)?,
         });
     }
     let tables: Vec<_> = pipelines.values().collect();
@@ -150,7 +182,7 @@ fn build(source: &Source, ledger: Ledger) -> Result<Plan, Diagnostic> {
     }
     shards::tie_signatures(&mut graph, &tables);
     let service_keys = rest.get_ref().get("service").map_or(0, |table| signature::of(table, ()));
-    Ok(Plan { service, graph, ledger, service_keys })
+    Ok(Plan { service, graph, lasting, layout, service_keys })
 }
 
 /// Receivers that merge their points send each from only one of them, so a pipeline that listed

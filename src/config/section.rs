@@ -7,27 +7,38 @@ use gpupipe_pipeline::config::{ConfigError, Step};
 use gpupipe_pipeline::engine::Signature;
 use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
 use gpupipe_pipeline::shard::Shard;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::diagnostic::{Diagnostic, suggest};
-use super::{Names, Source, Value, signature, variables};
+use super::{Limits, Names, Source, Value, signature, variables};
 
 /// A row of the component table. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
 pub(crate) struct Type<C: ?Sized> {
-    name: &'static str,
+    pub(super) name: &'static str,
+    pub(super) schema: fn(&mut SchemaGenerator) -> Schema,
     build: fn(Value<'_>, &Context<'_>) -> Result<Built<C>, Diagnostic>,
 }
+
+impl<C: ?Sized> Clone for Type<C> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<C: ?Sized> Copy for Type<C> {}
 
 /// A component, and the hash of its config.
 type Built<C> = (Box<C>, u64);
 
 /// The row for the component whose config is `T`.
-pub(crate) const fn of<C: ?Sized, T: Config<C>>(name: &'static str) -> Type<C> {
+pub(crate) const fn of<C: ?Sized, T: Config<C> + JsonSchema>(name: &'static str) -> Type<C> {
     Type {
         name,
+        schema: T::json_schema,
         build: |mut table, context| {
             variables::expand(&mut table, T::LITERAL_KEYS)?;
             let config = T::deserialize(table.clone().into_deserializer())?;
@@ -171,6 +182,16 @@ impl<'a, C: ?Sized> Section<'a, C> {
     /// An entry's type, and its table.
     pub(super) fn find(&self, name: &str) -> Option<(&'static str, &Value<'a>)> {
         self.entries.iter().find(|own| own.name == name).map(|own| (own.kind.name, &own.table))
+    }
+
+    /// The keys of an entry that reports need. Call it once the entry has been built.
+    pub(super) fn limits(&self, name: &str) -> Result<Limits, Diagnostic> {
+        let Some(("budget" | "gpu_accounting", table)) = self.find(name) else {
+            return Ok(Limits::default());
+        };
+        let mut table = table.clone();
+        variables::expand(&mut table, &[])?;
+        Ok(Limits::deserialize(table.into_deserializer())?)
     }
 
     /// The positions in `built` of the components that a pipeline names, building each only once.

@@ -5,31 +5,34 @@ use std::time::Duration;
 
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::{ConfigError, Flag, Listen, Period, Size, Step};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::admin::{self, Door};
 use crate::telemetry::{self, Telemetry};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "service")]
 pub(super) struct Table {
-    /// The address of the admin server.
+    /// The address of the status page, `/healthz`, `/readyz` and gpupipe's own `/metrics`.
     admin: Listen,
-    /// Its certificates.
+    /// The admin server's certificates.
     admin_tls: admin::Tls,
-    /// Who may give it orders.
+    /// Who may read the admin server's pages, and give it orders.
     admin_auth: admin::Auth,
-    /// Where queues and checkpoints are kept.
+    /// A folder for queues, checkpoints and the allocations that are live. Each process needs its
+    /// own. Without it they are in memory.
     state_dir: Option<PathBuf>,
     /// What the process keeps to, by pushing back.
     memory_limit: Size,
     /// How long exporters may go on delivering after SIGTERM.
     shutdown_timeout: Period,
-    /// Whether a change in the config's files is applied without a SIGHUP.
+    /// With `false`, only SIGHUP reloads.
     reload_on_change: Flag,
-    /// This process's name among those with the same config.
+    /// The label of this process's partial results. By default the host's name.
     replica: String,
-    /// Where gpupipe's own metrics are pushed.
+    /// Pushes gpupipe's own metrics, past every pipeline.
     telemetry: Option<telemetry::Config>,
 }
 

@@ -10,13 +10,15 @@ use toml::de::DeTable;
 use super::diagnostic::Diagnostic;
 use super::section::Section;
 use super::{PipelineTable, Source, signature};
-use crate::components::PROCESSORS;
+use crate::components::Table;
+use crate::status::Watch;
 
 /// Builds the processors of the pipeline `name` from `source` as it is now.
 pub(super) fn blueprint(
     source: &Source,
     (name, table): (&str, &PipelineTable),
     ledger: &Ledger,
+    watch: Option<Watch>,
 ) -> Blueprint {
     let (source, name, table, ledger) =
         (source.clone(), name.to_owned(), table.clone(), ledger.clone());
@@ -24,9 +26,10 @@ pub(super) fn blueprint(
         let build = || -> Result<Chain, Diagnostic> {
             let mut root =
                 DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-            let mut section = Section::take(&mut root, Role::Processor, PROCESSORS, &source)?;
+            let mut section =
+                Section::take(&mut root, Role::Processor, &Table::get().processors, &source)?;
             let shard = Shard { is_replayed: true, ..table.shard(Some(partition.into())) };
-            table.chain(&name, &mut section, &shard, &ledger)
+            table.chain(&name, &mut section, &shard, &ledger, watch.as_ref())
         };
         build().map_err(|diagnostic| diagnostic.render(&source))
     })

@@ -16,7 +16,7 @@ use toml::de::{DeTable, DeValue};
 use super::diagnostic::Diagnostic;
 use super::section::Section;
 use super::{Source, variables};
-use crate::components::PROCESSORS;
+use crate::components::Table;
 
 /// The keys of `budget` and `gpu_accounting` that a report needs. The processor has checked them.
 #[derive(Clone, Default, Deserialize)]
@@ -78,6 +78,8 @@ struct PipelineTable {
 struct File {
     #[serde(rename = "service")]
     _service: IgnoredAny,
+    #[serde(rename = "status")]
+    _status: IgnoredAny,
     #[serde(rename = "receivers")]
     _receivers: IgnoredAny,
     #[serde(rename = "processors")]
@@ -95,7 +97,7 @@ pub(crate) fn lines(source: &Source) -> Result<Vec<Line>, String> {
 
 fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-    let mut section = Section::take(&mut root, Role::Processor, PROCESSORS, source)?;
+    let mut section = Section::take(&mut root, Role::Processor, &Table::get().processors, source)?;
     if let Some(pipelines) = root.get_mut("pipelines") {
         variables::expand(pipelines, &[])?;
     }
@@ -113,13 +115,8 @@ fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
             let meter = ledger.meter(Role::Processor, name.get_ref());
             let meter = meter.within(pipeline.as_deref().unwrap_or_default());
             let processor = section.build(&name, meter.clone(), &Shard::default())?;
-            let Some((kind, table)) = section.find(name.get_ref()) else { continue };
-            let mut limits = Limits::default();
-            if matches!(kind, "budget" | "gpu_accounting") {
-                let mut table = table.clone();
-                variables::expand(&mut table, &[])?;
-                limits = Limits::deserialize(table.into_deserializer())?;
-            }
+            let Some((kind, _)) = section.find(name.get_ref()) else { continue };
+            let limits = section.limits(name.get_ref())?;
             stages.push(Stage { name: name.into_inner(), kind, limits, processor, meter });
         }
         lines.push(Line { pipeline, stages, ledger, defined: defined.clone() });

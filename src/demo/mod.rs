@@ -1,12 +1,14 @@
-//! `gpupipe demo`: an ordinary config with the simulator in it, and a summary on the terminal.
+//! `gpupipe demo`: an ordinary config with the simulator in it, and its story on the terminal.
 
-mod summary;
+mod narrator;
+mod witness;
 
 use std::net::TcpListener;
 
 use gpupipe_pipeline::config::Listen;
-use gpupipe_pipeline::ledger::Role;
-use summary::Summary;
+use narrator::Narrator;
+use serde_json::json;
+use witness::Witness;
 
 use crate::config::{self, Plan, Source};
 
@@ -15,7 +17,7 @@ pub(crate) struct Options {
     /// Nodes of eight GPUs
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=2000))]
     nodes: u32,
-    /// Address of the admin server [default: 127.0.0.1:8888, or a free port]
+    /// Address of the status page [default: 127.0.0.1:8888, or a free port]
     #[arg(long, value_name = "ADDR")]
     admin: Option<Listen>,
     /// Address that serves the fleet's metrics [default: 127.0.0.1:9400, or a free port]
@@ -24,10 +26,54 @@ pub(crate) struct Options {
     /// The same seed gives the same fleet
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u32,
+    /// Also push to this remote write URL, path included
+    #[arg(long, value_name = "URL")]
+    remote_write: Option<String>,
+    /// Also push to this OTLP endpoint: by HTTP if it ends with /v1/metrics, otherwise by gRPC
+    #[arg(long, value_name = "URL")]
+    otlp: Option<String>,
+    /// Send this with each push, as in 'Authorization: Bearer ${TOKEN}'; it may be repeated
+    #[arg(long, value_name = "'NAME: VALUE'")]
+    header: Vec<String>,
+}
+
+impl Options {
+    /// The names of the exporters that push, and their tables. They get gpupipe's own metrics too.
+    /// Text is quoted as JSON, which TOML reads.
+    fn backends(&self) -> Result<(String, String), String> {
+        let header = |text: &String| match text.split_once(':') {
+            Some((name, value)) => Ok(format!("{} = {}", json!(name.trim()), json!(value.trim()))),
+            None => Err("error: write --header as 'NAME: VALUE'"),
+        };
+        let headers = self.header.iter().map(header).collect::<Result<Vec<_>, _>>()?.join(", ");
+        let otlp = |url: &String| {
+            let protocol = if url.ends_with("/v1/metrics") { "http" } else { "grpc" };
+            ("otlp", format!("endpoint = {}\nprotocol = '{protocol}'", json!(url)))
+        };
+        let remote_write = |url: &String| ("remote_write", format!("url = {}", json!(url)));
+        let (mut names, mut tables) = (String::new(), String::new());
+        for (name, keys) in
+            self.remote_write.iter().map(remote_write).chain(self.otlp.iter().map(otlp))
+        {
+            names += &format!("'{name}', ");
+            // A backend that is down must not stop the story.
+            tables += &format!(
+                "[exporters.{name}]\n{keys}\non_full = 'drop_oldest'\nheaders = {{ {headers} }}\n"
+            );
+        }
+        if !names.is_empty() {
+            tables += "[receivers.telemetry]\ninterval = '2s'\nlabels = { simulated = 'true' }\n";
+            tables +=
+                &format!("[pipelines.own]\nreceivers = ['telemetry']\nexporters = [{names}]\n");
+        } else if !headers.is_empty() {
+            return Err("error: --header needs --remote-write or --otlp".into());
+        }
+        Ok((names, tables))
+    }
 }
 
 /// The address that was `given`, or else `port` on loopback if it is free, or else one that is. The
-/// summary prints it, so port 0 becomes a real one.
+/// story prints it, so port 0 becomes a real one.
 fn choose_address(given: Option<Listen>, port: u16) -> Listen {
     let open = |address: Listen| TcpListener::bind(address.0)?.local_addr();
     let wanted = given.unwrap_or(Listen::loopback(port));
@@ -38,21 +84,21 @@ fn choose_address(given: Option<Listen>, port: u16) -> Listen {
 pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
     let admin = choose_address(options.admin, 8888);
     let listen = choose_address(options.listen, 9400);
+    let (backends, tables) = options.backends()?;
     let text = include_str!("demo.toml")
         .replace("@admin@", &admin.to_string())
         .replace("@listen@", &listen.to_string())
         .replace("@nodes@", &options.nodes.to_string())
-        .replace("@seed@", &options.seed.to_string());
-    let mut plan = config::plan(&Source::new("demo.toml", text))?;
+        .replace("@seed@", &options.seed.to_string())
+        .replace("@limit@", &(1000 * options.nodes.div_ceil(25)).to_string())
+        .replace("@backends@", &backends);
+    let mut plan = config::plan(&Source::new("demo.toml", text + &tables))?;
 
-    let footer = format!(
-        "The fleet's metrics:  http://{listen}/metrics\n\
-         gpupipe's own:        http://{admin}/metrics\n\
-         Ctrl-C stops the demo."
-    );
-    let summary = Summary::new(footer, &plan.ledger.meter(Role::Exporter, "summary"));
+    let narrator =
+        Narrator { board: plan.lasting.board.clone(), admin, listen, nodes: options.nodes };
     let graph = &mut plan.graph;
-    graph.pipelines.iter_mut().for_each(|pipeline| pipeline.exporters.push(graph.exporters.len()));
-    graph.exporters.push(("summary".into(), Box::new(summary)));
+    let simulated = graph.pipelines.iter_mut().filter(|pipeline| pipeline.name == "demo");
+    simulated.for_each(|pipeline| pipeline.exporters.push(graph.exporters.len()));
+    graph.exporters.push(("story".into(), Box::new(Witness::new(narrator))));
     Ok(plan)
 }

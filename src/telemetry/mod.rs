@@ -19,23 +19,27 @@ use opentelemetry_otlp::{
     Compression, MetricExporter, RetryPolicy, WithExportConfig, WithHttpConfig,
 };
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::MissedTickBehavior;
 use transport::{Protocol, Transport};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "service.telemetry")]
 pub(crate) struct Config {
     /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
     endpoint: Url,
-    /// `grpc` or `http`.
+    /// HTTP sends protobuf.
     #[serde(default)]
     protocol: Protocol,
-    /// The time between two pushes.
+    /// The time between two pushes. Each may take 10 seconds.
+    #[schemars(extend("default" = INTERVAL))]
     interval: Option<Period>,
-    /// Attributes of the resource. `job` and `instance` name the service and its instance.
+    /// The resource's attributes. `job` is sent as `service.name`, and `instance` as
+    /// `service.instance.id`.
     #[serde(default)]
     labels: BTreeMap<String, String>,
     /// Sent with every request.
@@ -47,7 +51,8 @@ pub(crate) struct Config {
     /// The token, or the user and password.
     #[serde(default)]
     auth: Credentials,
-    /// The proxy to go through.
+    /// An `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
+    /// `NO_PROXY`, which are otherwise ignored.
     #[serde(default)]
     proxy: Proxy,
 }

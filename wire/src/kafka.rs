@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::http::ClientTls;
 
@@ -27,16 +28,22 @@ pub fn default_topic() -> String {
 }
 
 /// The `auth` table. With no `username` there is no SASL.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "kafka_auth")]
 pub struct Sasl {
+    /// The SASL mechanism.
     mechanism: Mechanism,
+    /// With none, there is no SASL.
     username: String,
+    /// That user's password.
     password: String,
+    /// Or a file that holds it.
     password_file: PathBuf,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema, Serialize)]
+#[schemars(inline)]
 enum Mechanism {
     #[default]
     #[serde(rename = "PLAIN")]

@@ -36,7 +36,8 @@ use gpupipe_wire::remote_write::Review;
 pub(crate) use outcome::Outcome;
 use parking_lot::Mutex;
 use queue::{Limits, Queue};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::losses::Losses;
 
@@ -46,9 +47,12 @@ const MAX_DEFERRED: usize = 8;
 const MAX_CONCURRENCY: usize = 32;
 const QUEUE_FULL: &str = "the queue is full; raise `max_queue_size` to ride out longer outages";
 
+pub(crate) const GIVE_UP_AFTER: Period = Period::seconds(300);
+
 /// What happens when a queue is full.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 pub(crate) enum OnFull {
     /// Push back on the receivers, and lose nothing that was acknowledged.
     #[default]
@@ -86,7 +90,7 @@ impl Settings {
             limits: Limits { max_bytes: size.0 as u64, on_full, fsync },
             max_age: age.map(|age| age.0),
             concurrency: 1,
-            give_up_after: Duration::from_secs(300),
+            give_up_after: GIVE_UP_AFTER.0,
         }
     }
 

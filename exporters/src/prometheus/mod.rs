@@ -28,6 +28,7 @@ use http::{HeaderValue, StatusCode};
 use page::{Keep, Row, Rows};
 use parking_lot::Mutex;
 use planner::Planner;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub use transcript::Transcript;
@@ -40,7 +41,7 @@ const CONCURRENT_SCRAPES: usize = 2;
 const UNREAD_BYTES: usize = 256 << 20;
 
 /// `type = "prometheus"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The address to listen on.
@@ -51,13 +52,15 @@ pub struct Config {
     auth: Option<Senders>,
     /// Added to every response.
     headers: Headers,
-    /// How long a series stays on the page after its last point.
+    /// How long a series stays with no new point. A stale marker removes it at once.
     expire_after: Period,
-    /// Add the unit and `_total` to OTLP names.
+    /// Adds the unit and `_total` to OTLP names: the counter `hw.energy` in `J` becomes
+    /// `hw_energy_joules_total`.
     suffixes: bool,
-    /// Add the `otel_scope_*` labels.
+    /// Adds the `otel_scope_*` labels.
     scope_labels: bool,
-    /// Where OTLP resource attributes go.
+    /// `labels` puts OTLP resource attributes on every series, which keeps resources apart.
+    /// `target_info` puts them on one series for each `job` and `instance`.
     resource_attributes: ResourceAttributes,
 }
 

@@ -8,24 +8,27 @@ use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_wire::translate::{Options, ResourceAttributes};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::delivery::{self, Delivery, Format, OnFull, Packing, Settings};
 
 /// `type = "remote_write"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The backend's write URL, path included.
     url: Url,
-    /// The protocol's version.
+    /// 2.0 also carries start times. It may change while data is queued.
     #[serde(default)]
     version: Version,
-    /// Send each metric's type, help and unit.
+    /// Sends each metric's type, unit, and help up to 2 KiB: under 2.0 in every series, and under
+    /// 1.0 about once a minute. By default on under 2.0.
     metadata: Option<bool>,
-    /// Send exemplars.
+    /// Sends exemplars. By default on under 2.0.
     exemplars: Option<bool>,
-    /// Send exponential histograms, as native ones.
+    /// Sends exponential histograms as native ones. Without it they are dropped as `unsupported`.
+    /// By default on under 2.0.
     native_histograms: Option<bool>,
     /// Sent with every request.
     #[serde(default)]
@@ -36,33 +39,41 @@ pub struct Config {
     /// The token, or the user and password.
     #[serde(default)]
     auth: Credentials,
-    /// The proxy to go through.
+    /// An `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
+    /// `NO_PROXY`, which are otherwise ignored.
     #[serde(default)]
     proxy: Proxy,
     /// The longest that one attempt may take.
     #[serde(default = "delivery::default_timeout")]
     timeout: Period,
-    /// The size of the queue, compressed.
+    /// The size of the queue, as compressed. On a disk it counts whole blocks of the files, and is
+    /// 64 KiB at least.
     #[serde(default = "delivery::default_queue_size")]
     max_queue_size: Size,
-    /// What to do when the queue is full.
+    /// `block` pushes back on the receivers, and so holds up their other exporters too.
+    /// `drop_oldest` drops and counts instead.
     #[serde(default)]
     on_full: OnFull,
-    /// Drop what has waited for longer than this.
+    /// Drops and counts what has waited for longer.
     max_queue_age: Option<Period>,
-    /// Acknowledge only what would outlast a power cut.
+    /// Acknowledges only what has been synced. It needs a `state_dir`.
+    #[schemars(extend("default" = false))]
     fsync: Option<Flag>,
-    /// The most requests in flight.
+    /// Requests in flight, up to 32.
+    #[schemars(extend("default" = 1))]
     concurrency: Option<u32>,
-    /// How long the backend may fail on a request before it is probed.
+    /// How long a request may fail before its data is suspected.
+    #[schemars(extend("default" = delivery::GIVE_UP_AFTER))]
     give_up_after: Option<Period>,
-    /// Add the unit and `_total` to OTLP names.
+    /// Adds the unit and `_total` to OTLP names: the counter `hw.energy` in `J` becomes
+    /// `hw_energy_joules_total`.
     #[serde(default = "crate::yes")]
     suffixes: bool,
-    /// Add the `otel_scope_*` labels.
+    /// Adds the `otel_scope_*` labels.
     #[serde(default)]
     scope_labels: bool,
-    /// Where OTLP resource attributes go.
+    /// `labels` puts OTLP resource attributes on every series, which keeps resources apart.
+    /// `target_info` puts them on one series for each `job` and `instance`.
     #[serde(default)]
     resource_attributes: ResourceAttributes,
 }

@@ -13,7 +13,8 @@ use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use amount::Amount;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::model::{Kind, Point, Timestamp, Value};
 use crate::store::{SeriesId, Store};
@@ -24,8 +25,9 @@ const EXPIRY: Duration = Duration::from_secs(900);
 const MAX_AHEAD: Duration = Duration::from_secs(600);
 
 /// What happens when a point does not start where the last one ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 pub enum OnGap {
     /// The total begins again, as the data model says: a point may have been lost.
     #[default]

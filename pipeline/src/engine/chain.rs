@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::link::Link;
 use crate::component::{Deferred, Processor};
-use crate::ledger::Meter;
+use crate::ledger::{Ledger, Meter, Role};
 use crate::model::{Batch, Timestamp};
 use crate::store::{SeriesId, Store};
 
@@ -26,8 +26,16 @@ impl Chain {
         self.links.push(Link::new(processor, meter));
     }
 
+    /// Adds, before the processor at `place`, one that only reads and is no component of the config.
+    /// It is neither counted nor kept by a reload, and is not sure to be ticked.
+    pub fn insert_observer(&mut self, place: usize, observer: Box<dyn Processor>) {
+        let meter = Ledger::default().meter(Role::Processor, "(observer)");
+        let link = Link::aside(observer, &meter);
+        self.links.insert(place.min(self.links.len()), link);
+    }
+
     pub(super) fn is_empty(&self) -> bool {
-        self.links.is_empty()
+        self.links.iter().all(|link| link.is_aside)
     }
 
     /// The longest that a sample can wait in it.
@@ -96,7 +104,7 @@ impl Chain {
             if !out.is_empty() {
                 before.process(out, store, now);
             }
-            if before.is_gap {
+            if before.is_aside {
                 continue;
             }
             let name = before.meter.name();

@@ -18,8 +18,8 @@ pub(super) struct Link {
     pub produced: Count,
     pub checkpoint: Option<Arc<Checkpoint>>,
     pub made: Made,
-    /// It is a [`Gap`], and no component of the config.
-    pub is_gap: bool,
+    /// It is a [`Gap`] or an observer, and no component of the config.
+    pub is_aside: bool,
     /// When its predecessor was last complete, until it has been so itself.
     pub inherited: Option<Timestamp>,
     /// What each series became before a reload changed that, until it has been ended; and when.
@@ -50,7 +50,7 @@ impl Link {
             produced,
             checkpoint: None,
             made: Made::default(),
-            is_gap: false,
+            is_aside: false,
             inherited: None,
             former: None,
         }
@@ -58,7 +58,11 @@ impl Link {
 
     /// A [`Gap`] whose markers count for `meter`.
     pub(super) fn gap(meter: &Meter) -> Self {
-        Self { is_gap: true, ..Self::new(Box::new(Gap), meter) }
+        Self::aside(Box::new(Gap), meter)
+    }
+
+    pub(super) fn aside(processor: Box<dyn Processor>, meter: &Meter) -> Self {
+        Self { is_aside: true, ..Self::new(processor, meter) }
     }
 
     /// Gives the processor its stored state, and stores it there from now on.

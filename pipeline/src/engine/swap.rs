@@ -25,7 +25,7 @@ impl Core {
             .filter(|own| own.name == pipeline)
             .flat_map(|own| &own.chain.links);
         links.any(|own| {
-            !own.is_gap
+            !own.is_aside
                 && own.meter.name() == new.meter.name()
                 && own.processor.lineage() == new.processor.lineage()
         })

@@ -90,6 +90,8 @@ impl FromStr for Selector {
     }
 }
 
+crate::schema!(Selector, |_| { "type": "string", "title": "selector" });
+
 impl<'de> Deserialize<'de> for Selector {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         crate::config::from_text(deserializer, "a selector, such as 'name{label=\"value\"}'")

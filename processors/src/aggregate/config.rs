@@ -5,6 +5,7 @@ use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::matching::Selector;
 use gpupipe_pipeline::model::NAME_LABEL;
 use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Aggregate;
@@ -18,18 +19,20 @@ const OUTPUT: &str = "{output}";
 const EXPORTED_REPLICA: &str = "exported_replica";
 
 /// `type = "aggregate"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// The length of a window.
+    /// The length of a window, at least `100ms`. Over `4m` it leaves gaps in queries, and draws a
+    /// warning.
     #[serde(default = "default_window")]
     window: Period,
     /// How long after its end a window still takes samples.
     #[serde(default = "default_grace")]
     grace: Period<true>,
-    /// Pass on the samples that a rule matches, as well as the results.
+    /// Whether the samples that a rule matches go on, beside the results.
     #[serde(default = "default_keep_input")]
     keep_input: bool,
+    /// What to aggregate, and how.
     rules: Vec<Rule>,
 }
 
@@ -45,8 +48,9 @@ fn default_keep_input() -> bool {
     true
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "aggregate_rule")]
 pub(super) struct Rule {
     /// The series to aggregate.
     #[serde(rename = "match")]
@@ -55,11 +59,13 @@ pub(super) struct Rule {
     by: Option<Vec<String>>,
     /// Or the labels to lose.
     without: Option<Vec<String>>,
+    /// What to make of each group: `sum`, `avg`, `min`, `max`, `count`, `samples`, any `pNN`,
+    /// `total`, `rate` or `histogram`.
     pub outputs: Vec<Output>,
     /// The outputs' name, in which `{metric}` and `{output}` are filled in. Without `{output}`,
     /// several outputs each add `:` and theirs.
     name: Option<String>,
-    /// Its results are one shard's part, and are labelled with that.
+    /// Allows groups that span shards, and labels the results with `replica`.
     #[serde(default)]
     partial: bool,
     /// The shard's name, if the input is split or the rule is partial.

@@ -80,6 +80,8 @@ impl Percentile {
     }
 }
 
+gpupipe_pipeline::schema!(Output, |_| { "type": "string", "title": "output" });
+
 impl<'de> Deserialize<'de> for Output {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         const EXAMPLES: &[&str] = &[

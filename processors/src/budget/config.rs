@@ -6,7 +6,8 @@ use gpupipe_pipeline::matching::Selector;
 use gpupipe_pipeline::model::NAME_LABEL;
 use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
 use gpupipe_pipeline::store::SeriesView;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::Budget;
 use crate::nature::Method;
@@ -16,48 +17,54 @@ use crate::sample_time::MAX_GAPLESS;
 pub const HEALTH_RESERVE: u64 = 100_000;
 
 /// `type = "budget"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The limit on all live series together.
     pub(super) max_series: Option<u64>,
-    /// The label that names a series' tenant. A series without it has none.
+    /// The label that names a series' tenant. A series without it counts only against `max_series`.
     pub(super) tenant_label: Option<String>,
     /// The limit of each tenant that `tenants` doesn't name.
     pub(super) max_series_per_tenant: Option<u64>,
     /// The limits of particular tenants.
     pub(super) tenants: BTreeMap<String, u64>,
-    /// How long a series keeps its slot with no point.
+    /// A slot frees at its series' stale marker, or after this long with no point. Below `5m`,
+    /// expiry sends a marker.
     pub(super) expire_after: Period,
     /// The limit on each tenant's new series in any hour. With no `tenant_label`, on all.
     pub(super) max_new_per_hour: Option<u64>,
-    /// What happens to a series with no slot.
+    /// What happens to a series with no slot. `drop`: its points are dropped until a slot frees,
+    /// and there is no fold reserve. `report`: nothing, but the budget's metrics show what `fold`
+    /// would do.
     pub(super) overflow: Overflow,
     /// The labels that folded series lose first, in order.
     pub(super) shed: Vec<String>,
-    /// The labels that they never lose.
+    /// The labels that folded series never lose.
     pub(super) keep: Vec<String>,
-    /// How often they go out.
+    /// How often folded series go out.
     pub(super) fold_interval: Period,
-    /// The share of each limit that is kept for them.
+    /// The share of each limit, rounded up, that is kept for folded series.
     pub(super) fold_reserve: f64,
     /// How gauges fold, where not as the catalogue says or by sum. The first that matches counts.
     pub(super) folds: Vec<FoldRule>,
     /// Series that draw on the health reserve.
     pub(super) protect: Vec<Selector>,
-    /// Health signals, and gpupipe's own metrics, do so too.
+    /// Health signals draw on the reserve too: XIDs, ECC, retired pages, remapped rows, link errors
+    /// and health watches in any exporter's names, `gpu_up`, `gpu_source_up`, `gpu_profiling_up`,
+    /// `gpu_verdict`, `up`, and `gpupipe_*`.
     pub(super) protect_health: bool,
-    /// The size of that reserve, which is on top of the limits.
+    /// The series in that reserve, which is on top of the limits.
     pub(super) health_reserve: u64,
-    /// The limits are each shard's, and folded series are labelled with that.
+    /// Allows tenants that span shards, and labels folded series with `replica`.
     partial: bool,
     /// The shard's name, if the input is split or the budget is partial.
     #[serde(skip)]
     replica: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[schemars(inline)]
 pub(super) enum Overflow {
     Fold,
     Drop,
@@ -65,11 +72,14 @@ pub(super) enum Overflow {
     Report,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "fold_rule")]
 pub(super) struct FoldRule {
+    /// A series that matches is a gauge, even if it is called `…_count`.
     #[serde(rename = "match")]
     pub selector: Selector,
+    /// How its values become one.
     #[serde(rename = "as")]
     pub method: Method,
 }

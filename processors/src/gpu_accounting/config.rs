@@ -3,27 +3,31 @@ use std::time::Duration;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Accounting;
 
 /// `type = "gpu_accounting"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The label of an allocation that names its tenant.
     tenant_label: String,
-    /// The time between two points of each counter, and how long a sample waits for earlier ones.
+    /// The time between points. A sample waits one to two intervals for earlier ones, and the
+    /// counters are that far behind.
     interval: Period,
     /// A device that is held is idle while its best activity signal is under this.
     idle_below: f64,
-    /// The other labels that the counters keep.
+    /// The other labels to keep, of the card or of the holder. `simulated` is always kept. Agents
+    /// that each account for their own cards need `node`.
     by: Vec<String>,
     /// The longest that a reading or an allocation stands without another.
     max_gap: Period,
-    /// How long a silent card, or a tenant with nothing to count, is remembered.
+    /// A card that is silent for this long has left the fleet, and a counter with nothing to count
+    /// ends.
     expire_after: Period,
-    /// The counters are one shard's part, and are labelled with that.
+    /// Allows counters that span shards, and labels them with `replica`.
     partial: bool,
 }
 

@@ -2,12 +2,13 @@ use std::time::Duration;
 
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Diagnoser;
 
 /// `type = "gpu_diagnose"`. Ratios are means over the window.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// How far back a verdict looks.
@@ -16,19 +17,19 @@ pub struct Config {
     pub(super) margin: f64,
     /// `idle`: every activity is under this.
     pub(super) idle_below: f64,
-    /// `looks_busy`: kernel activity is at least this…
+    /// `looks_busy` needs this much kernel activity.
     pub(super) kernel_busy_above: f64,
-    /// …and SM activity is under this.
+    /// `looks_busy` needs SM activity under this.
     pub(super) sm_idle_below: f64,
     /// `memory_bound`: DRAM activity is at least this, and the tensor cores are not busy.
     pub(super) dram_busy_above: f64,
-    /// `compute_bound`: tensor activity is at least this…
+    /// This much tensor activity is `compute_bound`.
     pub(super) tensor_busy_above: f64,
-    /// …or SM activity is at least this.
+    /// This much SM activity is `compute_bound`.
     pub(super) sm_busy_above: f64,
-    /// `tensor_cores_unused`: SM activity is at least this…
+    /// `tensor_cores_unused` needs this much SM activity.
     pub(super) sm_working_above: f64,
-    /// …and tensor activity is under this.
+    /// `tensor_cores_unused` needs tensor activity under this.
     pub(super) tensor_idle_below: f64,
     /// `thermal_throttling` and `hardware_throttling`: for at least this share of the time.
     pub(super) throttled_above: f64,

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use gpupipe_gpu::dcgm::Counters;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::dcgm::{Dcgm, Style};
@@ -10,7 +11,10 @@ use super::otel::Otel;
 use super::owners::Join;
 use super::{Dialect, Translator};
 
-#[derive(Clone, Copy, Deserialize, PartialEq)]
+const WINDOW: Period = Period::seconds(300);
+
+#[derive(Clone, Copy, Deserialize, PartialEq, JsonSchema)]
+#[schemars(inline)]
 enum To {
     #[serde(rename = "dcgm")]
     Dcgm,
@@ -21,26 +25,37 @@ enum To {
 }
 
 /// `type = "gpu_dialect"`. The keys from `counters` on are for the DCGM dialects.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// The dialect.
+    /// `dcgm`: dcgm-exporter's names, labels and units up to 4.8. `dcgm-4.9`: its new names, base
+    /// units and `hostname`. `otel`: OpenTelemetry's `hw.*` conventions, version 1.44.
     to: To,
-    /// Whether to put the holders' labels on their devices' series.
+    /// Puts each holder's labels from `gpu_allocation_ratio` on its device's series. A device with
+    /// several holders gets a copy for each, except of the figures that add up (power, energy,
+    /// memory, traffic and counts), which stay single and have no holder.
+    #[schemars(extend("default" = true))]
     owners: Option<Flag>,
-    /// Give each holder of a shared device a copy even of the figures that add up.
+    /// Copies those too, as dcgm-exporter does. Sums are then too high.
+    #[schemars(extend("default" = false))]
     repeat_shared: Option<Flag>,
-    /// A dcgm-exporter counters file, which chooses and names the series. Empty for all of them.
+    /// A dcgm-exporter counters file. Only its fields go out, with its names, types, help and
+    /// labels. By default every field does.
     counters: Option<PathBuf>,
-    /// Leave out the `Hostname` label.
+    /// Leaves out `Hostname`.
+    #[schemars(extend("default" = false))]
     no_hostname: Option<Flag>,
-    /// Write `uuid` for `UUID`, as dcgm-exporter 1.x did.
+    /// Writes `uuid` for `UUID`, as dcgm-exporter 1.x did.
+    #[schemars(extend("default" = false))]
     old_labels: Option<Flag>,
-    /// Write the model with hyphens for its spaces.
+    /// Writes `NVIDIA-L4` for `NVIDIA L4`.
+    #[schemars(extend("default" = false))]
     replace_blanks_in_model: Option<Flag>,
     /// The window of `DCGM_EXP_XID_ERRORS_COUNT`.
+    #[schemars(extend("default" = WINDOW))]
     xid_window: Option<Period>,
     /// The window of `DCGM_EXP_CLOCK_EVENTS_COUNT`.
+    #[schemars(extend("default" = WINDOW))]
     clock_events_window: Option<Period>,
 }
 
@@ -63,7 +78,7 @@ impl Config {
             };
         }
         let is_set = |flag: Option<Flag>| flag.is_some_and(|flag| flag.0);
-        let window = |window: Option<Period>| window.unwrap_or(Period::seconds(300)).0;
+        let window = |window: Option<Period>| window.unwrap_or(WINDOW).0;
         let is_new = self.to == To::NewDcgm;
         let style = Style {
             uuid: if is_set(self.old_labels) { "uuid" } else { "UUID" },

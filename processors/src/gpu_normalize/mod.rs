@@ -45,6 +45,7 @@ use page::Page;
 use plan::Route;
 use pod_labels::Family;
 pub use reading::Reading;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use slab::Slab;
 
@@ -55,7 +56,7 @@ use crate::sample_time::{EXPIRY, MAX_AHEAD, SWEEP, TICK, sort_rows};
 const WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(6)];
 
 /// `type = "gpu_normalize"`
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// More labels that belong to a holder, such as the pod labels that an exporter adds.

@@ -29,26 +29,29 @@ use gpupipe_pipeline::throttle::Throttle;
 use label_set::LabelSet;
 use merges::Merges;
 use rule::Rule;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::nature::{Method, Nature};
 use crate::spelling::spell;
 
 /// `type = "relabel"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The rules, with Prometheus's field names.
     rules: Option<Vec<Rule>>,
-    /// Or a YAML file that holds them.
+    /// Or a YAML file: a list of rules, alone or under `relabel_configs`, `metric_relabel_configs`
+    /// or `write_relabel_configs`.
     file: Option<PathBuf>,
     /// What happens to series that the rules make identical.
     #[serde(default)]
     on_collision: OnCollision,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[schemars(inline)]
 enum OnCollision {
     #[default]
     Refuse,

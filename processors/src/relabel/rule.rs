@@ -7,6 +7,8 @@ use std::str::FromStr;
 use gpupipe_pipeline::config::from_text;
 use gpupipe_pipeline::matching::Pattern;
 use md5::{Digest, Md5};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer};
 
@@ -16,8 +18,9 @@ const DEFAULT_REGEX: &str = "(.*)";
 const DEFAULT_SEPARATOR: &str = ";";
 const DEFAULT_REPLACEMENT: &str = "$1";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[schemars(inline)]
 enum Action {
     #[default]
     Replace,
@@ -43,20 +46,32 @@ impl FromStr for Action {
 }
 
 /// A rule as it is written.
-#[derive(serde::Deserialize)]
+#[derive(serde::Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "relabel_rule")]
 struct Fields {
+    /// What the rule does.
     #[serde(default, deserialize_with = "action")]
     action: Action,
+    /// The labels whose values are joined and matched.
     source_labels: Option<Vec<String>>,
+    /// What joins them.
+    #[schemars(extend("default" = DEFAULT_SEPARATOR))]
     separator: Option<String>,
+    /// In RE2's syntax, and anchored at both ends.
     #[serde(default, deserialize_with = "regex")]
+    #[schemars(extend("default" = DEFAULT_REGEX))]
+    #[schemars(with = "Option<String>")]
     regex: Option<Pattern>,
+    /// For `hashmod`.
     #[serde(default)]
     modulus: u64,
+    /// The label that is written.
     target_label: Option<String>,
-    /// YAML's null is the empty string, here as in `regex`.
+    /// What is written, with `$1` or `${name}` for captures. YAML's null is the empty string, here
+    /// as in `regex`.
     #[serde(default, deserialize_with = "replacement")]
+    #[schemars(extend("default" = DEFAULT_REPLACEMENT))]
     replacement: Option<String>,
 }
 
@@ -136,6 +151,8 @@ impl TryFrom<Fields> for Rule {
         }
     }
 }
+
+gpupipe_pipeline::schema!(Rule, |of| { "allOf": [of.subschema_for::<Fields>()] });
 
 /// Validates inside the visitor, so that TOML and YAML both place an error at this rule.
 impl<'de> Deserialize<'de> for Rule {

@@ -13,6 +13,7 @@ use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Tas
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Inlet;
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::devices::{self, Driver, Hold, Inbox, Kind, MAX_GPUS, Session, Settings, SharedProbe};
@@ -21,12 +22,13 @@ use crate::devices::{self, Driver, Hold, Inbox, Kind, MAX_GPUS, Session, Setting
 pub const SYSFS: &str = "/sys/class/drm";
 
 /// `type = "amd"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The time between readings.
     interval: Period,
-    /// How long a GPU may take to answer before it counts as down.
+    /// How long a GPU may take to answer before it counts as down. Opening the driver, and a GPU's
+    /// first reading after that, get four times this.
     timeout: Period,
     /// The DRM class directory.
     sysfs: PathBuf,

@@ -20,6 +20,7 @@ use gpupipe_gpu::dcgm::Counters;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Inlet;
+use schemars::JsonSchema;
 use selection::Selection;
 use serde::Deserialize;
 use session::Dcgm;
@@ -31,18 +32,21 @@ use crate::devices::{self, Kind, Settings, resolve_library};
 pub const LOCAL_HOST_ENGINE: &str = "127.0.0.1:5555";
 
 /// `type = "dcgm"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The time between readings.
     interval: Period,
-    /// How long a GPU may take to answer before it counts as down.
+    /// How long a GPU may take to answer before it counts as down. Opening the driver, and a GPU's
+    /// first reading after that, get four times this.
     timeout: Period,
-    /// The library: a path, or a file name for the system's loader. By default version 4, else 3.
+    /// A path, or a file name for the system's loader to find. By default `libdcgm.so.4`, else
+    /// `.3`.
     library: Option<PathBuf>,
-    /// nv-hostengine, as `host[:port]` or the path of its socket. Empty for an embedded one.
+    /// nv-hostengine, as `host[:port]` or the path of its socket. By default an embedded one, which
+    /// needs root to profile.
     host: String,
-    /// A dcgm-exporter counters file. Empty for the whole catalogue.
+    /// A dcgm-exporter counters file, to read only its fields. By default the whole catalogue.
     counters: PathBuf,
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,

@@ -23,14 +23,16 @@ use gpupipe_pipeline::engine::Inlet;
 use gpupipe_wire::http::ClientTls;
 use gpupipe_wire::kafka::{self, Connection, Keys, Sasl};
 use group::Member;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 /// `type = "kafka"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// Some of the cluster's brokers, as `host:port`.
     brokers: Vec<String>,
+    /// The topic to read.
     #[serde(default = "kafka::default_topic")]
     topic: String,
     /// The consumer group, whose members share the partitions.
@@ -39,7 +41,8 @@ pub struct Config {
     /// Where a group that has no offset for a partition begins.
     #[serde(default)]
     start: Start,
-    /// How long windows wait for a sender that has fallen silent.
+    /// How long windows wait for a sender that has fallen silent. Set several times the senders'
+    /// interval, and well above their `timeout`.
     #[serde(default = "default_sender_timeout")]
     sender_timeout: Period,
     /// Turns TLS on, with the certificates to trust and to show.
@@ -60,8 +63,9 @@ fn default_sender_timeout() -> Period {
     Period::seconds(60)
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum Start {
     #[default]
     Earliest,

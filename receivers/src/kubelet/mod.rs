@@ -23,6 +23,7 @@ use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Tas
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::ledger::Count;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::cluster;
@@ -34,35 +35,42 @@ pub const SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum SharedBy {
     TimeSliced,
     Mps,
 }
 
 /// `type = "kubelet"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// False turns the receiver off, so that a variable can.
     enabled: Flag,
-    /// The time between two lists of pods.
+    /// The time between two lists of pods. A pod that lives for less can be missed.
     interval: Period,
-    /// The pod-resources socket.
+    /// The pod-resources socket. Its root is `/var/lib/k0s/kubelet` on k0s, and
+    /// `/var/snap/microk8s/common/var/lib/kubelet` on MicroK8s.
     socket: PathBuf,
     /// How long the last list stands while the kubelet gives none.
     hold: Period<true>,
     /// The node's name in Kubernetes. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,
-    /// Labels to add to allocations, and the pod labels that they are taken from.
+    /// Labels to add to allocations, and the pod label that each is taken from. In a list, each
+    /// keeps its name, with `_` for other signs. One of them can be the tenant.
     #[serde(deserialize_with = "cluster::pod_labels")]
+    #[schemars(with = "cluster::PodLabels")]
     pod_labels: BTreeMap<String, String>,
-    /// How GPUs are shared. By default as the node's labels say, or else by time-slicing.
+    /// How GPUs are shared, which device ids do not tell. By default as the node's labels say, or
+    /// else by time-slicing.
     shared_by: Option<SharedBy>,
-    /// Whether to use the API server where it is needed and can be reached.
+    /// `false` never uses it. Otherwise each kind is watched, for this node only, from when it is
+    /// first needed.
     api_server: Flag,
-    /// How to reach it from outside a pod. By default `$KUBECONFIG`.
+    /// How to reach the API server. By default `$KUBECONFIG`, else the pod's service account.
+    /// `~/.kube/config` is never read.
     kubeconfig: PathBuf,
     /// The host's `/proc`.
     proc: PathBuf,

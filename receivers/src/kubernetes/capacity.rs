@@ -11,7 +11,7 @@ use gpupipe_pipeline::model::Labels;
 
 use super::books::Books;
 use super::objects::Request;
-use super::page::{self, MAX_ACCOUNTS, Page};
+use crate::queue_metrics::{self as page, MAX_ACCOUNTS, Page};
 
 /// The live pods that have one request.
 #[derive(Default)]

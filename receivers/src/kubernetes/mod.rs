@@ -10,7 +10,6 @@ mod books;
 mod capacity;
 mod lease;
 mod objects;
-mod page;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -30,12 +29,13 @@ use gpupipe_pipeline::model::Timestamp;
 use gpupipe_pipeline::throttle::Throttle;
 use lease::{Candidate, Standing};
 use objects::Rules;
-use page::Page;
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tally::Tally;
 use tokio::task::JoinSet;
 
+use crate::queue_metrics::Page;
 use crate::schedule::Schedule;
 use crate::{cluster, owners};
 
@@ -47,7 +47,7 @@ const MAX_CATCH_UP: Duration = Duration::from_secs(3600);
 const BYTES_PER_OBJECT: usize = 1024;
 
 /// `type = "kubernetes"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// False turns the receiver off, so that a variable can.
@@ -60,6 +60,7 @@ pub struct Config {
     model_labels: Vec<String>,
     /// Labels that tell tenants apart, beside `namespace`, and the pod labels that they are taken from.
     #[serde(deserialize_with = "cluster::pod_labels")]
+    #[schemars(with = "cluster::PodLabels")]
     pod_labels: BTreeMap<String, String>,
     /// The name of the Lease.
     lease: String,
@@ -67,7 +68,7 @@ pub struct Config {
     lease_namespace: String,
     /// How long it stands without being renewed.
     lease_duration: Period,
-    /// How to reach the API server from outside a pod. By default `$KUBECONFIG`.
+    /// How to reach the API server. By default `$KUBECONFIG`, else the pod's service account.
     kubeconfig: PathBuf,
 }
 

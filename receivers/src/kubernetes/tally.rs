@@ -4,38 +4,10 @@ use ahash::HashMap;
 use gpupipe_pipeline::model::Labels;
 
 use super::books::{Event, What};
-use super::page::{self, Family, MAX_ACCOUNTS, Page};
+use crate::queue_metrics::{self as page, Histogram, MAX_ACCOUNTS, Page};
 
-/// In seconds.
-const BOUNDS: [u64; 13] = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
 /// An account with no event for this many seconds is ended.
 const EXPIRY: u64 = 6 * 3600;
-
-#[derive(Default)]
-struct Histogram {
-    /// Cumulative.
-    buckets: [u64; BOUNDS.len()],
-    count: u64,
-    sum: u64,
-}
-
-impl Histogram {
-    fn add(&mut self, seconds: u64) {
-        let buckets = self.buckets.iter_mut().zip(BOUNDS);
-        buckets.for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        (self.count, self.sum) = (self.count + 1, self.sum.saturating_add(seconds));
-    }
-
-    fn report(&self, family: &'static Family, labels: &Labels, is_new: bool, page: &mut Page) {
-        let bounds = BOUNDS.iter().map(|bound| format!("{bound}.0")).chain(["+Inf".into()]);
-        for (bound, count) in bounds.zip(self.buckets.into_iter().chain([self.count])) {
-            let labels = Labels::from_pairs(labels.pairs().chain([("le", &*bound)]));
-            page.counter((family, "_bucket"), labels, count, is_new);
-        }
-        page.counter((family, "_sum"), labels.clone(), self.sum, is_new);
-        page.counter((family, "_count"), labels.clone(), self.count, is_new);
-    }
-}
 
 #[derive(Default)]
 struct Account {

@@ -14,6 +14,7 @@ use gpupipe_gpu::holder;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Inlet;
+use schemars::JsonSchema;
 use serde::Deserialize;
 pub(crate) use session::Nvml;
 
@@ -26,24 +27,26 @@ pub const LIBRARY: &str = "libnvidia-ml.so.1";
 pub const KERNEL_LOG: &str = "/dev/kmsg";
 
 /// `type = "nvml"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The time between readings.
     interval: Period,
-    /// How long a GPU may take to answer before it counts as down.
+    /// How long a GPU may take to answer before it counts as down. Opening the driver, and a GPU's
+    /// first reading after that, get four times this.
     timeout: Period,
     /// The library: a path, or a file name for the system's loader to find.
     library: PathBuf,
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,
-    /// Where XIDs are read from, beside NVML's events. Empty for nowhere.
+    /// Where XIDs are also read from: the kernel's log, or a file that a logger appends to. Empty
+    /// for none.
     kernel_log: PathBuf,
-    /// Report each process. Every new process makes new series.
+    /// Reports the 256 largest processes of each device. Each new process makes five new series.
     processes: bool,
     /// The labels of whoever holds every GPU that can be seen, for a sidecar.
     owner: Holder,
-    /// End its allocations at shutdown, since a sidecar stops with its pod.
+    /// Ends its allocations at shutdown, as when a sidecar's pod ends.
     owner_ends_at_exit: bool,
 }
 

@@ -8,17 +8,21 @@ use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Tas
 use gpupipe_pipeline::config::{ConfigError, Listen};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_wire::http::{Headers, Request, Response, Senders, Server, ServerTls, text_reply};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::ingest::{Gate, Ingest};
 
 const PATH: &str = "/api/v1/write";
 
+const LISTEN: Listen = Listen::loopback(9201);
+
 /// `type = "remote_write"`
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The address to listen on.
+    #[schemars(extend("default" = LISTEN))]
     listen: Option<Listen>,
     /// The certificate to show, and those to ask for.
     tls: Option<ServerTls>,
@@ -33,7 +37,7 @@ pub struct Config {
 impl component::Config<dyn Receiver> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
         let gate = Gate::new(self.tls, self.auth, self.headers, self.tenant_label, context)?;
-        Ok(Box::new(Listener { listen: self.listen.unwrap_or(Listen::loopback(9201)), gate }))
+        Ok(Box::new(Listener { listen: self.listen.unwrap_or(LISTEN), gate }))
     }
 }
 

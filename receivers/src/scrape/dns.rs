@@ -5,21 +5,26 @@ use std::time::Duration;
 
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_wire::dns::{Kind, Query, Resolver};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::discovery::{List, Source};
 use super::group::Group;
 
 /// One of `dns_sd`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "dns_sd")]
 pub(super) struct Config {
+    /// With no final dot, it is also tried in the search domains of `/etc/resolv.conf`.
     name: String,
+    /// The records to ask for.
     #[serde(default, rename = "type")]
     kind: Kind,
-    /// For A and AAAA, whose records have none.
+    /// Needed for `A` and `AAAA`, whose records have none.
     port: Option<NonZeroU16>,
-    /// The server to ask, instead of those in `/etc/resolv.conf`.
+    /// The server to ask, instead of those in `/etc/resolv.conf`: an IP address, with a port unless
+    /// that is 53. The hosts that SRV records name are still resolved by the system.
     #[serde(default)]
     name_server: String,
 }

@@ -28,13 +28,14 @@ use gpupipe_pipeline::model::{Labels, NAME_LABEL};
 use gpupipe_wire::http::{Access, ClientTls, Credentials, Headers, Proxy, Url};
 use group::{Group, Spec};
 use pool::{Pool, Settings};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use target::Shared;
 
 const MAX_TARGETS: usize = 10_000;
 
 /// `type = "scrape"`
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     /// The pages' URLs. One with no path gets `/metrics`.
@@ -47,15 +48,18 @@ pub struct Config {
     #[serde(default)]
     dns_sd: Vec<dns::Config>,
     /// The most targets that are taken from files and DNS.
+    #[schemars(extend("default" = MAX_TARGETS))]
     max_targets: Option<NonZeroUsize>,
-    /// A label on the page wins over the target's.
+    /// Lets a page's labels win over the target's.
+    #[schemars(extend("default" = false))]
     honor_labels: Option<Flag>,
     /// The time between two scrapes of a target.
     #[serde(default = "default_interval")]
     interval: Period,
     /// The longest that a scrape may take. By default the interval, up to ten seconds.
     timeout: Option<Period>,
-    /// Added to every series. They can replace `job` and `instance`.
+    /// Added to every series. They can replace `job`, and for a single one of `targets`,
+    /// `instance`.
     #[serde(default)]
     labels: BTreeMap<String, String>,
     /// Sent with every request.
@@ -67,7 +71,8 @@ pub struct Config {
     /// The token, or the user and password.
     #[serde(default)]
     auth: Credentials,
-    /// The proxy to go through.
+    /// An `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
+    /// `NO_PROXY`, which are otherwise ignored.
     #[serde(default)]
     proxy: Proxy,
 }

@@ -6,7 +6,7 @@ use gpupipe_gpu::{Card, Subject, xid};
 
 use super::workload::{self, Activity, Workload};
 
-const MODEL: &str = "NVIDIA H100 80GB HBM3";
+pub(super) const MODEL: &str = "NVIDIA H100 80GB HBM3";
 const MEMORY_BYTES: f64 = 80.0 * (1u64 << 30) as f64;
 const IDLE_WATTS: f64 = 70.0;
 const MAX_WATTS: f64 = 700.0;
@@ -22,10 +22,14 @@ const TIME_SLICES: usize = 4;
 const DEMAND: f64 = 0.88;
 const FAULT_SECONDS: f64 = 300.0;
 
+pub(super) fn node_name(node: u32) -> String {
+    format!("sim-{node:04}")
+}
+
 type Report<'a> = dyn FnMut(&mut Subject, Field, f64) + 'a;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fault {
+pub(super) enum Fault {
     FellOffBus,
     DoubleBitError,
     WearingMemory,
@@ -46,6 +50,24 @@ struct Device {
     memory_bytes: f64,
     places: Vec<Option<Pod>>,
     activity: Activity,
+    /// Its pod never leaves of itself.
+    is_pinned: bool,
+}
+
+impl Pod {
+    fn new(
+        device: (&Subject, &str),
+        (namespace, workload): (&str, Workload),
+        rng: &mut Rng,
+    ) -> Self {
+        let allocation = device.0.with(&[
+            ("namespace", namespace),
+            ("pod", &format!("{}-{:08x}", workload.name(), rng.u32(..))),
+            ("container", workload.name()),
+            ("sharing", device.1),
+        ]);
+        Self { workload, allocation }
+    }
 }
 
 impl Device {
@@ -58,6 +80,7 @@ impl Device {
             memory_bytes: MEMORY_BYTES * memory_share,
             places: std::iter::repeat_with(|| None).take(places).collect(),
             activity: Activity::default(),
+            is_pinned: false,
         }
     }
 
@@ -65,17 +88,9 @@ impl Device {
         let part = 1.0 / self.places.len() as f64;
         self.activity = Activity::default();
         for place in &mut self.places {
-            if rng.f64() < churn {
-                *place = (rng.f64() < DEMAND).then(|| {
-                    let (namespace, workload) = workload::draw(rng);
-                    let allocation = self.subject.with(&[
-                        ("namespace", namespace),
-                        ("pod", &format!("{}-{:08x}", workload.name(), rng.u32(..))),
-                        ("container", workload.name()),
-                        ("sharing", self.sharing),
-                    ]);
-                    Pod { workload, allocation }
-                });
+            if rng.f64() < churn && !self.is_pinned {
+                *place = (rng.f64() < DEMAND)
+                    .then(|| Pod::new((&self.subject, self.sharing), workload::draw(rng), rng));
             }
             if let Some(pod) = place {
                 self.activity.add(pod.workload.activity(rng), part);
@@ -127,7 +142,7 @@ impl SimulatedCard {
     pub(super) fn new(node: u32, index: u32, rng: &mut Rng) -> Self {
         let mut uuid = format!("GPU-{:032x}", rng.u128(..));
         [24, 20, 16, 12].into_iter().for_each(|at| uuid.insert(at, '-'));
-        let card = Card { node: format!("sim-{node:04}"), index, uuid, model: MODEL.into() };
+        let card = Card { node: node_name(node), index, uuid, model: MODEL.into() };
         let subject = card.subject().with(&[("simulated", "true")]);
         let instance = |(id, profile, compute, memory): (&str, &str, f64, f64)| {
             let subject = subject.with(&[("gpu_instance", id), ("mig_profile", profile)]);
@@ -160,12 +175,29 @@ impl SimulatedCard {
         self.fault.is_some_and(|(present, _)| present == fault)
     }
 
+    /// Gives its first device to a pod that stays until the card fails.
+    pub(super) fn pin(&mut self, holder: (&str, Workload), rng: &mut Rng) {
+        let device = &mut self.devices[0];
+        device.places[0] = Some(Pod::new((&device.subject, device.sharing), holder, rng));
+        device.is_pinned = true;
+    }
+
+    pub(super) fn is_free(&self) -> bool {
+        let mut places = self.devices.iter().flat_map(|device| &device.places);
+        !self.has(Fault::FellOffBus) && places.all(Option::is_none)
+    }
+
     pub(super) fn fail(&mut self, rng: &mut Rng) {
         use Fault::*;
-        if self.fault.is_some() {
-            return;
+        if self.fault.is_none() {
+            self.suffer(
+                [FellOffBus, DoubleBitError, WearingMemory, Overheating][rng.u8(..4) as usize],
+            );
         }
-        let fault = [FellOffBus, DoubleBitError, WearingMemory, Overheating][rng.u8(..4) as usize];
+    }
+
+    pub(super) fn suffer(&mut self, fault: Fault) {
+        use Fault::*;
         self.fault = Some((fault, FAULT_SECONDS));
         let code = match fault {
             FellOffBus => xid::FELL_OFF_BUS,
@@ -175,7 +207,10 @@ impl SimulatedCard {
         self.uncorrected += f64::from(fault == DoubleBitError);
         self.xids.iter_mut().filter(|(known, ..)| *known == code).for_each(|xid| xid.2 += 1.0);
         // Either error kills whatever runs on the card.
-        self.devices.iter_mut().flat_map(|device| &mut device.places).for_each(|pod| *pod = None);
+        for device in &mut self.devices {
+            device.places.fill_with(|| None);
+            device.is_pinned = false;
+        }
     }
 
     pub(super) fn step(&mut self, seconds: f64, churn: f64, rng: &mut Rng) {

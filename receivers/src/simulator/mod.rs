@@ -3,6 +3,8 @@
 //! The values of each round follow from the config alone; only the timestamps come from the clock.
 
 mod card;
+mod queue;
+mod story;
 mod workload;
 
 use std::time::Duration;
@@ -14,7 +16,9 @@ use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::Store;
+use schemars::JsonSchema;
 use serde::Deserialize;
+use story::Story;
 
 use crate::schedule::Schedule;
 
@@ -22,10 +26,10 @@ const GPUS_PER_NODE: u32 = 8;
 const MAX_NODES: u32 = 10_000;
 
 /// `type = "simulator"`
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Nodes of eight GPUs.
+    /// Nodes of eight GPUs, up to 10,000.
     nodes: u32,
     /// The same seed gives the same fleet and the same history.
     seed: u64,
@@ -35,6 +39,10 @@ pub struct Config {
     pod_lifetime: Period,
     /// The mean time between hardware faults, in the whole fleet.
     fault_interval: Period,
+    /// Plays the story of `gpupipe demo`: idle cards and a spinning job on the first node, a
+    /// simulated scheduler's queue, a flood of `llm_session_tokens` series after 12 s, and an XID 79
+    /// after 36 s.
+    story: bool,
 }
 
 impl Default for Config {
@@ -45,6 +53,7 @@ impl Default for Config {
             interval: Period::seconds(10),
             pod_lifetime: Period::seconds(600),
             fault_interval: Period::seconds(600),
+            story: false,
         }
     }
 }
@@ -76,6 +85,9 @@ impl Receiver for Config {
                     stop.run_until_cancelled(submit).await;
                     tokio::task::coop::consume_budget().await;
                 }
+                if let Some(story) = &mut fleet.story {
+                    stop.run_until_cancelled(story.submit(&fleet.cards, &inlet, now)).await;
+                }
             }
         }))
     }
@@ -98,6 +110,7 @@ struct Fleet {
     churn: f64,
     /// The chance, in one step, that a given card fails.
     failure: f64,
+    story: Option<Story>,
 }
 
 impl Fleet {
@@ -105,10 +118,12 @@ impl Fleet {
         let mut rng = Rng::with_seed(config.seed);
         let count = config.nodes * GPUS_PER_NODE;
         let card = |n| SimulatedCard::new(n / GPUS_PER_NODE, n % GPUS_PER_NODE, &mut rng);
-        let cards = (0..count).map(card).collect();
+        let mut cards: Vec<_> = (0..count).map(card).collect();
+        let story = config.story.then(|| Story::new(&mut cards, rng.fork()));
         let chance = |mean: Period| config.interval.0.div_duration_f64(mean.0);
         Self {
             cards,
+            story,
             rng,
             seconds: config.interval.0.as_secs_f64(),
             churn: chance(config.pod_lifetime),
@@ -117,8 +132,9 @@ impl Fleet {
     }
 
     fn step(&mut self) {
+        let is_told = self.story.as_mut().is_none_or(|own| own.step(self.seconds, &mut self.cards));
         for card in &mut self.cards {
-            if self.rng.f64() < self.failure {
+            if self.rng.f64() < self.failure && is_told {
                 card.fail(&mut self.rng);
             }
             card.step(self.seconds, self.churn, &mut self.rng);

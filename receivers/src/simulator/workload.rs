@@ -59,7 +59,7 @@ impl Workload {
 }
 
 /// Each tenant's namespace, and the workloads from which its pods are drawn.
-const TENANTS: [(&str, [Workload; 4]); 4] = {
+pub(super) const TENANTS: [(&str, [Workload; 4]); 4] = {
     use Workload::*;
     [
         ("research", [Training, Training, Training, Idle]),

@@ -6,6 +6,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use gpupipe_pipeline::config::ConfigError;
 use http::HeaderValue;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::files::{File, Live, Place, Text, Watcher};
@@ -13,15 +14,21 @@ use super::files::{File, Live, Place, Text, Watcher};
 const TOKEN_FORM: &str = "give the token alone, in plain ASCII, without `Bearer` or spaces";
 
 /// An `auth` table. An empty value is the same as none, so that `${VAR:-}` can leave it out.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { bearer_token_file = \"…\" }")]
+#[schemars(rename = "auth")]
 pub struct Credentials {
+    /// A bearer token.
     bearer_token: String,
+    /// Or a file that holds it.
     bearer_token_file: PathBuf,
+    /// For basic authentication.
     username: String,
+    /// That user's password.
     password: String,
+    /// Or a file that holds it.
     password_file: PathBuf,
-    /// Only for a receiver's senders.
+    /// On a receiver, the tenant that this credential is bound to.
     pub(super) tenant: Option<String>,
 }
 

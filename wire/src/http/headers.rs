@@ -16,6 +16,17 @@ use super::files::{Live, Place, Watcher};
 #[serde(try_from = "BTreeMap<String, Value>")]
 pub struct Headers(Vec<(HeaderName, Value)>);
 
+gpupipe_pipeline::schema!(Headers, |_| {
+    "type": "object",
+    "additionalProperties": {
+        "type": ["string", "object"],
+        "title": "text or `{ file = \"…\" }`",
+        "properties": { "file": { "type": "string" } },
+        "required": ["file"],
+        "additionalProperties": false,
+    },
+});
+
 #[derive(Clone)]
 enum Value {
     Text(HeaderValue),

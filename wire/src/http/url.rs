@@ -117,6 +117,8 @@ impl FromStr for Url {
     }
 }
 
+gpupipe_pipeline::schema!(Url, |_| { "type": "string", "title": "URL" });
+
 impl<'de> Deserialize<'de> for Url {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         gpupipe_pipeline::config::from_text(deserializer, "a URL in quotes")

@@ -16,7 +16,8 @@ pub(crate) use labels::{SERVICE_INSTANCE, SERVICE_NAME, escaped};
 pub use labels::{TargetKey, labels, target_info};
 pub use names::{label_name, metric_name};
 pub(crate) use names::{ucum, unit_word};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::Rejections;
 
@@ -24,8 +25,9 @@ use crate::Rejections;
 pub const TARGET_INFO: &str = "target_info";
 
 /// Where resource attributes go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 pub enum ResourceAttributes {
     /// On every series, which never merges two of them.
     #[default]

@@ -11,6 +11,7 @@ use std::time::Duration;
 use gpupipe_pipeline::config::{ConfigError, Period, Step};
 use gpupipe_wire::dns::{Kind, Query};
 use gpupipe_wire::http::Url;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
@@ -38,13 +39,15 @@ pub(super) fn owner(key: &str, members: impl Iterator<Item = u64>) -> Option<u64
 }
 
 /// The `discover` table.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "discover")]
 pub(crate) struct Discover {
-    /// SRV gives a StatefulSet's pods by name, which outlasts their addresses.
+    /// SRV names a StatefulSet's pods, whose names outlast their addresses. A name that begins with
+    /// `_` takes the records' ports too.
     #[serde(rename = "type")]
     kind: Kind,
-    /// The time between look-ups.
+    /// The time between look-ups. One that fails or finds nothing changes nothing.
     refresh: Period,
     /// How long a member may be missing from the answers before its keys move.
     leave_after: Period<true>,

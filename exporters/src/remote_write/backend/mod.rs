@@ -12,14 +12,16 @@ use gpupipe_wire::http::{Client, Url};
 use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder, Split};
 use gpupipe_wire::translate::Options;
 use link::Link;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::delivery::{Outcome, Transport};
 
 /// Answers of 500 in a row, after which native histograms are suspected.
 const SUSPICIOUS: u32 = 3;
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
+#[schemars(inline)]
 pub(super) enum Version {
     #[default]
     #[serde(rename = "1.0")]

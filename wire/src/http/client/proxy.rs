@@ -5,6 +5,7 @@ use std::fmt;
 use gpupipe_pipeline::config::ConfigError;
 use http::{HeaderValue, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
 
@@ -16,13 +17,20 @@ use crate::http::{Credentials, Url};
 #[derive(Clone, Default)]
 pub struct Proxy(Table);
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "proxy")]
 struct Table {
+    /// An `http://` URL.
     url: String,
+    /// What the proxy asks for.
     #[serde(default)]
     auth: Credentials,
 }
+
+gpupipe_pipeline::schema!(Proxy, |of| {
+    "anyOf": [{ "type": "string" }, of.subschema_for::<Table>()]
+});
 
 impl<'de> Deserialize<'de> for Proxy {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -11,16 +11,19 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::http::files::{Live, Place, Watcher};
 use crate::http::pem;
 
 /// The `tls` table of a client. An empty value is the same as none.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "client_tls")]
 pub struct ClientTls {
-    /// The authorities to trust, in place of the system's.
+    /// The authorities to trust, in place of the system's. It may be the server's own self-signed
+    /// certificate.
     pub ca_file: PathBuf,
     /// The certificate to show, with its chain.
     pub cert_file: PathBuf,
@@ -28,7 +31,8 @@ pub struct ClientTls {
     pub key_file: PathBuf,
     /// The name that the server's certificate must have, if that is not the URL's host.
     pub server_name: String,
-    /// Trust any server.
+    /// Trusts any server.
+    #[schemars(extend("default" = false))]
     pub insecure_skip_verify: Option<Flag>,
 }
 

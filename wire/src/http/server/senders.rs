@@ -23,6 +23,10 @@ pub struct Senders {
     is_list: bool,
 }
 
+gpupipe_pipeline::schema!(Senders, |of| {
+    "anyOf": [of.subschema_for::<Credentials>(), of.subschema_for::<Vec<Credentials>>()]
+});
+
 impl<'de> Deserialize<'de> for Senders {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either;

@@ -9,20 +9,23 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::http::files::{Live, Place, Watcher};
 use crate::http::pem;
 
 /// The `tls` table of a listener.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "listener_tls")]
 pub struct ServerTls {
-    /// The certificate to show, with its chain.
+    /// The certificate to show, with its chain. The listener then speaks only TLS 1.2 and 1.3.
     cert_file: PathBuf,
     /// Its private key.
     key_file: PathBuf,
-    /// Clients must show a certificate from one of these authorities.
+    /// Clients must show a certificate from one of these authorities. A client's own self-signed
+    /// certificate will not do if it is marked as an authority. Revocation lists are not read.
     client_ca_file: Option<PathBuf>,
 }
 

@@ -1,4 +1,4 @@
-//! The receiver's metrics, and the samples of one round.
+//! The metrics of a cluster's GPU queue, real or simulated, and the samples of one round.
 
 use std::time::Duration;
 
@@ -6,13 +6,13 @@ use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestam
 use gpupipe_pipeline::store::Store;
 
 /// Label sets by tenant, in the gauges and in the counters. Further ones share [`overflow`].
-pub(super) const MAX_ACCOUNTS: usize = 5000;
+pub(crate) const MAX_ACCOUNTS: usize = 5000;
 
-pub(super) fn overflow() -> Labels {
+pub(crate) fn overflow() -> Labels {
     Labels::from_pairs([("otel_metric_overflow", "true")])
 }
 
-pub(super) struct Family {
+pub(crate) struct Family {
     name: &'static str,
     kind: FamilyType,
     help: &'static str,
@@ -22,35 +22,36 @@ const fn gauge(name: &'static str, help: &'static str) -> Family {
     Family { name, kind: FamilyType::Gauge, help }
 }
 
-pub(super) const WAIT: Family = Family {
+pub(crate) const WAIT: Family = Family {
     name: "gpu_queue_wait_seconds",
     kind: FamilyType::Histogram,
     help: "Time from a GPU pod's creation until it was scheduled.",
 };
-pub(super) const START: Family = Family {
+pub(crate) const START: Family = Family {
     name: "gpu_queue_start_seconds",
     kind: FamilyType::Histogram,
     help: "Time from a GPU pod's creation until its first container started.",
 };
-pub(super) const FINISHED: Family = Family {
+pub(crate) const FINISHED: Family = Family {
     name: "gpu_jobs_finished_total",
     kind: FamilyType::Counter,
     help: "GPU jobs that have ended, by their result.",
 };
-pub(super) const PENDING_GPUS: Family =
+pub(crate) const PENDING_GPUS: Family =
     gauge("gpu_queue_pending_gpus", "GPUs that unscheduled pods ask for.");
-pub(super) const PENDING_PODS: Family =
+pub(crate) const PENDING_PODS: Family =
     gauge("gpu_queue_pending_pods", "Unscheduled pods that ask for GPUs.");
-pub(super) const OLDEST: Family =
-    gauge("gpu_queue_oldest_seconds", "How long the oldest of those has waited.");
-pub(super) const BLOCKED: Family = gauge(
+pub(crate) const OLDEST: Family =
+    gauge("gpu_queue_oldest_seconds", "How long the oldest unscheduled GPU pod has waited.");
+pub(crate) const BLOCKED: Family = gauge(
     "gpu_queue_blocked_gpus",
     "GPUs asked for by pods that would each fit, were the free ones on one node.",
 );
-pub(super) const ALLOCATABLE: Family =
+pub(crate) const ALLOCATABLE: Family =
     gauge("gpu_node_allocatable_gpus", "GPUs that the node offers.");
-pub(super) const FREE: Family = gauge("gpu_node_free_gpus", "Those that a new pod could be given.");
-pub(super) const FRAGMENTED: Family = gauge(
+pub(crate) const FREE: Family =
+    gauge("gpu_node_free_gpus", "GPUs of the node that a new pod could be given.");
+pub(crate) const FRAGMENTED: Family = gauge(
     "gpu_node_fragmented_gpus",
     "Free GPUs that no queued pod can use, because they are scattered.",
 );
@@ -64,15 +65,15 @@ struct Line {
 }
 
 #[derive(Default)]
-pub(super) struct Page(Vec<Line>);
+pub(crate) struct Page(Vec<Line>);
 
 impl Page {
-    pub(super) fn gauge(&mut self, family: &'static Family, labels: &Labels, value: u64) {
+    pub(crate) fn gauge(&mut self, family: &'static Family, labels: &Labels, value: u64) {
         self.counter((family, ""), labels.clone(), value, false);
     }
 
     /// One that `is_new` is sent as 0 first, or `increase()` would miss its first events.
-    pub(super) fn counter(
+    pub(crate) fn counter(
         &mut self,
         (family, suffix): (&'static Family, &'static str),
         labels: Labels,
@@ -83,7 +84,7 @@ impl Page {
     }
 
     /// Returns how many points there was no room for.
-    pub(super) fn fill(self, now: Timestamp, batch: &mut Batch, store: &mut Store) -> u64 {
+    pub(crate) fn fill(self, now: Timestamp, batch: &mut Batch, store: &mut Store) -> u64 {
         let mut refused = 0;
         for Line { family, suffix, labels, value, is_new } in self.0 {
             let metric = Metric::prometheus([family.name, suffix].concat(), family.kind);
@@ -97,5 +98,40 @@ impl Page {
             batch.push(Point::sample(series, now, value));
         }
         refused
+    }
+}
+
+/// In seconds.
+const BOUNDS: [u64; 13] = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
+
+#[derive(Default)]
+pub(crate) struct Histogram {
+    /// Cumulative.
+    buckets: [u64; BOUNDS.len()],
+    count: u64,
+    sum: u64,
+}
+
+impl Histogram {
+    pub(crate) fn add(&mut self, seconds: u64) {
+        let buckets = self.buckets.iter_mut().zip(BOUNDS);
+        buckets.for_each(|(count, bound)| *count += u64::from(seconds <= bound));
+        (self.count, self.sum) = (self.count + 1, self.sum.saturating_add(seconds));
+    }
+
+    pub(crate) fn report(
+        &self,
+        family: &'static Family,
+        labels: &Labels,
+        is_new: bool,
+        page: &mut Page,
+    ) {
+        let bounds = BOUNDS.iter().map(|bound| format!("{bound}.0")).chain(["+Inf".into()]);
+        for (bound, count) in bounds.zip(self.buckets.into_iter().chain([self.count])) {
+            let labels = Labels::from_pairs(labels.pairs().chain([("le", &*bound)]));
+            page.counter((family, "_bucket"), labels, count, is_new);
+        }
+        page.counter((family, "_sum"), labels.clone(), self.sum, is_new);
+        page.counter((family, "_count"), labels.clone(), self.count, is_new);
     }
 }

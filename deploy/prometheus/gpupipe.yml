@@ -1,0 +1,48 @@
+# gpupipe itself. Scrape its admin server, or push with [service.telemetry]: what the `telemetry`
+# receiver sends waits in the very queue that is stuck.
+groups:
+  - name: gpupipe
+    rules:
+      - alert: GpupipeLosingPoints
+        # The reasons that are left out are drops that the config asks for.
+        expr: increase(gpupipe_points_dropped_total{reason!~"relabel|merged|aggregated|folded|dialect|normalized|repeated|blank|rerouted|replayed|filtered"}[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.component }} on {{ $labels.instance }} drops points as {{ $labels.reason }}."
+
+      - alert: GpupipeQueueStuck
+        expr: gpupipe_queue_age_seconds > 300
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.exporter }} on {{ $labels.instance }} cannot deliver. The status page has its last error."
+
+      - alert: GpupipeQueueNearlyFull
+        expr: gpupipe_queue_bytes / gpupipe_queue_max_bytes > 0.8
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The queue of {{ $labels.exporter }} on {{ $labels.instance }} will soon push back, or drop its oldest points."
+
+      - alert: GpupipeShortOfMemory
+        expr: >-
+          gpupipe_memory_used_bytes / gpupipe_memory_limit_bytes > 0.7
+          or sum without (receiver) (rate(gpupipe_scrapes_skipped_total[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is near its memory_limit, and takes less."
+
+      - alert: GpupipeConfigRefused
+        expr: gpupipe_config_current == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} runs an older config, and would not start again with the present one."
+
+      - alert: GpupipeTenantOverBudget
+        expr: sum without (metric, label) (rate(gpupipe_budget_overflow_points_total[5m])) > 0
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.tenant }} is over its series budget. The status page names the metric and label."

@@ -1,0 +1,92 @@
+# GPU health. These read the portable schema, and need no processor but gpu_normalize for other exporters.
+groups:
+  - name: gpu-hardware
+    rules:
+      - alert: GpuDown
+        expr: gpu_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} does not answer. Drain the node and restart it."
+
+      - alert: GpuSourceDown
+        # `released` is deliberate: see `gpupipe driver release`.
+        expr: max without (reason) (gpu_source_up{reason!="released"}) == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.source }} gives no readings on {{ $labels.node }}. Run `gpupipe doctor` there."
+
+      - alert: GpuNodeSilent
+        # Every other alert of a silent node is silent too. A node that was removed raises this as well.
+        expr: group by (node) (last_over_time(gpu_up[1h])) unless group by (node) (gpu_up)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.node }} has stopped reporting its GPUs."
+
+      - alert: GpuCriticalXid
+        expr: increase(gpu_xid_errors_total{severity="critical"}[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "XID {{ $labels.xid }} on {{ $labels.node }} GPU {{ $labels.gpu }}. Drain and reset it; after XID 79, restart the machine."
+
+      - alert: GpuUncorrectableMemoryError
+        expr: increase(gpu_ecc_errors_total{type="uncorrectable"}[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} has had an uncorrectable memory error. Drain and reset it."
+
+      - alert: GpuCorrectableErrorsRising
+        expr: increase(gpu_ecc_errors_total{type="correctable"}[15m]) >= 30
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} keeps correcting memory errors. Test its memory after this job."
+
+      - alert: GpuRowRemapFailed
+        expr: gpu_row_remap_failed > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} could not remap a memory row. Have it replaced."
+
+      - alert: GpuResetPending
+        expr: gpu_row_remap_pending > 0 or gpu_page_retirement_pending > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} needs a reset to take bad memory out of use."
+
+      - alert: GpuThermalThrottling
+        expr: rate(gpu_throttle_seconds_total{reason="thermal"}[5m]) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Heat slows {{ $labels.node }} GPU {{ $labels.gpu }}. Check its cooling."
+
+      - alert: GpuLinkErrors
+        expr: >-
+          sum without (type) (rate(gpu_link_errors_total[5m])) > 0
+          or sum without (result) (rate(gpu_link_recoveries_total{result="failed"}[15m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} has NVLink errors. Inspect the link."
+
+      - alert: GpuHealthWatchFailed
+        expr: gpu_health_status == 2
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "DCGM's {{ $labels.watch }} watch fails on {{ $labels.node }} GPU {{ $labels.gpu }}."
+
+      - alert: GpuProfilingSilent
+        # The second half is for exporters that pass on the zeros of counters that have stopped.
+        expr: >-
+          (
+            max without (reason) (gpu_profiling_up{reason!~"paused|unsupported"}) == 0
+            or on (gpu_uuid) (gpu_sm_active_ratio == 0 and on (gpu_uuid) gpu_kernel_active_ratio >= 0.5)
+          ) unless on (gpu_uuid) gpu_profiling_up{reason="paused"}
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.node }} GPU {{ $labels.gpu }} has no SM activity to go by, and nobody paused it. Run `gpupipe doctor` there."

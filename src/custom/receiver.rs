@@ -1,0 +1,104 @@
+//! A receiver that polls.
+
+use std::time::Duration;
+
+use gpupipe_pipeline::component::{self, Context, StartError, Stop, Task};
+use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::throttle::Throttle;
+use gpupipe_receivers::schedule::Schedule;
+use serde::de::DeserializeOwned;
+
+use super::{Custom, Error};
+
+/// A source that is read again and again. The type is its table of the config.
+///
+/// Deserializing must do no I/O, since `gpupipe check` does that too.
+pub trait Receiver: DeserializeOwned + Send + 'static {
+    /// The time between two readings, from a millisecond to a year.
+    fn interval(&self) -> Duration;
+
+    /// Puts all that the source has now on `page`. It may block.
+    ///
+    /// A series that the last page had and this one lacks is ended. An error is logged and counted,
+    /// and ends them all.
+    fn read(&mut self, page: &mut Page) -> Result<(), Error>;
+}
+
+/// The samples of one reading. An empty label is no label; of a repeated series, the first counts.
+pub struct Page(Vec<(Metric, Labels, f64)>);
+
+impl Page {
+    /// Adds a value that can rise and fall.
+    pub fn gauge(&mut self, name: &str, labels: &[(&str, &str)], value: f64) {
+        self.add(Metric::prometheus(name, FamilyType::Gauge), labels, value);
+    }
+
+    /// Adds a total that only rises, until its source starts again.
+    pub fn counter(&mut self, name: &str, labels: &[(&str, &str)], value: f64) {
+        self.add(Metric::prometheus(name, FamilyType::Counter), labels, value);
+    }
+
+    fn add(&mut self, metric: Metric, labels: &[(&str, &str)], value: f64) {
+        self.0.push((metric, Labels::from_pairs(labels.iter().copied()), value));
+    }
+
+    /// Returns how many samples there was no room for.
+    fn fill(self, now: Timestamp, batch: &mut Batch, store: &mut Store) -> u64 {
+        let offered = self.0.len();
+        batch.extend(self.0.into_iter().filter_map(|(metric, labels, value)| {
+            let key = store.plain_key(metric, labels);
+            Some(Point::sample(store.admit(key)?, now, value))
+        }));
+        (offered - batch.len()) as u64
+    }
+}
+
+impl<R: Receiver> component::Config<dyn component::Receiver> for Custom<R> {
+    fn build(self, _: &Context<'_>) -> Result<Box<dyn component::Receiver>, ConfigError> {
+        let allowed = Duration::from_millis(1)..=Duration::from_hours(366 * 24);
+        if !allowed.contains(&self.0.interval()) {
+            let fix = "choose from a millisecond to a year";
+            return Err(ConfigError::new("interval", "the interval is out of range", fix));
+        }
+        Ok(Box::new(self))
+    }
+}
+
+impl<R: Receiver> component::Receiver for Custom<R> {
+    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+        let schedule = Schedule::new(self.0.interval(), Duration::ZERO, stop.clone());
+        Ok(Box::pin(async move {
+            stop.run_until_cancelled(poll(self.0, schedule, inlet)).await;
+        }))
+    }
+}
+
+/// It ends early if `read` panics, which stops the process.
+async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, inlet: Inlet) {
+    let (meter, log) = (inlet.meter(), Throttle::default());
+    let help = "Readings of a custom receiver that ended with an error.";
+    let failures = meter.count("gpupipe_read_failures_total", help, &[]);
+    while let Some(now) = schedule.next().await {
+        let read = tokio::task::spawn_blocking(move || {
+            let mut page = Page(Vec::new());
+            let outcome = receiver.read(&mut page).map(|()| page);
+            (receiver, outcome)
+        });
+        let Ok((own, outcome)) = read.await else { return };
+        receiver = own;
+        let page = outcome.unwrap_or_else(|error| {
+            failures.add(1);
+            if log.allows() {
+                tracing::warn!("receiver `{}`: {error}", meter.name());
+            }
+            Page(Vec::new())
+        });
+        let mut refused = 0;
+        let fill = |batch: &mut _, store: &mut _, _: &_| refused = page.fill(now, batch, store);
+        inlet.submit_snapshot(0, now, inlet.batch(), fill).await;
+        inlet.reject("store_full", refused);
+    }
+}

@@ -1,0 +1,100 @@
+//! What one pipeline's usage counters have gained since the process started.
+
+use std::collections::BTreeMap;
+
+use ahash::{HashMap, RandomState};
+use gpupipe_pipeline::store::SeriesView;
+
+use super::board::{Seconds, clip};
+
+/// Longer than any interval between a counter's points.
+const FORGET_AFTER: Seconds = 3600;
+const COUNTER_BYTES: usize = 64;
+
+/// What a counter counts.
+#[derive(Clone, Copy)]
+pub(super) enum Item {
+    Busy,
+    Idle,
+    Unknown,
+    Unallocated,
+    Kernel,
+    Sm,
+    Joules,
+}
+
+impl Item {
+    pub(super) fn of(series: SeriesView<'_>) -> Option<Self> {
+        let name = series.metric.name.strip_prefix("gpu_usage_")?;
+        Some(match (name, series.label("state"), series.label("signal")) {
+            ("seconds_total", "busy", _) => Self::Busy,
+            ("seconds_total", "idle", _) => Self::Idle,
+            ("seconds_total", "unknown", _) => Self::Unknown,
+            ("seconds_total", "unallocated", _) => Self::Unallocated,
+            ("active_seconds_total", _, "kernel") => Self::Kernel,
+            ("active_seconds_total", _, "sm") => Self::Sm,
+            ("energy_joules_total", ..) => Self::Joules,
+            _ => return None,
+        })
+    }
+}
+
+/// By [`Item`]; `None` for one that has no counter.
+pub(super) type Amounts = [Option<f64>; 7];
+
+pub(super) struct Book {
+    pub opened: Seconds,
+    pub is_simulated: bool,
+    /// By tenant and model.
+    pub accounts: BTreeMap<(String, String), Amounts>,
+    /// Each counter's last value, and when it came. The key is a hash of its name and labels, which
+    /// unlike a series' id outlasts a reload.
+    counters: HashMap<u64, (f64, Seconds)>,
+    hasher: RandomState,
+}
+
+fn account_bytes((tenant, model): &(String, String)) -> usize {
+    2 * size_of::<((String, String), Amounts)>() + tenant.len() + model.len()
+}
+
+impl Book {
+    pub(super) fn new(opened: Seconds) -> Self {
+        let (is_simulated, accounts, counters, hasher) = Default::default();
+        Self { opened, is_simulated, accounts, counters, hasher }
+    }
+
+    /// Takes a counter's value, or its end. Its first is a baseline, and a fall is a reset.
+    pub(super) fn observe(
+        &mut self,
+        (item, series, tenant_label): (Item, SeriesView<'_>, &str),
+        value: Option<f64>,
+        now: Seconds,
+        mut take_room: impl FnMut(usize) -> Option<()>,
+    ) -> Option<()> {
+        let key = self.hasher.hash_one((&series.metric.name, series.attrs, series.origin));
+        let Some(value) = value.filter(|value| value.is_finite() && *value >= 0.0) else {
+            self.counters.remove(&key);
+            return Some(());
+        };
+        let account = (clip(series.label(tenant_label)).into(), clip(series.label("model")).into());
+        if !self.accounts.contains_key(&account) {
+            take_room(account_bytes(&account))?;
+        }
+        if !self.counters.contains_key(&key) {
+            take_room(COUNTER_BYTES)?;
+        }
+        let last = self.counters.insert(key, (value, now)).map_or(value, |(last, _)| last);
+        let amount = &mut self.accounts.entry(account).or_default()[item as usize];
+        *amount.get_or_insert(0.0) += if value < last { value } else { value - last };
+        self.is_simulated |= series.label("simulated") == "true";
+        Some(())
+    }
+
+    pub(super) fn forget_old(&mut self, now: Seconds) {
+        self.counters.retain(|_, (_, seen)| now.saturating_sub(*seen) < FORGET_AFTER);
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.counters.len() * COUNTER_BYTES + self.accounts.keys().map(account_bytes).sum::<usize>()
+    }
+}
