@@ -39,11 +39,13 @@ const INDEX: &str = concat!(
 /// `admin_tls` under `[service]`.
 #[derive(Default, serde::Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(inline)]
 pub(crate) struct Tls(Option<ServerTls>);
 
 /// `admin_auth` under `[service]`.
 #[derive(Default, serde::Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(inline)]
 pub(crate) struct Auth(Option<Senders>);
 
 /// The admin server's settings, checked.

@@ -41,7 +41,7 @@ pub struct Config {
     /// The labels that make a message's key, as in `cluster=a,node=n1`. Java's clients would choose
     /// the same partition.
     shard_by: ShardKey,
-    /// Of each batch of messages.
+    /// How each batch of messages is compressed.
     #[serde(default)]
     compression: Codec,
     /// The largest message, before compression. Larger ones are split.

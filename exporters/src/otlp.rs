@@ -28,7 +28,7 @@ use crate::shard_key::ShardKey;
 pub struct Config {
     /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
     endpoint: Option<Url>,
-    /// Or the URLs of up to 256 replicas. One that is down keeps its keys, and its data waits.
+    /// The URLs of up to 256 replicas, in place of `endpoint`. One that is down keeps its keys, and its data waits.
     endpoints: Option<Vec<Url>>,
     /// Finds the replicas in DNS, under the host of `endpoint`.
     discover: Option<Discover>,
@@ -38,7 +38,7 @@ pub struct Config {
     /// HTTP sends protobuf.
     #[serde(default)]
     protocol: Protocol,
-    /// Of each request.
+    /// How each request is compressed.
     #[serde(default)]
     compression: Codec,
     /// Turns Prometheus samples into OTLP by the compatibility specification.

@@ -29,7 +29,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Config {
     /// Where the files are. Empty turns the receiver off.
     directory: PathBuf,
-    /// The time between two readings of it.
+    /// The time between two readings of the directory.
     #[schemars(extend("default" = Period::<false>(owners::INTERVAL)))]
     interval: Option<Period>,
     /// How long the last reading stands while the directory cannot be read.

@@ -88,7 +88,12 @@ impl Processor for Tap {
                 Some(Route::Ignored) => continue,
                 Some(route) if is_current(route, contents) => route,
                 // A marker is no sign of a card.
-                _ if batch.get(row).is_stale() => continue,
+                _ if batch.get(row).is_stale()
+                    && uuid(store.view(series))
+                        .is_some_and(|own| !contents.by_uuid.contains_key(&own)) =>
+                {
+                    continue;
+                }
                 _ => {
                     let route = watch.plan(store.view(series), contents, now);
                     let route = route.unwrap_or(Route::Refused(contents.swept));
@@ -100,6 +105,15 @@ impl Processor for Tap {
                 watch.skipped.add(1);
             }
         }
+    }
+}
+
+/// What a series' card is known by, if it has one.
+fn uuid(series: SeriesView<'_>) -> Option<Arc<str>> {
+    match ["gpu_uuid", "node", "gpu"].map(|key| clip(series.label(key))) {
+        ["", _, ""] => None,
+        ["", node, index] => Some(format!("{node}/{index}").into()),
+        [uuid, ..] => Some(uuid.into()),
     }
 }
 
@@ -124,13 +138,8 @@ impl Watch {
             let item = Item::of(series).filter(|_| self.book.is_some());
             return Some(item.map_or(Route::Ignored, Route::Usage));
         };
-        let [uuid, node, index] = ["gpu_uuid", "node", "gpu"].map(|key| clip(series.label(key)));
-        let uuid = match (uuid, index) {
-            ("", "") => return Some(Route::Ignored),
-            ("", _) => format!("{node}/{index}"),
-            _ => uuid.into(),
-        };
-        let position = self.card(uuid.into(), series, contents, now)?;
+        let Some(uuid) = uuid(series) else { return Some(Route::Ignored) };
+        let position = self.card(uuid, series, contents, now)?;
         let card = &mut contents.cards[position];
         let is_own = field.row().scope == Scope::Device || field == Field::KernelActive;
         let [instance, profile] = ["gpu_instance", "mig_profile"]

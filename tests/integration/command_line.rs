@@ -1,13 +1,11 @@
-//! `check`, `demo`, and the errors that a user meets first.
+//! `check`, `completions`, and the errors that a user meets first.
 
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::Command;
 
 use crate::support::backend::relay;
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
-use crate::support::sample::parse_page;
-use crate::support::{assert_contains, eventually, get};
+use crate::support::{assert_contains, files_in};
 
 const VALID: &str = r#"[receivers.nvml]
 interval = "10s"
@@ -57,6 +55,13 @@ fn a_config_error_has_its_place_its_cause_and_a_fix() {
         ("[\"nvml\"]", "[\"gpu\"]", "12:14", "no receiver named `gpu`", "[receivers.gpu]"),
         ("\"rollup\",", "\"rolup\",", "13:15", "no processor named `rolup`", "`rollup`?"),
         ("[\"mimir\"]", "[\"mimr\"]", "14:14", "no exporter named `mimr`", "`mimir`?"),
+        (
+            "[receivers.nvml]",
+            "status.prices = { T4 = -1 }\n[receivers.nvml]",
+            "1:17",
+            "not a price",
+            "an hour",
+        ),
         ("[\"mimir\"]", "[]", "14:13", "has no exporter", "name at least one"),
     ] {
         let config = VALID.replacen(from, to, 1);
@@ -77,11 +82,7 @@ fn a_valid_config_passes_however_it_was_saved() {
 
 #[test]
 fn shipped_configs_pass_with_no_variable_set() {
-    let files = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("configs")).unwrap();
-    let configs: Vec<_> =
-        files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    assert!(configs.len() >= 2);
-    for config in configs {
+    for (_, config) in files_in("configs", ".toml") {
         let (status, _, log) = gpupipe("check -c c.toml", &config);
         assert_eq!((status, &*log), (Some(0), ""));
     }
@@ -93,6 +94,8 @@ fn bad_usage_exits_with_2() {
         ("check -c missing.toml", "cannot read missing.toml"),
         ("check -c c.toml", "there is no pipeline"),
         ("demo --nodes 0", "--nodes"),
+        ("demo --header A:b", "needs --remote-write"),
+        ("demo --otlp nowhere", "does not begin with http://"),
         ("dmeo", "demo"),
     ] {
         let (status, _, log) = gpupipe(arguments, "");
@@ -116,21 +119,13 @@ fn a_port_in_use_says_which_setting_to_change() {
 }
 
 #[test]
-fn the_demo_shows_a_fleet_that_is_marked_as_simulated() {
-    let mut command = Command::new(GPUPIPE);
-    command.args("demo --nodes 2 --admin 127.0.0.1:0 --listen 127.0.0.1:0".split(' '));
-    let mut demo = Process::start(&mut command, &[]);
-    let url = demo.logged("serving ");
-    let page = eventually(|| {
-        let page = parse_page(&get(&url).1);
-        (page.sum("gpu_power_watts:sum") > 16.0 * 60.0).then_some(page).ok_or("no rollup yet")
-    });
-    assert_eq!(page.select("gpu_up").count(), 16);
-    let own = page.select("gpupipe_aggregate_completeness_ratio").count();
-    assert_eq!(page.select("simulated=true").count(), page.0.len() - own);
-    let summary =
-        || Some(demo.read("stdout")).filter(|text| text.contains("Ctrl-C")).ok_or("no summary");
-    assert_contains(&eventually(summary), &["Simulated fleet: 16 GPUs", "research"]);
-    demo.signal("INT");
-    assert_eq!(demo.exit_code(), Some(0));
+fn completions_offer_the_commands() {
+    for shell in ["bash", "zsh", "fish"] {
+        let (status, script, _) = gpupipe(&format!("completions {shell}"), "");
+        assert_eq!(status, Some(0));
+        assert_contains(&script, &["doctor", "remote-write"]);
+    }
+    let script = gpupipe("completions bash", "").1
+        + "\nCOMP_WORDS=(gpupipe dem); COMP_CWORD=1; _gpupipe gpupipe dem gpupipe; echo ${COMPREPLY[*]}";
+    assert_eq!(Command::new("bash").args(["-c", &script]).output().unwrap().stdout, b"demo\n");
 }

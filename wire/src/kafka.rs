@@ -34,11 +34,11 @@ pub fn default_topic() -> String {
 pub struct Sasl {
     /// The SASL mechanism.
     mechanism: Mechanism,
-    /// With none, there is no SASL.
+    /// The SASL user. With none, there is no SASL.
     username: String,
-    /// That user's password.
+    /// The password of `username`.
     password: String,
-    /// Or a file that holds it.
+    /// A file that holds the password.
     password_file: PathBuf,
 }
 

@@ -57,7 +57,7 @@ pub(super) struct Rule {
     pub selector: Selector,
     /// The labels to keep. With neither this nor `without`, none is.
     by: Option<Vec<String>>,
-    /// Or the labels to lose.
+    /// The labels to lose, in place of `by`.
     without: Option<Vec<String>>,
     /// What to make of each group: `sum`, `avg`, `min`, `max`, `count`, `samples`, any `pNN`,
     /// `total`, `rate` or `histogram`.

@@ -53,7 +53,7 @@ pub struct Config {
     /// and health watches in any exporter's names, `gpu_up`, `gpu_source_up`, `gpu_profiling_up`,
     /// `gpu_verdict`, `up`, and `gpupipe_*`.
     pub(super) protect_health: bool,
-    /// The series in that reserve, which is on top of the limits.
+    /// The series in the reserve for health signals, which is on top of the limits.
     pub(super) health_reserve: u64,
     /// Allows tenants that span shards, and labels folded series with `replica`.
     partial: bool,

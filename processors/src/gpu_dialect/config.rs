@@ -36,7 +36,7 @@ pub struct Config {
     /// memory, traffic and counts), which stay single and have no holder.
     #[schemars(extend("default" = true))]
     owners: Option<Flag>,
-    /// Copies those too, as dcgm-exporter does. Sums are then too high.
+    /// With `owners`, copies the figures that add up too, as dcgm-exporter does. Sums are then too high.
     #[schemars(extend("default" = false))]
     repeat_shared: Option<Flag>,
     /// A dcgm-exporter counters file. Only its fields go out, with its names, types, help and

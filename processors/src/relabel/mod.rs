@@ -41,7 +41,7 @@ use crate::spelling::spell;
 pub struct Config {
     /// The rules, with Prometheus's field names.
     rules: Option<Vec<Rule>>,
-    /// Or a YAML file: a list of rules, alone or under `relabel_configs`, `metric_relabel_configs`
+    /// A YAML file in place of `rules`: a list of rules, alone or under `relabel_configs`, `metric_relabel_configs`
     /// or `write_relabel_configs`.
     file: Option<PathBuf>,
     /// What happens to series that the rules make identical.

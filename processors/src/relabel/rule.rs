@@ -55,7 +55,7 @@ struct Fields {
     action: Action,
     /// The labels whose values are joined and matched.
     source_labels: Option<Vec<String>>,
-    /// What joins them.
+    /// What joins the values of `source_labels`.
     #[schemars(extend("default" = DEFAULT_SEPARATOR))]
     separator: Option<String>,
     /// In RE2's syntax, and anchored at both ends.

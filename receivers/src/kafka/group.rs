@@ -132,10 +132,13 @@ impl Member {
             invalid: (invalid, Throttle::default()),
             gauges: Gauges {
                 partitions: count("gpupipe_kafka_partitions", "Partitions that this member reads."),
-                senders: count("gpupipe_kafka_senders", "Senders that their windows wait for."),
+                senders: count(
+                    "gpupipe_kafka_senders",
+                    "Senders that the partitions' windows wait for.",
+                ),
                 lag: count(
                     "gpupipe_kafka_lag_seconds",
-                    "How far the slowest one's time is behind the present.",
+                    "How far the slowest sender's time is behind the present.",
                 ),
             },
         };

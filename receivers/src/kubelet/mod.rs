@@ -66,7 +66,7 @@ pub struct Config {
     /// How GPUs are shared, which device ids do not tell. By default as the node's labels say, or
     /// else by time-slicing.
     shared_by: Option<SharedBy>,
-    /// `false` never uses it. Otherwise each kind is watched, for this node only, from when it is
+    /// `false` never asks the API server. Otherwise each kind is watched, for this node only, from when it is
     /// first needed.
     api_server: Flag,
     /// How to reach the API server. By default `$KUBECONFIG`, else the pod's service account.

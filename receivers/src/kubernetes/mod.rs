@@ -64,9 +64,9 @@ pub struct Config {
     pod_labels: BTreeMap<String, String>,
     /// The name of the Lease.
     lease: String,
-    /// Its namespace. By default the pod's, or the kubeconfig's.
+    /// The Lease's namespace. By default the pod's, or the kubeconfig's.
     lease_namespace: String,
-    /// How long it stands without being renewed.
+    /// How long the Lease stands without being renewed.
     lease_duration: Period,
     /// How to reach the API server. By default `$KUBECONFIG`, else the pod's service account.
     kubeconfig: PathBuf,

@@ -46,7 +46,7 @@ pub struct Config {
     processes: bool,
     /// The labels of whoever holds every GPU that can be seen, for a sidecar.
     owner: Holder,
-    /// Ends its allocations at shutdown, as when a sidecar's pod ends.
+    /// Ends the allocations of `owner` at shutdown, as when a sidecar's pod ends.
     owner_ends_at_exit: bool,
 }
 

@@ -162,7 +162,11 @@ pub(crate) fn start(
             .listen(&inlet, Arc::new(move |hardware, out| own.lock().emit(None, hardware, out)));
         inlet.keep(register.clone())?;
     }
-    let up = inlet.meter().count("gpupipe_owners_up", "1 if it can tell who holds the GPUs.", &[]);
+    let up = inlet.meter().count(
+        "gpupipe_owners_up",
+        "1 if the kubelet answers, or the job files can be read.",
+        &[],
+    );
     let mut follower = Follower { settings, inlet, hardware, register, number, up, failure: None };
     Ok(Box::pin(async move {
         stop.run_until_cancelled(follower.follow(source, stop.clone())).await;

@@ -51,6 +51,8 @@ impl Receiver for Listener {
         let server = Server::bind(self.listen, "`listen`", &self.gate.entrance)?;
         let name = inlet.meter().name();
         tracing::info!("receiver `{name}`: remote write on {}{PATH}", server.url());
+        // It is there at 0, or `increase()` would miss the first.
+        request::dropped_exemplars(inlet.meter());
         let ingest = Arc::new(Ingest::behind(self.gate, inlet));
         Ok(Box::pin(server.serve(stop, move |request| answer(ingest.clone(), request))))
     }

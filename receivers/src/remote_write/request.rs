@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_wire::Rejections;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::http::{Request, Response, header, text_reply};
@@ -16,6 +17,11 @@ use crate::ingest::{Ingest, Refusal, content_encoding, expect_post};
 enum Version {
     One,
     Two,
+}
+
+pub(super) fn dropped_exemplars(meter: &Meter) -> Count {
+    let help = "Exemplars that were not valid, or came without a point of their series.";
+    meter.count("gpupipe_exemplars_dropped_total", help, &[])
 }
 
 pub(super) async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
@@ -74,9 +80,7 @@ async fn take(
     };
     let rejections = ingest.submit(&head, batch, intern).await?;
     if taken.dropped_exemplars > 0 {
-        let help = "Exemplars that were not valid, or came without a point of their series.";
-        let dropped = ingest.inlet.meter().count("gpupipe_exemplars_dropped_total", help, &[]);
-        dropped.add(taken.dropped_exemplars);
+        dropped_exemplars(ingest.inlet.meter()).add(taken.dropped_exemplars);
     }
     Ok((rejections, taken.written))
 }

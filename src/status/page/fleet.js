@@ -21,7 +21,7 @@ const monthly = (hourly) => (hourly ? `${money(hourly * HOURS_IN_A_MONTH, now.fl
 
 const [top, panel, below] = [h("div.stack"), h("aside.card.stack"), h("div.stack")];
 const tip = h("div", { id: "tip", hidden: "" });
-const filter = h("input", { type: "search", placeholder: "Filter by tenant, node, model or state", "aria-label": "Filter" });
+const filter = h("input", { type: "search", placeholder: "Filter: tenant, node…", "aria-label": "Filter by tenant, node, model or state" });
 filter.addEventListener("input", () => location.replace(link({ q: filter.value })));
 
 const maps = [

@@ -85,7 +85,7 @@ export function paint(canvas, { pitch, width, height, cells, labels }, { signal,
     shape(x, y);
     pen.fill();
     if (pitch >= 26) {
-      const isStrong = state === "working" ? value > 0.55 : ["down", "looks_busy"].includes(state);
+      const isStrong = state === "working" ? value > 0.7 : ["down", "looks_busy"].includes(state);
       pen.fillStyle = isStrong ? colours.card : state === "idle" ? "#3d2800" : state === "free" ? colours.soft : colours.text;
       pen.fillText(state === "down" ? "×" : value == null ? "?" : Math.round(100 * value), x + size / 2, y + size / 2 + 0.5);
     }

@@ -39,8 +39,8 @@ function component(own, time) {
   const line = (title, value) => h("div.row.small", h("span.soft", title), value);
   const drops = (isIntended) => rate(own.dropped.filter((drop) => drop.intended === isIntended).map((drop) => key(own, drop.reason)));
   const [taken, lost] = [drops(true), drops(false)];
-  const isFailing = lost > 0 || time - own.last_error?.time < RECENT;
-  return h(isFailing ? "div.component.failing" : "div.component",
+  const mark = lost > 0 ? ".losing" : time - own.last_error?.time < RECENT ? ".warned" : "";
+  return h(`div.component${mark}`,
     h("span.role", own.type === own.name ? own.role : `${own.role} · ${own.type}`),
     h("h3", h("bdi", own.name)),
     line(ROLES[own.role], perSecond(rate([key(own)]))),

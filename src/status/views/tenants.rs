@@ -29,7 +29,7 @@ struct Pipeline {
 
 #[derive(Default, Serialize)]
 struct Usage {
-    /// The next three together.
+    /// The next three together. Unknown time with no tenant is left out: it may have been free.
     allocated_hours: f64,
     busy_hours: f64,
     idle_hours: f64,
@@ -51,12 +51,12 @@ fn raise(total: &mut Option<f64>, amount: Option<f64>) {
 }
 
 impl Usage {
-    fn add(&mut self, amounts: &Amounts, price: Option<f64>) {
+    fn add(&mut self, amounts: &Amounts, has_tenant: bool, price: Option<f64>) {
         let hours = |item: Item| amounts[item as usize].map(|seconds| seconds / 3600.0);
         let [busy, idle, unknown, unallocated] =
             [Item::Busy, Item::Idle, Item::Unknown, Item::Unallocated]
                 .map(|item| hours(item).unwrap_or_default());
-        let allocated = busy + idle + unknown;
+        let allocated = busy + idle + if has_tenant { unknown } else { 0.0 };
         self.allocated_hours += allocated;
         self.busy_hours += busy;
         self.idle_hours += idle;
@@ -90,8 +90,9 @@ pub(in crate::status) fn of(board: &Board) -> Tenants {
         let (mut totals, mut tenants) = (Usage::default(), BTreeMap::<_, Usage>::new());
         for ((tenant, model), amounts) in accounts {
             let price = layout.settings.price(&model);
-            totals.add(&amounts, price);
-            tenants.entry(tenant).or_default().add(&amounts, price);
+            let has_tenant = !tenant.is_empty();
+            totals.add(&amounts, has_tenant, price);
+            tenants.entry(tenant).or_default().add(&amounts, has_tenant, price);
         }
         let (name, tenant_label) = (outline.name.clone(), outline.tenant_label().into());
         view.pipelines.push(Pipeline { name, tenant_label, seconds, totals, tenants });

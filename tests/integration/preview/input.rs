@@ -1,16 +1,11 @@
 //! What people save, and what is wrong with it.
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::process::Command;
-use std::thread::JoinHandle;
-
-use rustix::fs::{Mode, OFlags};
-use rustix::pty;
 
 use super::{Folder, START, lines, node, request};
 use crate::support::backend::{Backend, TEXT};
-use crate::support::process::GPUPIPE;
+use crate::support::process::{GPUPIPE, terminal};
 use crate::support::{assert_contains, free_address, gzip, needs};
 
 fn utf16(text: &str) -> Vec<u8> {
@@ -200,24 +195,6 @@ fn a_closed_pipe_is_no_error() {
     drop((child.stdout.take(), child.stderr.take()));
     child.stdin.take().unwrap().write_all((long_page() + "broken{").as_bytes()).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(0));
-}
-
-/// A terminal, and all that it has shown by the time that it is closed.
-fn terminal() -> (File, JoinHandle<String>) {
-    let screen =
-        pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
-            .unwrap();
-    pty::unlockpt(&screen).unwrap();
-    let path = pty::ptsname(&screen, Vec::new()).unwrap();
-    let terminal =
-        rustix::fs::open(path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
-    let shown = std::thread::spawn(|| {
-        let mut bytes = Vec::new();
-        // Closing a terminal gives its reader an error.
-        File::from(screen).read_to_end(&mut bytes).ok();
-        String::from_utf8_lossy(&bytes).into()
-    });
-    (terminal.unwrap().into(), shown)
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 pub(crate) mod agent;
 pub(crate) mod backend;
+pub(crate) mod browser;
 pub(crate) mod dns;
 pub(crate) mod kubelet;
 pub(crate) mod lab;
@@ -40,6 +41,22 @@ pub(crate) fn becomes<T: PartialEq<U> + Debug, U: Debug>(mut read: impl FnMut() 
         found if found == expected => Ok(()),
         found => Err(("found", found, "expected", &expected)),
     });
+}
+
+/// A path in the repository.
+pub(crate) fn in_repository(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The name and text of each file in a folder of the repository that ends with `suffix`.
+pub(crate) fn files_in(folder: &str, suffix: &str) -> Vec<(String, String)> {
+    let entries = std::fs::read_dir(in_repository(folder)).unwrap().map(Result::unwrap);
+    let named = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
+    let named = named.filter(|(name, _)| name.ends_with(suffix));
+    let files: Vec<_> =
+        named.map(|(name, path)| (name, std::fs::read_to_string(path).unwrap())).collect();
+    assert!(!files.is_empty(), "{folder} has no {suffix}");
+    files
 }
 
 pub(crate) fn now_millis() -> i64 {

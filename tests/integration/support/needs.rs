@@ -34,6 +34,25 @@ pub(crate) fn program(name: &str) -> Option<PathBuf> {
     locate("GPUPIPE_PEERS", "target/peers/bin", name, "run scripts/test")
 }
 
+/// `examples/custom.rs`, which `cargo test` builds unless it is given `--test`.
+pub(crate) fn example() -> Option<PathBuf> {
+    let path = Path::new(super::process::GPUPIPE).with_file_name("examples/custom");
+    if !path.exists() {
+        skip("the example: run `cargo build --examples`");
+    }
+    path.exists().then_some(path)
+}
+
+/// A program of the system, from this Debian package.
+pub(crate) fn installed(name: &str, package: &str) -> Option<PathBuf> {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&folders).map(|own| own.join(name)).find(|own| own.exists());
+    if found.is_none() {
+        skip(&format!("{name}: install {package}"));
+    }
+    found
+}
+
 /// The folder of `tests/kube-lab`'s programs and cluster.
 pub(crate) fn kube_lab() -> Option<PathBuf> {
     if !rustix::process::geteuid().is_root() || !Path::new("/sys/fs/cgroup/memory").is_dir() {

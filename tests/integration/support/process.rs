@@ -1,9 +1,13 @@
 //! Child processes, each in a folder of its own and killed when dropped.
 
 use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::thread::JoinHandle;
 
+use rustix::fs::{Mode, OFlags};
+use rustix::pty;
 use tempfile::TempDir;
 
 use super::sample::{Samples, parse_page};
@@ -177,4 +181,22 @@ impl Gpupipe {
         self.process.signal("HUP");
         eventually(|| Some(count()).filter(|now| *now != before).ok_or("no reload"))[0] > before[0]
     }
+}
+
+/// A terminal, and all that it has shown by the time that it is closed.
+pub(crate) fn terminal() -> (File, JoinHandle<String>) {
+    let screen =
+        pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
+            .unwrap();
+    pty::unlockpt(&screen).unwrap();
+    let path = pty::ptsname(&screen, Vec::new()).unwrap();
+    let terminal =
+        rustix::fs::open(path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
+    let shown = std::thread::spawn(|| {
+        let mut bytes = Vec::new();
+        // Closing a terminal gives its reader an error.
+        File::from(screen).read_to_end(&mut bytes).ok();
+        String::from_utf8_lossy(&bytes).into()
+    });
+    (terminal.unwrap().into(), shown)
 }

@@ -20,13 +20,13 @@ const TOKEN_FORM: &str = "give the token alone, in plain ASCII, without `Bearer`
 pub struct Credentials {
     /// A bearer token.
     bearer_token: String,
-    /// Or a file that holds it.
+    /// A file that holds the token.
     bearer_token_file: PathBuf,
     /// For basic authentication.
     username: String,
-    /// That user's password.
+    /// The password of `username`.
     password: String,
-    /// Or a file that holds it.
+    /// A file that holds the password.
     password_file: PathBuf,
     /// On a receiver, the tenant that this credential is bound to.
     pub(super) tenant: Option<String>,

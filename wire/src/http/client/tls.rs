@@ -27,7 +27,7 @@ pub struct ClientTls {
     pub ca_file: PathBuf,
     /// The certificate to show, with its chain.
     pub cert_file: PathBuf,
-    /// Its private key.
+    /// The private key of `cert_file`.
     pub key_file: PathBuf,
     /// The name that the server's certificate must have, if that is not the URL's host.
     pub server_name: String,

@@ -22,7 +22,7 @@ use crate::http::pem;
 pub struct ServerTls {
     /// The certificate to show, with its chain. The listener then speaks only TLS 1.2 and 1.3.
     cert_file: PathBuf,
-    /// Its private key.
+    /// The private key of `cert_file`.
     key_file: PathBuf,
     /// Clients must show a certificate from one of these authorities. A client's own self-signed
     /// certificate will not do if it is marked as an authority. Revocation lists are not read.
