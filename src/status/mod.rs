@@ -56,6 +56,9 @@ const FRESH: Duration = Duration::from_millis(500);
 
 type View = fn(&Board, &Ledger) -> Bytes;
 
+/// A view, and when it was made.
+type Made = (Instant, Bytes);
+
 const VIEWS: [(&str, View); 4] = [
     ("/api/v1/fleet", |board, _| json(&Fleet::of(board))),
     ("/api/v1/tenants", |board, _| json(&views::tenants::of(board))),
@@ -71,7 +74,7 @@ pub(crate) struct Status {
     board: Board,
     ledger: Ledger,
     /// By [`VIEWS`].
-    made: [Arc<Mutex<Option<(Instant, Bytes)>>>; VIEWS.len()],
+    made: [Arc<Mutex<Option<Made>>>; VIEWS.len()],
 }
 
 impl Status {
