@@ -4,8 +4,11 @@ groups:
   - name: gpupipe
     rules:
       - alert: GpupipeLosingPoints
-        # The reasons that are left out are drops that the config asks for.
-        expr: increase(gpupipe_points_dropped_total{reason!~"relabel|merged|aggregated|folded|dialect|normalized|repeated|blank|rerouted|replayed|filtered"}[10m]) > 0
+        # The reasons that are left out are drops that the config asks for. A reason may have no series until
+        # its first drop, which `increase()` alone would miss.
+        expr: >-
+          (increase(gpupipe_points_dropped_total[10m]) > 0 or (gpupipe_points_dropped_total > 0 unless gpupipe_points_dropped_total offset 10m))
+          and gpupipe_points_dropped_total{reason!~"relabel|merged|aggregated|folded|dialect|normalized|repeated|blank|rerouted|replayed|filtered"}
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.component }} on {{ $labels.instance }} drops points as {{ $labels.reason }}."
@@ -25,13 +28,18 @@ groups:
           summary: "The queue of {{ $labels.exporter }} on {{ $labels.instance }} will soon push back, or drop its oldest points."
 
       - alert: GpupipeShortOfMemory
-        expr: >-
-          gpupipe_memory_used_bytes / gpupipe_memory_limit_bytes > 0.7
-          or sum without (receiver) (rate(gpupipe_scrapes_skipped_total[5m])) > 0
+        expr: gpupipe_memory_used_bytes / gpupipe_memory_limit_bytes > 0.7
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} is near its memory_limit, and takes less."
+
+      - alert: GpupipeSkippingScrapes
+        expr: sum without (receiver) (rate(gpupipe_scrapes_skipped_total[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} skips scrapes, since a queue is full or memory is short."
 
       - alert: GpupipeConfigRefused
         expr: gpupipe_config_current == 0

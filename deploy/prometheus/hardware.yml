@@ -18,15 +18,22 @@ groups:
           summary: "{{ $labels.source }} gives no readings on {{ $labels.node }}. Run `gpupipe doctor` there."
 
       - alert: GpuNodeSilent
-        # Every other alert of a silent node is silent too. A node that was removed raises this as well.
-        expr: group by (node) (last_over_time(gpu_up[1h])) unless group by (node) (gpu_up)
+        # Every other alert of a silent node is silent too. It ends after an hour. A node that was removed
+        # raises it as well, and so does a new dcgm-exporter pod whose `Hostname` is its own name.
+        expr: >-
+          group by (node) (last_over_time(gpu_up[1h])) unless group by (node) (gpu_up)
+          unless on (node) gpu_source_up{reason="released"}
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.node }} has stopped reporting its GPUs."
 
       - alert: GpuCriticalXid
-        expr: increase(gpu_xid_errors_total{severity="critical"}[15m]) > 0
+        # The second half is for codes that have no series until their first event, which a scrape finds at 1.
+        expr: >-
+          increase(gpu_xid_errors_total{severity="critical"}[15m]) > 0
+          or (gpu_xid_errors_total{severity="critical"} > 0 unless gpu_xid_errors_total offset 15m)
+          and on (gpu_uuid) gpu_up offset 15m
         labels: { severity: critical }
         annotations:
           summary: "XID {{ $labels.xid }} on {{ $labels.node }} GPU {{ $labels.gpu }}. Drain and reset it; after XID 79, restart the machine."

@@ -62,3 +62,18 @@ impl<T> schemars::JsonSchema for Custom<T> {
         schemars::json_schema!({ "type": "object" })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_and_a_series_can_be_made_without_a_pipeline() {
+        let mut page = Page::default();
+        page.counter("a_total", &[("x", "1"), ("y", "2")], 3.0);
+        assert_eq!(page.value("a_total", &[("y", "2"), ("x", "1")]), Some(3.0));
+        assert_eq!(page.value("a_total", &[("x", "1")]), None);
+        let series = Series::new("a", &[("x", "1")]);
+        assert_eq!([series.name(), series.label("x"), series.label("y")], ["a", "1", ""]);
+    }
+}

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use gpupipe_pipeline::component::{self, Context};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Batch, Number, Point, Timestamp, Value};
+use gpupipe_pipeline::model::{Batch, NAME_LABEL, Number, Point, Timestamp, Value};
 use gpupipe_pipeline::store::{SeriesMap, SeriesView, Store};
 use serde::de::DeserializeOwned;
 
@@ -28,17 +28,33 @@ pub trait Processor: DeserializeOwned + Send + 'static {
 }
 
 /// A series' name and labels.
-pub struct Series<'a>(SeriesView<'a>);
+pub struct Series<'a>(Form<'a>);
+
+enum Form<'a> {
+    Stored(SeriesView<'a>),
+    Given(&'a str, &'a [(&'a str, &'a str)]),
+}
 
 impl<'a> Series<'a> {
+    /// One for your tests.
+    pub fn new(name: &'a str, labels: &'a [(&'a str, &'a str)]) -> Self {
+        Self(Form::Given(name, labels))
+    }
+
     /// The name of its metric.
     pub fn name(&self) -> &'a str {
-        &self.0.metric.name
+        self.label(NAME_LABEL)
     }
 
     /// The value of a label or a resource attribute. A missing one is empty.
     pub fn label(&self, key: &str) -> &'a str {
-        self.0.label(key)
+        match self.0 {
+            Form::Stored(series) => series.label(key),
+            Form::Given(name, _) if key == NAME_LABEL => name,
+            Form::Given(_, labels) => {
+                labels.iter().find(|own| own.0 == key).map_or("", |own| own.1)
+            }
+        }
     }
 }
 
@@ -64,7 +80,7 @@ impl<P: Processor> component::Processor for Planned<P> {
         spare.set_whole(batch.is_whole());
         spare.extend(batch.iter().filter_map(|point| {
             let plan = plans.get(point.series).unwrap_or_else(|| {
-                let plan = processor.plan(&Series(store.view(point.series)));
+                let plan = processor.plan(&Series(Form::Stored(store.view(point.series))));
                 plans.insert(point.series, plan);
                 plan
             });
@@ -80,7 +96,7 @@ impl<P: Processor> component::Processor for Planned<P> {
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
-        vec![match self.processor.plan(&Series(series)) {
+        vec![match self.processor.plan(&Series(Form::Stored(series))) {
             Some(plan) => format!("its plan is {plan:?}"),
             None => "it is left alone".into(),
         }]

@@ -13,6 +13,8 @@ use serde::de::DeserializeOwned;
 
 use super::{Custom, Error};
 
+const PATIENCE: Duration = Duration::from_secs(5);
+
 /// A source that is read again and again. The type is its table of the config.
 ///
 /// Deserializing must do no I/O, since `gpupipe check` does that too.
@@ -23,11 +25,12 @@ pub trait Receiver: DeserializeOwned + Send + 'static {
     /// Puts all that the source has now on `page`. It may block.
     ///
     /// A series that the last page had and this one lacks is ended. An error is logged and counted,
-    /// and ends them all.
+    /// and ends them all. So does taking over three intervals and five seconds, until it returns.
     fn read(&mut self, page: &mut Page) -> Result<(), Error>;
 }
 
 /// The samples of one reading. An empty label is no label; of a repeated series, the first counts.
+#[derive(Default)]
 pub struct Page(Vec<(Metric, Labels, f64)>);
 
 impl Page {
@@ -39,6 +42,12 @@ impl Page {
     /// Adds a total that only rises, until its source starts again.
     pub fn counter(&mut self, name: &str, labels: &[(&str, &str)], value: f64) {
         self.add(Metric::prometheus(name, FamilyType::Counter), labels, value);
+    }
+
+    /// The value of the series that has just these labels, for your tests.
+    pub fn value(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
+        let labels = Labels::from_pairs(labels.iter().copied());
+        self.0.iter().find(|own| own.0.name == name && own.1 == labels).map(|own| own.2)
     }
 
     fn add(&mut self, metric: Metric, labels: &[(&str, &str)], value: f64) {
@@ -79,26 +88,40 @@ impl<R: Receiver> component::Receiver for Custom<R> {
 /// It ends early if `read` panics, which stops the process.
 async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, inlet: Inlet) {
     let (meter, log) = (inlet.meter(), Throttle::default());
-    let help = "Readings of a custom receiver that ended with an error.";
+    let help = "Readings of a custom receiver that failed or hung.";
     let failures = meter.count("gpupipe_read_failures_total", help, &[]);
+    let fail = |error: Error| {
+        failures.add(1);
+        if log.allows() {
+            tracing::warn!("receiver `{}`: {error}", meter.name());
+        }
+        Page::default()
+    };
+    let patience = receiver.interval().saturating_mul(3).saturating_add(PATIENCE);
     while let Some(now) = schedule.next().await {
-        let read = tokio::task::spawn_blocking(move || {
-            let mut page = Page(Vec::new());
+        let mut read = tokio::task::spawn_blocking(move || {
+            let mut page = Page::default();
             let outcome = receiver.read(&mut page).map(|()| page);
             (receiver, outcome)
         });
-        let Ok((own, outcome)) = read.await else { return };
-        receiver = own;
-        let page = outcome.unwrap_or_else(|error| {
-            failures.add(1);
-            if log.allows() {
-                tracing::warn!("receiver `{}`: {error}", meter.name());
+        receiver = match tokio::time::timeout(patience, &mut read).await {
+            Ok(Ok((receiver, outcome))) => {
+                submit(outcome.unwrap_or_else(fail), now, &inlet).await;
+                receiver
             }
-            Page(Vec::new())
-        });
-        let mut refused = 0;
-        let fill = |batch: &mut _, store: &mut _, _: &_| refused = page.fill(now, batch, store);
-        inlet.submit_snapshot(0, now, inlet.batch(), fill).await;
-        inlet.reject("store_full", refused);
+            Ok(Err(_)) => return,
+            Err(_) => {
+                submit(fail("its reading hangs".into()), now, &inlet).await;
+                let Ok((receiver, _too_old)) = read.await else { return };
+                receiver
+            }
+        };
     }
+}
+
+async fn submit(page: Page, now: Timestamp, inlet: &Inlet) {
+    let mut refused = 0;
+    let fill = |batch: &mut _, store: &mut _, _: &_| refused = page.fill(now, batch, store);
+    inlet.submit_snapshot(0, now, inlet.batch(), fill).await;
+    inlet.reject("store_full", refused);
 }

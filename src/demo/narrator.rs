@@ -51,12 +51,12 @@ impl Narrator {
         let Self { board, admin, listen, nodes } = self;
         let addresses =
             format!("  Status page   http://{admin}/\n  Metrics       http://{listen}/metrics\n\n");
+        // After the lines that starting logs.
+        tokio::time::sleep(POLL).await;
+        say(&format!("{addresses}The story takes 40 seconds. Ctrl-C stops the demo.\n"));
         let is_whole = |fleet: &Fleet| fleet.gpus.len() >= 8 * nodes as usize;
         let fleet = once(|| Some(Fleet::of(&board)).filter(is_whole)).await;
-        say(&format!(
-            "{}\n{addresses}The story takes 40 seconds. Ctrl-C stops the demo.\n",
-            summary(&fleet)
-        ));
+        say(&summary(&fleet));
 
         tokio::time::sleep(PAUSE).await;
         say(&paragraph("1. Idle cards   ", &once(|| idle(&Fleet::of(&board))).await));

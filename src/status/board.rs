@@ -61,7 +61,7 @@ impl Board {
     }
 }
 
-/// The memory that the board has taken, by estimate. A sweep counts it anew.
+/// The memory that a part of the board has taken, by estimate. A sweep counts it anew.
 #[derive(Default)]
 pub(super) struct Room {
     used: usize,
@@ -93,7 +93,9 @@ pub(super) struct Contents {
     pub serial: u32,
     /// By pipeline, since two may account for the same cards.
     pub books: BTreeMap<String, Book>,
+    /// The cards', and the books'. Neither can crowd out the other.
     pub room: Room,
+    pub book_room: Room,
     pub swept: Seconds,
 }
 
@@ -113,7 +115,7 @@ impl Contents {
             stays
         });
         self.books.values_mut().for_each(|book| book.forget_old(now));
-        let cards: usize = self.cards.iter().map(|(_, card)| card.bytes()).sum();
-        self.room.used = cards + self.books.values().map(Book::bytes).sum::<usize>();
+        self.room.used = self.cards.iter().map(|(_, card)| card.bytes()).sum();
+        self.book_room.used = self.books.values().map(Book::bytes).sum();
     }
 }

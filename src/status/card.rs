@@ -55,9 +55,19 @@ pub(super) struct Fact {
     pub labels: Labels,
     pub value: f64,
     pub seen: Seconds,
+    /// A marker has come. Only a fault is kept after that, in case the card has fallen silent.
+    pub has_ended: bool,
 }
 
 impl Fact {
+    fn stands(&self, now: Seconds) -> bool {
+        !self.has_ended && now.saturating_sub(self.seen) < STANDS
+    }
+
+    pub(super) fn is_fault(&self) -> bool {
+        self.field == Field::XidErrors || self.label("kind") == "health"
+    }
+
     /// The labels that are kept for `field`. A holder's tenant goes under `tenant`.
     pub(super) fn labels(field: Field, series: SeriesView<'_>, tenant_label: &str) -> Labels {
         let keys: &[&str] = match field {
@@ -102,8 +112,11 @@ impl Device {
     }
 
     pub(super) fn facts(&self, field: Field, now: Seconds) -> impl Iterator<Item = &Fact> {
-        let stands = move |fact: &&Fact| now.saturating_sub(fact.seen) < STANDS;
-        self.facts.iter().filter(move |fact| fact.field == field).filter(stands)
+        self.facts.iter().filter(move |fact| fact.field == field && fact.stands(now))
+    }
+
+    fn has_readings(&self, now: Seconds) -> bool {
+        FIGURES.iter().any(|&field| self.reading(field, now).is_some())
     }
 
     /// Those that name a holder.
@@ -143,6 +156,11 @@ impl Device {
     }
 }
 
+/// Whether it is a fault that held until its card was last `seen`. Verdicts come every 30 s.
+fn was_last_word(fact: &Fact, seen: Seconds) -> bool {
+    fact.is_fault() && seen.saturating_sub(fact.seen) <= 60
+}
+
 /// A device that work runs on.
 pub(super) struct Slice<'a> {
     pub device: &'a Device,
@@ -172,8 +190,17 @@ impl Card {
 
     pub(super) fn forget_old(&mut self, now: Seconds) {
         for device in &mut self.devices {
-            device.facts.retain(|fact| now.saturating_sub(fact.seen) < STANDS);
+            device.facts.retain(|fact| fact.stands(now) || was_last_word(fact, self.seen));
         }
+    }
+
+    /// Its XIDs, or its verdicts on health. A card that falls silent keeps those that it last had, or
+    /// a machine that dies of a fault would clear its own alarm.
+    pub(super) fn faults(&self, field: Field, now: Seconds) -> impl Iterator<Item = &Fact> {
+        let is_silent = !self.devices.iter().any(|device| device.has_readings(now));
+        let facts = self.devices.iter().flat_map(|device| &device.facts);
+        let faults = facts.filter(move |fact| fact.field == field && fact.is_fault());
+        faults.filter(move |fact| fact.stands(now) || is_silent && was_last_word(fact, self.seen))
     }
 
     pub(super) fn is_down(&self, now: Seconds) -> bool {
@@ -183,8 +210,7 @@ impl Card {
     /// The partitions that report, or else the whole card.
     pub(super) fn slices(&self, now: Seconds) -> Vec<Slice<'_>> {
         let reports = |device: &&Device| {
-            FIGURES.iter().any(|&field| device.reading(field, now).is_some())
-                || device.facts(Field::Allocation, now).next().is_some()
+            device.has_readings(now) || device.facts(Field::Allocation, now).next().is_some()
         };
         let partitions: Vec<_> = self.devices[1..].iter().filter(reports).collect();
         let slice = |device, share| {
@@ -203,8 +229,7 @@ impl Card {
 
     /// What is wrong with its hardware, if anything is. A power cap is normal at full load.
     pub(super) fn alarm(&self, now: Seconds) -> Option<&str> {
-        let verdicts = self.devices.iter().flat_map(|device| device.facts(Field::Verdict, now));
-        let mut faults = verdicts.filter(|own| own.label("kind") == "health");
+        let mut faults = self.faults(Field::Verdict, now);
         let fault = faults.find(|own| own.label("verdict") != "power_capped");
         self.is_down(now).then_some("down").or(fault.map(|own| own.label("verdict")))
     }

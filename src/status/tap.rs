@@ -28,7 +28,9 @@ pub(crate) struct Watch {
     /// Its name, if it has `gpu_accounting`.
     book: Option<String>,
     tenant_label: String,
+    /// For the cards, and for the books.
     max_bytes: usize,
+    max_book_bytes: usize,
     skipped: Count,
 }
 
@@ -45,7 +47,8 @@ impl Watch {
             board: lasting.board.clone(),
             book: outline.processor("gpu_accounting").map(|_| outline.name.clone()),
             tenant_label: outline.tenant_label().into(),
-            max_bytes,
+            max_bytes: max_bytes / 4 * 3,
+            max_book_bytes: max_bytes / 4,
             skipped: lasting.ledger.count(("gpupipe_status_skipped_total", Vec::new()), help),
         }
     }
@@ -208,7 +211,7 @@ impl Watch {
         route: Route,
         point: Point<'_>,
         store: &Store,
-        Contents { cards, books, room, .. }: &mut Contents,
+        Contents { cards, books, room, book_room, .. }: &mut Contents,
         now: Seconds,
     ) -> Option<()> {
         let take_room = |bytes| room.take(bytes, self.max_bytes, now);
@@ -218,6 +221,7 @@ impl Watch {
             Route::Usage(item) => {
                 let book = books.entry(self.book.clone()?).or_insert_with(|| Book::new(now));
                 let counter = (item, store.view(point.series), &*self.tenant_label);
+                let take_room = |bytes| book_room.take(bytes, self.max_book_bytes, now);
                 book.observe(counter, point.number(), now, take_room)
             }
             Route::Device(Target { card, device, field, figure, .. }) => {
@@ -247,21 +251,25 @@ impl Watch {
     fn note(
         &self,
         facts: &mut Vec<Fact>,
-        (field, Point { series, .. }, value): (Field, Point<'_>, Option<f64>),
+        (field, point, value): (Field, Point<'_>, Option<f64>),
         store: &Store,
         seen: Seconds,
         take_room: impl FnOnce(usize) -> Option<()>,
     ) -> Option<()> {
+        let series = point.series;
         let Some(value) = value else {
-            facts.retain(|fact| fact.series != series);
+            facts.retain_mut(|fact| {
+                fact.has_ended |= fact.series == series;
+                fact.series != series || fact.is_fault() && point.is_stale()
+            });
             return Some(());
         };
         if let Some(fact) = facts.iter_mut().find(|fact| fact.series == series) {
-            (fact.value, fact.seen) = (value, seen);
+            (fact.value, fact.seen, fact.has_ended) = (value, seen, false);
             return Some(());
         }
         let labels = Fact::labels(field, store.view(series), &self.tenant_label);
-        let new = Fact { field, series, labels, value, seen };
+        let new = Fact { field, series, labels, value, seen, has_ended: false };
         match facts.iter().position(|fact| fact.field == field && fact.labels == new.labels) {
             Some(at) => facts[at] = new,
             None => {

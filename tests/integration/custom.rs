@@ -25,6 +25,12 @@ fn a_program_with_components_of_its_own_has_them_and_all_the_rest() {
     becomes(racks, [0.0; 3]);
     assert!(custom.own("gpupipe_read_failures_total") >= 1.0);
     assert_contains(&custom.process.log(), &["receiver `coolant`: invalid float"]);
+    custom.process.write("coolant.txt", "r1 20");
+    becomes(racks, [20.0, 0.0, 0.0]);
+    // Opening a pipe that nobody writes to never returns.
+    assert!(Command::new("mkfifo").arg(custom.process.path("pipe")).status().unwrap().success());
+    std::fs::rename(custom.process.path("pipe"), custom.process.path("coolant.txt")).unwrap();
+    becomes(racks, [0.0; 3]);
     custom.assert_ledger_balances();
 
     let mut explain = start(&["explain", "rack_coolant_celsius{rack=\"r2\"}"], &config);

@@ -29,7 +29,7 @@ fn the_demo_marks_all_that_it_pushes_as_simulated() {
     let backend = Backend::start();
     let mut demo =
         demo(&["--otlp", &format!("{}/v1/metrics", backend.url), "--header", "X-Team: a \"b\""]);
-    let page = told(&demo, "Ctrl-C");
+    let page = told(&demo, "serving");
     let address = page.split_once("Status page ").unwrap().1.split(' ').next().unwrap();
     assert_contains(&get(address).1, &["<title>gpupipe</title>"]);
     assert_contains(&page, &["Simulated fleet: 16 GPUs", "research"]);

@@ -4,7 +4,7 @@ evaluation_interval: 1m
 tests:
   - name: lost points, but not those that the config drops
     input_series:
-      - { series: 'gpupipe_points_dropped_total{reason="rejected"}', values: 0x4 10x20 }
+      - { series: 'gpupipe_points_dropped_total{reason="rejected"}', values: _x5 10x20 }
       - { series: 'gpupipe_points_dropped_total{reason="relabel"}', values: 0+100x25 }
       - { series: 'gpupipe_points_dropped_total{reason="folded"}', values: 0+100x25 }
     promql_expr_test:
@@ -53,6 +53,6 @@ tests:
         eval_time: 30m
         exp_samples:
           - { value: 1, labels: 'ALERTS{alertname="GpupipeShortOfMemory", instance="a", severity="warning", alertstate="firing"}' }
-          - { value: 1, labels: 'ALERTS{alertname="GpupipeShortOfMemory", instance="b", severity="warning", alertstate="firing"}' }
+          - { value: 1, labels: 'ALERTS{alertname="GpupipeSkippingScrapes", instance="b", severity="warning", alertstate="firing"}' }
           - { value: 1, labels: 'ALERTS{alertname="GpupipeConfigRefused", instance="a", severity="warning", alertstate="firing"}' }
           - { value: 1, labels: 'ALERTS{alertname="GpupipeTenantOverBudget", tenant="t", severity="info", alertstate="firing"}' }

@@ -32,6 +32,8 @@ tests:
     input_series:
       - { series: 'gpu_up{node="n"}', values: 1x5 }
       - { series: 'gpu_up{node="m"}', values: 1x90 }
+      - { series: 'gpu_up{node="reset"}', values: 1x5 }
+      - { series: 'gpu_source_up{node="reset", reason="released"}', values: _x6 0x90 }
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 9m
@@ -59,6 +61,21 @@ tests:
           - { value: 1, labels: 'ALERTS{alertname="GpuCriticalXid", gpu_uuid="a", xid="79", severity="critical", alertstate="firing"}' }
       - expr: ALERTS{alertstate="firing"}
         eval_time: 25m
+        exp_samples: []
+
+  - name: a code whose series begins at 1, but not a card that is new to Prometheus
+    input_series:
+      - { series: 'gpu_up{gpu_uuid="a", node="n"}', values: 1x60 }
+      - { series: 'gpu_xid_errors_total{gpu_uuid="a", xid="149", severity="critical"}', values: _x30 1x30 }
+      - { series: 'gpu_up{gpu_uuid="b", node="n"}', values: _x30 1x30 }
+      - { series: 'gpu_xid_errors_total{gpu_uuid="b", xid="48", severity="critical"}', values: _x30 2x30 }
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 31m
+        exp_samples:
+          - { value: 1, labels: 'ALERTS{alertname="GpuCriticalXid", gpu_uuid="a", xid="149", severity="critical", alertstate="firing"}' }
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 50m
         exp_samples: []
 
   - name: memory errors, but not a few corrected ones

@@ -41,11 +41,14 @@ impl Energy {
 
     /// `None` for a reading that cannot follow from the last.
     fn rise(&mut self, last: Mark, joules: f64, time: Timestamp) -> Option<f64> {
-        let most =
-            |since| Field::Power.row().valid.end() * (time.since(since) + CACHED).as_secs_f64();
+        let drawn = |span: Duration| Field::Power.row().valid.end() * span.as_secs_f64();
+        let most = |since| drawn(time.since(since) + CACHED);
         let rise = |(from, since): Mark| {
             Some(joules - from).filter(|rise| (0.0..=most(since)).contains(rise))
         };
+        // While the counter is small, a slight fall may also be an older reading, so it gets no slack.
+        let slack = if joules < last.0 / 2.0 { CACHED } else { Duration::ZERO };
+        let is_reset = joules < last.0 && joules <= drawn(time.since(last.1) + slack);
         if joules == last.0 {
             return Some(0.0);
         }
@@ -57,7 +60,7 @@ impl Energy {
             // The jump was a bad reading. If it passed for a reset, that much has been counted.
             self.before_jump = None;
             Some(if last.0 < rise { rise - last.0 } else { rise })
-        } else if joules < last.0 && joules <= most(last.1) {
+        } else if is_reset {
             self.before_jump.get_or_insert(last);
             Some(joules)
         } else if (0.0..=most(last.1)).contains(&(last.0 - joules)) {

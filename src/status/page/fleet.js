@@ -68,6 +68,14 @@ function step(event) {
   if (next) location.replace(link({ gpu: next.uuid }));
 }
 
+/** dcgm-exporter's default counters have no SM activity. @returns {HTMLElement | false} */
+function unprofiled() {
+  const { gpus, unprofiled } = now.fleet.totals;
+  return unprofiled > 0 && h("p.notice",
+    `${number(unprofiled, 1)} of ${counted(Math.round(gpus), "GPU")} give no SM activity. For them the left map is no more real than the right, and a job that only looks busy counts as working. Add `,
+    h("code", "DCGM_FI_PROF_SM_ACTIVE"), " to dcgm-exporter's counters, or run ", h("code", "gpupipe doctor"), " on the node.");
+}
+
 /** @returns {HTMLElement} */
 function tiles() {
   const { totals, gpus } = now.fleet;
@@ -78,7 +86,8 @@ function tiles() {
     tile("GPUs", number(gpus.length), `${counted(new Set(gpus.map((gpu) => gpu.node)).size, "node")}, ${number(totals.watts / 1000, 1)} kW`),
     state("working"),
     state("idle", monthly(totals.idle_cost_per_hour)),
-    state("looks_busy", monthly(totals.looks_busy_cost_per_hour)),
+    totals.profiled > 0 || !totals.unprofiled ? state("looks_busy", monthly(totals.looks_busy_cost_per_hour))
+      : tile([dot("looks_busy"), STATES.looks_busy], number(null), "This needs SM activity"),
     state("free"),
     totals.unknown > 0 && state("unknown"),
     tile([dot("down"), "Down or faulty"], number(faulty), faulty ? `${number(totals.down)} down` : "No alarm"));
@@ -97,6 +106,7 @@ function findings(gpus) {
   const lists = [
     list("down", "Down or faulty", (gpu) => gpu.alarm, (gpu) => h("bdi", spoken(gpu.alarm))),
     list("looks_busy", STATES.looks_busy, (gpu) => gpu.state === "looks_busy", holder),
+    list("unknown", "Silent, or of an unknown owner", (gpu) => gpu.state === "unknown", (gpu) => h("bdi", gpu.tenants.join(", "))),
     list("idle", STATES.idle, (gpu) => gpu.state === "idle", holder),
   ].filter(Boolean);
   const note = lists.length ? "Choose a GPU for its holder and verdict." : "No fault and no waste here. Choose a GPU for its figures.";
@@ -134,7 +144,7 @@ export function show(main, fleet, address) {
       h("p.soft", "The ", h("a", { href: "#pipeline" }, "pipeline"), " shows whether points arrive, and ", h("code", "gpupipe doctor"), " what a machine offers.")));
   }
   if (!middle.isConnected) main.replaceChildren(top, middle);
-  update(top, [shortOfMemory(fleet.partial), tiles()]);
+  update(top, [shortOfMemory(fleet.partial), unprofiled(), tiles()]);
   update(below, [holders()]);
 
   const [selected, query] = [address.get("gpu"), address.get("q") ?? ""];

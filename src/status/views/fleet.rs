@@ -31,7 +31,7 @@ pub(crate) struct Gpu {
     pub node: String,
     pub index: String,
     model: String,
-    /// For a partitioned card, the one that most of it is in.
+    /// For a partitioned card, that of most of its instances, by share.
     state: State,
     pub activity: Option<f64>,
     pub kernel: Option<f64>,
@@ -77,6 +77,9 @@ pub(crate) struct Sums {
     free: f64,
     unknown: f64,
     pub down: f64,
+    /// Those whose `activity` is SM activity, and those that have only a lesser signal.
+    profiled: f64,
+    unprofiled: f64,
     pub activity: Mean,
     pub kernel: Mean,
     pub watts: f64,
@@ -96,7 +99,11 @@ impl Sums {
             State::Unknown => &mut self.unknown,
             State::Down => &mut self.down,
         } += share;
-        self.activity.add(slice.device.activity(now).map(|(value, _)| value), share);
+        let activity = slice.device.activity(now);
+        if let Some((_, signal)) = activity {
+            *if signal == "sm" { &mut self.profiled } else { &mut self.unprofiled } += share;
+        }
+        self.activity.add(activity.map(|(value, _)| value), share);
         self.kernel.add(slice.device.kernel(now), share);
         let Some(price) = price else { return };
         let cost = |state| if slice.state == state { price * share } else { 0.0 };
@@ -148,7 +155,14 @@ impl Fleet {
                 sums.watts += watts.unwrap_or_default() * share;
             }
         }
-        let unused = (1.0 - slices.iter().map(|own| own.share).sum::<f64>()).max(0.0);
+        let unused = unpartitioned(&slices);
+        for (own, all) in
+            [(&mut activity, &mut self.totals.activity), (&mut kernel, &mut self.totals.kernel)]
+        {
+            let none = (own.weight > 0.0).then_some(0.0);
+            own.add(none, unused);
+            all.add(none, unused);
+        }
         self.totals.gpus += unused;
         self.totals.free += unused;
         self.totals.watts += watts.unwrap_or_default();
@@ -174,7 +188,14 @@ fn stem(name: &str) -> String {
     name.trim_end_matches(|c: char| c.is_ascii_digit()).into()
 }
 
-/// The state that the most of a card is in.
+/// The share of a card that is in no instance, and so is free.
+fn unpartitioned(slices: &[Slice<'_>]) -> f64 {
+    Some(1.0 - slices.iter().map(|own| own.share).sum::<f64>())
+        .filter(|&rest| rest > 1e-9)
+        .unwrap_or(0.0)
+}
+
+/// The state that the largest share of the slices is in.
 pub(super) fn chief_state(slices: &[Slice<'_>]) -> State {
     let share = |state: State| -> f64 {
         slices.iter().filter(|own| own.state == state).map(|own| own.share).sum()

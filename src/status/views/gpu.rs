@@ -8,14 +8,14 @@ use super::fleet::chief_state;
 use super::short;
 use crate::status::Board;
 use crate::status::board::{self, Seconds};
-use crate::status::card::{Device, Fact, Slice};
+use crate::status::card::{Fact, Slice};
 
 pub(in crate::status) fn of(board: &Board, uuid: &str) -> Option<Value> {
     let (layout, now) = (board.layout(), board::now());
     let contents = board.contents(now);
     let card = &contents.cards[*contents.by_uuid.get(uuid)?];
     let (whole, slices) = (&card.devices[0], card.slices(now));
-    let health = card.devices.iter().flat_map(|device| verdicts(device, "health", now));
+    let health = card.faults(Field::Verdict, now).map(labels);
     Some(json!({
         "uuid": *card.uuid,
         "node": *card.node,
@@ -28,7 +28,7 @@ pub(in crate::status) fn of(board: &Board, uuid: &str) -> Option<Value> {
         "celsius": whole.reading(Field::Temperature, now).map(short),
         "diagnosed": layout.has("gpu_diagnose"),
         "health": health.collect::<Vec<_>>(),
-        "xids": whole.facts(Field::XidErrors, now).map(xid).collect::<Vec<_>>(),
+        "xids": card.faults(Field::XidErrors, now).map(xid).collect::<Vec<_>>(),
         "devices": slices.iter().map(|slice| device(slice, now)).collect::<Vec<_>>(),
     }))
 }
@@ -54,16 +54,12 @@ fn device(&Slice { device, share, state }: &Slice<'_>, now: Seconds) -> Value {
         "memory_used_bytes": reading(Field::MemoryUsed),
         "memory_free_bytes": reading(Field::MemoryFree),
         "holders": device.facts(Field::Allocation, now).map(holder).collect::<Vec<_>>(),
-        "verdict": verdicts(device, "workload", now).next(),
+        "verdict": device.facts(Field::Verdict, now).find(|own| !own.is_fault()).map(labels),
     })
 }
 
 fn labels(fact: &Fact) -> Map<String, Value> {
     fact.labels.pairs().map(|(key, value)| (key.into(), value.into())).collect()
-}
-
-fn verdicts(device: &Device, kind: &str, now: Seconds) -> impl Iterator<Item = Map<String, Value>> {
-    device.facts(Field::Verdict, now).filter(move |own| own.label("kind") == kind).map(labels)
 }
 
 fn xid(fact: &Fact) -> Value {

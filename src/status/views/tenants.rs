@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::status::book::{Amounts, Item};
+use crate::status::book::{Amounts, Item, raise};
 use crate::status::{Board, board};
 
 #[derive(Serialize)]
@@ -46,10 +46,6 @@ struct Usage {
     unpriced_hours: f64,
 }
 
-fn raise(total: &mut Option<f64>, amount: Option<f64>) {
-    *total = total.iter().copied().chain(amount).reduce(|a, b| a + b);
-}
-
 impl Usage {
     fn add(&mut self, amounts: &Amounts, has_tenant: bool, price: Option<f64>) {
         let hours = |item: Item| amounts[item as usize].map(|seconds| seconds / 3600.0);
@@ -77,7 +73,7 @@ pub(in crate::status) fn of(board: &Board) -> Tenants {
     let mut view = Tenants {
         configured: layout.has("gpu_accounting"),
         simulated: false,
-        partial: board.contents(now).room.is_short(now),
+        partial: board.contents(now).book_room.is_short(now),
         currency: layout.settings.currency.clone(),
         pipelines: Vec::new(),
     };
@@ -88,7 +84,7 @@ pub(in crate::status) fn of(board: &Board) -> Tenants {
         view.simulated |= book.is_simulated;
         drop(contents);
         let (mut totals, mut tenants) = (Usage::default(), BTreeMap::<_, Usage>::new());
-        for ((tenant, model), amounts) in accounts {
+        for ((tenant, model), (amounts, _)) in accounts {
             let price = layout.settings.price(&model);
             let has_tenant = !tenant.is_empty();
             totals.add(&amounts, has_tenant, price);

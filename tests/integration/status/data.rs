@@ -18,11 +18,11 @@ fn every_view_has_the_fleets_figures() {
         "partial": false,
         "gpus": [
             gpu("working", Some(0.9)), gpu("looks_busy", Some(0.01)), gpu("idle", Some(0.0)),
-            gpu("free", Some(0.0)), gpu("down", None), gpu("working", Some(0.4)), gpu("working", Some(0.7)),
+            gpu("free", Some(0.0)), gpu("down", None), gpu("working", Some(0.3)), gpu("working", Some(0.7)),
         ],
         "totals": {
             "gpus": 7, "working": 2.5, "looks_busy": 1, "idle": 1.25, "free": 1.25, "down": 1, "unknown": 0,
-            "watts": 600, "idle_cost_per_hour": 2, "looks_busy_cost_per_hour": 2,
+            "unprofiled": 1, "watts": 600, "idle_cost_per_hour": 2, "looks_busy_cost_per_hour": 2,
         },
         "tenants": {
             "research": { "gpus": 2.5, "working": 2.5, "activity": 0.76 },
@@ -89,6 +89,21 @@ fn a_reload_keeps_the_figures_and_markers_end_them() {
     let ended = [11, 12, 13, 14].map(|at| sample((FLEET[at].0, FLEET[at].1, STALE), now_millis()));
     send(&gpupipe, &ended);
     answers(&gpupipe, "fleet", json!({ "totals": { "idle": 0.25, "free": 1.25, "unknown": 1 } }));
+
+    // A machine that falls silent after a fault keeps its alarm.
+    let fault = |value| {
+        let series = [
+            "gpu_up",
+            "gpu_xid_errors_total xid=48",
+            "gpu_verdict kind=health verdict=critical_xid",
+        ];
+        send(&gpupipe, &series.map(|series| sample((7, series, value), now_millis())));
+    };
+    [1.0, STALE].into_iter().for_each(fault);
+    let kept = json!({ "state": "unknown", "health": [{ "verdict": "critical_xid" }], "xids": [{ "xid": "48" }] });
+    answers(&gpupipe, "gpu?uuid=GPU-7", kept);
+    send(&gpupipe, &[sample((7, "gpu_up", 1.0), now_millis())]);
+    answers(&gpupipe, "gpu?uuid=GPU-7", json!({ "health": [], "xids": [] }));
 
     assert!(gpupipe.reload(&config("enabled = false", ALL)));
     assert_eq!(get(&format!("{}/api/v1/fleet", gpupipe.admin)).0, 404);

@@ -47,6 +47,7 @@ fn an_operator_finds_the_waste_in_every_view() {
         "main",
         &["GPUs 7 1 node", "Held but idle 1.3 €1,460 a month", "Only looks busy 1 "],
     );
+    browser.shows("main", &["1 of 7 GPUs give no SM activity"]);
     for _theme in 0..2 {
         assert!(has_colour(&browser, 0, 1, "looks_busy") && has_colour(&browser, 1, 1, "working"));
         assert!(has_colour(&browser, 0, 2, "idle") && has_colour(&browser, 1, 2, "free"));
