@@ -1,4 +1,4 @@
-//! The exporters, a module each. Each exports just its config, which builds it.
+//! The exporters, a module each. Each exports its config, which builds it.
 
 pub mod file;
 #[cfg(feature = "kafka")]
@@ -8,13 +8,8 @@ pub mod prometheus;
 pub mod remote_write;
 
 mod delivery;
-mod from_prometheus;
 mod losses;
 mod shard_key;
 
 #[doc(hidden)]
 pub use delivery::queue::fuzz::read_queue;
-
-fn yes() -> bool {
-    true
-}

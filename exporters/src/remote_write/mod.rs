@@ -67,7 +67,7 @@ pub struct Config {
     give_up_after: Option<Period>,
     /// Adds the unit and `_total` to OTLP names: the counter `hw.energy` in `J` becomes
     /// `hw_energy_joules_total`.
-    #[serde(default = "crate::yes")]
+    #[serde(default = "yes")]
     suffixes: bool,
     /// Adds the `otel_scope_*` labels.
     #[serde(default)]
@@ -76,6 +76,10 @@ pub struct Config {
     /// `target_info` puts them on one series for each `job` and `instance`.
     #[serde(default)]
     resource_attributes: ResourceAttributes,
+}
+
+fn yes() -> bool {
+    true
 }
 
 impl component::Config<dyn Exporter> for Config {

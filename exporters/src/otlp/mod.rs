@@ -1,25 +1,24 @@
 //! Pushes OTLP over gRPC or HTTP.
 
+mod backend;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use backend::Backend;
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
+use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{
-    Access, Answer, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc, header,
-};
-use gpupipe_wire::otlp;
+use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc};
+use gpupipe_wire::otlp::{self, OtlpEncoder, TranslatingEncoder};
 use http::header::{CONTENT_TYPE, TE};
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderMap, HeaderValue};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tonic::Code;
-use tonic_types::StatusExt;
 
 use crate::delivery::sharded::{self, Dial, Discover, MAX_MEMBERS, Sharded, Source};
-use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
+use crate::delivery::{self, Delivery, Format, OnFull, Packing, Settings};
 use crate::shard_key::ShardKey;
 
 /// `type = "otlp"`
@@ -226,7 +225,7 @@ impl component::Config<dyn Exporter> for Config {
         let meter = &context.meter;
         Ok(match target {
             Target::One(url) => {
-                let encoder = move || crate::from_prometheus::encoder(self.translate_prometheus);
+                let encoder = move || encoder(self.translate_prometheus);
                 let connect = move || connect(std::slice::from_ref(&url)).map(|dial| dial(&url));
                 Box::new(Delivery::new(meter, settings, encoder, packing, connect))
             }
@@ -237,85 +236,6 @@ impl component::Config<dyn Exporter> for Config {
     }
 }
 
-struct Backend {
-    client: Client,
-    url: Url,
-    fixed: HeaderMap,
-    protocol: Protocol,
-    is_compressed: bool,
-}
-
-impl Transport for Backend {
-    fn frame(&self, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-        match self.protocol {
-            Protocol::Grpc => grpc::frame(self.is_compressed, content),
-            Protocol::Http => delivery::unframed(content),
-        }
-    }
-
-    async fn send(&mut self, body: Bytes) -> Outcome {
-        match (self.client.send(Method::POST, &self.url, &self.fixed, body).await, self.protocol) {
-            (Ok(answer), Protocol::Grpc) => grpc_outcome(answer),
-            (Ok(answer), Protocol::Http) if answer.status.is_success() => {
-                Outcome::of_web_page(&answer).unwrap_or_else(|| accepted(&answer.body))
-            }
-            (Ok(answer), Protocol::Http) => {
-                Outcome::of_failure(&answer, matches!(answer.status.as_u16(), 502..=504))
-            }
-            (Err(error), protocol) => {
-                let server = self.url.host_and_port();
-                let (ours, other) = match protocol {
-                    Protocol::Grpc => ("gRPC", "http"),
-                    Protocol::Http => ("HTTP", "grpc"),
-                };
-                Outcome::Failed(format!(
-                    "cannot reach {server} over {ours}: {error} (if it listens, check the URL's \
-                     scheme, or try protocol = \"{other}\")"
-                ))
-            }
-        }
-    }
-}
-
-/// A success stays one even if its body cannot be read: sending again would duplicate.
-fn accepted(body: &[u8]) -> Outcome {
-    let otlp::Response { rejected_points, message } =
-        otlp::Response::decode(body).unwrap_or_default();
-    Outcome::Accepted { rejected: rejected_points, message }
-}
-
-fn grpc_outcome(answer: Answer) -> Outcome {
-    let Some(status) = grpc::status(&answer.headers) else {
-        // A proxy answered, or a server that doesn't speak gRPC. Neither has judged the data.
-        return Outcome::of_failure(&answer, true);
-    };
-    let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
-    let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
-    // These are to be retried, but do not say whether the data is the cause.
-    let is_vague = matches!(
-        status.code(),
-        Code::Cancelled
-            | Code::DeadlineExceeded
-            | Code::Aborted
-            | Code::OutOfRange
-            | Code::DataLoss
-    );
-    match status.code() {
-        Code::Ok => {
-            let message = grpc::unframe(&answer.body).and_then(|(is_compressed, message)| {
-                let named = Compression::parse(header(&answer.headers, grpc::ENCODING));
-                named.filter(|_| is_compressed).unwrap_or(Compression::None).decompress(message)
-            });
-            accepted(&message.unwrap_or_default())
-        }
-        Code::ResourceExhausted if after.is_none() => Outcome::TooLarge(cause),
-        _ if is_vague && after.is_none() => Outcome::Failed(cause),
-        _ if is_vague => Outcome::Retry { after, cause },
-        Code::Unavailable | Code::ResourceExhausted => Outcome::Retry { after, cause },
-        // As over HTTP, data outlasts what an operator can fix.
-        Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => {
-            Outcome::Retry { after, cause }
-        }
-        _ => Outcome::Rejected(cause),
-    }
+fn encoder(translate: bool) -> Box<dyn Encoder> {
+    if translate { Box::<TranslatingEncoder>::default() } else { Box::<OtlpEncoder>::default() }
 }

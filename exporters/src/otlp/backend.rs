@@ -1,0 +1,95 @@
+//! One request to an OTLP backend, and what its answer means.
+
+use bytes::Bytes;
+use gpupipe_wire::compress::Compression;
+use gpupipe_wire::http::{Answer, Client, Url, grpc, header};
+use gpupipe_wire::otlp;
+use http::{HeaderMap, Method};
+use tonic::Code;
+use tonic_types::StatusExt;
+
+use super::Protocol;
+use crate::delivery::{self, Outcome, Transport};
+
+pub(super) struct Backend {
+    pub client: Client,
+    pub url: Url,
+    pub fixed: HeaderMap,
+    pub protocol: Protocol,
+    pub is_compressed: bool,
+}
+
+impl Transport for Backend {
+    fn frame(&self, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        match self.protocol {
+            Protocol::Grpc => grpc::frame(self.is_compressed, content),
+            Protocol::Http => delivery::unframed(content),
+        }
+    }
+
+    async fn send(&mut self, body: Bytes) -> Outcome {
+        match (self.client.send(Method::POST, &self.url, &self.fixed, body).await, self.protocol) {
+            (Ok(answer), Protocol::Grpc) => grpc_outcome(answer),
+            (Ok(answer), Protocol::Http) if answer.status.is_success() => {
+                Outcome::of_web_page(&answer).unwrap_or_else(|| accepted(&answer.body))
+            }
+            (Ok(answer), Protocol::Http) => {
+                Outcome::of_failure(&answer, matches!(answer.status.as_u16(), 502..=504))
+            }
+            (Err(error), protocol) => {
+                let server = self.url.host_and_port();
+                let (ours, other) = match protocol {
+                    Protocol::Grpc => ("gRPC", "http"),
+                    Protocol::Http => ("HTTP", "grpc"),
+                };
+                Outcome::Failed(format!(
+                    "cannot reach {server} over {ours}: {error} (if it listens, check the URL's \
+                     scheme, or try protocol = \"{other}\")"
+                ))
+            }
+        }
+    }
+}
+
+/// A success stays one even if its body cannot be read: sending again would duplicate.
+fn accepted(body: &[u8]) -> Outcome {
+    let otlp::Response { rejected_points, message } =
+        otlp::Response::decode(body).unwrap_or_default();
+    Outcome::Accepted { rejected: rejected_points, message }
+}
+
+fn grpc_outcome(answer: Answer) -> Outcome {
+    let Some(status) = grpc::status(&answer.headers) else {
+        // A proxy answered, or a server that doesn't speak gRPC. Neither has judged the data.
+        return Outcome::of_failure(&answer, true);
+    };
+    let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
+    let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
+    // These are to be retried, but do not say whether the data is the cause.
+    let is_vague = matches!(
+        status.code(),
+        Code::Cancelled
+            | Code::DeadlineExceeded
+            | Code::Aborted
+            | Code::OutOfRange
+            | Code::DataLoss
+    );
+    match status.code() {
+        Code::Ok => {
+            let message = grpc::unframe(&answer.body).and_then(|(is_compressed, message)| {
+                let named = Compression::parse(header(&answer.headers, grpc::ENCODING));
+                named.filter(|_| is_compressed).unwrap_or(Compression::None).decompress(message)
+            });
+            accepted(&message.unwrap_or_default())
+        }
+        Code::ResourceExhausted if after.is_none() => Outcome::TooLarge(cause),
+        _ if is_vague && after.is_none() => Outcome::Failed(cause),
+        _ if is_vague => Outcome::Retry { after, cause },
+        Code::Unavailable | Code::ResourceExhausted => Outcome::Retry { after, cause },
+        // As over HTTP, data outlasts what an operator can fix.
+        Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => {
+            Outcome::Retry { after, cause }
+        }
+        _ => Outcome::Rejected(cause),
+    }
+}
