@@ -9,7 +9,7 @@ const LEAST_LIMIT: usize = 64 << 20;
 /// How full the heap is. What is left above the last level is for the code, the stacks, the
 /// allocator's waste, and the work in progress.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Pressure {
+pub(crate) enum Pressure {
     /// Under half of the limit.
     None,
     /// Queues in memory have stopped growing.
@@ -51,12 +51,12 @@ impl Memory {
     }
 
     /// How full the heap is.
-    pub fn pressure(&self) -> Pressure {
+    pub(crate) fn pressure(&self) -> Pressure {
         self.pressure_at(self.used())
     }
 
     /// The same without the requests in flight, which will soon be gone.
-    pub fn lasting_pressure(&self) -> Pressure {
+    pub(crate) fn lasting_pressure(&self) -> Pressure {
         self.pressure_at(self.lasting())
     }
 

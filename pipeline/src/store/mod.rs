@@ -240,7 +240,7 @@ impl Store {
     }
 
     /// Series that reached an exporter lately and have not ended.
-    pub fn active_series(&self) -> usize {
+    pub(crate) fn active_series(&self) -> usize {
         self.series.active()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use gpupipe_pipeline::engine::Inlet;
 use gpupipe_pipeline::memory::{self, Memory};
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 
@@ -101,7 +101,7 @@ impl Charge {
             let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
             tokio::spawn(tokio::time::timeout(DRAIN_TIMEOUT, drain));
         }
-        Ok(read?.0)
+        read
     }
 
     /// The plain form of a body.
@@ -110,25 +110,21 @@ impl Charge {
     }
 }
 
-/// A body and its trailers. `charge` is told of each piece before it is kept.
-pub(super) async fn collect(
+/// `charge` is told of each piece before it is kept. Trailers are ignored.
+async fn collect(
     body: &mut Incoming,
     mut charge: impl FnMut(usize) -> Result<(), BodyError>,
-) -> Result<(Bytes, HeaderMap), BodyError> {
-    let announced = body.size_hint().lower();
-    if announced > MAX_BODY_BYTES as u64 {
-        return Err(DecodeError::body_too_large().into());
-    }
+) -> Result<Bytes, BodyError> {
     // An announced size is only a claim, so it reserves nothing.
-    let (mut bytes, mut trailers) = (Scratch::new(0), HeaderMap::new());
+    let mut bytes = Scratch::new(0);
     while let Some(frame) = body.frame().await {
         match frame?.into_data() {
             Ok(data) if bytes.as_ref().len() + data.len() > MAX_BODY_BYTES => {
                 return Err(DecodeError::body_too_large().into());
             }
             Ok(data) => charge(data.len()).map(|()| bytes.extend(&data))?,
-            Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
+            Err(_) => {}
         }
     }
-    Ok((Bytes::from_owner(bytes), trailers))
+    Ok(Bytes::from_owner(bytes))
 }

@@ -113,11 +113,11 @@ pub fn target_info(origin: &Origin) -> Option<Vec<(String, String)>> {
 
 /// The same for all origins that share a resource, and so a `target_info` series.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct TargetKey([u64; 2]);
+pub(crate) struct TargetKey([u64; 2]);
 
 impl TargetKey {
     /// Two keyed hashes of the resource's attributes, so that no collision is to be expected.
-    pub fn of(origin: &Origin) -> Self {
+    pub(crate) fn of(origin: &Origin) -> Self {
         static HASHERS: LazyLock<[std::hash::RandomState; 2]> = LazyLock::new(Default::default);
         Self(HASHERS.each_ref().map(|hasher| hasher.hash_one(origin.attributes())))
     }

@@ -12,8 +12,8 @@ use gpupipe_pipeline::cumulative::Refusal;
 use gpupipe_pipeline::model::{
     FamilyType, Kind, Metric, PROMETHEUS_TYPE_KEY, Point, STALE_NAN, Temporality, Value,
 };
-pub(crate) use labels::{SERVICE_INSTANCE, SERVICE_NAME, escaped};
-pub use labels::{TargetKey, labels, target_info};
+pub(crate) use labels::{SERVICE_INSTANCE, SERVICE_NAME, TargetKey, escaped};
+pub use labels::{labels, target_info};
 pub use names::{label_name, metric_name};
 pub(crate) use names::{ucum, unit_word};
 use schemars::JsonSchema;
@@ -69,7 +69,7 @@ pub enum LabelStyle {
 
 impl LabelStyle {
     /// The label that tells a point's parts apart.
-    pub fn bound_label(self) -> Option<&'static str> {
+    pub(crate) fn bound_label(self) -> Option<&'static str> {
         match self {
             Self::Histogram => Some("le"),
             Self::Summary => Some("quantile"),
