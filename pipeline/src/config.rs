@@ -1,4 +1,5 @@
-//! Value types that components' configs share, and the error that points into the file.
+//! What components' configs share: value types, the error that points into the file, and the
+//! reading of the files that they name.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,8 +1,8 @@
 //! Batching, the queue and retry, for every exporter that pushes.
 //!
 //! A batch is encoded under the engine's lock, where each chunk takes its place in the [`queue`].
-//! It is compressed and written after the lock, and before the acknowledgement. The [`sender`] joins
-//! waiting blocks into requests.
+//! After the lock and before the acknowledgement it is compressed, unless the encoder has done
+//! that, and written. The [`sender`] joins waiting blocks into requests.
 
 mod block;
 mod depot;

@@ -1,7 +1,8 @@
 //! Joins receivers, pipelines and exporters, and runs them.
 //!
 //! All shared state is behind one lock, which a batch takes once. Decompressing and walking the
-//! wire happen before it, and compressing after it, on the thread of the request.
+//! wire happen before it, and compressing after it unless the encoder has done that, all on
+//! the thread of the request.
 
 mod chain;
 mod checkpoint;

@@ -28,7 +28,7 @@ impl Head<'_> {
 /// A time in milliseconds, and a value.
 pub(super) type Sample = (u64, f64);
 
-/// That of its content.
+/// The size of a sample's message, without its tag and length.
 #[inline]
 pub(super) fn sample_size((millis, _): Sample) -> usize {
     10 + varint_size(millis)
