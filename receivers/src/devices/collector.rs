@@ -160,7 +160,7 @@ impl Collector {
                     Ok(lane) => {
                         drop(followers.spawn(self.clone().follow(slot, lane, probes.subscribe())))
                     }
-                    Err(cause) => return tracing::error!("{cause}"),
+                    Err(cause) => return tracing::error!("receiver `{}`: {cause}", self.name),
                 }
             }
             let standing = self.announce(orders.released, trouble, count, &mut said);

@@ -90,6 +90,7 @@ impl Node {
 
     /// Takes the XIDs that a source's probes have found. Returns how many there was no room for.
     pub(super) fn collect(&mut self, source: usize, inbox: &Inbox, out: &mut Out<'_>) -> u64 {
+        let name = &self.sources[source].name;
         let (mut touched, mut refused) = (BTreeSet::new(), 0);
         let overflow = inbox.deliver(|uuid, seen| {
             let Some(position) = self.cards.iter().position(|card| card.uuid() == uuid) else {
@@ -97,7 +98,7 @@ impl Node {
             };
             let card = &mut self.cards[position];
             if !(xid::is_graded_in_log(seen.code) && is_in_log(card, &self.sources)) {
-                refused += u64::from(!record(card, seen, Witness::Driver(source)));
+                refused += u64::from(!record(card, seen, Witness::Driver(source), name));
                 touched.insert(position);
             }
             true
@@ -113,7 +114,7 @@ impl Node {
         xids: Vec<(PciAddress, Sighting)>,
         out: &mut Out<'_>,
     ) -> u64 {
-        let (node, mut refused) = (&self.sources[source].node, 0);
+        let (Source { name, node, .. }, mut refused) = (&self.sources[source], 0);
         for (address, seen) in xids {
             let is_there = |card: &Card| card.node == *node && card.address() == Some(address);
             if !self.cards.iter().any(is_there) {
@@ -125,7 +126,7 @@ impl Node {
             }
             let card = self.cards.iter_mut().find(|card| is_there(card));
             refused +=
-                u64::from(!card.is_some_and(|card| record(card, seen, Witness::Log(source))));
+                u64::from(!card.is_some_and(|card| record(card, seen, Witness::Log(source), name)));
         }
         self.cards.iter_mut().for_each(|card| card.emit(None, out));
         self.forget_excess(out);
@@ -240,7 +241,7 @@ fn is_in_log(card: &Card, sources: &[Source]) -> bool {
 }
 
 /// False if there was no room. A repeated XID is logged ever less often.
-fn record(card: &mut Card, seen: Sighting, witness: Witness) -> bool {
+fn record(card: &mut Card, seen: Sighting, witness: Witness, receiver: &str) -> bool {
     let outcome = card.xids.record(seen, witness);
     if let Outcome::New(severity, count) = outcome
         && count.is_power_of_two()
@@ -251,7 +252,10 @@ fn record(card: &mut Card, seen: Sighting, witness: Witness) -> bool {
         } else {
             action
         };
-        let line = format!("XID {code} on {}, {count} so far: {meaning}; {action}", card.name());
+        let line = format!(
+            "receiver `{receiver}`: XID {code} on {}, {count} so far: {meaning}; {action}",
+            card.name()
+        );
         match severity {
             Severity::Critical => tracing::error!("{line}"),
             Severity::Warning => tracing::warn!("{line}"),

@@ -159,9 +159,14 @@ impl Member {
                 return;
             }
             std::thread::sleep(ROUND);
+            let name = inlet.meter().name().to_owned();
             match Self::open(settings, inlet) {
                 Ok(member) => self = member,
-                Err(error) => return tracing::error!("cannot join Kafka's group again: {error}"),
+                Err(error) => {
+                    return tracing::error!(
+                        "receiver `{name}`: cannot join Kafka's group again: {error}"
+                    );
+                }
             }
         }
     }
