@@ -5,6 +5,7 @@ use std::path::Path;
 
 use gpupipe_gpu::holder::{self, OWNER_LABELS};
 use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::ledger::{Count, Meter};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::watcher;
 use schemars::JsonSchema;
@@ -30,6 +31,12 @@ pub(crate) async fn connect(
         None => return Ok(None),
     };
     Ok(Some(kube::Client::try_from(config)?))
+}
+
+/// The counter of what went wrong with objects of this `kind`.
+pub(crate) fn errors(meter: &Meter, kind: &str) -> Count {
+    let help = "Failed requests to the API server, and objects that there was no room for.";
+    meter.count("gpupipe_api_server_errors_total", help, &[("kind", kind)])
 }
 
 pub(crate) fn status_code(error: &watcher::Error) -> Option<u16> {
@@ -75,9 +82,14 @@ pub(crate) fn pod_labels<'de, D: Deserializer<'de>>(
     })
 }
 
-pub(crate) fn check_pod_labels(labels: &BTreeMap<String, String>) -> Result<(), ConfigError> {
+/// Refuses the names of a device's and a holder's labels, and those that the receiver has `taken`.
+pub(crate) fn check_pod_labels(
+    labels: &BTreeMap<String, String>,
+    taken: &[&str],
+) -> Result<(), ConfigError> {
     holder::check_labels("pod_labels", labels.keys())?;
-    let Some(name) = OWNER_LABELS.iter().find(|&&name| labels.contains_key(name)) else {
+    let Some(name) = OWNER_LABELS.iter().chain(taken).find(|&&name| labels.contains_key(name))
+    else {
         return Ok(());
     };
     let cause = format!("`{name}` is a label that gpupipe sets itself");

@@ -19,7 +19,8 @@ const NODE_LABELS: [&str; 8] = [
 const CARD_LABELS: [&str; 6] = ["gpu_uuid", "UUID", "uuid", "GPU_UUID", "hw.id", "serial_number"];
 const INSTANCE_LABELS: [&str; 4] = ["gpu_instance", "mig_profile", "GPU_I_ID", "GPU_I_PROFILE"];
 
-fn first<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
+/// The value of the first of `keys` that it has, or empty.
+pub(super) fn first<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
     keys.iter().map(|key| series.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
 }
 

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::cluster::{explain, status_code};
+use crate::cluster::{errors, explain, status_code};
 
 /// More than a node has of any kind.
 const MAX_OBJECTS: usize = 4096;
@@ -68,8 +68,7 @@ impl<T: Send + Sync + 'static> Mirror<T> {
         // From the server's cache: a fleet of agents must not each scan its database.
         let config = watcher::Config::default().any_semantic();
         let config = config.fields(&format!("{}={node}", kind.node_field));
-        let help = "Failed requests to the API server, and objects that there was no room for.";
-        let errors = meter.count("gpupipe_api_server_errors_total", help, &[("kind", kind.name)]);
+        let errors = errors(meter, kind.name);
         let (name, log) = (meter.name().to_owned(), Throttle::default());
         let (sender, state) = watch::channel(State::Listing);
         let mut _task = JoinSet::new();

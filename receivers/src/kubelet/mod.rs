@@ -96,7 +96,7 @@ impl Default for Config {
 
 impl component::Config<dyn Receiver> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        cluster::check_pod_labels(&self.pod_labels)?;
+        cluster::check_pod_labels(&self.pod_labels, &[])?;
         if !self.api_server.0 && !self.pod_labels.is_empty() {
             let cause = "pod labels come from the API server, and `api_server` is false";
             return Err(ConfigError::new("pod_labels", cause, "remove one of the two"));

@@ -114,17 +114,12 @@ impl Config {
 
 impl component::Config<dyn Receiver> for Config {
     fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        cluster::check_pod_labels(&self.pod_labels)?;
+        cluster::check_pod_labels(&self.pod_labels, &["resource", "result", "le"])?;
         let is_name = |name: &str| {
             name.bytes().all(|own| matches!(own, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
         };
         let names = "use lower-case letters, digits and `-`";
-        if let Some(name) =
-            ["resource", "result", "le"].iter().find(|&&own| self.pod_labels.contains_key(own))
-        {
-            let cause = format!("`{name}` is a label that gpupipe sets itself");
-            return Err(ConfigError::new("pod_labels", cause, "rename it"));
-        } else if self.lease.is_empty() || !is_name(&self.lease) {
+        if self.lease.is_empty() || !is_name(&self.lease) {
             return Err(ConfigError::new("lease", "this is not a Lease's name", names));
         } else if !is_name(&self.lease_namespace) {
             return Err(ConfigError::new("lease_namespace", "this is not a namespace", names));
@@ -155,7 +150,7 @@ impl Receiver for Watcher {
         }
         let help = "1 while this process holds the Lease, and watches the cluster.";
         let is_leader = inlet.meter().count("gpupipe_kubernetes_leader", help, &[]);
-        let errors = watch::errors(inlet.meter(), "Lease");
+        let errors = cluster::errors(inlet.meter(), "Lease");
         let replica = Replica {
             watcher: *self,
             inlet,

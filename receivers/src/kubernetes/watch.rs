@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::ledger::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use kube::Api;
 use kube::api::{ApiResource, GroupVersionKind, Object};
@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 
 use super::books::{Books, Table};
 use super::objects::{Rules, Status};
-use crate::cluster::{explain, status_code};
+use crate::cluster::{errors, explain, status_code};
 
 /// One page is in memory at a time, and a pod can be tens of kilobytes.
 const PAGE: u32 = 250;
@@ -24,11 +24,6 @@ const MIN_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
 /// A watch that has been resumed says nothing of it. It has worked if it goes on for this long.
 const PROOF: Duration = Duration::from_secs(2);
-
-pub(super) fn errors(meter: &Meter, kind: &str) -> Count {
-    let help = "Failed requests to the API server, and objects that there was no room for.";
-    meter.count("gpupipe_api_server_errors_total", help, &[("kind", kind)])
-}
 
 /// What to watch, and where it goes.
 struct Kind<Spec: Clone, Row> {

@@ -67,7 +67,7 @@ impl Setup {
         let own = self.tenant_label.as_deref().unwrap_or("namespace");
         let keys = ["exported_namespace", own, "k8s.namespace.name"];
         let keys = if own == "namespace" { &keys[..] } else { &keys[1..2] };
-        keys.iter().map(|key| series.label(key)).find(|own| !own.is_empty()).unwrap_or_default()
+        figure::first(series, keys)
     }
 }
 
