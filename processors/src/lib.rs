@@ -1,4 +1,5 @@
-//! The processors, a module each. Each exports just its config, which builds it.
+//! The processors, a module each. Each exports its config, which builds it, and at most what
+//! `preview` and `explain` must know of it.
 
 pub mod aggregate;
 pub mod budget;

@@ -1,5 +1,6 @@
-//! The receivers, a module each. Each exports just its config, which builds it. [`control`] and
-//! [`inventory`] serve the commands that deal with this machine's GPUs.
+//! The receivers, a module each. Each exports its config, which builds it, and at most the
+//! defaults and helpers that the commands share with it. [`control`] and [`inventory`] serve
+//! the commands that deal with this machine's GPUs.
 
 pub mod amd;
 pub mod control;

@@ -24,7 +24,7 @@ impl Field {
     }
 
     /// The field that DCGM has under this classic id.
-    pub fn of_dcgm_id(id: u16) -> Option<Self> {
+    pub(crate) fn of_dcgm_id(id: u16) -> Option<Self> {
         Self::ALL.iter().copied().find(|field| field.row().dcgm.is_some_and(|dcgm| dcgm.id == id))
     }
 }

@@ -1,8 +1,10 @@
 //! Turns the portable schema into dcgm-exporter's or OpenTelemetry's names, labels and units.
 //!
 //! A series is planned once, and again when a label that it takes from its card's `gpu_info`
-//! changes, or its device's holders do. What the dialect has no name for passes through. A card's figures stay on the card:
-//! dcgm-exporter repeats them for each MIG instance, which makes sums too high.
+//! changes, or its device's holders do. What the dialect has no name for passes through.
+//!
+//! A card's figures stay on the card: dcgm-exporter repeats them for each MIG instance, which makes
+//! sums too high.
 
 mod config;
 mod dcgm;

@@ -15,7 +15,7 @@ const BYTES_PER_BUCKET: usize = 20;
 
 /// It is part of checkpoints: fields may be added, and never changed or renumbered.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Distribution {
+pub(super) struct Distribution {
     #[prost(uint64, tag = 1)]
     count: u64,
     #[prost(double, optional, tag = 2)]

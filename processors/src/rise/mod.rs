@@ -5,7 +5,7 @@ mod distribution;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use distribution::Distribution;
+use distribution::Distribution;
 use gpupipe_pipeline::model::{Batch, Number, Point, Timestamp, Value};
 use prost::Message;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_pipeline::model::Labels;
 
-use super::kernel_log::PciAddress;
+use super::address::PciAddress;
 use super::report::Tags;
 use super::series::{Due, Out, Series, Wanted};
 use super::xids::Tally;

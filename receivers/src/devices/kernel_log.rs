@@ -11,31 +11,12 @@ use std::time::Instant;
 use gpupipe_gpu::xid::{self, Severity};
 use rustix::fs::{Mode, OFlags};
 
-use super::{Inbox, Sighting};
+use super::{Inbox, PciAddress, Sighting};
 
 /// `/dev/kmsg` gives a whole record to each read, and refuses a buffer that is too small for it.
 const RECORD: usize = 8192;
 /// A poll stops after this many reads, so that a flooded log cannot hold up the caller.
 const READS: usize = 4096;
-
-/// A GPU's domain, bus and device, however they were written.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct PciAddress(pub [u32; 3]);
-
-impl PciAddress {
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        let mut parts = text.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok());
-        Some(Self([parts.next()??, parts.next()??, parts.next()??]))
-    }
-}
-
-impl std::fmt::Display for PciAddress {
-    /// As NVML writes it.
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let [domain, bus, device] = self.0;
-        write!(f, "{domain:08X}:{bus:02X}:{device:02X}.0")
-    }
-}
 
 /// Reads `NVRM: Xid (PCI:0000:9b:00): 119, …`, giving the address, the code and its grade. On a
 /// MIG instance, `GPU-I:05` follows the address.

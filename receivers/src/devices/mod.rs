@@ -11,6 +11,7 @@
 //! - Receivers that feed the same pipelines report to one [`Node`](node::Node), so a figure or an
 //!   XID that two of them see goes out once.
 
+mod address;
 mod card;
 mod collector;
 mod kernel_log;
@@ -27,9 +28,10 @@ mod xids;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use address::PciAddress;
 pub(crate) use collector::{Settings, node_name, start};
 use gpupipe_pipeline::component::Context;
-pub(crate) use kernel_log::{KernelLog, PciAddress};
+pub(crate) use kernel_log::KernelLog;
 pub(crate) use lane::Lane;
 pub(crate) use layout::{Census, Hardware, Layout, Part, Process};
 use parking_lot::Mutex;

@@ -8,8 +8,8 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::xid::{self, Severity};
 use gpupipe_pipeline::model::Labels;
 
+use super::address::PciAddress;
 use super::card::{Card, View};
-use super::kernel_log::PciAddress;
 use super::series::{Due, Out, Series, Wanted};
 use super::xids::{Outcome, Witness};
 use super::{Identity, Inbox, Key, Kind, Layout, MAX_GPUS, Report, Sighting, State};

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::MAX_GPUS;
 
 /// How many events are kept, waiting to be counted or to be matched.
-pub(crate) const MAX_EVENTS: usize = 1024;
+const MAX_EVENTS: usize = 1024;
 const MAX_COUNTERS: usize = 128;
 /// How far apart two witnesses may put one event.
 const SLACK: Duration = Duration::from_secs(5);
