@@ -18,7 +18,7 @@ fn gloss(reason: &str) -> &'static str {
         "max_series" | "max_series_per_tenant" => "lost: see `overflow` and `fold_reserve`",
         "unfoldable" => "lost: quantiles and the like cannot be folded",
         "aggregated" => "not lost: they are in the rollups",
-        "normalized" | "translated" => "not lost: they go out in another form",
+        "normalized" => "not lost: they go out in another form",
         "merged" => "joined with the series that they became identical to",
         "collision" => "refused: rules made their series identical to another",
         "repeated" => "copies of a reading that is kept",
