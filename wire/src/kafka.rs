@@ -155,7 +155,13 @@ impl<'a> Keys<'a> {
         }
         config.extend(defaults.iter().chain(fixed).map(|&(key, value)| (key.into(), value.into())));
         for (key, value) in self.properties {
-            if fixed.iter().any(|(own, _)| own == key) {
+            let usual = match key.as_str() {
+                "compression.type" => "compression.codec",
+                "delivery.timeout.ms" => "message.timeout.ms",
+                "auto.commit.enable" => "enable.auto.commit",
+                usual => usual,
+            };
+            if fixed.iter().any(|&(own, _)| own == usual) {
                 let cause = format!("gpupipe depends on its own setting of `{key}`");
                 return Err(ConfigError::new("properties", cause, "remove it"));
             } else if ClientConfig::new().set(key, value).create_native_config().is_err() {

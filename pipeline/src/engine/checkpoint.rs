@@ -16,6 +16,8 @@ use crate::ledger::{Count, Meter};
 use crate::model::Timestamp;
 use crate::throttle::Throttle;
 
+/// No escaped name ends so, or a receiver's draft could be the file of a processor.
+const DRAFT: &str = "new%";
 const VERSION: u8 = 1;
 const OVERDUE: Duration = Duration::from_secs(10);
 
@@ -55,7 +57,7 @@ impl Checkpoint {
             StartError(format!("cannot use {path} ({error}). Check `state_dir`"))
         };
         std::fs::create_dir_all(&folder).map_err(failed)?;
-        let draft = checkpoint.beside("new");
+        let draft = checkpoint.beside(DRAFT);
         File::create(&draft).and_then(|_| std::fs::remove_file(&draft)).map_err(failed)?;
         component.attach();
         match std::fs::read(&checkpoint.path) {
@@ -126,7 +128,7 @@ impl Checkpoint {
     }
 
     fn write(&self, state: &[u8]) {
-        let draft = self.beside("new");
+        let draft = self.beside(DRAFT);
         let write = || {
             let mut file = File::create(&draft)?;
             file.write_all(&[&[VERSION][..], &crc32fast::hash(state).to_le_bytes()].concat())?;

@@ -54,8 +54,10 @@ fn is_plain(name: &str) -> bool {
 fn is_rollup(name: &str) -> bool {
     const OUTPUTS: [&str; 9] =
         ["sum", "avg", "min", "max", "count", "samples", "sum_total", "rate", "histogram"];
-    let is_quantile =
-        |word: &str| word.strip_prefix('p').is_some_and(|own| own.parse::<u32>().is_ok());
+    let is_quantile = |word: &str| {
+        word.strip_prefix('p')
+            .is_some_and(|own| own.split('_').all(|part| part.parse::<u32>().is_ok()))
+    };
     name.rsplit_once(':').is_some_and(|(_, word)| OUTPUTS.contains(&word) || is_quantile(word))
 }
 

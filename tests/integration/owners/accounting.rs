@@ -82,7 +82,7 @@ fn a_disk_that_hangs_holds_up_only_the_counters() {
         .replace("= ['gpu_accounting']", "= ['gpu_accounting', 'gpu_normalize']");
     let gpupipe = Gpupipe::run(&(config + "\n[processors.gpu_normalize]"));
     // Opening a pipe that has no reader blocks.
-    let draft = state.path().join(format!("{FILE}.new"));
+    let draft = state.path().join(format!("{FILE}.new%"));
     eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &draft, rustix::fs::Mode::RWXU));
     becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
     send(&gpupipe, [0, 70].into_iter());

@@ -174,7 +174,7 @@ fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
         backend.remote_write()
     ));
     // Opening a pipe that has no reader blocks.
-    let draft = state.path().join("checkpoints/kubelet.new");
+    let draft = state.path().join("checkpoints/kubelet.new%");
     crate::support::eventually(|| {
         rustix::fs::mkfifoat(rustix::fs::CWD, &draft, rustix::fs::Mode::RWXU)
     });

@@ -161,6 +161,7 @@ fn a_config_that_cannot_work_is_refused_with_its_fix() {
         ("brokers = ['a:1']\ntopic = '^a.*'", "not a topic's name"),
         ("brokers = ['a:1']\nauth = { username = 'u' }", "a user and one password"),
         ("brokers = ['a:1']\ntls = { cert_file = 'c' }", "go together"),
+        ("brokers = ['a:1']\nproperties = { 'auto.commit.enable' = 'true' }", "depends on its own"),
         ("brokers = ['a:1']\nproperties = { 'enable.auto.commit' = 'true' }", "depends on its own"),
         ("brokers = ['a:1']\nproperties = { 'no.such' = '1' }", "no property `no.such`"),
     ] {

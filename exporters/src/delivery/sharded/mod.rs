@@ -235,7 +235,9 @@ async fn discover(
         let members = roll.update(answer.as_deref().unwrap_or_default(), Instant::now());
         let fault = match answer {
             Ok(servers) if servers.is_empty() => Some("there is no such record".into()),
-            Ok(_) if members.len() >= MAX_MEMBERS => Some(format!("only {MAX_MEMBERS} are used")),
+            Ok(servers) if servers.len() > MAX_MEMBERS => {
+                Some(format!("only {MAX_MEMBERS} are used"))
+            }
             other => other.err(),
         };
         failures.add(fault.is_some().into());
