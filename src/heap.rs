@@ -6,12 +6,14 @@
 
 use std::alloc::System;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cap::Cap;
 use gpupipe_pipeline::beat;
 
 const PERIOD: Duration = Duration::from_millis(250);
+const LOOK_EVERY: Duration = Duration::from_secs(30);
+const MAX_HOLES: usize = 4 << 20;
 
 /// It only counts.
 #[global_allocator]
@@ -42,11 +44,22 @@ fn trim() {
     }
 }
 
-/// Keeps [`used`] up to date. It costs nothing while the process is far from `limit`.
+/// Keeps [`used`] up to date. It costs next to nothing while the process is far from `limit`.
 pub(crate) async fn watch(limit: usize) {
+    let (mut looked, mut least) = (Instant::now(), 0);
     loop {
         beat::next(if HEAP.allocated() < limit / 8 { 4 * PERIOD } else { PERIOD }).await;
         let heap = HEAP.allocated();
+        // Holes between long-lived allocations can outgrow a heap of any size.
+        if looked.elapsed() >= LOOK_EVERY {
+            looked = Instant::now();
+            let found = waste().unwrap_or_default();
+            least = found.min(least);
+            if found > least + MAX_HOLES + heap / 8 {
+                trim();
+                least = waste().unwrap_or_default();
+            }
+        }
         let mut found = (heap > limit / 4).then(waste).flatten().unwrap_or_default();
         if found > limit / 16 && heap + found > limit / 10 * 6 {
             trim();

@@ -17,6 +17,7 @@ from fleet import GPUS, SERIES_PER_NODE, field
 from load import ROOT, admin_page, edited, rig
 from measure import Row, cpu_seconds, memory
 from sink import Sink
+AGENT_MIB = 20
 
 # Made up, in NVML's units.
 READINGS = """gpu_percent=70 memory_percent=7 encoder_percent=0 decoder_percent=0 celsius=61
@@ -107,7 +108,7 @@ def agent(args: argparse.Namespace) -> Iterator[Row]:
         cpu, samples = cpu_seconds(pid) - cpu, sink.samples - samples
         ok = has_every_pod(args) and samples > 0 and not sink.errors
         row = {"millicores": round(cpu * 50, 1), "series": samples // 20, **memory(pid), "ok": ok}
-        yield row | {"met": row["peak_rss_mib"] < 20}
+        yield row | {"met": row["peak_rss_mib"] < AGENT_MIB}
 
 
 def soak(args: argparse.Namespace) -> Iterator[Row]:
@@ -126,4 +127,5 @@ def soak(args: argparse.Namespace) -> Iterator[Row]:
             # Ended series are remembered for up to ten minutes.
             half = minutes[name][args.minutes // 2 :]
             row = {"case": name, "anon_mib_by_minute": minutes[name], **memory(own), "ok": ok}
-            yield row | {"met": max(half) <= 1.05 * half[0]}
+            is_small = name != "agent" or row["peak_rss_mib"] < 2 * AGENT_MIB
+            yield row | {"met": max(half) <= 1.05 * half[0] and is_small}

@@ -12,6 +12,7 @@ use gpupipe_pipeline::model::{Batch, Timestamp};
 use gpupipe_pipeline::store::Store;
 use gpupipe_processors::{aggregate, budget, gpu_accounting, gpu_diagnose, gpu_normalize, relabel};
 use gpupipe_wire::Encoder;
+use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp::{self, OtlpEncoder};
 use gpupipe_wire::remote_write::{self, RemoteWriteEncoder};
 use gpupipe_wire::text::{self, Format, TargetLabels};
@@ -19,12 +20,15 @@ use gpupipe_wire::translate::{Options, ResourceAttributes};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
+thread_local!(static ALIGNED: Cell<usize> = const { Cell::new(0) });
+
 struct Counting;
 
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        ALIGNED.set(ALIGNED.get() + usize::from(layout.align() > 16));
         // SAFETY: as above.
         unsafe { System.alloc(layout) }
     }
@@ -134,4 +138,15 @@ fn known_series_allocate_nothing_per_sample() {
     assert!(round(1) > SAMPLES, "the first round plans every series");
     let steady = round(2);
     assert!(steady < SAMPLES / 50, "{steady} allocations");
+}
+
+/// glibc does not reuse the hole that an aligned allocation leaves, once a small one lies beside it.
+#[test]
+fn gzip_makes_no_compressor_for_each_batch() {
+    let before = ALIGNED.get();
+    drop(flate2::Compress::new(flate2::Compression::fast(), false));
+    assert_eq!(ALIGNED.get() - before, 1, "a compressor is seen here");
+    (0..100).for_each(|_| drop(Compression::Gzip.compress(vec![7; 5000]).unwrap()));
+    // A test on another thread may have borrowed the idle one.
+    assert!(ALIGNED.get() - before < 10);
 }

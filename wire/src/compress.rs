@@ -4,7 +4,10 @@
 //! format allows that: a snappy block is a length and then self-contained elements, a deflate
 //! stream may go on after a flush, and a zstd body is any number of frames.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
+
+use flate2::{Compress, FlushCompress};
+use parking_lot::Mutex;
 
 use crate::proto::{Fields, Put};
 use crate::scratch::Scratch;
@@ -83,6 +86,26 @@ fn snap_elements(plain: &[u8]) -> io::Result<Vec<u8>> {
     Ok(elements.0.into())
 }
 
+/// Blocks that end in a flush, and refer to nothing before them.
+fn deflate(plain: &[u8]) -> io::Result<Vec<u8>> {
+    // A compressor is 350 KB, aligned. glibc does not fit the next one into the hole that the last has
+    // left, so making one for each batch would grow an agent by a megabyte a second.
+    static IDLE: Mutex<Vec<Compress>> = Mutex::new(Vec::new());
+    let idle = IDLE.lock().pop();
+    let mut own =
+        idle.unwrap_or_else(|| Compress::new(flate2::Compression::new(GZIP_LEVEL), false));
+    let mut out = Vec::new();
+    // The flush is complete once it leaves room.
+    while out.len() == out.capacity() {
+        out.reserve(plain.len() / 8 + 64);
+        own.compress_vec(&plain[own.total_in() as usize..], &mut out, FlushCompress::Sync)?;
+    }
+    own.reset();
+    // There are never more than have been at work at once, which the threads bound.
+    IDLE.lock().push(own);
+    Ok(out)
+}
+
 impl Compression {
     /// Reads a `Content-Encoding` or `grpc-encoding` header.
     pub fn parse(name: &str) -> Option<Self> {
@@ -130,11 +153,7 @@ impl Compression {
             Self::Snappy => snap_elements(&plain)?.into(),
             Self::Gzip => {
                 crc.update(&plain);
-                let level = flate2::Compression::new(GZIP_LEVEL);
-                let mut deflate = flate2::write::DeflateEncoder::new(Vec::new(), level);
-                deflate.write_all(&plain)?;
-                deflate.flush()?;
-                deflate.get_ref().as_slice().into()
+                deflate(&plain)?.into()
             }
             Self::Zstd => zstd::bulk::compress(&plain, ZSTD_LEVEL)?.into(),
         };
