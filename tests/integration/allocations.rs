@@ -71,8 +71,10 @@ fn known_cards_allocate_nothing_per_sample() {
             n / 8
         )
     };
-    let page: String =
-        names.iter().flat_map(|name| (0..CARDS).map(move |n| line(name, n))).collect();
+    // A card with no such sensor gives 0, a blank. The last round follows a sweep, which must keep it.
+    let blanks = (0..CARDS).map(|n| line("DEV_MEMORY_TEMP", n).replace("} 1", "} 0"));
+    let lines = names.into_iter().flat_map(|name| (0..CARDS).map(move |n| line(name, n)));
+    let page: String = lines.chain(blanks).collect();
     let mut chain = Chain::default();
     add::<gpu_normalize::Config>(&mut chain, "");
     add::<gpu_accounting::Config>(&mut chain, "interval = '10s'");

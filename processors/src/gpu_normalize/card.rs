@@ -299,7 +299,7 @@ impl Card {
         let patience = LOOKBACK + self.lag;
         self.lag /= 2;
         let is_recent = |seen: Timestamp| time.since(seen) <= patience;
-        self.figures.retain(|own| own.pending.is_some() || is_recent(own.offered));
+        self.figures.retain(|own| own.pending.is_some() || is_recent(own.listed));
         self.holders.retain(|holder| holder.presence.is_live);
         let stays = |at: usize| is_recent(self.partitions[at].presence.seen);
         if self.holders.iter().all(|holder| holder.partition.is_none_or(stays)) {

@@ -46,6 +46,8 @@ pub(super) struct Figure {
     last: Option<Offer>,
     /// When a line last gave it a value.
     pub offered: Timestamp,
+    /// When it last had a line, even a blank one.
+    pub listed: Timestamp,
     /// From when to when lines that name no holder have, and lines that do.
     spans: [Option<(Timestamp, Timestamp)>; 2],
     /// The device has a line of its own, so the holders' lines have their parts and not copies.
@@ -66,8 +68,19 @@ impl Figure {
                 || row.is_profiling()
                 || field == Field::KernelActive
         });
-        let (pending, last, offered, spans, has_parts) = Default::default();
-        Self { series, field, is_of_instance, waits, pending, last, offered, spans, has_parts }
+        let (pending, last, offered, listed, spans, has_parts) = Default::default();
+        Self {
+            series,
+            field,
+            is_of_instance,
+            waits,
+            pending,
+            last,
+            offered,
+            listed,
+            spans,
+            has_parts,
+        }
     }
 
     /// Its value, unless it has ended by `time`.
@@ -99,6 +112,7 @@ impl Figure {
 
     /// An older offer must have been released.
     pub(super) fn offer(&mut self, offer: Offer, out: &mut Batch) -> Fate {
+        self.listed = self.listed.max(offer.time);
         self.offered =
             if offer.value.is_some() { self.offered.max(offer.time) } else { self.offered };
         if is_per_process(self.field) {
