@@ -17,6 +17,7 @@ from fleet import GPUS, SERIES_PER_NODE, field
 from load import ROOT, admin_page, edited, rig
 from measure import Row, cpu_seconds, memory
 from sink import Sink
+
 AGENT_MIB = 20
 
 # Made up, in NVML's units.
