@@ -184,7 +184,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
         self.entries.iter().find(|own| own.name == name).map(|own| (own.kind.name, &own.table))
     }
 
-    /// The keys of an entry that reports need. Call it once the entry has been built.
+    /// The keys of an entry that reports need. Only building the entry checks them.
     pub(super) fn limits(&self, name: &str) -> Result<Limits, Diagnostic> {
         let Some(("budget" | "gpu_accounting", table)) = self.find(name) else {
             return Ok(Limits::default());

@@ -43,7 +43,7 @@ pub(crate) struct Options {
     log_level: Least,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     Text,
     Json,

@@ -34,7 +34,7 @@ pub(super) const FIGURES: [Field; 11] = [
     Field::MemoryFree,
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum State {
     Working,

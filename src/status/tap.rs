@@ -214,7 +214,6 @@ impl Watch {
         Contents { cards, books, room, book_room, .. }: &mut Contents,
         now: Seconds,
     ) -> Option<()> {
-        let take_room = |bytes| room.take(bytes, self.max_bytes, now);
         match route {
             Route::Ignored => Some(()),
             Route::Refused(_) => None,
@@ -233,6 +232,7 @@ impl Watch {
                 }
                 let Some(reading) = device.readings.get_mut(usize::from(figure)) else {
                     let value = value.filter(|&value| value > 0.0);
+                    let take_room = |bytes| room.take(bytes, self.max_bytes, now);
                     return self.note(
                         &mut device.facts,
                         (field, point, value),
