@@ -68,6 +68,13 @@ pub struct Reading {
     pub value: f64,
 }
 
+impl Reading {
+    /// The value of a label. A missing one is empty.
+    pub fn label(&self, key: &str) -> &str {
+        self.labels.iter().find(|(own, _)| *own == key).map_or("", |(_, value)| value)
+    }
+}
+
 /// A row of a [`Table`]: its labels, and its value.
 pub type Row = (Vec<(&'static str, String)>, f64);
 

@@ -46,8 +46,7 @@ fn drops(ledger: &Ledger) -> BTreeMap<String, u64> {
     for reading in
         ledger.read().into_iter().filter(|own| own.name == "gpupipe_points_dropped_total")
     {
-        let reason = reading.labels.into_iter().find(|(key, _)| *key == "reason");
-        *reasons.entry(reason.unwrap_or_default().1).or_default() += reading.value as u64;
+        *reasons.entry(reading.label("reason").to_owned()).or_default() += reading.value as u64;
     }
     reasons
 }

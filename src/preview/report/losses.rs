@@ -44,11 +44,7 @@ fn read<const N: usize>(
     name: &str,
     keys: [&str; N],
 ) -> Vec<([String; N], u64)> {
-    let row = |reading: &Reading| {
-        let label =
-            |key| reading.labels.iter().find(|(own, _)| *own == key).map(|own| own.1.clone());
-        (keys.map(|key| label(key).unwrap_or_default()), reading.value as u64)
-    };
+    let row = |own: &Reading| (keys.map(|key| own.label(key).to_owned()), own.value as u64);
     let mut rows: Vec<_> =
         ledger.iter().filter(|own| own.name == name && own.value > 0.0).map(row).collect();
     rows.sort_by_key(|&(_, count)| Reverse(count));

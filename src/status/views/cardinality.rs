@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpupipe_pipeline::ledger::{Ledger, Reading};
 use serde_json::{Value, json};
 
-use super::{label, named};
+use super::named;
 use crate::status::{Layout, Part};
 
 pub(in crate::status) fn of(layout: &Layout, ledger: &Ledger) -> Value {
@@ -23,10 +23,9 @@ pub(in crate::status) fn of(layout: &Layout, ledger: &Ledger) -> Value {
 }
 
 fn budget(part: &Part, readings: &[Reading]) -> Value {
-    let own =
-        |name| named(readings, name).iter().filter(|own| label(own, "processor") == part.name);
+    let own = |name| named(readings, name).iter().filter(|own| own.label("processor") == part.name);
     let by = |name, key| -> BTreeMap<_, _> {
-        own(name).map(|own| (label(own, key), own.value)).collect()
+        own(name).map(|own| (own.label(key), own.value)).collect()
     };
     let mut tenants = BTreeMap::<_, Value>::new();
     for (key, name) in [
@@ -42,7 +41,7 @@ fn budget(part: &Part, readings: &[Reading]) -> Value {
     let mut blamed: Vec<_> = own("gpupipe_budget_overflow_points_total").collect();
     blamed.sort_by(|a, b| b.value.total_cmp(&a.value));
     let blame = |own: &Reading| {
-        let [tenant, metric, label] = ["tenant", "metric", "label"].map(|key| label(own, key));
+        let [tenant, metric, label] = ["tenant", "metric", "label"].map(|key| own.label(key));
         json!({ "tenant": tenant, "metric": metric, "label": label, "points": own.value })
     };
     json!({

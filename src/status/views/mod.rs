@@ -13,10 +13,6 @@ fn short(value: f64) -> f64 {
     (value * 1e4).round() / 1e4
 }
 
-fn label<'a>(reading: &'a Reading, key: &str) -> &'a str {
-    reading.labels.iter().find(|(own, _)| *own == key).map_or("", |(_, value)| value)
-}
-
 /// Those of the metric `name`. The ledger gives its readings sorted by name.
 fn named<'a>(readings: &'a [Reading], name: &str) -> &'a [Reading] {
     let rest = &readings[readings.partition_point(|own| own.name < name)..];

@@ -4,7 +4,7 @@ use gpupipe_pipeline::ledger::{Ledger, Reading, Role};
 use gpupipe_pipeline::model::Timestamp;
 use serde_json::{Value, json};
 
-use super::{label, named};
+use super::named;
 use crate::logs::last_error;
 use crate::status::{Layout, Outline, Part};
 
@@ -53,15 +53,15 @@ pub(in crate::status) fn of(layout: &Layout, ledger: &Ledger) -> Value {
 fn component(role: Role, part: &Part, readings: &[Reading]) -> Value {
     // A sharded exporter has a queue for each replica.
     let values = |name| {
-        let own = named(readings, name).iter().filter(|own| label(own, role.word()) == part.name);
+        let own = named(readings, name).iter().filter(|own| own.label(role.word()) == part.name);
         own.map(|own| own.value)
     };
     let sum = |name| values(name).reduce(|a, b| a + b);
     let dropped = named(readings, "gpupipe_points_dropped_total").iter().filter(|own| {
-        own.value > 0.0 && label(own, "component") == part.name && label(own, "kind") == role.word()
+        own.value > 0.0 && own.label("component") == part.name && own.label("kind") == role.word()
     });
     let drop = |own: &Reading| {
-        let reason = label(own, "reason");
+        let reason = own.label("reason");
         json!({ "reason": reason, "points": own.value, "intended": INTENDED.contains(&reason) })
     };
     let queue = |points| {
