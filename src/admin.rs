@@ -4,14 +4,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gpupipe_pipeline::component::{Context, StartError, Stop};
-use gpupipe_pipeline::config::{ConfigError, Listen, Period};
-use gpupipe_pipeline::ledger::{Ledger, Role};
-use gpupipe_receivers::control::{Control, Resource};
-use gpupipe_wire::http::{
-    Entrance, Headers, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
+use gpupipe_net::http::{
+    Headers, ListenerConfig, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
     text_reply,
 };
+use gpupipe_pipeline::component::{Context, StartError, Stop};
+use gpupipe_pipeline::config::{ConfigError, Listen, Period};
+use gpupipe_pipeline::metrics::{Registry, Role};
+use gpupipe_receivers::control::{Control, Resource};
 use gpupipe_wire::text::write;
 use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::uri::Authority;
@@ -51,7 +51,7 @@ pub(crate) struct Auth(Option<Senders>);
 /// The admin server's settings, checked.
 pub(crate) struct Door {
     listen: Listen,
-    entrance: Entrance,
+    entrance: ListenerConfig,
 }
 
 impl Door {
@@ -61,9 +61,10 @@ impl Door {
         Auth(auth): Auth,
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
-        let meter = context.meter.ledger().meter(Role::Receiver, "(admin)");
+        let meter = context.meter.registry().meter(Role::Receiver, "(admin)");
         let context = Context::new(meter, context.directory);
-        let entrance = Entrance::new(Purpose::Admin, tls, auth, Headers::default(), &context)?;
+        let entrance =
+            ListenerConfig::new(Purpose::Admin, tls, auth, Headers::default(), &context)?;
         Ok(Self { listen, entrance })
     }
 
@@ -74,7 +75,7 @@ impl Door {
     }
 }
 
-pub(crate) struct Port(Server, Entrance);
+pub(crate) struct Port(Server, ListenerConfig);
 
 impl Port {
     pub(crate) fn url(&self) -> String {
@@ -83,7 +84,7 @@ impl Port {
 }
 
 pub(crate) struct Admin {
-    pub ledger: Ledger,
+    pub registry: Registry,
     pub status: Status,
     pub control: Arc<Control>,
     pub draining: Stop,
@@ -99,7 +100,7 @@ impl Admin {
         server.serve(Stop::new(), answer).await;
     }
 
-    async fn answer(self: Arc<Self>, entrance: Entrance, request: Request) -> Response {
+    async fn answer(self: Arc<Self>, entrance: ListenerConfig, request: Request) -> Response {
         let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
         // A wrong secret is refused even from this machine, so that the mistake shows.
         let shows_secret =
@@ -147,7 +148,7 @@ impl Admin {
                 text_reply(StatusCode::SERVICE_UNAVAILABLE, "a component is down; see the log")
             }
             "/readyz" => text_reply(StatusCode::OK, "ready"),
-            "/metrics" => reply(StatusCode::OK, write::CONTENT_TYPE, page(&self.ledger)),
+            "/metrics" => reply(StatusCode::OK, write::CONTENT_TYPE, page(&self.registry)),
             _ => text_reply(StatusCode::NOT_FOUND, INDEX),
         }
     }
@@ -195,9 +196,9 @@ fn is_local_operator<B>(request: &http::Request<B>) -> bool {
         && !["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|&n| headers.contains_key(n))
 }
 
-fn page(ledger: &Ledger) -> String {
+fn page(registry: &Registry) -> String {
     let mut out = String::new();
-    for family in ledger.read().chunk_by(|a, b| a.name == b.name) {
+    for family in registry.read().chunk_by(|a, b| a.name == b.name) {
         write::header(&mut out, family[0].name, family[0].family, family[0].help);
         for reading in family {
             let labels = write::labels(reading.labels.iter().map(|(key, value)| (*key, &**value)));

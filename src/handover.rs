@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use gpupipe_net::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::{Listen, Period};
-use gpupipe_pipeline::ledger::{Ledger, Role};
+use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_receivers::control::PATIENCE;
-use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use http::{HeaderMap, HeaderValue, Method};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
@@ -75,7 +75,7 @@ impl Agent {
             insecure_skip_verify: None,
         };
         let auth = Credentials::of_token_file(self.token_file.unwrap_or_default());
-        let meter = Ledger::default().meter(Role::Exporter, "--admin");
+        let meter = Registry::default().meter(Role::Exporter, "--admin");
         let context = Context::new(meter, Path::new(""));
         Access::new(Headers::default(), tls, auth, Proxy::default(), &context)
             .map_err(|error| Failure::Usage(format!("error: {}; {}", error.cause, error.fix)))

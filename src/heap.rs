@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use cap::Cap;
-use gpupipe_pipeline::beat;
+use gpupipe_pipeline::ticker;
 
 const PERIOD: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_secs(30);
@@ -48,7 +48,7 @@ fn trim() {
 pub(crate) async fn watch(limit: usize) {
     let (mut looked, mut least) = (Instant::now(), 0);
     loop {
-        beat::next(if HEAP.allocated() < limit / 8 { 4 * PERIOD } else { PERIOD }).await;
+        ticker::next_aligned(if HEAP.allocated() < limit / 8 { 4 * PERIOD } else { PERIOD }).await;
         let heap = HEAP.allocated();
         // Holes between long-lived allocations can outgrow a heap of any size.
         if looked.elapsed() >= LOOK_EVERY {

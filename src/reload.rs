@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use gpupipe_pipeline::beat;
 use gpupipe_pipeline::engine::Engine;
-use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::ticker;
 
-use crate::config::{self, Lasting, Plan, Source, signature};
+use crate::config::{self, Plan, ProcessState, Source, signature};
 
 /// Contents are compared, which also sees a ConfigMap's swap of symbolic links.
 const POLL: Duration = Duration::from_secs(1);
@@ -24,7 +25,7 @@ enum Refusal {
 pub(crate) struct Reloader {
     /// The config that runs.
     source: Source,
-    lasting: Lasting,
+    process_state: ProcessState,
     service_keys: u64,
     is_watching: bool,
     /// The config, and the files that it named when it was last read.
@@ -33,9 +34,9 @@ pub(crate) struct Reloader {
     tried: u64,
     /// A failed reload has stopped components that could not be started again.
     pub is_short: Arc<AtomicBool>,
-    applied: Count,
-    refused: Count,
-    is_current: Count,
+    applied: Counter,
+    refused: Counter,
+    is_current: Gauge,
 }
 
 fn files_of(source: &Source) -> Vec<PathBuf> {
@@ -44,18 +45,18 @@ fn files_of(source: &Source) -> Vec<PathBuf> {
 
 impl Reloader {
     pub(crate) fn new(source: Source, plan: &Plan) -> Self {
-        let ledger = &plan.lasting.ledger;
+        let registry = &plan.process_state.registry;
         let [applied, refused] = ["applied", "refused"].map(|result| {
             let key = ("gpupipe_config_reloads_total", vec![("result", result.into())]);
-            ledger.count(key, "Reloads of the config, by their result.")
+            registry.counter(key, "Reloads of the config, by their result.")
         });
         let help = "0 if the last reload was refused, so that an older config runs.";
-        let is_current = ledger.count(("gpupipe_config_current", Vec::new()), help);
+        let is_current = registry.gauge(("gpupipe_config_current", Vec::new()), help);
         is_current.set(1);
         let files = files_of(&source);
         Self {
             source,
-            lasting: plan.lasting.clone(),
+            process_state: plan.process_state.clone(),
             service_keys: plan.service_keys,
             is_watching: plan.service.reload_on_change,
             tried: signature::contents(&files),
@@ -71,7 +72,7 @@ impl Reloader {
     pub(crate) async fn changed(&self) {
         let mut last = self.tried;
         loop {
-            beat::next(POLL).await;
+            ticker::next_aligned(POLL).await;
             if self.is_short.load(Relaxed) {
                 return tokio::time::sleep(10 * POLL).await;
             } else if self.is_watching {
@@ -96,7 +97,7 @@ impl Reloader {
         let (Refusal::Invalid(cause) | Refusal::Unstarted(cause)) = &refusal;
         tracing::error!("the new config is refused, and the old one goes on:\n{cause}");
         if matches!(refusal, Refusal::Unstarted(_)) || self.is_short.load(Relaxed) {
-            let restored = match config::plan_with(&self.source, self.lasting.clone()) {
+            let restored = match config::plan_with(&self.source, self.process_state.clone()) {
                 Ok(plan) => engine.apply(plan.graph).await.map_err(|error| error.0),
                 Err(cause) => Err(cause),
             };
@@ -114,7 +115,7 @@ impl Reloader {
             return Err(Refusal::Invalid(cause));
         }
         let source = Source::read(path).map_err(Refusal::Invalid)?;
-        let plan = config::plan_with(&source, self.lasting.clone());
+        let plan = config::plan_with(&source, self.process_state.clone());
         // Even if it is invalid, since the fault may be in one of them.
         let files = files_of(&source);
         if self.files != files {
@@ -122,7 +123,7 @@ impl Reloader {
         }
         let Plan { graph, layout, service_keys, .. } = plan.map_err(Refusal::Invalid)?;
         engine.apply(graph).await.map_err(|error| Refusal::Unstarted(error.0))?;
-        self.lasting.board.set_layout(layout);
+        self.process_state.board.set_layout(layout);
         if service_keys != self.service_keys {
             tracing::warn!("[service] has changed, which takes effect only at a restart");
         }

@@ -11,7 +11,7 @@ use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::admin::Admin;
-use crate::config::{Lasting, Plan, Source};
+use crate::config::{Plan, ProcessState, Source};
 use crate::reload::Reloader;
 use crate::status::Status;
 use crate::{Failure, heap};
@@ -70,19 +70,20 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     let mut signals = Signals::new().map_err(failed)?;
     let mut hangup = signal(SignalKind::hangup()).map_err(failed)?;
     let mut reloader = source.map(|source| Reloader::new(source, &plan));
-    let Plan { service, graph, lasting: Lasting { ledger, board }, layout, .. } = plan;
+    let Plan { service, graph, process_state: ProcessState { registry, board }, layout, .. } = plan;
     board.set_layout(layout);
     let (server, pushing) = (service.admin.open()?, Stop::new());
     let telemetry = service.telemetry.map(|own| own.start(pushing.clone())).transpose()?;
     let memory = Memory::new(service.memory_limit, heap::used);
     tokio::spawn(heap::watch(memory.limit()));
     let mut engine =
-        Engine::start(graph, &ledger, memory, service.state_dir, service.shutdown_timeout).await?;
+        Engine::start(graph, &registry, memory, service.state_dir, service.shutdown_timeout)
+            .await?;
     let (telemetry, draining) = (telemetry.map(tokio::spawn), Stop::new());
     tracing::info!("ready; admin server on {}", server.url());
     let is_short = reloader.as_ref().map(|own| own.is_short.clone()).unwrap_or_default();
-    let (status, control) = (Status::new(board, ledger.clone()), engine.shared().get());
-    let admin = Admin { ledger, status, control, draining: draining.clone(), is_short };
+    let (status, control) = (Status::new(board, registry.clone()), engine.shared().get());
+    let admin = Admin { registry, status, control, draining: draining.clone(), is_short };
     tokio::spawn(admin.serve(server));
 
     let outcome = loop {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use gpupipe_model::Timestamp;
+use gpupipe_net::http::ClientTls;
+use gpupipe_net::kafka::{self, Complaints, Keys, SENDER_HEADER, Sasl, THROUGH_HEADER};
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
-use gpupipe_pipeline::model::Timestamp;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::ClientTls;
-use gpupipe_wire::kafka::{self, Complaints, Keys, SENDER_HEADER, Sasl, THROUGH_HEADER};
 use gpupipe_wire::otlp::OtlpEncoder;
 use gpupipe_wire::split::Items;
 use gpupipe_wire::{Chunk, DecodeError};

@@ -11,5 +11,5 @@ mod delivery;
 mod losses;
 mod shard_key;
 
-#[doc(hidden)]
+#[cfg(feature = "fuzzing")]
 pub use delivery::queue::fuzz::read_queue;

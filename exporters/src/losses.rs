@@ -1,4 +1,4 @@
-use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::Rejections;
 

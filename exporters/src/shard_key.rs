@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use gpupipe_pipeline::model::Batch;
+use gpupipe_model::Batch;
+use gpupipe_model::store::{SeriesMap, SeriesView, Store};
 use gpupipe_pipeline::shard::KeyLabels;
-use gpupipe_pipeline::store::{SeriesMap, SeriesView, Store};
 use gpupipe_wire::otlp::{self, OtlpEncoder};
 use gpupipe_wire::{Chunk, DecodeError, Encoder};
 use schemars::JsonSchema;

@@ -1,5 +1,5 @@
-use gpupipe_pipeline::model::{Attribute, Batch, Labels, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Attribute, Batch, Labels, Point, Timestamp};
 
 use crate::catalogue::Field;
 

@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::time::Duration;
 
+use gpupipe_model::store::{SeriesId, SeriesView, Store};
+use gpupipe_model::{Batch, Timestamp};
 use serde::de::DeserializeOwned;
 pub use tokio_util::sync::CancellationToken as Stop;
 
-use crate::config::{ConfigError, Texts};
-use crate::engine::{Inlet, Shared, state_dir};
-use crate::ledger::Meter;
+use crate::config::{ConfigError, FileCache};
+use crate::engine::{Appender, Shared, state_dir};
 use crate::memory::Memory;
-use crate::model::{Batch, Timestamp};
+use crate::metrics::Meter;
 use crate::shard::Shard;
-use crate::store::{SeriesId, SeriesView, Store};
 
 /// A component's background work. It must end soon after its [`Stop`] is cancelled.
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -39,7 +39,7 @@ pub struct Context<'a> {
     /// The folder of the config file.
     pub directory: &'a Path,
     /// Reads the files that [`Config::files`] names.
-    pub texts: Texts,
+    pub files: FileCache,
     /// The part of its pipeline's input that a processor sees.
     pub shard: Shard,
 }
@@ -47,7 +47,7 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// One that has read no file yet.
     pub fn new(meter: Meter, directory: &'a Path) -> Self {
-        Self { meter, directory, texts: Texts::default(), shard: Shard::default() }
+        Self { meter, directory, files: FileCache::default(), shard: Shard::default() }
     }
 
     /// A path from the config. A relative one starts at the config file.
@@ -63,7 +63,7 @@ impl<'a> Context<'a> {
 
 /// Where an exporter runs.
 #[derive(Clone)]
-pub struct Site {
+pub struct ExporterContext {
     /// The folder for what outlasts the process.
     pub state_dir: Option<PathBuf>,
     /// What outlasts a reload.
@@ -74,7 +74,7 @@ pub struct Site {
     pub predecessor: Option<String>,
 }
 
-impl Site {
+impl ExporterContext {
     /// The folder for an exporter's queue.
     pub fn queue_dir(&self, exporter: &str) -> Option<PathBuf> {
         self.state_dir.as_deref().map(|folder| state_dir::queue_dir(folder, exporter))
@@ -117,7 +117,7 @@ pub trait Config<C: ?Sized>: DeserializeOwned {
 /// A source of points.
 pub trait Receiver: Send {
     /// Opens what it needs, and returns the task that feeds `inlet`.
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError>;
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError>;
 
     /// What it reads, if other receivers can read that too. Those that name the same thing merge
     /// their points, and so must share all of their pipelines or none.
@@ -125,7 +125,7 @@ pub trait Receiver: Send {
         None
     }
 
-    /// Whether it submits through [`Inlet::partition`]. It then restarts when its pipelines change.
+    /// Whether it submits through [`Appender::partition`]. It then restarts when its pipelines change.
     fn is_partitioned(&self) -> bool {
         false
     }
@@ -215,7 +215,7 @@ pub trait Stateful: Send {
 /// [dropped](Meter::dropped).
 pub trait Exporter: Send {
     /// Finds its queue. Called before [`start`](Self::start).
-    fn open(&mut self, _site: &Site) -> Result<(), StartError> {
+    fn open(&mut self, _site: &ExporterContext) -> Result<(), StartError> {
         Ok(())
     }
 

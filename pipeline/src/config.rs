@@ -9,6 +9,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpupipe_model::{from_text, schema};
 use parking_lot::Mutex;
 use serde::de::{self, Deserialize, Deserializer};
 use serde::{Serialize, Serializer};
@@ -46,55 +47,11 @@ impl ConfigError {
     }
 }
 
-/// Gives a type that deserializes by hand its JSON Schema. `$generator` describes other types.
-#[macro_export]
-macro_rules! schema {
-    ($type:ty, |$generator:pat_param| $schema:tt) => {
-        impl schemars::JsonSchema for $type {
-            fn inline_schema() -> bool {
-                true
-            }
-
-            fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($type).into()
-            }
-
-            fn json_schema($generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                schemars::json_schema!($schema)
-            }
-        }
-    };
-}
-
 schema!(Period<false>, |_| { "type": "string", "title": "duration" });
 schema!(Period<true>, |_| { "type": "string", "title": "duration" });
 schema!(Flag, |_| { "type": ["boolean", "string"], "title": "boolean" });
 schema!(Size, |_| { "type": ["integer", "string"], "minimum": 1, "title": "size" });
 schema!(Listen, |_| { "type": "string", "title": "address" });
-
-/// Deserializes through [`FromStr`], so that the error lands on the value's line and column.
-/// `expected` is shown when the value is no string.
-pub fn from_text<'de, D, T>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: FromStr<Err: fmt::Display>,
-{
-    struct Text<T>(&'static str, std::marker::PhantomData<T>);
-
-    impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for Text<T> {
-        type Value = T;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str(self.0)
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-            text.parse().map_err(E::custom)
-        }
-    }
-
-    deserializer.deserialize_str(Text(expected, std::marker::PhantomData))
-}
 
 /// A length of time such as `"10s"` or `"1h30m"`: whole milliseconds, a year at most. It is above
 /// zero unless `ZERO` allows that.
@@ -282,9 +239,9 @@ type Text = Result<Arc<str>, String>;
 /// The files that a config names, as they were when it first read them. So the same config can be
 /// built again after they have changed.
 #[derive(Clone, Default)]
-pub struct Texts(Arc<Mutex<BTreeMap<PathBuf, Text>>>);
+pub struct FileCache(Arc<Mutex<BTreeMap<PathBuf, Text>>>);
 
-impl Texts {
+impl FileCache {
     /// As [`read_text`].
     pub fn read(&self, path: &Path) -> Text {
         let read = || read_text(path).map(Arc::from).map_err(|error| error.to_string());

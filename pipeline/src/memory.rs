@@ -3,22 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use gpupipe_model::store::Pressure;
+
 /// A smaller limit sizes the store, but is too little for one ordinary request and the code.
 const LEAST_LIMIT: usize = 64 << 20;
-
-/// How full the heap is. What is left above the last level is for the code, the stacks, the
-/// allocator's waste, and the work in progress.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(crate) enum Pressure {
-    /// Under half of the limit.
-    None,
-    /// Queues in memory have stopped growing.
-    Some,
-    /// Over 70%: the store stops growing too.
-    High,
-    /// Over 80%: requests are refused.
-    Full,
-}
 
 struct Inner {
     limit: usize,
@@ -111,13 +99,6 @@ impl Drop for Charge {
     fn drop(&mut self) {
         self.memory.0.in_flight.fetch_sub(self.bytes, Relaxed);
     }
-}
-
-/// How many items to reserve exactly before one is added to a table that can fill the memory. What is
-/// reserved counts against the limit, so doubling would waste up to half of that.
-#[inline]
-pub fn growth(len: usize, capacity: usize) -> usize {
-    if len < capacity { 0 } else { len / 32 + len.clamp(4, 256) }
 }
 
 #[cfg(test)]

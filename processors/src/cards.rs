@@ -1,8 +1,8 @@
 //! What the processors that follow cards ask of a shard.
 
 use gpupipe_gpu::holder::{OWNER_LABELS, SHARING_LABEL};
+use gpupipe_model::NAME_LABEL;
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::model::NAME_LABEL;
 use gpupipe_pipeline::shard::Shard;
 
 /// Refuses a key that is known to differ among one card's series. `of_holders` are more such labels.

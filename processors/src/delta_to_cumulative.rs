@@ -1,15 +1,14 @@
 //! Turns delta sums and histograms into cumulative ones. Each point gives one, or is counted.
 
+use gpupipe_model::cumulative::{Accumulator, OnGap, Refusal};
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::SWEEP_INTERVAL;
+use gpupipe_model::{Batch, Kind, Metric, Point, Temporality, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::cumulative::{Accumulator, OnGap, Refusal};
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Kind, Metric, Point, Temporality, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use schemars::JsonSchema;
 use serde::Deserialize;
-
-use crate::sample_time::SWEEP;
 
 /// `type = "delta_to_cumulative"`
 #[derive(Default, Deserialize, JsonSchema)]
@@ -30,7 +29,7 @@ impl component::Config<dyn Processor> for Config {
             spare: Batch::default(),
             swept: Timestamp::default(),
             is_withholding: false,
-            restarts: meter.count("gpupipe_delta_restarts_total", help, &[]),
+            restarts: meter.counter("gpupipe_delta_restarts_total", help, &[]),
             meter,
         }))
     }
@@ -43,7 +42,7 @@ struct DeltaToCumulative {
     spare: Batch,
     swept: Timestamp,
     is_withholding: bool,
-    restarts: Count,
+    restarts: Counter,
     meter: Meter,
 }
 
@@ -111,7 +110,7 @@ impl Processor for DeltaToCumulative {
     }
 
     fn tick(&mut self, _: &mut Batch, _: &mut Store, now: Timestamp) {
-        if now.since(self.swept) >= SWEEP {
+        if now.since(self.swept) >= SWEEP_INTERVAL {
             (self.swept, self.spare) = (now, Batch::default());
             self.totals.expire(now);
         }

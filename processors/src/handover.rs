@@ -3,8 +3,8 @@
 //! It is no use after a crash: the process that had it has sent later results. So the checkpoint is
 //! emptied before any goes out, and an empty one tells the next process of the crash.
 
+use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::Stateful;
-use gpupipe_pipeline::model::Timestamp;
 use prost::Message;
 
 #[derive(Default)]

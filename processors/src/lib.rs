@@ -11,10 +11,8 @@ pub mod gpu_normalize;
 pub mod relabel;
 
 mod cards;
-mod fingerprint;
 mod handover;
 mod nature;
-mod rise;
 mod sample_time;
 mod spelling;
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! What a series' values are, which decides how several series can become one.
 
 use gpupipe_gpu::catalogue::{self, Fold};
-use gpupipe_pipeline::model::{FamilyType, Kind, Metric};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{FamilyType, Kind, Metric};
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -1,7 +1,7 @@
 //! Series and labels as text: for people, and for checkpoints.
 
-use gpupipe_pipeline::model::Labels;
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::Labels;
+use gpupipe_model::store::SeriesView;
 
 /// In gpupipe's own metrics, stands for all tenants or metrics past a bound.
 pub(crate) const OTHER: &str = "(other)";

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpupipe_gpu::holder::{self, OWNER_LABELS};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::watcher;
 use schemars::JsonSchema;
@@ -34,9 +34,9 @@ pub(crate) async fn connect(
 }
 
 /// The counter of what went wrong with objects of this `kind`.
-pub(crate) fn errors(meter: &Meter, kind: &str) -> Count {
+pub(crate) fn errors(meter: &Meter, kind: &str) -> Counter {
     let help = "Failed requests to the API server, and objects that there was no room for.";
-    meter.count("gpupipe_api_server_errors_total", help, &[("kind", kind)])
+    meter.counter("gpupipe_api_server_errors_total", help, &[("kind", kind)])
 }
 
 pub(crate) fn status_code(error: &watcher::Error) -> Option<u16> {

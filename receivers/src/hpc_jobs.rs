@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpupipe_gpu::holder;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period, read_text};
-use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::JoinHandle;
@@ -47,7 +47,7 @@ impl component::Config<dyn Receiver> for Config {
 }
 
 impl Receiver for Config {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         if self.directory.as_os_str().is_empty() {
             return Ok(owners::disabled(stop));
         }
@@ -58,7 +58,7 @@ impl Receiver for Config {
             reports_health: true,
             ends_at_exit: false,
         };
-        owners::start(Jobs { directory: self.directory, reading: None }, settings, inlet, stop)
+        owners::start(Jobs { directory: self.directory, reading: None }, settings, appender, stop)
     }
 
     fn reads(&self) -> Option<&'static str> {
@@ -147,6 +147,7 @@ fn job(line: &str) -> Option<Holder> {
     Some(holder)
 }
 
+#[cfg(feature = "fuzzing")]
 impl crate::Checks {
     /// A job has an id and only labels that it may set, and reads back as itself.
     pub fn job_file(bytes: &[u8]) -> bool {

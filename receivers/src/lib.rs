@@ -27,4 +27,5 @@ mod queue_metrics;
 
 /// The properties of this crate's private parsers, for the fuzzer and the tests. Each is beside its
 /// parser, takes any bytes, panics if a property fails, and says whether the parser accepted them.
+#[cfg(feature = "fuzzing")]
 pub struct Checks;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
-use gpupipe_pipeline::config::{ConfigError, Listen};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{
+use gpupipe_net::http::{
     Headers, Request, Response, Senders, Server, ServerTls, grpc, header, reply,
 };
+use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Listen};
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp;
 use http::StatusCode;
 use http::request::Parts;
@@ -62,17 +62,17 @@ struct Listener {
 }
 
 impl Receiver for Listener {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let open = |listen: Option<Listen>, key: &str| {
             let Some(listen) = listen else { return Ok(None) };
             let server = Server::bind(listen, &format!("`{key}`"), &self.gate.entrance)?;
             let (name, tls) =
-                (inlet.meter().name(), if server.is_secure() { " with TLS" } else { "" });
+                (appender.meter().name(), if server.is_secure() { " with TLS" } else { "" });
             tracing::info!("receiver `{name}`: OTLP/{key} on {}{tls}", server.address());
             Ok(Some(server))
         };
         let (grpc, http) = (open(self.grpc, "grpc")?, open(self.http, "http")?);
-        let ingest = Arc::new(Ingest::behind(self.gate, inlet));
+        let ingest = Arc::new(Ingest::behind(self.gate, appender));
         Ok(Box::pin(async move {
             let serve = async |server: Option<Server>| {
                 let (Some(server), ingest) = (server, ingest.clone()) else { return };
@@ -170,7 +170,7 @@ async fn take_grpc(ingest: &Ingest, request: Request) -> Result<otlp::Response, 
 }
 
 async fn take(ingest: &Ingest, head: &Parts, protobuf: &[u8]) -> Result<otlp::Response, Refusal> {
-    let mut batch = ingest.inlet.batch();
+    let mut batch = ingest.appender.batch();
     let decoded = otlp::decode(protobuf, &mut batch)?;
     let rejections =
         ingest.submit(head, batch, |batch, store| decoded.intern(batch, store)).await?;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 
 /// Label sets by tenant, in the gauges and in the counters. Further ones share [`overflow`].
 pub(crate) const MAX_ACCOUNTS: usize = 5000;

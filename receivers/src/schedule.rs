@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::Stop;
-use gpupipe_pipeline::model::Timestamp;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 /// It never gives the same time twice.

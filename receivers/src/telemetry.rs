@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Reading;
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Reading;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -60,15 +60,16 @@ struct Telemetry {
 }
 
 impl Receiver for Telemetry {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let mut schedule = Schedule::new(self.interval, Duration::ZERO, stop.clone());
         Ok(Box::pin(async move {
             while let Some(now) = schedule.next().await {
                 // Probes take the engine's lock, so this cannot wait until the batch is filled.
-                let readings = inlet.meter().ledger().read();
-                let submitted = inlet.submit_snapshot(0, now, inlet.batch(), |batch, store, _| {
-                    readings.iter().for_each(|reading| self.add(reading, now, batch, store));
-                });
+                let readings = appender.meter().registry().read();
+                let submitted =
+                    appender.submit_snapshot(0, now, appender.batch(), |batch, store, _| {
+                        readings.iter().for_each(|reading| self.add(reading, now, batch, store));
+                    });
                 stop.run_until_cancelled(submitted).await;
             }
         }))

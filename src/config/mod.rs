@@ -16,7 +16,7 @@ use diagnostic::Diagnostic;
 pub(crate) use diagnostic::Source;
 use gpupipe_pipeline::component::{Context, Processor};
 use gpupipe_pipeline::engine::{Chain, Graph, Pipeline, Signature};
-use gpupipe_pipeline::ledger::{Ledger, Role};
+use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::{KeyLabels, Shard};
 pub(crate) use schema::schema;
 use schemars::JsonSchema;
@@ -65,12 +65,12 @@ impl PipelineTable {
         pipeline: &str,
         section: &mut Section<'_, dyn Processor>,
         shard: &Shard,
-        ledger: &Ledger,
+        registry: &Registry,
         watch: Option<&Watch>,
     ) -> Result<Chain, Diagnostic> {
         let mut chain = Chain::default();
         for processor in &self.processors {
-            let meter = ledger.meter(Role::Processor, processor.get_ref()).within(pipeline);
+            let meter = registry.meter(Role::Processor, processor.get_ref()).within(pipeline);
             chain.push(section.build(processor, meter.clone(), shard)?, &meter);
         }
         if let Some(watch) = watch {
@@ -98,8 +98,8 @@ struct File {
 
 /// What every config of a process reports to.
 #[derive(Clone, Default)]
-pub(crate) struct Lasting {
-    pub ledger: Ledger,
+pub(crate) struct ProcessState {
+    pub registry: Registry,
     pub board: Board,
 }
 
@@ -107,7 +107,7 @@ pub(crate) struct Lasting {
 pub(crate) struct Plan {
     pub service: Service,
     pub graph: Graph,
-    pub lasting: Lasting,
+    pub process_state: ProcessState,
     pub layout: Layout,
     /// A hash of `[service]`.
     pub service_keys: u64,
@@ -115,16 +115,16 @@ pub(crate) struct Plan {
 
 /// Builds what `source` describes. The error is ready to print.
 pub(crate) fn plan(source: &Source) -> Result<Plan, String> {
-    plan_with(source, Lasting::default())
+    plan_with(source, ProcessState::default())
 }
 
 /// The same, for a process that runs already.
-pub(crate) fn plan_with(source: &Source, lasting: Lasting) -> Result<Plan, String> {
-    build(source, lasting).map_err(|diagnostic| diagnostic.render(source))
+pub(crate) fn plan_with(source: &Source, process_state: ProcessState) -> Result<Plan, String> {
+    build(source, process_state).map_err(|diagnostic| diagnostic.render(source))
 }
 
-fn build(source: &Source, lasting: Lasting) -> Result<Plan, Diagnostic> {
-    let (types, ledger) = (Table::get(), &lasting.ledger);
+fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnostic> {
+    let (types, registry) = (Table::get(), &process_state.registry);
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
     let mut receivers = Section::take(&mut root, Role::Receiver, &types.receivers, source)?;
     let mut processors = Section::take(&mut root, Role::Processor, &types.processors, source)?;
@@ -133,7 +133,7 @@ fn build(source: &Source, lasting: Lasting) -> Result<Plan, Diagnostic> {
     variables::expand(&mut rest, &[])?;
     let File { service, status, pipelines, .. } =
         File::deserialize(rest.clone().into_deserializer())?;
-    let context = Context::new(ledger.meter(Role::Exporter, "telemetry"), source.directory());
+    let context = Context::new(registry.meter(Role::Exporter, "telemetry"), source.directory());
     let table = rest.get_ref().get("service").unwrap_or(&rest);
     let service = service.build(&context).map_err(|error| section::place(error, table))?;
 
@@ -144,14 +144,14 @@ fn build(source: &Source, lasting: Lasting) -> Result<Plan, Diagnostic> {
     for (name, table) in &pipelines {
         let shard = table.shard(service.replica.clone());
         let outline = outline::of(name, table, (&receivers, &processors, &exporters));
-        let watch = layout.add(outline, &lasting, service.memory_limit);
-        let chain = table.chain(name, &mut processors, &shard, ledger, watch.as_ref())?;
+        let watch = layout.add(outline, &process_state, service.memory_limit);
+        let chain = table.chain(name, &mut processors, &shard, registry, watch.as_ref())?;
         graph.pipelines.push(Pipeline {
             name: name.clone(),
-            receivers: receivers.share(&table.receivers, &mut graph.receivers, ledger)?,
+            receivers: receivers.share(&table.receivers, &mut graph.receivers, registry)?,
             chain,
-            blueprint: Some(shards::blueprint(source, (name, table), ledger, watch)),
-            exporters: exporters.share(&table.exporters, &mut graph.exporters, ledger)?,
+            blueprint: Some(shards::blueprint(source, (name, table), registry, watch)),
+            exporters: exporters.share(&table.exporters, &mut graph.exporters, registry)?,
         });
     }
     let tables: Vec<_> = pipelines.values().collect();
@@ -182,7 +182,7 @@ fn build(source: &Source, lasting: Lasting) -> Result<Plan, Diagnostic> {
     }
     shards::tie_signatures(&mut graph, &tables);
     let service_keys = rest.get_ref().get("service").map_or(0, |table| signature::of(table, ()));
-    Ok(Plan { service, graph, lasting, layout, service_keys })
+    Ok(Plan { service, graph, process_state, layout, service_keys })
 }
 
 /// Receivers that merge their points send each from only one of them, so a pipeline that listed

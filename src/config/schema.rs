@@ -1,6 +1,6 @@
 //! The file's JSON Schema, from the types that read it.
 
-use gpupipe_pipeline::ledger::Role;
+use gpupipe_pipeline::metrics::Role;
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use gpupipe_pipeline::component::{Config, Context};
 use gpupipe_pipeline::config::{ConfigError, Step};
 use gpupipe_pipeline::engine::Signature;
-use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
+use gpupipe_pipeline::metrics::{Meter, Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
@@ -44,7 +44,7 @@ pub(crate) const fn of<C: ?Sized, T: Config<C> + JsonSchema>(name: &'static str)
             let config = T::deserialize(table.clone().into_deserializer())?;
             let files = config.files().into_iter();
             let files = files.filter_map(|path| context.resolve_unless_empty(path));
-            let texts: Vec<_> = files.map(|path| context.texts.read(&path)).collect();
+            let texts: Vec<_> = files.map(|path| context.files.read(&path)).collect();
             let hash = signature::of(&table, (texts, &context.shard.key));
             Ok((config.build(context).map_err(|error| place(error, &table))?, hash))
         },
@@ -146,7 +146,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
         shard: Shard,
     ) -> Result<Built<C>, Diagnostic> {
         let (directory, texts) = (self.source.directory(), self.source.named.clone());
-        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, texts, shard })
+        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, files: texts, shard })
     }
 
     /// A new instance of the component that a pipeline names.
@@ -199,7 +199,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
         &mut self,
         names: &Names,
         built: &mut Vec<(String, Box<C>)>,
-        ledger: &Ledger,
+        registry: &Registry,
     ) -> Result<Vec<usize>, Diagnostic> {
         let word = self.role.word();
         if names.get_ref().is_empty() {
@@ -215,7 +215,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
             }
             positions.push(position.unwrap_or(built.len()));
             if position.is_none() {
-                let meter = ledger.meter(self.role, name.get_ref());
+                let meter = registry.meter(self.role, name.get_ref());
                 built.push((name.get_ref().clone(), self.build(name, meter, &Shard::default())?));
             }
         }
@@ -227,7 +227,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
         let check = |entry: &Entry<'_, C>| {
             self.build_entry(
                 entry,
-                Ledger::default().meter(self.role, &entry.name),
+                Registry::default().meter(self.role, &entry.name),
                 Shard::default(),
             )?;
             Ok(format!("{} `{}`", self.role.word(), entry.name))

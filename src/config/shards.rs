@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gpupipe_pipeline::engine::{Blueprint, Chain, Graph};
-use gpupipe_pipeline::ledger::{Ledger, Role};
+use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use toml::de::DeTable;
 
@@ -17,11 +17,11 @@ use crate::status::Watch;
 pub(super) fn blueprint(
     source: &Source,
     (name, table): (&str, &PipelineTable),
-    ledger: &Ledger,
+    registry: &Registry,
     watch: Option<Watch>,
 ) -> Blueprint {
-    let (source, name, table, ledger) =
-        (source.clone(), name.to_owned(), table.clone(), ledger.clone());
+    let (source, name, table, registry) =
+        (source.clone(), name.to_owned(), table.clone(), registry.clone());
     Arc::new(move |partition| {
         let build = || -> Result<Chain, Diagnostic> {
             let mut root =
@@ -29,7 +29,7 @@ pub(super) fn blueprint(
             let mut section =
                 Section::take(&mut root, Role::Processor, &Table::get().processors, &source)?;
             let shard = Shard { is_replayed: true, ..table.shard(Some(partition.into())) };
-            table.chain(&name, &mut section, &shard, &ledger, watch.as_ref())
+            table.chain(&name, &mut section, &shard, &registry, watch.as_ref())
         };
         build().map_err(|diagnostic| diagnostic.render(&source))
     })

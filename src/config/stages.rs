@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::engine::Chain;
-use gpupipe_pipeline::ledger::{Ledger, Meter, Role};
+use gpupipe_pipeline::metrics::{Meter, Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
@@ -55,7 +55,7 @@ pub(crate) struct Line {
     /// `None` in a file with no pipelines.
     pub pipeline: Option<String>,
     pub stages: Vec<Stage>,
-    pub ledger: Ledger,
+    pub registry: Registry,
     /// The names of all processors in the file.
     pub defined: Vec<String>,
 }
@@ -110,16 +110,16 @@ fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
     let defined: Vec<_> = section.names().into_iter().map(Spanned::into_inner).collect();
     let mut lines = Vec::new();
     for (pipeline, names) in lists {
-        let (ledger, mut stages) = (Ledger::default(), Vec::new());
+        let (registry, mut stages) = (Registry::default(), Vec::new());
         for name in names {
-            let meter = ledger.meter(Role::Processor, name.get_ref());
+            let meter = registry.meter(Role::Processor, name.get_ref());
             let meter = meter.within(pipeline.as_deref().unwrap_or_default());
             let processor = section.build(&name, meter.clone(), &Shard::default())?;
             let Some((kind, _)) = section.find(name.get_ref()) else { continue };
             let limits = section.limits(name.get_ref())?;
             stages.push(Stage { name: name.into_inner(), kind, limits, processor, meter });
         }
-        lines.push(Line { pipeline, stages, ledger, defined: defined.clone() });
+        lines.push(Line { pipeline, stages, registry, defined: defined.clone() });
     }
     for processor in section.check_unused()? {
         tracing::warn!("{processor} is in no pipeline, so it will not run");

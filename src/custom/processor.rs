@@ -2,11 +2,11 @@
 
 use std::fmt::Debug;
 
+use gpupipe_model::store::{SeriesMap, SeriesView, Store};
+use gpupipe_model::{Batch, NAME_LABEL, Number, Point, Timestamp, Value};
 use gpupipe_pipeline::component::{self, Context};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Batch, NAME_LABEL, Number, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Counter;
 use serde::de::DeserializeOwned;
 
 use super::Custom;
@@ -62,7 +62,7 @@ struct Planned<P: Processor> {
     processor: P,
     plans: SeriesMap<Option<P::Plan>>,
     spare: Batch,
-    filtered: Count,
+    filtered: Counter,
 }
 
 impl<P: Processor> component::Config<dyn component::Processor> for Custom<P> {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::component::{self, Context, StartError, Stop, Task};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::engine::Appender;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_receivers::schedule::Schedule;
 use serde::de::DeserializeOwned;
@@ -77,19 +77,19 @@ impl<R: Receiver> component::Config<dyn component::Receiver> for Custom<R> {
 }
 
 impl<R: Receiver> component::Receiver for Custom<R> {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let schedule = Schedule::new(self.0.interval(), Duration::ZERO, stop.clone());
         Ok(Box::pin(async move {
-            stop.run_until_cancelled(poll(self.0, schedule, inlet)).await;
+            stop.run_until_cancelled(poll(self.0, schedule, appender)).await;
         }))
     }
 }
 
 /// It ends early if `read` panics, which stops the process.
-async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, inlet: Inlet) {
-    let (meter, log) = (inlet.meter(), Throttle::default());
+async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, appender: Appender) {
+    let (meter, log) = (appender.meter(), Throttle::default());
     let help = "Readings of a custom receiver that failed or hung.";
-    let failures = meter.count("gpupipe_read_failures_total", help, &[]);
+    let failures = meter.counter("gpupipe_read_failures_total", help, &[]);
     let fail = |error: Error| {
         failures.add(1);
         if log.allows() {
@@ -106,12 +106,12 @@ async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, inlet: Inlet
         });
         receiver = match tokio::time::timeout(patience, &mut read).await {
             Ok(Ok((receiver, outcome))) => {
-                submit(outcome.unwrap_or_else(fail), now, &inlet).await;
+                submit(outcome.unwrap_or_else(fail), now, &appender).await;
                 receiver
             }
             Ok(Err(_)) => return,
             Err(_) => {
-                submit(fail("its reading hangs".into()), now, &inlet).await;
+                submit(fail("its reading hangs".into()), now, &appender).await;
                 let Ok((receiver, _too_old)) = read.await else { return };
                 receiver
             }
@@ -119,9 +119,9 @@ async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, inlet: Inlet
     }
 }
 
-async fn submit(page: Page, now: Timestamp, inlet: &Inlet) {
+async fn submit(page: Page, now: Timestamp, appender: &Appender) {
     let mut refused = 0;
     let fill = |batch: &mut _, store: &mut _, _: &_| refused = page.fill(now, batch, store);
-    inlet.submit_snapshot(0, now, inlet.batch(), fill).await;
-    inlet.reject("store_full", refused);
+    appender.submit_snapshot(0, now, appender.batch(), fill).await;
+    appender.reject("store_full", refused);
 }

@@ -95,7 +95,7 @@ pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
     let mut plan = config::plan(&Source::new("demo.toml", text + &tables))?;
 
     let narrator =
-        Narrator { board: plan.lasting.board.clone(), admin, listen, nodes: options.nodes };
+        Narrator { board: plan.process_state.board.clone(), admin, listen, nodes: options.nodes };
     let graph = &mut plan.graph;
     let simulated = graph.pipelines.iter_mut().filter(|pipeline| pipeline.name == "demo");
     simulated.for_each(|pipeline| pipeline.exporters.push(graph.exporters.len()));

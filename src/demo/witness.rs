@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::xid::FELL_OFF_BUS;
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{Deferred, Exporter, StartError, Stop, Task};
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
 use parking_lot::Mutex;
 
 use super::Narrator;

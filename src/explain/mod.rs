@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::engine::Chain;
-use gpupipe_pipeline::ledger::Ledger;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::metrics::Registry;
 use gpupipe_wire::text::write;
 
 use crate::Failure;
@@ -41,10 +41,10 @@ fn show(point: Point<'_>, store: &Store) -> String {
 }
 
 /// How many points have been dropped for each reason.
-fn drops(ledger: &Ledger) -> BTreeMap<String, u64> {
+fn drops(registry: &Registry) -> BTreeMap<String, u64> {
     let mut reasons = BTreeMap::new();
     for reading in
-        ledger.read().into_iter().filter(|own| own.name == "gpupipe_points_dropped_total")
+        registry.read().into_iter().filter(|own| own.name == "gpupipe_points_dropped_total")
     {
         *reasons.entry(reading.label("reason").to_owned()).or_default() += reading.value as u64;
     }
@@ -68,7 +68,7 @@ fn distinct<'a>(points: impl Iterator<Item = Point<'a>>) -> Batch {
 
 struct Journey<'a> {
     store: &'a mut Store,
-    ledger: Ledger,
+    registry: Registry,
     now: Timestamp,
     /// The sample in its present form, unless it is gone.
     own: Batch,
@@ -85,9 +85,9 @@ impl Journey<'_> {
 
     /// What comes of `batch` at once, and the reasons for which any of it was dropped.
     fn process(&mut self, chain: &mut Chain, batch: &Batch) -> (Batch, String) {
-        let (before, mut out) = (drops(&self.ledger), distinct(batch.iter()));
+        let (before, mut out) = (drops(&self.registry), distinct(batch.iter()));
         chain.process(&mut out, self.store, self.now);
-        let risen = drops(&self.ledger)
+        let risen = drops(&self.registry)
             .into_iter()
             .filter(|(key, count)| count > before.get(key).unwrap_or(&0));
         (out, risen.map(|(reason, _)| reason).collect::<Vec<_>>().join(", "))
@@ -182,7 +182,7 @@ fn follow(line: Line, sample: &Batch, store: &mut Store, now: Timestamp) -> Stri
     let text =
         line.pipeline.map(|name| format!("\nPipeline `{}`\n", harmless(&name))).unwrap_or_default();
     let (own, others) = (distinct(sample.iter()), Batch::default());
-    let mut journey = Journey { store, ledger: line.ledger, now, own, others, text };
+    let mut journey = Journey { store, registry: line.registry, now, own, others, text };
     for (number, stage) in (1..).zip(line.stages) {
         let kind =
             if stage.name == stage.kind { String::new() } else { format!(" ({})", stage.kind) };

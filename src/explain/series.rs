@@ -1,7 +1,7 @@
 //! The series that the user writes: as in a query, or as a line pasted from a page.
 
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_wire::text::{self, Format};
 
 /// What a series with no value is given. Every figure of the catalogue can have it.

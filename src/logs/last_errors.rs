@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
-use gpupipe_pipeline::ledger::Role;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
+use gpupipe_pipeline::metrics::Role;
 use parking_lot::Mutex;
 use serde::Serialize;
 

@@ -2,7 +2,7 @@
 
 use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::dcgm::{self, Meaning};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
 use gpupipe_processors::gpu_normalize::Reading;
 
 /// The labels that name a machine, the most telling first.

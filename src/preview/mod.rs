@@ -16,9 +16,9 @@ use std::time::Duration;
 
 use clap::Args;
 pub(crate) use figure::Figure;
-use gpupipe_exporters::prometheus::Transcript;
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::Store;
+use gpupipe_exporters::prometheus::TextRenderer;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::Store;
 use input::{Progress, Stream};
 use replay::Replay;
 use report::{Findings, Report, Setup};
@@ -104,13 +104,13 @@ fn choose(options: &Options) -> Result<Line, Failure> {
     found.ok_or_else(|| Failure::Usage(format!("error: {path} has several pipelines; {choices}")))
 }
 
-fn samples(transcript: Transcript, has_history: bool, progress: &Progress) -> String {
-    let lost = transcript.unsupported();
+fn samples(renderer: TextRenderer, has_history: bool, progress: &Progress) -> String {
+    let lost = renderer.unsupported();
     if lost.total() > 0 {
         let points = counted(lost.total(), "point");
         progress.note(format_args!("left out {points} that text cannot carry: {}", lost.example()));
     }
-    let text = if has_history { transcript.history() } else { transcript.latest() };
+    let text = if has_history { renderer.history() } else { renderer.latest() };
     // The format has no way to escape them, so only a terminal is spared the true bytes.
     if std::io::stdout().is_terminal() { harmless_lines(&text) } else { text }
 }
@@ -125,8 +125,8 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let progress = Progress::new(&options.inputs);
     let mut stream = Stream::open(&options.inputs, options.interval, &mut store, &progress).await?;
     let mut replay = Replay {
-        transcript: options.print.then(Transcript::default),
-        ledger: line.ledger,
+        renderer: options.print.then(TextRenderer::default),
+        registry: line.registry,
         ..Replay::default()
     };
     replay.run(&mut stream, &mut chain, &mut store, &progress)?;
@@ -138,8 +138,8 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
             counted(replay.clock.ahead, "sample")
         ));
     }
-    let text = match replay.transcript.take() {
-        Some(transcript) => samples(transcript, !replay.duration().is_zero(), &progress),
+    let text = match replay.renderer.take() {
+        Some(renderer) => samples(renderer, !replay.duration().is_zero(), &progress),
         None => {
             let skipped = progress.skipped();
             let findings = Findings { setup, stream: &stream, replay: &replay, skipped };

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use gpupipe_exporters::prometheus::Transcript;
+use gpupipe_exporters::prometheus::TextRenderer;
+use gpupipe_model::store::Store;
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::engine::Chain;
-use gpupipe_pipeline::ledger::Ledger;
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::metrics::Registry;
 
 use super::input::{Clock, Progress, Stream};
 use super::report::Overflows;
@@ -16,15 +17,14 @@ use crate::Failure;
 const SECOND: Duration = Duration::from_secs(1);
 /// How often to look for silent series, and to read what the budgets have refused.
 const SWEEP: Duration = Duration::from_secs(15);
-const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub(super) struct Replay {
     pub before: Tally,
     pub after: Tally,
     pub clock: Clock,
-    pub transcript: Option<Transcript>,
-    pub ledger: Ledger,
+    pub renderer: Option<TextRenderer>,
+    pub registry: Registry,
     pub overflows: Overflows,
     pub swept: Timestamp,
 }
@@ -73,12 +73,12 @@ impl Replay {
         self.swept = now;
         self.before.sweep(now);
         self.after.sweep(now);
-        self.overflows.note(&self.ledger.read());
+        self.overflows.note(&self.registry.read());
     }
 
     fn collect(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {
         self.after.add(batch, store, now);
-        self.transcript.iter_mut().for_each(|transcript| transcript.record(batch, store));
+        self.renderer.iter_mut().for_each(|renderer| renderer.record(batch, store));
     }
 
     /// The time from the first sample to the last. Zero if they are all of one moment.

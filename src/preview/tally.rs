@@ -1,15 +1,11 @@
 //! What has passed one end of the chain, series by series.
 
-use std::time::Duration;
-
 use ahash::HashMap;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{Identities, SeriesId, SeriesView, Store};
+use gpupipe_model::store::{Identities, SeriesId, SeriesView, Store};
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Batch, Point, Timestamp, Value};
 
 use super::figure::{self, Figure};
-
-/// How long Prometheus takes a series with no new sample and no marker to be live.
-const LOOKBACK: Duration = Duration::from_secs(300);
 
 pub(super) struct Series {
     pub id: SeriesId,

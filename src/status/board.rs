@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ahash::{HashMap, RandomState};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
 
 use super::board::{Seconds, clip};
 

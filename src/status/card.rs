@@ -6,8 +6,8 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
 use gpupipe_gpu::partition;
 use gpupipe_gpu::signals::is_silent;
-use gpupipe_pipeline::model::Labels;
-use gpupipe_pipeline::store::{SeriesId, SeriesView};
+use gpupipe_model::Labels;
+use gpupipe_model::store::{SeriesId, SeriesView};
 use serde::Serialize;
 
 use super::board::{Seconds, clip};

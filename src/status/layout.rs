@@ -1,7 +1,7 @@
 //! What the page knows of the config that runs.
 
 use super::{Settings, Watch};
-use crate::config::{Lasting, Limits};
+use crate::config::{Limits, ProcessState};
 
 /// The board's part of `memory_limit` is one in this many.
 const MEMORY_SHARE: usize = 16;
@@ -58,12 +58,12 @@ impl Layout {
     pub(crate) fn add(
         &mut self,
         outline: Outline,
-        lasting: &Lasting,
+        process_state: &ProcessState,
         memory_limit: usize,
     ) -> Option<Watch> {
         let place = outline.watched_at().filter(|_| self.settings.enabled.0);
-        let watch =
-            place.map(|place| Watch::new(place, &outline, lasting, memory_limit / MEMORY_SHARE));
+        let watch = place
+            .map(|place| Watch::new(place, &outline, process_state, memory_limit / MEMORY_SHARE));
         self.pipelines.push(outline);
         watch
     }

@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 
 pub(crate) use board::Board;
 use bytes::Bytes;
-use gpupipe_pipeline::ledger::Ledger;
-use gpupipe_wire::http::{Response, reply, text_reply};
+use gpupipe_net::http::{Response, reply, text_reply};
+use gpupipe_pipeline::metrics::Registry;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode, Uri};
 pub(crate) use layout::{Layout, Outline, Part};
@@ -54,7 +54,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 /// A view is made this often at most, and its readers share the bytes.
 const FRESH: Duration = Duration::from_millis(500);
 
-type View = fn(&Board, &Ledger) -> Bytes;
+type View = fn(&Board, &Registry) -> Bytes;
 
 /// A view, and when it was made.
 type Made = (Instant, Bytes);
@@ -62,8 +62,10 @@ type Made = (Instant, Bytes);
 const VIEWS: [(&str, View); 4] = [
     ("/api/v1/fleet", |board, _| json(&Fleet::of(board))),
     ("/api/v1/tenants", |board, _| json(&views::tenants::of(board))),
-    ("/api/v1/cardinality", |board, ledger| json(&views::cardinality::of(&board.layout(), ledger))),
-    ("/api/v1/pipeline", |board, ledger| json(&views::pipeline::of(&board.layout(), ledger))),
+    ("/api/v1/cardinality", |board, registry| {
+        json(&views::cardinality::of(&board.layout(), registry))
+    }),
+    ("/api/v1/pipeline", |board, registry| json(&views::pipeline::of(&board.layout(), registry))),
 ];
 
 fn json(view: &impl Serialize) -> Bytes {
@@ -72,14 +74,14 @@ fn json(view: &impl Serialize) -> Bytes {
 
 pub(crate) struct Status {
     board: Board,
-    ledger: Ledger,
+    registry: Registry,
     /// By [`VIEWS`].
     made: [Arc<Mutex<Option<Made>>>; VIEWS.len()],
 }
 
 impl Status {
-    pub(crate) fn new(board: Board, ledger: Ledger) -> Self {
-        Self { board, ledger, made: Default::default() }
+    pub(crate) fn new(board: Board, registry: Registry) -> Self {
+        Self { board, registry, made: Default::default() }
     }
 
     /// `None` if the route is not the page's.
@@ -110,9 +112,9 @@ impl Status {
         if let Some((_, body)) = made.as_ref().filter(|(time, _)| time.elapsed() < FRESH) {
             return Some(body.clone());
         }
-        let (board, ledger) = (self.board.clone(), self.ledger.clone());
+        let (board, registry) = (self.board.clone(), self.registry.clone());
         let make = move || {
-            let body = VIEWS[at].1(&board, &ledger);
+            let body = VIEWS[at].1(&board, &registry);
             made.insert((Instant::now(), body)).1.clone()
         };
         tokio::task::spawn_blocking(make).await.ok()

@@ -4,16 +4,16 @@
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::{Field, Scope};
+use gpupipe_model::store::{SeriesMap, SeriesView, Store};
+use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::component::Processor;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Counter;
 
 use super::board::{self, Contents, Seconds, clip};
 use super::book::{Book, Item};
 use super::card::{Card, Device, FIGURES, Fact};
 use super::{Board, Outline};
-use crate::config::Lasting;
+use crate::config::ProcessState;
 
 /// Of one card, those that have gone included. Past it, the card is learnt anew.
 const MAX_DEVICES: usize = 32;
@@ -31,25 +31,27 @@ pub(crate) struct Watch {
     /// For the cards, and for the books.
     max_bytes: usize,
     max_book_bytes: usize,
-    skipped: Count,
+    skipped: Counter,
 }
 
 impl Watch {
     pub(super) fn new(
         place: usize,
         outline: &Outline,
-        lasting: &Lasting,
+        process_state: &ProcessState,
         max_bytes: usize,
     ) -> Self {
         let help = "Points that the status page had no room for. They are passed on all the same.";
         Self {
             place,
-            board: lasting.board.clone(),
+            board: process_state.board.clone(),
             book: outline.processor("gpu_accounting").map(|_| outline.name.clone()),
             tenant_label: outline.tenant_label().into(),
             max_bytes: max_bytes / 4 * 3,
             max_book_bytes: max_bytes / 4,
-            skipped: lasting.ledger.count(("gpupipe_status_skipped_total", Vec::new()), help),
+            skipped: process_state
+                .registry
+                .counter(("gpupipe_status_skipped_total", Vec::new()), help),
         }
     }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use gpupipe_pipeline::ledger::Reading;
-use gpupipe_pipeline::model::{FamilyType, Labels};
+use gpupipe_model::{FamilyType, Labels};
+use gpupipe_pipeline::metrics::Reading;
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{AsyncInstrument, MeterProvider};
 use opentelemetry_sdk::Resource;

@@ -8,12 +8,12 @@ mod transport;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpupipe_model::Labels;
+use gpupipe_net::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::{Context, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::ledger::Meter;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_receivers::telemetry::{INTERVAL, identity};
-use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use instruments::Instruments;
 use opentelemetry_otlp::{
     Compression, MetricExporter, RetryPolicy, WithExportConfig, WithHttpConfig,
@@ -101,7 +101,7 @@ impl Telemetry {
             beat.set_missed_tick_behavior(MissedTickBehavior::Skip);
             let mut push = async || {
                 // The transport has counted a failure, and knows more about it than the exporter.
-                exporter.export(instruments.collect(meter.ledger().read())).await.ok();
+                exporter.export(instruments.collect(meter.registry().read())).await.ok();
             };
             while stop.run_until_cancelled(beat.tick()).await.is_some() {
                 stop.run_until_cancelled(push()).await;

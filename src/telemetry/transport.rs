@@ -4,10 +4,10 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use gpupipe_net::http::{Answer, Client, Url, grpc, header};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Answer, Client, Url, grpc, header};
 use gpupipe_wire::otlp;
 use http::header::{CONTENT_TYPE, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, Request, Response};
@@ -81,7 +81,7 @@ pub(super) struct Transport {
     client: Client,
     url: Url,
     protocol: Protocol,
-    failures: Count,
+    failures: Counter,
     /// Only a change between failing and working is logged.
     is_failing: AtomicBool,
 }
@@ -89,7 +89,7 @@ pub(super) struct Transport {
 impl Transport {
     pub(super) fn new(client: Client, url: Url, protocol: Protocol, meter: &Meter) -> Self {
         let help = "Pushes of gpupipe's own metrics that the backend did not take in full.";
-        let failures = meter.count("gpupipe_telemetry_failures_total", help, &[]);
+        let failures = meter.counter("gpupipe_telemetry_failures_total", help, &[]);
         Self { client, url, protocol, failures, is_failing: AtomicBool::new(false) }
     }
 

@@ -5,11 +5,11 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::Path;
 
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{Config, Context, Processor};
 use gpupipe_pipeline::engine::Chain;
-use gpupipe_pipeline::ledger::{Ledger, Role};
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_processors::{aggregate, budget, gpu_accounting, gpu_diagnose, gpu_normalize, relabel};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression;
@@ -43,7 +43,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 fn add<C: Config<dyn Processor>>(chain: &mut Chain, config: &str) {
-    let meter = Ledger::default().meter(Role::Processor, "test");
+    let meter = Registry::default().meter(Role::Processor, "test");
     let context = Context::new(meter, Path::new(""));
     chain.push(toml::from_str::<C>(config).unwrap().build(&context).unwrap(), &context.meter);
 }

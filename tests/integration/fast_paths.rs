@@ -1,7 +1,7 @@
 //! Each shortcut of the codecs, against its plain twin.
 
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_wire::compress::Compression::Snappy;
 use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder, Review};
 use gpupipe_wire::text::{self, Format, TargetLabels};

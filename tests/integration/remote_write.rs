@@ -1,7 +1,7 @@
 //! The remote write codec, against `prost` structs.
 
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::{Store, Sweep};
+use gpupipe_model::Batch;
+use gpupipe_model::store::{Store, Sweep};
 use gpupipe_wire::remote_write::{self, RemoteWriteEncoder};
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 use gpupipe_wire::{DecodeError, Encoder};

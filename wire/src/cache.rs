@@ -2,7 +2,7 @@
 
 use std::hash::Hash;
 
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
 use hashbrown::HashTable;
 
 const IDLE_SWEEPS: u8 = 5;

@@ -199,7 +199,7 @@ impl Compression {
     }
 
     /// The plain bytes of `body`. `allow` is asked for them as they come, and its refusal ends it.
-    pub(crate) fn decompress_within<E: From<DecodeError>>(
+    pub fn decompress_within<E: From<DecodeError>>(
         self,
         body: bytes::Bytes,
         mut allow: impl FnMut(usize) -> Result<(), E>,

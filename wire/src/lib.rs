@@ -1,4 +1,4 @@
-//! How points cross the wire: the OTLP, remote write and text codecs, and HTTP and gRPC.
+//! The OTLP, remote write and text codecs. They do no I/O: the transports are in `gpupipe-net`.
 //!
 //! A decoder works in two steps. `decode` walks the bytes into a batch and needs no shared state; if
 //! it fails, nothing has changed. `intern` then names each point's series by looking up each
@@ -9,23 +9,19 @@
 pub mod cache;
 pub mod compress;
 mod distinct;
-pub mod dns;
-pub mod http;
-#[cfg(feature = "kafka")]
-pub mod kafka;
 pub mod otlp;
 mod outcome;
 mod proto;
 pub mod remote_write;
-mod scratch;
+pub mod scratch;
 mod snappy;
 pub mod split;
 pub mod text;
 pub mod translate;
 
-use gpupipe_pipeline::cumulative::Accumulator;
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::{SeriesId, Store, Syntax};
+use gpupipe_model::Batch;
+use gpupipe_model::cumulative::Accumulator;
+use gpupipe_model::store::{SeriesId, Store, Syntax};
 pub use outcome::{DecodeError, MAX_BODY_BYTES, Rejections};
 
 /// The size at which an encoder starts a new chunk.

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use gpupipe_pipeline::model::Batch;
+use gpupipe_model::Batch;
 
 /// The largest request or page, before and after decompression.
 pub const MAX_BODY_BYTES: usize = 64 << 20;
@@ -29,11 +29,11 @@ pub enum DecodeError {
 
 impl DecodeError {
     #[cold]
-    pub(crate) fn malformed(cause: impl Display) -> Self {
+    pub fn malformed(cause: impl Display) -> Self {
         Self::Malformed(cause.to_string())
     }
 
-    pub(crate) fn body_too_large() -> Self {
+    pub fn body_too_large() -> Self {
         Self::TooLarge(format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20))
     }
 }

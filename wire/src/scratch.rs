@@ -11,14 +11,14 @@ const MAX_POOLED_BYTES: usize = 4 << 20;
 static POOL: Mutex<(Vec<Vec<u8>>, usize)> = Mutex::new((Vec::new(), 0));
 
 /// Bytes that hold an earlier request until they are written, and go back to the pool when dropped.
-pub(crate) struct Scratch {
+pub struct Scratch {
     buffer: Vec<u8>,
     length: usize,
     is_pooled: bool,
 }
 
 impl Scratch {
-    pub(crate) fn new(length: usize) -> Self {
+    pub fn new(length: usize) -> Self {
         let pooled = {
             let (idle, lent) = &mut *POOL.lock();
             (*lent < MAX_POOLED).then(|| {
@@ -33,7 +33,7 @@ impl Scratch {
         Self { buffer, length, is_pooled }
     }
 
-    pub(crate) fn extend(&mut self, more: &[u8]) {
+    pub fn extend(&mut self, more: &[u8]) {
         match self.buffer.get_mut(self.length..self.length + more.len()) {
             Some(room) => room.copy_from_slice(more),
             None => {

@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_wire::compress::{Compression, Part};
 use gpupipe_wire::otlp::json;
 use gpupipe_wire::split::Items;

@@ -4,8 +4,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 
-use gpupipe_pipeline::component::{Site, StartError, Stop};
-use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::component::{ExporterContext, StartError, Stop};
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 
@@ -50,12 +50,12 @@ impl Depot {
     /// The queue that the exporter has had, or its predecessor's, or else what is on the disk. It
     /// is not yet [taken over](Self::take_over), so a reload can still fail.
     pub(super) fn find(
-        site: &Site,
+        context: &ExporterContext,
         name: &str,
         form: &Form,
         meter: &Meter,
     ) -> Result<Arc<Self>, StartError> {
-        let (depots, path) = (site.shared.get::<Depots>(), site.queue_dir(name));
+        let (depots, path) = (context.shared.get::<Depots>(), context.queue_dir(name));
         let running = |name: &str| depots.0.lock().get(name)?.upgrade();
         let has_files = || path.iter().flat_map(std::fs::read_dir).flatten().next().is_some();
         // A file that is added for a look at the data must not swallow a backend's backlog.
@@ -63,14 +63,14 @@ impl Depot {
             depot.owner.lock().as_ref().is_some_and(|own| own.is_file == form.packing.is_file())
         };
         let inherited =
-            || running(site.predecessor.as_deref().filter(|_| !has_files())?).filter(is_alike);
+            || running(context.predecessor.as_deref().filter(|_| !has_files())?).filter(is_alike);
         if let Some(depot) = running(name).or_else(inherited) {
             return Ok(depot);
         }
         let open = || {
             let directory = path.clone().map(Directory::create).transpose()?.map(Arc::new);
             let folder = directory.clone().map(|own| own as Arc<dyn Folder>);
-            let queue = Queue::open(form.settings.limits, folder, site.memory.clone(), meter)?;
+            let queue = Queue::open(form.settings.limits, folder, context.memory.clone(), meter)?;
             Ok(Arc::new(Self {
                 queue,
                 round: Default::default(),
@@ -85,22 +85,22 @@ impl Depot {
     }
 
     /// The shards for which `exporter` has a queue, running or on the disk.
-    pub(super) fn shards(site: &Site, exporter: &str) -> BTreeSet<u64> {
-        let depots = site.shared.get::<Depots>();
+    pub(super) fn shards(context: &ExporterContext, exporter: &str) -> BTreeSet<u64> {
+        let depots = context.shared.get::<Depots>();
         let depots = depots.0.lock();
         let is_owned = |depot: Arc<Self>| depot.owner.lock().is_some();
         let running = depots.iter().filter(|(_, depot)| depot.upgrade().is_some_and(is_owned));
         let running = running.filter_map(|(name, _)| {
             let shard = u64::from_str_radix(name.rsplit_once('@')?.1, 16).ok()?;
-            (Site::shard_queue(exporter, shard) == *name).then_some(shard)
+            (ExporterContext::shard_queue(exporter, shard) == *name).then_some(shard)
         });
-        running.chain(site.stored_shards(exporter)).collect()
+        running.chain(context.stored_shards(exporter)).collect()
     }
 
     /// Makes it the queue of `owner`, who calls it `queue`.
     pub(super) fn take_over(
         self: &Arc<Self>,
-        site: &Site,
+        context: &ExporterContext,
         queue: &str,
         limits: Limits,
         owner: Owner,
@@ -108,13 +108,13 @@ impl Depot {
         let (meter, name) = (&owner.meter, owner.meter.name());
         let before = self.owner.lock().replace(owner.clone());
         let points = self.queue.assign(limits, meter);
-        let depots = site.shared.get::<Depots>();
+        let depots = context.shared.get::<Depots>();
         let mut depots = depots.0.lock();
         depots.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
         depots.insert(queue.into(), Arc::downgrade(self));
 
         let help = "Points that a queue took up from an earlier process or exporter.";
-        let recovered = meter.count("gpupipe_points_recovered_total", help, &[]);
+        let recovered = meter.counter("gpupipe_points_recovered_total", help, &[]);
         match before.inspect(|own| own.make_way_for(&owner)).map(|own| own.meter) {
             Some(before) if before.name() == name => return,
             Some(before) => {
@@ -123,7 +123,8 @@ impl Depot {
                     "exporter `{name}`: taking over {points} points from `{}`",
                     before.name()
                 );
-                if let Some((directory, path)) = self.directory.as_ref().zip(site.queue_dir(queue))
+                if let Some((directory, path)) =
+                    self.directory.as_ref().zip(context.queue_dir(queue))
                     && let Err(error) = directory.rename(&path)
                 {
                     let old = directory.path();

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 use tokio::time::Instant;
 
 use super::block::Block;

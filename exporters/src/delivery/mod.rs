@@ -23,13 +23,13 @@ use block::Block;
 pub(crate) use block::{Format, Packing};
 use bytes::Bytes;
 use depot::{Depot, Owner};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{
-    Deferred, Exporter, Leftovers, Receipt, Site, StartError, Stop, Task,
+    Deferred, Exporter, ExporterContext, Leftovers, Receipt, StartError, Stop, Task,
 };
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
-use gpupipe_pipeline::ledger::Meter;
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::{Compression, Part};
 use gpupipe_wire::remote_write::Review;
@@ -146,7 +146,7 @@ pub(crate) struct Delivery<C> {
     /// The shard whose queue it has, if it is a part of a [`sharded`] exporter.
     shard: Option<u64>,
     /// Once it has been opened.
-    depot: Option<(Arc<Depot>, Site)>,
+    depot: Option<(Arc<Depot>, ExporterContext)>,
     retired: Stop,
     meter: Meter,
     losses: Losses,
@@ -183,15 +183,15 @@ impl<C> Delivery<C> {
 
     fn queue_name(&self) -> String {
         let name = self.meter.name();
-        self.shard.map_or_else(|| name.into(), |shard| Site::shard_queue(name, shard))
+        self.shard.map_or_else(|| name.into(), |shard| ExporterContext::shard_queue(name, shard))
     }
 
-    fn find_queue(&mut self, site: &Site) -> Result<(), StartError> {
-        if self.form.settings.limits.fsync && site.state_dir.is_none() {
+    fn find_queue(&mut self, context: &ExporterContext) -> Result<(), StartError> {
+        if self.form.settings.limits.fsync && context.state_dir.is_none() {
             return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
         }
-        let depot = Depot::find(site, &self.queue_name(), &self.form, &self.meter)?;
-        self.depot = Some((depot, site.clone()));
+        let depot = Depot::find(context, &self.queue_name(), &self.form, &self.meter)?;
+        self.depot = Some((depot, context.clone()));
         Ok(())
     }
 }
@@ -201,9 +201,9 @@ where
     C: FnMut() -> Result<T, StartError> + Send,
     T: Transport,
 {
-    fn open(&mut self, site: &Site) -> Result<(), StartError> {
-        sharded::report_leftovers(site, self.meter.name());
-        self.find_queue(site)
+    fn open(&mut self, context: &ExporterContext) -> Result<(), StartError> {
+        sharded::report_leftovers(context, self.meter.name());
+        self.find_queue(context)
     }
 
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
@@ -225,14 +225,14 @@ where
     }
 
     fn commit(&mut self) {
-        if let Some((depot, site)) = &self.depot {
+        if let Some((depot, context)) = &self.depot {
             let owner = Owner {
                 meter: self.meter.clone(),
                 retired: self.retired.clone(),
                 encoder: self.encoder.clone(),
                 is_file: self.form.packing.is_file(),
             };
-            depot.take_over(site, &self.queue_name(), self.form.settings.limits, owner);
+            depot.take_over(context, &self.queue_name(), self.form.settings.limits, owner);
             Queue::watch([&depot.queue], &self.meter);
         }
     }

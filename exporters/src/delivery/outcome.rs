@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use gpupipe_wire::http::{Answer, header};
+use gpupipe_net::http::{Answer, header};
 use http::StatusCode;
 
 /// What became of one attempt. The texts are for the log.

@@ -6,8 +6,8 @@
 use std::io;
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point};
 use gpupipe_wire::Encoder;
 
 use super::block::Block;

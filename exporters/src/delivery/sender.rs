@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use gpupipe_pipeline::component::Stop;
-use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_pipeline::throttle::Throttle;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -45,7 +45,7 @@ pub(super) struct Common {
     pub retired: Stop,
     pub size: Mutex<RequestSize>,
     name: String,
-    retries: Count,
+    retries: Counter,
     retry_log: Throttle,
     /// A failure was logged, so the recovery will be.
     complained: AtomicBool,
@@ -68,7 +68,7 @@ impl Common {
             retired,
             size: Mutex::new(RequestSize::new(ceiling)),
             name: meter.name().into(),
-            retries: meter.count("gpupipe_send_retries_total", help, &[]),
+            retries: meter.counter("gpupipe_send_retries_total", help, &[]),
             retry_log: Throttle::default(),
             complained: AtomicBool::new(false),
         }

@@ -1,8 +1,8 @@
 //! One request to an OTLP backend, and what its answer means.
 
 use bytes::Bytes;
+use gpupipe_net::http::{Answer, Client, Url, grpc, header};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Answer, Client, Url, grpc, header};
 use gpupipe_wire::otlp;
 use http::{HeaderMap, Method};
 use tonic::Code;

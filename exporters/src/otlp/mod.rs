@@ -6,11 +6,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use backend::Backend;
+use gpupipe_net::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc};
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url, grpc};
 use gpupipe_wire::otlp::{self, OtlpEncoder, TranslatingEncoder};
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue};

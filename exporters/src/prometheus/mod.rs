@@ -5,22 +5,22 @@
 
 mod page;
 mod planner;
-mod transcript;
+mod renderer;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use gpupipe_pipeline::component::{self, Context, Deferred, Exporter, StartError, Stop, Task};
-use gpupipe_pipeline::config::{ConfigError, Listen, Period};
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
-use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{
-    Entrance, Headers, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Timestamp};
+use gpupipe_net::http::{
+    Headers, ListenerConfig, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
     text_reply,
 };
+use gpupipe_pipeline::component::{self, Context, Deferred, Exporter, StartError, Stop, Task};
+use gpupipe_pipeline::config::{ConfigError, Listen, Period};
+use gpupipe_pipeline::metrics::{Counter, Meter};
+use gpupipe_wire::compress::Compression;
 use gpupipe_wire::text::write::CONTENT_TYPE;
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
@@ -28,10 +28,10 @@ use http::{HeaderValue, StatusCode};
 use page::{Keep, Row, Rows};
 use parking_lot::Mutex;
 use planner::Planner;
+pub use renderer::TextRenderer;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-pub use transcript::Transcript;
 
 use crate::losses::Losses;
 
@@ -82,7 +82,8 @@ impl Default for Config {
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
         let Self { listen, expire_after, suffixes, scope_labels, resource_attributes, .. } = self;
-        let entrance = Entrance::new(Purpose::Pages, self.tls, self.auth, self.headers, context)?;
+        let entrance =
+            ListenerConfig::new(Purpose::Pages, self.tls, self.auth, self.headers, context)?;
         let scrapes = Semaphore::new(CONCURRENT_SCRAPES);
         Ok(Box::new(Prometheus {
             listen,
@@ -106,7 +107,7 @@ struct Shared {
     expire_after: Duration,
     scrapes: Semaphore,
     unread: Arc<Semaphore>,
-    entrance: Entrance,
+    entrance: ListenerConfig,
 }
 
 /// A page, which holds its part of [`UNREAD_BYTES`] until the last of it has been sent.
@@ -126,7 +127,7 @@ struct Prometheus {
     shared: Arc<Shared>,
     planner: Planner,
     meter: Meter,
-    sent: Count,
+    sent: Counter,
     losses: Losses,
 }
 

@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use gpupipe_pipeline::model::{FamilyType, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesView};
+use gpupipe_model::store::{SeriesId, SeriesView};
+use gpupipe_model::{FamilyType, Metric, Point, Timestamp};
 use gpupipe_wire::text::write;
 use gpupipe_wire::translate::{self, LabelStyle, Options, Part, TARGET_INFO, Unsupported};
 use smallvec::SmallVec;

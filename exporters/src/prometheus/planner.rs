@@ -1,19 +1,16 @@
 //! From points to the rows of a page.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use gpupipe_pipeline::cumulative::{Accumulator, OnGap, Refusal};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, Store};
+use gpupipe_model::cumulative::{Accumulator, OnGap, Refusal};
+use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesId, Store};
+use gpupipe_model::time::MAX_AHEAD;
+use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_wire::Rejections;
 use gpupipe_wire::cache::Cache;
 use gpupipe_wire::translate::{self, LabelStyle, Options, Unsupported};
 
 use super::page::{Head, Row, RowLabels, Rows};
-
-/// A point that is further ahead of the clock does not keep older ones off the page.
-const MAX_AHEAD: Duration = Duration::from_secs(600);
 
 /// Works out how a series is written, sharing the result between series that have it in common.
 pub(super) struct Planner {

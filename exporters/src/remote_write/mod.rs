@@ -3,10 +3,10 @@
 mod backend;
 
 use backend::{Backend, Content, Version};
+use gpupipe_net::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use gpupipe_pipeline::model::{FamilyType, Kind, Metric, Temporality};
+use gpupipe_model::{FamilyType, Kind, Metric, Temporality};
 
 /// Profiling ratios come from two counters that are not read at the same instant, so a full load
 /// can read a little over 1.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use gpupipe_pipeline::config::{ConfigError, Texts};
-use gpupipe_pipeline::model::{FamilyType, Metric};
+use gpupipe_model::{FamilyType, Metric};
+use gpupipe_pipeline::config::{ConfigError, FileCache};
 
 use super::{Meaning, PREFIX, meaning, suggest};
 
@@ -50,7 +50,7 @@ pub struct Counters {
 
 impl Counters {
     /// Reads the file that a component's `counters` key names.
-    pub fn load(path: &Path, texts: &Texts) -> Result<Self, ConfigError> {
+    pub fn load(path: &Path, texts: &FileCache) -> Result<Self, ConfigError> {
         let shown = path.display();
         let text = texts.read(path).map_err(|error| {
             let fix = "give the path of a dcgm-exporter counters file, or leave the key out";

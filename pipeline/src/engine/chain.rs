@@ -1,10 +1,11 @@
 use std::time::Duration;
 
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Timestamp};
+
 use super::link::Link;
 use crate::component::{Deferred, Processor};
-use crate::ledger::{Ledger, Meter, Role};
-use crate::model::{Batch, Timestamp};
-use crate::store::{SeriesId, Store};
+use crate::metrics::{Meter, Registry, Role};
 
 /// A pipeline's processors, in order. Like them it does no I/O and reads no clock.
 #[derive(Default)]
@@ -29,7 +30,7 @@ impl Chain {
     /// Adds, before the processor at `place`, one that only reads and is no component of the config.
     /// It is neither counted nor kept by a reload, and is not sure to be ticked.
     pub fn insert_observer(&mut self, place: usize, observer: Box<dyn Processor>) {
-        let meter = Ledger::default().meter(Role::Processor, "(observer)");
+        let meter = Registry::default().meter(Role::Processor, "(observer)");
         let link = Link::aside(observer, &meter);
         self.links.insert(place.min(self.links.len()), link);
     }

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use gpupipe_model::Timestamp;
 use parking_lot::Mutex;
 
 use super::state_dir::escape;
 use crate::component::{Deferred, StartError, Stateful};
-use crate::ledger::{Count, Meter};
-use crate::model::Timestamp;
+use crate::metrics::{Counter, Meter};
 use crate::throttle::Throttle;
 
 /// No escaped name ends so, or a receiver's draft could be the file of a processor.
@@ -24,7 +24,7 @@ const OVERDUE: Duration = Duration::from_secs(10);
 pub(super) struct Checkpoint {
     path: PathBuf,
     name: String,
-    errors: Count,
+    errors: Counter,
     log: Throttle,
     /// When the write in progress was asked for, and whether it has been counted as overdue.
     writing: Mutex<Option<(Instant, bool)>>,
@@ -47,7 +47,7 @@ impl Checkpoint {
         let checkpoint = Self {
             path: folder.join(names.join(".")),
             name: format!("{} `{}`", meter.role().word(), meter.name()),
-            errors: meter.count("gpupipe_checkpoint_errors_total", help, &[]),
+            errors: meter.counter("gpupipe_checkpoint_errors_total", help, &[]),
             log: Throttle::default(),
             writing: Mutex::default(),
             written: Mutex::default(),

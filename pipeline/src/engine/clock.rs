@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 /// Bounds the windows that stay open after an outage.
 const MAX_LAG: Duration = Duration::from_secs(3600);

@@ -5,6 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpupipe_model::store::Pressure;
+use gpupipe_model::store::{Store, Sweep};
+use gpupipe_model::{Batch, Timestamp};
 use parking_lot::Mutex;
 use slab::Slab;
 
@@ -14,10 +17,8 @@ use super::made::Made;
 use super::partition::Copies;
 use super::{Chain, Pipeline, Snapshot};
 use crate::component::{Deferred, Exporter, Receipt, Stateful};
-use crate::ledger::{Count, Ledger};
-use crate::memory::{Memory, Pressure};
-use crate::model::{Batch, Timestamp};
-use crate::store::{Store, Sweep};
+use crate::memory::Memory;
+use crate::metrics::{Counter, Registry};
 
 /// How long a restarted receiver has to send its predecessor's series, before they are ended.
 const RETURN: Duration = Duration::from_secs(15);
@@ -42,7 +43,7 @@ pub(super) struct Core {
     /// The receivers that a reload has stopped, and when, while their series may be left unended.
     pub stopped: HashMap<usize, Timestamp>,
     /// By receiver, its count of points.
-    pub received: HashMap<usize, Count>,
+    pub received: HashMap<usize, Counter>,
     /// Their receivers are ids, and their exporters positions in `destinations`.
     pub pipelines: Vec<Pipeline>,
     pub partitions: Slab<Copies>,
@@ -53,7 +54,7 @@ pub(super) struct Core {
     closed: bool,
     /// For the copy that each pipeline but a receiver's last one gets, and for ticks.
     pub spare: Batch,
-    evicted: Count,
+    evicted: Counter,
 }
 
 fn has_room(pipeline: &Pipeline, destinations: &[Destination]) -> bool {
@@ -78,8 +79,8 @@ pub(super) fn export(
 }
 
 impl Core {
-    pub(super) fn new(memory: Memory, ledger: &Ledger, state_dir: Option<PathBuf>) -> Self {
-        let evicted = ledger.count(
+    pub(super) fn new(memory: Memory, registry: &Registry, state_dir: Option<PathBuf>) -> Self {
+        let evicted = registry.counter(
             ("gpupipe_store_evictions_total", Vec::new()),
             "Series forgotten early because the store was full. This costs CPU, not data.",
         );
@@ -162,7 +163,7 @@ impl Core {
 
     /// A pipeline whose queue is full keeps its results until there is room.
     pub(super) fn tick(&mut self, now: Timestamp) -> Vec<Deferred> {
-        self.store.feel(self.memory.lasting_pressure());
+        self.store.set_pressure(self.memory.lasting_pressure());
         self.sweep_if_full(now);
         let mut work = self.collect(now, |clock, room| clock.read(now, room), Chain::tick);
         let is_due = |&(&receiver, &stopped): &(&usize, &Timestamp)| {

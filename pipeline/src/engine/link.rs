@@ -4,18 +4,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ahash::HashSet;
+use gpupipe_model::store::{SeriesId, SeriesMap, Store};
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Batch, Point, Timestamp};
 
 use super::checkpoint::Checkpoint;
-use super::made::{LOOKBACK, Made};
+use super::made::Made;
 use crate::component::{Deferred, Processor, StartError};
-use crate::ledger::{Count, Meter};
-use crate::model::{Batch, Point, Timestamp};
-use crate::store::{SeriesId, SeriesMap, Store};
+use crate::metrics::{Counter, Meter};
 
 pub(super) struct Link {
     pub processor: Box<dyn Processor>,
     pub meter: Meter,
-    pub produced: Count,
+    pub produced: Counter,
     pub checkpoint: Option<Arc<Checkpoint>>,
     pub made: Made,
     /// It is a [`Gap`] or an observer, and no component of the config.

@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-
-use crate::model::{Batch, Point, Timestamp};
-use crate::store::{SeriesId, Store};
-
-/// How long queries go on showing a series that has no marker.
-pub(super) const LOOKBACK: Duration = Duration::from_secs(300);
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Batch, Point, Timestamp};
 
 /// The time of each live series' last point. It holds no series in the store.
 #[derive(Default)]

@@ -4,11 +4,11 @@
 //! wire happen before it, and compressing after it unless the encoder has done that, all on
 //! the thread of the request.
 
+mod appender;
 mod chain;
 mod checkpoint;
 mod clock;
 mod core;
-mod inlet;
 mod link;
 mod made;
 mod partition;
@@ -24,8 +24,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use appender::{Appender, QueueFull};
 pub use chain::Chain;
-pub use inlet::{Inlet, QueueFull};
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::{Store, Sweep};
+use gpupipe_model::time::SWEEP_INTERVAL;
 use parking_lot::Mutex;
 pub use partition::{Output, Partition};
 use running::Running;
@@ -35,16 +38,13 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
 use self::core::Core;
-use crate::beat;
-use crate::component::{Deferred, Exporter, Receiver, Site, StartError, Stop};
-use crate::ledger::{Ledger, Role};
+use crate::component::{Deferred, Exporter, ExporterContext, Receiver, StartError, Stop};
 use crate::memory::Memory;
-use crate::model::Timestamp;
-use crate::store::{Store, Sweep};
+use crate::metrics::{Registry, Role};
+use crate::ticker;
 
 const TICK: Duration = Duration::from_millis(250);
 const QUIET_TICK: Duration = Duration::from_secs(1);
-const SWEEP: Duration = Duration::from_secs(60);
 
 /// Tells whether a component's config has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,8 +89,8 @@ impl Graph {
 
 /// A running graph.
 pub struct Engine {
-    site: Site,
-    ledger: Ledger,
+    context: ExporterContext,
+    registry: Registry,
     core: Arc<Mutex<Core>>,
     /// How long exporters may go on delivering once they are stopped.
     patience: Duration,
@@ -123,7 +123,7 @@ impl Engine {
     /// Starts every component. `patience` is the time that a shutdown may take.
     pub async fn start(
         graph: Graph,
-        ledger: &Ledger,
+        registry: &Registry,
         memory: Memory,
         state_dir: Option<PathBuf>,
         patience: Duration,
@@ -132,13 +132,18 @@ impl Engine {
         if let Some(folder) = &state_dir {
             state_dir::report_orphans(folder, graph.exporters.iter().map(|(name, _)| &**name));
         }
-        let core = Arc::new(Mutex::new(Core::new(memory.clone(), ledger, state_dir.clone())));
-        watch(&core, &memory, ledger);
+        let core = Arc::new(Mutex::new(Core::new(memory.clone(), registry, state_dir.clone())));
+        watch(&core, &memory, registry);
         let (stop, failed) = (Stop::new(), Stop::new());
         let ticks = Box::pin(keep_time(core.clone(), stop.clone()));
         let mut engine = Self {
-            site: Site { state_dir, shared: Shared::default(), memory, predecessor: None },
-            ledger: ledger.clone(),
+            context: ExporterContext {
+                state_dir,
+                shared: Shared::default(),
+                memory,
+                predecessor: None,
+            },
+            registry: registry.clone(),
             core,
             patience,
             signatures: HashMap::new(),
@@ -156,7 +161,7 @@ impl Engine {
 
     /// What its components have in common, across reloads.
     pub fn shared(&self) -> &Shared {
-        &self.site.shared
+        &self.context.shared
     }
 
     /// Completes if a component's task ends by itself, which only a fault can cause.
@@ -181,9 +186,9 @@ impl Engine {
 }
 
 async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
-    let (mut next_sweep, mut writing) = (Instant::now() + SWEEP, JoinSet::new());
+    let (mut next_sweep, mut writing) = (Instant::now() + SWEEP_INTERVAL, JoinSet::new());
     let mut period = TICK;
-    while stop.run_until_cancelled(beat::next(period)).await.is_some() {
+    while stop.run_until_cancelled(ticker::next_aligned(period)).await.is_some() {
         let (deferred, writes) = {
             let mut core = core.lock();
             period = if core.is_quiet() { QUIET_TICK } else { TICK };
@@ -193,7 +198,7 @@ async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
         writes.into_iter().for_each(|write| drop(writing.spawn_blocking(write)));
         while writing.try_join_next().is_some() {}
         if Instant::now() >= next_sweep {
-            next_sweep = Instant::now() + SWEEP;
+            next_sweep = Instant::now() + SWEEP_INTERVAL;
             core.lock().sweep(Sweep::Periodic, Timestamp::now());
         }
     }
@@ -201,11 +206,11 @@ async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
     while writing.join_next().await.is_some() {}
 }
 
-fn watch(core: &Arc<Mutex<Core>>, memory: &Memory, ledger: &Ledger) {
+fn watch(core: &Arc<Mutex<Core>>, memory: &Memory, registry: &Registry) {
     let help = "What the process keeps to, by pushing back.";
-    ledger.count(("gpupipe_memory_limit_bytes", Vec::new()), help).set(memory.limit() as u64);
+    registry.gauge(("gpupipe_memory_limit_bytes", Vec::new()), help).set(memory.limit() as u64);
     let (memory, help) = (memory.clone(), "Memory that counts against the limit.");
-    ledger.probe(
+    registry.probe(
         ("gpupipe_memory_used_bytes", Vec::new()),
         help,
         Arc::new(move || memory.used() as f64),
@@ -213,7 +218,7 @@ fn watch(core: &Arc<Mutex<Core>>, memory: &Memory, ledger: &Ledger) {
     let watch = |name, help, read: fn(&Store) -> usize| {
         let core = Arc::downgrade(core);
         let probe = move || core.upgrade().map_or(0, |core| read(&core.lock().store)) as f64;
-        ledger.probe((name, Vec::new()), help, Arc::new(probe));
+        registry.probe((name, Vec::new()), help, Arc::new(probe));
     };
     watch(
         "gpupipe_active_series",

@@ -5,12 +5,13 @@
 
 use std::time::Duration;
 
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
+
 use super::core::{Core, export};
-use super::{Chain, Inlet};
+use super::{Appender, Chain};
 use crate::component::StartError;
-use crate::ledger::Count;
-use crate::model::{Batch, Timestamp};
-use crate::store::Store;
+use crate::metrics::Counter;
 
 /// A copy of each pipeline's processors, with the pipeline's name.
 pub(super) type Copies = Vec<(String, Chain)>;
@@ -26,13 +27,13 @@ pub enum Output {
 
 /// Its state goes with it, and ends no series.
 pub struct Partition {
-    inlet: Inlet,
+    appender: Appender,
     id: usize,
     delay: Duration,
-    discarded: Count,
+    discarded: Counter,
 }
 
-impl Inlet {
+impl Appender {
     /// Copies the processors of its pipelines, for the shard that is called `name`.
     pub fn partition(&self, name: &str) -> Result<Partition, StartError> {
         let blueprints: Vec<_> = {
@@ -49,7 +50,7 @@ impl Inlet {
         let delay = copies.iter().map(|(_, chain)| chain.delay()).max().unwrap_or_default();
         let id = self.core.lock().partitions.insert(copies);
         Ok(Partition {
-            inlet: self.clone(),
+            appender: self.clone(),
             id,
             delay,
             discarded: self.meter().dropped("replayed"),
@@ -65,12 +66,12 @@ impl Partition {
 
     /// See [`Processor::withhold_totals`](crate::component::Processor::withhold_totals).
     pub fn withhold_totals(&self, is_on: bool) {
-        let mut core = self.inlet.core.lock();
+        let mut core = self.appender.core.lock();
         let links = core.partitions[self.id].iter_mut().flat_map(|(_, chain)| &mut chain.links);
         links.for_each(|link| link.processor.withhold_totals(is_on));
     }
 
-    /// As [`Inlet::submit`], but the caller has made sure of [room](Inlet::has_room).
+    /// As [`Appender::submit`], but the caller has made sure of [room](Appender::has_room).
     pub fn submit<R>(
         &self,
         mut batch: Batch,
@@ -79,13 +80,13 @@ impl Partition {
     ) -> R {
         let prepare = |core: &mut Core, batch: &mut Batch| {
             let result = fill(batch, &mut core.store);
-            self.inlet.received.add(batch.len() as u64);
+            self.appender.received.add(batch.len() as u64);
             result
         };
         let result = self.run(&mut batch, output, prepare, |chain, batch, store| {
             chain.process(batch, store, now);
         });
-        self.inlet.recycle(batch);
+        self.appender.recycle(batch);
         result
     }
 
@@ -108,7 +109,8 @@ impl Partition {
         prepare: impl FnOnce(&mut Core, &mut Batch) -> R,
         step: impl Fn(&mut Chain, &mut Batch, &mut Store),
     ) -> R {
-        let (mut core, mut deferred, now) = (self.inlet.core.lock(), Vec::new(), Timestamp::now());
+        let (mut core, mut deferred, now) =
+            (self.appender.core.lock(), Vec::new(), Timestamp::now());
         let result = prepare(&mut core, input);
         let Core { store, destinations, pipelines, partitions, spare, .. } = &mut *core;
         let mut copies = partitions[self.id].iter_mut().peekable();
@@ -140,6 +142,6 @@ impl Drop for Partition {
                 chain.flush(out, store, Timestamp(0));
             },
         );
-        let _copies = self.inlet.core.lock().partitions.remove(self.id);
+        let _copies = self.appender.core.lock().partitions.remove(self.id);
     }
 }

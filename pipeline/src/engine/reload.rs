@@ -5,15 +5,15 @@
 
 use std::collections::HashSet;
 
+use gpupipe_model::Timestamp;
 use tokio::time::Instant;
 
 use super::chain::Edit;
 use super::core::Destination;
 use super::running::Running;
-use super::{Engine, Graph, Inlet, Pipeline, Shared, Signature, blame, persist};
-use crate::component::{Site, StartError, Stop};
-use crate::ledger::Role;
-use crate::model::Timestamp;
+use super::{Appender, Engine, Graph, Pipeline, Shared, Signature, blame, persist};
+use crate::component::{ExporterContext, StartError, Stop};
+use crate::metrics::Role;
 
 /// The names of the pipelines for which `lists` is true.
 fn pipelines_of(pipelines: &[Pipeline], lists: impl Fn(&Pipeline) -> bool) -> Vec<String> {
@@ -25,7 +25,7 @@ impl Graph {
         self.signatures.get(&(role, name.to_owned())).copied()
     }
 
-    /// The receivers that work together through [`Inlet::shared`], and so only restart together.
+    /// The receivers that work together through [`Appender::shared`], and so only restart together.
     fn team(&self) -> Vec<(String, Option<Signature>, Vec<String>)> {
         let members =
             self.receivers.iter().enumerate().filter(|(_, (_, own))| own.reads().is_some());
@@ -60,8 +60,9 @@ impl Engine {
             let is_heir = known.is_none() && exporter.has_queue();
             let predecessor = predecessors.iter().position(|(_, own)| is_heir && *own == fed);
             let predecessor = predecessor.map(|at| predecessors.remove(at).0);
-            let (site, stop) = (Site { predecessor, ..self.site.clone() }, Stop::new());
-            let started = exporter.open(&site).and_then(|()| exporter.start(stop.clone()));
+            let (context, stop) =
+                (ExporterContext { predecessor, ..self.context.clone() }, Stop::new());
+            let started = exporter.open(&context).and_then(|()| exporter.start(stop.clone()));
             let task = started.map_err(blame(Role::Exporter, &name))?;
             tasks.push((Role::Exporter, name.clone(), signature, stop, task));
             destinations.push((name, Some(exporter)));
@@ -78,7 +79,7 @@ impl Engine {
             for link in &mut chain.links {
                 let goes_on = edit(self, link.meter.name()) != Edit::Type
                     && self.core.lock().has_link(pipeline, link);
-                if let Some(state_dir) = self.site.state_dir.as_ref().filter(|_| !goes_on) {
+                if let Some(state_dir) = self.context.state_dir.as_ref().filter(|_| !goes_on) {
                     link.restore(state_dir)?;
                 }
             }
@@ -93,9 +94,11 @@ impl Engine {
             if self.receivers.iter().any(|own| own.name == name) {
                 continue;
             }
-            let (meter, stop) = (self.ledger.meter(Role::Receiver, &name), Stop::new());
-            let inlet = Inlet::new(self.core.clone(), id, fed, shared.clone(), &self.site, meter);
-            let started = receiver.start(inlet, stop.clone()).map_err(blame(Role::Receiver, &name));
+            let (meter, stop) = (self.registry.meter(Role::Receiver, &name), Stop::new());
+            let appender =
+                Appender::new(self.core.clone(), id, fed, shared.clone(), &self.context, meter);
+            let started =
+                receiver.start(appender, stop.clone()).map_err(blame(Role::Receiver, &name));
             let task = started.inspect_err(|_| self.core.lock().kept.truncate(kept))?;
             let signature = graph.signature(Role::Receiver, &name);
             tasks.push((Role::Receiver, name, signature, stop, task));
@@ -115,7 +118,7 @@ impl Engine {
         replaced.into_iter().for_each(|destination| self.retire(destination));
         for (role, name) in self.signatures.keys().filter(|key| !graph.signatures.contains_key(key))
         {
-            self.ledger.forget_gauges(*role, name);
+            self.registry.forget_gauges(*role, name);
         }
         (self.signatures, self.team) = (graph.signatures, team);
         // Only now, so that nothing is acknowledged under a graph that then fails to start.
@@ -170,7 +173,7 @@ impl Engine {
     fn retire(&mut self, Destination { name, mut exporter }: Destination) {
         let running: Vec<_> = self.exporters.extract_if(.., |own| own.name == name).collect();
         let (meter, deadline) =
-            (self.ledger.meter(Role::Exporter, &name), Instant::now() + self.patience);
+            (self.registry.meter(Role::Exporter, &name), Instant::now() + self.patience);
         while self.retiring.try_join_next().is_some() {}
         self.retiring.spawn(async move {
             Running::finish(running, deadline).await;

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use ahash::{HashMap, HashSet};
-
-use crate::model::{Batch, Point, Timestamp};
-use crate::store::SeriesId;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::{Batch, Point, Timestamp};
 
 /// The series of a source's last reading.
 #[derive(Default)]

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use gpupipe_model::{Batch, Timestamp};
+
 use super::chain::Edit;
 use super::core::{Core, Destination, export};
 use super::link::Link;
 use super::{Chain, Pipeline, Snapshot};
 use crate::component::{Deferred, Exporter};
-use crate::model::{Batch, Timestamp};
 
 /// The names of the pipelines that list `receiver`.
 fn feeds(pipelines: &[Pipeline], receiver: usize) -> HashSet<String> {

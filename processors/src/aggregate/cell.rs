@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
+use gpupipe_model::counter::Increase;
 use smallvec::SmallVec;
 
 use super::group::FirstRound;
 use super::output::Output;
-use crate::rise::Amount;
 
 /// Scales nanoseconds, exactly, so that a year weighs under 1 and no product overflows.
 const WEIGHT: f64 = 1.0 / (1u64 << 55) as f64;
@@ -58,7 +58,7 @@ pub(super) struct Cell {
     /// Each series' mean, if an output is a percentile.
     pub means: Vec<f64>,
     /// The sum of the members' rises, if the outputs are made of those.
-    pub rise: Option<Amount>,
+    pub rise: Option<Increase>,
 }
 
 impl Cell {
@@ -165,7 +165,7 @@ impl Cell {
             Output::Avg => self.integral.over(self.member_nanos as f64 * WEIGHT),
             Output::Min => self.min,
             Output::Max => self.max,
-            Output::Count => self.series.into(),
+            Output::Counter => self.series.into(),
             Output::Samples => self.samples as f64,
             Output::Percentile(_) if self.means.is_empty() => f64::NAN,
             Output::Percentile(percentile) => {

@@ -1,10 +1,10 @@
 //! The series that says, for each rule and window, whether any live series is missing from it, or
 //! any of its time: after a crash, or for a rule that a reload has added.
 
-use gpupipe_pipeline::ledger::Meter;
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::shard::REPLICA_LABEL;
-use gpupipe_pipeline::store::Store;
 
 use super::output::Material;
 use super::windows::Windows;

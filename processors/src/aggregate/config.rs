@@ -1,16 +1,16 @@
 use std::time::Duration;
 
+use gpupipe_model::NAME_LABEL;
+use gpupipe_model::matching::Selector;
+use gpupipe_model::time::MAX_OUTPUT_INTERVAL;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::matching::Selector;
-use gpupipe_pipeline::model::NAME_LABEL;
 use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Aggregate;
 use super::output::Output;
-use crate::sample_time::MAX_GAPLESS;
 
 const MIN_WINDOW: Duration = Duration::from_millis(100);
 
@@ -192,7 +192,7 @@ impl component::Config<dyn Processor> for Config {
         let Self { window: Period(window), grace: Period(grace), keep_input, mut rules } = self;
         if window < MIN_WINDOW {
             return Err(ConfigError::new("window", "the window is too short", "use 100ms or more"));
-        } else if window > MAX_GAPLESS && !context.shard.is_replayed {
+        } else if window > MAX_OUTPUT_INTERVAL && !context.shard.is_replayed {
             tracing::warn!(
                 "processor `{}`: a window over 4m leaves gaps in queries, since Prometheus looks \
                  back only 5m; query its outputs with last_over_time()",

@@ -1,8 +1,10 @@
 //! The groups of all rules, and their output series.
 
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{AttrsId, SeriesId, Store};
+use gpupipe_model::counter::Increase;
+use gpupipe_model::store::{AttrsId, SeriesId, Store};
+use gpupipe_model::{Batch, Point, Timestamp};
+use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use slab::Slab;
 
 use super::cell::Cell;
@@ -11,7 +13,6 @@ use super::config::Rule;
 use super::output::{Material, Output};
 use super::target::{Form, Target};
 use super::windows::Windows;
-use crate::rise::Amount;
 
 /// An output series by what a backend sees of it. One group owns it.
 type OutputKey = (String, AttrsId);
@@ -51,7 +52,7 @@ pub(super) struct Group {
     /// Live members that have no part in the window being closed.
     missing: u32,
     /// The rises of the closed windows, and the start of the first.
-    pub total: Option<Amount>,
+    pub total: Option<Increase>,
     pub since: Timestamp,
     /// Its last window gave points, so its end needs markers.
     pub emitting: bool,
@@ -96,8 +97,8 @@ pub(super) struct Groups {
     pub histogram_bytes: usize,
     /// No rise is added to a total, and so none goes out.
     pub is_withholding: bool,
-    live: Count,
-    collisions: Count,
+    live: Gauge,
+    collisions: Counter,
 }
 
 impl Drop for Groups {
@@ -113,8 +114,8 @@ impl Groups {
             owners: Default::default(),
             histogram_bytes: 0,
             is_withholding: false,
-            live: meter.count("gpupipe_aggregate_groups", "Groups being aggregated.", &[]),
-            collisions: meter.count(
+            live: meter.gauge("gpupipe_aggregate_groups", "Groups being aggregated.", &[]),
+            collisions: meter.counter(
                 "gpupipe_aggregate_collisions_total",
                 "Series left out of a rule, because another rule or unit has the same output series.",
                 &[],
@@ -191,16 +192,16 @@ impl Groups {
     }
 
     #[inline]
-    pub(super) fn add_rise(&mut self, group: u32, end: Timestamp, rise: &Amount) {
+    pub(super) fn add_rise(&mut self, group: u32, end: Timestamp, rise: &Increase) {
         if self.has_rises(group) {
             // In the shape of the total from the start, so that no bucket is moved twice.
-            let shape = self.groups[group as usize].total.as_ref().map(Amount::zero);
+            let shape = self.groups[group as usize].total.as_ref().map(Increase::zero);
             let is_first = shape.is_none();
             let sum = &mut self.cell(group, end).rise;
-            let before = sum.as_ref().map_or(0, Amount::heap_bytes);
+            let before = sum.as_ref().map_or(0, Increase::heap_bytes);
             *sum = sum.take().or(shape);
             rise.add_to(sum);
-            let growth = sum.as_ref().map_or(0, Amount::heap_bytes).saturating_sub(before);
+            let growth = sum.as_ref().map_or(0, Increase::heap_bytes).saturating_sub(before);
             // A group's first window will be its total too.
             self.histogram_bytes += growth * if is_first { 2 } else { 1 };
         }
@@ -250,7 +251,7 @@ impl Groups {
             let stays = group.emitting || group.members > 0 || !group.cells.is_empty();
             if stays {
                 let amounts = group.cells.iter().map(|cell| &cell.rise).chain([&group.total]);
-                self.histogram_bytes += amounts.flatten().map(Amount::heap_bytes).sum::<usize>();
+                self.histogram_bytes += amounts.flatten().map(Increase::heap_bytes).sum::<usize>();
             } else {
                 for (_, _, key) in &group.outputs {
                     self.owners.remove(key);

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{Point, Timestamp};
+use gpupipe_model::counter::{CounterState, NoIncrease};
+use gpupipe_model::time::{EXPIRY, LOOKBACK};
+use gpupipe_model::{Point, Timestamp};
 use smallvec::SmallVec;
 
 use super::Fate;
 use super::cell::Cell;
 use super::group::Groups;
 use super::windows::Windows;
-use crate::rise::{Counter, NoRise};
-use crate::sample_time::{EXPIRY, LOOKBACK};
 
 /// Keeps a sum of samples from overflowing. As a power of two it rounds nothing.
 const SCALE: f64 = 1.0 / (1u64 << 34) as f64;
@@ -32,7 +32,7 @@ pub(super) struct Tally {
 
 /// What a member has if any of its groups adds up rises.
 pub(super) struct Rises {
-    pub counter: Counter,
+    pub counter: CounterState,
     pub is_delta: bool,
 }
 
@@ -112,7 +112,7 @@ impl Member {
             }
         }
         if self.rises().is_none() && new.iter().any(|&group| groups.has_rises(group)) {
-            self.set_rises(Rises { counter: Counter::default(), is_delta });
+            self.set_rises(Rises { counter: CounterState::default(), is_delta });
         }
         self.set_groups(new);
     }
@@ -131,7 +131,7 @@ impl Member {
         self.groups().iter().for_each(|&group| change(groups.cell(group, end)));
     }
 
-    /// `watched` is as for [`Counter::rise`].
+    /// `watched` is as for [`CounterState::increase`].
     #[inline]
     pub(super) fn take(
         &mut self,
@@ -147,7 +147,7 @@ impl Member {
             return self.sample(point, level, windows, groups);
         };
         let is_delta = *is_delta;
-        let rise = if is_delta { counter.delta(point) } else { counter.rise(point, watched) };
+        let rise = if is_delta { counter.delta(point) } else { counter.increase(point, watched) };
         if let Ok(rise) = &rise {
             // That of a late point goes to the oldest open window.
             let end = windows.end_of(point.time);
@@ -156,7 +156,7 @@ impl Member {
         // A histogram has no level, but is live like any other series.
         let is_histogram = point.number().is_none() && !point.is_stale();
         let level =
-            level.or((is_histogram && !matches!(rise, Err(NoRise::Unusable))).then_some(0.0));
+            level.or((is_histogram && !matches!(rise, Err(NoIncrease::Unusable))).then_some(0.0));
         match self.sample(point, level, windows, groups) {
             Fate::OutOfOrder if is_delta && rise.is_ok() => Fate::Aggregated,
             Fate::OutOfOrder if is_delta => Fate::Repeated,

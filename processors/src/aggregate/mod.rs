@@ -28,11 +28,15 @@ use std::time::Duration;
 use completeness::Completeness;
 pub use config::Config;
 use config::Rule;
+use gpupipe_model::counter::CounterState;
+use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::store::growth;
+use gpupipe_model::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
+use gpupipe_model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::component::{Context, Processor, Stateful};
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::memory::growth;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::metrics::Gauge;
 use group::Groups;
 use member::Member;
 use slab::Slab;
@@ -40,10 +44,7 @@ use smallvec::SmallVec;
 use target::Target;
 use windows::Windows;
 
-use crate::fingerprint::Fingerprints;
 use crate::handover::Handover;
-use crate::rise::Counter;
-use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK};
 use crate::spelling::spell;
 
 #[derive(Clone, Copy)]
@@ -129,9 +130,9 @@ struct Aggregate {
     restored: ahash::HashMap<u64, u32>,
     name: String,
     /// By [`Fate`]. A sample is dropped only if the input is not kept.
-    fates: [(Count, Option<Count>); Fate::REASONS.len()],
-    unsupported: Count,
-    live_members: Count,
+    fates: [(Counter, Option<Counter>); Fate::REASONS.len()],
+    unsupported: Counter,
+    live_members: Gauge,
 }
 
 impl Aggregate {
@@ -144,7 +145,7 @@ impl Aggregate {
     ) -> Self {
         let help = "Samples that a rule matched, by what became of them.";
         let samples =
-            |fate| meter.count("gpupipe_aggregate_samples_total", help, &[("fate", fate)]);
+            |fate| meter.counter("gpupipe_aggregate_samples_total", help, &[("fate", fate)]);
         Self {
             completeness: Completeness::new(rules.len(), meter, &shard.replica()),
             rules,
@@ -167,7 +168,7 @@ impl Aggregate {
             fates: Fate::REASONS
                 .map(|fate| (samples(fate), (!keep_input).then(|| meter.dropped(fate)))),
             unsupported: samples("unsupported"),
-            live_members: meter.count("gpupipe_aggregate_series", "Series being aggregated.", &[]),
+            live_members: meter.gauge("gpupipe_aggregate_series", "Series being aggregated.", &[]),
         }
     }
 
@@ -238,7 +239,8 @@ impl Aggregate {
         let others = self.histogram_bytes.saturating_sub(member.heap_bytes());
         // The last quarter is for the series that it has, whose buckets may grow.
         let most = if member.heap_bytes() == 0 { most / 4 * 3 } else { most };
-        if others + self.groups.histogram_bytes + Counter::heap_bytes_for(point, false) > most {
+        if others + self.groups.histogram_bytes + CounterState::heap_bytes_for(point, false) > most
+        {
             return Fate::StoreFull;
         }
         let fate = member.take(point, watched, &self.windows, &mut self.groups);
@@ -370,11 +372,11 @@ impl Processor for Aggregate {
         self.tick(out, store, now);
         let newest = self.members.iter().map(|(_, member)| member.time).max();
         let Some(newest) = newest else { return };
-        let until = now.max(newest + TICK);
-        let mut stamp = now.max(self.windows.closed() + TICK);
+        let until = now.max(newest + MILLISECOND);
+        let mut stamp = now.max(self.windows.closed() + MILLISECOND);
         while self.windows.closed() < newest || self.groups.has_open_cells() {
             self.close(until.min(self.windows.oldest_end()), stamp, false, out, store);
-            stamp = stamp + TICK;
+            stamp = stamp + MILLISECOND;
         }
     }
 

@@ -11,7 +11,7 @@ pub(super) enum Output {
     Avg,
     Min,
     Max,
-    Count,
+    Counter,
     Samples,
     Percentile(Percentile),
     Total,
@@ -24,7 +24,7 @@ const NAMED: [(&str, Output); 9] = [
     ("avg", Output::Avg),
     ("min", Output::Min),
     ("max", Output::Max),
-    ("count", Output::Count),
+    ("count", Output::Counter),
     ("samples", Output::Samples),
     ("total", Output::Total),
     ("rate", Output::Rate),
@@ -80,7 +80,7 @@ impl Percentile {
     }
 }
 
-gpupipe_pipeline::schema!(Output, |_| { "type": "string", "title": "output" });
+gpupipe_model::schema!(Output, |_| { "type": "string", "title": "output" });
 
 impl<'de> Deserialize<'de> for Output {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::Timestamp;
+use gpupipe_model::counter::{CounterState, Increase};
+use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::store::Store;
+use gpupipe_model::time::MAX_CHECKPOINT_AGE;
 use prost::Message;
 
 use super::cell::{self, Integral};
@@ -12,9 +15,6 @@ use super::member::{self, Rises, Tally};
 use super::output::Material;
 use super::target::{Form, Target};
 use super::{Aggregate, group};
-use crate::fingerprint::Fingerprints;
-use crate::rise::{Amount, Counter};
-use crate::sample_time::MAX_AGE;
 use crate::spelling::{flatten, labels};
 
 /// Each window that has passed takes a walk over all members to close.
@@ -73,7 +73,7 @@ struct Group {
     #[prost(message, repeated, tag = 10)]
     cells: Vec<Cell>,
     #[prost(message, optional, tag = 11)]
-    total: Option<Amount>,
+    total: Option<Increase>,
     #[prost(fixed64, tag = 12)]
     since: u64,
     #[prost(bool, tag = 13)]
@@ -100,7 +100,7 @@ struct Cell {
     #[prost(double, repeated, tag = 7)]
     means: Vec<f64>,
     #[prost(message, optional, tag = 8)]
-    rise: Option<Amount>,
+    rise: Option<Increase>,
 }
 
 #[derive(Message)]
@@ -130,7 +130,7 @@ struct Member {
     #[prost(bool, tag = 12)]
     is_carried: bool,
     #[prost(message, optional, tag = 13)]
-    counter: Option<Counter>,
+    counter: Option<CounterState>,
     #[prost(bool, tag = 14)]
     is_delta: bool,
 }
@@ -264,7 +264,7 @@ impl Aggregate {
     /// Goes on with the groups of the rules that have not changed.
     pub(super) fn take_up(&mut self, state: State, store: &mut Store, now: Timestamp) {
         let (length, closed) = (self.windows.length(), Timestamp(state.closed));
-        let max_age = MAX_AGE.min(length * MAX_WINDOWS) + length + self.grace;
+        let max_age = MAX_CHECKPOINT_AGE.min(length * MAX_WINDOWS) + length + self.grace;
         let &[first, second] = &state.fingerprint_key[..] else { return };
         if Duration::from_nanos(state.window_nanos) != length || now.since(closed) > max_age {
             let why = "its checkpoint is too old, or has another `window`";

@@ -1,7 +1,7 @@
 //! What a rule makes of one series: the group or groups that it belongs to.
 
-use gpupipe_pipeline::model::{FamilyType, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Temporality};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{FamilyType, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Temporality};
 
 use super::config::Rule;
 use super::output::{Material, Output};
@@ -90,7 +90,7 @@ impl Target {
     /// The metric of one of its outputs.
     pub(super) fn metric(&self, name: &str, output: Output) -> Metric {
         let temporality = Temporality::CUMULATIVE;
-        let has_unit = !matches!(output, Output::Count | Output::Samples | Output::Rate);
+        let has_unit = !matches!(output, Output::Counter | Output::Samples | Output::Rate);
         let unit = if has_unit { self.unit.clone() } else { String::new() };
         let (family, kind) = match (output, self.form) {
             (Output::Total, _) => (FamilyType::Counter, Kind::Sum { temporality, monotonic: true }),

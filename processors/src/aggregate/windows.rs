@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 /// Windows are (start, end], aligned to the epoch.
 pub(super) struct Windows {

@@ -2,8 +2,8 @@
 
 use ahash::HashMap;
 use gpupipe_gpu::catalogue::{is_alarm, is_health_signal};
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesView, Store};
+use gpupipe_model::store::{SeriesId, SeriesView, Store};
+use gpupipe_model::{Batch, Timestamp};
 use smallvec::{SmallVec, smallvec};
 
 use super::ended::End;

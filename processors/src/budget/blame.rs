@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use ahash::{HashMap, RandomState};
 use gpupipe_gpu::holder::OWNER_LABELS;
-use gpupipe_pipeline::ledger::Row;
-use gpupipe_pipeline::model::{NAME_LABEL, Timestamp};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{NAME_LABEL, Timestamp};
+use gpupipe_pipeline::metrics::Row;
 use slab::Slab;
 
 use super::{Config, families};

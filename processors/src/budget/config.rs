@@ -1,17 +1,17 @@
 use std::collections::BTreeMap;
 
+use gpupipe_model::NAME_LABEL;
+use gpupipe_model::matching::Selector;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::time::MAX_OUTPUT_INTERVAL;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::matching::Selector;
-use gpupipe_pipeline::model::NAME_LABEL;
 use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
-use gpupipe_pipeline::store::SeriesView;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Budget;
 use crate::nature::Method;
-use crate::sample_time::MAX_GAPLESS;
 
 /// The default of `health_reserve`.
 pub const HEALTH_RESERVE: u64 = 100_000;
@@ -168,7 +168,7 @@ impl component::Config<dyn Processor> for Config {
         self.tenant_label.take_if(|label| label.is_empty());
         self.check()?;
         self.place(&context.shard)?;
-        if self.fold_interval.0 > MAX_GAPLESS && !context.shard.is_replayed {
+        if self.fold_interval.0 > MAX_OUTPUT_INTERVAL && !context.shard.is_replayed {
             tracing::warn!(
                 "processor `{}`: a `fold_interval` over 4m leaves gaps in queries, since \
                  Prometheus looks back only 5m",

@@ -5,10 +5,9 @@
 //! its series' marker must not begin the series again.
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::Timestamp;
-
-use crate::rise::Counter;
-use crate::sample_time::LOOKBACK;
+use gpupipe_model::Timestamp;
+use gpupipe_model::counter::CounterState;
+use gpupipe_model::time::LOOKBACK;
 
 /// In each of two generations. A table of 2^15 places holds this many.
 const MAX_SERIES: usize = 28_000;
@@ -23,7 +22,7 @@ pub(super) struct End {
 }
 
 impl End {
-    pub(super) fn folded(time: Timestamp, counter: &Counter) -> Self {
+    pub(super) fn folded(time: Timestamp, counter: &CounterState) -> Self {
         Self { time, last: (counter.time(), counter.value), was_folded: true }
     }
 }

@@ -1,6 +1,6 @@
 //! What the budget would do to a series, in words.
 
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
 
 use super::Config;
 use super::config::Overflow;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use ahash::HashMap;
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::store::SeriesView;
 
-use crate::fingerprint::Fingerprints;
 use crate::nature::{BOUND_LABEL, Nature, histogram_line};
 
 const MAX_WIDTHS: usize = 4096;

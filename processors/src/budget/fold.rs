@@ -1,11 +1,11 @@
 //! One folded series, and what it sends.
 
-use gpupipe_pipeline::model::{Batch, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::counter::Increase;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::{Batch, Metric, Point, Timestamp};
 
 use crate::nature::{Blend, Method, Nature};
-use crate::rise::Amount;
-use crate::sample_time::TICK;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Way {
@@ -41,8 +41,8 @@ pub(super) struct Fold {
     /// The config says that it is a gauge, whatever its metric's type.
     pub is_gauge: bool,
     /// The rises that have gone out, in the shape of its first member; and those that have not.
-    pub total: Amount,
-    pub pending: Option<Amount>,
+    pub total: Increase,
+    pub pending: Option<Increase>,
     /// What its points cover begins here. 0 until it has sent one.
     pub start: Timestamp,
     /// The time of its members' newest point.
@@ -64,7 +64,7 @@ pub(super) struct Census {
 
 impl Fold {
     #[inline]
-    pub(super) fn add(&mut self, rise: &Amount) {
+    pub(super) fn add(&mut self, rise: &Increase) {
         self.pending.get_or_insert_with(|| self.total.zero()).add(rise);
     }
 
@@ -116,8 +116,10 @@ impl Fold {
                     if let Some(rise) = self.pending.take() {
                         self.total.add(&rise);
                     }
-                    self.total
-                        .push(point(self.start, if is_first { stamp + TICK } else { stamp }), out);
+                    self.total.push(
+                        point(self.start, if is_first { stamp + MILLISECOND } else { stamp }),
+                        out,
+                    );
                 }
             }
         }

@@ -1,7 +1,9 @@
 //! The series that are being folded: their points on the way in, and their folds' on the way out.
 
-use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::counter::{CounterState, NoIncrease};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
+use gpupipe_model::{Batch, Point, Timestamp, Value};
 use hashbrown::HashTable;
 use slab::Slab;
 
@@ -9,8 +11,6 @@ use super::blame::Culprit;
 use super::ended::End;
 use super::fold::{Census, Way};
 use super::{Budget, Fate};
-use crate::rise::{Counter, NoRise};
-use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK};
 
 /// A series that is being folded. It is known by its fingerprint, and not held in the store.
 pub(super) struct Member {
@@ -20,7 +20,7 @@ pub(super) struct Member {
     /// The key of its classic histogram, or 0.
     pub family: u64,
     /// Its last point, whatever its kind.
-    pub counter: Counter,
+    pub counter: CounterState,
     /// When that came, by our clock.
     pub seen: Timestamp,
     pub fold: u32,
@@ -129,7 +129,7 @@ impl Budget {
             return Fate::Folded;
         }
         if member.is_delta || point.number().is_none() {
-            let more = (Member::BYTES + Counter::heap_bytes_for(point, member.is_delta))
+            let more = (Member::BYTES + CounterState::heap_bytes_for(point, member.is_delta))
                 .saturating_sub(before);
             if more > 0 && !self.quotas.fits_folded(fold.tenant, more, max_bytes(store)) {
                 return Fate::StoreFull;
@@ -138,11 +138,11 @@ impl Budget {
         let watched = self.began.unwrap_or(now).max(self.ended.complete_since(now));
         let counter = &mut member.counter;
         let rise =
-            if member.is_delta { counter.delta(point) } else { counter.rise(point, watched) };
+            if member.is_delta { counter.delta(point) } else { counter.increase(point, watched) };
         self.quotas.resize_folded(fold.tenant, before, member.bytes());
         rise.iter().for_each(|rise| fold.add(rise));
         match (rise, point.value) {
-            (Err(NoRise::Unusable), _) => Fate::Unfoldable,
+            (Err(NoIncrease::Unusable), _) => Fate::Unfoldable,
             (_, Value::Summary(summary)) if !summary.quantiles.is_empty() => Fate::Unfoldable,
             _ => Fate::Folded,
         }
@@ -187,7 +187,7 @@ impl Budget {
     /// is stopping, and nothing is left to go out later.
     pub(super) fn emit_folds(&mut self, is_last: bool, out: &mut Batch, now: Timestamp) {
         self.take_census(now);
-        let stamps = (self.folded_at, now.max(self.folded_at + TICK));
+        let stamps = (self.folded_at, now.max(self.folded_at + MILLISECOND));
         self.folded_at = stamps.1;
         let mut over = Vec::new();
         for (index, fold) in self.folds.all.iter_mut().filter(|(_, fold)| !fold.is_live()) {

@@ -8,17 +8,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ahash::{HashMap, HashSet};
-use gpupipe_pipeline::model::{Metric, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::counter::Increase;
+use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Metric, Timestamp};
 use slab::Slab;
 
 use super::fold::{Census, Fold, Way};
 use super::quota::{Class, Quotas};
 use super::shed::Remains;
 use super::{Config, Fate, folding};
-use crate::fingerprint::Fingerprints;
 use crate::nature::Method;
-use crate::rise::Amount;
 
 /// The folds of one tenant's metric.
 pub(super) struct Tier {
@@ -40,7 +40,7 @@ pub(super) struct Seeker {
     pub cost: u32,
     pub method: Method,
     pub is_gauge: bool,
-    pub zero: Amount,
+    pub zero: Increase,
 }
 
 pub(super) struct Folds {

@@ -40,10 +40,11 @@ use ended::Ended;
 use families::Families;
 use folding::{Health, Members};
 use folds::Folds;
+use gpupipe_model::counter::Increase;
+use gpupipe_model::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{Processor, Stateful};
-use gpupipe_pipeline::ledger::Meter;
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{Identities, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Meter;
 use overflow::Logs;
 use quota::Quotas;
 use report::Report;
@@ -51,7 +52,6 @@ use slab::Slab;
 use slots::{Awaited, Charge, Slot};
 
 use crate::handover::Handover;
-use crate::rise::Amount;
 
 const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(10);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -123,7 +123,7 @@ struct Budget {
     slots: Slab<Slot>,
     /// From a checkpoint: series by fingerprint, and the folds to end, with their shapes.
     awaited: HashMap<u64, Awaited>,
-    farewells: Vec<(SeriesId, Amount)>,
+    farewells: Vec<(SeriesId, Increase)>,
     /// What the lines of an ended classic histogram had, and since when. Lines of the same scrape
     /// must not have it, or both would be live at that time.
     cooling: Vec<(Charge, Timestamp)>,
@@ -285,7 +285,7 @@ impl Budget {
             }
         }
         let bytes = self.quotas.bytes() + self.folds.all.len() * 2 * size_of::<fold::Fold>();
-        store.lend(std::mem::replace(&mut self.borrowed, bytes), bytes);
+        store.reserve(std::mem::replace(&mut self.borrowed, bytes), bytes);
         if std::mem::replace(&mut self.revisions, store.metrics.revisions()) != self.revisions {
             self.retype_folds(store);
         }
@@ -365,7 +365,7 @@ impl Processor for Budget {
         if self.handover.is_kept() {
             self.handover.leave(self.encode(store, false));
         }
-        store.lend(std::mem::take(&mut self.borrowed), 0);
+        store.reserve(std::mem::take(&mut self.borrowed), 0);
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {

@@ -1,7 +1,9 @@
 //! What becomes of a series that gets no slot: a place in a fold, or nothing.
 
-use gpupipe_pipeline::model::{Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::counter::{CounterState, Increase};
+use gpupipe_model::store::{SeriesView, Store};
+use gpupipe_model::time::{MAX_AHEAD, MILLISECOND};
+use gpupipe_model::{Point, Timestamp, Value};
 use gpupipe_pipeline::throttle::Throttle;
 
 use super::admission::{Arrival, Newcomer};
@@ -15,8 +17,6 @@ use super::shed::Name;
 use super::slots::Charge;
 use super::{Budget, Config, Fate, Plan};
 use crate::nature::{Method, Nature};
-use crate::rise::{Amount, Counter};
-use crate::sample_time::{MAX_AHEAD, TICK};
 use crate::spelling::spell_series;
 
 /// So that no kind of warning hides another.
@@ -40,8 +40,8 @@ impl Config {
         let chosen = self.chosen_method(&view);
         let zero = match Nature::of_series(&view) {
             Nature::Quantile if chosen.is_none() => return None,
-            Nature::Histogram | Nature::Summary => Amount::of(point)?.zero(),
-            _ => Amount::default(),
+            Nature::Histogram | Nature::Summary => Increase::of(point)?.zero(),
+            _ => Increase::default(),
         };
         let is_summary = matches!(point.value, Value::Summary(_));
         let cost = if is_summary { 2 } else { point.prometheus_series() as u32 };
@@ -68,8 +68,10 @@ impl Budget {
         for own in newcomers.iter().filter(|own| own.is_displaced) {
             let point = arrival.batch.get(own.row);
             let last = own.end.map_or(Timestamp(0), |end| end.last.0);
-            let marker =
-                Point::stale(point.series, (point.time.min(arrival.now) - TICK).max(last + TICK));
+            let marker = Point::stale(
+                point.series,
+                (point.time.min(arrival.now) - MILLISECOND).max(last + MILLISECOND),
+            );
             self.added.push(Point { value: point.value, ..marker });
         }
         let view = store.view(arrival.batch.get(newcomers[0].row).series);
@@ -130,10 +132,10 @@ impl Budget {
                 family,
                 counter: match own.end {
                     Some(End { last: (time, value), .. }) if is_number && time.0 > 0 => {
-                        Counter::at(time, value)
+                        CounterState::at(time, value)
                     }
-                    Some(_) => Counter::seen_before(),
-                    None => Counter::default(),
+                    Some(_) => CounterState::seen_before(),
+                    None => CounterState::default(),
                 },
                 seen: now,
                 fold,

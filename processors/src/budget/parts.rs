@@ -1,6 +1,6 @@
 //! The series that Prometheus stores for one histogram or summary.
 
-use gpupipe_pipeline::model::{Batch, Histogram, Point, Stats, Summary, Value};
+use gpupipe_model::{Batch, Histogram, Point, Stats, Summary, Value};
 
 /// Every bucket bound or quantile that a series has had. The backend keeps those that it loses.
 #[derive(Default)]

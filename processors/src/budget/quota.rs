@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 use slab::Slab;
 
 use super::{Config, Fate};

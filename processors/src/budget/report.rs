@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use gpupipe_pipeline::ledger::{Count, Meter, Table};
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
+use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::metrics::{Counter, Meter, Table};
 
 use super::blame::Blame;
 use super::config::Overflow;
@@ -18,10 +19,10 @@ const RATE_PERIOD: Duration = Duration::from_secs(60);
 
 pub(super) struct Report {
     /// By [`Fate`]: points, and the same in the ledger if they go no further.
-    fates: [(Count, Option<Count>); Fate::ALL.len()],
-    pub produced: Count,
+    fates: [(Counter, Option<Counter>); Fate::ALL.len()],
+    pub produced: Counter,
     /// The limit's, and the health reserve's; each with this copy's part in it.
-    pools: [(Count, u64); 2],
+    pools: [(Gauge, u64); 2],
     series: Table,
     limits: Table,
     folded: Table,
@@ -42,11 +43,12 @@ impl Report {
             let help =
                 "Points by what the budget did with them, or under `report`, would have done.";
             let is_lost = fate != Fate::Passed && config.overflow != Overflow::Report;
-            let points = meter.count("gpupipe_budget_points_total", help, &[("fate", fate.word())]);
+            let points =
+                meter.counter("gpupipe_budget_points_total", help, &[("fate", fate.word())]);
             (points, is_lost.then(|| meter.dropped(fate.word())))
         };
         let help = "Live series that the budget has admitted or made.";
-        let pool = |pool| (meter.count("gpupipe_budget_series", help, &[("pool", pool)]), 0);
+        let pool = |pool| (meter.gauge("gpupipe_budget_series", help, &[("pool", pool)]), 0);
         Self {
             fates: Fate::ALL.map(fate),
             produced: meter.produced(),

@@ -10,8 +10,10 @@
 use std::time::Duration;
 
 use ahash::{HashMap, HashSet};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::{MAX_CHECKPOINT_AGE, MILLISECOND};
+use gpupipe_model::{Batch, Point, Timestamp};
 use prost::Message;
 
 use super::Budget;
@@ -24,9 +26,7 @@ use super::quota::Class;
 use super::shed::{Name, Remains};
 use super::slots::{Awaited, Charge};
 use super::stored::{self, State};
-use crate::fingerprint::Fingerprints;
 use crate::nature::Method;
-use crate::sample_time::{MAX_AGE, TICK};
 use crate::spelling::labels;
 
 const METHODS: [Method; 5] = [Method::Sum, Method::Avg, Method::Min, Method::Max, Method::Union];
@@ -144,7 +144,8 @@ impl Budget {
     /// Takes up as much as fits today's limits.
     pub(super) fn take_up(&mut self, state: State, store: &mut Store, now: Timestamp) {
         let stopped = Timestamp(state.time);
-        let (&[first, second], true) = (&state.fingerprint_key[..], now.since(stopped) <= MAX_AGE)
+        let (&[first, second], true) =
+            (&state.fingerprint_key[..], now.since(stopped) <= MAX_CHECKPOINT_AGE)
         else {
             return tracing::warn!(
                 "processor `{}`: starting afresh, since its checkpoint is too old",
@@ -154,7 +155,7 @@ impl Budget {
         self.folds.fingerprints = Fingerprints(first, second);
         // Its folds may have had points until a moment ago.
         let stopped = if state.is_interim { now } else { stopped };
-        (self.began, self.folded_at) = (Some(stopped), now.max(stopped + 2 * TICK));
+        (self.began, self.folded_at) = (Some(stopped), now.max(stopped + 2 * MILLISECOND));
 
         let signature = self.signature();
         let has_same_tenants = state.signature.first() == signature.first();
@@ -263,7 +264,7 @@ impl Budget {
     /// Ends the folds that an earlier process had, and this one has not taken up.
     pub(super) fn bid_farewell(&mut self, out: &mut Batch) {
         // Straight after their last points, since the same series may come from another budget.
-        let time = self.began.unwrap_or_default() + 2 * TICK;
+        let time = self.began.unwrap_or_default() + 2 * MILLISECOND;
         for (series, shape) in std::mem::take(&mut self.farewells) {
             shape.push(Point::stale(series, time), out);
         }

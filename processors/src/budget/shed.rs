@@ -5,13 +5,13 @@
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::DEVICE_LABELS;
-use gpupipe_pipeline::model::{Kind, Labels, Metric, Origin, Resource, Temporality};
+use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
+use gpupipe_model::{Kind, Labels, Metric, Origin, Resource, Temporality};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
 use gpupipe_wire::translate::{self, Options, ResourceAttributes};
 
 use super::Config;
-use crate::fingerprint::Fingerprints;
 use crate::nature::{BOUND_LABEL, histogram_line};
 
 /// The label that every folded series has.

@@ -1,15 +1,15 @@
 //! The series that go out as they came.
 
-use gpupipe_pipeline::memory::growth;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesId, SeriesView, Store};
+use gpupipe_model::store::growth;
+use gpupipe_model::store::{SeriesId, SeriesView, Store};
+use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
+use gpupipe_model::{Batch, Point, Timestamp, Value};
 
 use super::ended::End;
 use super::parts::Parts;
 use super::quota::Class;
 use super::shed::OVERFLOW;
 use super::{Budget, Fate, Plan};
-use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK};
 
 pub(super) struct Slot {
     pub identity: SeriesId,
@@ -195,7 +195,7 @@ impl Budget {
             self.cooling.push((slot.charge, now));
         }
         if slot.newest.0 > 0 {
-            slot.end(slot.newest + TICK, &mut self.added);
+            slot.end(slot.newest + MILLISECOND, &mut self.added);
         }
     }
 
@@ -207,7 +207,7 @@ impl Budget {
             // Queries would count it beside its successor. The marker comes straight after its last
             // point, so that its sender can still bring a backlog.
             if expire_after < LOOKBACK && slot.newest.0 > 0 {
-                slot.end(slot.newest + TICK, out);
+                slot.end(slot.newest + MILLISECOND, out);
             }
         }
     }

@@ -1,13 +1,13 @@
 //! The checkpoint, as protobuf. Fields may be added, and never changed or renumbered. `State`
 //! does not use number 2.
 
-use gpupipe_pipeline::model::{FamilyType, Kind, Labels, Metric, Temporality};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::counter::{CounterState, Increase};
+use gpupipe_model::store::Store;
+use gpupipe_model::{FamilyType, Kind, Labels, Metric, Temporality};
 use prost::Message;
 
 use super::fold;
 use super::folds::Tier;
-use crate::rise::{Amount, Counter};
 use crate::spelling::{flatten, labels};
 
 #[derive(Message)]
@@ -107,7 +107,7 @@ pub(super) struct Fold {
     #[prost(string, tag = 11)]
     pub method: String,
     #[prost(message, required, tag = 12)]
-    pub total: Amount,
+    pub total: Increase,
     #[prost(fixed64, tag = 13)]
     pub start: u64,
     #[prost(fixed64, tag = 14)]
@@ -127,7 +127,7 @@ pub(super) struct Member {
     #[prost(fixed64, tag = 3)]
     pub family: u64,
     #[prost(message, required, tag = 4)]
-    pub counter: Counter,
+    pub counter: CounterState,
     #[prost(fixed64, tag = 5)]
     pub seen: u64,
     #[prost(bool, tag = 6)]

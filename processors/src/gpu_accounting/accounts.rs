@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
-use gpupipe_pipeline::store::{SeriesId, Store};
-
-use crate::sample_time::TICK;
 
 /// An account's labels: the tenant's, if it has one, and those of `by`.
 pub(super) type Name = Arc<Labels>;
@@ -49,7 +48,7 @@ const SERIES: [(Family, (&str, &str)); 8] = [
 ];
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Counter {
+pub(super) struct Total {
     pub value: f64,
     /// What goes out next: the value at the last checkpoint.
     pub settled: Option<f64>,
@@ -62,7 +61,7 @@ pub(super) struct Counter {
 
 #[derive(Default)]
 pub(super) struct Account {
-    pub counters: [Option<Counter>; SERIES.len()],
+    pub counters: [Option<Total>; SERIES.len()],
     /// When something was last counted, by the clock.
     pub updated: Timestamp,
 }
@@ -86,7 +85,7 @@ impl Accounts {
 
     /// Fixes the values that go out next.
     pub(super) fn settle(&mut self) {
-        let start = self.now.max(self.published + TICK);
+        let start = self.now.max(self.published + MILLISECOND);
         for counter in
             self.all.values_mut().flat_map(|account| account.counters.iter_mut().flatten())
         {
@@ -106,7 +105,7 @@ impl Accounts {
     ) {
         let (now, last) = (self.now, self.published);
         // A counter's leading 0 bears its start, which is no later than this.
-        let time = now.max(last + TICK) + TICK;
+        let time = now.max(last + MILLISECOND) + MILLISECOND;
         self.published = time;
         if self.is_withholding {
             return self.all.clear();
@@ -114,8 +113,7 @@ impl Accounts {
         self.all.retain(|name, account| {
             let is_live = now.since(account.updated) < expire_after;
             for (counter, (family, label)) in account.counters.iter_mut().zip(SERIES) {
-                let Some(Counter { settled: Some(value), start, series, is_restored, .. }) =
-                    counter
+                let Some(Total { settled: Some(value), start, series, is_restored, .. }) = counter
                 else {
                     continue;
                 };

@@ -5,8 +5,8 @@
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::signals::is_silent;
-use gpupipe_pipeline::model::{Labels, Timestamp};
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::{Labels, Timestamp};
 use smallvec::SmallVec;
 
 use super::accounts::{Accounts, Item, Name};

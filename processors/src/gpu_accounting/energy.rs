@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 use super::accounts::{Accounts, Item, Name};
 

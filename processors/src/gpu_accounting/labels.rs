@@ -5,8 +5,8 @@ use std::sync::Arc;
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_gpu::holder::{OWNER_LABELS, SHARING_LABEL, Sharing};
 use gpupipe_gpu::partition;
-use gpupipe_pipeline::model::Labels;
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::Labels;
+use gpupipe_model::store::SeriesView;
 
 use super::accounts::Name;
 use super::card::{Card, Device, Holder, Reading};

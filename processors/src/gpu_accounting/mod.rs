@@ -26,13 +26,13 @@ use card::{Card, Event, FIELDS, Input, Reading};
 pub use config::Config;
 use config::Settings;
 use gpupipe_gpu::catalogue::Field;
+use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::MAX_AHEAD;
+use gpupipe_model::{Batch, Labels, Timestamp};
 use gpupipe_pipeline::component::{Processor, Stateful};
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Batch, Labels, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use slab::Slab;
-
-use crate::sample_time::MAX_AHEAD;
 
 /// Of one card, the ended ones of the last `max_gap` included.
 const MAX_HOLDERS: usize = 1024;
@@ -44,11 +44,11 @@ enum Route {
 }
 
 struct Fates {
-    taken: Count,
-    late: Count,
-    invalid: Count,
-    too_far_ahead: Count,
-    no_room: Count,
+    taken: Counter,
+    late: Counter,
+    invalid: Counter,
+    too_far_ahead: Counter,
+    no_room: Counter,
 }
 
 struct Accounting {
@@ -66,7 +66,7 @@ struct Accounting {
     is_unstored: bool,
     fates: Fates,
     /// The gauge that it shares with its copies, and its own part in that.
-    card_count: (Count, u64),
+    card_count: (Gauge, u64),
 }
 
 impl Drop for Accounting {
@@ -214,7 +214,8 @@ impl Stateful for Accounting {
 impl Accounting {
     fn new(settings: Settings, meter: &Meter) -> Self {
         let help = "Samples that accounting reads. All are `taken` or refused, and some of those taken are `late` or `invalid`.";
-        let fate = |fate| meter.count("gpupipe_accounting_samples_total", help, &[("fate", fate)]);
+        let fate =
+            |fate| meter.counter("gpupipe_accounting_samples_total", help, &[("fate", fate)]);
         let [taken, late, invalid, too_far_ahead, no_room] =
             ["taken", "late", "invalid", "too_far_ahead", "store_full"].map(fate);
         let (routes, cards, by_uuid, serials, waiting, accounts, settled) = Default::default();
@@ -231,7 +232,7 @@ impl Accounting {
             is_unstored: false,
             fates: Fates { taken, late, invalid, too_far_ahead, no_room },
             card_count: (
-                meter.count("gpupipe_accounting_cards", "Cards being accounted for.", &[]),
+                meter.gauge("gpupipe_accounting_cards", "Cards being accounted for.", &[]),
                 0,
             ),
         }

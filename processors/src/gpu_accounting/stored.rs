@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpupipe_pipeline::model::{Labels, Timestamp};
+use gpupipe_model::{Labels, Timestamp};
 use prost::Message;
 
 use super::accounts::{self, Accounts, Name};
@@ -206,8 +206,8 @@ impl Card {
 
 impl Account {
     fn of((name, account): (&Name, &accounts::Account)) -> Self {
-        let entry = |(position, counter): (usize, &Option<accounts::Counter>)| {
-            let accounts::Counter { value, start, .. } = (*counter)?;
+        let entry = |(position, counter): (usize, &Option<accounts::Total>)| {
+            let accounts::Total { value, start, .. } = (*counter)?;
             Some(Entry { position: position as u32, time: start.0, value: Some(value) })
         };
         Self {
@@ -220,8 +220,7 @@ impl Account {
         let mut account = accounts::Account { updated: now, ..Default::default() };
         for Entry { position, time, value } in &self.counters {
             let (value, start) = ((*value)?, Timestamp(*time));
-            let counter =
-                accounts::Counter { value, start, is_restored: true, ..Default::default() };
+            let counter = accounts::Total { value, start, is_restored: true, ..Default::default() };
             *account.counters.get_mut(*position as usize)? = Some(counter);
         }
         Some((name(&self.labels), account))

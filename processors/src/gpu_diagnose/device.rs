@@ -4,8 +4,8 @@
 //! to a verdict that holds; and a change must last before it is shown.
 
 use gpupipe_gpu::signals::Throttling;
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::SeriesId;
 use smallvec::SmallVec;
 
 use super::Config;

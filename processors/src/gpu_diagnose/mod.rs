@@ -15,15 +15,16 @@ use ahash::HashMap;
 pub use config::Config;
 use device::{Device, Signal};
 use gpupipe_gpu::catalogue::Field;
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::{EXPIRY, LOOKBACK, MAX_AHEAD, MILLISECOND};
+use gpupipe_model::{Attribute, Batch, Point, Timestamp};
 use gpupipe_pipeline::component::Processor;
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Attribute, Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use slab::Slab;
 use verdict::Verdict;
 use window::{BUCKETS, bucket};
 
-use crate::sample_time::{EXPIRY, LOOKBACK, MAX_AHEAD, TICK, sort_rows};
+use crate::sample_time::sort_rows;
 
 /// The labels that tell one signal of a device from another.
 const OWN_LABELS: [&str; 4] = ["type", "reason", "xid", "severity"];
@@ -61,8 +62,8 @@ struct Diagnoser {
     /// Of the batch at hand.
     rows: Vec<usize>,
     out: Batch,
-    produced: Count,
-    skipped: Count,
+    produced: Counter,
+    skipped: Counter,
 }
 
 fn signal(series: SeriesView<'_>) -> Option<(Field, Signal)> {
@@ -142,7 +143,8 @@ impl Processor for Diagnoser {
         self.subjects.retain(|_, subject| {
             let silence = now.since(subject.updated);
             if subject.has_ended && silence >= patience || silence >= LOOKBACK {
-                subject.emitted = subject.emitted + TICK * u32::from(!subject.shown.is_empty());
+                subject.emitted =
+                    subject.emitted + MILLISECOND * u32::from(!subject.shown.is_empty());
                 out.extend(
                     subject
                         .shown
@@ -188,7 +190,7 @@ impl Diagnoser {
         let (routes, subjects, by_anchor, swept, rows, out) = Default::default();
         let help = "Samples that no verdict could use: out of range, far ahead, or with no room in the store.";
         let (produced, skipped) =
-            (meter.produced(), meter.count("gpupipe_diagnose_skipped_total", help, &[]));
+            (meter.produced(), meter.counter("gpupipe_diagnose_skipped_total", help, &[]));
         Self { config, routes, subjects, by_anchor, swept, rows, out, produced, skipped }
     }
 
@@ -246,7 +248,8 @@ impl Subject {
             return;
         }
         let verdicts = self.device.judge(config);
-        (self.judged, self.emitted) = (self.device.time, self.device.time.max(self.emitted + TICK));
+        (self.judged, self.emitted) =
+            (self.device.time, self.device.time.max(self.emitted + MILLISECOND));
         let ended = self.shown.extract_if(.., |(verdict, _)| !verdicts.contains(verdict));
         out.extend(ended.map(|(_, series)| Point::stale(series, self.emitted)));
         for verdict in verdicts {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 /// The window moves by a bucket at a time.
 pub(super) const BUCKETS: u32 = 10;

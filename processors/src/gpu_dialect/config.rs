@@ -90,7 +90,7 @@ impl Config {
             hyphens: is_set(self.replace_blanks_in_model),
         };
         let counters = self.counters.and_then(|path| context.resolve_unless_empty(&path));
-        let counters = counters.map(|path| Counters::load(&path, &context.texts)).transpose()?;
+        let counters = counters.map(|path| Counters::load(&path, &context.files)).transpose()?;
         Ok(Box::new(Dcgm {
             rows: counters.map_or_else(|| super::dcgm::every_row(is_new), |counters| counters.rows),
             style,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use gpupipe_gpu::catalogue::{DETAILS, Field, Scale};
 use gpupipe_gpu::dcgm::{self, Computed, Counter, Meaning, OLD_POD_LABELS, PREFIX, Role};
 use gpupipe_gpu::xid;
-use gpupipe_pipeline::model::{FamilyType, Labels, Metric};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{FamilyType, Labels, Metric};
 
 use super::events::Events;
 use super::{Convert, Dialect, Input, Target};

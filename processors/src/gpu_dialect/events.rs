@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, Store};
+use gpupipe_model::store::{SeriesId, SeriesKey, Store};
+use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
 
 use super::Input;
 use super::dcgm::Style;

@@ -21,13 +21,12 @@ pub use config::Config;
 use events::Events;
 use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::holder::DEVICE_LABELS;
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::{EXPIRY, SWEEP_INTERVAL};
+use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
 use gpupipe_pipeline::component::Processor;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Counter;
 use owners::{Join, Owners};
-
-use crate::sample_time::{EXPIRY, SWEEP};
 
 /// How an input's value becomes an output's.
 #[derive(Clone, Copy)]
@@ -137,8 +136,8 @@ struct Translator {
     touched: Vec<Arc<str>>,
     out: Batch,
     swept: Timestamp,
-    dropped: Count,
-    produced: Count,
+    dropped: Counter,
+    produced: Counter,
 }
 
 fn card_key(series: SeriesView<'_>) -> String {
@@ -218,7 +217,7 @@ impl Processor for Translator {
     }
 
     fn tick(&mut self, _: &mut Batch, _: &mut Store, now: Timestamp) {
-        if now.since(self.swept) >= SWEEP {
+        if now.since(self.swept) >= SWEEP_INTERVAL {
             self.swept = now;
             self.plans.retain(|_, plan| now.since(plan.updated) < EXPIRY);
             self.cards.retain(|_, card| now.since(card.updated) < EXPIRY);

@@ -1,8 +1,8 @@
 //! OpenTelemetry's hardware conventions, version 1.44. They are still marked as in development.
 
 use gpupipe_gpu::catalogue::{DETAILS, Field, Scale};
-use gpupipe_pipeline::model::{Attribute, Labels, Metric};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{Attribute, Labels, Metric};
 
 use super::{Convert, Dialect, Input, Target};
 

@@ -2,10 +2,9 @@
 
 use gpupipe_gpu::catalogue::{Field, Fold};
 use gpupipe_gpu::holder::{DEVICE_LABELS, SHARING_LABEL, Sharing};
-use gpupipe_pipeline::model::{Labels, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesView};
-
-use crate::sample_time::LOOKBACK;
+use gpupipe_model::store::{SeriesId, SeriesView};
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Labels, Point, Timestamp};
 
 const MAX_HOLDERS: usize = 1024;
 

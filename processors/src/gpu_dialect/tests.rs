@@ -1,4 +1,4 @@
-use gpupipe_pipeline::model::Point;
+use gpupipe_model::Point;
 
 use super::Config;
 use crate::testing::{Rig, STALE, at};

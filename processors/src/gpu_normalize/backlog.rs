@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::{Point, Timestamp};
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::{Point, Timestamp};
 
 use super::WAITS;
 

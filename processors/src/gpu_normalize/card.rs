@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_gpu::signals::is_silent;
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Batch, Timestamp};
 
 use super::derived::Derived;
 use super::figure::{Fate, Figure, Offer, PARTS, is_per_process};
@@ -15,7 +16,6 @@ use super::owner::Owner;
 use super::presence::Presence;
 use super::vocabulary::Vendor;
 use super::xids::Xids;
-use crate::sample_time::LOOKBACK;
 
 pub(super) struct Partition {
     pub instance: Instance,

@@ -5,14 +5,14 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
 use gpupipe_gpu::signals::SILENT_ROUNDS;
 use gpupipe_gpu::{partition, xid};
-use gpupipe_pipeline::model::{Batch, Labels, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::{LOOKBACK, MILLISECOND};
+use gpupipe_model::{Batch, Labels, Point, Timestamp};
 use smallvec::SmallVec;
 
 use super::card::{Card, Partition};
 use super::figure::PARTS;
 use super::line::Instance;
-use crate::sample_time::{LOOKBACK, TICK};
 
 type Wanted = SmallVec<[(SeriesId, f64); 24]>;
 
@@ -64,7 +64,7 @@ impl Derived {
         if time <= self.time && wanted == self.live {
             return;
         }
-        self.time = time.max(self.time + TICK);
+        self.time = time.max(self.time + MILLISECOND);
         let has_same_series = wanted.iter().map(|own| own.0).eq(self.live.iter().map(|own| own.0));
         if !has_same_series {
             let ended =
@@ -121,7 +121,7 @@ impl Card {
     /// would raise its alarm again at every restart.
     fn xid_counters(&mut self, wanted: &mut Wanted, out: &mut Batch, store: &mut Store) {
         let Derived { time: last, .. } = self.derived;
-        let zero_time = (self.round.time - TICK).max(last);
+        let zero_time = (self.round.time - MILLISECOND).max(last);
         for (&code, tally) in &mut self.xids.tallies {
             let count = tally.count();
             let series = *tally.series.get_or_insert_with(|| {

@@ -2,10 +2,9 @@
 //! and a new one at each handover. It gets one point for each time.
 
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::SeriesId;
-
-use crate::sample_time::LOOKBACK;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Batch, Point, Timestamp};
 
 /// What one line says at one time.
 #[derive(Clone, Copy)]

@@ -7,8 +7,8 @@ use gpupipe_gpu::catalogue::Scope;
 use gpupipe_gpu::dcgm::{self, Meaning};
 use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_gpu::partition;
-use gpupipe_pipeline::model::{Attribute, Labels, Origin};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{Attribute, Labels, Origin};
 
 use super::owner;
 use super::vocabulary::{Sense, Vendor};

@@ -36,11 +36,12 @@ use backlog::Backlog;
 use card::Card;
 use figure::Fate;
 use gpupipe_gpu::holder;
+use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::{EXPIRY, MAX_AHEAD, MILLISECOND, SWEEP_INTERVAL};
+use gpupipe_model::{Batch, Point, Timestamp, Value};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp, Value};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Counter;
 use page::Page;
 use plan::Route;
 use pod_labels::Family;
@@ -49,7 +50,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use slab::Slab;
 
-use crate::sample_time::{EXPIRY, MAX_AHEAD, SWEEP, TICK, sort_rows};
+use crate::sample_time::sort_rows;
 
 /// How long a round waits for more lines: at first, and once some have come later than that.
 /// Prometheus spreads a page over its shards, and each may keep its part for five seconds.
@@ -75,7 +76,7 @@ impl component::Config<dyn Processor> for Config {
         Ok(Box::new(Normalizer {
             owner_labels: self.owner_labels,
             produced: meter.produced(),
-            skipped: meter.count("gpupipe_normalize_skipped_total", help, &[]),
+            skipped: meter.counter("gpupipe_normalize_skipped_total", help, &[]),
             repeated,
             blank,
             normalized,
@@ -107,12 +108,12 @@ struct Normalizer {
     rows: Vec<usize>,
     touched: Vec<usize>,
     out: Batch,
-    produced: Count,
-    skipped: Count,
-    repeated: Count,
-    blank: Count,
-    normalized: Count,
-    too_far_ahead: Count,
+    produced: Counter,
+    skipped: Counter,
+    repeated: Counter,
+    blank: Counter,
+    normalized: Counter,
+    too_far_ahead: Counter,
 }
 
 impl Processor for Normalizer {
@@ -181,7 +182,7 @@ impl Processor for Normalizer {
                 self.close(position, out, store, now);
             }
         }
-        if now.since(self.swept) >= SWEEP {
+        if now.since(self.swept) >= SWEEP_INTERVAL {
             self.swept = now;
             let is_over =
                 |card: &Card| card.open_since.is_none() && now.since(card.updated) >= EXPIRY;
@@ -286,7 +287,7 @@ impl Normalizer {
     fn end_split_cards(&mut self, out: &mut Batch) {
         while let Some((anchor, time)) = self.split.pop() {
             let Some(mut card) = self.remove(anchor) else { continue };
-            let time = time.max(card.round.time + TICK);
+            let time = time.max(card.round.time + MILLISECOND);
             card.figures.iter_mut().for_each(|figure| figure.end(time, out));
             card.derived.update(time, &[], out);
         }

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 
 use gpupipe_gpu::dcgm::OLD_POD_LABELS as POD;
 use gpupipe_gpu::holder::OWNER_LABELS;
-use gpupipe_pipeline::model::Labels;
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::Labels;
+use gpupipe_model::store::SeriesView;
 
 use super::line::first;
 

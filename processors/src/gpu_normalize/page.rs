@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use slab::Slab;
 
 use super::card::Card;

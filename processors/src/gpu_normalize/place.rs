@@ -1,7 +1,7 @@
 //! Finds in a card the figure, instance and holder that a line is about.
 
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
 
 use super::card::{Card, Holder, Partition, Target};
 use super::figure::Figure;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_pipeline::model::{Attribute, Labels, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
+use gpupipe_model::{Attribute, Labels, Point, Timestamp};
 
 use super::card::{Card, Target};
 use super::line::{self, Line};

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeSet;
 
-use gpupipe_pipeline::model::Labels;
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::Labels;
+use gpupipe_model::store::{SeriesId, Store};
 use smallvec::SmallVec;
 
 use super::card::Card;

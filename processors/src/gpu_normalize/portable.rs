@@ -2,8 +2,8 @@
 //! that name a holder or a tenant get theirs back, and the rest are left alone.
 
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
-use gpupipe_pipeline::model::Attribute;
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesView, Store};
+use gpupipe_model::Attribute;
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
 
 use super::line;
 use super::owner::{POD_LABELS, exported};

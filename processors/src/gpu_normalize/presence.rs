@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 #[derive(Default)]
 pub(super) struct Presence {

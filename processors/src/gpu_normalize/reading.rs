@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
 
 use super::line::Line;
 use super::owner::{self, Owner};

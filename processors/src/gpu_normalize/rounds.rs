@@ -1,7 +1,7 @@
 //! Gives lines to their cards, and closes each card's round when it is complete.
 
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Point, Timestamp};
 
 use super::Normalizer;
 use super::card::Target;

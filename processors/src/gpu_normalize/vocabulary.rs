@@ -2,7 +2,7 @@
 
 use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::dcgm::{self, Computed, Meaning};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
 
 use super::xids::Witness;
 

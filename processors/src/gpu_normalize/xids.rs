@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use gpupipe_gpu::xid;
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::SeriesId;
 use smallvec::SmallVec;
 
 const MAX_CODES: usize = 128;

@@ -5,11 +5,11 @@
 //! owner has ended or missed a whole round, or the output would flap between the two.
 
 use ahash::{HashMap, HashSet};
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use gpupipe_model::store::{SeriesId, SeriesMap, Store};
+use gpupipe_model::time::MAX_AHEAD;
+use gpupipe_model::{Batch, Point, Timestamp};
 
 use super::collisions::{Collisions, Route, Sort};
-use crate::sample_time::MAX_AHEAD;
 
 /// There is one for each series, so it is packed.
 #[derive(Clone, Copy)]

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::ledger::{Count, Meter, Table};
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::Batch;
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_pipeline::metrics::{Counter, Meter, Table};
 use gpupipe_pipeline::throttle::Throttle;
 
 use crate::spelling::{OTHER, clip, spell_series};
@@ -34,10 +34,10 @@ pub(super) struct Collisions {
     /// The rows to remove, in any order; and the points to add at the end.
     removed: Vec<usize>,
     pub added: Batch,
-    pub refused: Count,
-    pub merged: Count,
-    pub no_room: Count,
-    pub produced: Count,
+    pub refused: Counter,
+    pub merged: Counter,
+    pub no_room: Counter,
+    pub produced: Counter,
     by_metric: BTreeMap<String, u64>,
     is_published: bool,
     table: Table,

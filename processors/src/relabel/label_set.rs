@@ -1,7 +1,7 @@
 use std::borrow::Cow;
 
-use gpupipe_pipeline::model::NAME_LABEL;
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::NAME_LABEL;
+use gpupipe_model::store::SeriesView;
 
 /// A series' labels while rules work on them.
 ///

@@ -6,13 +6,14 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap, Store};
+use gpupipe_model::counter::CounterState;
+use gpupipe_model::store::{SeriesId, SeriesMap, Store};
+use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
+use gpupipe_model::{Batch, Point, Timestamp};
 
 use super::collisions::{Collisions, Route, Sort};
 use crate::nature::{Blend, Method, Nature};
-use crate::rise::Counter;
-use crate::sample_time::{LOOKBACK, MAX_AHEAD, TICK, sort_rows};
+use crate::sample_time::sort_rows;
 
 /// Longer than a sender takes to bring all of one scrape.
 const WAIT: Duration = Duration::from_secs(5);
@@ -28,7 +29,7 @@ struct Sole {
 }
 
 struct Party {
-    counter: Counter,
+    counter: CounterState,
     /// It has had a point in this round.
     is_fresh: bool,
 }
@@ -60,7 +61,7 @@ impl Merge {
             blend.add(method, party.counter.value);
         }
         // The first of them went out alone, if the others came in a later request.
-        (self.fresh, self.sent) = (0, self.newest.max(self.sent + TICK));
+        (self.fresh, self.sent) = (0, self.newest.max(self.sent + MILLISECOND));
         let adds_rises =
             method == Method::Sum && Nature::of(store.view(self.series).metric).rises();
         self.total = if adds_rises { self.total } else { blend.result(method).unwrap_or_default() };
@@ -94,9 +95,9 @@ impl Merge {
         let party = self
             .parties
             .entry(input)
-            .or_insert(Party { counter: Counter::default(), is_fresh: false });
+            .or_insert(Party { counter: CounterState::default(), is_fresh: false });
         self.fresh += usize::from(!std::mem::replace(&mut party.is_fresh, true));
-        match party.counter.rise(point, Timestamp(u64::MAX)) {
+        match party.counter.increase(point, Timestamp(u64::MAX)) {
             // Once a point has gone out, a newcomer's whole value would show as a rise.
             Ok(_) if known.is_none() && self.sent.0 == 0 => self.total += party.counter.value,
             Ok(rise) => self.total += rise.number,
@@ -140,7 +141,7 @@ impl Merges {
                 self.soles.insert(route.output, Sole { time: sole.time, ..first });
             } else if store.has_room() {
                 let is_fresh = is_live && sole.time >= point.time;
-                let party = Party { counter: Counter::at(sole.time, sole.value), is_fresh };
+                let party = Party { counter: CounterState::at(sole.time, sole.value), is_fresh };
                 let merge = Merge {
                     series: point.series,
                     parties: is_live.then_some((sole.input, party)).into_iter().collect(),

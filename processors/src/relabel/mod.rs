@@ -20,11 +20,11 @@ use std::path::{Path, PathBuf};
 
 use claims::Claims;
 use collisions::{Collisions, Route, Sort};
+use gpupipe_model::store::{Identities, MetricId, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
-use gpupipe_pipeline::store::{Identities, MetricId, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_pipeline::metrics::Counter;
 use gpupipe_pipeline::throttle::Throttle;
 use label_set::LabelSet;
 use merges::Merges;
@@ -71,7 +71,7 @@ impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         let rules = match (self.rules, self.file) {
             (Some(rules), None) => rules,
-            (None, Some(file)) => yaml::load(&context.resolve(&file), &context.texts)?,
+            (None, Some(file)) => yaml::load(&context.resolve(&file), &context.files)?,
             _ => {
                 let cause = "relabel takes either `rules` or `file`";
                 return Err(ConfigError::new("file", cause, "give exactly one of them"));
@@ -120,7 +120,7 @@ struct Relabel {
     renames: ahash::HashSet<(MetricId, MetricId)>,
     /// The store's count when they last did.
     revisions: u64,
-    dropped: Count,
+    dropped: Counter,
     name: String,
     log: Throttle,
 }

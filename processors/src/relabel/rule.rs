@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
-use gpupipe_pipeline::config::from_text;
-use gpupipe_pipeline::matching::Pattern;
+use gpupipe_model::from_text;
+use gpupipe_model::matching::Pattern;
 use md5::{Digest, Md5};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -152,7 +152,7 @@ impl TryFrom<Fields> for Rule {
     }
 }
 
-gpupipe_pipeline::schema!(Rule, |of| { "allOf": [of.subschema_for::<Fields>()] });
+gpupipe_model::schema!(Rule, |of| { "allOf": [of.subschema_for::<Fields>()] });
 
 /// Validates inside the visitor, so that TOML and YAML both place an error at this rule.
 impl<'de> Deserialize<'de> for Rule {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use gpupipe_pipeline::config::{ConfigError, Texts};
+use gpupipe_pipeline::config::{ConfigError, FileCache};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserialize, Deserializer};
 
@@ -48,7 +48,7 @@ impl<'de> de::Visitor<'de> for Document {
     }
 }
 
-pub(super) fn load(path: &Path, texts: &Texts) -> Result<Vec<Rule>, ConfigError> {
+pub(super) fn load(path: &Path, texts: &FileCache) -> Result<Vec<Rule>, ConfigError> {
     let file = path.display();
     let text = texts.read(path).map_err(|error| {
         let fix = "check the path; a relative one starts at this config's folder";

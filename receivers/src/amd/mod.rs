@@ -11,7 +11,7 @@ use std::time::Duration;
 use card::Gpu;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::engine::Appender;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -54,13 +54,13 @@ impl component::Config<dyn Receiver> for Config {
 }
 
 impl Receiver for Config {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let Self { interval: Period(interval), timeout: Period(timeout), sysfs, node } = *self;
         let driver = Amd::new(sysfs, devices::node_name(node.clone()), interval);
         devices::start(
             driver,
             Settings { kind: Kind::Amd, interval, timeout, node, kernel_log: None },
-            inlet,
+            appender,
             stop,
         )
     }

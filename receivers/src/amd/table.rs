@@ -76,6 +76,7 @@ impl Table {
     }
 }
 
+#[cfg(feature = "fuzzing")]
 impl crate::Checks {
     /// No figure is made of all ones, and none depends on what follows the table.
     pub fn amd_table(bytes: &[u8]) -> bool {

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use gpupipe_gpu::dcgm::Counters;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use selection::Selection;
 use serde::Deserialize;
@@ -88,7 +88,7 @@ impl component::Config<dyn Receiver> for Config {
         }
         let counters = context
             .resolve_unless_empty(&counters)
-            .map(|path| Counters::load(&path, &context.texts));
+            .map(|path| Counters::load(&path, &context.files));
         let counters = counters.transpose()?;
         for name in counters.iter().flat_map(|counters| &counters.skipped) {
             tracing::warn!(
@@ -116,8 +116,8 @@ struct Built {
 }
 
 impl Receiver for Built {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        devices::start(self.driver, self.settings, inlet, stop)
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
+        devices::start(self.driver, self.settings, appender, stop)
     }
 
     fn reads(&self) -> Option<&'static str> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 
 use super::address::PciAddress;
 use super::report::Tags;

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::{StartError, Stop, Task};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::metrics::Gauge;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -46,27 +47,27 @@ pub(crate) fn node_name(given: Option<String>) -> String {
 pub(crate) fn start(
     driver: impl Driver,
     settings: Settings,
-    inlet: Inlet,
+    appender: Appender,
     stop: Stop,
 ) -> Result<Task, StartError> {
     let Settings { kind, interval, timeout, node, kernel_log } = settings;
-    let (meter, name) = (inlet.meter(), inlet.meter().name().to_owned());
+    let (meter, name) = (appender.meter(), appender.meter().name().to_owned());
     let (inbox, doubt) = (Inbox::default(), Notify::new());
     let supervisor = Supervisor::new(Box::new(driver), timeout, inbox.clone());
     let mut lane = Lane::spawn("gpu-driver".into(), supervisor).map_err(StartError)?;
-    let line = inlet.lasting().get::<Control>().join(&name);
-    let hardware = inlet.shared().get::<Hardware>();
-    let (label, node) = (node_name(node), hardware.node(&inlet, kind));
+    let line = appender.process_state().get::<Control>().join(&name);
+    let hardware = appender.shared().get::<Hardware>();
+    let (label, node) = (node_name(node), hardware.node(&appender, kind));
     let source = node.lock().join(name.clone(), kind, label);
     let help = "GPU readings that gave no point.";
     let missing = Missing::ALL
-        .map(|(_, why)| meter.count("gpupipe_readings_missing_total", help, &[("reason", why)]));
-    let driver_up = meter.count("gpupipe_driver_up", "1 if the GPU driver answers.", &[]);
+        .map(|(_, why)| meter.counter("gpupipe_readings_missing_total", help, &[("reason", why)]));
+    let driver_up = meter.gauge("gpupipe_driver_up", "1 if the GPU driver answers.", &[]);
     let collector = Arc::new(Collector {
         name,
         interval,
         timeout,
-        inlet,
+        appender,
         hardware,
         node,
         source,
@@ -99,7 +100,7 @@ struct Collector {
     name: String,
     interval: Duration,
     timeout: Duration,
-    inlet: Inlet,
+    appender: Appender,
     hardware: Arc<Hardware>,
     node: Arc<Mutex<Node>>,
     source: usize,
@@ -107,8 +108,8 @@ struct Collector {
     /// A probe has lost touch with the driver, so a survey is due.
     doubt: Notify,
     /// By [`Missing`].
-    missing: [Count; Missing::ALL.len()],
-    driver_up: Count,
+    missing: [Counter; Missing::ALL.len()],
+    driver_up: Gauge,
 }
 
 /// These tasks end by being dropped.
@@ -125,10 +126,10 @@ impl Collector {
             self.missing[Missing::OverLimit as usize].add(refused);
             if std::mem::take(&mut node.has_changed) {
                 drop(node);
-                self.hardware.announce(&self.inlet, out);
+                self.hardware.announce(&self.appender, out);
             }
         };
-        self.inlet.submit_own(fill).await;
+        self.appender.submit_own(fill).await;
     }
 
     /// Returns only if a GPU's task has failed.

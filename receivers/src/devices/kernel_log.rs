@@ -121,6 +121,7 @@ impl KernelLog {
     }
 }
 
+#[cfg(feature = "fuzzing")]
 impl crate::Checks {
     /// The XIDs do not depend on where reads end, and an address reads back.
     pub fn kernel_log(bytes: &[u8]) -> bool {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpupipe_gpu::partition;
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
+use gpupipe_pipeline::engine::Appender;
 use parking_lot::Mutex;
 
 use super::node::Node;
@@ -79,9 +79,9 @@ pub(crate) struct Hardware {
 
 impl Hardware {
     /// The node that `inlet`'s receiver reports to.
-    pub(super) fn node(&self, inlet: &Inlet, kind: Kind) -> Arc<Mutex<Node>> {
+    pub(super) fn node(&self, appender: &Appender, kind: Kind) -> Arc<Mutex<Node>> {
         let (group, mut nodes) =
-            ((inlet.pipelines().to_vec(), kind == Kind::Amd), self.nodes.lock());
+            ((appender.pipelines().to_vec(), kind == Kind::Amd), self.nodes.lock());
         let position = nodes.iter().position(|(known, _)| *known == group).unwrap_or_else(|| {
             nodes.push((group, Arc::default()));
             nodes.len() - 1
@@ -111,14 +111,14 @@ impl Hardware {
 
     /// `listener` hears the receivers that feed just the pipelines that `inlet` does. So a card's
     /// holders go out with its first readings.
-    pub(crate) fn listen(&self, inlet: &Inlet, listener: Listener) {
-        self.listeners.lock().push((inlet.pipelines().to_vec(), listener));
+    pub(crate) fn listen(&self, appender: &Appender, listener: Listener) {
+        self.listeners.lock().push((appender.pipelines().to_vec(), listener));
     }
 
     /// No node may be locked.
-    pub(super) fn announce(&self, inlet: &Inlet, out: &mut Out<'_>) {
+    pub(super) fn announce(&self, appender: &Appender, out: &mut Out<'_>) {
         let listeners = self.listeners.lock();
-        let own = listeners.iter().filter(|(pipelines, _)| pipelines == inlet.pipelines());
+        let own = listeners.iter().filter(|(pipelines, _)| pipelines == appender.pipelines());
         own.for_each(|(_, listener)| listener(self, out));
     }
 }

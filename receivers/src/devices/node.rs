@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::xid::{self, Severity};
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 
 use super::address::PciAddress;
 use super::card::{Card, View};

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::{Field, Row};
-use gpupipe_pipeline::model::Metric;
+use gpupipe_model::Metric;
 
 use super::{Part, Process};
 

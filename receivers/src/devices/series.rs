@@ -2,15 +2,13 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::time::Duration;
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_pipeline::model::{Batch, Labels, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::{Batch, Labels, Point, Timestamp};
 
 use super::{Figure, Key};
-
-const TICK: Duration = Duration::from_millis(1);
 
 /// Where points go, and when their readings were taken.
 pub(crate) struct Out<'a> {
@@ -83,7 +81,7 @@ impl Series {
     pub(crate) fn update(&mut self, labels: Labels, wanted: &[Wanted], out: &mut Out<'_>) {
         // Sources take their readings and their turns in different orders, but a series' times must
         // rise. One tick is left free for a counter's leading zero.
-        let time = out.time.max(self.last + 2 * TICK);
+        let time = out.time.max(self.last + 2 * MILLISECOND);
         self.last = time;
         let mut first = HashMap::with_capacity(wanted.len());
         for (position, wanted) in wanted.iter().enumerate() {
@@ -108,7 +106,7 @@ impl Series {
                     let id = intern(key, &self.labels, out.store);
                     // A count that only moves to new labels is no new event.
                     if key.is(Field::XidErrors) && value > 0.0 && !relabelled {
-                        out.batch.push(Point::sample(id, time - TICK, 0.0));
+                        out.batch.push(Point::sample(id, time - MILLISECOND, 0.0));
                     }
                     place.insert(Live { id, value, source })
                 }

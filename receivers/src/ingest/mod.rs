@@ -5,18 +5,18 @@ mod tenancy;
 
 use std::net::SocketAddr;
 
-use gpupipe_pipeline::component::Context;
-use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::engine::{Inlet, QueueFull};
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::Store;
-use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{
-    Allowance, BodyError, Entrance, Headers, Purpose, Request, Response, Senders, ServerTls,
+use gpupipe_model::Batch;
+use gpupipe_model::store::Store;
+use gpupipe_net::http::{
+    Allowance, BodyError, Headers, ListenerConfig, Purpose, Request, Response, Senders, ServerTls,
     Tenant, discard, header,
 };
+use gpupipe_pipeline::component::Context;
+use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::engine::{Appender, QueueFull};
+use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::throttle::Throttle;
+use gpupipe_wire::compress::Compression;
 use gpupipe_wire::{DecodeError, Rejections};
 use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
@@ -94,7 +94,7 @@ pub(crate) fn content_encoding(headers: &HeaderMap, default: Compression) -> Opt
 
 /// The keys that say who may push to a receiver, checked.
 pub(crate) struct Gate {
-    pub entrance: Entrance,
+    pub entrance: ListenerConfig,
     tenant_label: Option<TenantLabel>,
 }
 
@@ -106,7 +106,7 @@ impl Gate {
         tenant_label: Option<String>,
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
-        let entrance = Entrance::new(Purpose::Receiver, tls, auth, headers, context)?;
+        let entrance = ListenerConfig::new(Purpose::Receiver, tls, auth, headers, context)?;
         match (entrance.has_tenants(), tenant_label) {
             (true, None) => {
                 let fix = "add `tenant_label` to the receiver, the same as the budget's";
@@ -123,9 +123,9 @@ impl Gate {
 
 /// An inlet, with the bookkeeping for input that may be bad.
 pub(crate) struct Ingest {
-    pub inlet: Inlet,
+    pub appender: Appender,
     pub allowance: Allowance,
-    entrance: Option<Entrance>,
+    entrance: Option<ListenerConfig>,
     /// Locked only under the engine's lock.
     tenancy: Option<Mutex<Tenancy>>,
     point_log: Throttle,
@@ -133,16 +133,16 @@ pub(crate) struct Ingest {
 }
 
 impl Ingest {
-    pub(crate) fn new(inlet: Inlet) -> Self {
+    pub(crate) fn new(appender: Appender) -> Self {
         let (point_log, request_log) = Default::default();
-        let allowance = Allowance::new(&inlet);
-        Self { inlet, allowance, entrance: None, tenancy: None, point_log, request_log }
+        let allowance = Allowance::new(&appender);
+        Self { appender, allowance, entrance: None, tenancy: None, point_log, request_log }
     }
 
     /// For a receiver that listens.
-    pub(crate) fn behind(Gate { entrance, tenant_label }: Gate, inlet: Inlet) -> Self {
+    pub(crate) fn behind(Gate { entrance, tenant_label }: Gate, appender: Appender) -> Self {
         let tenancy = tenant_label.map(|label| Mutex::new(Tenancy::new(label)));
-        Self { entrance: Some(entrance), tenancy, ..Self::new(inlet) }
+        Self { entrance: Some(entrance), tenancy, ..Self::new(appender) }
     }
 
     /// Lets a request in, with its tenant noted for [`submit`](Self::submit). The body of one that
@@ -176,14 +176,17 @@ impl Ingest {
             }
             rejections
         };
-        Ok(self.inlet.submit(batch, fill).await?)
+        Ok(self.appender.submit(batch, fill).await?)
     }
 
     /// Puts rejected points in the ledger, and now and then in the log.
     pub(crate) fn account(&self, rejections: &Rejections, source: impl std::fmt::Display) {
-        rejections.counts().iter().for_each(|&(reason, points)| self.inlet.reject(reason, points));
+        rejections
+            .counts()
+            .iter()
+            .for_each(|&(reason, points)| self.appender.reject(reason, points));
         if rejections.total() > 0 && self.point_log.allows() {
-            let (name, total) = (self.inlet.meter().name(), rejections.total());
+            let (name, total) = (self.appender.meter().name(), rejections.total());
             let first = rejections.example();
             tracing::warn!("receiver `{name}`: skipped {total} of the points in {source}: {first}");
         }
@@ -193,13 +196,13 @@ impl Ingest {
     pub(crate) fn refused(&self, refusal: &Refusal) {
         self.refusals(refusal.status).add(1);
         if self.request_log.allows() {
-            let (name, Refusal { status, message }) = (self.inlet.meter().name(), refusal);
+            let (name, Refusal { status, message }) = (self.appender.meter().name(), refusal);
             tracing::warn!("receiver `{name}`: refused a request with {status}: {message}");
         }
     }
 
-    fn refusals(&self, status: StatusCode) -> Count {
-        self.inlet.meter().count(
+    fn refusals(&self, status: StatusCode) -> Counter {
+        self.appender.meter().counter(
             "gpupipe_requests_refused_total",
             "Requests from which nothing was taken, by HTTP status.",
             &[("status", status.as_str())],

@@ -10,11 +10,11 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use gpupipe_gpu::holder::DEVICE_LABELS;
+use gpupipe_model::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesMap, Store};
+use gpupipe_model::{Attribute, Batch, Labels};
+use gpupipe_net::http::Tenant;
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::model::{Attribute, Batch, Labels};
-use gpupipe_pipeline::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesMap, Store};
 use gpupipe_wire::cache::Cache;
-use gpupipe_wire::http::Tenant;
 use gpupipe_wire::translate::label_name;
 
 const SENT: &str = "sent_";
@@ -144,8 +144,8 @@ impl Tenancy {
 
 #[cfg(test)]
 mod tests {
-    use gpupipe_pipeline::model::{FamilyType, Metric, Point, Timestamp};
-    use gpupipe_pipeline::store::Sweep;
+    use gpupipe_model::store::Sweep;
+    use gpupipe_model::{FamilyType, Metric, Point, Timestamp};
 
     use super::*;
 

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 /// Bounds the windows that one slow sender keeps open.
 pub(super) const MAX_LAG: Duration = Duration::from_secs(3600);

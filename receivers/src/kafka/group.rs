@@ -6,12 +6,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use gpupipe_model::{Batch, Timestamp};
+use gpupipe_net::kafka::{Complaints, SENDER_HEADER, THROUGH_HEADER};
 use gpupipe_pipeline::component::{Receipt, StartError, Stop};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::metrics::Gauge;
 use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::kafka::{Complaints, SENDER_HEADER, THROUGH_HEADER};
 use gpupipe_wire::otlp;
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -48,9 +49,9 @@ struct Callbacks {
 }
 
 struct Gauges {
-    partitions: Count,
-    senders: Count,
-    lag: Count,
+    partitions: Gauge,
+    senders: Gauge,
+    lag: Gauge,
 }
 
 struct State {
@@ -69,7 +70,7 @@ struct State {
     /// It has partitions that it cannot read, and must join the group again.
     is_broken: bool,
     hasher: ahash::RandomState,
-    invalid: (Count, Throttle),
+    invalid: (Counter, Throttle),
     gauges: Gauges,
 }
 
@@ -110,16 +111,17 @@ impl ConsumerContext for Callbacks {
 
 impl Member {
     /// It joins the group once it runs.
-    pub(super) fn open(settings: Settings, inlet: Inlet) -> Result<Self, StartError> {
-        let (meter, connection) = (inlet.meter().clone(), settings.connection.clone());
-        let count = |name, help| meter.count(name, help, &[]);
-        let invalid = count(
+    pub(super) fn open(settings: Settings, appender: Appender) -> Result<Self, StartError> {
+        let (meter, connection) = (appender.meter().clone(), settings.connection.clone());
+        let gauge = |name, help| meter.gauge(name, help, &[]);
+        let invalid = meter.counter(
             "gpupipe_kafka_invalid_messages_total",
             "Messages that were skipped, as no OTLP or too large.",
+            &[],
         );
         let state = State {
             settings,
-            ingest: Ingest::new(inlet),
+            ingest: Ingest::new(appender),
             readers: BTreeMap::new(),
             held: VecDeque::new(),
             held_since: None,
@@ -131,12 +133,12 @@ impl Member {
             hasher: Default::default(),
             invalid: (invalid, Throttle::default()),
             gauges: Gauges {
-                partitions: count("gpupipe_kafka_partitions", "Partitions that this member reads."),
-                senders: count(
+                partitions: gauge("gpupipe_kafka_partitions", "Partitions that this member reads."),
+                senders: gauge(
                     "gpupipe_kafka_senders",
                     "Senders that the partitions' windows wait for.",
                 ),
-                lag: count(
+                lag: gauge(
                     "gpupipe_kafka_lag_seconds",
                     "How far the slowest sender's time is behind the present.",
                 ),
@@ -151,7 +153,7 @@ impl Member {
         loop {
             self.take_part(stop);
             let state = self.0.context().state.lock();
-            let (settings, inlet) = (state.settings.clone(), state.ingest.inlet.clone());
+            let (settings, appender) = (state.settings.clone(), state.ingest.appender.clone());
             drop(state);
             // Closing hands every partition over.
             drop(self);
@@ -159,8 +161,8 @@ impl Member {
                 return;
             }
             std::thread::sleep(ROUND);
-            let name = inlet.meter().name().to_owned();
-            match Self::open(settings, inlet) {
+            let name = appender.meter().name().to_owned();
+            match Self::open(settings, appender) {
                 Ok(member) => self = member,
                 Err(error) => {
                     return tracing::error!(
@@ -242,13 +244,13 @@ impl State {
                 (None, _, Start::Latest) => Offset::End,
             };
             list.set_partition_offset(topic, partition, offset).map_err(unread)?;
-            let processors = self.ingest.inlet.partition(&format!("{topic}-{partition}"));
+            let processors = self.ingest.appender.partition(&format!("{topic}-{partition}"));
             let processors = processors.map_err(|error| error.0)?;
             self.readers.insert(partition, Reader::new(processors, inherited, *sender_timeout));
             let replayed = inherited.map_or(0, |own| own.delivered.offset - own.replay);
             news.push(format!("{partition} (replaying {replayed} messages)"));
         }
-        let name = self.ingest.inlet.meter().name();
+        let name = self.ingest.appender.meter().name();
         tracing::info!("receiver `{name}`: reading `{topic}`, partitions {}", news.join(", "));
         Ok(())
     }
@@ -271,7 +273,7 @@ impl State {
             places.retain(|partition, _| !partitions.contains(partition));
         }
         self.publish();
-        let (name, topic) = (self.ingest.inlet.meter().name(), &self.settings.topic);
+        let (name, topic) = (self.ingest.appender.meter().name(), &self.settings.topic);
         tracing::info!("receiver `{name}`: leaving `{topic}`, partitions {partitions:?}");
     }
 
@@ -290,7 +292,7 @@ impl State {
     fn step(&mut self, client: &Client) -> Result<(), String> {
         while let Some(message) = self.held.front()
             && self.readers.get(&message.partition()).is_none_or(|reader| !reader.is_ahead())
-            && self.ingest.inlet.has_room()
+            && self.ingest.appender.has_room()
             && let Some(message) = self.held.pop_front()
         {
             self.take(&message);
@@ -301,7 +303,7 @@ impl State {
             return Ok(());
         }
         self.publish();
-        if !self.is_delivered() || !self.ingest.inlet.has_room() {
+        if !self.is_delivered() || !self.ingest.appender.has_room() {
             return Ok(());
         }
         self.round = Instant::now();
@@ -347,7 +349,7 @@ impl State {
 
     fn take(&mut self, message: &OwnedMessage) {
         let (partition, offset, mut batch) =
-            (message.partition(), message.offset(), self.ingest.inlet.batch());
+            (message.partition(), message.offset(), self.ingest.appender.batch());
         let decoded = otlp::decode(message.payload().unwrap_or_default(), &mut batch);
         let stamp = self.stamp(message, &batch);
         let Some(reader) = self.readers.get_mut(&partition) else { return };
@@ -361,7 +363,7 @@ impl State {
                 reader.skip(offset);
                 self.invalid.0.add(1);
                 if self.invalid.1.allows() {
-                    let name = self.ingest.inlet.meter().name();
+                    let name = self.ingest.appender.meter().name();
                     tracing::warn!(
                         "receiver `{name}`: skipping offset {offset} of partition {partition}: {error}. \
                          Messages must be OTLP protobuf"
@@ -374,7 +376,7 @@ impl State {
     fn await_delivery(&mut self) {
         let current = self.readers.iter().filter(|(_, reader)| reader.is_current());
         let places = current.map(|(&partition, reader)| (partition, reader.place())).collect();
-        self.underway = Some((places, self.ingest.inlet.delivery()));
+        self.underway = Some((places, self.ingest.appender.delivery()));
     }
 
     /// Whether nothing is underway any more.

@@ -17,11 +17,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use gpupipe_net::http::ClientTls;
+use gpupipe_net::kafka::{self, Connection, Keys, Sasl};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_wire::http::ClientTls;
-use gpupipe_wire::kafka::{self, Connection, Keys, Sasl};
+use gpupipe_pipeline::engine::Appender;
 use group::Member;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -127,8 +127,8 @@ impl component::Config<dyn Receiver> for Config {
 }
 
 impl Receiver for Settings {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let member = Member::open(*self, inlet)?;
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
+        let member = Member::open(*self, appender)?;
         // librdkafka's commits and look-ups block.
         Ok(Box::pin(
             async move { drop(tokio::task::spawn_blocking(move || member.run(&stop)).await) },

@@ -6,11 +6,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
+use gpupipe_model::time::LOOKBACK;
 
 const VERSION: &str = "gpupipe/1";
-/// A sample stands for this long, so a window depends on that much before its start.
-const LOOKBACK: Duration = Duration::from_secs(300);
 
 /// How far the processors have come: the messages before `offset`, and the ticks up to `time`.
 #[derive(Clone, Copy, Debug, PartialEq)]

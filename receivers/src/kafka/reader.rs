@@ -6,9 +6,9 @@
 
 use std::time::{Duration, Instant};
 
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::engine::{Output, Partition};
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
 
 use super::clock::{Clock, MAX_LAG, Stamp};
 use super::progress::{Index, Place, Progress};

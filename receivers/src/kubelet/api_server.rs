@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpupipe_gpu::holder::Sharing;
-use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use kube::api::{NotUsed, Object};
 use serde::Deserialize;

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use kube::Api;
 use kube::api::{ApiResource, GroupVersionKind, Object};

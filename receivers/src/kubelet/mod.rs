@@ -21,8 +21,8 @@ use doubt::{Doubt, Verdict};
 use gpupipe_gpu::holder::Sharing;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Count;
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Gauge;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -111,11 +111,11 @@ impl component::Config<dyn Receiver> for Config {
 }
 
 impl Receiver for Config {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         if !self.enabled.0 {
             return Ok(owners::disabled(stop));
         }
-        let (node, meter) = (node_name(self.node.clone()), inlet.meter());
+        let (node, meter) = (node_name(self.node.clone()), appender.meter());
         let access = self.api_server.0.then_some(self.kubeconfig);
         let help = "Processes on GPUs whose pod could not be found, while some GPU is shared.";
         let kubelet = Kubelet {
@@ -129,7 +129,7 @@ impl Receiver for Config {
             api_server: ApiServer::new(access, node.to_lowercase(), self.pod_labels, meter.clone()),
             doubt: Doubt::new(std::env::var("POD_NAME").ok()),
             remembered: Remembered::new(),
-            unplaced: meter.count("gpupipe_processes_unplaced", help, &[]),
+            unplaced: meter.gauge("gpupipe_processes_unplaced", help, &[]),
         };
         let settings = Settings {
             interval: self.interval.0,
@@ -138,7 +138,7 @@ impl Receiver for Config {
             reports_health: true,
             ends_at_exit: false,
         };
-        owners::start(kubelet, settings, inlet, stop)
+        owners::start(kubelet, settings, appender, stop)
     }
 
     fn reads(&self) -> Option<&'static str> {
@@ -163,7 +163,7 @@ struct Kubelet {
     api_server: ApiServer,
     doubt: Doubt,
     remembered: Remembered,
-    unplaced: Count,
+    unplaced: Gauge,
 }
 
 impl Source for Kubelet {

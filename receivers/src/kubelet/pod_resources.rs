@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
-use gpupipe_wire::http::grpc::{self, CallError};
+use gpupipe_net::http::grpc::{self, CallError};
 use prost::Message;
 
 const LIST: &str = "/v1.PodResourcesLister/List";

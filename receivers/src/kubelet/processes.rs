@@ -103,6 +103,7 @@ pub(super) fn usages<'a>(
     (usages, unplaced)
 }
 
+#[cfg(feature = "fuzzing")]
 impl crate::Checks {
     /// Each id is 64 digits from the file, and a path made of the ids gives them again.
     pub fn cgroups(bytes: &[u8]) -> bool {

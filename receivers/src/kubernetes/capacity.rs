@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 
 use super::books::Books;
 use super::objects::Request;

@@ -21,11 +21,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use books::Books;
+use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::metrics::Gauge;
 use gpupipe_pipeline::throttle::Throttle;
 use lease::{Candidate, Standing};
 use objects::Rules;
@@ -137,7 +138,7 @@ struct Watcher {
 }
 
 impl Receiver for Watcher {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         if !self.config.enabled.0 {
             return Ok(owners::disabled(stop));
         }
@@ -149,11 +150,11 @@ impl Receiver for Watcher {
             return Err(StartError(cluster::NO_CLUSTER.into()));
         }
         let help = "1 while this process holds the Lease, and watches the cluster.";
-        let is_leader = inlet.meter().count("gpupipe_kubernetes_leader", help, &[]);
-        let errors = cluster::errors(inlet.meter(), "Lease");
+        let is_leader = appender.meter().gauge("gpupipe_kubernetes_leader", help, &[]);
+        let errors = cluster::errors(appender.meter(), "Lease");
         let replica = Replica {
             watcher: *self,
-            inlet,
+            appender,
             candidate: None,
             term: None,
             is_leader,
@@ -175,11 +176,11 @@ struct Term {
 
 struct Replica {
     watcher: Watcher,
-    inlet: Inlet,
+    appender: Appender,
     candidate: Option<Candidate>,
     term: Option<Term>,
-    is_leader: Count,
-    errors: Count,
+    is_leader: Gauge,
+    errors: Counter,
     log: Throttle,
 }
 
@@ -204,11 +205,11 @@ impl Replica {
 
     fn resign(&mut self) {
         self.is_leader.set(0);
-        self.inlet.abandon(0);
+        self.appender.abandon(0);
         if self.term.take().is_some() {
             tracing::info!(
                 "receiver `{}`: no longer watching the cluster",
-                self.inlet.meter().name()
+                self.appender.meter().name()
             );
         }
     }
@@ -217,7 +218,7 @@ impl Replica {
         if let Err(cause) = self.try_beat(now, is_due, is_last).await {
             self.errors.add(1);
             if self.log.allows() {
-                tracing::warn!("receiver `{}`: {cause}", self.inlet.meter().name());
+                tracing::warn!("receiver `{}`: {cause}", self.appender.meter().name());
             }
         }
     }
@@ -242,19 +243,20 @@ impl Replica {
             }
         };
         let is_current = self.term.as_ref().is_some_and(|term| term.books.lock().is_current());
-        let until = (is_due && is_current && self.inlet.has_room()).then(|| seconds(now - SETTLE));
+        let until =
+            (is_due && is_current && self.appender.has_room()).then(|| seconds(now - SETTLE));
         match (candidate.stand(until, is_last).await?, &mut self.term) {
             (Standing::Follows, _) => self.resign(),
             (Standing::Leads { is_new: false, .. }, Some(term)) => {
                 if let Some(until) = until {
-                    term.publish(until, now, &self.inlet).await;
+                    term.publish(until, now, &self.appender).await;
                 }
             }
             (Standing::Leads { counted_until, .. }, _) => {
                 let floor =
                     counted_until.unwrap_or(seconds(now - SETTLE)).max(seconds(now - MAX_CATCH_UP));
                 let (meter, most) =
-                    (self.inlet.meter(), self.inlet.memory().limit() / BYTES_PER_OBJECT);
+                    (self.appender.meter(), self.appender.memory().limit() / BYTES_PER_OBJECT);
                 let books = Arc::new(Mutex::new(Books::new(floor, most)));
                 let _watches = watch::start(candidate.client(), rules, &books, meter);
                 self.term = Some(Term {
@@ -264,7 +266,7 @@ impl Replica {
                     _watches,
                 });
                 self.is_leader.set(1);
-                self.inlet.abandon(0);
+                self.appender.abandon(0);
                 tracing::info!(
                     "receiver `{}`: holding the Lease, and watching the cluster",
                     meter.name()
@@ -281,7 +283,7 @@ fn seconds(time: Timestamp) -> u64 {
 }
 
 impl Term {
-    async fn publish(&mut self, until: u64, now: Timestamp, inlet: &Inlet) {
+    async fn publish(&mut self, until: u64, now: Timestamp, appender: &Appender) {
         let mut page = Page::default();
         {
             let mut books = self.books.lock();
@@ -291,11 +293,11 @@ impl Term {
         self.tally.report(seconds(now), &mut page);
         self.published = now;
         let mut refused = 0;
-        inlet
-            .submit_snapshot(0, now, inlet.batch(), |batch, store, _| {
+        appender
+            .submit_snapshot(0, now, appender.batch(), |batch, store, _| {
                 refused = page.fill(now, batch, store)
             })
             .await;
-        inlet.reject("store_full", refused);
+        appender.reject("store_full", refused);
     }
 }

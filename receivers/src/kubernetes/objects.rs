@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::Object;
 use serde::Deserialize;
 
 /// By resource.
 pub(super) type Amounts = BTreeMap<String, u32>;
-type Texts = BTreeMap<String, String>;
+type FileCache = BTreeMap<String, String>;
 
 /// The keys of the config that say how to read objects.
 pub(super) struct Rules {
     pub resources: Vec<glob::Pattern>,
     pub model_labels: Vec<String>,
-    pub pod_labels: Texts,
+    pub pod_labels: FileCache,
 }
 
 /// Who asks for what. The pods of one workload share it.
@@ -75,7 +75,7 @@ macro_rules! lean {
 lean! {
     struct PodSpec {
         node_name: String,
-        node_selector: Texts,
+        node_selector: FileCache,
         affinity: Affinity,
         scheduling_gates: Vec<serde::de::IgnoredAny>,
         init_containers: Vec<Container>,
@@ -86,7 +86,7 @@ lean! {
         restart_policy: String,
     }
     struct Resources {
-        limits: Texts,
+        limits: FileCache,
     }
     struct Affinity {
         node_affinity: NodeAffinity,
@@ -110,7 +110,7 @@ lean! {
         phase: String,
         conditions: Vec<Condition>,
         container_statuses: Vec<ContainerStatus>,
-        allocatable: Texts,
+        allocatable: FileCache,
     }
     struct Condition {
         #[serde(rename = "type")]
@@ -139,7 +139,7 @@ lean! {
         spec: PodSpec,
     }
     struct TemplateMeta {
-        labels: Texts,
+        labels: FileCache,
     }
     struct NodeSpec {
         unschedulable: bool,
@@ -181,7 +181,7 @@ impl Status {
 }
 
 impl Rules {
-    fn gpus(&self, amounts: &Texts) -> impl Iterator<Item = (String, u32)> {
+    fn gpus(&self, amounts: &FileCache) -> impl Iterator<Item = (String, u32)> {
         let gpus =
             amounts.iter().filter(|(name, _)| self.resources.iter().any(|own| own.matches(name)));
         gpus.filter_map(|(name, amount)| Some((name.clone(), quantity(amount)?)))
@@ -201,7 +201,7 @@ impl Rules {
         most
     }
 
-    fn model(&self, labels: &Texts) -> Option<String> {
+    fn model(&self, labels: &FileCache) -> Option<String> {
         self.model_labels.iter().find_map(|key| labels.get(key)).cloned()
     }
 
@@ -223,7 +223,7 @@ impl Rules {
     fn request(
         &self,
         owner: &ObjectMeta,
-        labels: Option<&Texts>,
+        labels: Option<&FileCache>,
         spec: &PodSpec,
     ) -> Option<Request> {
         let gpus = Some(Vec::from_iter(self.demand(spec))).filter(|gpus| !gpus.is_empty())?;

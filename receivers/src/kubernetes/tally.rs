@@ -1,7 +1,7 @@
 //! The counters and histograms, by tenant and model. They begin from 0 with each holder of the Lease.
 
 use ahash::HashMap;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 
 use super::books::{Event, What};
 use crate::queue_metrics::{self as page, Histogram, MAX_ACCOUNTS, Page};

@@ -1,5 +1,5 @@
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use serde_json::{Value, from_value, json};
 
 use super::books::What;

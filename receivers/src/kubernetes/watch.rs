@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use gpupipe_pipeline::ledger::Meter;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use kube::Api;
 use kube::api::{ApiResource, GroupVersionKind, Object};

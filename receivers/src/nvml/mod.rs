@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use gpupipe_gpu::holder;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::engine::Inlet;
+use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use serde::Deserialize;
 pub(crate) use session::Nvml;
@@ -76,7 +76,7 @@ impl component::Config<dyn Receiver> for Config {
 }
 
 impl Receiver for Config {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let Self {
             interval: Period(interval),
             timeout,
@@ -97,14 +97,14 @@ impl Receiver for Config {
                 reports_health: false,
                 ends_at_exit: owner_ends_at_exit,
             };
-            owners::start(Fixed(owner), settings, inlet.clone(), stop.clone())
+            owners::start(Fixed(owner), settings, appender.clone(), stop.clone())
         });
         let ownership = ownership.transpose()?;
         let settings =
             Settings { kind: Kind::Nvml, interval, timeout: timeout.0, node, kernel_log };
-        let wants_processes = inlet.shared().get::<Hardware>().wants_processes.clone();
+        let wants_processes = appender.shared().get::<Hardware>().wants_processes.clone();
         let driver = Nvml { library, interval, processes, wants_processes };
-        let readings = devices::start(driver, settings, inlet, stop)?;
+        let readings = devices::start(driver, settings, appender, stop)?;
         Ok(Box::pin(async move {
             match ownership {
                 Some(ownership) => tokio::join!(readings, ownership).0,

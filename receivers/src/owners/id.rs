@@ -110,6 +110,7 @@ impl DeviceId {
     }
 }
 
+#[cfg(feature = "fuzzing")]
 impl crate::Checks {
     /// A replica names the device that its plain id does, and an index reads back.
     pub fn device_id(bytes: &[u8]) -> bool {

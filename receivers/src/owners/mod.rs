@@ -20,10 +20,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpupipe_gpu::holder::Sharing;
+use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::{StartError, Stop, Task};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Gauge;
 pub(crate) use id::{CardId, DeviceId, Form, PartId};
 use parking_lot::Mutex;
 use register::{Knowledge, Register};
@@ -149,25 +149,26 @@ struct Registers(Mutex<BTreeMap<Vec<usize>, Arc<Mutex<Register>>>>);
 pub(crate) fn start(
     source: impl Source,
     settings: Settings,
-    inlet: Inlet,
+    appender: Appender,
     stop: Stop,
 ) -> Result<Task, StartError> {
     let (hardware, registers) =
-        (inlet.shared().get::<Hardware>(), inlet.shared().get::<Registers>());
-    let register = registers.0.lock().entry(inlet.pipelines().to_vec()).or_default().clone();
-    let number = register.lock().join(inlet.meter(), &settings);
+        (appender.shared().get::<Hardware>(), appender.shared().get::<Registers>());
+    let register = registers.0.lock().entry(appender.pipelines().to_vec()).or_default().clone();
+    let number = register.lock().join(appender.meter(), &settings);
     if number == 0 {
         let own = register.clone();
         hardware
-            .listen(&inlet, Arc::new(move |hardware, out| own.lock().emit(None, hardware, out)));
-        inlet.keep(register.clone())?;
+            .listen(&appender, Arc::new(move |hardware, out| own.lock().emit(None, hardware, out)));
+        appender.keep(register.clone())?;
     }
-    let up = inlet.meter().count(
+    let up = appender.meter().gauge(
         "gpupipe_owners_up",
         "1 if the kubelet answers, or the job files can be read.",
         &[],
     );
-    let mut follower = Follower { settings, inlet, hardware, register, number, up, failure: None };
+    let mut follower =
+        Follower { settings, appender, hardware, register, number, up, failure: None };
     Ok(Box::pin(async move {
         stop.run_until_cancelled(follower.follow(source, stop.clone())).await;
         if follower.settings.ends_at_exit {
@@ -179,11 +180,11 @@ pub(crate) fn start(
 /// Asks one source at every beat.
 struct Follower {
     settings: Settings,
-    inlet: Inlet,
+    appender: Appender,
     hardware: Arc<Hardware>,
     register: Arc<Mutex<Register>>,
     number: usize,
-    up: Count,
+    up: Gauge,
     /// Only a change is logged.
     failure: Option<String>,
 }
@@ -220,11 +221,11 @@ impl Follower {
             let out = &mut Out { batch, store, time: Timestamp::now() };
             register.emit(Some(self.number), &self.hardware, out);
         };
-        self.inlet.submit_own(fill).await;
+        self.appender.submit_own(fill).await;
     }
 
     fn note(&mut self, failure: Option<String>) {
-        let name = self.inlet.meter().name();
+        let name = self.appender.meter().name();
         match (&self.failure, &failure) {
             (None, Some(cause)) => {
                 tracing::warn!("receiver `{name}`: {cause}. It will keep trying")

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
+use gpupipe_model::{Labels, Timestamp};
 use gpupipe_pipeline::component::Stateful;
-use gpupipe_pipeline::ledger::{Count, Meter};
-use gpupipe_pipeline::model::{Labels, Timestamp};
+use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 
 use super::resolve::{Allocation, resolve};
@@ -31,7 +32,7 @@ struct Witness {
     is_up: Option<bool>,
     statement: Option<Statement>,
     series: Series,
-    unresolved: Count,
+    unresolved: Gauge,
     log: Throttle,
 }
 
@@ -62,7 +63,7 @@ impl Register {
             is_up: None,
             statement: None,
             series: Series::default(),
-            unresolved: meter.count("gpupipe_owners_unresolved", help, &[]),
+            unresolved: meter.gauge("gpupipe_owners_unresolved", help, &[]),
             log: Throttle::default(),
         });
         self.witnesses.len() - 1

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 use prost::Message;
 
 use crate::devices::{Instance, Key, Series};

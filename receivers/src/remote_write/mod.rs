@@ -4,10 +4,10 @@ mod request;
 
 use std::sync::Arc;
 
+use gpupipe_net::http::{Headers, Request, Response, Senders, Server, ServerTls, text_reply};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_wire::http::{Headers, Request, Response, Senders, Server, ServerTls, text_reply};
+use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -47,13 +47,13 @@ struct Listener {
 }
 
 impl Receiver for Listener {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let server = Server::bind(self.listen, "`listen`", &self.gate.entrance)?;
-        let name = inlet.meter().name();
+        let name = appender.meter().name();
         tracing::info!("receiver `{name}`: remote write on {}{PATH}", server.url());
         // It is there at 0, or `increase()` would miss the first.
-        request::dropped_exemplars(inlet.meter());
-        let ingest = Arc::new(Ingest::behind(self.gate, inlet));
+        request::dropped_exemplars(appender.meter());
+        let ingest = Arc::new(Ingest::behind(self.gate, appender));
         Ok(Box::pin(server.serve(stop, move |request| answer(ingest.clone(), request))))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use gpupipe_pipeline::ledger::{Count, Meter};
+use gpupipe_net::http::{Request, Response, header, text_reply};
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_wire::Rejections;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Request, Response, header, text_reply};
 use gpupipe_wire::remote_write::{self, Counts, MESSAGE_V2, Taken};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
@@ -19,9 +19,9 @@ enum Version {
     Two,
 }
 
-pub(super) fn dropped_exemplars(meter: &Meter) -> Count {
+pub(super) fn dropped_exemplars(meter: &Meter) -> Counter {
     let help = "Exemplars that were not valid, or came without a point of their series.";
-    meter.count("gpupipe_exemplars_dropped_total", help, &[])
+    meter.counter("gpupipe_exemplars_dropped_total", help, &[])
 }
 
 pub(super) async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
@@ -70,7 +70,7 @@ async fn take(
         .ok_or_else(|| unsupported("compress the body with snappy or zstd"))?;
     let body = charge.decompress(body, compression)?;
 
-    let mut batch = ingest.inlet.batch();
+    let mut batch = ingest.appender.batch();
     let decoded = decode(&body, &mut batch)?;
     let mut taken = Taken::default();
     let intern = |batch: &mut _, store: &mut _| {
@@ -80,7 +80,7 @@ async fn take(
     };
     let rejections = ingest.submit(&head, batch, intern).await?;
     if taken.dropped_exemplars > 0 {
-        dropped_exemplars(ingest.inlet.meter()).add(taken.dropped_exemplars);
+        dropped_exemplars(ingest.appender.meter()).add(taken.dropped_exemplars);
     }
     Ok((rejections, taken.written))
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
+use gpupipe_net::dns::Query;
 use gpupipe_pipeline::component::{Context, StartError};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::ledger::Meter;
-use gpupipe_wire::dns::Query;
+use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::metrics::Meter;
 
 use super::dns::{self, Lookups};
 use super::files::{Files, Patterns};
@@ -58,9 +58,13 @@ impl Discovery {
         self.patterns.is_none() && self.queries.is_empty()
     }
 
-    pub(super) fn start(self, interval: Duration, inlet: &Inlet) -> Result<Findings, StartError> {
-        let (mut findings, meter) = (Findings::new(), inlet.meter());
-        let files = self.patterns.map(|own| Files::new(own, inlet.memory().limit()));
+    pub(super) fn start(
+        self,
+        interval: Duration,
+        appender: &Appender,
+    ) -> Result<Findings, StartError> {
+        let (mut findings, meter) = (Findings::new(), appender.meter());
+        let files = self.patterns.map(|own| Files::new(own, appender.memory().limit()));
         findings.extend(files.map(|own| follow(0, own, interval, meter)));
         for (number, query) in (1..).zip(self.queries) {
             findings.push(follow(number, Lookups::from(query.open()?), interval, meter));
@@ -79,7 +83,7 @@ fn follow<S: Source>(
     let help =
         "Readings of a file and DNS look-ups that failed, and left the targets as they were.";
     let failures =
-        meter.count("gpupipe_discovery_failures_total", help, &[("mechanism", S::MECHANISM)]);
+        meter.counter("gpupipe_discovery_failures_total", help, &[("mechanism", S::MECHANISM)]);
     let name: Arc<str> = meter.name().into();
     let start = (source, Vec::new(), Duration::ZERO);
     let rounds = stream::unfold(start, move |(mut source, known, pause)| {

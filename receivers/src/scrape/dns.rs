@@ -3,8 +3,8 @@
 use std::num::NonZeroU16;
 use std::time::Duration;
 
+use gpupipe_net::dns::{Kind, Query, Resolver};
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_wire::dns::{Kind, Query, Resolver};
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use gpupipe_net::http::{Access, Allow, Client, Url, header};
 use gpupipe_pipeline::component::StartError;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Access, Allow, Client, Url, header};
 use gpupipe_wire::text::Format;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, LOCATION};
 use http::{HeaderMap, HeaderValue};

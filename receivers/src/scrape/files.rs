@@ -172,6 +172,7 @@ fn text_within(path: &Path, room: &mut u64) -> std::io::Result<String> {
     read_text(path)
 }
 
+#[cfg(feature = "fuzzing")]
 impl crate::Checks {
     /// A target is at its address whatever its labels hold, and shows none of the internal ones.
     pub fn target_file(bytes: &[u8]) -> bool {

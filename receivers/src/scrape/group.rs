@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::model::Labels;
-use gpupipe_wire::http::Url;
+use gpupipe_model::Labels;
+use gpupipe_net::http::Url;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 

@@ -21,11 +21,11 @@ use std::time::Duration;
 use discovery::Discovery;
 pub use fetch::fetch_once;
 use fetch::{Fetcher, with_path};
+use gpupipe_model::{Labels, NAME_LABEL};
+use gpupipe_net::http::{Access, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::model::{Labels, NAME_LABEL};
-use gpupipe_wire::http::{Access, ClientTls, Credentials, Headers, Proxy, Url};
+use gpupipe_pipeline::engine::Appender;
 use group::{Group, Spec};
 use pool::{Pool, Settings};
 use schemars::JsonSchema;
@@ -163,14 +163,14 @@ struct Scraper {
 }
 
 impl Receiver for Scraper {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let Self { settings, discovery, access, timeout } = *self;
         // With discovery, plain URLs in the config don't show that `tls` is of no use.
         let urls = settings.fixed.iter().map(|target| &target.url);
         let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
         let fetcher = Fetcher::new(urls, &access, timeout)?;
-        let findings = discovery.start(settings.interval, &inlet)?;
-        let mut pool = Pool::new(settings, Shared::new(inlet, fetcher));
+        let findings = discovery.start(settings.interval, &appender)?;
+        let mut pool = Pool::new(settings, Shared::new(appender, fetcher));
         Ok(Box::pin(async move {
             stop.run_until_cancelled(pool.run(findings)).await;
             pool.shut_down().await;

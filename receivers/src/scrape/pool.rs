@@ -9,15 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use gpupipe_model::Labels;
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_net::http::Url;
 use gpupipe_pipeline::component::Stop;
-use gpupipe_pipeline::ledger::Count;
-use gpupipe_pipeline::model::Labels;
-use gpupipe_wire::http::Url;
+use gpupipe_pipeline::metrics::Gauge;
 use tokio::task::JoinSet;
 
 use super::discovery::{Findings, List};
 use super::group::Spec;
-use super::target::{MILLISECOND, Shared, Target, source_of};
+use super::target::{Shared, Target, source_of};
 use crate::schedule::Schedule;
 
 /// Between the first scrapes of one target and the next, so that many don't all come at once.
@@ -64,18 +65,18 @@ pub(super) struct Pool {
     running: HashMap<Labels, (Url, Stop)>,
     /// Each gives its target back when it is stopped.
     loops: JoinSet<Target>,
-    targets: Count,
-    skipped: [Count; REASONS.len()],
+    targets: Gauge,
+    skipped: [Gauge; REASONS.len()],
 }
 
 impl Pool {
     pub(super) fn new(settings: Settings, shared: Shared) -> Self {
-        let meter = shared.ingest.inlet.meter();
+        let meter = shared.ingest.appender.meter();
         let help = "Targets that discovery lists and that are not scraped.";
         Self {
-            targets: meter.count("gpupipe_scrape_targets", "Targets that are being scraped.", &[]),
+            targets: meter.gauge("gpupipe_scrape_targets", "Targets that are being scraped.", &[]),
             skipped: REASONS.map(|reason| {
-                meter.count("gpupipe_scrape_targets_skipped", help, &[("reason", reason)])
+                meter.gauge("gpupipe_scrape_targets_skipped", help, &[("reason", reason)])
             }),
             settings,
             shared: Arc::new(shared),
@@ -92,7 +93,7 @@ impl Pool {
             if let Some(all) = awaited {
                 awaited = awaited.filter(|_| lists.len() < all);
                 let sources = wanted.keys().map(source_of).collect();
-                self.shared.ingest.inlet.claim(&sources, awaited.is_none());
+                self.shared.ingest.appender.claim(&sources, awaited.is_none());
                 // A marker may be stamped one millisecond ahead.
                 tokio::time::sleep(2 * MILLISECOND).await;
             }
@@ -161,7 +162,7 @@ impl Pool {
             if wanted.contains_key(target.labels()) {
                 moved.insert(target.labels().clone(), target);
             } else {
-                target.end(&self.shared.ingest.inlet).await;
+                target.end(&self.shared.ingest.appender).await;
             }
         }
         if stopped > 0 {
@@ -191,7 +192,7 @@ impl Pool {
     }
 
     fn report(&self, skipped: Skipped) {
-        let name = self.shared.ingest.inlet.meter().name();
+        let name = self.shared.ingest.appender.meter().name();
         self.targets.set(self.running.len() as u64);
         for (gauge, (count, example)) in self.skipped.iter().zip(skipped.0) {
             if count > gauge.get() && !example.is_empty() {

@@ -4,20 +4,18 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use gpupipe_pipeline::engine::{Inlet, Snapshot};
-use gpupipe_pipeline::ledger::Count;
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_net::http::Url;
+use gpupipe_pipeline::engine::{Appender, Snapshot};
 use gpupipe_pipeline::memory::Charge;
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_pipeline::metrics::Counter;
 use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::http::Url;
 use gpupipe_wire::text::{self, Format, TargetLabels};
 
 use super::fetch::Fetcher;
 use crate::ingest::Ingest;
-
-/// The least by which two of a series' timestamps differ.
-pub(super) const MILLISECOND: Duration = Duration::from_millis(1);
 
 /// Before each attempt to fit a page in memory.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(1)];
@@ -37,7 +35,7 @@ const REPORTS: [(&str, &str); 5] = [
 pub(super) struct Shared {
     pub ingest: Ingest,
     fetcher: Fetcher,
-    skipped: Count,
+    skipped: Counter,
     log: Throttle,
 }
 
@@ -49,24 +47,24 @@ struct Fetched {
 }
 
 impl Shared {
-    pub(super) fn new(inlet: Inlet, fetcher: Fetcher) -> Self {
+    pub(super) fn new(appender: Appender, fetcher: Fetcher) -> Self {
         let help = "Scrapes that were left out, for want of memory or of room in a queue.";
-        let skipped = inlet.meter().count("gpupipe_scrapes_skipped_total", help, &[]);
-        Self { ingest: Ingest::new(inlet), fetcher, skipped, log: Throttle::default() }
+        let skipped = appender.meter().counter("gpupipe_scrapes_skipped_total", help, &[]);
+        Self { ingest: Ingest::new(appender), fetcher, skipped, log: Throttle::default() }
     }
 
     /// `None` if there is no memory for the page, even after other scrapes have had time to end.
     async fn fetch(&self, url: &Url) -> Option<Fetched> {
-        let inlet = &self.ingest.inlet;
+        let appender = &self.ingest.appender;
         for pause in PAUSES {
             if !pause.is_zero() {
                 tokio::time::sleep(pause).await;
             }
-            let (mut charge, started) = (inlet.memory().charge(), Instant::now());
+            let (mut charge, started) = (appender.memory().charge(), Instant::now());
             if !charge.add(0) {
                 continue;
             }
-            let (mut size, mut fits, most) = (0, true, inlet.memory().limit() / 4);
+            let (mut size, mut fits, most) = (0, true, appender.memory().limit() / 4);
             let mut allow = |bytes: usize| {
                 size += bytes;
                 fits &= charge.add(2 * bytes);
@@ -90,7 +88,7 @@ impl Shared {
     fn skip(&self, url: &Url, why: &str) {
         self.skipped.add(1);
         if self.log.allows() {
-            let name = self.ingest.inlet.meter().name();
+            let name = self.ingest.appender.meter().name();
             tracing::warn!("receiver `{name}`: skipped a scrape of {url}, {why}");
         }
     }
@@ -136,15 +134,15 @@ impl Target {
     }
 
     /// Ends its series, `up` included, and lets go of them.
-    pub(super) async fn end(self, inlet: &Inlet) {
+    pub(super) async fn end(self, appender: &Appender) {
         // One that has not been scraped may have its predecessor's.
         let time = Timestamp::now().max(self.scraped.unwrap_or_default() + MILLISECOND);
-        inlet.submit_snapshot(self.source, time, inlet.batch(), |_, _, _| {}).await;
+        appender.submit_snapshot(self.source, time, appender.batch(), |_, _, _| {}).await;
     }
 
     pub(super) async fn scrape(&mut self, shared: &Shared, now: Timestamp) {
-        let inlet = &shared.ingest.inlet;
-        let now = if inlet.room().await { Timestamp::now() } else { now };
+        let appender = &shared.ingest.appender;
+        let now = if appender.room().await { Timestamp::now() } else { now };
         if self.scraped.replace(now) == Some(now) {
             return;
         }
@@ -153,12 +151,12 @@ impl Target {
         else {
             return;
         };
-        let mut batch = inlet.batch();
+        let mut batch = appender.batch();
         let page = fetched.as_ref().map_err(String::clone).and_then(|(body, format)| {
             text::decode_for(&self.labels, body, *format, now, &mut batch)
                 .map_err(|error| error.to_string())
         });
-        let submitted = inlet.submit_snapshot(self.source, now, batch, |batch, store, last| {
+        let submitted = appender.submit_snapshot(self.source, now, batch, |batch, store, last| {
             let outcome = page.and_then(|page| {
                 let rejections = page.intern(&self.labels, batch, store);
                 shared.ingest.account(&rejections, &self.url);
@@ -172,11 +170,11 @@ impl Target {
             if outcome.is_err() {
                 batch.clear();
             }
-            inlet.reject(
+            appender.reject(
                 "duplicate",
                 self.report(outcome.is_ok(), duration, now, batch, store, last),
             );
-            self.note(inlet, outcome.err());
+            self.note(appender, outcome.err());
         });
         if tokio::time::timeout(PATIENCE, submitted).await.is_err() {
             shared.skip(&self.url, "since a queue is full");
@@ -211,8 +209,8 @@ impl Target {
         displaced
     }
 
-    fn note(&mut self, inlet: &Inlet, failure: Option<String>) {
-        let (name, url) = (inlet.meter().name(), &self.url);
+    fn note(&mut self, appender: &Appender, failure: Option<String>) {
+        let (name, url) = (appender.meter().name(), &self.url);
         match (&self.failure, &failure) {
             (None, Some(cause)) => {
                 tracing::warn!("receiver `{name}`: cannot scrape {url}: {cause}")

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use card::SimulatedCard;
 use fastrand::Rng;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use story::Story;
@@ -69,8 +69,8 @@ impl component::Config<dyn Receiver> for Config {
 }
 
 impl Receiver for Config {
-    fn start(self: Box<Self>, inlet: Inlet, stop: Stop) -> Result<Task, StartError> {
-        let (name, gpus) = (inlet.meter().name(), self.nodes * GPUS_PER_NODE);
+    fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
+        let (name, gpus) = (appender.meter().name(), self.nodes * GPUS_PER_NODE);
         tracing::info!("receiver `{name}`: simulating {gpus} GPUs; none of this data is real");
         let mut fleet = Fleet::new(&self);
         Ok(Box::pin(async move {
@@ -81,12 +81,12 @@ impl Receiver for Config {
                 for (source, node) in fleet.cards.chunks_mut(GPUS_PER_NODE as usize).enumerate() {
                     let fill =
                         |batch: &mut _, store: &mut _, _: &_| report(node, now, batch, store);
-                    let submit = inlet.submit_snapshot(source, now, inlet.batch(), fill);
+                    let submit = appender.submit_snapshot(source, now, appender.batch(), fill);
                     stop.run_until_cancelled(submit).await;
                     tokio::task::coop::consume_budget().await;
                 }
                 if let Some(story) = &mut fleet.story {
-                    stop.run_until_cancelled(story.submit(&fleet.cards, &inlet, now)).await;
+                    stop.run_until_cancelled(story.submit(&fleet.cards, &appender, now)).await;
                 }
             }
         }))

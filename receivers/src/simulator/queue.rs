@@ -2,7 +2,7 @@
 //! simulated cards; its pods are not theirs.
 
 use fastrand::Rng;
-use gpupipe_pipeline::model::Labels;
+use gpupipe_model::Labels;
 
 use super::GPUS_PER_NODE;
 use super::card::{MODEL, SimulatedCard, node_name};

@@ -1,9 +1,9 @@
 //! What happens in the demo's first minute, whatever the seed.
 
 use fastrand::Rng;
-use gpupipe_pipeline::engine::Inlet;
-use gpupipe_pipeline::model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
+use gpupipe_pipeline::engine::Appender;
 
 use super::card::{Fault, SimulatedCard};
 use super::queue::Queue;
@@ -65,17 +65,22 @@ impl Story {
     }
 
     /// Its sources are numbered after the cards, and so after the nodes.
-    pub(super) async fn submit(&mut self, cards: &[SimulatedCard], inlet: &Inlet, now: Timestamp) {
+    pub(super) async fn submit(
+        &mut self,
+        cards: &[SimulatedCard],
+        appender: &Appender,
+        now: Timestamp,
+    ) {
         let (page, mut refused) = (self.queue.report(cards), 0);
         let fill = |batch: &mut _, store: &mut _, _: &_| refused = page.fill(now, batch, store);
-        inlet.submit_snapshot(cards.len(), now, inlet.batch(), fill).await;
-        inlet.reject("store_full", refused);
+        appender.submit_snapshot(cards.len(), now, appender.batch(), fill).await;
+        appender.reject("store_full", refused);
         for (source, part) in (cards.len() + 1..).zip(self.sessions.chunks_mut(SESSIONS_IN_A_PART))
         {
             let fill = |batch: &mut Batch, store: &mut Store, _: &_| {
                 batch.extend(part.iter_mut().map(|session| session.point(now, store)));
             };
-            inlet.submit_snapshot(source, now, inlet.batch(), fill).await;
+            appender.submit_snapshot(source, now, appender.batch(), fill).await;
             tokio::task::coop::consume_budget().await;
         }
     }

@@ -12,7 +12,7 @@ fn history(seed: u64, rounds: usize) -> Vec<Vec<Sample>> {
         let mut batch = Batch::default();
         fleet.step();
         report(&mut fleet.cards, Timestamp(1), &mut batch, &mut store);
-        let sample = |point: gpupipe_pipeline::model::Point<'_>| {
+        let sample = |point: gpupipe_model::Point<'_>| {
             let series = store.view(point.series);
             let labels = series.labels().map(|l| (l.key.into(), l.value.into())).collect();
             (series.metric.name.clone(), labels, point.number().unwrap())

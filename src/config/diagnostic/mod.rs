@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
-use gpupipe_pipeline::config::{Texts, read_text};
+use gpupipe_pipeline::config::{FileCache, read_text};
 use redact::Redacted;
 
 /// The text of a config, and where it came from.
@@ -15,12 +15,12 @@ pub(crate) struct Source {
     pub path: PathBuf,
     pub text: String,
     /// The files that it names.
-    pub named: Texts,
+    pub named: FileCache,
 }
 
 impl Source {
     pub(crate) fn new(path: impl Into<PathBuf>, text: impl Into<String>) -> Self {
-        Self { path: path.into(), text: text.into(), named: Texts::default() }
+        Self { path: path.into(), text: text.into(), named: FileCache::default() }
     }
 
     /// The error is ready to print.

@@ -6,10 +6,11 @@
 use std::time::Duration;
 
 use ahash::HashSet;
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::time::MAX_AHEAD;
 
-use super::{MAX_AHEAD, Slice, Stream};
+use super::{Slice, Stream};
 
 /// For how many slices in a row one refusal stands, so that a flood is not judged anew for each.
 const REFUSAL_STANDS: u32 = 32;

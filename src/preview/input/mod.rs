@@ -14,16 +14,15 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 pub(super) use clock::Clock;
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::Store;
+use gpupipe_model::time::MAX_AHEAD;
 pub(super) use open::Progress;
 use recording::Recording;
 pub(super) use slice::Slice;
 
 use crate::Failure;
 
-/// As in the processors: a sample further ahead of the clock than this is not believed.
-const MAX_AHEAD: Duration = Duration::from_secs(600);
 /// How many slices of each input are at hand for merging the inputs.
 const PEEK: usize = 8;
 /// How far the clock sees into the stream, in slices and in points.

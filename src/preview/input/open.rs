@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
+use gpupipe_net::http::Url;
 use gpupipe_receivers::scrape::fetch_once;
-use gpupipe_wire::http::Url;
 use gpupipe_wire::text::Format;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 

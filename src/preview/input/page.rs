@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::rc::Rc;
 
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_wire::text::{self, Format};
 
 use super::open::{Input, MAX_BYTES, Progress, no_samples, unreadable};

@@ -2,8 +2,8 @@
 
 use std::io::BufRead;
 
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::Batch;
+use gpupipe_model::store::Store;
 use gpupipe_wire::otlp;
 
 use super::objects::Objects;

@@ -6,9 +6,9 @@
 use std::time::Duration;
 
 use ahash::{HashMap, HashSet};
+use gpupipe_model::store::{MetricId, SeriesId, Store};
+use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::engine::Snapshot;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{MetricId, SeriesId, Store};
 
 use super::open::Progress;
 use super::page::{Page, UNTIMED};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{Batch, Timestamp};
+use gpupipe_model::{Batch, Timestamp};
 
 /// The most by which the times of one slice differ.
 const SPAN: Duration = Duration::from_millis(999);

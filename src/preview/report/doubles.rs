@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpupipe_gpu::catalogue::{Field, Fold, Scope};
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
 use serde::Serialize;
 
 use crate::preview::figure::{self, Figure};

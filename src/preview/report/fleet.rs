@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytesize::ByteSize;
 use clap::Args;
 use gpupipe_gpu::catalogue::is_health_signal;
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
 use serde::Serialize;
 
 use super::{Pair, Setup};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use ahash::{HashMap, RandomState};
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
 use serde::Serialize;
 
 use crate::preview::tally::{Series, Tally};

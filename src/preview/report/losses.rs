@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::ledger::Reading;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_pipeline::metrics::Reading;
 use serde::Serialize;
 
 use crate::preview::replay::Replay;
@@ -40,21 +40,21 @@ pub(super) struct Dropped {
 
 /// The count of each series of `name` that is not 0, most first, with the labels wanted.
 fn read<const N: usize>(
-    ledger: &[Reading],
+    registry: &[Reading],
     name: &str,
     keys: [&str; N],
 ) -> Vec<([String; N], u64)> {
     let row = |own: &Reading| (keys.map(|key| own.label(key).to_owned()), own.value as u64);
     let mut rows: Vec<_> =
-        ledger.iter().filter(|own| own.name == name && own.value > 0.0).map(row).collect();
+        registry.iter().filter(|own| own.name == name && own.value > 0.0).map(row).collect();
     rows.sort_by_key(|&(_, count)| Reverse(count));
     rows
 }
 
-pub(super) fn collisions(ledger: &[Reading], replay: &Replay, store: &Store) -> Vec<Collision> {
+pub(super) fn collisions(registry: &[Reading], replay: &Replay, store: &Store) -> Vec<Collision> {
     let mut found = Vec::new();
     for name in ["gpupipe_relabel_collisions_total", "gpupipe_aggregate_collisions_total"] {
-        for ([processor, metric], series) in read(ledger, name, ["processor", "metric"]) {
+        for ([processor, metric], series) in read(registry, name, ["processor", "metric"]) {
             let metric = (!metric.is_empty()).then_some(metric);
             found.push(Collision { processor: Some(processor), metric, series });
         }
@@ -83,9 +83,9 @@ pub(crate) struct Overflows {
 }
 
 impl Overflows {
-    pub(crate) fn note(&mut self, ledger: &[Reading]) {
+    pub(crate) fn note(&mut self, registry: &[Reading]) {
         let keys = ["processor", "tenant", "metric", "label"];
-        let rows = read(ledger, "gpupipe_budget_overflow_points_total", keys).into_iter();
+        let rows = read(registry, "gpupipe_budget_overflow_points_total", keys).into_iter();
         let mut rows: BTreeMap<_, _> =
             rows.map(|([a, b, c, label], count)| ([a, b, c], (label, count))).collect();
         for (key, (label, points, last)) in &mut self.known {
@@ -112,10 +112,10 @@ impl Overflows {
     }
 }
 
-pub(super) fn dropped(ledger: &[Reading]) -> Vec<Dropped> {
+pub(super) fn dropped(registry: &[Reading]) -> Vec<Dropped> {
     let row =
         |([processor, reason], points): ([String; 2], u64)| Dropped { processor, reason, points };
-    read(ledger, "gpupipe_points_dropped_total", ["component", "reason"])
+    read(registry, "gpupipe_points_dropped_total", ["component", "reason"])
         .into_iter()
         .map(row)
         .collect()

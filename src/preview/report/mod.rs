@@ -14,7 +14,7 @@ mod totals;
 use std::collections::BTreeSet;
 
 pub(super) use fleet::FleetOptions;
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
 use gpupipe_processors::budget;
 pub(super) use losses::Overflows;
 use serde::Serialize;
@@ -122,7 +122,7 @@ pub(super) struct Report {
 impl Report {
     pub(super) fn new(findings: Findings<'_>, fleet: &FleetOptions, store: &mut Store) -> Self {
         let Findings { setup, stream, replay, skipped } = findings;
-        let ledger = replay.ledger.read();
+        let registry = replay.registry.read();
         let Replay { before, after, .. } = replay;
         let suggestions = suggest::find(after, &setup, store);
         let store = &*store;
@@ -159,9 +159,9 @@ impl Report {
             labels: Pair { before: labels::find(before, store), after: labels::find(after, store) },
             totals: totals::find(replay, &double_counting, store),
             double_counting,
-            collisions: losses::collisions(&ledger, replay, store),
+            collisions: losses::collisions(&registry, replay, store),
             overflow: replay.overflows.rows(),
-            dropped: losses::dropped(&ledger),
+            dropped: losses::dropped(&registry),
             fleet: fleet::project(fleet, input.nodes, replay, &setup, store),
             suggestions,
             input,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
 use serde::Serialize;
 
 use super::Setup;

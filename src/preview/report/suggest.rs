@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::slice::from_ref;
 
 use gpupipe_gpu::catalogue::{self, Field, Fold, Scope};
-use gpupipe_pipeline::model::{Batch, FamilyType, Kind, Point, Timestamp};
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
+use gpupipe_model::{Batch, FamilyType, Kind, Point, Timestamp};
 use serde::Serialize;
 
 use super::remedy::{CARD, Proposal, Remedy};

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use gpupipe_gpu::catalogue::{self, Field, Fold};
 use gpupipe_gpu::dcgm::{self, Meaning};
-use gpupipe_pipeline::model::{FamilyType, Kind};
-use gpupipe_pipeline::store::{SeriesView, Store};
+use gpupipe_model::store::{SeriesView, Store};
+use gpupipe_model::{FamilyType, Kind};
 use serde::Serialize;
 
 use super::doubles::Double;

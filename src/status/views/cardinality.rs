@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::ledger::{Ledger, Reading};
+use gpupipe_pipeline::metrics::{Reading, Registry};
 use serde_json::{Value, json};
 
 use super::named;
 use crate::status::{Layout, Part};
 
-pub(in crate::status) fn of(layout: &Layout, ledger: &Ledger) -> Value {
-    let readings = ledger.read();
+pub(in crate::status) fn of(layout: &Layout, registry: &Registry) -> Value {
+    let readings = registry.read();
     let parts = layout.pipelines.iter().flat_map(|own| &own.processors);
     // The copies of one budget in several pipelines share their metrics.
     let budgets: BTreeMap<_, _> =

@@ -6,7 +6,7 @@ pub(super) mod gpu;
 pub(super) mod pipeline;
 pub(super) mod tenants;
 
-use gpupipe_pipeline::ledger::Reading;
+use gpupipe_pipeline::metrics::Reading;
 
 /// To four decimals, which keeps the text short. Readings are kept in single precision.
 fn short(value: f64) -> f64 {

@@ -1,7 +1,7 @@
 //! The graph, with each component's counts. Rates are for the reader to work out from two answers.
 
-use gpupipe_pipeline::ledger::{Ledger, Reading, Role};
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
+use gpupipe_pipeline::metrics::{Reading, Registry, Role};
 use serde_json::{Value, json};
 
 use super::named;
@@ -24,8 +24,8 @@ const INTENDED: [&str; 11] = [
     "filtered",
 ];
 
-pub(in crate::status) fn of(layout: &Layout, ledger: &Ledger) -> Value {
-    let readings = ledger.read();
+pub(in crate::status) fn of(layout: &Layout, registry: &Registry) -> Value {
+    let readings = registry.read();
     let value = |name| named(&readings, name).first().map(|own| own.value);
     let parts = |role, parts: &[Part]| -> Vec<_> {
         parts.iter().map(|part| component(role, part, &readings)).collect()

@@ -2,8 +2,8 @@
 
 pub(crate) mod generate;
 
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::{Store, Sweep};
+use gpupipe_model::Batch;
+use gpupipe_model::store::{Store, Sweep};
 use gpupipe_wire::otlp::{self, OtlpEncoder, json};
 use gpupipe_wire::remote_write::RemoteWriteEncoder;
 use gpupipe_wire::translate::{Options, ResourceAttributes};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::Batch;
+use gpupipe_model::store::Store;
 use gpupipe_wire::otlp::{self, json};
 use gpupipe_wire::remote_write::{self, Downgrade, Extras, RemoteWriteEncoder, Request};
 use gpupipe_wire::translate::{Options, ResourceAttributes};

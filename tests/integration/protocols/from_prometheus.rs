@@ -1,7 +1,7 @@
 //! Prometheus samples to OTLP, and back.
 
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 use gpupipe_wire::otlp::{self, TranslatingEncoder};
 use gpupipe_wire::remote_write::RemoteWriteEncoder;
 use gpupipe_wire::text::{self, Format, TargetLabels};

@@ -7,8 +7,8 @@ mod prometheus;
 mod receiver;
 mod twin;
 
-use gpupipe_pipeline::model::Batch;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::Batch;
+use gpupipe_model::store::Store;
 use gpupipe_wire::Encoder;
 
 /// The chunks of `batch`, joined. Every point must be in one, or be counted.

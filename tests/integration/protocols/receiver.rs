@@ -113,7 +113,7 @@ fn empty_entries_never_become_points() {
     for entry in
         [b"\x0a\0".to_vec(), b"\x0a\x02\x12\0".to_vec(), inside(b"\x12\0"), inside(b"\x22\0")]
     {
-        let mut batch = gpupipe_pipeline::model::Batch::default();
+        let mut batch = gpupipe_model::Batch::default();
         gpupipe_wire::remote_write::decode(&entry.repeat(1000), &mut batch).unwrap();
         assert!(batch.is_empty(), "{}", entry.escape_ascii());
     }

@@ -1,6 +1,6 @@
 //! Attributes, resources and scopes, both ways. These run once for each distinct value.
 
-use gpupipe_pipeline::model::{Attribute, EntityRef, Labels, Resource, Scope, Typed};
+use gpupipe_model::{Attribute, EntityRef, Labels, Resource, Scope, Typed};
 
 use crate::DecodeError;
 use crate::outcome::check_label_count;

@@ -1,7 +1,7 @@
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{Batch, Kind, Metric, Origin, Point, Temporality, Value};
-use gpupipe_pipeline::store::{MetricId, OriginId, SeriesKey, Store};
+use gpupipe_model::store::{MetricId, OriginId, SeriesKey, Store};
+use gpupipe_model::{Batch, Kind, Metric, Origin, Point, Temporality, Value};
 
 use super::common::{Attributes, read_resource, read_scope};
 use super::points::{Met, PointReader, RawAttributes, Shape, as_guessed};

@@ -1,9 +1,9 @@
 use std::cell::Cell;
 
-use gpupipe_pipeline::model::{
+use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesKey, Store};
+use gpupipe_model::{
     Batch, FamilyType, Kind, Labels, Metric, Origin, PROMETHEUS_TYPE_KEY, Temporality,
 };
-use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesKey, Store};
 
 use super::common::{put_attributes, put_resource, put_scope};
 use super::points::{Shape, put_point};

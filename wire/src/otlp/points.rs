@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::{
     Buckets, Exemplar, ExponentialHistogram, Histogram, Kind, Number, Point, Stats, Summary,
     Timestamp, Value,
 };
-use gpupipe_pipeline::store::SeriesId;
 
 use super::common::{Attributes, put_attributes};
 use crate::DecodeError;

@@ -1,6 +1,6 @@
 //! A family's type, help and unit.
 
-use gpupipe_pipeline::model::FamilyType;
+use gpupipe_model::FamilyType;
 
 use crate::DecodeError;
 use crate::proto::{Fields, Put};

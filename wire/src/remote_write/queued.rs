@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 
-use gpupipe_pipeline::model::NAME_LABEL;
+use gpupipe_model::NAME_LABEL;
 
 use super::decode::read_label;
 use super::metadata::Metadata;

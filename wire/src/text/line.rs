@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use gpupipe_pipeline::model::NAME_LABEL;
+use gpupipe_model::NAME_LABEL;
 
 use crate::outcome::check_label_count;
 

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::convert::Infallible;
 
-use gpupipe_pipeline::model::{
+use gpupipe_model::store::{MetricId, SeriesId, SeriesKey, Store};
+use gpupipe_model::{
     Attribute, Batch, Exemplar, FamilyType, Kind, Metric, Number, Origin, Point, Timestamp,
 };
-use gpupipe_pipeline::store::{MetricId, SeriesId, SeriesKey, Store};
 
 use super::saved::Faults;
 use super::{BYTE_ORDER_MARK, TargetLabels, from_hex, line};

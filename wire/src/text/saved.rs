@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::fmt::Display;
 
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, Timestamp};
 
 use super::page::{Page, walk};
 use super::{Format, TargetLabels};

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use gpupipe_pipeline::model::{Attribute, Labels, NAME_LABEL};
+use gpupipe_model::{Attribute, Labels, NAME_LABEL};
 
 use super::line;
 use super::page::Line;

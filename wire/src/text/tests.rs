@@ -1,5 +1,5 @@
-use gpupipe_pipeline::model::{Batch, FamilyType, Kind, Labels, Number, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Batch, FamilyType, Kind, Labels, Number, Timestamp};
 use proptest::prelude::*;
 
 use super::*;
@@ -17,7 +17,7 @@ fn read(page: &[u8], format: Format, target: &[(&str, &str)]) -> (Batch, Store, 
 
 /// Each sample as `name key=value … value @milliseconds`.
 fn lines((batch, store, _): &(Batch, Store, Rejections)) -> Vec<String> {
-    let line = |point: gpupipe_pipeline::model::Point<'_>| {
+    let line = |point: gpupipe_model::Point<'_>| {
         let series = store.view(point.series);
         let labels: String = series.labels().map(|l| format!(" {}={}", l.key, l.value)).collect();
         format!(

@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 
-use gpupipe_pipeline::model::{FamilyType, Timestamp};
+use gpupipe_model::{FamilyType, Timestamp};
 
 /// The content type of such a page.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";

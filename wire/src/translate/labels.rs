@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::LazyLock;
 
-use gpupipe_pipeline::model::{Label, Labels, NAME_LABEL, Origin};
-use gpupipe_pipeline::store::SeriesView;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{Label, Labels, NAME_LABEL, Origin};
 
 use super::{LabelStyle, Options, label_name};
 
@@ -125,7 +125,7 @@ impl TargetKey {
 
 #[cfg(test)]
 mod tests {
-    use gpupipe_pipeline::model::{Metric, Resource, Scope};
+    use gpupipe_model::{Metric, Resource, Scope};
 
     use super::*;
     use crate::translate::ResourceAttributes;

@@ -8,8 +8,8 @@ mod names;
 
 use std::fmt::Write as _;
 
-use gpupipe_pipeline::cumulative::Refusal;
-use gpupipe_pipeline::model::{
+use gpupipe_model::cumulative::Refusal;
+use gpupipe_model::{
     FamilyType, Kind, Metric, PROMETHEUS_TYPE_KEY, Point, STALE_NAN, Temporality, Value,
 };
 pub(crate) use labels::{SERVICE_INSTANCE, SERVICE_NAME, TargetKey, escaped};
@@ -183,7 +183,7 @@ pub enum Part {
     Bucket(f64),
     Quantile(f64),
     Sum,
-    Count,
+    Counter,
 }
 
 impl Part {
@@ -193,7 +193,7 @@ impl Part {
             Self::Whole | Self::Quantile(_) => "",
             Self::Bucket(_) => "_bucket",
             Self::Sum => "_sum",
-            Self::Count => "_count",
+            Self::Counter => "_count",
         }
     }
 
@@ -248,5 +248,5 @@ pub fn samples(point: &Point<'_>, style: LabelStyle, mut visit: impl FnMut(Part,
     if let Some(sum) = sum {
         visit(Part::Sum, sum);
     }
-    visit(Part::Count, count as f64);
+    visit(Part::Counter, count as f64);
 }

@@ -1,6 +1,6 @@
 //! Metric names, label names and units.
 
-use gpupipe_pipeline::model::{Kind, Metric};
+use gpupipe_model::{Kind, Metric};
 
 /// UCUM, and Prometheus's word. The first spelling of a word is the one used on the way back.
 const UNITS: [(&str, &str); 26] = [
@@ -138,7 +138,7 @@ pub fn label_name(name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use gpupipe_pipeline::model::Temporality;
+    use gpupipe_model::Temporality;
 
     use super::*;
 

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 use super::folder::{File, Folder};
 use super::record::{self, CURSOR_BYTES, Cursor, HEADER_BYTES, Header};

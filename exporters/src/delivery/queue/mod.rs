@@ -9,6 +9,7 @@
 //! - The files never pass the size.
 
 mod folder;
+#[cfg(feature = "fuzzing")]
 pub(crate) mod fuzz;
 mod log;
 mod record;
@@ -22,10 +23,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(super) use folder::{Directory, Folder};
+use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::Receipt;
-use gpupipe_pipeline::ledger::{Count, Meter};
 use gpupipe_pipeline::memory::Memory;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_pipeline::throttle::Throttle;
 use parking_lot::Mutex;
 pub(super) use state::Limits;
@@ -43,9 +44,9 @@ const OVERDUE: Duration = Duration::from_secs(5);
 
 /// Where a queue's news goes.
 struct Books {
-    sent: Count,
+    sent: Counter,
     losses: Losses,
-    disk_errors: Count,
+    disk_errors: Counter,
     log: Throttle,
     name: String,
 }
@@ -53,7 +54,7 @@ struct Books {
 impl Books {
     fn new(meter: &Meter) -> Self {
         let help = "Reads, writes and syncs of a queue's files that failed.";
-        let disk_errors = meter.count("gpupipe_queue_disk_errors_total", help, &[]);
+        let disk_errors = meter.counter("gpupipe_queue_disk_errors_total", help, &[]);
         let (losses, name) = (Losses::new(meter), meter.name().into());
         Self { sent: meter.sent(), losses, disk_errors, log: Throttle::default(), name }
     }

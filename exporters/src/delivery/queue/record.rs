@@ -12,7 +12,7 @@
 
 use std::sync::Arc;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 use gpupipe_wire::compress::{Compression, Part};
 
 use crate::delivery::block::{Block, Format, Packing};

@@ -10,7 +10,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 
 use super::folder::Folder;
 use super::log::{Found, Log, Sync, Wants};

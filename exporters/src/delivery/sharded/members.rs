@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::hash::Hasher;
 use std::time::Duration;
 
+use gpupipe_net::dns::{Kind, Query};
+use gpupipe_net::http::Url;
 use gpupipe_pipeline::config::{ConfigError, Period, Step};
-use gpupipe_wire::dns::{Kind, Query};
-use gpupipe_wire::http::Url;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use siphasher::sip::SipHasher13;

@@ -15,15 +15,15 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use gpupipe_model::store::{SeriesMap, Store};
+use gpupipe_model::{Batch, Timestamp};
+use gpupipe_net::dns::Resolver;
+use gpupipe_net::http::Url;
 use gpupipe_pipeline::component::{
-    Deferred, Exporter, Leftovers, Receipt, Site, StartError, Stop, Task,
+    Deferred, Exporter, ExporterContext, Leftovers, Receipt, StartError, Stop, Task,
 };
-use gpupipe_pipeline::ledger::Meter;
-use gpupipe_pipeline::model::{Batch, Timestamp};
-use gpupipe_pipeline::store::{SeriesMap, Store};
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::dns::Resolver;
-use gpupipe_wire::http::Url;
 use gpupipe_wire::otlp::OtlpEncoder;
 pub(crate) use members::{Discover, MAX_MEMBERS, Source, id};
 use members::{Members, Roll, owner};
@@ -73,7 +73,7 @@ pub(crate) struct Sharded<C, T> {
     form: Form,
     routes: Arc<Routes>,
     meter: Meter,
-    site: Option<Site>,
+    context: Option<ExporterContext>,
     running: Option<Running<T>>,
     /// By shard. `None` is the queue from before the first layout.
     outlets: BTreeMap<Option<u64>, Outlet<T>>,
@@ -86,9 +86,9 @@ pub(crate) struct Sharded<C, T> {
 }
 
 /// Warns of queues that an exporter which is no longer sharded will not deliver.
-pub(super) fn report_leftovers(site: &Site, exporter: &str) {
-    let folder = |shard| site.queue_dir(&Site::shard_queue(exporter, shard));
-    for path in site.stored_shards(exporter).into_iter().filter_map(folder) {
+pub(super) fn report_leftovers(context: &ExporterContext, exporter: &str) {
+    let folder = |shard| context.queue_dir(&ExporterContext::shard_queue(exporter, shard));
+    for path in context.stored_shards(exporter).into_iter().filter_map(folder) {
         if std::fs::read_dir(&path).is_ok_and(|mut files| files.next().is_some()) {
             tracing::warn!(
                 "exporter `{exporter}`: {} is a shard's queue. To deliver it, write the endpoint \
@@ -113,7 +113,7 @@ impl<C, T: Transport> Sharded<C, T> {
             form: Form { settings, packing, encoder: Arc::new(|| Box::<OtlpEncoder>::default()) },
             routes: Arc::new(routes),
             meter: meter.clone(),
-            site: None,
+            context: None,
             running: None,
             outlets: BTreeMap::new(),
             layout: Vec::new(),
@@ -129,7 +129,8 @@ impl<C, T: Transport> Sharded<C, T> {
 
     /// Opens a queue and starts its sender. It has yet to be committed.
     fn add_outlet(&mut self, shard: Option<u64>) -> Result<&mut Outlet<T>, StartError> {
-        let (Some(site), Some(Running { dial, stop, tasks, .. })) = (&self.site, &self.running)
+        let (Some(context), Some(Running { dial, stop, tasks, .. })) =
+            (&self.context, &self.running)
         else {
             return Err(StartError("it is not open".into()));
         };
@@ -137,8 +138,8 @@ impl<C, T: Transport> Sharded<C, T> {
         let connect: Connect<T> =
             Box::new(move || Ok(Router::new(routes.clone(), shard, dial.clone())));
         let mut delivery = Delivery::of(&self.meter, self.form.clone(), shard, connect);
-        let predecessor = site.predecessor.clone().filter(|_| shard.is_none());
-        delivery.find_queue(&Site { predecessor, ..site.clone() })?;
+        let predecessor = context.predecessor.clone().filter(|_| shard.is_none());
+        delivery.find_queue(&ExporterContext { predecessor, ..context.clone() })?;
         let (stop, ended) = (stop.child_token(), Stop::new());
         let (task, guard) = (delivery.start(stop.clone())?, ended.clone().drop_guard());
         let task = Box::pin(async move {
@@ -163,8 +164,8 @@ impl<C, T: Transport> Sharded<C, T> {
 
     /// Ends an empty queue, and removes its folder.
     fn remove(&self, Outlet { mut delivery, stop, ended }: Outlet<T>) {
-        let (Some(site), Some(running)) = (&self.site, &self.running) else { return };
-        let folder = site.queue_dir(&delivery.queue_name());
+        let (Some(context), Some(running)) = (&self.context, &self.running) else { return };
+        let folder = context.queue_dir(&delivery.queue_name());
         stop.cancel();
         let task = Box::pin(async move {
             ended.cancelled().await;
@@ -211,7 +212,7 @@ impl<C, T: Transport> Sharded<C, T> {
 /// Makes `members` the ones that requests go to.
 fn announce(routes: &Routes, members: Members, meter: &Meter) {
     let help = "The endpoints that a sharded exporter divides its keys among.";
-    meter.count("gpupipe_shard_members", help, &[]).set(members.len() as u64);
+    meter.gauge("gpupipe_shard_members", help, &[]).set(members.len() as u64);
     let mut state = routes.state.lock();
     if *state.members != members {
         let mut servers: Vec<_> = members.values().map(Url::host_and_port).collect();
@@ -229,7 +230,7 @@ async fn discover(
 ) {
     let help = "Look-ups of a sharded exporter's endpoints that failed, or found none or too many.";
     let (failures, log) =
-        (meter.count("gpupipe_shard_lookup_failures_total", help, &[]), Throttle::default());
+        (meter.counter("gpupipe_shard_lookup_failures_total", help, &[]), Throttle::default());
     loop {
         let (answer, name) = (resolver.look_up().await, meter.name());
         let members = roll.update(answer.as_deref().unwrap_or_default(), Instant::now());
@@ -258,8 +259,8 @@ where
     C: FnMut(&[Url]) -> Result<Dial<T>, StartError> + Send,
     T: Transport,
 {
-    fn open(&mut self, site: &Site) -> Result<(), StartError> {
-        self.site = Some(site.clone());
+    fn open(&mut self, context: &ExporterContext) -> Result<(), StartError> {
+        self.context = Some(context.clone());
         Ok(())
     }
 
@@ -272,7 +273,7 @@ where
             }
             Source::Dns { query, refresh, mut roll } => {
                 let known: Arc<Discovered> =
-                    self.site.as_ref().map(|site| site.shared.get()).unwrap_or_default();
+                    self.context.as_ref().map(|context| context.shared.get()).unwrap_or_default();
                 match known.0.lock().get(meter.name()) {
                     Some((from, members)) if *from == roll.endpoint.host_and_port() => {
                         roll.inherit(members)
@@ -304,7 +305,7 @@ where
     fn commit(&mut self) {
         self.outlets.values_mut().for_each(|outlet| outlet.delivery.commit());
         let is_laid_out = self.queues().all(|queue| queue.points() == 0);
-        let shards = self.site.as_ref().map(|site| Depot::shards(site, self.meter.name()));
+        let shards = self.context.as_ref().map(|context| Depot::shards(context, self.meter.name()));
         let mut shards = Vec::from_iter(shards.unwrap_or_default());
         shards.retain(|&shard| self.ensure_outlet(shard));
         self.layout = if is_laid_out { shards } else { Vec::new() };

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use gpupipe_net::http::Url;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::Url;
 use gpupipe_wire::{Chunk, DecodeError};
 use parking_lot::Mutex;
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use gpupipe_net::http::{Answer, Client, Url};
 use gpupipe_wire::compress::Compression::Snappy;
-use gpupipe_wire::http::{Answer, Client, Url};
 use gpupipe_wire::remote_write::{self, Counts, Downgrade};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};

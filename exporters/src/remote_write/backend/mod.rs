@@ -6,9 +6,9 @@
 mod link;
 
 use bytes::Bytes;
+use gpupipe_net::http::{Client, Url};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression::Snappy;
-use gpupipe_wire::http::{Client, Url};
 use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder, Split};
 use gpupipe_wire::translate::Options;
 use link::Link;

@@ -1,4 +1,4 @@
-use gpupipe_pipeline::model::{
+use gpupipe_model::{
     Histogram, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Point, Stats, Temporality, Value,
 };
 

@@ -1,8 +1,6 @@
 //! `total`, `rate` and `histogram`.
 
-use gpupipe_pipeline::model::{
-    FamilyType, Histogram, Kind, Metric, Point, Stats, Temporality, Value,
-};
+use gpupipe_model::{FamilyType, Histogram, Kind, Metric, Point, Stats, Temporality, Value};
 use proptest::prelude::*;
 
 use super::{Config, config, fate, results};
@@ -138,7 +136,7 @@ fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
 #[test]
 fn histograms_are_refused_once_their_memory_is_full() {
     let mut rig = rig("h", "'histogram'");
-    rig.store = gpupipe_pipeline::store::Store::new(4 << 20);
+    rig.store = gpupipe_model::store::Store::new(4 << 20);
     let value = Value::Histogram(Histogram {
         bounds: &[1.0; 1000],
         counts: &[0; 1001],

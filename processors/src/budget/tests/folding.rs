@@ -1,7 +1,7 @@
 //! What becomes of the series that get no slot.
 
-use gpupipe_pipeline::model::{FamilyType, Kind, Metric, Point, Summary, Temporality, Value};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{FamilyType, Kind, Metric, Point, Summary, Temporality, Value};
 
 use crate::budget::Config;
 use crate::testing::{Rig, STALE, Stored, at};

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use gpupipe_pipeline::model::{Histogram, Kind, Point, Stats, Temporality, Value};
+use gpupipe_model::{Histogram, Kind, Point, Stats, Temporality, Value};
 use proptest::prelude::*;
 
 use crate::budget::Config;
@@ -72,7 +72,7 @@ fn round(pods: &[Pod], round: i64) -> Vec<Sample> {
 
 /// Returns what went in, and what came out.
 fn send(rig: &mut Rig, now: i64, samples: &[Sample]) -> [Vec<String>; 2] {
-    let mut batch = gpupipe_pipeline::model::Batch::default();
+    let mut batch = gpupipe_model::Batch::default();
     for (series, time, value) in samples {
         if series.starts_with("o ") {
             let series = rig.series_of(series, Kind::Histogram(Temporality::CUMULATIVE));

@@ -4,10 +4,10 @@
 mod variables;
 
 use gpupipe_gpu::dcgm::{Counters, Role};
+use gpupipe_model::matching::{Pattern, Selector};
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::{FamilyType, Labels, Metric, Origin};
 use gpupipe_pipeline::config::Listen;
-use gpupipe_pipeline::matching::{Pattern, Selector};
-use gpupipe_pipeline::model::{FamilyType, Labels, Metric, Origin};
-use gpupipe_pipeline::store::SeriesView;
 
 use super::{Parser, texts, two_texts};
 

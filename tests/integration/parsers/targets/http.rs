@@ -1,8 +1,8 @@
 //! What surrounds a request: URLs, compression, and gRPC's framing and status.
 
+use gpupipe_net::http::{Url, grpc};
 use gpupipe_wire::MAX_BODY_BYTES;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::http::{Url, grpc};
 use http::{HeaderMap, HeaderValue};
 
 use super::{Parser, texts, two_texts};

@@ -1,7 +1,7 @@
 //! What a decoder made, in a form that can be compared and encoded.
 
-use gpupipe_pipeline::model::{Batch, Labels, Metric, Origin, Point};
-use gpupipe_pipeline::store::{SeriesId, Store};
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Labels, Metric, Origin, Point};
 use gpupipe_wire::Encoder;
 
 pub(super) struct Points {

@@ -7,8 +7,8 @@ mod series;
 #[path = "../../../../src/preview/input/survey.rs"]
 mod survey;
 
-use gpupipe_pipeline::model::Timestamp;
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::Store;
 
 use super::text::PAGES;
 use super::{Parser, texts};

@@ -1,6 +1,6 @@
 //! Prometheus remote write.
 
-use gpupipe_pipeline::model::{Batch, Kind, Point, Timestamp, Value};
+use gpupipe_model::{Batch, Kind, Point, Timestamp, Value};
 use gpupipe_wire::DecodeError;
 use gpupipe_wire::remote_write::{self, Downgrade, Extras, RemoteWriteEncoder, Request};
 use gpupipe_wire::translate::{Options, ResourceAttributes};

@@ -6,9 +6,9 @@ mod redact;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use gpupipe_net::http::{Headers, ListenerConfig, Purpose, Senders};
 use gpupipe_pipeline::component::Context;
-use gpupipe_pipeline::ledger::{Ledger, Role};
-use gpupipe_wire::http::{Entrance, Headers, Purpose, Senders};
+use gpupipe_pipeline::metrics::{Registry, Role};
 
 use super::{Parser, texts, two_texts};
 
@@ -22,12 +22,12 @@ pub(super) const PARSERS: &[Parser] = &[
     }),
 ];
 
-static ENTRANCE: LazyLock<Entrance> = LazyLock::new(|| {
+static ENTRANCE: LazyLock<ListenerConfig> = LazyLock::new(|| {
     let senders = "auth = [{ bearer_token = 't0ken', tenant = 'a' }, \
                    { username = 'me', password = 'pass', tenant = 'b' }]";
     let mut table: BTreeMap<String, Senders> = toml::from_str(senders).unwrap();
-    let context = Context::new(Ledger::default().meter(Role::Receiver, "in"), "".as_ref());
-    Entrance::new(Purpose::Receiver, None, table.remove("auth"), Headers::default(), &context)
+    let context = Context::new(Registry::default().meter(Role::Receiver, "in"), "".as_ref());
+    ListenerConfig::new(Purpose::Receiver, None, table.remove("auth"), Headers::default(), &context)
         .unwrap()
 });
 

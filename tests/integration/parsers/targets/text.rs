@@ -1,6 +1,6 @@
 //! Pages of Prometheus text and OpenMetrics.
 
-use gpupipe_pipeline::model::{Labels, Timestamp};
+use gpupipe_model::{Labels, Timestamp};
 use gpupipe_wire::text::{self, Format, TargetLabels, write};
 
 use super::points::Points;

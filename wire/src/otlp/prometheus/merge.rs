@@ -4,10 +4,8 @@
 //! look whole while it lacks buckets. So pushed lines are merged only if none has come before for
 //! their time, and they are no fewer than came for the time before.
 
-use gpupipe_pipeline::model::{
-    Batch, Exemplar, Histogram, Point, Stats, Summary, Timestamp, Value,
-};
-use gpupipe_pipeline::store::{SeriesId, SeriesMap};
+use gpupipe_model::store::{SeriesId, SeriesMap};
+use gpupipe_model::{Batch, Exemplar, Histogram, Point, Stats, Summary, Timestamp, Value};
 
 use crate::translate::Part;
 
@@ -133,7 +131,7 @@ impl Merger {
             self.exemplars.extend_from_slice(point.exemplars);
             let is_repeat = match line.part {
                 Part::Sum => sum.replace(value).is_some(),
-                Part::Count => count.replace(whole_number(value)?).is_some(),
+                Part::Counter => count.replace(whole_number(value)?).is_some(),
                 Part::Bucket(f64::INFINITY) => top.replace(whole_number(value)?).is_some(),
                 Part::Bucket(bound) => {
                     let total = whole_number(value)?;

@@ -10,8 +10,8 @@ mod merge;
 mod plan;
 mod targets;
 
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::{Store, Sweep};
+use gpupipe_model::store::{Store, Sweep};
+use gpupipe_model::{Batch, Point, Timestamp};
 use merge::{Line, Merger};
 use plan::{Plan, Planner, Role};
 

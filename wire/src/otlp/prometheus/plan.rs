@@ -2,11 +2,11 @@
 
 use std::hash::BuildHasher;
 
-use gpupipe_pipeline::model::{
+use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
+use gpupipe_model::{
     Attribute, Batch, FamilyType, Kind, Label, Labels, Metric, Origin, PROMETHEUS_TYPE_KEY,
     Temporality, Timestamp, Typed,
 };
-use gpupipe_pipeline::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
 
 use super::targets::Targets;
 use crate::translate::{Part, SERVICE_INSTANCE, SERVICE_NAME, TARGET_INFO, ucum};
@@ -67,7 +67,7 @@ fn line<'a>(series: &SeriesView<'a>) -> Option<(&'a str, Option<&'static str>, P
     let bound = |key| series.attrs.get(key)?.parse().ok().filter(|bound: &f64| !bound.is_nan());
     let total = || {
         let stem = |part: Part| Some((name.strip_suffix(part.suffix())?, None, part));
-        stem(Part::Sum).or_else(|| stem(Part::Count))
+        stem(Part::Sum).or_else(|| stem(Part::Counter))
     };
     match series.metric.kind {
         Kind::Prometheus(FamilyType::Histogram) => total().or_else(|| {

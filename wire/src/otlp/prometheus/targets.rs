@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{Labels, Timestamp};
+use gpupipe_model::{Labels, Timestamp};
 
 /// Twice as long as Prometheus takes a series with no new sample to be live.
-const EXPIRY: Duration = Duration::from_secs(600);
+const EXPIRY: Duration = gpupipe_model::time::LOOKBACK.saturating_mul(2);
 const ENTRY_OVERHEAD: usize = 128;
 
 struct Target {

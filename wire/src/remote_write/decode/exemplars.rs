@@ -1,8 +1,8 @@
 //! Exemplars. Prometheus sends them in entries of their own, so they are matched with their points
 //! once the whole request has been read.
 
-use gpupipe_pipeline::model::{Attribute, Batch, Exemplar, Number, Timestamp};
-use gpupipe_pipeline::store::Store;
+use gpupipe_model::store::Store;
+use gpupipe_model::{Attribute, Batch, Exemplar, Number, Timestamp};
 
 use super::intern::{Namer, text};
 use super::{Raw, Result, Symbols, read_label};

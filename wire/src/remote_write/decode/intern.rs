@@ -1,10 +1,10 @@
 //! From raw names and labels to series. Nothing is parsed or allocated for a known one.
 
-use gpupipe_pipeline::model::{
-    Attribute, Batch, Drafts, FamilyType, Kind, Labels, Metric, NAME_LABEL, Origin,
+use gpupipe_model::store::{AttrsId, MetricId, SeriesKey, Store};
+use gpupipe_model::{
+    Attribute, Batch, FamilyType, Kind, LabelScratch, Labels, Metric, NAME_LABEL, Origin,
     PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,
 };
-use gpupipe_pipeline::store::{AttrsId, MetricId, SeriesKey, Store};
 
 use super::{NO_NAME, Parts, Raw, Request, Result, Run, Shape, Symbols, Taken, one, read_label};
 use crate::outcome::check_label_count;
@@ -86,7 +86,7 @@ pub(super) struct Namer<'a> {
 impl<'a> Namer<'a> {
     /// Finds the label sets of 1.0 that are written as every sender does.
     fn find_usual_labels(&mut self, store: &mut Store) {
-        let (mut drafts, mut numbers) = (Drafts::default(), Vec::new());
+        let (mut drafts, mut numbers) = (LabelScratch::default(), Vec::new());
         for first in (0..self.attrs.len()).step_by(DRAFTS) {
             let sides = |number| self.parts.rests.get(number as u32).sides;
             let group = first..self.attrs.len().min(first + DRAFTS);

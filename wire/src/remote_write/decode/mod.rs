@@ -10,8 +10,8 @@ mod one;
 mod two;
 
 use exemplars::Exemplars;
-use gpupipe_pipeline::model::{Batch, Point, Timestamp};
-use gpupipe_pipeline::store::SeriesId;
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::{Batch, Point, Timestamp};
 pub use one::decode;
 pub(super) use one::read_label;
 use two::Symbols;

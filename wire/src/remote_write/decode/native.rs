@@ -1,9 +1,9 @@
 //! Native histograms, whose sparse buckets become the model's dense ones.
 
-use gpupipe_pipeline::model::{
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::{
     Buckets, ExponentialHistogram, Histogram, Point, STALE_NAN, Stats, Timestamp, Value,
 };
-use gpupipe_pipeline::store::SeriesId;
 
 use super::{Result, Shape, reject_time, start_time};
 use crate::Rejections;

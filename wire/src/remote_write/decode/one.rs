@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{Batch, Drafting, NAME_LABEL};
+use gpupipe_model::{Batch, NAME_LABEL, ScratchWriter};
 
 use super::{NO_NAME, Numbered, Parts, Raw, Request, Rest, Result};
 use crate::outcome::check_label_count;
@@ -69,7 +69,7 @@ fn short_field(bytes: &[u8], tag: u8) -> Option<(&[u8], &[u8])> {
 /// Makes `draft` of solid label fields. `None` unless each is short, is written as every sender does,
 /// and needs nothing done to it.
 #[inline]
-pub(super) fn draft(sides: [&[u8]; 2], draft: &mut Drafting<'_>) -> Option<()> {
+pub(super) fn draft(sides: [&[u8]; 2], draft: &mut ScratchWriter<'_>) -> Option<()> {
     let mut count = 0;
     for mut side in sides {
         while !side.is_empty() {

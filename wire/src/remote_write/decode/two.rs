@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::{Batch, NAME_LABEL};
+use gpupipe_model::{Batch, NAME_LABEL};
 
 use super::{NO_NAME, Raw, Request, Result};
 use crate::proto::{Fields, each_field};

@@ -1,6 +1,6 @@
 //! Exemplars, in the form that Prometheus takes.
 
-use gpupipe_pipeline::model::{Exemplar, Number, Point, Value};
+use gpupipe_model::{Exemplar, Number, Point, Value};
 
 use super::fragment::put_label;
 use crate::proto::Put;

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use gpupipe_pipeline::model::NAME_LABEL;
-use gpupipe_pipeline::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesView, Store};
+use gpupipe_model::NAME_LABEL;
+use gpupipe_model::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesView, Store};
 use hashbrown::HashTable;
 
 use super::packed::Marks;

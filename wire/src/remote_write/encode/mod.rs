@@ -12,9 +12,9 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 
 use fragment::{Fragment, Recent, put_label};
-use gpupipe_pipeline::cumulative::{Accumulator, Added, OnGap};
-use gpupipe_pipeline::model::{Batch, NAME_LABEL, Point, Timestamp};
-use gpupipe_pipeline::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
+use gpupipe_model::cumulative::{Accumulator, Added, OnGap};
+use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
+use gpupipe_model::{Batch, NAME_LABEL, Point, Timestamp};
 use out::{Head, Out};
 use packed::Packed;
 pub use review::Review;

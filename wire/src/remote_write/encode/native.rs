@@ -1,6 +1,6 @@
 //! Native histograms, from the model's dense buckets.
 
-use gpupipe_pipeline::model::{Buckets, Point, STALE_NAN, Stats, Value};
+use gpupipe_model::{Buckets, Point, STALE_NAN, Stats, Value};
 
 use crate::proto::Put;
 use crate::remote_write::{CUSTOM_SCHEMA, SCHEMAS, counts_agree};

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use gpupipe_pipeline::model::{
+use gpupipe_model::{
     ExponentialHistogram, FamilyType, Histogram, Kind, Metric, NAME_LABEL, Point, Stats, Timestamp,
     Value,
 };

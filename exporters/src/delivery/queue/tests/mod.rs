@@ -4,7 +4,7 @@ mod model;
 use std::sync::Arc;
 
 use disk::Disk;
-use gpupipe_pipeline::model::Timestamp;
+use gpupipe_model::Timestamp;
 use gpupipe_wire::Chunk;
 use gpupipe_wire::compress::Compression;
 

@@ -28,20 +28,31 @@ struct Model {
     /// What the backend has been sent.
     rounds: Vec<Vec<usize>>,
     /// Points that this process has been given or has found, and has delivered.
-    ledger: (u64, u64),
+    registry: (u64, u64),
 }
 
 impl Model {
     fn new(limits: Limits, disk: Disk) -> Self {
-        let (blocks, unfilled, waiting, acknowledged, round, rounds, ledger) = Default::default();
+        let (blocks, unfilled, waiting, acknowledged, round, rounds, registry) = Default::default();
         let state = open(limits, &disk);
-        Self { disk, limits, state, blocks, unfilled, waiting, acknowledged, round, rounds, ledger }
+        Self {
+            disk,
+            limits,
+            state,
+            blocks,
+            unfilled,
+            waiting,
+            acknowledged,
+            round,
+            rounds,
+            registry,
+        }
     }
 
     fn restart(&mut self) {
         self.state = open(self.limits, &self.disk);
         (self.unfilled, self.waiting, self.round) = Default::default();
-        self.ledger = (self.state.points(), 0);
+        self.registry = (self.state.points(), 0);
     }
 
     fn has_crashed(&self) -> bool {
@@ -67,7 +78,7 @@ impl Model {
             }
         } else {
             let points = self.round.drain(..).map(|block| block.points).sum();
-            self.ledger.1 += points;
+            self.registry.1 += points;
             self.state.account(points);
             self.state.settle();
         }
@@ -81,7 +92,7 @@ impl Model {
                 let position = self.state.reserve(block.points, block.part.plain_size());
                 self.unfilled.push((self.blocks.len(), position));
                 self.waiting.push((self.blocks.len(), position + block.points));
-                self.ledger.0 += block.points;
+                self.registry.0 += block.points;
                 self.blocks.push(block);
             }
             ..75 if !self.unfilled.is_empty() => self.fill(pick % self.unfilled.len()),
@@ -104,7 +115,7 @@ impl Model {
             let safe = self.waiting.extract_if(.., |(_, end)| *end <= self.state.safe());
             self.acknowledged.extend(safe.map(|(number, _)| number));
             let News { shed, damaged, .. } = self.state.news;
-            assert_eq!(self.ledger.0, self.ledger.1 + shed + damaged + self.state.points());
+            assert_eq!(self.registry.0, self.registry.1 + shed + damaged + self.state.points());
         }
     }
 }

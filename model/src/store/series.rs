@@ -1,0 +1,254 @@
+//! The table of series: three part indexes each, under a dense id.
+
+use std::num::NonZeroU32;
+
+use hashbrown::HashTable;
+
+use super::SeriesKey;
+use super::pressure::growth;
+
+/// A slot and its index entry, with an allowance for the plans that components keep per series.
+const BYTES_PER_SERIES: usize = 80;
+/// The index is in parts, so that growing one neither holds up the engine nor doubles the whole.
+const INDEXES: usize = 64;
+/// This many metrics of one label set share a cache line of the index.
+const NEIGHBOURS: u32 = 8;
+
+/// An interned series.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SeriesId {
+    index: u32,
+    /// The [`TAG`] of its slot.
+    pub(super) tag: NonZeroU32,
+}
+
+impl SeriesId {
+    /// Stands in a decoder's batch until the store is at hand. It names no series.
+    pub const PENDING: Self = Self { index: u32::MAX, tag: NonZeroU32::MAX };
+
+    #[inline]
+    pub(super) fn new(index: usize, tag: NonZeroU32) -> Self {
+        Self { index: index as u32, tag }
+    }
+
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        self.index as usize
+    }
+
+    /// Whether its metric is a Prometheus one, which no other description can stand for.
+    #[inline]
+    pub(super) fn is_prometheus(self) -> bool {
+        self.tag.get() & PROMETHEUS != 0
+    }
+}
+
+// The bits of a slot's state. A slot is reused once in a sweep at most, so the generation lasts for
+// eight million sweeps.
+const GENERATION: u32 = (1 << 23) - 1;
+const PROMETHEUS: u32 = 1 << 23;
+const LIVE: u32 = 1 << 24;
+const TAG: u32 = GENERATION | PROMETHEUS | LIVE;
+const REPEATED: u32 = 1 << 25;
+const ACTIVE: u32 = 1 << 26;
+const IDLE_SHIFT: u32 = 27;
+const IDLE: u32 = u32::MAX << IDLE_SHIFT;
+
+/// How a series has been used, which decides when it is evicted.
+pub(super) struct Usage {
+    /// Periodic sweeps since its last point.
+    pub idle: u8,
+    /// It has had more than one point.
+    pub repeated: bool,
+}
+
+struct Slot {
+    parts: [u32; 3],
+    state: u32,
+}
+
+impl Slot {
+    /// `None` if it is free.
+    #[inline]
+    fn id(&self, index: usize) -> Option<SeriesId> {
+        let tag = NonZeroU32::new(self.state & TAG).filter(|_| self.state & LIVE != 0)?;
+        Some(SeriesId::new(index, tag))
+    }
+
+    fn usage(&self) -> Usage {
+        Usage { idle: (self.state >> IDLE_SHIFT) as u8, repeated: self.state & REPEATED != 0 }
+    }
+
+    #[inline]
+    fn renew(&mut self) {
+        self.state = self.state & !IDLE | REPEATED;
+    }
+}
+
+pub(super) struct SeriesTable {
+    slots: Vec<Slot>,
+    /// Sorted so that the lowest index is taken first, which keeps neighbours together.
+    free: Vec<u32>,
+    by_parts: [HashTable<u32>; INDEXES],
+    hasher: ahash::RandomState,
+    last_found: u32,
+    active: usize,
+}
+
+impl Default for SeriesTable {
+    fn default() -> Self {
+        let (slots, free, hasher, last_found, active) = Default::default();
+        let by_parts = std::array::from_fn(|_| HashTable::new());
+        Self { slots, free, by_parts, hasher, last_found, active }
+    }
+}
+
+#[inline]
+fn parts_of(key: SeriesKey) -> [u32; 3] {
+    [key.metric.index, key.origin.index, key.attrs.index]
+}
+
+/// The table takes the place from the lowest bits, and compares the highest seven.
+#[inline]
+fn hash(hasher: &ahash::RandomState, [metric, origin, attrs]: [u32; 3]) -> u64 {
+    let shared = hasher.hash_one((u64::from(metric / NEIGHBOURS) << 32 | u64::from(origin), attrs));
+    shared.wrapping_add(u64::from(metric % NEIGHBOURS) * (1 << 57 | 1))
+}
+
+#[inline]
+fn index_of(hash: u64) -> usize {
+    (hash >> 48) as usize % INDEXES
+}
+
+impl SeriesTable {
+    #[inline]
+    pub(super) fn find(&mut self, key: SeriesKey) -> Option<SeriesId> {
+        let parts = parts_of(key);
+        // Senders repeat their series in the same order, so the next slot is usually the one. That
+        // saves the cache misses of a hash look-up.
+        let next = self.last_found.wrapping_add(1);
+        let index = match self.slots.get(next as usize) {
+            Some(slot) if slot.parts == parts && slot.state & LIVE != 0 => next,
+            _ => self.look_up(parts)?,
+        };
+        self.last_found = index;
+        let slot = &mut self.slots[index as usize];
+        slot.renew();
+        slot.id(index as usize)
+    }
+
+    fn look_up(&self, parts: [u32; 3]) -> Option<u32> {
+        let hash = hash(&self.hasher, parts);
+        let same = |&index: &u32| self.slots[index as usize].parts == parts;
+        self.by_parts[index_of(hash)].find(hash, same).copied()
+    }
+
+    /// See [`ahead`](super::ahead).
+    pub(super) fn read_ahead(&self, keys: impl Iterator<Item = SeriesKey>) {
+        let mut next = self.slots.iter().skip(self.last_found as usize + 1);
+        let unexpected =
+            keys.map(parts_of).filter(|&own| next.next().is_none_or(|slot| slot.parts != own));
+        let hashes: Vec<_> = unexpected.map(|parts| hash(&self.hasher, parts)).collect();
+        let likely = |&hash: &u64| self.by_parts[index_of(hash)].find(hash, |_| true).copied();
+        let likely: Vec<_> = hashes.iter().filter_map(likely).collect();
+        std::hint::black_box(likely.iter().fold(0, |all, &at| all ^ self.slots[at as usize].state));
+    }
+
+    pub(super) fn insert(&mut self, key: SeriesKey, is_prometheus: bool) -> SeriesId {
+        let Self { slots, free, by_parts, hasher, .. } = self;
+        let parts = parts_of(key);
+        let index = free.pop().unwrap_or_else(|| {
+            slots.reserve_exact(growth(slots.len(), slots.capacity()));
+            slots.push(Slot { parts, state: 0 });
+            slots.len() as u32 - 1
+        });
+        let slot = &mut slots[index as usize];
+        let state = slot.state | LIVE | if is_prometheus { PROMETHEUS } else { 0 };
+        *slot = Slot { parts, state };
+        let (own, rehash) =
+            (hash(hasher, parts), |&at: &u32| hash(hasher, slots[at as usize].parts));
+        by_parts[index_of(own)].insert_unique(own, index, rehash);
+        slots[index as usize].id(index as usize).unwrap_or(SeriesId::PENDING)
+    }
+
+    #[inline]
+    pub(super) fn is_live(&self, id: SeriesId) -> bool {
+        self.slots.get(id.index()).is_some_and(|slot| slot.state & TAG == id.tag.get())
+    }
+
+    #[inline]
+    pub(super) fn renew(&mut self, id: SeriesId) -> bool {
+        let live = self.is_live(id);
+        if live {
+            self.slots[id.index()].renew();
+        }
+        live
+    }
+
+    #[inline]
+    pub(super) fn parts(&self, id: SeriesId) -> [u32; 3] {
+        debug_assert!(self.is_live(id), "a series was used after its sweep");
+        self.slots[id.index()].parts
+    }
+
+    #[inline]
+    pub(super) fn set_active(&mut self, id: SeriesId, active: bool) {
+        let state = &mut self.slots[id.index()].state;
+        self.active = self.active + usize::from(active) - usize::from(*state & ACTIVE != 0);
+        *state = *state & !(IDLE | ACTIVE) | if active { ACTIVE } else { 0 };
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = SeriesId> {
+        self.slots.iter().enumerate().filter_map(|(index, slot)| slot.id(index))
+    }
+
+    pub(super) fn live_parts(&self) -> impl Iterator<Item = [u32; 3]> {
+        self.slots.iter().filter(|slot| slot.state & LIVE != 0).map(|slot| slot.parts)
+    }
+
+    /// Counts one more idle sweep for each series; past `idle_sweeps` it is no longer active.
+    pub(super) fn age(&mut self, idle_sweeps: u8) {
+        for slot in self.slots.iter_mut().filter(|slot| slot.state & LIVE != 0) {
+            slot.state = slot.state.checked_add(1 << IDLE_SHIFT).unwrap_or(slot.state);
+            if slot.usage().idle > idle_sweeps && slot.state & ACTIVE != 0 {
+                (self.active, slot.state) = (self.active - 1, slot.state & !ACTIVE);
+            }
+        }
+    }
+
+    pub(super) fn evict(&mut self, held: &[bool], unwanted: impl Fn(Usage) -> bool) {
+        let before = self.free.len();
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            if slot.state & LIVE == 0 || held[index] || !unwanted(slot.usage()) {
+                continue;
+            }
+            let hash = hash(&self.hasher, slot.parts);
+            let found = self.by_parts[index_of(hash)].find_entry(hash, |&at| at as usize == index);
+            if let Ok(entry) = found {
+                entry.remove();
+            }
+            self.active -= usize::from(slot.state & ACTIVE != 0);
+            slot.state = (slot.state + 1) & GENERATION;
+            self.free.push(index as u32);
+        }
+        if self.free.len() > before {
+            self.free.sort_by(|a, b| b.cmp(a));
+        }
+    }
+
+    pub(super) fn slots(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub(super) fn active(&self) -> usize {
+        self.active
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.len() * BYTES_PER_SERIES
+    }
+}

@@ -1,0 +1,89 @@
+//! Timestamps, and the spans of time on which all components must agree.
+
+use std::ops::{Add, Sub};
+use std::time::{Duration, SystemTime};
+
+/// How long Prometheus shows a series that has had no new sample and no stale marker.
+pub const LOOKBACK: Duration = Duration::from_secs(300);
+
+/// The longest interval between a processor's outputs that leaves no gap in queries. It is less
+/// than [`LOOKBACK`] because each output arrives a little late.
+pub const MAX_OUTPUT_INTERVAL: Duration = Duration::from_secs(240);
+
+/// How far a sample may be ahead of gpupipe's clock. One further ahead is taken to come from a
+/// wrong clock, since believing it would put all later samples in the past.
+pub const MAX_AHEAD: Duration = Duration::from_secs(600);
+
+/// The age of the oldest checkpoint whose pending samples are still sent. Prometheus refuses a whole
+/// request that has a sample much older than this.
+pub const MAX_CHECKPOINT_AGE: Duration = Duration::from_secs(3000);
+
+/// How long the state of a series or a card is kept after its last point.
+pub const EXPIRY: Duration = Duration::from_secs(900);
+
+/// How often expired state is looked for.
+pub const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+/// The smallest step between two points of a series that every protocol can carry.
+pub const MILLISECOND: Duration = Duration::from_millis(1);
+
+const NANOS_PER_MILLI: u64 = 1_000_000;
+
+/// Nanoseconds since 1970, as in OTLP. Arithmetic saturates, because senders choose the values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Timestamp(pub u64);
+
+impl Timestamp {
+    /// The present, cut to a millisecond so that every protocol carries the same instant.
+    pub fn now() -> Self {
+        let elapsed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        (Self(0) + elapsed).whole_millis()
+    }
+
+    /// Rounded down to what Prometheus can carry.
+    #[inline]
+    pub fn whole_millis(self) -> Self {
+        Self(self.millis() * NANOS_PER_MILLI)
+    }
+
+    /// From Prometheus's unit. `None` before 1970 or after 2554.
+    #[inline]
+    pub fn from_millis(millis: i64) -> Option<Self> {
+        u64::try_from(millis).ok()?.checked_mul(NANOS_PER_MILLI).map(Self)
+    }
+
+    /// In Prometheus's unit, rounded down.
+    #[inline]
+    pub fn millis(self) -> u64 {
+        self.0 / NANOS_PER_MILLI
+    }
+
+    /// The time since `earlier`, or zero if that is later.
+    #[inline]
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+#[inline]
+fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}
+
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(duration)))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(nanos(duration)))
+    }
+}
