@@ -18,7 +18,7 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use schemars::JsonSchema;
 
-use crate::status::Status;
+use gpupipe_status::Status;
 
 /// Orders without a credential must have it. A web page cannot add it to a request without the server's consent.
 pub(crate) const ORDER_HEADER: HeaderName = HeaderName::from_static("gpupipe-order");

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gpupipe_pipeline::component::StartError;
+use gpupipe_preview::{self as preview, explain};
+use gpupipe_terminal::{Failure, counted, print};
 
 use crate::config::{self, Plan, Source};
-use crate::terminal::{counted, print};
-use crate::{demo, discover, doctor, explain, handover, logs, preview, service};
+use crate::{demo, discover, doctor, handover, logs, service};
 
 /// A metrics pipeline for GPU fleets.
 #[derive(Parser)]
@@ -63,21 +63,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// Why the process ends with an error. The text is ready to print.
-pub(crate) enum Failure {
-    /// Bad usage or a bad config.
-    Usage(String),
-    Runtime(String),
-    /// All has been said, and this is the exit status.
-    Status(u8),
-}
-
-impl From<StartError> for Failure {
-    fn from(error: StartError) -> Self {
-        Self::Runtime(format!("error: {error}"))
-    }
-}
-
 fn load(path: &Path) -> Result<(Plan, Source), Failure> {
     Source::read(path)
         .and_then(|source| Ok((config::plan(&source)?, source)))
@@ -103,8 +88,8 @@ async fn execute(command: Command) -> Result<(), Failure> {
             writeln!(std::io::stdout(), "{} is valid: {}", path.display(), parts.join(", ")).ok();
             Ok(())
         }
-        Command::Preview(options) => preview::run(options).await,
-        Command::Explain(options) => explain::run(&options),
+        Command::Preview(options) => preview::run(options, config::load_processors).await,
+        Command::Explain(options) => explain::run(&options, config::load_processors),
         Command::Demo(options) => {
             service::run(demo::plan(&options).map_err(Failure::Usage)?, None).await
         }

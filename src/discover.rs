@@ -2,8 +2,8 @@
 //! are found.
 
 use gpupipe_receivers::{amd, dcgm, inventory, kubelet, nvml};
+use gpupipe_terminal::Failure;
 
-use crate::Failure;
 use crate::config::{self, Plan, Source};
 
 pub(crate) async fn plan() -> Result<Plan, Failure> {

@@ -9,7 +9,7 @@ use gpupipe_gpu::signals::Throttling;
 use gpupipe_receivers::inventory::{self, Gpu};
 use gpupipe_receivers::{amd, dcgm, kubelet, nvml};
 
-use crate::Failure;
+use gpupipe_terminal::Failure;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

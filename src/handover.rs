@@ -12,11 +12,11 @@ use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::{Listen, Period};
 use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_receivers::control::PATIENCE;
+use gpupipe_terminal::Failure;
 use http::{HeaderMap, HeaderValue, Method};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Failure;
 use crate::admin::ORDER_HEADER;
 
 /// The lease of `exec`, which is renewed at a third of its length.
@@ -157,7 +157,7 @@ impl Admin {
         }
         let timeout = PATIENCE + Duration::from_secs(5);
         Ok(Self {
-            client: Client::new([&url], &agent.access()?, timeout, false)?,
+            client: Client::new([&url], &agent.access()?, timeout, false).map_err(failed)?,
             url,
             resource,
             verb,

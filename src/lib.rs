@@ -13,16 +13,13 @@ mod custom;
 mod demo;
 mod discover;
 mod doctor;
-mod explain;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod handover;
 mod heap;
 mod logs;
-mod preview;
 mod reload;
 mod service;
-mod status;
 mod telemetry;
-mod terminal;
 
-use cli::Failure;
 pub use custom::{Error, Page, Processor, Program, Receiver, Series};

@@ -4,17 +4,18 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use gpupipe_pipeline::component::Stop;
+use gpupipe_pipeline::component::{StartError, Stop};
 use gpupipe_pipeline::engine::Engine;
 use gpupipe_pipeline::memory::Memory;
+use gpupipe_status::Status;
+use gpupipe_terminal::Failure;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::admin::Admin;
 use crate::config::{Plan, ProcessState, Source};
+use crate::heap;
 use crate::reload::Reloader;
-use crate::status::Status;
-use crate::{Failure, heap};
 
 /// Requests take turns at the engine's lock, so more threads than this would mostly wait.
 const MAX_THREADS: usize = 4;
@@ -23,6 +24,10 @@ const LAST_PUSH: Duration = Duration::from_secs(1);
 
 fn failed(error: std::io::Error) -> Failure {
     Failure::Runtime(format!("error: cannot start: {error}"))
+}
+
+fn start_failed(error: StartError) -> Failure {
+    Failure::Runtime(format!("error: {error}"))
 }
 
 /// Runs `work` on a runtime of its own.
@@ -72,13 +77,18 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     let mut reloader = source.map(|source| Reloader::new(source, &plan));
     let Plan { service, graph, process_state: ProcessState { registry, board }, layout, .. } = plan;
     board.set_layout(layout);
-    let (server, pushing) = (service.admin.open()?, Stop::new());
-    let telemetry = service.telemetry.map(|own| own.start(pushing.clone())).transpose()?;
+    let (server, pushing) = (service.admin.open().map_err(start_failed)?, Stop::new());
+    let telemetry = service
+        .telemetry
+        .map(|own| own.start(pushing.clone()))
+        .transpose()
+        .map_err(start_failed)?;
     let memory = Memory::new(service.memory_limit, heap::used);
     tokio::spawn(heap::watch(memory.limit()));
     let mut engine =
         Engine::start(graph, &registry, memory, service.state_dir, service.shutdown_timeout)
-            .await?;
+            .await
+            .map_err(start_failed)?;
     let (telemetry, draining) = (telemetry.map(tokio::spawn), Stop::new());
     tracing::info!("ready; admin server on {}", server.url());
     let is_short = reloader.as_ref().map(|own| own.is_short.clone()).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! From a TOML file to a graph of built components. Every error points into the file.
 
-mod diagnostic;
+pub(crate) mod diagnostic;
 mod outline;
 mod schema;
 mod section;
@@ -8,7 +8,7 @@ mod service;
 mod shards;
 pub(crate) mod signature;
 mod stages;
-mod variables;
+pub(crate) mod variables;
 
 use std::collections::BTreeMap;
 
@@ -18,6 +18,7 @@ use gpupipe_pipeline::component::{Context, Processor};
 use gpupipe_pipeline::engine::{Chain, Graph, Pipeline, Signature};
 use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::{KeyLabels, Shard};
+use gpupipe_status::{Board, Layout, Watch};
 pub(crate) use schema::schema;
 use schemars::JsonSchema;
 use section::Section;
@@ -25,12 +26,11 @@ pub(crate) use section::{Type, of};
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
 pub(crate) use service::Service;
-pub(crate) use stages::{Limits, Line, Stage, lines};
+pub(crate) use stages::load_processors;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::components::Table;
-use crate::status::{self, Board, Layout, Watch};
 
 /// A TOML value that knows its place in the file.
 type Value<'a> = Spanned<DeValue<'a>>;
@@ -86,7 +86,7 @@ impl PipelineTable {
 #[serde(default, deny_unknown_fields)]
 struct File {
     service: service::Table,
-    status: status::Settings,
+    status: gpupipe_status::Settings,
     #[serde(rename = "receivers")]
     _receivers: IgnoredAny,
     #[serde(rename = "processors")]
@@ -144,7 +144,7 @@ fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnosti
     for (name, table) in &pipelines {
         let shard = table.shard(service.replica.clone());
         let outline = outline::of(name, table, (&receivers, &processors, &exporters));
-        let watch = layout.add(outline, &process_state, service.memory_limit);
+        let watch = layout.add(outline, &process_state.board, registry, service.memory_limit);
         let chain = table.chain(name, &mut processors, &shard, registry, watch.as_ref())?;
         graph.pipelines.push(Pipeline {
             name: name.clone(),

@@ -1,11 +1,11 @@
 //! A pipeline's components, for the status page.
 
 use gpupipe_pipeline::component::{Exporter, Processor, Receiver};
+use gpupipe_status::{Outline, Part};
 use toml::Spanned;
 
 use super::PipelineTable;
 use super::section::Section;
-use crate::status::{Outline, Part};
 
 type Sections<'a, 'b> =
     (&'a Section<'b, dyn Receiver>, &'a Section<'b, dyn Processor>, &'a Section<'b, dyn Exporter>);

@@ -7,7 +7,6 @@ use serde_json::{Map, Value, json};
 
 use super::{PipelineTable, Type, service};
 use crate::components::Table;
-use crate::status;
 
 /// Draft 7, which TOML's editors read.
 pub(crate) fn schema() -> Value {
@@ -19,7 +18,7 @@ pub(crate) fn schema() -> Value {
         "additionalProperties": false,
         "properties": {
             "service": generator.subschema_for::<service::Table>(),
-            "status": generator.subschema_for::<status::Settings>(),
+            "status": generator.subschema_for::<gpupipe_status::Settings>(),
             "receivers": section(Role::Receiver, &types.receivers, &mut generator),
             "processors": section(Role::Processor, &types.processors, &mut generator),
             "exporters": section(Role::Exporter, &types.exporters, &mut generator),

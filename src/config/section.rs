@@ -7,6 +7,7 @@ use gpupipe_pipeline::config::{ConfigError, Step};
 use gpupipe_pipeline::engine::Signature;
 use gpupipe_pipeline::metrics::{Meter, Registry, Role};
 use gpupipe_pipeline::shard::Shard;
+use gpupipe_processors::limits::Limits;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
@@ -14,7 +15,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::diagnostic::{Diagnostic, suggest};
-use super::{Limits, Names, Source, Value, signature, variables};
+use super::{Names, Source, Value, signature, variables};
 
 /// A row of the component table. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
 pub(crate) struct Type<C: ?Sized> {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use gpupipe_pipeline::engine::{Blueprint, Chain, Graph};
 use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::Shard;
+use gpupipe_status::Watch;
 use toml::de::DeTable;
 
 use super::diagnostic::Diagnostic;
 use super::section::Section;
 use super::{PipelineTable, Source, signature};
 use crate::components::Table;
-use crate::status::Watch;
 
 /// Builds the processors of the pipeline `name` from `source` as it is now.
 pub(super) fn blueprint(

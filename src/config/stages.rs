@@ -4,10 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use gpupipe_pipeline::component::Processor;
-use gpupipe_pipeline::engine::Chain;
-use gpupipe_pipeline::metrics::{Meter, Registry, Role};
+use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::Shard;
+use gpupipe_preview::{ConfigInput, OfflinePipeline, Stage};
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
 use toml::Spanned;
@@ -17,48 +16,6 @@ use super::diagnostic::Diagnostic;
 use super::section::Section;
 use super::{Source, variables};
 use crate::components::Table;
-
-/// The keys of `budget` and `gpu_accounting` that a report needs. The processor has checked them.
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Limits {
-    pub tenant_label: Option<String>,
-    pub max_series: Option<u64>,
-    pub max_series_per_tenant: Option<u64>,
-    pub tenants: BTreeMap<String, u64>,
-    pub max_new_per_hour: Option<u64>,
-    pub overflow: Option<String>,
-    pub protect_health: Option<bool>,
-    pub health_reserve: Option<u64>,
-}
-
-/// A built processor.
-pub(crate) struct Stage {
-    pub name: String,
-    /// Its `type`.
-    pub kind: &'static str,
-    pub limits: Limits,
-    pub processor: Box<dyn Processor>,
-    meter: Meter,
-}
-
-impl Stage {
-    pub(crate) fn chain(stages: impl IntoIterator<Item = Self>) -> Chain {
-        let mut chain = Chain::default();
-        stages.into_iter().for_each(|stage| chain.push(stage.processor, &stage.meter));
-        chain
-    }
-}
-
-/// One pipeline's processors, with a ledger of their own.
-pub(crate) struct Line {
-    /// `None` in a file with no pipelines.
-    pub pipeline: Option<String>,
-    pub stages: Vec<Stage>,
-    pub registry: Registry,
-    /// The names of all processors in the file.
-    pub defined: Vec<String>,
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table with `processors`")]
@@ -89,13 +46,17 @@ struct File {
     pipelines: BTreeMap<String, PipelineTable>,
 }
 
-/// Each pipeline of `source`; with none, its processors in the order written. The error is ready to
-/// print.
-pub(crate) fn lines(source: &Source) -> Result<Vec<Line>, String> {
-    build(source).map_err(|diagnostic| diagnostic.render(source))
+/// Builds the processors of each pipeline in a config. A config with no pipelines gives one, of its
+/// processors in the order written. The error is ready to print.
+pub(crate) fn load_processors(input: ConfigInput<'_>) -> Result<Vec<OfflinePipeline>, String> {
+    let source = match input {
+        ConfigInput::File(path) => Source::read(path)?,
+        ConfigInput::Text(text) => Source::new("", text),
+    };
+    build(&source).map_err(|diagnostic| diagnostic.render(&source))
 }
 
-fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
+fn build(source: &Source) -> Result<Vec<OfflinePipeline>, Diagnostic> {
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
     let mut section = Section::take(&mut root, Role::Processor, &Table::get().processors, source)?;
     if let Some(pipelines) = root.get_mut("pipelines") {
@@ -108,7 +69,7 @@ fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
         lists.push((None, section.names()));
     }
     let defined: Vec<_> = section.names().into_iter().map(Spanned::into_inner).collect();
-    let mut lines = Vec::new();
+    let mut pipelines = Vec::new();
     for (pipeline, names) in lists {
         let (registry, mut stages) = (Registry::default(), Vec::new());
         for name in names {
@@ -119,10 +80,15 @@ fn build(source: &Source) -> Result<Vec<Line>, Diagnostic> {
             let limits = section.limits(name.get_ref())?;
             stages.push(Stage { name: name.into_inner(), kind, limits, processor, meter });
         }
-        lines.push(Line { pipeline, stages, registry, defined: defined.clone() });
+        pipelines.push(OfflinePipeline {
+            name: pipeline,
+            stages,
+            registry,
+            defined_processors: defined.clone(),
+        });
     }
     for processor in section.check_unused()? {
         tracing::warn!("{processor} is in no pipeline, so it will not run");
     }
-    Ok(lines)
+    Ok(pipelines)
 }

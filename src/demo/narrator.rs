@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use gpupipe_gpu::xid;
 use gpupipe_pipeline::config::Listen;
+use gpupipe_status::{Board, Fleet};
+use gpupipe_terminal::{grouped, paragraph, print, table};
 use parking_lot::Mutex;
 
 use super::witness::Seen;
-use crate::status::{Board, Fleet};
-use crate::terminal::{grouped, paragraph, print, table};
 
 const POLL: Duration = Duration::from_millis(500);
 /// Time to read one part before the next.

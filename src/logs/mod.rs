@@ -1,14 +1,14 @@
 //! The log: for a terminal, a file or a machine.
 
 mod flood;
-mod last_errors;
 
 use std::fmt::{self, Write as _};
 use std::io::{IsTerminal, Write as _};
 use std::time::{Instant, SystemTime};
 
 use flood::Gates;
-pub(crate) use last_errors::last_error;
+use gpupipe_pipeline::metrics::Role;
+use gpupipe_status::last_errors;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tracing::field::{Field, Visit};
@@ -17,7 +17,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::terminal::harmless_lines;
+use gpupipe_terminal::harmless_lines;
 
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Logs")]
@@ -130,7 +130,7 @@ impl Style {
                 let line = Line {
                     time: &time,
                     level: &level.as_str().to_lowercase(),
-                    component: last_errors::about(message).map(|(_, name, _)| name),
+                    component: component_of(message).map(|(_, name, _)| name),
                     message,
                     left_out: (left_out > 0).then_some(left_out),
                 };
@@ -138,6 +138,15 @@ impl Style {
             }
         }
     }
+}
+
+/// Splits a message that begins with ``receiver `name`: `` into the role, the name and the rest.
+fn component_of(line: &str) -> Option<(Option<Role>, &str, &str)> {
+    let (word, rest) = line.split_once('`')?;
+    let mut roles = [Role::Receiver, Role::Processor, Role::Exporter].into_iter();
+    let role = roles.find(|role| word.strip_suffix(' ') == Some(role.word()));
+    let (name, rest) = rest.split_once("`: ")?;
+    (role.is_some() || word.is_empty()).then_some((role, name, rest))
 }
 
 struct Log {
@@ -152,7 +161,9 @@ impl<S: Subscriber> Layer<S> for Log {
         event.record(&mut message);
         let mut left_out = Some(0);
         if level <= Level::WARN {
-            last_errors::note(&message.0);
+            if let Some((role, component, rest)) = component_of(&message.0) {
+                last_errors::record(role, component, rest);
+            }
             left_out =
                 self.gates.lock().pass(event.metadata().callsite(), &message.0, Instant::now());
         }

@@ -15,7 +15,7 @@ use opentelemetry_http::{Bytes, HttpClient, HttpError};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::terminal::harmless;
+use gpupipe_terminal::harmless;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -1,6 +1,6 @@
 //! A config error as the user sees it: the file, line and column, the cause, and a likely fix.
 
-mod redact;
+pub(crate) mod redact;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};

@@ -15,7 +15,7 @@ const SECRET_WORDS: [&str; 7] = ["auth", "credential", "header", "key", "pass", 
 const MAX_KEY: usize = 20;
 
 /// A config, the place of an error in it and its cause, fit to be shown.
-pub(super) struct Redacted {
+pub(crate) struct Redacted {
     pub text: String,
     pub span: Range<usize>,
     pub cause: String,
@@ -39,7 +39,7 @@ struct Marker<'a> {
 }
 
 impl Redacted {
-    pub(super) fn new(text: &str, fault: Range<usize>, cause: &str) -> Self {
+    pub(crate) fn new(text: &str, fault: Range<usize>, cause: &str) -> Self {
         let marks = vec![Mark::Between; text.len()];
         let mut marker = Marker { text, fault: fault.clone(), marks, hides_fault: false };
         match DeTable::parse(text) {

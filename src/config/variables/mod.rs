@@ -1,7 +1,7 @@
 //! `${VAR}` and `${VAR:-default}` in strings. This runs after parsing, so a value can neither
 //! change the file's structure nor shift the place of an error.
 
-mod syntax;
+pub(crate) mod syntax;
 
 use syntax::substitute;
 use toml::de::DeValue;

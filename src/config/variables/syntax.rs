@@ -1,7 +1,7 @@
-//! The references in one string. The fuzzer compiles this file too, so it imports nothing.
+//! The references in one string.
 
 /// The error is a cause and a fix.
-pub(super) fn substitute(
+pub(crate) fn substitute(
     text: &str,
     lookup: impl Fn(&str) -> Option<String>,
 ) -> Result<String, (String, String)> {

@@ -53,8 +53,18 @@ const KUBECONFIG: &str = "{ current-context: a, clusters: [{ name: a, cluster: {
 
 /// The names that the source has for gpupipe's own metrics.
 fn names_in_source() -> BTreeSet<String> {
-    let folders =
-        ["src", "pipeline", "receivers", "processors", "exporters", "wire"].map(in_repository);
+    let folders = [
+        "src",
+        "pipeline",
+        "receivers",
+        "processors",
+        "exporters",
+        "wire",
+        "model",
+        "net",
+        "status",
+    ]
+    .map(in_repository);
     let mut grep = Command::new("grep");
     let found =
         grep.args(["-rohE", "--include=*.rs", "\"gpupipe_[a-z_]+\""]).args(folders).output();

@@ -1,10 +1,10 @@
 //! What `preview` and `explain` read, before the codecs get it.
 
-#[path = "../../../../src/preview/input/objects.rs"]
+#[path = "../../../../preview/src/input/objects.rs"]
 mod objects;
-#[path = "../../../../src/explain/series.rs"]
+#[path = "../../../../preview/src/explain/series.rs"]
 mod series;
-#[path = "../../../../src/preview/input/survey.rs"]
+#[path = "../../../../preview/src/input/survey.rs"]
 mod survey;
 
 use gpupipe_model::Timestamp;
