@@ -1,21 +1,25 @@
-//! What encoders have worked out for a handle, within a bound.
+//! A bounded cache for values derived from the store's entries, such as their encoded form.
 
 use std::hash::Hash;
 
 use gpupipe_model::store::Store;
 use hashbrown::HashTable;
 
+/// The number of sweeps that an unused entry survives.
 const IDLE_SWEEPS: u8 = 5;
+/// An estimate of the bytes that an entry takes beyond its value.
 const ENTRY_OVERHEAD: usize = 64;
 
 struct Cached<K, V> {
     key: K,
     value: V,
     bytes: u32,
+    /// Sweeps since the entry was last used.
     idle: u8,
 }
 
-/// A map that forgets. Keys are handles, which are never reused, so an entry cannot go wrong.
+/// A map that evicts unused entries. Keys are store handles, which are never reused, so an entry
+/// never needs invalidating.
 pub struct Cache<K, V> {
     entries: HashTable<Cached<K, V>>,
     hasher: ahash::RandomState,
@@ -29,8 +33,9 @@ impl<K, V> Default for Cache<K, V> {
 }
 
 impl<K: Hash + Eq, V> Cache<K, V> {
-    /// The value for `key`. On a miss, `make` gives it and its size on the heap. The cache starts
-    /// afresh once it is a quarter of the store's limit.
+    /// Returns the value for `key`. On a miss, `make` gives the value and its size on the heap.
+    ///
+    /// The cache is emptied once it has grown to a quarter of the store's limit.
     #[inline(always)]
     pub fn get(&mut self, key: K, store: &Store, make: impl FnOnce() -> (V, usize)) -> &mut V {
         if self.bytes > store.max_bytes() / 4 {
@@ -39,7 +44,7 @@ impl<K: Hash + Eq, V> Cache<K, V> {
         }
         let Self { entries, hasher, bytes } = self;
         let hash = hasher.hash_one(&key);
-        let cached = match entries.find_entry(hash, |own| own.key == key) {
+        let cached = match entries.find_entry(hash, |entry| entry.key == key) {
             Ok(entry) => entry.into_mut(),
             Err(absent) => {
                 let (value, heap) = make();
@@ -48,7 +53,7 @@ impl<K: Hash + Eq, V> Cache<K, V> {
                 *bytes += size as usize;
                 absent
                     .into_table()
-                    .insert_unique(hash, new, |own| hasher.hash_one(&own.key))
+                    .insert_unique(hash, new, |entry| hasher.hash_one(&entry.key))
                     .into_mut()
             }
         };
@@ -56,7 +61,7 @@ impl<K: Hash + Eq, V> Cache<K, V> {
         &mut cached.value
     }
 
-    /// Forgets what has not been asked for in several sweeps.
+    /// Evicts the entries that have not been used for several sweeps.
     pub fn sweep(&mut self) {
         self.entries.retain(|cached| {
             cached.idle += 1;

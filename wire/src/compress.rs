@@ -13,71 +13,76 @@ use crate::proto::{Fields, Put};
 use crate::scratch::Scratch;
 use crate::{DecodeError, MAX_BODY_BYTES, snappy};
 
-/// On metrics, higher levels cost several times the CPU for a few per cent in size.
+/// A low level, because on metrics higher ones cost several times the CPU to save a few per cent.
 const GZIP_LEVEL: u32 = 2;
 const ZSTD_LEVEL: i32 = 1;
-/// 16 MiB, twice the window that HTTP lets a sender ask for.
+/// The largest zstd window accepted: 16 MiB, twice what HTTP lets a sender ask for.
 const ZSTD_WINDOW_LOG: u32 = 24;
 /// How much of a stream is decompressed before its size is checked again.
-const STEP: u64 = 1 << 20;
-/// Deflate, no name, no time, unknown system.
+const DECOMPRESS_STEP: u64 = 1 << 20;
+/// A gzip header that says: deflate, no file name, no time, unknown system.
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+/// The deflate block that ends a stream.
 const EMPTY_FINAL_BLOCK: [u8; 2] = [3, 0];
 
-/// A content encoding.
+/// The compression of a request or response body.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Compression {
+    /// No compression, which headers call `identity`.
     None,
+    /// Snappy's block format, as remote write uses it.
     Snappy,
+    /// The gzip format.
     Gzip,
+    /// The Zstandard format.
     Zstd,
 }
 
-/// Some compressed bytes of a request.
+/// A compressed piece of a request. [`Compression::join`] makes a body of one or more parts.
 #[derive(Debug)]
 pub struct Part {
     bytes: Box<[u8]>,
     plain_size: usize,
-    /// Of the plain bytes; gzip alone needs it.
+    /// The checksum of the uncompressed bytes. Only gzip needs it.
     crc: crc32fast::Hasher,
 }
 
 impl Part {
-    /// One whose [`bytes`](Self::bytes), size and checksum were stored.
+    /// Rebuilds a part from its stored [`bytes`](Self::bytes), uncompressed size and checksum.
     pub fn stored(bytes: Vec<u8>, plain_size: usize, plain_crc: u32) -> Self {
         let crc = crc32fast::Hasher::new_with_initial_len(plain_crc, plain_size as u64);
         Self { bytes: bytes.into(), plain_size, crc }
     }
 
-    /// It, as it is held.
+    /// The compressed bytes, without the format's header and trailer.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The CRC-32 of its plain bytes if it is gzip, and otherwise 0.
+    /// The CRC-32 of the uncompressed bytes of a gzip part. It is 0 for other formats.
     pub fn plain_crc(&self) -> u32 {
         self.crc.clone().finalize()
     }
 
-    /// What the `snap` crate makes of a part that is snappy already.
-    pub(crate) fn snappy_again(&self) -> Option<Self> {
+    /// Decompresses a snappy part, and compresses it again with the `snap` crate.
+    pub(crate) fn recompress_snappy(&self) -> Option<Self> {
         let mut plain = Scratch::new(self.plain_size);
         snappy::decompress(&self.bytes, plain.as_mut())?;
         Some(Self::stored(snap_elements(plain.as_ref()).ok()?, self.plain_size, 0))
     }
 
-    /// Its size as it is held.
+    /// The compressed size.
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
 
-    /// Its size before compression.
+    /// The size before compression.
     pub fn plain_size(&self) -> usize {
         self.plain_size
     }
 }
 
+/// Compresses with the `snap` crate, and strips the length that begins a snappy block.
 fn snap_elements(plain: &[u8]) -> io::Result<Vec<u8>> {
     let mut block = Scratch::new(snap::raw::max_compress_len(plain.len()));
     let size = snap::raw::Encoder::new().compress(plain, block.as_mut())?;
@@ -86,23 +91,29 @@ fn snap_elements(plain: &[u8]) -> io::Result<Vec<u8>> {
     Ok(elements.0.into())
 }
 
-/// Blocks that end in a flush, and refer to nothing before them.
+/// Compresses to deflate blocks that end in a flush and refer to no earlier data, so that they can
+/// be joined.
 fn deflate(plain: &[u8]) -> io::Result<Vec<u8>> {
-    // A compressor is 350 KB, aligned. glibc does not fit the next one into the hole that the last has
-    // left, so making one for each batch would grow an agent by a megabyte a second.
+    // Compressors are pooled. Each is an aligned 350 KB, and glibc does not fit a new one into the
+    // hole that the last has left, so making one for each batch would grow an agent by a megabyte a
+    // second.
     static IDLE: Mutex<Vec<Compress>> = Mutex::new(Vec::new());
     let idle = IDLE.lock().pop();
-    let mut own =
+    let mut compressor =
         idle.unwrap_or_else(|| Compress::new(flate2::Compression::new(GZIP_LEVEL), false));
     let mut out = Vec::new();
-    // The flush is complete once it leaves room.
+    // The flush is complete once the compressor leaves part of the buffer unused.
     while out.len() == out.capacity() {
         out.reserve(plain.len() / 8 + 64);
-        own.compress_vec(&plain[own.total_in() as usize..], &mut out, FlushCompress::Sync)?;
+        compressor.compress_vec(
+            &plain[compressor.total_in() as usize..],
+            &mut out,
+            FlushCompress::Sync,
+        )?;
     }
-    own.reset();
-    // There are never more than have been at work at once, which the threads bound.
-    IDLE.lock().push(own);
+    compressor.reset();
+    // The pool needs no limit: it holds at most one compressor for each thread.
+    IDLE.lock().push(compressor);
     Ok(out)
 }
 
@@ -119,7 +130,7 @@ impl Compression {
         found.map(|&(_, compression)| compression)
     }
 
-    /// Its name in a header.
+    /// The encoding's name in a header.
     pub fn name(self) -> &'static str {
         match self {
             Self::None => "identity",
@@ -129,6 +140,7 @@ impl Compression {
         }
     }
 
+    /// A reader that decompresses a gzip or zstd `body`.
     fn stream(self, body: &[u8]) -> io::Result<Box<dyn Read + '_>> {
         if self == Self::Gzip {
             return Ok(Box::new(flate2::bufread::MultiGzDecoder::new(body)));
@@ -138,16 +150,17 @@ impl Compression {
         Ok(Box::new(zstd))
     }
 
-    /// The whole body for `plain`.
+    /// Compresses `plain` into a whole request body.
     pub fn body(self, plain: Vec<u8>) -> io::Result<Vec<u8>> {
         let mut body = Vec::new();
         self.join([&self.compress(plain)?].into_iter(), &mut body);
         Ok(body)
     }
 
-    /// Compresses one part.
+    /// Compresses `plain` into a part that can be joined with others.
     pub fn compress(self, plain: Vec<u8>) -> io::Result<Part> {
-        let (plain_size, mut crc) = (plain.len(), crc32fast::Hasher::new());
+        let plain_size = plain.len();
+        let mut crc = crc32fast::Hasher::new();
         let bytes = match self {
             Self::None => plain.into(),
             Self::Snappy => snap_elements(&plain)?.into(),
@@ -160,7 +173,7 @@ impl Compression {
         Ok(Part { bytes, plain_size, crc })
     }
 
-    /// Appends to `out` the body that decompresses to the parts' plain bytes, end to end.
+    /// Appends to `out` one body that decompresses to the contents of all `parts`, in order.
     pub fn join<'a>(self, parts: impl Iterator<Item = &'a Part> + Clone, out: &mut Vec<u8>) {
         let plain_size: usize = parts.clone().map(Part::plain_size).sum();
         out.reserve(parts.clone().map(Part::size).sum::<usize>() + 32);
@@ -169,22 +182,27 @@ impl Compression {
             Self::Snappy => out.put_raw_varint(plain_size as u64),
             Self::Gzip => out.extend_from_slice(&GZIP_HEADER),
         }
-        parts.clone().for_each(|part| out.extend_from_slice(&part.bytes));
+        for part in parts.clone() {
+            out.extend_from_slice(&part.bytes);
+        }
         if self == Self::Gzip {
             let mut crc = crc32fast::Hasher::new();
-            parts.for_each(|part| crc.combine(&part.crc));
+            for part in parts {
+                crc.combine(&part.crc);
+            }
             out.extend_from_slice(&EMPTY_FINAL_BLOCK);
             out.extend_from_slice(&crc.finalize().to_le_bytes());
             out.extend_from_slice(&(plain_size as u32).to_le_bytes());
         }
     }
 
-    /// The plain bytes of `body`, within [`MAX_BODY_BYTES`].
+    /// Decompresses `body`, up to [`MAX_BODY_BYTES`].
     pub fn decompress(self, body: bytes::Bytes) -> Result<bytes::Bytes, DecodeError> {
         self.decompress_if(body, |_| true)
     }
 
-    /// The same, for as long as `allow` grants each further piece.
+    /// Like [`decompress`](Self::decompress), but also fails if `allow` refuses a further number of
+    /// decompressed bytes.
     pub fn decompress_if(
         self,
         body: bytes::Bytes,
@@ -192,13 +210,16 @@ impl Compression {
     ) -> Result<bytes::Bytes, DecodeError> {
         let mut left = MAX_BODY_BYTES;
         self.decompress_within(body, |more| {
-            let rest = left.checked_sub(more).filter(|_| allow(more));
-            left = rest.ok_or_else(DecodeError::body_too_large)?;
+            if more > left || !allow(more) {
+                return Err(DecodeError::body_too_large());
+            }
+            left -= more;
             Ok(())
         })
     }
 
-    /// The plain bytes of `body`. `allow` is asked for them as they come, and its refusal ends it.
+    /// Decompresses `body`. `allow` is told the size of each further piece of output, and an error
+    /// from it stops the decompression.
     pub fn decompress_within<E: From<DecodeError>>(
         self,
         body: bytes::Bytes,
@@ -207,30 +228,39 @@ impl Compression {
         match self {
             Self::None => Ok(body),
             Self::Snappy => {
-                let broken =
+                let malformed =
                     |cause| DecodeError::malformed(format_args!("not a snappy block: {cause}"));
                 let mut elements = Fields(&body);
                 let size = elements.varint().ok().and_then(|size| usize::try_from(size).ok());
-                // An element of three bytes gives 64 at most, so a larger claim is no size at all.
+                // A snappy element of three bytes expands to 64 at most, so a larger claim is
+                // false.
                 let size = size.filter(|size| size / 22 <= body.len());
-                let size = size.ok_or_else(|| broken("its length is false"))?;
+                let size = size.ok_or_else(|| malformed("its length is false"))?;
                 allow(size)?;
-                // It fails unless it fills all of `size`, so no earlier bytes show through.
+                // Decompression fails unless it fills all of `size`, so an earlier request's bytes
+                // in the pooled buffer cannot show through.
                 let mut plain = Scratch::new(size);
                 snappy::decompress(elements.0, plain.as_mut())
-                    .ok_or_else(|| broken("it is damaged"))?;
+                    .ok_or_else(|| malformed("it is damaged"))?;
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {
-                let broken = |error: io::Error| match error.to_string() {
+                // The zstd crate gives no error code, only the library's text for it.
+                let malformed = |error: io::Error| match error.to_string() {
                     cause if cause.contains("too much memory") => DecodeError::malformed(
                         "the zstd window is over the limit of 16 MiB; use a lower level",
                     ),
                     cause => DecodeError::malformed(format_args!("bad {}: {cause}", self.name())),
                 };
-                let (mut plain, mut stream) = (Vec::new(), self.stream(&body).map_err(broken)?);
+                let mut plain = Vec::new();
+                let mut stream = self.stream(&body).map_err(malformed)?;
                 loop {
-                    match stream.by_ref().take(STEP).read_to_end(&mut plain).map_err(broken)? {
+                    match stream
+                        .by_ref()
+                        .take(DECOMPRESS_STEP)
+                        .read_to_end(&mut plain)
+                        .map_err(malformed)?
+                    {
                         0 => return Ok(plain.into()),
                         more => allow(more)?,
                     }
@@ -257,7 +287,7 @@ mod tests {
                 let mut body = Vec::new();
                 compression.join(parts.iter(), &mut body);
                 if compression == Compression::Gzip {
-                    // One member: some servers stop at the end of the first.
+                    // The body must be one gzip member, since some servers stop after the first.
                     let mut first = Vec::new();
                     flate2::read::GzDecoder::new(&*body).read_to_end(&mut first).unwrap();
                     prop_assert!(first == pieces.concat());

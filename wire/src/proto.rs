@@ -1,10 +1,8 @@
-//! Protobuf's wire format, without types.
+//! Reads and writes protobuf's wire format, without a schema.
 
 use std::cell::Cell;
 
-use crate::DecodeError;
-
-type Result<T> = std::result::Result<T, DecodeError>;
+use crate::error::{DecodeError, Result};
 
 const VARINT: u8 = 0;
 const FIXED64: u8 = 1;
@@ -21,12 +19,12 @@ pub(crate) enum Field<'a> {
 }
 
 #[cold]
-fn broken(cause: &str) -> DecodeError {
+fn bad_protobuf(cause: &str) -> DecodeError {
     DecodeError::malformed(format_args!("bad protobuf: {cause}"))
 }
 
 fn mistyped() -> DecodeError {
-    broken("a field has the wrong wire type")
+    bad_protobuf("a field has the wrong wire type")
 }
 
 impl<'a> Field<'a> {
@@ -62,7 +60,9 @@ impl<'a> Field<'a> {
     /// Visits the items of a repeated `fixed64` or `double`, packed or not.
     pub(crate) fn each_fixed64(self, mut visit: impl FnMut(u64) -> Result<()>) -> Result<()> {
         let Self::Bytes(packed) = self else { return visit(self.fixed64()?) };
-        let (items, []) = packed.as_chunks() else { return Err(broken("a list is cut short")) };
+        let (items, []) = packed.as_chunks() else {
+            return Err(bad_protobuf("a list is cut short"));
+        };
         items.iter().try_for_each(|&item| visit(u64::from_le_bytes(item)))
     }
 
@@ -77,11 +77,11 @@ impl<'a> Field<'a> {
     }
 }
 
-/// The unread part of a message.
+/// A reader of a message's fields. It holds the bytes that are still unread.
 pub(crate) struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
-    /// The next field's number and value.
+    /// Reads the next field's number and value. Returns `None` at the end of the message.
     #[inline(always)]
     pub(crate) fn next(&mut self) -> Result<Option<(u64, Field<'a>)>> {
         if self.0.is_empty() {
@@ -89,7 +89,7 @@ impl<'a> Fields<'a> {
         }
         let tag = self.varint()?;
         let field = match tag as u8 & 7 {
-            _ if tag < 8 => return Err(broken("a field has the number 0")),
+            _ if tag < 8 => return Err(bad_protobuf("a field has the number 0")),
             BYTES => {
                 let length = self.varint()?;
                 Field::Bytes(self.take(usize::try_from(length).unwrap_or(usize::MAX))?)
@@ -101,7 +101,7 @@ impl<'a> Fields<'a> {
             }
             VARINT => Field::Varint(self.varint()?),
             FIXED32 => self.take(4).map(|_| Field::Fixed32)?,
-            _ => return Err(broken("a field has an unknown wire type")),
+            _ => return Err(bad_protobuf("a field has an unknown wire type")),
         };
         Ok(Some((tag >> 3, field)))
     }
@@ -130,7 +130,7 @@ impl<'a> Fields<'a> {
 }
 
 fn cut_short() -> DecodeError {
-    broken("a message is cut short")
+    bad_protobuf("a message is cut short")
 }
 
 /// Visits the fields of `message` that have the number `wanted`.
@@ -149,21 +149,35 @@ pub(crate) fn each_field<'a>(
     Ok(())
 }
 
-/// The bytes of a varint.
+/// Visits each field of `message` with its number, its value, and its encoded bytes, tag included.
+pub(crate) fn each_raw_field<'a>(
+    message: &'a [u8],
+    mut visit: impl FnMut(u64, Field<'a>, &'a [u8]) -> Result<()>,
+) -> Result<()> {
+    let mut fields = Fields(message);
+    loop {
+        let rest = fields.0;
+        let Some((number, field)) = fields.next()? else { return Ok(()) };
+        visit(number, field, &rest[..rest.len() - fields.0.len()])?;
+    }
+}
+
+/// The number of bytes that `value` takes as a varint.
 #[inline]
 pub(crate) fn varint_size(value: u64) -> usize {
     (value | 1).ilog2() as usize / 7 + 1
 }
 
-/// Appends fields. Numbers must be below 16, so that a tag is one byte.
+/// Appends protobuf fields to a buffer. Field numbers must be below 16, so that a tag is one byte.
 pub(crate) trait Put {
     fn put_raw_varint(&mut self, value: u64);
     fn put_varint(&mut self, number: u8, value: u64);
     fn put_fixed64(&mut self, number: u8, value: u64);
-    /// The tag and length of a field whose bytes follow.
+    /// Writes the tag and length of a field whose bytes the caller appends next.
     fn put_header(&mut self, number: u8, length: usize);
     fn put_bytes(&mut self, number: u8, bytes: &[u8]);
-    /// As [`put_nested`](Self::put_nested), for content that is about as long as the `last` was.
+    /// Like [`put_nested`](Self::put_nested), for content that is expected to be about `last` bytes
+    /// long. Sets `last` to the real length, as the guess for the next call.
     fn put_like<R>(
         &mut self,
         number: u8,
@@ -171,10 +185,10 @@ pub(crate) trait Put {
         fill: impl FnOnce(&mut Self) -> R,
     ) -> R;
 
-    /// A field that holds whatever `fill` appends.
+    /// Writes a length-delimited field that holds whatever `fill` appends.
     #[inline]
     fn put_nested<R>(&mut self, number: u8, fill: impl FnOnce(&mut Self) -> R) -> R {
-        // About a series or a point, with its labels.
+        // The guess is the usual size of a series or a point, with its labels.
         self.put_like(number, &Cell::new(300), fill)
     }
 
@@ -187,7 +201,7 @@ pub(crate) trait Put {
         self.put_varint(number, u64::from(((value << 1) ^ (value >> 31)) as u32));
     }
 
-    /// Leaves out the default, as proto3 does.
+    /// Writes a varint field, unless it is 0, which proto3 leaves out.
     #[inline]
     fn put_nonzero(&mut self, number: u8, value: u64) {
         if value != 0 {
@@ -195,7 +209,7 @@ pub(crate) trait Put {
         }
     }
 
-    /// Leaves out the default, as proto3 does.
+    /// Writes a string field, unless it is empty, which proto3 leaves out.
     fn put_text(&mut self, number: u8, text: &str) {
         if !text.is_empty() {
             self.put_bytes(number, text.as_bytes());
@@ -244,8 +258,10 @@ impl Put for Vec<u8> {
         last: &Cell<usize>,
         fill: impl FnOnce(&mut Self) -> R,
     ) -> R {
-        // The length is not known yet. If it takes other room than the last did, the content moves.
-        let (header, room) = (self.len() + 1, varint_size(last.get() as u64).min(3));
+        // The length is not known yet, so reserve the bytes that the last length took. If the real
+        // length takes more or fewer, the content is moved.
+        let header = self.len() + 1;
+        let room = varint_size(last.get() as u64).min(3);
         self.extend_from_slice(&[number << 3 | BYTES, 0, 0, 0]);
         let start = header + room;
         self.truncate(start);
@@ -273,7 +289,8 @@ mod tests {
     fn a_nested_field_equals_one_of_known_length() {
         for length in [0, 1, 127, 128, 16_383, 16_384, 2_097_152] {
             let content: Vec<u8> = (0..length).map(|n| n as u8).collect();
-            let (mut nested, mut direct) = (vec![9], vec![9]);
+            let mut nested = vec![9];
+            let mut direct = vec![9];
             nested.put_nested(3, |out| out.extend_from_slice(&content));
             direct.put_bytes(3, &content);
             assert!(nested == direct, "{length}");

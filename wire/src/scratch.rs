@@ -1,16 +1,33 @@
-//! Buffers that are used again without being cleared. Zeroing or growing a new one for each request
-//! costs a tenth of a gateway's CPU.
+//! A pool of buffers that are reused without being cleared. Zeroing or growing a new buffer for
+//! each request costs a tenth of a gateway's CPU.
 
 use parking_lot::Mutex;
 
 const MAX_POOLED: usize = 5;
 const MAX_POOLED_BYTES: usize = 4 << 20;
 
-/// The idle buffers, and how many are lent. A small request may hold a large one, beyond what it is
-/// charged, so those that are lent count too.
-static POOL: Mutex<(Vec<Vec<u8>>, usize)> = Mutex::new((Vec::new(), 0));
+struct Pool {
+    idle: Vec<Vec<u8>>,
+    /// The number of pooled buffers in use. They count against [`MAX_POOLED`] too, because a small
+    /// request may hold a large buffer, which is more memory than the request is charged for.
+    in_use: usize,
+}
 
-/// Bytes that hold an earlier request until they are written, and go back to the pool when dropped.
+static POOL: Mutex<Pool> = Mutex::new(Pool { idle: Vec::new(), in_use: 0 });
+
+impl Pool {
+    /// Takes a buffer, unless [`MAX_POOLED`] are in use.
+    fn take(&mut self) -> Option<Vec<u8>> {
+        if self.in_use >= MAX_POOLED {
+            return None;
+        }
+        self.in_use += 1;
+        Some(self.idle.pop().unwrap_or_default())
+    }
+}
+
+/// A buffer that returns to the pool when dropped. Until it is written, it may hold the bytes of an
+/// earlier request.
 pub struct Scratch {
     buffer: Vec<u8>,
     length: usize,
@@ -18,21 +35,18 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// A buffer of `length` bytes, whose contents are unspecified.
     pub fn new(length: usize) -> Self {
-        let pooled = {
-            let (idle, lent) = &mut *POOL.lock();
-            (*lent < MAX_POOLED).then(|| {
-                *lent += 1;
-                idle.pop().unwrap_or_default()
-            })
-        };
-        let (is_pooled, mut buffer) = (pooled.is_some(), pooled.unwrap_or_default());
+        let pooled = POOL.lock().take();
+        let is_pooled = pooled.is_some();
+        let mut buffer = pooled.unwrap_or_default();
         if buffer.len() < length {
             buffer = vec![0; length];
         }
         Self { buffer, length, is_pooled }
     }
 
+    /// Appends `more` to the buffer.
     pub fn extend(&mut self, more: &[u8]) {
         match self.buffer.get_mut(self.length..self.length + more.len()) {
             Some(room) => room.copy_from_slice(more),
@@ -60,10 +74,10 @@ impl AsMut<[u8]> for Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.is_pooled {
-            let (idle, lent) = &mut *POOL.lock();
-            *lent -= 1;
+            let mut pool = POOL.lock();
+            pool.in_use -= 1;
             if self.buffer.capacity() <= MAX_POOLED_BYTES {
-                idle.push(std::mem::take(&mut self.buffer));
+                pool.idle.push(std::mem::take(&mut self.buffer));
             }
         }
     }
@@ -80,6 +94,8 @@ mod tests {
             Scratch::new(1)
         };
         let waiting: Vec<_> = (0..30).map(after_a_large_one).collect();
-        assert!(waiting.iter().filter(|own| own.buffer.capacity() > 1).count() <= MAX_POOLED);
+        assert!(
+            waiting.iter().filter(|scratch| scratch.buffer.capacity() > 1).count() <= MAX_POOLED
+        );
     }
 }

@@ -1,27 +1,28 @@
-//! Attributes, resources and scopes, both ways. These run once for each distinct value.
+//! Reads and writes OTLP's attributes, resources and scopes. This runs once for each distinct
+//! value, not for each point.
 
 use gpupipe_model::{Attribute, EntityRef, Labels, Resource, Scope, Typed};
 
-use crate::DecodeError;
-use crate::outcome::check_label_count;
+use crate::error::{DecodeError, Result};
+use crate::limits::check_label_count;
 use crate::proto::{Fields, Put};
 
-type Result<T> = std::result::Result<T, DecodeError>;
-
+/// The deepest that arrays and maps may be nested in an attribute.
 const MAX_DEPTH: usize = 16;
 
 /// Gathers `KeyValue` messages into a label set.
 #[derive(Default)]
 pub(super) struct Attributes<'a> {
     found: Vec<Attribute<'a>>,
-    /// Values read, nested ones included.
+    /// The number of values read so far, nested ones included.
     values: usize,
 }
 
 impl<'a> Attributes<'a> {
-    /// The set made of the fields of `message` that have the number `wanted`.
+    /// Reads the fields of `message` that have the number `wanted` into a label set.
     pub(super) fn read_all(message: &'a [u8], wanted: u8) -> Result<Labels> {
-        let (mut attributes, mut fields) = (Self::default(), Fields(message));
+        let mut attributes = Self::default();
+        let mut fields = Fields(message);
         while let Some((number, field)) = fields.next()? {
             if number == u64::from(wanted) {
                 attributes.add(field.bytes()?)?;
@@ -40,6 +41,7 @@ impl<'a> Attributes<'a> {
         self.found.into_iter().collect()
     }
 
+    /// Counts one more value against the limit on labels.
     fn count(&mut self) -> Result<()> {
         self.values += 1;
         check_label_count(self.values)
@@ -47,7 +49,8 @@ impl<'a> Attributes<'a> {
 
     fn pair(&mut self, bytes: &'a [u8], depth: usize) -> Result<(&'a str, Typed)> {
         self.count()?;
-        let (mut key, mut value) = ("", Typed::Missing);
+        let mut key = "";
+        let mut value = Typed::Missing;
         let mut fields = Fields(bytes);
         while let Some((number, field)) = fields.next()? {
             match number {
@@ -64,7 +67,8 @@ impl<'a> Attributes<'a> {
             let cause = format_args!("an attribute is nested over {MAX_DEPTH} deep");
             return Err(DecodeError::malformed(cause));
         }
-        let (mut value, mut fields) = (Typed::Empty, Fields(bytes));
+        let mut value = Typed::Empty;
+        let mut fields = Fields(bytes);
         while let Some((number, field)) = fields.next()? {
             value = match number {
                 1 => Typed::String(field.text()?.into()),
@@ -72,7 +76,8 @@ impl<'a> Attributes<'a> {
                 3 => Typed::Int(field.varint()? as i64),
                 4 => Typed::Double(field.fixed64()?),
                 5 => Typed::Array(list(field.bytes()?, |item| {
-                    self.count().and_then(|()| self.value(item, depth + 1))
+                    self.count()?;
+                    self.value(item, depth + 1)
                 })?),
                 6 => Typed::Map(list(field.bytes()?, |item| {
                     self.pair(item, depth + 1).map(|(key, value)| (key.to_owned(), value))
@@ -86,7 +91,8 @@ impl<'a> Attributes<'a> {
 }
 
 fn list<'a, T>(bytes: &'a [u8], mut read: impl FnMut(&'a [u8]) -> Result<T>) -> Result<Vec<T>> {
-    let (mut items, mut fields) = (Vec::new(), Fields(bytes));
+    let mut items = Vec::new();
+    let mut fields = Fields(bytes);
     while let Some((number, field)) = fields.next()? {
         if number == 1 {
             items.push(read(field.bytes()?)?);
@@ -122,17 +128,22 @@ fn put_value(out: &mut Vec<u8>, value: &Typed) {
         Typed::Int(value) => out.put_varint(3, *value as u64),
         Typed::Double(bits) => out.put_fixed64(4, *bits),
         Typed::Array(items) => out.put_nested(5, |out| {
-            items.iter().for_each(|item| out.put_nested(1, |out| put_value(out, item)));
+            for item in items {
+                out.put_nested(1, |out| put_value(out, item));
+            }
         }),
         Typed::Map(pairs) => out.put_nested(6, |out| {
-            pairs.iter().for_each(|(key, item)| out.put_nested(1, |out| put_pair(out, key, item)));
+            for (key, item) in pairs {
+                out.put_nested(1, |out| put_pair(out, key, item));
+            }
         }),
         Typed::Bytes(bytes) => out.put_bytes(7, bytes),
     }
 }
 
 pub(super) fn read_resource(bytes: &[u8]) -> Result<Resource> {
-    let (mut resource, mut attributes) = (Resource::default(), Attributes::default());
+    let mut resource = Resource::default();
+    let mut attributes = Attributes::default();
     let mut fields = Fields(bytes);
     while let Some((number, field)) = fields.next()? {
         match number {
@@ -145,10 +156,11 @@ pub(super) fn read_resource(bytes: &[u8]) -> Result<Resource> {
     Ok(Resource { attributes: attributes.finish(), ..resource })
 }
 
-/// An entity and each of its fields count against the limit on `attributes`.
+/// Reads an `EntityRef`. The entity and each of its fields count against the limit on `attributes`.
 fn read_entity(bytes: &[u8], attributes: &mut Attributes<'_>) -> Result<EntityRef> {
     attributes.count()?;
-    let (mut entity, mut fields) = (EntityRef::default(), Fields(bytes));
+    let mut entity = EntityRef::default();
+    let mut fields = Fields(bytes);
     while let Some((number, field)) = fields.next()? {
         attributes.count()?;
         match number {
@@ -169,14 +181,19 @@ pub(super) fn put_resource(out: &mut Vec<u8>, resource: &Resource) {
         out.put_nested(3, |out| {
             out.put_text(1, &entity.schema_url);
             out.put_text(2, &entity.kind);
-            entity.id_keys.iter().for_each(|key| out.put_bytes(3, key.as_bytes()));
-            entity.description_keys.iter().for_each(|key| out.put_bytes(4, key.as_bytes()));
+            for key in &entity.id_keys {
+                out.put_bytes(3, key.as_bytes());
+            }
+            for key in &entity.description_keys {
+                out.put_bytes(4, key.as_bytes());
+            }
         });
     }
 }
 
 pub(super) fn read_scope(bytes: &[u8]) -> Result<Scope> {
-    let (mut scope, mut attributes) = (Scope::default(), Attributes::default());
+    let mut scope = Scope::default();
+    let mut attributes = Attributes::default();
     let mut fields = Fields(bytes);
     while let Some((number, field)) = fields.next()? {
         match number {

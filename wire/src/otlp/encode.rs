@@ -1,3 +1,5 @@
+//! Encodes batches as OTLP metrics requests in protobuf.
+
 use std::cell::Cell;
 
 use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesKey, Store};
@@ -6,29 +8,41 @@ use gpupipe_model::{
 };
 
 use super::common::{put_attributes, put_resource, put_scope};
-use super::points::{Shape, put_point};
+use super::point_kind::PointKind;
+use super::write_point::put_point;
 use crate::cache::Cache;
+use crate::limits::CHUNK_BYTES;
 use crate::proto::Put;
-use crate::{CHUNK_BYTES, Chunk, Encoder, Rejections, translate};
+use crate::{Chunk, Encoder, Rejections, translate};
 
-/// An origin's fields of a `ResourceMetrics` and of a `ScopeMetrics`.
+/// An origin, encoded as the fields of a `ResourceMetrics` and of a `ScopeMetrics`.
 struct OriginFields {
     resource: Vec<u8>,
     scope: Vec<u8>,
 }
 
-/// A metric's own fields, and those of its data message but the points.
+/// A metric, encoded without its points.
 struct MetricFields {
-    own: Vec<u8>,
+    /// The name, description, unit and metadata.
+    header: Vec<u8>,
+    /// The field number of the data message, which says the metric's kind.
     data_field: u8,
+    /// The data message's temporality and monotonicity.
     data: Vec<u8>,
-    shape: Shape,
+    point_kind: PointKind,
 }
 
-/// A row of the batch. Rows sort by when their origin, and then their metric, first appeared.
+/// The sort key that groups rows: the indexes of the first rows with the same origin and metric.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    origin: u32,
+    metric: u32,
+}
+
+/// A row of the batch, with its place in the output.
 #[derive(Clone, Copy)]
 struct Row {
-    rank: (u32, u32),
+    rank: Rank,
     index: u32,
     key: SeriesKey,
 }
@@ -38,13 +52,14 @@ struct Row {
 pub struct OtlpEncoder {
     fragments: Fragments,
     rows: Vec<Row>,
+    /// The first row of each origin (`None`), and of each metric within an origin.
     ranks: ahash::HashMap<(OriginId, Option<MetricId>), u32>,
     /// The size of the last chunk, as a guess at the next.
     capacity: usize,
     lengths: Lengths,
 }
 
-/// Of the last message of each kind.
+/// The length of the last message of each kind, as a guess at the next one's.
 #[derive(Default)]
 struct Lengths {
     resource: Cell<usize>,
@@ -54,16 +69,19 @@ struct Lengths {
     point: Cell<usize>,
 }
 
+/// The caches of encoded origins, metrics and attribute sets.
 #[derive(Default)]
 struct Fragments {
     origins: Cache<OriginId, OriginFields>,
     metrics: Cache<(MetricId, u32), MetricFields>,
-    attributes: Cache<(AttrsId, Shape), Box<[u8]>>,
+    attributes: Cache<(AttrsId, PointKind), Box<[u8]>>,
 }
 
 impl OriginFields {
+    /// Encodes `origin`. Also returns the size on the heap, for the cache.
     fn new(origin: &Origin) -> (Self, usize) {
-        let (mut resource, mut scope) = (Vec::new(), Vec::new());
+        let mut resource = Vec::new();
+        let mut scope = Vec::new();
         if let Some(value) = &origin.resource {
             resource.put_nested(1, |out| put_resource(out, value));
         }
@@ -78,20 +96,21 @@ impl OriginFields {
 }
 
 impl MetricFields {
+    /// Encodes `metric`. Also returns the size on the heap, for the cache.
     fn new(metric: &Metric) -> (Self, usize) {
-        let mut own = Vec::new();
-        own.put_text(1, &metric.name);
-        own.put_text(2, &metric.description);
+        let mut header = Vec::new();
+        header.put_text(1, &metric.name);
+        header.put_text(2, &metric.description);
         if let Kind::Prometheus(family) = metric.kind {
-            own.put_text(3, &translate::ucum(&metric.unit));
+            header.put_text(3, &translate::ucum(&metric.unit));
             put_attributes(
-                &mut own,
+                &mut header,
                 12,
                 &Labels::from_pairs([(PROMETHEUS_TYPE_KEY, family.word())]),
             );
         } else {
-            own.put_text(3, &metric.unit);
-            put_attributes(&mut own, 12, &metric.metadata);
+            header.put_text(3, &metric.unit);
+            put_attributes(&mut header, 12, &metric.metadata);
         }
         let (data_field, temporality, monotonic) = match metric.kind {
             Kind::Gauge => (5, None, false),
@@ -107,19 +126,21 @@ impl MetricFields {
         let mut data = Vec::new();
         data.put_nonzero(2, temporality.map_or(0, |temporality| temporality.0 as u64));
         data.put_nonzero(3, monotonic.into());
-        let size = own.capacity() + data.capacity();
-        (Self { own, data_field, data, shape: Shape::of(metric.kind) }, size)
+        let size = header.capacity() + data.capacity();
+        (Self { header, data_field, data, point_kind: PointKind::of(metric.kind) }, size)
     }
 }
 
-/// Whether a Prometheus sample is part of a sum that only rises. `None` if it is a gauge.
+/// Whether a Prometheus sample becomes a monotonic sum or a non-monotonic one. `None` if it becomes
+/// a gauge.
 fn sum_monotonicity(family: FamilyType, name: &str) -> Option<bool> {
     match family {
         FamilyType::Counter => Some(true),
         // A sum of observations falls when one of them is negative.
         FamilyType::Histogram | FamilyType::Summary if name.ends_with("_sum") => Some(false),
         FamilyType::Histogram => Some(true),
-        FamilyType::Summary => name.ends_with("_count").then_some(true),
+        FamilyType::Summary if name.ends_with("_count") => Some(true),
+        FamilyType::Summary => None,
         FamilyType::Info | FamilyType::StateSet => Some(false),
         FamilyType::Unknown | FamilyType::Gauge | FamilyType::GaugeHistogram => None,
     }
@@ -138,7 +159,7 @@ impl OtlpEncoder {
                 _ => {
                     let mut rank =
                         |metric| *self.ranks.entry((key.origin, metric)).or_insert(index);
-                    (rank(None), rank(Some(key.metric)))
+                    Rank { origin: rank(None), metric: rank(Some(key.metric)) }
                 }
             };
             self.rows.push(Row { rank, index, key });
@@ -193,25 +214,30 @@ impl Writer<'_> {
     }
 
     fn put_metric(&mut self, out: &mut Vec<u8>, first: Row) {
-        let (store, id) = (self.store, first.key.metric);
+        let store = self.store;
+        let id = first.key.metric;
         let Fragments { metrics, attributes, .. } = &mut *self.fragments;
         let metric = metrics
             .get((id, store.metrics.revision(id)), store, || MetricFields::new(&store.metrics[id]));
-        out.extend_from_slice(&metric.own);
+        out.extend_from_slice(&metric.header);
         out.put_like(metric.data_field, &self.lengths.data, |out| {
             while let Some(Row { key, index, .. }) = self.rows.split_off_first() {
-                let fields = attributes.get((key.attrs, metric.shape), store, || {
+                let fields = attributes.get((key.attrs, metric.point_kind), store, || {
                     let mut fields = Vec::new();
-                    put_attributes(&mut fields, metric.shape.numbers().0, &store.attrs[key.attrs]);
+                    put_attributes(
+                        &mut fields,
+                        metric.point_kind.field_numbers().attributes,
+                        &store.attrs[key.attrs],
+                    );
                     (fields.as_slice().into(), fields.len())
                 });
                 out.put_like(1, &self.lengths.point, |out| {
                     out.extend_from_slice(fields);
-                    put_point(out, metric.shape, &self.batch.get(*index as usize));
+                    put_point(out, metric.point_kind, &self.batch.get(*index as usize));
                 });
-                self.points += self.weights.get(*index as usize).map_or(1, |&own| own.into());
+                self.points += self.weights.get(*index as usize).map_or(1, |&weight| weight.into());
                 if out.len() >= CHUNK_BYTES
-                    || self.rows.first().is_none_or(|r| r.rank != first.rank)
+                    || self.rows.first().is_none_or(|row| row.rank != first.rank)
                 {
                     break;
                 }
@@ -222,10 +248,12 @@ impl Writer<'_> {
 }
 
 impl OtlpEncoder {
-    /// Each row counts as the number of points that `weights` has for it, or else as one.
+    /// Encodes `batch`. In a chunk's number of points, each row counts as its entry in `weights`,
+    /// or as 1 if it has none.
     pub(super) fn encode_weighted(
         &mut self,
-        (batch, weights): (&Batch, &[u32]),
+        batch: &Batch,
+        weights: &[u32],
         store: &Store,
         emit: &mut dyn FnMut(Chunk),
     ) {
@@ -245,7 +273,7 @@ impl OtlpEncoder {
 
 impl Encoder for OtlpEncoder {
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
-        self.encode_weighted((batch, &[]), store, emit);
+        self.encode_weighted(batch, &[], store, emit);
         Rejections::default()
     }
 
@@ -253,6 +281,7 @@ impl Encoder for OtlpEncoder {
         self.fragments.origins.sweep();
         self.fragments.metrics.sweep();
         self.fragments.attributes.sweep();
-        (self.rows, self.ranks) = Default::default();
+        self.rows = Vec::new();
+        self.ranks = Default::default();
     }
 }

@@ -1,12 +1,15 @@
-//! For a writer that knows where it repeats itself, and so need not search.
+//! Writes snappy elements for a caller that already knows where its output repeats, so that no
+//! search for matches is needed.
 
 use super::{MAX_COPY, SHORT_LITERAL};
 use crate::compress::Part;
 
-/// Compressors go no further back, so some readers might not either.
+/// The furthest that a copy reaches back. Compressors go no further, so some readers might not
+/// either.
 const MAX_OFFSET: u64 = u16::MAX as u64;
 
-/// A place in the plain bytes of all the parts that one [`Elements`] makes. The default is none.
+/// An offset in the uncompressed bytes of all the parts that one [`Elements`] writes. The default
+/// position is too far back for any copy to reach.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Position(u64);
 
@@ -17,10 +20,12 @@ impl Position {
     }
 }
 
+/// A writer of snappy elements, which makes one [`Part`] after another.
 pub(crate) struct Elements {
     bytes: Vec<u8>,
-    /// Of this part's first plain byte, and of its next.
+    /// The position of the current part's first uncompressed byte.
     start: u64,
+    /// The position of the next uncompressed byte.
     end: u64,
 }
 
@@ -36,7 +41,7 @@ impl Elements {
         (self.end - self.start) as usize
     }
 
-    /// Of the next plain byte.
+    /// The position of the next uncompressed byte.
     #[inline]
     pub(crate) fn position(&self) -> Position {
         Position(self.end)
@@ -48,7 +53,7 @@ impl Elements {
         u16::try_from(to.0 - from.0).ok()
     }
 
-    /// Repeats `length` bytes, from `offset` back.
+    /// Writes copy elements that repeat `length` bytes from `offset` bytes back.
     #[inline(always)]
     pub(crate) fn copy(&mut self, offset: u16, mut length: usize) {
         let [low, high] = offset.to_le_bytes();
@@ -66,21 +71,22 @@ impl Elements {
         }
     }
 
+    /// Writes `bytes` as literal elements.
     #[inline]
     pub(crate) fn literal(&mut self, bytes: &[u8]) {
         for piece in bytes.chunks(256) {
-            let less = (piece.len() - 1) as u8;
+            let length_minus_one = (piece.len() - 1) as u8;
             if piece.len() > SHORT_LITERAL {
-                self.bytes.extend_from_slice(&[(SHORT_LITERAL as u8) << 2, less]);
+                self.bytes.extend_from_slice(&[(SHORT_LITERAL as u8) << 2, length_minus_one]);
             } else {
-                self.bytes.push(less << 2);
+                self.bytes.push(length_minus_one << 2);
             }
             self.bytes.extend_from_slice(piece);
         }
         self.end += bytes.len() as u64;
     }
 
-    /// A literal of the lowest 1 to 15 bytes of `word`.
+    /// Writes the lowest `length` bytes of `word` as a literal. `length` must be 1 to 15.
     #[inline(always)]
     pub(crate) fn word(&mut self, word: u128, length: usize) {
         let end = self.bytes.len() + 1 + length;
@@ -89,11 +95,11 @@ impl Elements {
         self.end += length as u64;
     }
 
-    /// Ends the part. No copy can reach back into it.
+    /// Ends the current part and returns it. Later copies cannot reach back into it.
     pub(crate) fn finish(&mut self) -> Part {
         let part = Part::stored(self.bytes.clone(), self.plain_size(), 0);
         self.bytes.clear();
-        self.bytes.shrink_to(crate::CHUNK_BYTES / 4);
+        self.bytes.shrink_to(crate::limits::CHUNK_BYTES / 4);
         self.start = self.end + MAX_OFFSET + 1;
         self.end = self.start;
         part

@@ -1,23 +1,23 @@
-//! The syntax of one line. Errors say what is wrong with it.
+//! Parses one line of a page. An error is the text that tells the user what is wrong with the line.
 
 use std::borrow::Cow;
 
 use gpupipe_model::NAME_LABEL;
 
-use crate::outcome::check_label_count;
+use crate::limits::check_label_count;
 
 type Result<T> = std::result::Result<T, &'static str>;
 
 /// A sample line, cut into its parts.
 pub(super) struct Sample<'a> {
     pub name: Cow<'a, str>,
-    /// What stands between the braces, not yet checked.
+    /// The text between the braces, not yet checked.
     pub labels: &'a str,
-    /// The name is one of the labels.
+    /// Whether the name is written among the labels, as in `{"a.b"} 1`.
     pub name_inside: bool,
     pub value: f64,
     pub time: Option<&'a str>,
-    /// What follows the `#`.
+    /// The text after the `#` that follows the value.
     pub exemplar: Option<&'a str>,
 }
 
@@ -25,18 +25,18 @@ pub(super) struct Sample<'a> {
 pub(super) struct Metadata<'a> {
     pub keyword: &'a str,
     pub family: Cow<'a, str>,
-    /// Still escaped.
+    /// The help text, type or unit, still escaped.
     pub text: &'a str,
 }
 
-/// Splits off a name that needs no quotes; empty if there is none.
+/// Splits `text` after a leading name that needs no quotes. The name is empty if there is none.
 fn bare_name(text: &str) -> (&str, &str) {
     let valid = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b':';
     let end = text.bytes().position(|byte| !valid(byte)).unwrap_or(text.len());
     text.split_at(if text.starts_with(|c: char| c.is_ascii_digit()) { 0 } else { end })
 }
 
-/// Splits what follows an opening quote at the closing one.
+/// Splits the text after an opening quote into the quoted part and what follows the closing quote.
 fn split_quoted(text: &str) -> Result<(&str, &str)> {
     let mut from = 0;
     loop {
@@ -49,7 +49,7 @@ fn split_quoted(text: &str) -> Result<(&str, &str)> {
     }
 }
 
-/// Splits what follows an opening brace at the closing one.
+/// Splits the text after an opening brace into the braced part and what follows the closing brace.
 fn split_braced(text: &str) -> Result<(&str, &str)> {
     let mut rest = text;
     loop {
@@ -66,7 +66,8 @@ pub(super) fn unescape(text: &str) -> Cow<'_, str> {
     if !text.contains('\\') {
         return text.into();
     }
-    let (mut out, mut chars) = (String::with_capacity(text.len()), text.chars());
+    let mut out = String::with_capacity(text.len());
+    let mut chars = text.chars();
     while let Some(c) = chars.next() {
         match (c, chars.clone().next()) {
             ('\\', Some(escaped @ ('\\' | '"' | 'n'))) => {
@@ -87,9 +88,11 @@ fn name(text: &str) -> Result<(Cow<'_, str>, &str)> {
     if name.is_empty() { Err("a name is missing or not valid") } else { Ok((unescape(name), rest)) }
 }
 
-/// The pairs between two braces. A quoted name that stands alone is the metric's.
+/// Parses the text between two braces into names and values. A quoted name with no value is the
+/// metric's name.
 pub(super) fn labels(text: &str) -> Result<Vec<(Cow<'_, str>, Cow<'_, str>)>> {
-    let (mut pairs, mut rest) = (Vec::new(), text.trim_ascii());
+    let mut pairs = Vec::new();
+    let mut rest = text.trim_ascii();
     while !rest.is_empty() {
         let quoted = rest.starts_with('"');
         let (key, after) = name(rest)?;
@@ -121,11 +124,15 @@ pub(super) fn number(text: &str) -> Result<f64> {
     text.parse().ok().filter(|value| !overflowed(value)).ok_or("the value is not a number")
 }
 
-/// A value, and perhaps a time.
-fn reading(text: &str) -> Result<(f64, Option<&str>)> {
+/// Parses a value, and splits off the timestamp if there is one.
+fn value_and_time(text: &str) -> Result<(f64, Option<&str>)> {
     let mut words = text.split_ascii_whitespace();
-    let reading = (number(words.next().ok_or("the value is missing")?)?, words.next());
-    words.next().map_or(Ok(reading), |_| Err("there is text after the timestamp"))
+    let value = number(words.next().ok_or("the value is missing")?)?;
+    let time = words.next();
+    if words.next().is_some() {
+        return Err("there is text after the timestamp");
+    }
+    Ok((value, time))
 }
 
 /// Reads a line that is neither blank nor a comment.
@@ -139,8 +146,11 @@ pub(super) fn sample(line: &str) -> Result<Sample<'_>> {
         None => ("", rest),
     };
     let name = if bare.is_empty() { name_among(label_text)? } else { bare.into() };
-    let (rest, exemplar) = rest.split_once('#').map_or((rest, None), |(a, b)| (a, Some(b)));
-    let (value, time) = reading(rest)?;
+    let (rest, exemplar) = match rest.split_once('#') {
+        Some((rest, exemplar)) => (rest, Some(exemplar)),
+        None => (rest, None),
+    };
+    let (value, time) = value_and_time(rest)?;
     Ok(Sample { name, labels: label_text, name_inside: bare.is_empty(), value, time, exemplar })
 }
 
@@ -149,14 +159,23 @@ fn name_among(label_text: &str) -> Result<Cow<'_, str>> {
     found.map(|(_, name)| name).filter(|name| !name.is_empty()).ok_or("the metric has no name")
 }
 
-/// An exemplar's labels, value and time.
-pub(super) fn exemplar(text: &str) -> Result<(&str, f64, Option<&str>)> {
-    let braced = text.trim_ascii_start().strip_prefix('{').ok_or("an exemplar has no labels")?;
-    let (labels, rest) = split_braced(braced)?;
-    reading(rest).map(|(value, time)| (labels, value, time))
+/// An exemplar, cut into its parts.
+pub(super) struct Exemplar<'a> {
+    /// The text between the braces, not yet checked.
+    pub labels: &'a str,
+    pub value: f64,
+    pub time: Option<&'a str>,
 }
 
-/// Reads what follows a `#`. `None` for any other comment.
+/// Reads the text after the `#` of a sample line.
+pub(super) fn exemplar(text: &str) -> Result<Exemplar<'_>> {
+    let braced = text.trim_ascii_start().strip_prefix('{').ok_or("an exemplar has no labels")?;
+    let (labels, rest) = split_braced(braced)?;
+    let (value, time) = value_and_time(rest)?;
+    Ok(Exemplar { labels, value, time })
+}
+
+/// Reads a comment, without its `#`. Returns `None` unless it is `HELP`, `TYPE` or `UNIT`.
 pub(super) fn metadata(comment: &str) -> Option<Metadata<'_>> {
     let (keyword, rest) = bare_name(comment.trim_ascii_start());
     if !["HELP", "TYPE", "UNIT"].contains(&keyword) {

@@ -1,4 +1,4 @@
-//! A whole page: its lines into a batch, and its series into the store.
+//! Reads a page's lines into a batch, and interns its series.
 
 use std::borrow::Cow;
 use std::convert::Infallible;
@@ -8,31 +8,35 @@ use gpupipe_model::{
     Attribute, Batch, Exemplar, FamilyType, Kind, Metric, Number, Origin, Point, Timestamp,
 };
 
-use super::saved::Faults;
+use super::skipped::SkippedLines;
 use super::{BYTE_ORDER_MARK, TargetLabels, from_hex, line};
-use crate::outcome::Cost;
-use crate::{DecodeError, Rejections, Spelling};
+use crate::limits::Cost;
+use crate::raw_key::RawKeyKind;
+use crate::{DecodeError, Rejections};
 
-/// The formats differ, for a lenient reader, only in the unit of a timestamp.
+/// The format of a page. To this lenient reader, the formats differ mainly in the unit of a
+/// timestamp.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
-    /// Milliseconds.
+    /// The Prometheus text format, with timestamps in milliseconds.
     Text,
-    /// Seconds.
+    /// OpenMetrics, with timestamps in seconds.
     OpenMetrics,
-    /// An excerpt of either. A time is in seconds if only that puts it in this century.
+    /// An excerpt in either format. A timestamp from 1e9 to 1e10 is in seconds, since only that
+    /// puts it near the present. Any other is in milliseconds.
     Either,
 }
 
 impl Format {
-    /// By the content type, or if that names neither, by OpenMetrics' last line.
+    /// Detects the format from the content type. If that names neither format, a page that ends in
+    /// `# EOF` is OpenMetrics.
     pub fn of(content_type: &str, body: &[u8]) -> Self {
-        let open = content_type.starts_with("application/openmetrics-text")
-            || !content_type.contains("version=0.0.4") && is_finished(body);
-        if open { Self::OpenMetrics } else { Self::Text }
+        let is_openmetrics = content_type.starts_with("application/openmetrics-text")
+            || !content_type.contains("version=0.0.4") && ends_with_eof(body);
+        if is_openmetrics { Self::OpenMetrics } else { Self::Text }
     }
 
-    /// `Ok(None)` for a time that is well-formed and out of range.
+    /// Parses a timestamp. Returns `Ok(None)` if it is well-formed but out of range.
     fn time(self, text: &str) -> Result<Option<Timestamp>, &'static str> {
         let millis = match self {
             Self::Either if !text.parse().is_ok_and(|time: f64| (1e9..1e10).contains(&time)) => {
@@ -48,10 +52,11 @@ impl Format {
     }
 }
 
-fn is_finished(body: &[u8]) -> bool {
+fn ends_with_eof(body: &[u8]) -> bool {
     body.trim_ascii_end().ends_with(b"# EOF")
 }
 
+/// What a page's `# TYPE`, `# HELP` and `# UNIT` lines say about a family.
 #[derive(Clone, Copy, Default)]
 struct Family<'a> {
     kind: FamilyType,
@@ -59,23 +64,32 @@ struct Family<'a> {
     unit: &'a str,
 }
 
-pub(super) struct Line<'a> {
+/// The unparsed series of a sample line.
+struct Line<'a> {
     number: usize,
     name: Cow<'a, str>,
-    pub labels: &'a str,
-    pub name_inside: bool,
+    labels: &'a str,
+    name_inside: bool,
+}
+
+/// Why a line's labels were not interned.
+enum LabelsError {
+    /// The labels are new, and the store has no room for them.
+    StoreFull,
+    /// The labels are not valid, for this reason.
+    Malformed(String),
 }
 
 /// A page whose samples are in a batch, and whose series are not yet interned.
 #[derive(Default)]
 pub struct Page<'a> {
-    /// One for each point in the batch.
+    /// The line of each point in the batch.
     lines: Vec<Line<'a>>,
     families: ahash::HashMap<Cow<'a, str>, Family<'a>>,
-    faults: Faults,
+    skipped: SkippedLines,
 }
 
-/// Reads a page into the empty `batch`. Samples with no timestamp get `now`.
+/// Reads a page into `batch`, which must be empty. Samples with no timestamp get `now`.
 pub fn decode<'a>(
     body: &'a [u8],
     format: Format,
@@ -85,7 +99,7 @@ pub fn decode<'a>(
     decode_for(&TargetLabels::default(), body, format, now, batch)
 }
 
-/// The same, with `target`'s labels counted in each line's size.
+/// Like [`decode`], but counts `target`'s labels in each line's size, for the limit on a page.
 pub fn decode_for<'a>(
     target: &TargetLabels,
     body: &'a [u8],
@@ -94,11 +108,14 @@ pub fn decode_for<'a>(
     batch: &mut Batch,
 ) -> Result<Page<'a>, DecodeError> {
     let mut cost = Cost::of(batch);
-    walk(Page::default(), body, format, now, batch, |line| cost.add(line + target.spelling.len()))
+    read_lines(Page::default(), body, format, now, batch, |line| {
+        cost.add(line + target.key_prefix.len())
+    })
 }
 
-/// Reads lines into `page` for as long as `admit`, given each one's length, allows.
-pub(super) fn walk<'a, E>(
+/// Reads the lines of `body` into `page`. `admit` is given each line's length, and an error from it
+/// refuses the page.
+pub(super) fn read_lines<'a, E>(
     mut page: Page<'a>,
     body: &'a [u8],
     format: Format,
@@ -117,7 +134,7 @@ pub(super) fn walk<'a, E>(
         admit(bytes.len())?;
         let outcome = match (bytes[0], str::from_utf8(bytes)) {
             (b'#', text) => {
-                page.note(text.map_or("", |text| &text[1..]));
+                page.read_comment(text.map_or("", |text| &text[1..]));
                 Ok(())
             }
             // With neither a newline nor `# EOF`, the value may have lost its last digits.
@@ -126,15 +143,18 @@ pub(super) fn walk<'a, E>(
             (_, Err(_)) => Err("it is not UTF-8"),
         };
         if let Err(cause) = outcome {
-            page.faults.add("malformed", number, cause);
+            page.skipped.add("malformed", number, cause);
         }
     }
     Ok(page)
 }
 
 fn read_exemplar(text: &str, default_time: Timestamp) -> Option<Exemplar> {
-    let (labels, value, time) = line::exemplar(text).ok()?;
-    let time = time.map_or(Some(default_time), |time| Format::OpenMetrics.time(time).ok()?)?;
+    let line::Exemplar { labels, value, time } = line::exemplar(text).ok()?;
+    let time = match time {
+        Some(time) => Format::OpenMetrics.time(time).ok()??,
+        None => default_time,
+    };
     let mut exemplar = Exemplar { time, value: Some(Number::Double(value)), ..Exemplar::default() };
     let mut attributes = Vec::new();
     for (key, value) in line::labels(labels).ok()? {
@@ -149,11 +169,12 @@ fn read_exemplar(text: &str, default_time: Timestamp) -> Option<Exemplar> {
 }
 
 impl<'a> Page<'a> {
-    pub(super) fn with(faults: Faults) -> Self {
-        Self { faults, ..Self::default() }
+    pub(super) fn with(skipped: SkippedLines) -> Self {
+        Self { skipped, ..Self::default() }
     }
 
-    fn note(&mut self, comment: &'a str) {
+    /// Records a `# TYPE`, `# HELP` or `# UNIT` line. Other comments are ignored.
+    fn read_comment(&mut self, comment: &'a str) {
         let Some(line::Metadata { keyword, family, text }) = line::metadata(comment) else {
             return;
         };
@@ -165,6 +186,7 @@ impl<'a> Page<'a> {
         }
     }
 
+    /// Reads a sample line into `batch`.
     fn add(
         &mut self,
         number: usize,
@@ -175,10 +197,10 @@ impl<'a> Page<'a> {
     ) -> Result<(), &'static str> {
         let line::Sample { name, labels, name_inside, value, time, exemplar } = line::sample(text)?;
         let Some(time) = time.map_or(Ok(Some(now)), |time| format.time(time))? else {
-            self.faults.add("bad_timestamp", number, "the timestamp is out of range");
+            self.skipped.add("bad_timestamp", number, "the timestamp is out of range");
             return Ok(());
         };
-        // A broken exemplar doesn't cost its sample.
+        // A malformed exemplar is dropped, and its sample is kept.
         let exemplar = exemplar.and_then(|text| read_exemplar(text, time));
         let point = Point::sample(SeriesId::PENDING, time, value);
         batch.push(Point { exemplars: exemplar.as_slice(), ..point });
@@ -186,76 +208,93 @@ impl<'a> Page<'a> {
         Ok(())
     }
 
+    /// The metadata for the samples called `name`, whose family may be named without their suffix.
     fn family_of(&self, name: &str) -> Family<'a> {
-        let member = |(family, suffix): (&str, &str)| {
+        let member = |family: &str, suffix: &str| {
             self.families.get(family).filter(|family| family.kind.suffixes().contains(&suffix))
         };
-        let by_suffix = || name.rfind('_').map(|at| name.split_at(at)).and_then(member);
-        member((name, "")).or_else(by_suffix).copied().unwrap_or_default()
+        let by_suffix = || {
+            let (family, suffix) = name.split_at(name.rfind('_')?);
+            member(family, suffix)
+        };
+        member(name, "").or_else(by_suffix).copied().unwrap_or_default()
     }
 
-    /// Interns and describes a metric, and says how its labels are read.
-    fn metric(&self, name: &str, store: &mut Store) -> (MetricId, Spelling) {
+    /// Interns a metric and applies the page's metadata to it. Also returns the kind of cache key
+    /// for its labels.
+    fn metric(&self, name: &str, store: &mut Store) -> (MetricId, RawKeyKind) {
         let Family { kind, help, unit } = self.family_of(name);
         let untyped = || Ok::<_, Infallible>(Metric::prometheus(name, FamilyType::Unknown));
-        let Ok(id) = store.metrics.spelled(Spelling::Text.into(), name.as_bytes(), untyped);
+        let Ok(id) = store.metrics.spelled(RawKeyKind::Text.into(), name.as_bytes(), untyped);
         let known = &store.metrics[id];
         if kind != FamilyType::Unknown && known.kind != Kind::Prometheus(kind)
             || !help.is_empty() && known.description.is_empty()
         {
-            let (description, unit) = (line::unescape(help).into(), unit.into());
+            let description = line::unescape(help).into();
+            let unit = unit.into();
             store.describe(Metric { description, unit, ..Metric::prometheus(name, kind) });
         }
-        let spelling = match kind {
-            FamilyType::Histogram => Spelling::TextBucket,
-            FamilyType::Summary => Spelling::TextQuantile,
-            _ => Spelling::Text,
+        let key_kind = match kind {
+            FamilyType::Histogram => RawKeyKind::TextBucket,
+            FamilyType::Summary => RawKeyKind::TextQuantile,
+            _ => RawKeyKind::Text,
         };
-        (id, spelling)
+        (id, key_kind)
     }
 
-    /// Names each point's series, and removes those whose labels are not valid.
+    /// Gives each point in `batch` its series id. Removes the points whose labels are not valid, or
+    /// for which the store has no room.
     pub fn intern(self, target: &TargetLabels, batch: &mut Batch, store: &mut Store) -> Rejections {
-        self.name_series(target, batch, store, |_| {}).rejections
+        self.intern_lines(target, batch, store, |_| {}).rejections
     }
 
-    /// `kept` is told the line of each point that stays.
-    pub(super) fn name_series(
+    /// Like [`intern`](Self::intern), and calls `kept` with the line number of each point that
+    /// stays.
+    pub(super) fn intern_lines(
         mut self,
         target: &TargetLabels,
         batch: &mut Batch,
         store: &mut Store,
         mut kept: impl FnMut(usize),
-    ) -> Faults {
-        let mut faults = std::mem::take(&mut self.faults);
+    ) -> SkippedLines {
+        let mut skipped = std::mem::take(&mut self.skipped);
         let origin = store.origins.intern(Origin::default());
-        let (mut lines, mut bytes) = (self.lines.iter(), target.spelling.clone());
+        let mut lines = self.lines.iter();
+        let mut bytes = target.key_prefix.clone();
         let mut current = None;
         batch.retain_map(|_| {
-            let line @ Line { number, name, labels, name_inside } = lines.next()?;
+            let Line { number, name, labels, name_inside } = lines.next()?;
             current.take_if(|(known, _)| *known != name);
-            let (_, (metric, spelling)) =
+            let (_, (metric, key_kind)) =
                 *current.get_or_insert_with(|| (name, self.metric(name, store)));
-            bytes.truncate(target.spelling.len());
+            bytes.truncate(target.key_prefix.len());
             bytes.push(u8::from(*name_inside));
             bytes.extend_from_slice(labels.as_bytes());
             let is_overfull = store.is_overfull();
-            let attrs = store.attrs.spelled(spelling.into(), &bytes, || match is_overfull {
-                true => Err(None),
-                false => target.apply(line, spelling).map_err(Some),
+            let attrs = store.attrs.spelled(key_kind.into(), &bytes, || {
+                if is_overfull {
+                    return Err(LabelsError::StoreFull);
+                }
+                target.apply(labels, *name_inside, key_kind).map_err(LabelsError::Malformed)
             });
-            let refuse = |cause| match cause {
-                Some(cause) => faults.add("malformed", *number, cause),
-                None => faults.rejections.add_store_full(1),
+            let attrs = match attrs {
+                Ok(attrs) => attrs,
+                Err(LabelsError::Malformed(cause)) => {
+                    skipped.add("malformed", *number, cause);
+                    return None;
+                }
+                Err(LabelsError::StoreFull) => {
+                    skipped.rejections.add_store_full(1);
+                    return None;
+                }
             };
-            let attrs = attrs.map_err(refuse).ok()?;
             let series = store.admit(SeriesKey { metric, origin, attrs });
             match series {
                 Some(_) => kept(*number),
-                None => faults.rejections.add_store_full(1),
+                None => skipped.rejections.add_store_full(1),
             }
             series
         });
-        faults
+        skipped
     }
 }

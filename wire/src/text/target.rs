@@ -1,73 +1,91 @@
-//! A series' labels: its line's, and those of the target that it was scraped from.
+//! Combines the labels on a page's line with the labels of the target that it was scraped from.
 
 use std::borrow::Cow;
 
 use gpupipe_model::{Attribute, Labels, NAME_LABEL};
 
 use super::line;
-use super::page::Line;
-use crate::Spelling;
 use crate::proto::Put;
+use crate::raw_key::RawKeyKind;
 
 /// The labels that a scrape adds to each of a page's series.
 #[derive(Debug, Default)]
 pub struct TargetLabels {
     labels: Labels,
+    /// Whether the page's label wins a conflict, as with Prometheus's `honor_labels`.
     honors_page: bool,
-    /// Goes before a series' own text in its spelling, since the result depends on both.
-    pub(super) spelling: Vec<u8>,
+    /// The encoded labels. They begin each series' raw-bytes cache key, since its labels depend on
+    /// both the target and the line.
+    pub(super) key_prefix: Vec<u8>,
 }
 
 impl TargetLabels {
-    /// Where a page has one of these too, the page's is renamed `exported_<name>`.
+    /// Target labels that win conflicts: a page's label with the same name is renamed
+    /// `exported_<name>`.
     pub fn new(labels: Labels) -> Self {
-        let mut spelling = Vec::new();
-        spelling.put_nested(1, |out| {
+        let mut key_prefix = Vec::new();
+        key_prefix.put_nested(1, |out| {
             for label in labels.iter() {
                 out.put_text(1, label.key);
                 out.put_text(2, label.value);
             }
         });
-        Self { labels, honors_page: false, spelling }
+        Self { labels, honors_page: false, key_prefix }
     }
 
-    /// Where a page has one of these too, the page's stands, and an empty one removes it.
+    /// Target labels that lose conflicts: a page's label with the same name is kept, and an empty
+    /// one removes the label.
     pub fn honoring_page(labels: Labels) -> Self {
         let mut target = Self { honors_page: true, ..Self::new(labels) };
-        target.spelling.insert(0, 0);
+        target.key_prefix.insert(0, 0);
         target
     }
 
-    /// The labels themselves.
+    /// The target's labels.
     pub fn labels(&self) -> &Labels {
         &self.labels
     }
 
+    /// Parses a line's labels and adds the target's. `name_inside` says that the metric's name is
+    /// written among the labels.
     #[cold]
-    pub(super) fn apply(&self, line: &Line<'_>, spelling: Spelling) -> Result<Labels, String> {
-        let mut pairs = line::labels(line.labels)?;
+    pub(super) fn apply(
+        &self,
+        label_text: &str,
+        name_inside: bool,
+        key_kind: RawKeyKind,
+    ) -> Result<Labels, String> {
+        let mut pairs = line::labels(label_text)?;
         let names = pairs.extract_if(.., |(key, _)| key == NAME_LABEL).count();
-        if names > usize::from(line.name_inside) {
+        let allowed_names = if name_inside { 1 } else { 0 };
+        if names > allowed_names {
             return Err("the metric has two names".into());
         }
-        let is_free = |key: &str| !self.honors_page || pairs.iter().all(|(own, _)| own != key);
+        let is_free = |key: &str| !self.honors_page || pairs.iter().all(|(name, _)| name != key);
         let added = self.labels.iter().filter(|label| is_free(label.key));
         let mut all: Vec<_> = added.map(Attribute::from).collect();
-        let own =
-            pairs.into_iter().map(|(key, value)| match (spelling, &*key, line::number(&value)) {
-                (Spelling::TextBucket, "le", Ok(bound))
-                | (Spelling::TextQuantile, "quantile", Ok(bound)) => {
-                    Attribute::text(key, canonical(bound))
-                }
-                _ => Attribute::text(key, value),
-            });
-        let own = Labels::prometheus(own.collect()).map_err(|error| error.to_string())?;
+
+        let mut page_labels = Vec::new();
+        for (key, value) in pairs {
+            let is_bound = matches!(
+                (key_kind, &*key),
+                (RawKeyKind::TextBucket, "le") | (RawKeyKind::TextQuantile, "quantile")
+            );
+            if is_bound && let Ok(bound) = line::number(&value) {
+                page_labels.push(Attribute::text(key, canonical(bound)));
+            } else {
+                page_labels.push(Attribute::text(key, value));
+            }
+        }
+        let page_labels = Labels::prometheus(page_labels).map_err(|error| error.to_string())?;
 
         let mut renamed: Vec<Cow<'_, str>> = Vec::new();
-        for label in own.iter() {
+        for label in page_labels.iter() {
             let mut key = Cow::from(label.key);
             if !self.honors_page && self.labels.get(&key).is_some() {
-                while self.labels.get(&key).or(own.get(&key)).is_some() || renamed.contains(&key) {
+                while self.labels.get(&key).or(page_labels.get(&key)).is_some()
+                    || renamed.contains(&key)
+                {
                     key.to_mut().insert_str(0, "exported_");
                 }
                 renamed.push(key.clone());
@@ -78,7 +96,8 @@ impl TargetLabels {
     }
 }
 
-/// A bound as Prometheus 3 stores it, so that both scrapers make the same series.
+/// Formats an `le` or `quantile` value as Prometheus 3 stores it, so that both scrapers make the
+/// same series.
 fn canonical(bound: f64) -> String {
     if !bound.is_finite() {
         let mut text = String::new();

@@ -1,3 +1,5 @@
+//! Tests of reading and writing text pages.
+
 use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, FamilyType, Kind, Labels, Number, Timestamp};
 use proptest::prelude::*;
@@ -7,19 +9,27 @@ use crate::Rejections;
 
 const NOW: Timestamp = Timestamp(7_000_000);
 
-fn read(page: &[u8], format: Format, target: &[(&str, &str)]) -> (Batch, Store, Rejections) {
-    let (mut batch, mut store) = (Batch::default(), Store::new(1 << 30));
+struct Parsed {
+    batch: Batch,
+    store: Store,
+    rejections: Rejections,
+}
+
+fn read(page: &[u8], format: Format, target: &[(&str, &str)]) -> Parsed {
+    let mut batch = Batch::default();
+    let mut store = Store::new(1 << 30);
     let target = TargetLabels::new(Labels::from_pairs(target.iter().copied()));
     let page = decode(page, format, NOW, &mut batch).unwrap();
     let rejections = page.intern(&target, &mut batch, &mut store);
-    (batch, store, rejections)
+    Parsed { batch, store, rejections }
 }
 
-/// Each sample as `name key=value … value @milliseconds`.
-fn lines((batch, store, _): &(Batch, Store, Rejections)) -> Vec<String> {
+/// Formats each sample as `name key=value … value @milliseconds`.
+fn lines(Parsed { batch, store, .. }: &Parsed) -> Vec<String> {
     let line = |point: gpupipe_model::Point<'_>| {
         let series = store.view(point.series);
-        let labels: String = series.labels().map(|l| format!(" {}={}", l.key, l.value)).collect();
+        let labels: String =
+            series.labels().map(|label| format!(" {}={}", label.key, label.value)).collect();
         format!(
             "{}{labels} {} @{}",
             series.metric.name,
@@ -46,7 +56,7 @@ fn reads_what_prometheus_reads() {
 }
 
 #[test]
-fn a_broken_line_costs_that_line() {
+fn only_the_malformed_line_is_skipped() {
     let broken: [&[u8]; _] = [
         b"a",
         b"a x",
@@ -73,8 +83,8 @@ fn a_broken_line_costs_that_line() {
         let page = read(&[b"x 1\n", line, b"\ny 2\n"].concat(), Format::Text, &[]);
         let line = line.escape_ascii();
         assert_eq!(lines(&page), ["x 1 @7", "y 2 @7"], "{line}");
-        assert_eq!(page.2.total(), 1, "{line}");
-        assert!(page.2.example().starts_with("line 2: "), "{line}");
+        assert_eq!(page.rejections.total(), 1, "{line}");
+        assert!(page.rejections.example().starts_with("line 2: "), "{line}");
     }
 }
 
@@ -89,8 +99,8 @@ fn openmetrics_has_seconds_types_and_exemplars() {
         lines(&page),
         ["e_total 5 @1250", "h_bucket le=1.0 1 @7", "h_bucket le=1e+06 1 @7", "plain le=1 1 @7"]
     );
-    let point = page.0.get(0);
-    let metric = page.1.view(point.series).metric;
+    let point = page.batch.get(0);
+    let metric = page.store.view(point.series).metric;
     assert_eq!(metric.kind, Kind::Prometheus(FamilyType::Counter));
     assert_eq!((&*metric.unit, &*metric.description), ("joules", "Some\ntext"));
     let [exemplar] = point.exemplars else { panic!("{point:?}") };
@@ -105,9 +115,9 @@ fn the_last_value_of_a_cut_openmetrics_page_is_not_trusted() {
 }
 
 #[test]
-fn target_labels_win_and_lose_nothing() {
-    let page = read(br#"a{job="own",exported_job="older"} 1"#, Format::Text, &[("job", "j")]);
-    assert_eq!(lines(&page), ["a exported_exported_job=own exported_job=older job=j 1 @7"]);
+fn page_labels_that_conflict_with_the_target_are_renamed() {
+    let page = read(br#"a{job="page",exported_job="older"} 1"#, Format::Text, &[("job", "j")]);
+    assert_eq!(lines(&page), ["a exported_exported_job=page exported_job=older job=j 1 @7"]);
 }
 
 proptest! {
@@ -116,7 +126,7 @@ proptest! {
         let mut page = String::new();
         write::header(&mut page, "m", FamilyType::Gauge, &text);
         write::sample(&mut page, &["m"], &[&write::labels([("k", &*text)])], value);
-        let (batch, store, _) = read(page.as_bytes(), Format::Text, &[]);
+        let Parsed { batch, store, .. } = read(page.as_bytes(), Format::Text, &[]);
         prop_assert_eq!(batch.get(0).number(), Some(value));
         prop_assert_eq!(store.view(batch.get(0).series).label("k"), text);
     }
@@ -126,7 +136,8 @@ proptest! {
         page in prop::collection::vec("(# TYPE |# HELP |a\\{|a )?([\"\\\\{}#,= é1.e-]|a|a=\"|histogram){0,10}", 0..8),
         format in prop::sample::select(&[Format::Text, Format::OpenMetrics]),
     ) {
-        let (batch, _, rejections) = read(page.join("\n").as_bytes(), format, &[("a", "b")]);
+        let text = page.join("\n");
+        let Parsed { batch, rejections, .. } = read(text.as_bytes(), format, &[("a", "b")]);
         let samples = page.iter().filter(|line| line.trim().starts_with(|c| c != '#'));
         prop_assert_eq!(batch.len() + rejections.total() as usize, samples.count());
     }

@@ -1,10 +1,10 @@
-//! The pieces of a page in the text format, version 0.0.4. Names must already be valid.
+//! Writes the lines of a page in the text format, version 0.0.4. Names must already be valid.
 
 use std::fmt::Write as _;
 
 use gpupipe_model::{FamilyType, Timestamp};
 
-/// The content type of such a page.
+/// The content type of a page in the text format.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 fn escape(out: &mut String, text: &str, quotes: bool) {
@@ -18,7 +18,7 @@ fn escape(out: &mut String, text: &str, quotes: bool) {
     }
 }
 
-/// A family's `# HELP` and `# TYPE` lines.
+/// Writes a family's `# HELP` and `# TYPE` lines.
 pub fn header(out: &mut String, family: &str, kind: FamilyType, help: &str) {
     if !help.is_empty() {
         out.extend(["# HELP ", family, " "]);
@@ -33,23 +33,28 @@ pub fn header(out: &mut String, family: &str, kind: FamilyType, help: &str) {
     out.extend(["# TYPE ", family, " ", word, "\n"]);
 }
 
-/// Labels as they stand between a sample's braces.
+/// Formats labels as the text between a sample's braces.
 pub fn labels<'a>(labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let mut out = String::new();
     for (name, value) in labels {
-        out.extend([if out.is_empty() { "" } else { "," }, name, "=\""]);
+        if !out.is_empty() {
+            out.push(',');
+        }
+        out.extend([name, "=\""]);
         escape(&mut out, value, true);
         out.push('"');
     }
     out
 }
 
-/// A sample's line. The pieces of `name` are joined, and so are those of [`labels`].
+/// Writes a sample line. The pieces of `name` are concatenated. Each piece of `labels` comes from
+/// [`labels`], and they are joined with commas.
 pub fn sample(out: &mut String, name: &[&str], labels: &[&str], value: f64) {
     out.extend(name.iter().copied());
     let mut separator = "{";
     for piece in labels.iter().filter(|piece| !piece.is_empty()) {
-        out.extend([std::mem::replace(&mut separator, ","), piece]);
+        out.extend([separator, piece]);
+        separator = ",";
     }
     out.push_str(if separator == "," { "} " } else { " " });
     number(out, value);
@@ -62,7 +67,7 @@ pub fn stamp(out: &mut String, time: Timestamp) {
     let _infallible = writeln!(out, " {}", time.millis());
 }
 
-/// The shortest text that reads back as `value`.
+/// Writes the shortest text that parses back to `value`.
 pub(super) fn number(out: &mut String, value: f64) {
     let _infallible = match value {
         f64::INFINITY => out.write_str("+Inf"),

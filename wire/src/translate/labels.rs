@@ -1,4 +1,4 @@
-//! A series' labels, from its point attributes, resource and scope.
+//! Builds a series' Prometheus labels from its point attributes, resource and scope.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{Label, Labels, NAME_LABEL, Origin};
 
-use super::{LabelStyle, Options, label_name};
+use super::names::label_name;
+use super::options::{LabelStyle, Options};
 
 pub(crate) const SERVICE_NAME: &str = "service.name";
 const SERVICE_NAMESPACE: &str = "service.namespace";
@@ -15,18 +16,25 @@ pub(crate) const SERVICE_INSTANCE: &str = "service.instance.id";
 
 type LabelMap = BTreeMap<String, String>;
 
-/// Escapes the keys. Those that then collide join their values, in the order of the original keys.
+/// Escapes the keys to valid label names. The values of keys that then collide are joined with `;`,
+/// in the order of the original keys. Empty keys and values are dropped.
 pub(crate) fn escaped<'a>(labels: impl Iterator<Item = Label<'a>>) -> LabelMap {
     let mut out = LabelMap::new();
-    for Label { key, value, .. } in labels.filter(|l| !l.key.is_empty() && !l.value.is_empty()) {
+    for Label { key, value, .. } in labels {
+        if key.is_empty() || value.is_empty() {
+            continue;
+        }
         let joined = out.entry(label_name(key)).or_default();
-        joined.extend([if joined.is_empty() { "" } else { ";" }, value]);
+        if !joined.is_empty() {
+            joined.push(';');
+        }
+        joined.push_str(value);
     }
     out
 }
 
-/// Adds a label. If its name is taken by another value, it goes under `prefix`: dropping it could
-/// merge two series.
+/// Adds a label. If its name is taken by another value, `prefix` is put before the name, since
+/// dropping the label could merge two series.
 fn add(labels: &mut LabelMap, mut name: String, value: String, prefix: &str) {
     while labels.get(&name).is_some_and(|taken| *taken != value) {
         name.insert_str(0, prefix);
@@ -34,7 +42,7 @@ fn add(labels: &mut LabelMap, mut name: String, value: String, prefix: &str) {
     labels.insert(name, value);
 }
 
-/// `job` and `instance`, and the resource attributes that they were not made from.
+/// Splits a resource into two label sets: `job` and `instance`, and all its other attributes.
 fn split_resource(resource: &Labels) -> (LabelMap, LabelMap) {
     let get = |key| resource.get(key).filter(|value| !value.is_empty());
     let job = get(SERVICE_NAME).map(|name| match get(SERVICE_NAMESPACE) {
@@ -46,11 +54,18 @@ fn split_resource(resource: &Labels) -> (LabelMap, LabelMap) {
         other => other == SERVICE_NAMESPACE && job.is_some(),
     };
     let rest = escaped(resource.iter().filter(|label| !used(label.key)));
-    let identity = [("job", job), ("instance", get(SERVICE_INSTANCE).map(str::to_owned))];
-    (identity.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(), rest)
+    let mut identity = LabelMap::new();
+    if let Some(job) = job {
+        identity.insert("job".into(), job);
+    }
+    if let Some(instance) = get(SERVICE_INSTANCE) {
+        identity.insert("instance".into(), instance.into());
+    }
+    (identity, rest)
 }
 
-/// The labels of `series` but for its name, sorted, with no repeat and no empty value.
+/// The labels of `series` without its name. They are sorted, with no repeated name and no empty
+/// value.
 pub fn labels(
     series: &SeriesView<'_>,
     style: LabelStyle,
@@ -88,7 +103,7 @@ fn scope_labels(origin: &Origin) -> LabelMap {
     labels
 }
 
-/// Moves aside the labels whose names the sample itself needs.
+/// Renames the labels whose names the sample needs for itself: `__name__`, and `le` or `quantile`.
 fn finish(mut labels: LabelMap, style: LabelStyle) -> Vec<(String, String)> {
     for reserved in [NAME_LABEL].into_iter().chain(style.bound_label()) {
         if let Some(value) = labels.remove(reserved) {
@@ -98,8 +113,8 @@ fn finish(mut labels: LabelMap, style: LabelStyle) -> Vec<(String, String)> {
     labels.into_iter().collect()
 }
 
-/// The labels of `origin`'s `target_info` series. `None` if it has nothing to say, or no `job` or
-/// `instance` to be joined on.
+/// The labels of `origin`'s `target_info` series. `None` if the resource has no `job` or `instance`
+/// to join on, or has no other attributes.
 pub fn target_info(origin: &Origin) -> Option<Vec<(String, String)>> {
     let (mut labels, rest) = split_resource(origin.attributes()?);
     if labels.is_empty() || rest.is_empty() {
@@ -111,12 +126,13 @@ pub fn target_info(origin: &Origin) -> Option<Vec<(String, String)>> {
     Some(finish(labels, LabelStyle::Number))
 }
 
-/// The same for all origins that share a resource, and so a `target_info` series.
+/// Identifies a `target_info` series. All origins that share a resource have the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TargetKey([u64; 2]);
 
 impl TargetKey {
-    /// Two keyed hashes of the resource's attributes, so that no collision is to be expected.
+    /// Hashes the resource's attributes twice, with secret keys, so that a collision is very
+    /// unlikely.
     pub(crate) fn of(origin: &Origin) -> Self {
         static HASHERS: LazyLock<[std::hash::RandomState; 2]> = LazyLock::new(Default::default);
         Self(HASHERS.each_ref().map(|hasher| hasher.hash_one(origin.attributes())))
@@ -161,8 +177,8 @@ mod tests {
             "a_b=1;2 exported_le=x gpu=0 host_name=n1 instance=7 job=ml/train resource_gpu=all"
         );
 
-        (options.scope_labels, options.resource_attributes) =
-            (true, ResourceAttributes::TargetInfo);
+        options.scope_labels = true;
+        options.resource_attributes = ResourceAttributes::TargetInfo;
         assert_eq!(
             text(labels(&series, LabelStyle::Number, options)),
             "a_b=1;2 gpu=0 instance=7 job=ml/train le=x otel_scope_name=lib"

@@ -1,8 +1,9 @@
-//! Metric names, label names and units.
+//! Translates metric names, label names and units between OTLP and Prometheus.
 
 use gpupipe_model::{Kind, Metric};
 
-/// UCUM, and Prometheus's word. The first spelling of a word is the one used on the way back.
+/// Each UCUM unit, and Prometheus's word for it. Where two units share a word, the first is used to
+/// translate back.
 const UNITS: [(&str, &str); 26] = [
     ("d", "days"),
     ("h", "hours"),
@@ -32,6 +33,7 @@ const UNITS: [(&str, &str); 26] = [
     ("%", "percent"),
 ];
 
+/// Each UCUM unit that can follow a `/`, and Prometheus's word for it.
 const PER_UNITS: [(&str, &str); 8] = [
     ("s", "second"),
     ("m", "minute"),
@@ -57,7 +59,7 @@ fn unit_words<'a>(unit: &'a str, table: &[(&str, &'static str)]) -> Vec<&'a str>
     }
 }
 
-/// UCUM for a Prometheus unit.
+/// Translates a Prometheus unit to UCUM, such as `bytes_per_second` to `By/s`.
 pub(crate) fn ucum(unit: &str) -> String {
     let back = |word: &str, table: &[(&str, &str)]| {
         table.iter().find(|(_, known)| *known == word).map_or(word, |(ucum, _)| ucum).to_owned()
@@ -70,7 +72,7 @@ pub(crate) fn ucum(unit: &str) -> String {
     }
 }
 
-/// The words before and from `per`.
+/// The words for the two sides of a unit. `By/s` gives `["bytes"]` and `["per", "second"]`.
 fn unit_parts(unit: &str) -> [Vec<&str>; 2] {
     let (main, per) = unit.split_once('/').unwrap_or((unit, ""));
     let mut per = unit_words(per, &PER_UNITS);
@@ -80,7 +82,7 @@ fn unit_parts(unit: &str) -> [Vec<&str>; 2] {
     [unit_words(main, &UNITS), per]
 }
 
-/// The unit of `metric`, as Prometheus's metadata has it.
+/// The unit of `metric`, in the form of Prometheus's metadata.
 pub(crate) fn unit_word(metric: &Metric) -> String {
     match metric.kind {
         Kind::Prometheus(_) => metric.unit.clone(),
@@ -89,6 +91,7 @@ pub(crate) fn unit_word(metric: &Metric) -> String {
     }
 }
 
+/// The Prometheus name of `metric`, with its unit, and `_total` or `_ratio` where those apply.
 pub(super) fn with_suffixes(metric: &Metric) -> String {
     let mut name: Vec<&str> = words(&metric.name).collect();
     for unit in unit_parts(&metric.unit) {
@@ -108,7 +111,8 @@ pub(super) fn with_suffixes(metric: &Metric) -> String {
     metric_name(&name.join("_"))
 }
 
-/// Keeps a valid name as it is. Otherwise each run of other characters becomes one underscore.
+/// Replaces each run of invalid characters in `name` with one underscore. A name that starts with a
+/// digit gets the prefix `before_digit`.
 fn escape(name: &str, also_valid: char, before_digit: &str) -> String {
     let valid = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == also_valid;
     let mut out = String::with_capacity(name.len());
@@ -126,12 +130,12 @@ fn escape(name: &str, also_valid: char, before_digit: &str) -> String {
     out
 }
 
-/// `name` in the characters that every Prometheus version takes for a metric.
+/// Escapes `name` to a metric name that every Prometheus version accepts.
 pub fn metric_name(name: &str) -> String {
     escape(name, ':', "_")
 }
 
-/// `name` in the characters that every Prometheus version takes for a label.
+/// Escapes `name` to a label name that every Prometheus version accepts.
 pub fn label_name(name: &str) -> String {
     escape(name, '_', "key_")
 }

@@ -1,4 +1,5 @@
-//! OTLP/JSON, transcoded to and from protobuf so that one codec holds all the meaning.
+//! OTLP/JSON. It is transcoded to and from protobuf, so that only the protobuf codec needs to know
+//! what the fields mean.
 
 mod read;
 pub(super) mod schema;

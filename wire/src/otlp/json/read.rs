@@ -1,7 +1,8 @@
-//! JSON to protobuf, streamed: no tree is built, so memory follows the size of the output.
+//! Transcodes OTLP/JSON to protobuf. No tree is built, so memory use follows the size of the
+//! output.
 //!
-//! It takes what the Collector takes beyond the specification: snake_case keys, enum names, and
-//! numbers in quotes.
+//! Like the OpenTelemetry Collector, it also accepts snake_case keys, enum names and quoted
+//! numbers.
 
 use std::fmt;
 
@@ -13,7 +14,7 @@ use super::schema::{Field, REQUEST, Schema, Type};
 use crate::DecodeError;
 use crate::proto::Put;
 
-/// The protobuf form of a request in OTLP/JSON.
+/// Converts a request in OTLP/JSON to protobuf.
 pub fn to_protobuf(json: &[u8]) -> Result<Vec<u8>, DecodeError> {
     let mut out = Vec::new();
     let json = json.strip_prefix(crate::text::BYTE_ORDER_MARK).unwrap_or(json);
@@ -24,7 +25,7 @@ pub fn to_protobuf(json: &[u8]) -> Result<Vec<u8>, DecodeError> {
     Ok(out)
 }
 
-/// Writes an object's members as the fields of a message.
+/// Writes a JSON object's members as the fields of a protobuf message.
 struct Object<'a> {
     schema: &'static Schema,
     out: &'a mut Vec<u8>,
@@ -43,18 +44,20 @@ impl<'de> Visitor<'de> for Object<'_> {
                 Some(field) => {
                     members.next_value_seed(Member {
                         field,
-                        list: field.repeated,
+                        expects_array: field.repeated,
                         out: self.out,
                     })?;
                 }
-                None => members.next_value::<IgnoredAny>().map(drop)?,
+                None => {
+                    members.next_value::<IgnoredAny>()?;
+                }
             }
         }
         Ok(())
     }
 }
 
-/// Finds the field that a key names.
+/// Finds the protobuf field that a JSON key names.
 struct Key(&'static Schema);
 
 impl<'de> DeserializeSeed<'de> for Key {
@@ -81,22 +84,24 @@ impl Visitor<'_> for Key {
     }
 }
 
-/// Writes a member's value, or one item of it, as a field.
+/// Writes a JSON member's value, or one item of its array, as a protobuf field.
 struct Member<'a> {
     field: &'static Field,
-    /// The value must be an array.
-    list: bool,
+    /// Whether the JSON value must be an array.
+    expects_array: bool,
     out: &'a mut Vec<u8>,
 }
 
 impl Member<'_> {
-    /// The field's type, if a single value may stand here.
+    /// The field's type, or `None` if an array is expected here.
     fn kind(&self) -> Option<Type> {
-        (!self.list).then_some(self.field.kind)
+        if self.expects_array { None } else { Some(self.field.kind) }
     }
 
+    /// Writes an integer. Returns `None` if the field cannot hold it.
     fn integer(&mut self, value: i128) -> Option<()> {
-        let (number, kind) = (self.field.number, self.kind()?);
+        let number = self.field.number;
+        let kind = self.kind()?;
         let out = &mut *self.out;
         match kind {
             Type::Uint32 => out.put_varint(number, u32::try_from(value).ok()?.into()),
@@ -140,7 +145,12 @@ impl Member<'_> {
         Some(())
     }
 
-    fn or_wrong<E: de::Error>(&self, written: Option<()>, found: Unexpected<'_>) -> Result<(), E> {
+    /// Turns a value that could not be written into serde's error, which names what was `found`.
+    fn or_invalid<E: de::Error>(
+        &self,
+        written: Option<()>,
+        found: Unexpected<'_>,
+    ) -> Result<(), E> {
         written.ok_or_else(|| E::invalid_value(found, self))
     }
 }
@@ -157,7 +167,12 @@ impl<'de> Visitor<'de> for Member<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} `{}`", if self.list { "an array for" } else { "a valid" }, self.field.name)
+        write!(
+            f,
+            "{} `{}`",
+            if self.expects_array { "an array for" } else { "a valid" },
+            self.field.name
+        )
     }
 
     fn visit_unit<E>(self) -> Result<(), E> {
@@ -165,41 +180,48 @@ impl<'de> Visitor<'de> for Member<'_> {
     }
 
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<(), E> {
-        let fits = matches!(self.kind(), Some(Type::Bool));
-        let written = fits.then(|| self.out.put_varint(self.field.number, value.into()));
-        self.or_wrong(written, Unexpected::Bool(value))
+        if !matches!(self.kind(), Some(Type::Bool)) {
+            return Err(E::invalid_value(Unexpected::Bool(value), &self));
+        }
+        self.out.put_varint(self.field.number, value.into());
+        Ok(())
     }
 
     fn visit_i64<E: de::Error>(mut self, value: i64) -> Result<(), E> {
         let written = self.integer(value.into());
-        self.or_wrong(written, Unexpected::Signed(value))
+        self.or_invalid(written, Unexpected::Signed(value))
     }
 
     fn visit_u64<E: de::Error>(mut self, value: u64) -> Result<(), E> {
         let written = self.integer(value.into());
-        self.or_wrong(written, Unexpected::Unsigned(value))
+        self.or_invalid(written, Unexpected::Unsigned(value))
     }
 
     fn visit_f64<E: de::Error>(mut self, value: f64) -> Result<(), E> {
         let written = self.float(value);
-        self.or_wrong(written, Unexpected::Float(value))
+        self.or_invalid(written, Unexpected::Float(value))
     }
 
     fn visit_str<E: de::Error>(mut self, text: &str) -> Result<(), E> {
         let written = self.string(text);
-        self.or_wrong(written, Unexpected::Other("string"))
+        self.or_invalid(written, Unexpected::Other("string"))
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        self.or_wrong(self.list.then_some(()), Unexpected::Seq)?;
+        if !self.expects_array {
+            return Err(de::Error::invalid_value(Unexpected::Seq, &self));
+        }
         let field = self.field;
-        while items.next_element_seed(Member { field, list: false, out: self.out })?.is_some() {}
+        while items
+            .next_element_seed(Member { field, expects_array: false, out: self.out })?
+            .is_some()
+        {}
         Ok(())
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, members: A) -> Result<(), A::Error> {
         let Some(Type::Message(schema)) = self.kind() else {
-            return self.or_wrong(None, Unexpected::Map);
+            return Err(de::Error::invalid_value(Unexpected::Map, &self));
         };
         let fill = |out: &mut Vec<u8>| Object { schema: schema(), out }.visit_map(members);
         self.out.put_nested(self.field.number, fill)

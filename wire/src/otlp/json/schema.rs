@@ -1,16 +1,19 @@
-//! The metrics request of opentelemetry-proto, as a table.
+//! The messages and fields of opentelemetry-proto's metrics request, as tables.
 
 use Type::{Bool, Bytes, Double, Fixed64, Id, Int64, Message, Sfixed64, Sint32, Text, Uint32};
 
+/// The fields of one message.
 pub(super) type Schema = [Field];
 
+/// A field's protobuf type, which decides its JSON form.
 #[derive(Clone, Copy)]
 pub(super) enum Type {
-    /// A function, because messages refer to each other in a cycle.
+    /// A nested message. Its schema is behind a function, because messages refer to each other in a
+    /// cycle.
     Message(fn() -> &'static Schema),
     Text,
     Bytes,
-    /// Bytes in hexadecimal.
+    /// A trace or span id: bytes that JSON writes in hexadecimal.
     Id,
     Bool,
     Temporality,

@@ -1,4 +1,4 @@
-//! Protobuf to JSON.
+//! Transcodes an OTLP request from protobuf to JSON.
 
 use std::io::{self, Write};
 
@@ -6,42 +6,48 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 
 use super::schema::{REQUEST, Schema, Type};
-use crate::outcome::push_bucket;
+use crate::limits::push_bucket;
 use crate::proto::{Field, Fields};
 
-/// One line of OTLP/JSON, newline included, for a request from [`OtlpEncoder`]. It relies on that
-/// encoder to keep the items of a repeated field together.
+/// Converts a request from [`OtlpEncoder`] to one line of OTLP/JSON, newline included. It relies on
+/// that encoder to keep the items of a repeated field together.
 ///
 /// [`OtlpEncoder`]: crate::otlp::OtlpEncoder
 pub fn from_protobuf(request: &[u8]) -> io::Result<Vec<u8>> {
     let mut out = Vec::with_capacity(2 * request.len());
-    message(&mut out, REQUEST, request).map_err(io::Error::other)?;
+    write_message(&mut out, REQUEST, request).map_err(io::Error::other)?;
     out.push(b'\n');
     Ok(out)
 }
 
-type Written = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+type WriteResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
-/// Puts a comma, unless this is the first member or item.
+/// Writes a comma, unless the next value is the first of its object, array or member.
 fn separate(out: &mut Vec<u8>) {
     if !matches!(out.last(), Some(b'{' | b'[' | b':')) {
         out.push(b',');
     }
 }
 
-fn message(out: &mut Vec<u8>, schema: &Schema, bytes: &[u8]) -> Written {
+fn write_message(out: &mut Vec<u8>, schema: &Schema, bytes: &[u8]) -> WriteResult {
     out.push(b'{');
-    let (mut open_list, mut fields) = (None, Fields(bytes));
+    let mut open_list = None;
+    let mut fields = Fields(bytes);
     while let Some((number, wire)) = fields.next()? {
         let Some(field) = schema.iter().find(|field| number == u64::from(field.number)) else {
             continue;
         };
         if open_list != Some(number) {
-            out.extend(open_list.map(|_| b']'));
+            if open_list.is_some() {
+                out.push(b']');
+            }
             separate(out);
             write!(out, "\"{}\":", field.name)?;
-            open_list = field.repeated.then_some(number);
-            out.extend(open_list.map(|_| b'['));
+            open_list = None;
+            if field.repeated {
+                open_list = Some(number);
+                out.push(b'[');
+            }
         }
         let mut items = Vec::new();
         match (field.kind, field.repeated) {
@@ -51,24 +57,30 @@ fn message(out: &mut Vec<u8>, schema: &Schema, bytes: &[u8]) -> Written {
             (Type::Uint64, true) => {
                 wire.each_varint(|item| push_bucket(&mut items, Field::Varint(item)))?
             }
-            _ => value(out, field.kind, wire)?,
+            _ => write_value(out, field.kind, wire)?,
         }
-        items.into_iter().try_for_each(|item| value(out, field.kind, item))?;
+        for item in items {
+            write_value(out, field.kind, item)?;
+        }
     }
-    out.extend(open_list.map(|_| b']'));
+    if open_list.is_some() {
+        out.push(b']');
+    }
     out.push(b'}');
     Ok(())
 }
 
-fn value(out: &mut Vec<u8>, kind: Type, wire: Field<'_>) -> Written {
+fn write_value(out: &mut Vec<u8>, kind: Type, wire: Field<'_>) -> WriteResult {
     separate(out);
     match kind {
-        Type::Message(schema) => message(out, schema(), wire.bytes()?)?,
+        Type::Message(schema) => write_message(out, schema(), wire.bytes()?)?,
         Type::Text => serde_json::to_writer(out, wire.text()?)?,
         Type::Bytes => write!(out, "\"{}\"", STANDARD.encode(wire.bytes()?))?,
         Type::Id => {
             out.push(b'"');
-            wire.bytes()?.iter().try_for_each(|byte| write!(out, "{byte:02x}"))?;
+            for byte in wire.bytes()? {
+                write!(out, "{byte:02x}")?;
+            }
             out.push(b'"');
         }
         Type::Bool => write!(out, "{}", wire.varint()? != 0)?,

@@ -1,27 +1,39 @@
-//! The lines of a classic histogram or summary, as one point.
+//! Merges the samples of a classic histogram or summary into one OTLP point. Each `_bucket`,
+//! `_sum`, `_count` or quantile sample is called a line.
 //!
-//! A scraped page has all of them. A sender of remote write may cut between any two, and a part can
-//! look whole while it lacks buckets. So pushed lines are merged only if none has come before for
-//! their time, and they are no fewer than came for the time before.
+//! A scraped page has all of a histogram's lines. A remote write sender may split them between two
+//! requests, and a part can look complete while it lacks buckets. So pushed lines are merged only
+//! if they are the first for their timestamp, and are no fewer than came for the timestamp before.
 
 use gpupipe_model::store::{SeriesId, SeriesMap};
 use gpupipe_model::{Batch, Exemplar, Histogram, Point, Stats, Summary, Timestamp, Value};
 
 use crate::translate::Part;
 
-/// A row of the input.
+/// Identifies the lines that make one point. Lines are sorted by this.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Group {
+    /// The first row in the batch of the same histogram or summary.
+    first_row: usize,
+    time: Timestamp,
+    is_stale: bool,
+}
+
+/// One sample of a classic histogram or summary.
 pub(super) struct Line {
-    whole: SeriesId,
-    /// The first row of the same whole, its time, and whether it is a marker.
-    group: (usize, Timestamp, bool),
+    /// The series of the merged point.
+    merged_series: SeriesId,
+    group: Group,
     part: Part,
+    /// The sample's row in the input batch.
     pub row: usize,
 }
 
 impl Line {
-    pub(super) fn new(whole: SeriesId, part: Part, row: usize, batch: &Batch) -> Self {
+    pub(super) fn new(merged_series: SeriesId, part: Part, row: usize, batch: &Batch) -> Self {
         let point = batch.get(row);
-        Self { whole, group: (row, point.time, point.is_stale()), part, row }
+        let group = Group { first_row: row, time: point.time, is_stale: point.is_stale() };
+        Self { merged_series, group, part, row }
     }
 
     fn bound(&self) -> f64 {
@@ -29,18 +41,23 @@ impl Line {
     }
 }
 
-/// The lines that have come for a series' newest time, and for the one before.
+/// How many lines of a histogram or summary have arrived lately.
 #[derive(Clone, Copy, Default)]
-struct Seen {
+struct Arrivals {
+    /// The newest timestamp so far.
     time: Timestamp,
+    /// The number of lines with the newest timestamp.
     lines: u32,
-    before: u32,
+    /// The number of lines with the timestamp before the newest.
+    previous_lines: u32,
+    /// Whether the lines with the newest timestamp were merged.
     was_merged: bool,
 }
 
+/// Merges lines into points. Each point borrows its lists from the merger.
 #[derive(Default)]
 pub(super) struct Merger {
-    seen: SeriesMap<Seen>,
+    arrivals: SeriesMap<Arrivals>,
     first_rows: ahash::HashMap<SeriesId, usize>,
     bounds: Vec<f64>,
     counts: Vec<u64>,
@@ -49,18 +66,19 @@ pub(super) struct Merger {
 }
 
 fn whole_number(value: f64) -> Option<u64> {
-    (value as u64 as f64 == value).then_some(value as u64)
+    if value as u64 as f64 == value { Some(value as u64) } else { None }
 }
 
 impl Merger {
-    /// The lines of each series and time, oldest first and with their bounds rising.
+    /// Groups `lines` by series and timestamp. A series' groups are oldest first, and a group's
+    /// bounds rise.
     pub(super) fn groups<'a>(
         &mut self,
         lines: &'a mut [Line],
     ) -> impl Iterator<Item = &'a [Line]> + use<'a> {
         self.first_rows.clear();
         for line in &mut *lines {
-            line.group.0 = *self.first_rows.entry(line.whole).or_insert(line.row);
+            line.group.first_row = *self.first_rows.entry(line.merged_series).or_insert(line.row);
         }
         lines.sort_unstable_by(|a, b| {
             a.group.cmp(&b.group).then(a.bound().total_cmp(&b.bound())).then(a.row.cmp(&b.row))
@@ -68,34 +86,44 @@ impl Merger {
         lines.chunk_by(|a, b| a.group == b.group)
     }
 
-    /// `None` if some of the lines may be missing, or if they contradict each other.
+    /// Merges a group of lines into one point. Returns `None` if some lines may be missing, or if
+    /// they contradict each other.
     pub(super) fn merge<'a>(
         &'a mut self,
         group: &[Line],
         batch: &Batch,
         is_summary: bool,
     ) -> Option<Point<'a>> {
-        let (Line { whole, group: (_, time, is_stale), row, .. }, lines) =
-            (group.first()?, group.len() as u32);
-        let mut seen = self.seen.get(*whole).unwrap_or_default();
-        if *time > seen.time {
-            seen = Seen { time: *time, lines: 0, before: seen.lines, was_merged: false };
+        let Line { merged_series, group: Group { time, is_stale, .. }, row, .. } = group.first()?;
+        let lines = group.len() as u32;
+        let mut arrivals = self.arrivals.get(*merged_series).unwrap_or_default();
+        if *time > arrivals.time {
+            arrivals = Arrivals {
+                time: *time,
+                lines: 0,
+                previous_lines: arrivals.lines,
+                was_merged: false,
+            };
         }
         let has = |part| group.iter().any(|line| line.part == part);
-        let looks_whole = has(Part::Sum) && (is_summary || has(Part::Bucket(f64::INFINITY)));
-        let is_whole = if *time < seen.time || seen.was_merged && lines == seen.lines {
-            // Sent again, or late.
-            lines >= seen.lines.max(seen.before) && (looks_whole || seen.was_merged)
+        let looks_complete = has(Part::Sum) && (is_summary || has(Part::Bucket(f64::INFINITY)));
+        let is_complete = if *time < arrivals.time || arrivals.was_merged && lines == arrivals.lines
+        {
+            // These lines are a retry, or have arrived late.
+            lines >= arrivals.lines.max(arrivals.previous_lines)
+                && (looks_complete || arrivals.was_merged)
         } else {
-            let is_first = seen.lines == 0;
-            seen.lines = seen.lines.saturating_add(lines);
-            seen.was_merged =
-                is_first && (lines == seen.before || lines > seen.before && looks_whole);
-            seen.was_merged
+            let is_first = arrivals.lines == 0;
+            arrivals.lines = arrivals.lines.saturating_add(lines);
+            arrivals.was_merged = is_first
+                && (lines == arrivals.previous_lines
+                    || lines > arrivals.previous_lines && looks_complete);
+            arrivals.was_merged
         };
-        self.seen.insert(*whole, seen);
-        // OTLP cannot say that a summary's sum is unknown, so a 0 would stand for one still to come.
-        if !(batch.is_whole() || is_whole && (looks_whole || !is_summary)) {
+        self.arrivals.insert(*merged_series, arrivals);
+        // A summary needs its `_sum` line. OTLP cannot mark the sum as unknown, so a sum that is
+        // still to come would be sent as 0.
+        if !(batch.is_whole() || is_complete && (looks_complete || !is_summary)) {
             return None;
         }
 
@@ -107,9 +135,9 @@ impl Merger {
             let stats = Stats { count, sum, ..Stats::default() };
             Value::Histogram(Histogram { stats, bounds, counts })
         };
-        let flags = if *is_stale { Point::stale(*whole, *time).flags } else { 0 };
+        let flags = if *is_stale { Point::stale(*merged_series, *time).flags } else { 0 };
         Some(Point {
-            series: *whole,
+            series: *merged_series,
             time: *time,
             start: batch.get(*row).start,
             flags,
@@ -118,24 +146,30 @@ impl Merger {
         })
     }
 
-    /// Fills its lists, and returns the sum and the count.
+    /// Reads a group's buckets, quantiles and exemplars into the lists. Returns its sum and count.
     fn read(&mut self, group: &[Line], batch: &Batch) -> Option<(Option<f64>, u64)> {
         self.bounds.clear();
         self.counts.clear();
         self.quantiles.clear();
         self.exemplars.clear();
-        let (mut sum, mut count, mut top, mut below) = (None, None, None, 0);
+        let mut sum = None;
+        let mut count = None;
+        let mut infinite_bucket = None;
+        let mut previous_total = 0;
         for line in group {
             let point = batch.get(line.row);
             let value = point.number().unwrap_or(0.0);
             self.exemplars.extend_from_slice(point.exemplars);
             let is_repeat = match line.part {
                 Part::Sum => sum.replace(value).is_some(),
-                Part::Counter => count.replace(whole_number(value)?).is_some(),
-                Part::Bucket(f64::INFINITY) => top.replace(whole_number(value)?).is_some(),
+                Part::Count => count.replace(whole_number(value)?).is_some(),
+                Part::Bucket(f64::INFINITY) => {
+                    infinite_bucket.replace(whole_number(value)?).is_some()
+                }
                 Part::Bucket(bound) => {
                     let total = whole_number(value)?;
-                    self.counts.push(total.checked_sub(std::mem::replace(&mut below, total))?);
+                    self.counts
+                        .push(total.checked_sub(std::mem::replace(&mut previous_total, total))?);
                     self.bounds.push(bound);
                     self.bounds.iter().nth_back(1) == Some(&bound)
                 }
@@ -149,12 +183,14 @@ impl Merger {
                 return None;
             }
         }
-        let count = count.filter(|&count| top.is_none_or(|top| top == count))?;
-        self.counts.push(count.checked_sub(below)?);
+        let count = count.filter(|&count| {
+            infinite_bucket.is_none_or(|infinite_bucket| infinite_bucket == count)
+        })?;
+        self.counts.push(count.checked_sub(previous_total)?);
         Some((sum, count))
     }
 
     pub(super) fn sweep(&mut self) {
-        *self = Self { seen: std::mem::take(&mut self.seen), ..Self::default() };
+        *self = Self { arrivals: std::mem::take(&mut self.arrivals), ..Self::default() };
     }
 }

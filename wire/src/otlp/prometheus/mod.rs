@@ -1,10 +1,11 @@
-//! Prometheus samples as OTLP, by the OpenTelemetry compatibility specification.
+//! Translates Prometheus samples to OTLP, by the OpenTelemetry compatibility specification.
 //!
 //! Invariants:
-//! - No point waits for a later batch, and none is dropped. A line that cannot be merged with those
-//!   of its own batch goes out as a number, under its own name.
-//! - A point that was made of several counts as all of them, so the ledger stays exact.
-//! - The translated series are in a store of their own, which only caches.
+//! - No point waits for a later batch, and none is dropped. A histogram's or summary's sample that
+//!   cannot be merged with the others in its batch is sent as a number, under its own name.
+//! - A point that was merged from several samples counts as all of them, so that the counts of
+//!   points received and sent agree.
+//! - The translated series are kept in a separate store, which is only a cache.
 
 mod merge;
 mod plan;
@@ -18,7 +19,8 @@ use plan::{Plan, Planner, Role};
 use super::OtlpEncoder;
 use crate::{Chunk, Encoder, Rejections};
 
-/// 2001. A `_created` sample with less is some other figure.
+/// The smallest `_created` value that is taken for a time, in seconds: the year 2001. A smaller
+/// value belongs to an unrelated metric whose name ends in `_created`.
 const EARLIEST_CREATED: f64 = 1e9;
 
 /// Writes OTLP, translating Prometheus samples on the way.
@@ -27,33 +29,43 @@ pub struct TranslatingEncoder {
     planner: Planner,
     merger: Merger,
     encoder: OtlpEncoder,
-    /// Made for the first batch, whose store gives its size.
+    /// The store of translated series. It is made for the first batch, at half the limit of that
+    /// batch's store.
     store: Option<Store>,
     work: Work,
 }
 
-/// What is worked out for one batch.
+/// The start time that a `_created` sample gives its family.
+struct Created {
+    start: Timestamp,
+    /// The output row that carries the start time, once there is one.
+    carrier: Option<usize>,
+}
+
+/// The working state for translating one batch.
 #[derive(Default)]
 struct Work {
-    /// By row of the input.
+    /// The plan for each row of the input.
     plans: Vec<Plan>,
     lines: Vec<Line>,
-    /// The rows of `target_info` that are in their resource, and of `_created` samples.
+    /// The input rows that only describe other rows: `target_info` samples whose labels are in a
+    /// resource, and `_created` samples.
     absorbed: Vec<usize>,
-    /// By family and time: the start, and the output row that has it.
-    created: ahash::HashMap<(u64, Timestamp), (Timestamp, Option<usize>)>,
-    /// By target: an output row that has its resource.
+    /// The `_created` samples, by their family's hash and their timestamp.
+    created: ahash::HashMap<(u64, Timestamp), Created>,
+    /// For each target with a `target_info` sample, an output row that carries its resource.
     carriers: ahash::HashMap<u64, Option<usize>>,
     out: Batch,
-    /// By row of the output: the points that it was made of.
+    /// For each row of the output, the number of input points that it was made of.
     weights: Vec<u32>,
 }
 
-/// The time that a `_created` sample holds. A marker holds the unknown one.
+/// The start time that a `_created` sample holds, if it is plausible. A stale marker gives the
+/// unknown time, 0.
 fn created(point: &Point<'_>) -> Option<Timestamp> {
     let Some(seconds) = point.number() else { return Some(Timestamp(0)) };
     let start = Timestamp::from_millis((seconds * 1e3).round() as i64)?;
-    (seconds >= EARLIEST_CREATED && start <= point.time).then_some(start)
+    if seconds >= EARLIEST_CREATED && start <= point.time { Some(start) } else { None }
 }
 
 impl Work {
@@ -67,13 +79,18 @@ impl Work {
         self.weights.clear();
     }
 
-    /// Sets aside the rows that only describe others.
+    /// Finds the rows that only describe other rows, and so need no output point of their own.
     fn absorb(&mut self, batch: &Batch) {
         for (row, plan) in self.plans.iter().enumerate() {
             match plan.role {
-                Role::TargetInfo => drop(self.carriers.insert(plan.target, None)),
+                Role::TargetInfo => {
+                    self.carriers.insert(plan.target, None);
+                }
                 Role::Created if let Some(start) = created(&batch.get(row)) => {
-                    self.created.insert((plan.family, batch.get(row).time), (start, None));
+                    self.created.insert(
+                        (plan.family, batch.get(row).time),
+                        Created { start, carrier: None },
+                    );
                 }
                 _ => continue,
             }
@@ -81,12 +98,14 @@ impl Work {
         }
     }
 
+    /// Appends an output point that was made of `weight` input points.
     fn push(&mut self, mut point: Point<'_>, plan: &Plan, weight: usize) {
         let row = Some(self.out.len());
         if matches!(plan.role, Role::Counter | Role::Line(..))
-            && let Some((start, carrier)) = self.created.get_mut(&(plan.family, point.time))
+            && let Some(created) = self.created.get_mut(&(plan.family, point.time))
         {
-            (point.start, *carrier) = (*start, row);
+            point.start = created.start;
+            created.carrier = row;
         }
         if let Some(carrier) = self.carriers.get_mut(&plan.target) {
             *carrier = row;
@@ -95,8 +114,8 @@ impl Work {
         self.weights.push(weight as u32);
     }
 
-    /// Sends a row as it is.
-    fn pass(&mut self, batch: &Batch, row: usize) {
+    /// Appends an input row as a point of its own, without merging it.
+    fn push_unmerged(&mut self, batch: &Batch, row: usize) {
         let plan = self.plans[row];
         self.push(Point { series: plan.series, ..batch.get(row) }, &plan, 1);
     }
@@ -108,7 +127,7 @@ impl Work {
             match self.plans[row].role {
                 Role::Line(whole, part) => self.lines.push(Line::new(whole, part, row, batch)),
                 _ if self.absorbed.get(absorbed) == Some(&row) => absorbed += 1,
-                _ => self.pass(batch, row),
+                _ => self.push_unmerged(batch, row),
             }
         }
 
@@ -117,22 +136,30 @@ impl Work {
             let plan = self.plans[group[0].row];
             match merger.merge(group, batch, plan.is_summary) {
                 Some(point) => self.push(point, &plan, group.len()),
-                None => group.iter().for_each(|line| self.pass(batch, line.row)),
+                None => {
+                    for line in group {
+                        self.push_unmerged(batch, line.row);
+                    }
+                }
             }
         }
         self.lines = lines;
 
+        // An absorbed row counts towards the point that carries its data. With none, it is sent
+        // itself.
         for nth in 0..self.absorbed.len() {
-            let (row, plan) = (self.absorbed[nth], self.plans[self.absorbed[nth]]);
+            let row = self.absorbed[nth];
+            let plan = self.plans[row];
             let carrier = match plan.role {
-                Role::Created => {
-                    self.created.get(&(plan.family, batch.get(row).time)).map(|own| own.1)
-                }
+                Role::Created => self
+                    .created
+                    .get(&(plan.family, batch.get(row).time))
+                    .map(|created| created.carrier),
                 _ => self.carriers.get(&plan.target).copied(),
             };
             match carrier.flatten() {
                 Some(carrier) => self.weights[carrier] += 1,
-                None => self.pass(batch, row),
+                None => self.push_unmerged(batch, row),
             }
         }
     }
@@ -141,20 +168,20 @@ impl Work {
 impl Encoder for TranslatingEncoder {
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
         let Self { planner, merger, encoder, work, .. } = self;
-        let own = self.store.get_or_insert_with(|| Store::new(store.max_bytes() / 2));
+        let translated = self.store.get_or_insert_with(|| Store::new(store.max_bytes() / 2));
         work.clear();
-        planner.plan_all(batch, (store, own), &mut work.plans);
+        planner.plan_all(batch, store, translated, &mut work.plans);
         work.translate(batch, merger);
-        encoder.encode_weighted((&work.out, &work.weights), own, emit);
-        if own.is_full() {
-            own.sweep(Sweep::Full, |_| {});
+        encoder.encode_weighted(&work.out, &work.weights, translated, emit);
+        if translated.is_full() {
+            translated.sweep(Sweep::Full, |_| {});
         }
         Rejections::default()
     }
 
     fn sweep(&mut self) {
-        if let Some(own) = &mut self.store {
-            own.sweep(Sweep::Periodic, |_| {});
+        if let Some(translated) = &mut self.store {
+            translated.sweep(Sweep::Periodic, |_| {});
         }
         self.planner.sweep();
         self.merger.sweep();

@@ -1,4 +1,4 @@
-//! What each series becomes, worked out once.
+//! Works out, once for each series, the OTLP series that it becomes.
 
 use std::hash::BuildHasher;
 
@@ -13,37 +13,44 @@ use crate::translate::{Part, SERVICE_INSTANCE, SERVICE_NAME, TARGET_INFO, ucum};
 
 const SCOPE_PREFIX: &str = "otel_scope_";
 
+/// What a Prometheus series contributes to the OTLP output.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
+    /// A point of its own.
     Plain,
+    /// A counter's point, which may take its start time from a `_created` sample.
     Counter,
-    /// `target_info`, with labels that are all in its resource.
+    /// A `target_info` sample whose labels are all in its target's resource.
     TargetInfo,
-    /// By its name, the start time of a counter, histogram or summary.
+    /// A `_created` sample, which may be the start time of a counter, histogram or summary.
     Created,
-    /// That part of the histogram or summary with this series.
+    /// One part of the histogram or summary that has this series id in the output.
     Line(SeriesId, Part),
 }
 
+/// How one input series is translated.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
-    /// What it goes out as when it is not merged.
+    /// The output series for a sample that is not merged.
     pub series: SeriesId,
     pub role: Role,
     pub is_summary: bool,
-    /// The hash of `job` and `instance`; 0 if it has neither, or is not translated.
+    /// The hash of `job` and `instance`. It is 0 if the series has neither, or needs no
+    /// translation.
     pub target: u64,
     /// The hash of the family's name and labels, which a `_created` sample shares.
     pub family: u64,
-    /// Those of its metric and its target when it was planned.
-    versions: (u32, u64),
+    /// The revision of the series' metric when the plan was made.
+    metric_revision: u32,
+    /// The version of the target's `target_info` labels when the plan was made.
+    target_version: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Planner {
     plans: SeriesMap<Plan>,
     targets: Targets,
-    /// Keyed, so that no sender can make two hashes equal.
+    /// A keyed hasher, so that no sender can make two hashes collide.
     hasher: std::hash::RandomState,
 }
 
@@ -51,37 +58,48 @@ fn is_target_info(metric: &Metric) -> bool {
     metric.name == TARGET_INFO && matches!(metric.kind, Kind::Prometheus(_))
 }
 
+/// The series' `job` and `instance`. A missing label is empty.
 fn identity<'a>(series: &SeriesView<'a>) -> [&'a str; 2] {
     ["job", "instance"].map(|key| series.attrs.get(key).unwrap_or_default())
 }
 
 /// The labels that are in neither the resource nor the scope.
 fn point_labels(labels: &Labels) -> impl Iterator<Item = Label<'_>> {
-    let is_own = |key: &str| !matches!(key, "job" | "instance") && !key.starts_with(SCOPE_PREFIX);
-    labels.iter().filter(move |label| is_own(label.key))
+    let is_point_label =
+        |key: &str| !matches!(key, "job" | "instance") && !key.starts_with(SCOPE_PREFIX);
+    labels.iter().filter(move |label| is_point_label(label.key))
 }
 
-/// The family's name, the label that tells the line from its siblings, and which line it is.
-fn line<'a>(series: &SeriesView<'a>) -> Option<(&'a str, Option<&'static str>, Part)> {
+/// A series that is one part of a classic histogram or summary.
+struct FamilyPart<'a> {
+    /// The family's name, without a suffix such as `_bucket`.
+    stem: &'a str,
+    /// `le` or `quantile`, if the part has either label.
+    bound_label: Option<&'static str>,
+    part: Part,
+}
+
+/// Which part of a classic histogram or summary `series` is, if any.
+fn family_part<'a>(series: &SeriesView<'a>) -> Option<FamilyPart<'a>> {
     let name = &*series.metric.name;
     let bound = |key| series.attrs.get(key)?.parse().ok().filter(|bound: &f64| !bound.is_nan());
-    let total = || {
-        let stem = |part: Part| Some((name.strip_suffix(part.suffix())?, None, part));
-        stem(Part::Sum).or_else(|| stem(Part::Counter))
+    let with_suffix = |part: Part, bound_label| {
+        Some(FamilyPart { stem: name.strip_suffix(part.suffix())?, bound_label, part })
     };
+    let sum_or_count = || with_suffix(Part::Sum, None).or_else(|| with_suffix(Part::Count, None));
     match series.metric.kind {
-        Kind::Prometheus(FamilyType::Histogram) => total().or_else(|| {
-            Some((name.strip_suffix("_bucket")?, Some("le"), Part::Bucket(bound("le")?)))
-        }),
+        Kind::Prometheus(FamilyType::Histogram) => {
+            sum_or_count().or_else(|| with_suffix(Part::Bucket(bound("le")?), Some("le")))
+        }
         Kind::Prometheus(FamilyType::Summary) => match bound("quantile") {
-            Some(rank) => Some((name, Some("quantile"), Part::Quantile(rank))),
-            None => total(),
+            Some(rank) => with_suffix(Part::Quantile(rank), Some("quantile")),
+            None => sum_or_count(),
         },
         _ => None,
     }
 }
 
-/// `server.address` and `server.port`, if `instance` is a host and a port.
+/// The `server.address` and `server.port` attributes, if `instance` is a host and a port.
 fn server(instance: &str) -> Option<[Attribute<'_>; 2]> {
     let (host, port) = instance.rsplit_once(':').filter(|(host, _)| !host.is_empty())?;
     let port = Typed::Int(port.parse::<u16>().ok()?.into());
@@ -89,52 +107,58 @@ fn server(instance: &str) -> Option<[Attribute<'_>; 2]> {
     Some([Attribute::text("server.address", host), Attribute::typed("server.port", port)])
 }
 
+/// Builds the resource and scope of a series from its labels, and from `info`, the labels of its
+/// target's `target_info`.
 fn origin(series: &SeriesView<'_>, info: Option<&Labels>) -> Origin {
-    let (mut origin, [job, instance]) = (series.origin.clone(), identity(series));
+    let mut origin = series.origin.clone();
+    let [job, instance] = identity(series);
     let known = series.origin.attributes().into_iter().flat_map(Labels::iter);
     let identity = [(SERVICE_NAME, job), (SERVICE_INSTANCE, instance)];
     let identity = identity.into_iter().filter(|(_, value)| !value.is_empty());
-    // Of two equal keys the later wins, and nothing may hide what tells targets apart.
+    // Of two equal keys the later wins. `job` and `instance` come last, since they tell targets
+    // apart.
     let attributes = (server(instance).into_iter().flatten())
         .chain(info.into_iter().flat_map(point_labels).chain(known).map(Attribute::from))
         .chain(identity.map(|(key, value)| Attribute::text(key, value)));
     origin.resource.get_or_insert_default().attributes = attributes.collect();
 
-    let mut more = Vec::new();
+    let mut scope_attributes = Vec::new();
     for (key, value) in series.attrs.pairs() {
         match key.strip_prefix(SCOPE_PREFIX) {
             Some("name") => origin.scope.get_or_insert_default().name = value.into(),
             Some("version") => origin.scope.get_or_insert_default().version = value.into(),
             Some("schema_url") => origin.scope_schema_url = value.into(),
-            Some(key) => more.push((key, value)),
+            Some(key) => scope_attributes.push((key, value)),
             None => {}
         }
     }
-    if !more.is_empty() {
-        origin.scope.get_or_insert_default().attributes = Labels::from_pairs(more);
+    if !scope_attributes.is_empty() {
+        origin.scope.get_or_insert_default().attributes = Labels::from_pairs(scope_attributes);
     }
     origin
 }
 
 impl Planner {
-    /// Adds the plan of each row to `plans`, with series of `own`.
+    /// Appends the plan of each row of `batch` to `plans`. The output series are interned in
+    /// `translated`.
     pub(super) fn plan_all(
         &mut self,
         batch: &Batch,
-        (store, own): (&Store, &mut Store),
+        store: &Store,
+        translated: &mut Store,
         plans: &mut Vec<Plan>,
     ) {
-        // First, since a target's `target_info` may follow its other samples.
+        // Read all `target_info` samples first, since one may follow its target's other samples.
         for point in batch.iter().filter(|point| point.number() == Some(1.0)) {
             let series = store.view(point.series);
             if is_target_info(series.metric)
                 && let target @ 1.. = self.target(&series)
             {
-                self.targets.learn(target, series.attrs, own.max_bytes() / 4);
+                self.targets.record(target, series.attrs, translated.max_bytes() / 4);
             }
         }
         plans.extend(batch.iter().map(|point| {
-            let mut plan = self.plan(point.series, store, own);
+            let mut plan = self.plan(point.series, store, translated);
             if plan.role == Role::TargetInfo && point.number().is_some_and(|value| value != 1.0) {
                 plan.role = Role::Plain;
             }
@@ -148,31 +172,36 @@ impl Planner {
     }
 
     #[inline]
-    fn plan(&mut self, series: SeriesId, store: &Store, own: &mut Store) -> Plan {
+    fn plan(&mut self, series: SeriesId, store: &Store, translated: &mut Store) -> Plan {
         let revision = store.metrics.revision(store.key(series).metric);
         let known = self.plans.get(series).filter(|plan| {
-            plan.versions == (revision, self.targets.version(plan.target))
-                && own.renew(plan.series)
-                && !matches!(plan.role, Role::Line(whole, _) if !own.renew(whole))
+            plan.metric_revision == revision
+                && plan.target_version == self.targets.version(plan.target)
+                && translated.renew(plan.series)
+                && !matches!(plan.role, Role::Line(merged, _) if !translated.renew(merged))
         });
         known.unwrap_or_else(|| {
-            let plan = self.work_out(&store.view(series), revision, own);
+            let plan = self.make_plan(&store.view(series), revision, translated);
             self.plans.insert(series, plan);
             plan
         })
     }
 
     #[cold]
-    fn work_out(&self, series: &SeriesView<'_>, revision: u32, own: &mut Store) -> Plan {
-        let (mut metric, name) = (series.metric.clone(), &*series.metric.name);
+    fn make_plan(&self, series: &SeriesView<'_>, revision: u32, translated: &mut Store) -> Plan {
+        let mut metric = series.metric.clone();
+        let name = &*series.metric.name;
         let is_summary = metric.kind == Kind::Prometheus(FamilyType::Summary);
-        let (mut target, mut family, mut role) = (0, 0, Role::Plain);
+        let mut target = 0;
+        let mut family = 0;
+        let mut role = Role::Plain;
         let mut intern = |metric, origin: &Origin, attrs| {
-            let (metric, origin) = (own.describe(metric), own.origins.intern(origin.clone()));
-            let attrs = own.attrs.intern(attrs);
-            own.series(SeriesKey { metric, origin, attrs })
+            let metric = translated.describe(metric);
+            let origin = translated.origins.intern(origin.clone());
+            let attrs = translated.attrs.intern(attrs);
+            translated.series(SeriesKey { metric, origin, attrs })
         };
-        let alone = if matches!(metric.kind, Kind::Prometheus(_)) || metric.is_native() {
+        let unmerged = if matches!(metric.kind, Kind::Prometheus(_)) || metric.is_native() {
             target = self.target(series);
             let info = self.targets.labels(target);
             let origin = origin(series, info);
@@ -183,33 +212,46 @@ impl Planner {
             let mut labels = without(None);
             let typed = |word| Labels::from_pairs([(PROMETHEUS_TYPE_KEY, word)]);
             if metric.is_native() {
-                // Its labels are no longer those that it came with.
+                // Drop the mark of a native histogram, since the labels are no longer the ones
+                // received.
                 metric.metadata = typed(FamilyType::Histogram.word());
-            } else if let Some((stem, bound, part)) = line(series) {
-                let (kind, word) = match is_summary {
-                    true => (Kind::Summary, FamilyType::Summary.word()),
-                    false => {
-                        (Kind::Histogram(Temporality::CUMULATIVE), FamilyType::Histogram.word())
-                    }
+            } else if let Some(FamilyPart { stem, bound_label, part }) = family_part(series) {
+                let (kind, word) = if is_summary {
+                    (Kind::Summary, FamilyType::Summary.word())
+                } else {
+                    (Kind::Histogram(Temporality::CUMULATIVE), FamilyType::Histogram.word())
                 };
-                let (unit, metadata, labels) = (ucum(&metric.unit), typed(word), without(bound));
-                let whole = Metric { name: stem.into(), kind, unit, metadata, ..metric.clone() };
+                let unit = ucum(&metric.unit);
+                let metadata = typed(word);
+                let labels = without(bound_label);
+                let merged = Metric { name: stem.into(), kind, unit, metadata, ..metric.clone() };
                 family = self.hasher.hash_one((stem, &origin, &labels));
-                role = Role::Line(intern(whole, &origin, labels), part);
+                role = Role::Line(intern(merged, &origin, labels), part);
             } else if is_target_info(&metric) && info == Some(series.attrs) {
-                (role, labels) = (Role::TargetInfo, Labels::default());
+                role = Role::TargetInfo;
+                labels = Labels::default();
             } else if metric.kind == Kind::Prometheus(FamilyType::Counter) {
                 let stem = name.strip_suffix("_total").unwrap_or(name);
-                (role, family) = (Role::Counter, self.hasher.hash_one((stem, &origin, &labels)));
+                role = Role::Counter;
+                family = self.hasher.hash_one((stem, &origin, &labels));
             } else if let Some(stem) = name.strip_suffix("_created") {
-                (role, family) = (Role::Created, self.hasher.hash_one((stem, &origin, &labels)));
+                role = Role::Created;
+                family = self.hasher.hash_one((stem, &origin, &labels));
             }
             intern(metric, &origin, labels)
         } else {
             intern(metric, series.origin, series.attrs.clone())
         };
-        let versions = (revision, self.targets.version(target));
-        Plan { series: alone, role, is_summary, target, family, versions }
+        let target_version = self.targets.version(target);
+        Plan {
+            series: unmerged,
+            role,
+            is_summary,
+            target,
+            family,
+            metric_revision: revision,
+            target_version,
+        }
     }
 
     pub(super) fn sweep(&mut self) {

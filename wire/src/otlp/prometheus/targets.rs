@@ -1,26 +1,28 @@
-//! What `target_info` has said about each `job` and `instance`.
+//! Remembers the labels of each target's `target_info`. A target is a `job` and an `instance`.
 
 use std::time::Duration;
 
 use gpupipe_model::{Labels, Timestamp};
 
-/// Twice as long as Prometheus takes a series with no new sample to be live.
+/// How long a target's labels are kept after its last `target_info` sample: twice Prometheus's
+/// lookback.
 const EXPIRY: Duration = gpupipe_model::time::LOOKBACK.saturating_mul(2);
 const ENTRY_OVERHEAD: usize = 128;
 
 struct Target {
     labels: Labels,
-    /// No other labels have had it.
+    /// A number that no other set of labels has had.
     version: u64,
     updated: Timestamp,
 }
 
-/// By the hash of `job` and `instance`.
+/// The `target_info` labels of each target, by the hash of its `job` and `instance`.
 #[derive(Default)]
 pub(super) struct Targets {
     known: ahash::HashMap<u64, Target>,
     bytes: usize,
-    versions: u64,
+    /// The last version given out.
+    last_version: u64,
 }
 
 fn size(labels: &Labels) -> usize {
@@ -28,11 +30,15 @@ fn size(labels: &Labels) -> usize {
 }
 
 impl Targets {
-    /// Takes the labels of a `target_info` sample, unless that would pass `max_bytes`.
-    pub(super) fn learn(&mut self, target: u64, labels: &Labels, max_bytes: usize) {
+    /// Records the labels of a `target_info` sample. If that would exceed `max_bytes`, the target
+    /// is forgotten instead.
+    pub(super) fn record(&mut self, target: u64, labels: &Labels, max_bytes: usize) {
         let updated = Timestamp::now();
         let freed = match self.known.get_mut(&target) {
-            Some(known) if known.labels == *labels => return known.updated = updated,
+            Some(known) if known.labels == *labels => {
+                known.updated = updated;
+                return;
+            }
             Some(known) => size(&known.labels),
             None => 0,
         };
@@ -41,16 +47,17 @@ impl Targets {
             self.known.remove(&target);
             return;
         }
-        (self.bytes, self.versions) = (self.bytes + size(labels), self.versions + 1);
+        self.bytes += size(labels);
+        self.last_version += 1;
         self.known
-            .insert(target, Target { labels: labels.clone(), version: self.versions, updated });
+            .insert(target, Target { labels: labels.clone(), version: self.last_version, updated });
     }
 
     pub(super) fn labels(&self, target: u64) -> Option<&Labels> {
         self.known.get(&target).map(|known| &known.labels)
     }
 
-    /// Changes when the labels do. 0 if there are none.
+    /// A number that changes whenever the target's labels do. It is 0 for an unknown target.
     #[inline]
     pub(super) fn version(&self, target: u64) -> u64 {
         self.known.get(&target).map_or(0, |known| known.version)

@@ -1,10 +1,10 @@
-//! Exemplars, in the form that Prometheus takes.
+//! Writes exemplars in the form that Prometheus accepts.
 
 use gpupipe_model::{Exemplar, Number, Point, Value};
 
 use super::fragment::put_label;
 use crate::proto::Put;
-use crate::remote_write::MAX_EXEMPLAR_CHARS;
+use crate::remote_write::protocol::MAX_EXEMPLAR_CHARS;
 use crate::translate::{self, Part};
 
 /// Which of a point's samples an exemplar belongs to.
@@ -18,13 +18,27 @@ fn part(point: &Point<'_>, value: f64) -> Part {
     }
 }
 
-/// A point's exemplars as fields of a series, each with the sample that it belongs to.
-#[derive(Default)]
-pub(super) struct Exemplars {
-    /// Sorted. Each is a bound, a time, and a position in the point until it has been written.
-    order: Vec<(f64, u64, usize)>,
+/// An exemplar's place in the output.
+struct Entry {
+    /// Identifies the sample that the exemplar belongs to. See [`bound`].
+    bound: f64,
+    time: u64,
+    /// The exemplar's index in its point, or [`WRITTEN`].
+    index: usize,
 }
 
+/// The index of an exemplar that has been written.
+const WRITTEN: usize = usize::MAX;
+
+/// Writes a point's exemplars, each in the series of the sample that it belongs to.
+#[derive(Default)]
+pub(super) struct Exemplars {
+    /// Sorted by bound, and then by time.
+    order: Vec<Entry>,
+}
+
+/// The sort key of a sample: a bucket's upper bound, or 0 for a whole point. `None` for the samples
+/// that have no exemplars.
 fn bound(part: Part) -> Option<f64> {
     match part {
         Part::Whole => Some(0.0),
@@ -34,24 +48,33 @@ fn bound(part: Part) -> Option<f64> {
 }
 
 impl Exemplars {
-    /// Takes those of `point`. Prometheus wants each series' exemplars oldest first.
+    /// Sorts the exemplars of `point` by their sample, and then oldest first, as Prometheus
+    /// requires.
     pub(super) fn sort(&mut self, point: &Point<'_>, is_native: bool) {
         self.order.clear();
-        self.order.extend(point.exemplars.iter().enumerate().filter_map(|(nth, exemplar)| {
-            let value = exemplar.value?.as_f64();
-            let bound = bound(if is_native { Part::Whole } else { part(point, value) })?;
-            Some((bound, exemplar.time.0, nth))
-        }));
-        self.order.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then((a.1, a.2).cmp(&(b.1, b.2))));
+        for (index, exemplar) in point.exemplars.iter().enumerate() {
+            let Some(value) = exemplar.value else { continue };
+            let part = if is_native { Part::Whole } else { part(point, value.as_f64()) };
+            if let Some(bound) = bound(part) {
+                self.order.push(Entry { bound, time: exemplar.time.0, index });
+            }
+        }
+        self.order.sort_unstable_by(|a, b| {
+            a.bound.total_cmp(&b.bound).then(a.time.cmp(&b.time)).then(a.index.cmp(&b.index))
+        });
     }
 
-    /// Writes those that belong to `part` of the point that was sorted, each once.
+    /// Writes the exemplars that belong to `part` of the point last given to [`sort`](Self::sort).
+    /// No exemplar is written twice.
     pub(super) fn put(&mut self, out: &mut Vec<u8>, point: &Point<'_>, part: Part) {
         let Some(bound) = bound(part) else { return };
-        let first = self.order.partition_point(|own| own.0.total_cmp(&bound).is_lt());
-        let own = self.order[first..].iter_mut().take_while(|own| own.0.total_cmp(&bound).is_eq());
-        for (_, _, nth) in own.take_while(|own| own.2 != usize::MAX) {
-            let exemplar = &point.exemplars[std::mem::replace(nth, usize::MAX)];
+        let first = self.order.partition_point(|entry| entry.bound.total_cmp(&bound).is_lt());
+        for entry in &mut self.order[first..] {
+            if entry.bound.total_cmp(&bound).is_ne() || entry.index == WRITTEN {
+                break;
+            }
+            let exemplar = &point.exemplars[entry.index];
+            entry.index = WRITTEN;
             let time = if exemplar.time.millis() == 0 { point.time } else { exemplar.time };
             out.put_nested(3, |out| {
                 put_labels(out, exemplar);
@@ -62,7 +85,8 @@ impl Exemplars {
     }
 }
 
-/// The ids, and the attributes too if all of them fit beside those.
+/// Writes an exemplar's trace and span ids as labels. Its attributes are added only if they all fit
+/// within Prometheus's limit.
 fn put_labels(out: &mut Vec<u8>, exemplar: &Exemplar) {
     let ids = [
         ("span_id", exemplar.span_id.as_ref().map(|id| &id[..])),
@@ -76,16 +100,22 @@ fn put_labels(out: &mut Vec<u8>, exemplar: &Exemplar) {
         }
         let chars = labels.iter().map(|(name, value)| name.len() + value.chars().count());
         if chars.sum::<usize>() <= MAX_EXEMPLAR_CHARS {
-            return labels.iter().for_each(|(name, value)| put_label(out, name, &[value]));
+            for (name, value) in &labels {
+                put_label(out, name, &[value]);
+            }
+            return;
         }
     }
-    ids.for_each(|(name, id)| put_label(out, name, &[hex(id, &mut [0; 32])]));
+    for (name, id) in ids {
+        put_label(out, name, &[hex(id, &mut [0; 32])]);
+    }
 }
 
 fn hex<'a>(id: &[u8], buffer: &'a mut [u8; 32]) -> &'a str {
     for (digits, byte) in buffer.chunks_exact_mut(2).zip(id) {
-        digits
-            .copy_from_slice(&[byte >> 4, byte & 15].map(|own| b"0123456789abcdef"[own as usize]));
+        digits.copy_from_slice(
+            &[byte >> 4, byte & 15].map(|nibble| b"0123456789abcdef"[nibble as usize]),
+        );
     }
     str::from_utf8(&buffer[..2 * id.len()]).unwrap_or_default()
 }

@@ -1,34 +1,52 @@
-//! A series' labels, encoded once.
+//! Encodes a label set once, so that its bytes can be copied for each sample.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use gpupipe_model::NAME_LABEL;
 use gpupipe_model::store::{AttrsId, OriginId, SeriesId, SeriesKey, SeriesView, Store};
 use hashbrown::HashTable;
 
-use super::packed::Marks;
 use crate::proto::{Put, varint_size};
+use crate::snappy::Position;
 use crate::translate::LabelStyle;
 
-/// Label sets that [`Recent`] keeps room for.
+/// The number of label sets that [`ChunkLabels`] keeps capacity for between chunks.
 const MAX_KEPT: usize = 8192;
 
-/// A sorted label set as fields, and the places where the labels that vary belong.
+/// A sorted label set, encoded as protobuf fields, without the labels that vary between its series.
 #[derive(Clone, Copy)]
-pub(super) struct Fragment<F = Box<[u8]>, M = Marks> {
+pub(super) struct Fragment<F = Box<[u8]>, M = LastWrite> {
     fields: F,
+    /// The offset in `fields` at which `__name__` belongs.
     name_at: u32,
-    /// For `le` or `quantile`.
+    /// The offset in `fields` at which `le` or `quantile` belongs.
     bound_at: u32,
-    pub marks: M,
+    pub last_write: M,
 }
 
-/// One whose fields are in [`Recent`].
-type Placed = Fragment<Range<usize>>;
+/// A fragment whose fields are a range of the buffer in [`ChunkLabels`].
+type ChunkFragment = Fragment<Range<usize>>;
 
-/// One that is being written.
-pub(super) type Lent<'a> = Fragment<&'a [u8], &'a Marks>;
+/// A borrowed fragment, as it is passed to the output.
+pub(super) type FragmentRef<'a> = Fragment<&'a [u8], &'a LastWrite>;
 
+/// Where a label set was last written in the snappy output, and what was written around it.
+#[derive(Default)]
+pub(super) struct LastWrite {
+    /// The positions of the label set's three pieces: before the name, between the name and the
+    /// bound, and after the bound.
+    pub pieces: [Cell<Position>; 3],
+    /// The size of the series that last had these labels. It is written just before the first
+    /// piece.
+    pub size: Cell<usize>,
+    /// The framing and value of the sample that followed the last piece, or 0 if none did.
+    pub sample_prefix: Cell<u128>,
+    /// The time of the sample that last followed these labels.
+    pub millis: Cell<u64>,
+}
+
+/// Appends a label field. Its value is the pieces of `value`, joined.
 #[inline(always)]
 pub(super) fn put_label(out: &mut Vec<u8>, name: &str, value: &[&str]) {
     let field = |length: usize| 1 + varint_size(length as u64) + length;
@@ -42,18 +60,22 @@ pub(super) fn put_label(out: &mut Vec<u8>, name: &str, value: &[&str]) {
         out.put_bytes(1, name.as_bytes());
         out.put_header(2, length);
     }
-    value.iter().for_each(|piece| out.extend_from_slice(piece.as_bytes()));
+    for piece in value {
+        out.extend_from_slice(piece.as_bytes());
+    }
 }
 
-/// Appends the fields, and returns the two places among them.
+/// Appends sorted labels as fields. Returns the offsets at which the name and the bound belong.
 #[inline]
 fn put_labels<'a>(
     out: &mut Vec<u8>,
     labels: impl Iterator<Item = (&'a str, &'a str)>,
     style: LabelStyle,
 ) -> (u32, u32) {
-    let (start, mut name_at, mut bound_at) = (out.len(), 0, 0);
-    // The first byte nearly always decides, and saves a call.
+    let start = out.len();
+    let mut name_at = 0;
+    let mut bound_at = 0;
+    // Compare the first bytes first: they nearly always decide, which saves a call to `memcmp`.
     let precedes = |a: &str, b: &str| match a.bytes().next().cmp(&b.bytes().next()) {
         std::cmp::Ordering::Equal => a < b,
         order => order.is_lt(),
@@ -70,79 +92,96 @@ fn put_labels<'a>(
     (name_at, bound_at)
 }
 
-/// The label sets of one chunk that need no translation. Those are quick to write again, and would
-/// take a tenth of a series' memory if they were kept.
+/// The encoded label sets of the current chunk that need no translation. They are quick to encode
+/// again, and keeping them longer would take a tenth of a series' memory.
 #[derive(Default)]
-pub(super) struct Recent {
+pub(super) struct ChunkLabels {
     fields: Vec<u8>,
-    sets: HashTable<((OriginId, AttrsId), Placed)>,
+    sets: HashTable<((OriginId, AttrsId), ChunkFragment)>,
     hasher: ahash::RandomState,
 }
 
-impl Recent {
+impl ChunkLabels {
     #[inline(always)]
-    pub(super) fn get(&mut self, (series, key): (SeriesId, SeriesKey), store: &Store) -> Lent<'_> {
-        let (Self { fields, sets, hasher }, key) = (self, (key.origin, key.attrs));
+    pub(super) fn get(
+        &mut self,
+        series: SeriesId,
+        key: SeriesKey,
+        store: &Store,
+    ) -> FragmentRef<'_> {
+        let Self { fields, sets, hasher } = self;
+        let key = (key.origin, key.attrs);
         let hash = hasher.hash_one(key);
-        let (_, known) = match sets.find_entry(hash, |own| own.0 == key) {
+        let (_, known) = match sets.find_entry(hash, |(known, _)| *known == key) {
             Ok(entry) => entry.into_mut(),
             Err(absent) => {
                 let new = (key, Self::write(fields, store.view(series)));
                 absent
                     .into_table()
-                    .insert_unique(hash, new, |own| hasher.hash_one(own.0))
+                    .insert_unique(hash, new, |(known, _)| hasher.hash_one(known))
                     .into_mut()
             }
         };
-        known.lend_with(&fields[known.fields.clone()])
+        known.borrowed_with(&fields[known.fields.clone()])
     }
 
     #[inline(never)]
-    fn write(out: &mut Vec<u8>, series: SeriesView<'_>) -> Placed {
-        let (start, style) = (out.len(), LabelStyle::Verbatim);
+    fn write(out: &mut Vec<u8>, series: SeriesView<'_>) -> ChunkFragment {
+        let start = out.len();
+        let style = LabelStyle::Verbatim;
         let (name_at, bound_at) = match series.origin.attributes() {
-            None => put_labels(out, series.attrs.pairs().filter(|own| own.0 != NAME_LABEL), style),
-            Some(_) => put_labels(out, series.labels().map(|own| (own.key, own.value)), style),
+            None => {
+                put_labels(out, series.attrs.pairs().filter(|&(key, _)| key != NAME_LABEL), style)
+            }
+            Some(_) => {
+                put_labels(out, series.labels().map(|label| (label.key, label.value)), style)
+            }
         };
-        Fragment { fields: start..out.len(), name_at, bound_at, marks: Marks::default() }
+        Fragment { fields: start..out.len(), name_at, bound_at, last_write: LastWrite::default() }
     }
 
     pub(super) fn clear(&mut self) {
         self.fields.clear();
         self.sets.clear();
-        self.fields.shrink_to(2 * crate::CHUNK_BYTES);
+        self.fields.shrink_to(2 * crate::limits::CHUNK_BYTES);
         self.sets.shrink_to(MAX_KEPT, |_| 0);
     }
 }
 
 impl<F> Fragment<F> {
     #[inline]
-    fn lend_with<'a>(&'a self, fields: &'a [u8]) -> Lent<'a> {
-        Fragment { fields, name_at: self.name_at, bound_at: self.bound_at, marks: &self.marks }
+    fn borrowed_with<'a>(&'a self, fields: &'a [u8]) -> FragmentRef<'a> {
+        Fragment {
+            fields,
+            name_at: self.name_at,
+            bound_at: self.bound_at,
+            last_write: &self.last_write,
+        }
     }
 }
 
 impl Fragment {
     pub(super) fn new(labels: &[(String, String)], style: LabelStyle) -> Self {
-        let (mut fields, pairs) =
-            (Vec::new(), labels.iter().map(|(key, value)| (&**key, &**value)));
+        let mut fields = Vec::new();
+        let pairs = labels.iter().map(|(key, value)| (&**key, &**value));
         let (name_at, bound_at) = put_labels(&mut fields, pairs, style);
-        Self { fields: (*fields).into(), name_at, bound_at, marks: Marks::default() }
+        Self { fields: (*fields).into(), name_at, bound_at, last_write: LastWrite::default() }
     }
 
     #[inline]
-    pub(super) fn lend(&self) -> Lent<'_> {
-        self.lend_with(&self.fields)
+    pub(super) fn borrowed(&self) -> FragmentRef<'_> {
+        self.borrowed_with(&self.fields)
     }
 }
 
-impl<'a> Lent<'a> {
+impl<'a> FragmentRef<'a> {
     #[inline]
     pub(super) fn size(&self) -> usize {
         self.fields.len()
     }
 
-    /// The fields before the name, between that and the bound, and after the bound.
+    /// Splits the fields in three: before the name, between the name and the bound, and after the
+    /// bound.
     #[inline(always)]
     pub(super) fn pieces(&self) -> [&'a [u8]; 3] {
         let (front, after) = self.fields.split_at(self.bound_at as usize);

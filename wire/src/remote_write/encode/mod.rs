@@ -1,181 +1,195 @@
-//! Batches to chunks in the queued layout, translating OTLP on the way.
+//! Encodes batches as chunks in the queued layout, translating OTLP metrics to Prometheus's form.
 
 mod exemplars;
+mod extras;
 mod fragment;
+mod metric;
 mod native;
-mod out;
-mod packed;
+mod output;
 mod review;
 mod series;
+mod snappy_output;
 
 use std::cell::Cell;
 use std::sync::LazyLock;
 
-use fragment::{Fragment, Recent, put_label};
+pub use extras::Extras;
+use fragment::{ChunkLabels, Fragment, put_label};
 use gpupipe_model::cumulative::{Accumulator, Added, OnGap};
 use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
 use gpupipe_model::{Batch, NAME_LABEL, Point, Timestamp};
-use out::{Head, Out};
-use packed::Packed;
+use metric::MetricEncoding;
+use output::{Output, Sample, SeriesLabels};
 pub use review::Review;
-use series::{Name, Writer};
+use series::Writer;
+use snappy_output::SnappyOutput;
 
 use crate::cache::Cache;
 use crate::compress::Part;
+use crate::limits::CHUNK_BYTES;
 use crate::translate::{self, LabelStyle, Options, TARGET_INFO, Unsupported};
-use crate::{CHUNK_BYTES, Chunk, Encoder, Rejections};
+use crate::{Chunk, Encoder, Rejections};
 
-/// Series whose labels are fetched from memory together.
-const AHEAD: usize = 128;
+/// The number of series whose labels are prefetched from memory together.
+const PREFETCH_SERIES: usize = 128;
 
-/// What is written beside samples.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Extras {
-    /// Start times and custom bounds, and the metadata in each series.
-    pub for_v2: bool,
-    /// Each family's type, help and unit.
-    pub metadata: bool,
-    /// Exemplars.
-    pub exemplars: bool,
-    /// Exponential histograms, which are otherwise left out.
-    pub native_histograms: bool,
-}
-
-/// A resource's `target_info` series, and the time at which it last went out.
-struct Target {
+/// A resource's `target_info` series.
+struct TargetInfo {
+    /// `None` if the resource needs no `target_info`.
     labels: Option<Fragment>,
+    /// The time of the series' last sample.
     written: Timestamp,
 }
 
-/// Writes remote write, in the queued layout.
+/// Encodes batches for remote write, in the [queued layout](crate::remote_write#the-queued-layout).
 pub struct RemoteWriteEncoder {
     options: Options,
     extras: Extras,
-    names: Cache<(MetricId, u32), Result<Name, Unsupported>>,
+    /// How each metric is written, by its id and revision.
+    metrics: Cache<(MetricId, u32), Result<MetricEncoding, Unsupported>>,
+    /// The encoded label sets that needed translating from OTLP.
     labels: Cache<(OriginId, AttrsId, LabelStyle), Fragment>,
-    recent: Recent,
-    targets: Cache<translate::TargetKey, Target>,
+    chunk_labels: ChunkLabels,
+    targets: Cache<translate::TargetKey, TargetInfo>,
+    /// The running totals of delta series.
     totals: Accumulator,
     writer: Writer,
-    /// Sweeps so far. 1.0's metadata goes out once between two of them.
-    round: u32,
-    /// The marks in names and labels are places in this one's output.
-    packed: Option<Box<Packed>>,
+    /// The number of sweeps so far. A family's 1.0 metadata is written once between two sweeps.
+    sweeps: u32,
+    /// The snappy output. It is kept between batches, because the cached names and label sets hold
+    /// positions in it.
+    snappy: Option<Box<SnappyOutput>>,
 }
 
 impl RemoteWriteEncoder {
-    /// An encoder of plain 1.0 samples, with nothing cached.
+    /// An encoder that writes plain 1.0 samples.
     pub fn new(options: Options) -> Self {
         Self::with_extras(options, Extras::default())
     }
 
-    /// One that writes `extras` too.
+    /// An encoder that also writes `extras`.
     pub fn with_extras(options: Options, extras: Extras) -> Self {
-        let (names, labels, recent, targets, writer) = Default::default();
-        let totals = Accumulator::new(OnGap::Restart).in_millis();
         Self {
             options,
             extras,
-            names,
-            labels,
-            recent,
-            targets,
-            totals,
-            writer,
-            round: 0,
-            packed: None,
+            metrics: Cache::default(),
+            labels: Cache::default(),
+            chunk_labels: ChunkLabels::default(),
+            targets: Cache::default(),
+            totals: Accumulator::new(OnGap::Restart).in_millis(),
+            writer: Writer::default(),
+            sweeps: 0,
+            snappy: None,
         }
     }
 
     #[inline(always)]
     fn put_point(
         &mut self,
-        out: &mut impl Out,
-        (point, key): (&Point<'_>, SeriesKey),
+        out: &mut impl Output,
+        point: &Point<'_>,
+        key: SeriesKey,
         store: &Store,
         now: Timestamp,
     ) -> Result<(), Unsupported> {
-        let Self { options, extras, names, labels, recent, totals, writer, .. } = self;
+        let Self { options, extras, metrics, labels, chunk_labels, totals, writer, .. } = self;
         translate::check(point)?;
-        let name = names.get((key.metric, store.metrics.revision(key.metric)), store, || {
-            let name = Name::new(&store.metrics[key.metric], *options, *extras);
-            let size = name.as_ref().map_or(0, Name::size);
-            (name, size)
+        let encoding = metrics.get((key.metric, store.metrics.revision(key.metric)), store, || {
+            let encoding = MetricEncoding::new(&store.metrics[key.metric], *options, *extras);
+            let size = encoding.as_ref().map_or(0, MetricEncoding::size);
+            (encoding, size)
         });
-        let name = name.as_mut().map_err(|why| *why)?;
+        let encoding = encoding.as_mut().map_err(|error| *error)?;
         let translated = || {
-            let labels = translate::labels(&store.view(point.series), name.style, *options);
-            let fragment = Fragment::new(&labels, name.style);
-            let size = fragment.lend().size();
+            let labels = translate::labels(&store.view(point.series), encoding.style, *options);
+            let fragment = Fragment::new(&labels, encoding.style);
+            let size = fragment.borrowed().size();
             (fragment, size)
         };
-        let labels = match name.style {
-            LabelStyle::Verbatim => recent.get((point.series, key), store),
-            style => labels.get((key.origin, key.attrs, style), store, translated).lend(),
+        let labels = match encoding.style {
+            LabelStyle::Verbatim => chunk_labels.get(point.series, key, store),
+            style => labels.get((key.origin, key.attrs, style), store, translated).borrowed(),
         };
-        if name.is_delta {
+        if encoding.is_delta {
             let Added { point: total, restarted_after } = totals.add(point, store, now)?;
             if let Some(last) = restarted_after {
-                // A trial, so that no 0 is written for a total that cannot be.
-                writer.put(&mut Vec::new(), &total, name, labels)?;
-                writer.put_zero(out, (&total, last), name, labels)?;
+                // Try the total on a scratch buffer first, so that no 0 is written for a total that
+                // is then rejected.
+                writer.put(&mut Vec::new(), &total, encoding, labels)?;
+                writer.put_zero(out, &total, last, encoding, labels)?;
             }
-            writer.put(out, &total, name, labels)?;
+            writer.put(out, &total, encoding, labels)?;
         } else {
-            writer.put(out, point, name, labels)?;
+            writer.put(out, point, encoding, labels)?;
         }
-        name.describe(out, self.round);
+        encoding.put_metadata(out, self.sweeps);
         Ok(())
     }
 
-    /// Writes `origin`'s `target_info`, unless it has gone out for this time or a later one.
-    fn put_target(&mut self, out: &mut impl Out, origin: OriginId, time: Timestamp, store: &Store) {
+    /// Writes `origin`'s `target_info` sample, unless it was already written for this time or a
+    /// later one.
+    fn put_target(
+        &mut self,
+        out: &mut impl Output,
+        origin: OriginId,
+        time: Timestamp,
+        store: &Store,
+    ) {
         let origin = &store.origins[origin];
         let target = self.targets.get(translate::TargetKey::of(origin), store, || {
             let labels = translate::target_info(origin);
             let labels = labels.map(|labels| Fragment::new(&labels, LabelStyle::Number));
-            let size = labels.as_ref().map_or(0, |own| own.lend().size());
-            (Target { labels, written: Timestamp(0) }, size)
+            let size = labels.as_ref().map_or(0, |labels| labels.borrowed().size());
+            (TargetInfo { labels, written: Timestamp(0) }, size)
         });
         if let Some(labels) = &target.labels
             && time.millis() > target.written.millis()
         {
             target.written = time;
-            let head =
-                Head { labels: labels.lend(), name: (&TARGET_NAME, &Cell::default()), bound: &[] };
-            out.put_series(head, Some((time.millis(), 1.0)), &[]);
+            let name_position = &Cell::default();
+            let series_labels = SeriesLabels {
+                labels: labels.borrowed(),
+                name: &TARGET_NAME,
+                name_position,
+                bound: &[],
+            };
+            out.put_series(series_labels, Some(Sample { millis: time.millis(), value: 1.0 }), &[]);
         }
     }
 
-    /// `emit` must empty `out`, and is told how many points that has.
-    fn write<O: Out>(
+    /// Writes `batch` to `out`, and calls `emit` with the number of points at the end of each
+    /// chunk. `emit` must empty `out`.
+    fn write<O: Output>(
         &mut self,
-        (batch, store): (&Batch, &Store),
+        batch: &Batch,
+        store: &Store,
         out: &mut O,
         mut emit: impl FnMut(&mut O, u64),
     ) -> Rejections {
-        let (mut rejections, now) = (Rejections::default(), Timestamp::now());
-        let (mut points, mut described) = (0, None);
+        let mut rejections = Rejections::default();
+        let now = Timestamp::now();
+        let mut points = 0;
+        let mut last_target_info = None;
         for (row, point) in batch.iter().enumerate() {
-            if row % AHEAD == 0 {
-                store.expect_views(&batch.series()[row..batch.len().min(row + AHEAD)]);
+            if row % PREFETCH_SERIES == 0 {
+                store.expect_views(&batch.series()[row..batch.len().min(row + PREFETCH_SERIES)]);
             }
             if out.plain_size() >= CHUNK_BYTES {
                 emit(out, std::mem::take(&mut points));
-                self.recent.clear();
+                self.chunk_labels.clear();
             }
             let key = store.key(point.series);
-            if let Err(why) = self.put_point(out, (&point, key), store, now) {
-                why.count(&store.metrics[key.metric], &mut rejections);
+            if let Err(error) = self.put_point(out, &point, key, store, now) {
+                error.count(&store.metrics[key.metric], &mut rejections);
                 continue;
             }
             points += 1;
-            if self.options.target_info() && described != Some((key.origin, point.time)) {
-                described = Some((key.origin, point.time));
+            if self.options.target_info() && last_target_info != Some((key.origin, point.time)) {
+                last_target_info = Some((key.origin, point.time));
                 self.put_target(out, key.origin, point.time, store);
             }
         }
-        self.recent.clear();
+        self.chunk_labels.clear();
         if points > 0 {
             emit(out, points);
         }
@@ -183,7 +197,7 @@ impl RemoteWriteEncoder {
     }
 }
 
-/// The name label of `target_info`.
+/// The encoded `__name__` label of `target_info`.
 static TARGET_NAME: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut field = Vec::new();
     put_label(&mut field, NAME_LABEL, &[TARGET_INFO]);
@@ -193,7 +207,7 @@ static TARGET_NAME: LazyLock<Vec<u8>> = LazyLock::new(|| {
 impl Encoder for RemoteWriteEncoder {
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections {
         let emit = |out: &mut Vec<u8>, points| emit(Chunk { bytes: std::mem::take(out), points });
-        self.write((batch, store), &mut Vec::new(), emit)
+        self.write(batch, store, &mut Vec::new(), emit)
     }
 
     fn encode_snappy(
@@ -202,23 +216,24 @@ impl Encoder for RemoteWriteEncoder {
         store: &Store,
         emit: &mut dyn FnMut(Part, u64),
     ) -> Option<Rejections> {
-        // The help text in each series would not be compressed.
+        // 2.0 repeats the help text in each series, which this output would not compress.
         if self.extras.for_v2 {
             return None;
         }
-        let mut packed = self.packed.take().unwrap_or_default();
-        let emit = |out: &mut Packed, points| emit(out.finish(), points);
-        let rejections = self.write((batch, store), &mut *packed, emit);
-        self.packed = Some(packed);
+        let mut snappy = self.snappy.take().unwrap_or_default();
+        let emit = |out: &mut SnappyOutput, points| emit(out.finish(), points);
+        let rejections = self.write(batch, store, &mut *snappy, emit);
+        self.snappy = Some(snappy);
         Some(rejections)
     }
 
     fn sweep(&mut self) {
-        self.names.sweep();
+        self.metrics.sweep();
         self.labels.sweep();
         self.targets.sweep();
         self.totals.expire(Timestamp::now());
-        (self.round, self.writer) = (self.round.wrapping_add(1), Writer::default());
+        self.sweeps = self.sweeps.wrapping_add(1);
+        self.writer = Writer::default();
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {

@@ -1,35 +1,39 @@
-//! A second opinion on what was written straight to snappy.
+//! Compresses a part again when the direct snappy output did badly on it.
 //!
-//! That writer knows only of repeated labels. Histograms, exemplars and labels that are alike in
-//! other ways can come out at several times the size that a real compressor gives. So some parts are
-//! compressed again, and for as long as that pays, so are all that are like them.
+//! That output finds only repeated labels. Histograms, exemplars and labels that are alike in other
+//! ways can come out at several times the size that a real compressor gives. So a sample of the
+//! parts is compressed again with the `snap` crate, and while that pays, so are all similar parts.
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crate::compress::Part;
 
-/// Parts are taken to be alike if a point's size, plain and packed, falls in the same of these steps.
-const STEPS: usize = 16;
-/// Parts that pass unseen, after one of their kind was small enough.
-const TRUSTED: u8 = 31;
+/// The number of size classes. Two parts are similar if their bytes for each point fall in the same
+/// class, both before and after compression.
+const SIZE_CLASSES: usize = 16;
+/// The number of parts that are not checked, after a similar part was found small enough.
+const SKIPPED_CHECKS: u8 = 31;
 
-/// It is used outside the engine's lock, by any thread.
+/// Decides which parts to compress again. Any thread may use it, outside the engine's lock.
+///
+/// It holds the number of checks still to skip, by uncompressed and compressed size class.
 #[derive(Default)]
-pub struct Review([[AtomicU8; STEPS]; STEPS]);
+pub struct Review([[AtomicU8; SIZE_CLASSES]; SIZE_CLASSES]);
 
 impl Review {
-    /// `part`, or the same in fewer bytes.
+    /// Returns `part`, which holds `points` points, or a smaller part with the same contents.
     pub fn of(&self, part: Part, points: u64) -> Part {
-        let step =
-            |size: usize, width: usize| (size / points.max(1) as usize / width).min(STEPS - 1);
-        let trust = &self.0[step(part.plain_size(), 32)][step(part.size(), 8)];
-        if trust.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
+        let class = |size: usize, width: usize| {
+            (size / points.max(1) as usize / width).min(SIZE_CLASSES - 1)
+        };
+        let checks_to_skip = &self.0[class(part.plain_size(), 32)][class(part.size(), 8)];
+        if checks_to_skip.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
             return part;
         }
-        let Some(other) = part.snappy_again() else { return part };
-        if part.size() <= other.size() / 2 * 3 {
-            trust.store(TRUSTED, Relaxed);
+        let Some(recompressed) = part.recompress_snappy() else { return part };
+        if part.size() <= recompressed.size() / 2 * 3 {
+            checks_to_skip.store(SKIPPED_CHECKS, Relaxed);
         }
-        std::cmp::min_by_key(part, other, Part::size)
+        std::cmp::min_by_key(part, recompressed, Part::size)
     }
 }

@@ -1,206 +1,136 @@
-//! From one point to the series that carry it.
+//! Writes one point as the remote write series that carry it.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use gpupipe_model::{
-    ExponentialHistogram, FamilyType, Histogram, Kind, Metric, NAME_LABEL, Point, Stats, Timestamp,
-    Value,
-};
+use gpupipe_model::{ExponentialHistogram, Histogram, NAME_LABEL, Point, Stats, Timestamp, Value};
 
 use super::exemplars::Exemplars;
-use super::fragment::{Lent, put_label};
-use super::out::{Head, Out};
-use super::{Extras, native};
+use super::fragment::{FragmentRef, put_label};
+use super::metric::MetricEncoding;
+use super::native;
+use super::output::{Output, Sample, SeriesLabels};
 use crate::proto::Put;
-use crate::remote_write::metadata::Metadata;
-use crate::remote_write::{QUEUED_METADATA, QUEUED_START};
-use crate::snappy::Position;
-use crate::translate::{self, Family, LabelStyle, Options, Part, Unsupported};
+use crate::translate::{self, LabelStyle, Part, Unsupported};
 
-/// How a metric's points are written.
-pub(super) struct Name {
-    text: String,
-    /// The same as a label field.
-    field: Vec<u8>,
-    written_at: Cell<Position>,
-    pub style: LabelStyle,
-    pub is_delta: bool,
-    is_native: bool,
-    has_start: bool,
-    has_exemplars: bool,
-    /// The metadata, as a field of each series.
-    inline: Vec<u8>,
-    /// Or as a field of the request, and the round in which that last went out.
-    apart: (Vec<u8>, Option<u32>),
-}
-
-impl Name {
-    pub(super) fn new(
-        metric: &Metric,
-        options: Options,
-        extras: Extras,
-    ) -> Result<Self, Unsupported> {
-        // Receivers of 1.0 need not know custom bounds, and classic lines say the same.
-        let is_native = extras.native_histograms
-            && (matches!(metric.kind, Kind::ExponentialHistogram(_))
-                || metric.is_native() && extras.for_v2);
-        let family = if is_native { translate::native_family } else { translate::family };
-        let Family { name: text, kind, style } = family(metric, options)?;
-        let (mut field, mut inline, mut apart) = (Vec::new(), Vec::new(), Vec::new());
-        put_label(&mut field, NAME_LABEL, &[&text]);
-        let unit = translate::unit_word(metric);
-        let metadata = Metadata::new(kind, &metric.description, &unit);
-        if extras.metadata && !metadata.is_empty() {
-            if extras.for_v2 {
-                inline.put_nested(QUEUED_METADATA, |out| metadata.put(out, b""));
-            } else {
-                apart.put_nested(3, |out| metadata.put(out, text.as_bytes()));
-            }
-        }
-        Ok(Self {
-            text,
-            field,
-            written_at: Cell::default(),
-            style,
-            is_delta: metric.kind.is_delta(),
-            is_native,
-            has_start: extras.for_v2 && kind != FamilyType::Gauge,
-            has_exemplars: extras.exemplars,
-            inline,
-            apart: (apart, None),
-        })
-    }
-
-    pub(super) fn size(&self) -> usize {
-        2 * self.field.len() + self.inline.len() + self.apart.0.len()
-    }
-
-    /// Writes 1.0's metadata, unless it has gone out in this `round`.
-    #[inline]
-    pub(super) fn describe(&mut self, out: &mut impl Out, round: u32) {
-        let (field, written) = &mut self.apart;
-        if *written != Some(round) {
-            *written = Some(round);
-            out.put(field);
-        }
-    }
-
-    #[inline(always)]
-    fn head<'a>(&'a self, labels: Lent<'a>) -> Head<'a> {
-        Head { labels, name: (&self.field, &self.written_at), bound: &[] }
-    }
-
-    #[inline]
-    fn put_queued(&self, out: &mut Vec<u8>, point: &Point<'_>) {
-        out.extend_from_slice(&self.inline);
-        // A start that equals the time is unknown.
-        if self.has_start && point.start.millis() < point.time.millis() {
-            out.put_nonzero(QUEUED_START, point.start.millis());
-        }
-    }
-}
-
-/// Writes points. It keeps the memory for what varies between them.
+/// Writes points, reusing its buffers for the fields that differ between them.
 #[derive(Default)]
 pub(super) struct Writer {
-    /// The name and bound labels of one part of a histogram or summary, and the bound as text.
-    part: (Vec<u8>, Vec<u8>, String),
-    /// A series' fields after its labels and its sample.
-    more: Vec<u8>,
+    /// The encoded `__name__` label of one sample of a classic histogram or summary.
+    name_field: Vec<u8>,
+    /// The encoded `le` or `quantile` label of a bucket or quantile.
+    bound_field: Vec<u8>,
+    /// The value of the `le` or `quantile` label.
+    bound_text: String,
+    /// The fields that follow a series' labels and sample: exemplars, histogram, metadata and start
+    /// time.
+    trailing_fields: Vec<u8>,
     exemplars: Exemplars,
     histograms: native::Writer,
 }
 
 impl Writer {
-    /// On an error it has written nothing.
+    /// Writes the series of `point`. On an error, nothing has been written.
     #[inline(always)]
     pub(super) fn put(
         &mut self,
-        out: &mut impl Out,
+        out: &mut impl Output,
         point: &Point<'_>,
-        name: &Name,
-        labels: Lent<'_>,
+        encoding: &MetricEncoding,
+        labels: FragmentRef<'_>,
     ) -> Result<(), Unsupported> {
-        let is_bare = point.exemplars.is_empty() && !name.has_start && name.inline.is_empty();
+        let is_bare = point.exemplars.is_empty()
+            && !encoding.has_start
+            && encoding.series_metadata.is_empty();
         match point.number() {
-            Some(value) if is_bare && !name.is_native => {
-                out.put_series(name.head(labels), Some((point.time.millis(), value)), &[]);
+            Some(value) if is_bare && !encoding.is_native => {
+                out.put_series(
+                    encoding.series_labels(labels),
+                    Some(Sample { millis: point.time.millis(), value }),
+                    &[],
+                );
                 Ok(())
             }
-            _ => self.put_any(out, point, name, labels),
+            _ => self.put_general(out, point, encoding, labels),
         }
     }
 
+    /// The general path of [`put`](Self::put), for points that are more than one plain sample.
     #[inline(never)]
-    fn put_any(
+    fn put_general(
         &mut self,
-        out: &mut impl Out,
+        out: &mut impl Output,
         point: &Point<'_>,
-        name: &Name,
-        labels: Lent<'_>,
+        encoding: &MetricEncoding,
+        labels: FragmentRef<'_>,
     ) -> Result<(), Unsupported> {
-        let has_exemplars = !point.exemplars.is_empty() && name.has_exemplars;
+        let has_exemplars = !point.exemplars.is_empty() && encoding.has_exemplars;
         if has_exemplars {
-            self.exemplars.sort(point, name.is_native);
+            self.exemplars.sort(point, encoding.is_native);
         }
-        if name.is_native {
-            return self.put_native(out, point, name, labels, has_exemplars);
+        if encoding.is_native {
+            return self.put_native(out, point, encoding, labels, has_exemplars);
         }
-        let Self { part: (name_field, bound_field, text), more, exemplars, .. } = self;
-        let has_queued = name.has_start || !name.inline.is_empty();
-        translate::samples(point, name.style, |part, value| {
-            more.clear();
+        let Self { name_field, bound_field, bound_text, trailing_fields, exemplars, .. } = self;
+        let has_queued = encoding.has_start || !encoding.series_metadata.is_empty();
+        translate::samples(point, encoding.style, |part, value| {
+            trailing_fields.clear();
             if has_exemplars {
-                exemplars.put(more, point, part);
+                exemplars.put(trailing_fields, point, part);
             }
             if has_queued {
-                name.put_queued(more, point);
+                encoding.put_queued(trailing_fields, point);
             }
-            let sample = Some((point.time.millis(), value));
+            let sample = Some(Sample { millis: point.time.millis(), value });
             if part == Part::Whole {
-                return out.put_series(name.head(labels), sample, more);
+                return out.put_series(encoding.series_labels(labels), sample, trailing_fields);
             }
             name_field.clear();
-            put_label(name_field, NAME_LABEL, &[&name.text, part.suffix()]);
+            put_label(name_field, NAME_LABEL, &[&encoding.text, part.suffix()]);
             bound_field.clear();
-            if let Some(label) = part.bound(text) {
-                put_label(bound_field, label, &[text]);
+            if let Some(label) = part.bound(bound_text) {
+                put_label(bound_field, label, &[bound_text]);
             }
-            let head = Head { labels, name: (name_field, &Cell::default()), bound: bound_field };
-            out.put_series(head, sample, more);
+            let name_position = &Cell::default();
+            let series_labels =
+                SeriesLabels { labels, name: name_field, name_position, bound: bound_field };
+            out.put_series(series_labels, sample, trailing_fields);
         });
         Ok(())
     }
 
     fn put_native(
         &mut self,
-        out: &mut impl Out,
+        out: &mut impl Output,
         point: &Point<'_>,
-        name: &Name,
-        labels: Lent<'_>,
+        encoding: &MetricEncoding,
+        labels: FragmentRef<'_>,
         has_exemplars: bool,
     ) -> Result<(), Unsupported> {
-        let Self { more, exemplars, histograms, .. } = self;
-        more.clear();
+        let Self { trailing_fields, exemplars, histograms, .. } = self;
+        trailing_fields.clear();
         if has_exemplars {
-            exemplars.put(more, point, Part::Whole);
+            exemplars.put(trailing_fields, point, Part::Whole);
         }
-        more.put_nested(4, |out| histograms.put(out, point, name.style != LabelStyle::Verbatim))?;
-        name.put_queued(more, point);
-        out.put_series(name.head(labels), None, more);
+        trailing_fields.put_nested(4, |out| {
+            histograms.put(out, point, encoding.style != LabelStyle::Verbatim)
+        })?;
+        encoding.put_queued(trailing_fields, point);
+        out.put_series(encoding.series_labels(labels), None, trailing_fields);
         Ok(())
     }
 
-    /// Writes the 0 from which `total` began again, after `last`. Without it Prometheus would miss
-    /// the reset whenever the new total is no less than the old.
+    /// Writes a 0 between `last`, the time of the old total's last point, and the restarted
+    /// `total`. Without the 0, Prometheus would miss the reset whenever the new total is no less
+    /// than the old.
     #[cold]
     pub(super) fn put_zero(
         &mut self,
-        out: &mut impl Out,
-        (total, last): (&Point<'_>, Timestamp),
-        name: &Name,
-        labels: Lent<'_>,
+        out: &mut impl Output,
+        total: &Point<'_>,
+        last: Timestamp,
+        encoding: &MetricEncoding,
+        labels: FragmentRef<'_>,
     ) -> Result<(), Unsupported> {
         let tick = Duration::from_millis(1);
         let time = total.start.max(last + tick).min(total.time - tick);
@@ -208,10 +138,10 @@ impl Writer {
         let zero = Point::sample(total.series, time, 0.0);
         let counts;
         let value = match total.value {
-            Value::Histogram(own) => {
-                counts = vec![0; own.counts.len()];
-                let stats = empty(own.stats);
-                Value::Histogram(Histogram { stats, counts: &counts, ..own })
+            Value::Histogram(histogram) => {
+                counts = vec![0; histogram.counts.len()];
+                let stats = empty(histogram.stats);
+                Value::Histogram(Histogram { stats, counts: &counts, ..histogram })
             }
             Value::Exponential(ExponentialHistogram { stats, scale, zero_threshold, .. }) => {
                 let stats = empty(stats);
@@ -224,6 +154,6 @@ impl Writer {
             }
             _ => zero.value,
         };
-        self.put(out, &Point { value, ..zero }, name, labels)
+        self.put(out, &Point { value, ..zero }, encoding, labels)
     }
 }
