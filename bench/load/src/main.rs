@@ -1,7 +1,8 @@
-//! Sends a synthetic fleet as remote write, and is the backend too. It shares no code with gpupipe.
+//! A load generator that sends a synthetic fleet as remote write, and is also the backend that
+//! receives the output. It shares no code with gpupipe.
 //!
-//! `bench/yardstick/scale.py` drives it. The first line of its input is a [`Setup`], and each further
-//! one an [`Order`], as JSON. It answers each with a line.
+//! `bench/yardstick/scale.py` drives it with lines of JSON on standard input: first a [`Setup`],
+//! and then any number of [`Command`]s. Each is answered with one line of JSON.
 
 mod fleet;
 mod http;
@@ -18,35 +19,38 @@ use sink::Sink;
 
 #[derive(Deserialize)]
 struct Setup {
-    /// On loopback: that of the program under test, and the one to take its output on.
+    /// The loopback port of the program under test.
     port: u16,
+    /// The loopback port on which to receive that program's output.
     sink: u16,
     shape: Shape,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Order {
+enum Command {
+    /// Send rounds of samples, and report the times of their acknowledgements.
     Send(send::Plan),
-    /// What has been sent and received so far, by metric.
+    /// Report what has been sent and received so far, by metric.
     Tally,
-    /// When the backend last had a request.
+    /// Report when the backend last received a request.
     Last,
 }
 
 fn main() -> io::Result<()> {
     let mut lines = io::stdin().lines();
     let setup: Setup = serde_json::from_str(&lines.next().transpose()?.unwrap_or_default())?;
-    let (sink, mut fleet) = (Sink::start(setup.sink)?, Fleet::new(setup.shape));
+    let sink = Sink::start(setup.sink)?;
+    let mut fleet = Fleet::new(setup.shape);
     println!("{{}}");
     for line in lines {
         let answer = match serde_json::from_str(&line?)? {
-            Order::Send(plan) => send::run(&plan, &mut fleet, setup.port, &sink)?,
-            Order::Tally => {
+            Command::Send(plan) => send::run(&plan, &mut fleet, setup.port, &sink)?,
+            Command::Tally => {
                 let (received, schemas) = sink.tally()?;
                 json!({"sent": fleet.sent(), "received": received, "schemas": schemas})
             }
-            Order::Last => json!({"received": sink.last()}),
+            Command::Last => json!({"received": sink.last()}),
         };
         println!("{answer}");
     }

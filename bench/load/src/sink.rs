@@ -1,4 +1,4 @@
-//! The backend.
+//! The backend, which receives the output of the program under test and tallies its samples.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -14,12 +14,13 @@ use crate::tally::{Tally, now};
 #[derive(Default)]
 struct State {
     by_name: HashMap<String, Tally>,
-    /// Each list of label names that a series has had, with a space after each name.
+    /// Each distinct list of label names that a series has had, with a space after each name.
     schemas: HashSet<Vec<u8>>,
-    /// Bodies that have yet to be tallied.
+    /// Request bodies that have not been tallied yet.
     held: Vec<Vec<u8>>,
+    /// Whether tallying is put off, to save CPU time during a run.
     is_holding: bool,
-    /// When the last came.
+    /// When the last request arrived, in seconds since 1970.
     last: f64,
     plain: Vec<u8>,
 }
@@ -39,18 +40,20 @@ fn varint(bytes: &mut &[u8]) -> Option<usize> {
     Some(value)
 }
 
-/// The tag and content of the next field, which must have a length.
+/// Reads the next protobuf field, which must be length-delimited. Returns its tag and content.
 fn field<'a>(bytes: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {
     let (tag, length) = (*bytes.split_off_first()?, varint(bytes)?);
     Some((tag, bytes.split_off(..length)?))
 }
 
 impl State {
+    /// Tallies the samples of a request body. Returns `None` if it is not remote write.
     fn count(&mut self, body: &[u8]) -> Option<()> {
         let size = snap::raw::decompress_len(body).ok()?;
         self.plain.resize(size.max(self.plain.len()), 0);
         snap::raw::Decoder::new().decompress(body, &mut self.plain).ok()?;
-        let (mut request, mut schema) = (&self.plain[..size], Vec::new());
+        let mut request = &self.plain[..size];
+        let mut schema = Vec::new();
         while !request.is_empty() {
             let (0x0a, mut series) = field(&mut request)? else { continue };
             let mut name = "";
@@ -69,8 +72,8 @@ impl State {
                         let bits = sample.strip_prefix(&[0x09]).and_then(<[u8]>::first_chunk);
                         let value = bits.map_or(0.0, |bits| f64::from_le_bytes(*bits));
                         match self.by_name.get_mut(name) {
-                            Some(tally) => tally.note(value),
-                            None => self.by_name.entry(name.into()).or_default().note(value),
+                            Some(tally) => tally.record(value),
+                            None => self.by_name.entry(name.into()).or_default().record(value),
                         }
                     }
                     _ => {}
@@ -83,7 +86,7 @@ impl State {
         Some(())
     }
 
-    /// A body that cannot be read stays, and so fails the run.
+    /// Tallies the held bodies. A body that cannot be read stays held, so that it fails the run.
     fn catch_up(&mut self) -> io::Result<()> {
         while let Some(body) = self.held.pop() {
             if self.count(&body).is_none() {
@@ -97,11 +100,12 @@ impl State {
 
 impl Sink {
     pub(crate) fn start(port: u16) -> io::Result<Self> {
-        let (listener, sink) = (TcpListener::bind((Ipv4Addr::LOCALHOST, port))?, Self::default());
-        let own = sink.clone();
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        let sink = Self::default();
+        let shared = sink.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let sink = own.clone();
+                let sink = shared.clone();
                 std::thread::spawn(move || sink.serve(Connection::new(stream)?));
             }
         });
@@ -121,22 +125,23 @@ impl Sink {
         }
     }
 
-    /// Leaves the cores to the program under test, until the next [`tally`](Self::tally).
+    /// Puts off tallying until the next [`tally`](Self::tally), which leaves the CPU to the program
+    /// under test.
     pub(crate) fn hold(&self) {
         self.0.lock().is_holding = true;
     }
 
-    /// When the last request came.
+    /// When the last request arrived, in seconds since 1970.
     pub(crate) fn last(&self) -> f64 {
         self.0.lock().last
     }
 
-    /// The tallies by metric, and the schemas.
+    /// Returns the tally of each metric, and the distinct lists of label names.
     pub(crate) fn tally(&self) -> io::Result<(Value, Vec<String>)> {
         let mut state = self.0.lock();
         state.is_holding = false;
         state.catch_up()?;
-        let schemas = state.schemas.iter().map(|own| String::from_utf8_lossy(own).into());
+        let schemas = state.schemas.iter().map(|schema| String::from_utf8_lossy(schema).into());
         Ok((json!(state.by_name), schemas.collect()))
     }
 }

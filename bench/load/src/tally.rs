@@ -1,8 +1,8 @@
-//! What a run is checked by.
+//! The totals by which a run's output is compared with its input.
 
 use serde::Serialize;
 
-/// Of one metric's samples, stale markers left out.
+/// The count, sum and maximum of one metric's samples. Stale markers are left out.
 #[derive(Clone, Copy, Default, Serialize)]
 pub(crate) struct Tally {
     count: u64,
@@ -12,7 +12,7 @@ pub(crate) struct Tally {
 
 impl Tally {
     #[inline]
-    pub(crate) fn note(&mut self, value: f64) {
+    pub(crate) fn record(&mut self, value: f64) {
         if !value.is_nan() {
             self.add(Self { count: 1, sum: value, max: value });
         }
@@ -24,7 +24,7 @@ impl Tally {
     }
 }
 
-/// Seconds since 1970.
+/// The current time, in seconds since 1970.
 pub(crate) fn now() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
