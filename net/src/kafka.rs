@@ -69,7 +69,7 @@ pub struct Keys<'a> {
 pub struct Connection {
     config: ClientConfig,
     /// A file that a start needs, and that could not be read.
-    lack: Option<String>,
+    unreadable_file: Option<String>,
 }
 
 impl<'a> Keys<'a> {
@@ -114,12 +114,12 @@ impl<'a> Keys<'a> {
         context: &Context<'_>,
     ) -> Result<Connection, ConfigError> {
         self.check()?;
-        let (mut config, mut lack) = (ClientConfig::new(), None);
+        let (mut config, mut unreadable_file) = (ClientConfig::new(), None);
         let mut read = |key: &str, path: &Path| {
             let text = context.files.read(&context.resolve_unless_empty(path)?);
             // The path is not shown: it may be the secret itself, under the wrong key.
             let unread = |error| format!("cannot read the file that `{key}` names: {error}");
-            text.map_err(|error| lack = Some(unread(error))).ok()
+            text.map_err(|error| unreadable_file = Some(unread(error))).ok()
         };
         let protocol = match (self.tls.is_some(), !self.auth.username.is_empty()) {
             (false, false) => "plaintext",
@@ -171,11 +171,11 @@ impl<'a> Keys<'a> {
             }
             config.set(key, value);
         }
-        if let Some(cause) = &lack {
+        if let Some(cause) = &unreadable_file {
             let name = context.meter.name();
             tracing::warn!("`{name}`: {cause}. It is not checked, and `run` needs it");
         }
-        Ok(Connection { config, lack })
+        Ok(Connection { config, unreadable_file })
     }
 }
 
@@ -185,7 +185,7 @@ impl Connection {
         &self,
         context: C,
     ) -> Result<T, StartError> {
-        if let Some(cause) = &self.lack {
+        if let Some(cause) = &self.unreadable_file {
             return Err(StartError(cause.clone()));
         }
         self.config.create_with_context(context).map_err(|error| {

@@ -78,7 +78,7 @@ impl Charge {
     }
 
     /// Takes the pieces of one body.
-    fn tally(&mut self) -> impl FnMut(usize) -> Result<(), BodyError> {
+    fn byte_counter(&mut self) -> impl FnMut(usize) -> Result<(), BodyError> {
         let mut bytes = 0usize;
         move |more| {
             bytes = bytes.saturating_add(more);
@@ -92,7 +92,7 @@ impl Charge {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         let read = async {
             self.check(announced)?;
-            collect(&mut body, self.tally()).await
+            collect(&mut body, self.byte_counter()).await
         };
         let read = tokio::time::timeout(READ_TIMEOUT, read).await.map_err(|_| BodyError::Slow)?;
         if read.is_err() {
@@ -105,7 +105,7 @@ impl Charge {
 
     /// The plain form of a body.
     pub fn decompress(&mut self, body: Bytes, how: Compression) -> Result<Bytes, BodyError> {
-        how.decompress_within(body, self.tally())
+        how.decompress_within(body, self.byte_counter())
     }
 }
 

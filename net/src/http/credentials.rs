@@ -9,7 +9,7 @@ use http::HeaderValue;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::files::{File, Live, Place, Text, Watcher};
+use super::files::{File, FileText, KeyPath, Reloadable, Watcher};
 
 const TOKEN_FORM: &str = "give the token alone, in plain ASCII, without `Bearer` or spaces";
 
@@ -33,13 +33,13 @@ pub struct Credentials {
 }
 
 /// One way to prove who one is.
-pub(super) enum Proof {
+pub(super) enum Authorization {
     Bearer(String),
     /// `user:password`
     Basic(Vec<u8>),
 }
 
-impl Proof {
+impl Authorization {
     /// Reads an `Authorization` header.
     pub(super) fn parse(header: &str) -> Option<Self> {
         match header.trim().split_once(' ')? {
@@ -74,26 +74,31 @@ impl Proof {
 }
 
 /// Where an `auth` table's proofs are.
-pub(super) enum Source {
-    Inline(Proof),
+pub(super) enum SecretSource {
+    Inline(Authorization),
     /// With the user's name, if it holds a password and not tokens.
     File(File, Option<String>),
 }
 
-impl Source {
+impl SecretSource {
     /// The proofs in a file: a token on each line that is no comment, or one password.
-    pub(super) fn read(file: &Text<'_>, user: Option<&str>) -> Result<Vec<Proof>, ConfigError> {
+    pub(super) fn read(
+        file: &FileText<'_>,
+        user: Option<&str>,
+    ) -> Result<Vec<Authorization>, ConfigError> {
         let lines = file.text.split(['\n', '\r']).map(str::trim).zip(1..);
         let mut lines = lines.filter(|(line, _)| !line.is_empty());
         if let Some(user) = user {
             return match (lines.next(), lines.next()) {
-                (password, None) => Ok(Vec::from_iter(password.map(|p| Proof::basic(user, p.0)))),
+                (password, None) => {
+                    Ok(Vec::from_iter(password.map(|p| Authorization::basic(user, p.0))))
+                }
                 _ => Err(file.error("has several lines", "put the password alone in it")),
             };
         }
         let token = |(line, number): (&str, usize)| {
             let wrong = || file.error(format_args!("has no token on line {number}"), TOKEN_FORM);
-            Proof::bearer(line).ok_or_else(wrong)
+            Authorization::bearer(line).ok_or_else(wrong)
         };
         lines.filter(|(line, _)| !line.starts_with('#')).map(token).collect()
     }
@@ -115,29 +120,37 @@ impl Credentials {
     }
 
     /// `None` for an empty table.
-    pub(super) fn source(self, at: &Place, files: &Watcher) -> Result<Option<Source>, ConfigError> {
+    pub(super) fn source(
+        self,
+        key_path: &KeyPath,
+        files: &Watcher,
+    ) -> Result<Option<SecretSource>, ConfigError> {
         let Self { bearer_token, bearer_token_file, username, password, password_file, .. } = self;
-        let token_file = files.file(at.key("bearer_token_file"), &bearer_token_file);
-        let password_file = files.file(at.key("password_file"), &password_file);
+        let token_file = files.file(key_path.key("bearer_token_file"), &bearer_token_file);
+        let password_file = files.file(key_path.key("password_file"), &password_file);
         if username.contains(':') {
-            return Err(at.key("username").error("the name has a colon", "use one without"));
+            return Err(key_path.key("username").error("the name has a colon", "use one without"));
         }
         let source = match (bearer_token.trim(), token_file, &*username, &*password, password_file)
         {
             ("", None, "", "", None) => return Ok(None),
-            ("", None, "", _, _) => return Err(at.error("there is no user", "add `username`")),
-            ("", Some(file), "", "", None) => Source::File(file, None),
+            ("", None, "", _, _) => {
+                return Err(key_path.error("there is no user", "add `username`"));
+            }
+            ("", Some(file), "", "", None) => SecretSource::File(file, None),
             (token, None, "", "", None) => {
-                Source::Inline(Proof::bearer(token).ok_or_else(|| {
-                    at.key("bearer_token").error("this is not a token", TOKEN_FORM)
+                SecretSource::Inline(Authorization::bearer(token).ok_or_else(|| {
+                    key_path.key("bearer_token").error("this is not a token", TOKEN_FORM)
                 })?)
             }
-            ("", None, user, "", Some(file)) => Source::File(file, Some(user.into())),
-            ("", None, user, password, None) => Source::Inline(Proof::basic(user, password)),
+            ("", None, user, "", Some(file)) => SecretSource::File(file, Some(user.into())),
+            ("", None, user, password, None) => {
+                SecretSource::Inline(Authorization::basic(user, password))
+            }
             _ => {
                 let fix = "keep one of `bearer_token`, `bearer_token_file`, `password` and \
                            `password_file`, and `username` only with a password";
-                return Err(at.error("there are two credentials in one table", fix));
+                return Err(key_path.error("there are two credentials in one table", fix));
             }
         };
         Ok(Some(source))
@@ -146,18 +159,20 @@ impl Credentials {
     /// The header that a client sends. Of a file's tokens, it has the first.
     pub(super) fn into_header(
         self,
-        at: &Place,
+        key_path: &KeyPath,
         files: &Watcher,
-    ) -> Result<Option<Live<HeaderValue>>, ConfigError> {
+    ) -> Result<Option<Reloadable<HeaderValue>>, ConfigError> {
         if self.tenant.is_some() {
             let fix = "remove it; the receiver decides whose a credential is";
-            return Err(at.key("tenant").error("a client has no `tenant`", fix));
+            return Err(key_path.key("tenant").error("a client has no `tenant`", fix));
         }
-        Ok(match self.source(at, files)? {
+        Ok(match self.source(key_path, files)? {
             None => None,
-            Some(Source::Inline(proof)) => proof.header().map(Live::fixed),
-            Some(Source::File(file, user)) => Some(files.watch([file], move |[file]| {
-                let first = Source::read(&file, user.as_deref())?.first().and_then(Proof::header);
+            Some(SecretSource::Inline(credential)) => credential.header().map(Reloadable::fixed),
+            Some(SecretSource::File(file, user)) => Some(files.watch([file], move |[file]| {
+                let first = SecretSource::read(&file, user.as_deref())?
+                    .first()
+                    .and_then(Authorization::header);
                 first.ok_or_else(|| file.error("is empty", "put the secret in it"))
             })?),
         })

@@ -24,9 +24,9 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// The way to a key, from its component's table.
 #[derive(Clone, Default)]
-pub(super) struct Place(Vec<Step>);
+pub(super) struct KeyPath(Vec<Step>);
 
-impl Place {
+impl KeyPath {
     pub(super) fn of(key: &'static str) -> Self {
         Self::default().key(key)
     }
@@ -43,7 +43,7 @@ impl Place {
         ConfigError { path: self.0.clone(), cause: cause.into(), fix: fix.into() }
     }
 
-    fn spell(&self) -> String {
+    fn dotted(&self) -> String {
         let step = |step: &Step| match step {
             Step::Key(key) => format!(".{key}"),
             Step::Index(index) => format!("[{index}]"),
@@ -54,15 +54,15 @@ impl Place {
 
 /// A file that a key names.
 pub(super) struct File {
-    place: Place,
+    key_path: KeyPath,
     path: PathBuf,
-    may_vanish: bool,
+    is_revocable: bool,
 }
 
 impl File {
     /// Once it has been read, its removal counts as emptying it.
     pub(super) fn revocable(self) -> Self {
-        Self { may_vanish: true, ..self }
+        Self { is_revocable: true, ..self }
     }
 
     fn read(&self) -> io::Result<String> {
@@ -76,32 +76,33 @@ impl File {
     }
 
     fn unreadable(&self, error: &io::Error) -> ConfigError {
-        let cause = format!("cannot read the file that `{}` names: {error}", self.place.spell());
-        self.place.error(cause, "check the path; a relative one starts at the config's folder")
+        let cause =
+            format!("cannot read the file that `{}` names: {error}", self.key_path.dotted());
+        self.key_path.error(cause, "check the path; a relative one starts at the config's folder")
     }
 }
 
 /// What a file holds.
-pub(super) struct Text<'a> {
+pub(super) struct FileText<'a> {
     file: &'a File,
     pub text: &'a str,
 }
 
-impl Text<'_> {
+impl FileText<'_> {
     pub(super) fn path(&self) -> std::path::Display<'_> {
         self.file.path.display()
     }
 
     /// `cause` continues a sentence that begins with the path.
     pub(super) fn error(&self, cause: impl std::fmt::Display, fix: &str) -> ConfigError {
-        self.file.place.error(format!("{} {cause}", self.path()), fix)
+        self.file.key_path.error(format!("{} {cause}", self.path()), fix)
     }
 }
 
 /// The present value of a setting. It is `None` only until [`Watcher::start`] has succeeded.
-pub(super) struct Live<T>(Arc<RwLock<Option<Arc<T>>>>);
+pub(super) struct Reloadable<T>(Arc<RwLock<Option<Arc<T>>>>);
 
-impl<T> Live<T> {
+impl<T> Reloadable<T> {
     pub(super) fn fixed(value: T) -> Self {
         Self(Arc::new(RwLock::new(Some(Arc::new(value)))))
     }
@@ -111,16 +112,16 @@ impl<T> Live<T> {
     }
 }
 
-type Adopt = Box<dyn Fn(&[String], &[File]) -> Result<(), ConfigError> + Send>;
+type Apply = Box<dyn Fn(&[String], &[File]) -> Result<(), ConfigError> + Send>;
 /// The texts, or why there are none.
 type Reading = Result<Vec<String>, String>;
 
 /// Files that make one value together.
 struct Group {
     files: Vec<File>,
-    adopt: Adopt,
+    apply: Apply,
     /// The last reading that was adopted or refused.
-    judged: Option<Reading>,
+    processed: Option<Reading>,
     /// One that differs from it, and has been seen once.
     pending: Option<Reading>,
 }
@@ -130,23 +131,23 @@ impl Group {
     fn load(&mut self) -> Result<Result<(), ConfigError>, (ErrorKind, ConfigError)> {
         let read = |file: &File| file.read().map_err(|e| (e.kind(), file.unreadable(&e)));
         let texts: Vec<_> = self.files.iter().map(read).collect::<Result<_, _>>()?;
-        Ok((self.adopt)(&texts, &self.files).map(|()| self.judged = Some(Ok(texts))))
+        Ok((self.apply)(&texts, &self.files).map(|()| self.processed = Some(Ok(texts))))
     }
 
     /// `None` if nothing has changed for good.
     fn refresh(&mut self) -> Option<Result<(), String>> {
         let read = |file: &File| match file.read() {
-            Err(error) if error.kind() == ErrorKind::NotFound && file.may_vanish => Ok("".into()),
+            Err(error) if error.kind() == ErrorKind::NotFound && file.is_revocable => Ok("".into()),
             other => other.map_err(|error| file.unreadable(&error).cause),
         };
         let reading = Some(self.files.iter().map(read).collect::<Reading>());
-        if reading == self.judged || reading != self.pending {
-            self.pending = reading.filter(|reading| Some(reading) != self.judged.as_ref());
+        if reading == self.processed || reading != self.pending {
+            self.pending = reading.filter(|reading| Some(reading) != self.processed.as_ref());
             return None;
         }
-        self.judged = self.pending.take();
-        let texts = self.judged.clone()?;
-        Some(texts.and_then(|texts| (self.adopt)(&texts, &self.files).map_err(|e| e.cause)))
+        self.processed = self.pending.take();
+        let texts = self.processed.clone()?;
+        Some(texts.and_then(|texts| (self.apply)(&texts, &self.files).map_err(|e| e.cause)))
     }
 }
 
@@ -170,8 +171,8 @@ impl Watcher {
     }
 
     /// `None` for an empty path, which is what `${VAR:-}` leaves.
-    pub(super) fn file(&self, place: Place, path: &Path) -> Option<File> {
-        let file = File { place, path: self.directory.join(path), may_vanish: false };
+    pub(super) fn file(&self, key_path: KeyPath, path: &Path) -> Option<File> {
+        let file = File { key_path, path: self.directory.join(path), is_revocable: false };
         (!path.as_os_str().is_empty()).then_some(file)
     }
 
@@ -180,16 +181,17 @@ impl Watcher {
     pub(super) fn watch<T: Send + Sync + 'static, const N: usize>(
         &self,
         files: [File; N],
-        parse: impl Fn([Text<'_>; N]) -> Result<T, ConfigError> + Send + 'static,
-    ) -> Result<Live<T>, ConfigError> {
-        let live = Live(Arc::default());
+        parse: impl Fn([FileText<'_>; N]) -> Result<T, ConfigError> + Send + 'static,
+    ) -> Result<Reloadable<T>, ConfigError> {
+        let live = Reloadable(Arc::default());
         let value = live.0.clone();
-        let adopt: Adopt = Box::new(move |texts, files| {
-            let new = parse(std::array::from_fn(|at| Text { file: &files[at], text: &texts[at] }))?;
+        let apply: Apply = Box::new(move |texts, files| {
+            let new =
+                parse(std::array::from_fn(|at| FileText { file: &files[at], text: &texts[at] }))?;
             *value.write() = Some(Arc::new(new));
             Ok(())
         });
-        let mut group = Group { files: files.into(), adopt, judged: None, pending: None };
+        let mut group = Group { files: files.into(), apply, processed: None, pending: None };
         match group.load() {
             Ok(outcome) => outcome?,
             Err((ErrorKind::NotFound | ErrorKind::PermissionDenied, error)) => {
@@ -207,7 +209,7 @@ impl Watcher {
             return Ok(());
         }
         let mut groups = self.groups.lock();
-        for group in groups.iter_mut().filter(|group| group.judged.is_none()) {
+        for group in groups.iter_mut().filter(|group| group.processed.is_none()) {
             let loaded = group.load().unwrap_or_else(|(_, error)| Err(error));
             loaded.map_err(|error| StartError(format!("{}; {}", error.cause, error.fix)))?;
         }
@@ -258,8 +260,9 @@ mod tests {
         let watcher = Watcher::new(&Context::new(meter, folder.path()));
         let write = |text| std::fs::write(folder.path().join("n"), text).unwrap();
         write("1");
-        let file = watcher.file(Place::of("key"), "n".as_ref()).unwrap();
-        let number = |[own]: [Text<'_>; 1]| own.text.parse::<u32>().map_err(|e| own.error(e, ""));
+        let file = watcher.file(KeyPath::of("key"), "n".as_ref()).unwrap();
+        let number =
+            |[own]: [FileText<'_>; 1]| own.text.parse::<u32>().map_err(|e| own.error(e, ""));
         let live = watcher.watch([file], number).unwrap();
 
         for (text, outcome, value) in [

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
 
-use super::files::{Live, Place, Watcher};
+use super::files::{KeyPath, Reloadable, Watcher};
 
 /// The `headers` table of a config. A value is text, or `{ file = "…" }`.
 #[derive(Clone, Default, Deserialize)]
@@ -86,13 +86,13 @@ impl Headers {
         self.0.iter().any(|(own, _)| own == name)
     }
 
-    pub(super) fn watch(self, files: &Watcher) -> Result<LiveHeaders, ConfigError> {
+    pub(super) fn watch(self, files: &Watcher) -> Result<ReloadableHeaders, ConfigError> {
         let mut headers = Vec::new();
         for (name, value) in self.0 {
             let value = match value {
-                Value::Text(value) => Live::fixed(value),
+                Value::Text(value) => Reloadable::fixed(value),
                 Value::File(path) => {
-                    let Some(file) = files.file(Place::of("headers"), &path) else { continue };
+                    let Some(file) = files.file(KeyPath::of("headers"), &path) else { continue };
                     files.watch([file], |[file]| {
                         parse(file.text).filter(|value| !value.is_empty()).ok_or_else(|| {
                             file.error("holds no header's value", "put one line of ASCII in it")
@@ -102,17 +102,17 @@ impl Headers {
             };
             headers.push((name, value));
         }
-        Ok(LiveHeaders(headers))
+        Ok(ReloadableHeaders(headers))
     }
 }
 
 /// Headers whose values follow their files.
 #[derive(Default)]
-pub(super) struct LiveHeaders(pub Vec<(HeaderName, Live<HeaderValue>)>);
+pub(super) struct ReloadableHeaders(pub Vec<(HeaderName, Reloadable<HeaderValue>)>);
 
-impl LiveHeaders {
+impl ReloadableHeaders {
     pub(super) fn get(&self) -> HeaderMap {
-        let present = |(name, value): &(HeaderName, Live<HeaderValue>)| {
+        let present = |(name, value): &(HeaderName, Reloadable<HeaderValue>)| {
             Some((name.clone(), HeaderValue::clone(&*value.get()?)))
         };
         self.0.iter().filter_map(present).collect()

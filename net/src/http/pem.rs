@@ -9,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::files::Text;
+use super::files::FileText;
 
 pub(super) fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
@@ -17,11 +17,13 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
 }
 
 /// Without the indentation that a stay in YAML leaves.
-fn unindented(file: &Text<'_>) -> Vec<u8> {
+fn unindented(file: &FileText<'_>) -> Vec<u8> {
     file.text.lines().flat_map(|line| [line.trim(), "\n"]).collect::<String>().into()
 }
 
-pub(super) fn certificates(file: &Text<'_>) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
+pub(super) fn certificates(
+    file: &FileText<'_>,
+) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
     let fix = "give a PEM file, with BEGIN CERTIFICATE and END CERTIFICATE lines";
     match CertificateDer::pem_slice_iter(&unindented(file)).collect::<Result<Vec<_>, _>>() {
         Ok(found) if found.is_empty() => Err(file.error("holds no certificate", fix)),
@@ -31,7 +33,7 @@ pub(super) fn certificates(file: &Text<'_>) -> Result<Vec<CertificateDer<'static
 }
 
 /// A system's bundle may hold certificates that cannot be parsed, and those are passed over.
-pub(super) fn roots(file: &Text<'_>) -> Result<Arc<RootCertStore>, ConfigError> {
+pub(super) fn roots(file: &FileText<'_>) -> Result<Arc<RootCertStore>, ConfigError> {
     let mut roots = RootCertStore::empty();
     match roots.add_parsable_certificates(certificates(file)?) {
         (0, _) => Err(file.error("holds no valid certificate", "give the authority's PEM file")),
@@ -40,7 +42,7 @@ pub(super) fn roots(file: &Text<'_>) -> Result<Arc<RootCertStore>, ConfigError> 
 }
 
 /// A certificate with its chain, and the key that goes with it.
-pub(super) fn identity([chain, key]: [Text<'_>; 2]) -> Result<CertifiedKey, ConfigError> {
+pub(super) fn identity([chain, key]: [FileText<'_>; 2]) -> Result<CertifiedKey, ConfigError> {
     let certificates = certificates(&chain)?;
     if key.text.contains("ENCRYPTED PRIVATE") || key.text.contains(",ENCRYPTED") {
         return Err(key.error("is encrypted", "decrypt it, as with `openssl pkey`"));

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use http::{HeaderValue, Uri};
 use serde::{Deserialize, Deserializer};
 
-use super::credentials::Proof;
+use super::credentials::Authorization;
 
 /// An `http` or `https` URL. A user and password in it become basic authentication. Neither they
 /// nor the query are ever displayed.
@@ -111,7 +111,7 @@ impl FromStr for Url {
         let authorization = credentials.and_then(|credentials| {
             let mut plain: Vec<u8> = percent_encoding::percent_decode_str(credentials).collect();
             plain.extend((!credentials.contains(':')).then_some(b':'));
-            Proof::Basic(plain).header()
+            Authorization::Basic(plain).header()
         });
         Ok(Self { uri, authorization })
     }

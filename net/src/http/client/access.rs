@@ -8,10 +8,10 @@ use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::{Registry, Role};
 use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 
-use super::proxy::{Proxy, Route};
-use super::tls::{ClientTls, Trust};
-use crate::http::files::{Place, Watcher};
-use crate::http::headers::LiveHeaders;
+use super::proxy::{Proxy, ProxySelector};
+use super::tls::{ClientTls, TlsSettings};
+use crate::http::files::{KeyPath, Watcher};
+use crate::http::headers::ReloadableHeaders;
 use crate::http::{Credentials, Headers};
 
 /// The keys that every client takes, checked.
@@ -21,9 +21,9 @@ pub struct Access(pub(super) Arc<Parts>);
 pub(super) struct Parts {
     pub files: Watcher,
     /// With the one that `auth` gives.
-    pub headers: LiveHeaders,
-    pub trust: Trust,
-    pub route: Arc<Route>,
+    pub headers: ReloadableHeaders,
+    pub tls_settings: TlsSettings,
+    pub proxy_selector: Arc<ProxySelector>,
 }
 
 impl Access {
@@ -36,7 +36,7 @@ impl Access {
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
         let files = Watcher::new(context);
-        let authorization = auth.into_header(&Place::of("auth"), &files)?;
+        let authorization = auth.into_header(&KeyPath::of("auth"), &files)?;
         if authorization.is_some() && headers.contains(&AUTHORIZATION) {
             let cause = "`headers` has an Authorization header too";
             return Err(ConfigError::new("auth", cause, "remove one of the two"));
@@ -47,8 +47,9 @@ impl Access {
         }
         let mut headers = headers.watch(&files)?;
         headers.0.extend(authorization.map(|value| (AUTHORIZATION, value)));
-        let (trust, route) = (Trust::new(tls, &files)?, Route::new(proxy, &files)?.into());
-        Ok(Self(Arc::new(Parts { files, headers, trust, route })))
+        let (tls_settings, proxy_selector) =
+            (TlsSettings::new(tls, &files)?, ProxySelector::new(proxy, &files)?.into());
+        Ok(Self(Arc::new(Parts { files, headers, tls_settings, proxy_selector })))
     }
 }
 
@@ -56,7 +57,7 @@ impl Default for Access {
     fn default() -> Self {
         let meter = Registry::default().meter(Role::Exporter, "");
         let files = Watcher::new(&Context::new(meter, Path::new("")));
-        let (headers, trust, route) = Default::default();
-        Self(Arc::new(Parts { files, headers, trust, route }))
+        let (headers, tls_settings, proxy_selector) = Default::default();
+        Self(Arc::new(Parts { files, headers, tls_settings, proxy_selector }))
     }
 }

@@ -9,12 +9,12 @@ use hyper::body::{Body, Incoming};
 use super::{Allow, ClientError};
 
 /// What is kept of the answer to a push.
-const MAX_RECEIPT_BYTES: usize = 4 << 20;
+const MAX_PUSH_RESPONSE_BYTES: usize = 4 << 20;
 /// What is kept of a failure, of which only the start is ever shown.
 const MAX_FAILURE_BYTES: usize = 64 << 10;
 
 /// How Go's servers and nginx say, with 400, that TLS is set up wrongly.
-const TLS_COMPLAINTS: [&str; 4] = [
+const TLS_MISMATCH_MESSAGES: [&str; 4] = [
     "Client sent an HTTP request to an HTTPS server",
     "The plain HTTP request was sent to HTTPS port",
     "No required SSL certificate was sent",
@@ -43,7 +43,7 @@ impl Answer {
         let (mut head, mut body) = response.into_parts();
         let limit = match (head.status.is_success(), wants_page) {
             (true, true) => MAX_BODY_BYTES,
-            (true, false) => MAX_RECEIPT_BYTES,
+            (true, false) => MAX_PUSH_RESPONSE_BYTES,
             (false, _) => MAX_FAILURE_BYTES,
         };
         let is_page = wants_page && head.status.is_success();
@@ -78,9 +78,12 @@ impl Answer {
     }
 
     /// Such a 400 is no verdict on the data, which must be kept as if the server were away.
-    pub(super) fn tls_complaint(&self) -> Option<&'static str> {
+    pub(super) fn tls_mismatch(&self) -> Option<&'static str> {
         let start = &self.body[..self.body.len().min(100)];
         let says = |words: &&str| memchr::memmem::find(start, words.as_bytes()).is_some();
-        TLS_COMPLAINTS.into_iter().filter(|_| self.status == StatusCode::BAD_REQUEST).find(says)
+        TLS_MISMATCH_MESSAGES
+            .into_iter()
+            .filter(|_| self.status == StatusCode::BAD_REQUEST)
+            .find(says)
     }
 }

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tower_service::Service;
 
-use super::proxy::{Hop, Route};
+use super::proxy::{ProxySelector, SelectedProxy};
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -25,7 +25,7 @@ pub(super) fn is_forwarded(server: &Uri, http2_only: bool) -> bool {
 
 #[derive(Clone)]
 pub(super) struct Connector {
-    pub route: Arc<Route>,
+    pub proxy_selector: Arc<ProxySelector>,
     pub http2_only: bool,
 }
 
@@ -34,7 +34,7 @@ impl Connector {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        let Some(Hop { uri, authorization }) = self.route.to(&server) else {
+        let Some(SelectedProxy { uri, authorization }) = self.proxy_selector.to(&server) else {
             return Ok(Stream { io: tcp.call(server).await?, is_forwarded: false });
         };
         let failed = |error: &(dyn std::error::Error + 'static)| {

@@ -3,8 +3,8 @@
 mod access;
 mod answer;
 mod connect;
-mod echo;
 mod proxy;
+mod redact;
 mod tls;
 
 use std::sync::Arc;
@@ -14,7 +14,6 @@ pub use access::Access;
 pub use answer::Answer;
 use bytes::Bytes;
 use connect::Connector;
-use echo::Secrets;
 use gpupipe_pipeline::component::StartError;
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method};
@@ -24,8 +23,9 @@ use hyper_util::client::legacy;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 pub use proxy::Proxy;
+use redact::Redactor;
+use tls::Certificates;
 pub use tls::ClientTls;
-use tls::Material;
 
 use super::Url;
 
@@ -44,7 +44,7 @@ impl ClientError {
     }
 
     /// Adds the setting to change, for the failures of TLS that have one.
-    fn advised(Self(text): Self) -> Self {
+    fn with_tls_advice(Self(text): Self) -> Self {
         let advice = [
             ("UnknownIssuer", "give the authority that signed it as `tls.ca_file`"),
             ("not valid for name", "use that name in the URL, or as `tls.server_name`"),
@@ -70,7 +70,7 @@ pub struct Client {
     plain: Pool,
     /// Made for the first `https` URL, and anew when a certificate changes, so that no connection
     /// outlasts what it was made with.
-    secure: Arc<Mutex<Option<(Material, Pool)>>>,
+    secure: Arc<Mutex<Option<(Certificates, Pool)>>>,
     timeout: Duration,
     http2_only: bool,
 }
@@ -84,14 +84,15 @@ impl Client {
         timeout: Duration,
         http2_only: bool,
     ) -> Result<Self, StartError> {
-        let access::Parts { files, trust, .. } = &*access.0;
+        let access::Parts { files, tls_settings, .. } = &*access.0;
         files.start()?;
-        let plain = pool(access, &trust.material(), false, http2_only).map_err(StartError)?;
+        let plain =
+            pool(access, &tls_settings.certificates(), false, http2_only).map_err(StartError)?;
         let secure = Arc::default();
         let client = Self { access: access.clone(), plain, secure, timeout, http2_only };
         match urls.into_iter().max_by_key(|url| url.is_secure()) {
             Some(url) if url.is_secure() => drop(client.secure_pool().map_err(StartError)?),
-            Some(url) if trust.expects_tls() => {
+            Some(url) if tls_settings.expects_tls() => {
                 tracing::warn!(
                     "`{}`: `tls` has no effect on {url}, which is not https",
                     files.name()
@@ -103,12 +104,13 @@ impl Client {
     }
 
     fn secure_pool(&self) -> Result<Pool, String> {
-        let (mut secure, material) = (self.secure.lock(), self.access.0.trust.material());
-        if let Some((_, known)) = secure.as_ref().filter(|(known, _)| *known == material) {
+        let (mut secure, certificates) =
+            (self.secure.lock(), self.access.0.tls_settings.certificates());
+        if let Some((_, known)) = secure.as_ref().filter(|(known, _)| *known == certificates) {
             return Ok(known.clone());
         }
-        let new = pool(&self.access, &material, true, self.http2_only)?;
-        *secure = Some((material, new.clone()));
+        let new = pool(&self.access, &certificates, true, self.http2_only)?;
+        *secure = Some((certificates, new.clone()));
         Ok(new)
     }
 
@@ -144,7 +146,8 @@ impl Client {
     ) -> Result<Answer, ClientError> {
         let secure =
             url.is_secure().then(|| self.secure_pool()).transpose().map_err(ClientError)?;
-        let proxy_secret = self.access.0.route.to(&url.uri).and_then(|hop| hop.authorization);
+        let proxy_secret =
+            self.access.0.proxy_selector.to(&url.uri).and_then(|hop| hop.authorization);
         let mut own = HeaderMap::from_iter(url.authorization.clone().map(|v| (AUTHORIZATION, v)));
         own.extend(self.access.0.headers.get());
         // Inside a tunnel it would reach the server.
@@ -163,7 +166,7 @@ impl Client {
         let exchange = async {
             let response = secure.as_ref().unwrap_or(&self.plain).request(request).await;
             Answer::read(
-                response.map_err(|e| ClientError::advised(ClientError::of(&e)))?,
+                response.map_err(|e| ClientError::with_tls_advice(ClientError::of(&e)))?,
                 wants_page,
                 allow,
             )
@@ -171,13 +174,13 @@ impl Client {
         };
         let late = |_| ClientError(format!("no answer within {:?}", self.timeout));
         let mut answer = tokio::time::timeout(self.timeout, exchange).await.map_err(late)??;
-        if let Some(complaint) = answer.tls_complaint() {
+        if let Some(complaint) = answer.tls_mismatch() {
             return Err(ClientError(format!("{complaint} (check the URL's scheme, and `tls`)")));
         }
         let has_words = !answer.body.is_empty() || answer.headers.contains_key("grpc-message");
         if has_words && !(wants_page && answer.status.is_success()) {
             let query = url.query().unwrap_or_default();
-            Secrets::of(own.values().chain(&proxy_secret), query).strike_from(&mut answer);
+            Redactor::of(own.values().chain(&proxy_secret), query).redact_response(&mut answer);
         }
         Ok(answer)
     }
@@ -185,17 +188,17 @@ impl Client {
 
 fn pool(
     access: &Access,
-    now: &Material,
+    now: &Certificates,
     is_secure: bool,
     http2_only: bool,
 ) -> Result<Pool, String> {
-    let access::Parts { trust, route, .. } = &*access.0;
-    let tls = trust.config(now, is_secure)?;
+    let access::Parts { tls_settings, proxy_selector, .. } = &*access.0;
+    let tls = tls_settings.config(now, is_secure)?;
     let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-    if let Some(name) = &trust.server_name {
+    if let Some(name) = &tls_settings.server_name {
         https = https.with_server_name_resolver(FixedServerNameResolver::new(name.clone()));
     }
-    let below = Connector { route: route.clone(), http2_only };
+    let below = Connector { proxy_selector: proxy_selector.clone(), http2_only };
     let connector = if http2_only {
         https.enable_http2().wrap_connector(below)
     } else {

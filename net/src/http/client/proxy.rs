@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
 
-use crate::http::files::{Live, Place, Watcher};
+use crate::http::files::{KeyPath, Reloadable, Watcher};
 use crate::http::{Credentials, Url};
 
 /// The `proxy` key of a client: a URL or `"environment"`, alone or as the `url` of a table that
@@ -66,21 +66,21 @@ enum Choice {
 
 /// A `proxy` key, checked.
 #[derive(Default)]
-pub(super) struct Route {
+pub(super) struct ProxySelector {
     choice: Choice,
-    authorization: Option<Live<HeaderValue>>,
+    authorization: Option<Reloadable<HeaderValue>>,
 }
 
 /// The proxy for one server.
-pub(super) struct Hop {
+pub(super) struct SelectedProxy {
     /// Without the credentials.
     pub uri: Uri,
     pub authorization: Option<HeaderValue>,
 }
 
-impl Route {
+impl ProxySelector {
     pub(super) fn new(Proxy(table): Proxy, files: &Watcher) -> Result<Self, ConfigError> {
-        let at = Place::of("proxy");
+        let key_path = KeyPath::of("proxy");
         let choice = match table.url.trim() {
             "" => return Ok(Self::default()),
             "environment" => Choice::Environment(Matcher::from_env().into()),
@@ -88,14 +88,14 @@ impl Route {
                 Ok(url) if !url.is_secure() => Choice::Fixed(url),
                 _ => {
                     let fix = "write a URL such as \"http://proxy:3128\", or \"environment\"";
-                    return Err(at.key("url").error("this is not an http:// URL", fix));
+                    return Err(key_path.key("url").error("this is not an http:// URL", fix));
                 }
             },
         };
-        Ok(Self { choice, authorization: table.auth.into_header(&at.key("auth"), files)? })
+        Ok(Self { choice, authorization: table.auth.into_header(&key_path.key("auth"), files)? })
     }
 
-    pub(super) fn to(&self, server: &Uri) -> Option<Hop> {
+    pub(super) fn to(&self, server: &Uri) -> Option<SelectedProxy> {
         let (uri, in_url) = match &self.choice {
             Choice::Direct => return None,
             Choice::Fixed(url) => (url.uri.clone(), url.authorization.clone()),
@@ -104,7 +104,7 @@ impl Route {
                 (found.uri().clone(), found.basic_auth().cloned())
             }
         };
-        let own = self.authorization.as_ref().and_then(Live::get);
-        Some(Hop { uri, authorization: own.as_deref().cloned().or(in_url) })
+        let own = self.authorization.as_ref().and_then(Reloadable::get);
+        Some(SelectedProxy { uri, authorization: own.as_deref().cloned().or(in_url) })
     }
 }

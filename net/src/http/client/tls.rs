@@ -14,7 +14,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, Signatur
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::http::files::{Live, Place, Watcher};
+use crate::http::files::{KeyPath, Reloadable, Watcher};
 use crate::http::pem;
 
 /// The `tls` table of a client. An empty value is the same as none.
@@ -37,7 +37,7 @@ pub struct ClientTls {
 }
 
 #[derive(Debug)]
-struct Authorities {
+struct CaBundle {
     roots: Arc<RootCertStore>,
     /// Those of `ca_file`, whole.
     listed: Vec<CertificateDer<'static>>,
@@ -45,22 +45,22 @@ struct Authorities {
 
 /// A `tls` table, checked.
 #[derive(Default)]
-pub(super) struct Trust {
-    authorities: Option<Live<Authorities>>,
-    identity: Option<Live<CertifiedKey>>,
+pub(super) struct TlsSettings {
+    authorities: Option<Reloadable<CaBundle>>,
+    identity: Option<Reloadable<CertifiedKey>>,
     pub server_name: Option<ServerName<'static>>,
-    trusts_anyone: bool,
+    skips_verification: bool,
     /// Loaded when they are first needed: a machine that uses no TLS may have none.
-    system: OnceLock<Arc<Authorities>>,
+    system: OnceLock<Arc<CaBundle>>,
 }
 
 /// What a `tls` table's files held at one time.
-pub(super) struct Material {
-    authorities: Option<Arc<Authorities>>,
+pub(super) struct Certificates {
+    authorities: Option<Arc<CaBundle>>,
     identity: Option<Arc<CertifiedKey>>,
 }
 
-impl PartialEq for Material {
+impl PartialEq for Certificates {
     fn eq(&self, other: &Self) -> bool {
         let addresses = |own: &Self| {
             (own.authorities.as_ref().map(Arc::as_ptr), own.identity.as_ref().map(Arc::as_ptr))
@@ -69,33 +69,33 @@ impl PartialEq for Material {
     }
 }
 
-impl Trust {
+impl TlsSettings {
     pub(super) fn new(tls: ClientTls, files: &Watcher) -> Result<Self, ConfigError> {
-        let at = Place::of("tls");
-        let file = |key, path: &PathBuf| files.file(at.key(key), path);
+        let key_path = KeyPath::of("tls");
+        let file = |key, path: &PathBuf| files.file(key_path.key(key), path);
         let identity = match (file("cert_file", &tls.cert_file), file("key_file", &tls.key_file)) {
             (Some(chain), Some(key)) => Some(files.watch([chain, key], pem::identity)?),
             (None, None) => None,
             _ => {
                 return Err(
-                    at.error("half of a pair is missing", "give `cert_file` and `key_file`")
+                    key_path.error("half of a pair is missing", "give `cert_file` and `key_file`")
                 );
             }
         };
         let authorities = file("ca_file", &tls.ca_file).map(|file| {
             files.watch([file], |[file]| {
-                Ok(Authorities { roots: pem::roots(&file)?, listed: pem::certificates(&file)? })
+                Ok(CaBundle { roots: pem::roots(&file)?, listed: pem::certificates(&file)? })
             })
         });
         let server_name = Some(tls.server_name).filter(|name| !name.is_empty());
         let server_name = server_name.map(ServerName::try_from).transpose().map_err(|_| {
-            at.key("server_name").error("this is not a host's name", "give it without a port")
+            key_path.key("server_name").error("this is not a host's name", "give it without a port")
         })?;
         Ok(Self {
             authorities: authorities.transpose()?,
             identity,
             server_name,
-            trusts_anyone: tls.insecure_skip_verify == Some(Flag(true)),
+            skips_verification: tls.insecure_skip_verify == Some(Flag(true)),
             system: OnceLock::new(),
         })
     }
@@ -105,14 +105,14 @@ impl Trust {
         self.authorities.is_some() || self.identity.is_some() || self.server_name.is_some()
     }
 
-    pub(super) fn material(&self) -> Material {
-        Material {
-            authorities: self.authorities.as_ref().and_then(Live::get),
-            identity: self.identity.as_ref().and_then(Live::get),
+    pub(super) fn certificates(&self) -> Certificates {
+        Certificates {
+            authorities: self.authorities.as_ref().and_then(Reloadable::get),
+            identity: self.identity.as_ref().and_then(Reloadable::get),
         }
     }
 
-    fn system(&self) -> Result<Arc<Authorities>, String> {
+    fn system(&self) -> Result<Arc<CaBundle>, String> {
         if let Some(known) = self.system.get() {
             return Ok(known.clone());
         }
@@ -125,12 +125,16 @@ impl Trust {
                     .into(),
             );
         }
-        let loaded = Authorities { roots: roots.into(), listed: Vec::new() };
+        let loaded = CaBundle { roots: roots.into(), listed: Vec::new() };
         Ok(self.system.get_or_init(|| loaded.into()).clone())
     }
 
     /// Unless it `is_needed`, the config trusts nobody.
-    pub(super) fn config(&self, now: &Material, is_needed: bool) -> Result<ClientConfig, String> {
+    pub(super) fn config(
+        &self,
+        now: &Certificates,
+        is_needed: bool,
+    ) -> Result<ClientConfig, String> {
         let provider = pem::provider();
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider);
@@ -141,7 +145,7 @@ impl Trust {
                     .with_root_certificates(RootCertStore::empty())
                     .with_no_client_auth());
             }
-            _ if self.trusts_anyone => None,
+            _ if self.skips_verification => None,
             Some(own) => Some(own.clone()),
             None => Some(self.system()?),
         };
@@ -157,7 +161,7 @@ impl Trust {
 #[derive(Debug)]
 struct Verifier {
     /// `None` under `insecure_skip_verify`.
-    authorities: Option<Arc<Authorities>>,
+    authorities: Option<Arc<CaBundle>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -170,7 +174,7 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(Authorities { roots, listed }) = self.authorities.as_deref() {
+        if let Some(CaBundle { roots, listed }) = self.authorities.as_deref() {
             let (parsed, all) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
             match verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, all) {
                 // `openssl req -x509` marks a self-signed certificate as an authority. This very

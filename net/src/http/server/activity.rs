@@ -42,7 +42,7 @@ impl Activity {
 
     /// Ends when no request has come for too long, and says whether one ever did. It looks only
     /// when time could be up, so a request sets no timer.
-    pub(super) async fn lapse(&self) -> bool {
+    pub(super) async fn idle_timeout(&self) -> bool {
         let mut deadline = Instant::now() + FIRST_REQUEST_TIMEOUT;
         loop {
             sleep_until(deadline).await;
@@ -57,7 +57,7 @@ impl Activity {
     }
 
     /// Ends once no request has been running for `time`.
-    pub(super) async fn rest(&self, time: Duration) {
+    pub(super) async fn idle_for(&self, time: Duration) {
         let mut changes = self.0.subscribe();
         loop {
             changes.wait_for(|state| state.running == 0).await.ok();
@@ -75,7 +75,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_connection_lapses_unless_a_request_is_running() {
         let start = Instant::now();
-        assert!(!Activity::new().lapse().await);
+        assert!(!Activity::new().idle_timeout().await);
         assert_eq!(start.elapsed(), FIRST_REQUEST_TIMEOUT);
 
         let (activity, long) = (Activity::new(), 3 * IDLE_TIMEOUT);
@@ -84,11 +84,14 @@ mod tests {
             tokio::time::sleep(long).await;
             drop(running);
         };
-        let rest = async {
-            activity.rest(Duration::from_secs(1)).await;
+        let idle_for = async {
+            activity.idle_for(Duration::from_secs(1)).await;
             start.elapsed().as_secs()
         };
-        assert_eq!(tokio::join!(activity.lapse(), rest, request), (true, long.as_secs() + 1, ()));
+        assert_eq!(
+            tokio::join!(activity.idle_timeout(), idle_for, request),
+            (true, long.as_secs() + 1, ())
+        );
         assert_eq!(start.elapsed(), long + IDLE_TIMEOUT);
     }
 }

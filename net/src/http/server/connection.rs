@@ -18,9 +18,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::activity::Activity;
-use super::entrance::Certified;
+use super::config::VerifiedCertificate;
 use super::limits::{self, Reason, Refusals};
-use super::tls::Terms;
+use super::tls::HandshakeConfig;
 use super::{ListenerConfig, Request, Response, discard, text_reply};
 use crate::http::{grpc, header};
 
@@ -31,7 +31,7 @@ const NOT_TRUSTED: &str = "the client's certificate is no longer trusted";
 
 /// What a listener's connections share.
 pub(super) struct Shared<H> {
-    pub entrance: ListenerConfig,
+    pub config: ListenerConfig,
     pub refusals: Refusals,
     pub stop: Stop,
     pub handler: H,
@@ -43,7 +43,7 @@ pub(super) struct Connection<H> {
     /// What all of its requests are told, if it is refused.
     refusal: Option<Arc<str>>,
     /// Those of its handshake.
-    terms: Option<Arc<Terms>>,
+    handshake_config: Option<Arc<HandshakeConfig>>,
     /// The certificates that its client showed.
     chain: Vec<CertificateDer<'static>>,
 }
@@ -54,14 +54,14 @@ where
     F: Future<Output = Response> + Send + 'static,
 {
     pub(super) fn new(shared: Arc<Shared<H>>, peer: SocketAddr, refusal: Option<Arc<str>>) -> Self {
-        Self { shared, peer, refusal, terms: None, chain: Vec::new() }
+        Self { shared, peer, refusal, handshake_config: None, chain: Vec::new() }
     }
 
     pub(super) async fn run(mut self, stream: TcpStream) {
         stream.set_nodelay(true).ok();
         let shared = self.shared.clone();
-        let Some(tls) = &shared.entrance.0.tls else { return self.converse(stream).await };
-        let Some(terms) = tls.get() else { return };
+        let Some(tls) = &shared.config.0.tls else { return self.serve_http(stream).await };
+        let Some(handshake_config) = tls.get() else { return };
         let handshake = async {
             let mut first = [0];
             // A check that the port is open sends nothing, and is no failure.
@@ -69,7 +69,8 @@ where
             if first != [TLS_HANDSHAKE] {
                 return Some(Err((None, stream)));
             }
-            let accept = TlsAcceptor::from(terms.config.clone()).accept(stream).into_fallible();
+            let accept =
+                TlsAcceptor::from(handshake_config.config.clone()).accept(stream).into_fallible();
             Some(accept.await.map_err(|(error, stream)| (Some(error), stream)))
         };
         // Boxed, here and below, so that a connection without TLS is no larger for it.
@@ -78,13 +79,13 @@ where
             None | Some(Ok(None)) => {}
             Some(Ok(Some(Ok(stream)))) => {
                 self.chain = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
-                self.terms = Some(terms);
-                Box::pin(self.converse(stream)).await;
+                self.handshake_config = Some(handshake_config);
+                Box::pin(self.serve_http(stream)).await;
             }
             Some(Ok(Some(Err((None, stream))))) => {
                 shared.refusals.add(Reason::Tls, self.peer, NOT_TLS);
                 self.refusal = Some(NOT_TLS.into());
-                timeout(limits::REFUSAL_TIMEOUT, self.converse(stream)).await.ok();
+                timeout(limits::REFUSAL_TIMEOUT, self.serve_http(stream)).await.ok();
             }
             Some(Ok(Some(Err((Some(error), mut stream))))) => {
                 shared.refusals.add(Reason::Tls, self.peer, format_args!("TLS failed: {error}"));
@@ -101,15 +102,18 @@ where
     }
 
     /// The present terms, unless they are those of its handshake.
-    fn new_terms(&self) -> Option<Arc<Terms>> {
-        let (own, present) = (self.terms.as_ref()?, self.shared.entrance.0.tls.as_ref()?.get()?);
+    fn changed_handshake_config(&self) -> Option<Arc<HandshakeConfig>> {
+        let (own, present) =
+            (self.handshake_config.as_ref()?, self.shared.config.0.tls.as_ref()?.get()?);
         (!Arc::ptr_eq(own, &present)).then_some(present)
     }
 
     async fn answer(self: Arc<Self>, mut request: Request, close: Stop) -> Response {
         // A connection must not outlast the trust in its certificate.
-        let terms = self.new_terms().inspect(|_| close.cancel());
-        let revoked = terms.filter(|terms| !terms.accepts(&self.chain)).map(|_| NOT_TRUSTED);
+        let handshake_config = self.changed_handshake_config().inspect(|_| close.cancel());
+        let revoked = handshake_config
+            .filter(|handshake_config| !handshake_config.accepts(&self.chain))
+            .map(|_| NOT_TRUSTED);
         let mut response = if let Some(cause) = self.refusal.as_deref().or(revoked) {
             let response = unavailable(request, cause).await;
             close.cancel();
@@ -117,15 +121,15 @@ where
         } else {
             request.extensions_mut().insert(self.peer);
             if !self.chain.is_empty() {
-                request.extensions_mut().insert(Certified);
+                request.extensions_mut().insert(VerifiedCertificate);
             }
             (self.shared.handler)(request).await
         };
-        self.shared.entrance.complete(&mut response);
+        self.shared.config.complete(&mut response);
         response
     }
 
-    async fn converse(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+    async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder.http1().max_buf_size(limits::BUFFER_BYTES).header_read_timeout(None);
         builder
@@ -156,7 +160,7 @@ where
                 }
                 return;
             }
-            was_used = activity.lapse() => if !was_used {
+            was_used = activity.idle_timeout() => if !was_used {
                 let cause = format!("no request within {:?}", limits::FIRST_REQUEST_TIMEOUT);
                 refusals.add(Reason::Slow, peer, cause);
             },
@@ -165,7 +169,7 @@ where
         connection.as_mut().graceful_shutdown();
         tokio::select! {
             _ = connection => {}
-            () = activity.rest(limits::CLOSE_TIMEOUT) => {}
+            () = activity.idle_for(limits::CLOSE_TIMEOUT) => {}
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The server of every component that listens.
 
 mod activity;
+mod auth;
+mod config;
 mod connection;
-mod entrance;
 mod limits;
-mod senders;
 mod tls;
 
 use std::convert::Infallible;
@@ -13,9 +13,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use auth::{Denied, Senders, Tenant};
 use bytes::Bytes;
+pub use config::{ListenerConfig, Purpose, discard};
 use connection::{Connection, Shared};
-pub use entrance::{ListenerConfig, Purpose, discard};
 use gpupipe_pipeline::component::{StartError, Stop};
 use gpupipe_pipeline::config::Listen;
 use gpupipe_pipeline::throttle::Throttle;
@@ -24,7 +25,6 @@ use http::{HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use limits::{Reason, Refusals};
-pub use senders::{Denied, Senders, Tenant};
 pub use tls::ServerTls;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
@@ -55,7 +55,7 @@ pub fn text_reply(status: StatusCode, line: impl std::fmt::Display) -> Response 
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
-    entrance: ListenerConfig,
+    config: ListenerConfig,
 }
 
 impl Server {
@@ -63,16 +63,16 @@ impl Server {
     pub fn bind(
         listen: Listen,
         setting: &str,
-        entrance: &ListenerConfig,
+        config: &ListenerConfig,
     ) -> Result<Self, StartError> {
-        entrance.0.files.start()?;
+        config.0.files.start()?;
         let open = || -> io::Result<Self> {
             let socket =
                 if listen.0.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
             socket.bind(listen.0)?;
             let listener = socket.listen(BACKLOG)?;
-            Ok(Self { address: listener.local_addr()?, listener, entrance: entrance.clone() })
+            Ok(Self { address: listener.local_addr()?, listener, config: config.clone() })
         };
         open().map_err(|error| {
             let advice = match error.kind() {
@@ -100,7 +100,7 @@ impl Server {
 
     /// Whether it speaks TLS.
     pub fn is_secure(&self) -> bool {
-        self.entrance.0.tls.is_some()
+        self.config.0.tls.is_some()
     }
 
     /// Its scheme and address.
@@ -115,14 +115,14 @@ impl Server {
         H: Fn(Request) -> F + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
-        let Self { listener, address, entrance } = self;
+        let Self { listener, address, config } = self;
         let (connections, failures) = (TaskTracker::new(), Throttle::default());
         let limit = limits::max_connections();
         let full: Arc<str> = format!("the listener is at its limit of {limit} connections").into();
         // A few more are taken just to be told so. Any beyond those are closed unanswered.
         let [slots, refused] = [limit, limit / 16 + 1].map(|count| Arc::new(Semaphore::new(count)));
-        let refusals = Refusals::new(&entrance.0.meter);
-        let shared = Arc::new(Shared { entrance, refusals, stop: stop.clone(), handler });
+        let refusals = Refusals::new(&config.0.meter);
+        let shared = Arc::new(Shared { config, refusals, stop: stop.clone(), handler });
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
             let (stream, peer) = match accepted {
                 Ok(accepted) => accepted,
@@ -172,10 +172,10 @@ mod tests {
     async fn stopping_frees_the_port_while_a_request_is_still_answered() {
         let meter = Registry::default().meter(Role::Receiver, "in");
         let context = Context::new(meter, "".as_ref());
-        let entrance =
+        let config =
             ListenerConfig::new(Purpose::Receiver, None, None, Default::default(), &context);
-        let entrance = entrance.unwrap();
-        let server = Server::bind(Listen::loopback(0), "", &entrance).unwrap();
+        let config = config.unwrap();
+        let server = Server::bind(Listen::loopback(0), "", &config).unwrap();
         let (address, [stop, begun, finish]) = (server.address(), [(); 3].map(|()| Stop::new()));
         let signals = (begun.clone(), finish.clone());
         let serving = tokio::spawn(server.serve(stop.clone(), move |_| {
@@ -194,7 +194,7 @@ mod tests {
 
         stop.cancel();
         tokio::task::yield_now().await;
-        Server::bind(Listen(address), "", &entrance).unwrap();
+        Server::bind(Listen(address), "", &config).unwrap();
         finish.cancel();
         let mut answer = String::new();
         client.read_to_string(&mut answer).await.unwrap();

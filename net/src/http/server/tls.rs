@@ -12,7 +12,7 @@ use rustls::sign::CertifiedKey;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::http::files::{Live, Place, Watcher};
+use crate::http::files::{KeyPath, Reloadable, Watcher};
 use crate::http::pem;
 
 /// The `tls` table of a listener.
@@ -30,12 +30,12 @@ pub struct ServerTls {
 }
 
 /// What a handshake is made with. It is replaced when the clients' authorities change.
-pub(super) struct Terms {
+pub(super) struct HandshakeConfig {
     pub config: Arc<ServerConfig>,
     clients: Arc<dyn ClientCertVerifier>,
 }
 
-impl Terms {
+impl HandshakeConfig {
     /// Whether it would accept the chain that a client showed under earlier terms.
     pub(super) fn accepts(&self, chain: &[CertificateDer<'_>]) -> bool {
         chain.split_first().is_none_or(|(own, rest)| {
@@ -44,7 +44,7 @@ impl Terms {
     }
 }
 
-struct Identity(Live<CertifiedKey>);
+struct Identity(Reloadable<CertifiedKey>);
 
 impl std::fmt::Debug for Identity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -67,20 +67,24 @@ impl ServerTls {
     /// must be refused later.
     pub(super) fn watch(
         self,
-        at: &Place,
+        key_path: &KeyPath,
         files: &Watcher,
         has_probes: bool,
-    ) -> Result<Live<Terms>, ConfigError> {
+    ) -> Result<Reloadable<HandshakeConfig>, ConfigError> {
         // A variable that is empty by mistake must not open the listener.
         let file = |key, path: &PathBuf| {
-            let empty = || at.key(key).error("the path is empty", "give one, or remove the key");
-            files.file(at.key(key), path).ok_or_else(empty)
+            let empty =
+                || key_path.key(key).error("the path is empty", "give one, or remove the key");
+            files.file(key_path.key(key), path).ok_or_else(empty)
         };
         let pair = [file("cert_file", &self.cert_file)?, file("key_file", &self.key_file)?];
         let identity = Arc::new(Identity(files.watch(pair, pem::identity)?));
         let Some(path) = &self.client_ca_file else {
-            let terms = terms(identity, WebPkiClientVerifier::no_client_auth());
-            return terms.map(Live::fixed).map_err(|error| at.error(error.to_string(), ""));
+            let handshake_config =
+                handshake_config(identity, WebPkiClientVerifier::no_client_auth());
+            return handshake_config
+                .map(Reloadable::fixed)
+                .map_err(|error| key_path.error(error.to_string(), ""));
         };
         files.watch([file("client_ca_file", path)?], move |[file]| {
             let unusable = |error: &dyn std::fmt::Display| {
@@ -90,19 +94,19 @@ impl ServerTls {
                 WebPkiClientVerifier::builder_with_provider(pem::roots(&file)?, pem::provider());
             let verifier = if has_probes { verifier.allow_unauthenticated() } else { verifier };
             let verifier = verifier.build().map_err(|error| unusable(&error))?;
-            terms(identity.clone(), verifier).map_err(|error| unusable(&error))
+            handshake_config(identity.clone(), verifier).map_err(|error| unusable(&error))
         })
     }
 }
 
-fn terms(
+fn handshake_config(
     identity: Arc<Identity>,
     clients: Arc<dyn ClientCertVerifier>,
-) -> Result<Terms, rustls::Error> {
+) -> Result<HandshakeConfig, rustls::Error> {
     let mut config = ServerConfig::builder_with_provider(pem::provider())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(clients.clone())
         .with_cert_resolver(identity);
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok(Terms { config: config.into(), clients })
+    Ok(HandshakeConfig { config: config.into(), clients })
 }

@@ -14,8 +14,8 @@ use serde::{Deserialize, Deserializer, de};
 use subtle::{Choice, ConstantTimeEq};
 
 use crate::http::Credentials;
-use crate::http::credentials::{Proof, Source};
-use crate::http::files::{Live, Place, Watcher};
+use crate::http::credentials::{Authorization, SecretSource};
+use crate::http::files::{KeyPath, Reloadable, Watcher};
 
 /// The `auth` key of a listener: one table of credentials, or a list of them.
 pub struct Senders {
@@ -88,11 +88,11 @@ impl Denied {
 
 type Digest = [u128; 2];
 
-fn digest(proof: &Proof) -> Digest {
+fn digest(credential: &Authorization) -> Digest {
     let mut hasher = ring::digest::Context::new(&ring::digest::SHA256);
-    let (scheme, secret) = match proof {
-        Proof::Bearer(token) => (b"t", token.as_bytes()),
-        Proof::Basic(pair) => (b"p", &pair[..]),
+    let (scheme, secret) = match credential {
+        Authorization::Bearer(token) => (b"t", token.as_bytes()),
+        Authorization::Basic(pair) => (b"p", &pair[..]),
     };
     hasher.update(scheme);
     hasher.update(secret);
@@ -102,37 +102,41 @@ fn digest(proof: &Proof) -> Digest {
 
 /// An `auth` key, checked. With no entries, it lets everyone in.
 #[derive(Default)]
-pub(super) struct Roster {
-    entries: Vec<(Live<Vec<Digest>>, Option<Tenant>)>,
+pub(super) struct Authenticator {
+    entries: Vec<(Reloadable<Vec<Digest>>, Option<Tenant>)>,
     /// The `WWW-Authenticate` headers of a refusal.
     pub challenges: Vec<HeaderValue>,
 }
 
-impl Roster {
+impl Authenticator {
     pub(super) fn new(
         Senders { tables, is_list }: Senders,
-        at: &Place,
+        key_path: &KeyPath,
         files: &Watcher,
         takes_tenants: bool,
     ) -> Result<Self, ConfigError> {
         // A variable that is empty by mistake must not open the listener.
-        let empty = |at: &Place| {
+        let empty = |key_path: &KeyPath| {
             let fix = "give a token, or a user and a password; to let everyone in, remove the key";
-            at.error("there is no secret to ask for", fix)
+            key_path.error("there is no secret to ask for", fix)
         };
         if tables.is_empty() {
-            return Err(empty(at));
+            return Err(empty(key_path));
         }
-        let (mut roster, mut numbers, mut owners) =
+        let (mut authenticator, mut numbers, mut owners) =
             (Self::default(), HashMap::new(), HashMap::new());
         for (index, mut table) in tables.into_iter().enumerate() {
-            let at = if is_list { at.index(index) } else { at.clone() };
+            let key_path = if is_list { key_path.index(index) } else { key_path.clone() };
             let tenant = match table.tenant.take() {
                 Some(_) if !takes_tenants => {
-                    return Err(at.key("tenant").error("only a receiver has tenants", "remove it"));
+                    return Err(key_path
+                        .key("tenant")
+                        .error("only a receiver has tenants", "remove it"));
                 }
                 Some(name) if name.is_empty() => {
-                    return Err(at.key("tenant").error("the tenant has no name", "give it one"));
+                    return Err(key_path
+                        .key("tenant")
+                        .error("the tenant has no name", "give it one"));
                 }
                 name => name.map(|name| Tenant {
                     name: name.as_str().into(),
@@ -143,21 +147,21 @@ impl Roster {
                 true => "Basic realm=\"gpupipe\", charset=\"UTF-8\"",
                 false => "Bearer realm=\"gpupipe\"",
             });
-            if !roster.challenges.contains(&challenge) {
-                roster.challenges.push(challenge);
+            if !authenticator.challenges.contains(&challenge) {
+                authenticator.challenges.push(challenge);
             }
             let lacks_password = table.lacks_password();
-            let source = table.source(&at, files)?.filter(|_| !lacks_password);
-            let digests = watch(source.ok_or_else(|| empty(&at))?, files)?;
+            let source = table.source(&key_path, files)?.filter(|_| !lacks_password);
+            let digests = watch(source.ok_or_else(|| empty(&key_path))?, files)?;
             for digest in digests.get().iter().flat_map(|digests| digests.iter()) {
                 if *owners.entry(*digest).or_insert_with(|| tenant.clone()) != tenant {
                     let cause = "an earlier entry has the same secret, and another tenant";
-                    return Err(at.error(cause, "give each tenant a secret of its own"));
+                    return Err(key_path.error(cause, "give each tenant a secret of its own"));
                 }
             }
-            roster.entries.push((digests, tenant));
+            authenticator.entries.push((digests, tenant));
         }
-        Ok(roster)
+        Ok(authenticator)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -173,7 +177,7 @@ impl Roster {
         if self.is_empty() {
             return Ok(None);
         }
-        let shown = digest(&Proof::parse(authorization).ok_or(Denied::Missing)?);
+        let shown = digest(&Authorization::parse(authorization).ok_or(Denied::Missing)?);
         let mut outcome = Err(Denied::Wrong);
         for (digests, tenant) in &self.entries {
             let digests = digests.get().unwrap_or_default();
@@ -187,15 +191,15 @@ impl Roster {
 }
 
 /// To empty or remove a file is how its secrets are revoked, so neither keeps the old ones.
-fn watch(source: Source, files: &Watcher) -> Result<Live<Vec<Digest>>, ConfigError> {
+fn watch(source: SecretSource, files: &Watcher) -> Result<Reloadable<Vec<Digest>>, ConfigError> {
     match source {
-        Source::Inline(proof) => Ok(Live::fixed(vec![digest(&proof)])),
-        Source::File(file, user) => files.watch([file.revocable()], move |[file]| {
-            let proofs = Source::read(&file, user.as_deref())?;
-            if proofs.is_empty() {
+        SecretSource::Inline(credential) => Ok(Reloadable::fixed(vec![digest(&credential)])),
+        SecretSource::File(file, user) => files.watch([file.revocable()], move |[file]| {
+            let credentials = SecretSource::read(&file, user.as_deref())?;
+            if credentials.is_empty() {
                 tracing::warn!("{} is empty or gone, so it lets nobody in", file.path());
             }
-            Ok(proofs.iter().map(digest).collect())
+            Ok(credentials.iter().map(digest).collect())
         }),
     }
 }

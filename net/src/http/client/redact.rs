@@ -10,7 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
 use tonic::Status;
 
 use super::Answer;
-use crate::http::credentials::Proof;
+use crate::http::credentials::Authorization;
 
 /// Shorter pieces, and shorter values of headers and queries, would match ordinary words.
 const PIECE: usize = 8;
@@ -18,19 +18,19 @@ const PIECE: usize = 8;
 const SHORTEST: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Secrets {
+pub(super) struct Redactor {
     pieces: HashSet<Vec<u8>>,
     lengths: HashSet<usize>,
 }
 
-impl Secrets {
+impl Redactor {
     /// Those in the user's own `headers` and in a URL's `query`.
     pub(super) fn of<'a>(headers: impl Iterator<Item = &'a HeaderValue>, query: &str) -> Self {
         let mut secrets = Self::default();
         for value in headers {
-            match Proof::parse(&String::from_utf8_lossy(value.as_bytes())) {
-                Some(Proof::Bearer(token)) => secrets.add(token.as_bytes(), SHORTEST),
-                Some(Proof::Basic(pair)) => {
+            match Authorization::parse(&String::from_utf8_lossy(value.as_bytes())) {
+                Some(Authorization::Bearer(token)) => secrets.add(token.as_bytes(), SHORTEST),
+                Some(Authorization::Basic(pair)) => {
                     let encoded = value.as_bytes().rsplit(|&byte| byte == b' ').next();
                     secrets.add(encoded.unwrap_or_default(), SHORTEST);
                     // A key that is given as the user's name has no password.
@@ -56,7 +56,7 @@ impl Secrets {
         }
     }
 
-    fn strike(&self, text: &[u8]) -> Vec<u8> {
+    fn redact(&self, text: &[u8]) -> Vec<u8> {
         let mut clean = text.to_vec();
         for &length in &self.lengths {
             for (at, piece) in text.windows(length).enumerate() {
@@ -68,16 +68,16 @@ impl Secrets {
         clean
     }
 
-    pub(super) fn strike_from(&self, answer: &mut Answer) {
+    pub(super) fn redact_response(&self, answer: &mut Answer) {
         if !self.pieces.is_empty() {
-            answer.body = self.strike(&answer.body).into();
-            self.strike_status(&mut answer.headers);
+            answer.body = self.redact(&answer.body).into();
+            self.redact_grpc_message(&mut answer.headers);
         }
     }
 
-    fn strike_status(&self, headers: &mut HeaderMap) {
+    fn redact_grpc_message(&self, headers: &mut HeaderMap) {
         let Some(message) = headers.remove(Status::GRPC_MESSAGE) else { return };
-        let clean = self.strike(&percent_decode(message.as_bytes()).collect::<Vec<_>>());
+        let clean = self.redact(&percent_decode(message.as_bytes()).collect::<Vec<_>>());
         let encoded = HeaderValue::try_from(percent_encode(&clean, NON_ALPHANUMERIC).to_string());
         headers.extend(encoded.map(|value| (Status::GRPC_MESSAGE, value)));
     }
@@ -91,7 +91,7 @@ mod tests {
     fn secrets_go_whole_cut_or_decoded_and_other_words_stay() {
         let headers = ["Bearer abcdefgh/ijklmnop", "Basic bWU6cGFzcw==", "key-123456", "team"];
         let headers = headers.map(HeaderValue::from_static);
-        let secrets = Secrets::of(headers.iter(), "db=gpu&sig=q%2Bwertyui");
+        let secrets = Redactor::of(headers.iter(), "db=gpu&sig=q%2Bwertyui");
         for (said, expected) in [
             ("bad token abcdefgh/ij...", "bad token ***********..."),
             (r"abcdefgh\/ijklmnop", r"********\*********"),
@@ -99,7 +99,7 @@ mod tests {
             ("team has no key-123456", "team has no **********"),
             ("gpu: q+wertyui", "gpu: *********"),
         ] {
-            assert_eq!(String::from_utf8(secrets.strike(said.as_bytes())).unwrap(), expected);
+            assert_eq!(String::from_utf8(secrets.redact(said.as_bytes())).unwrap(), expected);
         }
     }
 
@@ -107,8 +107,8 @@ mod tests {
     fn a_grpc_status_is_searched_as_it_reads_once_decoded() {
         let mut headers = HeaderMap::new();
         tonic::Status::unauthenticated("who is a%b#c?").add_header(&mut headers).unwrap();
-        Secrets::of([HeaderValue::from_static("Bearer a%b#c")].iter(), "")
-            .strike_status(&mut headers);
+        Redactor::of([HeaderValue::from_static("Bearer a%b#c")].iter(), "")
+            .redact_grpc_message(&mut headers);
         assert_eq!(crate::http::grpc::status(&headers).unwrap().message(), "who is *****?");
     }
 }

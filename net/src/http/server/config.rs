@@ -16,11 +16,11 @@ use http::header::{
 };
 use http_body_util::BodyExt;
 
-use super::senders::Roster;
-use super::tls::Terms;
+use super::auth::Authenticator;
+use super::tls::HandshakeConfig;
 use super::{Denied, Request, Response, Senders, ServerTls, Tenant, text_reply};
-use crate::http::files::{Live, Place, Watcher};
-use crate::http::headers::LiveHeaders;
+use crate::http::files::{KeyPath, Reloadable, Watcher};
+use crate::http::headers::ReloadableHeaders;
 use crate::http::{Headers, header};
 
 /// How much of a refused request is read, and for how long.
@@ -40,7 +40,7 @@ pub enum Purpose {
 
 /// In the extensions of a request whose client showed a trusted certificate.
 #[derive(Clone, Copy)]
-pub(super) struct Certified;
+pub(super) struct VerifiedCertificate;
 
 /// A listener's `tls`, `auth` and `headers`, checked.
 #[derive(Clone)]
@@ -49,10 +49,10 @@ pub struct ListenerConfig(pub(super) Arc<Parts>);
 pub(super) struct Parts {
     pub files: Watcher,
     pub meter: Meter,
-    pub tls: Option<Live<Terms>>,
+    pub tls: Option<Reloadable<HandshakeConfig>>,
     is_mutual: bool,
-    roster: Roster,
-    headers: LiveHeaders,
+    authenticator: Authenticator,
+    headers: ReloadableHeaders,
     log: Throttle,
 }
 
@@ -67,7 +67,7 @@ impl ListenerConfig {
     ) -> Result<Self, ConfigError> {
         let keys =
             if purpose == Purpose::Admin { ["admin_tls", "admin_auth"] } else { ["tls", "auth"] };
-        let ([tls_key, auth_key], files) = (keys.map(Place::of), Watcher::new(context));
+        let ([tls_key, auth_key], files) = (keys.map(KeyPath::of), Watcher::new(context));
         let framing = [CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING];
         if let Some(name) = framing.iter().find(|name| headers.contains(name)) {
             let cause = format!("{name} would break the responses");
@@ -76,12 +76,13 @@ impl ListenerConfig {
         let is_receiver = purpose == Purpose::Receiver;
         let is_mutual = tls.as_ref().is_some_and(ServerTls::is_mutual);
         let tls = tls.map(|tls| tls.watch(&tls_key, &files, !is_receiver)).transpose()?;
-        let roster = auth.map(|auth| Roster::new(auth, &auth_key, &files, is_receiver));
+        let authenticator =
+            auth.map(|auth| Authenticator::new(auth, &auth_key, &files, is_receiver));
         Ok(Self(Arc::new(Parts {
             meter: context.meter.clone(),
             tls,
             is_mutual,
-            roster: roster.transpose()?.unwrap_or_default(),
+            authenticator: authenticator.transpose()?.unwrap_or_default(),
             headers: headers.watch(&files)?,
             files,
             log: Throttle::default(),
@@ -90,20 +91,20 @@ impl ListenerConfig {
 
     /// Whether it asks for a token or a password.
     pub fn asks_for_secret(&self) -> bool {
-        !self.0.roster.is_empty()
+        !self.0.authenticator.is_empty()
     }
 
     /// Whether any credential is bound to a tenant.
     pub fn has_tenants(&self) -> bool {
-        self.0.roster.has_tenants()
+        self.0.authenticator.has_tenants()
     }
 
     /// Judges a request by its headers alone. Gives its tenant, if its credential has one.
     pub fn admit<B>(&self, request: &http::Request<B>) -> Result<Option<&Tenant>, Denied> {
-        if self.0.is_mutual && request.extensions().get::<Certified>().is_none() {
+        if self.0.is_mutual && request.extensions().get::<VerifiedCertificate>().is_none() {
             return Err(Denied::Uncertified);
         }
-        self.0.roster.admit(header(request.headers(), AUTHORIZATION))
+        self.0.authenticator.admit(header(request.headers(), AUTHORIZATION))
     }
 
     /// Counts a refused request for a page, now and then logs it, and answers it.
@@ -122,7 +123,7 @@ impl ListenerConfig {
     /// Adds the user's headers, which replace none of the protocol's.
     pub(super) fn complete(&self, response: &mut Response) {
         if response.status() == StatusCode::UNAUTHORIZED {
-            for challenge in &self.0.roster.challenges {
+            for challenge in &self.0.authenticator.challenges {
                 response.headers_mut().append(WWW_AUTHENTICATE, challenge.clone());
             }
         }
