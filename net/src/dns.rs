@@ -1,6 +1,7 @@
-//! The servers that a DNS name stands for.
+//! Looks up the servers behind a DNS name, for scrape targets and sharded exporters.
 //!
-//! That a name does not exist is an answer: a headless service with no pods says so.
+//! "No such name" is an empty result and not an error, because that is how DNS describes a headless
+//! Service with no pods.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -14,7 +15,7 @@ use hickory_resolver::{TokioResolver, system_conf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The type of the records to ask for.
+/// The type of DNS record to ask for.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
 #[allow(missing_docs)]
@@ -26,7 +27,7 @@ pub enum Kind {
     Aaaa,
 }
 
-/// A question, checked.
+/// A validated DNS query.
 #[derive(Clone)]
 pub struct Query {
     name: Name,
@@ -36,8 +37,10 @@ pub struct Query {
 }
 
 impl Query {
-    /// `key` is where the config has `name`. A `port` stands in for the records' own, and with no
-    /// `name_server` those in `/etc/resolv.conf` are asked.
+    /// Validates a query for `name`, which the config has under `key`.
+    ///
+    /// `port` overrides the ports of SRV records. If `name_server` is empty, the servers in
+    /// `/etc/resolv.conf` are asked.
     pub fn new(
         (key, name): (&'static str, &str),
         kind: Kind,
@@ -52,17 +55,12 @@ impl Query {
             Kind::A => RecordType::A,
             Kind::Aaaa => RecordType::AAAA,
         };
-        let server = (!name_server.is_empty()).then(|| {
-            let bare = |_| name_server.parse().map(|ip: IpAddr| SocketAddr::new(ip, 53));
-            name_server.parse().or_else(bare).map_err(|_| {
-                let fix = "write one such as \"10.0.0.2\" or \"127.0.0.1:8600\"";
-                ConfigError::new("name_server", "this is not an IP address", fix)
-            })
-        });
-        Ok(Self { name, kind, port, server: server.transpose()? })
+        let server =
+            if name_server.is_empty() { None } else { Some(parse_name_server(name_server)?) };
+        Ok(Self { name, kind, port, server })
     }
 
-    /// Reads the system's settings, if it needs them.
+    /// Builds the resolver. Reads `/etc/resolv.conf` unless the query has its own name server.
     pub fn open(self) -> Result<Resolver, StartError> {
         let failed = |cause: &dyn std::fmt::Display| {
             StartError(format!("cannot look up {} ({cause}). Set `name_server`", self.name))
@@ -71,14 +69,16 @@ impl Query {
             None => system_conf::read_system_conf().map_err(|error| failed(&error))?,
             Some(address) => {
                 let mut server = NameServerConfig::udp_and_tcp(address.ip());
-                server.connections.iter_mut().for_each(|own| own.port = address.port());
+                for connection in &mut server.connections {
+                    connection.port = address.port();
+                }
                 (ResolverConfig::from_name_servers(vec![server]), ResolverOpts::default())
             }
         };
         // A cached "no such name" would hide a new service for as long as its zone says.
         options.cache_size = 0;
-        (options.positive_max_ttl, options.negative_max_ttl) =
-            (Some(Duration::ZERO), Some(Duration::ZERO));
+        options.positive_max_ttl = Some(Duration::ZERO);
+        options.negative_max_ttl = Some(Duration::ZERO);
         let names = candidates(&self.name, config.search(), options.ndots);
         let resolver = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
         let resolver = resolver.with_options(options).build().map_err(|error| failed(&error))?;
@@ -86,8 +86,21 @@ impl Query {
     }
 }
 
-/// The full names that `name` may stand for, in the order of `resolv.conf`. The resolver would try
-/// them too, but reports only on the last, which would turn a failure into "no such name".
+/// Parses an IP address with an optional port, which is 53 by default.
+fn parse_name_server(text: &str) -> Result<SocketAddr, ConfigError> {
+    if let Ok(ip) = text.parse::<IpAddr>() {
+        return Ok(SocketAddr::new(ip, 53));
+    }
+    text.parse().map_err(|_| {
+        let fix = "write one such as \"10.0.0.2\" or \"127.0.0.1:8600\"";
+        ConfigError::new("name_server", "this is not an IP address", fix)
+    })
+}
+
+/// Expands `name` with the search domains, in the order that `resolv.conf` gives.
+///
+/// hickory can do this search, but reports only the last name's result, which would turn an earlier
+/// failure into "no such name".
 fn candidates(name: &Name, search: &[Name], ndots: usize) -> Vec<Name> {
     let search = search.iter().filter(|_| !name.is_fqdn());
     let mut names: Vec<_> = search.flat_map(|domain| name.clone().append_domain(domain)).collect();
@@ -97,7 +110,7 @@ fn candidates(name: &Name, search: &[Name], ndots: usize) -> Vec<Name> {
     names
 }
 
-/// Asks one question, as often as it is told to.
+/// Runs one DNS query repeatedly, with no cache.
 pub struct Resolver {
     query: Query,
     names: Vec<Name>,
@@ -105,43 +118,53 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// The name that it looks up.
+    /// The DNS name that is looked up.
     pub fn name(&self) -> String {
         self.query.name.to_string()
     }
 
+    /// The `host:port` in a record, if the record is of the type that was asked for.
     fn address(&self, record: &RData) -> Option<String> {
-        let at = |ip: IpAddr| Some(SocketAddr::new(ip, self.query.port?).to_string());
+        let with_port = |ip: IpAddr| Some(SocketAddr::new(ip, self.query.port?).to_string());
         match record {
             _ if record.record_type() != self.query.kind => None,
-            RData::A(own) => at(own.0.into()),
-            RData::AAAA(own) => at(own.0.into()),
-            // A lone dot says that there is no such service.
-            RData::SRV(own) if !own.target.is_root() => {
-                let port = self.query.port.unwrap_or(own.port);
-                Some(format!("{}:{port}", own.target.to_ascii().trim_end_matches('.')))
+            RData::A(ip) => with_port(ip.0.into()),
+            RData::AAAA(ip) => with_port(ip.0.into()),
+            // An SRV record whose target is a lone dot says that there is no such service.
+            RData::SRV(service) if !service.target.is_root() => {
+                let port = self.query.port.unwrap_or(service.port);
+                Some(format!("{}:{port}", service.target.to_ascii().trim_end_matches('.')))
             }
             _ => None,
         }
     }
 
-    /// Each server as `host:port`. An error means that no answer came.
+    /// Returns each server as `host:port`, or an error if DNS gave no answer.
+    ///
+    /// The debug log of each answer goes to the caller's current span.
     pub async fn look_up(&self) -> Result<Vec<String>, String> {
+        let kind = self.query.kind;
         let mut failure = None;
         for name in &self.names {
-            match self.resolver.lookup(name.clone(), self.query.kind).await {
+            match self.resolver.lookup(name.clone(), kind).await {
                 Ok(found) if !found.answers().is_empty() => {
-                    return Ok(found
-                        .answers()
-                        .iter()
-                        .filter_map(|own| self.address(&own.data))
-                        .collect());
+                    let records = found.answers().iter();
+                    let servers: Vec<_> =
+                        records.filter_map(|record| self.address(&record.data)).collect();
+                    tracing::debug!(%name, %kind, ?servers, "DNS answered");
+                    return Ok(servers);
                 }
-                Err(error) if !error.is_no_records_found() => failure = Some(error.to_string()),
-                _ => {}
+                Err(error) if !error.is_no_records_found() => {
+                    tracing::debug!(%name, %kind, %error, "DNS look-up failed");
+                    failure = Some(error.to_string());
+                }
+                _ => tracing::debug!(%name, %kind, "DNS has no such record"),
             }
         }
-        failure.map_or(Ok(Vec::new()), Err)
+        match failure {
+            Some(cause) => Err(cause),
+            None => Ok(Vec::new()),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the Kafka exporter and receiver share: the way to the brokers, and the headers of a message.
+//! What the Kafka exporter and receiver share: client settings, error reporting and header names.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,24 +17,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::http::ClientTls;
 
-/// Tells one sending process from another.
+/// The message header that identifies the sending process.
 pub const SENDER_HEADER: &str = "gpupipe-sender";
-/// That sender has no more samples from before this time: milliseconds since 1970, in decimal.
+/// The message header with the sender's watermark: it will send no more samples from before this
+/// time. The value is milliseconds since 1970, in decimal.
 pub const THROUGH_HEADER: &str = "gpupipe-through";
 
-/// The Collector's default.
+/// The default topic, which is the OpenTelemetry Collector's default too.
 pub fn default_topic() -> String {
     "otlp_metrics".into()
 }
 
-/// The `auth` table. With no `username` there is no SASL.
+/// The `auth` table of a Kafka client. Without a `username`, SASL is off.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "kafka_auth")]
 pub struct Sasl {
     /// The SASL mechanism.
     mechanism: Mechanism,
-    /// The SASL user. With none, there is no SASL.
+    /// The SASL user. Without a user, SASL is off.
     username: String,
     /// The password of `username`.
     password: String,
@@ -54,7 +55,7 @@ enum Mechanism {
     Scram512,
 }
 
-/// The keys that both components have.
+/// The config keys that both the Kafka exporter and the Kafka receiver have.
 #[allow(missing_docs)]
 pub struct Keys<'a> {
     pub brokers: &'a [String],
@@ -64,16 +65,17 @@ pub struct Keys<'a> {
     pub properties: &'a BTreeMap<String, String>,
 }
 
-/// The settings of a client, checked.
+/// The validated settings of a Kafka client.
 #[derive(Clone)]
 pub struct Connection {
     config: ClientConfig,
-    /// A file that a start needs, and that could not be read.
+    /// The error from a certificate or password file that could not be read. Starting fails with it.
     unreadable_file: Option<String>,
 }
 
 impl<'a> Keys<'a> {
-    /// The certificates and the password. A client reads them once, so a change must restart it.
+    /// The certificate and password files. A Kafka client reads them only once, so the component
+    /// must restart when one changes.
     pub fn files(&self) -> Vec<&'a Path> {
         let tls = self.tls.iter().flat_map(|tls| [&tls.ca_file, &tls.cert_file, &tls.key_file]);
         tls.chain([&self.auth.password_file]).map(PathBuf::as_path).collect()
@@ -87,26 +89,36 @@ impl<'a> Keys<'a> {
             })
         };
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        let (auth, tls) = (self.auth, self.tls.cloned().unwrap_or_default());
-        let passwords = [!auth.password.is_empty(), !auth.password_file.as_os_str().is_empty()];
-        let (key, cause, fix) = if !self.brokers.join(",").split(',').all(is_address) {
-            ("brokers", "each broker needs a host and a port", "write brokers = [\"kafka:9092\"]")
-        } else if !(1..250).contains(&self.topic.len()) || !self.topic.chars().all(is_plain) {
-            ("topic", "this is not a topic's name", "use letters, digits, `.`, `_` and `-`")
-        } else if !tls.server_name.is_empty() {
-            ("tls", "each broker is checked against its own name", "remove `server_name`")
-        } else if tls.cert_file.as_os_str().is_empty() != tls.key_file.as_os_str().is_empty() {
-            ("tls", "a certificate and its key go together", "set `cert_file` and `key_file`")
-        } else if passwords == [true; 2] || auth.username.is_empty() == passwords.contains(&true) {
+        if !self.brokers.join(",").split(',').all(is_address) {
+            let fix = "write brokers = [\"kafka:9092\"]";
+            return Err(ConfigError::new("brokers", "each broker needs a host and a port", fix));
+        }
+        if !(1..250).contains(&self.topic.len()) || !self.topic.chars().all(is_plain) {
+            let fix = "use letters, digits, `.`, `_` and `-`";
+            return Err(ConfigError::new("topic", "this is not a topic's name", fix));
+        }
+        if let Some(tls) = self.tls {
+            if !tls.server_name.is_empty() {
+                let cause = "each broker is checked against its own name";
+                return Err(ConfigError::new("tls", cause, "remove `server_name`"));
+            }
+            if tls.cert_file.as_os_str().is_empty() != tls.key_file.as_os_str().is_empty() {
+                let cause = "a certificate and its key go together";
+                return Err(ConfigError::new("tls", cause, "set `cert_file` and `key_file`"));
+            }
+        }
+        let has_user = !self.auth.username.is_empty();
+        let has_inline = !self.auth.password.is_empty();
+        let has_file = !self.auth.password_file.as_os_str().is_empty();
+        if (has_inline && has_file) || has_user != (has_inline || has_file) {
             let fix = "set `username`, and either `password` or `password_file`";
-            ("auth", "SASL needs a user and one password", fix)
-        } else {
-            return Ok(());
-        };
-        Err(ConfigError::new(key, cause, fix))
+            return Err(ConfigError::new("auth", "SASL needs a user and one password", fix));
+        }
+        Ok(())
     }
 
-    /// `properties` may change the `defaults`, but not what is `fixed`.
+    /// Validates the keys and builds librdkafka's settings. The user's `properties` may override
+    /// the `defaults`, but not the `fixed` settings.
     pub fn build(
         &self,
         defaults: &[(&str, &str)],
@@ -114,12 +126,15 @@ impl<'a> Keys<'a> {
         context: &Context<'_>,
     ) -> Result<Connection, ConfigError> {
         self.check()?;
-        let (mut config, mut unreadable_file) = (ClientConfig::new(), None);
+        let mut config = ClientConfig::new();
+        let mut unreadable_file = None;
         let mut read = |key: &str, path: &Path| {
             let text = context.files.read(&context.resolve_unless_empty(path)?);
             // The path is not shown: it may be the secret itself, under the wrong key.
-            let unread = |error| format!("cannot read the file that `{key}` names: {error}");
-            text.map_err(|error| unreadable_file = Some(unread(error))).ok()
+            if let Err(error) = &text {
+                unreadable_file = Some(format!("cannot read the file that `{key}` names: {error}"));
+            }
+            text.ok()
         };
         let protocol = match (self.tls.is_some(), !self.auth.username.is_empty()) {
             (false, false) => "plaintext",
@@ -136,7 +151,9 @@ impl<'a> Keys<'a> {
                 ("ssl.certificate.pem", "tls.cert_file", &tls.cert_file),
                 ("ssl.key.pem", "tls.key_file", &tls.key_file),
             ] {
-                config.extend(read(key, path).map(|text| (property.into(), text.to_string())));
+                if let Some(text) = read(key, path) {
+                    config.set(property, text.to_string());
+                }
             }
             if tls.insecure_skip_verify.is_some_and(|flag| flag.0) {
                 config.set("enable.ssl.certificate.verification", "false");
@@ -155,13 +172,13 @@ impl<'a> Keys<'a> {
         }
         config.extend(defaults.iter().chain(fixed).map(|&(key, value)| (key.into(), value.into())));
         for (key, value) in self.properties {
-            let usual = match key.as_str() {
+            let canonical = match key.as_str() {
                 "compression.type" => "compression.codec",
                 "delivery.timeout.ms" => "message.timeout.ms",
                 "auto.commit.enable" => "enable.auto.commit",
-                usual => usual,
+                other => other,
             };
-            if fixed.iter().any(|&(own, _)| own == usual) {
+            if fixed.iter().any(|&(name, _)| name == canonical) {
                 let cause = format!("gpupipe depends on its own setting of `{key}`");
                 return Err(ConfigError::new("properties", cause, "remove it"));
             } else if ClientConfig::new().set(key, value).create_native_config().is_err() {
@@ -172,15 +189,15 @@ impl<'a> Keys<'a> {
             config.set(key, value);
         }
         if let Some(cause) = &unreadable_file {
-            let name = context.meter.name();
-            tracing::warn!("`{name}`: {cause}. It is not checked, and `run` needs it");
+            let span = context.meter.span();
+            tracing::warn!(parent: span, "{cause}. It is not checked, and `run` needs it");
         }
         Ok(Connection { config, unreadable_file })
     }
 }
 
 impl Connection {
-    /// A client, which connects in the background.
+    /// Creates a producer or consumer, which connects in the background.
     pub fn open<C: ClientContext, T: rdkafka::config::FromClientConfigAndContext<C>>(
         &self,
         context: C,
@@ -197,40 +214,51 @@ impl Connection {
     }
 }
 
-/// Takes librdkafka's complaints to the ledger, and now and then to the log.
+/// Counts a Kafka client's errors, and logs at most one a minute.
 #[derive(Clone)]
-pub struct Complaints(Arc<(Meter, Counter, Throttle, Mutex<String>)>);
+pub struct Complaints(Arc<ErrorState>);
+
+struct ErrorState {
+    meter: Meter,
+    errors: Counter,
+    log: Throttle,
+    last: Mutex<String>,
+}
 
 impl Complaints {
-    /// For the component that has `meter`.
+    /// Reports errors in the name of the component that has `meter`.
     pub fn new(meter: &Meter) -> Self {
         let help = "Failed connections, reads and commits.";
-        let errors = meter.counter("gpupipe_kafka_errors_total", help, &[]);
-        Self(Arc::new((meter.clone(), errors, Throttle::default(), Mutex::default())))
+        Self(Arc::new(ErrorState {
+            meter: meter.clone(),
+            errors: meter.counter("gpupipe_kafka_errors_total", help, &[]),
+            log: Throttle::default(),
+            last: Mutex::default(),
+        }))
     }
 
-    /// Notes a failure that will be tried again.
+    /// Records a failure that will be retried.
     pub fn add(&self, cause: impl std::fmt::Display) {
-        let (meter, errors, log, last) = &*self.0;
+        let ErrorState { meter, errors, log, last } = &*self.0;
         errors.add(1);
         *last.lock() = cause.to_string();
         if log.allows() {
-            tracing::warn!("`{}`: Kafka: {cause}. It will keep trying", meter.name());
+            tracing::warn!(parent: meter.span(), "Kafka: {cause}. It will keep trying");
         }
     }
 
-    /// The newest since the last call; empty if there is none.
+    /// The newest error since the last call, or an empty string if there is none.
     pub fn take_last(&self) -> String {
-        std::mem::take(&mut self.0.3.lock())
+        std::mem::take(&mut self.0.last.lock())
     }
 }
 
 impl ClientContext for Complaints {
-    /// Whatever matters also comes as an error.
+    /// Discards librdkafka's log, because every line that matters also arrives as an error.
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 
     fn error(&self, error: KafkaError, reason: &str) {
-        // That follows each broker's own error, and says less.
+        // "All brokers down" follows each broker's own error, and says less.
         if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
             self.add(reason);
         }

@@ -13,10 +13,10 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long the rest of a refused body is read, and thrown away.
+/// How long the rest of a refused request body is read and discarded.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Why a body could not be had.
+/// Why a request body could not be read or decompressed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum BodyError {
@@ -31,7 +31,7 @@ pub enum BodyError {
 }
 
 impl BodyError {
-    /// The answer to a request with such a body.
+    /// The HTTP status that tells the sender of this error.
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Decode(DecodeError::Malformed(_)) | Self::Broken(_) => StatusCode::BAD_REQUEST,
@@ -42,52 +42,54 @@ impl BodyError {
     }
 }
 
-/// The memory that request bodies may hold at once.
+/// The memory budget that all request bodies in flight share.
 #[derive(Clone)]
 pub struct Allowance(Memory);
 
 impl Allowance {
-    /// That of the receiver which feeds this inlet.
+    /// The budget of the receiver that writes to `appender`.
     pub fn new(appender: &Appender) -> Self {
         Self(appender.memory().clone())
     }
 
-    /// An account for one request.
+    /// Starts counting the memory of one request.
     pub fn charge(&self) -> Charge {
         Charge { held: self.0.charge(), max_bytes: MAX_BODY_BYTES.min(self.0.limit() / 8) }
     }
 }
 
-/// One request's part of an [`Allowance`], given back when this is dropped.
+/// The memory that one request holds. Dropping the charge returns it to the [`Allowance`].
 pub struct Charge {
     held: memory::Charge,
-    /// Of its body, before and after decompression.
+    /// The largest body allowed, both before and after decompression.
     max_bytes: usize,
 }
 
 impl Charge {
     fn check(&self, bytes: usize) -> Result<(), BodyError> {
-        match self.max_bytes {
-            most if bytes <= most => Ok(()),
-            MAX_BODY_BYTES => Err(DecodeError::body_too_large().into()),
-            most => Err(BodyError::Decode(DecodeError::TooLarge(format!(
-                "the body is over the limit of {} MiB, an eighth of `memory_limit`",
-                most >> 20
-            )))),
+        if bytes <= self.max_bytes {
+            return Ok(());
         }
+        if self.max_bytes == MAX_BODY_BYTES {
+            return Err(DecodeError::body_too_large().into());
+        }
+        Err(BodyError::Decode(DecodeError::TooLarge(format!(
+            "the body is over the limit of {} MiB, an eighth of `memory_limit`",
+            self.max_bytes >> 20
+        ))))
     }
 
-    /// Takes the pieces of one body.
+    /// Returns a callback that charges each part of one body, and fails at either limit.
     fn byte_counter(&mut self) -> impl FnMut(usize) -> Result<(), BodyError> {
         let mut bytes = 0usize;
         move |more| {
             bytes = bytes.saturating_add(more);
             self.check(bytes)?;
-            self.held.add(more).then_some(()).ok_or(BodyError::Busy)
+            if self.held.add(more) { Ok(()) } else { Err(BodyError::Busy) }
         }
     }
 
-    /// The whole body, as it was sent.
+    /// Reads a whole request body, without decompressing it.
     pub async fn read(&mut self, mut body: Incoming) -> Result<Bytes, BodyError> {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         let read = async {
@@ -95,35 +97,48 @@ impl Charge {
             collect(&mut body, self.byte_counter()).await
         };
         let read = tokio::time::timeout(READ_TIMEOUT, read).await.map_err(|_| BodyError::Slow)?;
-        if read.is_err() {
-            // Many senders read no answer until they have written all. The answer does not wait.
-            let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
-            tokio::spawn(tokio::time::timeout(DRAIN_TIMEOUT, drain));
+        match &read {
+            Ok(bytes) => tracing::debug!(bytes = bytes.len(), "request body read"),
+            Err(error) => {
+                tracing::debug!(%error, "request body refused");
+                // Many senders read no response until they have written the whole body. A separate
+                // task drains the body, so that the response is not delayed.
+                let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
+                tokio::spawn(tokio::time::timeout(DRAIN_TIMEOUT, drain));
+            }
         }
         read
     }
 
-    /// The plain form of a body.
-    pub fn decompress(&mut self, body: Bytes, how: Compression) -> Result<Bytes, BodyError> {
-        how.decompress_within(body, self.byte_counter())
+    /// Decompresses a request body, charging the output as it grows.
+    pub fn decompress(
+        &mut self,
+        body: Bytes,
+        compression: Compression,
+    ) -> Result<Bytes, BodyError> {
+        let bytes = body.len();
+        let plain = compression.decompress_within(body, self.byte_counter())?;
+        let encoding = compression.name();
+        tracing::debug!(encoding, bytes, plain_bytes = plain.len(), "request body decompressed");
+        Ok(plain)
     }
 }
 
-/// `charge` is told of each piece before it is kept. Trailers are ignored.
+/// Joins a body's data frames, calling `charge` with the size of each before keeping it. Trailers
+/// are ignored.
 async fn collect(
     body: &mut Incoming,
     mut charge: impl FnMut(usize) -> Result<(), BodyError>,
 ) -> Result<Bytes, BodyError> {
-    // An announced size is only a claim, so it reserves nothing.
+    // Content-Length is only the sender's claim, so no memory is reserved for it.
     let mut bytes = Scratch::new(0);
     while let Some(frame) = body.frame().await {
-        match frame?.into_data() {
-            Ok(data) if bytes.as_ref().len() + data.len() > MAX_BODY_BYTES => {
-                return Err(DecodeError::body_too_large().into());
-            }
-            Ok(data) => charge(data.len()).map(|()| bytes.extend(&data))?,
-            Err(_) => {}
+        let Ok(data) = frame?.into_data() else { continue };
+        if bytes.as_ref().len() + data.len() > MAX_BODY_BYTES {
+            return Err(DecodeError::body_too_large().into());
         }
+        charge(data.len())?;
+        bytes.extend(&data);
     }
     Ok(Bytes::from_owner(bytes))
 }

@@ -1,4 +1,4 @@
-//! A token, or a user and password, as clients and listeners both take them.
+//! The `auth` table of clients and listeners: a bearer token, or a user and password.
 
 use std::path::PathBuf;
 
@@ -20,9 +20,9 @@ const TOKEN_FORM: &str = "give the token alone, in plain ASCII, without `Bearer`
 pub struct Credentials {
     /// A bearer token.
     bearer_token: String,
-    /// A file that holds the token.
+    /// A file that holds the bearer token.
     bearer_token_file: PathBuf,
-    /// For basic authentication.
+    /// The user name for basic authentication.
     username: String,
     /// The password of `username`.
     password: String,
@@ -32,15 +32,15 @@ pub struct Credentials {
     pub(super) tenant: Option<String>,
 }
 
-/// One way to prove who one is.
+/// The content of an `Authorization` header.
 pub(super) enum Authorization {
     Bearer(String),
-    /// `user:password`
+    /// Basic authentication, as `user:password`.
     Basic(Vec<u8>),
 }
 
 impl Authorization {
-    /// Reads an `Authorization` header.
+    /// Parses an `Authorization` header.
     pub(super) fn parse(header: &str) -> Option<Self> {
         match header.trim().split_once(' ')? {
             (scheme, token) if scheme.eq_ignore_ascii_case("bearer") => {
@@ -53,7 +53,7 @@ impl Authorization {
         }
     }
 
-    /// Writes one.
+    /// Formats an `Authorization` header, marked as sensitive.
     pub(super) fn header(&self) -> Option<HeaderValue> {
         let text = match self {
             Self::Bearer(token) => format!("Bearer {token}"),
@@ -73,15 +73,16 @@ impl Authorization {
     }
 }
 
-/// Where an `auth` table's proofs are.
+/// Where an `auth` table's secret is: in the config or in a file.
 pub(super) enum SecretSource {
     Inline(Authorization),
-    /// With the user's name, if it holds a password and not tokens.
+    /// A file of bearer tokens or, if there is a user name, a file with that user's password.
     File(File, Option<String>),
 }
 
 impl SecretSource {
-    /// The proofs in a file: a token on each line that is no comment, or one password.
+    /// Parses a secret file: the one password of `user`, or else a token on each line that is not
+    /// a comment.
     pub(super) fn read(
         file: &FileText<'_>,
         user: Option<&str>,
@@ -89,23 +90,25 @@ impl SecretSource {
         let lines = file.text.split(['\n', '\r']).map(str::trim).zip(1..);
         let mut lines = lines.filter(|(line, _)| !line.is_empty());
         if let Some(user) = user {
-            return match (lines.next(), lines.next()) {
-                (password, None) => {
-                    Ok(Vec::from_iter(password.map(|p| Authorization::basic(user, p.0))))
-                }
-                _ => Err(file.error("has several lines", "put the password alone in it")),
-            };
+            let Some((password, _)) = lines.next() else { return Ok(Vec::new()) };
+            if lines.next().is_some() {
+                return Err(file.error("has several lines", "put the password alone in it"));
+            }
+            return Ok(vec![Authorization::basic(user, password)]);
         }
-        let token = |(line, number): (&str, usize)| {
-            let wrong = || file.error(format_args!("has no token on line {number}"), TOKEN_FORM);
-            Authorization::bearer(line).ok_or_else(wrong)
-        };
-        lines.filter(|(line, _)| !line.starts_with('#')).map(token).collect()
+        let mut tokens = Vec::new();
+        for (line, number) in lines.filter(|(line, _)| !line.starts_with('#')) {
+            let Some(token) = Authorization::bearer(line) else {
+                return Err(file.error(format_args!("has no token on line {number}"), TOKEN_FORM));
+            };
+            tokens.push(token);
+        }
+        Ok(tokens)
     }
 }
 
 impl Credentials {
-    /// The token in this file; none if the path is empty.
+    /// Credentials that read a bearer token from a file. An empty path means no credentials.
     pub fn of_token_file(bearer_token_file: PathBuf) -> Self {
         Self { bearer_token_file, ..Self::default() }
     }
@@ -114,12 +117,12 @@ impl Credentials {
         !self.username.is_empty()
     }
 
-    /// Whether it names a user with no password, which some backends take for a token.
+    /// Whether the table has a user and no password. Some backends take a token as the user name.
     pub(super) fn lacks_password(&self) -> bool {
         self.is_basic() && self.password.is_empty() && self.password_file.as_os_str().is_empty()
     }
 
-    /// `None` for an empty table.
+    /// Validates the table and says where its secret is. Returns `None` for an empty table.
     pub(super) fn source(
         self,
         key_path: &KeyPath,
@@ -156,7 +159,7 @@ impl Credentials {
         Ok(Some(source))
     }
 
-    /// The header that a client sends. Of a file's tokens, it has the first.
+    /// The `Authorization` header that a client sends. If a file has several tokens, the first is used.
     pub(super) fn into_header(
         self,
         key_path: &KeyPath,

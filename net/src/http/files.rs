@@ -1,11 +1,11 @@
-//! Certificates and secrets that follow their files.
+//! Reloads certificates and secrets when their files change.
 //!
-//! - Files are compared by content and opened by name, so a swap of symlinks is a change like any.
-//! - A change counts once two readings in a row agree, so a file that is being written is not used.
-//! - A change that cannot be used leaves the old value in place, and is logged once.
-//! - A thread does the reading, so a slow disk holds up no request.
-//! - No message quotes a file, nor a path that cannot be opened: it may be the secret itself,
-//!   written under the wrong key.
+//! - Files are opened by name and compared by content, so swapping a symlink counts as a change.
+//! - A change is applied once two reads in a row agree, so a half-written file is not used.
+//! - An invalid change leaves the old value in place, and is logged once.
+//! - A separate thread reads the files, so a slow disk delays no request.
+//! - No message quotes a file's content, or a path that cannot be opened: such a path may be the
+//!   secret itself, written under the wrong key.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -17,12 +17,13 @@ use gpupipe_pipeline::component::{Context, StartError};
 use gpupipe_pipeline::config::{ConfigError, Step, read_text};
 use gpupipe_pipeline::metrics::Meter;
 use parking_lot::{Mutex, RwLock};
+use tracing::Span;
 
 const POLL: Duration = Duration::from_secs(1);
-/// Many times a system's whole bundle of certificates.
+/// The largest certificate or secret file. It is many times a system's whole CA bundle.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// The way to a key, from its component's table.
+/// The path of a config key within its component's table, such as `auth[1].password_file`.
 #[derive(Clone, Default)]
 pub(super) struct KeyPath(Vec<Step>);
 
@@ -52,7 +53,7 @@ impl KeyPath {
     }
 }
 
-/// A file that a key names.
+/// A file that a config key names.
 pub(super) struct File {
     key_path: KeyPath,
     path: PathBuf,
@@ -60,7 +61,7 @@ pub(super) struct File {
 }
 
 impl File {
-    /// Once it has been read, its removal counts as emptying it.
+    /// Makes the file's removal, after its first read, count as emptying it.
     pub(super) fn revocable(self) -> Self {
         Self { is_revocable: true, ..self }
     }
@@ -82,7 +83,7 @@ impl File {
     }
 }
 
-/// What a file holds.
+/// A file's content, with the file's name for error messages.
 pub(super) struct FileText<'a> {
     file: &'a File,
     pub text: &'a str,
@@ -93,13 +94,14 @@ impl FileText<'_> {
         self.file.path.display()
     }
 
-    /// `cause` continues a sentence that begins with the path.
+    /// An error about this file. `cause` continues a sentence that begins with the file's path.
     pub(super) fn error(&self, cause: impl std::fmt::Display, fix: &str) -> ConfigError {
         self.file.key_path.error(format!("{} {cause}", self.path()), fix)
     }
 }
 
-/// The present value of a setting. It is `None` only until [`Watcher::start`] has succeeded.
+/// The current value of a setting that may come from a file. The value is missing only if the file
+/// could not be read and [`Watcher::start`] has not yet succeeded.
 pub(super) struct Reloadable<T>(Arc<RwLock<Option<Arc<T>>>>);
 
 impl<T> Reloadable<T> {
@@ -112,37 +114,57 @@ impl<T> Reloadable<T> {
     }
 }
 
+/// Parses a group's file contents, and stores the new value.
 type Apply = Box<dyn Fn(&[String], &[File]) -> Result<(), ConfigError> + Send>;
-/// The texts, or why there are none.
+/// The contents of a group's files, or why they could not be read.
 type Reading = Result<Vec<String>, String>;
 
-/// Files that make one value together.
+/// Why a group of files gave no value.
+enum LoadError {
+    Unreadable(ErrorKind, ConfigError),
+    Invalid(ConfigError),
+}
+
+/// Files that make one value together, such as a certificate and its key.
 struct Group {
     files: Vec<File>,
     apply: Apply,
-    /// The last reading that was adopted or refused.
+    /// The last contents that were applied or refused.
     processed: Option<Reading>,
-    /// One that differs from it, and has been seen once.
+    /// Changed contents that have been read once, and wait for a second read to confirm them.
     pending: Option<Reading>,
 }
 
 impl Group {
-    /// The outer error is a file that cannot be read, and the inner one that cannot be used.
-    fn load(&mut self) -> Result<Result<(), ConfigError>, (ErrorKind, ConfigError)> {
-        let read = |file: &File| file.read().map_err(|e| (e.kind(), file.unreadable(&e)));
-        let texts: Vec<_> = self.files.iter().map(read).collect::<Result<_, _>>()?;
-        Ok((self.apply)(&texts, &self.files).map(|()| self.processed = Some(Ok(texts))))
+    /// Reads and applies the files for the first time.
+    fn load(&mut self) -> Result<(), LoadError> {
+        let mut texts = Vec::new();
+        for file in &self.files {
+            match file.read() {
+                Ok(text) => texts.push(text),
+                Err(error) => {
+                    return Err(LoadError::Unreadable(error.kind(), file.unreadable(&error)));
+                }
+            }
+        }
+        (self.apply)(&texts, &self.files).map_err(LoadError::Invalid)?;
+        self.processed = Some(Ok(texts));
+        Ok(())
     }
 
-    /// `None` if nothing has changed for good.
+    /// Reads the files again, and applies a confirmed change. Returns `None` if there is none.
     fn refresh(&mut self) -> Option<Result<(), String>> {
         let read = |file: &File| match file.read() {
             Err(error) if error.kind() == ErrorKind::NotFound && file.is_revocable => Ok("".into()),
             other => other.map_err(|error| file.unreadable(&error).cause),
         };
         let reading = Some(self.files.iter().map(read).collect::<Reading>());
-        if reading == self.processed || reading != self.pending {
-            self.pending = reading.filter(|reading| Some(reading) != self.processed.as_ref());
+        if reading == self.processed {
+            self.pending = None;
+            return None;
+        }
+        if reading != self.pending {
+            self.pending = reading;
             return None;
         }
         self.processed = self.pending.take();
@@ -151,7 +173,7 @@ impl Group {
     }
 }
 
-/// The files of one component.
+/// Watches the certificate and secret files of one component.
 pub(super) struct Watcher {
     meter: Meter,
     directory: PathBuf,
@@ -161,23 +183,32 @@ pub(super) struct Watcher {
 
 impl Watcher {
     pub(super) fn new(context: &Context<'_>) -> Self {
-        let (groups, is_started) = Default::default();
-        let directory = context.directory.into();
-        Self { meter: context.meter.clone(), directory, groups, is_started }
+        Self {
+            meter: context.meter.clone(),
+            directory: context.directory.into(),
+            groups: Arc::default(),
+            is_started: AtomicBool::new(false),
+        }
     }
 
-    pub(super) fn name(&self) -> &str {
-        self.meter.name()
+    /// The log span of the component that the files belong to.
+    pub(super) fn span(&self) -> &Span {
+        self.meter.span()
     }
 
-    /// `None` for an empty path, which is what `${VAR:-}` leaves.
+    /// Resolves `path` against the config's folder. Returns `None` for an empty path, which is what
+    /// `${VAR:-}` leaves.
     pub(super) fn file(&self, key_path: KeyPath, path: &Path) -> Option<File> {
-        let file = File { key_path, path: self.directory.join(path), is_revocable: false };
-        (!path.as_os_str().is_empty()).then_some(file)
+        if path.as_os_str().is_empty() {
+            return None;
+        }
+        Some(File { key_path, path: self.directory.join(path), is_revocable: false })
     }
 
-    /// What `parse` makes of `files`. One that is missing or forbidden draws only a warning, since
-    /// a config is often checked away from its secrets.
+    /// Parses `files` now, and again whenever they change.
+    ///
+    /// A missing or forbidden file causes only a warning here, because a config is often checked on
+    /// a machine that lacks its secrets.
     pub(super) fn watch<T: Send + Sync + 'static, const N: usize>(
         &self,
         files: [File; N],
@@ -193,37 +224,43 @@ impl Watcher {
         });
         let mut group = Group { files: files.into(), apply, processed: None, pending: None };
         match group.load() {
-            Ok(outcome) => outcome?,
-            Err((ErrorKind::NotFound | ErrorKind::PermissionDenied, error)) => {
-                tracing::warn!("`{}`: {error}. It is not checked, and `run` needs it", self.name());
+            Ok(()) => {}
+            Err(LoadError::Unreadable(
+                ErrorKind::NotFound | ErrorKind::PermissionDenied,
+                error,
+            )) => {
+                tracing::warn!(parent: self.span(), "{error}. It is not checked, and `run` needs it");
             }
-            Err((_, error)) => return Err(error),
+            Err(LoadError::Unreadable(_, error) | LoadError::Invalid(error)) => return Err(error),
         }
         self.groups.lock().push(group);
         Ok(live)
     }
 
-    /// Reads what could not be read before, and follows every file until this is dropped.
+    /// Reads the files that could not be read before, and starts a thread that polls every file
+    /// until the watcher is dropped.
     pub(super) fn start(&self) -> Result<(), StartError> {
         if self.is_started.load(Relaxed) {
             return Ok(());
         }
         let mut groups = self.groups.lock();
         for group in groups.iter_mut().filter(|group| group.processed.is_none()) {
-            let loaded = group.load().unwrap_or_else(|(_, error)| Err(error));
-            loaded.map_err(|error| StartError(format!("{}; {}", error.cause, error.fix)))?;
+            if let Err(LoadError::Unreadable(_, error) | LoadError::Invalid(error)) = group.load() {
+                return Err(StartError(format!("{}; {}", error.cause, error.fix)));
+            }
         }
         if !groups.is_empty() && !self.is_started.swap(true, Relaxed) {
-            let (groups, meter) = (Arc::downgrade(&self.groups), self.meter.clone());
+            let groups = Arc::downgrade(&self.groups);
+            let meter = self.meter.clone();
             let thread = std::thread::Builder::new().name("secret-files".into());
-            let spawned = thread.spawn(move || follow(&groups, &meter));
+            let spawned = thread.spawn(move || poll_files(&groups, &meter));
             spawned.map_err(|error| StartError(format!("cannot start a thread: {error}")))?;
         }
         Ok(())
     }
 }
 
-fn follow(groups: &Weak<Mutex<Vec<Group>>>, meter: &Meter) {
+fn poll_files(groups: &Weak<Mutex<Vec<Group>>>, meter: &Meter) {
     let help = "Changes to certificate and secret files, by whether they could be used.";
     let [used, refused] = ["used", "refused"]
         .map(|result| meter.counter("gpupipe_secret_changes_total", help, &[("result", result)]));
@@ -231,15 +268,14 @@ fn follow(groups: &Weak<Mutex<Vec<Group>>>, meter: &Meter) {
         std::thread::sleep(POLL);
         let Some(groups) = groups.upgrade() else { return };
         for group in groups.lock().iter_mut() {
-            let name = meter.name();
             match group.refresh() {
                 None => {}
                 Some(Ok(())) => {
-                    tracing::info!("`{name}`: reloaded {}", group.files[0].path.display());
+                    tracing::info!(parent: meter.span(), "reloaded {}", group.files[0].path.display());
                     used.add(1);
                 }
                 Some(Err(cause)) => {
-                    tracing::warn!("`{name}`: {cause}. What was read before stays in use");
+                    tracing::warn!(parent: meter.span(), "{cause}. What was read before stays in use");
                     refused.add(1);
                 }
             }
@@ -262,7 +298,7 @@ mod tests {
         write("1");
         let file = watcher.file(KeyPath::of("key"), "n".as_ref()).unwrap();
         let number =
-            |[own]: [FileText<'_>; 1]| own.text.parse::<u32>().map_err(|e| own.error(e, ""));
+            |[file]: [FileText<'_>; 1]| file.text.parse::<u32>().map_err(|e| file.error(e, ""));
         let live = watcher.watch([file], number).unwrap();
 
         for (text, outcome, value) in [

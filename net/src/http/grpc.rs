@@ -1,5 +1,7 @@
-//! Unary gRPC on raw bytes. Messages are compressed before they are queued, which a generated
-//! client cannot send, so the five bytes of framing are done here; `tonic` supplies the statuses.
+//! Unary gRPC calls and responses, on raw bytes.
+//!
+//! Messages are compressed before they are queued, and a generated client cannot send those. So the
+//! five bytes of framing are written here, and `tonic` supplies only the statuses.
 
 use std::path::Path;
 
@@ -12,16 +14,18 @@ use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::{Code, Status};
 
-use super::{Answer, Response, header, reply};
+use super::client::Answer;
+use super::message::{Response, header, reply};
 
 /// The content type of requests and responses.
 pub const CONTENT_TYPE: &str = "application/grpc";
-/// The header that names the compression of a flagged message.
+/// The header that names the compression of a message whose compressed flag is set.
 pub const ENCODING: &str = "grpc-encoding";
 
+/// The length of a message's prefix: a compressed flag, then a big-endian length.
 const PREFIX: usize = 5;
 
-/// A framed message, which `fill` appends.
+/// Builds a gRPC frame around the message that `fill` appends.
 pub fn frame(compressed: bool, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut out = vec![compressed.into(), 0, 0, 0, 0];
     fill(&mut out);
@@ -30,7 +34,7 @@ pub fn frame(compressed: bool, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     out
 }
 
-/// Whether the one message in `body` is compressed, and its bytes.
+/// Unwraps a body of exactly one gRPC frame. Returns the compressed flag and the message.
 pub fn unframe(body: &Bytes) -> Result<(bool, Bytes), DecodeError> {
     match body.split_first_chunk::<PREFIX>() {
         Some(([flag @ (0 | 1), length @ ..], rest))
@@ -42,7 +46,7 @@ pub fn unframe(body: &Bytes) -> Result<(bool, Bytes), DecodeError> {
     }
 }
 
-/// The response to a unary call.
+/// Builds the response to a unary call, from its reply message or its error status.
 pub fn respond(outcome: Result<Vec<u8>, Status>) -> Response {
     let mut response = reply(StatusCode::OK, CONTENT_TYPE, Bytes::new());
     response.headers_mut().insert("grpc-accept-encoding", HeaderValue::from_static("gzip,zstd"));
@@ -68,20 +72,21 @@ pub enum CallError {
     /// The socket did not open.
     #[error(transparent)]
     Connect(std::io::Error),
-    /// Anything after that.
+    /// The call failed after the socket had opened.
     #[error("{0}")]
     Failed(String),
 }
 
-/// One call on a connection of its own to a Unix socket, so that a server's restart leaves nothing
-/// to repair. The reply may be as large as any body.
+/// Makes one unary call to a Unix socket. The reply may be as large as any request body.
+///
+/// Each call opens a new connection, so nothing needs repair after the server restarts.
 pub async fn call_socket(socket: &Path, method: &str, message: &[u8]) -> Result<Bytes, CallError> {
     let stream = tokio::net::UnixStream::connect(socket).await.map_err(CallError::Connect)?;
     let call = async {
         let handshake =
             hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream));
         let (mut sender, connection) = handshake.await?;
-        // It ends when the sender and its response have been dropped.
+        // The connection's task ends when the sender and its response have been dropped.
         tokio::spawn(connection);
         let request = http::Request::post(format!("http://localhost{method}"))
             .header(http::header::CONTENT_TYPE, CONTENT_TYPE)
@@ -99,8 +104,9 @@ pub async fn call_socket(socket: &Path, method: &str, message: &[u8]) -> Result<
     })
 }
 
-/// The status in a response's headers or trailers. `Status::from_header_map` panics on details
-/// that are not base64, so it is not used.
+/// Reads the gRPC status from a response's headers or trailers.
+///
+/// `Status::from_header_map` is not used, because it panics on details that are not base64.
 pub fn status(headers: &HeaderMap) -> Option<Status> {
     let code = Code::from_bytes(headers.get(Status::GRPC_STATUS)?.as_bytes());
     let message = percent_encoding::percent_decode_str(header(headers, Status::GRPC_MESSAGE));

@@ -83,9 +83,10 @@ impl TryFrom<BTreeMap<String, Value>> for Headers {
 
 impl Headers {
     pub(super) fn contains(&self, name: &HeaderName) -> bool {
-        self.0.iter().any(|(own, _)| own == name)
+        self.0.iter().any(|(configured, _)| configured == name)
     }
 
+    /// Reads the values that come from files, and registers those files for reloading.
     pub(super) fn watch(self, files: &Watcher) -> Result<ReloadableHeaders, ConfigError> {
         let mut headers = Vec::new();
         for (name, value) in self.0 {
@@ -106,15 +107,18 @@ impl Headers {
     }
 }
 
-/// Headers whose values follow their files.
+/// Configured headers, whose values are reloaded when their files change.
 #[derive(Default)]
 pub(super) struct ReloadableHeaders(pub Vec<(HeaderName, Reloadable<HeaderValue>)>);
 
 impl ReloadableHeaders {
     pub(super) fn get(&self) -> HeaderMap {
-        let present = |(name, value): &(HeaderName, Reloadable<HeaderValue>)| {
-            Some((name.clone(), HeaderValue::clone(&*value.get()?)))
-        };
-        self.0.iter().filter_map(present).collect()
+        let mut headers = HeaderMap::new();
+        for (name, value) in &self.0 {
+            if let Some(value) = value.get() {
+                headers.append(name, HeaderValue::clone(&value));
+            }
+        }
+        headers
     }
 }

@@ -1,4 +1,6 @@
-//! Certificates and keys from PEM files. The parser's errors can quote the file, so none is shown.
+//! Parses certificates and keys from PEM files.
+//!
+//! The PEM parser's errors can quote the file, so they are never shown.
 
 use std::sync::Arc;
 
@@ -16,7 +18,7 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Without the indentation that a stay in YAML leaves.
+/// The file's bytes without indentation, which a PEM block keeps when it is copied out of YAML.
 fn unindented(file: &FileText<'_>) -> Vec<u8> {
     file.text.lines().flat_map(|line| [line.trim(), "\n"]).collect::<String>().into()
 }
@@ -32,7 +34,7 @@ pub(super) fn certificates(
     }
 }
 
-/// A system's bundle may hold certificates that cannot be parsed, and those are passed over.
+/// Parses trusted authorities. Invalid certificates are skipped, since a system's bundle may have some.
 pub(super) fn roots(file: &FileText<'_>) -> Result<Arc<RootCertStore>, ConfigError> {
     let mut roots = RootCertStore::empty();
     match roots.add_parsable_certificates(certificates(file)?) {
@@ -41,7 +43,7 @@ pub(super) fn roots(file: &FileText<'_>) -> Result<Arc<RootCertStore>, ConfigErr
     }
 }
 
-/// A certificate with its chain, and the key that goes with it.
+/// Parses a certificate chain and its private key, and checks that they belong together.
 pub(super) fn identity([chain, key]: [FileText<'_>; 2]) -> Result<CertifiedKey, ConfigError> {
     let certificates = certificates(&chain)?;
     if key.text.contains("ENCRYPTED PRIVATE") || key.text.contains(",ENCRYPTED") {

@@ -1,3 +1,5 @@
+//! The URLs of backends, proxies and scrape targets, which never display their secrets.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -6,17 +8,17 @@ use serde::{Deserialize, Deserializer};
 
 use super::credentials::Authorization;
 
-/// An `http` or `https` URL. A user and password in it become basic authentication. Neither they
-/// nor the query are ever displayed.
+/// An `http` or `https` URL. A user and password in the URL become basic authentication. The
+/// credentials and the query are never displayed.
 #[derive(Clone, PartialEq)]
 pub struct Url {
-    /// Without the credentials.
+    /// The URL without its credentials.
     pub(super) uri: Uri,
     pub(super) authorization: Option<HeaderValue>,
 }
 
 impl Url {
-    /// Whether it is `https`.
+    /// Whether the scheme is `https`.
     pub fn is_secure(&self) -> bool {
         self.uri.scheme_str() == Some("https")
     }
@@ -42,7 +44,7 @@ impl Url {
         self.on_same_server(&format!("{path}{query}")).unwrap_or_else(|| self.clone())
     }
 
-    /// The host alone.
+    /// The host, without the port.
     pub fn host(&self) -> &str {
         self.uri.host().unwrap_or_default()
     }
@@ -59,12 +61,13 @@ impl Url {
         Some(Self { uri: Uri::from_parts(parts).ok()?, authorization: self.authorization.clone() })
     }
 
-    /// Where a `Location` header leads, unless that is another server.
+    /// Resolves a redirect's `Location` header. Returns `None` if it leads to another server.
     pub fn on_same_server(&self, location: &str) -> Option<Self> {
         let is_relative = !location.starts_with('/') && !location.contains("://");
         let resolved = is_relative.then(|| self.resolve(location));
         let location = resolved.as_deref().unwrap_or(location);
-        let (location, mut parts) = (location.parse::<Uri>().ok()?, self.uri.clone().into_parts());
+        let location = location.parse::<Uri>().ok()?;
+        let mut parts = self.uri.clone().into_parts();
         let server = (location.scheme(), location.authority());
         if server != (None, None) && server != (self.uri.scheme(), self.uri.authority()) {
             return None;
@@ -73,7 +76,7 @@ impl Url {
         Some(Self { uri: Uri::from_parts(parts).ok()?, authorization: self.authorization.clone() })
     }
 
-    /// The path and query that a relative reference stands for.
+    /// Resolves a relative reference such as `../metrics` to an absolute path and query.
     fn resolve(&self, mut reference: &str) -> String {
         let parent = |path: &str| path.rfind('/').unwrap_or(0);
         if reference.starts_with('?') {
@@ -110,7 +113,9 @@ impl FromStr for Url {
         }
         let authorization = credentials.and_then(|credentials| {
             let mut plain: Vec<u8> = percent_encoding::percent_decode_str(credentials).collect();
-            plain.extend((!credentials.contains(':')).then_some(b':'));
+            if !credentials.contains(':') {
+                plain.push(b':');
+            }
             Authorization::Basic(plain).header()
         });
         Ok(Self { uri, authorization })

@@ -1,4 +1,4 @@
-//! How a client reaches its servers, and proves who it is.
+//! The config keys that every HTTP client has: `headers`, `tls`, `auth` and `proxy`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,20 +14,74 @@ use crate::http::files::{KeyPath, Watcher};
 use crate::http::headers::ReloadableHeaders;
 use crate::http::{Credentials, Headers};
 
-/// The keys that every client takes, checked.
+/// Declares a config struct with the HTTP client keys `headers`, `tls`, `auth` and `proxy` after
+/// its own fields, and a method `access(&self, context)` that validates them into an [`Access`].
+///
+/// `#[serde(flatten)]` cannot do this: it disables `deny_unknown_fields`, and loses the line
+/// numbers of errors.
+///
+/// ```ignore
+/// gpupipe_net::with_client_keys! {
+///     #[derive(Deserialize, JsonSchema)]
+///     #[serde(deny_unknown_fields)]
+///     pub struct Config {
+///         url: Url,
+///     }
+/// }
+/// ```
+#[macro_export]
+macro_rules! with_client_keys {
+    ($(#[$attribute:meta])* $visibility:vis struct $name:ident { $($fields:tt)* }) => {
+        $(#[$attribute])*
+        $visibility struct $name {
+            $($fields)*
+            /// HTTP headers to send with every request.
+            #[serde(default)]
+            headers: $crate::http::Headers,
+            /// The certificate authorities to trust, and the client certificate to present.
+            #[serde(default)]
+            tls: $crate::http::ClientTls,
+            /// The bearer token, or the user and password, to send with every request.
+            #[serde(default)]
+            auth: $crate::http::Credentials,
+            /// The proxy to go through: an `http://` URL, or `"environment"` to use `HTTP_PROXY`,
+            /// `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`, which are otherwise ignored.
+            #[serde(default)]
+            proxy: $crate::http::Proxy,
+        }
+
+        impl $name {
+            /// Validates the keys `headers`, `tls`, `auth` and `proxy`.
+            fn access(
+                &self,
+                context: &::gpupipe_pipeline::component::Context<'_>,
+            ) -> Result<$crate::http::Access, ::gpupipe_pipeline::config::ConfigError> {
+                $crate::http::Access::new(
+                    self.headers.clone(),
+                    self.tls.clone(),
+                    self.auth.clone(),
+                    self.proxy.clone(),
+                    context,
+                )
+            }
+        }
+    };
+}
+
+/// A client's validated `headers`, `tls`, `auth` and `proxy`, kept up to date with their files.
 #[derive(Clone)]
 pub struct Access(pub(super) Arc<Parts>);
 
 pub(super) struct Parts {
     pub files: Watcher,
-    /// With the one that `auth` gives.
+    /// The configured headers, including the `Authorization` header that `auth` gives.
     pub headers: ReloadableHeaders,
     pub tls_settings: TlsSettings,
     pub proxy_selector: Arc<ProxySelector>,
 }
 
 impl Access {
-    /// Checks the keys `headers`, `tls`, `auth` and `proxy`. It touches no network.
+    /// Validates the keys `headers`, `tls`, `auth` and `proxy`, without using the network.
     pub fn new(
         headers: Headers,
         tls: ClientTls,
@@ -46,9 +100,11 @@ impl Access {
             return Err(ConfigError::new("headers", cause, "remove it"));
         }
         let mut headers = headers.watch(&files)?;
-        headers.0.extend(authorization.map(|value| (AUTHORIZATION, value)));
-        let (tls_settings, proxy_selector) =
-            (TlsSettings::new(tls, &files)?, ProxySelector::new(proxy, &files)?.into());
+        if let Some(value) = authorization {
+            headers.0.push((AUTHORIZATION, value));
+        }
+        let tls_settings = TlsSettings::new(tls, &files)?;
+        let proxy_selector = Arc::new(ProxySelector::new(proxy, &files)?);
         Ok(Self(Arc::new(Parts { files, headers, tls_settings, proxy_selector })))
     }
 }
@@ -57,7 +113,11 @@ impl Default for Access {
     fn default() -> Self {
         let meter = Registry::default().meter(Role::Exporter, "");
         let files = Watcher::new(&Context::new(meter, Path::new("")));
-        let (headers, tls_settings, proxy_selector) = Default::default();
-        Self(Arc::new(Parts { files, headers, tls_settings, proxy_selector }))
+        Self(Arc::new(Parts {
+            files,
+            headers: ReloadableHeaders::default(),
+            tls_settings: TlsSettings::default(),
+            proxy_selector: Arc::default(),
+        }))
     }
 }

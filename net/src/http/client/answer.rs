@@ -1,4 +1,4 @@
-//! A response, read whole within a bound.
+//! Reads an HTTP response into memory, up to a size limit.
 
 use bytes::Bytes;
 use gpupipe_wire::{DecodeError, MAX_BODY_BYTES};
@@ -6,14 +6,14 @@ use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 
-use super::{Allow, ClientError};
+use super::error::ClientError;
 
-/// What is kept of the answer to a push.
+/// The most bytes kept of a successful response to a push.
 const MAX_PUSH_RESPONSE_BYTES: usize = 4 << 20;
-/// What is kept of a failure, of which only the start is ever shown.
+/// The most bytes kept of an error response. Only its start is ever shown.
 const MAX_FAILURE_BYTES: usize = 64 << 10;
 
-/// How Go's servers and nginx say, with 400, that TLS is set up wrongly.
+/// The bodies with which Go's servers and nginx report wrong TLS settings, under status 400.
 const TLS_MISMATCH_MESSAGES: [&str; 4] = [
     "Client sent an HTTP request to an HTTPS server",
     "The plain HTTP request was sent to HTTPS port",
@@ -21,20 +21,26 @@ const TLS_MISMATCH_MESSAGES: [&str; 4] = [
     "The SSL certificate error",
 ];
 
-/// A complete response.
+/// A callback that says whether this many more bytes of a response may be kept in memory.
+pub type Allow<'a> = dyn FnMut(usize) -> bool + Send + 'a;
+
+/// An HTTP response that has been read into memory.
 #[derive(Debug)]
 pub struct Answer {
-    /// Its status.
+    /// The HTTP status.
     pub status: StatusCode,
-    /// Its headers, and its trailers.
+    /// The headers and the trailers together.
     pub headers: HeaderMap,
-    /// Its body. A page is as it was sent; anything else may be cut, and has no secret in it.
+    /// The body. A successful GET's is complete and unchanged. Any other may be truncated, and has
+    /// the request's secrets redacted.
     pub body: Bytes,
 }
 
 impl Answer {
-    /// A page that is too large is an error. Any other body is cut, since its status still counts:
-    /// to send an accepted push again would duplicate it.
+    /// Reads a response's body and trailers.
+    ///
+    /// With `wants_page`, a successful body over the limit is an error. Any other body is
+    /// truncated, because its status still counts: resending an accepted push would duplicate it.
     pub(in crate::http) async fn read(
         response: http::Response<Incoming>,
         wants_page: bool,
@@ -52,7 +58,7 @@ impl Answer {
         if is_page && announced > limit as u64 {
             return Err(too_large());
         }
-        // An announced size is only a claim, so it reserves little.
+        // Content-Length is only the server's claim, so at most 1 MiB is reserved for it.
         let mut bytes = Vec::with_capacity(announced.min(limit.min(1 << 20) as u64) as usize);
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|e| ClientError(format!("the body broke off: {e}")))?;
@@ -77,13 +83,15 @@ impl Answer {
         format!("HTTP {} {}", self.status, start.trim()).trim_end().to_owned()
     }
 
-    /// Such a 400 is no verdict on the data, which must be kept as if the server were away.
+    /// The server's message, if this is a 400 caused by wrong TLS settings. Such a response says
+    /// nothing about the data, which must be kept as in an outage.
     pub(super) fn tls_mismatch(&self) -> Option<&'static str> {
+        if self.status != StatusCode::BAD_REQUEST {
+            return None;
+        }
         let start = &self.body[..self.body.len().min(100)];
-        let says = |words: &&str| memchr::memmem::find(start, words.as_bytes()).is_some();
         TLS_MISMATCH_MESSAGES
             .into_iter()
-            .filter(|_| self.status == StatusCode::BAD_REQUEST)
-            .find(says)
+            .find(|message| memchr::memmem::find(start, message.as_bytes()).is_some())
     }
 }

@@ -1,4 +1,4 @@
-//! Opens the connection under TLS and HTTP: to the server, to its proxy, or through a tunnel.
+//! Opens a client's TCP connection: to the server, to a proxy, or through a proxy's tunnel.
 
 use std::io;
 use std::pin::Pin;
@@ -13,16 +13,18 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tower_service::Service;
 
+use super::error::ClientError;
 use super::proxy::{ProxySelector, SelectedProxy};
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// Whether a proxy is handed the requests themselves. It cannot read TLS, and speaks no HTTP/2, so
-/// those take a tunnel.
+/// Whether a proxy forwards the requests to `server` itself. A proxy cannot read TLS and speaks no
+/// HTTP/2, so those requests go through a CONNECT tunnel instead.
 pub(super) fn is_forwarded(server: &Uri, http2_only: bool) -> bool {
     !http2_only && server.scheme_str() == Some("http")
 }
 
+/// Opens TCP connections for hyper's pool, through a proxy if one is configured.
 #[derive(Clone)]
 pub(super) struct Connector {
     pub proxy_selector: Arc<ProxySelector>,
@@ -34,12 +36,12 @@ impl Connector {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        let Some(SelectedProxy { uri, authorization }) = self.proxy_selector.to(&server) else {
+        let Some(SelectedProxy { uri, authorization }) = self.proxy_selector.select(&server) else {
             return Ok(Stream { io: tcp.call(server).await?, is_forwarded: false });
         };
         let failed = |error: &(dyn std::error::Error + 'static)| {
             let host = uri.authority().map(ToString::to_string).unwrap_or_default();
-            format!("the proxy {host}: {}", super::ClientError::of(error))
+            format!("the proxy {host}: {}", ClientError::of(error))
         };
         if uri.scheme_str() != Some("http") {
             return Err(failed(&io::Error::other("only http:// proxies are supported")).into());
@@ -48,8 +50,10 @@ impl Connector {
         let io = if is_forwarded {
             tcp.call(uri.clone()).await.map_err(|error| failed(&error))?
         } else {
-            let mut tunnel =
-                authorization.into_iter().fold(Tunnel::new(uri.clone(), tcp), Tunnel::with_auth);
+            let mut tunnel = Tunnel::new(uri.clone(), tcp);
+            if let Some(authorization) = authorization {
+                tunnel = tunnel.with_auth(authorization);
+            }
             tunnel.call(server).await.map_err(|error| failed(&error))?
         };
         Ok(Stream { io, is_forwarded })
@@ -70,7 +74,7 @@ impl Service<Uri> for Connector {
     }
 }
 
-/// A socket that tells the client whether to write whole URLs, as a proxy needs them.
+/// A TCP stream that tells hyper whether to write absolute URLs, which a forwarding proxy needs.
 pub(super) struct Stream {
     io: TokioIo<TcpStream>,
     is_forwarded: bool,

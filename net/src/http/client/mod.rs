@@ -1,19 +1,29 @@
-//! The client of every component that makes requests.
+//! The HTTP client of every component that makes requests.
+//!
+//! The client is built on hyper and not on `reqwest`, which as of 0.13 lacks two things:
+//! - It always takes the TLS server name from the URL, and its connector cannot be replaced. So
+//!   `tls.server_name` could not change the name that is sent (SNI).
+//! - A proxy's bearer token is fixed when its client is built, so a token that is rotated in its
+//!   file would need a new client.
+//!
+//! The client follows no redirect, so credentials reach only the server that they were given for.
 
 mod access;
 mod answer;
 mod connect;
+mod error;
 mod proxy;
 mod redact;
 mod tls;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use access::Access;
-pub use answer::Answer;
+pub use answer::{Allow, Answer};
 use bytes::Bytes;
 use connect::Connector;
+pub use error::ClientError;
 use gpupipe_pipeline::component::StartError;
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method};
@@ -32,52 +42,25 @@ use super::Url;
 const AGENT: &str = concat!("gpupipe/", env!("CARGO_PKG_VERSION"));
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
-/// No complete answer came. The text has every cause, outermost first.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ClientError(String);
-
-impl ClientError {
-    fn of(error: &(dyn std::error::Error + 'static)) -> Self {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        Self(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
-    }
-
-    /// Adds the setting to change, for the failures of TLS that have one.
-    fn with_tls_advice(Self(text): Self) -> Self {
-        let advice = [
-            ("UnknownIssuer", "give the authority that signed it as `tls.ca_file`"),
-            ("not valid for name", "use that name in the URL, or as `tls.server_name`"),
-            ("CertificateRequired", "the server wants `tls.cert_file` and `tls.key_file`"),
-            ("InvalidContentType", "the server does not speak TLS"),
-        ];
-        match advice.iter().find(|(sign, _)| text.contains(sign)) {
-            Some((_, advice)) => Self(format!("{text} ({advice})")),
-            None => Self(text),
-        }
-    }
-}
-
-/// Says whether so many more bytes may be kept in memory.
-pub type Allow<'a> = dyn FnMut(usize) -> bool + Send + 'a;
-
 type Pool = legacy::Client<HttpsConnector<Connector>, Full<Bytes>>;
 
-/// Makes requests, and keeps connections open between them.
+/// Makes HTTP requests, and keeps connections open between them.
 #[derive(Clone)]
 pub struct Client {
     access: Access,
     plain: Pool,
-    /// Made for the first `https` URL, and anew when a certificate changes, so that no connection
-    /// outlasts what it was made with.
+    /// The pool of TLS connections, with the certificates that it uses. It is built for the first
+    /// `https` URL and rebuilt when a certificate changes, so no connection outlives its certificate.
     secure: Arc<Mutex<Option<(Certificates, Pool)>>>,
     timeout: Duration,
     http2_only: bool,
 }
 
 impl Client {
-    /// A client that has read its files. It can be sent to any URL; if one of `urls` is `https`,
-    /// a lack of root certificates is found now. gRPC needs `http2_only`.
+    /// Reads the certificate and secret files, and builds a client. gRPC needs `http2_only`.
+    ///
+    /// The client can request any URL. `urls` serves only for early checks: if one is `https`,
+    /// missing root certificates are reported now.
     pub fn new<'a>(
         urls: impl IntoIterator<Item = &'a Url>,
         access: &Access,
@@ -93,28 +76,28 @@ impl Client {
         match urls.into_iter().max_by_key(|url| url.is_secure()) {
             Some(url) if url.is_secure() => drop(client.secure_pool().map_err(StartError)?),
             Some(url) if tls_settings.expects_tls() => {
-                tracing::warn!(
-                    "`{}`: `tls` has no effect on {url}, which is not https",
-                    files.name()
-                );
+                tracing::warn!(parent: files.span(), "`tls` has no effect on {url}, which is not https");
             }
             _ => {}
         }
         Ok(client)
     }
 
+    /// The pool for `https` URLs, rebuilt first if a certificate has changed.
     fn secure_pool(&self) -> Result<Pool, String> {
-        let (mut secure, certificates) =
-            (self.secure.lock(), self.access.0.tls_settings.certificates());
-        if let Some((_, known)) = secure.as_ref().filter(|(known, _)| *known == certificates) {
-            return Ok(known.clone());
+        let mut secure = self.secure.lock();
+        let certificates = self.access.0.tls_settings.certificates();
+        if let Some((built_with, pool)) = &*secure
+            && *built_with == certificates
+        {
+            return Ok(pool.clone());
         }
         let new = pool(&self.access, &certificates, true, self.http2_only)?;
         *secure = Some((certificates, new.clone()));
         Ok(new)
     }
 
-    /// Gets a page, for as long as `allow` lets it.
+    /// Sends a GET request. It fails as soon as `allow` refuses memory for the response.
     pub async fn get(
         &self,
         url: &Url,
@@ -124,8 +107,8 @@ impl Client {
         self.exchange(Method::GET, url, fixed, Bytes::new(), allow).await
     }
 
-    /// Sends one request. `fixed` holds the protocol's headers, which the user's cannot replace.
-    /// Only a GET may bring a whole page; other answers are cut at a few MiB.
+    /// Sends one request. `fixed` holds the protocol's headers, which configured headers cannot
+    /// replace. Unless the method is GET, the response is truncated at a few MiB.
     pub async fn send(
         &self,
         method: Method,
@@ -136,6 +119,7 @@ impl Client {
         self.exchange(method, url, fixed, body, &mut |_| true).await
     }
 
+    /// Sends one request, and logs it and its result at the debug level.
     async fn exchange(
         &self,
         method: Method,
@@ -144,71 +128,105 @@ impl Client {
         body: Bytes,
         allow: &mut Allow<'_>,
     ) -> Result<Answer, ClientError> {
+        // `Url` displays neither its credentials nor its query.
+        let span = self.access.0.files.span();
+        tracing::debug!(parent: span, %method, %url, bytes = body.len(), "HTTP request sent");
+        let started = Instant::now();
+        let result = self.round_trip(method, url, fixed, body, allow).await;
+        let duration = started.elapsed();
+        match &result {
+            Ok(answer) => tracing::debug!(
+                parent: span,
+                %url,
+                status = answer.status.as_u16(),
+                bytes = answer.body.len(),
+                ?duration,
+                "HTTP response received"
+            ),
+            Err(error) => {
+                tracing::debug!(parent: span, %url, %error, ?duration, "HTTP request failed");
+            }
+        }
+        result
+    }
+
+    async fn round_trip(
+        &self,
+        method: Method,
+        url: &Url,
+        fixed: &HeaderMap,
+        body: Bytes,
+        allow: &mut Allow<'_>,
+    ) -> Result<Answer, ClientError> {
         let secure =
-            url.is_secure().then(|| self.secure_pool()).transpose().map_err(ClientError)?;
-        let proxy_secret =
-            self.access.0.proxy_selector.to(&url.uri).and_then(|hop| hop.authorization);
-        let mut own = HeaderMap::from_iter(url.authorization.clone().map(|v| (AUTHORIZATION, v)));
-        own.extend(self.access.0.headers.get());
-        // Inside a tunnel it would reach the server.
-        if connect::is_forwarded(&url.uri, self.http2_only) {
-            own.extend(proxy_secret.clone().map(|value| (PROXY_AUTHORIZATION, value)));
+            if url.is_secure() { Some(self.secure_pool().map_err(ClientError)?) } else { None };
+        let proxy = self.access.0.proxy_selector.select(&url.uri);
+        let proxy_secret = proxy.and_then(|proxy| proxy.authorization);
+        let mut configured = HeaderMap::new();
+        if let Some(value) = &url.authorization {
+            configured.insert(AUTHORIZATION, value.clone());
+        }
+        configured.extend(self.access.0.headers.get());
+        // Inside a tunnel, the proxy's secret would reach the server.
+        if let Some(value) = &proxy_secret
+            && connect::is_forwarded(&url.uri, self.http2_only)
+        {
+            configured.append(PROXY_AUTHORIZATION, value.clone());
         }
 
         let wants_page = method == Method::GET;
         let mut request = http::Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut()) = (method, url.uri.clone());
+        *request.method_mut() = method;
+        *request.uri_mut() = url.uri.clone();
         let headers = request.headers_mut();
-        headers.clone_from(&own);
+        headers.clone_from(&configured);
         headers.extend(fixed.clone());
         headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(AGENT));
 
         let exchange = async {
             let response = secure.as_ref().unwrap_or(&self.plain).request(request).await;
-            Answer::read(
-                response.map_err(|e| ClientError::with_tls_advice(ClientError::of(&e)))?,
-                wants_page,
-                allow,
-            )
-            .await
+            let response = response.map_err(|error| ClientError::of(&error).with_tls_advice())?;
+            Answer::read(response, wants_page, allow).await
         };
         let late = |_| ClientError(format!("no answer within {:?}", self.timeout));
         let mut answer = tokio::time::timeout(self.timeout, exchange).await.map_err(late)??;
-        if let Some(complaint) = answer.tls_mismatch() {
-            return Err(ClientError(format!("{complaint} (check the URL's scheme, and `tls`)")));
+        if let Some(message) = answer.tls_mismatch() {
+            return Err(ClientError(format!("{message} (check the URL's scheme, and `tls`)")));
         }
-        let has_words = !answer.body.is_empty() || answer.headers.contains_key("grpc-message");
-        if has_words && !(wants_page && answer.status.is_success()) {
+        let has_text = !answer.body.is_empty() || answer.headers.contains_key("grpc-message");
+        if has_text && !(wants_page && answer.status.is_success()) {
             let query = url.query().unwrap_or_default();
-            Redactor::of(own.values().chain(&proxy_secret), query).redact_response(&mut answer);
+            Redactor::of(configured.values().chain(&proxy_secret), query)
+                .redact_response(&mut answer);
         }
         Ok(answer)
     }
 }
 
+/// Builds a connection pool for `https` URLs if `is_secure`, and otherwise for `http` URLs.
 fn pool(
     access: &Access,
-    now: &Certificates,
+    certificates: &Certificates,
     is_secure: bool,
     http2_only: bool,
 ) -> Result<Pool, String> {
     let access::Parts { tls_settings, proxy_selector, .. } = &*access.0;
-    let tls = tls_settings.config(now, is_secure)?;
+    let tls = tls_settings.config(certificates, is_secure)?;
     let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     if let Some(name) = &tls_settings.server_name {
         https = https.with_server_name_resolver(FixedServerNameResolver::new(name.clone()));
     }
-    let below = Connector { proxy_selector: proxy_selector.clone(), http2_only };
+    let tcp = Connector { proxy_selector: proxy_selector.clone(), http2_only };
     let connector = if http2_only {
-        https.enable_http2().wrap_connector(below)
+        https.enable_http2().wrap_connector(tcp)
     } else {
-        https.enable_http1().wrap_connector(below)
+        https.enable_http1().wrap_connector(tcp)
     };
     Ok(legacy::Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
         .http2_only(http2_only)
-        // A timeout doesn't close an HTTP/2 connection, so a dead one must be found by pings.
+        // A request's timeout does not close an HTTP/2 connection, so pings must find a dead one.
         .http2_keep_alive_interval(KEEP_ALIVE)
         .build(connector))
 }

@@ -1,4 +1,4 @@
-//! Which proxy a client goes through.
+//! The `proxy` key of a client, and the choice of a proxy for each server.
 
 use std::fmt;
 
@@ -21,9 +21,9 @@ pub struct Proxy(Table);
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "proxy")]
 struct Table {
-    /// An `http://` URL.
+    /// The proxy's `http://` URL.
     url: String,
-    /// What the proxy asks for.
+    /// The credentials that the proxy asks for.
     #[serde(default)]
     auth: Credentials,
 }
@@ -64,7 +64,7 @@ enum Choice {
     Environment(Box<Matcher>),
 }
 
-/// A `proxy` key, checked.
+/// Chooses the proxy for each server, by a validated `proxy` key.
 #[derive(Default)]
 pub(super) struct ProxySelector {
     choice: Choice,
@@ -73,7 +73,7 @@ pub(super) struct ProxySelector {
 
 /// The proxy for one server.
 pub(super) struct SelectedProxy {
-    /// Without the credentials.
+    /// The proxy's URL, without credentials.
     pub uri: Uri,
     pub authorization: Option<HeaderValue>,
 }
@@ -95,7 +95,9 @@ impl ProxySelector {
         Ok(Self { choice, authorization: table.auth.into_header(&key_path.key("auth"), files)? })
     }
 
-    pub(super) fn to(&self, server: &Uri) -> Option<SelectedProxy> {
+    /// The proxy for `server`, or `None` to connect directly. `auth` wins over credentials in the
+    /// proxy's URL.
+    pub(super) fn select(&self, server: &Uri) -> Option<SelectedProxy> {
         let (uri, in_url) = match &self.choice {
             Choice::Direct => return None,
             Choice::Fixed(url) => (url.uri.clone(), url.authorization.clone()),
@@ -104,7 +106,7 @@ impl ProxySelector {
                 (found.uri().clone(), found.basic_auth().cloned())
             }
         };
-        let own = self.authorization.as_ref().and_then(Reloadable::get);
-        Some(SelectedProxy { uri, authorization: own.as_deref().cloned().or(in_url) })
+        let configured = self.authorization.as_ref().and_then(Reloadable::get);
+        Some(SelectedProxy { uri, authorization: configured.as_deref().cloned().or(in_url) })
     }
 }

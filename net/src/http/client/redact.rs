@@ -1,7 +1,7 @@
-//! Strikes a request's secrets out of its answer, before any caller can log it.
+//! Redacts a request's secrets from its response, before any caller can log the response.
 //!
-//! A server may cut or escape what it quotes, so any long enough piece of a secret goes. Each byte
-//! becomes a star, which leaves a protobuf message whole.
+//! A server may truncate or escape a secret that it quotes, so every long enough fragment of the
+//! secret is redacted. Each byte becomes a star, which keeps a protobuf message's lengths valid.
 
 use std::collections::HashSet;
 
@@ -9,14 +9,16 @@ use http::{HeaderMap, HeaderValue};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
 use tonic::Status;
 
-use super::Answer;
+use super::answer::Answer;
 use crate::http::credentials::Authorization;
 
-/// Shorter pieces, and shorter values of headers and queries, would match ordinary words.
+/// The length of the fragments of a secret that are searched for. Shorter fragments, and shorter
+/// header or query values, would match ordinary words.
 const PIECE: usize = 8;
-/// What is known to be a password or token goes even if it is short, down to this.
+/// A value that is known to be a password or token is redacted even if it is this short.
 const SHORTEST: usize = 4;
 
+/// The fragments of one request's secrets, to search its response for.
 #[derive(Default)]
 pub(super) struct Redactor {
     pieces: HashSet<Vec<u8>>,
@@ -24,7 +26,7 @@ pub(super) struct Redactor {
 }
 
 impl Redactor {
-    /// Those in the user's own `headers` and in a URL's `query`.
+    /// Collects the secrets in the configured `headers` and in the URL's `query`.
     pub(super) fn of<'a>(headers: impl Iterator<Item = &'a HeaderValue>, query: &str) -> Self {
         let mut secrets = Self::default();
         for value in headers {
@@ -33,7 +35,7 @@ impl Redactor {
                 Some(Authorization::Basic(pair)) => {
                     let encoded = value.as_bytes().rsplit(|&byte| byte == b' ').next();
                     secrets.add(encoded.unwrap_or_default(), SHORTEST);
-                    // A key that is given as the user's name has no password.
+                    // With no password, the user name is itself the secret, such as an API key.
                     let secret = pair.splitn(2, |&byte| byte == b':').filter(|p| !p.is_empty());
                     secrets.add(secret.last().unwrap_or_default(), SHORTEST);
                 }
@@ -88,7 +90,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_go_whole_cut_or_decoded_and_other_words_stay() {
+    fn whole_truncated_and_decoded_secrets_are_redacted_and_other_words_stay() {
         let headers = ["Bearer abcdefgh/ijklmnop", "Basic bWU6cGFzcw==", "key-123456", "team"];
         let headers = headers.map(HeaderValue::from_static);
         let secrets = Redactor::of(headers.iter(), "db=gpu&sig=q%2Bwertyui");

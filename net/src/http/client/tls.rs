@@ -1,4 +1,4 @@
-//! Which servers a client trusts, and the certificate that it shows them.
+//! A client's TLS settings: which servers it trusts, and the certificate that it presents.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -22,39 +22,40 @@ use crate::http::pem;
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "client_tls")]
 pub struct ClientTls {
-    /// The authorities to trust, in place of the system's. It may be the server's own self-signed
-    /// certificate.
+    /// The certificate authorities to trust, in place of the system's. The file may hold the
+    /// server's own self-signed certificate.
     pub ca_file: PathBuf,
-    /// The certificate to show, with its chain.
+    /// The client certificate to present, with its chain.
     pub cert_file: PathBuf,
     /// The private key of `cert_file`.
     pub key_file: PathBuf,
     /// The name that the server's certificate must have, if that is not the URL's host.
     pub server_name: String,
-    /// Trusts any server.
+    /// Accepts any server certificate, without verifying it.
     #[schemars(extend("default" = false))]
     pub insecure_skip_verify: Option<Flag>,
 }
 
+/// The certificate authorities that a client trusts.
 #[derive(Debug)]
 struct CaBundle {
     roots: Arc<RootCertStore>,
-    /// Those of `ca_file`, whole.
+    /// The complete certificates of `ca_file`, for recognising a self-signed server.
     listed: Vec<CertificateDer<'static>>,
 }
 
-/// A `tls` table, checked.
+/// A client's validated `tls` table, kept up to date with its files.
 #[derive(Default)]
 pub(super) struct TlsSettings {
     authorities: Option<Reloadable<CaBundle>>,
     identity: Option<Reloadable<CertifiedKey>>,
     pub server_name: Option<ServerName<'static>>,
     skips_verification: bool,
-    /// Loaded when they are first needed: a machine that uses no TLS may have none.
+    /// The system's root certificates, loaded on first use: a machine with no TLS may have none.
     system: OnceLock<Arc<CaBundle>>,
 }
 
-/// What a `tls` table's files held at one time.
+/// A snapshot of a `tls` table's files. Two snapshots are equal if no file was reloaded between them.
 pub(super) struct Certificates {
     authorities: Option<Arc<CaBundle>>,
     identity: Option<Arc<CertifiedKey>>,
@@ -62,10 +63,8 @@ pub(super) struct Certificates {
 
 impl PartialEq for Certificates {
     fn eq(&self, other: &Self) -> bool {
-        let addresses = |own: &Self| {
-            (own.authorities.as_ref().map(Arc::as_ptr), own.identity.as_ref().map(Arc::as_ptr))
-        };
-        addresses(self) == addresses(other)
+        self.authorities.as_ref().map(Arc::as_ptr) == other.authorities.as_ref().map(Arc::as_ptr)
+            && self.identity.as_ref().map(Arc::as_ptr) == other.identity.as_ref().map(Arc::as_ptr)
     }
 }
 
@@ -100,7 +99,7 @@ impl TlsSettings {
         })
     }
 
-    /// Whether the table asks for anything that only TLS can give.
+    /// Whether the `tls` table sets anything that has an effect only on `https` URLs.
     pub(super) fn expects_tls(&self) -> bool {
         self.authorities.is_some() || self.identity.is_some() || self.server_name.is_some()
     }
@@ -129,38 +128,41 @@ impl TlsSettings {
         Ok(self.system.get_or_init(|| loaded.into()).clone())
     }
 
-    /// Unless it `is_needed`, the config trusts nobody.
+    /// Builds the `rustls` config. Unless TLS `is_needed`, the config trusts no server, and the
+    /// system's root certificates are not loaded.
     pub(super) fn config(
         &self,
-        now: &Certificates,
+        certificates: &Certificates,
         is_needed: bool,
     ) -> Result<ClientConfig, String> {
         let provider = pem::provider();
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider);
         let builder = builder.with_safe_default_protocol_versions().map_err(|e| e.to_string())?;
-        let authorities = match &now.authorities {
-            _ if !is_needed => {
-                return Ok(builder
-                    .with_root_certificates(RootCertStore::empty())
-                    .with_no_client_auth());
-            }
+        if !is_needed {
+            return Ok(builder
+                .with_root_certificates(RootCertStore::empty())
+                .with_no_client_auth());
+        }
+        let authorities = match &certificates.authorities {
             _ if self.skips_verification => None,
-            Some(own) => Some(own.clone()),
+            Some(configured) => Some(configured.clone()),
             None => Some(self.system()?),
         };
         let verifier = Arc::new(Verifier { authorities, algorithms });
         let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
-        Ok(match now.identity.clone() {
-            Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own))),
+        Ok(match certificates.identity.clone() {
+            Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key))),
             None => builder.with_no_client_auth(),
         })
     }
 }
 
+/// Verifies server certificates as `rustls` does, and also accepts a self-signed certificate that
+/// `ca_file` lists.
 #[derive(Debug)]
 struct Verifier {
-    /// `None` under `insecure_skip_verify`.
+    /// The trusted authorities, or `None` under `insecure_skip_verify`.
     authorities: Option<Arc<CaBundle>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -168,19 +170,22 @@ struct Verifier {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         chain: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(CaBundle { roots, listed }) = self.authorities.as_deref() {
-            let (parsed, all) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            let all = self.algorithms.all;
             match verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, all) {
-                // `openssl req -x509` marks a self-signed certificate as an authority. This very
-                // one is trusted, and its dates are checked before this error is raised.
+                // `openssl req -x509` marks a self-signed certificate as an authority. Accept such
+                // a certificate if `ca_file` lists it; its dates were checked before this error.
+                // `rustls` has no variant for the error, so it is recognised by its text.
                 Err(error)
-                    if listed.contains(own) && error.to_string().contains("CaUsedAsEndEntity") => {}
+                    if listed.contains(certificate)
+                        && error.to_string().contains("CaUsedAsEndEntity") => {}
                 other => other?,
             }
             verify_server_name(&parsed, name)?;

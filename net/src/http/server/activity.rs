@@ -1,5 +1,7 @@
-//! Whether a connection is in use. A request that is being answered has deadlines of its own; all
-//! the rest of a connection's life, such as trickled headers or an unread answer, is timed here.
+//! Tracks whether a listener's connection is in use, to close idle connections.
+//!
+//! A running request has its own deadlines. These timers cover the rest of a connection's life,
+//! such as headers that trickle in or a response that the client does not read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +18,7 @@ struct State {
     answered: Option<Instant>,
 }
 
+/// Counts the running requests of one connection.
 #[derive(Clone)]
 pub(super) struct Activity(Arc<watch::Sender<State>>);
 
@@ -40,8 +43,8 @@ impl Activity {
         Running(self.clone())
     }
 
-    /// Ends when no request has come for too long, and says whether one ever did. It looks only
-    /// when time could be up, so a request sets no timer.
+    /// Completes when the connection has been idle for too long. Returns whether it ever had a
+    /// request. The state is checked only when the time could be up, so a request sets no timer.
     pub(super) async fn idle_timeout(&self) -> bool {
         let mut deadline = Instant::now() + FIRST_REQUEST_TIMEOUT;
         loop {
@@ -56,7 +59,7 @@ impl Activity {
         }
     }
 
-    /// Ends once no request has been running for `time`.
+    /// Completes once no request has been running for `time`.
     pub(super) async fn idle_for(&self, time: Duration) {
         let mut changes = self.0.subscribe();
         loop {
@@ -73,13 +76,15 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_lapses_unless_a_request_is_running() {
+    async fn a_connection_times_out_unless_a_request_is_running() {
         let start = Instant::now();
         assert!(!Activity::new().idle_timeout().await);
         assert_eq!(start.elapsed(), FIRST_REQUEST_TIMEOUT);
 
-        let (activity, long) = (Activity::new(), 3 * IDLE_TIMEOUT);
-        let (start, running) = (Instant::now(), activity.begin());
+        let activity = Activity::new();
+        let long = 3 * IDLE_TIMEOUT;
+        let start = Instant::now();
+        let running = activity.begin();
         let request = async {
             tokio::time::sleep(long).await;
             drop(running);

@@ -1,7 +1,7 @@
-//! Who may use a listener, and whose data theirs is.
+//! Authenticates a listener's requests, and finds the tenant that each belongs to.
 //!
-//! Only digests of the secrets are compared, each of them every time, so the time that an answer
-//! takes says nothing of a secret's content, length or position.
+//! Secrets are compared only as digests, and every digest is compared for every request. So the
+//! response time reveals nothing about a secret's content, length or position.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -56,13 +56,13 @@ impl<'de> Deserialize<'de> for Senders {
 /// The tenant that a credential is bound to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tenant {
-    /// Stands for the name, among one listener's tenants.
+    /// A number that identifies the tenant among one listener's tenants.
     pub number: u32,
     /// The value of the tenant label.
     pub name: Arc<str>,
 }
 
-/// Why a request is not let in.
+/// Why a request failed authentication.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Denied {
@@ -77,7 +77,7 @@ pub enum Denied {
 }
 
 impl Denied {
-    /// The status of the answer.
+    /// The HTTP status of the refusal.
     pub fn status(self) -> StatusCode {
         match self {
             Self::Missing | Self::Wrong => StatusCode::UNAUTHORIZED,
@@ -100,11 +100,19 @@ fn digest(credential: &Authorization) -> Digest {
     std::array::from_fn(|half| u128::from_le_bytes(sum.as_ref().as_chunks().0[half]))
 }
 
-/// An `auth` key, checked. With no entries, it lets everyone in.
+/// One table of a listener's `auth` key.
+pub(super) struct Entry {
+    /// The table's position in the `auth` list, from 0.
+    pub index: usize,
+    pub tenant: Option<Tenant>,
+    digests: Reloadable<Vec<Digest>>,
+}
+
+/// Checks requests against a validated `auth` key. With no entries, every request is admitted.
 #[derive(Default)]
 pub(super) struct Authenticator {
-    entries: Vec<(Reloadable<Vec<Digest>>, Option<Tenant>)>,
-    /// The `WWW-Authenticate` headers of a refusal.
+    entries: Vec<Entry>,
+    /// The `WWW-Authenticate` headers of a 401 response.
     pub challenges: Vec<HeaderValue>,
 }
 
@@ -115,7 +123,7 @@ impl Authenticator {
         files: &Watcher,
         takes_tenants: bool,
     ) -> Result<Self, ConfigError> {
-        // A variable that is empty by mistake must not open the listener.
+        // An `auth` that is empty by mistake, as from an unset variable, must not admit everyone.
         let empty = |key_path: &KeyPath| {
             let fix = "give a token, or a user and a password; to let everyone in, remove the key";
             key_path.error("there is no secret to ask for", fix)
@@ -123,8 +131,9 @@ impl Authenticator {
         if tables.is_empty() {
             return Err(empty(key_path));
         }
-        let (mut authenticator, mut numbers, mut owners) =
-            (Self::default(), HashMap::new(), HashMap::new());
+        let mut authenticator = Self::default();
+        let mut numbers = HashMap::new();
+        let mut owners = HashMap::new();
         for (index, mut table) in tables.into_iter().enumerate() {
             let key_path = if is_list { key_path.index(index) } else { key_path.clone() };
             let tenant = match table.tenant.take() {
@@ -143,9 +152,10 @@ impl Authenticator {
                     number: *numbers.entry(name).or_insert(index as u32),
                 }),
             };
-            let challenge = HeaderValue::from_static(match table.is_basic() {
-                true => "Basic realm=\"gpupipe\", charset=\"UTF-8\"",
-                false => "Bearer realm=\"gpupipe\"",
+            let challenge = HeaderValue::from_static(if table.is_basic() {
+                "Basic realm=\"gpupipe\", charset=\"UTF-8\""
+            } else {
+                "Bearer realm=\"gpupipe\""
             });
             if !authenticator.challenges.contains(&challenge) {
                 authenticator.challenges.push(challenge);
@@ -159,7 +169,7 @@ impl Authenticator {
                     return Err(key_path.error(cause, "give each tenant a secret of its own"));
                 }
             }
-            authenticator.entries.push((digests, tenant));
+            authenticator.entries.push(Entry { index, tenant, digests });
         }
         Ok(authenticator)
     }
@@ -169,35 +179,45 @@ impl Authenticator {
     }
 
     pub(super) fn has_tenants(&self) -> bool {
-        self.entries.iter().any(|(_, tenant)| tenant.is_some())
+        self.entries.iter().any(|entry| entry.tenant.is_some())
     }
 
-    /// The tenant of the credential in an `Authorization` header, if it has one.
-    pub(super) fn admit(&self, authorization: &str) -> Result<Option<&Tenant>, Denied> {
+    /// Finds the entry that matches an `Authorization` header. Returns `None` if there are no
+    /// entries, so that no credential is needed.
+    pub(super) fn admit(&self, authorization: &str) -> Result<Option<&Entry>, Denied> {
         if self.is_empty() {
             return Ok(None);
         }
-        let shown = digest(&Authorization::parse(authorization).ok_or(Denied::Missing)?);
-        let mut outcome = Err(Denied::Wrong);
-        for (digests, tenant) in &self.entries {
-            let digests = digests.get().unwrap_or_default();
-            if digests.iter().fold(Choice::from(0), |any, own| any | own.ct_eq(&shown)).into() {
-                let agrees = outcome == Err(Denied::Wrong) || outcome == Ok(tenant.as_ref());
-                outcome = if agrees { Ok(tenant.as_ref()) } else { Err(Denied::Ambiguous) };
+        let presented = digest(&Authorization::parse(authorization).ok_or(Denied::Missing)?);
+        let mut matched: Option<&Entry> = None;
+        let mut is_ambiguous = false;
+        for entry in &self.entries {
+            let mut is_match = Choice::from(0);
+            for known in entry.digests.get().unwrap_or_default().iter() {
+                is_match |= known.ct_eq(&presented);
+            }
+            if is_match.into() {
+                is_ambiguous |= matched.get_or_insert(entry).tenant != entry.tenant;
             }
         }
-        outcome
+        match matched {
+            None => Err(Denied::Wrong),
+            Some(_) if is_ambiguous => Err(Denied::Ambiguous),
+            Some(entry) => Ok(Some(entry)),
+        }
     }
 }
 
-/// To empty or remove a file is how its secrets are revoked, so neither keeps the old ones.
+/// The digests of an entry's secrets, reloaded when their file changes. Emptying or removing the
+/// file revokes its secrets.
 fn watch(source: SecretSource, files: &Watcher) -> Result<Reloadable<Vec<Digest>>, ConfigError> {
+    let span = files.span().clone();
     match source {
         SecretSource::Inline(credential) => Ok(Reloadable::fixed(vec![digest(&credential)])),
         SecretSource::File(file, user) => files.watch([file.revocable()], move |[file]| {
             let credentials = SecretSource::read(&file, user.as_deref())?;
             if credentials.is_empty() {
-                tracing::warn!("{} is empty or gone, so it lets nobody in", file.path());
+                tracing::warn!(parent: &span, "{} is empty or gone, so it lets nobody in", file.path());
             }
             Ok(credentials.iter().map(digest).collect())
         }),

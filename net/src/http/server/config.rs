@@ -1,9 +1,8 @@
-//! The keys that every listener takes, and what they ask of a request.
+//! The config keys that every listener has (`tls`, `auth` and `headers`), applied to requests.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::ConfigError;
@@ -11,38 +10,32 @@ use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use http::StatusCode;
 use http::header::{
-    AUTHORIZATION, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING,
+    AUTHORIZATION, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING,
     WWW_AUTHENTICATE,
 };
-use http_body_util::BodyExt;
 
-use super::auth::Authenticator;
-use super::tls::HandshakeConfig;
-use super::{Denied, Request, Response, Senders, ServerTls, Tenant, text_reply};
+use super::auth::{Authenticator, Denied, Senders, Tenant};
+use super::tls::{HandshakeConfig, ServerTls};
 use crate::http::files::{KeyPath, Reloadable, Watcher};
-use crate::http::headers::ReloadableHeaders;
-use crate::http::{Headers, header};
-
-/// How much of a refused request is read, and for how long.
-const DISCARDED_BYTES: usize = 8 << 20;
-const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::http::headers::{Headers, ReloadableHeaders};
+use crate::http::message::{Request, Response, header, text_reply};
 
 /// What a listener is for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// It takes data, so credentials may be bound to tenants.
+    /// The listener receives data, so its credentials may be bound to tenants.
     Receiver,
-    /// It serves pages, and probes that must work without a credential.
+    /// The listener serves pages, and health probes that must work without a credential.
     Pages,
-    /// The same, under the keys `admin_tls` and `admin_auth`.
+    /// Like `Pages`, but configured by the keys `admin_tls` and `admin_auth`.
     Admin,
 }
 
-/// In the extensions of a request whose client showed a trusted certificate.
+/// A request extension that says that the client presented a trusted certificate.
 #[derive(Clone, Copy)]
 pub(super) struct VerifiedCertificate;
 
-/// A listener's `tls`, `auth` and `headers`, checked.
+/// A listener's validated `tls`, `auth` and `headers`, kept up to date with their files.
 #[derive(Clone)]
 pub struct ListenerConfig(pub(super) Arc<Parts>);
 
@@ -57,7 +50,7 @@ pub(super) struct Parts {
 }
 
 impl ListenerConfig {
-    /// Checks the keys. It touches no network.
+    /// Validates a listener's keys, without using the network.
     pub fn new(
         purpose: Purpose,
         tls: Option<ServerTls>,
@@ -65,9 +58,11 @@ impl ListenerConfig {
         headers: Headers,
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
-        let keys =
-            if purpose == Purpose::Admin { ["admin_tls", "admin_auth"] } else { ["tls", "auth"] };
-        let ([tls_key, auth_key], files) = (keys.map(KeyPath::of), Watcher::new(context));
+        let (tls_key, auth_key) = match purpose {
+            Purpose::Admin => (KeyPath::of("admin_tls"), KeyPath::of("admin_auth")),
+            Purpose::Receiver | Purpose::Pages => (KeyPath::of("tls"), KeyPath::of("auth")),
+        };
+        let files = Watcher::new(context);
         let framing = [CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING];
         if let Some(name) = framing.iter().find(|name| headers.contains(name)) {
             let cause = format!("{name} would break the responses");
@@ -89,7 +84,7 @@ impl ListenerConfig {
         })))
     }
 
-    /// Whether it asks for a token or a password.
+    /// Whether the listener requires a token or a password.
     pub fn asks_for_secret(&self) -> bool {
         !self.0.authenticator.is_empty()
     }
@@ -99,29 +94,57 @@ impl ListenerConfig {
         self.0.authenticator.has_tenants()
     }
 
-    /// Judges a request by its headers alone. Gives its tenant, if its credential has one.
+    /// Authenticates a request, without reading its body. Returns the tenant that the request's
+    /// credential is bound to, if any.
     pub fn admit<B>(&self, request: &http::Request<B>) -> Result<Option<&Tenant>, Denied> {
-        if self.0.is_mutual && request.extensions().get::<VerifiedCertificate>().is_none() {
-            return Err(Denied::Uncertified);
+        let has_certificate = request.extensions().get::<VerifiedCertificate>().is_some();
+        let result = if self.0.is_mutual && !has_certificate {
+            Err(Denied::Uncertified)
+        } else {
+            self.0.authenticator.admit(header(request.headers(), AUTHORIZATION))
+        };
+        let span = self.0.meter.span();
+        let peer = request.extensions().get::<SocketAddr>().map(tracing::field::display);
+        match result {
+            Ok(entry) => {
+                let tenant = entry.and_then(|entry| entry.tenant.as_ref());
+                // A user name may itself be a secret, so the log gives the entry's place in `auth`.
+                tracing::debug!(
+                    parent: span,
+                    peer,
+                    auth_entry = entry.map(|entry| entry.index),
+                    tenant = tenant.map(|tenant| &*tenant.name),
+                    client_certificate = has_certificate,
+                    "request admitted"
+                );
+                Ok(tenant)
+            }
+            Err(denied) => {
+                tracing::debug!(parent: span, peer, reason = %denied, "request denied");
+                Err(denied)
+            }
         }
-        self.0.authenticator.admit(header(request.headers(), AUTHORIZATION))
     }
 
-    /// Counts a refused request for a page, now and then logs it, and answers it.
+    /// Builds the response to a refused request for a page. Every refusal is counted, and at most
+    /// one a minute is logged.
     pub fn refuse(&self, request: &Request, status: StatusCode, cause: impl Display) -> Response {
         let Parts { meter, log, .. } = &*self.0;
         let help = "Requests from which nothing was taken, by HTTP status.";
         meter
             .counter("gpupipe_requests_refused_total", help, &[("status", status.as_str())])
             .add(1);
-        if let Some(peer) = request.extensions().get::<SocketAddr>().filter(|_| log.allows()) {
-            tracing::warn!("`{}`: refused a request from {}: {cause}", meter.name(), peer.ip());
+        if let Some(peer) = request.extensions().get::<SocketAddr>()
+            && log.allows()
+        {
+            tracing::warn!(parent: meter.span(), "refused a request from {}: {cause}", peer.ip());
         }
         text_reply(status, cause)
     }
 
-    /// Adds the user's headers, which replace none of the protocol's.
-    pub(super) fn complete(&self, response: &mut Response) {
+    /// Adds the configured headers to a response, and `WWW-Authenticate` to a 401. A header that
+    /// the protocol has set is not replaced.
+    pub(super) fn add_response_headers(&self, response: &mut Response) {
         if response.status() == StatusCode::UNAUTHORIZED {
             for challenge in &self.0.authenticator.challenges {
                 response.headers_mut().append(WWW_AUTHENTICATE, challenge.clone());
@@ -131,16 +154,4 @@ impl ListenerConfig {
             response.headers_mut().entry(name).or_insert_with(|| value.clone());
         }
     }
-}
-
-/// Reads a refused request's body for a moment, keeping none of it. To answer over an unread body
-/// resets the connection, and the sender would never learn why.
-pub async fn discard(request: Request) {
-    // This sender waits to be asked for it.
-    if request.headers().contains_key(EXPECT) {
-        return;
-    }
-    let mut body = http_body_util::Limited::new(request.into_body(), DISCARDED_BYTES);
-    let read = async { while let Some(Ok(_)) = body.frame().await {} };
-    tokio::time::timeout(DISCARD_TIMEOUT, read).await.ok();
 }

@@ -1,4 +1,4 @@
-//! The server of every component that listens.
+//! The HTTP server of every component that listens on a port.
 
 mod activity;
 mod auth;
@@ -7,49 +7,28 @@ mod connection;
 mod limits;
 mod tls;
 
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use auth::{Denied, Senders, Tenant};
-use bytes::Bytes;
-pub use config::{ListenerConfig, Purpose, discard};
+pub use config::{ListenerConfig, Purpose};
 use connection::{Connection, Shared};
 use gpupipe_pipeline::component::{StartError, Stop};
 use gpupipe_pipeline::config::Listen;
 use gpupipe_pipeline::throttle::Throttle;
-use http::header::CONTENT_TYPE;
-use http::{HeaderValue, StatusCode};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
 use limits::{Reason, Refusals};
 pub use tls::ServerTls;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-/// Room for a fleet that reconnects all at once. The kernel may allow less.
+use super::message::{Request, Response};
+
+/// The length of the accept queue, sized for a fleet that reconnects all at once. The kernel may
+/// allow less.
 const BACKLOG: u32 = 4096;
-
-/// A request, with its body still to be read. Its extensions hold the client's [`SocketAddr`].
-pub type Request = http::Request<hyper::body::Incoming>;
-/// A complete response.
-pub type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
-
-/// A response with a body.
-pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()).boxed_unsync());
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
-}
-
-/// A response of one line of text.
-pub fn text_reply(status: StatusCode, line: impl std::fmt::Display) -> Response {
-    reply(status, "text/plain; charset=utf-8", format!("{line}\n"))
-}
 
 /// An open port that speaks HTTP/1.1 and HTTP/2.
 pub struct Server {
@@ -59,7 +38,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Reads the entrance's files and opens the port. `setting` says where the user can change it.
+    /// Reads the listener's certificate and secret files, and opens the port. `setting` names the
+    /// config key of the address, for error messages.
     pub fn bind(
         listen: Listen,
         setting: &str,
@@ -93,34 +73,38 @@ impl Server {
         })
     }
 
-    /// The address that it has, which tells the port if 0 was asked for.
+    /// The bound address, which has the real port if port 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Whether it speaks TLS.
+    /// Whether the server speaks TLS.
     pub fn is_secure(&self) -> bool {
         self.config.0.tls.is_some()
     }
 
-    /// Its scheme and address.
+    /// The server's scheme and address, such as `https://127.0.0.1:4317`.
     pub fn url(&self) -> String {
         format!("{}://{}", if self.is_secure() { "https" } else { "http" }, self.address)
     }
 
-    /// Answers requests until `stop`. It then frees the port, and ends once the requests already
-    /// begun are answered. Which requests to [admit](ListenerConfig::admit) is up to `handler`.
+    /// Serves requests until `stop`, then frees the port and waits for the running requests.
+    ///
+    /// The server authenticates no request: `handler` must call [`ListenerConfig::admit`].
     pub async fn serve<H, F>(self, stop: Stop, handler: H)
     where
         H: Fn(Request) -> F + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
         let Self { listener, address, config } = self;
-        let (connections, failures) = (TaskTracker::new(), Throttle::default());
+        let connections = TaskTracker::new();
+        let failures = Throttle::default();
         let limit = limits::max_connections();
         let full: Arc<str> = format!("the listener is at its limit of {limit} connections").into();
-        // A few more are taken just to be told so. Any beyond those are closed unanswered.
-        let [slots, refused] = [limit, limit / 16 + 1].map(|count| Arc::new(Semaphore::new(count)));
+        let slots = Arc::new(Semaphore::new(limit));
+        // A few connections over the limit are served only to be told about the limit. Any beyond
+        // those are closed unanswered.
+        let refused = Arc::new(Semaphore::new(limit / 16 + 1));
         let refusals = Refusals::new(&config.0.meter);
         let shared = Arc::new(Shared { config, refusals, stop: stop.clone(), handler });
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
@@ -128,7 +112,8 @@ impl Server {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     if failures.allows() {
-                        tracing::warn!("cannot accept a connection on {address}: {error}");
+                        let span = shared.config.0.meter.span();
+                        tracing::warn!(parent: span, "cannot accept a connection on {address}: {error}");
                     }
                     stop.run_until_cancelled(tokio::time::sleep(Duration::from_millis(100))).await;
                     continue;
@@ -163,10 +148,12 @@ impl Server {
 mod tests {
     use gpupipe_pipeline::component::Context;
     use gpupipe_pipeline::metrics::{Registry, Role};
+    use http::StatusCode;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::net::TcpStream;
 
     use super::*;
+    use crate::http::text_reply;
 
     #[tokio::test]
     async fn stopping_frees_the_port_while_a_request_is_still_answered() {
@@ -176,7 +163,10 @@ mod tests {
             ListenerConfig::new(Purpose::Receiver, None, None, Default::default(), &context);
         let config = config.unwrap();
         let server = Server::bind(Listen::loopback(0), "", &config).unwrap();
-        let (address, [stop, begun, finish]) = (server.address(), [(); 3].map(|()| Stop::new()));
+        let address = server.address();
+        let stop = Stop::new();
+        let begun = Stop::new();
+        let finish = Stop::new();
         let signals = (begun.clone(), finish.clone());
         let serving = tokio::spawn(server.serve(stop.clone(), move |_| {
             let (begun, finish) = signals.clone();

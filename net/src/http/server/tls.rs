@@ -1,4 +1,5 @@
-//! The certificate that a listener shows, and those that it asks of its clients.
+//! A listener's TLS settings: the certificate that it presents, and the client certificates that it
+//! accepts.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,30 +21,30 @@ use crate::http::pem;
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "listener_tls")]
 pub struct ServerTls {
-    /// The certificate to show, with its chain. The listener then speaks only TLS 1.2 and 1.3.
+    /// The certificate to present, with its chain. The listener then speaks only TLS 1.2 and 1.3.
     cert_file: PathBuf,
     /// The private key of `cert_file`.
     key_file: PathBuf,
-    /// Clients must show a certificate from one of these authorities. A client's own self-signed
-    /// certificate will not do if it is marked as an authority. Revocation lists are not read.
+    /// Clients must present a certificate from one of these authorities. A client's self-signed
+    /// certificate is refused if it is marked as an authority. Revocation lists are not read.
     client_ca_file: Option<PathBuf>,
 }
 
-/// What a handshake is made with. It is replaced when the clients' authorities change.
+/// The settings for a listener's TLS handshakes. They are replaced when `client_ca_file` changes.
 pub(super) struct HandshakeConfig {
     pub config: Arc<ServerConfig>,
     clients: Arc<dyn ClientCertVerifier>,
 }
 
 impl HandshakeConfig {
-    /// Whether it would accept the chain that a client showed under earlier terms.
+    /// Whether these settings accept a chain that a client presented under earlier settings.
     pub(super) fn accepts(&self, chain: &[CertificateDer<'_>]) -> bool {
-        chain.split_first().is_none_or(|(own, rest)| {
-            self.clients.verify_client_cert(own, rest, UnixTime::now()).is_ok()
-        })
+        let Some((leaf, intermediates)) = chain.split_first() else { return true };
+        self.clients.verify_client_cert(leaf, intermediates, UnixTime::now()).is_ok()
     }
 }
 
+/// Gives `rustls` the listener's current certificate for each handshake.
 struct Identity(Reloadable<CertifiedKey>);
 
 impl std::fmt::Debug for Identity {
@@ -63,15 +64,17 @@ impl ServerTls {
         self.client_ca_file.is_some()
     }
 
-    /// If the listener `has_probes`, a client with no certificate gets through the handshake, and
-    /// must be refused later.
+    /// Reads the certificate files, and registers them for reloading.
+    ///
+    /// If the listener `has_probes` (health checks), a client with no certificate passes the
+    /// handshake, and its other requests must be refused later.
     pub(super) fn watch(
         self,
         key_path: &KeyPath,
         files: &Watcher,
         has_probes: bool,
     ) -> Result<Reloadable<HandshakeConfig>, ConfigError> {
-        // A variable that is empty by mistake must not open the listener.
+        // A path that is empty by mistake, as from an unset variable, must not turn a check off.
         let file = |key, path: &PathBuf| {
             let empty =
                 || key_path.key(key).error("the path is empty", "give one, or remove the key");
