@@ -76,18 +76,18 @@ impl Block {
 
     /// Its two halves, unless it is a single item.
     pub(super) fn halve(&self) -> Option<[Self; 2]> {
-        let halves = self.deal(2, |at, _, items| usize::from(at >= items.div_ceil(2)))?;
+        let halves = self.partition(2, |at, _, items| usize::from(at >= items.div_ceil(2)))?;
         halves.into_iter().flatten().collect::<Vec<_>>().try_into().ok()
     }
 
     /// Its part for each of `lanes`. A series always has the same lane.
     pub(super) fn by_series(&self, lanes: usize) -> Option<Vec<Option<Self>>> {
-        self.deal(lanes, |_, series, _| series as usize % lanes)
+        self.partition(lanes, |_, series, _| series as usize % lanes)
     }
 
     /// `choose` is given an item's position, its series and the number of items. A point may be
     /// several items, so the points are shared out in proportion, and their sum stays exact.
-    fn deal(
+    fn partition(
         &self,
         hands: usize,
         choose: impl Fn(usize, u32, usize) -> usize,

@@ -5,10 +5,10 @@
 //! that, and written. The [`sender`] joins waiting blocks into requests.
 
 mod block;
-mod depot;
+mod handle;
 mod lane;
 mod outcome;
-mod pace;
+mod pacing;
 mod probe;
 pub(crate) mod queue;
 mod sender;
@@ -22,7 +22,6 @@ use std::time::Duration;
 use block::Block;
 pub(crate) use block::{Format, Packing};
 use bytes::Bytes;
-use depot::{Depot, Owner};
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{
@@ -33,6 +32,7 @@ use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::{Compression, Part};
 use gpupipe_wire::remote_write::Review;
+use handle::{Owner, QueueHandle};
 pub(crate) use outcome::Outcome;
 use parking_lot::Mutex;
 use queue::{Limits, Queue};
@@ -129,7 +129,7 @@ pub(crate) fn unframed(content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 
 /// How an exporter encodes and delivers.
 #[derive(Clone)]
-struct Form {
+struct DeliveryConfig {
     settings: Settings,
     packing: Packing,
     /// An encoder's caches belong to one store, so other data than the engine's needs a new one.
@@ -141,12 +141,12 @@ pub(crate) struct Delivery<C> {
     /// Shared with its successor, which takes the totals of deltas from it.
     encoder: Arc<Mutex<Box<dyn Encoder>>>,
     review: Arc<Review>,
-    form: Form,
+    config: DeliveryConfig,
     connect: C,
     /// The shard whose queue it has, if it is a part of a [`sharded`] exporter.
     shard: Option<u64>,
     /// Once it has been opened.
-    depot: Option<(Arc<Depot>, ExporterContext)>,
+    handle: Option<(Arc<QueueHandle>, ExporterContext)>,
     retired: Stop,
     meter: Meter,
     losses: Losses,
@@ -160,25 +160,30 @@ impl<C> Delivery<C> {
         packing: Packing,
         connect: C,
     ) -> Self {
-        Self::of(meter, Form { settings, packing, encoder: Arc::new(encoder) }, None, connect)
+        Self::of(
+            meter,
+            DeliveryConfig { settings, packing, encoder: Arc::new(encoder) },
+            None,
+            connect,
+        )
     }
 
-    fn of(meter: &Meter, form: Form, shard: Option<u64>, connect: C) -> Self {
+    fn of(meter: &Meter, config: DeliveryConfig, shard: Option<u64>, connect: C) -> Self {
         Self {
-            encoder: Arc::new(Mutex::new((form.encoder)())),
+            encoder: Arc::new(Mutex::new((config.encoder)())),
             review: Arc::default(),
-            form,
+            config,
             connect,
             shard,
-            depot: None,
+            handle: None,
             retired: Stop::new(),
             meter: meter.clone(),
             losses: Losses::new(meter),
         }
     }
 
-    fn depot(&self) -> Option<&Arc<Depot>> {
-        self.depot.as_ref().map(|(depot, _)| depot)
+    fn handle(&self) -> Option<&Arc<QueueHandle>> {
+        self.handle.as_ref().map(|(handle, _)| handle)
     }
 
     fn queue_name(&self) -> String {
@@ -187,11 +192,11 @@ impl<C> Delivery<C> {
     }
 
     fn find_queue(&mut self, context: &ExporterContext) -> Result<(), StartError> {
-        if self.form.settings.limits.fsync && context.state_dir.is_none() {
+        if self.config.settings.limits.fsync && context.state_dir.is_none() {
             return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
         }
-        let depot = Depot::find(context, &self.queue_name(), &self.form, &self.meter)?;
-        self.depot = Some((depot, context.clone()));
+        let handle = QueueHandle::find(context, &self.queue_name(), &self.config, &self.meter)?;
+        self.handle = Some((handle, context.clone()));
         Ok(())
     }
 }
@@ -207,33 +212,34 @@ where
     }
 
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
-        let depot = self.depot().cloned().ok_or_else(|| StartError("it is not open".into()))?;
-        let transports = (0..self.form.settings.concurrency).map(|_| (self.connect)());
+        let handle = self.handle().cloned().ok_or_else(|| StartError("it is not open".into()))?;
+        let transports = (0..self.config.settings.concurrency).map(|_| (self.connect)());
         let transports = transports.collect::<Result<_, _>>()?;
-        let (queue, form, retired) = (depot.queue.clone(), self.form.clone(), self.retired.clone());
-        let common = sender::Common::new(queue, form, &self.meter, stop.clone(), retired);
+        let (queue, config, retired) =
+            (handle.queue.clone(), self.config.clone(), self.retired.clone());
+        let context = sender::SenderContext::new(queue, config, &self.meter, stop.clone(), retired);
         Ok(Box::pin(async move {
             let send =
-                async { sender::run(common, transports, &mut *depot.round.lock().await).await };
+                async { sender::run(context, transports, &mut *handle.window.lock().await).await };
             tokio::select! {
                 () = send => {}
-                () = depot.queue.clone().tend() => {}
+                () = handle.queue.clone().maintain_disk() => {}
             }
-            drop(depot);
+            drop(handle);
             stop.cancelled().await;
         }))
     }
 
     fn commit(&mut self) {
-        if let Some((depot, context)) = &self.depot {
+        if let Some((handle, context)) = &self.handle {
             let owner = Owner {
                 meter: self.meter.clone(),
                 retired: self.retired.clone(),
                 encoder: self.encoder.clone(),
-                is_file: self.form.packing.is_file(),
+                is_file: self.config.packing.is_file(),
             };
-            depot.take_over(context, &self.queue_name(), self.form.settings.limits, owner);
-            Queue::watch([&depot.queue], &self.meter);
+            handle.take_over(context, &self.queue_name(), self.config.settings.limits, owner);
+            Queue::watch([&handle.queue], &self.meter);
         }
     }
 
@@ -242,11 +248,11 @@ where
     }
 
     fn has_room(&self) -> bool {
-        self.depot().is_some_and(|depot| depot.queue.has_room())
+        self.handle().is_some_and(|handle| handle.queue.has_room())
     }
 
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
-        let (queue, packing) = (self.depot()?.queue.clone(), self.form.packing);
+        let (queue, packing) = (self.handle()?.queue.clone(), self.config.packing);
         let (mut encoder, mut deferred) = (self.encoder.lock(), Vec::<Deferred>::new());
         let mut defer = |finish: Deferred| {
             deferred.push(finish);
@@ -278,16 +284,16 @@ where
     }
 
     fn receipt(&self) -> Option<Receipt> {
-        self.depot()?.queue.receipt()
+        self.handle()?.queue.receipt()
     }
 
     fn delivery(&self) -> Option<Receipt> {
-        Some(self.depot()?.queue.delivery())
+        Some(self.handle()?.queue.delivery())
     }
 
     fn close(&mut self) -> Leftovers {
-        let own = self.depot.take().filter(|_| !self.retired.is_cancelled());
-        let (points, lost) = own.map_or((0, 0), |(depot, _)| depot.close(self.meter.name()));
+        let own = self.handle.take().filter(|_| !self.retired.is_cancelled());
+        let (points, lost) = own.map_or((0, 0), |(handle, _)| handle.close(self.meter.name()));
         Leftovers { points, lost }
     }
 

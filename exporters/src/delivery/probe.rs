@@ -15,22 +15,22 @@ use super::block::Block;
 /// Between two attempts of a request that is under suspicion.
 pub(super) const PAUSE: Duration = Duration::from_millis(200);
 /// So many failures of the data and so many working probes, with no exception, are no chance.
-const PROOF: u32 = 16;
+const CONCLUSIVE: u32 = 16;
 
 /// What speaks against one request.
 #[derive(Default)]
-pub(super) struct Evidence {
+pub(super) struct ProbeResults {
     failures: u32,
     probes: u32,
 }
 
-impl Evidence {
+impl ProbeResults {
     /// Returns how many probes to send now. The number varies, and is 0 at least once, or a
     /// balancer that takes turns could give every probe to a sound replica and every attempt to a
     /// dead one.
     pub(super) fn note_failure(&mut self) -> u32 {
         self.failures += 1;
-        if self.failures == PROOF / 2 { 0 } else { fastrand::u32(..3) }
+        if self.failures == CONCLUSIVE / 2 { 0 } else { fastrand::u32(..3) }
     }
 
     pub(super) fn note_probe(&mut self) {
@@ -38,13 +38,13 @@ impl Evidence {
     }
 
     /// Enough to halve the request, which costs no data.
-    pub(super) fn is_any(&self) -> bool {
+    pub(super) fn has_working_probe(&self) -> bool {
         self.probes > 0
     }
 
     /// Enough to drop it.
-    pub(super) fn is_proof(&self) -> bool {
-        self.failures.min(self.probes) >= PROOF
+    pub(super) fn is_conclusive(&self) -> bool {
+        self.failures.min(self.probes) >= CONCLUSIVE
     }
 }
 

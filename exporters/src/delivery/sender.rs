@@ -17,10 +17,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::block::Block;
-use super::lane::{Lane, Piece, plain_size, points};
-use super::pace::RequestSize;
+use super::lane::{Lane, Request, plain_size, points};
+use super::pacing::RequestSize;
 use super::queue::{Next, Queue};
-use super::{Form, Transport};
+use super::{DeliveryConfig, Transport};
 
 /// Before compression. gRPC servers refuse more than 4 MiB unless told otherwise.
 const MAX_REQUEST_BYTES: usize = 3 << 20;
@@ -29,16 +29,16 @@ const LINGER: Duration = Duration::from_millis(200);
 
 /// What is left to send of the present round. It passes from one sender to the next at a reload.
 #[derive(Default)]
-pub(super) struct Round {
+pub(super) struct SendWindow {
     /// No two of them have a series in common.
-    lanes: Vec<VecDeque<Piece>>,
+    lanes: Vec<VecDeque<Request>>,
     is_replay: bool,
 }
 
 /// What a sender's lanes have in common.
-pub(super) struct Common {
+pub(super) struct SenderContext {
     pub queue: Arc<Queue>,
-    pub form: Form,
+    pub config: DeliveryConfig,
     /// Deliver what is left, and end.
     pub stop: Stop,
     /// End after the attempts in progress: another sender has the queue now.
@@ -48,29 +48,29 @@ pub(super) struct Common {
     retries: Counter,
     retry_log: Throttle,
     /// A failure was logged, so the recovery will be.
-    complained: AtomicBool,
+    has_logged_failure: AtomicBool,
 }
 
-impl Common {
+impl SenderContext {
     pub(super) fn new(
         queue: Arc<Queue>,
-        form: Form,
+        config: DeliveryConfig,
         meter: &Meter,
         stop: Stop,
         retired: Stop,
     ) -> Self {
         let help = "Attempts that failed and will be repeated.";
-        let ceiling = MAX_REQUEST_BYTES.min(queue.max_round_bytes() / form.settings.concurrency);
+        let ceiling = MAX_REQUEST_BYTES.min(queue.max_window_bytes() / config.settings.concurrency);
         Self {
             queue,
-            form,
+            config,
             stop,
             retired,
             size: Mutex::new(RequestSize::new(ceiling)),
             name: meter.name().into(),
             retries: meter.counter("gpupipe_send_retries_total", help, &[]),
             retry_log: Throttle::default(),
-            complained: AtomicBool::new(false),
+            has_logged_failure: AtomicBool::new(false),
         }
     }
 
@@ -82,40 +82,40 @@ impl Common {
         self.size.lock().is_trial(plain)
     }
 
-    pub(super) fn deliver(&self, points: u64) {
-        self.queue.deliver(points);
-        if self.complained.swap(false, Relaxed) {
+    pub(super) fn count_delivered(&self, points: u64) {
+        self.queue.count_delivered(points);
+        if self.has_logged_failure.swap(false, Relaxed) {
             tracing::info!("exporter `{}`: delivering again", self.name);
         }
     }
 
-    pub(super) fn complain(&self, cause: &str) {
+    pub(super) fn count_retry(&self, cause: &str) {
         self.retries.add(1);
         if self.retry_log.allows() {
-            self.complained.store(true, Relaxed);
+            self.has_logged_failure.store(true, Relaxed);
             let (name, points) = (&self.name, self.queue.points());
             tracing::warn!("exporter `{name}`: {cause}; keeping {points} points and retrying");
         }
     }
 
     /// Puts the blocks that were queued under another config in this one's form.
-    fn adapt(&self, piece: Piece) -> Piece {
+    fn adapt(&self, request: Request) -> Request {
         let adapt = |block: Block| {
-            if block.packing == self.form.packing {
+            if block.packing == self.config.packing {
                 return vec![block];
             }
-            let (blocks, cause) = match block.repack(self.form.packing, &*self.form.encoder) {
+            let (blocks, cause) = match block.repack(self.config.packing, &*self.config.encoder) {
                 Ok(blocks) => (blocks, "they were queued for another protocol".into()),
                 Err(error) => (Vec::new(), format!("they cannot be encoded anew: {error}")),
             };
-            self.queue.lose("unsupported", block.points - points(&blocks), &cause);
+            self.queue.count_dropped("unsupported", block.points - points(&blocks), &cause);
             blocks
         };
-        piece.into_iter().flat_map(adapt).collect()
+        request.into_iter().flat_map(adapt).collect()
     }
 
     /// Dealing costs compressing again, so it is done only to get through a backlog.
-    fn deal(&self, blocks: Piece, lanes: usize) -> Vec<VecDeque<Piece>> {
+    fn partition(&self, blocks: Request, lanes: usize) -> Vec<VecDeque<Request>> {
         let requests = plain_size(&blocks).div_ceil(self.max_request_bytes());
         // A round is taken once it passes one request, so a second is no sign of a backlog.
         let lanes = if 2 * plain_size(&blocks) > 3 * self.max_request_bytes() {
@@ -134,29 +134,40 @@ impl Common {
 }
 
 /// Ends once it has been stopped and the queue is empty, or it has been retired.
-pub(super) async fn run<T: Transport>(common: Common, transports: Vec<T>, round: &mut Round) {
+pub(super) async fn run<T: Transport>(
+    context: SenderContext,
+    transports: Vec<T>,
+    window: &mut SendWindow,
+) {
     let (queue, mut lanes) =
-        (&common.queue, transports.into_iter().map(Lane::new).collect::<Vec<_>>());
-    while round.lanes.len() > lanes.len() {
-        let last = round.lanes.pop().unwrap_or_default();
-        round.lanes[0].extend(last);
+        (&context.queue, transports.into_iter().map(Lane::new).collect::<Vec<_>>());
+    while window.lanes.len() > lanes.len() {
+        let last = window.lanes.pop().unwrap_or_default();
+        window.lanes[0].extend(last);
     }
-    round.lanes.iter_mut().flatten().for_each(|piece| *piece = common.adapt(std::mem::take(piece)));
+    window
+        .lanes
+        .iter_mut()
+        .flatten()
+        .for_each(|request| *request = context.adapt(std::mem::take(request)));
     loop {
-        let work = lanes.iter_mut().zip(&mut round.lanes);
-        join_all(work.map(|(lane, pieces)| lane.run(pieces, round.is_replay, &common))).await;
-        if common.retired.is_cancelled() {
+        let work = lanes.iter_mut().zip(&mut window.lanes);
+        join_all(work.map(|(lane, requests)| lane.run(requests, window.is_replay, &context))).await;
+        if context.retired.is_cancelled() {
             return;
         }
-        round.lanes.clear();
+        window.lanes.clear();
         queue.settle();
-        let (is_stopping, request) = (common.stop.is_cancelled(), common.max_request_bytes());
+        let (is_stopping, request) = (context.stop.is_cancelled(), context.max_request_bytes());
         // With several lanes, requests aim lower, since series never divide quite evenly.
         let most = if lanes.len() > 1 { request / 8 * 7 * lanes.len() } else { request };
         let changed = queue.changed.notified();
         match queue.next(request, most, if is_stopping { Duration::ZERO } else { LINGER }) {
-            Next::Round { blocks, is_replay } => {
-                *round = Round { lanes: common.deal(common.adapt(blocks), lanes.len()), is_replay };
+            Next::SendWindow { blocks, is_replay } => {
+                *window = SendWindow {
+                    lanes: context.partition(context.adapt(blocks), lanes.len()),
+                    is_replay,
+                };
                 // Rounds that are dropped unsent never wait, and must not keep the thread.
                 tokio::task::yield_now().await;
             }
@@ -164,8 +175,8 @@ pub(super) async fn run<T: Transport>(common: Common, transports: Vec<T>, round:
             Next::Wait(until) => tokio::select! {
                 () = changed => {}
                 () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => {}
-                () = common.stop.cancelled(), if !is_stopping => {}
-                () = common.retired.cancelled() => {}
+                () = context.stop.cancelled(), if !is_stopping => {}
+                () = context.retired.cancelled() => {}
             },
         }
     }

@@ -82,7 +82,7 @@ impl Default for Config {
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
         let Self { listen, expire_after, suffixes, scope_labels, resource_attributes, .. } = self;
-        let entrance =
+        let listener =
             ListenerConfig::new(Purpose::Pages, self.tls, self.auth, self.headers, context)?;
         let scrapes = Semaphore::new(CONCURRENT_SCRAPES);
         Ok(Box::new(Prometheus {
@@ -92,7 +92,7 @@ impl component::Config<dyn Exporter> for Config {
                 expire_after: expire_after.0,
                 scrapes,
                 unread: Arc::new(Semaphore::new(UNREAD_BYTES)),
-                entrance,
+                listener,
             }),
             planner: Planner::new(Options { suffixes, scope_labels, resource_attributes }),
             meter: context.meter.clone(),
@@ -107,7 +107,7 @@ struct Shared {
     expire_after: Duration,
     scrapes: Semaphore,
     unread: Arc<Semaphore>,
-    entrance: ListenerConfig,
+    listener: ListenerConfig,
 }
 
 /// A page, which holds its part of [`UNREAD_BYTES`] until the last of it has been sent.
@@ -133,7 +133,7 @@ struct Prometheus {
 
 impl Exporter for Prometheus {
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
-        let server = Server::bind(self.listen, "`listen`", &self.shared.entrance)?;
+        let server = Server::bind(self.listen, "`listen`", &self.shared.listener)?;
         tracing::info!("exporter `{}`: serving {}/metrics", self.meter.name(), server.url());
         let shared = self.shared.clone();
         Ok(Box::pin(server.serve(stop, move |request| answer(shared.clone(), request))))
@@ -163,8 +163,8 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
         "/health" => return text_reply(StatusCode::OK, "OK"),
         _ => return text_reply(StatusCode::NOT_FOUND, "the page is at /metrics"),
     }
-    if let Err(denied) = shared.entrance.admit(&request) {
-        return shared.entrance.refuse(&request, denied.status(), denied);
+    if let Err(denied) = shared.listener.admit(&request) {
+        return shared.listener.refuse(&request, denied.status(), denied);
     }
     let mut codings = header(request.headers(), ACCEPT_ENCODING).split(',');
     let gzip = codings.any(|coding| coding.trim() == "gzip");
@@ -186,7 +186,7 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
                 let limit = UNREAD_BYTES >> 20;
                 let cause =
                     format!("other clients have yet to read {limit} MiB of pages, the limit");
-                return shared.entrance.refuse(&request, StatusCode::SERVICE_UNAVAILABLE, cause);
+                return shared.listener.refuse(&request, StatusCode::SERVICE_UNAVAILABLE, cause);
             };
             let body = Bytes::from_owner(Unread { body, _room });
             let mut response = reply(StatusCode::OK, CONTENT_TYPE, body);

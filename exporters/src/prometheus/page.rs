@@ -11,7 +11,7 @@ use gpupipe_wire::translate::{self, LabelStyle, Options, Part, TARGET_INFO, Unsu
 use smallvec::SmallVec;
 
 /// What the rows of one metric share.
-pub(super) struct Head {
+pub(super) struct FamilyInfo {
     family: String,
     kind: FamilyType,
     help: String,
@@ -28,7 +28,7 @@ fn has_parts(kind: FamilyType) -> bool {
     matches!(kind, FamilyType::Histogram | FamilyType::Summary)
 }
 
-impl Head {
+impl FamilyInfo {
     pub(super) fn new(
         metric: &Metric,
         revision: u32,
@@ -64,13 +64,13 @@ fn to_text(labels: &[(String, String)]) -> String {
 }
 
 impl RowLabels {
-    pub(super) fn new(series: &SeriesView<'_>, head: &Head, options: Options) -> Self {
+    pub(super) fn new(series: &SeriesView<'_>, info: &FamilyInfo, options: Options) -> Self {
         // The text format has no room for other characters, so even Prometheus names are escaped.
         let style =
-            if head.style == LabelStyle::Verbatim { LabelStyle::Number } else { head.style };
+            if info.style == LabelStyle::Verbatim { LabelStyle::Number } else { info.style };
         let (bound, labels): (Vec<_>, Vec<_>) = translate::labels(series, style, options)
             .into_iter()
-            .partition(|(name, _)| head.split && (name == "le" || name == "quantile"));
+            .partition(|(name, _)| info.split && (name == "le" || name == "quantile"));
         let rank = bound.first().and_then(|(_, value)| value.parse().ok()).unwrap_or(0.0);
         let target = options.target_info().then(|| translate::target_info(series.origin)).flatten();
         Self {
@@ -84,7 +84,7 @@ impl RowLabels {
 /// A series and its latest point.
 #[derive(Clone)]
 pub(super) struct Row {
-    pub head: Arc<Head>,
+    pub info: Arc<FamilyInfo>,
     labels: Arc<RowLabels>,
     samples: SmallVec<[(Part, f64); 1]>,
     /// The point's own time.
@@ -94,38 +94,38 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub(super) fn new(head: Arc<Head>, labels: Arc<RowLabels>) -> Self {
+    pub(super) fn new(info: Arc<FamilyInfo>, labels: Arc<RowLabels>) -> Self {
         let (samples, time, updated) = Default::default();
-        Self { head, labels, samples, time, updated }
+        Self { info, labels, samples, time, updated }
     }
 
     pub(super) fn set(&mut self, point: &Point<'_>, now: Timestamp) {
         (self.time, self.updated) = (point.time, now);
         self.samples.clear();
-        translate::samples(point, self.head.style, |part, value| self.samples.push((part, value)));
+        translate::samples(point, self.info.style, |part, value| self.samples.push((part, value)));
     }
 
     /// About its length on the page. Labels that it shares count in full, as they do there.
     fn bytes(&self) -> usize {
         let target = self.labels.target.as_ref().map_or(0, String::len);
-        target + self.samples.len() * (self.head.family.len() + self.labels.text.len())
+        target + self.samples.len() * (self.info.family.len() + self.labels.text.len())
     }
 
     /// Equal for two series that look the same on the page.
-    fn place(&self, other: &Self) -> Ordering {
+    fn page_order(&self, other: &Self) -> Ordering {
         fn key(row: &Row) -> (&str, &str, &str) {
-            (&row.head.family, &row.labels.text, row.head.suffix)
+            (&row.info.family, &row.labels.text, row.info.suffix)
         }
         let ((rank, text), (other_rank, other_text)) = (&self.labels.bound, &other.labels.bound);
         key(self).cmp(&key(other)).then(rank.total_cmp(other_rank)).then(text.cmp(other_text))
     }
 
     fn write(&self, out: &mut String, keep: Keep) {
-        let (Self { head, labels, .. }, mut value) = (self, String::new());
+        let (Self { info, labels, .. }, mut value) = (self, String::new());
         for &(part, number) in &self.samples {
             let bound = part.bound(&mut value).map(|name| write::labels([(name, &*value)]));
             let bound = bound.as_ref().unwrap_or(&labels.bound.1);
-            let name = [&head.family, head.suffix, part.suffix()];
+            let name = [&info.family, info.suffix, part.suffix()];
             write::sample(out, &name, &[&labels.text, bound], number);
             if keep == Keep::History {
                 write::stamp(out, self.time);
@@ -176,11 +176,11 @@ pub(super) enum Keep {
 
 pub(super) fn render(mut rows: Vec<Row>, keep: Keep) -> String {
     if keep == Keep::Latest {
-        rows.sort_unstable_by(|a, b| a.place(b).then(b.time.cmp(&a.time)));
-        rows.dedup_by(|a, b| a.place(b).is_eq());
+        rows.sort_unstable_by(|a, b| a.page_order(b).then(b.time.cmp(&a.time)));
+        rows.dedup_by(|a, b| a.page_order(b).is_eq());
     } else {
-        rows.sort_by(|a, b| a.place(b).then(a.time.cmp(&b.time)));
-        rows.dedup_by(|a, b| a.time.millis() == b.time.millis() && a.place(b).is_eq());
+        rows.sort_by(|a, b| a.page_order(b).then(a.time.cmp(&b.time)));
+        rows.dedup_by(|a, b| a.time.millis() == b.time.millis() && a.page_order(b).is_eq());
     }
     let mut targets: BTreeSet<_> =
         rows.iter().filter_map(|row| row.labels.target.as_ref()).collect();
@@ -190,10 +190,10 @@ pub(super) fn render(mut rows: Vec<Row>, keep: Keep) -> String {
             write::sample(out, &[TARGET_INFO], &[labels], 1.0);
         }
     };
-    for family in rows.chunk_by(|a, b| a.head.family == b.head.family) {
-        let first = &family[0].head;
+    for family in rows.chunk_by(|a, b| a.info.family == b.info.family) {
+        let first = &family[0].info;
         // Two metrics can share a name and not a type. Untyped, the page is valid with both.
-        let agreed = family.iter().all(|row| row.head.kind == first.kind);
+        let agreed = family.iter().all(|row| row.info.kind == first.kind);
         let kind = if agreed { first.kind } else { FamilyType::Unknown };
         write::header(&mut out, &first.family, kind, &first.help);
         family.iter().for_each(|row| row.write(&mut out, keep));

@@ -10,12 +10,12 @@ use gpupipe_wire::Rejections;
 use gpupipe_wire::cache::Cache;
 use gpupipe_wire::translate::{self, LabelStyle, Options, Unsupported};
 
-use super::page::{Head, Row, RowLabels, Rows};
+use super::page::{FamilyInfo, Row, RowLabels, Rows};
 
 /// Works out how a series is written, sharing the result between series that have it in common.
 pub(super) struct Planner {
     options: Options,
-    heads: Cache<(MetricId, u32), Result<Arc<Head>, Unsupported>>,
+    families: Cache<(MetricId, u32), Result<Arc<FamilyInfo>, Unsupported>>,
     labels: Cache<(OriginId, AttrsId, LabelStyle, bool), Arc<RowLabels>>,
     /// A total's series is held by its row.
     totals: Accumulator,
@@ -25,7 +25,7 @@ impl Planner {
     pub(super) fn new(options: Options) -> Self {
         // The page has no start times, so a scraper would take a new beginning for a small rise.
         let totals = Accumulator::new(OnGap::Continue);
-        Self { options, heads: Cache::default(), labels: Cache::default(), totals }
+        Self { options, families: Cache::default(), labels: Cache::default(), totals }
     }
 
     /// Sets `row` to `point`, or to its series' total if it is a delta.
@@ -36,7 +36,7 @@ impl Planner {
         store: &Store,
         now: Timestamp,
     ) -> Result<(), Unsupported> {
-        if row.head.is_delta {
+        if row.info.is_delta {
             row.set(&self.totals.add(point, store, now)?.point, now);
         } else {
             row.set(point, now);
@@ -51,16 +51,16 @@ impl Planner {
         store: &Store,
     ) -> Result<Row, Unsupported> {
         let (key, view, options) = (store.key(series), store.view(series), self.options);
-        let head = self.heads.get((key.metric, revision), store, || {
+        let info = self.families.get((key.metric, revision), store, || {
             let size = view.metric.name.len() + view.metric.description.len();
-            (Head::new(view.metric, revision, options).map(Arc::new), size)
+            (FamilyInfo::new(view.metric, revision, options).map(Arc::new), size)
         });
-        let head = head.clone()?;
+        let info = info.clone()?;
         let labels =
-            self.labels.get((key.origin, key.attrs, head.style, head.split), store, || {
-                (Arc::new(RowLabels::new(&view, &head, options)), 2 * view.attrs.weight())
+            self.labels.get((key.origin, key.attrs, info.style, info.split), store, || {
+                (Arc::new(RowLabels::new(&view, &info, options)), 2 * view.attrs.weight())
             });
-        Ok(Row::new(head, labels.clone()))
+        Ok(Row::new(info, labels.clone()))
     }
 
     /// False if there is no room for the point's series.
@@ -76,7 +76,7 @@ impl Planner {
         let (mut row, is_new) = match rows.take(point.series) {
             Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
                 // A newer value says all that this one would, but a total lacks an older delta.
-                let fate = if row.head.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
+                let fate = if row.info.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
                 rows.put(point.series, row);
                 return fate;
             }
@@ -84,7 +84,7 @@ impl Planner {
                 self.totals.end(point);
                 return Ok(true);
             }
-            Some(row) if row.head.revision == revision => (row, false),
+            Some(row) if row.info.revision == revision => (row, false),
             None if !store.has_room() || rows.bytes() > store.max_bytes() => return Ok(false),
             _ => (self.plan(point.series, revision, store)?, true),
         };
@@ -115,7 +115,7 @@ impl Planner {
     }
 
     pub(super) fn sweep(&mut self) {
-        self.heads.sweep();
+        self.families.sweep();
         self.labels.sweep();
         self.totals.expire(Timestamp::now());
     }

@@ -48,8 +48,8 @@ pub fn read_queue(bytes: &[u8]) -> usize {
     let folder = Arc::new(Fixed(Arc::new(bytes.into())));
     let Ok(mut state) = State::open(limits, Some(folder)) else { return 0 };
     let found = state.points();
-    let rounds = std::iter::repeat_with(|| state.take(usize::MAX));
-    let blocks: Vec<_> = rounds.take_while(|round| !round.is_empty()).flatten().collect();
-    assert_eq!(found, state.news.damaged + blocks.iter().map(|block| block.points).sum::<u64>());
+    let windows = std::iter::repeat_with(|| state.take(usize::MAX));
+    let blocks: Vec<_> = windows.take_while(|window| !window.is_empty()).flatten().collect();
+    assert_eq!(found, state.events.damaged + blocks.iter().map(|block| block.points).sum::<u64>());
     blocks.len()
 }

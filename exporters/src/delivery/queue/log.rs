@@ -20,15 +20,15 @@ use crate::delivery::block::Block;
 const CURSOR: &str = "cursor";
 const EXTENSION: &str = ".v1";
 /// Files take whole blocks of the file system.
-const BLOCK: u64 = 4096;
+const DISK_BLOCK_BYTES: u64 = 4096;
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 const SEARCH_BYTES: usize = 64 << 10;
 /// Of the records that are also kept in memory: a round and what comes while it is sent.
-const MAX_KEPT_BYTES: u64 = 6 << 20;
+const MAX_CACHED_BYTES: u64 = 6 << 20;
 const EIO: i32 = 5;
 
-fn blocks(bytes: u64) -> u64 {
-    bytes.next_multiple_of(BLOCK)
+fn disk_usage(bytes: u64) -> u64 {
+    bytes.next_multiple_of(DISK_BLOCK_BYTES)
 }
 
 struct Segment {
@@ -75,7 +75,7 @@ impl Segment {
 }
 
 /// A record that need not be read back.
-struct Kept {
+struct CachedRecord {
     position: u64,
     block: Block,
     /// The start of its segment, and its offset there.
@@ -83,7 +83,7 @@ struct Kept {
 }
 
 /// What a read found.
-pub(super) enum Found {
+pub(super) enum ReadResult {
     /// With its position.
     Block(u64, Block),
     /// The next record is not wanted yet.
@@ -92,12 +92,12 @@ pub(super) enum Found {
 }
 
 /// Whether a record is wanted now, by its position, plain size and time.
-pub(super) trait Wants: Fn(u64, usize, Timestamp) -> bool {}
+pub(super) trait RecordFilter: Fn(u64, usize, Timestamp) -> bool {}
 
-impl<F: Fn(u64, usize, Timestamp) -> bool> Wants for F {}
+impl<F: Fn(u64, usize, Timestamp) -> bool> RecordFilter for F {}
 
 /// Makes what has been written outlast a power cut. It blocks.
-pub(super) type Sync = Box<dyn FnOnce() -> io::Result<()> + Send>;
+pub(super) type SyncJob = Box<dyn FnOnce() -> io::Result<()> + Send>;
 
 pub(super) struct Log {
     folder: Arc<dyn Folder>,
@@ -107,7 +107,7 @@ pub(super) struct Log {
     /// The next read: a place in `segments`, and an offset.
     reading: (usize, u64),
     /// Records that have not been read, oldest first, and the sum of their [`cost`](Self::cost).
-    kept: (VecDeque<Kept>, u64),
+    kept: (VecDeque<CachedRecord>, u64),
     /// The memory that those may take.
     pub spare_bytes: u64,
     cursor: Option<Arc<dyn File>>,
@@ -134,7 +134,7 @@ impl Log {
         if let Some(last) = segments.last_mut() {
             let mut offset = 0;
             end = end.max(last.start);
-            while let Some(header) = last.seek(&*folder, &mut offset).or_else(forgive)? {
+            while let Some(header) = last.seek(&*folder, &mut offset).or_else(ignore_damage)? {
                 end = end.max(header.position + header.points);
                 offset += (HEADER_BYTES + header.size) as u64;
             }
@@ -148,7 +148,7 @@ impl Log {
         let cursor = Cursor { settled, taken: stored.taken.max(settled), end };
         let mut log = Self {
             folder,
-            bytes: BLOCK + segments.iter().map(|own| blocks(own.size)).sum::<u64>(),
+            bytes: DISK_BLOCK_BYTES + segments.iter().map(|own| disk_usage(own.size)).sum::<u64>(),
             segments: segments.into(),
             is_open: false,
             reading: (0, 0),
@@ -182,7 +182,7 @@ impl Log {
 
     /// The most that appending `block` adds to [`bytes`](Self::bytes).
     pub(super) fn cost(block: &Block) -> u64 {
-        blocks((HEADER_BYTES + block.part.size()) as u64)
+        disk_usage((HEADER_BYTES + block.part.size()) as u64)
     }
 
     /// Segments are a sixteenth of `max_bytes`, which is what waits to be freed at a time.
@@ -234,7 +234,7 @@ impl Log {
         let written = file.write(last.size, &[&header, block.part.bytes()]);
         if written.is_ok() || file.truncate(last.size).is_err() {
             let size = last.size + (HEADER_BYTES + block.part.size()) as u64;
-            self.bytes += blocks(size) - blocks(last.size);
+            self.bytes += disk_usage(size) - disk_usage(last.size);
             last.size = size;
         }
         written?;
@@ -242,17 +242,17 @@ impl Log {
         if self.unsynced.0.last().is_none_or(|known| !Arc::ptr_eq(known, &file)) {
             self.unsynced.0.push(file);
         }
-        if self.kept.1 + Self::cost(block) <= MAX_KEPT_BYTES.min(self.spare_bytes) {
-            self.kept.0.push_back(Kept { position, block: block.clone(), place });
+        if self.kept.1 + Self::cost(block) <= MAX_CACHED_BYTES.min(self.spare_bytes) {
+            self.kept.0.push_back(CachedRecord { position, block: block.clone(), place });
             self.kept.1 += Self::cost(block);
         }
         Ok(())
     }
 
     /// The sync of all that has been written since the last, if anything has.
-    pub(super) fn sync(&mut self) -> Option<Sync> {
+    pub(super) fn sync(&mut self) -> Option<SyncJob> {
         let ((files, has_new), folder) = (std::mem::take(&mut self.unsynced), self.folder.clone());
-        (!files.is_empty()).then(|| -> Sync {
+        (!files.is_empty()).then(|| -> SyncJob {
             Box::new(move || {
                 files.iter().try_for_each(|file| file.sync())?;
                 if has_new { folder.sync() } else { Ok(()) }
@@ -261,30 +261,34 @@ impl Log {
     }
 
     /// The next whole record that is not before `from`. An error may pass, and skips nothing.
-    pub(super) fn read(&mut self, from: u64, wants: impl Wants) -> io::Result<Found> {
-        self.forget(from);
+    pub(super) fn read(&mut self, from: u64, wants: impl RecordFilter) -> io::Result<ReadResult> {
+        self.evict_before(from);
         while self.reading.0 < self.segments.len() {
             let is_last = self.reading.0 + 1 == self.segments.len();
-            match self.read_segment(from, &wants).or_else(forgive)? {
+            match self.read_segment(from, &wants).or_else(ignore_damage)? {
                 Some(found) => return Ok(found),
                 None if is_last && self.is_open => break,
                 None => self.segments[self.reading.0].file = None,
             }
             self.reading = (self.reading.0 + 1, 0);
         }
-        Ok(Found::End)
+        Ok(ReadResult::End)
     }
 
-    fn read_segment(&mut self, from: u64, wants: impl Wants) -> io::Result<Option<Found>> {
+    fn read_segment(
+        &mut self,
+        from: u64,
+        wants: impl RecordFilter,
+    ) -> io::Result<Option<ReadResult>> {
         let (segment, offset) = (&mut self.segments[self.reading.0], &mut self.reading.1);
-        if let Some(Kept { position, block, place }) = self.kept.0.front()
+        if let Some(CachedRecord { position, block, place }) = self.kept.0.front()
             && *place == (segment.start, *offset)
         {
             if !wants(*position, block.part.plain_size(), block.time) {
-                return Ok(Some(Found::Unwanted));
+                return Ok(Some(ReadResult::Unwanted));
             }
             *offset += (HEADER_BYTES + block.part.size()) as u64;
-            return Ok(Some(Found::Block(*position, block.clone())));
+            return Ok(Some(ReadResult::Block(*position, block.clone())));
         }
         while let Some(header) = segment.seek(&*self.folder, offset)? {
             let start = *offset + HEADER_BYTES as u64;
@@ -294,12 +298,12 @@ impl Log {
                 continue;
             } else if end <= segment.size && header.position + header.points <= self.end {
                 if !wants(header.position, header.plain_size, header.time) {
-                    return Ok(Some(Found::Unwanted));
+                    return Ok(Some(ReadResult::Unwanted));
                 }
                 let payload = segment.file(&*self.folder)?.read(start, header.size)?;
                 if let Some(block) = header.block(payload) {
                     *offset = end;
-                    return Ok(Some(Found::Block(header.position, block)));
+                    return Ok(Some(ReadResult::Block(header.position, block)));
                 }
             }
             // Bytes may be missing, and the next record begin within what this one claims.
@@ -308,14 +312,14 @@ impl Log {
         Ok(None)
     }
 
-    fn forget(&mut self, before: u64) {
+    fn evict_before(&mut self, before: u64) {
         while let Some(own) = self.kept.0.pop_front_if(|own| own.position < before) {
             self.kept.1 -= Self::cost(&own.block);
         }
     }
 
     /// Stores how far delivery has got. If that fails, a restart sends more again.
-    pub(super) fn mark(&mut self, settled: u64, taken: u64) -> io::Result<()> {
+    pub(super) fn save_cursor(&mut self, settled: u64, taken: u64) -> io::Result<()> {
         let file = self.cursor.take().map_or_else(|| self.folder.open(CURSOR, true), Ok)?;
         self.cursor.insert(file).write(0, &[&Cursor { settled, taken, end: self.end }.encode()])
     }
@@ -324,14 +328,14 @@ impl Log {
     pub(super) fn clear(&mut self) {
         self.close_segment();
         self.release(self.end);
-        if self.bytes == BLOCK && self.folder.remove(CURSOR).is_ok() {
+        if self.bytes == DISK_BLOCK_BYTES && self.folder.remove(CURSOR).is_ok() {
             self.cursor = None;
         }
     }
 
     /// Removes the closed segments that have nothing from `position` on.
     pub(super) fn release(&mut self, position: u64) {
-        self.forget(position);
+        self.evict_before(position);
         while self.segments.len() > usize::from(self.is_open)
             && let Some(oldest) = self.segments.pop_front_if(|oldest| oldest.end <= position)
         {
@@ -344,13 +348,13 @@ impl Log {
     fn remove(&mut self, segment: &Segment) {
         let removed = self.folder.remove(&segment.name());
         if removed.err().is_none_or(|error| error.kind() == ErrorKind::NotFound) {
-            self.bytes -= blocks(segment.size);
+            self.bytes -= disk_usage(segment.size);
         }
     }
 }
 
 /// A file that is gone or has a bad sector is damage, and waiting would not mend it.
-fn forgive<T>(error: io::Error) -> io::Result<Option<T>> {
+fn ignore_damage<T>(error: io::Error) -> io::Result<Option<T>> {
     let is_damage = error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(EIO);
     if is_damage { Ok(None) } else { Err(error) }
 }

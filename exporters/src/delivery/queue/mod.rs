@@ -30,7 +30,7 @@ use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_pipeline::throttle::Throttle;
 use parking_lot::Mutex;
 pub(super) use state::Limits;
-use state::{News, State};
+use state::{Events, State};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
@@ -43,7 +43,7 @@ const DISK_RETRY: Duration = Duration::from_secs(1);
 const OVERDUE: Duration = Duration::from_secs(5);
 
 /// Where a queue's news goes.
-struct Books {
+struct QueueMetrics {
     sent: Counter,
     losses: Losses,
     disk_errors: Counter,
@@ -51,7 +51,7 @@ struct Books {
     name: String,
 }
 
-impl Books {
+impl QueueMetrics {
     fn new(meter: &Meter) -> Self {
         let help = "Reads, writes and syncs of a queue's files that failed.";
         let disk_errors = meter.counter("gpupipe_queue_disk_errors_total", help, &[]);
@@ -59,7 +59,7 @@ impl Books {
         Self { sent: meter.sent(), losses, disk_errors, log: Throttle::default(), name }
     }
 
-    fn enter(&self, News { shed, damaged, disk_errors }: News) {
+    fn enter(&self, Events { shed, damaged, disk_errors }: Events) {
         self.losses.add("queue_full", shed, super::QUEUE_FULL);
         self.losses.add("damaged", damaged, "their part of the queue is damaged or missing");
         self.disk_errors.add(disk_errors.len() as u64);
@@ -85,7 +85,7 @@ enum Waiting {
 
 struct Inner {
     state: State,
-    books: Books,
+    metrics: QueueMetrics,
     waiting: Waiting,
     /// When the last round was taken.
     taken: Instant,
@@ -102,7 +102,7 @@ impl Inner {
 /// What the sender should do next.
 pub(super) enum Next {
     /// Send these, and then settle. They may have been sent before a restart.
-    Round { blocks: Vec<Block>, is_replay: bool },
+    SendWindow { blocks: Vec<Block>, is_replay: bool },
     /// Wait for a change, or until this time.
     Wait(Option<Instant>),
 }
@@ -114,7 +114,7 @@ pub(super) struct Queue {
     pub changed: Notify,
     /// The same, for the task that syncs.
     written: Notify,
-    safe: watch::Sender<u64>,
+    ack_position: watch::Sender<u64>,
     settled: watch::Sender<u64>,
 }
 
@@ -127,10 +127,11 @@ impl Queue {
         meter: &Meter,
     ) -> io::Result<Arc<Self>> {
         let state = State::open(limits, folder)?;
-        let [safe, settled] = [state.safe(), state.settled()].map(watch::Sender::new);
+        let [ack_position, settled] =
+            [state.ack_position(), state.settled()].map(watch::Sender::new);
         let inner = Mutex::new(Inner {
             state,
-            books: Books::new(meter),
+            metrics: QueueMetrics::new(meter),
             waiting: Waiting::Backlog,
             taken: Instant::now(),
             oldest: None,
@@ -140,7 +141,7 @@ impl Queue {
             memory,
             changed: Notify::new(),
             written: Notify::new(),
-            safe,
+            ack_position,
             settled,
         }))
     }
@@ -149,7 +150,7 @@ impl Queue {
     /// that one's account even if they are being sent.
     pub(super) fn assign(&self, limits: Limits, meter: &Meter) -> u64 {
         self.change(|inner| {
-            (inner.state.limits, inner.books) = (limits, Books::new(meter));
+            (inner.state.limits, inner.metrics) = (limits, QueueMetrics::new(meter));
             inner.state.points()
         })
     }
@@ -184,9 +185,11 @@ impl Queue {
     fn change<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
         let mut inner = self.inner.lock();
         let result = change(&mut inner);
-        let Inner { state, books, .. } = &mut *inner;
-        books.enter(std::mem::take(&mut state.news));
-        for (sender, position) in [(&self.safe, state.safe()), (&self.settled, state.settled())] {
+        let Inner { state, metrics, .. } = &mut *inner;
+        metrics.enter(std::mem::take(&mut state.events));
+        for (sender, position) in
+            [(&self.ack_position, state.ack_position()), (&self.settled, state.settled())]
+        {
             sender.send_if_modified(|known| std::mem::replace(known, position) != position);
         }
         result
@@ -198,7 +201,7 @@ impl Queue {
     }
 
     /// The plain size of a round, which is in memory up to three times: whole, dealt and joined.
-    pub(super) fn max_round_bytes(&self) -> usize {
+    pub(super) fn max_window_bytes(&self) -> usize {
         self.memory.limit() / 16
     }
 
@@ -222,23 +225,23 @@ impl Queue {
     }
 
     /// Takes the next place in line, for a chunk that is not yet compressed.
-    pub(super) fn reserve(self: &Arc<Self>, points: u64, plain_bytes: usize) -> Place {
+    pub(super) fn reserve(self: &Arc<Self>, points: u64, plain_bytes: usize) -> Reservation {
         let position = self.inner.lock().state.reserve(points, plain_bytes);
-        Place { queue: self.clone(), position, block: None }
+        Reservation { queue: self.clone(), position, block: None }
     }
 
     /// Completes once all that has a place would outlast a crash. `None` if it has no disk.
     pub(super) fn receipt(&self) -> Option<Receipt> {
         let inner = self.inner.lock();
         let end = inner.state.is_on_disk().then(|| inner.state.end())?;
-        Some(reaching(&self.safe, end))
+        Some(wait_for_position(&self.ack_position, end))
     }
 
     /// Completes once all that has a place has a fate; or if it may drop its oldest, once that is
     /// overdue, since such a queue must hold up no other.
     pub(super) fn delivery(&self) -> Receipt {
         let inner = self.inner.lock();
-        let settled = reaching(&self.settled, inner.state.end());
+        let settled = wait_for_position(&self.settled, inner.state.end());
         if inner.state.limits.on_full == OnFull::Block {
             return settled;
         }
@@ -265,22 +268,22 @@ impl Queue {
             *oldest = blocks.first().map(|first| first.time).or(oldest.filter(|_| !is_all));
             match blocks.is_empty() {
                 true => Next::Wait((!is_all).then(|| Instant::now() + DISK_RETRY)),
-                false => Next::Round { blocks, is_replay },
+                false => Next::SendWindow { blocks, is_replay },
             }
         })
     }
 
     /// Notes that some of the round's points have arrived.
-    pub(super) fn deliver(&self, points: u64) {
+    pub(super) fn count_delivered(&self, points: u64) {
         let mut inner = self.inner.lock();
-        inner.books.sent.add(points);
+        inner.metrics.sent.add(points);
         inner.state.account(points);
     }
 
     /// Notes that some of them never will.
-    pub(super) fn lose(&self, reason: &str, points: u64, cause: &str) {
+    pub(super) fn count_dropped(&self, reason: &str, points: u64, cause: &str) {
         let mut inner = self.inner.lock();
-        inner.books.losses.add(reason, points, cause);
+        inner.metrics.losses.add(reason, points, cause);
         inner.state.account(points);
     }
 
@@ -294,7 +297,7 @@ impl Queue {
     }
 
     /// Syncs what has been written, many requests at a time, and tries a failed disk again.
-    pub(super) async fn tend(self: Arc<Self>) {
+    pub(super) async fn maintain_disk(self: Arc<Self>) {
         loop {
             if let Some((sync, position)) = self.change(|inner| inner.state.begin_sync()) {
                 let queue = self.clone();
@@ -322,29 +325,29 @@ impl Queue {
     }
 }
 
-fn reaching(position: &watch::Sender<u64>, end: u64) -> Receipt {
+fn wait_for_position(position: &watch::Sender<u64>, end: u64) -> Receipt {
     let mut position = position.subscribe();
     Box::pin(async move { position.wait_for(|&reached| reached >= end).await.is_ok() })
 }
 
 /// A chunk's place in line. If it is dropped unfilled, the chunk is given up and counted, so that
 /// it cannot hold up those behind it.
-pub(super) struct Place {
+pub(super) struct Reservation {
     queue: Arc<Queue>,
     position: u64,
     block: Option<Block>,
 }
 
-impl Place {
+impl Reservation {
     pub(super) fn fill(mut self, block: io::Result<Block>) {
         self.block = block.inspect_err(|error| tracing::error!("cannot encode: {error}")).ok();
     }
 }
 
-impl Drop for Place {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let (queue, block) = (&*self.queue, self.block.take());
-        let needs_tending = queue.change(|Inner { state, waiting, oldest, .. }| {
+        let needs_disk_work = queue.change(|Inner { state, waiting, oldest, .. }| {
             let more = block.as_ref().map_or(0, |block| block.part.plain_size());
             match waiting {
                 Waiting::Nothing => *waiting = Waiting::Fresh(more),
@@ -357,7 +360,7 @@ impl Drop for Place {
             state.limits.fsync || state.is_stuck()
         });
         queue.changed.notify_one();
-        if needs_tending {
+        if needs_disk_work {
             queue.written.notify_one();
         }
     }

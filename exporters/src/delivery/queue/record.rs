@@ -33,13 +33,13 @@ fn checksum(salt: u32, bytes: &[u8]) -> [u8; 4] {
     crc.finalize().to_le_bytes()
 }
 
-fn seal(mark: [u8; 4], salt: u32, fields: &[u8]) -> Vec<u8> {
-    [&mark, &checksum(salt, fields), fields].concat()
+fn seal(magic: [u8; 4], salt: u32, fields: &[u8]) -> Vec<u8> {
+    [&magic, &checksum(salt, fields), fields].concat()
 }
 
 /// The fields of what [`seal`] made, if they are whole.
-fn unseal(mark: [u8; 4], salt: u32, bytes: &[u8]) -> Option<&[u8]> {
-    let (crc, fields) = bytes.strip_prefix(&mark)?.split_first_chunk()?;
+fn unseal(magic: [u8; 4], salt: u32, bytes: &[u8]) -> Option<&[u8]> {
+    let (crc, fields) = bytes.strip_prefix(&magic)?.split_first_chunk()?;
     (*crc == checksum(salt, fields)).then_some(fields)
 }
 
@@ -97,8 +97,8 @@ impl Header {
 
     /// The offset in `bytes` of the first header.
     pub(super) fn find(bytes: &[u8], salt: u32) -> Option<usize> {
-        let mut marks = memchr::memmem::find_iter(bytes, &RECORD);
-        marks.find(|&at| Self::decode(&bytes[at..], salt).is_some())
+        let mut offsets = memchr::memmem::find_iter(bytes, &RECORD);
+        offsets.find(|&at| Self::decode(&bytes[at..], salt).is_some())
     }
 
     /// `None` if the payload is damaged.

@@ -13,7 +13,7 @@ use std::time::Duration;
 use gpupipe_model::Timestamp;
 
 use super::folder::Folder;
-use super::log::{Found, Log, Sync, Wants};
+use super::log::{Log, ReadResult, RecordFilter, SyncJob};
 use crate::delivery::OnFull;
 use crate::delivery::block::Block;
 
@@ -24,9 +24,9 @@ const LEAST_DISK_BYTES: u64 = 64 << 10;
 /// What a queue that drops its oldest keeps in memory while its disk takes nothing.
 const MAX_UNSAVED_BYTES: u64 = 8 << 20;
 /// Prometheus refuses samples an hour older than its newest, so lanes must not drift that far apart.
-const MAX_ROUND_SPAN: Duration = Duration::from_secs(600);
+const MAX_WINDOW_SPAN: Duration = Duration::from_secs(600);
 /// Bounds the memory of a round of tiny blocks.
-const MAX_ROUND_BLOCKS: usize = 8192;
+const MAX_WINDOW_BLOCKS: usize = 8192;
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::delivery) struct Limits {
@@ -44,7 +44,7 @@ struct Slot {
 
 /// What has happened that the ledger or the log must hear of.
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct Events {
     pub shed: u64,
     pub damaged: u64,
     pub disk_errors: Vec<io::Error>,
@@ -63,10 +63,10 @@ pub(super) struct State {
     /// The end of the round that an earlier process was sending.
     replay: u64,
     /// Points of the present round whose fate is open.
-    in_round: u64,
+    in_window: u64,
     synced: u64,
     /// A sync has failed, and a later one says nothing of the points before this.
-    doubtful: u64,
+    sync_failed_before: u64,
     end: u64,
     /// The most that one batch has added to the files.
     largest: u64,
@@ -74,7 +74,7 @@ pub(super) struct State {
     last_batch: (Timestamp, u64),
     /// All of the round has been shed, though the sender has it still.
     pub is_overtaken: bool,
-    pub news: News,
+    pub events: Events,
 }
 
 impl State {
@@ -91,14 +91,14 @@ impl State {
             settled: cursor.settled,
             next: cursor.settled,
             replay: cursor.taken,
-            in_round: 0,
+            in_window: 0,
             synced: cursor.end,
-            doubtful: 0,
+            sync_failed_before: 0,
             end: cursor.end,
             largest: 0,
             last_batch: Default::default(),
             is_overtaken: false,
-            news: News::default(),
+            events: Events::default(),
         })
     }
 
@@ -115,7 +115,7 @@ impl State {
     }
 
     pub(super) fn points(&self) -> u64 {
-        self.end - self.next + self.in_round
+        self.end - self.next + self.in_window
     }
 
     /// Those that would not outlast the process.
@@ -140,7 +140,7 @@ impl State {
     /// Whether the disk has failed to take a finished block, or to sync one.
     pub(super) fn is_stuck(&self) -> bool {
         let is_unsaved = self.slots.front().is_some_and(|slot| slot.block.is_some());
-        self.is_on_disk() && is_unsaved || self.settled < self.doubtful
+        self.is_on_disk() && is_unsaved || self.settled < self.sync_failed_before
     }
 
     /// `spare` is what memory it may use.
@@ -158,13 +158,13 @@ impl State {
     }
 
     /// The points before this position may be acknowledged.
-    pub(super) fn safe(&self) -> u64 {
+    pub(super) fn ack_position(&self) -> u64 {
         // A queue that may drop its oldest promises nothing that would make a sender wait.
         let excused = self.limits.on_full == OnFull::DropOldest && self.is_stuck();
         let saved = self.slots.front().map_or(self.end, |slot| slot.position);
         match self.limits.fsync {
             _ if excused => self.end,
-            true if self.settled < self.doubtful => self.settled,
+            true if self.settled < self.sync_failed_before => self.settled,
             true => self.synced.max(self.settled),
             false => saved,
         }
@@ -222,7 +222,7 @@ impl State {
                 return;
             }
             if let Err(error) = log.append(*position, block, max_bytes) {
-                return self.news.disk_errors.push(error);
+                return self.events.disk_errors.push(error);
             }
             self.last_batch = batch;
             if !self.limits.fsync {
@@ -241,8 +241,8 @@ impl State {
         let (Some(to), OnFull::DropOldest) = (oldest.or(second), self.limits.on_full) else {
             return false;
         };
-        self.news.shed += to.saturating_sub(self.next);
-        self.is_overtaken |= to >= self.next && self.in_round > 0;
+        self.events.shed += to.saturating_sub(self.next);
+        self.is_overtaken |= to >= self.next && self.in_window > 0;
         (self.next, self.settled) = (self.next.max(to), self.settled.max(to));
         match &mut self.log {
             Some(log) if oldest.is_some() => {
@@ -257,7 +257,7 @@ impl State {
     }
 
     /// The sync that is due, and the position up to which it makes points safe.
-    pub(super) fn begin_sync(&mut self) -> Option<(Sync, u64)> {
+    pub(super) fn begin_sync(&mut self) -> Option<(SyncJob, u64)> {
         let log = self.log.as_mut()?;
         Some((log.sync()?, log.end()))
     }
@@ -266,8 +266,8 @@ impl State {
         match (outcome, &mut self.log) {
             (Err(error), Some(log)) => {
                 log.close_segment();
-                self.doubtful = log.end();
-                self.news.disk_errors.push(error);
+                self.sync_failed_before = log.end();
+                self.events.disk_errors.push(error);
             }
             _ => self.synced = self.synced.max(position),
         }
@@ -289,14 +289,14 @@ impl State {
                 Some(_) if is_replay => position < replay,
                 Some(first) => {
                     plain + plain_size <= max_plain
-                        && time.since(first.time) < MAX_ROUND_SPAN
-                        && blocks.len() < MAX_ROUND_BLOCKS
+                        && time.since(first.time) < MAX_WINDOW_SPAN
+                        && blocks.len() < MAX_WINDOW_BLOCKS
                 }
             };
             let Some((position, block)) = self.read(wants) else { break };
-            self.news.damaged += position - self.next;
+            self.events.damaged += position - self.next;
             self.next = position + block.points;
-            self.in_round += block.points;
+            self.in_window += block.points;
             plain += block.part.plain_size();
             blocks.push(block);
         }
@@ -304,32 +304,32 @@ impl State {
         if blocks.is_empty() {
             self.settle()
         } else {
-            self.mark()
+            self.save_cursor()
         }
         blocks
     }
 
-    fn read(&mut self, wants: impl Wants) -> Option<(u64, Block)> {
+    fn read(&mut self, wants: impl RecordFilter) -> Option<(u64, Block)> {
         let read = |log: &mut Log| log.read(self.next, &wants);
-        match self.log.as_mut().map_or(Ok(Found::End), read) {
-            Ok(Found::Block(position, block)) => return Some((position, block)),
-            Ok(Found::Unwanted) => return None,
-            Ok(Found::End) => {}
+        match self.log.as_mut().map_or(Ok(ReadResult::End), read) {
+            Ok(ReadResult::Block(position, block)) => return Some((position, block)),
+            Ok(ReadResult::Unwanted) => return None,
+            Ok(ReadResult::End) => {}
             Err(error) => {
-                self.news.disk_errors.push(error);
+                self.events.disk_errors.push(error);
                 return None;
             }
         }
         let slot = self.slots.get(self.slots.partition_point(|slot| slot.position < self.next));
         let position = slot.map_or(self.end, |slot| slot.position);
-        self.news.damaged += position - std::mem::replace(&mut self.next, position);
+        self.events.damaged += position - std::mem::replace(&mut self.next, position);
         let block = slot?.block.as_ref()?;
         wants(position, block.part.plain_size(), block.time).then(|| (position, block.clone()))
     }
 
     /// Notes that the fate of some of the round's points is known.
     pub(super) fn account(&mut self, points: u64) {
-        self.in_round -= points;
+        self.in_window -= points;
     }
 
     /// Ends the round, and frees what it took.
@@ -340,7 +340,7 @@ impl State {
         while self.slots.front().is_some_and(|slot| slot.position < self.settled) {
             self.remove_slot(0);
         }
-        self.mark();
+        self.save_cursor();
         self.log.iter_mut().for_each(|log| log.release(self.settled));
         self.save();
     }
@@ -348,14 +348,14 @@ impl State {
     /// Stores where it stands, for the next process.
     pub(super) fn close(&mut self) {
         self.save();
-        self.mark();
+        self.save_cursor();
         let is_empty = self.points() == 0;
         self.log.iter_mut().filter(|_| is_empty).for_each(Log::clear);
     }
 
-    fn mark(&mut self) {
+    fn save_cursor(&mut self) {
         let marked =
-            self.log.as_mut().map(|log| log.mark(self.settled, self.next.max(self.replay)));
-        self.news.disk_errors.extend(marked.and_then(Result::err));
+            self.log.as_mut().map(|log| log.save_cursor(self.settled, self.next.max(self.replay)));
+        self.events.disk_errors.extend(marked.and_then(Result::err));
     }
 }

@@ -66,7 +66,7 @@ impl Default for Discover {
 #[derive(Clone)]
 pub(crate) enum Source {
     List(Vec<Url>),
-    Dns { query: Box<Query>, refresh: Duration, roll: Roll },
+    Dns { query: Box<Query>, refresh: Duration, tracker: MemberTracker },
 }
 
 impl Discover {
@@ -87,22 +87,23 @@ impl Discover {
             }
             error
         })?;
-        let roll = Roll { endpoint, leave_after: self.leave_after.0, members: BTreeMap::new() };
-        Ok(Source::Dns { query: query.into(), refresh: self.refresh.0, roll })
+        let tracker =
+            MemberTracker { endpoint, leave_after: self.leave_after.0, members: BTreeMap::new() };
+        Ok(Source::Dns { query: query.into(), refresh: self.refresh.0, tracker })
     }
 }
 
 /// The members that DNS has named lately. A pod that restarts is missing for a while, and must keep
 /// its keys: it has their open windows.
 #[derive(Clone)]
-pub(crate) struct Roll {
+pub(crate) struct MemberTracker {
     pub(super) endpoint: Url,
     leave_after: Duration,
     /// Each with the time since which it is missing.
     members: BTreeMap<u64, (Url, Option<Instant>)>,
 }
 
-impl Roll {
+impl MemberTracker {
     /// Goes on from the members that a predecessor had.
     pub(super) fn inherit(&mut self, members: &Members) {
         let own = |(&id, url): (&u64, &Url)| {
@@ -161,7 +162,7 @@ mod tests {
     #[test]
     fn a_member_leaves_only_after_it_has_been_missing_for_a_while() {
         let source = Discover::default().build("http://gateways:1".parse().unwrap()).unwrap();
-        let (Source::Dns { mut roll, .. }, start) = (source, Instant::now()) else {
+        let (Source::Dns { mut tracker, .. }, start) = (source, Instant::now()) else {
             unreachable!()
         };
         for (seconds, answer, expected) in [
@@ -174,7 +175,7 @@ mod tests {
             (999, "", "a c"),
         ] {
             let servers: Vec<_> = answer.split_whitespace().map(String::from).collect();
-            let members = roll.update(&servers, start + Duration::from_secs(seconds));
+            let members = tracker.update(&servers, start + Duration::from_secs(seconds));
             let mut hosts: Vec<_> = members.values().map(Url::host).collect();
             hosts.sort_unstable();
             assert_eq!(hosts.join(" "), expected, "at {seconds} s");

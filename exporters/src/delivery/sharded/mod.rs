@@ -26,16 +26,16 @@ use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::otlp::OtlpEncoder;
 pub(crate) use members::{Discover, MAX_MEMBERS, Source, id};
-use members::{Members, Roll, owner};
+use members::{MemberTracker, Members, owner};
 use parking_lot::Mutex;
 pub(crate) use router::Dial;
 use router::{Router, Routes};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-use super::depot::Depot;
+use super::handle::QueueHandle;
 use super::queue::Queue;
-use super::{Delivery, Form, Packing, Settings, Transport};
+use super::{Delivery, DeliveryConfig, Packing, Settings, Transport};
 use crate::shard_key::ShardKey;
 
 /// Receivers are held back for a new layout only while no point has waited for longer than this.
@@ -47,7 +47,7 @@ const FIRST_ANSWER: Duration = Duration::from_millis(500);
 type Connect<T> = Box<dyn FnMut() -> Result<Router<T>, StartError> + Send>;
 
 /// One queue and its sender.
-struct Outlet<T> {
+struct ShardQueue<T> {
     delivery: Delivery<Connect<T>>,
     stop: Stop,
     ended: Stop,
@@ -70,13 +70,13 @@ struct Running<T> {
 pub(crate) struct Sharded<C, T> {
     source: Source,
     connect: C,
-    form: Form,
+    config: DeliveryConfig,
     routes: Arc<Routes>,
     meter: Meter,
     context: Option<ExporterContext>,
     running: Option<Running<T>>,
     /// By shard. `None` is the queue from before the first layout.
-    outlets: BTreeMap<Option<u64>, Outlet<T>>,
+    shard_queues: BTreeMap<Option<u64>, ShardQueue<T>>,
     /// The shards that new points go to. With none, they go to that queue.
     layout: Vec<u64>,
     places: SeriesMap<Option<u64>>,
@@ -110,12 +110,16 @@ impl<C, T: Transport> Sharded<C, T> {
         Self {
             source,
             connect,
-            form: Form { settings, packing, encoder: Arc::new(|| Box::<OtlpEncoder>::default()) },
+            config: DeliveryConfig {
+                settings,
+                packing,
+                encoder: Arc::new(|| Box::<OtlpEncoder>::default()),
+            },
             routes: Arc::new(routes),
             meter: meter.clone(),
             context: None,
             running: None,
-            outlets: BTreeMap::new(),
+            shard_queues: BTreeMap::new(),
             layout: Vec::new(),
             places: SeriesMap::default(),
             retry: None,
@@ -124,11 +128,11 @@ impl<C, T: Transport> Sharded<C, T> {
     }
 
     fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
-        self.outlets.values().filter_map(|own| Some(&own.delivery.depot()?.queue))
+        self.shard_queues.values().filter_map(|own| Some(&own.delivery.handle()?.queue))
     }
 
     /// Opens a queue and starts its sender. It has yet to be committed.
-    fn add_outlet(&mut self, shard: Option<u64>) -> Result<&mut Outlet<T>, StartError> {
+    fn add_shard_queue(&mut self, shard: Option<u64>) -> Result<&mut ShardQueue<T>, StartError> {
         let (Some(context), Some(Running { dial, stop, tasks, .. })) =
             (&self.context, &self.running)
         else {
@@ -137,7 +141,7 @@ impl<C, T: Transport> Sharded<C, T> {
         let (routes, dial) = (self.routes.clone(), dial.clone());
         let connect: Connect<T> =
             Box::new(move || Ok(Router::new(routes.clone(), shard, dial.clone())));
-        let mut delivery = Delivery::of(&self.meter, self.form.clone(), shard, connect);
+        let mut delivery = Delivery::of(&self.meter, self.config.clone(), shard, connect);
         let predecessor = context.predecessor.clone().filter(|_| shard.is_none());
         delivery.find_queue(&ExporterContext { predecessor, ..context.clone() })?;
         let (stop, ended) = (stop.child_token(), Stop::new());
@@ -147,15 +151,16 @@ impl<C, T: Transport> Sharded<C, T> {
             task.await;
         });
         tasks.send(task).ok();
-        Ok(self.outlets.entry(shard).or_insert(Outlet { delivery, stop, ended }))
+        Ok(self.shard_queues.entry(shard).or_insert(ShardQueue { delivery, stop, ended }))
     }
 
     /// False if there is no such queue, and none can be opened.
-    fn ensure_outlet(&mut self, shard: u64) -> bool {
-        if self.outlets.contains_key(&Some(shard)) {
+    fn ensure_shard_queue(&mut self, shard: u64) -> bool {
+        if self.shard_queues.contains_key(&Some(shard)) {
             return true;
         }
-        let opened = self.add_outlet(Some(shard)).map(|outlet| outlet.delivery.commit());
+        let opened =
+            self.add_shard_queue(Some(shard)).map(|shard_queue| shard_queue.delivery.commit());
         if let Some(error) = opened.as_ref().err().filter(|_| self.log.allows()) {
             tracing::error!("exporter `{}`: {error}", self.meter.name());
         }
@@ -163,7 +168,7 @@ impl<C, T: Transport> Sharded<C, T> {
     }
 
     /// Ends an empty queue, and removes its folder.
-    fn remove(&self, Outlet { mut delivery, stop, ended }: Outlet<T>) {
+    fn remove(&self, ShardQueue { mut delivery, stop, ended }: ShardQueue<T>) {
         let (Some(context), Some(running)) = (&self.context, &self.running) else { return };
         let folder = context.queue_dir(&delivery.queue_name());
         stop.cancel();
@@ -188,11 +193,11 @@ impl<C, T: Transport> Sharded<C, T> {
     /// Gives each member a queue. All must be empty.
     fn lay_out(&mut self) {
         let members: Vec<_> = self.routes.state.lock().members.keys().copied().collect();
-        if members.iter().all(|&member| self.ensure_outlet(member)) {
+        if members.iter().all(|&member| self.ensure_shard_queue(member)) {
             let has_left =
                 |shard: &Option<u64>, _: &mut _| shard.is_some_and(|own| !members.contains(&own));
-            let left: Vec<_> = self.outlets.extract_if(.., has_left).collect();
-            left.into_iter().for_each(|(_, outlet)| self.remove(outlet));
+            let left: Vec<_> = self.shard_queues.extract_if(.., has_left).collect();
+            left.into_iter().for_each(|(_, shard_queue)| self.remove(shard_queue));
             self.routes.state.lock().layout.clone_from(&members);
             (self.layout, self.places) = (members, SeriesMap::default());
         } else {
@@ -203,7 +208,7 @@ impl<C, T: Transport> Sharded<C, T> {
 
     /// All of the receipts that `of` gives.
     fn gather(&self, of: impl Fn(&Delivery<Connect<T>>) -> Option<Receipt>) -> Option<Receipt> {
-        let all: Vec<_> = self.outlets.values().filter_map(|own| of(&own.delivery)).collect();
+        let all: Vec<_> = self.shard_queues.values().filter_map(|own| of(&own.delivery)).collect();
         let all = Some(all).filter(|all| !all.is_empty())?;
         Some(Box::pin(async { !futures_util::future::join_all(all).await.contains(&false) }))
     }
@@ -223,7 +228,7 @@ fn announce(routes: &Routes, members: Members, meter: &Meter) {
 }
 
 async fn discover(
-    (resolver, refresh, mut roll): (Resolver, Duration, Roll),
+    (resolver, refresh, mut tracker): (Resolver, Duration, MemberTracker),
     routes: Arc<Routes>,
     known: Arc<Discovered>,
     meter: Meter,
@@ -233,7 +238,7 @@ async fn discover(
         (meter.counter("gpupipe_shard_lookup_failures_total", help, &[]), Throttle::default());
     loop {
         let (answer, name) = (resolver.look_up().await, meter.name());
-        let members = roll.update(answer.as_deref().unwrap_or_default(), Instant::now());
+        let members = tracker.update(answer.as_deref().unwrap_or_default(), Instant::now());
         let fault = match answer {
             Ok(servers) if servers.is_empty() => Some("there is no such record".into()),
             Ok(servers) if servers.len() > MAX_MEMBERS => {
@@ -249,7 +254,7 @@ async fn discover(
         let wait = if members.is_empty() { refresh.min(MAX_DRAIN) } else { refresh };
         announce(&routes, members, &meter);
         let members = routes.state.lock().members.clone();
-        known.0.lock().insert(name.into(), (roll.endpoint.host_and_port(), members));
+        known.0.lock().insert(name.into(), (tracker.endpoint.host_and_port(), members));
         tokio::time::sleep(wait).await;
     }
 }
@@ -271,22 +276,22 @@ where
                 announce(&routes, urls.iter().map(|url| (id(url), url.clone())).collect(), &meter);
                 ((self.connect)(&urls)?, Box::pin(std::future::pending()))
             }
-            Source::Dns { query, refresh, mut roll } => {
+            Source::Dns { query, refresh, mut tracker } => {
                 let known: Arc<Discovered> =
                     self.context.as_ref().map(|context| context.shared.get()).unwrap_or_default();
                 match known.0.lock().get(meter.name()) {
-                    Some((from, members)) if *from == roll.endpoint.host_and_port() => {
-                        roll.inherit(members)
+                    Some((from, members)) if *from == tracker.endpoint.host_and_port() => {
+                        tracker.inherit(members)
                     }
                     _ => {}
                 }
-                let dial = (self.connect)(std::slice::from_ref(&roll.endpoint))?;
-                (dial, Box::pin(discover((query.open()?, refresh, roll), routes, known, meter)))
+                let dial = (self.connect)(std::slice::from_ref(&tracker.endpoint))?;
+                (dial, Box::pin(discover((query.open()?, refresh, tracker), routes, known, meter)))
             }
         };
         let (tasks, mut added) = unbounded_channel();
         self.running = Some(Running { dial, stop, since: Instant::now(), tasks });
-        self.add_outlet(None)?;
+        self.add_shard_queue(None)?;
         Ok(Box::pin(async move {
             let (mut tasks, mut discovery) = (FuturesUnordered::new(), discovery);
             // The first queue's task lasts until the exporter is stopped.
@@ -303,11 +308,12 @@ where
 
     /// Only now is it certain which queues its predecessor has.
     fn commit(&mut self) {
-        self.outlets.values_mut().for_each(|outlet| outlet.delivery.commit());
+        self.shard_queues.values_mut().for_each(|shard_queue| shard_queue.delivery.commit());
         let is_laid_out = self.queues().all(|queue| queue.points() == 0);
-        let shards = self.context.as_ref().map(|context| Depot::shards(context, self.meter.name()));
+        let shards =
+            self.context.as_ref().map(|context| QueueHandle::shards(context, self.meter.name()));
         let mut shards = Vec::from_iter(shards.unwrap_or_default());
-        shards.retain(|&shard| self.ensure_outlet(shard));
+        shards.retain(|&shard| self.ensure_shard_queue(shard));
         self.layout = if is_laid_out { shards } else { Vec::new() };
         Queue::watch(self.queues(), &self.meter);
     }
@@ -323,14 +329,16 @@ where
             && self.queues().all(|queue| queue.age() < MAX_DRAIN);
         let is_new = self.running.as_ref().is_some_and(|own| own.since.elapsed() < FIRST_ANSWER);
         let is_asking = is_new && self.routes.state.lock().members.is_empty();
-        !is_draining && !is_asking && self.outlets.values().all(|outlet| outlet.delivery.has_room())
+        !is_draining
+            && !is_asking
+            && self.shard_queues.values().all(|shard_queue| shard_queue.delivery.has_room())
     }
 
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
         if self.wants_layout() && self.queues().all(|queue| queue.points() == 0) {
             self.lay_out();
         }
-        let Self { places, layout, routes, outlets, .. } = self;
+        let Self { places, layout, routes, shard_queues, .. } = self;
         let mut place = |series| {
             places.get(series).unwrap_or_else(|| {
                 let shard = owner(&routes.key.of(&store.view(series)), layout.iter().copied());
@@ -340,11 +348,11 @@ where
         };
         let first = place(*batch.series().first()?);
         if batch.series().iter().all(|&series| place(series) == first) {
-            return outlets.get_mut(&first)?.delivery.write(batch, store, now);
+            return shard_queues.get_mut(&first)?.delivery.write(batch, store, now);
         }
         let mut parts = BTreeMap::<_, Batch>::new();
         batch.iter().for_each(|point| parts.entry(place(point.series)).or_default().push(point));
-        let write = |(shard, part)| outlets.get_mut(shard)?.delivery.write(part, store, now);
+        let write = |(shard, part)| shard_queues.get_mut(shard)?.delivery.write(part, store, now);
         let work: Vec<_> = parts.iter().filter_map(write).collect();
         Some(Box::new(|| work.into_iter().for_each(|finish| finish())))
     }
@@ -358,7 +366,7 @@ where
     }
 
     fn close(&mut self) -> Leftovers {
-        let each = self.outlets.values_mut().map(|outlet| outlet.delivery.close());
+        let each = self.shard_queues.values_mut().map(|shard_queue| shard_queue.delivery.close());
         each.fold(Leftovers::default(), |all, own| Leftovers {
             points: all.points + own.points,
             lost: all.lost + own.lost,
@@ -366,6 +374,6 @@ where
     }
 
     fn sweep(&mut self, now: Timestamp) {
-        self.outlets.values_mut().for_each(|outlet| outlet.delivery.sweep(now));
+        self.shard_queues.values_mut().for_each(|shard_queue| shard_queue.delivery.sweep(now));
     }
 }

@@ -3,7 +3,7 @@
 //! A Prometheus that has native histograms switched off answers 500 to them, for ever. So a request
 //! that keeps failing so is sent in two parts, and the samples go first.
 
-mod link;
+mod negotiator;
 
 use bytes::Bytes;
 use gpupipe_net::http::{Client, Url};
@@ -11,14 +11,14 @@ use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression::Snappy;
 use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder, Split};
 use gpupipe_wire::translate::Options;
-use link::Link;
+use negotiator::Negotiator;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::delivery::{Outcome, Transport};
 
 /// Answers of 500 in a row, after which native histograms are suspected.
-const SUSPICIOUS: u32 = 3;
+const SUSPECT_NATIVE_AFTER: u32 = 3;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[schemars(inline)]
@@ -78,7 +78,7 @@ impl Parts {
 }
 
 pub(super) struct Backend {
-    link: Link,
+    negotiator: Negotiator,
     /// Answers of 500 in a row.
     failures: u32,
     /// It has failed on native histograms while it took samples, and has taken none since.
@@ -90,20 +90,20 @@ pub(super) struct Backend {
 impl Backend {
     /// `name` is the exporter's, for the log.
     pub(super) fn new(client: Client, url: Url, content: Content, name: &str) -> Self {
-        let link = Link::new(client, url, content.version, name);
-        Self { link, failures: 0, refuses_native: false, half_done: None }
+        let negotiator = Negotiator::new(client, url, content.version, name);
+        Self { negotiator, failures: 0, refuses_native: false, half_done: None }
     }
 
     async fn send_apart(&mut self, body: Bytes, parts: Parts) -> Outcome {
         let done = self.half_done.take_if(|(done, _)| *done == body).map(|(_, lost)| lost);
         let (lost, mut message) = match (done, &parts.rest) {
-            (None, Some(rest)) => match self.link.send(rest.clone()).await.outcome {
+            (None, Some(rest)) => match self.negotiator.send(rest.clone()).await.outcome {
                 Outcome::Accepted { rejected, message } => (rejected, message),
                 other => return other,
             },
             _ => (done.unwrap_or(0), String::new()),
         };
-        let reply = self.link.send(parts.native).await;
+        let reply = self.negotiator.send(parts.native).await;
         // Without samples that were taken just now, a 500 could as well be an outage.
         let is_proved = parts.rest.is_some() && done.is_none() || self.refuses_native;
         let rejected = match (reply.outcome, reply.internal_error) {
@@ -139,12 +139,12 @@ impl Backend {
 impl Transport for Backend {
     async fn send(&mut self, body: Bytes) -> Outcome {
         let is_begun = self.half_done.as_ref().is_some_and(|(done, _)| *done == body);
-        if (self.failures >= SUSPICIOUS || self.refuses_native || is_begun)
+        if (self.failures >= SUSPECT_NATIVE_AFTER || self.refuses_native || is_begun)
             && let Some(parts) = Parts::of(&body)
         {
             return self.send_apart(body, parts).await;
         }
-        let reply = self.link.send(body).await;
+        let reply = self.negotiator.send(body).await;
         self.failures = reply.internal_error.map_or(0, |_| self.failures.saturating_add(1));
         reply.outcome
     }

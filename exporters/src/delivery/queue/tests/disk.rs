@@ -16,7 +16,7 @@ pub(super) struct Stored {
 }
 
 #[derive(Default)]
-pub(super) struct Platter {
+pub(super) struct DiskState {
     pub files: BTreeMap<String, Stored>,
     pub changes: usize,
     /// These changes fail, a write after half of its bytes.
@@ -24,7 +24,7 @@ pub(super) struct Platter {
     pub most_bytes: usize,
 }
 
-impl Platter {
+impl DiskState {
     fn change(&mut self) -> io::Result<()> {
         self.changes += 1;
         match self.failing.contains(&(self.changes - 1)) {
@@ -54,7 +54,7 @@ impl Platter {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Disk(pub Arc<Mutex<Platter>>);
+pub(super) struct Disk(pub Arc<Mutex<DiskState>>);
 
 impl Folder for Disk {
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
@@ -68,65 +68,61 @@ impl Folder for Disk {
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>> {
-        let mut platter = self.0.lock();
-        if !platter.files.contains_key(name) {
+        let mut disk = self.0.lock();
+        if !disk.files.contains_key(name) {
             create.then_some(()).ok_or(ErrorKind::NotFound)?;
-            platter.change()?;
-            platter.files.insert(name.into(), Stored::default());
+            disk.change()?;
+            disk.files.insert(name.into(), Stored::default());
         }
         Ok(Arc::new((self.clone(), name.to_owned())))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        let mut platter = self.0.lock();
+        let mut disk = self.0.lock();
         // A full disk still removes files.
-        platter
-            .change()
-            .or_else(|error| if platter.has_crashed() { Err(error) } else { Ok(()) })?;
-        platter.files.remove(name).map(drop).ok_or(ErrorKind::NotFound.into())
+        disk.change().or_else(|error| if disk.has_crashed() { Err(error) } else { Ok(()) })?;
+        disk.files.remove(name).map(drop).ok_or(ErrorKind::NotFound.into())
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut platter = self.0.lock();
-        platter.change().map(|()| platter.files.values_mut().for_each(|own| own.is_listed = true))
+        let mut disk = self.0.lock();
+        disk.change().map(|()| disk.files.values_mut().for_each(|own| own.is_listed = true))
     }
 }
 
 impl File for (Disk, String) {
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
-        let platter = self.0.0.lock();
-        let file = platter.files.get(&self.1).ok_or(ErrorKind::NotFound)?;
+        let disk = self.0.0.lock();
+        let file = disk.files.get(&self.1).ok_or(ErrorKind::NotFound)?;
         let rest = file.bytes.get(offset as usize..).unwrap_or_default();
         Ok(rest[..size.min(rest.len())].to_vec())
     }
 
     fn write(&self, offset: u64, pieces: &[&[u8]]) -> io::Result<()> {
         let bytes = &pieces.concat()[..];
-        let (mut platter, offset) = (self.0.0.lock(), offset as usize);
-        if platter.has_crashed() {
-            return platter.change();
+        let (mut disk, offset) = (self.0.0.lock(), offset as usize);
+        if disk.has_crashed() {
+            return disk.change();
         }
-        let outcome = platter.change();
+        let outcome = disk.change();
         let bytes = &bytes[..if outcome.is_ok() { bytes.len() } else { bytes.len() / 2 }];
-        let file = &mut platter.files.get_mut(&self.1).unwrap().bytes;
+        let file = &mut disk.files.get_mut(&self.1).unwrap().bytes;
         file.resize(file.len().max(offset + bytes.len()), 0);
         file[offset..][..bytes.len()].copy_from_slice(bytes);
-        let used = platter.files.values().map(|own| own.bytes.len().next_multiple_of(4096)).sum();
-        platter.most_bytes = platter.most_bytes.max(used);
+        let used = disk.files.values().map(|own| own.bytes.len().next_multiple_of(4096)).sum();
+        disk.most_bytes = disk.most_bytes.max(used);
         outcome
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        let mut platter = self.0.0.lock();
-        platter
-            .change()
-            .map(|()| platter.files.get_mut(&self.1).unwrap().bytes.truncate(size as usize))
+        let mut disk = self.0.0.lock();
+        disk.change().map(|()| disk.files.get_mut(&self.1).unwrap().bytes.truncate(size as usize))
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut platter = self.0.0.lock();
-        platter.change()?;
-        platter.files.get_mut(&self.1).into_iter().for_each(|own| own.synced = own.bytes.clone());
+        let mut disk = self.0.0.lock();
+        disk.change()?;
+        disk.files.get_mut(&self.1).into_iter().for_each(|own| own.synced = own.bytes.clone());
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use gpupipe_wire::Chunk;
 use gpupipe_wire::compress::Compression;
 
 use super::record::{self, HEADER_BYTES};
-use super::state::{Limits, News, State};
+use super::state::{Events, Limits, State};
 use crate::delivery::block::Block;
 use crate::delivery::{Format, OnFull, Packing};
 
@@ -46,13 +46,13 @@ fn left(blocks: &[Block]) -> Disk {
 }
 
 /// What is read once `harm` has been done to the segment, and the points counted as damaged.
-fn after(blocks: &[Block], harm: impl FnOnce(&mut Vec<u8>)) -> (Vec<usize>, u64) {
+fn after(blocks: &[Block], damage: impl FnOnce(&mut Vec<u8>)) -> (Vec<usize>, u64) {
     let disk = left(blocks);
-    harm(&mut disk.0.lock().files.values_mut().next().unwrap().bytes);
+    damage(&mut disk.0.lock().files.values_mut().next().unwrap().bytes);
     let mut state = open(ROOMY, &disk);
     let found = state.take(usize::MAX);
     assert!(found.iter().all(|own| own.part.bytes() == blocks[number(own)].part.bytes()));
-    (found.iter().map(number).collect(), state.news.damaged)
+    (found.iter().map(number).collect(), state.events.damaged)
 }
 
 #[test]
@@ -107,10 +107,10 @@ fn a_block_that_is_larger_than_the_queue_is_acknowledged_once_delivered() {
     let mut state = open(Limits { max_bytes: 1, ..ROOMY }, &disk);
     let position = state.reserve(big.points, 0);
     state.fill(position, Some(big), u64::MAX);
-    assert!(state.safe() == 0 && !state.has_room(u64::MAX) && state.take(1).len() == 1);
+    assert!(state.ack_position() == 0 && !state.has_room(u64::MAX) && state.take(1).len() == 1);
     state.account(1);
     state.settle();
-    assert!(state.safe() == 1 && state.has_room(u64::MAX));
+    assert!(state.ack_position() == 1 && state.has_room(u64::MAX));
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn there_is_no_room_unless_a_whole_batch_like_the_last_fits() {
             let position = state.reserve(1, 0);
             state.fill(position, Some(Block { time, ..block(0, 30_000) }), u64::MAX);
         }
-        assert_eq!(state.safe(), state.end());
+        assert_eq!(state.ack_position(), state.end());
     }
     assert_eq!(state.points(), 28);
 }

@@ -24,16 +24,17 @@ struct Model {
     unfilled: Vec<(usize, u64)>,
     waiting: Vec<(usize, u64)>,
     acknowledged: BTreeSet<usize>,
-    round: Vec<Block>,
+    window: Vec<Block>,
     /// What the backend has been sent.
-    rounds: Vec<Vec<usize>>,
+    windows: Vec<Vec<usize>>,
     /// Points that this process has been given or has found, and has delivered.
     registry: (u64, u64),
 }
 
 impl Model {
     fn new(limits: Limits, disk: Disk) -> Self {
-        let (blocks, unfilled, waiting, acknowledged, round, rounds, registry) = Default::default();
+        let (blocks, unfilled, waiting, acknowledged, window, windows, registry) =
+            Default::default();
         let state = open(limits, &disk);
         Self {
             disk,
@@ -43,15 +44,15 @@ impl Model {
             unfilled,
             waiting,
             acknowledged,
-            round,
-            rounds,
+            window,
+            windows,
             registry,
         }
     }
 
     fn restart(&mut self) {
         self.state = open(self.limits, &self.disk);
-        (self.unfilled, self.waiting, self.round) = Default::default();
+        (self.unfilled, self.waiting, self.window) = Default::default();
         self.registry = (self.state.points(), 0);
     }
 
@@ -68,16 +69,16 @@ impl Model {
 
     /// Takes a round, or settles the one that has been taken.
     fn send(&mut self, max_plain: usize) {
-        if self.round.is_empty() {
-            self.round = self.state.take(max_plain);
-            if !self.has_crashed() && !self.round.is_empty() {
-                self.rounds.push(self.round.iter().map(number).collect());
+        if self.window.is_empty() {
+            self.window = self.state.take(max_plain);
+            if !self.has_crashed() && !self.window.is_empty() {
+                self.windows.push(self.window.iter().map(number).collect());
             }
-            for block in &self.round {
+            for block in &self.window {
                 assert_eq!(block.part.bytes(), self.blocks[number(block)].part.bytes());
             }
         } else {
-            let points = self.round.drain(..).map(|block| block.points).sum();
+            let points = self.window.drain(..).map(|block| block.points).sum();
             self.registry.1 += points;
             self.state.account(points);
             self.state.settle();
@@ -112,9 +113,10 @@ impl Model {
             _ => {}
         }
         if !self.has_crashed() {
-            let safe = self.waiting.extract_if(.., |(_, end)| *end <= self.state.safe());
-            self.acknowledged.extend(safe.map(|(number, _)| number));
-            let News { shed, damaged, .. } = self.state.news;
+            let ack_position =
+                self.waiting.extract_if(.., |(_, end)| *end <= self.state.ack_position());
+            self.acknowledged.extend(ack_position.map(|(number, _)| number));
+            let Events { shed, damaged, .. } = self.state.events;
             assert_eq!(self.registry.0, self.registry.1 + shed + damaged + self.state.points());
         }
     }
@@ -145,11 +147,11 @@ fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
         model.send(1 << 20);
     }
 
-    let case = format!("seed {seed}, {fault:?} at {at}: {:?}", model.rounds);
+    let case = format!("seed {seed}, {fault:?} at {at}: {:?}", model.windows);
     let mut delivered = BTreeSet::new();
-    for round in &model.rounds {
-        let new = round.iter().filter(|number| !delivered.contains(*number)).count();
-        for &number in round {
+    for window in &model.windows {
+        let new = window.iter().filter(|number| !delivered.contains(*number)).count();
+        for &number in window {
             assert!(
                 delivered.contains(&number) || delivered.last() < Some(&number),
                 "order: {case}"
@@ -158,7 +160,7 @@ fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
         }
         // Only while the cursor is whole. A torn or lost one repeats more.
         assert!(
-            at < changes || fault != Fault::Kill || new == 0 || new == round.len(),
+            at < changes || fault != Fault::Kill || new == 0 || new == window.len(),
             "mixed: {case}"
         );
     }

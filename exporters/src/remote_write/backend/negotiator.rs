@@ -55,7 +55,7 @@ enum State {
     },
 }
 
-pub(super) struct Link {
+pub(super) struct Negotiator {
     client: Client,
     url: Url,
     name: String,
@@ -65,7 +65,7 @@ pub(super) struct Link {
     /// The fallback has been logged.
     has_warned: bool,
     downgrade: Downgrade,
-    described: Instant,
+    metadata_sent: Instant,
 }
 
 fn headers(content_type: &'static str, version: &'static str) -> HeaderMap {
@@ -80,7 +80,7 @@ fn unreadable(error: impl std::fmt::Display) -> Outcome {
     Outcome::Rejected(format!("the queued data cannot be read: {error}"))
 }
 
-impl Link {
+impl Negotiator {
     pub(super) fn new(client: Client, url: Url, version: Version, name: &str) -> Self {
         Self {
             client,
@@ -94,7 +94,7 @@ impl Link {
             state: if version == Version::One { State::One } else { State::Untried },
             has_warned: false,
             downgrade: Downgrade::default(),
-            described: Instant::now(),
+            metadata_sent: Instant::now(),
         }
     }
 
@@ -131,7 +131,7 @@ impl Link {
         }
         let queued = Snappy.decompress(body).map_err(unreadable)?;
         if self.state != State::Two {
-            return self.send_as_one(&queued).await;
+            return self.send_as_v1(&queued).await;
         }
 
         let (request, sent) = remote_write::to_v2(&queued).map_err(unreadable)?;
@@ -145,7 +145,7 @@ impl Link {
             (_, None) if is_success && sent != Counts::default() => self.fall_back(&answer),
             // Either the version or the data is at fault, and only 1.0 can tell which.
             (StatusCode::BAD_REQUEST, None) => {
-                let again = self.send_as_one(&queued).await?;
+                let again = self.send_as_v1(&queued).await?;
                 if matches!(again.outcome, Outcome::Accepted { .. }) {
                     self.fall_back(&answer);
                 }
@@ -163,12 +163,12 @@ impl Link {
             }
             _ => return Ok(reply),
         }
-        self.send_as_one(&queued).await
+        self.send_as_v1(&queued).await
     }
 
-    async fn send_as_one(&mut self, queued: &[u8]) -> Result<Reply, Outcome> {
-        if self.described.elapsed() >= METADATA_PERIOD {
-            self.described = Instant::now();
+    async fn send_as_v1(&mut self, queued: &[u8]) -> Result<Reply, Outcome> {
+        if self.metadata_sent.elapsed() >= METADATA_PERIOD {
+            self.metadata_sent = Instant::now();
             self.downgrade.forget();
         }
         let request = self.downgrade.request(queued).map_err(unreadable)?;

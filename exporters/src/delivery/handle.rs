@@ -9,14 +9,14 @@ use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 
-use super::Form;
+use super::DeliveryConfig;
 use super::queue::{Directory, Folder, Limits, Queue};
-use super::sender::Round;
+use super::sender::SendWindow;
 
-pub(super) struct Depot {
+pub(super) struct QueueHandle {
     pub queue: Arc<Queue>,
     /// Held by the sender.
-    pub round: tokio::sync::Mutex<Round>,
+    pub window: tokio::sync::Mutex<SendWindow>,
     directory: Option<Arc<Directory>>,
     owner: Mutex<Option<Owner>>,
 }
@@ -33,7 +33,7 @@ pub(super) struct Owner {
 
 impl Owner {
     /// Totals that began again would hide a part of the next delta from `increase()`.
-    fn make_way_for(&self, successor: &Self) {
+    fn hand_over_to(&self, successor: &Self) {
         self.retired.cancel();
         if let Some((own, next)) =
             self.encoder.lock().totals().zip(successor.encoder.lock().totals())
@@ -44,36 +44,36 @@ impl Owner {
 }
 
 #[derive(Default)]
-struct Depots(Mutex<HashMap<String, Weak<Depot>>>);
+struct QueueRegistry(Mutex<HashMap<String, Weak<QueueHandle>>>);
 
-impl Depot {
+impl QueueHandle {
     /// The queue that the exporter has had, or its predecessor's, or else what is on the disk. It
     /// is not yet [taken over](Self::take_over), so a reload can still fail.
     pub(super) fn find(
         context: &ExporterContext,
         name: &str,
-        form: &Form,
+        config: &DeliveryConfig,
         meter: &Meter,
     ) -> Result<Arc<Self>, StartError> {
-        let (depots, path) = (context.shared.get::<Depots>(), context.queue_dir(name));
-        let running = |name: &str| depots.0.lock().get(name)?.upgrade();
+        let (registry, path) = (context.shared.get::<QueueRegistry>(), context.queue_dir(name));
+        let running = |name: &str| registry.0.lock().get(name)?.upgrade();
         let has_files = || path.iter().flat_map(std::fs::read_dir).flatten().next().is_some();
         // A file that is added for a look at the data must not swallow a backend's backlog.
-        let is_alike = |depot: &Arc<Self>| {
-            depot.owner.lock().as_ref().is_some_and(|own| own.is_file == form.packing.is_file())
+        let is_alike = |handle: &Arc<Self>| {
+            handle.owner.lock().as_ref().is_some_and(|own| own.is_file == config.packing.is_file())
         };
         let inherited =
             || running(context.predecessor.as_deref().filter(|_| !has_files())?).filter(is_alike);
-        if let Some(depot) = running(name).or_else(inherited) {
-            return Ok(depot);
+        if let Some(handle) = running(name).or_else(inherited) {
+            return Ok(handle);
         }
         let open = || {
             let directory = path.clone().map(Directory::create).transpose()?.map(Arc::new);
             let folder = directory.clone().map(|own| own as Arc<dyn Folder>);
-            let queue = Queue::open(form.settings.limits, folder, context.memory.clone(), meter)?;
+            let queue = Queue::open(config.settings.limits, folder, context.memory.clone(), meter)?;
             Ok(Arc::new(Self {
                 queue,
-                round: Default::default(),
+                window: Default::default(),
                 directory,
                 owner: Mutex::default(),
             }))
@@ -86,10 +86,10 @@ impl Depot {
 
     /// The shards for which `exporter` has a queue, running or on the disk.
     pub(super) fn shards(context: &ExporterContext, exporter: &str) -> BTreeSet<u64> {
-        let depots = context.shared.get::<Depots>();
-        let depots = depots.0.lock();
-        let is_owned = |depot: Arc<Self>| depot.owner.lock().is_some();
-        let running = depots.iter().filter(|(_, depot)| depot.upgrade().is_some_and(is_owned));
+        let registry = context.shared.get::<QueueRegistry>();
+        let registry = registry.0.lock();
+        let is_owned = |handle: Arc<Self>| handle.owner.lock().is_some();
+        let running = registry.iter().filter(|(_, handle)| handle.upgrade().is_some_and(is_owned));
         let running = running.filter_map(|(name, _)| {
             let shard = u64::from_str_radix(name.rsplit_once('@')?.1, 16).ok()?;
             (ExporterContext::shard_queue(exporter, shard) == *name).then_some(shard)
@@ -108,14 +108,14 @@ impl Depot {
         let (meter, name) = (&owner.meter, owner.meter.name());
         let before = self.owner.lock().replace(owner.clone());
         let points = self.queue.assign(limits, meter);
-        let depots = context.shared.get::<Depots>();
-        let mut depots = depots.0.lock();
-        depots.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
-        depots.insert(queue.into(), Arc::downgrade(self));
+        let registry = context.shared.get::<QueueRegistry>();
+        let mut registry = registry.0.lock();
+        registry.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
+        registry.insert(queue.into(), Arc::downgrade(self));
 
         let help = "Points that a queue took up from an earlier process or exporter.";
         let recovered = meter.counter("gpupipe_points_recovered_total", help, &[]);
-        match before.inspect(|own| own.make_way_for(&owner)).map(|own| own.meter) {
+        match before.inspect(|own| own.hand_over_to(&owner)).map(|own| own.meter) {
             Some(before) if before.name() == name => return,
             Some(before) => {
                 before.dropped("rerouted").add(points);

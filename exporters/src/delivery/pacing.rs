@@ -8,8 +8,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(10);
 const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
 /// Requests that must be accepted before twice the size is tried: at first, and after many such
 /// trials have failed.
-const FIRST_PROOF: u32 = 16;
-const MAX_PROOF: u32 = 1024;
+const FIRST_SUCCESSES_TO_GROW: u32 = 16;
+const MAX_SUCCESSES_TO_GROW: u32 = 1024;
 
 /// The wait after a failure.
 pub(super) struct Backoff {
@@ -37,14 +37,20 @@ pub(super) struct RequestSize {
     bytes: usize,
     /// Requests accepted at this size, and how many it takes to grow.
     accepted: u32,
-    proof: u32,
+    successes_to_grow: u32,
     /// It has just doubled.
     is_on_trial: bool,
 }
 
 impl RequestSize {
     pub(super) fn new(ceiling: usize) -> Self {
-        Self { ceiling, bytes: ceiling, accepted: 0, proof: FIRST_PROOF, is_on_trial: false }
+        Self {
+            ceiling,
+            bytes: ceiling,
+            accepted: 0,
+            successes_to_grow: FIRST_SUCCESSES_TO_GROW,
+            is_on_trial: false,
+        }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -58,8 +64,9 @@ impl RequestSize {
 
     pub(super) fn note_accepted(&mut self) {
         self.accepted += 1;
-        if self.accepted >= self.proof {
-            self.proof = if self.is_on_trial { FIRST_PROOF } else { self.proof };
+        if self.accepted >= self.successes_to_grow {
+            self.successes_to_grow =
+                if self.is_on_trial { FIRST_SUCCESSES_TO_GROW } else { self.successes_to_grow };
             (self.accepted, self.is_on_trial) = (0, self.bytes < self.ceiling);
             self.bytes = self.ceiling.min(self.bytes * 2);
         }
@@ -67,13 +74,13 @@ impl RequestSize {
 
     pub(super) fn note_too_large(&mut self, plain: usize) {
         if std::mem::take(&mut self.is_on_trial) {
-            self.proof = MAX_PROOF.min(self.proof * 2);
+            self.successes_to_grow = MAX_SUCCESSES_TO_GROW.min(self.successes_to_grow * 2);
         }
         (self.bytes, self.accepted) = (self.bytes.min(plain.div_ceil(2)).max(1), 0);
     }
 
     /// One item was the cause, or size was none, so requests need not stay small.
-    pub(super) fn forget(&mut self) {
+    pub(super) fn reset(&mut self) {
         *self = Self::new(self.ceiling);
     }
 }
