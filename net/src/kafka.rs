@@ -69,7 +69,8 @@ pub struct Keys<'a> {
 #[derive(Clone)]
 pub struct Connection {
     config: ClientConfig,
-    /// The error from a certificate or password file that could not be read. Starting fails with it.
+    /// The error from a certificate or password file that could not be read. Starting fails with
+    /// it.
     unreadable_file: Option<String>,
 }
 
@@ -130,7 +131,7 @@ impl<'a> Keys<'a> {
         let mut unreadable_file = None;
         let mut read = |key: &str, path: &Path| {
             let text = context.files.read(&context.resolve_unless_empty(path)?);
-            // The path is not shown: it may be the secret itself, under the wrong key.
+            // The error omits the path, which may be the secret itself under the wrong key.
             if let Err(error) = &text {
                 unreadable_file = Some(format!("cannot read the file that `{key}` names: {error}"));
             }

@@ -159,7 +159,8 @@ impl Credentials {
         Ok(Some(source))
     }
 
-    /// The `Authorization` header that a client sends. If a file has several tokens, the first is used.
+    /// The `Authorization` header that a client sends. If a file has several tokens, the first is
+    /// used.
     pub(super) fn into_header(
         self,
         key_path: &KeyPath,

@@ -229,7 +229,10 @@ impl Watcher {
                 ErrorKind::NotFound | ErrorKind::PermissionDenied,
                 error,
             )) => {
-                tracing::warn!(parent: self.span(), "{error}. It is not checked, and `run` needs it");
+                tracing::warn!(
+                    parent: self.span(),
+                    "{error}. It is not checked, and `run` needs it"
+                );
             }
             Err(LoadError::Unreadable(_, error) | LoadError::Invalid(error)) => return Err(error),
         }
@@ -271,11 +274,18 @@ fn poll_files(groups: &Weak<Mutex<Vec<Group>>>, meter: &Meter) {
             match group.refresh() {
                 None => {}
                 Some(Ok(())) => {
-                    tracing::info!(parent: meter.span(), "reloaded {}", group.files[0].path.display());
+                    tracing::info!(
+                        parent: meter.span(),
+                        "reloaded {}",
+                        group.files[0].path.display()
+                    );
                     used.add(1);
                 }
                 Some(Err(cause)) => {
-                    tracing::warn!(parent: meter.span(), "{cause}. What was read before stays in use");
+                    tracing::warn!(
+                        parent: meter.span(),
+                        "{cause}. What was read before stays in use"
+                    );
                     refused.add(1);
                 }
             }

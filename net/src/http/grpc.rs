@@ -17,7 +17,7 @@ use tonic::{Code, Status};
 use super::client::Answer;
 use super::message::{Response, header, reply};
 
-/// The content type of requests and responses.
+/// The content type of gRPC requests and responses.
 pub const CONTENT_TYPE: &str = "application/grpc";
 /// The header that names the compression of a message whose compressed flag is set.
 pub const ENCODING: &str = "grpc-encoding";
@@ -66,7 +66,7 @@ pub fn respond(outcome: Result<Vec<u8>, Status>) -> Response {
     response
 }
 
-/// Why a call gave no reply.
+/// Why a gRPC call gave no reply.
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
     /// The socket did not open.

@@ -74,7 +74,7 @@ impl TryFrom<BTreeMap<String, Value>> for Headers {
     type Error = &'static str;
 
     fn try_from(table: BTreeMap<String, Value>) -> Result<Self, Self::Error> {
-        // The name is not quoted back: it may be a whole header line, secret and all.
+        // The error does not quote the name, which may be a whole header line, secret and all.
         let wrong = "a header's name is not valid; use letters, digits and hyphens";
         let header = |(name, value)| Ok((HeaderName::try_from(name).map_err(|_| wrong)?, value));
         table.into_iter().map(header).collect::<Result<_, _>>().map(Self)

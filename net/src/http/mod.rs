@@ -9,6 +9,8 @@ mod headers;
 mod message;
 mod pem;
 mod server;
+#[cfg(test)]
+mod tests;
 mod url;
 
 pub use body::{Allowance, BodyError, Charge};

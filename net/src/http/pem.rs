@@ -34,7 +34,8 @@ pub(super) fn certificates(
     }
 }
 
-/// Parses trusted authorities. Invalid certificates are skipped, since a system's bundle may have some.
+/// Parses trusted authorities. Invalid certificates are skipped, since a system's bundle may have
+/// some.
 pub(super) fn roots(file: &FileText<'_>) -> Result<Arc<RootCertStore>, ConfigError> {
     let mut roots = RootCertStore::empty();
     match roots.add_parsable_certificates(certificates(file)?) {

@@ -95,7 +95,7 @@ impl FromStr for Url {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // The text is not quoted back: it may have come from a variable that holds a secret.
+        // Errors do not quote the URL, which may come from a variable that holds a secret.
         let wrong = |cause: &str| format!("{cause}; write a URL such as \"http://host:9090/path\"");
         let (scheme, rest) = match text.trim().split_once("://") {
             Some((scheme @ ("http" | "https"), rest)) => (scheme, rest),

@@ -76,7 +76,7 @@ impl Answer {
         Ok(Self { status: head.status, headers: head.headers, body: bytes.into() })
     }
 
-    /// The status and the start of the body, for the log.
+    /// The HTTP status and the start of the body, for the log.
     pub fn summary(&self) -> String {
         let start = String::from_utf8_lossy(&self.body[..self.body.len().min(300)]);
         let start = start.replace(|c: char| c.is_control() || c == '\u{fffd}', " ");

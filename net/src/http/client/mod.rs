@@ -50,7 +50,8 @@ pub struct Client {
     access: Access,
     plain: Pool,
     /// The pool of TLS connections, with the certificates that it uses. It is built for the first
-    /// `https` URL and rebuilt when a certificate changes, so no connection outlives its certificate.
+    /// `https` URL and rebuilt when a certificate changes, so no connection outlives its
+    /// certificate.
     secure: Arc<Mutex<Option<(Certificates, Pool)>>>,
     timeout: Duration,
     http2_only: bool,
@@ -76,7 +77,10 @@ impl Client {
         match urls.into_iter().max_by_key(|url| url.is_secure()) {
             Some(url) if url.is_secure() => drop(client.secure_pool().map_err(StartError)?),
             Some(url) if tls_settings.expects_tls() => {
-                tracing::warn!(parent: files.span(), "`tls` has no effect on {url}, which is not https");
+                tracing::warn!(
+                    parent: files.span(),
+                    "`tls` has no effect on {url}, which is not https"
+                );
             }
             _ => {}
         }

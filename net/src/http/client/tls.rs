@@ -55,7 +55,8 @@ pub(super) struct TlsSettings {
     system: OnceLock<Arc<CaBundle>>,
 }
 
-/// A snapshot of a `tls` table's files. Two snapshots are equal if no file was reloaded between them.
+/// A snapshot of a `tls` table's files. Two snapshots are equal if no file was reloaded between
+/// them.
 pub(super) struct Certificates {
     authorities: Option<Arc<CaBundle>>,
     identity: Option<Arc<CertifiedKey>>,

@@ -217,7 +217,11 @@ fn watch(source: SecretSource, files: &Watcher) -> Result<Reloadable<Vec<Digest>
         SecretSource::File(file, user) => files.watch([file.revocable()], move |[file]| {
             let credentials = SecretSource::read(&file, user.as_deref())?;
             if credentials.is_empty() {
-                tracing::warn!(parent: &span, "{} is empty or gone, so it lets nobody in", file.path());
+                tracing::warn!(
+                    parent: &span,
+                    "{} is empty or gone, so it lets nobody in",
+                    file.path()
+                );
             }
             Ok(credentials.iter().map(digest).collect())
         }),

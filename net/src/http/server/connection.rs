@@ -176,7 +176,8 @@ where
         response
     }
 
-    /// Serves HTTP/1.1 or HTTP/2 until the client closes, the connection idles, or the listener stops.
+    /// Serves HTTP/1.1 or HTTP/2 until the client closes, the connection idles, or the listener
+    /// stops.
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder.http1().max_buf_size(limits::BUFFER_BYTES).header_read_timeout(None);

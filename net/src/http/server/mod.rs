@@ -113,7 +113,10 @@ impl Server {
                 Err(error) => {
                     if failures.allows() {
                         let span = shared.config.0.meter.span();
-                        tracing::warn!(parent: span, "cannot accept a connection on {address}: {error}");
+                        tracing::warn!(
+                            parent: span,
+                            "cannot accept a connection on {address}: {error}"
+                        );
                     }
                     stop.run_until_cancelled(tokio::time::sleep(Duration::from_millis(100))).await;
                     continue;
