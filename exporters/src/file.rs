@@ -1,4 +1,5 @@
-//! Writes OTLP/JSON, one request a line, to a file or to standard output.
+//! The `file` exporter: writes OTLP/JSON, one request on each line, to a file or to standard
+//! output.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,37 +9,30 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use gpupipe_pipeline::component::{self, Context, Exporter, StartError};
-use gpupipe_pipeline::config::{ConfigError, Flag, Period, Size};
+use gpupipe_pipeline::config::{ConfigError, Flag};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp::OtlpEncoder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::delivery::{self, Delivery, Format, OnFull, Outcome, Packing, Settings, Transport};
+use crate::delivery::{Delivery, Format, Outcome, Packing, Transport};
+use crate::shared_keys::with_shared_keys;
 
-/// `type = "file"`
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Config {
-    /// The file to append to. Standard output if it is left out, or is `"-"`.
-    path: Option<PathBuf>,
-    /// The size of the queue, as compressed. On a disk it counts whole blocks of the files, and is
-    /// 64 KiB at least.
-    #[serde(default = "delivery::default_queue_size")]
-    max_queue_size: Size,
-    /// `block` pushes back on the receivers, and so holds up their other exporters too.
-    /// `drop_oldest` drops and counts instead.
-    #[serde(default)]
-    on_full: OnFull,
-    /// Drops and counts what has waited for longer.
-    max_queue_age: Option<Period>,
-    /// Acknowledges only what has been synced. It needs a `state_dir`. The output is synced too.
-    #[schemars(extend("default" = false))]
-    fsync: Option<Flag>,
+with_shared_keys! {
+    [queue]
+    /// `type = "file"`
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Config {
+        /// The file to append to. Standard output if it is left out, or is `"-"`. With `fsync`,
+        /// this file is synced too.
+        path: Option<PathBuf>,
+    }
 }
 
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
+        let settings = self.queue_settings();
         let path = self.path.filter(|path| path != Path::new("-")).map(|p| context.resolve(&p));
         let fsync = self.fsync == Some(Flag(true));
         let connect = move || {
@@ -52,35 +46,40 @@ impl component::Config<dyn Exporter> for Config {
             })
         };
         let packing = Packing { format: Format::Json, compression: Compression::None };
-        let (settings, encoder) = (
-            Settings::new(self.max_queue_size, self.max_queue_age, self.on_full, self.fsync),
-            || Box::<OtlpEncoder>::default() as _,
-        );
+        let encoder = || Box::<OtlpEncoder>::default() as _;
         Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
     }
 }
 
 struct Output {
     file: Arc<File>,
-    /// The queue lets go of what has been written, so that must outlast a power cut too.
+    /// Whether to sync each write. The queue frees what has been written, so under `fsync` the
+    /// output must survive a power cut too.
     fsync: bool,
 }
 
-/// A write that fails part-way is taken back, so that the retry leaves no broken line.
+/// Appends lines to the file. A write that fails part-way is truncated away, so that its retry
+/// leaves no broken line.
 fn append(mut file: &File, lines: &[u8], fsync: bool) -> io::Result<()> {
-    let (before, written) = (file.metadata()?, file.write_all(lines));
-    written
-        .and_then(|()| if fsync && before.is_file() { file.sync_data() } else { Ok(()) })
-        .inspect_err(|_| drop(file.set_len(before.len())))
+    let before = file.metadata()?;
+    let mut result = file.write_all(lines);
+    if result.is_ok() && fsync && before.is_file() {
+        result = file.sync_data();
+    }
+    if result.is_err() {
+        file.set_len(before.len()).ok();
+    }
+    result
 }
 
 impl Transport for Output {
     async fn send(&mut self, body: Bytes) -> Outcome {
-        let (file, fsync) = (self.file.clone(), self.fsync);
+        let file = self.file.clone();
+        let fsync = self.fsync;
         let written = tokio::task::spawn_blocking(move || append(&file, &body, fsync)).await;
         match written.unwrap_or_else(|error| Err(error.into())) {
             Ok(()) => Outcome::ACCEPTED,
-            // The reader of a pipe doesn't come back.
+            // A pipe's reader does not come back, so a retry could never succeed.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 Outcome::Rejected(error.to_string())
             }

@@ -1,4 +1,5 @@
-//! The exporters, a module each. Each exports its config, which builds it.
+//! The exporters, one module for each `type`. Each module exports the `Config` that builds its
+//! exporter.
 
 pub mod file;
 #[cfg(feature = "kafka")]
@@ -10,6 +11,7 @@ pub mod remote_write;
 mod delivery;
 mod losses;
 mod shard_key;
+mod shared_keys;
 
 #[cfg(feature = "fuzzing")]
 pub use delivery::queue::fuzz::read_queue;

@@ -1,8 +1,10 @@
+//! Counts and logs the points that an exporter drops.
+
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::Rejections;
 
-/// Puts the points that an exporter gives up on in the ledger, and now and then in the log.
+/// Counts an exporter's dropped points by reason, and warns about them at most once a minute.
 pub(crate) struct Losses {
     meter: Meter,
     log: Throttle,
@@ -14,12 +16,15 @@ impl Losses {
     }
 
     pub(crate) fn add(&self, reason: &str, points: u64, cause: &str) {
-        if points > 0 {
-            self.meter.dropped(reason).add(points);
-            if self.log.allows() {
-                let name = self.meter.name();
-                tracing::warn!("exporter `{name}`: dropped {points} points: {cause}");
-            }
+        if points == 0 {
+            return;
+        }
+        self.meter.dropped(reason).add(points);
+        let span = self.meter.span();
+        if self.log.allows() {
+            tracing::warn!(parent: span, reason, "dropped {points} points: {cause}");
+        } else {
+            tracing::debug!(parent: span, reason, "dropped {points} points: {cause}");
         }
     }
 

@@ -1,4 +1,5 @@
-//! The labels that decide where a series goes, and the division of a request by them.
+//! The `shard_by` key: the labels that choose a series' replica or Kafka partition, and the
+//! division of a request by those labels.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -11,10 +12,10 @@ use gpupipe_wire::{Chunk, DecodeError, Encoder};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// For the series of one request.
+/// The size of the temporary store that one request is decoded into.
 const SCRATCH_STORE_BYTES: usize = 256 << 20;
 
-/// `shard_by`.
+/// `shard_by`: the names of the labels whose values make a series' shard key.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(from = "KeyLabels")]
 #[schemars(inline)]
@@ -26,36 +27,40 @@ impl From<KeyLabels> for ShardKey {
     }
 }
 
-/// A request's points, with a store of their own.
+/// An OTLP request that has been decoded into a new store.
 pub(crate) struct Request {
     pub batch: Batch,
     store: Store,
-    /// Points that could not be read back.
+    /// The number of points that could not be decoded.
     pub lost: u64,
 }
 
 impl Request {
     pub(crate) fn decode(otlp: &[u8]) -> Result<Self, DecodeError> {
-        let (mut batch, mut store) = (Batch::default(), Store::new(SCRATCH_STORE_BYTES));
+        let mut batch = Batch::default();
+        let mut store = Store::new(SCRATCH_STORE_BYTES);
         let lost = otlp::decode(otlp, &mut batch)?.intern(&mut batch, &mut store).total();
         Ok(Self { batch, store, lost })
     }
 }
 
 impl ShardKey {
-    /// As in `cluster=a,node=n1`. Senders of every release must agree on it.
+    /// The key of a series, such as `cluster=a,node=n1`. Senders of different releases must agree
+    /// on keys, so this format must never change.
     pub(crate) fn of(&self, series: &SeriesView<'_>) -> String {
         let pairs = self.0.iter().map(|label| [label, "=", series.label(label)].concat());
         pairs.collect::<Vec<_>>().join(",")
     }
 
-    /// The parts of `request`, by what `choose` makes of each key. Each series keeps its order.
+    /// Divides `request` into one part for each value that `choose` maps a key to. Each series'
+    /// points stay in order.
     pub(crate) fn divide<K: Clone + Eq + Hash>(
         &self,
         Request { batch, store, .. }: &Request,
         choose: impl Fn(String) -> K,
     ) -> Vec<(K, Vec<Chunk>)> {
-        let (mut parts, mut positions) = (Vec::<(K, Batch)>::new(), HashMap::new());
+        let mut parts = Vec::<(K, Batch)>::new();
+        let mut positions = HashMap::new();
         let mut known = SeriesMap::default();
         for point in batch.iter() {
             let at = known.get(point.series).unwrap_or_else(|| {

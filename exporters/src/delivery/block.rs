@@ -1,4 +1,4 @@
-//! What queues hold and requests are made of.
+//! Blocks: the compressed units that a queue stores, and that requests are joined from.
 
 use std::io;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use gpupipe_wire::otlp::json;
 use gpupipe_wire::split::Items;
 use gpupipe_wire::{Chunk, DecodeError, Encoder, otlp, remote_write};
 
-/// For the series of one block, while it is put in another format.
+/// The size of the temporary store that one block is decoded into.
 const SCRATCH_STORE_BYTES: usize = 64 << 20;
 
-/// What a block's plain bytes are.
+/// The protocol of a block's uncompressed bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Format {
     RemoteWrite,
@@ -22,7 +22,7 @@ pub(crate) enum Format {
     Json,
 }
 
-/// How an exporter's chunks become blocks.
+/// The protocol and compression of an exporter's blocks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Packing {
     pub format: Format,
@@ -34,19 +34,20 @@ impl Packing {
         self.format == Format::Json
     }
 
+    /// Compresses an encoded chunk into a block that was queued at `time`.
     pub(super) fn pack(self, Chunk { bytes, points }: Chunk, time: Timestamp) -> io::Result<Block> {
         let plain = if self.format == Format::Json { json::from_protobuf(&bytes)? } else { bytes };
         Ok(Block { part: Arc::new(self.compression.compress(plain)?), packing: self, points, time })
     }
 }
 
-/// A compressed request. Blocks of one packing can be joined into a larger one.
+/// A compressed request. Blocks with the same packing can be joined into one larger request.
 #[derive(Clone, Debug)]
 pub(super) struct Block {
     pub part: Arc<Part>,
     pub packing: Packing,
     pub points: u64,
-    /// When it was queued.
+    /// When the block was queued.
     pub time: Timestamp,
 }
 
@@ -62,10 +63,11 @@ impl Block {
         if self.packing.is_file() { Ok(json::to_protobuf(&plain)?.into()) } else { Ok(plain) }
     }
 
-    /// Its points, with a store of their own.
+    /// Decodes the block's points into a new store.
     pub(super) fn decode(&self) -> Result<(Batch, Store), DecodeError> {
-        let (plain, mut batch, mut store) =
-            (self.protobuf()?, Batch::default(), Store::new(SCRATCH_STORE_BYTES));
+        let plain = self.protobuf()?;
+        let mut batch = Batch::default();
+        let mut store = Store::new(SCRATCH_STORE_BYTES);
         if self.packing.format == Format::RemoteWrite {
             remote_write::decode(&plain, &mut batch)?.intern(&mut batch, &mut store);
         } else {
@@ -74,22 +76,27 @@ impl Block {
         Ok((batch, store))
     }
 
-    /// Its two halves, unless it is a single item.
+    /// Splits the block in two. Returns `None` if it is a single item.
     pub(super) fn halve(&self) -> Option<[Self; 2]> {
-        let halves = self.partition(2, |at, _, items| usize::from(at >= items.div_ceil(2)))?;
+        let half_of = |index: usize, _, total: usize| if index < total.div_ceil(2) { 0 } else { 1 };
+        let halves = self.partition(2, half_of)?;
         halves.into_iter().flatten().collect::<Vec<_>>().try_into().ok()
     }
 
-    /// Its part for each of `lanes`. A series always has the same lane.
+    /// Splits the block into one part for each of `lanes`. A series always gets the same lane.
     pub(super) fn by_series(&self, lanes: usize) -> Option<Vec<Option<Self>>> {
         self.partition(lanes, |_, series, _| series as usize % lanes)
     }
 
-    /// `choose` is given an item's position, its series and the number of items. A point may be
-    /// several items, so the points are shared out in proportion, and their sum stays exact.
+    /// Splits the block into `parts` blocks, of which the empty ones are `None`. Returns `None` if
+    /// the block cannot be split.
+    ///
+    /// `choose` gets an item's index, its series' hash and the number of items, and returns the
+    /// item's part. One point may be several items, so the block's point count is shared among the
+    /// parts in proportion, and the sum stays exact.
     fn partition(
         &self,
-        hands: usize,
+        parts: usize,
         choose: impl Fn(usize, u32, usize) -> usize,
     ) -> Option<Vec<Option<Self>>> {
         let plain = self.plain().ok()?;
@@ -98,25 +105,32 @@ impl Block {
             Format::Otlp => Items::of_otlp(&plain).ok()?,
             Format::Json => return None,
         };
-        let (total, mut positions) = (items.series().len(), vec![Vec::new(); hands]);
-        for (at, series) in items.series().enumerate() {
-            positions[choose(at, series, total)].push(at);
+        let total = items.series().len();
+        if total == 0 {
+            return None;
         }
-        let (mut dealt, share) = (0, |items: usize| self.points * items as u64 / total as u64);
-        let hand = |positions: &Vec<usize>| {
-            if positions.is_empty() {
-                return Some(None);
+        let mut indexes_by_part = vec![Vec::new(); parts];
+        for (index, series) in items.series().enumerate() {
+            indexes_by_part[choose(index, series, total)].push(index);
+        }
+        let points_in = |items: usize| self.points * items as u64 / total as u64;
+        let mut blocks = Vec::with_capacity(parts);
+        let mut items_done = 0;
+        for indexes in &indexes_by_part {
+            if indexes.is_empty() {
+                blocks.push(None);
+                continue;
             }
-            dealt += positions.len();
-            let points = share(dealt) - share(dealt - positions.len());
-            let chunk = Chunk { bytes: items.request(positions), points };
-            self.packing.pack(chunk, self.time).ok().map(Some)
-        };
-        positions.iter().map(hand).collect::<Option<_>>().filter(|_| total > 0)
+            let points = points_in(items_done + indexes.len()) - points_in(items_done);
+            items_done += indexes.len();
+            let chunk = Chunk { bytes: items.request(indexes), points };
+            blocks.push(Some(self.packing.pack(chunk, self.time).ok()?));
+        }
+        Some(blocks)
     }
 
-    /// The same points for an exporter whose config has changed since they were queued. Those that
-    /// its protocol cannot carry are left out.
+    /// Re-encodes the block for an exporter whose protocol or compression has changed since the
+    /// block was queued. Points that the new protocol cannot carry are left out.
     pub(super) fn repack(
         &self,
         packing: Packing,
@@ -139,4 +153,14 @@ impl Block {
         };
         Ok(chunks.into_iter().map(block).collect::<Result<_, _>>()?)
     }
+}
+
+/// The uncompressed size of `blocks`.
+pub(super) fn plain_size(blocks: &[Block]) -> usize {
+    blocks.iter().map(|block| block.part.plain_size()).sum()
+}
+
+/// The number of points in `blocks`.
+pub(super) fn points(blocks: &[Block]) -> u64 {
+    blocks.iter().map(|block| block.points).sum()
 }

@@ -1,44 +1,49 @@
-//! The process's queues, by exporter. A queue outlasts a reload, and passes to its exporter's
-//! successor with the round that is being sent.
+//! The process's queues, by exporter name.
+//!
+//! A queue outlives a reload: it passes to the exporter's successor, together with the send window
+//! that is in flight.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use gpupipe_pipeline::component::{ExporterContext, StartError, Stop};
+use gpupipe_pipeline::component::{ExporterContext, Leftovers, StartError, Stop};
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 
-use super::DeliveryConfig;
-use super::queue::{Directory, Folder, Limits, Queue};
+use super::queue::{Directory, Folder, Queue};
 use super::sender::SendWindow;
+use super::settings::{DeliveryConfig, Limits};
 
+/// A queue with everything that passes to the next exporter at a reload.
 pub(super) struct QueueHandle {
     pub queue: Arc<Queue>,
-    /// Held by the sender.
+    /// The send window. The running sender holds this lock, so only one sender runs at a time.
     pub window: tokio::sync::Mutex<SendWindow>,
     directory: Option<Arc<Directory>>,
     owner: Mutex<Option<Owner>>,
 }
 
-/// The exporter that has a queue.
+/// The exporter that currently owns a queue.
 #[derive(Clone)]
 pub(super) struct Owner {
     pub meter: Meter,
-    /// Tells it to let go.
+    /// Cancelled to tell the exporter that a successor has taken its queue.
     pub retired: Stop,
     pub encoder: Arc<Mutex<Box<dyn Encoder>>>,
     pub is_file: bool,
 }
 
 impl Owner {
-    /// Totals that began again would hide a part of the next delta from `increase()`.
+    /// Retires this exporter, and gives its running totals of deltas to `successor`. Totals that
+    /// restarted from zero would hide part of the next delta from PromQL's `increase()`.
     fn hand_over_to(&self, successor: &Self) {
         self.retired.cancel();
-        if let Some((own, next)) =
-            self.encoder.lock().totals().zip(successor.encoder.lock().totals())
+        if let Some(old_totals) = self.encoder.lock().totals()
+            && let Some(new_totals) = successor.encoder.lock().totals()
         {
-            std::mem::swap(own, next);
+            std::mem::swap(old_totals, new_totals);
         }
     }
 }
@@ -47,29 +52,36 @@ impl Owner {
 struct QueueRegistry(Mutex<HashMap<String, Weak<QueueHandle>>>);
 
 impl QueueHandle {
-    /// The queue that the exporter has had, or its predecessor's, or else what is on the disk. It
-    /// is not yet [taken over](Self::take_over), so a reload can still fail.
+    /// Finds the queue for an exporter: its running queue, or else its predecessor's, or else a
+    /// queue opened from the disk. The queue is not yet [taken over](Self::take_over), so the
+    /// reload can still fail.
     pub(super) fn find(
         context: &ExporterContext,
         name: &str,
         config: &DeliveryConfig,
         meter: &Meter,
     ) -> Result<Arc<Self>, StartError> {
-        let (registry, path) = (context.shared.get::<QueueRegistry>(), context.queue_dir(name));
+        let registry = context.shared.get::<QueueRegistry>();
+        let path = context.queue_dir(name);
         let running = |name: &str| registry.0.lock().get(name)?.upgrade();
-        let has_files = || path.iter().flat_map(std::fs::read_dir).flatten().next().is_some();
-        // A file that is added for a look at the data must not swallow a backend's backlog.
-        let is_alike = |handle: &Arc<Self>| {
-            handle.owner.lock().as_ref().is_some_and(|own| own.is_file == config.packing.is_file())
-        };
-        let inherited =
-            || running(context.predecessor.as_deref().filter(|_| !has_files())?).filter(is_alike);
-        if let Some(handle) = running(name).or_else(inherited) {
+        if let Some(handle) = running(name) {
+            return Ok(handle);
+        }
+        // A `file` exporter that is added to look at the data must not inherit a backend's backlog.
+        if let Some(predecessor) = &context.predecessor
+            && !path.as_deref().is_some_and(has_files)
+            && let Some(handle) = running(predecessor)
+            && handle
+                .owner
+                .lock()
+                .as_ref()
+                .is_some_and(|old| old.is_file == config.packing.is_file())
+        {
             return Ok(handle);
         }
         let open = || {
             let directory = path.clone().map(Directory::create).transpose()?.map(Arc::new);
-            let folder = directory.clone().map(|own| own as Arc<dyn Folder>);
+            let folder = directory.clone().map(|directory| directory as Arc<dyn Folder>);
             let queue = Queue::open(config.settings.limits, folder, context.memory.clone(), meter)?;
             Ok(Arc::new(Self {
                 queue,
@@ -88,16 +100,20 @@ impl QueueHandle {
     pub(super) fn shards(context: &ExporterContext, exporter: &str) -> BTreeSet<u64> {
         let registry = context.shared.get::<QueueRegistry>();
         let registry = registry.0.lock();
-        let is_owned = |handle: Arc<Self>| handle.owner.lock().is_some();
-        let running = registry.iter().filter(|(_, handle)| handle.upgrade().is_some_and(is_owned));
-        let running = running.filter_map(|(name, _)| {
-            let shard = u64::from_str_radix(name.rsplit_once('@')?.1, 16).ok()?;
-            (ExporterContext::shard_queue(exporter, shard) == *name).then_some(shard)
-        });
-        running.chain(context.stored_shards(exporter)).collect()
+        let mut shards = BTreeSet::from_iter(context.stored_shards(exporter));
+        for (name, handle) in registry.iter() {
+            if handle.upgrade().is_some_and(|handle| handle.owner.lock().is_some())
+                && let Some((_, suffix)) = name.rsplit_once('@')
+                && let Ok(shard) = u64::from_str_radix(suffix, 16)
+                && ExporterContext::shard_queue(exporter, shard) == *name
+            {
+                shards.insert(shard);
+            }
+        }
+        shards
     }
 
-    /// Makes it the queue of `owner`, who calls it `queue`.
+    /// Gives the queue to `owner` under the name `queue`, and retires its previous owner.
     pub(super) fn take_over(
         self: &Arc<Self>,
         context: &ExporterContext,
@@ -105,54 +121,79 @@ impl QueueHandle {
         limits: Limits,
         owner: Owner,
     ) {
-        let (meter, name) = (&owner.meter, owner.meter.name());
-        let before = self.owner.lock().replace(owner.clone());
+        let meter = &owner.meter;
+        let previous = self.owner.lock().replace(owner.clone());
         let points = self.queue.assign(limits, meter);
         let registry = context.shared.get::<QueueRegistry>();
         let mut registry = registry.0.lock();
-        registry.retain(|_, own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(self));
+        registry.retain(|_, other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(self));
         registry.insert(queue.into(), Arc::downgrade(self));
 
         let help = "Points that a queue took up from an earlier process or exporter.";
         let recovered = meter.counter("gpupipe_points_recovered_total", help, &[]);
-        match before.inspect(|own| own.hand_over_to(&owner)).map(|own| own.meter) {
-            Some(before) if before.name() == name => return,
-            Some(before) => {
-                before.dropped("rerouted").add(points);
-                tracing::info!(
-                    "exporter `{name}`: taking over {points} points from `{}`",
-                    before.name()
-                );
-                if let Some((directory, path)) =
-                    self.directory.as_ref().zip(context.queue_dir(queue))
-                    && let Err(error) = directory.rename(&path)
-                {
-                    let old = directory.path();
-                    tracing::error!(
-                        "exporter `{name}`: cannot rename {} ({error}). Rename it to {} before the \
-                         next start",
-                        old.display(),
-                        path.display()
-                    );
-                }
+        if let Some(previous) = previous {
+            previous.hand_over_to(&owner);
+            let old_name = previous.meter.name();
+            if old_name == meter.name() {
+                return;
             }
-            None if points > 0 => tracing::info!("exporter `{name}`: {points} points were queued"),
-            None => {}
+            previous.meter.dropped("rerouted").add(points);
+            tracing::info!(parent: meter.span(), "taking over {points} points from `{old_name}`");
+            if let Some(directory) = &self.directory
+                && let Some(path) = context.queue_dir(queue)
+                && let Err(error) = directory.rename(&path)
+            {
+                tracing::error!(
+                    parent: meter.span(),
+                    "cannot rename {} ({error}). Rename it to {} before the next start",
+                    directory.path().display(),
+                    path.display()
+                );
+            }
+        } else if points > 0 {
+            tracing::info!(parent: meter.span(), "{points} points were queued");
         }
         recovered.add(points);
     }
 
-    /// Says what is left. Returns how many points that is, and how many of them are lost.
-    pub(super) fn close(&self, name: &str) -> (u64, u64) {
+    /// Closes the queue at shutdown, and logs and returns the points that are still undelivered.
+    pub(super) fn close(&self, meter: &Meter) -> Leftovers {
         self.owner.lock().take();
-        let (points, lost) = self.queue.close();
+        let Leftovers { points, lost } = self.queue.close();
         if lost > 0 {
-            tracing::error!("exporter `{name}`: stopping with {lost} points undelivered");
+            tracing::error!(parent: meter.span(), "stopping with {lost} points undelivered");
         }
-        if let Some(directory) = self.directory.as_ref().filter(|_| points > lost) {
-            let (kept, path) = (points - lost, directory.path());
-            tracing::warn!("exporter `{name}`: {kept} points wait in {}", path.display());
+        if let Some(directory) = &self.directory
+            && points > lost
+        {
+            let kept = points - lost;
+            tracing::warn!(
+                parent: meter.span(),
+                "{kept} points wait in {}",
+                directory.path().display()
+            );
         }
-        (points, lost)
+        Leftovers { points, lost }
+    }
+}
+
+fn has_files(folder: &Path) -> bool {
+    std::fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some())
+}
+
+/// Warns about shard queues on the disk, which an exporter that is no longer sharded does not
+/// deliver.
+pub(super) fn warn_of_shard_queues(context: &ExporterContext, meter: &Meter) {
+    for shard in context.stored_shards(meter.name()) {
+        if let Some(path) = context.queue_dir(&ExporterContext::shard_queue(meter.name(), shard))
+            && has_files(&path)
+        {
+            tracing::warn!(
+                parent: meter.span(),
+                "{} is a shard's queue. To deliver it, write the endpoint as endpoints = [\"…\"], \
+                 with shard_by = []",
+                path.display()
+            );
+        }
     }
 }

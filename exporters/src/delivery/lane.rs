@@ -1,7 +1,8 @@
-//! One connection's part of a round: its requests, one at a time, until each has a fate.
+//! A lane: sends its share of a send window, one request at a time, until each request is delivered
+//! or dropped.
 //!
-//! A request is repeated unchanged, or in halves. It never grows: Prometheus refuses a whole request
-//! that mixes samples it already has with new ones.
+//! A failed request is retried unchanged, or in halves. It is never joined with newer data, because
+//! Prometheus refuses a whole request that mixes samples it already has with new ones.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,40 +10,37 @@ use std::time::Duration;
 use gpupipe_model::Timestamp;
 use tokio::time::Instant;
 
-use super::block::Block;
+use super::block::{Block, plain_size, points};
+use super::context::SenderContext;
+use super::outcome::Outcome;
 use super::pacing::Backoff;
 use super::probe::{self, ProbeResults};
-use super::sender::SenderContext;
-use super::{Outcome, QUEUE_FULL, Transport};
+use super::queue::QUEUE_FULL;
+use super::transport::Transport;
 
-/// After this many parts of one request have been refused in a row, no block is halved any more.
+/// After this many parts of one request have been refused in a row, blocks are no longer split.
 /// That bounds the cost of a backend that refuses everything.
 const MAX_REFUSALS: u32 = 64;
-/// The same for a round that is sent again after a restart, much of which the backend may have.
+/// The limit on refusals in a row for a window that is resent after a restart. It is higher because
+/// the backend may already have much of that window.
 const MAX_REPLAY_REFUSALS: u32 = 2048;
-/// A larger request that has stalled is halved, in case its size is the cause.
+/// A request above this size that keeps failing is halved, in case its size is the cause.
 const SPLIT_STALLED_ABOVE_BYTES: usize = 256 << 10;
-/// Only a backend that says so is taken to need smaller requests than this.
+/// The request size is lowered below this only if the backend says that a request is too large.
 const MIN_GUESSED_BYTES: usize = 16 << 10;
 
-/// The blocks of one request.
+/// The blocks that are sent together as one request.
 pub(super) type Request = Vec<Block>;
 
-pub(super) fn plain_size(request: &[Block]) -> usize {
-    request.iter().map(|block| block.part.plain_size()).sum()
-}
-
-pub(super) fn points(request: &[Block]) -> u64 {
-    request.iter().map(|block| block.points).sum()
-}
-
-/// Replaces the first piece with its halves. Unless `deep`, a block stays whole.
-fn halve(requests: &mut VecDeque<Request>, deep: bool) -> bool {
+/// Replaces the first request with its two halves, and returns whether it could. A request of one
+/// block is halved only with `split_blocks`.
+fn halve(requests: &mut VecDeque<Request>, split_blocks: bool) -> bool {
     let Some(request) = requests.front_mut() else { return false };
     let first = match &request[..] {
         [] => return false,
+        [_] if !split_blocks => return false,
         [only] => {
-            let Some([first, second]) = deep.then(|| only.halve()).flatten() else { return false };
+            let Some([first, second]) = only.halve() else { return false };
             *request = vec![second];
             vec![first]
         }
@@ -52,24 +50,36 @@ fn halve(requests: &mut VecDeque<Request>, deep: bool) -> bool {
     true
 }
 
-/// A run of failures, which ends when a request has a fate.
+/// Halves the first request, and lowers the size of later requests to match, though not below
+/// `min_bytes`. Returns false if the request cannot be halved.
+fn shrink(requests: &mut VecDeque<Request>, min_bytes: usize, context: &SenderContext) -> bool {
+    let plain = plain_size(&requests[0]);
+    if !halve(requests, true) {
+        return false;
+    }
+    context.size.lock().note_too_large(plain.max(2 * min_bytes));
+    true
+}
+
+/// Consecutive failures of a lane. The streak ends when a request is delivered or dropped.
 #[derive(Default)]
 struct FailureStreak {
     failures: u32,
     since: Option<Instant>,
     probe_results: ProbeResults,
-    /// The request cannot be halved, and has been called too large.
+    /// The backend has called the request too large, and it cannot be halved.
     is_oversized: bool,
 }
 
 pub(super) struct Lane<T> {
     transport: T,
     streak: FailureStreak,
-    /// Parts of this round that have been refused since one was accepted.
+    /// The requests of this window that have been refused since the last accepted request.
     refusals: u32,
-    /// Until then, a failure is looked into at once, since the last was the data's fault.
+    /// Until this time a failure is probed at once, without waiting for `give_up_after`, because
+    /// the data caused the last failure.
     probe_until: Option<Instant>,
-    /// Data has been dropped as faulty, with no sign of an outage since.
+    /// The lane has dropped data as faulty, and has seen no sign of an outage since.
     has_dropped: bool,
 }
 
@@ -84,7 +94,7 @@ impl<T: Transport> Lane<T> {
         }
     }
 
-    /// Ends when `pieces` is empty, or another sender is to go on with it.
+    /// Sends `requests` until none is left, or until another sender takes over the queue.
     pub(super) async fn run(
         &mut self,
         requests: &mut VecDeque<Request>,
@@ -92,7 +102,9 @@ impl<T: Transport> Lane<T> {
         context: &SenderContext,
     ) {
         self.refusals = 0;
-        while let Some(request) = requests.front_mut().filter(|_| !context.retired.is_cancelled()) {
+        while !context.retired.is_cancelled()
+            && let Some(request) = requests.front_mut()
+        {
             if let Some(age) = context.config.settings.max_age {
                 let oldest = Timestamp::now() - age;
                 let expired: Vec<_> = request.extract_if(.., |block| block.time < oldest).collect();
@@ -107,32 +119,39 @@ impl<T: Transport> Lane<T> {
         }
     }
 
-    async fn send(&mut self, request: &[Block], context: &SenderContext) -> Outcome {
-        let parts = request.iter().map(|own| &*own.part);
+    /// Joins `blocks` into one body, and sends it once.
+    async fn send(&mut self, blocks: &[Block], context: &SenderContext) -> Outcome {
+        let parts = blocks.iter().map(|block| &*block.part);
         let body = self.transport.frame(|out| context.config.packing.compression.join(parts, out));
-        self.transport.send(body.into()).await
+        let span = context.meter.span();
+        let points = points(blocks);
+        tracing::debug!(parent: span, points, blocks = blocks.len(), bytes = body.len(), "sending");
+        let started = Instant::now();
+        let outcome = self.transport.send(body.into()).await;
+        let duration = started.elapsed();
+        tracing::debug!(parent: span, points, outcome = outcome.name(), ?duration, "send finished");
+        outcome
     }
 
+    /// Sends the first request once. Depending on the outcome, the request is then removed, halved
+    /// or left for a retry.
     async fn attempt(
         &mut self,
         requests: &mut VecDeque<Request>,
         is_replay: bool,
         context: &SenderContext,
     ) {
-        let (plain, points) = (plain_size(&requests[0]), points(&requests[0]));
-        let (queue, size) = (&context.queue, &context.size);
-        let most = if is_replay { MAX_REPLAY_REFUSALS } else { MAX_REFUSALS };
-        let shrink = |requests: &mut VecDeque<Request>, least: usize| {
-            halve(requests, true)
-                .then(|| size.lock().note_too_large(plain.max(2 * least)))
-                .is_some()
-        };
+        let plain = plain_size(&requests[0]);
+        let points = points(&requests[0]);
+        let SenderContext { queue, size, .. } = context;
+        let max_refusals = if is_replay { MAX_REPLAY_REFUSALS } else { MAX_REFUSALS };
         match self.send(&requests[0], context).await {
             Outcome::Accepted { rejected, message } => {
                 self.refusals = 0;
-                match self.streak.is_oversized {
-                    true => size.lock().reset(),
-                    false => size.lock().note_accepted(),
+                if self.streak.is_oversized {
+                    size.lock().reset();
+                } else {
+                    size.lock().note_accepted();
                 }
                 context.count_delivered(points.saturating_sub(rejected));
                 queue.count_dropped("rejected", rejected.min(points), &message);
@@ -140,11 +159,11 @@ impl<T: Transport> Lane<T> {
             Outcome::Retry { after, cause } => {
                 return self.back_off(requests, after, &cause, context).await;
             }
-            Outcome::TooLarge(_) if shrink(requests, 0) => return,
+            Outcome::TooLarge(_) if shrink(requests, 0, context) => return,
             Outcome::Failed(_)
                 if plain > MIN_GUESSED_BYTES
                     && context.is_trial(plain)
-                    && shrink(requests, MIN_GUESSED_BYTES) =>
+                    && shrink(requests, MIN_GUESSED_BYTES, context) =>
             {
                 return;
             }
@@ -152,39 +171,38 @@ impl<T: Transport> Lane<T> {
                 return self.back_off(requests, None, &cause, context).await;
             }
             ref outcome @ (Outcome::Failed(ref cause) | Outcome::TooLarge(ref cause)) => {
-                let is_size = matches!(outcome, Outcome::TooLarge(_));
-                self.streak.is_oversized |= is_size;
-                if !self.examine(&requests[0], context).await {
+                let is_too_large = matches!(outcome, Outcome::TooLarge(_));
+                self.streak.is_oversized |= is_too_large;
+                if !self.send_probes(&requests[0], context).await {
                     return self.back_off(requests, None, cause, context).await;
                 }
-                let probe_results = &mut self.streak.probe_results;
-                if probe_results.has_working_probe()
-                    && self.refusals < most
-                    && shrink(requests, MIN_GUESSED_BYTES)
+                if self.streak.probe_results.has_working_probe()
+                    && self.refusals < max_refusals
+                    && shrink(requests, MIN_GUESSED_BYTES, context)
                 {
-                    (self.refusals, *probe_results) = (self.refusals + 1, ProbeResults::default());
+                    self.refusals += 1;
+                    self.streak.probe_results = ProbeResults::default();
                     return;
-                } else if !probe_results.is_conclusive() {
-                    // Time for a backend that is only busy. Faulty data seldom comes alone,
-                    // though, and the rest must not wait on each sample of it.
+                }
+                if !self.streak.probe_results.is_conclusive() {
+                    // The pause gives a busy backend time to recover. Once data has been dropped
+                    // there is no pause, since more faulty samples are likely and would each wait.
                     let pause = if self.has_dropped { Duration::ZERO } else { probe::PAUSE };
                     return tokio::time::sleep(pause).await;
                 }
-                (self.refusals, self.has_dropped) = (self.refusals + 1, true);
+                self.refusals += 1;
+                self.has_dropped = true;
                 size.lock().reset();
                 let cause = format!("the backend takes other data, but not these: {cause}");
-                queue.count_dropped(
-                    if is_size { "too_large" } else { "undeliverable" },
-                    points,
-                    &cause,
-                );
+                let reason = if is_too_large { "too_large" } else { "undeliverable" };
+                queue.count_dropped(reason, points, &cause);
             }
-            // Prometheus refuses a whole request for one bad sample. That must not cost the senders
-            // whose blocks were joined with it their acknowledged points, however many blocks before
-            // them are repeats. That takes under two requests for each block.
+            // Prometheus refuses a whole request for one bad sample. The request is halved down to
+            // single blocks, so that the good blocks joined with a bad one still arrive, however
+            // many are bad. That takes fewer than two requests for each block.
             Outcome::Rejected(cause) => {
                 self.refusals += 1;
-                if halve(requests, is_replay && self.refusals < most) {
+                if halve(requests, is_replay && self.refusals < max_refusals) {
                     return;
                 }
                 queue.count_dropped("rejected", points, &cause);
@@ -194,23 +212,27 @@ impl<T: Transport> Lane<T> {
         self.streak = FailureStreak::default();
     }
 
+    /// Whether the request has been failing for `give_up_after`.
     fn has_stalled(&self, context: &SenderContext) -> bool {
         self.streak
             .since
             .is_some_and(|since| since.elapsed() >= context.config.settings.give_up_after)
     }
 
+    /// Whether to suspect the data, and not an outage, of causing a failure.
     fn is_suspicious(&self, context: &SenderContext) -> bool {
         self.has_stalled(context) || self.probe_until.is_some_and(|until| Instant::now() < until)
     }
 
-    /// Follows a failure of `piece` with probes. False if one of those fails too.
-    async fn examine(&mut self, request: &[Block], context: &SenderContext) -> bool {
+    /// Sends probes after `request` has failed. Returns false if a probe fails too.
+    async fn send_probes(&mut self, request: &[Block], context: &SenderContext) -> bool {
         for _ in 0..self.streak.probe_results.note_failure() {
             let Ok(probe) = probe::block(&request[0], (context.config.encoder)()) else {
                 return false;
             };
-            // A backend that finds fault with the probe has read it, so it works.
+            tracing::debug!(parent: context.meter.span(), "probing whether the backend works");
+            // A backend that rejects the probe has read it, which also shows that the backend
+            // works.
             match self.send(&[probe], context).await {
                 Outcome::Accepted { .. } | Outcome::Rejected(_) => {
                     self.streak.probe_results.note_probe()
@@ -222,6 +244,7 @@ impl<T: Transport> Lane<T> {
         true
     }
 
+    /// Waits before the next retry, for at least as long as the backend has `requested`.
     async fn back_off(
         &mut self,
         requests: &mut VecDeque<Request>,
@@ -230,9 +253,10 @@ impl<T: Transport> Lane<T> {
         context: &SenderContext,
     ) {
         context.count_retry(cause);
-        // This is an outage, and what was learnt before it no longer holds.
-        (self.streak.probe_results, self.probe_until, self.has_dropped) =
-            (ProbeResults::default(), None, false);
+        // This looks like an outage, so the earlier probes no longer say anything about the data.
+        self.streak.probe_results = ProbeResults::default();
+        self.probe_until = None;
+        self.has_dropped = false;
         self.streak.since.get_or_insert_with(Instant::now);
         let plain = plain_size(&requests[0]);
         let is_suspect = self.has_stalled(context) || context.is_trial(plain);
@@ -241,9 +265,16 @@ impl<T: Transport> Lane<T> {
         }
         let Backoff { least, rest } = Backoff::new(self.streak.failures, requested);
         self.streak.failures = self.streak.failures.saturating_add(1);
+        tracing::debug!(
+            parent: context.meter.span(),
+            failures = self.streak.failures,
+            delay = ?(least + rest),
+            cause,
+            "retrying after a delay"
+        );
         let wait = async {
             tokio::time::sleep(least).await;
-            // Shutting down has a deadline, so it doesn't wait out a long backoff.
+            // Shutdown has a deadline, so it does not wait for the rest of a long backoff.
             context.stop.run_until_cancelled(tokio::time::sleep(rest)).await;
         };
         context.retired.run_until_cancelled(wait).await;

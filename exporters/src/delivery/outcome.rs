@@ -1,22 +1,23 @@
-//! What a backend's answer means for the data.
+//! Classifies a backend's response: whether the data is delivered, retried, split or dropped.
 
 use std::time::{Duration, SystemTime};
 
 use gpupipe_net::http::{Answer, header};
 use http::StatusCode;
 
-/// What became of one attempt. The texts are for the log.
+/// The result of one attempt to send a request. The strings are for the log.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Outcome {
-    /// It arrived, but for `rejected` points.
+    /// The request was delivered, except for `rejected` points.
     Accepted { rejected: u64, message: String },
-    /// The backend says that the data is not at fault. It is not sent again before `after`.
+    /// The backend says that the data is not at fault. The retry waits for at least `after`.
     Retry { after: Option<Duration>, cause: String },
-    /// The backend broke on it, or did not answer. That may be an outage, or it may never end for this data.
+    /// The backend failed on the request, or did not answer. The cause may be an outage, or data
+    /// that will always fail.
     Failed(String),
-    /// A smaller request may succeed.
+    /// The request was too large, and a smaller request may succeed.
     TooLarge(String),
-    /// The backend will never take it.
+    /// The backend will never accept this request.
     Rejected(String),
 }
 
@@ -27,33 +28,52 @@ impl Outcome {
         Self::Retry { after: None, cause: cause.to_string() }
     }
 
-    /// For a success that is a web page. A proxy's login form answers so, having stored nothing.
+    /// The outcome's name in the debug log.
+    pub(super) fn name(&self) -> &'static str {
+        match self {
+            Self::Accepted { rejected: 0, .. } => "accepted",
+            Self::Accepted { .. } => "partly_accepted",
+            Self::Retry { .. } => "retry",
+            Self::Failed(_) => "failed",
+            Self::TooLarge(_) => "too_large",
+            Self::Rejected(_) => "rejected",
+        }
+    }
+
+    /// A retry, if a successful response is an HTML page. A proxy's login form answers like that,
+    /// and has stored nothing.
     pub(crate) fn of_web_page(answer: &Answer) -> Option<Self> {
         let html = header(&answer.headers, http::header::CONTENT_TYPE).starts_with("text/html");
         (html && answer.status.is_success() && answer.body.trim_ascii_start().starts_with(b"<"))
             .then(|| Self::retry("a web page answered, not a backend. Check the URL and the login"))
     }
 
-    /// For an HTTP status that is no success. The protocols differ in which are `retryable`.
+    /// Classifies an HTTP error status. The protocol decides whether the status is `retryable`.
     ///
-    /// By the letter both drop data on a wrong token, address or compression. Here it is kept, since an
-    /// operator can fix those and the data was acknowledged.
+    /// The OTLP and remote-write specifications drop data on a wrong token, address or compression.
+    /// Here such data is retried, since it was acknowledged and an operator can fix the cause.
     pub(crate) fn of_failure(answer: &Answer, retryable: bool) -> Self {
         let fixable = answer.status.is_redirection()
             || matches!(answer.status.as_u16(), 401 | 403 | 404 | 405 | 407 | 408 | 415 | 429);
         if answer.status == StatusCode::PAYLOAD_TOO_LARGE {
-            Self::TooLarge(answer.summary())
-        } else if retryable || fixable {
-            let after = header(&answer.headers, http::header::RETRY_AFTER).trim();
-            let date =
-                || httpdate::parse_http_date(after).ok()?.duration_since(SystemTime::now()).ok();
-            let after = after.parse().ok().map(Duration::from_secs).or_else(date);
-            match (after, answer.status.as_u16()) {
-                (None, 500..=502 | 504..) => Self::Failed(answer.summary()),
-                _ => Self::Retry { after, cause: answer.summary() },
-            }
-        } else {
-            Self::Rejected(answer.summary())
+            return Self::TooLarge(answer.summary());
+        }
+        if !retryable && !fixable {
+            return Self::Rejected(answer.summary());
+        }
+        let after = retry_after(answer);
+        match (after, answer.status.as_u16()) {
+            (None, 500..=502 | 504..) => Self::Failed(answer.summary()),
+            _ => Self::Retry { after, cause: answer.summary() },
         }
     }
+}
+
+/// The wait that a `Retry-After` header asks for, as seconds or as a date.
+fn retry_after(answer: &Answer) -> Option<Duration> {
+    let text = header(&answer.headers, http::header::RETRY_AFTER).trim();
+    if let Ok(seconds) = text.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()
 }

@@ -1,4 +1,4 @@
-//! How large a backend's requests may be, and how long to wait after a failure. Neither reads a clock.
+//! The backoff after a failed request, and the adaptive size of requests. Neither reads a clock.
 
 use std::time::Duration;
 
@@ -6,23 +6,25 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 /// The longest `Retry-After` that is obeyed.
 const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
-/// Requests that must be accepted before twice the size is tried: at first, and after many such
-/// trials have failed.
+/// The requests that must be accepted before twice the size is tried. The number doubles after each
+/// failed trial, up to [`MAX_SUCCESSES_TO_GROW`].
 const FIRST_SUCCESSES_TO_GROW: u32 = 16;
 const MAX_SUCCESSES_TO_GROW: u32 = 1024;
 
-/// The wait after a failure.
+/// The wait before a retry, in two parts.
 pub(super) struct Backoff {
-    /// Obeyed even while shutting down.
+    /// The part that is waited even during shutdown.
     pub least: Duration,
+    /// The part that shutdown skips.
     pub rest: Duration,
 }
 
 impl Backoff {
-    /// `failures` came before this one, in a row.
+    /// The wait after `failures` earlier failures in a row, and at least what the backend has
+    /// `requested`.
     pub(super) fn new(failures: u32, requested: Option<Duration>) -> Self {
         let backoff = (FIRST_BACKOFF * (1 << failures.min(16))).min(MAX_BACKOFF);
-        // Jitter, so that a fleet of agents doesn't return all at once.
+        // Jitter keeps a fleet of agents from retrying all at once.
         let jitter = backoff.mul_f64(fastrand::f64() / 2.0);
         let asked = requested.map(|wait| wait.min(MAX_REQUESTED_WAIT) + jitter.min(wait / 10));
         let least = asked.unwrap_or_default().max(FIRST_BACKOFF / 2);
@@ -30,15 +32,18 @@ impl Backoff {
     }
 }
 
-/// The plain size of a request. It halves when one seems too large and doubles after a run of
-/// successes, so a passing fault is soon forgotten and a true limit is seldom tried.
+/// The largest uncompressed request to send to a backend.
+///
+/// The size halves when a request seems too large, and doubles after a run of successes. So a
+/// passing fault is soon forgotten, and a real limit is seldom exceeded.
 pub(super) struct RequestSize {
     ceiling: usize,
     bytes: usize,
-    /// Requests accepted at this size, and how many it takes to grow.
+    /// The requests that have been accepted at the current size.
     accepted: u32,
+    /// The accepted requests after which the size doubles.
     successes_to_grow: u32,
-    /// It has just doubled.
+    /// The size has just doubled, and is not yet known to work.
     is_on_trial: bool,
 }
 
@@ -57,7 +62,7 @@ impl RequestSize {
         self.bytes
     }
 
-    /// Whether a request of `plain` bytes is larger than what has worked since one was too large.
+    /// Whether a request of `plain` bytes tries out a size that has just doubled.
     pub(super) fn is_trial(&self, plain: usize) -> bool {
         self.is_on_trial && plain > self.bytes / 2
     }
@@ -65,9 +70,11 @@ impl RequestSize {
     pub(super) fn note_accepted(&mut self) {
         self.accepted += 1;
         if self.accepted >= self.successes_to_grow {
-            self.successes_to_grow =
-                if self.is_on_trial { FIRST_SUCCESSES_TO_GROW } else { self.successes_to_grow };
-            (self.accepted, self.is_on_trial) = (0, self.bytes < self.ceiling);
+            if self.is_on_trial {
+                self.successes_to_grow = FIRST_SUCCESSES_TO_GROW;
+            }
+            self.accepted = 0;
+            self.is_on_trial = self.bytes < self.ceiling;
             self.bytes = self.ceiling.min(self.bytes * 2);
         }
     }
@@ -76,10 +83,12 @@ impl RequestSize {
         if std::mem::take(&mut self.is_on_trial) {
             self.successes_to_grow = MAX_SUCCESSES_TO_GROW.min(self.successes_to_grow * 2);
         }
-        (self.bytes, self.accepted) = (self.bytes.min(plain.div_ceil(2)).max(1), 0);
+        self.bytes = self.bytes.min(plain.div_ceil(2)).max(1);
+        self.accepted = 0;
     }
 
-    /// One item was the cause, or size was none, so requests need not stay small.
+    /// Returns to the full size, once the failures prove to be due to one item, or not to size at
+    /// all.
     pub(super) fn reset(&mut self) {
         *self = Self::new(self.ceiling);
     }

@@ -1,4 +1,4 @@
-//! One request to an OTLP backend, and what its answer means.
+//! Sends a request to an OTLP backend, and classifies the response.
 
 use bytes::Bytes;
 use gpupipe_net::http::{Answer, Client, Url, grpc, header};
@@ -8,12 +8,14 @@ use http::{HeaderMap, Method};
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use super::Protocol;
+use super::protocol::Protocol;
 use crate::delivery::{self, Outcome, Transport};
 
+/// The transport to one OTLP backend.
 pub(super) struct Backend {
     pub client: Client,
     pub url: Url,
+    /// The headers that the protocol requires.
     pub fixed: HeaderMap,
     pub protocol: Protocol,
     pub is_compressed: bool,
@@ -51,7 +53,8 @@ impl Transport for Backend {
     }
 }
 
-/// A success stays one even if its body cannot be read: sending again would duplicate.
+/// The outcome of a successful response. It counts as accepted even if its body cannot be decoded,
+/// because resending the request would duplicate the data.
 fn accepted(body: &[u8]) -> Outcome {
     let otlp::Response { rejected_points, message } =
         otlp::Response::decode(body).unwrap_or_default();
@@ -60,12 +63,12 @@ fn accepted(body: &[u8]) -> Outcome {
 
 fn grpc_outcome(answer: Answer) -> Outcome {
     let Some(status) = grpc::status(&answer.headers) else {
-        // A proxy answered, or a server that doesn't speak gRPC. Neither has judged the data.
+        // A proxy answered, or a server that does not speak gRPC, so the data is not at fault.
         return Outcome::of_failure(&answer, true);
     };
     let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
-    // These are to be retried, but do not say whether the data is the cause.
+    // OTLP says to retry these codes, but they do not tell whether the data caused the failure.
     let is_vague = matches!(
         status.code(),
         Code::Cancelled
@@ -86,7 +89,7 @@ fn grpc_outcome(answer: Answer) -> Outcome {
         _ if is_vague && after.is_none() => Outcome::Failed(cause),
         _ if is_vague => Outcome::Retry { after, cause },
         Code::Unavailable | Code::ResourceExhausted => Outcome::Retry { after, cause },
-        // As over HTTP, data outlasts what an operator can fix.
+        // As over HTTP, the data is kept through failures that an operator can fix.
         Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => {
             Outcome::Retry { after, cause }
         }

@@ -1,7 +1,8 @@
-//! Serves each series' latest value on `/metrics`, for Prometheus to scrape.
+//! The `prometheus` exporter: serves each series' latest value on `/metrics`, to be scraped.
 //!
-//! A series leaves the page at its stale marker, or after `expire_after` with no point. The page
-//! takes no new series once the store is full, or it is as large as the store may be.
+//! A series leaves the page at its stale marker, or after `expire_after` with no new point. The
+//! page takes no new series while the series store is full, or while the page exceeds the store's
+//! limit.
 
 mod page;
 mod planner;
@@ -22,7 +23,7 @@ use gpupipe_pipeline::config::{ConfigError, Listen, Period};
 use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::text::write::CONTENT_TYPE;
-use gpupipe_wire::translate::{Options, ResourceAttributes};
+use gpupipe_wire::translate::ResourceAttributes;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use http::{HeaderValue, StatusCode};
 use page::{Keep, Row, Rows};
@@ -34,34 +35,32 @@ use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::losses::Losses;
+use crate::shared_keys::{default_suffixes, with_shared_keys};
 
-/// Each holds a copy of the page while it is written.
+/// The most scrapes that are rendered at once. Each holds a copy of the page's rows.
 const CONCURRENT_SCRAPES: usize = 2;
-/// Of finished pages that their clients have yet to read. One page takes half of it at most.
+/// The total size of rendered pages that clients have yet to read. One page counts for at most
+/// half.
 const UNREAD_BYTES: usize = 256 << 20;
 
-/// `type = "prometheus"`
-#[derive(Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Config {
-    /// The address to listen on.
-    listen: Listen,
-    /// The certificate to show, and those to ask for.
-    tls: Option<ServerTls>,
-    /// Who may read the page.
-    auth: Option<Senders>,
-    /// Added to every response.
-    headers: Headers,
-    /// How long a series stays with no new point. A stale marker removes it at once.
-    expire_after: Period,
-    /// Adds the unit and `_total` to OTLP names: the counter `hw.energy` in `J` becomes
-    /// `hw_energy_joules_total`.
-    suffixes: bool,
-    /// Adds the `otel_scope_*` labels.
-    scope_labels: bool,
-    /// `labels` puts OTLP resource attributes on every series, which keeps resources apart.
-    /// `target_info` puts them on one series for each `job` and `instance`.
-    resource_attributes: ResourceAttributes,
+with_shared_keys! {
+    [translation]
+    /// `type = "prometheus"`
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(default, deny_unknown_fields)]
+    pub struct Config {
+        /// The address to listen on.
+        listen: Listen,
+        /// The certificate to present, and the client certificates to require.
+        tls: Option<ServerTls>,
+        /// The credentials that may read the page.
+        auth: Option<Senders>,
+        /// HTTP headers to add to every response.
+        headers: Headers,
+        /// How long a series stays on the page with no new point. A stale marker removes it at
+        /// once.
+        expire_after: Period,
+    }
 }
 
 impl Default for Config {
@@ -72,7 +71,7 @@ impl Default for Config {
             auth: None,
             headers: Headers::default(),
             expire_after: Period::seconds(300),
-            suffixes: true,
+            suffixes: default_suffixes(),
             scope_labels: false,
             resource_attributes: ResourceAttributes::default(),
         }
@@ -81,7 +80,8 @@ impl Default for Config {
 
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
-        let Self { listen, expire_after, suffixes, scope_labels, resource_attributes, .. } = self;
+        let options = self.translation_options();
+        let Self { listen, expire_after, .. } = self;
         let listener =
             ListenerConfig::new(Purpose::Pages, self.tls, self.auth, self.headers, context)?;
         let scrapes = Semaphore::new(CONCURRENT_SCRAPES);
@@ -94,7 +94,7 @@ impl component::Config<dyn Exporter> for Config {
                 unread: Arc::new(Semaphore::new(UNREAD_BYTES)),
                 listener,
             }),
-            planner: Planner::new(Options { suffixes, scope_labels, resource_attributes }),
+            planner: Planner::new(options),
             meter: context.meter.clone(),
             sent: context.meter.sent(),
             losses: Losses::new(&context.meter),
@@ -102,6 +102,7 @@ impl component::Config<dyn Exporter> for Config {
     }
 }
 
+/// The state that the exporter shares with its HTTP server.
 struct Shared {
     rows: Mutex<Rows>,
     expire_after: Duration,
@@ -110,7 +111,7 @@ struct Shared {
     listener: ListenerConfig,
 }
 
-/// A page, which holds its part of [`UNREAD_BYTES`] until the last of it has been sent.
+/// A rendered page, which holds its share of [`UNREAD_BYTES`] until its last byte has been sent.
 struct Unread {
     body: Vec<u8>,
     _room: OwnedSemaphorePermit,
@@ -134,7 +135,7 @@ struct Prometheus {
 impl Exporter for Prometheus {
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
         let server = Server::bind(self.listen, "`listen`", &self.shared.listener)?;
-        tracing::info!("exporter `{}`: serving {}/metrics", self.meter.name(), server.url());
+        tracing::info!(parent: self.meter.span(), "serving {}/metrics", server.url());
         let shared = self.shared.clone();
         Ok(Box::pin(server.serve(stop, move |request| answer(shared.clone(), request))))
     }
@@ -152,14 +153,16 @@ impl Exporter for Prometheus {
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.shared.rows.lock().iter().for_each(|(&series, _)| keep(series));
+        for (&series, _) in self.shared.rows.lock().iter() {
+            keep(series);
+        }
     }
 }
 
 async fn answer(shared: Arc<Shared>, request: Request) -> Response {
     match request.uri().path() {
         "/metrics" => {}
-        // Where probes that were written for dcgm-exporter look.
+        // Health probes that were written for dcgm-exporter use this path.
         "/health" => return text_reply(StatusCode::OK, "OK"),
         _ => return text_reply(StatusCode::NOT_FOUND, "the page is at /metrics"),
     }
@@ -168,14 +171,15 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
     }
     let mut codings = header(request.headers(), ACCEPT_ENCODING).split(',');
     let gzip = codings.any(|coding| coding.trim() == "gzip");
-    let _turn = shared.scrapes.acquire().await;
-    let (now, expire_after) = (Timestamp::now(), shared.expire_after);
+    let _permit = shared.scrapes.acquire().await;
+    let now = Timestamp::now();
+    let expire_after = shared.expire_after;
     let fresh = |row: &&Row| now.since(row.updated) < expire_after;
     let rows = shared.rows.lock().iter().map(|(_, row)| row).filter(fresh).cloned().collect();
     let written = tokio::task::spawn_blocking(move || {
         let compression = if gzip { Compression::Gzip } else { Compression::None };
-        let (part, mut body) =
-            (compression.compress(page::render(rows, Keep::Latest).into_bytes())?, Vec::new());
+        let part = compression.compress(page::render(rows, Keep::Latest).into_bytes())?;
+        let mut body = Vec::new();
         compression.join([&part].into_iter(), &mut body);
         Ok::<_, std::io::Error>(body)
     });

@@ -1,4 +1,16 @@
-//! The rows of the page, and its text: each family together, each series once, buckets ascending.
+//! The rows of the `/metrics` page, and their text: each family together, each series once, and
+//! buckets in ascending order.
+//!
+//! Rows are stored by [`SeriesId`], which tells series apart as they were received. When the page is
+//! rendered, rows with the same translated name and labels ([`Row::page_order`]) become one, because
+//! a scraper refuses a repeated series. The newest sample wins, and values are never added.
+//!
+//! That comparison is a rule of the text format, and nothing else may use it as a series' identity.
+//! It is the backend identity (`gpupipe_model::identity::BackendSeries`) after this exporter's
+//! translation, which can merge series that the backend identity keeps apart:
+//! - `a.b` and `a_b` both become `a_b`.
+//! - With `resource_attributes = "labels"`, a label is the same on the resource and on the point.
+//! - Without `suffixes` or `scope_labels`, the unit or the scope does not show.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -10,15 +22,15 @@ use gpupipe_wire::text::write;
 use gpupipe_wire::translate::{self, LabelStyle, Options, Part, TARGET_INFO, Unsupported};
 use smallvec::SmallVec;
 
-/// What the rows of one metric share.
+/// The translated name, type and help that all rows of one metric share.
 pub(super) struct FamilyInfo {
     family: String,
     kind: FamilyType,
     help: String,
-    /// For a Prometheus sample, what its name adds to the family's.
+    /// The suffix that a Prometheus sample's name adds to its family's name, such as `_bucket`.
     suffix: &'static str,
     pub style: LabelStyle,
-    /// Each part of a histogram or summary is a row of its own, as Prometheus samples are.
+    /// Whether each bucket, sum and count is a separate row, as it is for Prometheus samples.
     pub split: bool,
     pub is_delta: bool,
     pub revision: u32,
@@ -40,22 +52,33 @@ impl FamilyInfo {
         if style == LabelStyle::Verbatim && has_parts(kind) {
             let fits = |suffix: &&str| family.len() > suffix.len() && family.ends_with(suffix);
             suffix = kind.suffixes().iter().copied().rfind(fits);
-            // A relabel rule can leave a bucket with any name.
-            kind = suffix.map_or(FamilyType::Unknown, |_| kind);
+            // A relabel rule can give a bucket any name. With no known suffix, it is untyped.
+            if suffix.is_none() {
+                kind = FamilyType::Unknown;
+            }
             family.truncate(family.len() - suffix.map_or(0, str::len));
         }
-        let (help, split) = (metric.description.clone(), suffix.is_some());
-        let (suffix, is_delta) = (suffix.unwrap_or_default(), metric.kind.is_delta());
-        Ok(Self { family, kind, help, suffix, style, split, is_delta, revision })
+        Ok(Self {
+            family,
+            kind,
+            help: metric.description.clone(),
+            suffix: suffix.unwrap_or_default(),
+            style,
+            split: suffix.is_some(),
+            is_delta: metric.kind.is_delta(),
+            revision,
+        })
     }
 }
 
 /// A row's labels, as text.
 pub(super) struct RowLabels {
     text: String,
-    /// For a split row, its `le` or `quantile`: the number that it sorts by, and the label.
-    bound: (f64, String),
-    /// The labels of its resource's `target_info`.
+    /// The `le` or `quantile` label of a row that is one bucket or quantile. Otherwise empty.
+    bound_text: String,
+    /// The value of that `le` or `quantile` label, which the rows are sorted by.
+    bound: f64,
+    /// The labels of the `target_info` series for the row's resource.
     target: Option<String>,
 }
 
@@ -65,17 +88,18 @@ fn to_text(labels: &[(String, String)]) -> String {
 
 impl RowLabels {
     pub(super) fn new(series: &SeriesView<'_>, info: &FamilyInfo, options: Options) -> Self {
-        // The text format has no room for other characters, so even Prometheus names are escaped.
+        // The text format allows only classic label names, so even Prometheus names are escaped.
         let style =
             if info.style == LabelStyle::Verbatim { LabelStyle::Number } else { info.style };
         let (bound, labels): (Vec<_>, Vec<_>) = translate::labels(series, style, options)
             .into_iter()
             .partition(|(name, _)| info.split && (name == "le" || name == "quantile"));
-        let rank = bound.first().and_then(|(_, value)| value.parse().ok()).unwrap_or(0.0);
-        let target = options.target_info().then(|| translate::target_info(series.origin)).flatten();
+        let target =
+            if options.target_info() { translate::target_info(series.origin) } else { None };
         Self {
             text: to_text(&labels),
-            bound: (rank, to_text(&bound)),
+            bound_text: to_text(&bound),
+            bound: bound.first().and_then(|(_, value)| value.parse().ok()).unwrap_or(0.0),
             target: target.as_deref().map(to_text),
         }
     }
@@ -87,44 +111,54 @@ pub(super) struct Row {
     pub info: Arc<FamilyInfo>,
     labels: Arc<RowLabels>,
     samples: SmallVec<[(Part, f64); 1]>,
-    /// The point's own time.
+    /// The timestamp of the row's point.
     pub time: Timestamp,
-    /// When it arrived.
+    /// When the row's point arrived.
     pub updated: Timestamp,
 }
 
 impl Row {
     pub(super) fn new(info: Arc<FamilyInfo>, labels: Arc<RowLabels>) -> Self {
-        let (samples, time, updated) = Default::default();
-        Self { info, labels, samples, time, updated }
+        Self {
+            info,
+            labels,
+            samples: SmallVec::new(),
+            time: Timestamp::default(),
+            updated: Timestamp::default(),
+        }
     }
 
     pub(super) fn set(&mut self, point: &Point<'_>, now: Timestamp) {
-        (self.time, self.updated) = (point.time, now);
+        self.time = point.time;
+        self.updated = now;
         self.samples.clear();
         translate::samples(point, self.info.style, |part, value| self.samples.push((part, value)));
     }
 
-    /// About its length on the page. Labels that it shares count in full, as they do there.
+    /// The row's approximate length on the page. Shared labels count in full, as the page repeats
+    /// them.
     fn bytes(&self) -> usize {
         let target = self.labels.target.as_ref().map_or(0, String::len);
         target + self.samples.len() * (self.info.family.len() + self.labels.text.len())
     }
 
-    /// Equal for two series that look the same on the page.
+    /// Orders rows as the page lists them. Two series that look the same on the page are equal.
     fn page_order(&self, other: &Self) -> Ordering {
         fn key(row: &Row) -> (&str, &str, &str) {
             (&row.info.family, &row.labels.text, row.info.suffix)
         }
-        let ((rank, text), (other_rank, other_text)) = (&self.labels.bound, &other.labels.bound);
-        key(self).cmp(&key(other)).then(rank.total_cmp(other_rank)).then(text.cmp(other_text))
+        key(self)
+            .cmp(&key(other))
+            .then(self.labels.bound.total_cmp(&other.labels.bound))
+            .then(self.labels.bound_text.cmp(&other.labels.bound_text))
     }
 
     fn write(&self, out: &mut String, keep: Keep) {
-        let (Self { info, labels, .. }, mut value) = (self, String::new());
+        let Self { info, labels, .. } = self;
+        let mut value = String::new();
         for &(part, number) in &self.samples {
             let bound = part.bound(&mut value).map(|name| write::labels([(name, &*value)]));
-            let bound = bound.as_ref().unwrap_or(&labels.bound.1);
+            let bound = bound.as_ref().unwrap_or(&labels.bound_text);
             let name = [&info.family, info.suffix, part.suffix()];
             write::sample(out, &name, &[&labels.text, bound], number);
             if keep == Keep::History {
@@ -146,7 +180,7 @@ impl Rows {
         self.rows.remove(&series).inspect(|row| self.bytes -= row.bytes())
     }
 
-    /// `series` must have no row.
+    /// Adds the row of a series that has none.
     pub(super) fn put(&mut self, series: SeriesId, row: Row) {
         self.bytes += row.bytes();
         self.rows.insert(series, row);
@@ -170,10 +204,11 @@ impl Rows {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Keep {
     Latest,
-    /// One for each time, oldest first, with its timestamp.
+    /// One row for each timestamp, oldest first, and written with that timestamp.
     History,
 }
 
+/// Writes rows in the Prometheus text format.
 pub(super) fn render(mut rows: Vec<Row>, keep: Keep) -> String {
     if keep == Keep::Latest {
         rows.sort_unstable_by(|a, b| a.page_order(b).then(b.time.cmp(&a.time)));
@@ -192,11 +227,14 @@ pub(super) fn render(mut rows: Vec<Row>, keep: Keep) -> String {
     };
     for family in rows.chunk_by(|a, b| a.info.family == b.info.family) {
         let first = &family[0].info;
-        // Two metrics can share a name and not a type. Untyped, the page is valid with both.
+        // Two metrics can have the same name and different types. The family is then untyped,
+        // which keeps the page valid.
         let agreed = family.iter().all(|row| row.info.kind == first.kind);
         let kind = if agreed { first.kind } else { FamilyType::Unknown };
         write::header(&mut out, &first.family, kind, &first.help);
-        family.iter().for_each(|row| row.write(&mut out, keep));
+        for row in family {
+            row.write(&mut out, keep);
+        }
         if first.family == TARGET_INFO {
             write_targets(&mut out);
         }

@@ -1,4 +1,4 @@
-//! From points to the rows of a page.
+//! Turns points into rows of the `/metrics` page.
 
 use std::sync::Arc;
 
@@ -12,23 +12,24 @@ use gpupipe_wire::translate::{self, LabelStyle, Options, Unsupported};
 
 use super::page::{FamilyInfo, Row, RowLabels, Rows};
 
-/// Works out how a series is written, sharing the result between series that have it in common.
+/// Translates series to rows, and caches the names and labels that several series have in common.
 pub(super) struct Planner {
     options: Options,
     families: Cache<(MetricId, u32), Result<Arc<FamilyInfo>, Unsupported>>,
     labels: Cache<(OriginId, AttrsId, LabelStyle, bool), Arc<RowLabels>>,
-    /// A total's series is held by its row.
+    /// The running totals of delta series. Each series' row keeps that series alive in the store.
     totals: Accumulator,
 }
 
 impl Planner {
     pub(super) fn new(options: Options) -> Self {
-        // The page has no start times, so a scraper would take a new beginning for a small rise.
+        // A total continues across a gap in its deltas. The page has no start times, so a scraper
+        // could mistake a total that restarted for a small increase.
         let totals = Accumulator::new(OnGap::Continue);
         Self { options, families: Cache::default(), labels: Cache::default(), totals }
     }
 
-    /// Sets `row` to `point`, or to its series' total if it is a delta.
+    /// Sets `row` to `point`, or to the series' running total if the point is a delta.
     pub(super) fn fill(
         &mut self,
         row: &mut Row,
@@ -44,13 +45,16 @@ impl Planner {
         Ok(())
     }
 
+    /// Creates an empty row with the translated name and labels of `series`.
     pub(super) fn plan(
         &mut self,
         series: SeriesId,
         revision: u32,
         store: &Store,
     ) -> Result<Row, Unsupported> {
-        let (key, view, options) = (store.key(series), store.view(series), self.options);
+        let key = store.key(series);
+        let view = store.view(series);
+        let options = self.options;
         let info = self.families.get((key.metric, revision), store, || {
             let size = view.metric.name.len() + view.metric.description.len();
             (FamilyInfo::new(view.metric, revision, options).map(Arc::new), size)
@@ -63,7 +67,7 @@ impl Planner {
         Ok(Row::new(info, labels.clone()))
     }
 
-    /// False if there is no room for the point's series.
+    /// Applies one point to the page. Returns false if there is no room for the point's series.
     fn update(
         &mut self,
         rows: &mut Rows,
@@ -75,10 +79,11 @@ impl Planner {
         let revision = store.metrics.revision(store.key(point.series).metric);
         let (mut row, is_new) = match rows.take(point.series) {
             Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
-                // A newer value says all that this one would, but a total lacks an older delta.
-                let fate = if row.info.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
+                // A late value is superseded by the newer one, so nothing is lost. A late delta is
+                // missing from the total, so it counts as dropped.
+                let result = if row.info.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
                 rows.put(point.series, row);
-                return fate;
+                return result;
             }
             _ if point.is_stale() => {
                 self.totals.end(point);

@@ -1,33 +1,36 @@
-//! Points as the page would show them, for a command that prints them instead of serving them.
+//! Renders points in the `/metrics` page's format, for commands that print them.
 
 use gpupipe_model::Batch;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_wire::Rejections;
-use gpupipe_wire::translate::{self, Options};
+use gpupipe_wire::translate;
 
+use super::Config;
 use super::page::{self, Keep, Row};
-use super::{Config, Planner};
+use super::planner::Planner;
 
-/// Every point that it is given. The store must not be swept meanwhile.
+/// Collects points, and renders them as Prometheus text. The store must not be swept meanwhile.
 pub struct TextRenderer {
     planner: Planner,
     rows: Vec<(SeriesId, Row)>,
-    /// For each series that has had a stale marker, how many rows there were at the last.
+    /// For each series that has had a stale marker, the length of `rows` at its last marker.
     ended: ahash::HashMap<SeriesId, usize>,
     unsupported: Rejections,
 }
 
 impl Default for TextRenderer {
     fn default() -> Self {
-        let Config { suffixes, scope_labels, resource_attributes, .. } = Config::default();
-        let planner = Planner::new(Options { suffixes, scope_labels, resource_attributes });
-        let (rows, ended, unsupported) = Default::default();
-        Self { planner, rows, ended, unsupported }
+        Self {
+            planner: Planner::new(Config::default().translation_options()),
+            rows: Vec::new(),
+            ended: ahash::HashMap::default(),
+            unsupported: Rejections::default(),
+        }
     }
 }
 
 impl TextRenderer {
-    /// Takes the points.
+    /// Collects the points of a batch.
     pub fn record(&mut self, batch: &Batch, store: &Store) {
         for point in batch.iter() {
             if point.is_stale() {

@@ -1,4 +1,4 @@
-//! All that a queue does to the disk, so that a test can fail or cut each step.
+//! The file operations of a queue, behind traits so that tests can fail or interrupt each one.
 
 use std::io::{self, IoSlice};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
@@ -7,34 +7,38 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+/// The folder that holds a queue's files.
 pub(in crate::delivery) trait Folder: Send + Sync {
-    /// Each file's name and size.
+    /// Lists the name and size of each file in the folder.
     fn list(&self) -> io::Result<Vec<(String, u64)>>;
     fn open(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>>;
     fn remove(&self, name: &str) -> io::Result<()>;
-    /// Makes the names outlast a power cut.
+    /// Makes the folder's list of files survive a power cut.
     fn sync(&self) -> io::Result<()>;
 }
 
+/// An open file of a queue.
 pub(in crate::delivery) trait File: Send + Sync {
-    /// Fewer than `size` bytes only at the end of the file.
+    /// Reads `size` bytes at `offset`, or fewer if the file ends first.
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>>;
-    /// Writes the pieces end to end.
+    /// Writes the pieces one after another, starting at `offset`.
     fn write(&self, offset: u64, pieces: &[&[u8]]) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }
 
+/// A queue's folder on the real file system. It can be renamed while the queue is in use.
 pub(in crate::delivery) struct Directory(Mutex<PathBuf>);
 
-/// Only its owner may read it, since it holds every tenant's data.
+/// Creates a folder that only its owner may read, because a queue holds every tenant's data.
 fn make(path: &Path) -> io::Result<()> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 impl Directory {
     pub(in crate::delivery) fn create(path: PathBuf) -> io::Result<Self> {
-        make(&path).map(|()| Self(Mutex::new(path)))
+        make(&path)?;
+        Ok(Self(Mutex::new(path)))
     }
 
     pub(in crate::delivery) fn path(&self) -> PathBuf {
@@ -43,7 +47,9 @@ impl Directory {
 
     pub(in crate::delivery) fn rename(&self, to: &Path) -> io::Result<()> {
         let mut path = self.0.lock();
-        std::fs::rename(&*path, to).map(|()| *path = to.into())
+        std::fs::rename(&*path, to)?;
+        *path = to.into();
+        Ok(())
     }
 }
 
@@ -61,7 +67,7 @@ impl Folder for Directory {
         options.read(true).write(create).create(create);
         let folder = self.0.lock();
         let file = options.open(folder.join(name)).or_else(|error| match error.kind() {
-            // Somebody has removed the folder, perhaps to be rid of a backlog.
+            // Someone has removed the queue's folder, perhaps to discard a backlog.
             io::ErrorKind::NotFound if create => {
                 make(&folder).and_then(|()| options.open(folder.join(name)))
             }
@@ -82,7 +88,8 @@ impl Folder for Directory {
 
 impl File for std::fs::File {
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
-        let (mut bytes, mut filled) = (vec![0; size], 0);
+        let mut bytes = vec![0; size];
+        let mut filled = 0;
         while filled < size {
             match self.read_at(&mut bytes[filled..], offset + filled as u64)? {
                 0 => break,

@@ -1,13 +1,13 @@
-//! The fuzzer's way into the queue's reader.
+//! The fuzzer's entry point to the reader of a queue's files.
 
 use std::io;
 use std::sync::Arc;
 
 use super::folder::{File, Folder};
-use super::state::{Limits, State};
-use crate::delivery::OnFull;
+use super::state::State;
+use crate::delivery::settings::{Limits, OnFull};
 
-/// A folder in which every file has these bytes, whatever is written.
+/// A folder in which every file holds the same bytes, and writes are ignored.
 struct Fixed(Arc<Vec<u8>>);
 
 impl Folder for Fixed {
@@ -41,8 +41,8 @@ impl File for Fixed {
     }
 }
 
-/// Reads `bytes` as a queue's one segment, whose salt is 0, and as its cursor. Returns how many
-/// blocks it holds, and panics unless every point is read or counted as damaged.
+/// Opens a queue whose only segment (with salt 0) and whose cursor file both hold `bytes`, and
+/// returns how many blocks it reads. Panics unless every point is read or counted as damaged.
 pub fn read_queue(bytes: &[u8]) -> usize {
     let limits = Limits { max_bytes: 1 << 30, on_full: OnFull::Block, fsync: false };
     let folder = Arc::new(Fixed(Arc::new(bytes.into())));

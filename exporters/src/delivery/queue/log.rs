@@ -1,11 +1,11 @@
-//! The part of a queue that is on the disk: records, appended to numbered segments.
+//! The on-disk part of a queue: an append-only log of records, in numbered segment files.
 //!
 //! Invariants:
-//! - Only the last segment is written, and only by the process that made it. So a crash can tear
-//!   nothing but the end of a file that is never written again.
-//! - A segment is removed whole, once all of its points are settled.
-//! - Losing the cursor, or any write to it, costs repeats and no data.
-//! - Nothing is kept in memory for each record, but for a few that are about to be read.
+//! - Only the last segment is written, and only by the process that created it. So a crash can tear
+//!   only the end of a file that is never written again.
+//! - A segment is removed whole, once all of its points are delivered or dropped.
+//! - Losing the cursor file, or any write to it, causes repeats but loses no data.
+//! - No memory is used for each record, except for a small cache of records about to be read.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -19,25 +19,30 @@ use crate::delivery::block::Block;
 
 const CURSOR: &str = "cursor";
 const EXTENSION: &str = ".v1";
-/// Files take whole blocks of the file system.
+/// The file system's block size. A file takes a whole number of blocks.
 const DISK_BLOCK_BYTES: u64 = 4096;
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
+/// How much is read at a time when searching past damage for the next record.
 const SEARCH_BYTES: usize = 64 << 10;
-/// Of the records that are also kept in memory: a round and what comes while it is sent.
+/// The size of the cache of unread records: enough for one send window, and for what arrives while
+/// that window is sent.
 const MAX_CACHED_BYTES: u64 = 6 << 20;
 const EIO: i32 = 5;
 
+/// The disk space that a file of `bytes` takes.
 fn disk_usage(bytes: u64) -> u64 {
     bytes.next_multiple_of(DISK_BLOCK_BYTES)
 }
 
+/// One file of the log.
 struct Segment {
-    /// The position of its first record, and that after its last.
+    /// The queue position of the segment's first point.
     start: u64,
+    /// The queue position after the segment's last point.
     end: u64,
     salt: u32,
     size: u64,
-    /// Open while it is read or written.
+    /// The open file, while the segment is being read or written.
     file: Option<Arc<dyn File>>,
 }
 
@@ -46,11 +51,13 @@ impl Segment {
         format!("{:019}-{:08x}{EXTENSION}", self.start, self.salt)
     }
 
+    /// Parses a file's name. Returns `None` if the file is not a segment.
     fn named(name: &str, size: u64) -> Option<Self> {
         let (start, salt) = name.strip_suffix(EXTENSION)?.split_once('-')?;
-        let (start, salt) = (start.parse().ok()?, u32::from_str_radix(salt, 16).ok()?);
-        Some(Self { start, end: start, salt, size, file: None })
-            .filter(|own| start < 1 << 63 && own.name() == name)
+        let start = start.parse().ok()?;
+        let salt = u32::from_str_radix(salt, 16).ok()?;
+        let segment = Self { start, end: start, salt, size, file: None };
+        if start < 1 << 63 && segment.name() == name { Some(segment) } else { None }
     }
 
     fn file(&mut self, folder: &dyn Folder) -> io::Result<&Arc<dyn File>> {
@@ -58,9 +65,10 @@ impl Segment {
         Ok(self.file.insert(file))
     }
 
-    /// Moves `offset` to the next whole header.
+    /// Advances `offset` to the next undamaged record header, and returns that header.
     fn seek(&mut self, folder: &dyn Folder, offset: &mut u64) -> io::Result<Option<Header>> {
-        let (salt, mut size) = (self.salt, HEADER_BYTES);
+        let salt = self.salt;
+        let mut size = HEADER_BYTES;
         while *offset + HEADER_BYTES as u64 <= self.size {
             let bytes = self.file(folder)?.read(*offset, size)?;
             if let Some(at) = Header::find(&bytes, salt) {
@@ -74,58 +82,66 @@ impl Segment {
     }
 }
 
-/// A record that need not be read back.
+/// A record that is also in memory, so that it need not be read back from the disk.
 struct CachedRecord {
     position: u64,
     block: Block,
-    /// The start of its segment, and its offset there.
-    place: (u64, u64),
+    /// The `start` of the segment that holds the record.
+    segment_start: u64,
+    /// The record's byte offset in its segment.
+    offset: u64,
 }
 
-/// What a read found.
+/// The result of reading the log's next record.
 pub(super) enum ReadResult {
-    /// With its position.
+    /// The record's queue position, and its block.
     Block(u64, Block),
-    /// The next record is not wanted yet.
+    /// The caller's filter refused the next record, which stays unread.
     Unwanted,
     End,
 }
 
-/// Whether a record is wanted now, by its position, plain size and time.
+/// Decides whether to read a record now, given its queue position, uncompressed size and time.
 pub(super) trait RecordFilter: Fn(u64, usize, Timestamp) -> bool {}
 
 impl<F: Fn(u64, usize, Timestamp) -> bool> RecordFilter for F {}
 
-/// Makes what has been written outlast a power cut. It blocks.
+/// A blocking call that makes the writes so far survive a power cut.
 pub(super) type SyncJob = Box<dyn FnOnce() -> io::Result<()> + Send>;
 
 pub(super) struct Log {
     folder: Arc<dyn Folder>,
     segments: VecDeque<Segment>,
-    /// The last segment takes more records.
+    /// Whether the last segment still takes records.
     is_open: bool,
-    /// The next read: a place in `segments`, and an offset.
-    reading: (usize, u64),
-    /// Records that have not been read, oldest first, and the sum of their [`cost`](Self::cost).
-    kept: (VecDeque<CachedRecord>, u64),
-    /// The memory that those may take.
+    /// The index in `segments` of the segment to read next.
+    read_index: usize,
+    /// The byte offset of the next read in that segment.
+    read_offset: u64,
+    /// Unread records that are also in memory, oldest first.
+    cache: VecDeque<CachedRecord>,
+    /// The sum of the [`cost`](Self::cost) of the cached records.
+    cached_bytes: u64,
+    /// The memory that the cache of unread records may use.
     pub spare_bytes: u64,
     cursor: Option<Arc<dyn File>>,
-    /// What the files take.
+    /// The disk space that the log's files take.
     bytes: u64,
     end: u64,
-    /// Files with writes that are not synced, and whether any of them is new.
-    unsynced: (Vec<Arc<dyn File>>, bool),
+    /// The files that have been written since the last sync.
+    unsynced: Vec<Arc<dyn File>>,
+    /// Whether a file has been created since the last sync, so the folder needs a sync too.
+    has_new_file: bool,
 }
 
 impl Log {
-    /// Takes up what is in `folder`. Damage fails nothing: it shows as a gap in the positions.
+    /// Recovers the log in `folder`. Damage is not an error: it shows as a gap in the positions.
     pub(super) fn open(folder: Arc<dyn Folder>) -> io::Result<(Self, Cursor)> {
         let files = folder.list()?;
         let mut segments: Vec<_> =
             files.iter().filter_map(|(name, size)| Segment::named(name, *size)).collect();
         segments.sort_by_key(|segment| segment.start);
-        // With a full disk it may not open, and the queue must be delivered all the same.
+        // On a full disk the cursor file may not open, and the queue must still be delivered.
         let file = folder.open(CURSOR, true).ok();
         let stored = file.as_ref().and_then(|file| file.read(0, CURSOR_BYTES).ok());
         let stored = stored.and_then(|bytes| Cursor::decode(&bytes)).unwrap_or_default();
@@ -140,25 +156,30 @@ impl Log {
             }
             last.file = None;
         }
-        segments.iter_mut().rev().fold(end, |next, own| {
-            own.end = next;
-            own.start
-        });
+        let mut next_start = end;
+        for segment in segments.iter_mut().rev() {
+            segment.end = next_start;
+            next_start = segment.start;
+        }
         let settled = stored.settled.max(segments.first().map_or(end, |first| first.start));
         let cursor = Cursor { settled, taken: stored.taken.max(settled), end };
         let mut log = Self {
             folder,
-            bytes: DISK_BLOCK_BYTES + segments.iter().map(|own| disk_usage(own.size)).sum::<u64>(),
+            bytes: DISK_BLOCK_BYTES
+                + segments.iter().map(|segment| disk_usage(segment.size)).sum::<u64>(),
             segments: segments.into(),
             is_open: false,
-            reading: (0, 0),
-            kept: Default::default(),
+            read_index: 0,
+            read_offset: 0,
+            cache: VecDeque::new(),
+            cached_bytes: 0,
             spare_bytes: 0,
             cursor: file,
             end,
-            unsynced: Default::default(),
+            unsynced: Vec::new(),
+            has_new_file: false,
         };
-        // One that was begun and never written would share its start with the next.
+        // A segment that was created and never written would have the same start as the next one.
         while let Some(last) = log.segments.pop_back_if(|last| last.start == end) {
             log.remove(&last);
         }
@@ -170,12 +191,12 @@ impl Log {
         self.bytes
     }
 
-    /// The position after its last record.
+    /// The queue position after the log's last record.
     pub(super) fn end(&self) -> u64 {
         self.end
     }
 
-    /// The position after its oldest segment.
+    /// The queue position after the log's oldest segment.
     pub(super) fn oldest_end(&self) -> Option<u64> {
         self.segments.front().map(|segment| segment.end)
     }
@@ -185,31 +206,47 @@ impl Log {
         disk_usage((HEADER_BYTES + block.part.size()) as u64)
     }
 
-    /// Segments are a sixteenth of `max_bytes`, which is what waits to be freed at a time.
+    /// Appends a block. A segment is closed at a sixteenth of `max_bytes`, since disk space is
+    /// freed only a whole segment at a time.
     pub(super) fn append(
         &mut self,
         position: u64,
         block: &Block,
         max_bytes: u64,
     ) -> io::Result<()> {
-        let written = self.is_open.then(|| self.write(position, block));
-        if !matches!(written, Some(Ok(()))) {
-            // A file that has failed may just be at its limit, so a new one is tried if it fits.
+        if !self.is_open {
+            self.write_to_new_segment(position, block)?;
+        } else if let Err(error) = self.write(position, block) {
+            // The file may only have reached a size limit, so a new file is tried if it fits.
             self.close_segment();
-            written.filter(|_| self.bytes + Self::cost(block) > max_bytes).transpose()?;
-            self.begin_segment(position)?;
-            if let Err(error) = self.write(position, block) {
-                self.is_open = false;
-                self.segments.pop_back().inspect(|empty| self.remove(empty));
-                self.reading = self.reading.min((self.segments.len(), 0));
+            if self.bytes + Self::cost(block) > max_bytes {
                 return Err(error);
             }
+            self.write_to_new_segment(position, block)?;
         }
-        if self.segments.back().is_some_and(|own| own.size >= MAX_SEGMENT_BYTES.min(max_bytes / 16))
-        {
+        let full_size = MAX_SEGMENT_BYTES.min(max_bytes / 16);
+        if self.segments.back().is_some_and(|last| last.size >= full_size) {
             self.close_segment();
         }
         Ok(())
+    }
+
+    /// Starts a segment with `block`. If the write fails, the empty segment is removed again.
+    fn write_to_new_segment(&mut self, position: u64, block: &Block) -> io::Result<()> {
+        self.close_segment();
+        self.begin_segment(position)?;
+        let written = self.write(position, block);
+        if written.is_err() {
+            self.is_open = false;
+            if let Some(empty) = self.segments.pop_back() {
+                self.remove(&empty);
+            }
+            if self.read_index >= self.segments.len() {
+                self.read_index = self.segments.len();
+                self.read_offset = 0;
+            }
+        }
+        written
     }
 
     fn begin_segment(&mut self, start: u64) -> io::Result<()> {
@@ -217,20 +254,25 @@ impl Log {
             Segment { start, end: start, salt: fastrand::u32(..), size: 0, file: None };
         segment.file = Some(self.folder.open(&segment.name(), true)?);
         self.segments.push_back(segment);
-        (self.is_open, self.unsynced.1) = (true, true);
+        self.is_open = true;
+        self.has_new_file = true;
         Ok(())
     }
 
     pub(super) fn close_segment(&mut self) {
         self.is_open = false;
-        self.segments.back_mut().and_then(|last| last.file.take());
+        if let Some(last) = self.segments.back_mut() {
+            last.file = None;
+        }
     }
 
+    /// Writes a record at the end of the last segment. A failed write is truncated away if
+    /// possible.
     fn write(&mut self, position: u64, block: &Block) -> io::Result<()> {
         let last = self.segments.back_mut().ok_or(ErrorKind::NotFound)?;
-        let (header, file) = (record::header(position, block, last.salt), last.file.clone());
-        let place = (last.start, last.size);
-        let file = file.ok_or(ErrorKind::NotFound)?;
+        let header = record::header(position, block, last.salt);
+        let file = last.file.clone().ok_or(ErrorKind::NotFound)?;
+        let offset = last.size;
         let written = file.write(last.size, &[&header, block.part.bytes()]);
         if written.is_ok() || file.truncate(last.size).is_err() {
             let size = last.size + (HEADER_BYTES + block.part.size()) as u64;
@@ -238,39 +280,53 @@ impl Log {
             last.size = size;
         }
         written?;
-        (last.end, self.end) = (position + block.points, position + block.points);
-        if self.unsynced.0.last().is_none_or(|known| !Arc::ptr_eq(known, &file)) {
-            self.unsynced.0.push(file);
+        last.end = position + block.points;
+        self.end = last.end;
+        if self.unsynced.last().is_none_or(|known| !Arc::ptr_eq(known, &file)) {
+            self.unsynced.push(file);
         }
-        if self.kept.1 + Self::cost(block) <= MAX_CACHED_BYTES.min(self.spare_bytes) {
-            self.kept.0.push_back(CachedRecord { position, block: block.clone(), place });
-            self.kept.1 += Self::cost(block);
+        if self.cached_bytes + Self::cost(block) <= MAX_CACHED_BYTES.min(self.spare_bytes) {
+            let segment_start = last.start;
+            self.cache.push_back(CachedRecord {
+                position,
+                block: block.clone(),
+                segment_start,
+                offset,
+            });
+            self.cached_bytes += Self::cost(block);
         }
         Ok(())
     }
 
-    /// The sync of all that has been written since the last, if anything has.
+    /// Returns a job that syncs every write since the last call, or `None` if there was no write.
     pub(super) fn sync(&mut self) -> Option<SyncJob> {
-        let ((files, has_new), folder) = (std::mem::take(&mut self.unsynced), self.folder.clone());
-        (!files.is_empty()).then(|| -> SyncJob {
-            Box::new(move || {
-                files.iter().try_for_each(|file| file.sync())?;
-                if has_new { folder.sync() } else { Ok(()) }
-            })
-        })
+        let files = std::mem::take(&mut self.unsynced);
+        let has_new_file = std::mem::take(&mut self.has_new_file);
+        if files.is_empty() {
+            return None;
+        }
+        let folder = self.folder.clone();
+        Some(Box::new(move || {
+            for file in &files {
+                file.sync()?;
+            }
+            if has_new_file { folder.sync() } else { Ok(()) }
+        }))
     }
 
-    /// The next whole record that is not before `from`. An error may pass, and skips nothing.
+    /// Reads the next undamaged record at or after the queue position `from`. An error skips no
+    /// record, so the read can be tried again.
     pub(super) fn read(&mut self, from: u64, wants: impl RecordFilter) -> io::Result<ReadResult> {
         self.evict_before(from);
-        while self.reading.0 < self.segments.len() {
-            let is_last = self.reading.0 + 1 == self.segments.len();
+        while self.read_index < self.segments.len() {
+            let is_last = self.read_index + 1 == self.segments.len();
             match self.read_segment(from, &wants).or_else(ignore_damage)? {
                 Some(found) => return Ok(found),
                 None if is_last && self.is_open => break,
-                None => self.segments[self.reading.0].file = None,
+                None => self.segments[self.read_index].file = None,
             }
-            self.reading = (self.reading.0 + 1, 0);
+            self.read_index += 1;
+            self.read_offset = 0;
         }
         Ok(ReadResult::End)
     }
@@ -280,10 +336,13 @@ impl Log {
         from: u64,
         wants: impl RecordFilter,
     ) -> io::Result<Option<ReadResult>> {
-        let (segment, offset) = (&mut self.segments[self.reading.0], &mut self.reading.1);
-        if let Some(CachedRecord { position, block, place }) = self.kept.0.front()
-            && *place == (segment.start, *offset)
+        let segment = &mut self.segments[self.read_index];
+        let offset = &mut self.read_offset;
+        if let Some(cached) = self.cache.front()
+            && cached.segment_start == segment.start
+            && cached.offset == *offset
         {
+            let CachedRecord { position, block, .. } = cached;
             if !wants(*position, block.part.plain_size(), block.time) {
                 return Ok(Some(ReadResult::Unwanted));
             }
@@ -296,7 +355,8 @@ impl Log {
             if end <= segment.size && header.position < from {
                 *offset = end;
                 continue;
-            } else if end <= segment.size && header.position + header.points <= self.end {
+            }
+            if end <= segment.size && header.position + header.points <= self.end {
                 if !wants(header.position, header.plain_size, header.time) {
                     return Ok(Some(ReadResult::Unwanted));
                 }
@@ -306,25 +366,26 @@ impl Log {
                     return Ok(Some(ReadResult::Block(header.position, block)));
                 }
             }
-            // Bytes may be missing, and the next record begin within what this one claims.
+            // The record is damaged. If bytes are missing from it, the next record begins inside
+            // the length that this header claims, so the search resumes right after the header.
             *offset = start;
         }
         Ok(None)
     }
 
     fn evict_before(&mut self, before: u64) {
-        while let Some(own) = self.kept.0.pop_front_if(|own| own.position < before) {
-            self.kept.1 -= Self::cost(&own.block);
+        while let Some(cached) = self.cache.pop_front_if(|cached| cached.position < before) {
+            self.cached_bytes -= Self::cost(&cached.block);
         }
     }
 
-    /// Stores how far delivery has got. If that fails, a restart sends more again.
+    /// Writes how far delivery has got to the cursor file. If that fails, a restart resends more.
     pub(super) fn save_cursor(&mut self, settled: u64, taken: u64) -> io::Result<()> {
         let file = self.cursor.take().map_or_else(|| self.folder.open(CURSOR, true), Ok)?;
         self.cursor.insert(file).write(0, &[&Cursor { settled, taken, end: self.end }.encode()])
     }
 
-    /// Leaves no file behind. All points must be settled.
+    /// Removes all of the log's files. Every point must have been delivered or dropped.
     pub(super) fn clear(&mut self) {
         self.close_segment();
         self.release(self.end);
@@ -333,18 +394,24 @@ impl Log {
         }
     }
 
-    /// Removes the closed segments that have nothing from `position` on.
+    /// Removes the closed segments whose points are all before `position`.
     pub(super) fn release(&mut self, position: u64) {
         self.evict_before(position);
-        while self.segments.len() > usize::from(self.is_open)
+        let open_segments = if self.is_open { 1 } else { 0 };
+        while self.segments.len() > open_segments
             && let Some(oldest) = self.segments.pop_front_if(|oldest| oldest.end <= position)
         {
             self.remove(&oldest);
-            self.reading = self.reading.0.checked_sub(1).map_or((0, 0), |at| (at, self.reading.1));
+            if self.read_index == 0 {
+                self.read_offset = 0;
+            } else {
+                self.read_index -= 1;
+            }
         }
     }
 
-    /// A file that cannot be removed still counts against the size.
+    /// Deletes a segment's file. A file that cannot be deleted still counts against the queue's
+    /// size.
     fn remove(&mut self, segment: &Segment) {
         let removed = self.folder.remove(&segment.name());
         if removed.err().is_none_or(|error| error.kind() == ErrorKind::NotFound) {
@@ -353,7 +420,7 @@ impl Log {
     }
 }
 
-/// A file that is gone or has a bad sector is damage, and waiting would not mend it.
+/// Turns a missing file or a bad sector into "no record", because retrying would not repair either.
 fn ignore_damage<T>(error: io::Error) -> io::Result<Option<T>> {
     let is_damage = error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(EIO);
     if is_damage { Ok(None) } else { Err(error) }

@@ -1,17 +1,18 @@
-//! An exporter's blocks, in the order in which they were encoded: under `state_dir` if there is
-//! one, and otherwise in memory.
+//! An exporter's queue of blocks, in the order in which they were encoded. The queue is on disk if
+//! there is a `state_dir`, and otherwise in memory.
 //!
 //! Invariants:
-//! - A block counts against the size until its fate is known.
-//! - Nothing overtakes a chunk that is still being compressed.
-//! - With a disk, a point is acknowledged once it is written there, or else delivered. A block that
-//!   the disk does not take waits in memory, and the queue has no room meanwhile.
-//! - The files never pass the size.
+//! - A block counts against the queue's size until it is delivered or dropped.
+//! - No block overtakes a chunk that is still being compressed.
+//! - With a disk, a point is acknowledged once it is written there, or else once it is delivered. A
+//!   block that cannot be written waits in memory, and the queue has no room meanwhile.
+//! - The files never exceed the queue's size.
 
 mod folder;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzz;
 mod log;
+mod metrics;
 mod record;
 mod state;
 #[cfg(test)]
@@ -24,62 +25,31 @@ use std::time::Duration;
 
 pub(super) use folder::{Directory, Folder};
 use gpupipe_model::Timestamp;
-use gpupipe_pipeline::component::Receipt;
+use gpupipe_pipeline::component::{Leftovers, Receipt};
 use gpupipe_pipeline::memory::Memory;
-use gpupipe_pipeline::metrics::{Counter, Meter};
-use gpupipe_pipeline::throttle::Throttle;
+use gpupipe_pipeline::metrics::Meter;
+pub(super) use metrics::QUEUE_FULL;
+use metrics::QueueMetrics;
 use parking_lot::Mutex;
-pub(super) use state::Limits;
-use state::{Events, State};
+use state::State;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::OnFull;
-use super::block::Block;
-use crate::losses::Losses;
+use super::block::{self, Block};
+use super::settings::{Limits, OnFull};
 
 /// How often a disk that has failed is tried again.
 const DISK_RETRY: Duration = Duration::from_secs(1);
+/// The longest that anyone waits for the delivery of a point in a `drop_oldest` queue.
 const OVERDUE: Duration = Duration::from_secs(5);
 
-/// Where a queue's news goes.
-struct QueueMetrics {
-    sent: Counter,
-    losses: Losses,
-    disk_errors: Counter,
-    log: Throttle,
-    name: String,
-}
-
-impl QueueMetrics {
-    fn new(meter: &Meter) -> Self {
-        let help = "Reads, writes and syncs of a queue's files that failed.";
-        let disk_errors = meter.counter("gpupipe_queue_disk_errors_total", help, &[]);
-        let (losses, name) = (Losses::new(meter), meter.name().into());
-        Self { sent: meter.sent(), losses, disk_errors, log: Throttle::default(), name }
-    }
-
-    fn enter(&self, Events { shed, damaged, disk_errors }: Events) {
-        self.losses.add("queue_full", shed, super::QUEUE_FULL);
-        self.losses.add("damaged", damaged, "their part of the queue is damaged or missing");
-        self.disk_errors.add(disk_errors.len() as u64);
-        if let Some(error) = disk_errors.first().filter(|_| self.log.allows()) {
-            tracing::error!(
-                "exporter `{}`: its queue's disk fails ({error}). Until that is mended, senders \
-                 wait for the backend. Check `state_dir`",
-                self.name
-            );
-        }
-    }
-}
-
-/// What there is for the next round.
+/// What is waiting for the next send window.
 #[derive(Clone, Copy)]
 enum Waiting {
     Nothing,
-    /// Blocks that have come since the last round, of this plain size.
+    /// Blocks that have arrived since the last window was taken, with their uncompressed size.
     Fresh(usize),
-    /// Blocks that the last round, or an earlier process, may have left.
+    /// Blocks that the last window, or an earlier process, may have left behind.
     Backlog,
 }
 
@@ -87,7 +57,7 @@ struct Inner {
     state: State,
     metrics: QueueMetrics,
     waiting: Waiting,
-    /// When the last round was taken.
+    /// When the last send window was taken.
     taken: Instant,
     /// When the oldest block was queued.
     oldest: Option<Timestamp>,
@@ -101,25 +71,28 @@ impl Inner {
 
 /// What the sender should do next.
 pub(super) enum Next {
-    /// Send these, and then settle. They may have been sent before a restart.
+    /// Send these blocks, then call [`Queue::settle`]. With `is_replay`, they may already have been
+    /// sent before a restart.
     SendWindow { blocks: Vec<Block>, is_replay: bool },
-    /// Wait for a change, or until this time.
+    /// Wait for the queue to change, or until the given time.
     Wait(Option<Instant>),
 }
 
 pub(super) struct Queue {
     inner: Mutex<Inner>,
     memory: Memory,
-    /// Notified when a place is filled or given up.
+    /// Wakes the sender when a reservation is filled or abandoned.
     pub changed: Notify,
-    /// The same, for the task that syncs.
+    /// Wakes [`Self::maintain_disk`] when there may be something to sync or to write again.
     written: Notify,
+    /// The position before which points may be acknowledged.
     ack_position: watch::Sender<u64>,
+    /// The position before which every point is delivered or dropped.
     settled: watch::Sender<u64>,
 }
 
 impl Queue {
-    /// Takes up what an earlier process left in `folder`.
+    /// Opens a queue, and recovers the blocks that an earlier process left in `folder`.
     pub(super) fn open(
         limits: Limits,
         folder: Option<Arc<dyn Folder>>,
@@ -127,8 +100,8 @@ impl Queue {
         meter: &Meter,
     ) -> io::Result<Arc<Self>> {
         let state = State::open(limits, folder)?;
-        let [ack_position, settled] =
-            [state.ack_position(), state.settled()].map(watch::Sender::new);
+        let ack_position = watch::Sender::new(state.ack_position());
+        let settled = watch::Sender::new(state.settled());
         let inner = Mutex::new(Inner {
             state,
             metrics: QueueMetrics::new(meter),
@@ -146,47 +119,46 @@ impl Queue {
         }))
     }
 
-    /// Makes it the queue of the exporter that has `meter`. Returns its points, whose fates go in
-    /// that one's account even if they are being sent.
+    /// Gives the queue to the exporter that has `meter`, and returns the number of queued points.
+    /// From now on they count in that exporter's metrics, even those that are in flight.
     pub(super) fn assign(&self, limits: Limits, meter: &Meter) -> u64 {
         self.change(|inner| {
-            (inner.state.limits, inner.metrics) = (limits, QueueMetrics::new(meter));
+            inner.state.limits = limits;
+            inner.metrics = QueueMetrics::new(meter);
             inner.state.points()
         })
     }
 
-    /// Shows an exporter's `queues` as one: all of their points, and the fullest and oldest.
-    pub(super) fn watch<'a>(queues: impl IntoIterator<Item = &'a Arc<Self>>, meter: &Meter) {
+    /// Registers the gauges of an exporter's `queues`: the sum of their points, and the size and
+    /// age of the fullest and the oldest.
+    pub(super) fn register_gauges<'a>(
+        queues: impl IntoIterator<Item = &'a Arc<Self>>,
+        meter: &Meter,
+    ) {
         let queues: Arc<[_]> = queues.into_iter().map(Arc::downgrade).collect();
-        let watch = |name, help, join: fn(f64, f64) -> f64, read: fn(&Inner) -> f64| {
+        let gauge = |name, help, join: fn(f64, f64) -> f64, read: fn(&Inner) -> f64| {
             let queues = queues.clone();
             meter.probe(name, help, move || {
                 let live = queues.iter().filter_map(Weak::upgrade);
                 live.map(|queue| read(&queue.inner.lock())).fold(0.0, join)
             });
         };
-        watch("gpupipe_queue_points", "Points waiting to be delivered.", f64::add, |own| {
-            own.state.points() as f64
-        });
-        watch("gpupipe_queue_bytes", "Size of the queue.", f64::max, |own| {
-            own.state.bytes() as f64
-        });
-        watch(
-            "gpupipe_queue_age_seconds",
-            "How long the oldest point has waited.",
-            f64::max,
-            |own| own.age().as_secs_f64(),
-        );
-        watch("gpupipe_queue_max_bytes", "Size at which the queue is full.", f64::max, |own| {
-            own.state.max_bytes() as f64
-        });
+        let help = "Points waiting to be delivered.";
+        gauge("gpupipe_queue_points", help, f64::add, |inner| inner.state.points() as f64);
+        let help = "Size of the queue.";
+        gauge("gpupipe_queue_bytes", help, f64::max, |inner| inner.state.bytes() as f64);
+        let help = "How long the oldest point has waited.";
+        gauge("gpupipe_queue_age_seconds", help, f64::max, |inner| inner.age().as_secs_f64());
+        let help = "Size at which the queue is full.";
+        gauge("gpupipe_queue_max_bytes", help, f64::max, |inner| inner.state.max_bytes() as f64);
     }
 
+    /// Runs `change` under the lock, then records its drops and errors and publishes the positions.
     fn change<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
         let mut inner = self.inner.lock();
         let result = change(&mut inner);
         let Inner { state, metrics, .. } = &mut *inner;
-        metrics.enter(std::mem::take(&mut state.events));
+        metrics.record(std::mem::take(&mut state.events));
         for (sender, position) in
             [(&self.ack_position, state.ack_position()), (&self.settled, state.settled())]
         {
@@ -195,12 +167,13 @@ impl Queue {
         result
     }
 
-    /// What it may hold in memory.
+    /// The bytes that the queue may hold in memory.
     fn spare(&self, state: &State) -> u64 {
         self.memory.share(state.memory_bytes() as usize) as u64
     }
 
-    /// The plain size of a round, which is in memory up to three times: whole, dealt and joined.
+    /// The largest uncompressed send window. A window can be in memory three times: as queued, as
+    /// partitioned among the lanes, and as request bodies.
     pub(super) fn max_window_bytes(&self) -> usize {
         self.memory.limit() / 16
     }
@@ -214,31 +187,36 @@ impl Queue {
         self.inner.lock().state.points()
     }
 
-    /// How long its oldest point has waited.
+    /// How long the oldest queued point has waited.
     pub(super) fn age(&self) -> Duration {
         self.inner.lock().age()
     }
 
-    /// Whether the round is older than all that it has room for.
+    /// Whether `drop_oldest` has discarded the whole send window to make room for newer data.
     pub(super) fn is_overtaken(&self) -> bool {
         self.inner.lock().state.is_overtaken
     }
 
-    /// Takes the next place in line, for a chunk that is not yet compressed.
+    /// Reserves the next position in the queue, for a chunk that is not yet compressed.
     pub(super) fn reserve(self: &Arc<Self>, points: u64, plain_bytes: usize) -> Reservation {
         let position = self.inner.lock().state.reserve(points, plain_bytes);
         Reservation { queue: self.clone(), position, block: None }
     }
 
-    /// Completes once all that has a place would outlast a crash. `None` if it has no disk.
+    /// A future that completes once every point queued so far would survive a crash. Returns `None`
+    /// for a queue with no disk.
     pub(super) fn receipt(&self) -> Option<Receipt> {
         let inner = self.inner.lock();
-        let end = inner.state.is_on_disk().then(|| inner.state.end())?;
-        Some(wait_for_position(&self.ack_position, end))
+        if !inner.state.is_on_disk() {
+            return None;
+        }
+        Some(wait_for_position(&self.ack_position, inner.state.end()))
     }
 
-    /// Completes once all that has a place has a fate; or if it may drop its oldest, once that is
-    /// overdue, since such a queue must hold up no other.
+    /// A future that completes once every point queued so far is delivered or dropped.
+    ///
+    /// A `drop_oldest` queue must hold up no other exporter, so its future also completes once the
+    /// oldest point has waited for [`OVERDUE`].
     pub(super) fn delivery(&self) -> Receipt {
         let inner = self.inner.lock();
         let settled = wait_for_position(&self.settled, inner.state.end());
@@ -249,59 +227,68 @@ impl Queue {
         Box::pin(async move { tokio::time::timeout_at(deadline, settled).await.unwrap_or(true) })
     }
 
-    /// A round of up to `max_plain` bytes, once there are `enough` or the last was `linger` ago.
+    /// Takes the next send window, of up to `max_plain` uncompressed bytes. New blocks are held
+    /// back until there are `enough` bytes, or until `linger` has passed since the last window.
     pub(super) fn next(&self, enough: usize, max_plain: usize, linger: Duration) -> Next {
         self.change(|Inner { state, waiting, taken, oldest, .. }| {
-            let is_pressed = state.is_stuck() || state.bytes() >= state.max_bytes() / 2;
+            let is_urgent = state.is_stuck() || state.bytes() >= state.max_bytes() / 2;
             match *waiting {
                 Waiting::Nothing => return Next::Wait(None),
                 Waiting::Fresh(plain)
-                    if plain < enough && !is_pressed && taken.elapsed() < linger =>
+                    if plain < enough && !is_urgent && taken.elapsed() < linger =>
                 {
                     return Next::Wait(Some(*taken + linger));
                 }
                 _ => *taken = Instant::now(),
             }
-            let (is_replay, blocks) = (state.is_replay(), state.take(max_plain));
-            let is_all = state.points() == blocks.iter().map(|block| block.points).sum::<u64>();
-            *waiting = if is_all { Waiting::Nothing } else { Waiting::Backlog };
-            *oldest = blocks.first().map(|first| first.time).or(oldest.filter(|_| !is_all));
-            match blocks.is_empty() {
-                true => Next::Wait((!is_all).then(|| Instant::now() + DISK_RETRY)),
-                false => Next::SendWindow { blocks, is_replay },
+            let is_replay = state.is_replay();
+            let blocks = state.take(max_plain);
+            let took_all = state.points() == block::points(&blocks);
+            *waiting = if took_all { Waiting::Nothing } else { Waiting::Backlog };
+            if let Some(first) = blocks.first() {
+                *oldest = Some(first.time);
+                return Next::SendWindow { blocks, is_replay };
             }
+            if took_all {
+                *oldest = None;
+                return Next::Wait(None);
+            }
+            Next::Wait(Some(Instant::now() + DISK_RETRY))
         })
     }
 
-    /// Notes that some of the round's points have arrived.
+    /// Counts some of the send window's points as delivered.
     pub(super) fn count_delivered(&self, points: u64) {
         let mut inner = self.inner.lock();
         inner.metrics.sent.add(points);
         inner.state.account(points);
     }
 
-    /// Notes that some of them never will.
+    /// Counts some of the send window's points as dropped for `reason`. `cause` is for the log.
     pub(super) fn count_dropped(&self, reason: &str, points: u64, cause: &str) {
         let mut inner = self.inner.lock();
         inner.metrics.losses.add(reason, points, cause);
         inner.state.account(points);
     }
 
-    /// Ends the round.
+    /// Ends the send window, and frees its blocks.
     pub(super) fn settle(&self) {
         self.change(|inner| {
             inner.state.settle();
-            inner.oldest = inner.oldest.filter(|_| inner.state.points() > 0);
+            if inner.state.points() == 0 {
+                inner.oldest = None;
+            }
         });
         self.written.notify_one();
     }
 
-    /// Syncs what has been written, many requests at a time, and tries a failed disk again.
+    /// Runs for ever: syncs new writes, many at a time, and retries the writes that the disk
+    /// failed.
     pub(super) async fn maintain_disk(self: Arc<Self>) {
         loop {
             if let Some((sync, position)) = self.change(|inner| inner.state.begin_sync()) {
                 let queue = self.clone();
-                // It reports by itself, since a reload may drop this future meanwhile.
+                // The blocking task records its own result, since a reload may drop this future.
                 let work = move || {
                     let outcome = sync();
                     queue.change(|inner| inner.state.end_sync(outcome, position));
@@ -316,11 +303,12 @@ impl Queue {
         }
     }
 
-    /// Stores where it stands. Returns its points, and how many of them go with the process.
-    pub(super) fn close(&self) -> (u64, u64) {
+    /// Saves the queue for the next process. Returns how many points are queued, and how many of
+    /// those are lost because they are only in memory.
+    pub(super) fn close(&self) -> Leftovers {
         self.change(|Inner { state, .. }| {
             state.close();
-            (state.points(), state.unsaved_points())
+            Leftovers { points: state.points(), lost: state.unsaved_points() }
         })
     }
 }
@@ -330,8 +318,8 @@ fn wait_for_position(position: &watch::Sender<u64>, end: u64) -> Receipt {
     Box::pin(async move { position.wait_for(|&reached| reached >= end).await.is_ok() })
 }
 
-/// A chunk's place in line. If it is dropped unfilled, the chunk is given up and counted, so that
-/// it cannot hold up those behind it.
+/// A chunk's reserved position in the queue. If the reservation is dropped unfilled, the chunk is
+/// abandoned and counted, so that it cannot hold up the blocks behind it.
 pub(super) struct Reservation {
     queue: Arc<Queue>,
     position: u64,
@@ -339,22 +327,39 @@ pub(super) struct Reservation {
 }
 
 impl Reservation {
+    /// Puts the compressed chunk in the queue, or abandons the position if compression failed.
     pub(super) fn fill(mut self, block: io::Result<Block>) {
-        self.block = block.inspect_err(|error| tracing::error!("cannot encode: {error}")).ok();
+        match block {
+            Ok(block) => self.block = Some(block),
+            Err(error) => {
+                let span = self.queue.inner.lock().metrics.span.clone();
+                tracing::error!(parent: &span, "cannot encode: {error}");
+            }
+        }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (queue, block) = (&*self.queue, self.block.take());
-        let needs_disk_work = queue.change(|Inner { state, waiting, oldest, .. }| {
+        let queue = &*self.queue;
+        let block = self.block.take();
+        let needs_disk_work = queue.change(|Inner { state, metrics, waiting, oldest, .. }| {
             let more = block.as_ref().map_or(0, |block| block.part.plain_size());
             match waiting {
                 Waiting::Nothing => *waiting = Waiting::Fresh(more),
                 Waiting::Fresh(plain) => *plain += more,
                 Waiting::Backlog => {}
             }
-            *oldest = oldest.or(block.as_ref().map(|block| block.time));
+            if let Some(block) = &block {
+                oldest.get_or_insert(block.time);
+                tracing::debug!(
+                    parent: &metrics.span,
+                    points = block.points,
+                    bytes = block.part.size(),
+                    queued_points = state.points(),
+                    "block queued"
+                );
+            }
             let spare = queue.spare(state);
             state.fill(self.position, block, spare);
             state.limits.fsync || state.is_stuck()

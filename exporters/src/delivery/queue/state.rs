@@ -1,9 +1,10 @@
-//! A queue's contents, and every decision about them. It reads no clock. It reads and writes its
-//! files in place, and leaves syncing to its caller.
+//! A queue's contents, and every decision about them.
 //!
-//! Each point has a position: the number of points queued before it. In that order come the
-//! settled points, the round that the sender has taken, the records on the disk, and the slots in
-//! memory. A position that is found nowhere has been lost to damage, so the count of those is exact.
+//! This code reads no clock. It reads and writes files directly, and leaves syncing to its caller.
+//!
+//! Each point has a *position*: the number of points queued before it. In order of position come
+//! the settled (delivered or dropped) points, the sender's window, the records on the disk, and the
+//! slots in memory. A position that is in none of these was lost to damage, so that count is exact.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,38 +15,36 @@ use gpupipe_model::Timestamp;
 
 use super::folder::Folder;
 use super::log::{Log, ReadResult, RecordFilter, SyncJob};
-use crate::delivery::OnFull;
 use crate::delivery::block::Block;
+use crate::delivery::settings::{Limits, OnFull};
 
-/// What a slot costs beside its bytes.
+/// The memory that a slot takes in addition to its block's bytes.
 const SLOT_BYTES: u64 = 160;
-/// With less, the files' blocks would leave no room for records.
+/// The smallest queue on a disk. With less, rounding to disk blocks would leave no room for
+/// records.
 const LEAST_DISK_BYTES: u64 = 64 << 10;
-/// What a queue that drops its oldest keeps in memory while its disk takes nothing.
+/// The most that a `drop_oldest` queue keeps in memory while its disk is failing.
 const MAX_UNSAVED_BYTES: u64 = 8 << 20;
-/// Prometheus refuses samples an hour older than its newest, so lanes must not drift that far apart.
+/// The longest time between a send window's first and last blocks. Prometheus refuses samples an
+/// hour older than its newest, so lanes must not drift that far apart.
 const MAX_WINDOW_SPAN: Duration = Duration::from_secs(600);
-/// Bounds the memory of a round of tiny blocks.
+/// The most blocks in a send window, which bounds the memory of a window of tiny blocks.
 const MAX_WINDOW_BLOCKS: usize = 8192;
 
-#[derive(Clone, Copy, Debug)]
-pub(in crate::delivery) struct Limits {
-    pub max_bytes: u64,
-    pub on_full: OnFull,
-    pub fsync: bool,
-}
-
+/// A block in memory, or the reservation for a chunk that is still being compressed.
 struct Slot {
     position: u64,
-    /// Its uncompressed size, until `block` is there.
+    /// The slot's memory: the uncompressed size until `block` arrives, then the compressed size.
     bytes: u64,
     block: Option<Block>,
 }
 
-/// What has happened that the ledger or the log must hear of.
+/// The drops and disk errors that have yet to be counted and logged.
 #[derive(Default)]
 pub(super) struct Events {
+    /// Points that `drop_oldest` discarded.
     pub shed: u64,
+    /// Points that were damaged or missing.
     pub damaged: u64,
     pub disk_errors: Vec<io::Error>,
 }
@@ -55,30 +54,33 @@ pub(super) struct State {
     log: Option<Log>,
     slots: VecDeque<Slot>,
     slot_bytes: u64,
-    /// The part of that which will shrink once it is compressed.
+    /// The part of `slot_bytes` that belongs to chunks still being compressed.
     unfinished_bytes: u64,
+    /// Every point before this position is delivered or dropped.
     settled: u64,
-    /// The next round begins here.
+    /// The position at which the next send window begins.
     next: u64,
-    /// The end of the round that an earlier process was sending.
+    /// The end of the send window that an earlier process had in flight.
     replay: u64,
-    /// Points of the present round whose fate is open.
+    /// The points of the current send window that are not yet delivered or dropped.
     in_window: u64,
     synced: u64,
-    /// A sync has failed, and a later one says nothing of the points before this.
+    /// The log's end when a sync last failed. A later sync does not make earlier points durable.
     sync_failed_before: u64,
     end: u64,
-    /// The most that one batch has added to the files.
-    largest: u64,
-    /// The time that the records of the last batch share, and what they have added.
-    last_batch: (Timestamp, u64),
-    /// All of the round has been shed, though the sender has it still.
+    /// The most disk space that the blocks of one batch have taken.
+    largest_batch_bytes: u64,
+    /// The time of the last batch's blocks, which identifies that batch.
+    last_batch_time: Timestamp,
+    /// The disk space that the last batch's blocks have taken so far.
+    last_batch_bytes: u64,
+    /// `drop_oldest` has discarded the whole send window, though the sender still holds a copy.
     pub is_overtaken: bool,
     pub events: Events,
 }
 
 impl State {
-    /// With no folder, everything stays in memory.
+    /// Recovers the queue in `folder`. With no folder, the queue is empty and stays in memory.
     pub(super) fn open(limits: Limits, folder: Option<Arc<dyn Folder>>) -> io::Result<Self> {
         let (log, cursor) = folder.map(Log::open).transpose()?.unzip();
         let cursor = cursor.unwrap_or_default();
@@ -95,8 +97,9 @@ impl State {
             synced: cursor.end,
             sync_failed_before: 0,
             end: cursor.end,
-            largest: 0,
-            last_batch: Default::default(),
+            largest_batch_bytes: 0,
+            last_batch_time: Timestamp::default(),
+            last_batch_bytes: 0,
             is_overtaken: false,
             events: Events::default(),
         })
@@ -118,17 +121,17 @@ impl State {
         self.end - self.next + self.in_window
     }
 
-    /// Those that would not outlast the process.
+    /// The queued points that are only in memory, and would be lost with the process.
     pub(super) fn unsaved_points(&self) -> u64 {
         self.points().min(self.end - self.log.as_ref().map_or(0, Log::end))
     }
 
-    /// On the disk if it has one, or else in memory.
+    /// The queue's size: on the disk if it has a disk, and otherwise in memory.
     pub(super) fn bytes(&self) -> u64 {
         self.log.as_ref().map_or(self.slot_bytes, Log::bytes)
     }
 
-    /// What its finished blocks take in memory.
+    /// The memory that the queue's compressed blocks take.
     pub(super) fn memory_bytes(&self) -> u64 {
         self.slot_bytes - self.unfinished_bytes
     }
@@ -137,42 +140,44 @@ impl State {
         self.limits.max_bytes.max(if self.is_on_disk() { LEAST_DISK_BYTES } else { 0 })
     }
 
-    /// Whether the disk has failed to take a finished block, or to sync one.
+    /// Whether the disk has failed to store or to sync a compressed block.
     pub(super) fn is_stuck(&self) -> bool {
         let is_unsaved = self.slots.front().is_some_and(|slot| slot.block.is_some());
-        self.is_on_disk() && is_unsaved || self.settled < self.sync_failed_before
+        (self.is_on_disk() && is_unsaved) || self.settled < self.sync_failed_before
     }
 
-    /// `spare` is what memory it may use.
+    /// Whether the queue takes another batch, given that it may use `spare` bytes of memory.
     pub(super) fn has_room(&self, spare: u64) -> bool {
+        if self.limits.on_full == OnFull::DropOldest {
+            return true;
+        }
         let max_bytes = self.max_bytes();
-        match &self.log {
-            _ if self.limits.on_full == OnFull::DropOldest => true,
-            // The next batch should fit too, or its sender would have to wait for the backend.
-            Some(log) => {
-                let coming = self.slot_bytes + self.largest.min(max_bytes / 4);
-                !self.is_stuck() && (self.points() == 0 || log.bytes() + coming < max_bytes)
-            }
-            None => self.slot_bytes < max_bytes.min(spare),
-        }
+        let Some(log) = &self.log else { return self.slot_bytes < max_bytes.min(spare) };
+        // The whole next batch should fit, or its acknowledgement would wait for the backend.
+        let coming = self.slot_bytes + self.largest_batch_bytes.min(max_bytes / 4);
+        !self.is_stuck() && (self.points() == 0 || log.bytes() + coming < max_bytes)
     }
 
-    /// The points before this position may be acknowledged.
+    /// The position before which points may be acknowledged to their senders.
     pub(super) fn ack_position(&self) -> u64 {
-        // A queue that may drop its oldest promises nothing that would make a sender wait.
-        let excused = self.limits.on_full == OnFull::DropOldest && self.is_stuck();
-        let saved = self.slots.front().map_or(self.end, |slot| slot.position);
-        match self.limits.fsync {
-            _ if excused => self.end,
-            true if self.settled < self.sync_failed_before => self.settled,
-            true => self.synced.max(self.settled),
-            false => saved,
+        // A `drop_oldest` queue never makes a sender wait, not even for a failed disk.
+        if self.limits.on_full == OnFull::DropOldest && self.is_stuck() {
+            return self.end;
+        }
+        if !self.limits.fsync {
+            return self.slots.front().map_or(self.end, |slot| slot.position);
+        }
+        if self.settled < self.sync_failed_before {
+            self.settled
+        } else {
+            self.synced.max(self.settled)
         }
     }
 
-    /// Takes the next place in line, for a chunk that is not yet compressed.
+    /// Reserves the next position, for a chunk that is not yet compressed.
     pub(super) fn reserve(&mut self, points: u64, plain_bytes: usize) -> u64 {
-        let (position, bytes) = (self.end, plain_bytes as u64 + SLOT_BYTES);
+        let position = self.end;
+        let bytes = plain_bytes as u64 + SLOT_BYTES;
         self.slots.push_back(Slot { position, bytes, block: None });
         self.end += points;
         self.slot_bytes += bytes;
@@ -180,7 +185,8 @@ impl State {
         position
     }
 
-    /// With no block, the place is given up, and its points will be missed.
+    /// Fills the reservation at `position`. With no block, the reservation is abandoned, and its
+    /// points are later counted as damaged.
     pub(super) fn fill(&mut self, position: u64, block: Option<Block>, spare: u64) {
         let Ok(at) = self.slots.binary_search_by_key(&position, |slot| slot.position) else {
             return;
@@ -191,7 +197,9 @@ impl State {
             self.slots.insert(at, Slot { position, bytes, block: Some(block) });
             self.slot_bytes += bytes;
         }
-        self.log.iter_mut().for_each(|log| log.spare_bytes = spare / 16);
+        if let Some(log) = &mut self.log {
+            log.spare_bytes = spare / 16;
+        }
         self.save();
         let most = if self.is_on_disk() { MAX_UNSAVED_BYTES } else { self.max_bytes().min(spare) };
         while self.memory_bytes() > most && self.shed() {
@@ -202,19 +210,23 @@ impl State {
     fn remove_slot(&mut self, at: usize) {
         if let Some(slot) = self.slots.remove(at) {
             self.slot_bytes -= slot.bytes;
-            self.unfinished_bytes -= if slot.block.is_none() { slot.bytes } else { 0 };
+            if slot.block.is_none() {
+                self.unfinished_bytes -= slot.bytes;
+            }
         }
     }
 
-    /// Moves finished blocks to the disk, in order, as far as it takes them.
+    /// Moves compressed blocks from memory to the disk, in order, until the disk is full or fails.
     pub(super) fn save(&mut self) {
         let max_bytes = self.max_bytes();
         while let Some(log) = &mut self.log
             && let Some(Slot { position, block: Some(block), .. }) = self.slots.front()
         {
-            let before = if self.last_batch.0 == block.time { self.last_batch.1 } else { 0 };
-            let batch = (block.time, before + Log::cost(block));
-            self.largest = self.largest.max(batch.1);
+            let mut batch_bytes = Log::cost(block);
+            if block.time == self.last_batch_time {
+                batch_bytes += self.last_batch_bytes;
+            }
+            self.largest_batch_bytes = self.largest_batch_bytes.max(batch_bytes);
             if log.bytes() + Log::cost(block) > max_bytes {
                 if log.oldest_end().is_some() && self.shed() {
                     continue;
@@ -222,28 +234,34 @@ impl State {
                 return;
             }
             if let Err(error) = log.append(*position, block, max_bytes) {
-                return self.events.disk_errors.push(error);
+                self.events.disk_errors.push(error);
+                return;
             }
-            self.last_batch = batch;
+            self.last_batch_time = block.time;
+            self.last_batch_bytes = batch_bytes;
             if !self.limits.fsync {
                 self.synced = log.end();
-                log.sync();
+                // Without `fsync` the job is never run. Taking it releases the files that it holds.
+                drop(log.sync());
             }
             self.remove_slot(0);
         }
     }
 
-    /// Drops the oldest segment or slot, if the queue may. The newest slot always stays.
+    /// Drops the oldest segment or slot of a `drop_oldest` queue, and returns whether it did. The
+    /// newest slot always stays.
     fn shed(&mut self) -> bool {
+        if self.limits.on_full != OnFull::DropOldest {
+            return false;
+        }
         let oldest = self.log.as_ref().and_then(Log::oldest_end);
         let finished = self.slots.front().is_some_and(|slot| slot.block.is_some());
         let second = self.slots.get(1).filter(|_| finished).map(|slot| slot.position);
-        let (Some(to), OnFull::DropOldest) = (oldest.or(second), self.limits.on_full) else {
-            return false;
-        };
+        let Some(to) = oldest.or(second) else { return false };
         self.events.shed += to.saturating_sub(self.next);
         self.is_overtaken |= to >= self.next && self.in_window > 0;
-        (self.next, self.settled) = (self.next.max(to), self.settled.max(to));
+        self.next = self.next.max(to);
+        self.settled = self.settled.max(to);
         match &mut self.log {
             Some(log) if oldest.is_some() => {
                 if to == log.end() {
@@ -256,7 +274,7 @@ impl State {
         true
     }
 
-    /// The sync that is due, and the position up to which it makes points safe.
+    /// The pending sync job, if any, and the position up to which it makes points durable.
     pub(super) fn begin_sync(&mut self) -> Option<(SyncJob, u64)> {
         let log = self.log.as_mut()?;
         Some((log.sync()?, log.end()))
@@ -273,16 +291,21 @@ impl State {
         }
     }
 
-    /// Whether the next round is one that may have reached the backend before a restart.
+    /// Whether the next send window may already have reached the backend before a restart.
     pub(super) fn is_replay(&self) -> bool {
         self.next < self.replay
     }
 
-    /// The next round: finished blocks of `max_plain` bytes at most, or else one. After a restart it
-    /// is the round that was being sent, since Prometheus refuses old and new samples together.
+    /// Takes the next send window: compressed blocks of at most `max_plain` uncompressed bytes, and
+    /// at least one block.
+    ///
+    /// After a restart, the first window is exactly the one that was in flight, because Prometheus
+    /// refuses a request that mixes samples it already has with new ones.
     pub(super) fn take(&mut self, max_plain: usize) -> Vec<Block> {
-        let (is_replay, replay) = (self.is_replay(), self.replay);
-        let (mut blocks, mut plain) = (Vec::<Block>::new(), 0);
+        let is_replay = self.is_replay();
+        let replay = self.replay;
+        let mut blocks = Vec::<Block>::new();
+        let mut plain = 0;
         loop {
             let wants = |position: u64, plain_size: usize, time: Timestamp| match blocks.first() {
                 None => true,
@@ -302,13 +325,14 @@ impl State {
         }
         self.is_overtaken = false;
         if blocks.is_empty() {
-            self.settle()
+            self.settle();
         } else {
-            self.save_cursor()
+            self.save_cursor();
         }
         blocks
     }
 
+    /// Reads the next block and its position, from the disk or else from memory.
     fn read(&mut self, wants: impl RecordFilter) -> Option<(u64, Block)> {
         let read = |log: &mut Log| log.read(self.next, &wants);
         match self.log.as_mut().map_or(Ok(ReadResult::End), read) {
@@ -322,40 +346,50 @@ impl State {
         }
         let slot = self.slots.get(self.slots.partition_point(|slot| slot.position < self.next));
         let position = slot.map_or(self.end, |slot| slot.position);
-        self.events.damaged += position - std::mem::replace(&mut self.next, position);
+        self.events.damaged += position - self.next;
+        self.next = position;
         let block = slot?.block.as_ref()?;
         wants(position, block.part.plain_size(), block.time).then(|| (position, block.clone()))
     }
 
-    /// Notes that the fate of some of the round's points is known.
+    /// Records that some of the send window's points are delivered or dropped.
     pub(super) fn account(&mut self, points: u64) {
         self.in_window -= points;
     }
 
-    /// Ends the round, and frees what it took.
+    /// Ends the send window, and frees its slots and segments.
     pub(super) fn settle(&mut self) {
-        if std::mem::replace(&mut self.settled, self.next) == self.next {
+        if self.settled == self.next {
             return;
         }
+        self.settled = self.next;
         while self.slots.front().is_some_and(|slot| slot.position < self.settled) {
             self.remove_slot(0);
         }
         self.save_cursor();
-        self.log.iter_mut().for_each(|log| log.release(self.settled));
+        if let Some(log) = &mut self.log {
+            log.release(self.settled);
+        }
         self.save();
     }
 
-    /// Stores where it stands, for the next process.
+    /// Saves the blocks and the cursor for the next process, or removes the files of an empty
+    /// queue.
     pub(super) fn close(&mut self) {
         self.save();
         self.save_cursor();
-        let is_empty = self.points() == 0;
-        self.log.iter_mut().filter(|_| is_empty).for_each(Log::clear);
+        if self.points() == 0
+            && let Some(log) = &mut self.log
+        {
+            log.clear();
+        }
     }
 
     fn save_cursor(&mut self) {
-        let marked =
-            self.log.as_mut().map(|log| log.save_cursor(self.settled, self.next.max(self.replay)));
-        self.events.disk_errors.extend(marked.and_then(Result::err));
+        if let Some(log) = &mut self.log
+            && let Err(error) = log.save_cursor(self.settled, self.next.max(self.replay))
+        {
+            self.events.disk_errors.push(error);
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! The replicas of a backend, and which of them owns a key.
+//! The members (replicas) of a sharded backend, and which member owns each key.
 //!
-//! Ownership is by rendezvous hashing: each member scores each key, and the highest wins. So a
-//! member that comes or goes moves only the keys that it wins. Senders of every release must agree,
-//! so the hashes never change.
+//! Ownership is by rendezvous hashing: each member scores each key, and the highest score wins. So
+//! a member that joins or leaves moves only its own keys. Senders of different releases must agree
+//! on the owners, so the hashes must never change.
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -16,10 +16,10 @@ use serde::Deserialize;
 use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
 
-/// Each has a queue, with its files.
+/// The most members of one exporter. Each member costs a queue and its open files.
 pub(crate) const MAX_MEMBERS: usize = 256;
 
-/// By their [`id`].
+/// The members' URLs, by member [`id`].
 pub(super) type Members = BTreeMap<u64, Url>;
 
 fn hash(seed: u64, text: &str) -> u64 {
@@ -28,41 +28,47 @@ fn hash(seed: u64, text: &str) -> u64 {
     hasher.finish()
 }
 
-/// Of the host and port alone, so that senders which differ in protocol or TLS still agree.
+/// A member's id. It hashes only the host and port, so senders that differ in protocol or TLS
+/// agree.
 pub(crate) fn id(url: &Url) -> u64 {
     hash(0, &url.host_and_port().to_ascii_lowercase())
 }
 
-/// `None` if there is no member.
+/// The id of the member that owns `key`, or `None` if there are no members.
 pub(super) fn owner(key: &str, members: impl Iterator<Item = u64>) -> Option<u64> {
     members.max_by_key(|&member| (hash(member, key), member))
 }
 
-/// The `discover` table.
+/// The `discover` table, which finds a backend's replicas in DNS.
 #[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "discover")]
 pub(crate) struct Discover {
-    /// SRV names a StatefulSet's pods, whose names outlast their addresses. A name that begins with
-    /// `_` takes the records' ports too.
+    /// The type of DNS record. SRV gives a StatefulSet's pod names, which outlast the pods'
+    /// addresses. If the name begins with `_`, the records' ports are used too.
     #[serde(rename = "type")]
     kind: Kind,
-    /// The time between look-ups. One that fails or finds nothing changes nothing.
+    /// The time between look-ups. A look-up that fails or finds nothing leaves the members
+    /// unchanged.
     refresh: Period,
-    /// How long a member may be missing from the answers before its keys move.
+    /// How long a member may be missing from DNS answers before its keys move.
     leave_after: Period<true>,
-    /// The server to ask, instead of those in `/etc/resolv.conf`.
+    /// The DNS server to ask, instead of the servers in `/etc/resolv.conf`.
     name_server: String,
 }
 
 impl Default for Discover {
     fn default() -> Self {
-        let (refresh, leave_after) = (Period::seconds(10), Period::seconds(120));
-        Self { kind: Kind::Srv, refresh, leave_after, name_server: String::new() }
+        Self {
+            kind: Kind::Srv,
+            refresh: Period::seconds(10),
+            leave_after: Period::seconds(120),
+            name_server: String::new(),
+        }
     }
 }
 
-/// Where the members come from.
+/// Where a sharded exporter's members come from: a fixed list, or DNS.
 #[derive(Clone)]
 pub(crate) enum Source {
     List(Vec<Url>),
@@ -70,16 +76,18 @@ pub(crate) enum Source {
 }
 
 impl Discover {
-    /// The members are the servers that the host of `endpoint` stands for.
+    /// Validates the table. The members will be the servers that the host of `endpoint` resolves
+    /// to.
     pub(crate) fn build(self, endpoint: Url) -> Result<Source, ConfigError> {
         let host = endpoint.host();
         if host.starts_with('[') || host.parse::<std::net::Ipv4Addr>().is_ok() {
             let fix = "write the name of a headless Service in it, or list `endpoints` instead";
             return Err(ConfigError::new("endpoint", "`discover` needs a DNS name", fix));
         }
-        // A name such as `_otlp._tcp.…` asks for one port's records. Any other gives every port's.
-        let port =
-            Some(endpoint.port()).filter(|_| self.kind != Kind::Srv || !host.starts_with('_'));
+        // An SRV name such as `_otlp._tcp.…` has one port's records, whose port is used. Any other
+        // name has a record for every port of the Service, so the port comes from the URL.
+        let uses_record_ports = self.kind == Kind::Srv && host.starts_with('_');
+        let port = if uses_record_ports { None } else { Some(endpoint.port()) };
         let query = Query::new(("endpoint", host), self.kind, port, &self.name_server);
         let query = query.map_err(|mut error| {
             if error.path == [Step::Key("name_server")] {
@@ -93,40 +101,50 @@ impl Discover {
     }
 }
 
-/// The members that DNS has named lately. A pod that restarts is missing for a while, and must keep
-/// its keys: it has their open windows.
+/// Tracks the members that DNS has named recently.
+///
+/// A restarting pod is missing from DNS for a while. It keeps its keys until `leave_after`, because
+/// it holds their open aggregation windows.
 #[derive(Clone)]
 pub(crate) struct MemberTracker {
     pub(super) endpoint: Url,
     leave_after: Duration,
-    /// Each with the time since which it is missing.
-    members: BTreeMap<u64, (Url, Option<Instant>)>,
+    members: BTreeMap<u64, TrackedMember>,
+}
+
+#[derive(Clone)]
+struct TrackedMember {
+    url: Url,
+    missing_since: Option<Instant>,
 }
 
 impl MemberTracker {
-    /// Goes on from the members that a predecessor had.
+    /// Starts from the members that the exporter had before a reload.
     pub(super) fn inherit(&mut self, members: &Members) {
-        let own = |(&id, url): (&u64, &Url)| {
-            Some((id, (self.endpoint.with_server(&url.host_and_port())?, None)))
-        };
-        self.members = members.iter().filter_map(own).collect();
+        self.members.clear();
+        for (&id, old_url) in members {
+            if let Some(url) = self.endpoint.with_server(&old_url.host_and_port()) {
+                self.members.insert(id, TrackedMember { url, missing_since: None });
+            }
+        }
     }
 
-    /// Takes an answer. An empty one changes nothing, since there would be nowhere to move keys to.
+    /// Applies a DNS answer, and returns the current members. An empty answer removes no member,
+    /// because the keys would have nowhere to move.
     pub(super) fn update(&mut self, servers: &[String], now: Instant) -> Members {
         let urls = servers.iter().filter_map(|server| self.endpoint.with_server(server));
         let named: Members = urls.map(|url| (id(&url), url)).collect();
-        self.members.retain(|id, (_, missing)| {
+        self.members.retain(|id, member| {
             named.is_empty()
                 || named.contains_key(id)
-                || now - *missing.get_or_insert(now) < self.leave_after
+                || now - *member.missing_since.get_or_insert(now) < self.leave_after
         });
         for (id, url) in named {
             if self.members.len() < MAX_MEMBERS || self.members.contains_key(&id) {
-                self.members.insert(id, (url, None));
+                self.members.insert(id, TrackedMember { url, missing_since: None });
             }
         }
-        self.members.iter().map(|(&id, (url, _))| (id, url.clone())).collect()
+        self.members.iter().map(|(&id, member)| (id, member.url.clone())).collect()
     }
 }
 
@@ -140,7 +158,9 @@ mod tests {
 
     fn owners(members: &[u64]) -> Vec<usize> {
         let owner = |n| owner(&format!("node=n{n}"), members.iter().copied()).unwrap();
-        (0..10_000).map(|n| members.iter().position(|&own| own == owner(n)).unwrap()).collect()
+        (0..10_000)
+            .map(|n| members.iter().position(|&member| member == owner(n)).unwrap())
+            .collect()
     }
 
     #[test]
@@ -154,7 +174,7 @@ mod tests {
         let (before, after) = (owners(&ids(4)), owners(&ids(5)));
         assert!(before.iter().zip(&after).all(|(before, after)| after == before || *after == 4));
         for member in 0..5 {
-            let share = after.iter().filter(|&&own| own == member).count();
+            let share = after.iter().filter(|&&owner| owner == member).count();
             assert!((1850..2150).contains(&share), "{share}");
         }
     }
@@ -162,9 +182,8 @@ mod tests {
     #[test]
     fn a_member_leaves_only_after_it_has_been_missing_for_a_while() {
         let source = Discover::default().build("http://gateways:1".parse().unwrap()).unwrap();
-        let (Source::Dns { mut tracker, .. }, start) = (source, Instant::now()) else {
-            unreachable!()
-        };
+        let Source::Dns { mut tracker, .. } = source else { unreachable!() };
+        let start = Instant::now();
         for (seconds, answer, expected) in [
             (0, "a:1 b:1", "a b"),
             (10, "a:1", "a b"),

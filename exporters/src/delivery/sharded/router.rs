@@ -1,4 +1,4 @@
-//! Takes one queue's requests to the members that own their keys now.
+//! Routes one queue's requests to the members that currently own their keys.
 
 use std::sync::Arc;
 
@@ -10,10 +10,11 @@ use gpupipe_wire::{Chunk, DecodeError};
 use parking_lot::Mutex;
 
 use super::members::{Members, owner};
-use crate::delivery::{Outcome, Transport};
+use crate::delivery::outcome::Outcome;
+use crate::delivery::transport::Transport;
 use crate::shard_key::{Request, ShardKey};
 
-/// What an exporter's queues have in common.
+/// The routing state that all queues of a sharded exporter share.
 pub(super) struct Routes {
     pub key: ShardKey,
     pub compression: Compression,
@@ -23,27 +24,38 @@ pub(super) struct Routes {
 #[derive(Default)]
 pub(super) struct State {
     pub members: Arc<Members>,
-    /// The members by which points were put in the queues. Empty if that is not known.
+    /// The members by which the queued points were assigned to queues. Empty if that is unknown.
     pub layout: Vec<u64>,
 }
 
 impl State {
-    /// Whether each queue holds just what its own member owns.
+    /// Whether each queue holds only keys that its own member owns.
     pub(super) fn is_laid_out(&self) -> bool {
         !self.layout.is_empty() && self.layout.iter().eq(self.members.keys())
     }
 }
 
-/// Gives the way to one member.
+/// Creates the transport to one member.
 pub(crate) type Dial<T> = Arc<dyn Fn(&Url) -> T + Send + Sync>;
 
+/// The transport of one shard's queue. It sends a request straight to the shard's member, or, if
+/// the members have changed since the points were queued, divides the request among its keys'
+/// owners.
 pub(super) struct Router<T> {
     routes: Arc<Routes>,
     shard: Option<u64>,
     dial: Dial<T>,
-    /// A request that some members have yet to take, their part of it, and its points that were
-    /// rejected. The others must not get theirs again.
-    unfinished: Option<(Bytes, Vec<u8>, u64)>,
+    unfinished: Option<Unfinished>,
+}
+
+/// A request that only some members have accepted. Those members must not get their parts again.
+struct Unfinished {
+    /// The whole request, to recognise its retry.
+    body: Bytes,
+    /// The uncompressed parts that are still to be delivered.
+    rest: Vec<u8>,
+    /// The points that members have rejected so far.
+    rejected: u64,
 }
 
 impl<T: Transport> Router<T> {
@@ -51,11 +63,12 @@ impl<T: Transport> Router<T> {
         Self { routes, shard, dial, unfinished: None }
     }
 
-    /// Sends each member its part of `plain`.
+    /// Divides the uncompressed request `plain` by key, and sends each member its part.
     async fn scatter(&mut self, plain: &[u8], members: &Members) -> Result<Scattered, DecodeError> {
         let request = Request::decode(plain)?;
         let parts = self.routes.key.divide(&request, |key| owner(&key, members.keys().copied()));
-        let (dial, compression) = (&self.dial, self.routes.compression);
+        let dial = &self.dial;
+        let compression = self.routes.compression;
         let send = |(member, chunks): (Option<u64>, Vec<Chunk>)| async move {
             let points: u64 = chunks.iter().map(|chunk| chunk.points).sum();
             let plain: Vec<u8> = chunks.into_iter().flat_map(|chunk| chunk.bytes).collect();
@@ -78,7 +91,8 @@ impl<T: Transport> Router<T> {
                 failure => {
                     all.rest.extend(plain);
                     all.failure = Some(match failure {
-                        // A probe might reach another member, and so blame the data for an outage.
+                        // `Failed` would trigger probes. A probe might reach a healthy member, and
+                        // the data would then be blamed for another member's outage.
                         Outcome::Failed(cause) => Outcome::retry(cause),
                         other => other,
                     });
@@ -89,10 +103,12 @@ impl<T: Transport> Router<T> {
     }
 }
 
+/// The combined result of sending each member its part of a request.
 #[derive(Default)]
 struct Scattered {
-    /// The parts that must go again, and why the last of them did not arrive.
+    /// The uncompressed parts that must be sent again.
     rest: Vec<u8>,
+    /// The outcome of the last part that must be sent again.
     failure: Option<Outcome>,
     rejected: u64,
     message: String,
@@ -100,7 +116,8 @@ struct Scattered {
 
 impl Scattered {
     fn reject(&mut self, points: u64, message: String) {
-        (self.rejected, self.message) = (self.rejected + points, message);
+        self.rejected += points;
+        self.message = message;
     }
 }
 
@@ -115,11 +132,14 @@ impl<T: Transport> Transport for Router<T> {
             let state = self.routes.state.lock();
             (state.members.clone(), state.is_laid_out())
         };
-        let own = self.shard.and_then(|id| members.get(&id)).filter(|_| is_laid_out);
-        let (plain, rejected) = match (self.unfinished.take().filter(|last| last.0 == body), own) {
-            (Some((_, rest, rejected)), _) => (Ok(rest.into()), rejected),
-            (None, Some(url)) => return send_to((self.dial)(url), &body).await,
-            (None, None) => (self.routes.compression.decompress(body.clone()), 0),
+        let (plain, rejected) = match self.unfinished.take() {
+            Some(last) if last.body == body => (Ok(last.rest.into()), last.rejected),
+            _ => {
+                if is_laid_out && let Some(url) = self.shard.and_then(|id| members.get(&id)) {
+                    return send_to((self.dial)(url), &body).await;
+                }
+                (self.routes.compression.decompress(body.clone()), 0)
+            }
         };
         let scattered = match plain {
             Ok(plain) => self.scatter(&plain, &members).await,
@@ -127,7 +147,7 @@ impl<T: Transport> Transport for Router<T> {
         };
         match scattered {
             Ok(Scattered { rest, failure: Some(failure), rejected: more, .. }) => {
-                self.unfinished = Some((body, rest, rejected + more));
+                self.unfinished = Some(Unfinished { body, rest, rejected: rejected + more });
                 failure
             }
             Ok(Scattered { rejected: more, message, .. }) => {

@@ -1,9 +1,10 @@
-//! What is sent to a remote-write backend.
+//! The transport to a remote-write backend.
 //!
-//! A Prometheus that has native histograms switched off answers 500 to them, for ever. So a request
-//! that keeps failing so is sent in two parts, and the samples go first.
+//! A Prometheus with native histograms switched off always answers 500 to them. So a request that
+//! keeps getting 500 is sent in two parts: first the samples, then the native histograms.
 
 mod negotiator;
+mod version;
 
 use bytes::Bytes;
 use gpupipe_net::http::{Client, Url};
@@ -12,25 +13,15 @@ use gpupipe_wire::compress::Compression::Snappy;
 use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder, Split};
 use gpupipe_wire::translate::Options;
 use negotiator::Negotiator;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use tracing::Span;
+pub(super) use version::Version;
 
 use crate::delivery::{Outcome, Transport};
 
-/// Answers of 500 in a row, after which native histograms are suspected.
+/// After this many 500 responses in a row, native histograms are suspected as the cause.
 const SUSPECT_NATIVE_AFTER: u32 = 3;
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
-#[schemars(inline)]
-pub(super) enum Version {
-    #[default]
-    #[serde(rename = "1.0")]
-    One,
-    #[serde(rename = "2.0")]
-    Two,
-}
-
-/// The keys that choose what is sent beside samples. `None` is the version's default.
+/// The config keys that choose what is sent besides samples. `None` means the version's default.
 #[derive(Clone, Copy)]
 pub(super) struct Content {
     pub version: Version,
@@ -40,7 +31,7 @@ pub(super) struct Content {
 }
 
 pub(super) fn encoder(content: Content, options: Options) -> Box<dyn Encoder> {
-    // All three are outside the 1.0 specification.
+    // Metadata, exemplars and native histograms are all outside the 1.0 specification.
     let for_v2 = content.version == Version::Two;
     let extras = Extras {
         for_v2,
@@ -51,22 +42,23 @@ pub(super) fn encoder(content: Content, options: Options) -> Box<dyn Encoder> {
     Box::new(RemoteWriteEncoder::with_extras(options, extras))
 }
 
-/// A request in two bodies.
+/// A request that is split into its native histograms and everything else.
 struct Parts {
-    /// `None` if there are only native histograms.
+    /// Everything but the native histograms, or `None` if the request has no other samples.
     rest: Option<Bytes>,
     native: Bytes,
     histograms: u64,
 }
 
 impl Parts {
-    /// `None` if `body` has no native histograms.
+    /// Splits a request. Returns `None` if it has no native histograms.
     fn of(body: &Bytes) -> Option<Self> {
         let split = remote_write::split_native(&Snappy.decompress(body.clone()).ok()?).ok();
         let Split { mut native, histograms, mut rest, has_samples } =
             split.filter(|split| split.histograms > 0)?;
         let pack = |plain| Snappy.body(plain).ok().map(Bytes::from);
-        // That metadata alone is taken would prove nothing.
+        // A backend that accepts metadata alone has not shown that it works, so metadata with no
+        // samples stays with the histograms.
         let rest = if has_samples {
             Some(pack(rest)?)
         } else {
@@ -77,39 +69,56 @@ impl Parts {
     }
 }
 
+/// A request whose samples have been delivered, and whose native histograms are still to be sent.
+struct HalfDone {
+    body: Bytes,
+    /// The samples that the backend rejected.
+    rejected: u64,
+}
+
 pub(super) struct Backend {
     negotiator: Negotiator,
-    /// Answers of 500 in a row.
+    /// The number of 500 responses in a row.
     failures: u32,
-    /// It has failed on native histograms while it took samples, and has taken none since.
+    /// The backend has failed on native histograms while it accepted samples, and has accepted no
+    /// native histogram since.
     refuses_native: bool,
-    /// A body whose samples are delivered, but for this many, and must not be sent again.
-    half_done: Option<(Bytes, u64)>,
+    /// The request whose samples must not be sent again when it is retried.
+    half_done: Option<HalfDone>,
 }
 
 impl Backend {
-    /// `name` is the exporter's, for the log.
-    pub(super) fn new(client: Client, url: Url, content: Content, name: &str) -> Self {
-        let negotiator = Negotiator::new(client, url, content.version, name);
+    /// `span` is the exporter's log span.
+    pub(super) fn new(client: Client, url: Url, content: Content, span: Span) -> Self {
+        let negotiator = Negotiator::new(client, url, content.version, span);
         Self { negotiator, failures: 0, refuses_native: false, half_done: None }
     }
 
+    /// Sends a request's samples, and then its native histograms in a second request.
     async fn send_apart(&mut self, body: Bytes, parts: Parts) -> Outcome {
-        let done = self.half_done.take_if(|(done, _)| *done == body).map(|(_, lost)| lost);
-        let (lost, mut message) = match (done, &parts.rest) {
-            (None, Some(rest)) => match self.negotiator.send(rest.clone()).await.outcome {
-                Outcome::Accepted { rejected, message } => (rejected, message),
+        let mut lost = 0;
+        let mut message = String::new();
+        // Unless samples were accepted just now, a 500 could equally be an outage.
+        let mut is_proved = self.refuses_native;
+        if let Some(done) = self.half_done.take_if(|done| done.body == body) {
+            lost = done.rejected;
+        } else if let Some(rest) = &parts.rest {
+            match self.negotiator.send(rest.clone()).await.outcome {
+                Outcome::Accepted { rejected, message: cause } => {
+                    lost = rejected;
+                    message = cause;
+                    is_proved = true;
+                }
                 other => return other,
-            },
-            _ => (done.unwrap_or(0), String::new()),
-        };
+            }
+        }
         let reply = self.negotiator.send(parts.native).await;
-        // Without samples that were taken just now, a 500 could as well be an outage.
-        let is_proved = parts.rest.is_some() && done.is_none() || self.refuses_native;
         let rejected = match (reply.outcome, reply.internal_error) {
-            (Outcome::Accepted { rejected, message: own }, _) => {
+            (Outcome::Accepted { rejected, message: cause }, _) => {
                 self.refuses_native = false;
-                message = if rejected > 0 { own } else { message };
+                if rejected > 0 {
+                    message = cause;
+                }
                 rejected
             }
             (_, Some(cause)) if is_proved || cause.contains("histogram") => {
@@ -126,7 +135,7 @@ impl Backend {
             }
             (outcome, _) => {
                 if parts.rest.is_some() {
-                    self.half_done = Some((body, lost));
+                    self.half_done = Some(HalfDone { body, rejected: lost });
                 }
                 return outcome;
             }
@@ -138,14 +147,15 @@ impl Backend {
 
 impl Transport for Backend {
     async fn send(&mut self, body: Bytes) -> Outcome {
-        let is_begun = self.half_done.as_ref().is_some_and(|(done, _)| *done == body);
+        let is_begun = self.half_done.as_ref().is_some_and(|done| done.body == body);
         if (self.failures >= SUSPECT_NATIVE_AFTER || self.refuses_native || is_begun)
             && let Some(parts) = Parts::of(&body)
         {
             return self.send_apart(body, parts).await;
         }
         let reply = self.negotiator.send(body).await;
-        self.failures = reply.internal_error.map_or(0, |_| self.failures.saturating_add(1));
+        let is_internal_error = reply.internal_error.is_some();
+        self.failures = if is_internal_error { self.failures.saturating_add(1) } else { 0 };
         reply.outcome
     }
 }

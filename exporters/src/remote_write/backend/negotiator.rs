@@ -1,4 +1,4 @@
-//! The version that a backend takes, and what its answers mean.
+//! Negotiates the remote-write version with a backend, and classifies the backend's responses.
 
 use std::time::Duration;
 
@@ -9,19 +9,22 @@ use gpupipe_wire::remote_write::{self, Counts, Downgrade};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use tokio::time::Instant;
+use tracing::Span;
 
-use super::Version;
+use super::version::Version;
 use crate::delivery::Outcome;
 
 /// How long 1.0 is sent before 2.0 is tried again, in case the backend has been upgraded.
 const FALLBACK_PERIOD: Duration = Duration::from_secs(600);
+/// How often metric metadata is resent after falling back to 1.0.
 const METADATA_PERIOD: Duration = Duration::from_secs(60);
-/// A 2.0 request with only the empty symbol, compressed.
+/// A snappy-compressed 2.0 request with no series, and only the empty symbol.
 const EMPTY_V2: &[u8] = b"\x02\x04\x22\x00";
 
+/// The outcome of a request, with the detail that tells whether native histograms caused a failure.
 pub(super) struct Reply {
     pub outcome: Outcome,
-    /// The answer, if it was 500.
+    /// The summary of the response, if its status was 500.
     pub internal_error: Option<String>,
 }
 
@@ -43,26 +46,28 @@ impl From<&Answer> for Reply {
     }
 }
 
-/// What is known of the backend.
+/// What is known about the remote-write version that the backend accepts.
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     /// The config asks for 1.0.
     One,
+    /// The config asks for 2.0, and the backend has not been asked yet.
     Untried,
+    /// The backend accepts 2.0.
     Two,
-    FallenBack {
-        until: Instant,
-    },
+    /// The backend has refused 2.0, and is sent 1.0 for now.
+    FallenBack { until: Instant },
 }
 
+/// Sends requests in the configured remote-write version, and falls back from 2.0 to 1.0 if needed.
 pub(super) struct Negotiator {
     client: Client,
     url: Url,
-    name: String,
-    /// By version.
-    fixed: [HeaderMap; 2],
+    span: Span,
+    v1_headers: HeaderMap,
+    v2_headers: HeaderMap,
     state: State,
-    /// The fallback has been logged.
+    /// The fallback to 1.0 has been logged.
     has_warned: bool,
     downgrade: Downgrade,
     metadata_sent: Instant,
@@ -81,16 +86,17 @@ fn unreadable(error: impl std::fmt::Display) -> Outcome {
 }
 
 impl Negotiator {
-    pub(super) fn new(client: Client, url: Url, version: Version, name: &str) -> Self {
+    pub(super) fn new(client: Client, url: Url, version: Version, span: Span) -> Self {
         Self {
             client,
             url,
-            name: name.into(),
-            fixed: [
-                headers("application/x-protobuf", "0.1.0"),
-                // With a space after the semicolon, Prometheus answers 204 and stores nothing.
-                headers("application/x-protobuf;proto=io.prometheus.write.v2.Request", "2.0.0"),
-            ],
+            span,
+            v1_headers: headers("application/x-protobuf", "0.1.0"),
+            // With a space after the semicolon, Prometheus answers 204 and stores nothing.
+            v2_headers: headers(
+                "application/x-protobuf;proto=io.prometheus.write.v2.Request",
+                "2.0.0",
+            ),
             state: if version == Version::One { State::One } else { State::Untried },
             has_warned: false,
             downgrade: Downgrade::default(),
@@ -98,7 +104,7 @@ impl Negotiator {
         }
     }
 
-    /// Sends queued chunks, joined and compressed.
+    /// Sends a body of queued blocks, converted to the version that the backend accepts.
     pub(super) async fn send(&mut self, body: Bytes) -> Reply {
         let reply = match self.state {
             State::One => self.post(Version::One, body).await.map(|answer| (&answer).into()),
@@ -108,17 +114,22 @@ impl Negotiator {
     }
 
     async fn post(&self, version: Version, body: Bytes) -> Result<Answer, Outcome> {
-        let answer = self.client.send(Method::POST, &self.url, &self.fixed[version as usize], body);
+        let headers = match version {
+            Version::One => &self.v1_headers,
+            Version::Two => &self.v2_headers,
+        };
+        let answer = self.client.send(Method::POST, &self.url, headers, body);
         answer.await.map_err(|error| Outcome::Failed(format!("cannot reach {}: {error}", self.url)))
     }
 
+    /// Sends a body as 2.0 unless the backend is known, or found, to accept only 1.0.
     async fn negotiate(&mut self, body: Bytes) -> Result<Reply, Outcome> {
         if matches!(self.state, State::FallenBack { until } if until <= Instant::now()) {
             self.state = State::Untried;
         }
         if self.state == State::Untried {
             // Prometheus stores a request that it refuses with 415, and would then refuse the same
-            // samples in 1.0 as out of order. So the first request has none.
+            // samples in 1.0 as out of order. So the version is tried with an empty request.
             let answer = self.post(Version::Two, Bytes::from_static(EMPTY_V2)).await?;
             match (answer.status, Reply::from(&answer)) {
                 (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
@@ -141,9 +152,10 @@ impl Negotiator {
         let is_success = matches!(reply.outcome, Outcome::Accepted { .. });
         match (answer.status, Counts::of_answer(&answer.headers)) {
             (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
-            // The request was read as an empty one of 1.0, unless there was nothing to count.
+            // A success with no written counts means that the backend read the 2.0 request as an
+            // empty 1.0 request, unless the request had nothing to count.
             (_, None) if is_success && sent != Counts::default() => self.fall_back(&answer),
-            // Either the version or the data is at fault, and only 1.0 can tell which.
+            // Either the version or the data is at fault, and resending as 1.0 shows which.
             (StatusCode::BAD_REQUEST, None) => {
                 let again = self.send_as_v1(&queued).await?;
                 if matches!(again.outcome, Outcome::Accepted { .. }) {
@@ -151,7 +163,7 @@ impl Negotiator {
                 }
                 return Ok(again);
             }
-            // What was written in part must not be sent again, whole or in halves.
+            // A partly written request must not be sent again, either whole or in halves.
             (status, Some(written))
                 if is_success
                     || status == StatusCode::BAD_REQUEST && written != Counts::default() =>
@@ -179,10 +191,10 @@ impl Negotiator {
     fn fall_back(&mut self, answer: &Answer) {
         self.state = State::FallenBack { until: Instant::now() + FALLBACK_PERIOD };
         if !std::mem::replace(&mut self.has_warned, true) {
-            let (name, status) = (&self.name, answer.status);
             tracing::warn!(
-                "exporter `{name}`: the backend does not take remote write 2.0 (it answered \
-                 {status}), so 1.0 is sent"
+                parent: &self.span,
+                "the backend does not take remote write 2.0 (it answered {}), so 1.0 is sent",
+                answer.status
             );
         }
     }

@@ -1,4 +1,4 @@
-//! A folder in memory, which can fail or crash at any one of its changes.
+//! An in-memory folder for tests, which can fail or crash at any chosen change to its files.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -19,7 +19,7 @@ pub(super) struct Stored {
 pub(super) struct DiskState {
     pub files: BTreeMap<String, Stored>,
     pub changes: usize,
-    /// These changes fail, a write after half of its bytes.
+    /// The numbers of the changes that fail. A failing write stores half of its bytes.
     pub failing: std::ops::Range<usize>,
     pub most_bytes: usize,
 }
@@ -27,10 +27,10 @@ pub(super) struct DiskState {
 impl DiskState {
     fn change(&mut self) -> io::Result<()> {
         self.changes += 1;
-        match self.failing.contains(&(self.changes - 1)) {
-            true => Err(ErrorKind::StorageFull.into()),
-            false => Ok(()),
+        if self.failing.contains(&(self.changes - 1)) {
+            return Err(ErrorKind::StorageFull.into());
         }
+        Ok(())
     }
 
     /// Whether the process has died: every change fails from now on.
@@ -38,7 +38,7 @@ impl DiskState {
         self.failing.end == usize::MAX && self.changes > self.failing.start
     }
 
-    /// Of what was not synced, keeps some, and leaves holes in it.
+    /// Simulates a power cut: a random part of the unsynced data survives, with holes in it.
     pub(super) fn cut_power(&mut self, random: &mut fastrand::Rng) {
         self.files.retain(|_, file| file.is_listed || random.bool());
         for Stored { bytes, synced, .. } in self.files.values_mut() {
@@ -58,19 +58,16 @@ pub(super) struct Disk(pub Arc<Mutex<DiskState>>);
 
 impl Folder for Disk {
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
-        Ok(self
-            .0
-            .lock()
-            .files
-            .iter()
-            .map(|(name, own)| (name.clone(), own.bytes.len() as u64))
-            .collect())
+        let disk = self.0.lock();
+        Ok(disk.files.iter().map(|(name, file)| (name.clone(), file.bytes.len() as u64)).collect())
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>> {
         let mut disk = self.0.lock();
         if !disk.files.contains_key(name) {
-            create.then_some(()).ok_or(ErrorKind::NotFound)?;
+            if !create {
+                return Err(ErrorKind::NotFound.into());
+            }
             disk.change()?;
             disk.files.insert(name.into(), Stored::default());
         }
@@ -80,13 +77,21 @@ impl Folder for Disk {
     fn remove(&self, name: &str) -> io::Result<()> {
         let mut disk = self.0.lock();
         // A full disk still removes files.
-        disk.change().or_else(|error| if disk.has_crashed() { Err(error) } else { Ok(()) })?;
+        if let Err(error) = disk.change()
+            && disk.has_crashed()
+        {
+            return Err(error);
+        }
         disk.files.remove(name).map(drop).ok_or(ErrorKind::NotFound.into())
     }
 
     fn sync(&self) -> io::Result<()> {
         let mut disk = self.0.lock();
-        disk.change().map(|()| disk.files.values_mut().for_each(|own| own.is_listed = true))
+        disk.change()?;
+        for file in disk.files.values_mut() {
+            file.is_listed = true;
+        }
+        Ok(())
     }
 }
 
@@ -100,7 +105,8 @@ impl File for (Disk, String) {
 
     fn write(&self, offset: u64, pieces: &[&[u8]]) -> io::Result<()> {
         let bytes = &pieces.concat()[..];
-        let (mut disk, offset) = (self.0.0.lock(), offset as usize);
+        let mut disk = self.0.0.lock();
+        let offset = offset as usize;
         if disk.has_crashed() {
             return disk.change();
         }
@@ -109,20 +115,24 @@ impl File for (Disk, String) {
         let file = &mut disk.files.get_mut(&self.1).unwrap().bytes;
         file.resize(file.len().max(offset + bytes.len()), 0);
         file[offset..][..bytes.len()].copy_from_slice(bytes);
-        let used = disk.files.values().map(|own| own.bytes.len().next_multiple_of(4096)).sum();
+        let used = disk.files.values().map(|file| file.bytes.len().next_multiple_of(4096)).sum();
         disk.most_bytes = disk.most_bytes.max(used);
         outcome
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
         let mut disk = self.0.0.lock();
-        disk.change().map(|()| disk.files.get_mut(&self.1).unwrap().bytes.truncate(size as usize))
+        disk.change()?;
+        disk.files.get_mut(&self.1).unwrap().bytes.truncate(size as usize);
+        Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
         let mut disk = self.0.0.lock();
         disk.change()?;
-        disk.files.get_mut(&self.1).into_iter().for_each(|own| own.synced = own.bytes.clone());
+        if let Some(file) = disk.files.get_mut(&self.1) {
+            file.synced = file.bytes.clone();
+        }
         Ok(())
     }
 }

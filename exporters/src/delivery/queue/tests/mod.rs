@@ -1,3 +1,5 @@
+//! Tests of the queue's state against damaged files, restarts and size limits.
+
 mod disk;
 mod model;
 
@@ -9,9 +11,9 @@ use gpupipe_wire::Chunk;
 use gpupipe_wire::compress::Compression;
 
 use super::record::{self, HEADER_BYTES};
-use super::state::{Events, Limits, State};
-use crate::delivery::block::Block;
-use crate::delivery::{Format, OnFull, Packing};
+use super::state::{Events, State};
+use crate::delivery::block::{Block, Format, Packing};
+use crate::delivery::settings::{Limits, OnFull};
 
 const ROOMY: Limits = Limits { max_bytes: 1 << 30, on_full: OnFull::Block, fsync: false };
 
@@ -24,7 +26,7 @@ fn packed(bytes: Vec<u8>, points: u64) -> Block {
     packing.pack(Chunk { bytes, points }, Timestamp(0)).unwrap()
 }
 
-/// About `size` bytes that repeat its number.
+/// A block of about `size` bytes, which repeat `number`.
 fn block(number: usize, size: usize) -> Block {
     packed((number as u64).to_le_bytes().repeat(size / 8), number as u64 % 7 + 1)
 }
@@ -33,8 +35,8 @@ fn number(block: &Block) -> usize {
     u64::from_le_bytes(*block.part.bytes().first_chunk().unwrap()) as usize
 }
 
-/// A disk on which a clean stop has left these blocks.
-fn left(blocks: &[Block]) -> Disk {
+/// A disk on which a clean shutdown has left `blocks` queued.
+fn disk_with(blocks: &[Block]) -> Disk {
     let disk = Disk::default();
     let mut state = open(ROOMY, &disk);
     for block in blocks {
@@ -45,13 +47,14 @@ fn left(blocks: &[Block]) -> Disk {
     disk
 }
 
-/// What is read once `harm` has been done to the segment, and the points counted as damaged.
+/// Applies `damage` to the segment that holds `blocks`. Returns the numbers of the blocks that can
+/// still be read, and the points that are counted as damaged.
 fn after(blocks: &[Block], damage: impl FnOnce(&mut Vec<u8>)) -> (Vec<usize>, u64) {
-    let disk = left(blocks);
+    let disk = disk_with(blocks);
     damage(&mut disk.0.lock().files.values_mut().next().unwrap().bytes);
     let mut state = open(ROOMY, &disk);
     let found = state.take(usize::MAX);
-    assert!(found.iter().all(|own| own.part.bytes() == blocks[number(own)].part.bytes()));
+    assert!(found.iter().all(|read| read.part.bytes() == blocks[number(read)].part.bytes()));
     (found.iter().map(number).collect(), state.events.damaged)
 }
 
@@ -70,7 +73,8 @@ fn damage_anywhere_costs_just_the_records_that_it_touches() {
         }
         assert_eq!(after(&blocks, |bytes| bytes.truncate(at)), without(at, usize::MAX), "cut {at}");
         let end = (at + 100).min(5 * RECORD);
-        let invert = |bytes: &mut Vec<u8>| bytes[at..end].iter_mut().for_each(|own| *own = !*own);
+        let invert =
+            |bytes: &mut Vec<u8>| bytes[at..end].iter_mut().for_each(|byte| *byte = !*byte);
         assert_eq!(after(&blocks, invert), without(at, end - 1), "overwrite {at}");
     }
 }
@@ -84,8 +88,8 @@ fn a_record_that_a_sender_has_put_in_its_data_is_never_read() {
 }
 
 #[test]
-fn the_round_in_flight_at_a_crash_is_sent_again_as_it_was() {
-    let disk = left(&(0..6).map(|number| block(number, 80)).collect::<Vec<_>>());
+fn the_window_in_flight_at_a_crash_is_sent_again_as_it_was() {
+    let disk = disk_with(&(0..6).map(|number| block(number, 80)).collect::<Vec<_>>());
     let numbers = |blocks: Vec<Block>| blocks.iter().map(number).collect::<Vec<_>>();
     let mut state = open(ROOMY, &disk);
     assert_eq!(numbers(state.take(80)), [0]);
@@ -103,7 +107,8 @@ fn the_round_in_flight_at_a_crash_is_sent_again_as_it_was() {
 
 #[test]
 fn a_block_that_is_larger_than_the_queue_is_acknowledged_once_delivered() {
-    let (disk, big) = (Disk::default(), block(0, 100_000));
+    let disk = Disk::default();
+    let big = block(0, 100_000);
     let mut state = open(Limits { max_bytes: 1, ..ROOMY }, &disk);
     let position = state.reserve(big.points, 0);
     state.fill(position, Some(big), u64::MAX);

@@ -1,4 +1,5 @@
-//! Generated histories, each run with a fault at every one of its changes to the disk.
+//! Model tests of the queue: random sequences of operations, each rerun with a fault injected at
+//! every one of its changes to the disk.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ const MAX_BYTES: u64 = 96 << 10;
 enum Fault {
     Kill,
     PowerCut,
-    /// So many changes fail, and the process goes on.
+    /// This many changes to the disk fail in a row, and the process keeps running.
     Errors(usize),
 }
 
@@ -18,42 +19,46 @@ struct Model {
     disk: Disk,
     limits: Limits,
     state: State,
-    /// Each block that has been given a place, by its number.
+    /// Every block that has reserved a position, indexed by its number.
     blocks: Vec<Block>,
-    /// Places that are not yet filled, and blocks that wait for their acknowledgement.
+    /// The number and the position of each block whose reservation is not yet filled.
     unfilled: Vec<(usize, u64)>,
+    /// The number and the end position of each block that is not yet acknowledged.
     waiting: Vec<(usize, u64)>,
     acknowledged: BTreeSet<usize>,
     window: Vec<Block>,
-    /// What the backend has been sent.
+    /// The block numbers of each window that the backend has been sent.
     windows: Vec<Vec<usize>>,
-    /// Points that this process has been given or has found, and has delivered.
-    registry: (u64, u64),
+    /// The points that the current process has queued or recovered.
+    points_in: u64,
+    /// The points that the current process has delivered.
+    points_out: u64,
 }
 
 impl Model {
     fn new(limits: Limits, disk: Disk) -> Self {
-        let (blocks, unfilled, waiting, acknowledged, window, windows, registry) =
-            Default::default();
-        let state = open(limits, &disk);
         Self {
+            state: open(limits, &disk),
             disk,
             limits,
-            state,
-            blocks,
-            unfilled,
-            waiting,
-            acknowledged,
-            window,
-            windows,
-            registry,
+            blocks: Vec::new(),
+            unfilled: Vec::new(),
+            waiting: Vec::new(),
+            acknowledged: BTreeSet::new(),
+            window: Vec::new(),
+            windows: Vec::new(),
+            points_in: 0,
+            points_out: 0,
         }
     }
 
     fn restart(&mut self) {
         self.state = open(self.limits, &self.disk);
-        (self.unfilled, self.waiting, self.window) = Default::default();
-        self.registry = (self.state.points(), 0);
+        self.unfilled.clear();
+        self.waiting.clear();
+        self.window.clear();
+        self.points_in = self.state.points();
+        self.points_out = 0;
     }
 
     fn has_crashed(&self) -> bool {
@@ -67,7 +72,7 @@ impl Model {
         self.state.fill(position, Some(self.blocks[number].clone()), spare);
     }
 
-    /// Takes a round, or settles the one that has been taken.
+    /// Takes a send window, or settles the window that was taken before.
     fn send(&mut self, max_plain: usize) {
         if self.window.is_empty() {
             self.window = self.state.take(max_plain);
@@ -79,21 +84,23 @@ impl Model {
             }
         } else {
             let points = self.window.drain(..).map(|block| block.points).sum();
-            self.registry.1 += points;
+            self.points_out += points;
             self.state.account(points);
             self.state.settle();
         }
     }
 
     fn step(&mut self, random: &mut fastrand::Rng) {
-        let (choice, size, pick) = (random.u8(..100), 1 << random.u8(3..16), random.usize(..));
+        let choice = random.u8(..100);
+        let size = 1 << random.u8(3..16);
+        let pick = random.usize(..);
         match choice {
             ..40 if self.state.has_room(u64::MAX) => {
                 let block = block(self.blocks.len(), size + pick % size);
                 let position = self.state.reserve(block.points, block.part.plain_size());
                 self.unfilled.push((self.blocks.len(), position));
                 self.waiting.push((self.blocks.len(), position + block.points));
-                self.registry.0 += block.points;
+                self.points_in += block.points;
                 self.blocks.push(block);
             }
             ..75 if !self.unfilled.is_empty() => self.fill(pick % self.unfilled.len()),
@@ -113,18 +120,19 @@ impl Model {
             _ => {}
         }
         if !self.has_crashed() {
-            let ack_position =
-                self.waiting.extract_if(.., |(_, end)| *end <= self.state.ack_position());
-            self.acknowledged.extend(ack_position.map(|(number, _)| number));
+            let acked = self.waiting.extract_if(.., |(_, end)| *end <= self.state.ack_position());
+            self.acknowledged.extend(acked.map(|(number, _)| number));
             let Events { shed, damaged, .. } = self.state.events;
-            assert_eq!(self.registry.0, self.registry.1 + shed + damaged + self.state.points());
+            assert_eq!(self.points_in, self.points_out + shed + damaged + self.state.points());
         }
     }
 }
 
-/// Returns how many changes to the disk it made, and how many blocks were acknowledged.
+/// Runs one random sequence with `fault` at disk change number `at`, and checks the invariants.
+/// Returns how many changes the disk had, and how many blocks were acknowledged.
 fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
-    let (disk, mut random) = (Disk::default(), fastrand::Rng::with_seed(seed));
+    let disk = Disk::default();
+    let mut random = fastrand::Rng::with_seed(seed);
     disk.0.lock().failing =
         at..if let Fault::Errors(count) = fault { at + count } else { usize::MAX };
     let fsync = fault == Fault::PowerCut || seed.is_multiple_of(4);
@@ -140,8 +148,10 @@ fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
         disk.0.lock().cut_power(&mut random);
     }
     model.restart();
-    // The recovered queue must take more, and keep that through another crash.
-    (0..20).for_each(|_| model.step(&mut random));
+    // The recovered queue must take more blocks, and keep them through another crash.
+    for _ in 0..20 {
+        model.step(&mut random);
+    }
     model.restart();
     while model.state.points() > 0 {
         model.send(1 << 20);
@@ -158,7 +168,7 @@ fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
             );
             delivered.insert(number);
         }
-        // Only while the cursor is whole. A torn or lost one repeats more.
+        // A window never mixes resent and new blocks, unless the cursor file was torn or lost.
         assert!(
             at < changes || fault != Fault::Kill || new == 0 || new == window.len(),
             "mixed: {case}"
@@ -176,17 +186,19 @@ fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
 
 fn at_every_change(on_full: OnFull, fault: Fault) {
     let seeds = std::env::var("PROPTEST_CASES").map_or(16, |cases| cases.parse().unwrap());
-    let mut totals = (0, 0);
+    let mut total_changes = 0;
+    let mut total_acknowledged = 0;
     for seed in 0..seeds {
         let (changes, acknowledged) = run(seed, on_full, fault, 1 << 30);
         for at in 0..changes {
             run(seed, on_full, fault, at);
         }
-        totals = (totals.0 + changes as u64, totals.1 + acknowledged as u64);
+        total_changes += changes as u64;
+        total_acknowledged += acknowledged as u64;
     }
     assert!(
-        totals.0 > 40 * seeds && totals.1 > 15 * seeds,
-        "the histories are too short: {totals:?}"
+        total_changes > 40 * seeds && total_acknowledged > 15 * seeds,
+        "the histories are too short: {total_changes} changes, {total_acknowledged} acknowledged"
     );
 }
 
@@ -196,17 +208,19 @@ fn a_kill_at_any_write_loses_nothing_acknowledged() {
 }
 
 #[test]
-fn with_fsync_nor_does_a_power_cut() {
+fn with_fsync_a_power_cut_loses_nothing_acknowledged() {
     at_every_change(OnFull::Block, Fault::PowerCut);
 }
 
 #[test]
-fn nor_does_a_disk_that_fails_for_a_while() {
-    [1, 3, 20].into_iter().for_each(|count| at_every_change(OnFull::Block, Fault::Errors(count)));
+fn a_disk_that_fails_for_a_while_loses_nothing_acknowledged() {
+    for count in [1, 3, 20] {
+        at_every_change(OnFull::Block, Fault::Errors(count));
+    }
 }
 
 #[test]
-fn dropping_the_oldest_keeps_the_order_the_size_and_the_account() {
+fn dropping_the_oldest_keeps_the_order_the_size_limit_and_exact_counts() {
     at_every_change(OnFull::DropOldest, Fault::Kill);
     at_every_change(OnFull::DropOldest, Fault::Errors(20));
 }
