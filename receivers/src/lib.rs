@@ -1,6 +1,6 @@
-//! The receivers, a module each. Each exports its config, which builds it, and at most the
-//! defaults and helpers that the commands share with it. [`control`] and [`inventory`] serve
-//! the commands that deal with this machine's GPUs.
+//! The receivers, one module for each. A module exports the receiver's config type, which builds
+//! the receiver, and any defaults and helpers that the commands share. [`control`] and
+//! [`inventory`] serve the commands that deal with this machine's GPUs.
 
 pub mod amd;
 pub mod control;
@@ -25,7 +25,8 @@ mod ingest;
 mod owners;
 mod queue_metrics;
 
-/// The properties of this crate's private parsers, for the fuzzer and the tests. Each is beside its
-/// parser, takes any bytes, panics if a property fails, and says whether the parser accepted them.
+/// Property checks of this crate's private parsers, for the fuzzer and the tests. Each check is
+/// defined beside its parser. A check takes any bytes, panics if a property fails, and returns
+/// whether the parser accepted the bytes.
 #[cfg(feature = "fuzzing")]
 pub struct Checks;

@@ -1,4 +1,4 @@
-//! The beat of a receiver that polls.
+//! The timer of a receiver that polls.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::Stop;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-/// It never gives the same time twice.
+/// Ticks at a fixed period until stopped, and never gives the same timestamp twice in a row.
 pub struct Schedule {
     interval: Interval,
     last: Timestamp,
@@ -14,21 +14,23 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Beats after `offset`, and every `period` from then on. A beat missed by a slow round is
-    /// skipped, not made up for.
+    /// Creates a schedule that first ticks after `offset`, and then every `period`. A tick that is
+    /// missed because a poll was slow is skipped, not made up for.
     pub fn new(period: Duration, offset: Duration, stop: Stop) -> Self {
         let mut interval = tokio::time::interval_at(Instant::now() + offset, period);
         interval.set_missed_tick_behavior(MissedTickBehavior::Skip);
         Self { interval, last: Timestamp(0), stop }
     }
 
-    /// The time to stamp the next round with, or `None` once stopped.
+    /// Waits for the next tick, and returns the timestamp for that poll's points. Returns `None`
+    /// once the receiver is stopped.
     pub async fn next(&mut self) -> Option<Timestamp> {
         loop {
             self.stop.run_until_cancelled(self.interval.tick()).await?;
-            // Two rounds in one millisecond would give one timestamp two values.
+            // Two polls in one millisecond would give a series two values at one timestamp.
             let now = Timestamp::now();
-            if std::mem::replace(&mut self.last, now) != now {
+            if now != self.last {
+                self.last = now;
                 return Some(now);
             }
         }

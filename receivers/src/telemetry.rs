@@ -15,26 +15,28 @@ use serde::Deserialize;
 
 use crate::schedule::Schedule;
 
-/// The time between two readings, by default.
+/// The default time between two readings of gpupipe's own metrics.
 pub const INTERVAL: Period = Period::seconds(15);
 
-/// When every counter was 0. It is first read while the config is built, before any has counted.
+/// The start time of gpupipe's own counters. It is set while the first config is built, when every
+/// counter is still 0.
 static STARTED: LazyLock<Timestamp> = LazyLock::new(Timestamp::now);
 
 /// `type = "telemetry"`
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// The time between two readings.
+    /// The time between two readings of gpupipe's own metrics.
     #[schemars(extend("default" = INTERVAL))]
     interval: Option<Period>,
-    /// Added to every series. They can replace `job` and `instance`.
+    /// Labels to add to every series. They can replace `job` and `instance`.
     #[serde(default)]
     labels: BTreeMap<String, String>,
 }
 
-/// The labels that tell this process from every other, unless the key `labels` replaces them. The
-/// host name is a pod's own, where `$NODE_NAME` would be the same for all of a node's sidecars.
+/// Returns the labels that tell this process from every other: `job`, `instance`, and the `given`
+/// labels, which may replace those two. `instance` has the host name, which in Kubernetes is the
+/// pod's name. `$NODE_NAME` would be the same for all of a node's sidecars.
 pub fn identity(given: &BTreeMap<String, String>) -> Result<Labels, ConfigError> {
     if given.keys().any(|name| name.is_empty() || name.starts_with("__")) {
         let cause = "a label's name is empty, or begins with `__`";
@@ -64,11 +66,14 @@ impl Receiver for Telemetry {
         let mut schedule = Schedule::new(self.interval, Duration::ZERO, stop.clone());
         Ok(Box::pin(async move {
             while let Some(now) = schedule.next().await {
-                // Probes take the engine's lock, so this cannot wait until the batch is filled.
+                // Read the metrics first: their probes take the engine's lock, which is held while
+                // the batch is filled.
                 let readings = appender.meter().registry().read();
                 let submitted =
                     appender.submit_snapshot(0, now, appender.batch(), |batch, store, _| {
-                        readings.iter().for_each(|reading| self.add(reading, now, batch, store));
+                        for reading in &readings {
+                            self.add(reading, now, batch, store);
+                        }
                     });
                 stop.run_until_cancelled(submitted).await;
             }
@@ -77,11 +82,12 @@ impl Receiver for Telemetry {
 }
 
 impl Telemetry {
+    /// Adds one of gpupipe's own metrics to `batch`, as a point at `now`.
     fn add(&self, reading: &Reading, now: Timestamp, batch: &mut Batch, store: &mut Store) {
         let metric = Metric::prometheus(reading.name, reading.family);
-        // A series' own label wins, or two of them could become one.
-        let own = reading.labels.iter().map(|(name, value)| (*name, &**value));
-        let labels = Labels::from_pairs(self.identity.pairs().chain(own));
+        // The reading's labels win over the process's, or two series could become one.
+        let reading_labels = reading.labels.iter().map(|(name, value)| (*name, &**value));
+        let labels = Labels::from_pairs(self.identity.pairs().chain(reading_labels));
         let key = store.plain_key(Metric { description: reading.help.into(), ..metric }, labels);
         let start = if reading.family == FamilyType::Counter { self.started } else { Timestamp(0) };
         batch.push(Point { start, ..Point::sample(store.series(key), now, reading.value) });

@@ -1,73 +1,34 @@
-//! What the receivers that take points from outside share: reading a request, and accounting for
-//! what was refused.
+//! What the receivers of outside data share: authenticating a request, submitting its points, and
+//! counting and logging what is refused.
 
+mod refusal;
 mod tenancy;
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 
 use gpupipe_model::Batch;
 use gpupipe_model::store::Store;
 use gpupipe_net::http::{
-    Allowance, BodyError, Headers, ListenerConfig, Purpose, Request, Response, Senders, ServerTls,
-    Tenant, discard, header,
+    Allowance, Headers, ListenerConfig, Purpose, Request, Senders, ServerTls, Tenant, discard,
+    header,
 };
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::ConfigError;
-use gpupipe_pipeline::engine::{Appender, QueueFull};
-use gpupipe_pipeline::metrics::Counter;
+use gpupipe_pipeline::engine::Appender;
 use gpupipe_pipeline::throttle::Throttle;
+use gpupipe_wire::Rejections;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::{DecodeError, Rejections};
-use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::request::Parts;
+use http::{HeaderMap, Method, StatusCode};
 use parking_lot::Mutex;
-use tenancy::{Tenancy, TenantLabel};
+pub(crate) use refusal::Refusal;
+use tenancy::{TenantBinder, TenantLabel};
+use tracing::Span;
 
-/// A request from which nothing was taken.
-#[derive(Debug)]
-pub(crate) struct Refusal {
-    pub status: StatusCode,
-    pub message: String,
-}
-
-impl Refusal {
-    pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string() }
-    }
-
-    /// Adds the headers that its status calls for.
-    pub(crate) fn complete(&self, mut response: Response) -> Response {
-        let (name, value) = match self.status {
-            StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
-            StatusCode::METHOD_NOT_ALLOWED => (ALLOW, "POST"),
-            _ => return response,
-        };
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
-        response
-    }
-}
-
-impl From<BodyError> for Refusal {
-    fn from(error: BodyError) -> Self {
-        Self::new(error.status(), error)
-    }
-}
-
-impl From<DecodeError> for Refusal {
-    fn from(error: DecodeError) -> Self {
-        BodyError::from(error).into()
-    }
-}
-
-/// 503, not 429: Prometheus drops a batch on 429 unless told otherwise.
-impl From<QueueFull> for Refusal {
-    fn from(error: QueueFull) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
-    }
-}
-
-/// Refuses anything but a POST to `path`.
-pub(crate) fn expect_post(head: &http::request::Parts, path: &str) -> Result<(), Refusal> {
+/// Refuses any request that is not a POST to `path`.
+pub(crate) fn expect_post(head: &Parts, path: &str) -> Result<(), Refusal> {
     let status = if head.uri.path() != path {
         StatusCode::NOT_FOUND
     } else if head.method != Method::POST {
@@ -78,13 +39,14 @@ pub(crate) fn expect_post(head: &http::request::Parts, path: &str) -> Result<(),
     Err(Refusal::new(status, format_args!("send metrics with POST {path}")))
 }
 
-/// The content type in lower case, without its parameters.
+/// Returns the `Content-Type` in lower case, without its parameters.
 pub(crate) fn media_type(headers: &HeaderMap) -> String {
     let essence = header(headers, CONTENT_TYPE).split(';').next().unwrap_or_default();
     essence.trim().to_ascii_lowercase()
 }
 
-/// The `Content-Encoding`, or `default` if there is none.
+/// Returns the compression that `Content-Encoding` names, or `default` if the header is absent.
+/// Returns `None` for an unknown encoding.
 pub(crate) fn content_encoding(headers: &HeaderMap, default: Compression) -> Option<Compression> {
     match header(headers, CONTENT_ENCODING) {
         "" => Some(default),
@@ -92,13 +54,14 @@ pub(crate) fn content_encoding(headers: &HeaderMap, default: Compression) -> Opt
     }
 }
 
-/// The keys that say who may push to a receiver, checked.
-pub(crate) struct Gate {
-    pub entrance: ListenerConfig,
+/// The validated config keys that say who may push to a receiver, and as which tenant.
+pub(crate) struct PushConfig {
+    pub listener: ListenerConfig,
     tenant_label: Option<TenantLabel>,
 }
 
-impl Gate {
+impl PushConfig {
+    /// Validates the keys. `tenant_label` must be set exactly when some credential has a tenant.
     pub(crate) fn new(
         tls: Option<ServerTls>,
         auth: Option<Senders>,
@@ -106,106 +69,155 @@ impl Gate {
         tenant_label: Option<String>,
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
-        let entrance = ListenerConfig::new(Purpose::Receiver, tls, auth, headers, context)?;
-        match (entrance.has_tenants(), tenant_label) {
-            (true, None) => {
-                let fix = "add `tenant_label` to the receiver, the same as the budget's";
-                Err(ConfigError::new("auth", "there is no label to put the tenant in", fix))
-            }
-            (false, Some(_)) => {
-                let cause = "no credential has a `tenant`, so senders could write any";
-                Err(ConfigError::new("tenant_label", cause, "add one under `auth`, or remove this"))
-            }
-            (_, key) => Ok(Self { entrance, tenant_label: key.map(TenantLabel::new).transpose()? }),
+        let listener = ListenerConfig::new(Purpose::Receiver, tls, auth, headers, context)?;
+        if listener.has_tenants() && tenant_label.is_none() {
+            let fix = "add `tenant_label` to the receiver, the same as the budget's";
+            return Err(ConfigError::new("auth", "there is no label to put the tenant in", fix));
         }
+        if !listener.has_tenants() && tenant_label.is_some() {
+            let cause = "no credential has a `tenant`, so senders could write any";
+            let fix = "add one under `auth`, or remove this";
+            return Err(ConfigError::new("tenant_label", cause, fix));
+        }
+        let tenant_label = tenant_label.map(TenantLabel::new).transpose()?;
+        Ok(Self { listener, tenant_label })
     }
 }
 
-/// An inlet, with the bookkeeping for input that may be bad.
+/// A receiver's [`Appender`], with the checks, counters and logs that untrusted input needs.
 pub(crate) struct Ingest {
     pub appender: Appender,
+    /// Bounds the memory that request bodies take.
     pub allowance: Allowance,
-    entrance: Option<ListenerConfig>,
-    /// Locked only under the engine's lock.
-    tenancy: Option<Mutex<Tenancy>>,
-    point_log: Throttle,
-    request_log: Throttle,
+    /// Authenticates requests. `None` for a receiver that fetches its input.
+    listener: Option<ListenerConfig>,
+    /// Sets the tenant label on series. This mutex is only ever taken under the engine's lock.
+    tenant_binder: Option<Mutex<TenantBinder>>,
+    rejection_log: Throttle,
+    refusal_log: Throttle,
 }
 
 impl Ingest {
+    /// Creates the ingest path of a receiver that fetches its input, and so authenticates nobody.
     pub(crate) fn new(appender: Appender) -> Self {
-        let (point_log, request_log) = Default::default();
-        let allowance = Allowance::new(&appender);
-        Self { appender, allowance, entrance: None, tenancy: None, point_log, request_log }
+        Self {
+            allowance: Allowance::new(&appender),
+            appender,
+            listener: None,
+            tenant_binder: None,
+            rejection_log: Throttle::default(),
+            refusal_log: Throttle::default(),
+        }
     }
 
-    /// For a receiver that listens.
-    pub(crate) fn behind(Gate { entrance, tenant_label }: Gate, appender: Appender) -> Self {
-        let tenancy = tenant_label.map(|label| Mutex::new(Tenancy::new(label)));
-        Self { entrance: Some(entrance), tenancy, ..Self::new(appender) }
+    /// Creates the ingest path of a receiver that senders push to.
+    pub(crate) fn for_listener(config: PushConfig, appender: Appender) -> Self {
+        Self {
+            listener: Some(config.listener),
+            tenant_binder: config.tenant_label.map(|label| Mutex::new(TenantBinder::new(label))),
+            ..Self::new(appender)
+        }
     }
 
-    /// Lets a request in, with its tenant noted for [`submit`](Self::submit). The body of one that
-    /// is refused is neither kept nor decompressed.
-    pub(crate) async fn admit(&self, mut request: Request) -> Result<Request, Refusal> {
-        match self.entrance.as_ref().map_or(Ok(None), |entrance| entrance.admit(&request)) {
-            Ok(None) => {}
-            Ok(Some(tenant)) => drop(request.extensions_mut().insert(tenant.clone())),
+    /// Returns the span that names the receiver in the log.
+    pub(crate) fn span(&self) -> &Span {
+        self.appender.meter().span()
+    }
+
+    /// Authenticates a request, and attaches its tenant for [`submit`](Self::submit) to read. The
+    /// body of a refused request is neither kept nor decompressed.
+    pub(crate) async fn authenticate(&self, mut request: Request) -> Result<Request, Refusal> {
+        let Some(listener) = &self.listener else { return Ok(request) };
+        match listener.admit(&request) {
+            Ok(None) => Ok(request),
+            Ok(Some(tenant)) => {
+                request.extensions_mut().insert(tenant.clone());
+                Ok(request)
+            }
             Err(denied) => {
                 let peer = request.extensions().get::<SocketAddr>();
                 let from = peer.map(|peer| format!(" (from {})", peer.ip())).unwrap_or_default();
                 discard(request).await;
-                return Err(Refusal::new(denied.status(), format_args!("{denied}{from}")));
+                Err(Refusal::new(denied.status(), format_args!("{denied}{from}")))
             }
         }
-        Ok(request)
     }
 
-    /// Submits the points of the request that began with `head`. `intern` names their series.
+    /// Hands a decoded request's points to the pipelines, under the request's tenant if it has one.
+    ///
+    /// `intern` looks up or creates the points' series, and returns the points that it rejected.
+    /// `protocol` and `bytes`, the size of the decompressed protobuf, are for the debug log.
     pub(crate) async fn submit(
         &self,
-        head: &http::request::Parts,
+        head: &Parts,
+        protocol: &'static str,
+        bytes: usize,
         batch: Batch,
         intern: impl FnOnce(&mut Batch, &mut Store) -> Rejections,
     ) -> Result<Rejections, Refusal> {
-        let bound = self.tenancy.as_ref().zip(head.extensions.get::<Tenant>());
+        let tenant = head.extensions.get::<Tenant>();
+        tracing::debug!(
+            parent: self.span(),
+            protocol,
+            peer = head.extensions.get::<SocketAddr>().map(tracing::field::display),
+            tenant = tenant.map(|tenant| &*tenant.name),
+            bytes,
+            points = batch.len(),
+            "decoded a request"
+        );
+        let mut points = 0;
         let fill = |batch: &mut Batch, store: &mut Store| {
             let rejections = intern(batch, store);
-            if let Some((tenancy, tenant)) = bound {
-                tenancy.lock().bind(tenant, batch, store);
+            if let (Some(binder), Some(tenant)) = (&self.tenant_binder, tenant) {
+                binder.lock().bind(tenant, batch, store);
             }
+            points = batch.len();
             rejections
         };
-        Ok(self.appender.submit(batch, fill).await?)
+        let rejections = self.appender.submit(batch, fill).await?;
+        tracing::debug!(
+            parent: self.span(),
+            points,
+            rejected = rejections.total(),
+            reasons = ?rejections.counts(),
+            "submitted a request"
+        );
+        Ok(rejections)
     }
 
-    /// Puts rejected points in the ledger, and now and then in the log.
-    pub(crate) fn account(&self, rejections: &Rejections, source: impl std::fmt::Display) {
-        rejections
-            .counts()
-            .iter()
-            .for_each(|&(reason, points)| self.appender.reject(reason, points));
-        if rejections.total() > 0 && self.point_log.allows() {
-            let (name, total) = (self.appender.meter().name(), rejections.total());
+    /// Counts rejected points by reason, and logs an example at a limited rate. `source` says where
+    /// the points came from.
+    pub(crate) fn record_rejections(&self, rejections: &Rejections, source: impl Display) {
+        for &(reason, points) in rejections.counts() {
+            self.appender.reject(reason, points);
+        }
+        let total = rejections.total();
+        if total > 0 && self.rejection_log.allows() {
             let first = rejections.example();
-            tracing::warn!("receiver `{name}`: skipped {total} of the points in {source}: {first}");
+            tracing::warn!(
+                parent: self.span(),
+                "skipped {total} of the points in {source}: {first}"
+            );
         }
     }
 
-    /// Counts a refused request, and now and then logs it.
-    pub(crate) fn refused(&self, refusal: &Refusal) {
-        self.refusals(refusal.status).add(1);
-        if self.request_log.allows() {
-            let (name, Refusal { status, message }) = (self.appender.meter().name(), refusal);
-            tracing::warn!("receiver `{name}`: refused a request with {status}: {message}");
-        }
-    }
-
-    fn refusals(&self, status: StatusCode) -> Counter {
-        self.appender.meter().counter(
+    /// Counts a refused request by its status, and warns of it at a limited rate.
+    pub(crate) fn record_refusal(&self, refusal: &Refusal) {
+        let Refusal { status, message } = refusal;
+        let refused = self.appender.meter().counter(
             "gpupipe_requests_refused_total",
             "Requests from which nothing was taken, by HTTP status.",
             &[("status", status.as_str())],
-        )
+        );
+        refused.add(1);
+        tracing::debug!(
+            parent: self.span(),
+            status = status.as_u16(),
+            reason = %message,
+            "refused a request"
+        );
+        if self.refusal_log.allows() {
+            tracing::warn!(parent: self.span(), "refused a request with {status}: {message}");
+        }
     }
 }

@@ -1,10 +1,11 @@
-//! Forces a sender's tenant on its series.
+//! Overwrites the tenant label of a sender's series with the tenant of the sender's credential.
 //!
-//! - The tenant label is set on the point, and on the resource if there is one, since
+//! - The tenant label is set on the point, and also on the OTLP resource if there is one, since
 //!   `target_info` has only the resource's labels.
-//! - So is each other spelling that the sender used and that a later step would read as the label.
-//! - A value that is replaced stays, under `sent_<key>`, or series that differed only in it would
-//!   become one. Prometheus's `exported_` would not do: `gpu_normalize` believes that label.
+//! - Any other spelling that a later step would read as the tenant label is overwritten too.
+//! - An overwritten value is kept under `sent_<key>`, so that series which differed only in that
+//!   value stay apart. Prometheus's prefix `exported_` would not do, because `gpu_normalize` trusts
+//!   labels with that prefix.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -21,7 +22,7 @@ const SENT: &str = "sent_";
 const EXPORTED: &str = "exported_";
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Labels that `gpu_normalize` or `gpu_dialect` turns into one another.
+/// Groups of label names that `gpu_normalize` or `gpu_dialect` turns into one another.
 const SYNONYMS: [&[&str]; 4] = [
     &["namespace", "pod_namespace", "k8s_namespace_name"],
     &["pod", "pod_name", "k8s_pod_name"],
@@ -29,24 +30,28 @@ const SYNONYMS: [&[&str]; 4] = [
     &["hpc_job", "job_id"],
 ];
 
-/// A key as the harshest translator writes it, with each run of underscores as one.
+/// Returns a label's name as the strictest OTLP-to-Prometheus translation writes it, with each run
+/// of underscores collapsed into one.
 fn flattened(key: &str) -> String {
     let mut name: Vec<char> = label_name(key).chars().collect();
-    name.dedup_by(|a, b| (*a, *b) == ('_', '_'));
+    name.dedup_by(|a, b| *a == '_' && *b == '_');
     name.into_iter().collect()
 }
 
-/// The tenant label, in all of its spellings.
+/// The name of the tenant label, and the other names that would be read as that label.
 pub(crate) struct TenantLabel {
+    /// The name as configured.
     key: String,
+    /// The name after [`flattened`].
     flat: String,
     synonyms: &'static [&'static str],
 }
 
 impl TenantLabel {
+    /// Refuses a label whose value a sender could set indirectly, through other labels.
     pub(super) fn new(key: String) -> Result<Self, ConfigError> {
         let flat = flattened(&key);
-        // Translation and `gpu_normalize` make these from other labels, or move them aside.
+        // Translation and `gpu_normalize` derive these labels from others, or rename them.
         let is_derived = ["", "job", "instance", "le", "quantile"].contains(&flat.as_str())
             || DEVICE_LABELS.contains(&flat.as_str()) && flat != "node"
             || ["_", EXPORTED, "otel_"].iter().any(|prefix| flat.starts_with(prefix));
@@ -58,8 +63,10 @@ impl TenantLabel {
         Ok(Self { key, flat, synonyms: synonyms.unwrap_or_default() })
     }
 
+    /// Returns `labels` with every spelling of the tenant label set to `tenant`.
     fn force(&self, labels: &Labels, tenant: &str) -> Labels {
-        let (mut out, mut added) = (Vec::with_capacity(labels.len() + 1), HashSet::new());
+        let mut out = Vec::with_capacity(labels.len() + 1);
+        let mut added = HashSet::new();
         let mut forced = HashSet::new();
         for label in labels.as_received() {
             let flat = flattened(label.key);
@@ -71,7 +78,7 @@ impl TenantLabel {
             if label.value.is_empty() {
                 continue;
             }
-            // Spellings that translate alike would have their values joined, so only one stays.
+            // Translation joins the values of names that flatten alike, so keep only one such name.
             if flat != self.flat && forced.insert(flat) {
                 out.push(Attribute::text(label.key, tenant));
             }
@@ -88,28 +95,34 @@ impl TenantLabel {
     }
 }
 
-/// One receiver's plans, by the tenant's number.
-pub(super) struct Tenancy {
+/// Maps the series that senders write to the same series with the tenant label enforced. Each
+/// receiver has one binder, whose caches are keyed by the tenant's number.
+pub(super) struct TenantBinder {
     label: TenantLabel,
-    /// For the tenant that sent each series last.
+    /// For each series as sent: the tenant that sent it last, and that tenant's series.
     series: SeriesMap<(u32, SeriesId)>,
     attrs: Cache<(u32, AttrsId), Option<AttrsId>>,
     origins: Cache<(u32, OriginId), Option<OriginId>>,
-    swept: Instant,
+    last_sweep: Instant,
 }
 
-impl Tenancy {
+impl TenantBinder {
     pub(super) fn new(label: TenantLabel) -> Self {
-        let (series, attrs, origins) = Default::default();
-        Self { label, series, attrs, origins, swept: Instant::now() }
+        Self {
+            label,
+            series: SeriesMap::default(),
+            attrs: Cache::default(),
+            origins: Cache::default(),
+            last_sweep: Instant::now(),
+        }
     }
 
-    /// Moves every point to its series under `tenant`.
+    /// Moves every point of `batch` to the series that has `tenant` in its tenant label.
     pub(super) fn bind(&mut self, tenant: &Tenant, batch: &mut Batch, store: &mut Store) {
-        if self.swept.elapsed() > SWEEP_INTERVAL {
+        if self.last_sweep.elapsed() > SWEEP_INTERVAL {
             self.attrs.sweep();
             self.origins.sweep();
-            self.swept = Instant::now();
+            self.last_sweep = Instant::now();
         }
         batch.retain_map(|point| match self.series.get(point.series) {
             Some((number, bound)) if number == tenant.number && store.renew(bound) => Some(bound),
@@ -117,24 +130,25 @@ impl Tenancy {
         });
     }
 
+    /// Interns the tenant's version of `series`, and caches the mapping.
     #[cold]
     fn plan(&mut self, tenant: &Tenant, series: SeriesId, store: &mut Store) -> SeriesId {
         let key = store.key(series);
-        let known = self.attrs.get((tenant.number, key.attrs), store, || (None, 0));
-        let attrs = known.filter(|&own| store.attrs.contains(own)).unwrap_or_else(|| {
+        let cached = self.attrs.get((tenant.number, key.attrs), store, || (None, 0));
+        let attrs = cached.filter(|&id| store.attrs.contains(id)).unwrap_or_else(|| {
             store.attrs.intern(self.label.force(&store.attrs[key.attrs], &tenant.name))
         });
-        *known = Some(attrs);
+        *cached = Some(attrs);
 
-        let known = self.origins.get((tenant.number, key.origin), store, || (None, 0));
-        let origin = known.filter(|&own| store.origins.contains(own)).unwrap_or_else(|| {
+        let cached = self.origins.get((tenant.number, key.origin), store, || (None, 0));
+        let origin = cached.filter(|&id| store.origins.contains(id)).unwrap_or_else(|| {
             let mut origin = store.origins[key.origin].clone();
             if let Some(resource) = &mut origin.resource {
                 resource.attributes = self.label.force(&resource.attributes, &tenant.name);
             }
             store.origins.intern(origin)
         });
-        *known = Some(origin);
+        *cached = Some(origin);
 
         let bound = store.series(SeriesKey { attrs, origin, ..key });
         self.series.insert(series, (tenant.number, bound));
@@ -182,15 +196,16 @@ mod tests {
     }
 
     #[test]
-    fn a_plan_serves_neither_another_tenant_nor_past_a_sweep() {
-        let mut tenancy = Tenancy::new(TenantLabel::new("team".into()).unwrap());
+    fn a_cached_series_is_not_reused_for_another_tenant_or_after_a_sweep() {
+        let mut binder = TenantBinder::new(TenantLabel::new("team".into()).unwrap());
         let mut store = Store::new(0);
         for (number, name) in [(0, "a"), (1, "b"), (1, "b"), (0, "a")] {
             let metric = Metric::prometheus("m", FamilyType::Gauge);
             let key = store.plain_key(metric, labels("gpu=0"));
-            let (sent, mut batch) = (store.series(key), Batch::default());
+            let sent = store.series(key);
+            let mut batch = Batch::default();
             batch.extend([1, 2].map(|time| Point::sample(sent, Timestamp(time), 0.0)));
-            tenancy.bind(&Tenant { number, name: name.into() }, &mut batch, &mut store);
+            binder.bind(&Tenant { number, name: name.into() }, &mut batch, &mut store);
             let found: Vec<_> = batch.iter().map(|p| store.view(p.series).label("team")).collect();
             assert_eq!(found, [name; 2]);
             assert_eq!(store.sweep(Sweep::Full, |keep| keep(sent)), 1);

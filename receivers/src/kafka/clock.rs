@@ -1,62 +1,77 @@
-//! A partition's time: that of its slowest sender.
+//! A partition's event time, or watermark: the time that the partition's slowest sender has
+//! reached.
 //!
-//! After an outage each sender delivers its backlog in its own time, and the first must not close the
-//! windows of the others. While messages come, the time follows from them alone, so a replay has the
-//! same. It never goes back.
+//! After an outage each sender delivers its backlog at its own pace, and the fastest sender must
+//! not close the windows of the others. While messages arrive, the time follows from the messages
+//! alone, so a replay computes the same times. The time never goes back.
 
 use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
 
-/// Bounds the windows that one slow sender keeps open.
+/// The furthest that a partition's time may lag behind its newest sample. This bounds the windows
+/// that one slow sender keeps open.
 pub(super) const MAX_LAG: Duration = Duration::from_secs(3600);
-/// Further ones count as one, with those that do not say who they are.
+/// The most senders that are tracked in one partition. Further senders are treated as one sender,
+/// together with the senders that give no name.
 const MAX_SENDERS: usize = 100_000;
-/// The senders are walked when either time has moved by this much.
+/// How far the sample times or the message timestamps must move before the slowest sender is looked
+/// for again. Looking means walking all senders, which is too slow to do for each message.
 const STEP_MILLIS: u64 = 250;
 
-/// What one message says about time.
+/// The sender and the times of one Kafka message.
 #[derive(Clone, Copy)]
-pub(super) struct Stamp {
-    /// 0 if it does not say.
+pub(super) struct MessageTimes {
+    /// A hash of the sender's name, or 0 if the message names no sender.
     pub sender: u64,
-    /// When it was written.
+    /// When the message was written to Kafka.
     pub written: Timestamp,
-    /// Its newest sample.
+    /// The time of the message's newest sample.
     pub newest: Timestamp,
-    /// Its sender has nothing older to come.
+    /// The time up to which the sender has sent everything: no older sample is still to come.
     pub through: Timestamp,
 }
 
 struct Sender {
+    /// The latest [`MessageTimes::through`] of the sender's messages.
     through: Timestamp,
-    /// The activity at its last message.
-    heard: Duration,
+    /// The partition's [`Clock::active_time`] at the sender's last message.
+    last_seen: Duration,
 }
 
+/// Tracks the senders of one partition, and derives the partition's time from the slowest sender.
 pub(super) struct Clock {
+    /// How long a silent sender is waited for, measured in `active_time`.
     timeout: Duration,
     time: Timestamp,
     newest: Timestamp,
-    written: Timestamp,
-    /// How long messages have been written for. A gap counts for little: it may have been an outage.
-    activity: Duration,
+    last_written: Timestamp,
+    /// For how long messages have been written to the partition. A gap between two messages counts
+    /// for at most a quarter of the timeout, because the gap may have been an outage.
+    active_time: Duration,
     senders: HashMap<u64, Sender>,
 }
 
 impl Clock {
-    /// It stays at `time` for the first `timeout`, in which every sender has had its say.
+    /// Creates a clock that stays at `time` for the first `timeout`, so that every sender has been
+    /// heard from before any window closes.
     pub(super) fn new(time: Timestamp, timeout: Duration) -> Self {
-        let (newest, written, activity, senders) = Default::default();
-        Self { timeout, time, newest, written, activity, senders }
+        Self {
+            timeout,
+            time,
+            newest: Timestamp(0),
+            last_written: Timestamp(0),
+            active_time: Duration::ZERO,
+            senders: HashMap::default(),
+        }
     }
 
     pub(super) fn time(&self) -> Timestamp {
         self.time
     }
 
-    /// The time of the newest sample so far.
+    /// Returns the time of the partition's newest sample so far.
     pub(super) fn newest(&self) -> Timestamp {
         self.newest
     }
@@ -65,37 +80,51 @@ impl Clock {
         self.senders.len()
     }
 
-    pub(super) fn note(&mut self, stamp: Stamp) {
-        let steps = |own: &Self| [own.newest, own.written].map(|time| time.millis() / STEP_MILLIS);
-        let before = steps(self);
-        if self.written.0 > 0 {
-            self.activity += stamp.written.since(self.written).min(self.timeout / 4);
+    /// Returns the newest sample time and the last message timestamp, in units of [`STEP_MILLIS`].
+    fn steps(&self) -> [u64; 2] {
+        [self.newest, self.last_written].map(|time| time.millis() / STEP_MILLIS)
+    }
+
+    /// Records one message's times, which may move the partition's time forward.
+    pub(super) fn observe(&mut self, message: MessageTimes) {
+        let steps_before = self.steps();
+        if self.last_written.0 > 0 {
+            self.active_time += message.written.since(self.last_written).min(self.timeout / 4);
         }
-        self.written = self.written.max(stamp.written);
-        self.newest = self.newest.max(stamp.newest);
-        let has_room = self.senders.len() < MAX_SENDERS || self.senders.contains_key(&stamp.sender);
-        let fresh = Sender { through: stamp.through, heard: self.activity };
-        let sender = self.senders.entry(if has_room { stamp.sender } else { 0 }).or_insert(fresh);
-        (sender.through, sender.heard) = (sender.through.max(stamp.through), self.activity);
-        if steps(self) != before {
+        self.last_written = self.last_written.max(message.written);
+        self.newest = self.newest.max(message.newest);
+        let has_room =
+            self.senders.len() < MAX_SENDERS || self.senders.contains_key(&message.sender);
+        let id = if has_room { message.sender } else { 0 };
+        let new_sender = Sender { through: message.through, last_seen: self.active_time };
+        let sender = self.senders.entry(id).or_insert(new_sender);
+        sender.through = sender.through.max(message.through);
+        sender.last_seen = self.active_time;
+        if self.steps() != steps_before {
             self.advance();
         }
     }
 
+    /// Forgets the senders that have timed out, and moves the time up to the slowest of the rest.
     pub(super) fn advance(&mut self) {
-        self.senders.retain(|_, sender| self.activity - sender.heard < self.timeout);
-        // One that is behind already has nothing to wait for: its clock may be wrong by a year.
-        let slowest =
-            self.senders.values().map(|own| own.through).filter(|&own| own >= self.time).min();
-        let slowest = slowest.filter(|_| self.activity >= self.timeout);
-        self.time = slowest.unwrap_or(self.time).max(self.newest - MAX_LAG);
+        self.senders.retain(|_, sender| self.active_time - sender.last_seen < self.timeout);
+        if self.active_time >= self.timeout {
+            // A sender that is already behind the partition's time is not waited for: its windows
+            // have closed, and its clock may be wrong by a year.
+            let times = self.senders.values().map(|sender| sender.through);
+            if let Some(slowest) = times.filter(|&through| through >= self.time).min() {
+                self.time = slowest;
+            }
+        }
+        self.time = self.time.max(self.newest - MAX_LAG);
     }
 
-    /// Notes that nobody has written for a whole timeout, although they could have, until `now`.
-    pub(super) fn note_silence(&mut self, now: Timestamp) {
+    /// Records that no sender wrote in the whole timeout before `now`, although Kafka was up.
+    pub(super) fn observe_silence(&mut self, now: Timestamp) {
         self.time = self.time.max(now - self.timeout);
-        // Whoever comes back first must wait for the others again.
-        (self.activity, self.senders) = Default::default();
+        // Start afresh, so that the first sender to come back waits for the other senders again.
+        self.active_time = Duration::ZERO;
+        self.senders = HashMap::default();
     }
 }
 
@@ -107,9 +136,10 @@ mod tests {
         Timestamp((100_000 + seconds) * 1_000_000_000)
     }
 
-    /// The time after `sender` has written, at `written`, its samples up to `through`.
+    /// Has `sender` write its samples up to second `through`, at second `written`. Returns the
+    /// partition's time afterwards.
     fn send(clock: &mut Clock, sender: u64, written: u64, through: u64) -> u64 {
-        clock.note(Stamp {
+        clock.observe(MessageTimes {
             sender,
             written: at(written),
             newest: at(through),
@@ -119,7 +149,8 @@ mod tests {
         clock.time().since(at(0)).as_secs()
     }
 
-    /// Two senders have written every ten seconds until second 100.
+    /// Returns the clock of a partition to which two senders wrote every ten seconds until second
+    /// 100.
     fn running() -> Clock {
         let mut clock = Clock::new(at(0), Duration::from_secs(60));
         for time in (10..=100).step_by(10) {
@@ -130,7 +161,7 @@ mod tests {
     }
 
     #[test]
-    fn after_an_outage_it_waits_for_each_backlog() {
+    fn after_an_outage_the_clock_waits_for_each_backlog() {
         let mut clock = running();
         assert_eq!(send(&mut clock, 1, 900, 900), 100);
         assert_eq!(send(&mut clock, 1, 930, 930), 100);
@@ -147,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_clock_neither_hurries_nor_stops_it() {
+    fn a_sender_with_a_wrong_time_neither_hurries_nor_stops_the_clock() {
         let mut clock = running();
         assert_eq!(send(&mut clock, 3, 105, 600), 100);
         assert_eq!(send(&mut clock, 4, 105, 1), 100);
@@ -155,9 +186,9 @@ mod tests {
     }
 
     #[test]
-    fn silence_moves_it_on() {
+    fn silence_moves_the_clock_forward() {
         let mut clock = running();
-        clock.note_silence(at(200));
+        clock.observe_silence(at(200));
         assert_eq!(send(&mut clock, 1, 210, 210), 140);
     }
 }

@@ -1,30 +1,36 @@
 //! Reads OTLP from a Kafka topic, as a member of a consumer group.
 //!
-//! Each partition has its own copy of the processors, and its own [`clock`]. Nothing of either is
-//! stored: whoever takes a partition over builds them again by replay, as its [`progress`] says.
+//! Each partition has its own copy of the processors, and its own [`clock`]. Neither is stored: the
+//! member that takes a partition over rebuilds both by replaying messages, from the offset that the
+//! last commit's [`progress`] names.
 //!
 //! Invariants:
-//! - What a commit calls delivered has reached the backend.
-//! - No window closes before a commit has said that it may. So a member that has lost a partition
-//!   sends no more results for it, and its successor knows which may have gone out.
+//! - Output that a commit calls delivered has reached the backend.
+//! - No window closes before a commit has announced the tick that closes it. So a member that has
+//!   lost a partition sends no more results for that partition, and the next owner knows which
+//!   results may have been sent.
 
+mod assignment;
 mod clock;
-mod group;
+mod member;
+mod metadata;
 mod progress;
 mod reader;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use gpupipe_net::http::ClientTls;
-use gpupipe_net::kafka::{self, Connection, Keys, Sasl};
+use gpupipe_net::kafka::{self, Keys, Sasl};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Appender;
-use group::Member;
+use member::Member;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use settings::{Settings, Start};
 
 /// `type = "kafka"`
 #[derive(Deserialize, JsonSchema)]
@@ -38,19 +44,19 @@ pub struct Config {
     /// The consumer group, whose members share the partitions.
     #[serde(default = "default_group")]
     group: String,
-    /// Where a group that has no offset for a partition begins.
+    /// Where reading begins in a partition for which the group has no committed offset.
     #[serde(default)]
     start: Start,
     /// How long windows wait for a sender that has fallen silent. Set several times the senders'
     /// interval, and well above their `timeout`.
     #[serde(default = "default_sender_timeout")]
     sender_timeout: Period,
-    /// Turns TLS on, with the certificates to trust and to show.
+    /// Turns TLS on, with the certificates to trust and the client certificate to present.
     tls: Option<ClientTls>,
     /// SASL's mechanism, user and password.
     #[serde(default)]
     auth: Sasl,
-    /// More settings, by librdkafka's names.
+    /// More settings of the Kafka client, by librdkafka's names.
     #[serde(default)]
     properties: BTreeMap<String, String>,
 }
@@ -61,23 +67,6 @@ fn default_group() -> String {
 
 fn default_sender_timeout() -> Period {
     Period::seconds(60)
-}
-
-#[derive(Clone, Copy, Default, Deserialize, JsonSchema, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[schemars(inline)]
-enum Start {
-    #[default]
-    Earliest,
-    Latest,
-}
-
-#[derive(Clone)]
-struct Settings {
-    connection: Connection,
-    topic: String,
-    start: Start,
-    sender_timeout: Duration,
 }
 
 impl Config {
@@ -99,18 +88,20 @@ impl component::Config<dyn Receiver> for Config {
                 "this is not a group's name",
                 "write one such as \"gpupipe\"",
             ));
-        } else if self.sender_timeout.0 < Duration::from_secs(2) {
+        }
+        if self.sender_timeout.0 < Duration::from_secs(2) {
             let fix = "write several times the senders' interval, and 2s at least";
             return Err(ConfigError::new("sender_timeout", "it is too short", fix));
         }
         let defaults = [
-            // Other protocols take every partition away at each change, and all would be replayed.
+            // The other strategies revoke all partitions at each rebalance, forcing a replay of
+            // each.
             ("partition.assignment.strategy", "cooperative-sticky"),
-            // What it has fetched is outside `memory_limit`.
+            // Keep librdkafka's buffers small, because they are outside `memory_limit`.
             ("queued.max.messages.kbytes", "8192"),
             ("fetch.max.bytes", "4194304"),
             ("fetch.queue.backoff.ms", "20"),
-            // The look-up of a quiet partition's end waits behind the broker's open fetch.
+            // Keep fetches short, because a look-up of end offsets waits behind an open fetch.
             ("fetch.wait.max.ms", "100"),
             ("topic.metadata.refresh.interval.ms", "30000"),
         ];
@@ -129,10 +120,11 @@ impl component::Config<dyn Receiver> for Config {
 impl Receiver for Settings {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let member = Member::open(*self, appender)?;
-        // librdkafka's commits and look-ups block.
-        Ok(Box::pin(
-            async move { drop(tokio::task::spawn_blocking(move || member.run(&stop)).await) },
-        ))
+        Ok(Box::pin(async move {
+            // The member needs a thread of its own, because librdkafka's commits and look-ups
+            // block.
+            tokio::task::spawn_blocking(move || member.run(&stop)).await.ok();
+        }))
     }
 
     fn is_partitioned(&self) -> bool {

@@ -1,7 +1,8 @@
-//! What a commit says about a partition, for whoever reads it next.
+//! The progress that a Kafka commit records for a partition's next owner, and its stored format.
 //!
-//! Its metadata is `gpupipe/1` and four decimal numbers, between spaces: `replay`, the offset and
-//! time of `delivered`, and `promised`. Times are milliseconds since 1970. Numbers may be added.
+//! A commit's metadata is `gpupipe/1` and four decimal numbers, separated by spaces: `replay`, the
+//! offset and time of `delivered`, and `promised`. Times are milliseconds since 1970. A later
+//! release may append more numbers.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,74 +12,94 @@ use gpupipe_model::time::LOOKBACK;
 
 const VERSION: &str = "gpupipe/1";
 
-/// How far the processors have come: the messages before `offset`, and the ticks up to `time`.
+/// How far a partition's processors have come: they have had the messages before `offset`, and the
+/// ticks up to `time`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Place {
+pub(super) struct Position {
     pub offset: i64,
     pub time: Timestamp,
 }
 
+/// What one commit says about one partition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Progress {
-    /// The committed offset. Every window of the messages before it is closed and delivered.
+    /// The committed offset. Every window that holds an earlier message is closed and delivered.
     pub closed: i64,
-    /// Where to begin reading, to have the state that the processors had.
+    /// The offset from which the next owner must read to rebuild the processors' state.
     pub replay: i64,
-    /// All output up to here has been delivered.
-    pub delivered: Place,
-    /// No tick after this has been made.
+    /// The position up to which all output has been delivered.
+    pub delivered: Position,
+    /// The time of the latest tick that the committing member may make before it commits again.
     pub promised: Timestamp,
 }
 
 impl Progress {
+    /// Formats the commit's metadata.
     pub(super) fn metadata(&self) -> String {
-        let Self { replay, delivered: Place { offset, time }, promised, .. } = self;
+        let Self { replay, delivered: Position { offset, time }, promised, .. } = self;
         format!("{VERSION} {replay} {offset} {} {}", time.millis(), promised.millis())
     }
 
-    /// `None` for another program's commit, such as an operator's reset.
+    /// Parses a commit's offset and metadata. Returns `None` for a commit that another program
+    /// made, such as an operator's reset of the offset.
     pub(super) fn parse(closed: i64, metadata: &str) -> Option<Self> {
         let mut numbers = metadata.strip_prefix(VERSION)?.strip_prefix(' ')?.split(' ');
         let mut number = || numbers.next()?.parse::<i64>().ok();
-        let (replay, offset) = (number()?, number()?);
-        let (time, promised) =
-            (Timestamp::from_millis(number()?)?, Timestamp::from_millis(number()?)?);
-        let is_sound = [0, replay, closed, offset].is_sorted() && time <= promised;
-        is_sound.then_some(Self { closed, replay, delivered: Place { offset, time }, promised })
+        let replay = number()?;
+        let offset = number()?;
+        let time = Timestamp::from_millis(number()?)?;
+        let promised = Timestamp::from_millis(number()?)?;
+        if ![0, replay, closed, offset].is_sorted() || time > promised {
+            return None;
+        }
+        Some(Self { closed, replay, delivered: Position { offset, time }, promised })
     }
 }
 
-/// Which offsets have samples of which times.
-pub(super) struct Index {
-    /// How long a sample can wait in the processors.
-    delay: Duration,
-    /// From each offset until the next, no sample is newer than this. Both rise.
-    marks: VecDeque<(Timestamp, i64)>,
+/// One entry of an [`OffsetIndex`]: from `offset` until the next entry's, no sample is newer than
+/// `newest`.
+struct Mark {
+    newest: Timestamp,
+    offset: i64,
 }
 
-impl Index {
+/// Maps sample times to a partition's offsets, to find the messages that open windows depend on.
+pub(super) struct OffsetIndex {
+    /// How long a sample can wait in the processors.
+    delay: Duration,
+    /// The entries, in ascending order of both time and offset.
+    marks: VecDeque<Mark>,
+}
+
+impl OffsetIndex {
     pub(super) fn new(delay: Duration) -> Self {
         Self { delay, marks: VecDeque::new() }
     }
 
-    /// `newest` is of all messages up to this one.
-    pub(super) fn note(&mut self, offset: i64, newest: Timestamp) {
-        if !self.delay.is_zero() && self.marks.back().is_none_or(|&(last, _)| last < newest) {
-            // Coarse enough to bound the marks of a long window.
+    /// Records the message at `offset`. `newest` is the newest sample time in all messages so far.
+    pub(super) fn record(&mut self, offset: i64, newest: Timestamp) {
+        if !self.delay.is_zero() && self.marks.back().is_none_or(|mark| mark.newest < newest) {
+            // Each mark covers a stretch of time, so that even a long window needs few marks.
             let step = (self.delay / 1024).max(Duration::from_secs(1));
-            self.marks.push_back((newest + step, offset));
+            self.marks.push_back(Mark { newest: newest + step, offset });
         }
     }
 
-    /// `delivered` must never go back.
-    pub(super) fn progress(&mut self, delivered: Place, promised: Timestamp) -> Progress {
+    /// Computes the progress to commit, and drops the marks that no replay will need. `delivered`
+    /// must be no earlier than in the previous call.
+    pub(super) fn progress(&mut self, delivered: Position, promised: Timestamp) -> Progress {
         let open = delivered.time - self.delay;
-        while self.marks.pop_front_if(|(newest, _)| *newest < open - LOOKBACK).is_some() {}
-        let first = |since: Timestamp| {
-            let mark = self.marks.get(self.marks.partition_point(|&(newest, _)| newest < since));
-            mark.map_or(delivered.offset, |&(_, offset)| offset.min(delivered.offset))
+        while self.marks.pop_front_if(|mark| mark.newest < open - LOOKBACK).is_some() {}
+        let first_offset = |since: Timestamp| {
+            let mark = self.marks.get(self.marks.partition_point(|mark| mark.newest < since));
+            mark.map_or(delivered.offset, |mark| mark.offset.min(delivered.offset))
         };
-        Progress { closed: first(open), replay: first(open - LOOKBACK), delivered, promised }
+        Progress {
+            closed: first_offset(open),
+            replay: first_offset(open - LOOKBACK),
+            delivered,
+            promised,
+        }
     }
 }
 
@@ -93,12 +114,12 @@ mod tests {
     #[test]
     fn the_first_version_is_read_and_written() {
         let sample = include_str!("../../../tests/samples/kafka-commit-v1").trim();
-        let delivered = Place { offset: 100, time: at(995) };
+        let delivered = Position { offset: 100, time: at(995) };
         let progress = Progress { closed: 93, replay: 63, delivered, promised: at(996) };
         assert_eq!(Progress::parse(93, sample), Some(progress));
         assert_eq!(Progress::parse(93, &format!("{sample} 7")), Some(progress));
         assert_eq!(progress.metadata(), sample);
-        // An operator has moved the offset, or another program has written it.
+        // Commits whose offset an operator has moved, or whose metadata another program wrote.
         for (closed, metadata) in
             [(5, sample), (101, sample), (93, ""), (93, "gpupipe/10 1 99 1 1")]
         {
@@ -109,9 +130,11 @@ mod tests {
     #[test]
     fn an_offset_is_committed_once_its_windows_are_closed() {
         for (delay, expected) in [(70, (93, 63)), (0, (100, 100))] {
-            let mut index = Index::new(Duration::from_secs(delay));
-            (0..110).for_each(|offset| index.note(offset, at(10 * offset as u64)));
-            let progress = index.progress(Place { offset: 100, time: at(995) }, at(996));
+            let mut index = OffsetIndex::new(Duration::from_secs(delay));
+            for offset in 0..110 {
+                index.record(offset, at(10 * offset as u64));
+            }
+            let progress = index.progress(Position { offset: 100, time: at(995) }, at(996));
             assert_eq!((progress.closed, progress.replay), expected);
         }
     }

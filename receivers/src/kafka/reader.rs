@@ -1,8 +1,12 @@
-//! One partition's way through its processors.
+//! Feeds one partition's messages to that partition's processors, and ticks the processors by the
+//! data's time.
 //!
-//! After a takeover it first replays what has been delivered, and discards the output. Between there
-//! and its predecessor's promise it sends results again, which have the same values; but no totals,
-//! which would not. Those begin from 0 after the promise.
+//! A reader that takes a partition over from another member goes through three phases:
+//! 1. It replays the messages whose output has been delivered, and discards the output.
+//! 2. Up to the last tick that the previous owner promised, it sends results that may have been
+//!    sent already. Gauges get the same values again. Running totals would not, so they are
+//!    withheld.
+//! 3. After that tick it sends everything, with totals that begin from 0.
 
 use std::time::{Duration, Instant};
 
@@ -10,230 +14,284 @@ use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::engine::{Output, Partition};
 
-use super::clock::{Clock, MAX_LAG, Stamp};
-use super::progress::{Index, Place, Progress};
+use super::clock::{Clock, MAX_LAG, MessageTimes};
+use super::progress::{OffsetIndex, Position, Progress};
 
-/// Ticks fall on whole seconds of the data's time, so a replay makes the same ones.
+/// The time between two ticks of the processors. Ticks fall on whole seconds of the data's time, so
+/// a replay makes the same ticks.
 const TICK: Duration = Duration::from_secs(1);
-/// Other senders' first messages may be this much older than the first that is read.
-const SLACK: Duration = Duration::from_secs(60);
-/// Reading waits for the windows when it is this far ahead of them, which bounds the open ones.
+/// How far before the first message's samples a partition's clock starts, since other senders'
+/// first messages may have older samples.
+const START_MARGIN: Duration = Duration::from_secs(60);
+/// How far a partition's clock may get ahead of the last tick before reading waits. This bounds the
+/// number of open windows.
 const MAX_UNTICKED: Duration = Duration::from_secs(60);
 
+/// Rounds a time down to a whole [`TICK`].
 fn floor(time: Timestamp) -> Timestamp {
     Timestamp(time.0 - time.0 % TICK.as_nanos() as u64)
 }
 
-/// A run of look-ups that have all found the partition read to its end.
+/// Which ticks a commit announces. A reader may make a tick only after a commit has announced it.
+#[derive(Clone, Copy)]
+pub(super) enum Promise {
+    /// Every tick that is due, for a member that goes on reading.
+    DueTicks,
+    /// No further ticks, for the commit that is made when partitions are revoked.
+    Unchanged,
+}
+
+/// An unbroken run of end-offset look-ups that all found the partition read to the same end.
 struct Silence {
     since: Instant,
     end: i64,
 }
 
+/// The processors of one partition, and how far the processors have come.
 pub(super) struct Reader {
     processors: Partition,
     sender_timeout: Duration,
-    index: Index,
-    /// From the first message on.
+    index: OffsetIndex,
+    /// The partition's time. `None` until the first valid message.
     clock: Option<Clock>,
-    place: Place,
-    delivered: Place,
+    position: Position,
+    /// The position up to which all output has reached the backend.
+    delivered: Position,
+    /// The time of the latest tick that a commit has announced.
     promised: Timestamp,
     committed: Option<Progress>,
-    /// The predecessor's, until all that it delivered has been replayed.
+    /// The previous owner's last commit. Cleared once all that it delivered has been replayed.
     inherited: Option<Progress>,
-    /// Totals are withheld up to this tick.
-    doubt: Option<Timestamp>,
-    /// When there was last a message or a look-up.
-    heard: Instant,
+    /// The tick up to which running totals are withheld, after a takeover.
+    withhold_totals_until: Option<Timestamp>,
+    /// When the partition last had a message, or a look-up of its end offset.
+    last_contact: Instant,
     silence: Option<Silence>,
 }
 
 impl Reader {
+    /// Creates a reader. `inherited` is the partition's last commit, if gpupipe made that commit.
     pub(super) fn new(
         processors: Partition,
         inherited: Option<Progress>,
         sender_timeout: Duration,
     ) -> Self {
         processors.withhold_totals(inherited.is_some());
-        let place = Place { offset: 0, time: Timestamp(0) };
+        let position = Position { offset: 0, time: Timestamp(0) };
         Self {
-            index: Index::new(processors.delay()),
+            index: OffsetIndex::new(processors.delay()),
             processors,
             sender_timeout,
             clock: None,
-            place,
-            delivered: place,
+            position,
+            delivered: position,
             promised: Timestamp(0),
             committed: inherited,
             inherited,
-            doubt: inherited.map(|own| own.promised),
-            heard: Instant::now(),
+            withhold_totals_until: inherited.map(|progress| progress.promised),
+            last_contact: Instant::now(),
             silence: None,
         }
     }
 
-    pub(super) fn place(&self) -> Place {
-        self.place
+    pub(super) fn position(&self) -> Position {
+        self.position
     }
 
+    /// Returns the number of senders that the partition's windows wait for.
     pub(super) fn senders(&self) -> usize {
         self.clock.as_ref().map_or(0, Clock::senders)
     }
 
-    /// Whether it should be given no message until it has ticked.
-    pub(super) fn is_ahead(&self) -> bool {
-        let unticked = |clock: &Clock| clock.time().since(self.place.time);
-        self.inherited.is_none()
-            && self.clock.as_ref().is_some_and(|own| unticked(own) > MAX_UNTICKED)
+    fn is_replaying(&self) -> bool {
+        self.inherited.is_some()
     }
 
-    /// Takes the message at `offset`. `intern` names the series of its `batch`.
-    pub(super) fn take<R>(
+    /// Whether the reader has had its first message, and has finished any replay.
+    pub(super) fn is_caught_up(&self) -> bool {
+        self.clock.is_some() && !self.is_replaying()
+    }
+
+    /// Whether the reader must tick its processors before it is given another message.
+    pub(super) fn is_ahead(&self) -> bool {
+        let Some(clock) = &self.clock else { return false };
+        !self.is_replaying() && clock.time().since(self.position.time) > MAX_UNTICKED
+    }
+
+    /// Passes the points of the message at `offset` to the processors. `intern` looks up or creates
+    /// the series of the points in `batch`, and its result is returned.
+    pub(super) fn submit<R>(
         &mut self,
-        (offset, stamp): (i64, Stamp),
+        offset: i64,
+        times: MessageTimes,
         batch: Batch,
         intern: impl FnOnce(&mut Batch, &mut Store) -> R,
     ) -> R {
         if self.clock.is_none() {
-            let oldest = batch.iter().map(|point| point.time).min().unwrap_or(stamp.newest);
-            self.begin(offset, oldest.clamp(stamp.newest - MAX_LAG, stamp.newest));
+            let oldest = batch.iter().map(|point| point.time).min().unwrap_or(times.newest);
+            self.start_clock(offset, oldest.clamp(times.newest - MAX_LAG, times.newest));
         }
-        self.reach(offset);
-        let output = if self.inherited.is_some() { Output::Discarded } else { Output::Exported };
-        let result =
-            self.processors.submit(batch, (stamp.newest.max(self.place.time), output), intern);
+        self.end_replay_if_reached(offset);
+        let output = if self.is_replaying() { Output::Discarded } else { Output::Exported };
+        let now = times.newest.max(self.position.time);
+        let result = self.processors.submit(batch, (now, output), intern);
         if let Some(clock) = &mut self.clock {
-            clock.note(stamp);
-            self.index.note(offset, clock.newest());
-            let time = floor(clock.time());
+            clock.observe(times);
+            self.index.record(offset, clock.newest());
+            let due = floor(clock.time());
             if let Some(inherited) = self.inherited {
-                self.tick(time.min(inherited.delivered.time), Output::Discarded);
+                self.tick_until(due.min(inherited.delivered.time), Output::Discarded);
             }
         }
-        self.skip(offset);
+        self.advance_past(offset);
         result
     }
 
-    /// Goes past the message at `offset`.
-    pub(super) fn skip(&mut self, offset: i64) {
+    /// Moves the reader's position past the message at `offset`.
+    pub(super) fn advance_past(&mut self, offset: i64) {
+        let next = offset.saturating_add(1);
         if self.clock.is_some() {
-            self.reach(offset.saturating_add(1));
+            self.end_replay_if_reached(next);
         }
-        (self.place.offset, self.heard, self.silence) =
-            (offset.saturating_add(1), Instant::now(), None);
+        self.position.offset = next;
+        self.last_contact = Instant::now();
+        self.silence = None;
     }
 
-    fn begin(&mut self, offset: i64, oldest: Timestamp) {
-        if self.inherited.is_some_and(|own| offset < own.replay) {
-            self.disinherit();
+    /// Starts the partition's clock at the first message, whose oldest sample is at `oldest`.
+    fn start_clock(&mut self, offset: i64, oldest: Timestamp) {
+        if self.inherited.is_some_and(|inherited| offset < inherited.replay) {
+            self.cancel_replay();
         }
-        let latest = self.inherited.map_or(oldest, |own| own.delivered.time);
-        let time = floor(oldest - SLACK).min(latest);
+        let latest = self.inherited.map_or(oldest, |inherited| inherited.delivered.time);
+        let time = floor(oldest - START_MARGIN).min(latest);
         self.processors.tick(time, Output::Discarded);
         self.clock = Some(Clock::new(time, self.sender_timeout));
-        self.place = Place { offset, time };
-        (self.delivered, self.promised) = (self.place, time);
+        self.position = Position { offset, time };
+        self.delivered = self.position;
+        self.promised = time;
     }
 
-    /// The log is not the one that the predecessor read, so nothing in it has been delivered.
-    fn disinherit(&mut self) {
-        (self.inherited, self.doubt) = (None, None);
+    /// Forgets the previous owner's commit. This is for a partition whose offsets show that it is
+    /// not the log that the previous owner read, so that none of its messages has been delivered.
+    fn cancel_replay(&mut self) {
+        self.inherited = None;
+        self.withhold_totals_until = None;
         self.processors.withhold_totals(false);
     }
 
-    /// Ends the replay, if `offset` is past it.
-    fn reach(&mut self, offset: i64) {
-        if let Some(inherited) = self.inherited.take_if(|own| offset >= own.delivered.offset) {
-            self.tick(inherited.delivered.time, Output::Discarded);
-            self.place.offset = offset;
-            (self.delivered, self.promised) = (inherited.delivered, inherited.promised);
-            self.end_doubt();
+    /// Ends the replay if every message that the previous owner delivered lies before `offset`.
+    fn end_replay_if_reached(&mut self, offset: i64) {
+        let Some(inherited) = self.inherited else { return };
+        if offset < inherited.delivered.offset {
+            return;
         }
+        self.inherited = None;
+        self.tick_until(inherited.delivered.time, Output::Discarded);
+        self.position.offset = offset;
+        self.delivered = inherited.delivered;
+        self.promised = inherited.promised;
+        self.release_totals_if_due();
     }
 
-    fn end_doubt(&mut self) {
-        if self
-            .doubt
-            .take_if(|until| self.inherited.is_none() && self.place.time >= *until)
-            .is_some()
-        {
+    /// Lets running totals out again, once the ticks have passed all that the previous owner
+    /// promised.
+    fn release_totals_if_due(&mut self) {
+        let Some(until) = self.withhold_totals_until else { return };
+        if !self.is_replaying() && self.position.time >= until {
+            self.withhold_totals_until = None;
             self.processors.withhold_totals(false);
         }
     }
 
-    fn tick(&mut self, until: Timestamp, output: Output) {
-        // By then everything has closed and expired, so a gap of years takes no longer.
-        let last_step = self.place.time + MAX_LAG;
-        while self.place.time < until {
-            self.place.time =
-                if self.place.time < last_step { until.min(self.place.time + TICK) } else { until };
-            self.processors.tick(self.place.time, output);
+    /// Ticks the processors at each [`TICK`] up to the time `until`.
+    fn tick_until(&mut self, until: Timestamp, output: Output) {
+        // After `MAX_LAG` every window has closed and every series has expired, so the rest of a
+        // gap is crossed in one tick, even if the gap is years long.
+        let last_step = self.position.time + MAX_LAG;
+        while self.position.time < until {
+            let time = self.position.time;
+            self.position.time = if time < last_step { until.min(time + TICK) } else { until };
+            self.processors.tick(self.position.time, output);
             if output == Output::Exported {
-                self.end_doubt();
+                self.release_totals_if_due();
             }
         }
     }
 
-    /// Notes that all output up to `place` has been delivered.
-    pub(super) fn deliver(&mut self, place: Place) {
-        self.delivered = place;
+    /// Records that all output up to `position` has been delivered.
+    pub(super) fn mark_delivered(&mut self, position: Position) {
+        self.delivered = position;
     }
 
-    /// Whether it has begun, and is past its replay.
-    pub(super) fn is_current(&self) -> bool {
-        self.clock.is_some() && self.inherited.is_none()
-    }
-
-    /// What to commit, unless that stands already. If it `goes_on`, it promises the ticks that are due.
-    pub(super) fn progress(&mut self, goes_on: bool) -> Option<Progress> {
-        let clock = self.clock.as_mut().filter(|_| self.inherited.is_none())?;
+    /// Returns the progress to commit. Returns `None` if the same progress is committed already, or
+    /// if the reader has not [caught up](Self::is_caught_up).
+    pub(super) fn next_commit(&mut self, promise: Promise) -> Option<Progress> {
+        if self.is_replaying() {
+            return None;
+        }
+        let clock = self.clock.as_mut()?;
         clock.advance();
-        let promised = if goes_on { self.promised.max(floor(clock.time())) } else { self.promised };
-        Some(self.index.progress(self.delivered, promised))
-            .filter(|&own| Some(own) != self.committed)
+        let promised = match promise {
+            Promise::DueTicks => self.promised.max(floor(clock.time())),
+            Promise::Unchanged => self.promised,
+        };
+        let progress = self.index.progress(self.delivered, promised);
+        if self.committed == Some(progress) { None } else { Some(progress) }
     }
 
-    pub(super) fn note_commit(&mut self, progress: Progress) {
-        (self.committed, self.promised) = (Some(progress), progress.promised);
+    /// Records that the broker has accepted the commit of `progress`.
+    pub(super) fn mark_committed(&mut self, progress: Progress) {
+        self.committed = Some(progress);
+        self.promised = progress.promised;
     }
 
-    /// Makes the ticks that are both due and promised.
-    pub(super) fn keep_promise(&mut self) {
-        if let Some(clock) = self.clock.as_ref().filter(|_| self.inherited.is_none()) {
-            self.tick(self.promised.min(floor(clock.time())), Output::Exported);
-        }
-    }
-
-    /// Whether to ask the broker if there really is nothing new.
-    pub(super) fn is_quiet(&self) -> bool {
-        (self.clock.is_some() || self.inherited.is_some())
-            && self.heard.elapsed() >= self.sender_timeout / 4
-    }
-
-    /// Takes the partition's `end`, or `None` if the broker did not say. `read` is how far the
-    /// client has come, which counts transactions' markers too.
-    pub(super) fn note_end(&mut self, end: Option<i64>, read: i64) {
-        // An outage between two look-ups must not pass for silence.
-        let is_watched = self.heard.elapsed() < self.sender_timeout * 3 / 4;
-        self.heard = Instant::now();
-        if end.zip(self.inherited).is_some_and(|(end, own)| end < own.delivered.offset) {
-            self.disinherit();
-        }
-        let end = end.filter(|&end| end <= read.max(self.place.offset));
-        let since = self
-            .silence
-            .take()
-            .filter(|own| is_watched && Some(own.end) == end)
-            .map(|own| own.since);
-        self.silence = end.map(|end| Silence { since: since.unwrap_or(self.heard), end });
-        if let Some(end) = end.filter(|_| self.clock.is_some()) {
-            self.reach(end);
-        }
-        if let Some(clock) = &mut self.clock
-            && since.is_some_and(|since| since.elapsed() >= self.sender_timeout)
+    /// Makes the ticks that are due and that a commit has announced, which closes their windows.
+    pub(super) fn run_promised_ticks(&mut self) {
+        if !self.is_replaying()
+            && let Some(clock) = &self.clock
         {
-            clock.note_silence(Timestamp::now());
+            self.tick_until(self.promised.min(floor(clock.time())), Output::Exported);
+        }
+    }
+
+    /// Whether the partition has been without messages for long enough to ask the broker if there
+    /// really are none.
+    pub(super) fn is_quiet(&self) -> bool {
+        (self.clock.is_some() || self.is_replaying())
+            && self.last_contact.elapsed() >= self.sender_timeout / 4
+    }
+
+    /// Takes the result of looking up the partition's end offset. A partition that stays read to
+    /// its end for a whole `sender_timeout` has no active senders, and its clock then follows the
+    /// present.
+    ///
+    /// `end` is `None` if the broker did not answer. `read` is the Kafka client's position, which
+    /// unlike the reader's also moves past transaction markers.
+    pub(super) fn observe_end_offset(&mut self, end: Option<i64>, read: i64) {
+        // A long gap between two look-ups could hide an outage, which must not pass for silence.
+        let is_continuous = self.last_contact.elapsed() < self.sender_timeout * 3 / 4;
+        self.last_contact = Instant::now();
+        let previous = self.silence.take();
+        let Some(end) = end else { return };
+        if self.inherited.is_some_and(|inherited| end < inherited.delivered.offset) {
+            self.cancel_replay();
+        }
+        let has_unread_messages = end > read.max(self.position.offset);
+        if has_unread_messages {
+            return;
+        }
+        let since = match previous {
+            Some(silence) if is_continuous && silence.end == end => silence.since,
+            _ => self.last_contact,
+        };
+        self.silence = Some(Silence { since, end });
+        let is_silent = since.elapsed() >= self.sender_timeout;
+        if self.clock.is_some() {
+            self.end_replay_if_reached(end);
+        }
+        if is_silent && let Some(clock) = &mut self.clock {
+            clock.observe_silence(Timestamp::now());
         }
     }
 }

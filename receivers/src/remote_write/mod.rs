@@ -1,19 +1,17 @@
-//! Receives Prometheus remote write.
+//! Receives Prometheus remote write, versions 1.0 and 2.0.
 
 mod request;
 
 use std::sync::Arc;
 
-use gpupipe_net::http::{Headers, Request, Response, Senders, Server, ServerTls, text_reply};
+use gpupipe_net::http::{Headers, Senders, Server, ServerTls};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen};
 use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::ingest::{Gate, Ingest};
-
-const PATH: &str = "/api/v1/write";
+use crate::ingest::{Ingest, PushConfig};
 
 const LISTEN: Listen = Listen::loopback(9201);
 
@@ -24,46 +22,36 @@ pub struct Config {
     /// The address to listen on.
     #[schemars(extend("default" = LISTEN))]
     listen: Option<Listen>,
-    /// The certificate to show, and those to ask for.
+    /// Turns TLS on: the server's certificate, and the client certificates to ask for.
     tls: Option<ServerTls>,
-    /// Who may send, and as which tenant.
+    /// The credentials that may send, and the tenant of each.
     auth: Option<Senders>,
-    /// The label that is forced on a tenant's series.
+    /// The label that is set to the sender's tenant on each of the sender's series.
     tenant_label: Option<String>,
-    /// Added to every response.
+    /// Headers to add to every response.
     headers: Headers,
 }
 
 impl component::Config<dyn Receiver> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
-        let gate = Gate::new(self.tls, self.auth, self.headers, self.tenant_label, context)?;
-        Ok(Box::new(Listener { listen: self.listen.unwrap_or(LISTEN), gate }))
+        let push = PushConfig::new(self.tls, self.auth, self.headers, self.tenant_label, context)?;
+        Ok(Box::new(Listener { listen: self.listen.unwrap_or(LISTEN), push }))
     }
 }
 
 struct Listener {
     listen: Listen,
-    gate: Gate,
+    push: PushConfig,
 }
 
 impl Receiver for Listener {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
-        let server = Server::bind(self.listen, "`listen`", &self.gate.entrance)?;
-        let name = appender.meter().name();
-        tracing::info!("receiver `{name}`: remote write on {}{PATH}", server.url());
-        // It is there at 0, or `increase()` would miss the first.
-        request::dropped_exemplars(appender.meter());
-        let ingest = Arc::new(Ingest::behind(self.gate, appender));
-        Ok(Box::pin(server.serve(stop, move |request| answer(ingest.clone(), request))))
-    }
-}
-
-async fn answer(ingest: Arc<Ingest>, request: Request) -> Response {
-    match ingest.admit(request).await {
-        Ok(request) => request::answer(ingest, request).await,
-        Err(refusal) => {
-            ingest.refused(&refusal);
-            text_reply(refusal.status, refusal.message)
-        }
+        let server = Server::bind(self.listen, "`listen`", &self.push.listener)?;
+        let meter = appender.meter();
+        tracing::info!(parent: meter.span(), "remote write on {}{}", server.url(), request::PATH);
+        // Register the counter at 0, or `increase()` would miss the first dropped exemplar.
+        request::dropped_exemplars(meter);
+        let ingest = Arc::new(Ingest::for_listener(self.push, appender));
+        Ok(Box::pin(server.serve(stop, move |request| request::handle(ingest.clone(), request))))
     }
 }

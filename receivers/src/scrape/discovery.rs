@@ -1,6 +1,6 @@
-//! Asks the files and each DNS name on their own, so that a slow one holds up no other.
+//! Polls the `file_sd` files and each `dns_sd` name separately, so that a slow source holds up no
+//! other source.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
@@ -8,31 +8,23 @@ use gpupipe_net::dns::Query;
 use gpupipe_pipeline::component::{Context, StartError};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::engine::Appender;
-use gpupipe_pipeline::metrics::Meter;
+use gpupipe_pipeline::metrics::{Counter, Meter};
 
-use super::dns::{self, Lookups};
-use super::files::{Files, Patterns};
-use super::group::Group;
+use super::dns::{self, DnsSource};
+use super::files::{FileSource, Patterns};
+use super::source::{Source, TargetList};
 
-/// The groups of one file or name.
-#[derive(Clone)]
-pub(super) struct List {
-    pub source: Arc<str>,
-    pub groups: Arc<[Group]>,
+/// All the targets of one discovery source, sent each time they change.
+pub(super) struct Update {
+    /// Identifies the source: 0 for the files, and from 1 for the DNS names.
+    pub source_index: usize,
+    pub lists: Vec<TargetList>,
 }
 
-/// What a source has, by its number, each time that changes.
-pub(super) type Findings = SelectAll<BoxStream<'static, (usize, Vec<List>)>>;
+/// The updates of all of a receiver's discovery sources, merged into one stream.
+pub(super) type Updates = SelectAll<BoxStream<'static, Update>>;
 
-pub(super) trait Source: Send + 'static {
-    const MECHANISM: &str;
-    /// It is asked at the scrape interval, but no less often than this.
-    const REFRESH: Duration;
-
-    /// All that it has, if that has changed. What fails is added to `faults`, and keeps its targets.
-    fn ask(&mut self, faults: &mut Vec<String>) -> impl Future<Output = Option<Vec<List>>> + Send;
-}
-
+/// The validated `file_sd` and `dns_sd` keys.
 pub(super) struct Discovery {
     patterns: Option<Patterns>,
     queries: Vec<Query>,
@@ -44,64 +36,110 @@ impl Discovery {
         names: &[dns::Config],
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
-        let patterns = (!files.is_empty()).then(|| Patterns::new(files, context)).transpose()?;
-        let query = |(at, name): (usize, &dns::Config)| {
-            name.build().map_err(|error| error.within("dns_sd", at))
-        };
-        Ok(Self {
-            patterns,
-            queries: names.iter().enumerate().map(query).collect::<Result<_, _>>()?,
-        })
+        let patterns = if files.is_empty() { None } else { Some(Patterns::new(files, context)?) };
+        let mut queries = Vec::new();
+        for (index, name) in names.iter().enumerate() {
+            queries.push(name.build().map_err(|error| error.within("dns_sd", index))?);
+        }
+        Ok(Self { patterns, queries })
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.patterns.is_none() && self.queries.is_empty()
     }
 
+    /// Opens every source. The sources are polled for as long as the returned stream is read.
     pub(super) fn start(
         self,
-        interval: Duration,
+        scrape_interval: Duration,
         appender: &Appender,
-    ) -> Result<Findings, StartError> {
-        let (mut findings, meter) = (Findings::new(), appender.meter());
-        let files = self.patterns.map(|own| Files::new(own, appender.memory().limit()));
-        findings.extend(files.map(|own| follow(0, own, interval, meter)));
-        for (number, query) in (1..).zip(self.queries) {
-            findings.push(follow(number, Lookups::from(query.open()?), interval, meter));
+    ) -> Result<Updates, StartError> {
+        let meter = appender.meter();
+        let mut updates = Updates::new();
+        if let Some(patterns) = self.patterns {
+            let files = FileSource::new(patterns, appender.memory().limit());
+            updates.push(Poller::new(0, files, scrape_interval, meter).into_stream());
         }
-        Ok(findings)
+        for (index, query) in (1..).zip(self.queries) {
+            let name = DnsSource::new(query.open()?);
+            updates.push(Poller::new(index, name, scrape_interval, meter).into_stream());
+        }
+        Ok(updates)
     }
 }
 
-/// A fault is counted each time, and logged when it begins.
-fn follow<S: Source>(
-    number: usize,
+/// Polls one discovery source at an interval, and reports the source's errors.
+struct Poller<S> {
+    source_index: usize,
     source: S,
     interval: Duration,
-    meter: &Meter,
-) -> BoxStream<'static, (usize, Vec<List>)> {
-    let help =
-        "Readings of a file and DNS look-ups that failed, and left the targets as they were.";
-    let failures =
-        meter.counter("gpupipe_discovery_failures_total", help, &[("mechanism", S::MECHANISM)]);
-    let name: Arc<str> = meter.name().into();
-    let start = (source, Vec::new(), Duration::ZERO);
-    let rounds = stream::unfold(start, move |(mut source, known, pause)| {
-        let (failures, name) = (failures.clone(), name.clone());
-        async move {
-            tokio::time::sleep(pause).await;
-            let mut faults = Vec::new();
-            let lists = source.ask(&mut faults).await;
-            failures.add(faults.len() as u64);
-            faults.sort();
-            for fault in faults.iter().filter(|fault| known.binary_search(*fault).is_err()) {
-                tracing::warn!("receiver `{name}`: {fault}");
-            }
-            if faults.is_empty() && !known.is_empty() {
-                tracing::info!("receiver `{name}`: `{}_sd` works again", S::MECHANISM);
-            }
-            Some((lists, (source, faults, interval.min(S::REFRESH))))
+    /// The wait before the next poll, which is zero before the first poll.
+    delay: Duration,
+    /// The errors of the last poll, sorted.
+    last_errors: Vec<String>,
+    failures: Counter,
+    meter: Meter,
+}
+
+impl<S: Source> Poller<S> {
+    fn new(source_index: usize, source: S, scrape_interval: Duration, meter: &Meter) -> Self {
+        let failures = meter.counter(
+            "gpupipe_discovery_failures_total",
+            "Readings of a file and DNS look-ups that failed, and left the targets as they were.",
+            &[("mechanism", S::MECHANISM)],
+        );
+        Self {
+            source_index,
+            source,
+            interval: scrape_interval.min(S::MAX_REFRESH_INTERVAL),
+            delay: Duration::ZERO,
+            last_errors: Vec::new(),
+            failures,
+            meter: meter.clone(),
         }
-    });
-    rounds.filter_map(move |lists| std::future::ready(Some(number).zip(lists))).boxed()
+    }
+
+    fn into_stream(self) -> BoxStream<'static, Update> {
+        let updates = stream::unfold(self, |mut poller| async move {
+            let update = poller.next_update().await;
+            Some((update, poller))
+        });
+        updates.boxed()
+    }
+
+    /// Polls the source until its targets change.
+    async fn next_update(&mut self) -> Update {
+        loop {
+            tokio::time::sleep(self.delay).await;
+            self.delay = self.interval;
+            let mut errors = Vec::new();
+            let lists = self.source.refresh(&mut errors).await;
+            tracing::debug!(
+                parent: self.meter.span(),
+                mechanism = S::MECHANISM,
+                changed = lists.is_some(),
+                errors = errors.len(),
+                "polled discovery"
+            );
+            self.report(errors);
+            if let Some(lists) = lists {
+                return Update { source_index: self.source_index, lists };
+            }
+        }
+    }
+
+    /// Counts every error of a poll, and logs only the errors that the previous poll did not have.
+    fn report(&mut self, mut errors: Vec<String>) {
+        self.failures.add(errors.len() as u64);
+        errors.sort();
+        for error in &errors {
+            if self.last_errors.binary_search(error).is_err() {
+                tracing::warn!(parent: self.meter.span(), "{error}");
+            }
+        }
+        if errors.is_empty() && !self.last_errors.is_empty() {
+            tracing::info!(parent: self.meter.span(), "`{}_sd` works again", S::MECHANISM);
+        }
+        self.last_errors = errors;
+    }
 }

@@ -1,4 +1,5 @@
-//! Targets from DNS records. Only a look-up that gets no answer leaves them as they were.
+//! Discovers scrape targets from DNS records. The previous targets are kept only when a look-up
+//! gets no answer.
 
 use std::num::NonZeroU16;
 use std::time::Duration;
@@ -8,28 +9,30 @@ use gpupipe_pipeline::config::ConfigError;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::discovery::{List, Source};
 use super::group::Group;
+use super::source::{Source, TargetList};
 
-/// One of `dns_sd`.
+/// One entry of `dns_sd`: a DNS name whose records are targets.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "dns_sd")]
 pub(super) struct Config {
-    /// With no final dot, it is also tried in the search domains of `/etc/resolv.conf`.
+    /// The name to look up. With no final dot, it is also tried in the search domains of
+    /// `/etc/resolv.conf`.
     name: String,
-    /// The records to ask for.
+    /// The type of the records to ask for.
     #[serde(default, rename = "type")]
     kind: Kind,
-    /// Needed for `A` and `AAAA`, whose records have none.
+    /// The port to scrape. Needed for `A` and `AAAA`, whose records have no port.
     port: Option<NonZeroU16>,
-    /// The server to ask, instead of those in `/etc/resolv.conf`: an IP address, with a port unless
-    /// that is 53. The hosts that SRV records name are still resolved by the system.
+    /// The server to ask, instead of the servers in `/etc/resolv.conf`: an IP address, with a port
+    /// unless the port is 53. The hosts that SRV records name are still resolved by the system.
     #[serde(default)]
     name_server: String,
 }
 
 impl Config {
+    /// Validates the entry, and returns the query to make.
     pub(super) fn build(&self) -> Result<Query, ConfigError> {
         let port = self.port.map(NonZeroU16::get);
         let query = Query::new(("name", &self.name), self.kind, port, &self.name_server)?;
@@ -46,32 +49,39 @@ impl Config {
     }
 }
 
-pub(super) struct Lookups {
+/// The targets of one DNS name.
+pub(super) struct DnsSource {
     resolver: Resolver,
-    /// The last answer, sorted.
+    /// The addresses in the last answer, sorted.
     addresses: Vec<String>,
 }
 
-impl From<Resolver> for Lookups {
-    fn from(resolver: Resolver) -> Self {
+impl DnsSource {
+    pub(super) fn new(resolver: Resolver) -> Self {
         Self { resolver, addresses: Vec::new() }
     }
 }
 
-impl Source for Lookups {
+impl Source for DnsSource {
     const MECHANISM: &str = "dns";
-    const REFRESH: Duration = Duration::from_secs(30);
+    const MAX_REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 
-    async fn ask(&mut self, faults: &mut Vec<String>) -> Option<Vec<List>> {
+    async fn refresh(&mut self, errors: &mut Vec<String>) -> Option<Vec<TargetList>> {
         let name = self.resolver.name();
-        let fault =
-            |cause| format!("cannot look up {name}, so its targets stay as they were: {cause}");
-        let mut addresses =
-            self.resolver.look_up().await.map_err(|cause| faults.push(fault(cause))).ok()?;
+        let mut addresses = match self.resolver.look_up().await {
+            Ok(addresses) => addresses,
+            Err(cause) => {
+                errors.push(format!(
+                    "cannot look up {name}, so its targets stay as they were: {cause}"
+                ));
+                return None;
+            }
+        };
         addresses.sort();
-        (addresses != self.addresses).then(|| {
-            self.addresses.clone_from(&addresses);
-            vec![List { source: name.into(), groups: [Group::of(addresses)].into() }]
-        })
+        if addresses == self.addresses {
+            return None;
+        }
+        self.addresses.clone_from(&addresses);
+        Some(vec![TargetList { source: name.into(), groups: [Group::of(addresses)].into() }])
     }
 }

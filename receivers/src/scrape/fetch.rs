@@ -1,6 +1,6 @@
-//! Gets a page.
+//! Fetches a target's metrics page over HTTP.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use gpupipe_net::http::{Access, Allow, Client, Url, header};
@@ -9,29 +9,36 @@ use gpupipe_wire::compress::Compression;
 use gpupipe_wire::text::Format;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, LOCATION};
 use http::{HeaderMap, HeaderValue};
+use tracing::Span;
 
 use crate::ingest::content_encoding;
 
+/// The `Accept` header of a scrape, which prefers OpenMetrics to the Prometheus text format.
 const FORMATS: &str =
     "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.4,*/*;q=0.1";
 const MAX_REDIRECTS: usize = 5;
 
-/// Gets a page once, as a scrape of `url` would.
+/// Fetches a metrics page once, as a scrape of `url` would. Returns the page and its format.
 pub async fn fetch_once(url: &Url, timeout: Duration) -> Result<(Bytes, Format), String> {
-    let fetcher = Fetcher::new([url], &Access::default(), timeout).map_err(|error| error.0)?;
-    fetcher.fetch(&with_path(url), &mut |_| true).await
+    let fetcher = Fetcher::new([url], &Access::default(), timeout, Span::current());
+    let fetcher = fetcher.map_err(|error| error.0)?;
+    fetcher.fetch(&with_default_path(url), &mut |_| true).await
 }
 
-pub(super) fn with_path(url: &Url) -> Url {
+/// Returns `url`, with the path `/metrics` if it has no path.
+pub(super) fn with_default_path(url: &Url) -> Url {
     match url.path() {
         "/" => url.with_path("/metrics"),
         _ => url.clone(),
     }
 }
 
+/// The HTTP client that all of a receiver's targets share.
 pub(super) struct Fetcher {
     client: Client,
-    fixed: HeaderMap,
+    /// The headers of every scrape, beside the configured ones.
+    headers: HeaderMap,
+    span: Span,
 }
 
 impl Fetcher {
@@ -39,17 +46,20 @@ impl Fetcher {
         urls: impl IntoIterator<Item = &'a Url>,
         access: &Access,
         timeout: Duration,
+        span: Span,
     ) -> Result<Self, StartError> {
-        let mut fixed = HeaderMap::new();
-        fixed.insert(ACCEPT, HeaderValue::from_static(FORMATS));
-        fixed.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        let mut headers = HeaderMap::new();
+        headers.insert(ACCEPT, HeaderValue::from_static(FORMATS));
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         if let Ok(seconds) = timeout.as_secs_f64().to_string().try_into() {
-            fixed.insert("x-prometheus-scrape-timeout-seconds", seconds);
+            headers.insert("x-prometheus-scrape-timeout-seconds", seconds);
         }
-        Ok(Self { client: Client::new(urls, access, timeout, false)?, fixed })
+        Ok(Self { client: Client::new(urls, access, timeout, false)?, headers, span })
     }
 
-    /// `allow` is asked before each piece of the page is kept, as it comes and as it is decompressed.
+    /// Fetches and decompresses a page, following redirects on the same server. `allow` is asked
+    /// for memory before each piece of the page is kept, both as it arrives and as it is
+    /// decompressed.
     pub(super) async fn fetch(
         &self,
         url: &Url,
@@ -57,18 +67,37 @@ impl Fetcher {
     ) -> Result<(Bytes, Format), String> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let answer = self.client.get(&url, &self.fixed, allow).await;
-            let answer = answer.map_err(|error| error.to_string())?;
+            let started = Instant::now();
+            let answer = self.client.get(&url, &self.headers, allow).await.map_err(|error| {
+                tracing::debug!(
+                    parent: &self.span,
+                    %url,
+                    duration = ?started.elapsed(),
+                    %error,
+                    "got no response to a scrape"
+                );
+                error.to_string()
+            })?;
+            tracing::debug!(
+                parent: &self.span,
+                %url,
+                status = answer.status.as_u16(),
+                bytes = answer.body.len(),
+                duration = ?started.elapsed(),
+                "fetched a page"
+            );
             if answer.status.is_redirection() {
                 let next = url.on_same_server(header(&answer.headers, LOCATION));
                 url = next.ok_or("it redirects to another server; scrape that one instead")?;
                 continue;
-            } else if !answer.status.is_success() {
+            }
+            if !answer.status.is_success() {
                 return Err(answer.summary());
             }
             let compression = content_encoding(&answer.headers, Compression::None);
             let compression = compression.ok_or("its Content-Encoding is not gzip")?;
-            let body = compression.decompress_if(answer.body, allow).map_err(|e| e.to_string())?;
+            let body =
+                compression.decompress_if(answer.body, allow).map_err(|error| error.to_string())?;
             let format = Format::of(header(&answer.headers, CONTENT_TYPE), &body);
             return Ok((body, format));
         }

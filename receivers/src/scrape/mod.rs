@@ -1,9 +1,10 @@
 //! Scrapes pages in the Prometheus text format or OpenMetrics.
 //!
-//! Every attempt adds `up` and its kin. A series that leaves a page gets a stale marker, and so
-//! does every series of a target at its first failed scrape, or when it is no longer listed.
+//! Every scrape adds `up` and the `scrape_*` series. A series that leaves a page gets a stale
+//! marker. So does every series of a target at the target's first failed scrape, or when discovery
+//! no longer lists the target.
 //!
-//! A target is its labels: no two that are scraped have the same.
+//! A target is identified by its labels: no two scraped targets have the same labels.
 
 mod discovery;
 mod dns;
@@ -11,6 +12,7 @@ mod fetch;
 mod files;
 mod group;
 mod pool;
+mod source;
 mod target;
 mod yaml;
 
@@ -20,17 +22,17 @@ use std::time::Duration;
 
 use discovery::Discovery;
 pub use fetch::fetch_once;
-use fetch::{Fetcher, with_path};
+use fetch::{Fetcher, with_default_path};
 use gpupipe_model::{Labels, NAME_LABEL};
 use gpupipe_net::http::{Access, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Appender;
-use group::{Group, Spec};
+use group::{Group, TargetSpec};
 use pool::{Pool, Settings};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use target::Shared;
+use target::ScrapeContext;
 
 const MAX_TARGETS: usize = 10_000;
 
@@ -38,7 +40,7 @@ const MAX_TARGETS: usize = 10_000;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// The pages' URLs. One with no path gets `/metrics`.
+    /// The URLs of the pages to scrape. A URL with no path gets `/metrics`.
     #[serde(default)]
     targets: Vec<Url>,
     /// Patterns for files that list more targets, in the format of Prometheus's `file_sd`.
@@ -50,7 +52,7 @@ pub struct Config {
     /// The most targets that are taken from files and DNS.
     #[schemars(extend("default" = MAX_TARGETS))]
     max_targets: Option<NonZeroUsize>,
-    /// Lets a page's labels win over the target's.
+    /// Keeps a page's label where the target has a label of the same name.
     #[schemars(extend("default" = false))]
     honor_labels: Option<Flag>,
     /// The time between two scrapes of a target.
@@ -58,21 +60,21 @@ pub struct Config {
     interval: Period,
     /// The longest that a scrape may take. By default the interval, up to ten seconds.
     timeout: Option<Period>,
-    /// Added to every series. They can replace `job`, and for a single one of `targets`,
-    /// `instance`.
+    /// Labels to add to every series. They can replace `job`, and also `instance` if `targets` has
+    /// a single URL.
     #[serde(default)]
     labels: BTreeMap<String, String>,
-    /// Sent with every request.
+    /// Headers to send with every request.
     #[serde(default)]
     headers: Headers,
-    /// The certificates to trust and to show.
+    /// The server certificates to trust, and the client certificate to present.
     #[serde(default)]
     tls: ClientTls,
-    /// The token, or the user and password.
+    /// The credentials to send: a token, or a user and password.
     #[serde(default)]
     auth: Credentials,
-    /// An `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
-    /// `NO_PROXY`, which are otherwise ignored.
+    /// The proxy to scrape through: an `http://` URL, or `"environment"` for `HTTP_PROXY`,
+    /// `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`, which are otherwise ignored.
     #[serde(default)]
     proxy: Proxy,
 }
@@ -99,8 +101,9 @@ impl component::Config<dyn Receiver> for Config {
         if !discovery.is_empty() {
             check_defaults(&defaults)?;
         }
-        let urls: Vec<_> = self.targets.iter().map(with_path).collect();
-        let (mut fixed, mut seen) = (Vec::new(), HashSet::new());
+        let urls: Vec<_> = self.targets.iter().map(with_default_path).collect();
+        let mut static_targets = Vec::new();
+        let mut seen = HashSet::new();
         for (url, instance) in urls.iter().zip(instances(&urls)) {
             let given = defaults.iter().map(|(name, value)| (name.as_str(), value.as_str()));
             let given = given.filter(|(name, _)| discovery.is_empty() || !group::is_internal(name));
@@ -108,16 +111,18 @@ impl component::Config<dyn Receiver> for Config {
             if !seen.insert(labels.clone()) {
                 let cause = format!("{url} would have the same labels as an earlier target");
                 let fix = "list each target once, and set `instance` only for a single target";
-                return Err(ConfigError::new("", cause, fix).within("targets", fixed.len()));
+                return Err(
+                    ConfigError::new("", cause, fix).within("targets", static_targets.len())
+                );
             }
-            fixed.push(Spec { url: url.clone(), labels });
+            static_targets.push(TargetSpec { url: url.clone(), labels });
         }
         let interval = self.interval.0;
         let timeout = self.timeout.map_or(interval.min(Duration::from_secs(10)), |given| given.0);
         let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
         let settings = Settings {
-            fixed,
-            defaults,
+            static_targets,
+            default_labels: defaults,
             max_targets: self.max_targets.map_or(MAX_TARGETS, NonZeroUsize::get),
             honor_labels: self.honor_labels.is_some_and(|given| given.0),
             interval,
@@ -126,29 +131,37 @@ impl component::Config<dyn Receiver> for Config {
     }
 }
 
-/// Refuses `labels` with which discovery could not work.
+/// Refuses a `labels` key that would make every discovered target invalid or a duplicate.
 fn check_defaults(defaults: &BTreeMap<String, String>) -> Result<(), ConfigError> {
     if defaults.contains_key("instance") {
         let cause = "every discovered target would have the same `instance`";
         return Err(ConfigError::new("labels", cause, "leave it out"));
     }
     let fix = "write, for example, __scheme__ = \"https\" and __metrics_path__ = \"/metrics\"";
-    let example = Group::default().spec("host:1", defaults);
-    example.map(drop).map_err(|cause| ConfigError::new("labels", cause, fix))
+    match Group::default().target("host:1", defaults) {
+        Ok(_) => Ok(()),
+        Err(cause) => Err(ConfigError::new("labels", cause, fix)),
+    }
 }
 
-/// Each target's host and port. Targets that share those add their path, or their `up` series would
-/// be one. A query may hold a secret, so targets that differ only in it are numbered instead.
+/// Returns the `instance` label for each URL, which is normally its host and port.
+///
+/// URLs on the same server add their path, or their `up` series would collide. URLs that differ
+/// only in their query are numbered, because a query may hold a secret.
 fn instances(urls: &[Url]) -> Vec<String> {
     let mut servers = BTreeMap::<String, Vec<&Url>>::new();
-    urls.iter().for_each(|url| servers.entry(url.host_and_port()).or_default().push(url));
+    for url in urls {
+        servers.entry(url.host_and_port()).or_default().push(url);
+    }
     let instance = |url: &Url| {
         let server = url.host_and_port();
-        let sharing = servers.get(&server).map_or(&[][..], Vec::as_slice);
-        let mut twins = sharing.iter().filter(|other| other.path() == url.path());
-        match twins.position(|twin| twin.query() == url.query()) {
-            _ if sharing.len() == 1 => server,
-            Some(nth @ 1..) => format!("{server}{}#{}", url.path(), nth + 1),
+        let same_server = servers.get(&server).map_or(&[][..], Vec::as_slice);
+        if same_server.len() == 1 {
+            return server;
+        }
+        let mut same_path = same_server.iter().filter(|other| other.path() == url.path());
+        match same_path.position(|other| other.query() == url.query()) {
+            Some(index @ 1..) => format!("{server}{}#{}", url.path(), index + 1),
             _ => server + url.path(),
         }
     };
@@ -165,14 +178,15 @@ struct Scraper {
 impl Receiver for Scraper {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let Self { settings, discovery, access, timeout } = *self;
-        // With discovery, plain URLs in the config don't show that `tls` is of no use.
-        let urls = settings.fixed.iter().map(|target| &target.url);
+        // The client is told the URLs so that it can object to `tls` with plain `http://` targets.
+        // Discovered targets may need `tls`, so with discovery the plain URLs are left out.
+        let urls = settings.static_targets.iter().map(|target| &target.url);
         let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
-        let fetcher = Fetcher::new(urls, &access, timeout)?;
-        let findings = discovery.start(settings.interval, &appender)?;
-        let mut pool = Pool::new(settings, Shared::new(appender, fetcher));
+        let fetcher = Fetcher::new(urls, &access, timeout, appender.meter().span().clone())?;
+        let updates = discovery.start(settings.interval, &appender)?;
+        let mut pool = Pool::new(settings, ScrapeContext::new(appender, fetcher));
         Ok(Box::pin(async move {
-            stop.run_until_cancelled(pool.run(findings)).await;
+            stop.run_until_cancelled(pool.run(updates)).await;
             pool.shut_down().await;
         }))
     }

@@ -1,9 +1,8 @@
-//! Keeps one loop running for each target that is listed.
+//! Keeps one scrape loop running for each target that is configured or discovered.
 //!
-//! A target's loop has stopped before its markers go out, and those have gone out before a successor
-//! starts, so no series gets a point out of order.
+//! When a target goes, its loop stops first, then its stale markers are submitted, and only then do
+//! new loops start. So no series gets a point out of order.
 
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,190 +13,270 @@ use gpupipe_model::time::MILLISECOND;
 use gpupipe_net::http::Url;
 use gpupipe_pipeline::component::Stop;
 use gpupipe_pipeline::metrics::Gauge;
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 
-use super::discovery::{Findings, List};
-use super::group::Spec;
-use super::target::{Shared, Target, source_of};
+use super::discovery::Updates;
+use super::group::TargetSpec;
+use super::source::TargetList;
+use super::target::{ScrapeContext, Target, snapshot_id};
 use crate::schedule::Schedule;
 
-/// Between the first scrapes of one target and the next, so that many don't all come at once.
+/// The most time between the first scrapes of two new targets, which keeps many targets from being
+/// scraped all at once.
 const STAGGER: Duration = Duration::from_millis(10);
 
+/// How long new scrape loops wait after series were ended. A stale marker may be stamped one
+/// millisecond ahead, and the next point of its series must be later.
+const STALE_MARKER_WAIT: Duration = MILLISECOND.saturating_mul(2);
+
+/// The validated config keys that say which targets to scrape, and how.
 pub(super) struct Settings {
-    /// Those of `targets`, which are always scraped.
-    pub fixed: Vec<Spec>,
-    /// The labels of a discovered target, where its group has none.
-    pub defaults: BTreeMap<String, String>,
+    /// The targets of the `targets` key, which are always scraped.
+    pub static_targets: Vec<TargetSpec>,
+    /// The labels that a discovered target gets unless its group sets them.
+    pub default_labels: BTreeMap<String, String>,
     pub max_targets: usize,
     pub honor_labels: bool,
     pub interval: Duration,
 }
 
-/// Why a target that was found is not scraped.
+/// Why a discovered target is not scraped.
 #[derive(Clone, Copy)]
-enum Skip {
+enum SkipReason {
+    /// An earlier target has the same labels and the same URL.
     Duplicate,
+    /// An earlier target has the same labels and another URL.
     Conflict,
+    /// The target's address or labels make no valid URL.
     Invalid,
+    /// There are already `max_targets` discovered targets.
     OverLimit,
 }
 
+/// The values of the `reason` label, in the order of [`SkipReason`]'s variants.
 const REASONS: [&str; 4] = ["duplicate", "conflict", "invalid", "over_limit"];
 
-/// For each reason, a count and the first example.
+/// The targets that were skipped for one reason.
 #[derive(Default)]
-struct Skipped([(u64, String); REASONS.len()]);
+struct Skipped {
+    count: u64,
+    /// Describes the first skipped target. Empty if the reason deserves no warning.
+    example: String,
+}
 
-impl Skipped {
-    fn add(&mut self, reason: Skip, example: impl FnOnce() -> String) {
-        let (count, first) = &mut self.0[reason as usize];
-        if *count == 0 {
-            *first = example();
+/// The outcome of choosing among the listed targets.
+#[derive(Default)]
+struct Selection {
+    /// The targets to scrape, by their labels.
+    wanted: HashMap<Labels, Url>,
+    skipped: [Skipped; REASONS.len()],
+}
+
+impl Selection {
+    fn skip(&mut self, reason: SkipReason, example: impl FnOnce() -> String) {
+        let skipped = &mut self.skipped[reason as usize];
+        if skipped.count == 0 {
+            skipped.example = example();
         }
-        *count += 1;
+        skipped.count += 1;
+    }
+
+    /// Adds a target that `source` lists, unless its labels are taken or the limit is reached.
+    fn offer(&mut self, target: TargetSpec, source: &str, settings: &Settings) {
+        let TargetSpec { url, labels } = target;
+        let max_targets = settings.max_targets;
+        let discovered = self.wanted.len() - settings.static_targets.len();
+        match self.wanted.get(&labels) {
+            Some(known) if *known == url => self.skip(SkipReason::Duplicate, String::new),
+            Some(_) => self.skip(SkipReason::Conflict, || {
+                format!(
+                    "{url} in {source}: another URL has the same labels; give each its own \
+                     `instance`"
+                )
+            }),
+            None if discovered >= max_targets => self.skip(SkipReason::OverLimit, || {
+                format!("{url} in {source}: there are over {max_targets}; raise `max_targets`")
+            }),
+            None => {
+                self.wanted.insert(labels, url);
+            }
+        }
     }
 }
 
+/// The handle of one target's scrape loop.
+struct RunningLoop {
+    url: Url,
+    stop: Stop,
+}
+
+/// The scrape loops of one receiver.
 pub(super) struct Pool {
     settings: Settings,
-    shared: Arc<Shared>,
-    running: HashMap<Labels, (Url, Stop)>,
-    /// Each gives its target back when it is stopped.
+    context: Arc<ScrapeContext>,
+    running: HashMap<Labels, RunningLoop>,
+    /// The loops' tasks. A task returns its target when it is stopped.
     loops: JoinSet<Target>,
-    targets: Gauge,
-    skipped: [Gauge; REASONS.len()],
+    targets_gauge: Gauge,
+    skipped_gauges: [Gauge; REASONS.len()],
 }
 
 impl Pool {
-    pub(super) fn new(settings: Settings, shared: Shared) -> Self {
-        let meter = shared.ingest.appender.meter();
+    pub(super) fn new(settings: Settings, context: ScrapeContext) -> Self {
+        let meter = context.ingest.appender.meter();
+        let targets_gauge =
+            meter.gauge("gpupipe_scrape_targets", "Targets that are being scraped.", &[]);
         let help = "Targets that discovery lists and that are not scraped.";
+        let skipped_gauges = REASONS.map(|reason| {
+            meter.gauge("gpupipe_scrape_targets_skipped", help, &[("reason", reason)])
+        });
         Self {
-            targets: meter.gauge("gpupipe_scrape_targets", "Targets that are being scraped.", &[]),
-            skipped: REASONS.map(|reason| {
-                meter.gauge("gpupipe_scrape_targets_skipped", help, &[("reason", reason)])
-            }),
             settings,
-            shared: Arc::new(shared),
+            context: Arc::new(context),
             running: HashMap::new(),
             loops: JoinSet::new(),
+            targets_gauge,
+            skipped_gauges,
         }
     }
 
-    /// Returns only if a loop has panicked.
-    pub(super) async fn run(&mut self, mut findings: Findings) -> Option<()> {
-        let (mut lists, mut awaited) = (BTreeMap::new(), Some(findings.len()));
+    /// Starts and stops scrape loops as discovery's targets change. Returns only if a loop panics.
+    pub(super) async fn run(&mut self, mut updates: Updates) {
+        let source_count = updates.len();
+        let mut lists = BTreeMap::new();
+        let mut has_heard_all_sources = false;
         loop {
-            let (wanted, skipped) = self.choose(lists.values().flatten());
-            if let Some(all) = awaited {
-                awaited = awaited.filter(|_| lists.len() < all);
-                let sources = wanted.keys().map(source_of).collect();
-                self.shared.ingest.appender.claim(&sources, awaited.is_none());
-                // A marker may be stamped one millisecond ahead.
-                tokio::time::sleep(2 * MILLISECOND).await;
+            let Selection { wanted, skipped } = self.select(lists.values().flatten());
+            if !has_heard_all_sources {
+                // After a reload, take over the series of the targets that the old receiver had.
+                has_heard_all_sources = lists.len() >= source_count;
+                let snapshots = wanted.keys().map(snapshot_id).collect();
+                self.context.ingest.appender.claim(&snapshots, has_heard_all_sources);
+                tokio::time::sleep(STALE_MARKER_WAIT).await;
             }
-            self.change_to(wanted).await?;
+            if self.sync(wanted).await.is_err() {
+                return;
+            }
             self.report(skipped);
             tokio::select! {
-                Some((source, found)) = findings.next() => lists.insert(source, found),
-                Some(_) = self.loops.join_next() => return None,
+                Some(update) = updates.next() => lists.insert(update.source_index, update.lists),
+                Some(_) = self.loops.join_next() => return,
                 else => std::future::pending().await,
             };
         }
     }
 
-    /// Shutting down ends no series.
+    /// Stops every scrape loop, without writing stale markers.
     pub(super) async fn shut_down(mut self) {
         self.loops.shutdown().await;
     }
 
-    /// Of two targets with the same labels the first stands. At the limit, those that are being
-    /// scraped keep their place.
-    fn choose<'a>(
-        &self,
-        lists: impl Iterator<Item = &'a List> + Clone,
-    ) -> (HashMap<Labels, Url>, Skipped) {
-        let Settings { fixed, defaults, max_targets, .. } = &self.settings;
-        let mut wanted: HashMap<_, _> =
-            fixed.iter().map(|own| (own.labels.clone(), own.url.clone())).collect();
-        let mut skipped = Skipped::default();
-        for established in [true, false] {
-            let groups =
-                lists.clone().flat_map(|list| list.groups.iter().map(|own| (&list.source, own)));
-            for (source, group) in groups {
-                for address in group.addresses() {
-                    let Spec { url, labels } = match group.spec(address, defaults) {
-                        Ok(spec) if self.running.contains_key(&spec.labels) == established => spec,
-                        Err(cause) if established => {
-                            skipped.add(Skip::Invalid, || format!("one in {source}: {cause}"));
-                            continue;
+    /// Chooses the targets to scrape. Of two targets with the same labels, the first is kept. At
+    /// `max_targets`, the targets that are already being scraped keep their place.
+    fn select<'a>(&self, lists: impl Iterator<Item = &'a TargetList> + Clone) -> Selection {
+        let mut selection = Selection::default();
+        for target in &self.settings.static_targets {
+            selection.wanted.insert(target.labels.clone(), target.url.clone());
+        }
+        // The first pass takes the running targets, and the second pass the new targets.
+        for is_first_pass in [true, false] {
+            for TargetList { source, groups } in lists.clone() {
+                for group in groups.iter() {
+                    for address in group.addresses() {
+                        match group.target(address, &self.settings.default_labels) {
+                            Ok(target) => {
+                                if self.running.contains_key(&target.labels) == is_first_pass {
+                                    selection.offer(target, source, &self.settings);
+                                }
+                            }
+                            Err(cause) if is_first_pass => {
+                                let example = || format!("one in {source}: {cause}");
+                                selection.skip(SkipReason::Invalid, example);
+                            }
+                            Err(_) => {}
                         }
-                        _ => continue,
-                    };
-                    let is_full = wanted.len() - fixed.len() >= *max_targets;
-                    match wanted.entry(labels) {
-                        Entry::Occupied(known) if *known.get() == url => skipped.add(Skip::Duplicate, String::new),
-                        Entry::Occupied(_) => skipped.add(Skip::Conflict, || {
-                            format!("{url} in {source}: another URL has the same labels; give each its own `instance`")
-                        }),
-                        Entry::Vacant(_) if is_full => skipped.add(Skip::OverLimit, || {
-                            format!("{url} in {source}: there are over {max_targets}; raise `max_targets`")
-                        }),
-                        Entry::Vacant(place) => drop(place.insert(url)),
                     }
                 }
             }
         }
-        (wanted, skipped)
+        selection
     }
 
-    /// A target whose URL alone has changed goes on with its series.
-    async fn change_to(&mut self, wanted: HashMap<Labels, Url>) -> Option<()> {
-        let outdated = self.running.extract_if(|labels, (url, _)| wanted.get(labels) != Some(url));
-        let stopped = outdated.map(|(_, (_, stop))| stop.cancel()).count();
+    /// Makes the running loops match the `wanted` targets. A target whose URL alone has changed
+    /// keeps its series. Fails if a loop has panicked.
+    async fn sync(&mut self, wanted: HashMap<Labels, Url>) -> Result<(), JoinError> {
+        let mut stopped = 0;
+        let outdated =
+            self.running.extract_if(|labels, running| wanted.get(labels) != Some(&running.url));
+        for (_, running) in outdated {
+            running.stop.cancel();
+            stopped += 1;
+        }
         let mut moved = HashMap::new();
         for _ in 0..stopped {
-            let target = self.loops.join_next().await?.ok()?;
+            let Some(joined) = self.loops.join_next().await else { break };
+            let target = joined?;
             if wanted.contains_key(target.labels()) {
                 moved.insert(target.labels().clone(), target);
             } else {
-                target.end(&self.shared.ingest.appender).await;
+                target.emit_stale_markers(&self.context.ingest.appender).await;
             }
         }
         if stopped > 0 {
-            // A marker may be stamped one millisecond ahead.
-            tokio::time::sleep(2 * MILLISECOND).await;
+            tokio::time::sleep(STALE_MARKER_WAIT).await;
         }
-        let Settings { interval, honor_labels, .. } = self.settings;
-        let stagger = STAGGER.min(interval / (wanted.len() - self.running.len()).max(1) as u32);
+
+        let started = wanted.len() - self.running.len();
+        tracing::debug!(
+            parent: self.context.ingest.span(),
+            targets = wanted.len(),
+            started,
+            stopped,
+            "updated the scrape targets"
+        );
+        let stagger = STAGGER.min(self.settings.interval / started.max(1) as u32);
         let mut offset = Duration::ZERO;
         for (labels, url) in wanted {
-            let Entry::Vacant(place) = self.running.entry(labels) else { continue };
-            let mut target = moved
-                .remove(place.key())
-                .unwrap_or_else(|| Target::new(url.clone(), place.key().clone(), honor_labels));
-            target.url = url.clone();
-            let (shared, stop) = (self.shared.clone(), place.insert((url, Stop::new())).1.clone());
-            let mut schedule = Schedule::new(interval, offset, stop.clone());
-            offset += stagger;
-            self.loops.spawn(async move {
-                while let Some(now) = schedule.next().await {
-                    stop.run_until_cancelled(target.scrape(&shared, now)).await;
+            if self.running.contains_key(&labels) {
+                continue;
+            }
+            let target = match moved.remove(&labels) {
+                Some(mut target) => {
+                    target.url = url;
+                    target
                 }
-                target
-            });
+                None => Target::new(url, labels.clone(), self.settings.honor_labels),
+            };
+            let running = self.spawn_loop(target, offset);
+            self.running.insert(labels, running);
+            offset += stagger;
         }
-        Some(())
+        Ok(())
     }
 
-    fn report(&self, skipped: Skipped) {
-        let name = self.shared.ingest.appender.meter().name();
-        self.targets.set(self.running.len() as u64);
-        for (gauge, (count, example)) in self.skipped.iter().zip(skipped.0) {
+    /// Starts a task that scrapes `target` after `offset`, and then at every interval.
+    fn spawn_loop(&mut self, mut target: Target, offset: Duration) -> RunningLoop {
+        let stop = Stop::new();
+        let running = RunningLoop { url: target.url.clone(), stop: stop.clone() };
+        let context = self.context.clone();
+        let mut schedule = Schedule::new(self.settings.interval, offset, stop.clone());
+        self.loops.spawn(async move {
+            while let Some(now) = schedule.next().await {
+                stop.run_until_cancelled(target.scrape(&context, now)).await;
+            }
+            target
+        });
+        running
+    }
+
+    /// Updates the gauges of targets, and warns if more targets are skipped than before.
+    fn report(&self, skipped: [Skipped; REASONS.len()]) {
+        self.targets_gauge.set(self.running.len() as u64);
+        for (gauge, Skipped { count, example }) in self.skipped_gauges.iter().zip(skipped) {
             if count > gauge.get() && !example.is_empty() {
                 tracing::warn!(
-                    "receiver `{name}`: not scraping {count} of its targets, such as {example}"
+                    parent: self.context.ingest.span(),
+                    "not scraping {count} of its targets, such as {example}"
                 );
             }
             gauge.set(count);

@@ -1,4 +1,4 @@
-//! One target: its scrapes, and the series that report on them.
+//! Scrapes one target, and adds the series that report on each scrape, such as `up`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
@@ -17,12 +17,15 @@ use gpupipe_wire::text::{self, Format, TargetLabels};
 use super::fetch::Fetcher;
 use crate::ingest::Ingest;
 
-/// Before each attempt to fit a page in memory.
-const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(1)];
+/// The wait before each attempt to fetch a page. A fetch is tried again only for lack of memory.
+const FETCH_DELAYS: [Duration; 3] =
+    [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(1)];
 
-/// How long a page waits for room in the queues, holding memory that other pipelines need too.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a fetched page waits for room in the exporters' queues. The wait is short, because the
+/// page holds memory that other pipelines need too.
+const SUBMIT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The name and help text of each series that reports on a scrape.
 const REPORTS: [(&str, &str); 5] = [
     ("up", "1 if the scrape succeeded, else 0."),
     ("scrape_duration_seconds", "How long the scrape took."),
@@ -31,92 +34,98 @@ const REPORTS: [(&str, &str); 5] = [
     ("scrape_series_added", "Series that were not on the page the last time."),
 ];
 
-/// What all of a receiver's targets use.
-pub(super) struct Shared {
+/// What all the targets of one receiver share.
+pub(super) struct ScrapeContext {
     pub ingest: Ingest,
     fetcher: Fetcher,
     skipped: Counter,
     log: Throttle,
 }
 
+/// The outcome of fetching a target's page.
 struct Fetched {
     page: Result<(Bytes, Format), String>,
     duration: Duration,
-    /// For the page, and the points that are read from it.
+    /// Reserves memory for the page, and for the points that are parsed from the page.
     _charge: Charge,
 }
 
-impl Shared {
+impl ScrapeContext {
     pub(super) fn new(appender: Appender, fetcher: Fetcher) -> Self {
         let help = "Scrapes that were left out, for want of memory or of room in a queue.";
         let skipped = appender.meter().counter("gpupipe_scrapes_skipped_total", help, &[]);
         Self { ingest: Ingest::new(appender), fetcher, skipped, log: Throttle::default() }
     }
 
-    /// `None` if there is no memory for the page, even after other scrapes have had time to end.
+    /// Fetches a page within the memory limit. Returns `None`, and counts a skipped scrape, if
+    /// there is no memory for the page even after other scrapes have had time to end.
     async fn fetch(&self, url: &Url) -> Option<Fetched> {
-        let appender = &self.ingest.appender;
-        for pause in PAUSES {
-            if !pause.is_zero() {
-                tokio::time::sleep(pause).await;
+        let memory = self.ingest.appender.memory();
+        for delay in FETCH_DELAYS {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
             }
-            let (mut charge, started) = (appender.memory().charge(), Instant::now());
+            let started = Instant::now();
+            let mut charge = memory.charge();
             if !charge.add(0) {
                 continue;
             }
-            let (mut size, mut fits, most) = (0, true, appender.memory().limit() / 4);
+            let max_size = memory.limit() / 4;
+            let mut size = 0;
+            let mut fits = true;
             let mut allow = |bytes: usize| {
                 size += bytes;
                 fits &= charge.add(2 * bytes);
-                fits && size <= most
+                fits && size <= max_size
             };
             let mut page = self.fetcher.fetch(url, &mut allow).await;
-            if size > most {
-                page = Err(format!(
-                    "the page is over {} MiB, a quarter of `memory_limit`",
-                    most >> 20
-                ));
+            if size > max_size {
+                let mib = max_size >> 20;
+                page = Err(format!("the page is over {mib} MiB, a quarter of `memory_limit`"));
             } else if !fits {
                 continue;
             }
             return Some(Fetched { page, duration: started.elapsed(), _charge: charge });
         }
-        self.skip(url, "being near `memory_limit`");
+        self.record_skip(url, "being near `memory_limit`");
         None
     }
 
-    fn skip(&self, url: &Url, why: &str) {
+    /// Counts a scrape that was left out, and warns of it at a limited rate.
+    fn record_skip(&self, url: &Url, reason: &str) {
         self.skipped.add(1);
+        tracing::debug!(parent: self.ingest.span(), %url, reason, "skipped a scrape");
         if self.log.allows() {
-            let name = self.ingest.appender.meter().name();
-            tracing::warn!("receiver `{name}`: skipped a scrape of {url}, {why}");
+            tracing::warn!(parent: self.ingest.span(), "skipped a scrape of {url}, {reason}");
         }
     }
 }
 
+/// One scrape target, and what is remembered between its scrapes.
 pub(super) struct Target {
-    source: usize,
+    snapshot_id: usize,
     pub url: Url,
     labels: TargetLabels,
-    /// The series of [`REPORTS`], which the target's snapshot holds.
+    /// The series of [`REPORTS`]. The target's last snapshot keeps these ids alive in the store.
     reports: Option<[SeriesId; REPORTS.len()]>,
-    /// Why the last scrape failed. Only a change between up and down is logged.
-    failure: Option<String>,
+    /// Whether the last scrape failed.
+    is_down: bool,
     /// When the last scrape began.
-    scraped: Option<Timestamp>,
+    last_scrape: Option<Timestamp>,
 }
 
-/// The number of a target's snapshot. It follows from the labels, and not from what else is listed.
-pub(super) fn source_of(labels: &Labels) -> usize {
-    let mut source = DefaultHasher::new();
-    labels.hash(&mut source);
-    source.finish() as usize
+/// Returns the id under which the engine remembers a target's last series. The id depends only on
+/// the target's labels, so it stays the same when other targets come and go.
+pub(super) fn snapshot_id(labels: &Labels) -> usize {
+    let mut hasher = DefaultHasher::new();
+    labels.hash(&mut hasher);
+    hasher.finish() as usize
 }
 
 impl Target {
     pub(super) fn new(url: Url, labels: Labels, honor_labels: bool) -> Self {
         Self {
-            source: source_of(&labels),
+            snapshot_id: snapshot_id(&labels),
             url,
             labels: if honor_labels {
                 TargetLabels::honoring_page(labels)
@@ -124,8 +133,8 @@ impl Target {
                 TargetLabels::new(labels)
             },
             reports: None,
-            failure: None,
-            scraped: None,
+            is_down: false,
+            last_scrape: None,
         }
     }
 
@@ -133,56 +142,79 @@ impl Target {
         self.labels.labels()
     }
 
-    /// Ends its series, `up` included, and lets go of them.
-    pub(super) async fn end(self, appender: &Appender) {
-        // One that has not been scraped may have its predecessor's.
-        let time = Timestamp::now().max(self.scraped.unwrap_or_default() + MILLISECOND);
-        appender.submit_snapshot(self.source, time, appender.batch(), |_, _, _| {}).await;
+    /// Ends all of the target's series, `up` included, and releases them.
+    pub(super) async fn emit_stale_markers(self, appender: &Appender) {
+        // Even a target that was never scraped may have series, taken over at a reload.
+        let time = Timestamp::now().max(self.last_scrape.unwrap_or_default() + MILLISECOND);
+        appender.submit_snapshot(self.snapshot_id, time, appender.batch(), |_, _, _| {}).await;
     }
 
-    pub(super) async fn scrape(&mut self, shared: &Shared, now: Timestamp) {
-        let appender = &shared.ingest.appender;
-        let now = if appender.room().await { Timestamp::now() } else { now };
-        if self.scraped.replace(now) == Some(now) {
+    /// Fetches and parses the target's page, and submits its points with the [`REPORTS`] series.
+    pub(super) async fn scrape(&mut self, context: &ScrapeContext, scheduled: Timestamp) {
+        let appender = &context.ingest.appender;
+        let has_waited = appender.room().await;
+        let now = if has_waited { Timestamp::now() } else { scheduled };
+        if self.last_scrape == Some(now) {
             return;
         }
-        // A skipped scrape says nothing of the target, so it ends no series and gives no `up`.
-        let Some(Fetched { page: fetched, duration, _charge }) = shared.fetch(&self.url).await
-        else {
-            return;
-        };
+        self.last_scrape = Some(now);
+        // A skipped scrape says nothing about the target, so it ends no series and writes no `up`.
+        let Some(fetched) = context.fetch(&self.url).await else { return };
+        let duration = fetched.duration;
+
         let mut batch = appender.batch();
-        let page = fetched.as_ref().map_err(String::clone).and_then(|(body, format)| {
-            text::decode_for(&self.labels, body, *format, now, &mut batch)
-                .map_err(|error| error.to_string())
-        });
-        let submitted = appender.submit_snapshot(self.source, now, batch, |batch, store, last| {
-            let outcome = page.and_then(|page| {
-                let rejections = page.intern(&self.labels, batch, store);
-                shared.ingest.account(&rejections, &self.url);
-                match rejections.counts() {
-                    [("malformed", _)] if batch.is_empty() => {
-                        Err(format!("it is not a metrics page: {}", rejections.example()))
-                    }
-                    _ => Ok(()),
-                }
-            });
-            if outcome.is_err() {
-                batch.clear();
-            }
-            appender.reject(
-                "duplicate",
-                self.report(outcome.is_ok(), duration, now, batch, store, last),
+        let page = match &fetched.page {
+            Ok((body, format)) => text::decode_for(&self.labels, body, *format, now, &mut batch)
+                .map_err(|error| error.to_string()),
+            Err(cause) => Err(cause.clone()),
+        };
+        if page.is_ok() {
+            tracing::debug!(
+                parent: context.ingest.span(),
+                url = %self.url,
+                samples = batch.len(),
+                "parsed a page"
             );
-            self.note(appender, outcome.err());
-        });
-        if tokio::time::timeout(PATIENCE, submitted).await.is_err() {
-            shared.skip(&self.url, "since a queue is full");
         }
+
+        let mut points = 0;
+        let submit =
+            appender.submit_snapshot(self.snapshot_id, now, batch, |batch, store, last| {
+                let outcome = page.and_then(|page| {
+                    let rejections = page.intern(&self.labels, batch, store);
+                    context.ingest.record_rejections(&rejections, &self.url);
+                    match rejections.counts() {
+                        [("malformed", _)] if batch.is_empty() => {
+                            Err(format!("it is not a metrics page: {}", rejections.example()))
+                        }
+                        _ => Ok(()),
+                    }
+                });
+                if outcome.is_err() {
+                    batch.clear();
+                }
+                let displaced =
+                    self.add_reports(outcome.is_ok(), duration, now, batch, store, last);
+                appender.reject("duplicate", displaced);
+                self.record_health(context, outcome);
+                points = batch.len();
+            });
+        if tokio::time::timeout(SUBMIT_TIMEOUT, submit).await.is_err() {
+            context.record_skip(&self.url, "since a queue is full");
+            return;
+        }
+        tracing::debug!(
+            parent: context.ingest.span(),
+            url = %self.url,
+            up = !self.is_down,
+            points,
+            "submitted a scrape"
+        );
     }
 
-    /// Adds the [`REPORTS`]. Returns how many of the page's points had to make way for them.
-    fn report(
+    /// Adds the [`REPORTS`] series to a scrape's batch. The page's own points of those series are
+    /// removed, and their number is returned.
+    fn add_reports(
         &mut self,
         up: bool,
         duration: Duration,
@@ -203,21 +235,23 @@ impl Target {
         let displaced = batch.retain(|point| !reports.contains(&point.series));
         let added = batch.series().iter().filter(|&&series| !last.contains(series)).count();
         let values = [up.into(), duration.as_secs_f64(), scraped, batch.len() as f64, added as f64];
-        batch.extend(
-            reports.into_iter().zip(values).map(|(id, value)| Point::sample(id, now, value)),
-        );
+        for (series, value) in reports.into_iter().zip(values) {
+            batch.push(Point::sample(series, now, value));
+        }
         displaced
     }
 
-    fn note(&mut self, appender: &Appender, failure: Option<String>) {
-        let (name, url) = (appender.meter().name(), &self.url);
-        match (&self.failure, &failure) {
-            (None, Some(cause)) => {
-                tracing::warn!("receiver `{name}`: cannot scrape {url}: {cause}")
+    /// Remembers whether a scrape succeeded, and logs only a change between up and down.
+    fn record_health(&mut self, context: &ScrapeContext, outcome: Result<(), String>) {
+        let span = context.ingest.span();
+        let url = &self.url;
+        match &outcome {
+            Err(cause) if !self.is_down => {
+                tracing::warn!(parent: span, "cannot scrape {url}: {cause}")
             }
-            (Some(_), None) => tracing::info!("receiver `{name}`: {url} is up again"),
+            Ok(()) if self.is_down => tracing::info!(parent: span, "{url} is up again"),
             _ => {}
         }
-        self.failure = failure;
+        self.is_down = outcome.is_err();
     }
 }

@@ -1,4 +1,10 @@
 //! Reads a YAML file of targets, within a bound on what its aliases expand to.
+//!
+//! `serde_norway` has no limit on the bytes that aliases copy, so a small file could fill the
+//! memory. `serde-saphyr` has such limits, but `relabel` reads its rules with `serde_norway` and
+//! builds its error messages from that crate's. Using `serde-saphyr` here alone would put two YAML
+//! parsers in the binary, and two dialects of YAML in one config. Switch both files together or
+//! neither.
 
 use std::fmt;
 
@@ -7,30 +13,34 @@ use serde_norway::Deserializer;
 
 use super::group::Group;
 
-/// How much larger than its text a file may become.
+/// How many times larger than its text a YAML file may become when its aliases are expanded.
 const MAX_GROWTH: usize = 16;
 
-/// Like Prometheus, it reads the first document alone.
+/// Parses a file's target groups. Like Prometheus, it reads only the first YAML document.
 pub(super) fn groups(text: &str) -> Result<Option<Vec<Group>>, serde_norway::Error> {
-    let first = || Deserializer::from_str(text).next();
-    if let Some(document) = first().filter(|_| text.contains('*')) {
-        Room(&mut (MAX_GROWTH * text.len()).max(1 << 20)).deserialize(document)?;
+    let first_document = || Deserializer::from_str(text).next();
+    let may_have_aliases = text.contains('*');
+    if may_have_aliases && let Some(document) = first_document() {
+        let mut bytes_left = (MAX_GROWTH * text.len()).max(1 << 20);
+        SizeLimit(&mut bytes_left).deserialize(document)?;
     }
-    first().map_or(Ok(None), Option::deserialize)
+    first_document().map_or(Ok(None), Option::deserialize)
 }
 
-/// Walks a document, keeping nothing, until its text has used up these bytes.
-struct Room<'a>(&'a mut usize);
+/// A serde visitor that walks a document and keeps nothing. It fails once the document's scalars,
+/// with aliases expanded, take more than the given number of bytes.
+struct SizeLimit<'a>(&'a mut usize);
 
-impl Room<'_> {
-    fn take<E: de::Error>(self, bytes: usize) -> Result<(), E> {
+impl SizeLimit<'_> {
+    /// Deducts the memory of one scalar that has `bytes` of text.
+    fn charge<E: de::Error>(self, bytes: usize) -> Result<(), E> {
         let left = self.0.checked_sub(bytes + size_of::<String>());
         *self.0 = left.ok_or_else(|| E::custom("its aliases make it too large"))?;
         Ok(())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Room<'_> {
+impl<'de> DeserializeSeed<'de> for SizeLimit<'_> {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -38,15 +48,16 @@ impl<'de> DeserializeSeed<'de> for Room<'_> {
     }
 }
 
+/// Defines the visitor's methods for scalars that are not text, which all have the same cost.
 macro_rules! scalars {
     ($($visit:ident($($kind:ty)?)),*) => {
         $(fn $visit<E: de::Error>(self $(, _: $kind)?) -> Result<(), E> {
-            self.take(0)
+            self.charge(0)
         })*
     };
 }
 
-impl<'de> Visitor<'de> for Room<'_> {
+impl<'de> Visitor<'de> for SizeLimit<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -57,17 +68,17 @@ impl<'de> Visitor<'de> for Room<'_> {
     scalars!(visit_i64(i64), visit_u64(u64), visit_i128(i128), visit_u128(u128));
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        self.take(text.len())
+        self.charge(text.len())
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(Room(self.0))?.is_some() {}
+        while items.next_element_seed(SizeLimit(self.0))?.is_some() {}
         Ok(())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while entries.next_key_seed(Room(self.0))?.is_some() {
-            entries.next_value_seed(Room(self.0))?;
+        while entries.next_key_seed(SizeLimit(self.0))?.is_some() {
+            entries.next_value_seed(SizeLimit(self.0))?;
         }
         Ok(())
     }

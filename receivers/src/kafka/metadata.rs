@@ -1,0 +1,73 @@
+//! Reads what Kafka stores beside the payloads: a message's headers and timestamp, a commit's
+//! metadata, and the partitions' end offsets.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use gpupipe_model::{Batch, Timestamp};
+use gpupipe_net::kafka::{SENDER_HEADER, THROUGH_HEADER};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::message::{Headers, OwnedMessage};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::{Message, Offset, TopicPartitionList};
+
+use super::clock::MessageTimes;
+use super::progress::Progress;
+
+/// Runs `read`, and turns a panic into `None`. The `rdkafka` crate panics on a header name or
+/// commit metadata that is not UTF-8, and other programs may write either.
+fn catch_invalid_utf8<T>(read: impl FnOnce() -> Option<T>) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(read)).ok()?
+}
+
+fn header<'a>(message: &'a OwnedMessage, name: &str) -> Option<&'a [u8]> {
+    catch_invalid_utf8(|| message.headers()?.iter().find(|header| header.key == name)?.value)
+}
+
+/// Parses a header's value as decimal milliseconds since 1970.
+fn parse_millis(value: &[u8]) -> Option<Timestamp> {
+    Timestamp::from_millis(str::from_utf8(value).ok()?.parse().ok()?)
+}
+
+/// Returns the sender and the times of a message whose points are in `batch`. No time is later than
+/// the message's own timestamp, and that timestamp is no later than the present.
+pub(super) fn message_times(
+    message: &OwnedMessage,
+    batch: &Batch,
+    sender_hasher: &ahash::RandomState,
+) -> MessageTimes {
+    let now = Timestamp::now();
+    let written = message.timestamp().to_millis().filter(|&millis| millis > 0);
+    let written = written.and_then(Timestamp::from_millis).map_or(now, |time| time.min(now));
+    let newest = batch.iter().map(|point| point.time).max().unwrap_or_default().min(written);
+    let through = header(message, THROUGH_HEADER).and_then(parse_millis);
+    let through = through.map_or(newest, |time| time.min(written));
+    let sender = header(message, SENDER_HEADER).map_or(0, |name| sender_hasher.hash_one(name));
+    MessageTimes { sender, written, newest, through }
+}
+
+/// Returns the progress in a partition's commit, or `None` if gpupipe did not write the commit.
+pub(super) fn committed_progress(commit: &TopicPartitionListElem<'_>) -> Option<Progress> {
+    catch_invalid_utf8(|| Progress::parse(commit.offset().to_raw()?, commit.metadata()))
+}
+
+/// Asks the brokers for the end offset of each of the topic's partitions. Returns `None` unless the
+/// leaders of all partitions answer.
+pub(super) fn end_offsets(
+    client: &BaseConsumer<impl ConsumerContext>,
+    topic: &str,
+    timeout: Duration,
+) -> Option<TopicPartitionList> {
+    let metadata = client.fetch_metadata(Some(topic), timeout).ok()?;
+    let mut partitions = TopicPartitionList::new();
+    for partition in metadata.topics().first()?.partitions() {
+        partitions.add_partition_offset(topic, partition.id(), Offset::End).ok()?;
+    }
+    let ends = client.offsets_for_times(partitions, timeout).ok()?;
+    for end in ends.elements() {
+        if end.error().is_err() || !matches!(end.offset(), Offset::Offset(_)) {
+            return None;
+        }
+    }
+    Some(ends)
+}
