@@ -1,17 +1,21 @@
-//! The metrics of a cluster's GPU queue, real or simulated, and the samples of one round.
+//! The metrics of a cluster's GPU queue, which the `kubernetes` and `simulator` receivers both
+//! emit.
 
 use std::time::Duration;
 
 use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 
-/// Label sets by tenant, in the gauges and in the counters. Further ones share [`overflow`].
-pub(crate) const MAX_ACCOUNTS: usize = 5000;
+/// The most label sets that the per-tenant gauges may have, and likewise the counters. Further
+/// label sets are merged into the series with [`overflow_labels`].
+pub(crate) const MAX_LABEL_SETS: usize = 5000;
 
-pub(crate) fn overflow() -> Labels {
+/// Returns the labels of the series that takes whatever is over [`MAX_LABEL_SETS`].
+pub(crate) fn overflow_labels() -> Labels {
     Labels::from_pairs([("otel_metric_overflow", "true")])
 }
 
+/// A metric's name, type and help text.
 pub(crate) struct Family {
     name: &'static str,
     kind: FamilyType,
@@ -56,23 +60,29 @@ pub(crate) const FRAGMENTED: Family = gauge(
     "Free GPUs that no queued pod can use, because they are scattered.",
 );
 
-struct Line {
+/// One value of one series, not yet interned.
+struct Sample {
     family: &'static Family,
+    /// What follows the family's name in a histogram's series, such as `_sum`.
     suffix: &'static str,
     labels: Labels,
     value: f64,
     is_new: bool,
 }
 
+/// The samples of one collection. They are gathered first and interned later, so that the engine's
+/// lock is held only for the interning.
 #[derive(Default)]
-pub(crate) struct Page(Vec<Line>);
+pub(crate) struct Page(Vec<Sample>);
 
 impl Page {
+    /// Adds a gauge's sample.
     pub(crate) fn gauge(&mut self, family: &'static Family, labels: &Labels, value: u64) {
         self.counter((family, ""), labels.clone(), value, false);
     }
 
-    /// One that `is_new` is sent as 0 first, or `increase()` would miss its first events.
+    /// Adds a counter's sample. A series that `is_new` gets a 0 just before its first value, or
+    /// `increase()` would miss its first events.
     pub(crate) fn counter(
         &mut self,
         (family, suffix): (&'static Family, &'static str),
@@ -80,45 +90,54 @@ impl Page {
         value: u64,
         is_new: bool,
     ) {
-        self.0.push(Line { family, suffix, labels, value: value as f64, is_new });
+        self.0.push(Sample { family, suffix, labels, value: value as f64, is_new });
     }
 
-    /// Returns how many points there was no room for.
+    /// Moves the samples into `batch`, as points at `now`. Returns how many were left out because
+    /// the store had no room for their series.
     pub(crate) fn fill(self, now: Timestamp, batch: &mut Batch, store: &mut Store) -> u64 {
         let mut refused = 0;
-        for Line { family, suffix, labels, value, is_new } in self.0 {
+        for Sample { family, suffix, labels, value, is_new } in self.0 {
             let metric = Metric::prometheus([family.name, suffix].concat(), family.kind);
             let key = store.plain_key(Metric { description: family.help.into(), ..metric }, labels);
             let Some(series) = store.admit(key) else {
                 refused += 1;
                 continue;
             };
-            batch
-                .extend(is_new.then(|| Point::sample(series, now - Duration::from_millis(1), 0.0)));
+            if is_new {
+                batch.push(Point::sample(series, now - Duration::from_millis(1), 0.0));
+            }
             batch.push(Point::sample(series, now, value));
         }
         refused
     }
 }
 
-/// In seconds.
+/// The upper bounds of a [`Histogram`]'s buckets, in seconds.
 const BOUNDS: [u64; 13] = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21_600, 86_400];
 
+/// A classic Prometheus histogram of waiting times, in whole seconds.
 #[derive(Default)]
 pub(crate) struct Histogram {
-    /// Cumulative.
+    /// For each of [`BOUNDS`], the number of observations at or below that bound.
     buckets: [u64; BOUNDS.len()],
     count: u64,
     sum: u64,
 }
 
 impl Histogram {
+    /// Records one observation.
     pub(crate) fn add(&mut self, seconds: u64) {
-        let buckets = self.buckets.iter_mut().zip(BOUNDS);
-        buckets.for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        (self.count, self.sum) = (self.count + 1, self.sum.saturating_add(seconds));
+        for (count, bound) in self.buckets.iter_mut().zip(BOUNDS) {
+            if seconds <= bound {
+                *count += 1;
+            }
+        }
+        self.count += 1;
+        self.sum = self.sum.saturating_add(seconds);
     }
 
+    /// Adds the histogram's `_bucket`, `_sum` and `_count` series to `page`.
     pub(crate) fn report(
         &self,
         family: &'static Family,

@@ -1,5 +1,5 @@
-//! Dynamic resource allocation. The kubelet gives a device's driver, pool and name, and only the
-//! node's ResourceSlices say which GPU that is.
+//! Identifies the GPUs of Kubernetes' dynamic resource allocation (DRA). The kubelet gives only a
+//! device's driver, pool and name. The node's ResourceSlices say which GPU has that name.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +9,7 @@ use super::pod_resources::ClaimResource;
 use crate::devices::PciAddress;
 use crate::owners::{CardId, DeviceId, PartId, Unresolved};
 
+/// The DRA drivers whose devices are GPUs.
 const DRIVERS: [&str; 2] = ["gpu.nvidia.com", "gpu.amd.com"];
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -22,7 +23,7 @@ struct Attribute {
 struct Device {
     name: String,
     attributes: BTreeMap<String, Attribute>,
-    /// Where `v1beta1` has the attributes.
+    /// In API version `v1beta1`, the attributes are nested under this field.
     basic: Option<Box<Device>>,
 }
 
@@ -33,6 +34,7 @@ struct Pool {
     generation: i64,
 }
 
+/// The parts of a ResourceSlice's `spec` that are parsed.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct SliceSpec {
@@ -41,17 +43,20 @@ pub(super) struct SliceSpec {
     devices: Option<Vec<Device>>,
 }
 
+/// What is kept of one ResourceSlice.
 #[derive(Clone, Debug)]
 pub(super) struct Slice {
     driver: String,
     pool: Pool,
+    /// The GPU behind each device name. `None` if the device's attributes identify no GPU.
     devices: BTreeMap<String, Option<DeviceId>>,
 }
 
 impl Device {
+    /// Finds the GPU, or the partition of a GPU, that the device's attributes describe.
     fn identify(&self) -> Option<DeviceId> {
         let attributes = &self.basic.as_deref().unwrap_or(self).attributes;
-        // A name may have its driver's domain in front.
+        // An attribute's name may have its driver's domain in front, as in `gpu.amd.com/pciAddr`.
         let text = |name: &str| {
             let found = attributes.iter().find(|(key, _)| key.rsplit('/').next() == Some(name));
             found.map(|(_, value)| value.string.as_str()).filter(|text| !text.is_empty())
@@ -63,7 +68,8 @@ impl Device {
         }
         match text("uuid") {
             Some(uuid) => DeviceId::parse(uuid).map(|(device, _)| device),
-            // An instance that is made on demand.
+            // A MIG instance that is created on demand has no UUID yet, only a parent and a
+            // profile.
             None => Some(DeviceId {
                 card: CardId::Uuid(text("parentUUID")?.into()),
                 part: PartId::Profile(text("profile")?.into()),
@@ -81,15 +87,16 @@ impl From<SliceSpec> for Slice {
 }
 
 impl ClaimResource {
+    /// Whether the device comes from a GPU driver. An old kubelet names no driver, and then the
+    /// device's CDI names decide.
     pub(super) fn is_gpu(&self) -> bool {
-        match &*self.driver {
-            "" => {
-                self.cdi_devices.iter().any(|cdi| DRIVERS.iter().any(|own| cdi.name.contains(own)))
-            }
-            driver => DRIVERS.contains(&driver),
+        if !self.driver.is_empty() {
+            return DRIVERS.contains(&self.driver.as_str());
         }
+        self.cdi_devices.iter().any(|cdi| DRIVERS.iter().any(|driver| cdi.name.contains(driver)))
     }
 
+    /// Returns the device's name for messages and keys: `driver/pool/device`, or else its CDI name.
     pub(super) fn id(&self) -> String {
         match (&*self.driver, self.cdi_devices.last()) {
             ("", Some(cdi)) => cdi.name.clone(),
@@ -97,6 +104,7 @@ impl ClaimResource {
         }
     }
 
+    /// Looks the device up in the newest generation of its pool's ResourceSlices.
     pub(super) fn identify(&self, slices: Option<&[Slice]>) -> Result<DeviceId, Unresolved> {
         if self.driver.is_empty() {
             return Err(Unresolved::UnknownForm);

@@ -1,4 +1,5 @@
-//! The kubelet's pod-resources API, version 1: the fields of `List` that name devices.
+//! A client of the kubelet's pod-resources API, version 1. Of the reply to `List`, only the fields
+//! that name devices are decoded.
 
 use std::path::Path;
 use std::time::Duration;
@@ -25,6 +26,14 @@ pub(super) struct Pod {
     pub containers: Vec<Container>,
 }
 
+impl Pod {
+    /// Whether any of the pod's containers has a device, from a device plugin or a DRA claim.
+    pub(super) fn has_devices(&self) -> bool {
+        let mut containers = self.containers.iter();
+        containers.any(|container| !container.devices.is_empty() || !container.claims.is_empty())
+    }
+}
+
 #[derive(Message)]
 pub(super) struct Container {
     #[prost(string, tag = 1)]
@@ -35,7 +44,8 @@ pub(super) struct Container {
     pub claims: Vec<DynamicResource>,
 }
 
-/// Slices of the reply, since a plugin that sells memory by the megabyte has a great many.
+/// A container's devices from one device plugin. The fields share the reply's buffer, because a
+/// plugin that allocates GPU memory by the megabyte gives a container a great many ids.
 #[derive(Message)]
 pub(super) struct Devices {
     #[prost(bytes = "bytes", tag = 1)]
@@ -44,6 +54,7 @@ pub(super) struct Devices {
     pub ids: Vec<Bytes>,
 }
 
+/// One DRA claim of a container.
 #[derive(Message)]
 pub(super) struct DynamicResource {
     #[prost(string, tag = 2)]
@@ -52,9 +63,10 @@ pub(super) struct DynamicResource {
     pub devices: Vec<ClaimResource>,
 }
 
+/// One device of a DRA claim.
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct ClaimResource {
-    /// All that a kubelet before 1.31 gives.
+    /// The device's Container Device Interface names. A kubelet before 1.31 fills no other field.
     #[prost(message, repeated, tag = 1)]
     pub cdi_devices: Vec<CdiDevice>,
     #[prost(string, tag = 2)]
@@ -73,14 +85,15 @@ pub(super) struct CdiDevice {
     pub name: String,
 }
 
-/// Every pod of the node, with or without devices. The error says what to do.
+/// Asks the kubelet for every pod on the node, with or without devices. The error's text tells the
+/// operator what to do.
 pub(super) async fn list(socket: &Path, timeout: Duration) -> Result<Vec<Pod>, String> {
-    let place = socket.display();
+    let path = socket.display();
     let reply = tokio::time::timeout(timeout, grpc::call_socket(socket, LIST, &[])).await;
     match reply.map_err(|_| format!("the kubelet did not answer within {timeout:?}"))? {
         Ok(reply) => Reply::decode(reply)
             .map(|reply| reply.pods)
-            .map_err(|error| format!("the reply from {place} is not a list of pods ({error})")),
+            .map_err(|error| format!("the reply from {path} is not a list of pods ({error})")),
         Err(CallError::Connect(error)) => {
             let advice = match error.kind() {
                 std::io::ErrorKind::NotFound => {
@@ -89,8 +102,8 @@ pub(super) async fn list(socket: &Path, timeout: Duration) -> Result<Vec<Pod>, S
                 std::io::ErrorKind::PermissionDenied => "Run as user 0",
                 _ => "If the kubelet is running, mount the socket's directory and not the file",
             };
-            Err(format!("cannot reach the kubelet at {place} ({error}). {advice}"))
+            Err(format!("cannot reach the kubelet at {path} ({error}). {advice}"))
         }
-        Err(error) => Err(format!("the kubelet at {place} did not list its pods ({error})")),
+        Err(error) => Err(format!("the kubelet at {path} did not list its pods ({error})")),
     }
 }

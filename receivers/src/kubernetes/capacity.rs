@@ -1,7 +1,8 @@
-//! The gauges: what is queued, what is free, and what is free in vain.
+//! Computes the gauges of the GPU queue: the GPUs that pods wait for, the GPUs that are free, and
+//! the free GPUs that are too scattered to use.
 //!
-//! A pod is taken to fit a node that has enough of its resource and one of its models. Whatever else
-//! the scheduler weighs is left out.
+//! A pod is taken to fit a node that has enough free GPUs of the pod's resource and of one of the
+//! pod's models. Whatever else the scheduler weighs is left out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,124 +10,178 @@ use std::sync::Arc;
 use ahash::HashMap;
 use gpupipe_model::Labels;
 
-use super::books::Books;
+use super::cache::ClusterCache;
 use super::objects::Request;
-use crate::queue_metrics::{self as page, MAX_ACCOUNTS, Page};
+use crate::queue_metrics::{self as metrics, MAX_LABEL_SETS, Page};
 
-/// The live pods that have one request.
-#[derive(Default)]
-struct Workload {
+/// The pods that make one and the same request.
+struct Workload<'a> {
+    request: &'a Request,
+    /// The number of pods that wait for a node.
     queued: u64,
-    /// Those of them that the scheduler may place.
+    /// The number of queued pods with no scheduling gate, which the scheduler may therefore place.
     ungated: u64,
     longest_wait: u64,
 }
 
-/// The open nodes of one resource and model.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct PoolKey<'a> {
+    resource: &'a str,
+    model: &'a str,
+}
+
+/// The GPUs of one resource and model on the schedulable nodes.
 #[derive(Default)]
 struct Pool {
     free: u64,
+    /// The most GPUs that are free on any one node.
     most_free: u32,
-    largest: u32,
-    /// The least that a queued pod which could run here asks for.
-    least_wanted: Option<u32>,
-    /// One of those pods is blocked.
-    is_scattered: bool,
+    /// The most GPUs that any one node has.
+    largest_node: u32,
+    /// The smallest request among the queued pods that one of the pool's nodes is large enough for.
+    smallest_request: Option<u32>,
+    /// Whether some queued pod would fit, if only the pool's free GPUs were on one node.
+    is_fragmented: bool,
 }
 
-/// By resource and model.
-type Pools<'a> = BTreeMap<(&'a str, &'a str), Pool>;
+type Pools<'a> = BTreeMap<PoolKey<'a>, Pool>;
 
-/// Notes a queued pod in the pools that it could run in. True if just their scattering keeps it out.
-fn is_blocked(request: &Request, (resource, wanted): (&str, u32), pools: &mut Pools<'_>) -> bool {
-    let suits =
-        |model: &str| request.models.is_empty() || request.models.iter().any(|own| own == model);
-    let mut own: Vec<_> = pools
-        .iter_mut()
-        .filter(|(key, _)| key.0 == resource && suits(key.1))
-        .map(|(_, pool)| pool)
-        .collect();
-    let fits = own.iter().any(|pool| pool.most_free >= wanted);
-    let mut is_blocked = false;
-    for pool in own.iter_mut().filter(|pool| pool.largest >= wanted) {
-        pool.least_wanted = Some(pool.least_wanted.map_or(wanted, |least| least.min(wanted)));
-        let is_scattered = !fits && pool.free >= wanted.into();
-        pool.is_scattered |= is_scattered;
-        is_blocked |= is_scattered;
+/// One node's GPUs of one resource.
+struct NodeGpus<'a> {
+    node: &'a str,
+    pool: PoolKey<'a>,
+    allocatable: u32,
+    free: u32,
+}
+
+/// The queued pods of one tenant, model and resource.
+#[derive(Default)]
+struct Queue {
+    gpus: u64,
+    pods: u64,
+    blocked_gpus: u64,
+    longest_wait: u64,
+}
+
+/// Adds the gauges of the queue and of each node to `page`. `now` is in seconds since 1970.
+pub(super) fn report(cache: &ClusterCache, now: u64, page: &mut Page) {
+    let (mut pools, nodes) = free_gpus(cache);
+    for (labels, queue) in queues(workloads(cache, now), &mut pools) {
+        page.gauge(&metrics::PENDING_GPUS, &labels, queue.gpus);
+        page.gauge(&metrics::PENDING_PODS, &labels, queue.pods);
+        page.gauge(&metrics::BLOCKED, &labels, queue.blocked_gpus);
+        page.gauge(&metrics::OLDEST, &labels, queue.longest_wait);
     }
-    is_blocked
+    for NodeGpus { node, pool, allocatable, free } in nodes {
+        let is_unusable = pools.get(&pool).is_some_and(|pool| {
+            pool.is_fragmented && pool.smallest_request.is_some_and(|smallest| free < smallest)
+        });
+        let fragmented = if is_unusable { free } else { 0 };
+        let labels = Labels::from_pairs([
+            ("model", pool.model),
+            ("node", node),
+            ("resource", pool.resource),
+        ]);
+        page.gauge(&metrics::ALLOCATABLE, &labels, allocatable.into());
+        page.gauge(&metrics::FREE, &labels, free.into());
+        page.gauge(&metrics::FRAGMENTED, &labels, fragmented.into());
+    }
 }
 
-pub(super) fn report(books: &Books, now: u64, page: &mut Page) {
-    let (mut used, mut workloads) = (HashMap::<_, u32>::default(), HashMap::default());
-    for (_, pod) in books.pods.iter() {
-        // A tenant with nothing queued has a 0 for as long as it has any pod.
-        let (_, workload) = workloads
-            .entry(Arc::as_ptr(&pod.request))
-            .or_insert((&*pod.request, Workload::default()));
-        match pod.node {
-            _ if pod.has_ended => {}
-            Some(node) => pod.request.gpus.iter().for_each(|(resource, amount)| {
-                let used = used.entry((node, &**resource)).or_default();
-                *used = used.saturating_add(*amount);
-            }),
-            None => {
-                workload.queued += 1;
-                workload.ungated += u64::from(!pod.is_gated);
-                workload.longest_wait = workload.longest_wait.max(now.saturating_sub(pod.created));
-            }
+/// Groups the pods by their request. Pods that are not queued make a workload too, so that a
+/// tenant's gauges stay at 0 for as long as the tenant has any pod.
+fn workloads(cache: &ClusterCache, now: u64) -> Vec<Workload<'_>> {
+    let mut workloads = HashMap::default();
+    for (_, pod) in cache.pods.iter() {
+        let workload = workloads.entry(Arc::as_ptr(&pod.request)).or_insert(Workload {
+            request: &pod.request,
+            queued: 0,
+            ungated: 0,
+            longest_wait: 0,
+        });
+        if pod.has_ended || pod.node.is_some() {
+            continue;
+        }
+        workload.queued += 1;
+        if !pod.is_gated {
+            workload.ungated += 1;
+        }
+        workload.longest_wait = workload.longest_wait.max(now.saturating_sub(pod.created));
+    }
+    workloads.into_values().collect()
+}
+
+/// Counts the free GPUs of each pool and of each node. An unschedulable node has no free GPUs.
+fn free_gpus(cache: &ClusterCache) -> (Pools<'_>, Vec<NodeGpus<'_>>) {
+    let mut used = HashMap::<_, u32>::default();
+    for (_, pod) in cache.pods.iter().filter(|(_, pod)| !pod.has_ended) {
+        let Some(node) = pod.node else { continue };
+        for (resource, amount) in &pod.request.gpus {
+            let used = used.entry((node, resource.as_str())).or_default();
+            *used = used.saturating_add(*amount);
         }
     }
 
-    let (mut pools, mut offers) = (Pools::new(), Vec::new());
-    for (id, (name, node)) in books.nodes.iter() {
-        for (resource, &size) in &node.gpus {
-            let (key, open) = ((&**resource, &*node.model), if node.is_open { size } else { 0 });
-            let free = open.saturating_sub(used.get(&(id, key.0)).copied().unwrap_or(0));
+    let mut pools = Pools::new();
+    let mut nodes = Vec::new();
+    for (id, node) in cache.nodes.iter() {
+        for (resource, &allocatable) in &node.gpus {
+            let key = PoolKey { resource, model: &node.model };
+            let schedulable = if node.is_schedulable { allocatable } else { 0 };
+            let used = used.get(&(id, key.resource)).copied().unwrap_or(0);
+            let free = schedulable.saturating_sub(used);
             let pool = pools.entry(key).or_default();
             pool.free += u64::from(free);
-            (pool.most_free, pool.largest) = (pool.most_free.max(free), pool.largest.max(open));
-            offers.push((name, key, size, free));
+            pool.most_free = pool.most_free.max(free);
+            pool.largest_node = pool.largest_node.max(schedulable);
+            nodes.push(NodeGpus { node: &node.name, pool: key, allocatable, free });
         }
     }
+    (pools, nodes)
+}
 
-    // GPUs, pods, blocked GPUs, and the longest wait.
-    let mut queues = HashMap::<Labels, [u64; 4]>::default();
-    let mut workloads: Vec<_> = workloads.into_values().collect();
-    // So that the same tenants overflow in each round.
-    workloads.sort_by(|(a, _), (b, _)| {
+/// Adds up the queued pods by tenant, model and resource, and records their demand in the `pools`.
+fn queues(mut workloads: Vec<Workload<'_>>, pools: &mut Pools<'_>) -> HashMap<Labels, Queue> {
+    // Sort, so that the same tenants are over `MAX_LABEL_SETS` at every interval.
+    workloads.sort_by(|Workload { request: a, .. }, Workload { request: b, .. }| {
         a.tenant.pairs().cmp(b.tenant.pairs()).then(a.model().cmp(b.model()))
     });
-    for (request, Workload { queued, ungated, longest_wait }) in workloads {
+    let mut queues = HashMap::<Labels, Queue>::default();
+    for Workload { request, queued, ungated, longest_wait } in workloads {
         for (resource, wanted) in &request.gpus {
-            let is_blocked = ungated > 0 && is_blocked(request, (resource, *wanted), &mut pools);
+            let is_blocked = ungated > 0 && record_demand(request, resource, *wanted, pools);
             let more = [("model", request.model()), ("resource", resource)];
-            let labels = Labels::from_pairs(request.tenant.pairs().chain(more));
-            let has_room = queues.len() < MAX_ACCOUNTS || queues.contains_key(&labels);
-            let [gpus, pods, blocked, oldest] =
-                queues.entry(if has_room { labels } else { page::overflow() }).or_default();
-            *gpus += queued * u64::from(*wanted);
-            *pods += queued;
-            *blocked += ungated * u64::from(*wanted) * u64::from(is_blocked);
-            *oldest = longest_wait.max(*oldest);
+            let mut labels = Labels::from_pairs(request.tenant.pairs().chain(more));
+            if queues.len() >= MAX_LABEL_SETS && !queues.contains_key(&labels) {
+                labels = metrics::overflow_labels();
+            }
+            let queue = queues.entry(labels).or_default();
+            queue.gpus += queued * u64::from(*wanted);
+            queue.pods += queued;
+            if is_blocked {
+                queue.blocked_gpus += ungated * u64::from(*wanted);
+            }
+            queue.longest_wait = queue.longest_wait.max(longest_wait);
         }
     }
+    queues
+}
 
-    for (labels, values) in queues {
-        let families = [&page::PENDING_GPUS, &page::PENDING_PODS, &page::BLOCKED, &page::OLDEST];
-        families
-            .into_iter()
-            .zip(values)
-            .for_each(|(family, value)| page.gauge(family, &labels, value));
-    }
-    for (name, key, size, free) in offers {
-        let is_in_vain = |pool: &Pool| pool.is_scattered && Some(free) < pool.least_wanted;
-        let fragmented = if pools.get(&key).is_some_and(is_in_vain) { free } else { 0 };
-        let labels = Labels::from_pairs([("model", key.1), ("node", &**name), ("resource", key.0)]);
-        for (family, value) in
-            [(&page::ALLOCATABLE, size), (&page::FREE, free), (&page::FRAGMENTED, fragmented)]
-        {
-            page.gauge(family, &labels, value.into());
+/// Records a queued pod's request for `wanted` GPUs in each pool where the pod could run. Returns
+/// whether the pod is blocked: no node has enough free GPUs, although one of those pools has.
+fn record_demand(request: &Request, resource: &str, wanted: u32, pools: &mut Pools<'_>) -> bool {
+    let suits = |key: &PoolKey<'_>| key.resource == resource && request.accepts_model(key.model);
+    let fits_a_node = pools.iter().any(|(key, pool)| suits(key) && pool.most_free >= wanted);
+    let mut is_blocked = false;
+    for (key, pool) in pools {
+        if !suits(key) || pool.largest_node < wanted {
+            continue;
+        }
+        pool.smallest_request = Some(pool.smallest_request.unwrap_or(wanted).min(wanted));
+        if !fits_a_node && pool.free >= u64::from(wanted) {
+            pool.is_fragmented = true;
+            is_blocked = true;
         }
     }
+    is_blocked
 }

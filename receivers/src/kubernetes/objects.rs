@@ -1,50 +1,75 @@
-//! What a pod, a job or a node says about GPUs. The rest of each object is never kept.
+//! Extracts what a pod, a job or a node says about GPUs. The rest of each object is never kept.
+//!
+//! All times are in seconds since 1970.
 
 use std::collections::BTreeMap;
 
 use gpupipe_model::Labels;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::Object;
-use serde::Deserialize;
 
-/// By resource.
-pub(super) type Amounts = BTreeMap<String, u32>;
-type FileCache = BTreeMap<String, String>;
+use super::schema::{
+    Condition, Container, ContainerStatus, JobSpec, NodeSpec, PodSpec, Status, StringMap,
+};
 
-/// The keys of the config that say how to read objects.
+/// Numbers of GPUs, by resource name.
+pub(super) type GpuCounts = BTreeMap<String, u32>;
+
+/// The config keys that say how to read GPUs, models and tenants from objects.
 pub(super) struct Rules {
     pub resources: Vec<glob::Pattern>,
     pub model_labels: Vec<String>,
-    pub pod_labels: FileCache,
+    pub pod_labels: StringMap,
 }
 
-/// Who asks for what. The pods of one workload share it.
+/// A tenant's request for GPUs. The pods of one workload have equal requests.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Request {
+    /// The namespace, and the labels that `pod_labels` selects.
     pub tenant: Labels,
+    /// The number of GPUs of each resource.
     pub gpus: Vec<(String, u32)>,
-    /// Those that it can run on. Empty for any.
+    /// The GPU models that the pod can run on. Empty if any model will do.
     pub models: Vec<String>,
 }
 
 impl Request {
-    /// Empty unless it asks for just one.
+    /// Returns the value of the `model` label, which is empty unless exactly one model is
+    /// requested.
     pub(super) fn model(&self) -> &str {
         if let [only] = &self.models[..] { only } else { "" }
     }
+
+    pub(super) fn accepts_model(&self, model: &str) -> bool {
+        self.models.is_empty() || self.models.iter().any(|accepted| accepted == model)
+    }
 }
 
-/// When something ended, and whether well. Times are seconds since 1970.
-pub(super) type End = (u64, bool);
+/// The result of a pod or a job that has ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Outcome {
+    Succeeded,
+    Failed,
+}
 
+/// When and how a pod or a job ended.
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    pub time: u64,
+    pub outcome: Outcome,
+}
+
+/// A pod that asks for GPUs.
 pub(super) struct Pod {
     pub request: Request,
-    /// Empty while it is queued.
+    /// The name of the pod's node. Empty while the pod is queued.
     pub node: String,
+    /// Whether a scheduling gate keeps the scheduler from placing the pod.
     pub is_gated: bool,
-    /// The UID of the Job that it belongs to.
+    /// The UID of the Job that the pod belongs to.
     pub job: Option<String>,
-    /// Nothing will replace it, and nobody has cancelled it, so its end is a job's result.
+    /// Whether the pod has no controller to replace it, and is not being deleted. The end of such a
+    /// pod is counted as the result of a job.
     pub is_bare: bool,
     pub created: u64,
     pub scheduled: Option<u64>,
@@ -52,244 +77,206 @@ pub(super) struct Pod {
     pub ended: Option<End>,
 }
 
+/// A Job whose pods ask for GPUs.
 pub(super) struct Job {
     pub request: Request,
     pub ended: Option<End>,
 }
 
+/// A node that offers GPUs.
 pub(super) struct Node {
+    pub name: String,
     pub model: String,
-    pub gpus: Amounts,
-    /// It is ready, and not cordoned.
-    pub is_open: bool,
+    pub gpus: GpuCounts,
+    /// Whether the node is ready, and not cordoned.
+    pub is_schedulable: bool,
 }
 
-macro_rules! lean {
-    ($(struct $name:ident { $($(#[$meta:meta])* $field:ident: $kind:ty,)* })*) => {$(
-        #[derive(Clone, Debug, Default, Deserialize)]
-        #[serde(default, rename_all = "camelCase")]
-        pub(super) struct $name { $($(#[$meta])* $field: $kind,)* }
-    )*};
-}
-
-lean! {
-    struct PodSpec {
-        node_name: String,
-        node_selector: FileCache,
-        affinity: Affinity,
-        scheduling_gates: Vec<serde::de::IgnoredAny>,
-        init_containers: Vec<Container>,
-        containers: Vec<Container>,
-    }
-    struct Container {
-        resources: Resources,
-        restart_policy: String,
-    }
-    struct Resources {
-        limits: FileCache,
-    }
-    struct Affinity {
-        node_affinity: NodeAffinity,
-    }
-    struct NodeAffinity {
-        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-        required: NodeSelector,
-    }
-    struct NodeSelector {
-        node_selector_terms: Option<Vec<Term>>,
-    }
-    struct Term {
-        match_expressions: Vec<Expression>,
-    }
-    struct Expression {
-        key: String,
-        operator: String,
-        values: Vec<String>,
-    }
-    struct Status {
-        phase: String,
-        conditions: Vec<Condition>,
-        container_statuses: Vec<ContainerStatus>,
-        allocatable: FileCache,
-    }
-    struct Condition {
-        #[serde(rename = "type")]
-        kind: String,
-        status: String,
-        last_transition_time: Option<Time>,
-    }
-    struct ContainerStatus {
-        restart_count: usize,
-        state: State,
-        last_state: State,
-    }
-    struct State {
-        running: Option<Run>,
-        terminated: Option<Run>,
-    }
-    struct Run {
-        started_at: Option<Time>,
-        finished_at: Option<Time>,
-    }
-    struct JobSpec {
-        template: Template,
-    }
-    struct Template {
-        metadata: TemplateMeta,
-        spec: PodSpec,
-    }
-    struct TemplateMeta {
-        labels: FileCache,
-    }
-    struct NodeSpec {
-        unschedulable: bool,
-    }
-}
-
-/// A container that could not be started has the time 0.
+/// Converts a Kubernetes time to seconds since 1970. The time 0 gives `None`, since that is what a
+/// container has if it could not be started.
 fn seconds(time: &Option<Time>) -> Option<u64> {
     u64::try_from(time.as_ref()?.0.as_second()).ok().filter(|&seconds| seconds > 0)
 }
 
-/// A whole number, as the API server writes it: `1000` is `1k`.
+/// Parses a positive whole quantity as the API server writes it, where 1000 is `1k`.
 fn quantity(text: &str) -> Option<u32> {
     let scales = [("Ki", 1 << 10), ("Mi", 1 << 20), ("k", 1000), ("M", 1_000_000), ("", 1)];
     let (digits, scale) =
         scales.iter().find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, scale)))?;
-    Some((digits.parse::<f64>().ok()? * f64::from(*scale)) as u32).filter(|&amount| amount > 0)
+    let amount = (digits.parse::<f64>().ok()? * f64::from(*scale)) as u32;
+    if amount > 0 { Some(amount) } else { None }
 }
 
-impl Status {
-    /// The condition, if it holds.
-    fn holds(&self, kind: &str) -> Option<&Condition> {
-        self.conditions.iter().find(|own| own.kind == kind && own.status == "True")
-    }
+/// Returns an object's condition of the given type, if that condition is `True`.
+fn true_condition<'a>(status: &'a Status, kind: &str) -> Option<&'a Condition> {
+    status.conditions.iter().find(|condition| condition.kind == kind && condition.status == "True")
+}
 
-    /// `None` too if a restart has overwritten it.
-    fn first_start(&self) -> Option<u64> {
-        let mut first = None::<u64>;
-        for ContainerStatus { restart_count, state, last_state } in &self.container_statuses {
-            let runs = [&last_state.terminated, &state.terminated, &state.running];
-            let runs: Vec<_> = runs.into_iter().flatten().collect();
-            if runs.len().max(1) <= *restart_count {
-                return None;
-            }
-            first = runs.iter().filter_map(|run| seconds(&run.started_at)).chain(first).min();
+/// Returns when an object's condition of the given type became `True`.
+fn true_since(status: &Status, kind: &str) -> Option<u64> {
+    seconds(&true_condition(status, kind)?.last_transition_time)
+}
+
+/// Returns when a pod's first container started. Returns `None` if no container has started, or if
+/// restarts have overwritten the record of some container's first run.
+fn first_start(status: &Status) -> Option<u64> {
+    let mut first = None::<u64>;
+    for ContainerStatus { restart_count, state, last_state } in &status.container_statuses {
+        let runs = [&last_state.terminated, &state.terminated, &state.running];
+        let runs: Vec<_> = runs.into_iter().flatten().collect();
+        if runs.len().max(1) <= *restart_count {
+            return None;
         }
-        first
+        first = runs.iter().filter_map(|run| seconds(&run.started_at)).chain(first).min();
     }
+    first
+}
+
+/// Returns a pod's end, if the pod has ended. The time is when the last container finished, or else
+/// the last change of a condition, or else the time that the pod was `created`.
+fn pod_end(status: &Status, created: u64) -> Option<End> {
+    let outcome = match status.phase.as_str() {
+        "Succeeded" => Outcome::Succeeded,
+        "Failed" => Outcome::Failed,
+        _ => return None,
+    };
+    let containers = status.container_statuses.iter();
+    let runs = containers.filter_map(|container| container.state.terminated.as_ref());
+    let last_finish = runs.filter_map(|run| seconds(&run.finished_at)).max();
+    let conditions = status.conditions.iter();
+    let last_change =
+        conditions.filter_map(|condition| seconds(&condition.last_transition_time)).max();
+    Some(End { time: last_finish.or(last_change).unwrap_or(created), outcome })
+}
+
+fn job_end(status: &Status) -> Option<End> {
+    if let Some(time) = true_since(status, "Complete") {
+        return Some(End { time, outcome: Outcome::Succeeded });
+    }
+    Some(End { time: true_since(status, "Failed")?, outcome: Outcome::Failed })
 }
 
 impl Rules {
-    fn gpus(&self, amounts: &FileCache) -> impl Iterator<Item = (String, u32)> {
-        let gpus =
-            amounts.iter().filter(|(name, _)| self.resources.iter().any(|own| own.matches(name)));
+    /// Picks the GPU resources out of a map of resource names to quantities.
+    fn gpus(&self, resources: &StringMap) -> impl Iterator<Item = (String, u32)> {
+        let is_gpu = |name: &str| self.resources.iter().any(|pattern| pattern.matches(name));
+        let gpus = resources.iter().filter(move |(name, _)| is_gpu(name));
         gpus.filter_map(|(name, amount)| Some((name.clone(), quantity(amount)?)))
     }
 
-    /// The most that it needs at once: in a step of its start, or when all of its containers run.
-    fn demand(&self, spec: &PodSpec) -> Amounts {
-        let (mut running, mut most) = (Amounts::new(), Amounts::new());
-        let steps = spec.init_containers.iter().map(|own| (own, own.restart_policy == "Always"));
-        for (container, stays) in steps.chain(spec.containers.iter().map(|own| (own, true))) {
+    /// Returns the most GPUs that a pod needs at once: either while one of its init containers
+    /// runs, or when all of its containers run. A sidecar's GPUs count from the sidecar's start on.
+    fn peak_demand(&self, spec: &PodSpec) -> GpuCounts {
+        let mut running = GpuCounts::new();
+        let mut peak = GpuCounts::new();
+        let mut start = |container: &Container, keeps_running: bool| {
             for (name, amount) in self.gpus(&container.resources.limits) {
                 let total = amount.saturating_add(running.get(&name).copied().unwrap_or(0));
-                running.extend(stays.then(|| (name.clone(), total)));
-                most.entry(name).and_modify(|most| *most = total.max(*most)).or_insert(total);
+                if keeps_running {
+                    running.insert(name.clone(), total);
+                }
+                let peak = peak.entry(name).or_default();
+                *peak = total.max(*peak);
             }
+        };
+        for container in &spec.init_containers {
+            let is_sidecar = container.restart_policy == "Always";
+            start(container, is_sidecar);
         }
-        most
+        for container in &spec.containers {
+            start(container, true);
+        }
+        peak
     }
 
-    fn model(&self, labels: &FileCache) -> Option<String> {
+    /// Finds the GPU model in a node's labels or a pod's node selector.
+    fn model(&self, labels: &StringMap) -> Option<String> {
         self.model_labels.iter().find_map(|key| labels.get(key)).cloned()
     }
 
-    fn models(&self, spec: &PodSpec) -> Vec<String> {
-        let names_models =
-            |own: &&Expression| own.operator == "In" && self.model_labels.contains(&own.key);
-        // Any of the terms will do, so one that names no model allows all.
-        let terms = spec.affinity.node_affinity.required.node_selector_terms.iter().flatten();
-        let listed = terms
-            .map(|term| Some(term.match_expressions.iter().find(names_models)?.values.clone()));
-        let listed = || listed.collect::<Option<Vec<_>>>().unwrap_or_default().concat();
-        let mut models = self.model(&spec.node_selector).map_or_else(listed, |only| vec![only]);
+    /// Returns the GPU models that a pod's node selector or required affinity allows, sorted. The
+    /// result is empty if any model is allowed.
+    fn allowed_models(&self, spec: &PodSpec) -> Vec<String> {
+        if let Some(model) = self.model(&spec.node_selector) {
+            return vec![model];
+        }
+        let mut models = Vec::new();
+        for term in spec.affinity.node_affinity.required.node_selector_terms.iter().flatten() {
+            let on_model = term.match_expressions.iter().find(|expression| {
+                expression.operator == "In" && self.model_labels.contains(&expression.key)
+            });
+            // A node need match only one affinity term, so a term that names no model allows all.
+            let Some(expression) = on_model else { return Vec::new() };
+            models.extend_from_slice(&expression.values);
+        }
         models.sort();
         models.dedup();
         models
     }
 
-    /// `None` if it is for no GPU.
+    /// Builds the request of a pod, or of a Job's pod template. Returns `None` if it asks for no
+    /// GPU.
     fn request(
         &self,
-        owner: &ObjectMeta,
-        labels: Option<&FileCache>,
+        metadata: &ObjectMeta,
+        pod_labels: Option<&StringMap>,
         spec: &PodSpec,
     ) -> Option<Request> {
-        let gpus = Some(Vec::from_iter(self.demand(spec))).filter(|gpus| !gpus.is_empty())?;
-        let chosen =
-            self.pod_labels.iter().filter_map(|(name, key)| Some((&**name, &**labels?.get(key)?)));
-        let tenant = Labels::from_pairs(chosen.chain([("namespace", owner.namespace.as_deref()?)]));
-        Some(Request { tenant, gpus, models: self.models(spec) })
+        let gpus = Vec::from_iter(self.peak_demand(spec));
+        if gpus.is_empty() {
+            return None;
+        }
+        let namespace = metadata.namespace.as_deref()?;
+        let selected = self
+            .pod_labels
+            .iter()
+            .filter_map(|(name, key)| Some((name.as_str(), pod_labels?.get(key)?.as_str())));
+        let tenant = Labels::from_pairs(selected.chain([("namespace", namespace)]));
+        Some(Request { tenant, gpus, models: self.allowed_models(spec) })
     }
 
-    pub(super) fn pod(
-        &self,
-        Object { metadata, spec, status, .. }: Object<PodSpec, Status>,
-    ) -> Option<Pod> {
+    /// Reads a pod. Returns `None` if the pod asks for no GPU.
+    pub(super) fn pod(&self, pod: Object<PodSpec, Status>) -> Option<Pod> {
+        let Object { metadata, spec, status, .. } = pod;
         let request = self.request(&metadata, metadata.labels.as_ref(), &spec)?;
-        let (status, created) =
-            (status.unwrap_or_default(), seconds(&metadata.creation_timestamp)?);
-        let controller = metadata
-            .owner_references
-            .into_iter()
-            .flatten()
-            .find(|own| own.controller == Some(true));
-        let ended = || {
-            let runs =
-                status.container_statuses.iter().filter_map(|own| own.state.terminated.as_ref());
-            let changes =
-                status.conditions.iter().filter_map(|own| seconds(&own.last_transition_time));
-            let time = runs.filter_map(|run| seconds(&run.finished_at)).max().or(changes.max());
-            (time.unwrap_or(created), status.phase == "Succeeded")
-        };
+        let status = status.unwrap_or_default();
+        let created = seconds(&metadata.creation_timestamp)?;
+        let mut owners = metadata.owner_references.into_iter().flatten();
+        let controller = owners.find(|owner| owner.controller == Some(true));
         Some(Pod {
             request,
             is_gated: !spec.scheduling_gates.is_empty(),
             is_bare: controller.is_none() && metadata.deletion_timestamp.is_none(),
-            job: controller.filter(|own| own.kind == "Job").map(|own| own.uid),
+            job: controller.filter(|owner| owner.kind == "Job").map(|job| job.uid),
             created,
-            scheduled: status
-                .holds("PodScheduled")
-                .and_then(|own| seconds(&own.last_transition_time)),
-            started: status.first_start(),
-            ended: matches!(&*status.phase, "Succeeded" | "Failed").then(ended),
+            scheduled: true_since(&status, "PodScheduled"),
+            started: first_start(&status),
+            ended: pod_end(&status, created),
             node: spec.node_name,
         })
     }
 
-    pub(super) fn job(
-        &self,
-        Object { metadata, spec, status, .. }: Object<JobSpec, Status>,
-    ) -> Option<Job> {
-        let Template { metadata: TemplateMeta { labels }, spec } = &spec.template;
-        let status = status.unwrap_or_default();
-        let end =
-            |(kind, is_well)| Some((seconds(&status.holds(kind)?.last_transition_time)?, is_well));
-        let ended = [("Complete", true), ("Failed", false)].into_iter().find_map(end);
-        Some(Job { request: self.request(&metadata, Some(labels), spec)?, ended })
+    /// Reads a Job. Returns `None` if the Job's pods ask for no GPU.
+    pub(super) fn job(&self, job: Object<JobSpec, Status>) -> Option<Job> {
+        let template = &job.spec.template;
+        let request =
+            self.request(&job.metadata, Some(&template.metadata.labels), &template.spec)?;
+        Some(Job { request, ended: job.status.as_ref().and_then(job_end) })
     }
 
-    pub(super) fn node(
-        &self,
-        Object { metadata, spec, status, .. }: Object<NodeSpec, Status>,
-    ) -> Option<Node> {
+    /// Reads a node. Returns `None` if the node offers no GPU.
+    pub(super) fn node(&self, node: Object<NodeSpec, Status>) -> Option<Node> {
+        let Object { metadata, spec, status, .. } = node;
         let status = status?;
+        let gpus = GpuCounts::from_iter(self.gpus(&status.allocatable));
+        if gpus.is_empty() {
+            return None;
+        }
         Some(Node {
-            gpus: Some(Amounts::from_iter(self.gpus(&status.allocatable)))
-                .filter(|own| !own.is_empty())?,
+            name: metadata.name?,
+            gpus,
             model: metadata.labels.and_then(|labels| self.model(&labels)).unwrap_or_default(),
-            is_open: !spec.unschedulable && status.holds("Ready").is_some(),
+            is_schedulable: !spec.unschedulable && true_condition(&status, "Ready").is_some(),
         })
     }
 }

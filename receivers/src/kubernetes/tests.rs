@@ -1,9 +1,13 @@
+//! Tests of the GPU queue's gauges and events, with made-up objects in place of an API server.
+
 use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, Timestamp};
 use serde_json::{Value, from_value, json};
 
-use super::books::What;
-use super::*;
+use super::cache::{ClusterCache, EventKind};
+use super::objects::{Outcome, Rules};
+use super::{Config, capacity};
+use crate::queue_metrics::Page;
 
 const GPU: &str = "nvidia.com/gpu";
 const PRODUCT: &str = "nvidia.com/gpu.product";
@@ -16,7 +20,7 @@ fn container(gpus: u32) -> Value {
     json!({"resources": {"limits": {GPU: gpus.to_string(), "cpu": "500m"}}})
 }
 
-/// Created in second 10.
+/// Returns a pending pod that was created at second 10. An empty `node` leaves the pod queued.
 fn pod(uid: &str, gpus: u32, node: &str) -> Value {
     json!({
         "metadata": {"uid": uid, "namespace": "ml", "creationTimestamp": time(10)},
@@ -30,39 +34,44 @@ fn condition(kind: &str, second: u64) -> Value {
 }
 
 struct Cluster {
-    books: Books,
+    cache: ClusterCache,
     rules: Rules,
 }
 
 impl Cluster {
-    fn new(floor: u64) -> Self {
-        Self { books: Books::new(floor, 100), rules: Config::default().rules().unwrap() }
+    fn new(counted_until: u64) -> Self {
+        Self {
+            cache: ClusterCache::new(counted_until, 100),
+            rules: Config::default().rules().unwrap(),
+        }
     }
 
     fn node(&mut self, name: &str, model: &str, gpus: u32, is_cordoned: bool) {
         let node = json!({
-            "metadata": {"labels": {PRODUCT: model}},
+            "metadata": {"name": name, "labels": {PRODUCT: model}},
             "spec": {"unschedulable": is_cordoned},
             "status": {"allocatable": {GPU: gpus.to_string()}, "conditions": condition("Ready", 1)},
         });
         let node = self.rules.node(from_value(node).unwrap()).unwrap();
-        assert!(self.books.put_node(self.books.id(name), (name.into(), node)));
+        assert!(self.cache.put_node(self.cache.id(name), node).is_ok());
     }
 
+    /// Stores a pod, and returns whether there was room for the pod.
     fn put(&mut self, pod: &Value) -> bool {
-        let id = self.books.id(pod["metadata"]["uid"].as_str().unwrap());
-        self.books.put_pod(id, self.rules.pod(from_value(pod.clone()).unwrap()).unwrap())
+        let id = self.cache.id(pod["metadata"]["uid"].as_str().unwrap());
+        self.cache.put_pod(id, self.rules.pod(from_value(pod.clone()).unwrap()).unwrap()).is_ok()
     }
 
-    fn events(&mut self, until: u64) -> Vec<(What, String)> {
-        self.books.settle(until).map(|event| (event.what, event.model)).collect()
+    fn events(&mut self, until: u64) -> Vec<(EventKind, String)> {
+        self.cache.take_events(until).map(|event| (event.kind, event.model)).collect()
     }
 
-    /// Each series of the gauge `name` as its `label` and its value.
+    /// Formats each series of the gauge `name` as `<value of label>=<the gauge's value>`.
     fn gauge(&self, name: &str, label: &str) -> String {
-        let (mut page, mut batch, mut store) =
-            (Page::default(), Batch::default(), Store::new(1 << 20));
-        capacity::report(&self.books, 100, &mut page);
+        let mut page = Page::default();
+        let mut batch = Batch::default();
+        let mut store = Store::new(1 << 20);
+        capacity::report(&self.cache, 100, &mut page);
         page.fill(Timestamp(1), &mut batch, &mut store);
         let points = batch.iter().map(|point| (store.view(point.series), point.number().unwrap()));
         let points = points.filter(|(view, _)| view.metric.name == name);
@@ -74,7 +83,7 @@ impl Cluster {
 }
 
 #[test]
-fn a_pod_needs_the_larger_of_its_start_and_its_run() {
+fn a_pod_needs_the_peak_of_its_init_and_main_containers() {
     let mut sidecar = container(1);
     sidecar["restartPolicy"] = "Always".into();
     for (init, expected) in [
@@ -83,7 +92,8 @@ fn a_pod_needs_the_larger_of_its_start_and_its_run() {
         (json!([sidecar, container(8)]), 9),
         (json!([container(3), sidecar]), 4),
     ] {
-        let (mut cluster, mut pod) = (Cluster::new(0), pod("a", 1, ""));
+        let mut cluster = Cluster::new(0);
+        let mut pod = pod("a", 1, "");
         pod["spec"] = json!({"initContainers": init, "containers": [container(1), container(2)]});
         cluster.put(&pod);
         assert_eq!(cluster.gauge("gpu_queue_pending_gpus", "namespace"), format!("ml={expected}"));
@@ -92,7 +102,8 @@ fn a_pod_needs_the_larger_of_its_start_and_its_run() {
 
 #[test]
 fn only_gpus_count_however_they_are_spelt() {
-    let (mut cluster, mut pod) = (Cluster::new(0), pod("a", 1, ""));
+    let mut cluster = Cluster::new(0);
+    let mut pod = pod("a", 1, "");
     let limits = json!({"nvidia.com/mig-1g.10gb": "1k", "nvidia.com/gpumem": "3000", GPU: "0"});
     pod["spec"]["containers"][0]["resources"]["limits"] = limits;
     cluster.put(&pod);
@@ -119,7 +130,8 @@ fn free_gpus_are_fragmented_only_if_gathering_them_would_help() {
     for (wanted, key, value, fragmented, blocked) in [
         (4, "nodeSelector", json!({PRODUCT: "H"}), "a=3 b=2 c=0 d=0", "=0 H=4"),
         (5, "affinity", affinity, "a=3 b=2 c=0 d=0", "=0 H=5"),
-        // It fits as things are; it would not fit anyway; it can run elsewhere; it is not ready to.
+        // No pod below is blocked. In order: the pod fits already, there are too few free GPUs in
+        // all, the pod can run on another model, and the pod is gated.
         (3, "nodeSelector", json!({PRODUCT: "H"}), "a=0 b=0 c=0 d=0", "=0 H=0"),
         (6, "nodeSelector", json!({PRODUCT: "H"}), "a=0 b=0 c=0 d=0", "=0 H=0"),
         (4, "nodeSelector", json!({}), "a=0 b=0 c=0 d=0", "=0"),
@@ -135,31 +147,32 @@ fn free_gpus_are_fragmented_only_if_gathering_them_would_help() {
 
 #[test]
 fn each_event_counts_once_whoever_holds_the_lease() {
-    let (mut first, mut pod) = (Cluster::new(0), pod("a", 1, ""));
+    let mut first = Cluster::new(0);
+    let mut pod = pod("a", 1, "");
     first.node("n", "H", 8, false);
     first.put(&pod);
     pod["spec"]["nodeName"] = "n".into();
     pod["status"]["conditions"] = condition("PodScheduled", 40);
     pod["status"]["containerStatuses"] = json!([{"state": {"running": {"startedAt": time(55)}}}]);
     first.put(&pod);
-    assert_eq!(first.events(50), [(What::Scheduled(30), "H".into())]);
+    assert_eq!(first.events(50), [(EventKind::Scheduled(30), "H".into())]);
 
     let run = |from| json!({"terminated": {"startedAt": time(from), "finishedAt": time(from + 5)}});
     let restarted = |count, last| json!([{"restartCount": count, "lastState": run(last), "state": run(last + 10)}]);
     pod["status"]["containerStatuses"] = restarted(1, 55);
-    first.books.pods.begin_list();
+    first.cache.pods.begin_list();
     first.put(&pod);
-    assert_eq!(first.events(99), [(What::Started(45), "H".into())]);
+    assert_eq!(first.events(99), [(EventKind::Started(45), "H".into())]);
     let mut second = Cluster::new(50);
     second.put(&pod);
-    assert_eq!(second.events(99), [(What::Started(45), String::new())]);
+    assert_eq!(second.events(99), [(EventKind::Started(45), String::new())]);
 
-    // A later restart must not pass for the first start.
-    (pod["status"]["containerStatuses"], pod["status"]["phase"]) =
-        (restarted(2, 65), "Failed".into());
+    // A container's restart must not be counted as the pod's first start.
+    pod["status"]["containerStatuses"] = restarted(2, 65);
+    pod["status"]["phase"] = "Failed".into();
     let mut third = Cluster::new(60);
     third.put(&pod);
-    assert_eq!(third.events(99), [(What::Ended(false), String::new())]);
+    assert_eq!(third.events(99), [(EventKind::Ended(Outcome::Failed), String::new())]);
 }
 
 #[test]
@@ -176,17 +189,17 @@ fn a_job_has_one_result_however_many_pods_it_took() {
         let spec = json!({"template": {"spec": {"containers": [container(1)]}}});
         let job = json!({"metadata": {"namespace": "ml"}, "spec": spec, "status": {"conditions": condition(kind, 30)}});
         let job = cluster.rules.job(from_value(job).unwrap()).unwrap();
-        cluster.books.put_job(cluster.books.id("j"), job);
+        cluster.cache.put_job(cluster.cache.id("j"), job).unwrap();
     }
-    assert_eq!(cluster.events(99), [(What::Ended(false), "H".into())]);
+    assert_eq!(cluster.events(99), [(EventKind::Ended(Outcome::Failed), "H".into())]);
 }
 
 #[test]
-fn it_remembers_only_so_many_and_forgets_what_a_list_lacks() {
+fn the_cache_is_bounded_and_drops_objects_that_a_new_list_lacks() {
     let mut cluster = Cluster::new(0);
     assert_eq!((0..150).filter(|n| cluster.put(&pod(&n.to_string(), 1, ""))).count(), 100);
-    cluster.books.pods.begin_list();
+    cluster.cache.pods.begin_list();
     cluster.put(&pod("7", 1, ""));
-    cluster.books.pods.end_list();
+    cluster.cache.pods.end_list();
     assert_eq!(cluster.gauge("gpu_queue_pending_pods", "namespace"), "ml=1");
 }

@@ -1,151 +1,196 @@
-//! Keeps the books current: a list in small pages, and then a watch, for each kind.
+//! Keeps the [`ClusterCache`] current, with one list-and-watch each for pods, jobs and nodes.
 
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use gpupipe_pipeline::metrics::Meter;
-use gpupipe_pipeline::throttle::Throttle;
-use kube::Api;
-use kube::api::{ApiResource, GroupVersionKind, Object};
+use kube::api::Object;
 use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
-use super::books::{Books, Table};
-use super::objects::{Rules, Status};
-use crate::cluster::{errors, explain, status_code};
+use super::cache::{CacheFull, ClusterCache, Table};
+use super::objects::Rules;
+use super::schema::{JobSpec, NodeSpec, PodSpec, Status};
+use crate::cluster::{Watch, WatchFailed, WatchedKind};
 
-/// One page is in memory at a time, and a pod can be tens of kilobytes.
-const PAGE: u32 = 250;
-const MIN_BACKOFF: Duration = Duration::from_millis(500);
-const MAX_BACKOFF: Duration = Duration::from_secs(15);
-/// A watch that has been resumed says nothing of it. It has worked if it goes on for this long.
-const PROOF: Duration = Duration::from_secs(2);
+/// The objects in one page of a list. A whole page is in memory at once, and a pod can be tens of
+/// kilobytes.
+const PAGE_SIZE: u32 = 250;
+/// The longest wait after a failed request, before jitter.
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+/// How long a watch must run without an error to count as working again. A resumed watch sends no
+/// event to say that it has resumed.
+const RESUMED_AFTER: Duration = Duration::from_secs(2);
 
-/// What to watch, and where it goes.
-struct Kind<Spec: Clone, Row> {
-    group: &'static str,
-    name: &'static str,
-    table: fn(&mut Books) -> &mut Table<Row>,
-    /// `None` if the object has no GPU, and false if there is no room for it.
-    put: fn(&mut Books, &Rules, u64, Object<Spec, Status>) -> Option<bool>,
+/// The `spec` of a watched kind of object, which knows how that kind is cached.
+trait Cached: Clone + Debug + DeserializeOwned + Send + 'static {
+    /// What the cache keeps of one object.
+    type Row;
+    const GROUP: &str;
+    const KIND: &str;
+
+    fn table(cache: &mut ClusterCache) -> &mut Table<Self::Row>;
+
+    /// Returns the text by which other objects refer to `object`. A pod names its job by UID.
+    fn key(object: &Object<Self, Status>) -> Option<&str> {
+        object.metadata.uid.as_deref()
+    }
+
+    /// Stores `object` under `id`. Returns `None`, and stores nothing, if the object has no GPUs.
+    fn put(
+        cache: &mut ClusterCache,
+        rules: &Rules,
+        id: u64,
+        object: Object<Self, Status>,
+    ) -> Option<Result<(), CacheFull>>;
 }
 
+impl Cached for PodSpec {
+    type Row = super::cache::Pod;
+    const GROUP: &str = "";
+    const KIND: &str = "Pod";
+
+    fn table(cache: &mut ClusterCache) -> &mut Table<Self::Row> {
+        &mut cache.pods
+    }
+
+    fn put(
+        cache: &mut ClusterCache,
+        rules: &Rules,
+        id: u64,
+        pod: Object<Self, Status>,
+    ) -> Option<Result<(), CacheFull>> {
+        Some(cache.put_pod(id, rules.pod(pod)?))
+    }
+}
+
+impl Cached for JobSpec {
+    type Row = super::cache::Job;
+    const GROUP: &str = "batch";
+    const KIND: &str = "Job";
+
+    fn table(cache: &mut ClusterCache) -> &mut Table<Self::Row> {
+        &mut cache.jobs
+    }
+
+    fn put(
+        cache: &mut ClusterCache,
+        rules: &Rules,
+        id: u64,
+        job: Object<Self, Status>,
+    ) -> Option<Result<(), CacheFull>> {
+        Some(cache.put_job(id, rules.job(job)?))
+    }
+}
+
+impl Cached for NodeSpec {
+    type Row = super::objects::Node;
+    const GROUP: &str = "";
+    const KIND: &str = "Node";
+
+    fn table(cache: &mut ClusterCache) -> &mut Table<Self::Row> {
+        &mut cache.nodes
+    }
+
+    /// A pod refers to its node by name, not by UID.
+    fn key(node: &Object<Self, Status>) -> Option<&str> {
+        node.metadata.name.as_deref()
+    }
+
+    fn put(
+        cache: &mut ClusterCache,
+        rules: &Rules,
+        id: u64,
+        node: Object<Self, Status>,
+    ) -> Option<Result<(), CacheFull>> {
+        Some(cache.put_node(id, rules.node(node)?))
+    }
+}
+
+/// Starts the three watches that fill `cache`. They run until the returned set is dropped.
 pub(super) fn start(
     client: kube::Client,
     rules: &Arc<Rules>,
-    books: &Arc<Mutex<Books>>,
+    cache: &Arc<Mutex<ClusterCache>>,
     meter: &Meter,
 ) -> JoinSet<()> {
-    let watch = Watch { client, rules: rules.clone(), books: books.clone(), meter: meter.clone() };
+    let updater =
+        Updater { client, rules: rules.clone(), cache: cache.clone(), meter: meter.clone() };
     let mut tasks = JoinSet::new();
-    tasks.spawn(watch.clone().run(Kind {
-        group: "",
-        name: "Pod",
-        table: |books| &mut books.pods,
-        put: |books, rules, id, pod| Some(books.put_pod(id, rules.pod(pod)?)),
-    }));
-    tasks.spawn(watch.clone().run(Kind {
-        group: "batch",
-        name: "Job",
-        table: |books| &mut books.jobs,
-        put: |books, rules, id, job| Some(books.put_job(id, rules.job(job)?)),
-    }));
-    tasks.spawn(watch.run(Kind {
-        group: "",
-        name: "Node",
-        table: |books| &mut books.nodes,
-        put: |books, rules, id, node| {
-            Some(books.put_node(id, (node.metadata.name.clone()?, rules.node(node)?)))
-        },
-    }));
+    tasks.spawn(updater.clone().run::<PodSpec>());
+    tasks.spawn(updater.clone().run::<JobSpec>());
+    tasks.spawn(updater.run::<NodeSpec>());
     tasks
 }
 
+/// Applies one watch's events to the cache.
 #[derive(Clone)]
-struct Watch {
+struct Updater {
     client: kube::Client,
     rules: Arc<Rules>,
-    books: Arc<Mutex<Books>>,
+    cache: Arc<Mutex<ClusterCache>>,
     meter: Meter,
 }
 
-impl Watch {
-    async fn run<Spec, Row>(self, kind: Kind<Spec, Row>)
-    where
-        Spec: Clone + Debug + DeserializeOwned + Send + 'static,
-    {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group, "v1", kind.name));
-        let api = Api::<Object<Spec, Status>>::all_with(self.client.clone(), &resource);
-        let mut events =
-            std::pin::pin!(watcher::watcher(api, watcher::Config::default().page_size(PAGE)));
-        let (errors, log, mut backoff) =
-            (errors(&self.meter, kind.name), Throttle::default(), MIN_BACKOFF);
-        let complain = |cause: &str| {
-            errors.add(1);
-            if log.allows() {
-                tracing::warn!("receiver `{}`: {cause}", self.meter.name());
-            }
+impl Updater {
+    async fn run<Spec: Cached>(self) {
+        let kind = WatchedKind {
+            group: Spec::GROUP,
+            versions: &["v1"],
+            name: Spec::KIND,
+            purpose: "the GPU queue",
         };
+        let config = watcher::Config::default().page_size(PAGE_SIZE);
+        let mut watch = Watch::new(self.client.clone(), kind, config, MAX_BACKOFF, &self.meter);
         loop {
-            match tokio::time::timeout(PROOF, events.next()).await {
-                Ok(Some(Ok(event))) => {
-                    if !self.apply(&kind, event) {
-                        complain(
-                            "the cluster has more GPU objects than there is room for; raise `memory_limit`",
+            match tokio::time::timeout(RESUMED_AFTER, watch.next()).await {
+                Ok(Ok(event)) => {
+                    if self.apply::<Spec>(event).is_err() {
+                        watch.report(
+                            "the cluster has more GPU objects than there is room for; raise \
+                             `memory_limit`",
                         );
                     }
-                    // A list is parsed with no wait between its pages.
+                    // Let other tasks run: a long list is parsed with no wait between its pages.
                     tokio::task::coop::consume_budget().await;
                 }
-                Ok(Some(Err(error))) => {
-                    (kind.table)(&mut self.books.lock()).is_behind = true;
-                    // The server ends an old watch as a matter of course.
-                    if status_code(&error) != Some(410) {
-                        complain(&explain(&resource.plural, "the GPU queue", &error));
-                    }
-                    tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64())).await;
-                    backoff = (backoff * 2).min(MAX_BACKOFF);
+                Ok(Err(WatchFailed)) => {
+                    Spec::table(&mut self.cache.lock()).is_behind = true;
+                    watch.back_off().await;
                 }
-                Ok(None) => return,
-                Err(_) => {
-                    ((kind.table)(&mut self.books.lock()).is_behind, backoff) = (false, MIN_BACKOFF)
+                Err(_elapsed) => {
+                    Spec::table(&mut self.cache.lock()).is_behind = false;
+                    watch.reset_backoff();
                 }
             }
         }
     }
 
-    /// False if there was no room.
-    fn apply<Spec: Clone, Row>(
-        &self,
-        kind: &Kind<Spec, Row>,
-        event: Event<Object<Spec, Status>>,
-    ) -> bool {
-        let mut books = self.books.lock();
-        (kind.table)(&mut books).is_behind = false;
-        let (object, stays) = match event {
+    /// Applies one watch event to the cache.
+    fn apply<Spec: Cached>(&self, event: Event<Object<Spec, Status>>) -> Result<(), CacheFull> {
+        let mut cache = self.cache.lock();
+        Spec::table(&mut cache).is_behind = false;
+        let is_deleted = matches!(event, Event::Delete(_));
+        let object = match event {
             Event::Init => {
-                (kind.table)(&mut books).begin_list();
-                return true;
+                Spec::table(&mut cache).begin_list();
+                return Ok(());
             }
             Event::InitDone => {
-                (kind.table)(&mut books).end_list();
-                return true;
+                Spec::table(&mut cache).end_list();
+                return Ok(());
             }
-            Event::InitApply(object) | Event::Apply(object) => (object, true),
-            Event::Delete(object) => (object, false),
+            Event::InitApply(object) | Event::Apply(object) | Event::Delete(object) => object,
         };
-        // Pods know their node by its name, and their job by its UID.
-        let name = if kind.name == "Node" { &object.metadata.name } else { &object.metadata.uid };
-        let id = books.id(name.as_deref().unwrap_or_default());
-        // A deleted object's last state may tell of its end.
-        let fits = (kind.put)(&mut books, &self.rules, id, object);
-        if !stays || fits.is_none() {
-            (kind.table)(&mut books).remove(id);
+        let id = cache.id(Spec::key(&object).unwrap_or_default());
+        // Even a deleted object is stored first, because its last state may show how it ended.
+        let stored = Spec::put(&mut cache, &self.rules, id, object);
+        if is_deleted || stored.is_none() {
+            Spec::table(&mut cache).remove(id);
         }
-        fits != Some(false)
+        stored.unwrap_or(Ok(()))
     }
 }
