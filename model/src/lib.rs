@@ -3,6 +3,7 @@
 pub mod counter;
 pub mod cumulative;
 pub mod fingerprint;
+pub mod histogram;
 pub mod matching;
 pub mod store;
 

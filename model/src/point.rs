@@ -139,6 +139,13 @@ pub struct Buckets<'a> {
     pub counts: &'a [u64],
 }
 
+impl Buckets<'_> {
+    /// The index and count of each bucket that has measurements.
+    pub(crate) fn non_empty(self) -> impl Iterator<Item = (i32, u64)> {
+        (self.offset..=i32::MAX).zip(self.counts.iter().copied()).filter(|&(_, count)| count > 0)
+    }
+}
+
 /// Quantiles are pairs of rank and value.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[allow(missing_docs)]

@@ -1,24 +1,23 @@
 //! Running totals of delta sums and histograms, by the OpenTelemetry data model.
 //!
 //! Invariants:
-//! - A total's time only rises, so a repeated point counts once.
-//! - A total that begins again has a later start time, which shows the reset.
+//! - A total's time only moves forward, so a repeated point counts once.
+//! - A total that restarts has a later start time, which shows the reset.
 //! - The totals take about a quarter of the store's size at most. Past that, new series are refused.
 
-mod amount;
 #[cfg(test)]
 mod tests;
+mod value;
 
 use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use amount::Amount;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use value::TotalValue;
 
 use crate::store::{SeriesId, Store};
-use crate::time::EXPIRY;
-use crate::time::MAX_AHEAD;
+use crate::time::{EXPIRY, MAX_AHEAD};
 use crate::{Kind, Point, Timestamp, Value};
 
 /// What happens when a point does not start where the last one ended.
@@ -33,26 +32,34 @@ pub enum OnGap {
     Continue,
 }
 
-/// Why a point is not added.
+/// Why a delta is not added to its total.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Refusal {
+    /// The delta has the same time as the last one that was added.
     Repeated,
+    /// The delta is older than the last one that was added.
     Old,
+    /// The value is missing or not finite, or would make a counter fall.
     Unusable,
+    /// There is no memory for another total.
     Full,
 }
 
 impl Refusal {
-    /// In the order of their numbers.
+    /// Every refusal, so that `ALL[refusal as usize]` is `refusal`.
     pub const ALL: [Self; 4] = [Self::Repeated, Self::Old, Self::Unusable, Self::Full];
 
-    /// The ledger's word for it.
+    /// The `reason` label under which the dropped point is counted.
     pub fn reason(self) -> &'static str {
-        ["repeated", "out_of_order", "malformed", "store_full"][self as usize]
+        match self {
+            Self::Repeated => "repeated",
+            Self::Old => "out_of_order",
+            Self::Unusable => "malformed",
+            Self::Full => "store_full",
+        }
     }
 
-    /// The rest of a sentence about the metric.
+    /// An explanation for the user, to follow the words "the metric `name`".
     pub fn cause(self) -> &'static str {
         match self {
             Self::Repeated => "has a delta that has been counted",
@@ -63,131 +70,158 @@ impl Refusal {
     }
 }
 
+/// The running total of one series.
 struct Total {
-    amount: Amount,
+    value: TotalValue,
     start: Timestamp,
+    /// The time of the last delta or stale marker.
     time: Timestamp,
-    /// The time that its last point was given, which may be a little later.
-    stamp: Timestamp,
-    /// By the clock, when it last took a point.
+    /// The time on the last output point. Under [`Accumulator::in_millis`] it may be later than
+    /// `time`.
+    output_time: Timestamp,
+    /// When the last delta arrived, by gpupipe's clock.
     updated: Timestamp,
+    /// Whether a stale marker has come since the last delta.
     is_ended: bool,
 }
 
 impl Total {
-    fn point<'a>(&'a self, delta: &Point<'a>) -> Point<'a> {
-        Point { start: self.start, time: self.stamp, value: self.amount.value(), ..*delta }
+    /// A total that begins with `delta`.
+    fn new(delta: &Point<'_>, now: Timestamp) -> Self {
+        Self {
+            value: TotalValue::of(delta.value),
+            // A start that equals the time is the data model's way to say that it is unknown.
+            start: known_start(delta).unwrap_or(delta.time),
+            time: delta.time,
+            output_time: delta.time,
+            updated: now,
+            is_ended: false,
+        }
     }
 
-    fn bytes(amount: &Amount) -> usize {
-        2 * size_of::<(SeriesId, Self)>() + amount.most_bytes()
+    /// Whether `delta` carries on from the last delta, so that the total need not restart.
+    fn is_continued_by(&self, delta: &Point<'_>, on_gap: OnGap) -> bool {
+        if self.is_ended || delta.time <= self.time {
+            return false;
+        }
+        match known_start(delta) {
+            None => true,
+            Some(start) => start == self.time || start > self.time && on_gap == OnGap::Continue,
+        }
+    }
+
+    /// The output point for `delta`, once it has been added.
+    fn point<'a>(&'a self, delta: &Point<'a>) -> Point<'a> {
+        Point { start: self.start, time: self.output_time, value: self.value.value(), ..*delta }
+    }
+
+    /// The most memory that the total and its place in the hash map can take.
+    fn bytes(&self) -> usize {
+        2 * size_of::<(SeriesId, Self)>() + self.value.max_heap_bytes()
     }
 }
 
-/// What a delta gives.
+/// The start time of a delta, unless the sender left it out or gave an impossible one.
+fn known_start(delta: &Point<'_>) -> Option<Timestamp> {
+    (delta.start.0 != 0 && delta.start < delta.time).then_some(delta.start)
+}
+
+/// The result of adding a delta.
 pub struct Added<'a> {
     /// The total, with the delta's series, time, flags and exemplars.
     pub point: Point<'a>,
-    /// If this began the total again: the time of the last point of the one before.
+    /// If the delta restarted the total: the time of the old total's last point.
     pub restarted_after: Option<Timestamp>,
 }
 
-/// The totals of any number of series.
+/// The running totals of any number of series.
 pub struct Accumulator {
     totals: ahash::HashMap<SeriesId, Total>,
+    /// The sum of [`Total::bytes`] over all totals.
     bytes: usize,
     on_gap: OnGap,
     in_millis: bool,
 }
 
 impl Accumulator {
-    /// One with no totals.
+    /// An accumulator with no totals.
     pub fn new(on_gap: OnGap) -> Self {
         Self { totals: Default::default(), bytes: 0, on_gap, in_millis: false }
     }
 
-    /// For Prometheus, which refuses two samples in one millisecond: such a point is moved to the
-    /// next, and a total that begins again leaves one free for its 0.
+    /// Gives each output point of a series a millisecond of its own, since Prometheus refuses two
+    /// samples in one. A total that restarts also leaves a millisecond free for a sample of 0.
     pub fn in_millis(self) -> Self {
         Self { in_millis: true, ..self }
     }
 
-    /// Adds a delta. A stale marker ends the total, and comes back with all of its buckets.
+    /// Adds a delta to the total of its series. A stale marker ends the total, and is returned with
+    /// all of the total's buckets.
     pub fn add<'a>(
         &'a mut self,
         delta: &Point<'a>,
         store: &Store,
         now: Timestamp,
     ) -> Result<Added<'a>, Refusal> {
-        let is_astray = |total: &Total| (delta.time..total.time).contains(&(now + MAX_AHEAD));
         let in_millis = self.in_millis;
-        let stamp = |last: Timestamp, millis| match in_millis {
-            true => delta.time.max(last.whole_millis() + Duration::from_millis(millis)),
-            false => delta.time,
-        };
-        let entry = match self.totals.entry(delta.series) {
-            Entry::Occupied(total) if delta.time == total.get().time => Err(Refusal::Repeated),
-            Entry::Occupied(total) if delta.time < total.get().time && !is_astray(total.get()) => {
-                Err(Refusal::Old)
+        let output_time = |previous: Timestamp, gap_millis| {
+            if !in_millis {
+                return delta.time;
             }
-            entry => Ok(entry),
-        }?;
+            delta.time.max(previous.whole_millis() + Duration::from_millis(gap_millis))
+        };
+        let entry = self.totals.entry(delta.series);
+        if let Entry::Occupied(total) = &entry {
+            check_order(delta.time, total.get().time, now)?;
+        }
         if delta.is_stale() {
             let Entry::Occupied(total) = entry else {
                 return Ok(Added { point: *delta, restarted_after: None });
             };
             let total = total.into_mut();
-            let after = if delta.time > total.time { total.stamp } else { Timestamp(0) };
-            (total.time, total.stamp, total.is_ended) = (delta.time, stamp(after, 1), true);
+            let previous = if delta.time > total.time { total.output_time } else { Timestamp(0) };
+            total.time = delta.time;
+            total.output_time = output_time(previous, 1);
+            total.is_ended = true;
             return Ok(Added { point: total.point(delta), restarted_after: None });
         }
         if !is_usable(delta.value, store.view(delta.series).metric.kind) {
             return Err(Refusal::Unusable);
         }
 
-        let limit = store.max_bytes() / 4;
-        let has_start = delta.start.0 != 0 && delta.start < delta.time;
-        let mut begin = |start, freed| {
-            let amount = Amount::of(delta.value);
-            let bytes = self.bytes - freed + Total::bytes(&amount);
-            if bytes > limit.max(self.bytes) {
+        let mut new_total = |freed_bytes| {
+            let total = Total::new(delta, now);
+            let bytes = self.bytes - freed_bytes + total.bytes();
+            if bytes > self.bytes.max(store.max_bytes() / 4) {
                 return Err(Refusal::Full);
             }
             self.bytes = bytes;
-            Ok(Total {
-                amount,
-                start,
-                time: delta.time,
-                stamp: delta.time,
-                updated: now,
-                is_ended: false,
-            })
+            Ok(total)
         };
-        // A start that equals the time is the data model's way to say that it is unknown.
-        let start = if has_start { delta.start } else { delta.time };
-        let (total, restarted_after) = match entry {
+        let total = match entry {
+            Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if !store.has_room() => return Err(Refusal::Full),
-            Entry::Vacant(entry) => (entry.insert(begin(start, 0)?), None),
-            Entry::Occupied(entry) => {
-                let total = entry.into_mut();
-                let (last, is_later) = (total.time, delta.time > total.time);
-                let joins = !has_start
-                    || delta.start == last
-                    || delta.start > last && self.on_gap == OnGap::Continue;
-                if is_later && joins && !total.is_ended && total.amount.add(delta.value) {
-                    (total.time, total.stamp, total.updated) =
-                        (delta.time, stamp(total.stamp, 1), now);
-                    (total, None)
-                } else {
-                    // An overlap's own start could be that of the total which it replaces.
-                    let start = if is_later { start.max(last) } else { start };
-                    let after = is_later.then_some(total.stamp);
-                    *total = begin(start, Total::bytes(&total.amount))?;
-                    total.stamp = after.map_or(delta.time, |after| stamp(after, 2));
-                    (total, after)
-                }
+            Entry::Vacant(entry) => {
+                let total = entry.insert(new_total(0)?);
+                return Ok(Added { point: total.point(delta), restarted_after: None });
             }
         };
+        if total.is_continued_by(delta, self.on_gap) && total.value.add(delta.value) {
+            total.time = delta.time;
+            total.output_time = output_time(total.output_time, 1);
+            total.updated = now;
+            return Ok(Added { point: total.point(delta), restarted_after: None });
+        }
+
+        let mut restarted = new_total(total.bytes())?;
+        let mut restarted_after = None;
+        if delta.time > total.time {
+            // A delta that overlaps the old total could have the same start, and hide the reset.
+            restarted.start = restarted.start.max(total.time);
+            restarted.output_time = output_time(total.output_time, 2);
+            restarted_after = Some(total.output_time);
+        }
+        *total = restarted;
         Ok(Added { point: total.point(delta), restarted_after })
     }
 
@@ -198,13 +232,13 @@ impl Accumulator {
         }
     }
 
-    /// Forgets the totals that have had no point for a long time.
+    /// Forgets the totals that have had no delta for [`EXPIRY`].
     pub fn expire(&mut self, now: Timestamp) {
         self.totals.retain(|_, total| now.since(total.updated) < EXPIRY);
-        self.bytes = self.totals.values().map(|total| Total::bytes(&total.amount)).sum();
+        self.bytes = self.totals.values().map(Total::bytes).sum();
     }
 
-    /// Names the series that have a total.
+    /// Passes each series that has a total to `keep`, so that the store does not evict it.
     pub fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         self.totals.keys().for_each(|&series| keep(series));
     }
@@ -215,15 +249,29 @@ impl Accumulator {
     }
 }
 
-/// False for what would spoil a total for good.
+/// Refuses a delta whose `time` is not after the `last` one. A total from a clock that was far
+/// ahead does not hold back a delta with a plausible time.
+fn check_order(time: Timestamp, last: Timestamp, now: Timestamp) -> Result<(), Refusal> {
+    if time > last {
+        return Ok(());
+    }
+    if time == last {
+        return Err(Refusal::Repeated);
+    }
+    let horizon = now + MAX_AHEAD;
+    let was_clock_corrected = time <= horizon && horizon < last;
+    if was_clock_corrected { Ok(()) } else { Err(Refusal::Old) }
+}
+
+/// Whether a delta can be added. NaN, an infinity or a counter's fall would spoil a total for good.
 fn is_usable(value: Value<'_>, kind: Kind) -> bool {
     match value {
         Value::Number(number) => {
             let may_fall = matches!(kind, Kind::Sum { monotonic: false, .. });
             number.as_f64().is_finite() && (may_fall || number.as_f64() >= 0.0)
         }
-        Value::Histogram(own) => own.stats.sum.is_none_or(f64::is_finite),
-        Value::Exponential(own) => own.stats.sum.is_none_or(f64::is_finite),
+        Value::Histogram(histogram) => histogram.stats.sum.is_none_or(f64::is_finite),
+        Value::Exponential(histogram) => histogram.stats.sum.is_none_or(f64::is_finite),
         Value::None | Value::Summary(_) => false,
     }
 }

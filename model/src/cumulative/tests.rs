@@ -1,3 +1,5 @@
+//! Tests of running totals: restarts, timestamps, limits and exponential buckets.
+
 use std::collections::BTreeMap;
 
 use proptest::collection::vec;
@@ -21,7 +23,7 @@ fn delta(series: SeriesId, start: u64, time: u64, value: Value<'_>) -> Point<'_>
     Point { start: at(start), value, ..Point::sample(series, at(time), 0.0) }
 }
 
-/// Each delta is a start, a time and a value. Gives each total as `value@start`.
+/// Adds deltas given as a start, a time and a value, and shows each total as `value@start`.
 fn run(on_gap: OnGap, deltas: &[(u64, u64, f64)]) -> String {
     let (mut store, mut totals) = (Store::new(1 << 20), Accumulator::new(on_gap));
     let series = series(&mut store, "m");
