@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::store::SeriesId;
+use crate::series_id::SeriesId;
 use crate::{
     Buckets, Exemplar, ExponentialHistogram, Histogram, Number, Point, Stats, Summary, Timestamp,
     Value,

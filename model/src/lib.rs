@@ -1,11 +1,28 @@
-//! What a point and its series are made of: all of OTLP metrics, and Prometheus samples.
+//! gpupipe's data model, which holds all of OTLP metrics and Prometheus samples. It does no I/O.
+//!
+//! A [`Batch`] is a table of [`Point`]s. Each point names its series by an id, and the [`store`]
+//! maps that id to the series' three parts: a [`Metric`], an [`Origin`] and its [`Labels`].
+//!
+//! | Module | What it owns |
+//! |---|---|
+//! | [`store`] | Interned series, their eviction, and arrays indexed by series |
+//! | [`identity`] | When two series are the same: as received, and as a backend sees them |
+//! | [`counter`] | The increase of a counter or histogram, across resets |
+//! | [`histogram`] | Adding and subtracting histograms, explicit and exponential |
+//! | [`cumulative`] | Running totals of delta series |
+//! | [`matching`] | PromQL selectors and RE2 regular expressions |
+//! | [`time`] | Timestamps, and the durations on which all components must agree |
+//!
+//! [`LabelScratch`] lets decoders find a known label set without allocating. [`from_text`] and
+//! [`schema!`] serve config values that are written as text.
 
 pub mod counter;
 pub mod cumulative;
-pub mod fingerprint;
 pub mod histogram;
+pub mod identity;
 pub mod matching;
 pub mod store;
+pub mod time;
 
 mod batch;
 mod labels;
@@ -13,10 +30,11 @@ mod metric;
 mod origin;
 mod point;
 mod scratch;
+mod series_id;
 mod text_value;
-pub mod time;
 
 pub use batch::Batch;
+pub use identity::fingerprint;
 pub use labels::{Attribute, Label, Labels, RepeatedLabel, Typed};
 pub use metric::{
     FamilyType, Kind, Metric, PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,
@@ -26,7 +44,6 @@ pub use point::{
     Buckets, Exemplar, ExponentialHistogram, Histogram, Number, Point, STALE_NAN, Stats, Summary,
     Value,
 };
-pub(crate) use scratch::ScratchLabels;
 pub use scratch::{LabelScratch, ScratchWriter};
 pub use text_value::from_text;
 pub use time::Timestamp;

@@ -1,6 +1,6 @@
 //! One point, as a view into a [`Batch`](super::Batch). Field names follow OTLP's.
 
-use crate::store::SeriesId;
+use crate::series_id::SeriesId;
 use crate::{Labels, Timestamp};
 
 /// The bits of the NaN with which Prometheus ends a series.

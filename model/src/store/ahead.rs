@@ -7,7 +7,8 @@
 use std::hint::black_box;
 
 use super::{AttrsId, SeriesId, SeriesKey, Store, Table};
-use crate::{LabelScratch, Labels, ScratchLabels};
+use crate::scratch::ScratchLabels;
+use crate::{LabelScratch, Labels};
 
 /// Series that are further apart than this are not in neighbouring cache lines.
 const NEAR: usize = 64;

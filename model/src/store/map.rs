@@ -1,6 +1,6 @@
 use std::num::NonZeroU32;
 
-use super::SeriesId;
+use crate::series_id::SeriesId;
 
 const PAGE: usize = 128;
 

@@ -10,7 +10,7 @@
 //! - Hashing is keyed per process, since senders choose the labels.
 
 mod ahead;
-mod identity;
+mod key;
 mod map;
 mod pressure;
 mod series;
@@ -18,62 +18,18 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use identity::Identities;
+pub use key::{AttrsId, MetricId, OriginId, SeriesKey, SeriesView};
 pub use map::SeriesMap;
 pub use pressure::{Pressure, growth};
-pub use series::SeriesId;
 use series::SeriesTable;
 pub use table::{Entry, Handle, Syntax, Table};
 
-use crate::{Attribute, Batch, FamilyType, Kind, Label, Labels, Metric, NAME_LABEL, Origin};
-
-/// An interned [`Metric`].
-pub type MetricId = Handle<Metric>;
-/// An interned [`Origin`].
-pub type OriginId = Handle<Origin>;
-/// An interned set of point attributes.
-pub type AttrsId = Handle<Labels>;
+pub use crate::identity::Identities;
+pub use crate::series_id::SeriesId;
+use crate::{Attribute, Batch, FamilyType, Kind, Labels, Metric, Origin};
 
 /// How many periodic sweeps an unused entry survives.
 const IDLE_SWEEPS: u8 = 5;
-
-/// What identifies a series.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct SeriesKey {
-    pub metric: MetricId,
-    pub origin: OriginId,
-    pub attrs: AttrsId,
-}
-
-/// A series, as processors see it.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct SeriesView<'a> {
-    pub metric: &'a Metric,
-    pub origin: &'a Origin,
-    pub attrs: &'a Labels,
-}
-
-impl<'a> SeriesView<'a> {
-    /// The value of `__name__`, a point attribute or a resource attribute, in that order of
-    /// precedence. A missing label is empty.
-    pub fn label(&self, key: &str) -> &'a str {
-        if key == NAME_LABEL {
-            return &self.metric.name;
-        }
-        self.attrs.get(key).or_else(|| self.origin.attributes()?.get(key)).unwrap_or_default()
-    }
-
-    /// The resource attributes that no point attribute hides, then the point attributes.
-    #[inline]
-    pub fn labels(&self) -> impl Iterator<Item = Label<'a>> + use<'a> {
-        let attrs = self.attrs;
-        let resource = self.origin.attributes().into_iter().flat_map(Labels::iter);
-        let visible = resource.filter(move |label| attrs.get(label.key).is_none());
-        visible.chain(attrs.iter()).filter(|label| label.key != NAME_LABEL)
-    }
-}
 
 /// Why a sweep runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -131,7 +87,9 @@ impl Store {
 
     #[cold]
     fn insert(&mut self, key: SeriesKey) -> SeriesId {
-        self.series.insert(key, matches!(self.metrics[key.metric].kind, Kind::Prometheus(_)))
+        let is_plain_prometheus = matches!(self.metrics[key.metric].kind, Kind::Prometheus(_))
+            && self.origins[key.origin] == Origin::default();
+        self.series.insert(key, is_plain_prometheus)
     }
 
     /// Whether a component may begin to hold another series.

@@ -4,8 +4,9 @@ use std::num::NonZeroU32;
 
 use hashbrown::HashTable;
 
-use super::SeriesKey;
+use super::key::SeriesKey;
 use super::pressure::growth;
+use crate::series_id::{PLAIN_PROMETHEUS, SeriesId};
 
 /// A slot and its index entry, with an allowance for the plans that components keep per series.
 const BYTES_PER_SERIES: usize = 80;
@@ -14,41 +15,11 @@ const INDEXES: usize = 64;
 /// This many metrics of one label set share a cache line of the index.
 const NEIGHBOURS: u32 = 8;
 
-/// An interned series.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SeriesId {
-    index: u32,
-    /// The [`TAG`] of its slot.
-    pub(super) tag: NonZeroU32,
-}
-
-impl SeriesId {
-    /// Stands in a decoder's batch until the store is at hand. It names no series.
-    pub const PENDING: Self = Self { index: u32::MAX, tag: NonZeroU32::MAX };
-
-    #[inline]
-    pub(super) fn new(index: usize, tag: NonZeroU32) -> Self {
-        Self { index: index as u32, tag }
-    }
-
-    #[inline]
-    pub(super) fn index(self) -> usize {
-        self.index as usize
-    }
-
-    /// Whether its metric is a Prometheus one, which no other description can stand for.
-    #[inline]
-    pub(super) fn is_prometheus(self) -> bool {
-        self.tag.get() & PROMETHEUS != 0
-    }
-}
-
 // The bits of a slot's state. A slot is reused once in a sweep at most, so the generation lasts for
 // eight million sweeps.
 const GENERATION: u32 = (1 << 23) - 1;
-const PROMETHEUS: u32 = 1 << 23;
 const LIVE: u32 = 1 << 24;
-const TAG: u32 = GENERATION | PROMETHEUS | LIVE;
+const TAG: u32 = GENERATION | PLAIN_PROMETHEUS | LIVE;
 const REPEATED: u32 = 1 << 25;
 const ACTIVE: u32 = 1 << 26;
 const IDLE_SHIFT: u32 = 27;
@@ -154,7 +125,7 @@ impl SeriesTable {
         std::hint::black_box(likely.iter().fold(0, |all, &at| all ^ self.slots[at as usize].state));
     }
 
-    pub(super) fn insert(&mut self, key: SeriesKey, is_prometheus: bool) -> SeriesId {
+    pub(super) fn insert(&mut self, key: SeriesKey, is_plain_prometheus: bool) -> SeriesId {
         let Self { slots, free, by_parts, hasher, .. } = self;
         let parts = parts_of(key);
         let index = free.pop().unwrap_or_else(|| {
@@ -163,7 +134,7 @@ impl SeriesTable {
             slots.len() as u32 - 1
         });
         let slot = &mut slots[index as usize];
-        let state = slot.state | LIVE | if is_prometheus { PROMETHEUS } else { 0 };
+        let state = slot.state | LIVE | if is_plain_prometheus { PLAIN_PROMETHEUS } else { 0 };
         *slot = Slot { parts, state };
         let (own, rehash) =
             (hash(hasher, parts), |&at: &u32| hash(hasher, slots[at as usize].parts));

@@ -3,6 +3,7 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 
 use super::*;
+use crate::NAME_LABEL;
 
 fn key(store: &mut Store, name: &str, pod: usize) -> SeriesKey {
     let labels = Labels::from_pairs([("pod", pod.to_string().as_str())]);
