@@ -1,4 +1,5 @@
-//! Points in a table. A batch is cleared and used again, so in steady state it allocates nothing.
+//! A batch of points, stored as a table. A batch is cleared and used again, so in steady state it
+//! allocates nothing.
 
 use std::ops::Range;
 
@@ -8,9 +9,9 @@ use crate::{
     Value,
 };
 
-/// How to read a row's `value`.
+/// What the `value` field of a [`Row`] holds.
 #[derive(Clone, Copy, Debug)]
-enum Form {
+enum ValueKind {
     None,
     Double,
     Int,
@@ -18,7 +19,7 @@ enum Form {
     Distribution,
 }
 
-/// A histogram or summary, with ranges of the arenas where [`Value`] has slices.
+/// A histogram or summary in a batch. It has ranges into the [`Arenas`] where [`Value`] has slices.
 #[derive(Clone, Debug)]
 enum Distribution {
     Histogram {
@@ -27,6 +28,7 @@ enum Distribution {
         counts: Range<usize>,
     },
     Exponential {
+        /// The histogram with its bucket counts left out.
         head: ExponentialHistogram<'static>,
         positive: Range<usize>,
         negative: Range<usize>,
@@ -38,7 +40,8 @@ enum Distribution {
     },
 }
 
-/// What does not fit a row. Removing a row leaves its entries here until the batch is cleared.
+/// The variable-length parts of a batch's points. Removing a point leaves its entries here until the
+/// batch is cleared.
 #[derive(Debug, Default)]
 struct Arenas {
     distributions: Vec<Distribution>,
@@ -48,23 +51,25 @@ struct Arenas {
     exemplars: Vec<Exemplar>,
 }
 
-/// A point, but for its series. Nearly every step reads all of it.
+/// All of a point except its series. The fields are stored together because nearly every step of a
+/// pipeline reads them all.
 #[derive(Clone, Copy, Debug)]
 struct Row {
     time: Timestamp,
     start: Timestamp,
-    /// Bits, so that no NaN is altered.
+    /// The bits of the number, so that no NaN is altered, or the index of a distribution.
     value: u64,
-    /// Start and end in `Arenas::exemplars`.
+    /// The start and end of the point's exemplars in `Arenas::exemplars`.
     exemplars: (u32, u32),
     flags: u32,
-    form: Form,
+    kind: ValueKind,
 }
 
-/// A run of points, of any series, oldest first within each series as far as the sender kept to it.
+/// A sequence of points of any series. Points keep the sender's order, which is usually oldest first
+/// within each series.
 #[derive(Debug, Default)]
 pub struct Batch {
-    /// As long as `rows`.
+    /// The series of each row.
     series: Vec<SeriesId>,
     rows: Vec<Row>,
     arenas: Arenas,
@@ -72,6 +77,7 @@ pub struct Batch {
     memory_limit: Option<usize>,
 }
 
+/// Appends `items` to `arena`, and returns the range that they take there.
 fn stash<T: Clone>(arena: &mut Vec<T>, items: &[T]) -> Range<usize> {
     let start = arena.len();
     arena.extend_from_slice(items);
@@ -79,11 +85,12 @@ fn stash<T: Clone>(arena: &mut Vec<T>, items: &[T]) -> Range<usize> {
 }
 
 impl Batch {
-    /// The memory by which a decoder limits what it puts in here.
+    /// The memory limit, in bytes, from which a decoder works out how much it may put in this batch.
     pub fn memory_limit(&self) -> Option<usize> {
         self.memory_limit
     }
 
+    /// Sets the [`memory_limit`](Self::memory_limit).
     pub fn set_memory_limit(&mut self, bytes: usize) {
         self.memory_limit = Some(bytes);
     }
@@ -106,13 +113,13 @@ impl Batch {
         &self.series
     }
 
-    /// Whether it is all that its source had at one time, as a scraped page is. A sender may split
-    /// what it pushes anywhere.
+    /// Whether the batch has everything that its source had at one time, as a scraped page does. A
+    /// pushed request is not whole, since a sender may split its data anywhere.
     pub fn is_whole(&self) -> bool {
         self.is_whole
     }
 
-    /// See [`is_whole`](Self::is_whole).
+    /// Sets [`is_whole`](Self::is_whole).
     pub fn set_whole(&mut self, is_whole: bool) {
         self.is_whole = is_whole;
     }
@@ -130,7 +137,7 @@ impl Batch {
         exemplars.clear();
     }
 
-    /// Makes it equal to `other`.
+    /// Replaces the batch's contents with a copy of `other`.
     pub fn copy_of(&mut self, other: &Self) -> &mut Self {
         self.clear();
         self.extend(other.iter());
@@ -138,7 +145,7 @@ impl Batch {
         self
     }
 
-    /// Whether this has grown too large to be worth keeping in a pool.
+    /// Whether the batch has reserved too much memory to be worth keeping in a pool.
     pub fn is_oversized(&self) -> bool {
         let Arenas { counts, quantiles, exemplars, .. } = &self.arenas;
         self.series.capacity() + exemplars.capacity() > 1 << 16
@@ -148,10 +155,10 @@ impl Batch {
     /// Adds a point at the end.
     #[inline(always)]
     pub fn push(&mut self, point: Point<'_>) {
-        let (form, value) = match point.value {
-            Value::None => (Form::None, 0),
-            Value::Number(Number::Double(value)) => (Form::Double, value.to_bits()),
-            Value::Number(Number::Int(value)) => (Form::Int, value as u64),
+        let (kind, value) = match point.value {
+            Value::None => (ValueKind::None, 0),
+            Value::Number(Number::Double(value)) => (ValueKind::Double, value.to_bits()),
+            Value::Number(Number::Int(value)) => (ValueKind::Int, value as u64),
             Value::Histogram(histogram) => self.arenas.add_histogram(histogram),
             Value::Exponential(histogram) => self.arenas.add_exponential(histogram),
             Value::Summary(summary) => self.arenas.add_summary(summary),
@@ -163,7 +170,7 @@ impl Batch {
         self.series.push(point.series);
         let Point { time, start, flags, .. } = point;
         let exemplars = (exemplars.start as u32, exemplars.end as u32);
-        self.rows.push(Row { time, start, value, exemplars, flags, form });
+        self.rows.push(Row { time, start, value, exemplars, flags, kind });
     }
 
     /// Replaces the exemplars of the point in `row`.
@@ -181,12 +188,12 @@ impl Batch {
 
     #[inline(always)]
     fn point(&self, series: SeriesId, row: &Row) -> Point<'_> {
-        let &Row { time, start, value, exemplars: (first, end), flags, form } = row;
-        let value = match form {
-            Form::None => Value::None,
-            Form::Double => Value::Number(Number::Double(f64::from_bits(value))),
-            Form::Int => Value::Number(Number::Int(value as i64)),
-            Form::Distribution => self.arenas.distribution(value as usize),
+        let &Row { time, start, value, exemplars: (first, end), flags, kind } = row;
+        let value = match kind {
+            ValueKind::None => Value::None,
+            ValueKind::Double => Value::Number(Number::Double(f64::from_bits(value))),
+            ValueKind::Int => Value::Number(Number::Int(value as i64)),
+            ValueKind::Distribution => self.arenas.distribution(value as usize),
         };
         let exemplars = self.arenas.exemplars.get(first as usize..end as usize).unwrap_or_default();
         Point { series, time, start, flags, value, exemplars }
@@ -217,14 +224,19 @@ impl Batch {
         (before - kept) as u64
     }
 
-    /// The same, for a decoder that has yet to name the points' series, and need not see them.
+    /// Gives each point the series that `next` returns, or removes the point on `None`. This is
+    /// [`retain_map`](Self::retain_map) for a decoder, which need not look at the points.
     #[inline]
     pub fn assign(&mut self, mut next: impl FnMut() -> Option<SeriesId>) {
         self.series.clear();
-        self.rows.retain(|_| next().map(|series| self.series.push(series)).is_some());
+        self.rows.retain(|_| {
+            let Some(series) = next() else { return false };
+            self.series.push(series);
+            true
+        });
     }
 
-    /// Moves the last `points` to the front.
+    /// Moves the given number of points from the end of the batch to the front.
     pub fn rotate(&mut self, points: usize) {
         self.series.rotate_right(points);
         self.rows.rotate_right(points);
@@ -239,40 +251,43 @@ impl Batch {
 
 impl<'a> Extend<Point<'a>> for Batch {
     fn extend<I: IntoIterator<Item = Point<'a>>>(&mut self, points: I) {
-        points.into_iter().for_each(|point| self.push(point));
+        for point in points {
+            self.push(point);
+        }
     }
 }
 
 impl Arenas {
-    fn add(&mut self, distribution: Distribution) -> (Form, u64) {
+    fn add(&mut self, distribution: Distribution) -> (ValueKind, u64) {
         self.distributions.push(distribution);
-        (Form::Distribution, self.distributions.len() as u64 - 1)
+        (ValueKind::Distribution, self.distributions.len() as u64 - 1)
     }
 
-    fn add_histogram(&mut self, Histogram { stats, bounds, counts }: Histogram<'_>) -> (Form, u64) {
+    fn add_histogram(
+        &mut self,
+        Histogram { stats, bounds, counts }: Histogram<'_>,
+    ) -> (ValueKind, u64) {
         let (bounds, counts) = (stash(&mut self.bounds, bounds), stash(&mut self.counts, counts));
         self.add(Distribution::Histogram { stats, bounds, counts })
     }
 
-    fn add_exponential(&mut self, histogram: ExponentialHistogram<'_>) -> (Form, u64) {
-        let mut side = |side: Option<Buckets<'_>>| {
-            let counts = stash(&mut self.counts, side.unwrap_or_default().counts);
-            (side.map(|Buckets { offset, .. }| Buckets { offset, counts: &[] }), counts)
-        };
-        let (positive, negative) = (side(histogram.positive), side(histogram.negative));
+    fn add_exponential(&mut self, histogram: ExponentialHistogram<'_>) -> (ValueKind, u64) {
+        let positive = stash(&mut self.counts, histogram.positive.unwrap_or_default().counts);
+        let negative = stash(&mut self.counts, histogram.negative.unwrap_or_default().counts);
+        let without_counts = |side: Buckets<'_>| Buckets { offset: side.offset, counts: &[] };
         let ExponentialHistogram { stats, scale, zero_count, zero_threshold, .. } = histogram;
         let head = ExponentialHistogram {
             stats,
             scale,
             zero_count,
             zero_threshold,
-            positive: positive.0,
-            negative: negative.0,
+            positive: histogram.positive.map(without_counts),
+            negative: histogram.negative.map(without_counts),
         };
-        self.add(Distribution::Exponential { head, positive: positive.1, negative: negative.1 })
+        self.add(Distribution::Exponential { head, positive, negative })
     }
 
-    fn add_summary(&mut self, Summary { count, sum, quantiles }: Summary<'_>) -> (Form, u64) {
+    fn add_summary(&mut self, Summary { count, sum, quantiles }: Summary<'_>) -> (ValueKind, u64) {
         let quantiles = stash(&mut self.quantiles, quantiles);
         self.add(Distribution::Summary { count, sum, quantiles })
     }

@@ -31,7 +31,7 @@ pub enum Typed {
 }
 
 impl Typed {
-    /// The OpenTelemetry specification's string form: JSON for whatever is nested.
+    /// The value as a string, by the OpenTelemetry specification. Lists and maps become JSON.
     fn text(&self) -> String {
         match (self, self.json()) {
             (Self::Double(bits), Json::Number(_)) => f64::from_bits(*bits).to_string(),
@@ -59,6 +59,7 @@ impl Typed {
         }
     }
 
+    /// The bytes that the value takes, on the heap and in place.
     fn weight(&self) -> usize {
         size_of::<Self>()
             + match self {
@@ -74,15 +75,15 @@ impl Typed {
 /// One label of a set.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Label<'a> {
-    /// Its name.
+    /// The label's name.
     pub key: &'a str,
-    /// Its value, as text.
+    /// The label's value, as text.
     pub value: &'a str,
-    /// Its value as it arrived, unless that was a string.
+    /// The value as it arrived over OTLP, unless it was a string.
     pub typed: Option<&'a Typed>,
 }
 
-/// A label on its way into a set.
+/// A label that may own its text, from which a [`Labels`] is built.
 #[derive(Clone, Debug)]
 pub struct Attribute<'a> {
     key: Cow<'a, str>,
@@ -111,7 +112,7 @@ impl<'a> From<Label<'a>> for Attribute<'a> {
     }
 }
 
-/// Prometheus allows each label name once in a series.
+/// The error for a label name that appears twice in one series, which Prometheus does not allow.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("the label {0:?} is repeated")]
 pub struct RepeatedLabel(pub String);
@@ -120,23 +121,25 @@ pub struct RepeatedLabel(pub String);
 /// sets that differ only in it are equal.
 #[derive(Clone, Debug, Default)]
 pub struct Labels {
-    /// Keys and values, end to end.
+    /// All keys and values, concatenated: the first key, the first value, the second key, and so on.
     pub(super) text: Box<str>,
     /// Where each key and each value ends in `text`.
     pub(super) ends: Box<[[u32; 2]]>,
     otlp: Option<Box<OtlpDetail>>,
 }
 
+/// What a label set must remember to be sent over OTLP exactly as it was received.
 #[derive(Clone, Debug, Default)]
 struct OtlpDetail {
-    /// Sorted by position in the set.
+    /// The values that are not strings, each with its label's position, in order of position.
     typed: Vec<(usize, Typed)>,
-    /// Positions in the order of arrival; empty if that was the sorted order.
+    /// The labels' positions in order of arrival; empty if the labels arrived sorted.
     arrival: Vec<u32>,
 }
 
 impl Labels {
-    /// A set under Prometheus's rules: an empty value is no label, and a repeat is an error.
+    /// Builds a set under Prometheus's rules: a label with an empty value is left out, and a
+    /// repeated name is an error.
     pub fn prometheus(mut labels: Vec<Attribute<'_>>) -> Result<Self, RepeatedLabel> {
         labels.sort_by(|a, b| a.key.cmp(&b.key));
         if let Some(pair) = labels.windows(2).find(|pair| pair[0].key == pair[1].key) {
@@ -145,23 +148,25 @@ impl Labels {
         Ok(labels.into_iter().filter(|label| !label.value.is_empty()).collect())
     }
 
-    /// A set of strings, leaving out empty values. Of two equal keys the later wins.
+    /// Builds a set from strings, leaving out empty values. Of two equal keys the later wins.
     pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let present = pairs.into_iter().filter(|(_, value)| !value.is_empty());
         present.map(|(key, value)| Attribute::text(key, value)).collect()
     }
 
-    /// `ends` must be as [`Labels::ends`] says, and the keys in order.
-    pub(super) fn laid_out(text: &str, ends: &[[u32; 2]]) -> Self {
+    /// Copies a set that is already in the stored layout. `ends` must hold where each key and each
+    /// value ends in `text`, and the keys must be sorted.
+    pub(super) fn from_layout(text: &str, ends: &[[u32; 2]]) -> Self {
         Self { text: text.into(), ends: ends.into(), otlp: None }
     }
 
-    /// Reads a byte of each of its cache lines, and returns something that depends on them all.
+    /// Prefetches the set by reading a byte of each of its cache lines. The result depends on every
+    /// byte read, so that the compiler cannot remove the reads.
     #[inline]
     pub(crate) fn touch(&self) -> usize {
         let (text, ends) = (self.text.as_bytes(), &self.ends);
         let text = text.iter().step_by(64).chain(text.last()).map(|&byte| usize::from(byte));
-        let ends = ends.iter().step_by(8).chain(ends.last()).map(|own| own[0] as usize);
+        let ends = ends.iter().step_by(8).chain(ends.last()).map(|end| end[0] as usize);
         text.sum::<usize>() + ends.sum::<usize>()
     }
 
@@ -177,7 +182,7 @@ impl Labels {
         self.ends.is_empty()
     }
 
-    /// The text of the label `key`.
+    /// The value of the label `key`, as text.
     pub fn get(&self, key: &str) -> Option<&str> {
         let (mut low, mut high) = (0, self.len());
         while low < high {
@@ -211,7 +216,7 @@ impl Labels {
         (0..self.len()).map(|nth| self.at(arrival.get(nth).map_or(nth, |&at| at as usize)))
     }
 
-    /// Bytes held on the heap.
+    /// The bytes that the set takes on the heap.
     pub fn weight(&self) -> usize {
         let detail = self.otlp.as_ref().map_or(0, |detail| {
             let typed: usize = detail.typed.iter().map(|(_, value)| value.weight()).sum();
@@ -261,10 +266,13 @@ impl<'a> FromIterator<Attribute<'a>> for Labels {
             let key_end = text.len() as u32;
             text.push_str(&label.value);
             ends.push([key_end, text.len() as u32]);
-            detail.typed.extend(label.typed.map(|typed| (position, typed)));
+            if let Some(typed) = label.typed {
+                detail.typed.push((position, typed));
+            }
         }
         let plain = detail.typed.is_empty() && detail.arrival.is_empty();
-        Self { text: text.into(), ends: ends.into(), otlp: (!plain).then(|| Box::new(detail)) }
+        let otlp = if plain { None } else { Some(Box::new(detail)) };
+        Self { text: text.into(), ends: ends.into(), otlp }
     }
 }
 

@@ -1,3 +1,5 @@
+//! A metric's name, type and description.
+
 use std::hash::{Hash, Hasher};
 
 use crate::Labels;
@@ -5,7 +7,7 @@ use crate::Labels;
 /// The OTLP metadata key that says a metric already has its Prometheus name.
 pub const PROMETHEUS_TYPE_KEY: &str = "prometheus.type";
 
-/// The OTLP metadata key that says a histogram came as a native one, and may leave as one.
+/// The OTLP metadata key that marks a Prometheus native histogram, so that it can be exported as one.
 pub const PROMETHEUS_NATIVE_KEY: &str = "prometheus.native";
 
 /// OTLP's aggregation temporality. It is an open enum, so unknown numbers pass through.
@@ -13,24 +15,31 @@ pub const PROMETHEUS_NATIVE_KEY: &str = "prometheus.native";
 pub struct Temporality(pub i32);
 
 impl Temporality {
-    /// Each point covers the time since the last.
+    /// Each point covers the time since the previous point.
     pub const DELTA: Self = Self(1);
-    /// Each point covers the time since the start.
+    /// Each point covers the time since the series started.
     pub const CUMULATIVE: Self = Self(2);
 }
 
 /// The type of the Prometheus family that a sample belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
 pub enum FamilyType {
+    /// No type was declared.
     #[default]
     Unknown,
+    /// A value that only increases, until it is reset.
     Counter,
+    /// A value that can go up and down.
     Gauge,
+    /// Counters of measurements by bucket.
     Histogram,
+    /// A histogram whose bucket counts can fall.
     GaugeHistogram,
+    /// Quantiles, with a count and a sum.
     Summary,
+    /// A constant 1 whose labels carry the information.
     Info,
+    /// One series for each possible state, with the value 0 or 1.
     StateSet,
 }
 
@@ -38,8 +47,11 @@ impl FamilyType {
     /// Reads the word on a `# TYPE` line.
     pub fn parse(word: &str) -> Option<Self> {
         use FamilyType::*;
+        if word == "untyped" {
+            return Some(Unknown);
+        }
         let all = [Unknown, Counter, Gauge, Histogram, GaugeHistogram, Summary, Info, StateSet];
-        all.into_iter().find(|kind| kind.word() == word).or((word == "untyped").then_some(Unknown))
+        all.into_iter().find(|kind| kind.word() == word)
     }
 
     /// The word on an OpenMetrics `# TYPE` line.
@@ -56,8 +68,8 @@ impl FamilyType {
         }
     }
 
-    /// What the family's samples may add to its name. A `_created` sample holds a time, not a
-    /// value of the family's type, so it is left untyped.
+    /// The suffixes that a family's samples may add to its name. A `_created` sample holds a time, not
+    /// a value of the family's type, so it is left untyped.
     pub fn suffixes(self) -> &'static [&'static str] {
         match self {
             Self::Unknown | Self::Gauge | Self::StateSet => &[""],
@@ -70,7 +82,7 @@ impl FamilyType {
     }
 }
 
-/// What a metric's points are.
+/// The data type of a metric: one of OTLP's, or Prometheus samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// An OTLP gauge.
@@ -80,7 +92,7 @@ pub enum Kind {
     Sum {
         /// What span of time a point covers.
         temporality: Temporality,
-        /// Whether it only rises.
+        /// Whether the sum can only increase.
         monotonic: bool,
     },
     /// An OTLP histogram with explicit bounds.
@@ -94,7 +106,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// That of an OTLP sum or histogram.
+    /// The temporality of an OTLP sum or histogram. Other kinds have none.
     pub fn temporality(self) -> Option<Temporality> {
         match self {
             Self::Sum { temporality, .. }
@@ -104,9 +116,10 @@ impl Kind {
         }
     }
 
-    /// Whether each point covers only the time since the last.
+    /// Whether each point covers only the time since the previous point. An unknown temporality
+    /// counts as delta.
     pub fn is_delta(self) -> bool {
-        self.temporality().is_some_and(|own| own != Temporality::CUMULATIVE)
+        self.temporality().is_some_and(|temporality| temporality != Temporality::CUMULATIVE)
     }
 }
 
@@ -118,11 +131,11 @@ impl Kind {
 pub struct Metric {
     /// The name, as received.
     pub name: String,
-    /// What its points are.
+    /// The data type of the metric's points.
     pub kind: Kind,
     /// Help text.
     pub description: String,
-    /// UCUM for OTLP (`By`), a word for Prometheus (`bytes`).
+    /// The unit: a UCUM code for OTLP (`By`), or a word for Prometheus (`bytes`).
     pub unit: String,
     /// OTLP's metric metadata.
     pub metadata: Labels,
@@ -134,21 +147,27 @@ impl Metric {
         Self { name: name.into(), kind: Kind::Prometheus(family), ..Self::default() }
     }
 
-    /// Whether it came as a Prometheus native histogram.
+    /// Whether the metric was received as a Prometheus native histogram.
     pub fn is_native(&self) -> bool {
         matches!(self.kind, Kind::Histogram(_) | Kind::ExponentialHistogram(_))
             && self.metadata.get(PROMETHEUS_NATIVE_KEY).is_some()
     }
 
-    fn identity(&self) -> (&str, Option<(Kind, &str, &str, &Labels)>) {
-        let otlp = !matches!(self.kind, Kind::Prometheus(_));
-        (&self.name, otlp.then_some((self.kind, &self.description, &self.unit, &self.metadata)))
+    fn is_prometheus(&self) -> bool {
+        matches!(self.kind, Kind::Prometheus(_))
     }
 }
 
 impl PartialEq for Metric {
     fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
+        if self.is_prometheus() && other.is_prometheus() {
+            return self.name == other.name;
+        }
+        self.name == other.name
+            && self.kind == other.kind
+            && self.description == other.description
+            && self.unit == other.unit
+            && self.metadata == other.metadata
     }
 }
 
@@ -156,6 +175,9 @@ impl Eq for Metric {}
 
 impl Hash for Metric {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.identity().hash(state);
+        self.name.hash(state);
+        if !self.is_prometheus() {
+            (self.kind, &self.description, &self.unit, &self.metadata).hash(state);
+        }
     }
 }

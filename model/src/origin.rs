@@ -1,3 +1,5 @@
+//! The resource and the instrumentation scope that a series comes from.
+
 use crate::Labels;
 
 /// Where a series comes from: OTLP's resource and scope. Prometheus samples have the default,
@@ -8,7 +10,7 @@ pub struct Origin {
     pub resource: Option<Resource>,
     /// The schema that the resource follows.
     pub resource_schema_url: String,
-    /// The library that measured it.
+    /// The instrumentation library that took the measurements.
     pub scope: Option<Scope>,
     /// The schema that the metrics follow.
     pub scope_schema_url: String,
@@ -21,31 +23,39 @@ impl Origin {
     }
 }
 
-/// OTLP's `Resource`, field for field.
+/// The entity that was measured, such as a host or a service. This is OTLP's `Resource`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
 pub struct Resource {
+    /// The attributes that describe the resource.
     pub attributes: Labels,
+    /// How many attributes the sender discarded.
     pub dropped_attributes: u32,
+    /// The entities that make up the resource.
     pub entity_refs: Vec<EntityRef>,
 }
 
-/// OTLP's `EntityRef`, field for field.
+/// Says which of a resource's attributes belong to one entity. This is OTLP's `EntityRef`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
 pub struct EntityRef {
+    /// The schema that the entity follows.
     pub schema_url: String,
+    /// The type of the entity, such as `host`.
     pub kind: String,
+    /// The keys of the attributes that identify the entity.
     pub id_keys: Vec<String>,
+    /// The keys of the attributes that only describe the entity.
     pub description_keys: Vec<String>,
 }
 
-/// OTLP's `InstrumentationScope`, field for field.
+/// The library that took a measurement. This is OTLP's `InstrumentationScope`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
 pub struct Scope {
+    /// The library's name.
     pub name: String,
+    /// The library's version.
     pub version: String,
+    /// The attributes that describe the scope.
     pub attributes: Labels,
+    /// How many attributes the sender discarded.
     pub dropped_attributes: u32,
 }

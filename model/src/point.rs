@@ -12,22 +12,22 @@ const NO_RECORDED_VALUE: u32 = 1;
 /// One point of one series.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point<'a> {
-    /// The series that it belongs to.
+    /// The series that the point belongs to.
     pub series: SeriesId,
-    /// When it was measured.
+    /// When the value was measured.
     pub time: Timestamp,
-    /// When its sum or histogram began; 0 if unknown.
+    /// When the sum or histogram started counting; 0 if unknown.
     pub start: Timestamp,
     /// OTLP's data point flags.
     pub flags: u32,
     /// What was measured.
     pub value: Value<'a>,
-    /// Single measurements that went into it.
+    /// Examples of the single measurements that make up the value.
     pub exemplars: &'a [Exemplar],
 }
 
 impl Point<'_> {
-    /// A plain number. Prometheus's stale NaN becomes a [stale marker](Self::stale).
+    /// A point that holds a number. Prometheus's stale NaN becomes a [stale marker](Self::stale).
     #[inline]
     pub fn sample(series: SeriesId, time: Timestamp, value: f64) -> Self {
         let (flags, value) = match value.to_bits() {
@@ -37,12 +37,12 @@ impl Point<'_> {
         Self { series, time, start: Timestamp(0), flags, value, exemplars: &[] }
     }
 
-    /// The marker that ends a series.
+    /// A stale marker: the point that tells a backend that a series has ended.
     pub fn stale(series: SeriesId, time: Timestamp) -> Self {
         Self::sample(series, time, f64::from_bits(STALE_NAN))
     }
 
-    /// Whether this ends its series, in either protocol's spelling.
+    /// Whether the point is a stale marker, by OTLP's flag or by Prometheus's special NaN.
     #[inline]
     pub fn is_stale(&self) -> bool {
         self.flags & NO_RECORDED_VALUE != 0
@@ -70,27 +70,32 @@ impl Point<'_> {
     }
 }
 
-/// What a point holds.
+/// The value of a point.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Value<'a> {
+    /// No value, as in a stale marker.
     None,
+    /// The value of a gauge, a sum or a Prometheus sample.
     Number(Number),
+    /// A histogram with explicit bounds.
     Histogram(Histogram<'a>),
+    /// A histogram with exponential bounds.
     Exponential(ExponentialHistogram<'a>),
+    /// A count, a sum and some quantiles.
     Summary(Summary<'a>),
 }
 
-/// OTLP keeps integers apart, since not all of them fit a double.
+/// A double or an integer. OTLP keeps integers apart, since not all of them fit a double.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Number {
+    /// A floating-point number.
     Double(f64),
+    /// A whole number.
     Int(i64),
 }
 
 impl Number {
-    /// The nearest double.
+    /// The number as the nearest double.
     #[inline]
     pub fn as_f64(self) -> f64 {
         match self {
@@ -100,42 +105,53 @@ impl Number {
     }
 }
 
-/// What both kinds of histogram say about all their measurements.
+/// The statistics that both kinds of histogram keep over all of their measurements.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct Stats {
+    /// The number of measurements.
     pub count: u64,
+    /// The sum of the measurements, if the sender gave one.
     pub sum: Option<f64>,
+    /// The smallest measurement, if the sender gave it.
     pub min: Option<f64>,
+    /// The largest measurement, if the sender gave it.
     pub max: Option<f64>,
 }
 
-/// Counts are per bucket. There is one more count than bounds, or there are neither.
+/// A histogram with explicit bounds. There is one more count than bounds, or there are neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct Histogram<'a> {
+    /// The count, sum, minimum and maximum of the measurements.
     pub stats: Stats,
+    /// The upper bound of each bucket but the last, which reaches to infinity.
     pub bounds: &'a [f64],
+    /// The measurements in each bucket. Unlike Prometheus's, a count leaves out the lower buckets.
     pub counts: &'a [u64],
 }
 
 /// A histogram whose bounds are powers of 2^(2^-scale).
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct ExponentialHistogram<'a> {
+    /// The count, sum, minimum and maximum of the measurements.
     pub stats: Stats,
+    /// The resolution: there are 2^scale buckets between one power of two and the next.
     pub scale: i32,
+    /// The number of measurements that are no further from 0 than `zero_threshold`.
     pub zero_count: u64,
+    /// How far from 0 the zero bucket reaches.
     pub zero_threshold: f64,
+    /// The buckets for measurements above the zero bucket.
     pub positive: Option<Buckets<'a>>,
+    /// The buckets for measurements below the zero bucket, by their absolute value.
     pub negative: Option<Buckets<'a>>,
 }
 
-/// Consecutive buckets of an exponential histogram, from index `offset`.
+/// Consecutive buckets of an exponential histogram.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct Buckets<'a> {
+    /// The index of the first bucket.
     pub offset: i32,
+    /// The measurements in each bucket.
     pub counts: &'a [u64],
 }
 
@@ -146,22 +162,28 @@ impl Buckets<'_> {
     }
 }
 
-/// Quantiles are pairs of rank and value.
+/// A summary: quantiles that the sender has worked out, with a count and a sum.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct Summary<'a> {
+    /// The number of measurements.
     pub count: u64,
+    /// The sum of the measurements.
     pub sum: f64,
+    /// Pairs of a rank from 0 to 1 and the value at that rank.
     pub quantiles: &'a [[f64; 2]],
 }
 
 /// One measurement, and the trace that it was made in.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct Exemplar {
+    /// When the measurement was made.
     pub time: Timestamp,
+    /// The measured value.
     pub value: Option<Number>,
+    /// The trace in which the measurement was made.
     pub trace_id: Option<[u8; 16]>,
+    /// The span in which the measurement was made.
     pub span_id: Option<[u8; 8]>,
+    /// The measurement's attributes that its series does not have.
     pub attributes: Labels,
 }

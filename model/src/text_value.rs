@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use serde::de::{self, Deserializer};
 
-/// Gives a type that deserializes by hand its JSON Schema. `$generator` describes other types.
+/// Implements `JsonSchema` for a type with a hand-written `Deserialize`. The schema may use
+/// `$generator` to refer to the schemas of other types.
 #[macro_export]
 macro_rules! schema {
     ($type:ty, |$generator:pat_param| $schema:tt) => {
@@ -25,8 +26,8 @@ macro_rules! schema {
     };
 }
 
-/// Deserializes through [`FromStr`], so that the error lands on the value's line and column.
-/// `expected` is shown when the value is no string.
+/// Deserializes a string through [`FromStr`], so that an error points at the value's line and column.
+/// The error quotes `expected` if the value is not a string.
 pub fn from_text<'de, D, T>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,

@@ -40,19 +40,19 @@ impl Timestamp {
         (Self(0) + elapsed).whole_millis()
     }
 
-    /// Rounded down to what Prometheus can carry.
+    /// The time rounded down to a millisecond, which is all that Prometheus can carry.
     #[inline]
     pub fn whole_millis(self) -> Self {
         Self(self.millis() * NANOS_PER_MILLI)
     }
 
-    /// From Prometheus's unit. `None` before 1970 or after 2554.
+    /// Converts milliseconds since 1970, as Prometheus gives them. `None` before 1970 or after 2554.
     #[inline]
     pub fn from_millis(millis: i64) -> Option<Self> {
         u64::try_from(millis).ok()?.checked_mul(NANOS_PER_MILLI).map(Self)
     }
 
-    /// In Prometheus's unit, rounded down.
+    /// The milliseconds since 1970, rounded down.
     #[inline]
     pub fn millis(self) -> u64 {
         self.0 / NANOS_PER_MILLI

@@ -1,3 +1,5 @@
+//! Regular expressions that match and expand as Prometheus's do.
+
 use std::str::FromStr;
 
 use regex::{Captures, Regex};
@@ -9,7 +11,8 @@ use super::re2;
 #[derive(Clone, Debug)]
 pub struct Pattern {
     regex: Regex,
-    /// Group names and numbers. Go allows names that the `regex` crate doesn't, and repeats.
+    /// The name and number of each named group. They are kept here because Go allows repeated names,
+    /// and names that the `regex` crate refuses.
     names: Vec<(String, usize)>,
 }
 
@@ -18,7 +21,7 @@ impl FromStr for Pattern {
 
     fn from_str(source: &str) -> Result<Self, String> {
         let compiled = re2::translate(&format!("^(?s:{source})$")).and_then(|(text, names)| {
-            // The last line names the fault; the others quote the translation, not the source.
+            // Only the error's last line is shown. The others quote the translated expression.
             let cause = |error: regex::Error| {
                 let text = error.to_string();
                 text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
@@ -37,13 +40,13 @@ impl Pattern {
         self.regex.is_match(text)
     }
 
-    /// The groups of a match, for [`expand`](Self::expand).
+    /// The capture groups for [`expand`](Self::expand), if the whole of `text` matches.
     pub fn captures<'a>(&self, text: &'a str) -> Option<Captures<'a>> {
         self.regex.captures(text)
     }
 
-    /// Fills in `$1`, `${1}`, `$name` and `$$` as Go does: a name is as long as it can be, an
-    /// unknown group is empty, and a `$` that starts nothing stays.
+    /// Fills in `$1`, `${1}`, `$name` and `$$` in a template, as Go does. A name takes as many characters
+    /// as it can, an unknown group is empty, and a `$` that starts no reference is kept.
     pub fn expand(&self, template: &str, captures: &Captures<'_>) -> String {
         let mut out = String::new();
         let mut rest = template;
@@ -60,6 +63,7 @@ impl Pattern {
         out + rest
     }
 
+    /// The text of the capture group that has this number or name.
     fn group<'a>(&self, name: &str, captures: &Captures<'a>) -> Option<&'a str> {
         let found = match name.parse() {
             Ok(number) if name == "0" || !name.starts_with('0') => captures.get(number),

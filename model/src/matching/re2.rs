@@ -4,18 +4,20 @@
 //! in Go; `&&`, `--` and `[` inside a class, `\<` and a stray `{` are plain characters; and Go has
 //! `\Q…\E` and octal escapes.
 
+/// The largest count that Go allows in `{n,m}`.
 const MAX_REPEAT: u32 = 1000;
 
-/// The translation, and the name and number of each named group.
+/// Translates a Go regular expression. Also returns the name and number of each named group.
 pub(super) fn translate(source: &str) -> Result<(String, Vec<(String, usize)>), String> {
     let mut input = Input(source);
     let (mut out, mut names, mut groups) = (String::new(), Vec::new(), 0);
     let mut after_repeat = false;
     while !input.0.is_empty() {
         if let Some(repeat) = input.repeat()? {
-            if std::mem::replace(&mut after_repeat, true) {
+            if after_repeat {
                 return Err("a repetition is repeated".into());
             }
+            after_repeat = true;
             out.push_str(repeat);
             continue;
         }
@@ -43,7 +45,9 @@ pub(super) fn translate(source: &str) -> Result<(String, Vec<(String, usize)>), 
         } else if input.eat("[") {
             out.push_str(&input.class()?);
         } else if let Some(operator) = input.eat_any(&["(", ")", "|", ".", "^", "$"]) {
-            groups += usize::from(operator == "(");
+            if operator == "(" {
+                groups += 1;
+            }
             out.push_str(operator);
         } else {
             out.push_str(&literal(input.character()?));
@@ -56,10 +60,12 @@ fn is_group_name(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
+/// A regular expression that matches only `c`, inside a class or outside.
 fn literal(c: char) -> String {
     if c.is_alphanumeric() { c.into() } else { format!("\\x{{{:x}}}", u32::from(c)) }
 }
 
+/// The part of the Go expression that has not been read yet.
 struct Input<'a>(&'a str);
 
 impl<'a> Input<'a> {
@@ -76,7 +82,9 @@ impl<'a> Input<'a> {
     }
 
     fn eat(&mut self, prefix: &str) -> bool {
-        self.0.strip_prefix(prefix).map(|rest| self.0 = rest).is_some()
+        let Some(rest) = self.0.strip_prefix(prefix) else { return false };
+        self.0 = rest;
+        true
     }
 
     fn eat_any(&mut self, prefixes: &[&'static str]) -> Option<&'static str> {
@@ -89,7 +97,8 @@ impl<'a> Input<'a> {
         Some(taken)
     }
 
-    /// `*`, `+`, `?`, `{n}`, `{n,}` or `{n,m}`, with the `?` that makes it lazy.
+    /// Reads a repetition, if one is next: `*`, `+`, `?`, `{n}`, `{n,}` or `{n,m}`, with the `?` that
+    /// makes it lazy.
     fn repeat(&mut self) -> Result<Option<&'a str>, String> {
         let length = if self.0.starts_with(['*', '+', '?']) {
             1
@@ -117,7 +126,8 @@ impl<'a> Input<'a> {
         Ok(Some(self.take(length + usize::from(lazy))))
     }
 
-    /// `\d` and its kin, or `\p…`, in a form that is valid inside a class and outside.
+    /// Translates a class such as `\d` or `\pL`, if one is next. The result is valid inside brackets
+    /// and outside.
     fn named_class(&mut self) -> Result<Option<String>, String> {
         for (plain, negated, members) in
             [("\\d", "\\D", "0-9"), ("\\w", "\\W", "0-9A-Za-z_"), ("\\s", "\\S", r"\t\n\f\r ")]
@@ -136,7 +146,7 @@ impl<'a> Input<'a> {
         Ok(Some(format!("\\{}{{{name}}}", if positive { 'p' } else { 'P' })))
     }
 
-    /// What follows a `[`.
+    /// Translates a character class whose opening `[` has been read.
     fn class(&mut self) -> Result<String, String> {
         let mut out = String::from(if self.eat("^") { "[^" } else { "[" });
         let mut first = true;
@@ -156,7 +166,7 @@ impl<'a> Input<'a> {
         Ok(out + "]")
     }
 
-    /// One character, plain or escaped.
+    /// Reads one character, plain or escaped.
     fn character(&mut self) -> Result<char, String> {
         let c = self.next()?;
         if c != '\\' {

@@ -1,3 +1,5 @@
+//! PromQL series selectors: parsing them, and matching series against them.
+
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer};
@@ -6,12 +8,14 @@ use super::Pattern;
 use crate::NAME_LABEL;
 use crate::store::SeriesView;
 
+/// The condition that a matcher puts on a label's value.
 #[derive(Clone, Debug)]
 enum Test {
     Equals(String),
     Matches(Pattern),
 }
 
+/// One condition of a selector, such as `model!~"A.*"`.
 #[derive(Clone, Debug)]
 struct Matcher {
     label: String,
@@ -31,6 +35,11 @@ impl Matcher {
         };
         passes != self.negated
     }
+
+    /// Whether this matcher allows only one value, and `other` refuses that value.
+    fn excludes(&self, other: &Self) -> bool {
+        matches!(&self.test, Test::Equals(value) if !self.negated && !other.accepts(value))
+    }
 }
 
 /// A PromQL series selector, such as `gpu_power_watts{model=~"H100.*"}`. Names may hold dots
@@ -42,12 +51,12 @@ pub struct Selector {
 }
 
 impl Selector {
-    /// Whether it selects `series`.
+    /// Whether the selector matches `series`.
     pub fn matches(&self, series: &SeriesView<'_>) -> bool {
         self.matches_as(&series.metric.name, series)
     }
 
-    /// Whether it would select `series`, if that had this `name`.
+    /// Whether the selector would match `series` if its metric were called `name`.
     pub fn matches_as(&self, name: &str, series: &SeriesView<'_>) -> bool {
         self.matchers.iter().all(|matcher| match &*matcher.label {
             NAME_LABEL => matcher.accepts(name),
@@ -55,12 +64,12 @@ impl Selector {
         })
     }
 
-    /// As it was written.
+    /// The selector as it was written.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// The one value that it allows for `label`, if it names one.
+    /// The value that the selector demands of `label` with `=`, if it has such a matcher.
     pub fn required(&self, label: &str) -> Option<&str> {
         self.matchers.iter().find_map(|matcher| match &matcher.test {
             Test::Equals(value) if matcher.label == label && !matcher.negated => Some(&**value),
@@ -71,10 +80,8 @@ impl Selector {
     /// The labels for which it is certain that no value satisfies both selectors.
     pub fn conflicts<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a str> {
         let pairs = self.matchers.iter().flat_map(|a| other.matchers.iter().map(move |b| (a, b)));
-        let opposed = |(a, b): &(&Matcher, &Matcher)| {
-            let excludes = |a: &Matcher, b: &Matcher| matches!(&a.test, Test::Equals(value) if !a.negated && !b.accepts(value));
-            a.label == b.label && (excludes(a, b) || excludes(b, a))
-        };
+        let opposed =
+            |(a, b): &(&Matcher, &Matcher)| a.label == b.label && (a.excludes(b) || b.excludes(a));
         pairs.filter(opposed).map(|(a, _)| a.label.as_str())
     }
 }
@@ -98,6 +105,7 @@ impl<'de> Deserialize<'de> for Selector {
     }
 }
 
+/// The part of a selector's text that has not been read yet.
 struct Parser<'a>(&'a str);
 
 impl Parser<'_> {
@@ -143,7 +151,9 @@ impl Parser<'_> {
 
     fn eat(&mut self, token: &str) -> bool {
         self.0 = self.0.trim_start();
-        self.0.strip_prefix(token).map(|rest| self.0 = rest).is_some()
+        let Some(rest) = self.0.strip_prefix(token) else { return false };
+        self.0 = rest;
+        true
     }
 
     fn word(&mut self) -> Option<String> {

@@ -1,16 +1,19 @@
+//! A map from series to small values, with the cost of an array look-up.
+
 use std::num::NonZeroU32;
 
 use crate::series_id::SeriesId;
 
+/// The number of entries that are allocated together.
 const PAGE: usize = 128;
 
 type Page<T> = Box<[Option<(NonZeroU32, T)>; PAGE]>;
 
-/// A component's plan for each series, in an array indexed by the series' id. The array is in pages,
-/// so a component that sees few of the store's series pays for few.
+/// A value for each series, such as a component's plan for it, in an array indexed by the series' id.
+/// The array is in pages, so a component that sees few of the store's series pays for few.
 ///
-/// It does not hold its series: once one is swept, its entry is never found again, and is
-/// overwritten by the next series in that slot. It is therefore never larger than the store.
+/// The map does not keep its series in the store. The entry of an evicted series is never found again,
+/// and is overwritten by the next series in that slot, so the map is never larger than the store.
 pub struct SeriesMap<T> {
     pages: Vec<Option<Page<T>>>,
 }
@@ -30,7 +33,7 @@ impl<T: Copy> SeriesMap<T> {
         (tag == series.tag).then_some(value)
     }
 
-    /// The same, to be changed in place.
+    /// The entry for `series`, to be changed in place.
     #[inline]
     pub fn get_mut(&mut self, series: SeriesId) -> Option<&mut T> {
         let page = self.pages.get_mut(series.index() / PAGE)?.as_mut()?;
@@ -38,26 +41,32 @@ impl<T: Copy> SeriesMap<T> {
         (*tag == series.tag).then_some(value)
     }
 
-    /// Speeds up [`get`](Self::get) for each of `series`, by waiting for all of them at once.
+    /// Prefetches the entries of `series`, so that their cache misses overlap.
     #[inline]
     pub fn expect(&self, series: impl Iterator<Item = SeriesId>) {
-        std::hint::black_box(series.filter(|&own| self.get(own).is_some()).count());
+        std::hint::black_box(series.filter(|&id| self.get(id).is_some()).count());
     }
 
-    /// Every entry, those of swept series included.
+    /// Every entry, including those of evicted series.
     pub fn iter(&self) -> impl Iterator<Item = (SeriesId, T)> {
         let pages =
-            self.pages.iter().enumerate().filter_map(|(nth, own)| Some((nth, own.as_ref()?)));
+            self.pages.iter().enumerate().filter_map(|(nth, page)| Some((nth, page.as_ref()?)));
         pages.flat_map(|(nth, page)| {
-            let entries = (nth * PAGE..).zip(page.iter());
-            entries.filter_map(|(at, own)| own.map(|(tag, value)| (SeriesId::new(at, tag), value)))
+            (nth * PAGE..).zip(page.iter()).filter_map(|(index, entry)| {
+                let (tag, value) = (*entry)?;
+                Some((SeriesId::new(index, tag), value))
+            })
         })
     }
 
     /// Forgets the entries for which `keep` is false.
     pub fn retain(&mut self, mut keep: impl FnMut(T) -> bool) {
         for page in self.pages.iter_mut().flatten() {
-            page.iter_mut().for_each(|entry| _ = entry.take_if(|(_, value)| !keep(*value)));
+            for entry in page.iter_mut() {
+                if entry.is_some_and(|(_, value)| !keep(value)) {
+                    *entry = None;
+                }
+            }
         }
     }
 

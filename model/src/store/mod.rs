@@ -4,14 +4,14 @@
 //! Invariants:
 //! - Entries leave only in [`Store::sweep`], which runs between batches, so every handle in a
 //!   batch is live.
-//! - A series is **held** if a component names it to the sweep. Any other series is only cached: it
-//!   goes when idle, or at once when the store is full, and comes back under a new [`SeriesId`].
+//! - A series is **held** if a component asks the sweep to keep it. Any other series is only cached:
+//!   it is evicted when idle, or at once when the store is full, and returns with a new [`SeriesId`].
 //! - Slots are reused under a new generation, so a remembered handle never names another series.
 //! - Hashing is keyed per process, since senders choose the labels.
 
-mod ahead;
 mod key;
 mod map;
+mod prefetch;
 mod pressure;
 mod series;
 mod table;
@@ -34,9 +34,10 @@ const IDLE_SWEEPS: u8 = 5;
 /// Why a sweep runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sweep {
-    /// Time has passed: idle entries go.
+    /// The sweep interval has passed. Idle entries are evicted.
     Periodic,
-    /// The store is over its size: cached entries go, those seen only once first.
+    /// The store is over its size limit. Cached entries are evicted, starting with the series that
+    /// have had only one point.
     Full,
 }
 
@@ -50,20 +51,21 @@ pub struct Store {
     pub attrs: Table<Labels>,
     series: SeriesTable,
     max_bytes: usize,
-    /// The part of that which components use for state of their own, in place of cached series.
-    lent: usize,
-    /// No full sweep comes below this, so that they stay rare while held series fill the store.
+    /// The part of `max_bytes` that components use for their own state, in place of cached series.
+    reserved: usize,
+    /// The size below which no full sweep is due. It keeps sweeps rare while held series fill the store.
     sweep_above: usize,
-    /// Held series alone fill the store, so components may hold no more.
+    /// Whether held series alone fill the store, so that components may hold no more.
     closed: bool,
-    /// The size that it keeps to while the process is short of memory.
-    squeezed: Option<usize>,
-    /// The process is short all the same, so components may hold no more.
+    /// A lower size limit, which applies while the process is short of memory.
+    pressure_limit: Option<usize>,
+    /// Whether the process is still short of memory under `pressure_limit`, so that components may hold
+    /// no more series.
     is_starved: bool,
 }
 
 impl Store {
-    /// An empty store that keeps to about `max_bytes`.
+    /// An empty store whose size limit is about `max_bytes`.
     pub fn new(max_bytes: usize) -> Self {
         Self {
             metrics: Table::default(),
@@ -71,15 +73,15 @@ impl Store {
             attrs: Table::default(),
             series: SeriesTable::default(),
             max_bytes,
-            lent: 0,
+            reserved: 0,
             sweep_above: 0,
             closed: false,
-            squeezed: None,
+            pressure_limit: None,
             is_starved: false,
         }
     }
 
-    /// Interns a series. This cannot be refused: unless it is held, the next full sweep takes it.
+    /// Interns a series. This is never refused, since a full sweep can evict any series that is not held.
     #[inline]
     pub fn series(&mut self, key: SeriesKey) -> SeriesId {
         self.series.find(key).unwrap_or_else(|| self.insert(key))
@@ -112,8 +114,8 @@ impl Store {
         }
     }
 
-    /// Interns a series of `metric` with the origin and labels of `base`, and those of `more` that
-    /// are not empty.
+    /// Interns a series of `metric` that has the origin and labels of `base`, plus the labels in `more`
+    /// whose values are not empty.
     pub fn extend<'a>(
         &mut self,
         base: SeriesId,
@@ -129,8 +131,8 @@ impl Store {
         self.series(SeriesKey { metric, attrs, ..key })
     }
 
-    /// Interns a metric. If it gives a Prometheus metric a new type, its description replaces the
-    /// stored one; otherwise the first help text stands, so two targets that disagree don't churn.
+    /// Interns a metric. A new type for a known Prometheus metric replaces its stored description.
+    /// Otherwise the first help text is kept, so that two targets that disagree cause no churn.
     pub fn describe(&mut self, metric: Metric) -> MetricId {
         let Some(id) = self.metrics.find(&metric) else { return self.metrics.intern(metric) };
         let known = &self.metrics[id];
@@ -144,34 +146,38 @@ impl Store {
         id
     }
 
-    /// Marks a remembered series as in use. False if it has been swept, and must be interned again.
+    /// Marks a remembered series as in use. Returns false if the series has been evicted, and must be
+    /// interned again.
     #[inline]
     pub fn renew(&mut self, series: SeriesId) -> bool {
         self.series.renew(series)
     }
 
-    /// Whether a remembered series has not been swept.
+    /// Whether a remembered series is still in the store.
     pub fn contains(&self, series: SeriesId) -> bool {
         self.series.is_live(series)
     }
 
+    /// The id of every series in the store.
     pub fn all_series(&self) -> impl Iterator<Item = SeriesId> {
         self.series.ids()
     }
 
-    /// Follows the process's memory, which the estimate of its own size may not tell. It first
-    /// caches fewer series, and closes only if that has not helped.
+    /// Tells the store how full the process's heap is, which the store's own size may not show. Under
+    /// high pressure the store first caches fewer series, and refuses new held series only if the
+    /// pressure is still high at the next call.
     pub fn set_pressure(&mut self, pressure: Pressure) {
         let is_high = pressure >= Pressure::High;
-        self.is_starved = is_high && self.squeezed.is_some();
+        self.is_starved = is_high && self.pressure_limit.is_some();
         if pressure == Pressure::None {
-            self.squeezed = None;
+            self.pressure_limit = None;
         } else if is_high && !self.is_starved {
-            (self.squeezed, self.sweep_above) = (Some(self.bytes() / 4 * 3), 0);
+            self.pressure_limit = Some(self.bytes() / 4 * 3);
+            self.sweep_above = 0;
         }
     }
 
-    /// The parts of a live series.
+    /// The handles of a live series' metric, origin and attributes.
     #[inline]
     pub fn key(&self, series: SeriesId) -> SeriesKey {
         let [metric, origin, attrs] = self.series.parts(series);
@@ -193,17 +199,19 @@ impl Store {
         }
     }
 
-    /// Notes that these points reached an exporter, for [`active_series`](Self::active_series).
+    /// Records that a batch's points reached an exporter, for [`active_series`](Self::active_series).
     pub fn note_exported(&mut self, batch: &Batch) {
-        batch.iter().for_each(|point| self.series.set_active(point.series, !point.is_stale()));
+        for point in batch.iter() {
+            self.series.set_active(point.series, !point.is_stale());
+        }
     }
 
-    /// Series that reached an exporter lately and have not ended.
+    /// The number of series that reached an exporter lately and have not ended.
     pub fn active_series(&self) -> usize {
         self.series.active()
     }
 
-    /// Every interned series, whether or not it is exported.
+    /// The number of series in the store, exported or not.
     pub fn interned_series(&self) -> usize {
         self.series.len()
     }
@@ -213,31 +221,34 @@ impl Store {
         self.metrics.bytes() + self.origins.bytes() + self.attrs.bytes() + self.series.bytes()
     }
 
-    /// The size that it keeps to. Caches that mirror it take their bound from this.
+    /// The store's size limit. Caches that mirror the store derive their limits from it.
     pub fn max_bytes(&self) -> usize {
         self.max_bytes
     }
 
     /// Whether a [`Sweep::Full`] is due.
     pub fn is_full(&self) -> bool {
-        let most =
-            self.max_bytes.saturating_sub(self.lent).min(self.squeezed.unwrap_or(usize::MAX));
+        let most = self
+            .max_bytes
+            .saturating_sub(self.reserved)
+            .min(self.pressure_limit.unwrap_or(usize::MAX));
         self.bytes() > most.max(self.sweep_above)
     }
 
-    /// Whether one batch has taken it far past its size, before a sweep could close it.
+    /// Whether the store is over a quarter past its limit. One large batch can do that between sweeps.
     #[inline]
     pub fn is_overfull(&self) -> bool {
         self.bytes() / 5 > self.max_bytes / 4
     }
 
-    /// Notes that a component's state has gone from `before` to `after` bytes. Fewer series are
-    /// cached to make up for it, and as many may be held.
+    /// Records that a component's state has gone from `before` to `after` bytes. The store caches
+    /// fewer series to make up for it; the number that may be held does not change.
     pub fn reserve(&mut self, before: usize, after: usize) {
-        self.lent = self.lent.saturating_sub(before) + after;
+        self.reserved = self.reserved.saturating_sub(before) + after;
     }
 
-    /// Removes what is not needed. `holds` names the series that must stay. Returns how many went.
+    /// Evicts the entries that are not needed, and returns the number of series evicted. `holds` must
+    /// pass every series that has to stay to the callback that it is given.
     pub fn sweep(&mut self, why: Sweep, holds: impl FnOnce(&mut dyn FnMut(SeriesId))) -> usize {
         let before = self.series.len();
         let mut held = vec![false; self.series.slots()];
@@ -252,7 +263,7 @@ impl Store {
             Sweep::Full => {
                 self.series.evict(&held, |usage| !usage.repeated);
                 self.sweep_parts(0);
-                if self.bytes() > self.squeezed.unwrap_or(self.max_bytes) / 4 * 3 {
+                if self.bytes() > self.pressure_limit.unwrap_or(self.max_bytes) / 4 * 3 {
                     self.series.evict(&held, |_| true);
                     self.sweep_parts(0);
                 }
@@ -266,17 +277,19 @@ impl Store {
         before - self.series.len()
     }
 
+    /// Evicts the metrics, origins and label sets that no series has used for over `idle_sweeps`.
     fn sweep_parts(&mut self, idle_sweeps: u8) {
-        let slots = [self.metrics.slots(), self.origins.slots(), self.attrs.slots()];
-        let mut used = slots.map(|slots| vec![false; slots]);
-        for parts in self.series.live_parts() {
-            for (used, index) in used.iter_mut().zip(parts) {
-                used[index as usize] = true;
-            }
+        let mut used_metrics = vec![false; self.metrics.slots()];
+        let mut used_origins = vec![false; self.origins.slots()];
+        let mut used_attrs = vec![false; self.attrs.slots()];
+        for [metric, origin, attrs] in self.series.live_parts() {
+            used_metrics[metric as usize] = true;
+            used_origins[origin as usize] = true;
+            used_attrs[attrs as usize] = true;
         }
-        self.metrics.sweep(&used[0], idle_sweeps);
-        self.origins.sweep(&used[1], idle_sweeps);
-        self.attrs.sweep(&used[2], idle_sweeps);
+        self.metrics.sweep(&used_metrics, idle_sweeps);
+        self.origins.sweep(&used_origins, idle_sweeps);
+        self.attrs.sweep(&used_attrs, idle_sweeps);
     }
 }
 

@@ -1,21 +1,21 @@
 //! How the store and its tables grow within the memory limit.
 
-/// How full the heap is. What is left above the last level is for the code, the stacks, the
-/// allocator's waste, and the work in progress.
+/// How much of the memory limit the heap takes. What is left above the last level is for the code,
+/// the stacks, the allocator's waste, and the work in progress.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Pressure {
-    /// Under half of the limit.
+    /// The heap takes under half of the limit.
     None,
-    /// Queues in memory have stopped growing.
+    /// The heap takes over half of the limit: queues in memory stop growing.
     Some,
-    /// Over 70%: the store stops growing too.
+    /// The heap takes over 70% of the limit: the store stops growing too.
     High,
-    /// Over 80%: requests are refused.
+    /// The heap takes over 80% of the limit: requests are refused.
     Full,
 }
 
-/// How many items to reserve exactly before one is added to a table that can fill the memory. What is
-/// reserved counts against the limit, so doubling would waste up to half of that.
+/// How many items to pass to `reserve_exact` before adding one to a very large table. Reserved memory
+/// counts against the limit, so the usual doubling would waste up to half of it.
 #[inline]
 pub fn growth(len: usize, capacity: usize) -> usize {
     if len < capacity { 0 } else { len / 32 + len.clamp(4, 256) }

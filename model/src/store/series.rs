@@ -1,4 +1,4 @@
-//! The table of series: three part indexes each, under a dense id.
+//! The table of series. Each slot holds the indexes of a series' metric, origin and attributes.
 
 use std::num::NonZeroU32;
 
@@ -8,38 +8,46 @@ use super::key::SeriesKey;
 use super::pressure::growth;
 use crate::series_id::{PLAIN_PROMETHEUS, SeriesId};
 
-/// A slot and its index entry, with an allowance for the plans that components keep per series.
+/// The estimated memory of a series: its slot, its index entry, and an allowance for the plans that
+/// components keep per series.
 const BYTES_PER_SERIES: usize = 80;
-/// The index is in parts, so that growing one neither holds up the engine nor doubles the whole.
-const INDEXES: usize = 64;
-/// This many metrics of one label set share a cache line of the index.
+/// The number of shards of the hash index. Growing one shard neither holds up the engine nor doubles
+/// the whole index.
+const SHARDS: usize = 64;
+/// How many consecutive metrics of one label set share a cache line of the hash index.
 const NEIGHBOURS: u32 = 8;
 
-// The bits of a slot's state. A slot is reused once in a sweep at most, so the generation lasts for
-// eight million sweeps.
+/// The bits of a slot's state that count how often the slot has been reused. That happens once in a
+/// sweep at most, so the generation lasts for eight million sweeps.
 const GENERATION: u32 = (1 << 23) - 1;
+/// The bit of a slot's state that is set while the slot holds a series.
 const LIVE: u32 = 1 << 24;
+/// The bits of a slot's state that a [`SeriesId`] carries.
 const TAG: u32 = GENERATION | PLAIN_PROMETHEUS | LIVE;
+/// The bit of a slot's state that is set once the series has had a second point.
 const REPEATED: u32 = 1 << 25;
+/// The bit of a slot's state that is set while the series counts as exported.
 const ACTIVE: u32 = 1 << 26;
+/// The lowest of the state bits that count the periodic sweeps since the series' last point.
 const IDLE_SHIFT: u32 = 27;
 const IDLE: u32 = u32::MAX << IDLE_SHIFT;
 
 /// How a series has been used, which decides when it is evicted.
 pub(super) struct Usage {
-    /// Periodic sweeps since its last point.
+    /// The number of periodic sweeps since the series' last point.
     pub idle: u8,
-    /// It has had more than one point.
+    /// Whether the series has had more than one point.
     pub repeated: bool,
 }
 
 struct Slot {
+    /// The indexes of the series' metric, origin and attributes in their tables.
     parts: [u32; 3],
     state: u32,
 }
 
 impl Slot {
-    /// `None` if it is free.
+    /// The id of the series in the slot. `None` if the slot is free.
     #[inline]
     fn id(&self, index: usize) -> Option<SeriesId> {
         let tag = NonZeroU32::new(self.state & TAG).filter(|_| self.state & LIVE != 0)?;
@@ -56,11 +64,13 @@ impl Slot {
     }
 }
 
+/// Every interned series, with a hash index from a series' parts to its slot.
 pub(super) struct SeriesTable {
     slots: Vec<Slot>,
-    /// Sorted so that the lowest index is taken first, which keeps neighbours together.
+    /// The free slots, sorted so that the lowest is taken first. That keeps series that arrive
+    /// together in neighbouring slots.
     free: Vec<u32>,
-    by_parts: [HashTable<u32>; INDEXES],
+    by_parts: [HashTable<u32>; SHARDS],
     hasher: ahash::RandomState,
     last_found: u32,
     active: usize,
@@ -68,9 +78,14 @@ pub(super) struct SeriesTable {
 
 impl Default for SeriesTable {
     fn default() -> Self {
-        let (slots, free, hasher, last_found, active) = Default::default();
-        let by_parts = std::array::from_fn(|_| HashTable::new());
-        Self { slots, free, by_parts, hasher, last_found, active }
+        Self {
+            slots: Vec::new(),
+            free: Vec::new(),
+            by_parts: std::array::from_fn(|_| HashTable::new()),
+            hasher: ahash::RandomState::default(),
+            last_found: 0,
+            active: 0,
+        }
     }
 }
 
@@ -79,19 +94,22 @@ fn parts_of(key: SeriesKey) -> [u32; 3] {
     [key.metric.index, key.origin.index, key.attrs.index]
 }
 
-/// The table takes the place from the lowest bits, and compares the highest seven.
+/// Hashes a series' parts so that [`NEIGHBOURS`] consecutive metrics land in adjacent buckets. The hash
+/// table picks the bucket by the lowest bits and compares the highest seven, so the offset goes in both.
 #[inline]
 fn hash(hasher: &ahash::RandomState, [metric, origin, attrs]: [u32; 3]) -> u64 {
     let shared = hasher.hash_one((u64::from(metric / NEIGHBOURS) << 32 | u64::from(origin), attrs));
     shared.wrapping_add(u64::from(metric % NEIGHBOURS) * (1 << 57 | 1))
 }
 
+/// The shard of the hash index in which a hash belongs.
 #[inline]
-fn index_of(hash: u64) -> usize {
-    (hash >> 48) as usize % INDEXES
+fn shard_of(hash: u64) -> usize {
+    (hash >> 48) as usize % SHARDS
 }
 
 impl SeriesTable {
+    /// The id of a known series, which is marked as in use.
     #[inline]
     pub(super) fn find(&mut self, key: SeriesKey) -> Option<SeriesId> {
         let parts = parts_of(key);
@@ -111,16 +129,16 @@ impl SeriesTable {
     fn look_up(&self, parts: [u32; 3]) -> Option<u32> {
         let hash = hash(&self.hasher, parts);
         let same = |&index: &u32| self.slots[index as usize].parts == parts;
-        self.by_parts[index_of(hash)].find(hash, same).copied()
+        self.by_parts[shard_of(hash)].find(hash, same).copied()
     }
 
-    /// See [`ahead`](super::ahead).
-    pub(super) fn read_ahead(&self, keys: impl Iterator<Item = SeriesKey>) {
+    /// [Prefetches](super::prefetch) the index entries and slots of the keys that are not in slot order.
+    pub(super) fn prefetch(&self, keys: impl Iterator<Item = SeriesKey>) {
         let mut next = self.slots.iter().skip(self.last_found as usize + 1);
         let unexpected =
-            keys.map(parts_of).filter(|&own| next.next().is_none_or(|slot| slot.parts != own));
+            keys.map(parts_of).filter(|&parts| next.next().is_none_or(|slot| slot.parts != parts));
         let hashes: Vec<_> = unexpected.map(|parts| hash(&self.hasher, parts)).collect();
-        let likely = |&hash: &u64| self.by_parts[index_of(hash)].find(hash, |_| true).copied();
+        let likely = |&hash: &u64| self.by_parts[shard_of(hash)].find(hash, |_| true).copied();
         let likely: Vec<_> = hashes.iter().filter_map(likely).collect();
         std::hint::black_box(likely.iter().fold(0, |all, &at| all ^ self.slots[at as usize].state));
     }
@@ -136,9 +154,9 @@ impl SeriesTable {
         let slot = &mut slots[index as usize];
         let state = slot.state | LIVE | if is_plain_prometheus { PLAIN_PROMETHEUS } else { 0 };
         *slot = Slot { parts, state };
-        let (own, rehash) =
-            (hash(hasher, parts), |&at: &u32| hash(hasher, slots[at as usize].parts));
-        by_parts[index_of(own)].insert_unique(own, index, rehash);
+        let new_hash = hash(hasher, parts);
+        let rehash = |&at: &u32| hash(hasher, slots[at as usize].parts);
+        by_parts[shard_of(new_hash)].insert_unique(new_hash, index, rehash);
         slots[index as usize].id(index as usize).unwrap_or(SeriesId::PENDING)
     }
 
@@ -177,16 +195,18 @@ impl SeriesTable {
         self.slots.iter().filter(|slot| slot.state & LIVE != 0).map(|slot| slot.parts)
     }
 
-    /// Counts one more idle sweep for each series; past `idle_sweeps` it is no longer active.
+    /// Counts one more idle sweep for each series. A series stops being active after `idle_sweeps`.
     pub(super) fn age(&mut self, idle_sweeps: u8) {
         for slot in self.slots.iter_mut().filter(|slot| slot.state & LIVE != 0) {
             slot.state = slot.state.checked_add(1 << IDLE_SHIFT).unwrap_or(slot.state);
             if slot.usage().idle > idle_sweeps && slot.state & ACTIVE != 0 {
-                (self.active, slot.state) = (self.active - 1, slot.state & !ACTIVE);
+                slot.state &= !ACTIVE;
+                self.active -= 1;
             }
         }
     }
 
+    /// Frees the slot of each series that is `unwanted` and not `held`.
     pub(super) fn evict(&mut self, held: &[bool], unwanted: impl Fn(Usage) -> bool) {
         let before = self.free.len();
         for (index, slot) in self.slots.iter_mut().enumerate() {
@@ -194,7 +214,7 @@ impl SeriesTable {
                 continue;
             }
             let hash = hash(&self.hasher, slot.parts);
-            let found = self.by_parts[index_of(hash)].find_entry(hash, |&at| at as usize == index);
+            let found = self.by_parts[shard_of(hash)].find_entry(hash, |&at| at as usize == index);
             if let Ok(entry) = found {
                 entry.remove();
             }

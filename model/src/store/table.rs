@@ -6,12 +6,12 @@ use std::ops::Index;
 
 use hashbrown::HashTable;
 
-/// What the allocator and the hash index add to an entry, roughly.
+/// Roughly the bytes that the allocator and the hash index add to each entry.
 const OVERHEAD: usize = 48;
 
 /// A value that a [`Table`] can intern.
 pub trait Entry: Eq + Hash + Default {
-    /// Bytes that it holds on the heap.
+    /// The bytes that the value takes on the heap.
     fn heap_bytes(&self) -> usize;
 }
 
@@ -29,7 +29,7 @@ impl<T> Handle<T> {
     }
 }
 
-// By hand, because the derives would ask the same of `T`.
+// These traits are implemented by hand because deriving them would require `T` to have them too.
 impl<T> Clone for Handle<T> {
     fn clone(&self) -> Self {
         *self
@@ -60,29 +60,30 @@ impl<T> std::fmt::Debug for Handle<T> {
     }
 }
 
-/// Which decoder a spelling belongs to: the same bytes may mean something else to another.
+/// Names the wire format of some cached bytes. The same bytes may mean something else in another format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Syntax(pub u8);
 
 struct Slot<T> {
     value: T,
-    /// So that growing the index need not read every value.
+    /// The value's hash, kept so that growing the index need not read every value.
     hash: u64,
     generation: u32,
     revision: u32,
-    /// Sweeps since a series used it; `None` when the slot is free.
+    /// The number of sweeps since a series used the value; `None` when the slot is free.
     idle: Option<u8>,
 }
 
-struct Spelling<T> {
+/// The wire bytes of an interned value, cached so that they need not be parsed again.
+struct WireBytes<T> {
     bytes: Box<[u8]>,
     handle: Handle<T>,
     syntax: Syntax,
     idle: u8,
 }
 
-impl<T> Spelling<T> {
-    fn weight(&self) -> usize {
+impl<T> WireBytes<T> {
+    fn estimated_bytes(&self) -> usize {
         size_of::<Self>() + OVERHEAD + self.bytes.len()
     }
 }
@@ -93,14 +94,15 @@ pub struct Table<T> {
     slots: Vec<Slot<T>>,
     free: Vec<u32>,
     by_value: HashTable<u32>,
-    /// Invariant: every spelling's handle is live.
-    by_spelling: HashTable<Spelling<T>>,
+    /// The cache of wire bytes. Every handle in it is live.
+    by_wire_bytes: HashTable<WireBytes<T>>,
     hasher: ahash::RandomState,
     bytes: usize,
     revisions: u64,
 }
 
-fn weight<T: Entry>(value: &T) -> usize {
+/// The estimated memory of a table entry that holds `value`.
+fn estimated_bytes<T: Entry>(value: &T) -> usize {
     size_of::<Slot<T>>() + OVERHEAD + value.heap_bytes()
 }
 
@@ -111,20 +113,23 @@ impl<T: Entry> Table<T> {
         if let Some(handle) = self.find_by(hash, |known| *known == value) {
             return handle;
         }
-        self.bytes += weight(&value);
+        self.bytes += estimated_bytes(&value);
         let index = self.free.pop().unwrap_or_else(|| {
-            let (value, hash, generation, revision, idle) = Default::default();
-            self.slots.push(Slot { value, hash, generation, revision, idle });
+            let free =
+                Slot { value: T::default(), hash: 0, generation: 0, revision: 0, idle: None };
+            self.slots.push(free);
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
-        (slot.value, slot.hash, slot.idle) = (value, hash, Some(0));
+        slot.value = value;
+        slot.hash = hash;
+        slot.idle = Some(0);
         self.by_value.insert_unique(hash, index, |&at| self.slots[at as usize].hash);
         self.handle(index)
     }
 
-    /// The handle of the value that `bytes` spell. `parse` runs only the first time that they are
-    /// seen, so it must depend on nothing but `syntax` and `bytes`.
+    /// Interns the value that `bytes` encode. `parse` runs only the first time that these bytes are
+    /// seen, so its result must depend on nothing but `syntax` and `bytes`.
     #[inline]
     pub fn spelled<E>(
         &mut self,
@@ -133,31 +138,31 @@ impl<T: Entry> Table<T> {
         parse: impl FnOnce() -> Result<T, E>,
     ) -> Result<Handle<T>, E> {
         let hash = self.hasher.hash_one(bytes);
-        let same = |known: &Spelling<T>| known.syntax == syntax && *known.bytes == *bytes;
-        if let Some(known) = self.by_spelling.find_mut(hash, same) {
+        let same = |known: &WireBytes<T>| known.syntax == syntax && *known.bytes == *bytes;
+        if let Some(known) = self.by_wire_bytes.find_mut(hash, same) {
             known.idle = 0;
             return Ok(known.handle);
         }
         let handle = self.intern(parse()?);
-        let spelling = Spelling { bytes: bytes.into(), handle, syntax, idle: 0 };
-        self.bytes += spelling.weight();
+        let cached = WireBytes { bytes: bytes.into(), handle, syntax, idle: 0 };
+        self.bytes += cached.estimated_bytes();
         let hasher = &self.hasher;
-        self.by_spelling.insert_unique(hash, spelling, |known| hasher.hash_one(&*known.bytes));
+        self.by_wire_bytes.insert_unique(hash, cached, |known| hasher.hash_one(&*known.bytes));
         Ok(handle)
     }
 
-    /// Rises when the entry is [described](super::Store::describe) anew.
+    /// How often [`Store::describe`](super::Store::describe) has changed this entry's type or help text.
     #[inline]
     pub fn revision(&self, handle: Handle<T>) -> u32 {
         self.slots[handle.index as usize].revision
     }
 
-    /// Rises when any entry is described anew.
+    /// How often any entry's type or help text has changed.
     pub fn revisions(&self) -> u64 {
         self.revisions
     }
 
-    /// Whether a remembered handle has outlived the sweeps since.
+    /// Whether the entry of a remembered handle is still in the table.
     pub fn contains(&self, handle: Handle<T>) -> bool {
         self.slots[handle.index as usize].generation == handle.generation
     }
@@ -171,7 +176,7 @@ impl<T: Entry> Table<T> {
         self.hasher.hash_one(value)
     }
 
-    /// The index of the first entry that a look-up would compare.
+    /// The index of the first entry that a look-up of `hash` would compare, for prefetching.
     #[inline]
     pub(super) fn likely(&self, hash: u64) -> Option<u32> {
         self.by_value.find(hash, |_| true).copied()
@@ -183,18 +188,23 @@ impl<T: Entry> Table<T> {
     }
 
     #[inline]
-    pub(super) fn find_by(&mut self, hash: u64, is_it: impl Fn(&T) -> bool) -> Option<Handle<T>> {
-        let index = *self.by_value.find(hash, |&index| is_it(self.at(index)))?;
+    pub(super) fn find_by(
+        &mut self,
+        hash: u64,
+        is_match: impl Fn(&T) -> bool,
+    ) -> Option<Handle<T>> {
+        let index = *self.by_value.find(hash, |&index| is_match(self.at(index)))?;
         self.slots[index as usize].idle = Some(0);
         Some(self.handle(index))
     }
 
-    /// Swaps an entry for one that is equal to it.
+    /// Replaces an entry with a value that compares equal, such as a metric with new help text.
     pub(super) fn replace(&mut self, handle: Handle<T>, value: T) {
         let slot = &mut self.slots[handle.index as usize];
         debug_assert!(slot.value == value);
-        self.bytes = self.bytes + weight(&value) - weight(&slot.value);
-        (slot.value, slot.revision) = (value, slot.revision.wrapping_add(1));
+        self.bytes = self.bytes + estimated_bytes(&value) - estimated_bytes(&slot.value);
+        slot.value = value;
+        slot.revision = slot.revision.wrapping_add(1);
         self.revisions += 1;
     }
 
@@ -211,26 +221,28 @@ impl<T: Entry> Table<T> {
         self.bytes
     }
 
-    /// Frees the entries and spellings that have gone unused for more than `idle_sweeps`.
+    /// Frees the entries and cached wire bytes that have gone unused for more than `idle_sweeps`.
     pub(super) fn sweep(&mut self, used: &[bool], idle_sweeps: u8) {
-        let Self { slots, free, by_value, by_spelling, bytes, .. } = self;
+        let Self { slots, free, by_value, by_wire_bytes, bytes, .. } = self;
         by_value.retain(|&mut index| {
             let slot = &mut slots[index as usize];
             let idle = if used[index as usize] { 0 } else { slot.idle.unwrap_or(0) + 1 };
-            slot.idle = (idle <= idle_sweeps).then_some(idle);
-            if slot.idle.is_none() {
-                *bytes -= weight(&std::mem::take(&mut slot.value));
-                slot.generation = slot.generation.wrapping_add(1);
-                free.push(index);
+            if idle <= idle_sweeps {
+                slot.idle = Some(idle);
+                return true;
             }
-            slot.idle.is_some()
+            *bytes -= estimated_bytes(&std::mem::take(&mut slot.value));
+            slot.idle = None;
+            slot.generation = slot.generation.wrapping_add(1);
+            free.push(index);
+            false
         });
-        by_spelling.retain(|spelling| {
-            spelling.idle += 1;
-            let live = slots[spelling.handle.index as usize].idle.is_some();
-            let keep = live && spelling.idle <= idle_sweeps;
+        by_wire_bytes.retain(|cached| {
+            cached.idle += 1;
+            let live = slots[cached.handle.index as usize].idle.is_some();
+            let keep = live && cached.idle <= idle_sweeps;
             if !keep {
-                *bytes -= spelling.weight();
+                *bytes -= cached.estimated_bytes();
             }
             keep
         });

@@ -1,3 +1,5 @@
+//! Tests of interning and eviction.
+
 use std::collections::HashMap;
 
 use proptest::prelude::*;
@@ -16,7 +18,7 @@ fn admit(store: &mut Store, name: &str, pod: usize) -> Option<SeriesId> {
 }
 
 #[test]
-fn idle_series_go_and_leave_nothing_behind() {
+fn idle_series_are_evicted_and_leave_nothing_behind() {
     let mut store = Store::new(1 << 20);
     let idle = admit(&mut store, "a", 1).unwrap();
     let held = admit(&mut store, "a", 2).unwrap();
@@ -82,7 +84,7 @@ fn late_metadata_types_a_metric_without_splitting_it() {
 }
 
 proptest! {
-    /// Whatever is swept, an id names one series for ever, and a live series has one id.
+    /// Whatever is evicted, an id names one series for ever, and a live series has one id.
     #[test]
     fn ids_never_change_meaning(steps in prop::collection::vec((0..3usize, 0..12usize, 0..10u8), 1..300)) {
         let mut store = Store::new(3000);
@@ -96,8 +98,8 @@ proptest! {
             let view = store.view(id);
             prop_assert_eq!((view.label(NAME_LABEL), view.label("pod")), (name, &*pod.to_string()));
             prop_assert_eq!(*meanings.entry(id).or_insert((name, pod)), (name, pod));
-            let twins = meanings.iter().filter(|(id, m)| **m == (name, pod) && store.series.is_live(**id));
-            prop_assert_eq!(twins.count(), 1);
+            let live_ids = meanings.iter().filter(|(id, m)| **m == (name, pod) && store.series.is_live(**id));
+            prop_assert_eq!(live_ids.count(), 1);
             match action {
                 0 => store.sweep(Sweep::Full, |keep| keep(id)),
                 1..4 => store.sweep(Sweep::Periodic, |_| {}),
