@@ -1,4 +1,5 @@
-//! Turns delta sums and histograms into cumulative ones. Each point gives one, or is counted.
+//! Turns delta sums and histograms into cumulative ones. Each delta gives one output point, or is
+//! counted as dropped.
 
 use gpupipe_model::cumulative::{Accumulator, OnGap, Refusal};
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
@@ -37,20 +38,25 @@ impl component::Config<dyn Processor> for Config {
 
 struct DeltaToCumulative {
     totals: Accumulator,
-    /// Each series' cumulative one. `None` if it has no deltas.
+    /// The cumulative series that each input series becomes. `None` for an input that is not a delta.
     outputs: SeriesMap<Option<SeriesId>>,
+    /// The output is built here and then swapped with the input, so that no batch is allocated.
     spare: Batch,
+    /// When idle totals were last expired.
     swept: Timestamp,
+    /// Whether deltas are being dropped because they are replayed, and may have been counted before.
     is_withholding: bool,
     restarts: Counter,
     meter: Meter,
 }
 
-/// `None` unless `kind` has deltas.
+/// The cumulative counterpart of a delta kind. `None` for any other kind.
 fn cumulative(kind: Kind) -> Option<Kind> {
+    if kind.temporality() != Some(Temporality::DELTA) {
+        return None;
+    }
     let temporality = Temporality::CUMULATIVE;
     match kind {
-        _ if kind.temporality() != Some(Temporality::DELTA) => None,
         Kind::Sum { monotonic, .. } => Some(Kind::Sum { temporality, monotonic }),
         Kind::Histogram(_) => Some(Kind::Histogram(temporality)),
         _ => Some(Kind::ExponentialHistogram(temporality)),
@@ -58,20 +64,28 @@ fn cumulative(kind: Kind) -> Option<Kind> {
 }
 
 impl DeltaToCumulative {
+    /// The cumulative series for a delta series. `None` for any other series.
     #[inline]
     fn output(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
-        match self.outputs.get(series) {
-            Some(output) if output.is_none_or(|output| store.renew(output)) => output,
-            _ => {
-                let key = store.key(series);
-                let output = cumulative(store.metrics[key.metric].kind).map(|kind| {
-                    let metric = Metric { kind, ..store.metrics[key.metric].clone() };
-                    let metric = store.metrics.intern(metric);
-                    store.series(SeriesKey { metric, ..key })
-                });
-                self.outputs.insert(series, output);
-                output
-            }
+        if let Some(output) = self.outputs.get(series)
+            && output.is_none_or(|output| store.renew(output))
+        {
+            return output;
+        }
+        let key = store.key(series);
+        let output = cumulative(store.metrics[key.metric].kind).map(|kind| {
+            let metric = Metric { kind, ..store.metrics[key.metric].clone() };
+            let metric = store.metrics.intern(metric);
+            store.series(SeriesKey { metric, ..key })
+        });
+        self.outputs.insert(series, output);
+        output
+    }
+
+    /// Counts dropped points. A reason gets its counter only once it has occurred.
+    fn count_dropped(&self, reason: &'static str, points: u64) {
+        if points > 0 {
+            self.meter.dropped(reason).add(points);
         }
     }
 }
@@ -81,7 +95,8 @@ impl Processor for DeltaToCumulative {
         if batch.series().iter().all(|&series| self.output(series, store).is_none()) {
             return;
         }
-        let (mut refused, mut withheld) = (Refusal::ALL.map(|refusal| (refusal.reason(), 0)), 0);
+        let mut refused = [0; Refusal::ALL.len()];
+        let mut withheld = 0;
         for point in batch.iter() {
             let Some(series) = self.output(point.series, store) else {
                 self.spare.push(point);
@@ -93,17 +108,18 @@ impl Processor for DeltaToCumulative {
             }
             match self.totals.add(&point, store, now) {
                 Ok(added) => {
-                    self.restarts.add(added.restarted_after.is_some().into());
+                    if added.restarted_after.is_some() {
+                        self.restarts.add(1);
+                    }
                     self.spare.push(Point { series, ..added.point });
                 }
-                Err(refusal) => refused[refusal as usize].1 += 1,
+                Err(refusal) => refused[refusal as usize] += 1,
             }
         }
-        for (reason, points) in
-            refused.into_iter().chain([("replayed", withheld)]).filter(|&(_, points)| points > 0)
-        {
-            self.meter.dropped(reason).add(points);
+        for (refusal, points) in Refusal::ALL.into_iter().zip(refused) {
+            self.count_dropped(refusal.reason(), points);
         }
+        self.count_dropped("replayed", withheld);
         self.spare.set_whole(batch.is_whole());
         std::mem::swap(batch, &mut self.spare);
         self.spare.clear();
@@ -111,7 +127,8 @@ impl Processor for DeltaToCumulative {
 
     fn tick(&mut self, _: &mut Batch, _: &mut Store, now: Timestamp) {
         if now.since(self.swept) >= SWEEP_INTERVAL {
-            (self.swept, self.spare) = (now, Batch::default());
+            self.swept = now;
+            self.spare = Batch::default();
             self.totals.expire(now);
         }
     }
@@ -125,9 +142,10 @@ impl Processor for DeltaToCumulative {
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
-        let step =
-            cumulative(series.metric.kind).map(|_| "its deltas become a running total".into());
-        step.into_iter().collect()
+        match cumulative(series.metric.kind) {
+            Some(_) => vec!["its deltas become a running total".into()],
+            None => Vec::new(),
+        }
     }
 }
 
@@ -147,7 +165,7 @@ mod tests {
                 let delta = Point { start: at(start), ..Point::sample(tokens, at(time), value) };
                 let batch = rig.process(time, [delta, Point::sample(plain, at(time), 9.0)]);
                 assert!(
-                    batch.series().iter().all(|&own| !rig.store.view(own).metric.kind.is_delta())
+                    batch.series().iter().all(|&id| !rig.store.view(id).metric.kind.is_delta())
                 );
                 values.extend(batch.iter().filter_map(|point| point.number()));
             }

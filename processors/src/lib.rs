@@ -1,5 +1,5 @@
-//! The processors, a module each. Each exports its config, which builds it, and at most what
-//! `preview` and `explain` must know of it.
+//! gpupipe's processors, one in each public module. A module exports the config type that builds its
+//! processor, and at most what the `preview` and `explain` commands need besides.
 
 pub mod aggregate;
 pub mod budget;

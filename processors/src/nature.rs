@@ -1,4 +1,4 @@
-//! What a series' values are, which decides how several series can become one.
+//! The type of a series' values, and the ways to merge several gauges into one.
 
 use gpupipe_gpu::catalogue::{self, Fold};
 use gpupipe_model::store::SeriesView;
@@ -10,26 +10,28 @@ use serde::Deserialize;
 pub(crate) const BOUND_LABEL: &str = "le";
 const HISTOGRAM_SUFFIXES: [&str; 3] = ["_bucket", "_sum", "_count"];
 
+/// The type of a series' values, which decides how several series can be merged.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Nature {
+    /// A value that can go up and down.
     Gauge,
-    /// Nothing says whether it is a gauge or a counter.
+    /// A number that nothing identifies as a gauge or as a counter.
     Unknown,
-    /// It only rises, or its points are the rises.
+    /// A value that only increases, or a series of deltas.
     Counter,
-    /// A counter that is one line of a classic histogram.
+    /// The `_bucket`, `_sum` or `_count` series of a classic Prometheus histogram.
     HistogramLine,
     /// An OTLP histogram, of either kind.
     Histogram,
     /// An OTLP summary.
     Summary,
-    /// The line of a classic summary that has one quantile.
+    /// The series of a classic Prometheus summary that holds one quantile.
     Quantile,
 }
 
 impl Nature {
-    /// By the catalogue, since dcgm-exporter's own types are often wrong; then by what the sender
-    /// declared; then by the name.
+    /// The type of a metric. The GPU catalogue decides first, since dcgm-exporter's own types are often
+    /// wrong; then the type that the sender declared; then the name's suffix.
     pub(crate) fn of(metric: &Metric) -> Self {
         let name = &*metric.name;
         let is_line = histogram_line(name).is_some();
@@ -51,7 +53,8 @@ impl Nature {
         }
     }
 
-    /// The same, but an untyped series with a `quantile` label is one.
+    /// The type of a series: that of its metric, except that an untyped series with a `quantile` label
+    /// is a quantile.
     pub(crate) fn of_series(series: &SeriesView<'_>) -> Self {
         match Self::of(series.metric) {
             Self::Unknown if !series.label("quantile").is_empty() => Self::Quantile,
@@ -59,23 +62,23 @@ impl Nature {
         }
     }
 
-    /// Whether a point is one number.
+    /// Whether each point is a single number.
     pub(crate) fn is_number(self) -> bool {
         !matches!(self, Self::Histogram | Self::Summary)
     }
 
-    /// Whether what adds up is its rises, and not its values.
+    /// Whether series of this type are summed by their increases, and not by their values.
     pub(crate) fn rises(self) -> bool {
         !matches!(self, Self::Gauge | Self::Unknown | Self::Quantile)
     }
 }
 
-/// The family and the suffix of a name that could be a classic histogram's.
+/// Splits a name that ends in `_bucket`, `_sum` or `_count` into the histogram's name and the suffix.
 pub(crate) fn histogram_line(name: &str) -> Option<(&str, &'static str)> {
     HISTOGRAM_SUFFIXES.into_iter().find_map(|suffix| Some((name.strip_suffix(suffix)?, suffix)))
 }
 
-/// How the values that several gauges have at one time become one.
+/// How the simultaneous values of several gauges are merged into one.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[schemars(inline)]
@@ -84,20 +87,20 @@ pub(crate) enum Method {
     Avg,
     Min,
     Max,
-    /// Bitwise or.
+    /// The bitwise or of the values, for gauges that hold flags.
     #[serde(skip)]
     Union,
 }
 
 impl Method {
-    /// What suits the gauge `name`, which may be a result of `aggregate`.
+    /// The method that suits the gauge `name`. A name from `aggregate` says so by its suffix, such as `:max`.
     pub(crate) fn of(name: &str) -> Self {
         let is_percentile = |word: &str| {
             word.strip_prefix('p')
                 .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
         };
         match (catalogue::row_of(name).map(|row| row.fold), name.rsplit_once(':')) {
-            // A sum would hide the one that is down.
+            // A sum of `up` series would hide a target that is down.
             _ if catalogue::is_up_signal(name) => Self::Min,
             (Some(Fold::Mean), _) | (_, Some((_, "avg"))) => Self::Avg,
             (Some(Fold::Max), _) | (_, Some((_, "max"))) => Self::Max,
@@ -108,12 +111,19 @@ impl Method {
         }
     }
 
+    /// The method's name, in explanations and in checkpoints.
     pub(crate) fn word(self) -> &'static str {
-        ["sum", "avg", "min", "max", "bitwise or"][self as usize]
+        match self {
+            Self::Sum => "sum",
+            Self::Avg => "avg",
+            Self::Min => "min",
+            Self::Max => "max",
+            Self::Union => "bitwise or",
+        }
     }
 }
 
-/// Gauges on their way to one value. NaN and the infinities are left out.
+/// Merges the values of several gauges into one. NaN and the infinities are left out.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Blend {
     value: f64,
@@ -136,7 +146,7 @@ impl Blend {
         self.count += 1;
     }
 
-    /// `None` if nothing counted.
+    /// The merged value. `None` if no finite value was added.
     pub(crate) fn result(self, method: Method) -> Option<f64> {
         let divisor = if method == Method::Avg { self.count.into() } else { 1.0 };
         (self.count > 0).then_some(self.value / divisor)

@@ -3,31 +3,32 @@
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
 
-/// In gpupipe's own metrics, stands for all tenants or metrics past a bound.
+/// The label value, in gpupipe's own metrics, for all tenants or metrics beyond a limit on their number.
 pub(crate) const OTHER: &str = "(other)";
 const MAX_NAME_BYTES: usize = 128;
 
-/// A name that a sender chose, at a length that is safe to keep.
+/// Shortens a name that a sender chose to a length that is safe to keep.
 pub(crate) fn clip(name: &str) -> &str {
     &name[..name.floor_char_boundary(MAX_NAME_BYTES)]
 }
 
+/// Formats a series as PromQL does: `name{key="value"}`.
 pub(crate) fn spell_series(series: &SeriesView<'_>) -> String {
     spell(&series.metric.name, series.labels().map(|label| (label.key, label.value)))
 }
 
-/// As in PromQL.
+/// Formats a name and labels as PromQL does: `name{key="value"}`.
 pub(crate) fn spell<'a>(name: &str, labels: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     let labels: Vec<_> = labels.map(|(key, value)| format!("{key}={value:?}")).collect();
     if labels.is_empty() { name.into() } else { format!("{name}{{{}}}", labels.join(",")) }
 }
 
-/// Keys and values in turn.
+/// Turns labels into a list of alternating keys and values, for a checkpoint.
 pub(crate) fn flatten(labels: &Labels) -> Vec<String> {
     labels.iter().flat_map(|label| [label.key.into(), label.value.into()]).collect()
 }
 
-/// Undoes [`flatten`].
+/// Rebuilds labels from the list that [`flatten`] made.
 pub(crate) fn labels(flat: &[String]) -> Labels {
     Labels::from_pairs(flat.as_chunks().0.iter().map(|[key, value]| (&**key, &**value)))
 }

@@ -1,27 +1,30 @@
-//! Lets one input at a time have each output series, and refuses the others.
+//! Lets one input series at a time own each output series, and refuses the points of the others.
 //!
 //! Two series that follow each other, as a card's old pod and its new one do, are no collision. So
-//! a newcomer takes over if it is ahead of the owner. One that has been refused must wait until the
-//! owner has ended or missed a whole round, or the output would flap between the two.
+//! a new input takes the output over if its point is later than the owner's last. An input that has
+//! been refused must wait until the owner has ended or missed a whole scrape, or the output would
+//! flap between the two.
 
 use ahash::{HashMap, HashSet};
 use gpupipe_model::store::{SeriesId, SeriesMap, Store};
 use gpupipe_model::time::MAX_AHEAD;
 use gpupipe_model::{Batch, Point, Timestamp};
 
-use super::collisions::{Collisions, Route, Sort};
+use super::collisions::{CollisionMode, Collisions, Route};
 
-/// There is one for each series, so it is packed.
+/// Records which input owns an output series. It is packed, since every output has one.
 #[derive(Clone, Copy)]
 #[repr(Rust, packed(4))]
 struct Claim {
+    /// The owning input, or [`SeriesId::PENDING`] if the output is free.
     owner: SeriesId,
-    /// The time of the newest point that has gone out, and in the lowest bit whether that was a marker.
+    /// The time of the newest point that has gone out. The lowest bit is set if that point was a
+    /// stale marker.
     last: u64,
 }
 
 impl Claim {
-    /// `time` is in whole milliseconds, and so even.
+    /// A claim as of `time`, which must be in whole milliseconds so that its lowest bit is free.
     #[inline]
     fn new(owner: SeriesId, time: Timestamp, has_ended: bool) -> Self {
         Self { owner, last: time.0 | u64::from(has_ended) }
@@ -37,33 +40,39 @@ impl Claim {
     }
 }
 
+/// An input series whose output is owned by another input.
 #[derive(Clone, Copy)]
-struct Rival {
-    /// Of its last sample that was refused, or that went out before it lost the output.
+struct Contender {
+    /// The time of the input's last refused sample, or of its last sample before it lost the output.
     time: Timestamp,
+    /// Whether the input has been counted in `gpupipe_relabel_collisions_total`.
     is_counted: bool,
 }
 
-/// As Prometheus has it. A sender whose clock is wrong must not keep its successor out.
+/// The time by which a point competes for its output: whole milliseconds, as Prometheus stores it.
+/// A time far in the future counts as `now`, so that a wrong clock cannot keep a successor out.
 #[inline]
 fn time_of(point: &Point<'_>, now: Timestamp) -> Timestamp {
     let time = if point.time > now + MAX_AHEAD { now } else { point.time };
     time.whole_millis()
 }
 
+/// The owner of every output series that is not merged.
 #[derive(Default)]
 pub(super) struct Claims {
-    /// By output.
+    /// The claim on each output series.
     claims: SeriesMap<Claim>,
-    /// By input.
-    rivals: SeriesMap<Rival>,
+    /// The inputs that have been refused, or have lost their output.
+    contenders: SeriesMap<Contender>,
 }
 
 impl Claims {
-    pub(super) fn expect(&self, outputs: impl Iterator<Item = SeriesId>) {
+    /// Prefetches the claims on `outputs`.
+    pub(super) fn prefetch(&self, outputs: impl Iterator<Item = SeriesId>) {
         self.claims.expect(outputs);
     }
 
+    /// Decides which points of `batch` may go out, and records the others in `collisions`.
     pub(super) fn resolve(
         &mut self,
         batch: &Batch,
@@ -72,37 +81,46 @@ impl Claims {
         store: &Store,
         now: Timestamp,
     ) {
-        let (mut disputed, mut fresh) = (Vec::new(), Vec::new());
-        for (row, route) in routes.iter().enumerate().filter(|(_, own)| own.sort != Sort::Merged) {
+        let mut disputed_rows = Vec::new();
+        let mut new_outputs = Vec::new();
+        for (row, route) in routes.iter().enumerate() {
+            if route.mode == CollisionMode::Merged {
+                continue;
+            }
             let point = batch.get(row);
             let time = time_of(&point, now);
             let new = Claim::new(route.input, time, point.is_stale());
             match self.claims.get_mut(route.output) {
-                Some(claim) if claim.owner != route.input => disputed.push(row),
+                Some(claim) if claim.owner != route.input => disputed_rows.push(row),
                 Some(claim) if claim.time() > time => {}
                 Some(claim) => *claim = new,
                 None => {
-                    fresh.push(route.output);
+                    new_outputs.push(route.output);
                     self.claims.insert(route.output, new);
                 }
             }
         }
-        if !disputed.is_empty() {
-            // Where none had a claim before this batch, time decides, and not the order of rows.
-            let contested: HashSet<_> = disputed.iter().map(|&row| routes[row].output).collect();
-            let open: HashSet<_> =
-                fresh.into_iter().filter(|own| contested.contains(own)).collect();
-            let nobody = Claim::new(SeriesId::PENDING, Timestamp(0), true);
-            open.iter().for_each(|&output| self.claims.insert(output, nobody));
-            disputed.retain(|&row| !open.contains(&routes[row].output));
-            disputed.extend((0..routes.len()).filter(|&row| open.contains(&routes[row].output)));
-            self.settle(disputed, batch, routes, collisions, store, now);
+        if disputed_rows.is_empty() {
+            return;
         }
+        // An output that had no owner before this batch goes to the earliest point, and not to the
+        // first row. So it is freed again, and all of its rows are disputed.
+        let disputed: HashSet<_> = disputed_rows.iter().map(|&row| routes[row].output).collect();
+        let unowned: HashSet<_> =
+            new_outputs.into_iter().filter(|output| disputed.contains(output)).collect();
+        for &output in &unowned {
+            self.claims.insert(output, Claim::new(SeriesId::PENDING, Timestamp(0), true));
+        }
+        disputed_rows.retain(|&row| !unowned.contains(&routes[row].output));
+        disputed_rows
+            .extend((0..routes.len()).filter(|&row| unowned.contains(&routes[row].output)));
+        self.resolve_disputes(disputed_rows, batch, routes, collisions, store, now);
     }
 
-    /// The owners' points have all counted by now. Those that win go after them.
+    /// Decides, in time order, the `rows` whose input does not own its output. The owners' points
+    /// have been recorded already, so a point that wins is moved to the end of the batch.
     #[cold]
-    fn settle(
+    fn resolve_disputes(
         &mut self,
         mut rows: Vec<usize>,
         batch: &Batch,
@@ -111,53 +129,73 @@ impl Claims {
         store: &Store,
         now: Timestamp,
     ) {
-        let owns = |route: &Route| {
-            self.claims.get(route.output).is_some_and(|own| own.owner == route.input)
-        };
-        let ends = batch
-            .iter()
-            .zip(routes)
-            .enumerate()
-            .filter(|(_, (point, route))| point.is_stale() && owns(route));
-        let mut markers: HashMap<_, _> =
-            ends.map(|(row, (point, route))| ((route.output, time_of(&point, now)), row)).collect();
+        let mut owner_markers = self.owner_markers(batch, routes, now);
         rows.sort_by_cached_key(|&row| (batch.get(row).time, batch.get(row).is_stale(), row));
         for row in rows {
-            let (point, route) = (batch.get(row), routes[row]);
+            let point = batch.get(row);
+            let route = routes[row];
             let Some(claim) = self.claims.get(route.output) else { continue };
-            let (time, rival) = (time_of(&point, now), self.rivals.get(route.input));
             collisions.remove(row);
             let is_free = [route.input, SeriesId::PENDING].contains(&claim.owner);
             if !is_free && point.is_stale() {
-                self.rivals.remove(route.input);
+                self.contenders.remove(route.input);
                 collisions.merged.add(1);
                 continue;
             }
-            // A successor's first sample takes the place of the marker that bears its time.
-            let key = (route.output, time);
-            let marker =
-                (claim.has_ended() && time == claim.time()).then(|| markers.remove(&key)).flatten();
-            let has_turn = claim.has_ended()
-                || route.sort == Sort::Delta
-                || rival.is_none_or(|rival| rival.time > claim.time());
-            if marker.is_some() || is_free || time > claim.time() && has_turn {
-                if let Some(marker) = marker {
-                    collisions.remove(marker);
-                    collisions.merged.add(1);
-                }
+
+            // A successor's first sample replaces the owner's stale marker of the same time.
+            let time = time_of(&point, now);
+            let mut replaces_marker = false;
+            if claim.has_ended()
+                && time == claim.time()
+                && let Some(marker) = owner_markers.remove(&(route.output, time))
+            {
+                collisions.remove(marker);
+                collisions.merged.add(1);
+                replaces_marker = true;
+            }
+
+            let contender = self.contenders.get(route.input);
+            let may_take_over = claim.has_ended()
+                || route.mode == CollisionMode::Delta
+                || contender.is_none_or(|contender| contender.time > claim.time());
+            if replaces_marker || is_free || time > claim.time() && may_take_over {
                 if claim.owner != route.input && !claim.has_ended() {
-                    let is_counted = self.rivals.get(claim.owner).is_some_and(|own| own.is_counted);
-                    self.rivals.insert(claim.owner, Rival { time: claim.time(), is_counted });
+                    self.demote_owner(claim);
                 }
                 self.claims.insert(route.output, Claim::new(route.input, time, point.is_stale()));
                 collisions.added.push(point);
             } else {
-                if rival.is_none_or(|rival| !rival.is_counted) {
-                    collisions.note(route, store);
+                if contender.is_none_or(|contender| !contender.is_counted) {
+                    collisions.record(route, store);
                 }
-                self.rivals.insert(route.input, Rival { time, is_counted: true });
+                self.contenders.insert(route.input, Contender { time, is_counted: true });
                 collisions.refused.add(1);
             }
         }
+    }
+
+    /// The rows of the stale markers that owners have in `batch`, by output series and time.
+    fn owner_markers(
+        &self,
+        batch: &Batch,
+        routes: &[Route],
+        now: Timestamp,
+    ) -> HashMap<(SeriesId, Timestamp), usize> {
+        let mut markers = HashMap::default();
+        for (row, (point, route)) in batch.iter().zip(routes).enumerate() {
+            if point.is_stale()
+                && self.claims.get(route.output).is_some_and(|claim| claim.owner == route.input)
+            {
+                markers.insert((route.output, time_of(&point, now)), row);
+            }
+        }
+        markers
+    }
+
+    /// Makes a contender of an owner that has lost its output without ending.
+    fn demote_owner(&mut self, claim: Claim) {
+        let is_counted = self.contenders.get(claim.owner).is_some_and(|known| known.is_counted);
+        self.contenders.insert(claim.owner, Contender { time: claim.time(), is_counted });
     }
 }

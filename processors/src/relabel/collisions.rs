@@ -1,4 +1,5 @@
-//! What the two answers to a collision have in common: refusing one series, and merging them.
+//! What the two ways to handle a collision share: each point's route, the edits to the batch, and
+//! the counters. A collision is two input series that the rules turn into one output series.
 
 use std::collections::BTreeMap;
 
@@ -6,42 +7,48 @@ use gpupipe_model::Batch;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_pipeline::metrics::{Counter, Meter, Table};
 use gpupipe_pipeline::throttle::Throttle;
+use tracing::Span;
 
 use crate::spelling::{OTHER, clip, spell_series};
 
+/// How many metrics get their own series in `gpupipe_relabel_collisions_total`.
 const MAX_METRICS: usize = 100;
 
-/// Where a point of the batch came from and goes to, as identities.
+/// The backend identities of one point's series, before and after the rules.
 #[derive(Clone, Copy)]
 pub(super) struct Route {
     pub input: SeriesId,
     pub output: SeriesId,
-    pub sort: Sort,
+    pub mode: CollisionMode,
 }
 
+/// How the points of an input series are treated if it collides with another.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Sort {
-    /// Each point replaces the last, so only one series at a time can be heard.
+pub(super) enum CollisionMode {
+    /// Only one input at a time may write to the output, since each point replaces the last.
     Exclusive,
-    /// A number that is to be merged.
+    /// The inputs' numbers are merged, by `on_collision`.
     Merged,
-    /// Points add up in the backend, so they only need times of their own.
+    /// Any input may write at a time that no other has used, since the backend adds deltas up.
     Delta,
 }
 
-/// The changes to one batch, and their account.
+/// Collects the edits that collisions make to one batch, and counts and logs the collisions.
 pub(super) struct Collisions {
-    /// The rows to remove, in any order; and the points to add at the end.
+    /// The rows to remove from the batch, in any order.
     removed: Vec<usize>,
+    /// The points to append to the batch.
     pub added: Batch,
     pub refused: Counter,
     pub merged: Counter,
     pub no_room: Counter,
     pub produced: Counter,
+    /// The number of colliding series, by the name of their output metric.
     by_metric: BTreeMap<String, u64>,
+    /// Whether `table` is up to date with `by_metric`.
     is_published: bool,
     table: Table,
-    name: String,
+    span: Span,
     log: Throttle,
 }
 
@@ -59,42 +66,50 @@ impl Collisions {
             by_metric: BTreeMap::new(),
             is_published: true,
             table: meter.table("gpupipe_relabel_collisions_total", help),
-            name: meter.name().into(),
+            span: meter.span().clone(),
             log: Throttle::default(),
         }
     }
 
+    /// Marks a row to be removed from the batch by [`apply`](Self::apply).
     pub(super) fn remove(&mut self, row: usize) {
         self.removed.push(row);
     }
 
-    /// Counts a series that has run into another.
+    /// Counts an input series that has collided with another, and warns unless the two are merged.
     #[cold]
-    pub(super) fn note(&mut self, route: Route, store: &Store) {
+    pub(super) fn record(&mut self, route: Route, store: &Store) {
         let output = store.view(route.output);
         let name = clip(&output.metric.name);
         let has_room = self.by_metric.len() < MAX_METRICS || self.by_metric.contains_key(name);
         *self.by_metric.entry(if has_room { name } else { OTHER }.into()).or_default() += 1;
         self.is_published = false;
-        if route.sort != Sort::Merged && self.log.allows() {
+        if route.mode != CollisionMode::Merged && self.log.allows() {
             tracing::warn!(
-                "processor `{}`: the rules make several series into {}, so only one gets through. \
-                 Keep a label that tells them apart, set `on_collision`, or use `aggregate`",
-                self.name,
+                parent: &self.span,
+                "the rules make several series into {}, so only one gets through. Keep a label \
+                 that tells them apart, set `on_collision`, or use `aggregate`",
                 spell_series(&output)
             );
         }
     }
 
+    /// Makes the collected edits to `batch`, and publishes the collision counts.
     pub(super) fn apply(&mut self, batch: &mut Batch) {
         if !self.removed.is_empty() {
             self.removed.sort_unstable();
-            let (mut rows, mut removed) = (0.., self.removed.drain(..).peekable());
-            batch.retain(|_| rows.next().is_some_and(|row| removed.next_if_eq(&row).is_none()));
+            let mut removed = self.removed.drain(..).peekable();
+            let mut row = 0;
+            batch.retain(|_| {
+                let is_removed = removed.next_if_eq(&row).is_some();
+                row += 1;
+                !is_removed
+            });
         }
         batch.extend(self.added.iter());
         self.added.clear();
-        if !std::mem::replace(&mut self.is_published, true) {
+        if !self.is_published {
+            self.is_published = true;
             let row =
                 |(name, &count): (&String, &u64)| (vec![("metric", name.clone())], count as f64);
             self.table.set(self.by_metric.iter().map(row));

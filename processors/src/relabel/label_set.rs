@@ -1,12 +1,14 @@
+//! The editable label set on which relabel rules work.
+
 use std::borrow::Cow;
 
 use gpupipe_model::NAME_LABEL;
 use gpupipe_model::store::SeriesView;
 
-/// A series' labels while rules work on them.
+/// A series' name and labels while the rules edit them.
 ///
-/// They are in Prometheus's order, which decides a `labelmap` that maps two labels to one name:
-/// the untouched ones by name, then those that were set, as they were first set.
+/// The labels are in Prometheus's order, which decides the winner when `labelmap` maps two labels to
+/// one name: first the untouched labels by name, then the others in the order of their first change.
 #[derive(Clone)]
 pub(super) struct LabelSet<'a> {
     labels: Vec<(Cow<'a, str>, Cow<'a, str>)>,
@@ -30,7 +32,7 @@ impl<'a> LabelSet<'a> {
         self.labels.iter().map(|(key, value)| (&**key, &**value))
     }
 
-    /// What a rule has done, in words.
+    /// Describes how the labels differ from `before`, for `gpupipe explain`.
     pub(super) fn changes_from(&self, before: &Self) -> String {
         let set = self.iter().filter(|&(key, value)| before.find(key) != Some(value));
         let set = set.map(|(key, value)| format!("sets {key}={value:?}"));
@@ -39,17 +41,17 @@ impl<'a> LabelSet<'a> {
         if changes.is_empty() { "leaves it as it is".into() } else { changes.join(", ") }
     }
 
-    /// An OTLP attribute can be there and be empty.
+    /// The value of a label, or `None` if it is missing. An OTLP attribute can be present and empty.
     pub(super) fn find(&self, name: &str) -> Option<&str> {
         self.iter().find(|(key, _)| *key == name).map(|(_, value)| value)
     }
 
-    /// A missing label is empty.
+    /// The value of a label, or the empty string if it is missing.
     pub(super) fn get(&self, name: &str) -> &str {
         self.find(name).unwrap_or_default()
     }
 
-    /// An empty value removes the label. An empty name does nothing.
+    /// Sets a label. An empty value removes the label, and an empty name does nothing.
     pub(super) fn set(&mut self, name: String, value: String) {
         if value.is_empty() || name.is_empty() {
             return self.retain(|key| key != name);

@@ -1,7 +1,8 @@
-//! Merges the series that the rules make identical. One that is alone passes untouched.
+//! Merges the input series that the rules make identical. An output with only one input passes
+//! untouched.
 //!
-//! A merge gives a point for each round, which is over when every series has had a point, when one
-//! has a second, or after [`WAIT`].
+//! A merge collects one point from each input, and then emits one merged point. It emits sooner if
+//! an input has a second point, or after [`MAX_WAIT`].
 
 use std::time::Duration;
 
@@ -11,153 +12,247 @@ use gpupipe_model::store::{SeriesId, SeriesMap, Store};
 use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
 use gpupipe_model::{Batch, Point, Timestamp};
 
-use super::collisions::{Collisions, Route, Sort};
+use super::collisions::{CollisionMode, Collisions, Route};
 use crate::nature::{Blend, Method, Nature};
 use crate::sample_time::sort_rows;
 
-/// Longer than a sender takes to bring all of one scrape.
-const WAIT: Duration = Duration::from_secs(5);
+/// How long a merge waits for its other inputs. A sender delivers all of one scrape in less time.
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
-/// The only input of an output, and its last point. The value is NaN once it has ended.
+/// The only input of an output series, and that input's last point.
 #[derive(Clone, Copy)]
-struct Sole {
+struct SingleInput {
     input: SeriesId,
     time: Timestamp,
+    /// The last value; NaN once the input has ended.
     value: f64,
-    /// The last batch that it was in.
+    /// The number of the last batch in which the input had a point.
     batch: u32,
 }
 
-struct Party {
+/// One input series of a [`Merge`].
+#[derive(Default)]
+struct Input {
     counter: CounterState,
-    /// It has had a point in this round.
+    /// Whether the input has had a point since the merge last emitted one.
     is_fresh: bool,
 }
 
+/// A merged point that is still waiting for some of its inputs.
+#[derive(Clone, Copy)]
+struct Pending {
+    /// When the first of its input points arrived, by gpupipe's clock.
+    since: Timestamp,
+    /// Whether an input has joined the merge since then.
+    has_new_input: bool,
+}
+
+/// An output series that has several inputs.
 struct Merge {
-    /// What its points go out as.
+    /// The series under which the merged points go out.
     series: SeriesId,
-    parties: HashMap<SeriesId, Party>,
-    fresh: usize,
-    /// For a counter's sum: its value, which goes up by the parties' rises.
+    inputs: HashMap<SeriesId, Input>,
+    /// How many inputs have had a point since the merge last emitted one.
+    fresh_inputs: usize,
+    /// The merged value. A sum of counters goes up by the increases of its inputs.
     total: f64,
-    /// The times of the last point that went out, and of the newest that came.
+    /// The time of the last point that went out.
     sent: Timestamp,
+    /// The time of the newest input point.
     newest: Timestamp,
-    /// When the round began by our clock, and whether a series has joined in it.
-    round: Option<(Timestamp, bool)>,
+    pending: Option<Pending>,
+    /// When the last input point arrived, by gpupipe's clock.
     seen: Timestamp,
 }
 
 impl Merge {
-    fn close(&mut self, method: Method, store: &Store, out: &mut Batch) {
-        if self.round.take().is_none() {
-            return;
+    /// A merge with no inputs, which carries on from an output whose last point was at `sent`.
+    fn new(series: SeriesId, sent: Timestamp, now: Timestamp) -> Self {
+        Self {
+            series,
+            inputs: HashMap::default(),
+            fresh_inputs: 0,
+            total: 0.0,
+            sent,
+            newest: sent,
+            pending: None,
+            seen: now,
         }
-        let mut blend = Blend::default();
-        self.parties.retain(|_, party| self.newest.since(party.counter.time()) < LOOKBACK);
-        for party in self.parties.values_mut() {
-            party.is_fresh = false;
-            blend.add(method, party.counter.value);
-        }
-        // The first of them went out alone, if the others came in a later request.
-        (self.fresh, self.sent) = (0, self.newest.max(self.sent + MILLISECOND));
-        let adds_rises =
-            method == Method::Sum && Nature::of(store.view(self.series).metric).rises();
-        self.total = if adds_rises { self.total } else { blend.result(method).unwrap_or_default() };
-        out.push(match blend.result(method) {
-            _ if self.parties.is_empty() => Point::stale(self.series, self.sent),
-            Some(_) => Point::sample(self.series, self.sent, self.total),
-            None => Point::sample(self.series, self.sent, f64::NAN),
-        });
     }
 
-    fn take(
+    /// Makes the output's former single input the first input of this merge.
+    fn adopt(&mut self, single: SingleInput, is_fresh: bool) {
+        let counter = CounterState::at(single.time, single.value);
+        self.inputs.insert(single.input, Input { counter, is_fresh });
+        self.total = single.value;
+        if is_fresh {
+            self.fresh_inputs = 1;
+        }
+    }
+
+    /// Emits the pending point, if there is one. It is a stale marker if no input is left.
+    fn emit(&mut self, method: Method, store: &Store, out: &mut Batch) {
+        if self.pending.take().is_none() {
+            return;
+        }
+        self.inputs.retain(|_, input| self.newest.since(input.counter.time()) < LOOKBACK);
+        let mut blend = Blend::default();
+        for input in self.inputs.values_mut() {
+            input.is_fresh = false;
+            blend.add(method, input.counter.value);
+        }
+        self.fresh_inputs = 0;
+        // If the other inputs came in a later request, the first went out alone at this time.
+        self.sent = self.newest.max(self.sent + MILLISECOND);
+
+        let merged = blend.result(method);
+        let sums_increases =
+            method == Method::Sum && Nature::of(store.view(self.series).metric).rises();
+        if !sums_increases {
+            self.total = merged.unwrap_or_default();
+        }
+        if self.inputs.is_empty() {
+            out.push(Point::stale(self.series, self.sent));
+        } else {
+            let value = if merged.is_some() { self.total } else { f64::NAN };
+            out.push(Point::sample(self.series, self.sent, value));
+        }
+    }
+
+    /// Adds a point of the input `series`. If the pending point already has a value from that input,
+    /// the pending point is emitted first.
+    fn add(
         &mut self,
-        input: SeriesId,
+        series: SeriesId,
         point: &Point<'_>,
         method: Method,
         store: &Store,
         out: &mut Batch,
         now: Timestamp,
     ) {
-        let known = self.parties.get(&input).map(|party| (party.counter.time(), party.is_fresh));
-        if known.map_or(point.is_stale(), |(time, _)| point.time <= time) {
-            return;
-        } else if known.is_some_and(|(_, is_fresh)| is_fresh) {
-            self.close(method, store, out);
+        let is_new = !self.inputs.contains_key(&series);
+        match self.inputs.get(&series) {
+            None if point.is_stale() => return,
+            Some(input) if point.time <= input.counter.time() => return,
+            Some(input) if input.is_fresh => self.emit(method, store, out),
+            _ => {}
         }
-        (self.newest, self.seen) = (self.newest.max(point.time), now);
-        self.round.get_or_insert((now, false)).1 |= known.is_none();
+        self.newest = self.newest.max(point.time);
+        self.seen = now;
+        let pending = self.pending.get_or_insert(Pending { since: now, has_new_input: false });
+        pending.has_new_input |= is_new;
         if point.is_stale() {
-            return drop(self.parties.remove(&input));
+            self.inputs.remove(&series);
+            return;
         }
-        let party = self
-            .parties
-            .entry(input)
-            .or_insert(Party { counter: CounterState::default(), is_fresh: false });
-        self.fresh += usize::from(!std::mem::replace(&mut party.is_fresh, true));
-        match party.counter.increase(point, Timestamp(u64::MAX)) {
-            // Once a point has gone out, a newcomer's whole value would show as a rise.
-            Ok(_) if known.is_none() && self.sent.0 == 0 => self.total += party.counter.value,
-            Ok(rise) => self.total += rise.number,
-            Err(_) => party.counter.note(point.time, f64::NAN),
+        let input = self.inputs.entry(series).or_default();
+        if !input.is_fresh {
+            input.is_fresh = true;
+            self.fresh_inputs += 1;
+        }
+        match input.counter.increase(point, Timestamp(u64::MAX)) {
+            // A new input's whole value counts only before the first output. Later it would show
+            // as an increase that never happened.
+            Ok(_) if is_new && self.sent.0 == 0 => self.total += input.counter.value,
+            Ok(increase) => self.total += increase.number,
+            Err(_) => input.counter.note(point.time, f64::NAN),
         }
     }
 }
 
+/// The state of every output series whose inputs are to be merged.
 pub(super) struct Merges {
     pub method: Method,
-    /// Both by output.
-    soles: SeriesMap<Sole>,
+    /// The outputs that have one input.
+    singles: SeriesMap<SingleInput>,
+    /// The outputs that have several inputs.
     merges: HashMap<SeriesId, Merge>,
-    /// Counts, and wraps.
-    batches: u32,
+    /// The number of the current batch, which wraps around.
+    batch: u32,
 }
 
 impl Merges {
     pub(super) fn new(method: Method) -> Self {
-        Self { method, soles: SeriesMap::default(), merges: HashMap::default(), batches: 0 }
+        Self { method, singles: SeriesMap::default(), merges: HashMap::default(), batch: 0 }
     }
 
-    /// Makes a merge for each output that has a second input.
-    fn find(&mut self, batch: &Batch, routes: &[Route], store: &mut Store, now: Timestamp) {
-        self.batches = self.batches.wrapping_add(1);
-        for (point, route) in batch.iter().zip(routes).filter(|(_, own)| own.sort == Sort::Merged) {
-            let (input, batch) = (route.input, self.batches);
-            let first = Sole { input, batch, time: Timestamp(0), value: f64::NAN };
-            let sole = match self.soles.get(route.output) {
-                None if self.merges.contains_key(&route.output) => continue,
-                sole => sole.unwrap_or(first),
+    /// Starts a merge for each output that gets a second input in `batch`. An input that only
+    /// follows one that has ended becomes the output's single input instead.
+    fn start_merges(&mut self, batch: &Batch, routes: &[Route], store: &mut Store, now: Timestamp) {
+        self.batch = self.batch.wrapping_add(1);
+        for (point, route) in batch.iter().zip(routes) {
+            if route.mode != CollisionMode::Merged {
+                continue;
+            }
+            let newcomer = SingleInput {
+                input: route.input,
+                batch: self.batch,
+                time: Timestamp(0),
+                value: f64::NAN,
             };
-            // One that the store has forgotten may be the very series that has come.
-            let is_live = sole.input != input
-                && !sole.value.is_nan()
-                && point.time.since(sole.time) < LOOKBACK
-                && store.renew(sole.input);
-            if sole.input == input {
-                self.soles.insert(route.output, Sole { batch, ..sole });
-            } else if !is_live && sole.batch != batch && point.time.millis() > sole.time.millis() {
-                self.soles.insert(route.output, Sole { time: sole.time, ..first });
+            let single = match self.singles.get(route.output) {
+                Some(single) => single,
+                None if self.merges.contains_key(&route.output) => continue,
+                None => newcomer,
+            };
+            if single.input == route.input {
+                self.singles.insert(route.output, SingleInput { batch: self.batch, ..single });
+                continue;
+            }
+            // An input that the store has evicted is not live: it may be this very series, back
+            // under a new id.
+            let is_live = !single.value.is_nan()
+                && point.time.since(single.time) < LOOKBACK
+                && store.renew(single.input);
+            if !is_live && single.batch != self.batch && point.time.millis() > single.time.millis()
+            {
+                self.singles.insert(route.output, SingleInput { time: single.time, ..newcomer });
             } else if store.has_room() {
-                let is_fresh = is_live && sole.time >= point.time;
-                let party = Party { counter: CounterState::at(sole.time, sole.value), is_fresh };
-                let merge = Merge {
-                    series: point.series,
-                    parties: is_live.then_some((sole.input, party)).into_iter().collect(),
-                    fresh: is_fresh.into(),
-                    total: if is_live { sole.value } else { 0.0 },
-                    sent: sole.time,
-                    newest: sole.time,
-                    round: None,
-                    seen: now,
-                };
+                let mut merge = Merge::new(point.series, single.time, now);
+                if is_live {
+                    merge.adopt(single, single.time >= point.time);
+                }
                 self.merges.insert(route.output, merge);
-                self.soles.remove(route.output);
+                self.singles.remove(route.output);
             }
         }
     }
 
+    /// Lets the points of single inputs pass, and marks all other mergeable points for removal.
+    /// Returns the rows among those that go into a merge.
+    fn rows_to_merge(
+        &mut self,
+        batch: &Batch,
+        routes: &[Route],
+        collisions: &mut Collisions,
+        now: Timestamp,
+    ) -> Vec<usize> {
+        let mut rows = Vec::new();
+        for (row, route) in routes.iter().enumerate() {
+            if route.mode != CollisionMode::Merged {
+                continue;
+            }
+            let point = batch.get(row);
+            let is_ahead = point.time > now + MAX_AHEAD;
+            match self.singles.get_mut(route.output) {
+                Some(single) if single.input == route.input => {
+                    if point.time >= single.time && !is_ahead {
+                        single.time = point.time;
+                        single.value = point.number().unwrap_or(f64::NAN);
+                    }
+                    continue;
+                }
+                // This is a second input, and the store had no room to start a merge.
+                Some(_) => collisions.no_room.add(1),
+                None if is_ahead => collisions.refused.add(1),
+                None => rows.push(row),
+            }
+            collisions.remove(row);
+        }
+        rows
+    }
+
+    /// Replaces the colliding points of `batch` with merged ones, by way of `collisions`.
     pub(super) fn resolve(
         &mut self,
         batch: &Batch,
@@ -166,75 +261,70 @@ impl Merges {
         store: &mut Store,
         now: Timestamp,
     ) {
-        self.find(batch, routes, store, now);
-        let mut rows = Vec::new();
-        for (row, route) in routes.iter().enumerate().filter(|(_, own)| own.sort == Sort::Merged) {
-            let point = batch.get(row);
-            let is_ahead = point.time > now + MAX_AHEAD;
-            let refusal = match self.soles.get(route.output) {
-                Some(sole) if sole.input == route.input => {
-                    if point.time >= sole.time && !is_ahead {
-                        let value = point.number().unwrap_or(f64::NAN);
-                        self.soles.insert(route.output, Sole { time: point.time, value, ..sole });
-                    }
-                    continue;
-                }
-                Some(_) => Some(&collisions.no_room),
-                None => is_ahead.then_some(&collisions.refused),
-            };
-            match refusal {
-                Some(count) => count.add(1),
-                None => rows.push(row),
-            }
-            collisions.remove(row);
-        }
+        self.start_merges(batch, routes, store, now);
+        let mut rows = self.rows_to_merge(batch, routes, collisions, now);
         sort_rows(&mut rows, batch);
-        let before = collisions.added.len();
+        let added_before = collisions.added.len();
         for &row in &rows {
-            let (point, route) = (batch.get(row), routes[row]);
+            let point = batch.get(row);
+            let route = routes[row];
             let Some(merge) = self.merges.get_mut(&route.output) else { continue };
-            if !merge.parties.contains_key(&route.input) && !point.is_stale() {
+            if !merge.inputs.contains_key(&route.input) && !point.is_stale() {
                 if !store.has_room() {
                     collisions.no_room.add(1);
                     continue;
-                } else if !merge.parties.is_empty() {
-                    collisions.note(route, store);
+                }
+                if !merge.inputs.is_empty() {
+                    collisions.record(route, store);
                 }
             }
-            merge.take(route.input, &point, self.method, store, &mut collisions.added, now);
+            merge.add(route.input, &point, self.method, store, &mut collisions.added, now);
             collisions.merged.add(1);
         }
         for row in rows {
             let Some(merge) = self.merges.get_mut(&routes[row].output) else { continue };
-            // Where one has joined, more may be on their way.
-            let may_grow = merge.round.is_some_and(|(_, has_grown)| has_grown) && !batch.is_whole();
-            if merge.fresh >= merge.parties.len() && !may_grow {
-                merge.close(self.method, store, &mut collisions.added);
+            // If an input has just joined, the sender's next request may bring more new inputs.
+            let may_grow =
+                merge.pending.is_some_and(|pending| pending.has_new_input) && !batch.is_whole();
+            if merge.fresh_inputs >= merge.inputs.len() && !may_grow {
+                merge.emit(self.method, store, &mut collisions.added);
             }
         }
-        collisions.produced.add((collisions.added.len() - before) as u64);
+        collisions.produced.add((collisions.added.len() - added_before) as u64);
     }
 
-    /// Closes the rounds that have waited long enough, or if `is_last`, all.
+    /// Emits the pending points that have waited for [`MAX_WAIT`], or all of them if `is_last`, and
+    /// forgets the merges whose inputs have all ended or fallen silent.
     pub(super) fn tick(&mut self, is_last: bool, out: &mut Batch, store: &Store, now: Timestamp) {
         self.merges.retain(|&output, merge| {
-            if merge.round.is_some_and(|(since, _)| is_last || now.since(since) >= WAIT) {
-                merge.close(self.method, store, out);
+            if merge.pending.is_some_and(|pending| is_last || now.since(pending.since) >= MAX_WAIT)
+            {
+                merge.emit(self.method, store, out);
             }
-            let stays = merge.round.is_some()
-                || !merge.parties.is_empty() && now.since(merge.seen) < LOOKBACK;
-            if !stays {
-                let sole =
-                    Sole { input: SeriesId::PENDING, batch: 0, time: merge.sent, value: f64::NAN };
-                self.soles.insert(output, sole);
+            let has_live_inputs = !merge.inputs.is_empty() && now.since(merge.seen) < LOOKBACK;
+            if merge.pending.is_some() || has_live_inputs {
+                return true;
             }
-            stays
+            // Keep the time of the last output point, so that a later input cannot repeat it.
+            let ended = SingleInput {
+                input: SeriesId::PENDING,
+                batch: 0,
+                time: merge.sent,
+                value: f64::NAN,
+            };
+            self.singles.insert(output, ended);
+            false
         });
     }
 
+    /// Passes the inputs and the output of every merge to `keep`, so that the store keeps them.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         for (&output, merge) in &self.merges {
-            merge.parties.keys().copied().chain([output, merge.series]).for_each(&mut *keep);
+            keep(output);
+            keep(merge.series);
+            for &input in merge.inputs.keys() {
+                keep(input);
+            }
         }
     }
 }

@@ -1,11 +1,11 @@
 //! Prometheus's relabelling. The rules run once for each series; after that a point costs a look-up.
 //!
 //! Rules see `__name__` and the point and resource attributes as one set of strings. A label that
-//! they leave alone keeps its type and its place, a changed one keeps its place, and a new one
-//! becomes a point attribute.
+//! the rules leave alone keeps its type, and stays on the point or the resource. A changed label
+//! stays where it was too, and a new label becomes a point attribute.
 //!
-//! Series that they make identical are [refused](claims) or [merged](merges), so no timestamp gets
-//! two values.
+//! When the rules make several series identical, all but one are [refused](claims), or they are
+//! [merged](merges), so that no timestamp gets two values.
 
 mod claims;
 mod collisions;
@@ -19,7 +19,7 @@ mod yaml;
 use std::path::{Path, PathBuf};
 
 use claims::Claims;
-use collisions::{Collisions, Route, Sort};
+use collisions::{CollisionMode, Collisions, Route};
 use gpupipe_model::store::{Identities, MetricId, SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Processor};
@@ -31,6 +31,7 @@ use merges::Merges;
 use rule::Rule;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tracing::Span;
 
 use crate::nature::{Method, Nature};
 use crate::spelling::spell;
@@ -93,11 +94,11 @@ impl component::Config<dyn Processor> for Config {
             merges: method.map(Merges::new),
             collisions: Collisions::new(&context.meter),
             plans: SeriesMap::default(),
-            sorts: SeriesMap::default(),
+            modes: SeriesMap::default(),
             renames: Default::default(),
             revisions: 0,
             dropped: context.meter.dropped("relabel"),
-            name: context.meter.name().into(),
+            span: context.meter.span().clone(),
             log: Throttle::default(),
         }))
     }
@@ -105,23 +106,26 @@ impl component::Config<dyn Processor> for Config {
 
 struct Relabel {
     rules: Vec<Rule>,
-    /// What each series becomes; `None` if it is dropped.
+    /// The output series of each input series; `None` if the rules drop it.
     plans: SeriesMap<Option<SeriesId>>,
-    /// By input, unless it is [`Sort::Exclusive`].
-    sorts: SeriesMap<Sort>,
+    /// How each input series is treated in a collision. No entry means [`CollisionMode::Exclusive`].
+    modes: SeriesMap<CollisionMode>,
+    /// Whether any rule changes labels. If none does, collisions are not looked for.
     may_collide: bool,
     identities: Identities,
-    /// Of the batch at hand.
+    /// The route of each point of the current batch.
     routes: Vec<Route>,
     claims: Claims,
+    /// Present unless `on_collision` is `refuse`.
     merges: Option<Merges>,
     collisions: Collisions,
-    /// Metrics and what they became, which must follow their type and help as those arrive.
+    /// Each renamed metric, before and after. A type or help text that arrives later for the old
+    /// name is copied to the new one.
     renames: ahash::HashSet<(MetricId, MetricId)>,
-    /// The store's count when they last did.
+    /// The store's count of metric revisions when types and help texts were last copied.
     revisions: u64,
     dropped: Counter,
-    name: String,
+    span: Span,
     log: Throttle,
 }
 
@@ -133,7 +137,7 @@ impl Processor for Relabel {
         if Store::are_scattered(batch.series()) {
             let inputs = batch.series().iter().copied();
             self.plans.expect(inputs.clone());
-            self.claims.expect(inputs.filter_map(|input| self.plans.get(input)?));
+            self.claims.prefetch(inputs.filter_map(|input| self.plans.get(input)?));
         }
         self.routes.clear();
         let dropped = batch.retain_map(|point| {
@@ -146,7 +150,7 @@ impl Processor for Relabel {
                 self.routes.push(Route {
                     input: self.identities.of(point.series, store),
                     output: self.identities.of(output, store),
-                    sort: self.sorts.get(point.series).unwrap_or(Sort::Exclusive),
+                    mode: self.modes.get(point.series).unwrap_or(CollisionMode::Exclusive),
                 });
             }
             Some(output)
@@ -160,15 +164,21 @@ impl Processor for Relabel {
     }
 
     fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.merges.iter_mut().for_each(|merges| merges.tick(false, out, store, now));
+        if let Some(merges) = &mut self.merges {
+            merges.tick(false, out, store, now);
+        }
     }
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.merges.iter_mut().for_each(|merges| merges.tick(true, out, store, now));
+        if let Some(merges) = &mut self.merges {
+            merges.tick(true, out, store, now);
+        }
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.merges.iter().for_each(|merges| merges.holds(keep));
+        if let Some(merges) = &self.merges {
+            merges.holds(keep);
+        }
     }
 
     fn renames(&self) -> bool {
@@ -180,7 +190,8 @@ impl Processor for Relabel {
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
-        let (mut labels, mut lines) = (LabelSet::of(&series), Vec::new());
+        let mut labels = LabelSet::of(&series);
+        let mut lines = Vec::new();
         for (rule, number) in self.rules.iter().zip(1..) {
             let before = labels.clone();
             let is_kept = rule.apply(&mut labels);
@@ -197,12 +208,12 @@ impl Processor for Relabel {
         {
             let mut pairs: Vec<_> = labels.iter().filter(|(key, _)| *key != NAME_LABEL).collect();
             pairs.sort_unstable();
-            let fate = match &self.merges {
+            let outcome = match &self.merges {
                 Some(merges) => format!("they are merged by {}", merges.method.word()),
                 None => "only one gets through".into(),
             };
             lines.push(format!(
-                "if other series become {} too, {fate}",
+                "if other series become {} too, {outcome}",
                 spell(name, pairs.into_iter())
             ));
         }
@@ -211,6 +222,7 @@ impl Processor for Relabel {
 }
 
 impl Relabel {
+    /// Copies the current type and help text of each renamed metric to its new name.
     #[cold]
     fn describe_renamed(&mut self, store: &mut Store) {
         self.forget_swept(store);
@@ -221,24 +233,29 @@ impl Relabel {
         self.revisions = store.metrics.revisions();
     }
 
+    /// Forgets the renames whose metrics have been evicted from the store.
     fn forget_swept(&mut self, store: &Store) {
         self.renames
             .retain(|&(from, to)| store.metrics.contains(from) && store.metrics.contains(to));
     }
 
+    /// Runs the rules on a new series, and remembers the result. `None` if the series is dropped.
     #[cold]
     fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
         let output = self.output(series, store);
         self.plans.insert(series, output);
         let metric = store.view(output?).metric;
-        match &self.merges {
-            _ if metric.kind.is_delta() => self.sorts.insert(series, Sort::Delta),
-            Some(_) if Nature::of(metric).is_number() => self.sorts.insert(series, Sort::Merged),
-            _ => self.sorts.remove(series),
+        if metric.kind.is_delta() {
+            self.modes.insert(series, CollisionMode::Delta);
+        } else if self.merges.is_some() && Nature::of(metric).is_number() {
+            self.modes.insert(series, CollisionMode::Merged);
+        } else {
+            self.modes.remove(series);
         }
         output
     }
 
+    /// Interns the series that the rules make of `series`. `None` if they drop it.
     fn output(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
         let view = store.view(series);
         let mut labels = LabelSet::of(&view);
@@ -252,9 +269,9 @@ impl Relabel {
         if name.is_empty() {
             if self.log.allows() {
                 tracing::warn!(
-                    "processor `{}`: the rules remove the name of {}, so it is dropped; a \
-                     labelkeep rule must also match __name__",
-                    self.name,
+                    parent: &self.span,
+                    "the rules remove the name of {}, so it is dropped; a labelkeep rule must \
+                     also match __name__",
                     view.metric.name
                 );
             }
@@ -272,12 +289,14 @@ impl Relabel {
         let attrs = carry_over(view.attrs, &labels, |_| false).chain(new).collect();
 
         let hidden = |key: &str| view.attrs.get(key).is_some();
-        let kept = resource.map(|before| (before, carry_over(before, &labels, hidden).collect()));
-        let origin = kept.filter(|(before, after)| *before != after).map(|(_, after)| {
-            let mut origin = view.origin.clone();
-            origin.resource.get_or_insert_default().attributes = after;
-            origin
-        });
+        let mut origin = None;
+        if let Some(before) = resource {
+            let after: Labels = carry_over(before, &labels, hidden).collect();
+            if after != *before {
+                let changed = origin.insert(view.origin.clone());
+                changed.resource.get_or_insert_default().attributes = after;
+            }
+        }
 
         let mut key = store.key(series);
         key.attrs = store.attrs.intern(attrs);
@@ -288,12 +307,15 @@ impl Relabel {
             }
             self.renames.insert((from, key.metric));
         }
-        key.origin = origin.map_or(key.origin, |origin| store.origins.intern(origin));
+        if let Some(origin) = origin {
+            key.origin = store.origins.intern(origin);
+        }
         Some(store.series(key))
     }
 }
 
-/// What the rules left of `before`. A label that was `hidden` from them goes only with its key.
+/// The labels of `before` that are still in `after`, with their new values. A resource attribute that
+/// a point attribute has `hidden` from the rules keeps its value, and goes only if its key is removed.
 fn carry_over<'a>(
     before: &'a Labels,
     after: &'a LabelSet<'_>,

@@ -1,4 +1,4 @@
-//! One `relabel_config`: what is refused at load, and what it does.
+//! One Prometheus `relabel_config`: parsing it, validating it, and applying it to a label set.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -36,7 +36,7 @@ enum Action {
     LabelKeep,
 }
 
-/// In any letter case.
+/// Parses an action's name in any letter case, as Prometheus does.
 impl FromStr for Action {
     type Err = de::value::Error;
 
@@ -58,18 +58,18 @@ struct Fields {
     /// What joins the values of `source_labels`.
     #[schemars(extend("default" = DEFAULT_SEPARATOR))]
     separator: Option<String>,
-    /// In RE2's syntax, and anchored at both ends.
+    /// The regular expression to match, in RE2's syntax. It is anchored at both ends.
     #[serde(default, deserialize_with = "regex")]
     #[schemars(extend("default" = DEFAULT_REGEX))]
     #[schemars(with = "Option<String>")]
     regex: Option<Pattern>,
-    /// For `hashmod`.
+    /// The number by which `hashmod` divides the hash, to write the remainder.
     #[serde(default)]
     modulus: u64,
     /// The label that is written.
     target_label: Option<String>,
-    /// What is written, with `$1` or `${name}` for captures. YAML's null is the empty string, here
-    /// as in `regex`.
+    /// The value that is written, with `$1` or `${name}` for captures. YAML's null is the empty string,
+    /// here as in `regex`.
     #[serde(default, deserialize_with = "replacement")]
     #[schemars(extend("default" = DEFAULT_REPLACEMENT))]
     replacement: Option<String>,
@@ -96,7 +96,7 @@ fn replacement<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Stri
     Option::<String>::deserialize(deserializer).map(|given| Some(given.unwrap_or_default()))
 }
 
-/// A valid rule.
+/// A relabel rule that has been validated, with its defaults filled in.
 pub(super) struct Rule {
     action: Action,
     source_labels: Vec<String>,
@@ -112,7 +112,8 @@ impl TryFrom<Fields> for Rule {
 
     fn try_from(fields: Fields) -> Result<Self, String> {
         use Action::*;
-        let (has_sources, has_regex) = (fields.source_labels.is_some(), fields.regex.is_some());
+        let has_sources = fields.source_labels.is_some();
+        let has_regex = fields.regex.is_some();
         let rule = Self {
             action: fields.action,
             source_labels: fields.source_labels.unwrap_or_default(),
@@ -177,15 +178,17 @@ impl<'de> Deserialize<'de> for Rule {
 }
 
 impl Rule {
+    /// The name of the rule's action, as a config writes it.
     pub(super) fn action(&self) -> String {
         format!("{:?}", self.action).to_lowercase()
     }
 
+    /// Whether the rule can change labels, and so make two series identical.
     pub(super) fn changes_labels(&self) -> bool {
         !matches!(self.action, Action::Keep | Action::Drop | Action::KeepEqual | Action::DropEqual)
     }
 
-    /// False if the series is dropped.
+    /// Applies the rule to `labels`. Returns false if the rule drops the series.
     pub(super) fn apply(&self, labels: &mut LabelSet<'_>) -> bool {
         let input: Cow<'_, str> = match &self.source_labels[..] {
             [only] => labels.get(only).into(),
@@ -226,6 +229,7 @@ impl Rule {
         true
     }
 
+    /// Applies `labelmap`: copies each label whose name matches to the name that `replacement` gives.
     fn map_names(&self, labels: &mut LabelSet<'_>) {
         let copy = |(name, value): (&str, &str)| {
             let captures = self.regex.captures(name).filter(|_| !value.is_empty())?;
@@ -237,16 +241,16 @@ impl Rule {
     }
 }
 
-// Go maps one character to one, where Rust gives the full mapping, which may be longer.
-
+/// Lowercases as Go does, one character to one. Rust's own mapping may give several.
 fn lower(c: char) -> char {
     c.to_lowercase().next().unwrap_or(c)
 }
 
+/// Uppercases as Go does, one character to one. Rust's own mapping may give several, as for `ß`.
 fn upper(c: char) -> char {
     let mut full = c.to_uppercase();
     let simple = match u32::from(c) {
-        // Greek with a subscript iota is all that has both a long mapping and a short one.
+        // Only Greek letters with a subscript iota have both a long and a one-character mapping.
         code @ (0x1f80..=0x1f87 | 0x1f90..=0x1f97 | 0x1fa0..=0x1fa7) => char::from_u32(code + 8),
         code @ (0x1fb3 | 0x1fc3 | 0x1ff3) => char::from_u32(code + 9),
         _ if full.len() == 1 => full.next(),

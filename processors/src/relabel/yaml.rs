@@ -18,6 +18,7 @@ struct Sections {
     write_relabel_configs: Option<Vec<Rule>>,
 }
 
+/// Reads a rules file, which is either a list of rules or a map of [`Sections`].
 struct Document;
 
 impl<'de> de::Visitor<'de> for Document {
@@ -38,7 +39,7 @@ impl<'de> de::Visitor<'de> for Document {
         Ok(sections.into_iter().flatten().flatten().collect())
     }
 
-    /// A file with every rule commented out.
+    /// Accepts an empty file, such as one with every rule commented out.
     fn visit_none<E>(self) -> Result<Vec<Rule>, E> {
         Ok(Vec::new())
     }
@@ -48,9 +49,10 @@ impl<'de> de::Visitor<'de> for Document {
     }
 }
 
-pub(super) fn load(path: &Path, texts: &FileCache) -> Result<Vec<Rule>, ConfigError> {
+/// Reads the rules in a YAML file. An error gives the file, line and column.
+pub(super) fn load(path: &Path, files: &FileCache) -> Result<Vec<Rule>, ConfigError> {
     let file = path.display();
-    let text = texts.read(path).map_err(|error| {
+    let text = files.read(path).map_err(|error| {
         let fix = "check the path; a relative one starts at this config's folder";
         ConfigError::new("file", format!("cannot read {file}: {error}"), fix)
     })?;
@@ -58,7 +60,7 @@ pub(super) fn load(path: &Path, texts: &FileCache) -> Result<Vec<Rule>, ConfigEr
         let (line, column) = error.location().map_or((1, 1), |at| (at.line(), at.column()));
         let message =
             error.to_string().replacen(&format!(" at line {line} column {column}"), "", 1);
-        // The rule's path, such as `.[2].regex: `, says no more than the line does.
+        // Drop the message's leading path, such as `.[2].regex: `. The line number says as much.
         let is_path = |path: &str| !path.contains(' ');
         let message =
             message.split_once(": ").filter(|(path, _)| is_path(path)).map_or(&*message, |m| m.1);
