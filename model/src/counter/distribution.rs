@@ -9,6 +9,9 @@ use crate::{Buckets, ExponentialHistogram, Histogram, Stats, Summary, Value};
 
 /// A histogram with more explicit bounds than this is not accumulated.
 const MAX_BOUNDS: usize = 1024;
+/// The memory reserved for each bucket that a total can grow to. It covers a bound, a count and the
+/// allocator's waste.
+const RESERVED_BYTES_PER_BUCKET: usize = 20;
 
 /// A histogram or a summary, reduced to the parts that can be subtracted: the count, the sum and
 /// the buckets.
@@ -67,19 +70,24 @@ impl Distribution {
         Some(Self { histogram: self.histogram.since(&earlier.histogram)?, ..*self })
     }
 
-    /// The bytes that a boxed distribution takes.
+    /// An estimate of the bytes that a boxed distribution takes.
     pub(super) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.histogram.heap_bytes()
+        Self::estimated_bytes(self.histogram.heap_bytes())
     }
 
-    /// The most that [`bytes`](Self::bytes) can grow to, whatever is added.
+    /// An upper bound on what [`bytes`](Self::bytes) can grow to, whatever is added.
     pub(super) fn max_bytes(&self) -> usize {
-        size_of::<Self>() + self.histogram.max_heap_bytes()
+        size_of::<Self>() + self.histogram.max_buckets() * RESERVED_BYTES_PER_BUCKET
     }
 
     /// An upper bound on the [`bytes`](Self::bytes) of a distribution made from `value`.
     pub(super) fn bytes_for(value: Value<'_>) -> usize {
-        size_of::<Self>() + HistogramAccumulator::heap_bytes_for(value)
+        Self::estimated_bytes(HistogramAccumulator::heap_bytes_for(value))
+    }
+
+    /// Adds the distribution's own size to that of its buckets, and a quarter for the allocator's waste.
+    fn estimated_bytes(bucket_bytes: usize) -> usize {
+        size_of::<Self>() + bucket_bytes + bucket_bytes / 4
     }
 }
 

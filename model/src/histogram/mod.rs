@@ -158,11 +158,19 @@ impl HistogramAccumulator {
         }
     }
 
+    /// The most buckets that the accumulator can have, whatever is added.
+    pub fn max_buckets(&self) -> usize {
+        match &self.layout {
+            Layout::Explicit(buckets) => buckets.counts.len(),
+            Layout::Exponential(_) => 2 * MAX_SPAN,
+        }
+    }
+
     /// The most that [`heap_bytes`](Self::heap_bytes) can grow to, whatever is added.
     pub fn max_heap_bytes(&self) -> usize {
         match &self.layout {
             Layout::Explicit(_) => self.heap_bytes(),
-            Layout::Exponential(_) => exponential_bytes(2 * MAX_SPAN),
+            Layout::Exponential(_) => exponential_bytes(self.max_buckets()),
         }
     }
 
