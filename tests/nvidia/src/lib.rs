@@ -1,16 +1,16 @@
 //! A stand-in for `libnvidia-ml.so.1` and `libdcgm.so`, so that tests load the receivers as
 //! production does.
 //!
-//! It answers from the TOML file that `GPU_SCENARIO` names (see [`scenario`]), as that file is at
-//! each call, so a test can change the hardware under a running agent. Calls that take or give up
-//! something are written to standard error. It shares no definition with gpupipe: NVML's structs
-//! are laid out from `nvml.h`, and DCGM's are written by offset.
+//! The library answers from the TOML file that `GPU_SCENARIO` names (see [`scenario`]). The file is
+//! read at each call, so a test can change the hardware under a running agent. Calls that acquire
+//! or release a resource are written to standard error. The library shares no definition with
+//! gpupipe: NVML's structs are laid out from `nvml.h`, and DCGM's structs are written by offset.
 //!
-//! Safety: each function asks of its pointers what the real one does.
+//! Safety: each function has the same requirements on its pointers as NVIDIA's function.
 
 #![allow(unsafe_code, non_snake_case, missing_docs, unreachable_pub, clippy::missing_safety_doc)]
 
-/// Exports functions that return 0, or the error of their body.
+/// Exports C functions. Each function returns 0, or the error code that its body returns.
 macro_rules! export {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -37,7 +37,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn trace(call: std::fmt::Arguments<'_>) {
-    // One write, so that no other line splits it.
+    // The line is formatted first and written whole, so that no other output splits it.
     let line = format!("test library: {call}\n");
     eprint!("{line}");
 }
@@ -46,7 +46,7 @@ fn now_micros() -> i64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
-unsafe fn give<T>(out: *mut T, value: T) -> Result<()> {
+unsafe fn write_out<T>(out: *mut T, value: T) -> Result<()> {
     // SAFETY: the caller gave room for a `T`.
     unsafe { out.write(value) };
     Ok(())

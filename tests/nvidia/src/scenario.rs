@@ -1,6 +1,6 @@
-//! The scenario file. Readings are in NVML's units, under the keys that [`crate::nvml`] and
-//! [`crate::dcgm`] ask for. A key that is left out is "not supported", and `{ error = 999 }` in place
-//! of a value fails that call with that code.
+//! The scenario file, which describes the fake machine. Readings are in NVML's units, under the
+//! keys that [`crate::nvml`] and [`crate::dcgm`] ask for. A key that is left out is "not
+//! supported", and `{ error = 999 }` in place of a value fails that call with that code.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -15,11 +15,11 @@ const NOT_SUPPORTED: Code = 3;
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Scenario {
-    /// Fails every NVML call: 9 is a driver that is not loaded.
+    /// An error code that every NVML call fails with. 9 means that the driver is not loaded.
     pub error: Option<Code>,
-    /// `nvmlInit` blocks while this is set.
+    /// Whether `nvmlInit` blocks.
     pub hang: bool,
-    /// Changing it stands for a reloaded driver, to which old handles mean nothing.
+    /// The driver's version. A change simulates a reloaded driver, which rejects old handles.
     pub driver_version: String,
     pub dcgm: Dcgm,
     pub gpus: Vec<Gpu>,
@@ -28,17 +28,17 @@ pub(crate) struct Scenario {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Dcgm {
-    /// It is DCGM 3, with fewer fields and a smaller health response.
+    /// Whether to act as DCGM 3, which has fewer fields and a smaller health response.
     pub old: bool,
-    /// No host engine answers.
+    /// Whether connections to nv-hostengine fail.
     pub down: bool,
-    /// Changing it stands for a restart of the host engine.
+    /// The number of restarts of the host engine. A change breaks the existing connections.
     pub restarts: u32,
-    /// Timestamps stand still.
+    /// Whether the timestamps of all DCGM's values stop advancing.
     pub frozen: bool,
-    /// Every value is blank until the engine restarts, as after XID 119.
+    /// Whether every DCGM value is blank, as after XID 119 until the engine restarts.
     pub blank: bool,
-    /// Another profiler has the counters of the cards without GPM.
+    /// Whether another profiler has the counters of the cards without GPM.
     pub profiler: bool,
     /// The most profiling fields that can be watched together.
     pub passes: Option<usize>,
@@ -47,26 +47,31 @@ pub(crate) struct Dcgm {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Gpu {
-    /// Fails every call on this GPU: 15 is one that has fallen off the bus.
+    /// An error code that every call on this GPU fails with. 15 means that it has fallen off the
+    /// bus.
     pub error: Option<Code>,
-    /// Every call on this GPU blocks while this is set.
+    /// Whether every call on this GPU blocks.
     pub hang: bool,
-    /// DCGM's timestamps for this GPU stand still.
+    /// Whether DCGM's timestamps for this GPU stop advancing.
     pub frozen: bool,
+    /// The GPU's UUID, which must be unique in the scenario. To make the libraries report a shared,
+    /// zero or failing UUID, also set the reading `reported_uuid`.
     pub uuid: String,
     pub gpm: bool,
-    /// DCGM can profile it without GPM.
+    /// Whether DCGM can profile this GPU although it has no GPM.
     pub profiling: bool,
-    /// Every XID so far. Adding one makes the event. Only DCGM gives those of a MIG device.
+    /// The codes of all XIDs so far. Appending a code makes a new event. Only DCGM reports the XIDs
+    /// of a MIG device.
     pub xids: Vec<u32>,
-    /// Fails the registration for events.
+    /// An error code that the registration for NVML's events fails with.
     pub events_error: Option<Code>,
-    /// Each incident's system, result and error code.
+    /// Each DCGM health incident's system, result and error code.
     pub incidents: Vec<[u32; 3]>,
-    /// MIG devices, by slot, with one empty slot between each two.
+    /// The GPU's MIG devices. NVML lists them in every second slot, to test empty slots.
     pub instances: Vec<Gpu>,
-    /// Of a MIG device: its GPU instance and compute instance.
+    /// The GPU instance id of a MIG device.
     pub id: u32,
+    /// The compute instance id of a MIG device.
     pub compute_id: u32,
     pub processes: Vec<Process>,
     #[serde(flatten)]
@@ -99,6 +104,15 @@ impl Gpu {
         }
     }
 
+    /// The UUID that NVML and DCGM report for this device.
+    pub(crate) fn reported_uuid(&self) -> Result<String> {
+        if self.readings.contains_key("reported_uuid") {
+            self.text("reported_uuid")
+        } else {
+            Ok(self.uuid.clone())
+        }
+    }
+
     pub(crate) fn number(&self, key: &str) -> Result<f64> {
         if let Reading::Number(number) = self.reading(key)? {
             Ok(*number)
@@ -127,19 +141,21 @@ struct Loaded {
 static LOADED: Mutex<Option<Loaded>> = Mutex::new(None);
 
 impl Scenario {
-    /// A file that cannot be read ends the process, since the test is at fault.
+    /// The scenario as the file has it now. A file that cannot be read aborts the process, since
+    /// the test itself is then wrong.
     pub(crate) fn now() -> Arc<Self> {
         let mut loaded = lock(&LOADED);
         let loaded = loaded.get_or_insert_default();
         let mut reload = || -> std::result::Result<(), Box<dyn std::error::Error>> {
             let text = std::fs::read_to_string(std::env::var("GPU_SCENARIO")?)?;
             if text != loaded.text {
-                (loaded.scenario, loaded.text) = (Arc::new(toml::from_str(&text)?), text);
+                loaded.scenario = Arc::new(toml::from_str(&text)?);
+                loaded.text = text;
                 for gpu in
                     loaded.scenario.gpus.iter().flat_map(|gpu| gpu.instances.iter().chain([gpu]))
                 {
-                    let (times, mut time) =
-                        (loaded.xid_times.entry(gpu.uuid.clone()).or_default(), now_micros());
+                    let times = loaded.xid_times.entry(gpu.uuid.clone()).or_default();
+                    let mut time = now_micros();
                     times.resize_with(gpu.xids.len(), || {
                         time += 1;
                         time
@@ -155,7 +171,7 @@ impl Scenario {
         loaded.scenario.clone()
     }
 
-    /// The scenario, once it no longer `hangs`.
+    /// Blocks for as long as `hangs` is true of the scenario file, and then returns the scenario.
     pub(crate) fn unless(hangs: impl Fn(&Self) -> bool) -> Arc<Self> {
         while hangs(&Self::now()) {
             std::thread::sleep(Duration::from_millis(20));

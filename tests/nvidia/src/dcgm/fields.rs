@@ -1,4 +1,4 @@
-//! What DCGM makes of NVML's readings.
+//! Converts a scenario's NVML readings to the values of DCGM's fields.
 
 use crate::Result;
 use crate::scenario::{Gpu, Scenario};
@@ -11,12 +11,14 @@ pub(super) enum Value {
     Text(Result<String>),
 }
 
-/// DCGM 3 lacks the newer NVLink fields, and nothing here has 4.7's.
+/// Whether the fake DCGM knows a field. DCGM 3 lacks the newer NVLink fields, and the fields added
+/// in DCGM 4.7 are never known.
 pub(super) fn exists(scenario: &Scenario, id: u16) -> bool {
     id < 1600 && !(scenario.dcgm.old && matches!(id, 497..=499 | 1200..))
 }
 
-/// `device` is `gpu`, or an instance of it. A field of the whole GPU repeats on each instance.
+/// The value of field `id` on `device`, which is `gpu` or one of its MIG instances. A field of the
+/// whole GPU has the same value on each instance.
 pub(super) fn value(scenario: &Scenario, index: u32, gpu: &Gpu, device: &Gpu, id: u16) -> Value {
     let whole = |key| Value::Whole(gpu.number(key).map(|number| number as i64));
     let watts = |key| Value::Real(gpu.number(key).map(|milliwatts| milliwatts / 1e3));
@@ -41,7 +43,7 @@ pub(super) fn value(scenario: &Scenario, index: u32, gpu: &Gpu, device: &Gpu, id
         51 => Value::Text(gpu.text("brand_name")),
         52 => Value::Whole(Ok(index.into())),
         53 => Value::Text(gpu.text("serial")),
-        54 => Value::Text(Ok(gpu.uuid.clone())),
+        54 => Value::Text(gpu.reported_uuid()),
         55 => whole("minor_number"),
         56 => Value::Text(gpu.text("inforom_oem")),
         57 => Value::Text(gpu.text("pci_bus_id")),
@@ -52,7 +54,7 @@ pub(super) fn value(scenario: &Scenario, index: u32, gpu: &Gpu, device: &Gpu, id
         100 => whole("sm_megahertz"),
         101 => whole("memory_megahertz"),
         112 => whole("clock_events"),
-        // DCGM ignores this field's status.
+        // The real DCGM gives 0 when NVML cannot read the memory's temperature.
         140 => Value::Whole(Ok(gpu.number("memory_celsius").unwrap_or(0.0) as i64)),
         150 => whole("celsius"),
         155 => watts("milliwatts"),
@@ -121,7 +123,7 @@ pub(super) fn value(scenario: &Scenario, index: u32, gpu: &Gpu, device: &Gpu, id
 }
 
 impl Value {
-    /// The type letter, and the bytes of the value or of the blank for its NVML error.
+    /// Encodes a value as DCGM's type letter and bytes. An NVML error becomes the matching blank.
     pub(super) fn encode(self, blanked: bool) -> (u16, Vec<u8>) {
         let offset = |code| match code {
             _ if blanked => 0,

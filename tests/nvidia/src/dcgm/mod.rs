@@ -1,14 +1,14 @@
-//! DCGM's connections, groups and watches, with the refusals that the real one makes.
+//! The fake DCGM's connections, groups and watches, which fail where the real DCGM's would.
 
-mod answers;
 mod fields;
+mod queries;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, Mutex};
 
 use crate::scenario::{Gpu, Scenario};
-use crate::{Code, Result, give, lock, trace};
+use crate::{Code, Result, lock, trace, write_out};
 
 const BAD_PARAMETER: Code = -1;
 const NOT_SUPPORTED: Code = -6;
@@ -27,7 +27,8 @@ const GPU: u32 = 1;
 const GPU_INSTANCE: u32 = 4;
 const COMPUTE_INSTANCE: u32 = 5;
 
-/// A group and an id. The id of either kind of instance is its GPU's times 100, plus its position.
+/// A DCGM entity: its kind and its id. The id of a GPU instance or compute instance is 100 times
+/// its GPU's id, plus its position on the GPU.
 type Entity = [u32; 2];
 
 #[derive(Default)]
@@ -36,9 +37,9 @@ struct Connection {
     restarts: u32,
     groups: BTreeMap<usize, Vec<Entity>>,
     field_groups: BTreeMap<usize, (String, Vec<u16>)>,
-    /// By group and field group, with how often each has been read.
+    /// How often each watch has been read, by group id and field group id.
     watches: BTreeMap<(usize, usize), u32>,
-    /// By group, the health checks so far.
+    /// The number of health checks so far, by group id.
     checks: BTreeMap<usize, u32>,
 }
 
@@ -69,9 +70,13 @@ fn new_id() -> usize {
     state.last_id
 }
 
-/// Runs `work` on a connection that is still good.
-fn with<T>(handle: usize, work: impl FnOnce(&mut Connection, &Scenario) -> Result<T>) -> Result<T> {
-    let (scenario, mut state) = (Scenario::now(), lock(&STATE));
+/// Runs `work` on a connection, or fails if the connection is closed or the host engine has gone.
+fn with_connection<T>(
+    handle: usize,
+    work: impl FnOnce(&mut Connection, &Scenario) -> Result<T>,
+) -> Result<T> {
+    let scenario = Scenario::now();
+    let mut state = lock(&STATE);
     let connection = state.connections.get_mut(&handle).ok_or(NOT_CONNECTED)?;
     if !connection.embedded && (scenario.dcgm.down || scenario.dcgm.restarts != connection.restarts)
     {
@@ -81,10 +86,10 @@ fn with<T>(handle: usize, work: impl FnOnce(&mut Connection, &Scenario) -> Resul
 }
 
 fn connected(handle: usize) -> Result<Arc<Scenario>> {
-    with(handle, |_, _| Ok(())).map(|()| Scenario::now())
+    with_connection(handle, |_, _| Ok(())).map(|()| Scenario::now())
 }
 
-/// The entity's GPU, and the entity itself.
+/// Finds an entity in the scenario. Returns the entity's GPU, and the GPU or MIG device itself.
 fn find(scenario: &Scenario, [group, id]: Entity) -> Result<(&Gpu, &Gpu)> {
     let gpu = |id: u32| scenario.gpus.get(id as usize).ok_or(BAD_PARAMETER);
     match group {
@@ -103,7 +108,9 @@ unsafe fn check_version(data: *const u8, word: u32) -> Result<()> {
 }
 
 unsafe fn connect(out: *mut usize, embedded: bool) -> Result<()> {
-    let (scenario, id, mut state) = (Scenario::now(), new_id(), lock(&STATE));
+    let scenario = Scenario::now();
+    let id = new_id();
+    let mut state = lock(&STATE);
     if !state.initialised {
         return Err(UNINITIALIZED);
     }
@@ -112,7 +119,7 @@ unsafe fn connect(out: *mut usize, embedded: bool) -> Result<()> {
         Connection { embedded, restarts: scenario.dcgm.restarts, ..Connection::default() },
     );
     // SAFETY: the caller gave room for a handle.
-    unsafe { give(out, id) }
+    unsafe { write_out(out, id) }
 }
 
 fn close(handle: usize, call: &str) -> Result<()> {
@@ -172,12 +179,12 @@ export! {
 
     fn dcgmGroupCreate(handle: usize, _kind: u32, _name: *const c_char, out: *mut usize) {
         let id = new_id();
-        with(handle, |connection, _| Ok(connection.groups.insert(id, Vec::new())))?;
-        give(out, id)
+        with_connection(handle, |connection, _| Ok(connection.groups.insert(id, Vec::new())))?;
+        write_out(out, id)
     }
 
     fn dcgmGroupAddEntity(handle: usize, group: usize, kind: u32, id: u32) {
-        with(handle, |connection, scenario| {
+        with_connection(handle, |connection, scenario| {
             find(scenario, [kind, id])?;
             connection.groups.get_mut(&group).ok_or(BAD_PARAMETER)?.push([kind, id]);
             Ok(())
@@ -185,13 +192,14 @@ export! {
     }
 
     fn dcgmGroupDestroy(handle: usize, group: usize) {
-        with(handle, |connection, _| connection.groups.remove(&group).map(drop).ok_or(BAD_PARAMETER))
+        with_connection(handle, |connection, _| connection.groups.remove(&group).map(drop).ok_or(BAD_PARAMETER))
     }
 
     fn dcgmFieldGroupCreate(handle: usize, count: i32, ids: *const u16, name: *const c_char, out: *mut usize) {
-        let (ids, id) = (std::slice::from_raw_parts(ids, count as usize), new_id());
+        let ids = std::slice::from_raw_parts(ids, count as usize);
+        let id = new_id();
         let name = CStr::from_ptr(name).to_string_lossy().into_owned();
-        with(handle, |connection, scenario| {
+        with_connection(handle, |connection, scenario| {
             if !(1..=128).contains(&count) || !ids.iter().all(|&id| fields::exists(scenario, id)) {
                 return Err(BAD_PARAMETER);
             } else if connection.field_groups.values().any(|(known, _)| *known == name) {
@@ -199,17 +207,18 @@ export! {
             }
             Ok(connection.field_groups.insert(id, (name, ids.to_vec())))
         })?;
-        give(out, id)
+        write_out(out, id)
     }
 
     fn dcgmFieldGroupDestroy(handle: usize, group: usize) {
-        with(handle, |connection, _| connection.field_groups.remove(&group).map(drop).ok_or(BAD_PARAMETER))
+        with_connection(handle, |connection, _| connection.field_groups.remove(&group).map(drop).ok_or(BAD_PARAMETER))
     }
 
     fn dcgmWatchFields(handle: usize, group: usize, fields: usize, _period: i64, _keep: f64, _most: i32) {
-        with(handle, |connection, scenario| {
+        with_connection(handle, |connection, scenario| {
             let first = *connection.groups.get(&group).and_then(|group| group.first()).ok_or(BAD_PARAMETER)?;
-            let ((gpu, _), (_, ids)) = (find(scenario, first)?, connection.field_groups.get(&fields).ok_or(BAD_PARAMETER)?);
+            let (gpu, _) = find(scenario, first)?;
+            let (_, ids) = connection.field_groups.get(&fields).ok_or(BAD_PARAMETER)?;
             let profiling = ids.iter().filter(|&&id| is_profiling(id)).count();
             if profiling > 0 && !gpu.gpm {
                 if !gpu.profiling {
@@ -227,10 +236,10 @@ export! {
     }
 
     fn dcgmUnwatchFields(handle: usize, group: usize, fields: usize) {
-        with(handle, |connection, _| connection.watches.remove(&(group, fields)).map(drop).ok_or(NOT_WATCHED))
+        with_connection(handle, |connection, _| connection.watches.remove(&(group, fields)).map(drop).ok_or(NOT_WATCHED))
     }
 
     fn dcgmHealthSet(handle: usize, group: usize, _systems: u32) {
-        with(handle, |connection, _| Ok(connection.checks.insert(group, 0))).map(drop)
+        with_connection(handle, |connection, _| Ok(connection.checks.insert(group, 0))).map(drop)
     }
 }

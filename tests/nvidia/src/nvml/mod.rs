@@ -1,5 +1,5 @@
-//! NVML's life and its handles. As in the real one, the list of GPUs is fixed by the first
-//! `nvmlInit`, until as many `nvmlShutdown`s.
+//! The fake NVML's initialisation, shutdown and device handles. As in the real NVML, the first
+//! `nvmlInit` fixes the list of GPUs until every `nvmlInit` has had its `nvmlShutdown`.
 
 mod objects;
 mod readings;
@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_uint};
 use std::sync::Mutex;
 
 use crate::scenario::{Gpu, Scenario};
-use crate::{Code, Result, give, lock, trace};
+use crate::{Code, Result, lock, trace, write_out};
 
 const UNINITIALIZED: Code = 1;
 const INVALID_ARGUMENT: Code = 2;
@@ -22,14 +22,15 @@ const UNKNOWN: Code = 999;
 
 const MIG_SLOTS: usize = 14;
 
-/// Where the real library has a pointer: a GPU's index plus one, and above it a MIG device's.
+/// A device handle, which is a pointer in the real NVML. The low byte is the GPU's index plus one.
+/// For a MIG device, the higher bits are the device's position plus one.
 type Device = usize;
 
 struct State {
     inits: u32,
     driver_version: String,
     uuids: Vec<String>,
-    /// Samples and event sets that have not been freed.
+    /// The number of GPM samples and event sets that have not been freed.
     objects: i64,
 }
 
@@ -37,7 +38,8 @@ static STATE: Mutex<State> =
     Mutex::new(State { inits: 0, driver_version: String::new(), uuids: Vec::new(), objects: 0 });
 
 fn uuids() -> Result<Vec<String>> {
-    let (scenario, state) = (Scenario::now(), lock(&STATE));
+    let scenario = Scenario::now();
+    let state = lock(&STATE);
     scenario.error.map_or(Ok(()), Err)?;
     if state.inits == 0 { Err(UNINITIALIZED) } else { Ok(state.uuids.clone()) }
 }
@@ -57,9 +59,9 @@ fn find(device: Device) -> Result<Gpu> {
     }
 }
 
-unsafe fn give_text(out: *mut c_char, room: c_uint, text: String) -> Result<()> {
+unsafe fn write_text(out: *mut c_char, capacity: c_uint, text: String) -> Result<()> {
     let text = text + "\0";
-    if text.len() > room as usize {
+    if text.len() > capacity as usize {
         return Err(INSUFFICIENT_SIZE);
     }
     // SAFETY: the caller gave `room` bytes, and the text is no longer.
@@ -86,7 +88,12 @@ export! {
         Ok(())
     }
 
-    fn nvmlInitWithFlags(_flags: c_uint) { Some(nvmlInit_v2()).filter(|&code| code != 0).map_or(Ok(()), Err) }
+    fn nvmlInitWithFlags(_flags: c_uint) {
+        match nvmlInit_v2() {
+            0 => Ok(()),
+            code => Err(code),
+        }
+    }
 
     fn nvmlShutdown() {
         let mut state = lock(&STATE);
@@ -95,39 +102,42 @@ export! {
         Ok(())
     }
 
-    fn nvmlSystemGetDriverVersion(out: *mut c_char, room: c_uint) {
+    fn nvmlSystemGetDriverVersion(out: *mut c_char, capacity: c_uint) {
         uuids()?;
-        give_text(out, room, lock(&STATE).driver_version.clone())
+        write_text(out, capacity, lock(&STATE).driver_version.clone())
     }
 
-    fn nvmlSystemGetNVMLVersion(out: *mut c_char, room: c_uint) {
+    fn nvmlSystemGetNVMLVersion(out: *mut c_char, capacity: c_uint) {
         uuids()?;
-        give_text(out, room, format!("13.{}", lock(&STATE).driver_version))
+        write_text(out, capacity, format!("13.{}", lock(&STATE).driver_version))
     }
 
-    fn nvmlDeviceGetCount_v2(out: *mut c_uint) { give(out, uuids()?.len() as c_uint) }
+    fn nvmlDeviceGetCount_v2(out: *mut c_uint) { write_out(out, uuids()?.len() as c_uint) }
 
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, out: *mut Device) {
         find(index as usize + 1)?;
-        give(out, index as usize + 1)
+        write_out(out, index as usize + 1)
     }
 
     fn nvmlDeviceGetMigMode(device: Device, current: *mut c_uint, pending: *mut c_uint) {
         let mode = find(device)?.number("mig_mode")? as c_uint;
-        give(current, mode).and(give(pending, mode))
+        write_out(current, mode).and(write_out(pending, mode))
     }
 
     fn nvmlDeviceGetMaxMigDeviceCount(device: Device, out: *mut c_uint) {
-        give(out, find(device).map(|_| MIG_SLOTS as c_uint)?)
+        write_out(out, find(device).map(|_| MIG_SLOTS as c_uint)?)
     }
 
     fn nvmlDeviceGetMigDeviceHandleByIndex(device: Device, slot: c_uint, out: *mut Device) {
         let mig = device | (slot as usize / 2 + 1) << 8;
-        find(mig).and(if slot.is_multiple_of(2) { Ok(()) } else { Err(NOT_FOUND) })?;
-        give(out, mig)
+        find(mig)?;
+        if !slot.is_multiple_of(2) {
+            return Err(NOT_FOUND);
+        }
+        write_out(out, mig)
     }
 
-    fn nvmlDeviceGetGpuInstanceId(device: Device, out: *mut c_uint) { give(out, find(device)?.id) }
+    fn nvmlDeviceGetGpuInstanceId(device: Device, out: *mut c_uint) { write_out(out, find(device)?.id) }
 
-    fn nvmlDeviceGetComputeInstanceId(device: Device, out: *mut c_uint) { give(out, find(device)?.compute_id) }
+    fn nvmlDeviceGetComputeInstanceId(device: Device, out: *mut c_uint) { write_out(out, find(device)?.compute_id) }
 }

@@ -1,4 +1,4 @@
-//! What NVML hands out and must be given back: GPM samples, and event sets.
+//! The fake NVML's objects that the caller must free: GPM samples and event sets.
 
 use std::ffi::c_uint;
 use std::time::{Duration, Instant};
@@ -7,14 +7,14 @@ use super::{
     Device, INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, STATE, TIMEOUT, WRONG_VERSION, find, uuids,
 };
 use crate::scenario::{Gpu, Scenario};
-use crate::{Code, Result, give, lock};
+use crate::{Code, Result, lock, write_out};
 
 const XID: u64 = 8;
 
-/// When it was taken, and of what.
+/// A GPM sample: the time at which it was taken, and the sampled device's readings.
 pub struct Sample(Option<(Instant, Gpu)>);
 
-/// A GPU's handle, and how many of its XIDs are past.
+/// An event set: the registered GPU's handle, and how many of the GPU's XIDs are no longer new.
 pub struct EventSet(Option<(Device, usize)>);
 
 #[repr(C)]
@@ -69,20 +69,20 @@ fn with_gpm(device: Device) -> Result<Gpu> {
 unsafe fn allocate<T>(out: *mut *mut T, object: T) -> Result<()> {
     lock(&STATE).objects += 1;
     // SAFETY: the caller gave room for a pointer.
-    unsafe { give(out, Box::into_raw(Box::new(object))) }
+    unsafe { write_out(out, Box::into_raw(Box::new(object))) }
 }
 
 unsafe fn free<T>(object: *mut T) -> Result<()> {
     lock(&STATE).objects -= 1;
-    // SAFETY: it came from `allocate`.
+    // SAFETY: the pointer came from `allocate`.
     drop(unsafe { Box::from_raw(object) });
     Ok(())
 }
 
 export! {
-    // The version, and the answer.
+    // `out` holds the struct's version, and then whether the GPU supports GPM.
     fn nvmlGpmQueryDeviceSupport(device: Device, out: *mut [c_uint; 2]) {
-        if (*out)[0] == 1 { give(out, [1, find(device)?.gpm.into()]) } else { Err(WRONG_VERSION) }
+        if (*out)[0] == 1 { write_out(out, [1, find(device)?.gpm.into()]) } else { Err(WRONG_VERSION) }
     }
 
     fn nvmlGpmSampleAlloc(out: *mut *mut Sample) { allocate(out, Sample(None)) }
@@ -111,9 +111,11 @@ export! {
         }
         let metrics = (&raw mut (*request).metrics).cast::<Metric>();
         for out in std::slice::from_raw_parts_mut(metrics, (*request).count as usize) {
-            // The difference of two devices' counters is a number all the same.
+            // As in the real NVML, samples of two different devices give a wrong number, not an
+            // error.
             let value = if earlier.uuid == gpu.uuid { metric(gpu, out.id) } else { Ok(66.6) };
-            (out.status, out.value) = (value.err().unwrap_or(0), value.unwrap_or(0.0));
+            out.status = value.err().unwrap_or(0);
+            out.value = value.unwrap_or(0.0);
         }
         Ok(())
     }
@@ -124,7 +126,12 @@ export! {
 
     fn nvmlDeviceRegisterEvents(device: Device, kinds: u64, set: *mut EventSet) {
         let gpu = find(device)?;
-        gpu.events_error.or((kinds & XID == 0).then_some(NOT_SUPPORTED)).map_or(Ok(()), Err)?;
+        if let Some(code) = gpu.events_error {
+            return Err(code);
+        }
+        if kinds & XID == 0 {
+            return Err(NOT_SUPPORTED);
+        }
         (*set).0 = Some((device, gpu.xids.len()));
         Ok(())
     }
@@ -135,6 +142,6 @@ export! {
         let uuid = uuids()?.get(*device - 1).cloned().ok_or(INVALID_ARGUMENT)?;
         let code = *Scenario::now().gpu(&uuid).and_then(|gpu| gpu.xids.get(*past)).ok_or(TIMEOUT)?;
         *past += 1;
-        give(out, Event { device: *device, kind: XID, data: code.into(), instances: [c_uint::MAX; 2] })
+        write_out(out, Event { device: *device, kind: XID, data: code.into(), instances: [c_uint::MAX; 2] })
     }
 }

@@ -1,13 +1,14 @@
-//! DCGM's calls that fill in a struct. Each is written at the offsets of the real one.
+//! The fake DCGM's functions that fill in a struct. Each field is written at its offset in DCGM's
+//! real struct.
 
 use std::ffi::c_void;
 
 use super::{
     BAD_PARAMETER, COMPUTE_INSTANCE, Entity, GPU, GPU_INSTANCE, NO_MODULE, NOT_WATCHED, STATE,
-    UNKNOWN_FIELD, check_version, connected, fields, find, is_profiling, with,
+    UNKNOWN_FIELD, check_version, connected, fields, find, is_profiling, with_connection,
 };
 use crate::scenario::Scenario;
-use crate::{Result, give, lock, now_micros};
+use crate::{Result, lock, now_micros, write_out};
 
 const VALUE_SIZE: usize = 4128;
 
@@ -22,9 +23,10 @@ fn gpu_index([group, id]: Entity) -> u32 {
     if group == GPU { id } else { id / 100 }
 }
 
-/// How often this field of this entity has been read under a watch.
+/// How often the watch that covers an entity's field has been read. Fails if there is no such
+/// watch.
 fn reads(handle: usize, entity: Entity, field: u16) -> Result<u32> {
-    with(handle, |connection, _| {
+    with_connection(handle, |connection, _| {
         let covers = |(group, fields): &(usize, usize)| {
             connection.groups.get(group).is_some_and(|group| group.contains(&entity))
                 && connection.field_groups.get(fields).is_some_and(|(_, ids)| ids.contains(&field))
@@ -46,7 +48,8 @@ unsafe fn put_value(
     live: bool,
     out: *mut u8,
 ) -> Result<()> {
-    let ((gpu, device), index) = (find(scenario, entity)?, gpu_index(entity));
+    let (gpu, device) = find(scenario, entity)?;
+    let index = gpu_index(entity);
     let reads = if live { Ok(u32::MAX) } else { reads(handle, entity, field) };
     let mut state = lock(&STATE);
     let locked_out = !gpu.gpm && (state.paused || scenario.dcgm.profiler);
@@ -79,7 +82,7 @@ export! {
         let listed = (0..).zip(&scenario.gpus).filter(|(_, gpu)| scenario.dcgm.old || gpu.error != Some(15));
         let listed: Vec<u32> = listed.map(|(id, _)| id).collect();
         ids.copy_from_nonoverlapping(listed.as_ptr(), listed.len());
-        give(count, listed.len() as i32)
+        write_out(count, listed.len() as i32)
     }
 
     fn dcgmEntitiesGetLatestValues(
@@ -93,27 +96,27 @@ export! {
         if !ids.iter().all(|&id| fields::exists(&scenario, id)) {
             return Err(UNKNOWN_FIELD);
         }
-        // The order is not promised, so it is the reverse of the one asked for.
+        // DCGM promises no order, so the values are returned in the reverse of the order asked for.
         let pairs = entities.iter().flat_map(|&entity| ids.iter().map(move |&id| (entity, id)));
         for (nth, (entity, id)) in pairs.rev().enumerate() {
             put_value(handle, &scenario, entity, id, flags & 1 == 1, out.add(nth * VALUE_SIZE))?;
         }
-        with(handle, |connection, _| {
+        with_connection(handle, |connection, _| {
             for ((group, fields), reads) in &mut connection.watches {
-                let is_own = connection.groups.get(group).is_some_and(|group| group.last() == entities.last());
+                let is_this_group = connection.groups.get(group).is_some_and(|group| group.last() == entities.last());
                 let was_read = connection.field_groups.get(fields).is_some_and(|(_, f)| ids.iter().any(|id| f.contains(id)));
-                *reads = reads.saturating_add((is_own && was_read).into());
+                *reads = reads.saturating_add((is_this_group && was_read).into());
             }
             Ok(())
         })
     }
 
-    // Only XIDs have a past here. A MIG device's are on its compute instance alone.
+    // Only the XID field has a history here. A MIG device's XIDs are only on its compute instance.
     fn dcgmGetValuesSince_v2(
         handle: usize, group: usize, _fields: usize, since: i64, next: *mut i64, each: Callback,
         context: *mut c_void
     ) {
-        let entities = with(handle, |connection, _| connection.groups.get(&group).cloned().ok_or(BAD_PARAMETER))?;
+        let entities = with_connection(handle, |connection, _| connection.groups.get(&group).cloned().ok_or(BAD_PARAMETER))?;
         let scenario = Scenario::now();
         for entity in entities.into_iter().filter(|[kind, _]| *kind != GPU_INSTANCE) {
             let (_, gpu) = find(&scenario, entity)?;
@@ -125,7 +128,7 @@ export! {
                 each(entity[0], entity[1], value, 1, context);
             }
         }
-        give(next, now_micros())
+        write_out(next, now_micros())
     }
 
     fn dcgmGetGpuInstanceHierarchy(handle: usize, out: *mut u8) {
@@ -135,8 +138,12 @@ export! {
             for (position, mig) in (0..).zip(&gpu.instances) {
                 let instance = [GPU_INSTANCE, index * 100 + position];
                 let is_first = gpu.instances.iter().position(|other| other.id == mig.id) == Some(position as usize);
-                let entries = [(instance, [GPU, index]), ([COMPUTE_INSTANCE, instance[1]], instance)];
-                for (entity, parent) in entries.into_iter().skip(usize::from(!is_first)) {
+                let mut entries = Vec::new();
+                if is_first {
+                    entries.push((instance, [GPU, index]));
+                }
+                entries.push(([COMPUTE_INSTANCE, instance[1]], instance));
+                for (entity, parent) in entries {
                     let entry = out.add(8 + 164 * count);
                     put(entry, 0, [entity, parent]);
                     let profile = mig.text("name").unwrap_or_default().bytes().map(u32::from).sum();
@@ -165,12 +172,12 @@ export! {
     }
 
     fn dcgmHealthCheck(handle: usize, group: usize, out: *mut u8) {
-        with(handle, |connection, scenario| {
+        with_connection(handle, |connection, scenario| {
             check_version(out, if scenario.dcgm.old { 0x0401_050c } else { 0x0510_500c })?;
             let checks = connection.checks.get_mut(&group).ok_or(NOT_WATCHED)?;
             *checks += 1;
             let entity = *connection.groups.get(&group).and_then(|group| group.first()).ok_or(BAD_PARAMETER)?;
-            // The first check only sets a baseline.
+            // The first health check only sets a baseline, and reports no incidents.
             let incidents = if *checks > 1 { &find(scenario, entity)?.0.incidents[..] } else { &[] };
             put(out, 8, incidents.len() as u32);
             for (nth, &[system, result, code]) in incidents.iter().enumerate() {
@@ -181,7 +188,7 @@ export! {
         })
     }
 
-    // GPUs with links reach each other.
+    // Two GPUs can reach each other if both have NVLinks in the scenario.
     fn dcgmGetNvLinkP2PStatus(handle: usize, out: *mut u8) {
         const NOT_SUPPORTED: u32 = 5;
         check_version(out, 0x0100_1088)?;
