@@ -1,5 +1,5 @@
-//! An operator's orders to the GPU receivers: hand over the profiling counters, or let go of the
-//! driver. Each order is a lease, so one whose giver has died lapses by itself.
+//! Lets an operator ask the GPU receivers to free the profiling counters, or to close the driver.
+//! Each request is a lease, so the request of a program that has died expires by itself.
 
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 const MAX_LEASES: usize = 64;
-/// How long the receivers have to obey. Loading a driver is the slow part.
+/// How long to wait for the receivers to carry out a request. Loading a driver is the slow part.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// What a lease is on.
+/// What a lease takes away from the receivers: the profiling counters, or the whole driver.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Resource {
@@ -26,111 +26,124 @@ struct Lease {
     until: Instant,
 }
 
+/// The leases that have been granted, including some that may have expired.
 #[derive(Clone, Default)]
-struct Book {
+struct Leases {
     leases: Vec<Lease>,
     resumes: u64,
+    /// A number that increases with each change, to match the receivers' replies to requests.
     revision: u64,
 }
 
-/// What the leases come to at one moment.
+/// What the unexpired leases require of the receivers at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Orders {
+pub(crate) struct LeaseState {
     pub paused: bool,
     pub released: bool,
-    /// Rises with each plain `resume`, which also undoes a pause that is not on the books.
+    /// The number of `resume` commands that named no holder. Such a command also undoes a pause
+    /// that has no lease, such as a pause left in a DCGM host engine by an earlier process.
     pub resumes: u64,
     revision: u64,
 }
 
-/// A receiver's answer to orders: for each resource, what it did or why it could not.
+/// A receiver's reply to a request: for each resource, what the receiver did or why it failed.
 #[derive(Clone, Debug)]
-pub(crate) struct Answer {
+pub(crate) struct Reply {
     pub profiling: Result<&'static str, String>,
     pub driver: Result<&'static str, String>,
 }
 
-type Answers = Option<(u64, Answer)>;
+/// A receiver's latest reply, with the revision of the leases that the reply is to.
+type LastReply = Option<(u64, Reply)>;
 
 /// The leases of one engine.
 #[derive(Default)]
 pub struct Control {
-    book: watch::Sender<Book>,
-    receivers: Mutex<Vec<(String, watch::Receiver<Answers>)>>,
+    state: watch::Sender<Leases>,
+    receivers: Mutex<Vec<(String, watch::Receiver<LastReply>)>>,
 }
 
 impl Control {
-    /// Grants or renews a lease, and waits until every receiver has let go. Either result is text
-    /// for the operator.
+    /// Grants or renews a lease, and waits until every receiver has freed the resource. Both the
+    /// success and the error are text for the operator.
     pub async fn take(
         &self,
         resource: Resource,
         holder: &str,
         length: Duration,
     ) -> Result<String, String> {
-        let (now, mut granted) = (Instant::now(), false);
-        let revision = self.amend(|book| {
-            book.leases.retain(|l| l.until > now && (l.resource, &*l.holder) != (resource, holder));
-            granted = book.leases.len() < MAX_LEASES;
+        let now = Instant::now();
+        let mut granted = false;
+        let revision = self.change_leases(|state| {
+            state.leases.retain(|lease| {
+                let is_renewed = lease.resource == resource && lease.holder == holder;
+                lease.until > now && !is_renewed
+            });
+            granted = state.leases.len() < MAX_LEASES;
             if granted {
-                book.leases.push(Lease { resource, holder: holder.into(), until: now + length });
+                state.leases.push(Lease { resource, holder: holder.into(), until: now + length });
             }
         });
         if !granted {
             return Err(format!("there are {MAX_LEASES} leases already; `resume` ends them"));
         }
-        let outcome = self.obeyed(resource, revision).await;
+        let outcome = self.wait_for_replies(resource, revision).await;
         if outcome.is_err() {
             self.end(resource, Some(holder));
         }
         outcome
     }
 
-    /// Ends one holder's lease, or all on `resource`, and waits for the receivers.
+    /// Ends one holder's lease, or every lease on `resource`, and waits for the receivers.
     pub async fn give_back(
         &self,
         resource: Resource,
         holder: Option<&str>,
     ) -> Result<String, String> {
-        self.obeyed(resource, self.end(resource, holder)).await
+        self.wait_for_replies(resource, self.end(resource, holder)).await
     }
 
     fn end(&self, resource: Resource, holder: Option<&str>) -> u64 {
-        self.amend(|book| {
-            book.leases.retain(|l| l.resource != resource || holder.is_some_and(|h| h != l.holder));
-            book.resumes += u64::from(resource == Resource::Profiling && holder.is_none());
+        self.change_leases(|state| {
+            state.leases.retain(|lease| {
+                lease.resource != resource || holder.is_some_and(|holder| holder != lease.holder)
+            });
+            if resource == Resource::Profiling && holder.is_none() {
+                state.resumes += 1;
+            }
         })
     }
 
-    fn amend(&self, change: impl FnOnce(&mut Book)) -> u64 {
+    fn change_leases(&self, change: impl FnOnce(&mut Leases)) -> u64 {
         let mut revision = 0;
-        self.book.send_modify(|book| {
-            change(book);
-            book.revision += 1;
-            revision = book.revision;
+        self.state.send_modify(|state| {
+            change(state);
+            state.revision += 1;
+            revision = state.revision;
         });
         revision
     }
 
-    async fn obeyed(&self, resource: Resource, revision: u64) -> Result<String, String> {
+    async fn wait_for_replies(&self, resource: Resource, revision: u64) -> Result<String, String> {
         let receivers = {
-            // A reload may have stopped some.
+            // Forget the receivers that a reload has stopped.
             let mut receivers = self.receivers.lock();
-            receivers.retain(|(_, answers)| answers.has_changed().is_ok());
+            receivers.retain(|(_, replies)| replies.has_changed().is_ok());
             receivers.clone()
         };
         if receivers.is_empty() {
             return Err("this gpupipe reads no GPU: it has no nvml, dcgm or amd receiver".into());
         }
-        let (deadline, mut lines) = (Instant::now() + PATIENCE, Vec::new());
-        for (name, mut answers) in receivers {
-            let answered = answers.wait_for(|a| a.as_ref().is_some_and(|(to, _)| *to >= revision));
-            let answer =
-                tokio::time::timeout_at(deadline, answered).await.ok().and_then(Result::ok);
-            let outcome = match (answer.and_then(|answer| answer.clone()), resource) {
+        let deadline = Instant::now() + PATIENCE;
+        let mut lines = Vec::new();
+        for (name, mut replies) in receivers {
+            let replied =
+                replies.wait_for(|last| last.as_ref().is_some_and(|(to, _)| *to >= revision));
+            let reply = tokio::time::timeout_at(deadline, replied).await.ok().and_then(Result::ok);
+            let outcome = match (reply.and_then(|reply| reply.clone()), resource) {
                 (None, _) => Err("it does not answer".into()),
-                (Some((_, answer)), Resource::Profiling) => answer.profiling,
-                (Some((_, answer)), Resource::Driver) => answer.driver,
+                (Some((_, reply)), Resource::Profiling) => reply.profiling,
+                (Some((_, reply)), Resource::Driver) => reply.driver,
             };
             let done = outcome.map_err(|cause| format!("receiver `{name}`: {cause}"))?;
             lines.push(format!("receiver `{name}`: {done}"));
@@ -138,51 +151,53 @@ impl Control {
         Ok(lines.join("\n"))
     }
 
-    pub(crate) fn join(&self, name: &str) -> Line {
-        let (answers, listener) = watch::channel(None);
+    /// Registers a GPU receiver, in place of any earlier receiver with the same name.
+    pub(crate) fn join(&self, name: &str) -> ControlHandle {
+        let (replies, listener) = watch::channel(None);
         let mut receivers = self.receivers.lock();
         receivers.retain(|(known, _)| known != name);
         receivers.push((name.into(), listener));
-        Line { book: self.book.subscribe(), answers, lapses: None }
+        ControlHandle { state: self.state.subscribe(), replies, next_expiry: None }
     }
 }
 
 /// A receiver's end of the [`Control`].
-pub(crate) struct Line {
-    book: watch::Receiver<Book>,
-    answers: watch::Sender<Answers>,
-    /// When the first lease behind the last orders does.
-    lapses: Option<Instant>,
+pub(crate) struct ControlHandle {
+    state: watch::Receiver<Leases>,
+    replies: watch::Sender<LastReply>,
+    /// The time at which the first of the current leases expires.
+    next_expiry: Option<Instant>,
 }
 
-impl Line {
-    pub(crate) fn orders(&mut self) -> Orders {
-        let (book, now) = (self.book.borrow_and_update(), Instant::now());
-        let live = || book.leases.iter().filter(|lease| lease.until > now);
-        self.lapses = live().map(|lease| lease.until).min();
-        Orders {
+impl ControlHandle {
+    pub(crate) fn leases(&mut self) -> LeaseState {
+        let state = self.state.borrow_and_update();
+        let now = Instant::now();
+        let live = || state.leases.iter().filter(|lease| lease.until > now);
+        self.next_expiry = live().map(|lease| lease.until).min();
+        LeaseState {
             paused: live().any(|lease| lease.resource == Resource::Profiling),
             released: live().any(|lease| lease.resource == Resource::Driver),
-            resumes: book.resumes,
-            revision: book.revision,
+            resumes: state.resumes,
+            revision: state.revision,
         }
     }
 
-    pub(crate) fn answer(&self, orders: Orders, answer: Answer) {
-        self.answers.send_replace(Some((orders.revision, answer)));
+    pub(crate) fn reply(&self, leases: LeaseState, reply: Reply) {
+        self.replies.send_replace(Some((leases.revision, reply)));
     }
 
-    /// Completes when the orders may differ from the last ones.
+    /// Completes when a lease has been granted, has been ended or has expired.
     pub(crate) async fn changed(&mut self) {
-        let lapse = async {
-            match self.lapses {
+        let expiry = async {
+            match self.next_expiry {
                 Some(instant) => tokio::time::sleep_until(instant).await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
-            Ok(()) = self.book.changed() => {}
-            () = lapse => {}
+            Ok(()) = self.state.changed() => {}
+            () = expiry => {}
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Reads the job files that a scheduler's prolog writes for dcgm-exporter: one for each device,
-//! with a job on each line.
+//! Reads the job files that a scheduler's prolog writes for dcgm-exporter: one file for each
+//! device, with a job on each line.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -15,10 +15,10 @@ use tokio::task::JoinHandle;
 
 use crate::devices::{Hardware, node_name};
 use crate::owners::{
-    self, Answer, Claim, DeviceId, Holder, MAX_CLAIMS, Settings, Source, Unresolved,
+    self, Answer, Claim, DeviceId, Holder, JOB_LABEL, MAX_CLAIMS, Settings, Source, Unresolved,
 };
 
-/// The file of the jobs whose GPUs a prolog could not identify.
+/// The name of the file that lists the jobs whose GPUs a prolog could not identify.
 const UNKNOWN: &str = "unknown";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,12 +27,13 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// Where the files are. Empty turns the receiver off.
+    /// The directory of the job files. A job id of 0 in a file means no job. Empty turns the
+    /// receiver off.
     directory: PathBuf,
     /// The time between two readings of the directory.
     #[schemars(extend("default" = Period::<false>(owners::INTERVAL)))]
     interval: Option<Period>,
-    /// How long the last reading stands while the directory cannot be read.
+    /// How long the last known jobs are kept while the directory cannot be read.
     #[schemars(extend("default" = Period::<true>(owners::HOLD)))]
     hold: Option<Period<true>>,
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
@@ -68,7 +69,8 @@ impl Receiver for Config {
 
 struct Jobs {
     directory: PathBuf,
-    /// One that a network file system has held up. No other is begun meanwhile.
+    /// A read of the directory that has timed out, as on a hung network file system. No new read
+    /// starts until this read has finished.
     reading: Option<JoinHandle<Result<Vec<Claim>, String>>>,
 }
 
@@ -89,7 +91,8 @@ impl Source for Jobs {
     }
 }
 
-/// Files with other names, such as a prolog's drafts and lock, are passed over.
+/// Reads the claims in every job file. Files that are not named after a device, such as a prolog's
+/// temporary files and lock, are skipped.
 fn read(directory: &Path) -> Result<Vec<Claim>, String> {
     let failed = |path: &Path, error| format!("cannot read {} ({error})", path.display());
     let entries = std::fs::read_dir(directory).map_err(|error| {
@@ -118,7 +121,7 @@ fn read(directory: &Path) -> Result<Vec<Claim>, String> {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             text => text.map_err(|error| failed(&path, error))?,
         };
-        let jobs = text.split(['\n', '\r']).filter_map(job);
+        let jobs = text.split(['\n', '\r']).filter_map(parse_job);
         claims.extend(jobs.map(|job| Claim::new(job, &name, device.clone())).take(MAX_CLAIMS + 1));
         if claims.len() > MAX_CLAIMS {
             return Err(format!(
@@ -130,38 +133,67 @@ fn read(directory: &Path) -> Result<Vec<Claim>, String> {
     Ok(claims)
 }
 
-/// A job's id, then any labels as `name=value`. As in dcgm-exporter, the id may have spaces.
-fn job(line: &str) -> Option<Holder> {
-    let (mut holder, mut id) = (Holder::new(), Vec::new());
+/// Parses a line of a job file: a job's id, then any labels as `name=value`. As in dcgm-exporter,
+/// the id may have spaces. Returns `None` for a blank line, a comment, or a job id of 0.
+fn parse_job(line: &str) -> Option<Holder> {
+    let mut holder = Holder::new();
+    let mut id = Vec::new();
     for word in line.split(|c: char| c.is_whitespace() || c.is_control()).filter(|w| !w.is_empty())
     {
         match word.split_once('=') {
             Some((name, value)) if !id.is_empty() && holder::refuse_label(name).is_none() => {
-                holder.extend((!value.is_empty()).then(|| (name.into(), value.into())));
+                if !value.is_empty() {
+                    holder.insert(name.into(), value.into());
+                }
             }
             _ => id.push(word),
         }
     }
-    id.first().filter(|first| !first.starts_with('#'))?;
-    holder.insert("hpc_job".into(), id.join(" "));
+    let id = id.join(" ");
+    if id.is_empty() || id.starts_with('#') || owners::is_job_zero(&id) {
+        return None;
+    }
+    holder.insert(JOB_LABEL.into(), id);
     Some(holder)
 }
 
 #[cfg(feature = "fuzzing")]
 impl crate::Checks {
-    /// A job has an id and only labels that it may set, and reads back as itself.
+    /// Checks that each job in a job file has an id and only allowed labels, and that a printed job
+    /// parses to the same job.
     pub fn job_file(bytes: &[u8]) -> bool {
         let text = String::from_utf8_lossy(bytes);
-        let jobs: Vec<_> = text.split(['\n', '\r']).filter_map(job).collect();
+        let jobs: Vec<_> = text.split(['\n', '\r']).filter_map(parse_job).collect();
         for found in &jobs {
-            let mut line = found["hpc_job"].clone();
+            let mut line = found[JOB_LABEL].clone();
             for (name, value) in found {
                 assert_eq!(holder::refuse_label(name), None);
                 assert!(!value.is_empty() && !value.contains(char::is_control));
-                line.extend((name != "hpc_job").then(|| format!(" {name}={value}")));
+                if name != JOB_LABEL {
+                    line += &format!(" {name}={value}");
+                }
             }
-            assert_eq!(job(&line).as_ref(), Some(found));
+            assert_eq!(parse_job(&line).as_ref(), Some(found));
         }
         !jobs.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_id_of_zero_is_no_holder() {
+        let directory = tempfile::tempdir().unwrap();
+        for (name, text) in
+            [("0", "0\n"), ("1", " 00 user=root\r\n"), ("2", "0\n100\n0_1\n"), (UNKNOWN, "0")]
+        {
+            std::fs::write(directory.path().join(name), text).unwrap();
+        }
+        let claims = read(directory.path()).unwrap();
+        let jobs: Vec<_> =
+            claims.iter().map(|claim| (&*claim.id, &*claim.holder[JOB_LABEL])).collect();
+        assert_eq!(jobs, [("2", "100"), ("2", "0_1")]);
     }
 }

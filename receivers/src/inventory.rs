@@ -1,5 +1,5 @@
-//! One look at this machine's GPUs, through the receivers' own code and with deadlines. Each error
-//! says what is wrong and what to do. Needs a Tokio runtime.
+//! Reads this machine's GPUs once, with the receivers' code and with timeouts, for commands such as
+//! `doctor`. Each error says what is wrong and what to do. Needs a Tokio runtime.
 
 use std::path::Path;
 use std::time::Duration;
@@ -7,61 +7,72 @@ use std::time::Duration;
 use gpupipe_gpu::catalogue::Field;
 
 use crate::amd::Amd;
-use crate::control::Orders;
-use crate::devices::{Driver, Inbox, KernelLog, Lane, Missing, Report, STUCK, State, Supervisor};
+use crate::control::LeaseState;
+use crate::devices::node_name;
+use crate::devices::{
+    Driver, KernelLog, Lane, Missing, Report, STUCK, State, Supervisor, XidInbox,
+};
 use crate::nvml::Nvml;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
-const OPENING: Duration = Duration::from_secs(20);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// What a GPU answered.
+/// The result of reading one GPU.
 #[derive(Debug, Default)]
 #[allow(missing_docs)]
 pub struct Gpu {
     pub model: String,
     pub uuid: String,
     pub driver_version: String,
-    /// Why it is down.
+    /// The reason why the GPU is down, if it is.
     pub fault: Option<String>,
-    /// Why it has no profiling figures, as `gpu_profiling_up` says it.
+    /// The reason why the GPU has no profiling metrics, as in the labels of `gpu_profiling_up`.
     pub no_profiling: Option<&'static str>,
     pub mig_profiles: Vec<String>,
     pub sees_xids: bool,
-    /// The card's own figures.
+    /// The readings of the whole card, without those of its MIG instances.
     pub readings: Vec<(Field, f64)>,
-    /// Figures that this user may not read.
+    /// The number of fields that this user may not read.
     pub denied: u64,
 }
 
 impl From<Report> for Gpu {
     fn from(report: Report) -> Self {
         let identity = report.identity.as_deref().cloned().unwrap_or_default();
+        let uuid = if report.identity.is_some() && !identity.has_uuid() {
+            identity.substitute_uuid(&node_name(None))
+        } else {
+            identity.uuid.clone()
+        };
         let value = |&field: &Field| Some((field, report.value(field)?));
         Self {
             driver_version: identity.detail("driver_version").unwrap_or_default().into(),
             model: identity.model,
-            uuid: identity.uuid,
+            uuid,
             no_profiling: report.profiling.and_then(|profiling| profiling.reason()),
             mig_profiles: report.instances.iter().map(|mig| mig.profile.to_string()).collect(),
             sees_xids: report.sees_xids,
             readings: Field::ALL.iter().filter_map(value).collect(),
-            denied: report.missing[Missing::Denied as usize],
+            denied: report.missing[Missing::NoPermission as usize],
             fault: if let State::Down(cause) = report.state { Some(cause) } else { None },
         }
     }
 }
 
 fn lane<S: Send + 'static>(state: S) -> Result<Lane<S>, String> {
-    Lane::spawn("inventory".into(), state)
+    Lane::spawn("inventory".into(), tracing::Span::none(), state)
 }
 
-async fn look(driver: impl Driver) -> Result<Vec<Gpu>, String> {
-    let mut supervisor = lane(Supervisor::new(Box::new(driver), TIMEOUT, Inbox::default()))?;
-    let survey = supervisor.call(OPENING, |it| it.survey(Orders::default())).await.ok_or(STUCK)?;
-    survey.trouble.map_or(Ok(()), Err)?;
+async fn read_once(driver: impl Driver) -> Result<Vec<Gpu>, String> {
+    let mut supervisor = lane(Supervisor::new(Box::new(driver), TIMEOUT, XidInbox::default()))?;
+    let check = |supervisor: &mut Supervisor| supervisor.check(LeaseState::default());
+    let status = supervisor.call(OPEN_TIMEOUT, check).await.ok_or(STUCK)?;
+    if let Some(problem) = status.problem {
+        return Err(problem);
+    }
     let mut reads = Vec::new();
-    for probe in survey.probes {
+    for probe in status.probes.list {
         let mut lane = lane(())?;
         let read = move |(): &mut ()| Some(probe.upgrade()?.lock().read());
         reads.push(tokio::spawn(async move { lane.call(2 * TIMEOUT, read).await.flatten() }));
@@ -77,19 +88,26 @@ async fn look(driver: impl Driver) -> Result<Vec<Gpu>, String> {
 
 /// The GPUs that NVML lists, by index.
 pub async fn nvidia(library: &Path) -> Result<Vec<Gpu>, String> {
-    let (processes, wants_processes) = Default::default();
-    look(Nvml { library: library.into(), interval: INTERVAL, processes, wants_processes }).await
+    read_once(Nvml {
+        library: library.into(),
+        interval: INTERVAL,
+        processes: false,
+        wants_processes: Default::default(),
+    })
+    .await
 }
 
 /// The AMD GPUs in a DRM class directory, by index.
 pub async fn amd(sysfs: &Path) -> Result<Vec<Gpu>, String> {
-    look(Amd::new(sysfs.into(), crate::devices::node_name(None), INTERVAL)).await
+    read_once(Amd::new(sysfs.into(), INTERVAL)).await
 }
 
-/// How many GPUs the host engine at `host` has. The outer error is a library that does not load.
-/// Nothing is watched, so no profiler is disturbed.
+/// Counts the GPUs of the DCGM host engine at `host`. The outer error means that the library does
+/// not load, and the inner error that no engine answers. No field is watched, so no profiler is
+/// disturbed.
 pub async fn dcgm(library: Option<&Path>, host: &str) -> Result<Result<usize, String>, String> {
-    let (library, host) = (library.map(Path::to_owned), host.to_owned());
+    let library = library.map(Path::to_owned);
+    let host = host.to_owned();
     let find = move |(): &mut ()| crate::dcgm::find(library.as_deref(), &host, TIMEOUT);
     lane(())?
         .call(2 * TIMEOUT, find)
@@ -102,7 +120,7 @@ pub async fn kubelet(socket: &Path) -> Result<(usize, usize), String> {
     crate::kubelet::count_pods(socket).await
 }
 
-/// Whether XIDs can be read from this kernel log.
+/// Checks that XIDs can be read from this kernel log.
 pub fn kernel_log(path: &Path) -> Result<(), String> {
     KernelLog::open(path).map(drop)
 }

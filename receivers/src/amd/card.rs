@@ -1,75 +1,38 @@
-//! One round on one AMD GPU. Any of its files may be missing. Where a text file and `gpu_metrics`
-//! both have a figure, the file's is taken, since the kernel has already decoded it.
+//! Reads one AMD GPU from sysfs, where any of its files may be missing. If a text file and
+//! `gpu_metrics` both have a value, the text file is used, since the kernel has already decoded it.
 
-use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpupipe_gpu::catalogue::Field;
 
-use super::table::Table;
-use crate::devices::{Hold, Identity, Missing, Probe, Rate, Report, State, sum_of_parts};
+use super::gpu_metrics::Table;
+use super::partitions;
+use super::sysfs::{Reading, bytes, entries, number, text, uevent_value};
+use crate::devices::{DriverGuard, Identity, Missing, Probe, Rate, Report, State, sum_counters};
 
-/// sysfs gives a page at most.
-const MAX_FILE: u64 = 64 << 10;
-
-type Reading = Result<f64, Missing>;
-
-fn bytes(path: &Path) -> Result<Vec<u8>, Missing> {
-    let mut bytes = Vec::new();
-    match std::fs::File::open(path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)) {
-        Ok(_) => Ok(bytes),
-        Err(error) => Err(match error.kind() {
-            ErrorKind::NotFound | ErrorKind::Unsupported | ErrorKind::InvalidInput => {
-                Missing::Unsupported
-            }
-            // A GPU that is being reset gives EPERM or EBUSY.
-            _ => Missing::Failed,
-        }),
+/// The first of two readings that has a value. If both are missing, a failure is reported in
+/// preference to "unsupported".
+fn first_reading(first: Reading, second: Reading) -> Reading {
+    match first {
+        Err(Missing::Unsupported) => second,
+        Err(why) => second.or(Err(why)),
+        Ok(value) => Ok(value),
     }
-}
-
-pub(super) fn text(path: &Path) -> Result<String, Missing> {
-    let bytes = bytes(path)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\0' || c == '\u{feff}');
-    if text.is_empty() { Err(Missing::Unsupported) } else { Ok(text.into()) }
-}
-
-fn number(path: &Path) -> Reading {
-    text(path)?.parse::<i64>().map(|number| number as f64).map_err(|_| Missing::Failed)
-}
-
-/// The value of a `KEY=value` line.
-pub(super) fn fact<'a>(facts: &'a str, key: &str) -> Option<&'a str> {
-    facts.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).map(str::trim)
-}
-
-pub(super) fn entries(directory: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path()).collect()
-}
-
-/// The first reading, or why there is none.
-fn either(first: Reading, second: Reading) -> Reading {
-    first.or_else(|why| {
-        second.map_err(|other| if why == Missing::Unsupported { other } else { why })
-    })
 }
 
 pub(super) struct Gpu {
     index: u32,
     address: String,
-    /// `None` for a GPU that is no longer listed.
+    /// The GPU's sysfs directory. `None` for a GPU that is no longer listed.
     directory: Option<PathBuf>,
-    /// Unique in a fleet, for a GPU that has no id of its own.
-    fallback_uuid: String,
+
     identity: Option<Arc<Identity>>,
     interval: Duration,
-    /// Of XGMI: received, and transmitted.
-    rates: [Rate; 2],
-    _hold: Hold,
+    xgmi_received: Rate,
+    xgmi_transmitted: Rate,
+    _guard: DriverGuard,
 }
 
 impl Probe for Gpu {
@@ -79,7 +42,7 @@ impl Probe for Gpu {
                 "it has left sysfs. Look for amdgpu errors in `dmesg`".into(),
             ));
         };
-        // A read would wake it, or fail.
+        // A suspended GPU is left alone, since reading its sensors would wake it or fail.
         let asleep =
             text(&directory.join("power/runtime_status")).is_ok_and(|s| s.starts_with("suspend"));
         if !asleep || self.identity.is_none() {
@@ -87,13 +50,14 @@ impl Probe for Gpu {
         }
         let mut report =
             Report { identity: self.identity.clone(), state: State::Up, ..Report::default() };
-        let mode =
-            self.identity.as_ref().map(|own| own.detail("compute_partition").unwrap_or_default());
-        report.parts = mode.map(|mode| super::partitions::read(&directory, &self.address, mode));
+        if let Some(identity) = &self.identity {
+            let mode = identity.detail("compute_partition").unwrap_or_default();
+            report.parts = Some(partitions::read(&directory, &self.address, mode));
+        }
         if !asleep && self.identity.is_some() {
             self.fill(&directory, &mut report);
         }
-        // The memory figures are the kernel's own, and go on when the GPU does not.
+        // Memory use does not show that a GPU works: the kernel reports it even for a dead GPU.
         let answers =
             [Field::KernelActive, Field::Temperature, Field::Power].map(|f| report.value(f));
         if !asleep
@@ -111,28 +75,37 @@ impl Gpu {
         index: u32,
         address: &str,
         directory: Option<PathBuf>,
-        node: &str,
+
         interval: Duration,
-        _hold: Hold,
+        _guard: DriverGuard,
     ) -> Self {
-        let (fallback_uuid, address) = (format!("GPU-{node}-{address}"), address.into());
-        let (identity, rates) = Default::default();
-        Self { index, address, directory, fallback_uuid, identity, interval, rates, _hold }
+        Self {
+            index,
+            address: address.into(),
+            directory,
+            identity: None,
+            interval,
+            xgmi_received: Rate::default(),
+            xgmi_transmitted: Rate::default(),
+            _guard,
+        }
     }
 
-    /// `None` after a passing failure, since a missing label would start new series.
+    /// Reads the GPU's identity. Returns `None` after a temporary failure to read the UUID or the
+    /// model, since an empty device label would start new series.
     fn identify(&self, directory: &Path) -> Option<Identity> {
         let file = |name| match text(&directory.join(name)) {
             Ok(text) => Some(text),
-            Err(why) => (why == Missing::Unsupported).then(String::new),
+            Err(Missing::Unsupported) => Some(String::new()),
+            Err(_) => None,
         };
-        let uuid = match file("unique_id")? {
-            id if id.trim_start_matches('0').is_empty() => self.fallback_uuid.clone(),
-            id => format!("GPU-{id}"),
-        };
+        // Many cards have no `unique_id`, and a virtual card's is 0.
+        let id = file("unique_id")?;
+        let is_zero = id.trim_start_matches("0x").trim_start_matches('0').is_empty();
+        let uuid = if is_zero { String::new() } else { format!("GPU-{id}") };
         let model = match file("product_name")? {
             name if name.is_empty() => {
-                format!("AMD {}", fact(&file("uevent")?, "PCI_ID").unwrap_or("GPU"))
+                format!("AMD {}", uevent_value(&file("uevent")?, "PCI_ID").unwrap_or("GPU"))
             }
             name => name,
         };
@@ -154,29 +127,33 @@ impl Gpu {
             entries(&directory.join("hwmon")).into_iter().min().unwrap_or(directory.join("hwmon"));
         let file = |name: &str| number(&directory.join(name));
         let sensor = |name: &str| number(&hwmon.join(name));
-        // A sensor's number says nothing about what it measures.
+        // Sensors are found by label, since a sensor's number does not say what it measures.
         let labelled = |kind: &str, label: &str| {
-            let is_it =
+            let has_label =
                 |n: &u32| text(&hwmon.join(format!("{kind}{n}_label"))).is_ok_and(|l| l == label);
-            sensor(&format!("{kind}{}_input", (1..=8).find(is_it).ok_or(Missing::Unsupported)?))
+            sensor(&format!("{kind}{}_input", (1..=8).find(has_label).ok_or(Missing::Unsupported)?))
         };
         let celsius = |label| labelled("temp", label).map(|thousandths| thousandths / 1e3);
         let table =
             Table::parse(bytes(&directory.join("gpu_metrics")).as_deref().map_err(|why| *why));
 
-        let (used, total) = (file("mem_info_vram_used"), file("mem_info_vram_total"));
-        let hotspot = either(celsius("junction"), table.hotspot_celsius);
-        let temperature = match either(celsius("edge"), table.edge_celsius) {
+        let used = file("mem_info_vram_used");
+        let total = file("mem_info_vram_total");
+        let hotspot = first_reading(celsius("junction"), table.hotspot_celsius);
+        let temperature = match first_reading(celsius("edge"), table.edge_celsius) {
             Err(Missing::Unsupported) => hotspot,
             edge => edge,
         };
-        let microwatts = either(sensor("power1_average"), sensor("power1_input"));
+        let microwatts = first_reading(sensor("power1_average"), sensor("power1_input"));
         let [correctable, uncorrectable] = ecc_errors(&directory.join("ras"));
         for (field, reading) in [
-            (Field::KernelActive, either(file("gpu_busy_percent").map(|p| p / 100.0), table.busy)),
+            (
+                Field::KernelActive,
+                first_reading(file("gpu_busy_percent").map(|p| p / 100.0), table.busy),
+            ),
             (
                 Field::MemoryActive,
-                either(file("mem_busy_percent").map(|p| p / 100.0), table.memory_busy),
+                first_reading(file("mem_busy_percent").map(|p| p / 100.0), table.memory_busy),
             ),
             (Field::MemoryUsed, used),
             (Field::MemoryTotal, total),
@@ -184,8 +161,11 @@ impl Gpu {
             (Field::MemoryUsedRatio, total.and_then(|total| Ok(used? / total))),
             (Field::Temperature, temperature),
             (Field::HotspotTemperature, hotspot),
-            (Field::MemoryTemperature, either(celsius("mem"), table.memory_celsius)),
-            (Field::Power, either(microwatts.map(|microwatts| microwatts / 1e6), table.watts)),
+            (Field::MemoryTemperature, first_reading(celsius("mem"), table.memory_celsius)),
+            (
+                Field::Power,
+                first_reading(microwatts.map(|microwatts| microwatts / 1e6), table.watts),
+            ),
             (Field::PowerLimit, sensor("power1_cap").map(|microwatts| microwatts / 1e6)),
             (Field::Energy, table.joules),
             (Field::SmClock, labelled("freq", "sclk")),
@@ -197,8 +177,8 @@ impl Gpu {
             report.add(field, reading);
         }
 
-        let received = self.rates[0].update(table.bytes_read, self.interval);
-        let transmitted = self.rates[1].update(table.bytes_written, self.interval);
+        let received = self.xgmi_received.update(table.bytes_read, self.interval);
+        let transmitted = self.xgmi_transmitted.update(table.bytes_written, self.interval);
         if let Some((received, transmitted)) = received.zip(transmitted) {
             report.add(Field::LinkReceive, received);
             report.add(Field::LinkTransmit, transmitted);
@@ -207,7 +187,7 @@ impl Gpu {
     }
 }
 
-/// Correctable and uncorrectable, over all blocks.
+/// The correctable and the uncorrectable ECC errors, each summed over the GPU's hardware blocks.
 fn ecc_errors(ras: &Path) -> [Reading; 2] {
     let is_count = |path: &PathBuf| path.to_string_lossy().ends_with("_err_count");
     let blocks: Vec<_> =
@@ -220,6 +200,6 @@ fn ecc_errors(ras: &Path) -> [Reading; 2] {
                 .map(|n| n as f64)
                 .ok_or(Missing::Failed)
         };
-        sum_of_parts(blocks.iter().map(count))
+        sum_counters(blocks.iter().map(count))
     })
 }

@@ -1,8 +1,11 @@
 //! Reads AMD GPUs from the files that the amdgpu driver keeps in sysfs. It needs no library.
 
 mod card;
+mod gpu_metrics;
 mod partitions;
-mod table;
+mod sysfs;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,9 +19,11 @@ use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::devices::{self, Driver, Hold, Inbox, Kind, MAX_GPUS, Session, Settings, SharedProbe};
+use crate::devices::{
+    self, Driver, DriverGuard, Kind, MAX_GPUS, Session, Settings, SharedProbe, XidInbox,
+};
 
-/// The DRM class directory.
+/// The kernel's DRM class directory, which lists the graphics cards.
 pub const SYSFS: &str = "/sys/class/drm";
 
 /// `type = "amd"`
@@ -28,9 +33,9 @@ pub struct Config {
     /// The time between readings.
     interval: Period,
     /// How long a GPU may take to answer before it counts as down. Opening the driver, and a GPU's
-    /// first reading after that, get four times this.
+    /// first reading after opening, may take four times as long.
     timeout: Period,
-    /// The DRM class directory.
+    /// The kernel's DRM class directory, which has a `card<n>` entry for each GPU.
     sysfs: PathBuf,
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,
@@ -56,7 +61,7 @@ impl component::Config<dyn Receiver> for Config {
 impl Receiver for Config {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let Self { interval: Period(interval), timeout: Period(timeout), sysfs, node } = *self;
-        let driver = Amd::new(sysfs, devices::node_name(node.clone()), interval);
+        let driver = Amd::new(sysfs, interval);
         devices::start(
             driver,
             Settings { kind: Kind::Amd, interval, timeout, node, kernel_log: None },
@@ -70,20 +75,23 @@ impl Receiver for Config {
     }
 }
 
-/// Each GPU's PCI address and directory, by address.
+/// Each GPU's PCI address and sysfs directory, sorted by address.
 type Listing = Vec<(String, PathBuf)>;
 
-/// Connectors (`card0-DP-1`) and partitions, which have no PCI address, are left out.
-fn list(sysfs: &Path) -> std::io::Result<Listing> {
+/// Lists the amdgpu cards in a DRM class directory. Connectors (`card0-DP-1`) and partitions, which
+/// have no PCI address, are left out.
+fn list(drm: &Path) -> std::io::Result<Listing> {
     let gpu = |entry: std::io::Result<std::fs::DirEntry>| {
         let entry = entry.ok()?;
         entry.file_name().to_str()?.strip_prefix("card")?.parse::<u32>().ok()?;
         let directory = entry.path().join("device");
-        let facts = card::text(&directory.join("uevent")).ok()?;
-        let address = card::fact(&facts, "PCI_SLOT_NAME")?;
-        (card::fact(&facts, "DRIVER")? == "amdgpu").then(|| (address.to_owned(), directory))
+        let uevent = sysfs::text(&directory.join("uevent")).ok()?;
+        if sysfs::uevent_value(&uevent, "DRIVER")? != "amdgpu" {
+            return None;
+        }
+        Some((sysfs::uevent_value(&uevent, "PCI_SLOT_NAME")?.to_owned(), directory))
     };
-    let mut gpus: Listing = std::fs::read_dir(sysfs)?.filter_map(gpu).collect();
+    let mut gpus: Listing = std::fs::read_dir(drm)?.filter_map(gpu).collect();
     gpus.sort();
     gpus.dedup_by(|a, b| a.0 == b.0);
     Ok(gpus)
@@ -91,25 +99,26 @@ fn list(sysfs: &Path) -> std::io::Result<Listing> {
 
 pub(crate) struct Amd {
     sysfs: PathBuf,
-    node: String,
     interval: Duration,
-    /// By index, which a GPU keeps when one before it vanishes.
+    /// The PCI address of every GPU seen so far. A GPU's index is its position here, so a GPU keeps
+    /// its index when an earlier GPU vanishes.
     addresses: Vec<String>,
 }
 
 impl Amd {
-    pub(crate) fn new(sysfs: PathBuf, node: String, interval: Duration) -> Self {
-        Self { sysfs, node, interval, addresses: Vec::new() }
+    pub(crate) fn new(sysfs: PathBuf, interval: Duration) -> Self {
+        Self { sysfs, interval, addresses: Vec::new() }
     }
 }
 
 impl Driver for Amd {
-    fn open(&mut self, hold: &Hold, _: &Inbox) -> Result<Box<dyn Session>, String> {
+    fn open(&mut self, guard: &DriverGuard, _: &XidInbox) -> Result<Box<dyn Session>, String> {
         let advice = "Load the amdgpu driver, or set `sysfs` to the DRM class directory. With no \
                       GPU, try `gpupipe demo`";
         let place = self.sysfs.display();
         let listing = list(&self.sysfs)
             .map_err(|error| format!("cannot read {place} ({error}). {advice}"))?;
+        tracing::debug!(sysfs = %place, cards = listing.len(), "listed the amdgpu cards");
         if listing.is_empty() {
             return Err(format!("there is no AMD GPU in {place}. {advice}"));
         }
@@ -118,24 +127,24 @@ impl Driver for Amd {
                 self.addresses.push(address.clone());
             }
         }
-        let probe = |(index, address): (u32, &String)| -> SharedProbe {
-            let directory =
-                listing.iter().find(|(known, _)| known == address).map(|(_, d)| d.clone());
-            let gpu = Gpu::new(index, address, directory, &self.node, self.interval, hold.clone());
-            Arc::new(Mutex::new(gpu))
-        };
-        let probes = (0..).zip(&self.addresses).map(probe).collect();
-        Ok(Box::new(Listed { sysfs: self.sysfs.clone(), listing, probes }))
+        let mut probes: Vec<SharedProbe> = Vec::new();
+        for (index, address) in (0..).zip(&self.addresses) {
+            let listed = listing.iter().find(|(known, _)| known == address);
+            let directory = listed.map(|(_, directory)| directory.clone());
+            let gpu = Gpu::new(index, address, directory, self.interval, guard.clone());
+            probes.push(Arc::new(Mutex::new(gpu)));
+        }
+        Ok(Box::new(AmdSession { sysfs: self.sysfs.clone(), listing, probes }))
     }
 }
 
-struct Listed {
+struct AmdSession {
     sysfs: PathBuf,
     listing: Listing,
     probes: Vec<SharedProbe>,
 }
 
-impl Session for Listed {
+impl Session for AmdSession {
     fn probes(&self) -> &[SharedProbe] {
         &self.probes
     }

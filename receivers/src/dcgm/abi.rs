@@ -1,7 +1,7 @@
-//! DCGM's C structs, which are the same from 3.1 to 4.6 but for the health response. Each begins
-//! with a word that holds its size and version, and DCGM refuses a wrong one.
+//! DCGM's C structs, which are the same from 3.1 to 4.6 but for the health response. Each struct
+//! begins with a word that holds its size and version, and DCGM refuses a wrong word.
 
-/// Entity groups.
+// DCGM's entity groups, which are the kinds of device that a field can belong to.
 pub(super) const GPU: u32 = 1;
 pub(super) const GPU_INSTANCE: u32 = 4;
 pub(super) const COMPUTE_INSTANCE: u32 = 5;
@@ -9,7 +9,7 @@ pub(super) const COMPUTE_INSTANCE: u32 = 5;
 pub(super) const MAX_DEVICES: usize = 32;
 pub(super) const MAX_FIELDS_IN_GROUP: usize = 128;
 
-/// A struct that DCGM fills in. All zeros is a valid value of it.
+/// A struct that DCGM fills in. All zeros must be a valid value of the struct.
 pub(super) trait Versioned: Sized {
     const VERSION: u32;
     const WORD: u32 = size_of::<Self>() as u32 | Self::VERSION << 24;
@@ -42,9 +42,9 @@ pub(super) struct Value {
     pub bytes: [u8; 4096],
 }
 
-/// What a callback is given.
+/// A sample from a field's history, as `dcgmGetValuesSince_v2` passes it to a callback.
 #[repr(C)]
-pub(super) struct PastValue {
+pub(super) struct HistoryValue {
     pub version: u32,
     pub field: u16,
     pub kind: u16,
@@ -89,13 +89,13 @@ pub(super) struct MetricGroup {
     pub fields: [u16; 64],
 }
 
-/// DCGM 3 has room for 64 incidents, and DCGM 4 for 1,024.
+/// The result of a health check. DCGM 3 has room for 64 incidents, and DCGM 4 for 1,024.
 #[repr(C)]
-pub(super) struct Health<const ROOM: usize> {
+pub(super) struct Health<const CAPACITY: usize> {
     pub version: u32,
     pub overall: u32,
     pub count: u32,
-    pub incidents: [Incident; ROOM],
+    pub incidents: [Incident; CAPACITY],
 }
 
 #[repr(C)]
@@ -111,7 +111,7 @@ pub(super) struct Incident {
 pub(super) struct Peers {
     pub version: u32,
     pub count: u32,
-    /// A GPU's id, and its status towards each GPU.
+    /// One row for each GPU: the GPU's id, and then its peer-to-peer status towards each GPU.
     pub gpus: [[u32; 1 + MAX_DEVICES]; MAX_DEVICES],
 }
 
@@ -124,11 +124,11 @@ macro_rules! versions {
     )*};
 }
 
-// The words are those that DCGM's headers give.
+// Checks each struct's size at compile time, against the version word in DCGM's headers.
 versions! {
     ConnectParams: 2, 0x0200_0010;
     Value: 2, 0x0200_1020;
-    PastValue: 1, 0x0100_1018;
+    HistoryValue: 1, 0x0100_1018;
     Hierarchy: 2, 0x0201_1f08;
     MetricGroups: 3, 0x0300_0560;
     Health<64>: 4, 0x0401_050c;

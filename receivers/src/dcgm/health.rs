@@ -1,4 +1,4 @@
-//! DCGM's health watches, and its view of which GPUs reach each other.
+//! Reads DCGM's health watches, and the NVLink peer-to-peer status between GPUs.
 
 use gpupipe_gpu::catalogue::Field;
 
@@ -6,9 +6,9 @@ use super::abi::{Incident, MAX_DEVICES};
 use super::library::{Code, Engine, Group, Result};
 use crate::devices::{Key, Report};
 
-/// Every system; an incident of the GPU as a whole has this too.
+/// The mask of all health systems. DCGM also uses this value for an incident of the whole GPU.
 const ALL: u32 = u32::MAX;
-/// Those that DCGM implements.
+/// The health systems that DCGM implements, each with its `watch` label.
 const WATCHES: [(u32, &str); 8] = [
     (0x1, "pcie"),
     (0x2, "nvlink"),
@@ -20,7 +20,7 @@ const WATCHES: [(u32, &str); 8] = [
     (ALL, "all"),
 ];
 
-/// The `dcgmError_t` values that a health watch gives, without their `DCGM_FR_`.
+/// The `error` label for a `dcgmError_t`: DCGM's name without `DCGM_FR_`, or else the number.
 fn error_name(code: u32) -> String {
     let name = match code {
         1 => "unknown",
@@ -61,10 +61,26 @@ fn error_name(code: u32) -> String {
     name.into()
 }
 
-/// The system, result and error of each incident since the last check.
-fn check(group: &Group) -> Result<Vec<(u32, u32, u32)>> {
+/// The parts of a health incident that are reported.
+struct Finding {
+    system: u32,
+    /// 0 for a pass, 10 for a warning, and 20 for a failure.
+    health: u32,
+    error: u32,
+}
+
+/// Lists the incidents since the last health check.
+fn check(group: &Group) -> Result<Vec<Finding>> {
     let brief = |incidents: &[Incident], count: u32| {
-        incidents.iter().take(count as usize).map(|i| (i.system, i.health, i.code)).collect()
+        incidents
+            .iter()
+            .take(count as usize)
+            .map(|incident| Finding {
+                system: incident.system,
+                health: incident.health,
+                error: incident.code,
+            })
+            .collect()
     };
     match group.health::<1024>() {
         Err(Code::WRONG_VERSION) => {
@@ -74,7 +90,7 @@ fn check(group: &Group) -> Result<Vec<(u32, u32, u32)>> {
     }
 }
 
-/// The first check only sets a baseline.
+/// Starts the health watches, and runs the first check, which only sets DCGM's baseline.
 pub(super) fn begin(group: &Group) -> Result<()> {
     group.watch_health(ALL)?;
     check(group).map(drop)
@@ -85,12 +101,13 @@ pub(super) fn read(group: &Group, report: &mut Report) -> Result<()> {
     let watch_of =
         |system| if WATCHES.iter().any(|(known, _)| *known == system) { system } else { ALL };
     for (system, name) in WATCHES {
-        let own =
-            incidents.iter().filter(|&&(other, result, _)| watch_of(other) == system && result > 0);
+        let failed =
+            incidents.iter().filter(|found| watch_of(found.system) == system && found.health > 0);
         let key = Key::from(Field::HealthStatus).tagged("watch", name);
-        match own.max_by_key(|(_, result, _)| result) {
-            Some(&(_, result, code)) => {
-                report.add(key.tagged("error", error_name(code)), Ok(f64::from(result) / 10.0))
+        match failed.max_by_key(|found| found.health) {
+            Some(worst) => {
+                let key = key.tagged("error", error_name(worst.error));
+                report.add(key, Ok(f64::from(worst.health) / 10.0))
             }
             None => report.add(key, Ok(0.0)),
         };

@@ -1,4 +1,4 @@
-//! The calls into DCGM, made safe. Any of them may block.
+//! Safe wrappers around DCGM's C functions. Any call may block.
 
 #![allow(unsafe_code, reason = "FFI")]
 
@@ -9,8 +9,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::abi::{self, ConnectParams, Entity, MAX_DEVICES, PastValue, Value, Versioned};
-use crate::devices::Hold;
+use super::abi::{self, ConnectParams, Entity, HistoryValue, MAX_DEVICES, Value, Versioned};
+use crate::devices::DriverGuard;
 
 /// A `dcgmReturn_t` other than success.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,7 +18,7 @@ pub(super) struct Code(pub i32);
 
 impl Code {
     pub(super) const BAD_PARAMETER: Self = Self(-1);
-    /// Also stands for a symbol that the library lacks.
+    /// DCGM's "not supported", also used here for a symbol that the library lacks.
     pub(super) const NOT_SUPPORTED: Self = Self(-6);
     pub(super) const UNINITIALIZED: Self = Self(-10);
     pub(super) const WRONG_VERSION: Self = Self(-12);
@@ -36,7 +36,7 @@ impl Code {
     pub(super) const PAUSED: Self = Self(-54);
     pub(super) const NO_NVML: Self = Self(-56);
 
-    /// Whether the connection, and all that was made through it, has gone.
+    /// Whether this error means that the connection is gone, with all its groups and watches.
     pub(super) fn ends_connection(self) -> bool {
         [Self::DISCONNECTED, Self::UNINITIALIZED].contains(&self)
     }
@@ -44,11 +44,12 @@ impl Code {
 
 pub(super) type Result<T> = std::result::Result<T, Code>;
 
-/// Calls a function of the library. Each use gives the argument types of DCGM's header, and pointers
-/// to as much memory as the function is told that it has.
+/// Calls a DCGM function. The caller must give the argument types of DCGM's header, and pointers to
+/// buffers as large as the sizes passed with them.
 macro_rules! call {
     ($library:expr, $name:ident($($argument:expr => $kind:ty),*)) => {
-        // SAFETY: the arguments are as above, and DCGM is thread-safe.
+        // SAFETY: the caller gives the header's types and large enough buffers, and DCGM is
+        // thread-safe.
         unsafe {
             match $library.0.get::<unsafe extern "C" fn($($kind),*) -> i32>(stringify!($name).as_bytes()) {
                 Ok(function) => match function($($argument),*) {
@@ -61,8 +62,9 @@ macro_rules! call {
     };
 }
 
-/// On the heap, since some are a megabyte.
-fn blank<T: Versioned>() -> Box<T> {
+/// Allocates a zeroed DCGM struct with its version word set. The struct is made directly on the
+/// heap, since some of DCGM's structs take a megabyte.
+fn zeroed_versioned<T: Versioned>() -> Box<T> {
     // SAFETY: the layout is `T`'s, all zeros is a valid `T`, and it begins with its version word.
     unsafe {
         let memory = std::alloc::alloc_zeroed(Layout::new::<T>());
@@ -74,12 +76,13 @@ fn blank<T: Versioned>() -> Box<T> {
     }
 }
 
-/// Names are unique across a host engine and all of its clients.
+/// A random name for a group. Group names must be unique among all clients of a host engine.
 fn unique_name() -> CString {
     CString::new(format!("gpupipe-{:016x}", fastrand::u64(..))).unwrap_or_default()
 }
 
-/// It is never unloaded, since it can leave threads behind. It opens and closes NVML by itself.
+/// The loaded DCGM library. The library is never unloaded, since it can leave threads running. DCGM
+/// opens and closes NVML by itself.
 pub(super) struct Library(ManuallyDrop<libloading::Library>);
 
 impl Library {
@@ -89,7 +92,12 @@ impl Library {
     }
 
     /// Connects to `host`, or starts an embedded engine if that is empty.
-    pub(super) fn connect(self, host: &str, timeout: Duration, hold: &Hold) -> Result<Arc<Engine>> {
+    pub(super) fn connect(
+        self,
+        host: &str,
+        timeout: Duration,
+        guard: &DriverGuard,
+    ) -> Result<Arc<Engine>> {
         const AUTOMATIC: u32 = 1;
         call!(self, dcgmInit())?;
         let mut handle = 0;
@@ -111,21 +119,21 @@ impl Library {
             library: self,
             handle,
             embedded: host.is_empty(),
-            _hold: hold.clone(),
+            _guard: guard.clone(),
         }))
     }
 }
 
-/// A host engine, embedded or not.
+/// A connection to a DCGM host engine, which is either embedded or a separate nv-hostengine.
 pub(super) struct Engine {
     library: Library,
     handle: usize,
     embedded: bool,
-    _hold: Hold,
+    _guard: DriverGuard,
 }
 
 /// As [`call`], with the engine's handle first.
-macro_rules! ask {
+macro_rules! call_engine {
     ($engine:expr, $name:ident($($argument:expr => $kind:ty),*)) => {
         call!($engine.library, $name($engine.handle => usize $(, $argument => $kind)*))
     };
@@ -134,50 +142,57 @@ macro_rules! ask {
 impl Drop for Engine {
     fn drop(&mut self) {
         if self.embedded {
-            ask!(self, dcgmStopEmbedded()).ok();
+            call_engine!(self, dcgmStopEmbedded()).ok();
             call!(self.library, dcgmShutdown()).ok();
         } else {
-            // Not `dcgmShutdown`, which would end other receivers' connections too.
-            ask!(self, dcgmDisconnect()).ok();
+            // `dcgmShutdown` is not called, since it would end other receivers' connections too.
+            call_engine!(self, dcgmDisconnect()).ok();
         }
     }
 }
 
 impl Engine {
     pub(super) fn gpus(&self) -> Result<Vec<u32>> {
-        let (mut ids, mut count) = ([0; MAX_DEVICES], 0);
-        ask!(self, dcgmGetAllSupportedDevices(ids.as_mut_ptr() => *mut u32, &raw mut count => *mut i32))?;
+        let mut ids = [0; MAX_DEVICES];
+        let mut count = 0;
+        call_engine!(self, dcgmGetAllSupportedDevices(ids.as_mut_ptr() => *mut u32, &raw mut count => *mut i32))?;
         Ok(ids.into_iter().take(count.try_into().unwrap_or(0)).collect())
     }
 
     pub(super) fn hierarchy(&self) -> Result<Box<abi::Hierarchy>> {
-        let mut out = blank();
-        ask!(self, dcgmGetGpuInstanceHierarchy(&raw mut *out => *mut abi::Hierarchy)).map(|()| out)
+        let mut out = zeroed_versioned();
+        call_engine!(self, dcgmGetGpuInstanceHierarchy(&raw mut *out => *mut abi::Hierarchy))
+            .map(|()| out)
     }
 
     pub(super) fn peers(&self) -> Result<Box<abi::Peers>> {
-        let mut out = blank();
-        ask!(self, dcgmGetNvLinkP2PStatus(&raw mut *out => *mut abi::Peers)).map(|()| out)
+        let mut out = zeroed_versioned();
+        call_engine!(self, dcgmGetNvLinkP2PStatus(&raw mut *out => *mut abi::Peers)).map(|()| out)
     }
 
     pub(super) fn profiling_fields(&self, gpu: u32) -> Result<Vec<u16>> {
-        let mut out = blank::<abi::MetricGroups>();
+        let mut out = zeroed_versioned::<abi::MetricGroups>();
         out.gpu = gpu;
-        ask!(self, dcgmProfGetSupportedMetricGroups(&raw mut *out => *mut abi::MetricGroups))?;
+        call_engine!(self, dcgmProfGetSupportedMetricGroups(&raw mut *out => *mut abi::MetricGroups))?;
         let groups = out.groups.iter().take(out.count as usize);
         Ok(groups.flat_map(|group| group.fields.into_iter().take(group.count as usize)).collect())
     }
 
     pub(super) fn set_paused(&self, paused: bool) -> Result<()> {
-        if paused { ask!(self, dcgmProfPause()) } else { ask!(self, dcgmProfResume()) }
+        if paused {
+            call_engine!(self, dcgmProfPause())
+        } else {
+            call_engine!(self, dcgmProfResume())
+        }
     }
 
     /// Waits until every watched field has a first value.
     pub(super) fn update(&self) -> Result<()> {
-        ask!(self, dcgmUpdateAllFields(1 => i32))
+        call_engine!(self, dcgmUpdateAllFields(1 => i32))
     }
 
-    /// The newest value of each field, in any order. `live` asks the driver, and needs no watch.
+    /// Reads the newest value of each field, in any order. With `live`, DCGM asks the driver
+    /// directly, so the fields need no watch.
     pub(super) fn latest(
         &self,
         mut entity: Entity,
@@ -186,9 +201,10 @@ impl Engine {
     ) -> Result<Vec<Value>> {
         let mut values = Vec::new();
         for fields in fields.chunks(abi::MAX_FIELDS_IN_GROUP) {
-            let (start, mut ids) = (values.len(), fields.to_vec());
-            values.extend(fields.iter().map(|_| *blank::<Value>()));
-            ask!(self, dcgmEntitiesGetLatestValues(
+            let start = values.len();
+            let mut ids = fields.to_vec();
+            values.extend(fields.iter().map(|_| *zeroed_versioned::<Value>()));
+            call_engine!(self, dcgmEntitiesGetLatestValues(
                 &raw mut entity => *mut Entity, 1 => u32,
                 ids.as_mut_ptr() => *mut u16, ids.len() as u32 => u32,
                 live.into() => u32, values[start..].as_mut_ptr() => *mut Value
@@ -199,18 +215,21 @@ impl Engine {
 
     pub(super) fn group(self: &Arc<Self>, entities: &[Entity]) -> Result<Group> {
         const EMPTY: u32 = 1;
-        let (name, mut id) = (unique_name(), 0);
-        ask!(self, dcgmGroupCreate(EMPTY => u32, name.as_ptr() => *const c_char, &raw mut id => *mut usize))?;
+        let name = unique_name();
+        let mut id = 0;
+        call_engine!(self, dcgmGroupCreate(EMPTY => u32, name.as_ptr() => *const c_char, &raw mut id => *mut usize))?;
         let group = Group { engine: self.clone(), id };
         for entity in entities {
-            ask!(self, dcgmGroupAddEntity(id => usize, entity.group => u32, entity.id => u32))?;
+            call_engine!(self, dcgmGroupAddEntity(id => usize, entity.group => u32, entity.id => u32))?;
         }
         Ok(group)
     }
 
     pub(super) fn field_group(self: &Arc<Self>, fields: &[u16]) -> Result<FieldGroup> {
-        let (name, mut fields, mut id) = (unique_name(), fields.to_vec(), 0);
-        ask!(self, dcgmFieldGroupCreate(
+        let name = unique_name();
+        let mut fields = fields.to_vec();
+        let mut id = 0;
+        call_engine!(self, dcgmFieldGroupCreate(
             fields.len() as i32 => i32, fields.as_mut_ptr() => *mut u16,
             name.as_ptr() => *const c_char, &raw mut id => *mut usize
         ))?;
@@ -226,11 +245,11 @@ pub(super) struct FieldGroup {
 
 impl Drop for FieldGroup {
     fn drop(&mut self) {
-        ask!(self.engine, dcgmFieldGroupDestroy(self.id => usize)).ok();
+        call_engine!(self.engine, dcgmFieldGroupDestroy(self.id => usize)).ok();
     }
 }
 
-/// A group of entities.
+/// A DCGM group of GPUs and MIG instances, which is destroyed when dropped.
 pub(super) struct Group {
     engine: Arc<Engine>,
     id: usize,
@@ -238,11 +257,11 @@ pub(super) struct Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        ask!(self.engine, dcgmGroupDestroy(self.id => usize)).ok();
+        call_engine!(self.engine, dcgmGroupDestroy(self.id => usize)).ok();
     }
 }
 
-/// While this lives, DCGM samples these fields of this group.
+/// A request that DCGM sample some fields of a group. Sampling stops when the watch is dropped.
 pub(super) struct Watch {
     group: Arc<Group>,
     pub fields: Arc<FieldGroup>,
@@ -250,61 +269,61 @@ pub(super) struct Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        ask!(self.group.engine, dcgmUnwatchFields(self.group.id => usize, self.fields.id => usize))
+        call_engine!(self.group.engine, dcgmUnwatchFields(self.group.id => usize, self.fields.id => usize))
             .ok();
     }
 }
 
 impl Group {
-    /// Samples are kept for `keep`.
+    /// Asks DCGM to sample `fields` once in each `period`, and to keep the samples for `retention`.
     pub(super) fn watch(
         self: &Arc<Self>,
         fields: &Arc<FieldGroup>,
         period: Duration,
-        keep: Duration,
+        retention: Duration,
     ) -> Result<Watch> {
-        ask!(self.engine, dcgmWatchFields(
+        call_engine!(self.engine, dcgmWatchFields(
             self.id => usize, fields.id => usize, period.as_micros() as i64 => i64,
-            keep.as_secs_f64() => f64, 0 => i32
+            retention.as_secs_f64() => f64, 0 => i32
         ))?;
         Ok(Watch { group: self.clone(), fields: fields.clone() })
     }
 
     pub(super) fn watch_health(&self, systems: u32) -> Result<()> {
-        ask!(self.engine, dcgmHealthSet(self.id => usize, systems => u32))
+        call_engine!(self.engine, dcgmHealthSet(self.id => usize, systems => u32))
     }
 
-    pub(super) fn health<const ROOM: usize>(&self) -> Result<Box<abi::Health<ROOM>>>
+    pub(super) fn health<const CAPACITY: usize>(&self) -> Result<Box<abi::Health<CAPACITY>>>
     where
-        abi::Health<ROOM>: Versioned,
+        abi::Health<CAPACITY>: Versioned,
     {
-        let mut out = blank();
-        ask!(self.engine, dcgmHealthCheck(self.id => usize, &raw mut *out => *mut abi::Health<ROOM>))?;
+        let mut out = zeroed_versioned();
+        call_engine!(self.engine, dcgmHealthCheck(self.id => usize, &raw mut *out => *mut abi::Health<CAPACITY>))?;
         Ok(out)
     }
 }
 
-type Visit<'a> = &'a mut dyn FnMut(&PastValue);
-type Callback = unsafe extern "C" fn(u32, u32, *const PastValue, i32, *mut c_void) -> i32;
+type Visit<'a> = &'a mut dyn FnMut(&HistoryValue);
+type Callback = unsafe extern "C" fn(u32, u32, *const HistoryValue, i32, *mut c_void) -> i32;
 
 impl Watch {
-    /// Visits the samples from this many microseconds after 1970.
+    /// Calls `visit` for each sample taken since `micros`, in microseconds since 1970.
     pub(super) fn since(&self, micros: i64, mut visit: Visit<'_>) -> Result<()> {
         unsafe extern "C" fn each(
             _: u32,
             _: u32,
-            values: *const PastValue,
+            values: *const HistoryValue,
             count: i32,
             visit: *mut c_void,
         ) -> i32 {
             for nth in 0..usize::try_from(count).unwrap_or(0) {
-                // SAFETY: DCGM passes `count` values, and the pointer that it was given below.
+                // SAFETY: DCGM passes `count` values, and the pointer to `visit` that it was given.
                 unsafe { (*visit.cast::<Visit<'_>>())(&*values.add(nth)) }
             }
             0
         }
         let mut next = 0;
-        ask!(self.group.engine, dcgmGetValuesSince_v2(
+        call_engine!(self.group.engine, dcgmGetValuesSince_v2(
             self.group.id => usize, self.fields.id => usize, micros => i64, &raw mut next => *mut i64,
             each => Callback, (&raw mut visit).cast() => *mut c_void
         ))

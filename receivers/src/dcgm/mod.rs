@@ -1,7 +1,8 @@
 //! Reads NVIDIA GPUs through DCGM, which is loaded at run time: embedded, or as a client of
-//! nv-hostengine. It is the only source of profiling figures before Hopper.
+//! nv-hostengine. DCGM is the only source of profiling metrics before Hopper.
 
 mod abi;
+mod connection;
 mod health;
 mod library;
 mod liveness;
@@ -16,6 +17,7 @@ mod xids;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use connection::Dcgm;
 use gpupipe_gpu::dcgm::Counters;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
@@ -23,7 +25,6 @@ use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use selection::Selection;
 use serde::Deserialize;
-use session::Dcgm;
 pub(crate) use session::find;
 
 use crate::devices::{self, Kind, Settings, resolve_library};
@@ -38,13 +39,13 @@ pub struct Config {
     /// The time between readings.
     interval: Period,
     /// How long a GPU may take to answer before it counts as down. Opening the driver, and a GPU's
-    /// first reading after that, get four times this.
+    /// first reading after opening, may take four times as long.
     timeout: Period,
-    /// A path, or a file name for the system's loader to find. By default `libdcgm.so.4`, else
-    /// `.3`.
+    /// The DCGM library: a path, or a file name for the system's loader to find. By default
+    /// `libdcgm.so.4`, or else `libdcgm.so.3`.
     library: Option<PathBuf>,
-    /// nv-hostengine, as `host[:port]` or the path of its socket. By default an embedded one, which
-    /// needs root to profile.
+    /// The nv-hostengine to connect to, as `host[:port]` or the path of its socket. By default
+    /// gpupipe embeds a host engine, which needs root to profile.
     host: String,
     /// A dcgm-exporter counters file, to read only its fields. By default the whole catalogue.
     counters: PathBuf,
@@ -54,14 +55,13 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (library, host, counters, node) = Default::default();
         Self {
             interval: Period::seconds(10),
             timeout: Period::seconds(5),
-            library,
-            host,
-            counters,
-            node,
+            library: None,
+            host: String::new(),
+            counters: PathBuf::new(),
+            node: None,
         }
     }
 }
@@ -91,19 +91,15 @@ impl component::Config<dyn Receiver> for Config {
             .map(|path| Counters::load(&path, &context.files));
         let counters = counters.transpose()?;
         for name in counters.iter().flat_map(|counters| &counters.skipped) {
-            tracing::warn!(
-                "receiver `{}`: {name} is not a field of a GPU, and is not read",
-                context.meter.name()
-            );
+            tracing::warn!(parent: context.meter.span(), "{name} is not a field of a GPU, and is not read");
         }
         let driver = Dcgm {
-            name: context.meter.name().into(),
             library: library.map(|library| resolve_library(&library, context)),
             host,
             interval,
             timeout,
             selection: Arc::new(Selection::of(counters.as_ref())),
-            past: Arc::default(),
+            history: Arc::default(),
         };
         let settings = Settings { kind: Kind::Dcgm, interval, timeout, node, kernel_log: None };
         Ok(Box::new(Built { driver, settings }))

@@ -1,16 +1,18 @@
-//! One round on one GPU.
+//! Reads one NVIDIA GPU through DCGM.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::{Entity, GPU, Value};
+use super::connection::Connection;
 use super::library::{Code, Result};
 use super::liveness::{LOST, Liveness};
-use super::session::Connection;
-use super::watches::{Layout, Watches};
+use super::watches::{MigLayout, Watches};
 use super::{health, xids};
-use crate::devices::{Figure, Identity, Part, Probe, Report, Silence, State};
+use crate::devices::{Identity, MetricRef, Part, Probe, Report, SilenceDetector, State};
 
+// DCGM's ids of the fields that identify a GPU.
+const UUID: u16 = 54;
 const MINOR_NUMBER: u16 = 55;
 const NVML_INDEX: u16 = 52;
 
@@ -20,7 +22,7 @@ pub(super) struct Gpu {
     identity: Option<Arc<Identity>>,
     watches: Option<Watches>,
     liveness: Liveness,
-    silence: Silence,
+    silence: SilenceDetector,
 }
 
 impl Drop for Gpu {
@@ -52,12 +54,19 @@ impl Probe for Gpu {
 impl Gpu {
     pub(super) fn new(connection: Arc<Connection>, id: u32) -> Self {
         // XIDs count from now, unless an earlier connection was already counting.
-        connection.settings.past.xids.lock().entry(id).or_default();
-        let (identity, watches, liveness, silence) = Default::default();
-        Self { connection, entity: Entity { group: GPU, id }, identity, watches, liveness, silence }
+        connection.settings.history.xids.lock().entry(id).or_default();
+        Self {
+            connection,
+            entity: Entity { group: GPU, id },
+            identity: None,
+            watches: None,
+            liveness: Liveness::default(),
+            silence: SilenceDetector::default(),
+        }
     }
 
-    /// `None` if it is blank.
+    /// Reads the GPU's identity. Returns `None` while DCGM gives a temporary blank for the UUID. A
+    /// GPU that has no UUID at all gets an empty one.
     fn identify(&self) -> Result<Option<Identity>> {
         let Connection { engine, settings, .. } = &*self.connection;
         let mut ids: Vec<_> = settings.selection.details.iter().map(|(id, _)| *id).collect();
@@ -65,7 +74,7 @@ impl Gpu {
         ids.sort_unstable();
         ids.dedup();
         let values = match engine.latest(self.entity, &ids, true) {
-            // One field that the engine does not know fails them all.
+            // A field that the engine does not know fails the whole call, so ask for each alone.
             Err(Code::BAD_PARAMETER | Code::UNKNOWN_FIELD) => ids
                 .iter()
                 .flat_map(|&id| engine.latest(self.entity, &[id], true))
@@ -81,35 +90,39 @@ impl Gpu {
             details: settings.selection.details.iter().filter_map(found).collect(),
             ..Identity::default()
         };
-        let Some(uuid) = identity.detail("gpu_uuid") else { return Ok(None) };
-        identity.uuid = uuid.into();
+        let lacks_uuid = values.iter().any(|value| value.field == UUID && value.is_absent());
+        match identity.detail("gpu_uuid") {
+            Some(uuid) => identity.uuid = uuid.into(),
+            None if lacks_uuid => {}
+            None => return Ok(None),
+        }
         identity.model = identity.detail("model").unwrap_or_default().into();
         identity.details.retain(|(label, _)| label != "gpu_uuid" && label != "model");
         identity.details.push(("vendor".into(), "nvidia".into()));
         Ok(Some(identity))
     }
 
-    /// Whether XIDs can be had.
+    /// Moves the GPU's new XIDs to the inbox. Returns false if DCGM failed to give them.
     fn drain_xids(&self) -> bool {
-        let known = self.watches.as_ref().zip(self.identity.as_ref());
-        known.is_none_or(|(watches, identity)| {
-            xids::read(&self.connection, &watches.xids, self.entity, &identity.uuid).is_ok()
-        })
+        let (Some(watches), Some(identity)) = (&self.watches, &self.identity) else { return true };
+        xids::read(&self.connection, &watches.xids, self.entity, identity).is_ok()
     }
 
     fn fill(&mut self, report: &mut Report) -> Result<State> {
         let connection = self.connection.clone();
-        // First, since the XID that matters most comes with a GPU that no longer answers.
+        // XIDs are read first, since the most important XID comes from a GPU that no longer
+        // answers.
         let sees_xids = self.drain_xids();
         if !connection.listed.lock().contains(&self.entity.id) {
             return Err(Code::GPU_LOST);
-        } else if self.identity.is_none() {
+        }
+        if self.identity.is_none() {
             self.identity = self.identify()?.map(Arc::new);
         }
         if self.identity.is_none() {
-            return Ok(self.liveness.judge(&connection, report, 0));
+            return Ok(self.liveness.state(&connection, report, 0));
         }
-        let layout = Layout::of(&connection, self.entity)?;
+        let layout = MigLayout::of(&connection, self.entity)?;
         let watches = match self.watches.take().filter(|watches| watches.layout == layout) {
             Some(watches) => watches,
             None => Watches::begin(&connection, self.entity, layout)?,
@@ -118,12 +131,13 @@ impl Gpu {
         report.sees_xids = sees_xids;
         report.instances = watches.instances.iter().map(|(_, instance)| instance.clone()).collect();
         let model = self.identity.as_ref().map_or("", |identity| &identity.model);
-        report.parts = Some(report.instances.iter().map(|own| Part::of(own, model)).collect());
+        report.parts =
+            Some(report.instances.iter().map(|instance| Part::of(instance, model)).collect());
 
-        let plain: Vec<_> =
-            connection.plain.iter().flat_map(|group| group.fields.clone()).collect();
-        let newest = watches.read(&connection, self.entity, &plain, report)?;
-        let state = self.liveness.judge(&connection, report, newest);
+        let basic: Vec<_> =
+            connection.basic.iter().flat_map(|group| group.fields.clone()).collect();
+        let newest = watches.read(&connection, self.entity, &basic, report)?;
+        let state = self.liveness.state(&connection, report, newest);
         if state != State::Up {
             report.readings.clear();
             return Ok(state);
@@ -133,10 +147,10 @@ impl Gpu {
         if !fields.is_empty() {
             let before = report.readings.len();
             or_missing(watches.read(&connection, self.entity, &fields, report), report)?;
-            watches.profiler.note(report.readings.len() > before);
+            watches.profiler.record_reading(report.readings.len() > before);
         }
         report.profiling = watches.profiler.state();
-        if self.silence.review(report) {
+        if self.silence.remove_false_zeros(report) {
             watches.profiler.restart();
         }
         if report.profiling != watches.profiler.state() {
@@ -152,14 +166,16 @@ impl Gpu {
         if selection.peers {
             or_missing(health::read_peers(&connection.engine, self.entity.id, report), report)?;
         }
-        let is_unasked =
-            |figure: &Figure| selection.figures.iter().any(|w| !w.reported && w.figure == *figure);
-        report.readings.retain(|reading| !is_unasked(&reading.key.figure));
+        let is_unasked = |metric: &MetricRef| {
+            selection.fields.iter().any(|field| !field.reported && field.metric == *metric)
+        };
+        report.readings.retain(|reading| !is_unasked(&reading.key.metric));
         Ok(State::Up)
     }
 }
 
-/// A part that fails costs only itself, unless the connection has gone.
+/// Counts a failed call as a missing reading, so that the GPU's other readings still go out. Only a
+/// lost connection stays an error.
 fn or_missing<T>(result: Result<T>, report: &mut Report) -> Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),

@@ -1,4 +1,4 @@
-//! What to read: the whole catalogue, or what a counters file lists.
+//! Chooses the DCGM fields to read: the whole catalogue, or what a counters file lists.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -6,28 +6,34 @@ use std::sync::Arc;
 use gpupipe_gpu::catalogue::{DETAILS, Field, Scale, Scope};
 use gpupipe_gpu::dcgm::{Counter, Counters, Meaning, is_profiling};
 
-use crate::devices::Figure;
+use crate::devices::MetricRef;
 
-/// A GPU that has none of these is down. They are watched whatever else is.
-pub(super) const VITAL: [Field; 4] =
+/// The fields that show that a GPU works: a GPU with a value for none of them is down. These fields
+/// are always watched, whatever the counters file lists.
+pub(super) const VITAL_FIELDS: [Field; 4] =
     [Field::Temperature, Field::Power, Field::KernelActive, Field::MemoryTotal];
 
-pub(super) struct Wanted {
+/// A DCGM field that is read, and the metric that its values go to.
+pub(super) struct SelectedField {
     pub id: u16,
-    pub figure: Figure,
+    pub metric: MetricRef,
     pub scale: Scale,
     pub scope: Scope,
-    /// False for a [`VITAL`] one that was not asked for.
+    /// False for a field that is read only because it is in [`VITAL_FIELDS`].
     pub reported: bool,
 }
 
-impl Wanted {
+impl SelectedField {
     fn known(field: Field, reported: bool) -> Option<Self> {
-        let (dcgm, scope) = (field.row().dcgm?, field.row().scope);
-        // XIDs are events, and are read apart.
-        (field != Field::LastXid).then_some(Self {
+        let dcgm = field.row().dcgm?;
+        let scope = field.row().scope;
+        // XIDs are events, and the `xids` module reads them.
+        if field == Field::LastXid {
+            return None;
+        }
+        Some(Self {
             id: dcgm.id,
-            figure: Figure::Known(field),
+            metric: MetricRef::Known(field),
             scale: dcgm.classic.1,
             scope,
             reported,
@@ -37,8 +43,8 @@ impl Wanted {
 
 #[derive(Default)]
 pub(super) struct Selection {
-    pub figures: Vec<Wanted>,
-    /// The labels of `gpu_info`, by id.
+    pub fields: Vec<SelectedField>,
+    /// The DCGM field id and the label name of each label of `gpu_info`.
     pub details: Vec<(u16, Cow<'static, str>)>,
     pub health: bool,
     pub peers: bool,
@@ -48,23 +54,30 @@ impl Selection {
     pub(super) fn of(counters: Option<&Counters>) -> Self {
         let details = DETAILS.iter().map(|detail| (detail.dcgm_id, detail.label.into())).collect();
         let mut selection = Self { details, ..Self::default() };
-        match counters {
-            Some(counters) => counters.rows.iter().for_each(|row| selection.add_row(row)),
-            // Not the peers, whose series grow with the square of the GPUs.
-            None => Field::ALL
-                .iter()
-                .filter(|&&f| f != Field::PeerStatus)
-                .for_each(|&f| selection.add(f, true)),
+        if let Some(counters) = counters {
+            for row in &counters.rows {
+                selection.add_row(row);
+            }
+        } else {
+            // Peer status is left out by default, since its series grow with the square of the
+            // GPUs.
+            for &field in Field::ALL.iter().filter(|&&field| field != Field::PeerStatus) {
+                selection.add(field, true);
+            }
         }
-        VITAL.into_iter().for_each(|field| selection.add(field, false));
+        for field in VITAL_FIELDS {
+            selection.add(field, false);
+        }
         selection
     }
 
     fn add(&mut self, field: Field, reported: bool) {
         self.health |= field == Field::HealthStatus;
         self.peers |= field == Field::PeerStatus;
-        if self.figures.iter().all(|wanted| wanted.figure != Figure::Known(field)) {
-            self.figures.extend(Wanted::known(field, reported));
+        if self.fields.iter().all(|wanted| wanted.metric != MetricRef::Known(field))
+            && let Some(selected) = SelectedField::known(field, reported)
+        {
+            self.fields.push(selected);
         }
     }
 
@@ -72,22 +85,30 @@ impl Selection {
         match (row.meaning, row.metric()) {
             (Meaning::Detail(_), _) => {}
             (meaning, None) => {
-                self.details.extend(meaning.id().map(|id| (id, row.name.clone().into())))
+                if let Some(id) = meaning.id() {
+                    self.details.push((id, row.name.clone().into()));
+                }
             }
             (Meaning::Figure(field, _), _) => self.add(field, true),
             (Meaning::Computed(computed), _) => self.add(computed.source(), true),
             (Meaning::Other(id), Some(metric)) => {
-                // From 1040 on, the profiling fields are those of links.
+                // Profiling fields from id 1040 on describe NVLinks, which belong to the card.
                 let scope = if is_profiling(id) && id < 1040 { Scope::Device } else { Scope::Card };
-                let figure = Figure::Other(Arc::new(metric));
-                self.figures.push(Wanted { id, figure, scale: Scale::Base, scope, reported: true });
+                let metric = MetricRef::Other(Arc::new(metric));
+                self.fields.push(SelectedField {
+                    id,
+                    metric,
+                    scale: Scale::Base,
+                    scope,
+                    reported: true,
+                });
             }
         }
     }
 
-    /// The ids that need the profiling counters, or those that don't, each once.
+    /// The distinct ids of the selected profiling fields, or of all the other selected fields.
     pub(super) fn ids(&self, profiling: bool) -> Vec<u16> {
-        let ids = self.figures.iter().map(|wanted| wanted.id);
+        let ids = self.fields.iter().map(|wanted| wanted.id);
         let mut ids: Vec<_> = ids.filter(|&id| is_profiling(id) == profiling).collect();
         ids.sort_unstable();
         ids.dedup();

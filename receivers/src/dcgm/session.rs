@@ -1,78 +1,25 @@
-//! The connection to a host engine, and knowing when to make it again.
+//! Connects to a DCGM host engine, and decides when to reconnect.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::abi::MAX_FIELDS_IN_GROUP;
+use super::connection::{Connection, Dcgm, History};
 use super::library::{Code, Engine, FieldGroup, Library};
 use super::probe::Gpu;
-use super::selection::Selection;
-use super::xids::{self, Cursor};
-use crate::devices::{Driver, Hold, Inbox, Session, SharedProbe, loader_message};
+use super::xids;
+use crate::devices::{Driver, DriverGuard, Session, SharedProbe, XidInbox, loader_message};
 
 const LIBRARIES: [&str; 2] = ["libdcgm.so.4", "libdcgm.so.3"];
-/// After this many rounds with nothing but old or blank values, the connection is made again. The
-/// wait doubles each time, since starting an embedded engine beside a sick GPU can hang.
-const PATIENCE: u32 = 3;
+/// The receiver reconnects after this many checks in which DCGM gave only old or blank values. The
+/// wait doubles with each reconnection, since starting an embedded engine beside a faulty GPU can
+/// hang.
+const MAX_STALLED_CHECKS: u32 = 3;
 const MAX_DOUBLINGS: u32 = 5;
-
-#[derive(Clone)]
-pub(super) struct Dcgm {
-    pub name: String,
-    pub library: Option<PathBuf>,
-    pub host: String,
-    pub interval: Duration,
-    pub timeout: Duration,
-    pub selection: Arc<Selection>,
-    pub past: Arc<Past>,
-}
-
-/// What outlives a connection.
-#[derive(Default)]
-pub(super) struct Past {
-    /// The engine gives only old or blank values. A new connection proves nothing.
-    pub stalled: AtomicBool,
-    reconnections: AtomicU32,
-    /// By GPU id.
-    pub xids: Mutex<HashMap<u32, Cursor>>,
-}
-
-/// What a session's probes share.
-pub(super) struct Connection {
-    pub settings: Dcgm,
-    pub engine: Arc<Engine>,
-    /// The fields that need no profiling. They are apart from those that do, which can fail.
-    pub plain: Vec<Arc<FieldGroup>>,
-    pub xids: Arc<FieldGroup>,
-    pub paused: AtomicBool,
-    pub broken: AtomicBool,
-    pub inbox: Inbox,
-    /// The GPUs that the engine lists now. DCGM 4 leaves out one that is lost.
-    pub listed: Mutex<Vec<u32>>,
-    /// The newest timestamp of any GPU.
-    pub newest: AtomicI64,
-}
-
-impl Connection {
-    /// A little under the interval, so that each round finds a new sample.
-    pub(super) fn period(&self) -> Duration {
-        self.settings.interval.mul_f64(0.9)
-    }
-
-    /// How long DCGM keeps samples: long enough that XIDs outlast a slow round.
-    pub(super) fn keep(&self) -> Duration {
-        4 * (self.settings.interval + self.settings.timeout)
-    }
-
-    pub(super) fn is_paused(&self) -> bool {
-        self.paused.load(Relaxed)
-    }
-}
 
 fn load(library: Option<&Path>) -> Result<Library, String> {
     let loaded = match library {
@@ -114,13 +61,14 @@ fn explain(code: Code, host: &str) -> String {
     }
 }
 
-/// The outer error is a library that does not load; the inner one, no engine at `host`.
+/// Counts the GPUs of the host engine at `host`. The outer error means that the library does not
+/// load, and the inner error that no engine answers.
 pub(crate) fn find(
     library: Option<&Path>,
     host: &str,
     timeout: Duration,
 ) -> Result<Result<usize, String>, String> {
-    let engine = load(library)?.connect(host, timeout, &Hold::default());
+    let engine = load(library)?.connect(host, timeout, &DriverGuard::default());
     Ok(engine
         .and_then(|engine| engine.gpus())
         .map(|gpus| gpus.len())
@@ -128,21 +76,24 @@ pub(crate) fn find(
 }
 
 impl Driver for Dcgm {
-    fn open(&mut self, hold: &Hold, inbox: &Inbox) -> Result<Box<dyn Session>, String> {
-        // A process has one embedded engine, and the old one's end would stop the new.
-        if self.host.is_empty() && Arc::strong_count(hold) > 1 {
+    fn open(&mut self, guard: &DriverGuard, inbox: &XidInbox) -> Result<Box<dyn Session>, String> {
+        // A process can have only one embedded engine, and closing the old session later would stop
+        // the new session's engine too.
+        if self.host.is_empty() && Arc::strong_count(guard) > 1 {
             return Err("a call into DCGM has not returned. Look for XIDs in `dmesg`".into());
         }
         let explain = |code| explain(code, &self.host);
         let library = load(self.library.as_deref())?;
-        let engine = library.connect(&self.host, self.timeout, hold).map_err(explain)?;
+        tracing::debug!(library = ?self.library, "loaded DCGM");
+        let engine = library.connect(&self.host, self.timeout, guard).map_err(explain)?;
+        tracing::debug!(embedded = self.host.is_empty(), "connected to DCGM's host engine");
         let gpus = engine.gpus().map_err(explain)?;
         if gpus.is_empty() {
             return Err("DCGM lists no GPU. Check that `nvidia-smi` works".into());
         }
         let connection = Arc::new(Connection {
             settings: self.clone(),
-            plain: self.field_groups(&engine).map_err(explain)?,
+            basic: self.field_groups(&engine).map_err(explain)?,
             xids: Arc::new(engine.field_group(&[xids::FIELD]).map_err(explain)?),
             engine,
             paused: AtomicBool::default(),
@@ -154,7 +105,7 @@ impl Driver for Dcgm {
         let probe =
             |&id: &u32| -> SharedProbe { Arc::new(Mutex::new(Gpu::new(connection.clone(), id))) };
         let probes = gpus.iter().map(probe).collect();
-        Ok(Box::new(Connected { connection, gpus, probes, stalled_rounds: 0 }))
+        Ok(Box::new(DcgmSession { connection, gpus, probes, stalled_checks: 0 }))
     }
 }
 
@@ -168,14 +119,11 @@ impl Dcgm {
         let is_unknown = |code| [Code::BAD_PARAMETER, Code::UNKNOWN_FIELD].contains(&code);
         let ids = self.selection.ids(false);
         match groups(&ids) {
-            // An engine refuses a whole group for one field that is newer than it is.
+            // An old engine refuses a whole field group if it does not know one of the fields.
             Err(code) if is_unknown(code) => {
                 let (unknown, known): (Vec<u16>, _) =
                     ids.iter().partition(|&&id| engine.field_group(&[id]).is_err_and(is_unknown));
-                tracing::info!(
-                    "receiver `{}`: this DCGM is too old for the fields {unknown:?}",
-                    self.name
-                );
+                tracing::info!("this DCGM is too old for the fields {unknown:?}");
                 groups(&known)
             }
             groups => groups,
@@ -183,28 +131,30 @@ impl Dcgm {
     }
 }
 
-struct Connected {
+struct DcgmSession {
     connection: Arc<Connection>,
     gpus: Vec<u32>,
     probes: Vec<SharedProbe>,
-    stalled_rounds: u32,
+    stalled_checks: u32,
 }
 
-impl Session for Connected {
+impl Session for DcgmSession {
     fn probes(&self) -> &[SharedProbe] {
         &self.probes
     }
 
     fn is_broken(&mut self) -> bool {
         let Connection { settings, engine, broken, listed, .. } = &*self.connection;
-        let Past { stalled, reconnections, .. } = &*settings.past;
+        let History { stalled, reconnections, .. } = &*settings.history;
         if stalled.load(Relaxed) {
-            self.stalled_rounds += 1;
+            self.stalled_checks += 1;
         } else {
-            self.stalled_rounds = 0;
+            self.stalled_checks = 0;
             reconnections.store(0, Relaxed);
         }
-        if self.stalled_rounds > PATIENCE << reconnections.load(Relaxed).min(MAX_DOUBLINGS) {
+        if self.stalled_checks
+            > MAX_STALLED_CHECKS << reconnections.load(Relaxed).min(MAX_DOUBLINGS)
+        {
             reconnections.fetch_add(1, Relaxed);
             return true;
         }
@@ -215,11 +165,11 @@ impl Session for Connected {
         has_grown || broken.load(Relaxed)
     }
 
-    fn trouble(&self) -> Option<String> {
+    fn problem(&self) -> Option<String> {
         let cause = "DCGM's values are old or blank: it has stopped sampling, as it does after XID \
                      119, or its clock is behind this machine's. Look for XIDs in `dmesg`, and \
                      restart nv-hostengine if it is a separate one";
-        self.connection.settings.past.stalled.load(Relaxed).then(|| cause.into())
+        self.connection.settings.history.stalled.load(Relaxed).then(|| cause.into())
     }
 
     fn set_paused(&mut self, paused: bool) -> Result<bool, String> {

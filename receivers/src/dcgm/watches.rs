@@ -1,5 +1,5 @@
-//! What DCGM is asked to sample on one GPU, for one layout of it, and the reading of that. Each GPU
-//! has a group of its own, since a group of unlike GPUs cannot be profiled.
+//! Asks DCGM to sample the fields of one GPU and its MIG instances, and reads the samples. Each GPU
+//! has a separate DCGM group, since a group of different models cannot be profiled.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,23 +7,31 @@ use std::sync::Arc;
 use gpupipe_gpu::catalogue::Scope;
 
 use super::abi::{COMPUTE_INSTANCE, Entity, GPU_INSTANCE, Value};
+use super::connection::Connection;
 use super::library::{Code, Group, Result, Watch};
 use super::profiling::Profiler;
-use super::session::Connection;
 use super::values::{between, now_micros};
 use crate::devices::{Instance, Key, Missing, Rate, Report};
 
 const NAME: u16 = 50;
 
-/// How a GPU is partitioned.
+/// A MIG GPU instance, as DCGM's hierarchy lists it.
+#[derive(PartialEq)]
+struct GpuInstance {
+    entity: Entity,
+    /// NVML's id for the instance.
+    id: u32,
+    profile_id: u32,
+}
+
+/// The MIG instances of a GPU. The watches are set up again whenever the layout changes.
 #[derive(Default, PartialEq)]
-pub(super) struct Layout {
-    /// Each GPU instance's entity, NVML id and profile id.
-    instances: Vec<(Entity, u32, u32)>,
+pub(super) struct MigLayout {
+    instances: Vec<GpuInstance>,
     compute_instances: Vec<Entity>,
 }
 
-impl Layout {
+impl MigLayout {
     pub(super) fn of(connection: &Connection, gpu: Entity) -> Result<Self> {
         let hierarchy = match connection.engine.hierarchy() {
             Err(Code::NOT_SUPPORTED) => return Ok(Self::default()),
@@ -35,7 +43,13 @@ impl Layout {
         };
         let instances = || children(GPU_INSTANCE, gpu);
         Ok(Self {
-            instances: instances().map(|e| (e.entity, e.instance_id, e.profile_id)).collect(),
+            instances: instances()
+                .map(|e| GpuInstance {
+                    entity: e.entity,
+                    id: e.instance_id,
+                    profile_id: e.profile_id,
+                })
+                .collect(),
             compute_instances: instances()
                 .flat_map(|e| children(COMPUTE_INSTANCE, e.entity))
                 .map(|e| e.entity)
@@ -44,22 +58,25 @@ impl Layout {
     }
 }
 
+/// The watches on one GPU. DCGM stops sampling when they are dropped.
 pub(super) struct Watches {
-    pub layout: Layout,
+    pub layout: MigLayout,
     pub instances: Vec<(Entity, Instance)>,
     pub profiler: Profiler,
-    _plain: Vec<Watch>,
+    _basic: Vec<Watch>,
     pub xids: Watch,
     pub group: Arc<Group>,
     pub health_begun: bool,
-    /// The timestamp of each value of the last round, by instance and field.
+    /// The timestamp of each value at the last reading, by MIG instance id and field id.
     seen: HashMap<(Option<u32>, u16), i64>,
 }
 
 impl Watches {
-    pub(super) fn begin(connection: &Connection, gpu: Entity, layout: Layout) -> Result<Self> {
-        let (engine, mut entities, mut instances) = (&connection.engine, vec![gpu], Vec::new());
-        for &(entity, id, _) in &layout.instances {
+    pub(super) fn begin(connection: &Connection, gpu: Entity, layout: MigLayout) -> Result<Self> {
+        let engine = &connection.engine;
+        let mut entities = vec![gpu];
+        let mut instances = Vec::new();
+        for &GpuInstance { entity, id, .. } in &layout.instances {
             let name = engine.latest(entity, &[NAME], true)?.first().and_then(Value::text);
             let profile =
                 name.as_deref().and_then(|name| name.rsplit(' ').next()).unwrap_or_default();
@@ -68,22 +85,32 @@ impl Watches {
         }
         let group = Arc::new(engine.group(&entities)?);
         let watch = |group: &Arc<Group>, fields| {
-            group.watch(fields, connection.period(), connection.keep())
+            group.watch(fields, connection.period(), connection.retention())
         };
-        let _plain =
-            connection.plain.iter().map(|fields| watch(&group, fields)).collect::<Result<_>>()?;
-        // An application's XID is kept only on its compute instance.
+        let _basic =
+            connection.basic.iter().map(|fields| watch(&group, fields)).collect::<Result<_>>()?;
+        // DCGM records an application's XID only on the application's compute instance.
         let with_xids = match &layout.compute_instances[..] {
             [] => group.clone(),
             more => Arc::new(engine.group(&[&entities, more].concat())?),
         };
         let xids = watch(&with_xids, &connection.xids)?;
         engine.update()?;
-        let (profiler, health_begun, seen) = Default::default();
-        Ok(Self { layout, instances, profiler, _plain, xids, group, health_begun, seen })
+        tracing::debug!(gpu = gpu.id, instances = instances.len(), "asked DCGM to watch a GPU");
+        Ok(Self {
+            layout,
+            instances,
+            profiler: Profiler::default(),
+            _basic,
+            xids,
+            group,
+            health_begun: false,
+            seen: HashMap::new(),
+        })
     }
 
-    /// Adds the newest values of `ids`, for the GPU and for each instance. Returns the newest time.
+    /// Adds the newest values of the fields `ids`, for the GPU and for each instance. Returns the
+    /// time of the newest value that is not blank.
     pub(super) fn read(
         &mut self,
         connection: &Connection,
@@ -92,17 +119,18 @@ impl Watches {
         report: &mut Report,
     ) -> Result<i64> {
         let Connection { engine, settings, .. } = connection;
-        let (mut newest, instances) =
-            (0, self.instances.iter().map(|(e, instance)| (*e, Some(instance))));
+        let mut newest = 0;
+        let instances = self.instances.iter().map(|(entity, instance)| (*entity, Some(instance)));
         for (entity, instance) in [(gpu, None)].into_iter().chain(instances) {
             let belongs =
                 |scope: Scope| scope.covers(instance.is_some(), !self.instances.is_empty());
-            let figures = settings.selection.figures.iter();
+            let fields = settings.selection.fields.iter();
             let wanted: Vec<_> =
-                figures.filter(|w| belongs(w.scope) && ids.contains(&w.id)).collect();
+                fields.filter(|w| belongs(w.scope) && ids.contains(&w.id)).collect();
             let asked: Vec<_> =
                 ids.iter().copied().filter(|&id| wanted.iter().any(|w| w.id == id)).collect();
-            let (values, now) = (engine.latest(entity, &asked, false)?, now_micros());
+            let values = engine.latest(entity, &asked, false)?;
+            let now = now_micros();
             for value in &values {
                 let is_recent = Rate::is_recent(between(value.micros, now), settings.interval);
                 let number = value
@@ -113,7 +141,7 @@ impl Watches {
                 }
                 let last = self.seen.insert((instance.map(|i| i.id), value.field), value.micros);
                 for wanted in wanted.iter().filter(|wanted| wanted.id == value.field) {
-                    let key = Key::of(wanted.figure.clone(), instance);
+                    let key = Key::of(wanted.metric.clone(), instance);
                     if let Some(reading) = report.add(key, number.map(|n| wanted.scale.to_base(n)))
                     {
                         reading.repeated = last == Some(value.micros);

@@ -1,4 +1,4 @@
-//! One physical GPU: what each source last said about it, merged into one set of series.
+//! One physical GPU: the last report of each receiver that reads it, merged into one set of series.
 
 use std::sync::Arc;
 
@@ -6,67 +6,102 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Labels;
 
 use super::address::PciAddress;
-use super::report::Tags;
-use super::series::{Due, Out, Series, Wanted};
-use super::xids::Tally;
-use super::{Identity, Key, Kind, Layout, Part, Profiling, Report, State};
+use super::driver::Kind;
+use super::identity::{Identity, Tags};
+use super::layout::{Instance, Layout, Part};
+use super::report::{Key, Profiling, Report, State};
+use super::series::{Due, LiveSeries, Output, WantedSeries};
+use super::xids::XidCounts;
 
-/// One source's knowledge of a card.
+/// Names the probe that made a report.
+#[derive(Clone, Copy)]
+pub(super) struct ProbeId {
+    /// The number of the probe's receiver among the node's sources.
+    pub source: usize,
+    /// The number of the driver session that the probe belongs to.
+    pub session: u64,
+    /// The probe's position in the session's list of GPUs.
+    pub slot: usize,
+}
+
+/// What one receiver knows about a card.
 pub(super) struct View {
     pub source: usize,
     pub kind: Kind,
-    /// The probe that reads it. `None` once that probe has come to read another card.
+    /// The number of the driver session that made the last report.
+    pub session: u64,
+    /// The position of the probe that reads the card. `None` once that probe reads another card.
     pub slot: Option<usize>,
-    /// From the last report that had one.
+    /// The card's identity, from the last report that had an identity.
     pub identity: Arc<Identity>,
-    /// The same.
+    /// False if the card was lost before its first reading, so that `identity` is only an index.
+    pub is_identified: bool,
+    /// The card's partitions, from the last report that listed partitions.
     pub parts: Option<Vec<Part>>,
     pub report: Report,
+}
+
+impl View {
+    pub(super) fn is_read_by(&self, probe: ProbeId) -> bool {
+        self.source == probe.source && self.slot == Some(probe.slot)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Card {
     pub node: String,
-    /// The preferred source first.
+    /// The card's `gpu_uuid` label. Empty for a card that no probe has identified.
+    pub uuid: String,
+    /// One view for each receiver that has seen the card, with the preferred receiver first.
     pub views: Vec<View>,
-    /// Of a GPU that only the kernel log has mentioned.
-    pub stray: Option<PciAddress>,
-    pub xids: Tally,
-    pub series: Series,
+    /// The address of a GPU that only the kernel log has mentioned.
+    pub log_only_address: Option<PciAddress>,
+    pub xids: XidCounts,
+    pub series: LiveSeries,
 }
 
 impl Card {
+    /// The identity given by the preferred receiver among those that could identify the card.
     pub(super) fn identity(&self) -> Option<&Identity> {
-        let identities = || self.views.iter().map(|view| &*view.identity);
-        identities().find(|identity| !identity.uuid.is_empty()).or(identities().next())
-    }
-
-    pub(super) fn uuid(&self) -> &str {
-        self.identity().map_or("", |identity| &identity.uuid)
+        let identified = self.views.iter().find(|view| view.is_identified);
+        identified.or(self.views.first()).map(|view| &*view.identity)
     }
 
     pub(super) fn address(&self) -> Option<PciAddress> {
-        let of = |view: &View| PciAddress::parse(view.identity.detail("pci_bus_id")?);
-        self.stray.or_else(|| self.views.iter().find_map(of))
+        self.log_only_address.or_else(|| self.views.iter().find_map(|view| view.identity.address()))
     }
 
-    /// For the log.
+    pub(super) fn is_read_by(&self, probe: ProbeId) -> bool {
+        self.views.iter().any(|view| view.is_read_by(probe))
+    }
+
+    pub(super) fn has_index(&self, node: &str, index: u32) -> bool {
+        self.node == node && self.identity().is_some_and(|identity| identity.index == index)
+    }
+
+    /// The card's name in log messages.
     pub(super) fn name(&self) -> String {
-        match (self.identity(), self.stray) {
-            (Some(identity), _) => format!("GPU {} ({})", identity.index, identity.uuid),
-            (None, address) => {
-                format!("the GPU at {}", address.map_or(String::new(), |a| a.to_string()))
-            }
+        match self.identity() {
+            Some(identity) => format!("GPU {} ({})", identity.index, self.uuid),
+            None => format!("the GPU at {}", self.log_only_address_text()),
         }
     }
 
-    /// `None` for a card that cannot be named, or whose partitions have never been seen.
+    fn log_only_address_text(&self) -> String {
+        self.log_only_address.map(|address| address.to_string()).unwrap_or_default()
+    }
+
+    /// The card's layout. `None` until the card has been identified and its partitions listed.
     pub(super) fn layout(&self) -> Option<Layout> {
-        let identity = self.identity().filter(|identity| !identity.uuid.is_empty())?;
+        if self.uuid.is_empty() {
+            return None;
+        }
+        let identity = self.identity()?;
         let views = || self.views.iter();
         Some(Layout {
             labels: self.labels(),
-            uuid: identity.uuid.clone(),
+            uuid: self.uuid.clone(),
+            driver_uuid: identity.uuid.clone(),
             index: Some(identity.index),
             minor: views().find_map(|view| view.identity.minor),
             address: self.address(),
@@ -76,71 +111,73 @@ impl Card {
         })
     }
 
-    /// Puts out what `speaker` has just read, and whatever else has changed.
-    pub(super) fn emit(&mut self, speaker: Option<usize>, out: &mut Out<'_>) {
-        // Series that no one source reads keep the beat of the first that is working.
+    /// Emits the readings that the receiver `reporter` has just made, and any other series of the
+    /// card that has changed.
+    pub(super) fn emit(&mut self, reporter: Option<usize>, out: &mut Output<'_>) {
+        // Series merged from all receivers get their points at the first working receiver's pace.
         let working = self.views.iter().find(|view| view.report.state != State::Unknown);
-        let lead = working.or(self.views.first()).map(|view| view.source);
-        let due = speaker.filter(|&s| lead.is_none_or(|lead| lead == s));
-        let due = due.map_or(Due::IfChanged, Due::From);
-        let mut wanted: Vec<_> =
-            self.merged().into_iter().map(|(key, value)| Wanted { key, value, due }).collect();
-
-        // After a repartition, one source can still have the old instances. They may also spell a
-        // profile differently, so they are matched by id.
-        let up = self.views.iter().find(|view| view.report.state == State::Up);
-        let layout = up.map_or(&[][..], |view| &view.report.instances);
-        let place = |key: &Key| match &key.instance {
-            Some(own) => layout.iter().find(|known| known.id == own.id).cloned().map(Some),
-            None => key
-                .row()
-                .is_none_or(|row| row.scope.covers(false, !layout.is_empty()))
-                .then_some(None),
+        let lead = working.or(self.views.first());
+        let due = match reporter {
+            Some(source) if lead.is_none_or(|lead| lead.source == source) => Due::From(source),
+            _ => Due::IfChanged,
         };
+        let merged = self.merged_series().into_iter();
+        let mut wanted: Vec<_> =
+            merged.map(|(key, value)| WantedSeries { key, value, due }).collect();
+
+        let up = self.views.iter().find(|view| view.report.state == State::Up);
+        let instances = up.map_or(&[][..], |view| &view.report.instances);
         for View { source, report, .. } in &self.views {
-            wanted.extend(report.readings.iter().filter_map(|reading| {
-                let is_new = speaker == Some(*source) && !reading.repeated;
+            for reading in &report.readings {
+                let Some(key) = key_in_layout(&reading.key, instances) else { continue };
+                let is_new = reporter == Some(*source) && !reading.repeated;
                 let due = if is_new { Due::From(*source) } else { Due::No };
-                let key = Key { instance: place(&reading.key)?, ..reading.key.clone() };
-                Some(Wanted { key, value: reading.value, due })
-            }));
+                wanted.push(WantedSeries { key, value: reading.value, due });
+            }
         }
         let labels = self.labels();
         self.series.update(labels, &wanted, out);
     }
 
     fn labels(&self) -> Labels {
-        let Some(Identity { index, uuid, model, .. }) = self.identity() else {
-            let address = self.stray.map(|address| address.to_string()).unwrap_or_default();
+        let Some(identity) = self.identity() else {
+            let address = self.log_only_address_text();
             return Labels::from_pairs([("node", self.node.as_str()), ("pci_bus_id", &address)]);
         };
-        let (node, uuid, model) = (self.node.clone(), uuid.clone(), model.clone());
-        gpupipe_gpu::Card { node, index: *index, uuid, model }.labels()
+        let card = gpupipe_gpu::Card {
+            node: self.node.clone(),
+            index: identity.index,
+            uuid: self.uuid.clone(),
+            model: identity.model.clone(),
+        };
+        card.labels()
     }
 
+    /// The best state of the card's profiling counters that any receiver reports.
     fn profiling(&self) -> Option<Profiling> {
         let best = self.views.iter().filter_map(|view| view.report.profiling).min()?;
-        // That NVML cannot profile a card says little while DCGM has yet to speak.
-        let silent = self
-            .views
-            .iter()
-            .find(|view| view.kind == Kind::Dcgm && view.report.profiling.is_none());
-        match silent.filter(|_| best == Profiling::Unsupported) {
-            Some(view) => (view.report.state != State::Up).then_some(Profiling::Failed),
+        if best != Profiling::Unsupported {
+            return Some(best);
+        }
+        // DCGM can profile cards that NVML cannot, so wait for DCGM before saying "unsupported".
+        let is_pending = |view: &&View| view.kind == Kind::Dcgm && view.report.profiling.is_none();
+        match self.views.iter().find(is_pending) {
+            Some(dcgm) if dcgm.report.state == State::Up => None,
+            Some(_) => Some(Profiling::Failed),
             None => Some(best),
         }
     }
 
-    /// The series that are made from all views together. `gpu_info` is first, since processors
-    /// take labels from it.
-    fn merged(&self) -> Vec<(Key, f64)> {
+    /// The series that are computed from all receivers' views together. `gpu_info` comes first,
+    /// since processors take labels from `gpu_info`.
+    fn merged_series(&self) -> Vec<(Key, f64)> {
         let reports = || self.views.iter().map(|view| &view.report);
         let mut series = Vec::new();
         if !self.views.is_empty() {
             let mut tags = Tags::new();
-            for detail in self.views.iter().flat_map(|view| &view.identity.details) {
-                if !detail.1.is_empty() && tags.iter().all(|(key, _)| *key != detail.0) {
-                    tags.push(detail.clone());
+            for (label, value) in self.views.iter().flat_map(|view| &view.identity.details) {
+                if !value.is_empty() && tags.iter().all(|(known, _)| known != label) {
+                    tags.push((label.clone(), value.clone()));
                 }
             }
             tags.sort();
@@ -148,10 +185,8 @@ impl Card {
         }
         if reports().any(|report| report.state != State::Unknown) {
             let answers = reports().any(|report| report.state == State::Up);
-            series.push((
-                Field::Up.into(),
-                (answers && !reports().any(|report| report.condemned)).into(),
-            ));
+            let is_lost = reports().any(|report| report.is_lost);
+            series.push((Field::Up.into(), f64::from(answers && !is_lost)));
         }
         if let Some(profiling) = self.profiling() {
             let key = Key::from(Field::ProfilingUp);
@@ -164,7 +199,24 @@ impl Card {
             let key = Key::from(Field::XidErrors).tagged("xid", code);
             series.push((key.tagged("severity", severity.word()), count as f64));
         }
-        series.extend(self.xids.last.map(|code| (Field::LastXid.into(), code.into())));
+        if let Some(code) = self.xids.last {
+            series.push((Field::LastXid.into(), code.into()));
+        }
         series
     }
+}
+
+/// Fits a reading's key to the card's current MIG `instances`, or returns `None` if the reading no
+/// longer applies. After a repartition, one receiver can still report the old instances. Receivers
+/// may also spell a profile differently, so instances are matched by id.
+fn key_in_layout(key: &Key, instances: &[Instance]) -> Option<Key> {
+    if let Some(reported) = &key.instance {
+        let current = instances.iter().find(|instance| instance.id == reported.id)?;
+        return Some(Key { instance: Some(current.clone()), ..key.clone() });
+    }
+    let is_partitioned = !instances.is_empty();
+    if key.row().is_some_and(|row| !row.scope.covers(false, is_partitioned)) {
+        return None;
+    }
+    Some(key.clone())
 }

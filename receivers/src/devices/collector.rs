@@ -1,32 +1,41 @@
-//! A GPU receiver's tasks: one surveys the driver, one follows each GPU, and one the kernel log.
-//! Each keeps its own beat, so none waits for another.
+//! A GPU receiver's tasks: one checks the driver, one reads each GPU, and one reads the kernel log.
+//! Each task has a separate schedule, so no task waits for another.
 
-use std::path::PathBuf;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::{StartError, Stop, Task};
 use gpupipe_pipeline::engine::Appender;
-use gpupipe_pipeline::metrics::Counter;
-use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::metrics::{Counter, Gauge};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
+use tracing::Span;
 
-use super::node::{Node, Standing};
-use super::series::Out;
-use super::supervisor::{Probes, STUCK, Supervisor, Survey};
-use super::{Driver, Hardware, Inbox, KernelLog, Kind, Lane, Missing, Profiling, Report, State};
-use crate::control::{Answer, Control, Line};
+use super::card::ProbeId;
+use super::driver::{Driver, Kind};
+use super::hardware::Hardware;
+use super::kernel_log::KernelLog;
+use super::lane::Lane;
+use super::node::{DriverState, Node};
+use super::report::{Missing, Report, State};
+use super::series::Output;
+use super::status_log::{DriverLog, GpuLog};
+use super::supervisor::{DriverStatus, Probes, STUCK, Supervisor};
+use super::xids::XidInbox;
+use crate::control::{Control, ControlHandle, Reply};
 use crate::schedule::Schedule;
 
-/// Opening a driver, and setting up on a GPU for its first round, get this many timeouts.
-const OPENING: u32 = 4;
-/// An XID from the kernel log goes out within this, however long the interval.
+/// Opening a driver, and a GPU's first reading, may take this many times the configured timeout.
+const FIRST_CALL_TIMEOUTS: u32 = 4;
+/// The longest time between two polls of the kernel log, however long the receiver's interval.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
-const CLOSING: Duration = Duration::from_secs(1);
+/// How long shutdown waits for the driver to close, and then for the last points to be accepted.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The settings that all GPU receivers have in common.
 pub(crate) struct Settings {
     pub kind: Kind,
     pub interval: Duration,
@@ -37,6 +46,7 @@ pub(crate) struct Settings {
     pub kernel_log: Option<PathBuf>,
 }
 
+/// The `node` label: the configured name, or else `$NODE_NAME`, or else the host name.
 pub(crate) fn node_name(given: Option<String>) -> String {
     let mut names = given.into_iter().chain(std::env::var("NODE_NAME"));
     let named = names.find(|name| !name.is_empty());
@@ -44,6 +54,7 @@ pub(crate) fn node_name(given: Option<String>) -> String {
     named.unwrap_or_else(host).trim().to_owned()
 }
 
+/// Returns the task that reads the GPUs of `driver` until `stop` is cancelled.
 pub(crate) fn start(
     driver: impl Driver,
     settings: Settings,
@@ -51,20 +62,24 @@ pub(crate) fn start(
     stop: Stop,
 ) -> Result<Task, StartError> {
     let Settings { kind, interval, timeout, node, kernel_log } = settings;
-    let (meter, name) = (appender.meter(), appender.meter().name().to_owned());
-    let (inbox, doubt) = (Inbox::default(), Notify::new());
+    let meter = appender.meter();
+    let span = meter.span().clone();
+    let inbox = XidInbox::default();
     let supervisor = Supervisor::new(Box::new(driver), timeout, inbox.clone());
-    let mut lane = Lane::spawn("gpu-driver".into(), supervisor).map_err(StartError)?;
-    let line = appender.process_state().get::<Control>().join(&name);
+    let mut lane =
+        Lane::spawn("gpu-driver".into(), span.clone(), supervisor).map_err(StartError)?;
+    let control = appender.process_state().get::<Control>().join(meter.name());
     let hardware = appender.shared().get::<Hardware>();
-    let (label, node) = (node_name(node), hardware.node(&appender, kind));
-    let source = node.lock().join(name.clone(), kind, label);
+    let node_label = node_name(node);
+    let node = hardware.node(&appender, kind);
+    let source = node.lock().join(meter.name().into(), span.clone(), kind, node_label);
     let help = "GPU readings that gave no point.";
-    let missing = Missing::ALL
-        .map(|(_, why)| meter.counter("gpupipe_readings_missing_total", help, &[("reason", why)]));
+    let missing = Missing::ALL.map(|why| {
+        meter.counter("gpupipe_readings_missing_total", help, &[("reason", why.reason())])
+    });
     let driver_up = meter.gauge("gpupipe_driver_up", "1 if the GPU driver answers.", &[]);
     let collector = Arc::new(Collector {
-        name,
+        span,
         interval,
         timeout,
         appender,
@@ -72,224 +87,226 @@ pub(crate) fn start(
         node,
         source,
         inbox,
-        doubt,
+        check_now: Notify::new(),
         missing,
         driver_up,
     });
-    // Opened now, so that the first report already knows that XIDs are watched.
-    let log = kernel_log.map(|path| {
-        let log = collector.open_log(&path);
-        log.as_ref().map_err(|cause| tracing::warn!("receiver `{}`: {cause}", collector.name)).ok();
-        (path, log.ok())
-    });
+    // The kernel log is opened before any GPU is read, so that a card's first points already
+    // include its XID counters.
+    let mut log = None;
+    if let Some(path) = &kernel_log {
+        match collector.open_log(path) {
+            Ok(opened) => log = Some(opened),
+            Err(cause) => tracing::warn!(parent: &collector.span, "{cause}"),
+        }
+    }
     Ok(Box::pin(async move {
         let work = async {
             tokio::select! {
-                () = collector.survey(&mut lane, line) => {}
-                () = collector.follow_log(log) => {}
+                () = collector.supervise(&mut lane, control) => {}
+                () = collector.poll_log(kernel_log, log) => {}
             }
         };
         stop.run_until_cancelled(work).await;
-        lane.call(CLOSING, Supervisor::finish).await;
-        // The XIDs since the last round.
-        tokio::time::timeout(CLOSING, collector.publish(Timestamp::now(), |_, _| {})).await.ok();
+        lane.call(SHUTDOWN_TIMEOUT, Supervisor::finish).await;
+        // An empty update still submits the XIDs that the probes found since their last readings.
+        let last_xids = collector.submit(Timestamp::now(), |_, _| {});
+        tokio::time::timeout(SHUTDOWN_TIMEOUT, last_xids).await.ok();
     }))
 }
 
+/// The state that the tasks of one GPU receiver share.
 struct Collector {
-    name: String,
+    span: Span,
     interval: Duration,
     timeout: Duration,
     appender: Appender,
     hardware: Arc<Hardware>,
     node: Arc<Mutex<Node>>,
+    /// The receiver's number among the node's sources.
     source: usize,
-    inbox: Inbox,
-    /// A probe has lost touch with the driver, so a survey is due.
-    doubt: Notify,
-    /// By [`Missing`].
+    inbox: XidInbox,
+    /// Asks for an immediate check of the driver, when a probe has lost its connection.
+    check_now: Notify,
+    /// The counters of missing readings, indexed by [`Missing`].
     missing: [Counter; Missing::ALL.len()],
     driver_up: Gauge,
 }
 
-/// These tasks end by being dropped.
-fn beat(interval: Duration) -> Schedule {
+/// A schedule that never stops, for tasks that end by being dropped.
+fn endless_schedule(interval: Duration) -> Schedule {
     Schedule::new(interval, Duration::ZERO, Stop::new())
 }
 
 impl Collector {
-    async fn publish(&self, time: Timestamp, write: impl FnOnce(&mut Node, &mut Out<'_>)) {
+    /// Runs `update` on the node, and submits the resulting points with any waiting XIDs.
+    async fn submit(&self, time: Timestamp, update: impl FnOnce(&mut Node, &mut Output<'_>)) {
+        let mut points = 0;
         let fill = |batch: &mut _, store: &mut _| {
-            let (mut node, out) = (self.node.lock(), &mut Out { batch, store, time });
-            write(&mut node, out);
-            let refused = node.collect(self.source, &self.inbox, out);
-            self.missing[Missing::OverLimit as usize].add(refused);
+            let out = &mut Output { batch, store, time };
+            let mut node = self.node.lock();
+            update(&mut node, out);
+            let dropped = node.add_driver_xids(self.source, &self.inbox, out);
+            self.missing[Missing::OverLimit as usize].add(dropped);
             if std::mem::take(&mut node.has_changed) {
                 drop(node);
-                self.hardware.announce(&self.appender, out);
+                self.hardware.notify_listeners(&self.appender, out);
             }
+            points = out.batch.len();
         };
         self.appender.submit_own(fill).await;
+        tracing::debug!(parent: &self.span, points, "submitted points");
     }
 
-    /// Returns only if a GPU's task has failed.
-    async fn survey(self: &Arc<Self>, lane: &mut Lane<Supervisor>, mut line: Line) {
-        let (probes, mut followers) = (watch::Sender::new(Probes::new()), JoinSet::new());
-        let (mut schedule, mut said) = (beat(self.interval), String::new());
+    /// Checks the driver at every interval, and starts a task for each GPU that is found. Returns
+    /// only if a GPU's task has failed.
+    async fn supervise(self: &Arc<Self>, lane: &mut Lane<Supervisor>, mut control: ControlHandle) {
+        let probes = watch::Sender::new(Probes::default());
+        let mut gpu_tasks = JoinSet::new();
+        let mut schedule = endless_schedule(self.interval);
+        let mut log = DriverLog::default();
         let mut was_paused = false;
         schedule.next().await;
         loop {
-            let orders = line.orders();
-            let survey = lane.call(OPENING * self.timeout, move |it| it.survey(orders)).await;
-            // If the survey hangs, the probes that there are go on.
-            let Survey { probes: found, trouble, answer } = survey.unwrap_or_else(|| Survey {
+            let leases = control.leases();
+            let check = move |supervisor: &mut Supervisor| supervisor.check(leases);
+            let status = lane.call(FIRST_CALL_TIMEOUTS * self.timeout, check).await;
+            // If the check of the driver hangs, the existing probes go on reading.
+            let status = status.unwrap_or_else(|| DriverStatus {
                 probes: probes.borrow().clone(),
-                trouble: Some(STUCK.into()),
-                answer: Answer { profiling: Err(STUCK.into()), driver: Err(STUCK.into()) },
+                problem: Some(STUCK.into()),
+                reply: Reply { profiling: Err(STUCK.into()), driver: Err(STUCK.into()) },
             });
-            line.answer(orders, answer);
-            let count = found.len();
+            control.reply(leases, status.reply);
+            let gpus = status.probes.list.len();
             probes.send_if_modified(|known| {
-                let same = known.len() == count
-                    && known.iter().zip(&found).all(|(a, b)| Weak::ptr_eq(a, b));
-                *known = found;
-                // The GPUs are read at once, so that a pause shows however short it is.
-                !same | (std::mem::replace(&mut was_paused, orders.paused) != orders.paused)
+                let is_new_session = known.session != status.probes.session;
+                *known = status.probes;
+                // A pause or resume makes every GPU be read at once, so even a short pause shows.
+                is_new_session || leases.paused != was_paused
             });
-            for slot in followers.len()..count {
-                match Lane::spawn(format!("gpu-{slot}"), ()) {
-                    Ok(lane) => {
-                        drop(followers.spawn(self.clone().follow(slot, lane, probes.subscribe())))
-                    }
-                    Err(cause) => return tracing::error!("receiver `{}`: {cause}", self.name),
-                }
-            }
-            let standing = self.announce(orders.released, trouble, count, &mut said);
-            let rest = async {
-                let write = |node: &mut Node, out: &mut Out<'_>| {
-                    node.survey(self.source, standing, count, out)
+            was_paused = leases.paused;
+            for slot in gpu_tasks.len()..gpus {
+                let lane = match Lane::spawn(format!("gpu-{slot}"), self.span.clone(), ()) {
+                    Ok(lane) => lane,
+                    Err(cause) => return tracing::error!(parent: &self.span, "{cause}"),
                 };
-                self.publish(Timestamp::now(), write).await;
+                gpu_tasks.spawn(self.clone().poll_gpu(slot, lane, probes.subscribe()));
+            }
+            let state = if leases.released {
+                DriverState::Released
+            } else if status.problem.is_some() {
+                DriverState::Down
+            } else {
+                DriverState::Up
+            };
+            log.update(&self.span, state, status.problem.as_deref(), gpus);
+            self.driver_up.set((state == DriverState::Up).into());
+            let submit_and_wait = async {
+                let update = |node: &mut Node, out: &mut Output<'_>| {
+                    node.set_driver_state(self.source, state, gpus, out);
+                };
+                self.submit(Timestamp::now(), update).await;
                 schedule.next().await
             };
             tokio::select! {
-                _ = rest => {}
-                () = line.changed() => {}
-                () = self.doubt.notified() => {}
-                Some(_) = followers.join_next() => return,
+                _ = submit_and_wait => {}
+                () = control.changed() => {}
+                () = self.check_now.notified() => {}
+                Some(_) = gpu_tasks.join_next() => return,
             }
         }
     }
 
-    /// Logs a change in the driver's state.
-    fn announce(
-        &self,
-        released: bool,
-        trouble: Option<String>,
-        gpus: usize,
-        said: &mut String,
-    ) -> Standing {
-        let (standing, news) = match trouble {
-            _ if released => (Standing::Released, "letting go of the driver, as ordered".into()),
-            Some(cause) => (Standing::Down, format!("{cause}. It will keep trying")),
-            None => {
-                (Standing::Up, format!("reading {gpus} GPU{}", if gpus == 1 { "" } else { "s" }))
-            }
-        };
-        match standing {
-            _ if *said == news => {}
-            Standing::Down => tracing::error!("receiver `{}`: {news}", self.name),
-            _ => tracing::info!("receiver `{}`: {news}", self.name),
-        }
-        *said = news;
-        self.driver_up.set((standing == Standing::Up).into());
-        standing
-    }
-
-    async fn follow(
+    /// Reads the GPU at position `slot` of the current session, at every interval.
+    async fn poll_gpu(
         self: Arc<Self>,
         slot: usize,
         mut lane: Lane<()>,
         mut probes: watch::Receiver<Probes>,
     ) {
-        let (mut last_probe, mut was_known) = (None, false);
-        let (mut schedule, mut said) = (beat(self.interval), (State::Up, None));
+        let mut schedule = endless_schedule(self.interval);
+        let mut log = GpuLog::new();
+        let mut last_session = None;
+        let mut was_known = false;
         loop {
             tokio::select! {
                 _ = schedule.next() => {}
                 Ok(()) = probes.changed() => {}
             }
-            let Some(probe) = probes.borrow_and_update().get(slot).cloned() else { continue };
+            let Probes { session, list } = probes.borrow_and_update().clone();
+            let Some(probe) = list.into_iter().nth(slot) else { continue };
             let time = Timestamp::now();
-            let is_new =
-                last_probe.replace(probe.clone()).is_none_or(|last| !Weak::ptr_eq(&last, &probe));
-            let timeout = if is_new { OPENING * self.timeout } else { self.timeout };
+            let started = Instant::now();
+            let is_first = last_session.replace(session) != Some(session);
+            let timeout = if is_first { FIRST_CALL_TIMEOUTS * self.timeout } else { self.timeout };
             let read = move |(): &mut ()| Some(probe.upgrade()?.lock().read());
             let report = match lane.call(timeout, read).await {
                 Some(Some(report)) => report,
-                // The session has closed. Its survey has the next word, unless that takes too long.
+                // The session has closed. Wait for the check of the driver to say what became of
+                // the GPU, unless the check takes too long.
                 Some(None) => match tokio::time::timeout(self.timeout, probes.changed()).await {
                     Ok(_) => {
                         probes.mark_changed();
                         continue;
                     }
-                    Err(_) if said.0 == State::Up => Report::default(),
-                    Err(_) => Report::of(said.0.clone()),
+                    Err(_) if log.state == State::Up => Report::default(),
+                    Err(_) => Report::of(log.state.clone()),
                 },
                 None => Report::of(State::Down(STUCK.into())),
             };
-            self.missing.iter().zip(report.missing).for_each(|(count, missed)| count.add(missed));
-            self.remark(slot, &report, &mut said);
-            if std::mem::replace(&mut was_known, report.state != State::Unknown) && !was_known {
-                self.doubt.notify_one();
+            tracing::debug!(
+                parent: &self.span,
+                gpu = slot,
+                state = ?report.state,
+                fields = report.readings.len(),
+                missing = %report.describe_missing(),
+                partitions = report.parts.as_ref().map(Vec::len),
+                duration = ?started.elapsed(),
+                "read a GPU"
+            );
+            for (counter, missed) in self.missing.iter().zip(report.missing) {
+                counter.add(missed);
             }
-            let write = |node: &mut Node, out: &mut Out<'_>| {
-                // What a closed session read must not undo what the survey has said since.
+            log.update(&self.span, slot, &report);
+            let is_known = report.state != State::Unknown;
+            if was_known && !is_known {
+                self.check_now.notify_one();
+            }
+            was_known = is_known;
+            let update = |node: &mut Node, out: &mut Output<'_>| {
+                // A report from a closed session must not undo a later check of the driver.
                 if !probes.has_changed().unwrap_or(true) {
-                    node.report(self.source, slot, report, out);
+                    node.add_report(ProbeId { source: self.source, session, slot }, report, out);
                 }
             };
-            self.publish(time, write).await;
+            self.submit(time, update).await;
         }
     }
 
-    /// Logs a change in a GPU's state, or in that of its profiling.
-    fn remark(&self, slot: usize, report: &Report, said: &mut (State, Option<Profiling>)) {
-        let name = &self.name;
-        if report.state != State::Unknown && report.state != said.0 {
-            match &report.state {
-                State::Down(cause) => {
-                    tracing::error!("receiver `{name}`: GPU {slot} is down: {cause}")
-                }
-                _ => tracing::info!("receiver `{name}`: GPU {slot} is back"),
-            }
-            said.0 = report.state.clone();
-        }
-        if let Some(profiling) = report.profiling
-            && said.1.replace(profiling) != Some(profiling)
-            && let Some(reason) = profiling.reason()
-            && ![Profiling::Unsupported, Profiling::Paused].contains(&profiling)
-        {
-            tracing::warn!(
-                "receiver `{name}`: GPU {slot} has no profiling ({reason}). It will keep trying"
-            );
-        }
+    fn open_log(&self, path: &Path) -> Result<KernelLog, String> {
+        let log = KernelLog::open(path)?;
+        self.node.lock().set_reads_log(self.source);
+        tracing::debug!(parent: &self.span, path = %path.display(), "opened the kernel log");
+        Ok(log)
     }
 
-    fn open_log(&self, path: &std::path::Path) -> Result<KernelLog, String> {
-        KernelLog::open(path).inspect(|_| self.node.lock().begin_log(self.source))
-    }
-
-    async fn follow_log(&self, log: Option<(PathBuf, Option<KernelLog>)>) {
-        let Some((path, mut log)) = log else { return std::future::pending().await };
-        let mut schedule = beat(self.interval.min(LOG_INTERVAL));
+    /// Submits the XIDs in the kernel log at `path`, and keeps trying to open a log that is not yet
+    /// open. Never returns.
+    async fn poll_log(&self, path: Option<PathBuf>, mut log: Option<KernelLog>) {
+        let Some(path) = path else { return std::future::pending().await };
+        let mut schedule = endless_schedule(self.interval.min(LOG_INTERVAL));
+        let dropped = &self.missing[Missing::OverLimit as usize];
         while let Some(time) = schedule.next().await {
             log = log.or_else(|| self.open_log(&path).ok());
-            let (xids, overruns) = log.as_mut().map(KernelLog::poll).unwrap_or_default();
-            let lost = &self.missing[Missing::OverLimit as usize];
-            lost.add(overruns);
-            if !xids.is_empty() {
-                self.publish(time, |node, out| lost.add(node.log(self.source, xids, out))).await;
+            let Some(log) = &mut log else { continue };
+            let found = log.poll();
+            dropped.add(found.overruns);
+            if !found.xids.is_empty() {
+                let update = |node: &mut Node, out: &mut Output<'_>| {
+                    dropped.add(node.add_log_xids(self.source, found.xids, out));
+                };
+                self.submit(time, update).await;
             }
         }
     }

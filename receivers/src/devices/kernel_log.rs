@@ -1,4 +1,4 @@
-//! XIDs from the kernel log: `/dev/kmsg`, or a text file that a logger appends to.
+//! Reads XIDs from the kernel log: `/dev/kmsg`, or a text file that a logger appends to.
 //!
 //! Reading starts at the end, or each restart would report the machine's old XIDs again.
 
@@ -11,57 +11,72 @@ use std::time::Instant;
 use gpupipe_gpu::xid::{self, Severity};
 use rustix::fs::{Mode, OFlags};
 
-use super::{Inbox, PciAddress, Sighting};
+use super::address::PciAddress;
+use super::xids::{XidEvent, XidInbox};
 
-/// `/dev/kmsg` gives a whole record to each read, and refuses a buffer that is too small for it.
+/// The size of the read buffer, and the longest line kept. `/dev/kmsg` gives a whole record to each
+/// read, and refuses a buffer that is too small for the record.
 const RECORD: usize = 8192;
 /// A poll stops after this many reads, so that a flooded log cannot hold up the caller.
 const READS: usize = 4096;
 
-/// Reads `NVRM: Xid (PCI:0000:9b:00): 119, …`, giving the address, the code and its grade. On a
-/// MIG instance, `GPU-I:05` follows the address.
+/// Parses `NVRM: Xid (PCI:0000:9b:00): 119, …` into the address, the code, and the severity if the
+/// line gives one. On a MIG instance, `GPU-I:05` follows the address.
 fn parse(line: &str) -> Option<(PciAddress, u32, Option<Severity>)> {
     let (place, rest) = line.split_once("NVRM: Xid (")?.1.split_once("): ")?;
     let address = place.strip_prefix("PCI:").unwrap_or(place).split(' ').next()?;
     let code = rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u16>().ok()?;
-    (code > 0).then_some((PciAddress::parse(address)?, code.into(), xid::grade(code.into(), rest)))
+    if code == 0 {
+        return None;
+    }
+    Some((PciAddress::parse(address)?, code.into(), xid::grade(code.into(), rest)))
 }
 
-/// rsyslog writes `message repeated 4 times: [ … ]` for four more of the same.
+/// The number of events that a line stands for. rsyslog writes `message repeated 4 times: [ … ]`
+/// for four more copies of a message.
 fn repeats(line: &str) -> usize {
     let count = line
         .split_once("message repeated ")
         .and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-    count.unwrap_or(1).min(Inbox::ROUND)
+    count.unwrap_or(1).min(XidInbox::MAX_PER_READING)
 }
 
-/// Adds the XIDs of the lines that end in `bytes`. `partial` holds the start of the first, and is
-/// left with the start of the next. A line counts as far as a record goes.
+/// Adds to `found` the XIDs of the lines that end in `bytes`. `partial` carries an unfinished line
+/// from one call to the next. Only the first [`RECORD`] bytes of a line are read.
 fn scan(
     partial: &mut Vec<u8>,
     bytes: &[u8],
     since: Instant,
-    found: &mut Vec<(PciAddress, Sighting)>,
+    found: &mut Vec<(PciAddress, XidEvent)>,
 ) {
     for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
         partial.extend(piece.iter().take(RECORD - partial.len()));
         if piece.ends_with(b"\n") {
             let line = String::from_utf8_lossy(partial);
-            if let Some((address, code, grade)) = parse(&line) {
-                let sighting = Sighting { grade, ..Sighting::since(since, code) };
-                found.extend(std::iter::repeat_n((address, sighting), repeats(&line)));
+            if let Some((address, code, log_severity)) = parse(&line) {
+                let event = XidEvent { log_severity, ..XidEvent::since(since, code) };
+                found.extend(std::iter::repeat_n((address, event), repeats(&line)));
             }
             partial.clear();
         }
     }
 }
 
+/// What one poll of the kernel log found.
+#[derive(Default)]
+pub(super) struct Polled {
+    pub xids: Vec<(PciAddress, XidEvent)>,
+    /// How often the kernel overwrote records that had not been read.
+    pub overruns: u64,
+}
+
+/// An open kernel log, read from where the last poll stopped.
 pub(crate) struct KernelLog {
     path: PathBuf,
     file: File,
     /// The start of a line whose end has not been written yet.
     partial: Vec<u8>,
-    /// When it was last read to its end.
+    /// The time at which the log was last read to its end.
     drained: Instant,
 }
 
@@ -72,7 +87,7 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 impl KernelLog {
-    /// The error says what to do.
+    /// Opens the log at its end. The error says what is wrong and what to do.
     pub(crate) fn open(path: &Path) -> Result<Self, String> {
         let mut file = open(path).map_err(|error| {
             format!(
@@ -81,37 +96,39 @@ impl KernelLog {
                 path.display()
             )
         })?;
-        // A pipe cannot seek, and has no past.
+        // Seeking fails on a pipe, which has no old lines to skip anyway.
         file.seek(SeekFrom::End(0)).ok();
         Ok(Self { path: path.into(), file, partial: Vec::new(), drained: Instant::now() })
     }
 
-    /// The XIDs written since the last poll, and how often the kernel overwrote unread records.
-    pub(super) fn poll(&mut self) -> (Vec<(PciAddress, Sighting)>, u64) {
-        let (mut found, mut overruns, mut buffer) = (Vec::new(), 0, [0; RECORD]);
+    /// Reads the XIDs that were written since the last poll.
+    pub(super) fn poll(&mut self) -> Polled {
+        let mut found = Polled::default();
+        let mut buffer = [0; RECORD];
         for _ in 0..READS {
             let started = Instant::now();
             match self.file.read(&mut buffer) {
                 Ok(length @ 1..) => {
-                    scan(&mut self.partial, &buffer[..length], self.drained, &mut found)
+                    scan(&mut self.partial, &buffer[..length], self.drained, &mut found.xids)
                 }
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => overruns += 1,
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => found.overruns += 1,
                 Ok(0) if self.follow_rotation().unwrap_or(false) => self.partial.clear(),
                 _ => {
                     self.drained = started;
                     break;
                 }
             }
-            if found.len() >= Inbox::ROUND {
+            if found.xids.len() >= XidInbox::MAX_PER_READING {
                 break;
             }
         }
-        (found, overruns)
+        found
     }
 
-    /// Starts again if a logger has replaced or emptied the file.
+    /// Reopens the file if a logger has replaced or emptied it. Returns whether that happened.
     fn follow_rotation(&mut self) -> io::Result<bool> {
-        let (held, named) = (self.file.metadata()?, std::fs::metadata(&self.path)?);
+        let held = self.file.metadata()?;
+        let named = std::fs::metadata(&self.path)?;
         let rotated = held.is_file()
             && (held.ino() != named.ino() || held.len() < self.file.stream_position()?);
         if rotated {
@@ -123,20 +140,28 @@ impl KernelLog {
 
 #[cfg(feature = "fuzzing")]
 impl crate::Checks {
-    /// The XIDs do not depend on where reads end, and an address reads back.
+    /// Checks that the kernel log's XIDs do not depend on where reads end, and that a printed PCI
+    /// address parses to the same address.
     pub fn kernel_log(bytes: &[u8]) -> bool {
         let read = |size: usize| {
-            let (mut partial, mut found, now) = (Vec::new(), Vec::new(), Instant::now());
-            bytes.chunks(size).for_each(|piece| scan(&mut partial, piece, now, &mut found));
+            let mut partial = Vec::new();
+            let mut found = Vec::new();
+            let now = Instant::now();
+            for piece in bytes.chunks(size) {
+                scan(&mut partial, piece, now, &mut found);
+            }
             assert!(partial.len() <= RECORD);
             found
                 .iter()
-                .map(|(address, seen)| (*address, seen.code, seen.grade))
+                .map(|(address, seen)| (*address, seen.code, seen.log_severity))
                 .collect::<Vec<_>>()
         };
         let mut found = read(RECORD);
         assert_eq!(found, read(29));
-        assert!(found.len() <= bytes.iter().filter(|&&byte| byte == b'\n').count() * Inbox::ROUND);
+        assert!(
+            found.len()
+                <= bytes.iter().filter(|&&byte| byte == b'\n').count() * XidInbox::MAX_PER_READING
+        );
         found.dedup();
         for (address, code, _) in &found {
             assert!(*code > 0 && PciAddress::parse(&address.to_string()) == Some(*address));
@@ -174,7 +199,10 @@ mod tests {
             ("NVRM: Xid (PCI:0000:9b:00): 99999999999", None),
         ] {
             let address = PciAddress::parse("00000000:9B:00.0").unwrap();
-            assert_eq!(parse(line), expected.map(|(code, grade)| (address, code, grade)));
+            assert_eq!(
+                parse(line),
+                expected.map(|(code, log_severity)| (address, code, log_severity))
+            );
         }
     }
 
@@ -188,7 +216,7 @@ mod tests {
         };
         append(line(1).as_bytes());
         let mut log = KernelLog::open(&path).unwrap();
-        let mut codes = || log.poll().0.iter().map(|(_, seen)| seen.code).collect::<Vec<_>>();
+        let mut codes = || log.poll().xids.iter().map(|(_, seen)| seen.code).collect::<Vec<_>>();
 
         append(&[&[0xff; 3 * RECORD][..], b"\n", &line(119).as_bytes()[..30]].concat());
         assert_eq!(codes(), [0; 0]);

@@ -1,4 +1,4 @@
-//! A thread for calls that may never return.
+//! A dedicated thread for driver calls, which may never return.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,27 +6,34 @@ use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
+use tracing::Span;
 
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
-/// A thread, and the state `S` that only it touches. The thread drops the state and ends when this
-/// is dropped and its call has returned.
+/// A thread, and a state `S` that only the thread touches. Once the lane is dropped and the current
+/// call has returned, the thread drops the state and ends.
 pub(crate) struct Lane<S> {
     jobs: Sender<Job<S>>,
     busy: Arc<AtomicBool>,
 }
 
 impl<S: Send + 'static> Lane<S> {
-    pub(crate) fn spawn(name: String, mut state: S) -> Result<Self, String> {
-        let (jobs, inbox) = mpsc::channel::<Job<S>>();
-        let work = move || inbox.into_iter().for_each(|job| job(&mut state));
+    /// Starts the thread. Whatever the thread logs is logged inside `span`.
+    pub(crate) fn spawn(name: String, span: Span, mut state: S) -> Result<Self, String> {
+        let (jobs, queue) = mpsc::channel::<Job<S>>();
+        let work = move || {
+            let _entered = span.enter();
+            for job in queue {
+                job(&mut state);
+            }
+        };
         let spawned = std::thread::Builder::new().name(name).spawn(work);
         spawned.map_err(|error| format!("cannot start a thread: {error}"))?;
         Ok(Self { jobs, busy: Arc::default() })
     }
 
-    /// `None` if `job` takes longer than `timeout`, and at once if an earlier one is still running.
-    /// A late result is thrown away.
+    /// Runs `job` on the thread. Returns `None` after `timeout`, or at once if an earlier job is
+    /// still running. A late result is thrown away.
     pub(crate) async fn call<R: Send + 'static>(
         &mut self,
         timeout: Duration,
@@ -35,7 +42,8 @@ impl<S: Send + 'static> Lane<S> {
         if self.busy.swap(true, Ordering::AcqRel) {
             return None;
         }
-        let (busy, (outbox, result)) = (self.busy.clone(), oneshot::channel());
+        let busy = self.busy.clone();
+        let (outbox, result) = oneshot::channel();
         let job = move |state: &mut S| {
             let result = job(state);
             busy.store(false, Ordering::Release);

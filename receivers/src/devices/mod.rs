@@ -1,6 +1,8 @@
-//! What the `nvml`, `dcgm` and `amd` receivers share: collection that survives sick hardware.
+//! GPU collection that survives failing hardware, shared by the `nvml`, `dcgm` and `amd` receivers.
 //!
 //! A receiver supplies a [`Driver`], which opens a [`Session`], which has a [`Probe`] for each GPU.
+//! At every interval each probe makes a [`Report`], and the [`Node`](node::Node) turns the reports
+//! into series.
 //!
 //! Invariants:
 //! - A call into a driver can hang and cannot be cancelled. So the session has one thread and each
@@ -8,12 +10,17 @@
 //!   driver, not even by dropping something.
 //! - A reading that is missing or late gives no point, and its series gets a stale marker: never a
 //!   0, and never the old value.
-//! - Receivers that feed the same pipelines report to one [`Node`](node::Node), so a figure or an
-//!   XID that two of them see goes out once.
+//! - Receivers that feed the same pipelines report to one node, so a metric or an XID that two
+//!   receivers see goes out once.
+//! - Each card of a machine gets a different `gpu_uuid`, whatever the driver reports.
 
 mod address;
 mod card;
 mod collector;
+mod driver;
+mod ffi;
+mod hardware;
+mod identity;
 mod kernel_log;
 mod lane;
 mod layout;
@@ -22,89 +29,26 @@ mod rate;
 mod report;
 mod series;
 mod silence;
+mod status_log;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 mod xids;
-
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 pub(crate) use address::PciAddress;
 pub(crate) use collector::{Settings, node_name, start};
-use gpupipe_pipeline::component::Context;
+pub(crate) use driver::{
+    Driver, DriverGuard, Kind, MAX_GPUS, NVIDIA_GPUS, Probe, Session, SharedProbe,
+};
+pub(crate) use ffi::{c_text, loader_message, resolve_library};
+pub(crate) use hardware::{CardList, Hardware};
+pub(crate) use identity::Identity;
 pub(crate) use kernel_log::KernelLog;
 pub(crate) use lane::Lane;
-pub(crate) use layout::{Census, Hardware, Layout, Part, Process};
-use parking_lot::Mutex;
+pub(crate) use layout::{Instance, Layout, Part, Process};
 pub(crate) use rate::Rate;
-pub(crate) use report::{
-    Figure, Identity, Instance, Key, Missing, Profiling, Report, State, sum_of_parts,
-};
-pub(crate) use series::{Due, Out, Series, Wanted};
-pub(crate) use silence::Silence;
+pub(crate) use report::{Key, MetricRef, Missing, Profiling, Report, State, sum_counters};
+pub(crate) use series::{Due, LiveSeries, Output, WantedSeries};
+pub(crate) use silence::SilenceDetector;
 pub(crate) use supervisor::{STUCK, Supervisor};
-pub(crate) use xids::{Inbox, Sighting};
-
-/// More than any machine has. It bounds the threads.
-pub(crate) const MAX_GPUS: usize = 64;
-
-/// What `nvml` and `dcgm` both read.
-pub(crate) const NVIDIA_GPUS: &str = "NVIDIA's GPUs";
-
-/// The kinds of receiver, in the order in which their readings are preferred.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
-    Nvml,
-    Dcgm,
-    Amd,
-}
-
-/// Whatever keeps a driver open has a copy of this, and drops it last. While there are copies, the
-/// driver has not been let go.
-pub(crate) type Hold = Arc<()>;
-
-pub(crate) type SharedProbe = Arc<Mutex<dyn Probe>>;
-
-/// A way to reach GPUs.
-pub(crate) trait Driver: Send + 'static {
-    /// XIDs go to `inbox` as they are found. The error says what is wrong and what to do.
-    fn open(&mut self, hold: &Hold, inbox: &Inbox) -> Result<Box<dyn Session>, String>;
-}
-
-/// An open driver. It closes once this and its probes are dropped.
-pub(crate) trait Session: Send {
-    fn probes(&self) -> &[SharedProbe];
-
-    /// Whether it must be opened anew. Asked once a round.
-    fn is_broken(&mut self) -> bool;
-
-    /// Why it gives no readings though it is open.
-    fn trouble(&self) -> Option<String> {
-        None
-    }
-
-    /// Hands over the profiling counters, or takes them back. False if it has no need to.
-    fn set_paused(&mut self, _paused: bool) -> Result<bool, String> {
-        Ok(false)
-    }
-}
-
-/// Reads one GPU. When dropped, it hands in the XIDs that it has not yet.
-pub(crate) trait Probe: Send {
-    fn read(&mut self) -> Report;
-}
-
-/// A bare file name is left for the system's loader to find.
-pub(crate) fn resolve_library(library: &Path, context: &Context<'_>) -> PathBuf {
-    if library.components().count() > 1 { context.resolve(library) } else { library.into() }
-}
-
-/// The loader's own words, without those that wrap them.
-pub(crate) fn loader_message(error: &libloading::Error) -> String {
-    std::error::Error::source(error).unwrap_or(error).to_string()
-}
-
-/// The text in a C buffer, which need not end in a NUL.
-pub(crate) fn c_text(buffer: &[u8]) -> String {
-    let text = buffer.split(|&byte| byte == 0).next().unwrap_or_default();
-    String::from_utf8_lossy(text).trim().into()
-}
+pub(crate) use xids::{XidEvent, XidInbox};

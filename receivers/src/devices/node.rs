@@ -1,5 +1,8 @@
-//! The cards that a group of receivers has seen. A card is known by its UUID, since indexes shift
-//! when one vanishes, and it stays known so that it can be reported as lost.
+//! The table of cards that a group of GPU receivers has seen.
+//!
+//! A card is known by its UUID, since indexes shift when a card vanishes. A vanished card stays in
+//! the table, so that it can be reported as lost. A card whose UUID is missing, all zeros or shared
+//! with another card gets a [substitute](Identity::substitute_uuid).
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,47 +10,58 @@ use std::sync::Arc;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::xid::{self, Severity};
 use gpupipe_model::Labels;
+use tracing::Span;
 
 use super::address::PciAddress;
-use super::card::{Card, View};
-use super::series::{Due, Out, Series, Wanted};
-use super::xids::{Outcome, Witness};
-use super::{Identity, Inbox, Key, Kind, Layout, MAX_GPUS, Report, Sighting, State};
+use super::card::{Card, ProbeId, View};
+use super::driver::{Kind, MAX_GPUS};
+use super::identity::Identity;
+use super::layout::Layout;
+use super::report::{Key, Report, State};
+use super::series::{Due, LiveSeries, Output, WantedSeries};
+use super::xids::{Outcome, XidEvent, XidInbox, XidSource};
 
-/// Cards that no probe reads, beyond which the oldest is forgotten.
+/// The most cards that are remembered although no probe reads them. The oldest is forgotten first.
 const MAX_UNREAD: usize = MAX_GPUS;
 
-/// How a receiver's driver is.
+/// The state of a receiver's driver.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum DriverState {
     Up,
     Down,
+    /// An operator has asked for the driver to be closed.
     Released,
 }
 
+/// A receiver that reports to the node.
 struct Source {
     kind: Kind,
     name: String,
+    span: Span,
+    /// The receiver's `node` label.
     node: String,
     reads_log: bool,
-    /// How many GPUs its last survey found.
-    probes: Option<usize>,
-    series: Series,
+    /// How many GPUs the last check of the driver found. `None` before the first check.
+    gpus: Option<usize>,
+    /// The receiver's `gpu_source_up` series.
+    series: LiveSeries,
 }
 
 #[derive(Default)]
 pub(super) struct Node {
     sources: Vec<Source>,
     cards: Vec<Card>,
-    /// A card has come, gone or been partitioned since this was last taken.
+    /// The UUIDs that a driver has reported for more than one card.
+    shared_uuids: BTreeSet<String>,
+    /// Whether a card has come, gone or been partitioned since the collector last cleared the flag.
     pub has_changed: bool,
 }
 
 impl Node {
-    /// Adds a receiver, and returns its number.
-    pub(super) fn join(&mut self, name: String, kind: Kind, node: String) -> usize {
-        let series = Series::default();
-        self.sources.push(Source { kind, name, node, reads_log: false, probes: None, series });
+    /// Adds a receiver, and returns its number as a source.
+    pub(super) fn join(&mut self, name: String, span: Span, kind: Kind, node: String) -> usize {
+        let series = LiveSeries::default();
+        self.sources.push(Source { kind, name, span, node, reads_log: false, gpus: None, series });
         self.sources.len() - 1
     }
 
@@ -55,211 +69,324 @@ impl Node {
         self.cards.iter().filter_map(Card::layout)
     }
 
-    /// Whether every GPU that a source has found has been read.
+    /// Whether every receiver has checked its driver, and has read each GPU that it found.
     pub(super) fn is_complete(&self) -> bool {
         self.sources.iter().enumerate().all(|(number, source)| {
             let views = self.cards.iter().flat_map(|card| &card.views);
-            source
-                .probes
-                .is_some_and(|probes| views.filter(|v| v.source == number).count() >= probes)
+            let read = views.filter(|view| view.source == number).count();
+            source.gpus.is_some_and(|found| read >= found)
         })
     }
 
-    pub(super) fn begin_log(&mut self, source: usize) {
+    /// Notes that a receiver has opened the kernel log.
+    pub(super) fn set_reads_log(&mut self, source: usize) {
         self.sources[source].reads_log = true;
     }
 
-    pub(super) fn report(&mut self, source: usize, slot: usize, report: Report, out: &mut Out<'_>) {
-        let position = self.place(source, slot, report.identity.as_deref(), out);
-        let (card, kind) = (&mut self.cards[position], self.sources[source].kind);
+    /// Stores a probe's report, and emits the series of the probe's card.
+    pub(super) fn add_report(&mut self, probe: ProbeId, report: Report, out: &mut Output<'_>) {
+        let ProbeId { source, session, slot } = probe;
+        let position = match &report.identity {
+            Some(identity) => self.place_identified(probe, identity, out),
+            None => self.place_unidentified(probe),
+        };
+        let card = &mut self.cards[position];
         let old = card.views.extract_if(.., |view| view.source == source).next();
-        let unnamed = || Arc::new(Identity { index: slot as u32, ..Identity::default() });
-        let (old_identity, old_parts) = old.map(|view| (view.identity, view.parts)).unzip();
-        let identity = report.identity.clone().or(old_identity.clone());
-        let parts = report.parts.clone().or(old_parts.clone().flatten());
-        self.has_changed |= identity != old_identity || Some(&parts) != old_parts.as_ref();
-        let (identity, sees_xids) = (identity.unwrap_or_else(unnamed), report.sees_xids);
-        card.views.push(View { source, kind, slot: Some(slot), identity, parts, report });
+        let mut view = View {
+            source,
+            kind: self.sources[source].kind,
+            session,
+            slot: Some(slot),
+            identity: report.identity.clone().unwrap_or_else(|| match &old {
+                Some(old) => old.identity.clone(),
+                None => Arc::new(Identity { index: slot as u32, ..Identity::default() }),
+            }),
+            is_identified: report.identity.is_some(),
+            parts: report.parts.clone(),
+            report,
+        };
+        if let Some(old) = &old {
+            view.is_identified |= old.is_identified;
+            view.parts = view.parts.or_else(|| old.parts.clone());
+        }
+        self.has_changed |=
+            old.is_none_or(|old| old.identity != view.identity || old.parts != view.parts);
+        let sees_xids = view.report.sees_xids;
+        card.views.push(view);
         card.views.sort_by_key(|view| (view.kind, view.source));
 
         if sees_xids || is_in_log(card, &self.sources) {
-            card.xids.begin();
+            card.xids.start_at_zero();
         }
         card.emit(Some(source), out);
     }
 
-    /// Takes the XIDs that a source's probes have found. Returns how many there was no room for.
-    pub(super) fn collect(&mut self, source: usize, inbox: &Inbox, out: &mut Out<'_>) -> u64 {
-        let name = &self.sources[source].name;
-        let (mut touched, mut refused) = (BTreeSet::new(), 0);
-        let overflow = inbox.deliver(|uuid, seen| {
-            let Some(position) = self.cards.iter().position(|card| card.uuid() == uuid) else {
+    /// Counts the XIDs that a receiver's probes have found. An XID of a card that is not in the
+    /// table yet stays in the inbox. Returns the number of XIDs dropped for lack of room.
+    pub(super) fn add_driver_xids(
+        &mut self,
+        source: usize,
+        inbox: &XidInbox,
+        out: &mut Output<'_>,
+    ) -> u64 {
+        let mut changed = BTreeSet::new();
+        let mut dropped = 0;
+        let overflow = inbox.drain(|identity, event| {
+            let uuid = self.uuid_label(source, identity);
+            let Some(position) = self.cards.iter().position(|card| card.uuid == uuid) else {
                 return false;
             };
             let card = &mut self.cards[position];
-            if !(xid::is_graded_in_log(seen.code) && is_in_log(card, &self.sources)) {
-                refused += u64::from(!record(card, seen, Witness::Driver(source), name));
-                touched.insert(position);
+            if xid::is_graded_in_log(event.code) && is_in_log(card, &self.sources) {
+                return true;
             }
+            if !count_xid(card, event, XidSource::Driver(source), &self.sources[source].span) {
+                dropped += 1;
+            }
+            changed.insert(position);
             true
         });
-        touched.into_iter().for_each(|position| self.cards[position].emit(None, out));
-        overflow + refused
-    }
-
-    /// Takes XIDs from a source's kernel log. Returns how many there was no room for.
-    pub(super) fn log(
-        &mut self,
-        source: usize,
-        xids: Vec<(PciAddress, Sighting)>,
-        out: &mut Out<'_>,
-    ) -> u64 {
-        let (Source { name, node, .. }, mut refused) = (&self.sources[source], 0);
-        for (address, seen) in xids {
-            let is_there = |card: &Card| card.node == *node && card.address() == Some(address);
-            if !self.cards.iter().any(is_there) {
-                self.cards.push(Card {
-                    node: node.clone(),
-                    stray: Some(address),
-                    ..Card::default()
-                });
-            }
-            let card = self.cards.iter_mut().find(|card| is_there(card));
-            refused +=
-                u64::from(!card.is_some_and(|card| record(card, seen, Witness::Log(source), name)));
+        for position in changed {
+            self.cards[position].emit(None, out);
         }
-        self.cards.iter_mut().for_each(|card| card.emit(None, out));
-        self.forget_excess(out);
-        refused
+        overflow + dropped
     }
 
-    /// Takes the result of a source's survey, and speaks for its cards that have no probe now.
-    pub(super) fn survey(
+    /// Counts XIDs from a receiver's kernel log. Returns the number dropped for lack of room.
+    pub(super) fn add_log_xids(
         &mut self,
         source: usize,
-        standing: Standing,
-        probes: usize,
-        out: &mut Out<'_>,
+        xids: Vec<(PciAddress, XidEvent)>,
+        out: &mut Output<'_>,
+    ) -> u64 {
+        let Source { span, node, .. } = &self.sources[source];
+        let mut dropped = 0;
+        for (address, event) in xids {
+            let known = self.cards.iter().position(|card| {
+                card.node == *node && card.address().is_some_and(|at| at.is_same_device(address))
+            });
+            let position = known.unwrap_or_else(|| {
+                let log_only_address = Some(address);
+                self.cards.push(Card { node: node.clone(), log_only_address, ..Card::default() });
+                self.cards.len() - 1
+            });
+            if !count_xid(&mut self.cards[position], event, XidSource::Log(source), span) {
+                dropped += 1;
+            }
+        }
+        for card in &mut self.cards {
+            card.emit(None, out);
+        }
+        self.forget_excess(out);
+        dropped
+    }
+
+    /// Stores the result of a check of a receiver's driver. Emits `gpu_source_up`, and the series
+    /// of the receiver's cards that no probe reads now.
+    pub(super) fn set_driver_state(
+        &mut self,
+        source: usize,
+        driver: DriverState,
+        gpus: usize,
+        out: &mut Output<'_>,
     ) {
-        self.has_changed |= self.sources[source].probes.replace(probes) != Some(probes);
+        self.has_changed |= self.sources[source].gpus.replace(gpus) != Some(gpus);
         let Source { kind, name, node, reads_log, series, .. } = &mut self.sources[source];
-        let key = Key::from(Field::SourceUp).tagged("source", name);
-        let key =
-            if standing == Standing::Released { key.tagged("reason", "released") } else { key };
-        let up = Wanted { key, value: (standing == Standing::Up).into(), due: Due::From(source) };
+        let mut key = Key::from(Field::SourceUp).tagged("source", name);
+        if driver == DriverState::Released {
+            key = key.tagged("reason", "released");
+        }
+        let value = f64::from(driver == DriverState::Up);
+        let up = WantedSeries { key, value, due: Due::From(source) };
         series.update(Labels::from_pairs([("node", node.as_str())]), &[up], out);
 
-        let state = match (standing, *kind) {
-            // The GPUs work without DCGM, but not without their driver.
-            (Standing::Released, _) | (Standing::Down, Kind::Dcgm) => State::Unknown,
+        let state = match (driver, *kind) {
+            // GPUs go on working when DCGM is down, but not when NVML's or AMD's driver is.
+            (DriverState::Released, _) | (DriverState::Down, Kind::Dcgm) => State::Unknown,
             _ => State::Down("the driver does not list it".into()),
         };
+        let is_unread =
+            |view: &&mut View| view.source == source && view.slot.is_none_or(|slot| slot >= gpus);
         for card in &mut self.cards {
-            let is_unread =
-                |v: &&mut View| v.source == source && v.slot.is_none_or(|s| s >= probes);
             if let Some(view) = card.views.iter_mut().find(is_unread) {
                 view.report = Report::of(state.clone());
                 card.emit(Some(source), out);
-            } else if card.stray.is_some() && *reads_log {
+            } else if card.log_only_address.is_some() && *reads_log {
                 card.emit(Some(source), out);
             }
         }
         self.forget_excess(out);
     }
 
-    /// The position of the card that a probe reads, which is added if it is new.
-    fn place(
-        &mut self,
-        source: usize,
-        slot: usize,
-        identity: Option<&Identity>,
-        out: &mut Out<'_>,
-    ) -> usize {
+    /// The `gpu_uuid` label of the card that a receiver reports with this identity.
+    fn uuid_label(&self, source: usize, identity: &Identity) -> String {
+        let is_usable = |identity: &Identity| {
+            identity.has_uuid() && !self.shared_uuids.contains(&identity.uuid)
+        };
+        if is_usable(identity) {
+            return identity.uuid.clone();
+        }
+        // Another receiver may be able to read the UUID of the card at the same address.
         let node = &self.sources[source].node;
-        let is_read = |view: &View| (view.source, view.slot) == (source, Some(slot));
-        let has_index = |card: &Card, index| {
-            card.node == *node && card.identity().is_some_and(|identity| identity.index == index)
-        };
-        let found = match identity {
-            Some(identity) => {
-                let address = identity.detail("pci_bus_id").and_then(PciAddress::parse);
-                let mut cards = std::mem::take(&mut self.cards);
-                // What stood for this card before it could be read, or sat in its socket.
-                let is_replaced = |card: &mut Card| match card.uuid() {
-                    uuid if uuid == identity.uuid => false,
-                    "" if card.views.iter().any(is_read) || has_index(card, identity.index) => true,
-                    _ => card.node == *node && address.is_some() && card.address() == address,
-                };
-                let mut replaced: Vec<_> = cards.extract_if(.., is_replaced).collect();
-                // The XIDs that were known only by its address are now the card's own.
-                let stray = replaced.extract_if(.., |card| card.stray.is_some()).next();
-                replaced.iter_mut().for_each(|card| card.series.end(out));
+        let address = identity.address();
+        for card in &self.cards {
+            if address.is_some()
+                && card.address() == address
+                && card.node == *node
+                && card.views.iter().any(|view| view.source != source && is_usable(&view.identity))
+            {
+                return card.uuid.clone();
+            }
+        }
+        identity.substitute_uuid(node)
+    }
 
-                for card in cards.iter_mut().filter(|card| card.uuid() != identity.uuid) {
-                    card.views.iter_mut().filter(|view| is_read(view)).for_each(|v| v.slot = None);
-                }
-                let known = cards.iter().position(|card| card.uuid() == identity.uuid);
-                self.cards = cards;
-                match (known, stray) {
-                    (None, Some(stray)) => {
-                        self.cards.push(Card { stray: None, ..stray });
-                        Some(self.cards.len() - 1)
-                    }
-                    (known, stray) => {
-                        stray.into_iter().for_each(|mut stray| stray.series.end(out));
-                        known
-                    }
-                }
-            }
-            None => {
-                let is_free =
-                    |card: &Card| card.views.iter().all(|v| v.source != source || v.slot.is_none());
-                let read = self.cards.iter().position(|card| card.views.iter().any(is_read));
-                read.or_else(|| {
-                    self.cards.iter().position(|c| is_free(c) && has_index(c, slot as u32))
-                })
-            }
+    /// Checks whether another probe of the same session has reported the same UUID for a different
+    /// card. If so, the earlier card also changes to a substitute UUID, so that no card's labels
+    /// depend on which card answered first.
+    fn detect_shared_uuid(&mut self, probe: ProbeId, identity: &Identity, out: &mut Output<'_>) {
+        if !identity.has_uuid() {
+            return;
+        }
+        let Some(card) = self.cards.iter_mut().find(|card| card.uuid == identity.uuid) else {
+            return;
         };
-        found.unwrap_or_else(|| {
+        let is_other_card = |view: &&View| {
+            view.source == probe.source
+                && view.session == probe.session
+                && view.slot.is_some_and(|slot| slot != probe.slot)
+                && (identity.address().is_none() || view.identity.address() != identity.address())
+        };
+        let Some(earlier) = card.views.iter().find(is_other_card) else { return };
+        let substitute = earlier.identity.substitute_uuid(&card.node);
+        // Another receiver's view may be of a different card that has the same UUID.
+        card.views.retain(|view| view.identity.substitute_uuid(&card.node) == substitute);
+        card.uuid = substitute;
+        card.emit(None, out);
+        self.shared_uuids.insert(identity.uuid.clone());
+        self.has_changed = true;
+        tracing::warn!(
+            parent: &self.sources[probe.source].span,
+            uuid = %identity.uuid,
+            "several GPUs have the same UUID, so each gets a `gpu_uuid` made of its node and address"
+        );
+    }
+
+    /// Returns the position of the card with this identity, and adds the card if it is new. Ends
+    /// the series of the entries that the card replaces.
+    fn place_identified(
+        &mut self,
+        probe: ProbeId,
+        identity: &Identity,
+        out: &mut Output<'_>,
+    ) -> usize {
+        self.detect_shared_uuid(probe, identity, out);
+        let uuid = self.uuid_label(probe.source, identity);
+        let Source { node, span, .. } = &self.sources[probe.source];
+
+        let mut log_only = None;
+        let is_old =
+            |card: &mut Card| card.uuid != uuid && is_replaced(card, probe, identity, node);
+        for mut card in self.cards.extract_if(.., is_old) {
+            if card.log_only_address.is_some() && log_only.is_none() {
+                log_only = Some(card);
+            } else {
+                card.series.end(out);
+            }
+        }
+        for card in self.cards.iter_mut().filter(|card| card.uuid != uuid) {
+            for view in card.views.iter_mut().filter(|view| view.is_read_by(probe)) {
+                view.slot = None;
+            }
+        }
+
+        if let Some(position) = self.cards.iter().position(|card| card.uuid == uuid) {
+            if let Some(mut card) = log_only {
+                card.series.end(out);
+            }
+            return position;
+        }
+        tracing::debug!(
+            parent: span,
+            gpu = identity.index,
+            gpu_uuid = %uuid,
+            driver_uuid = %identity.uuid,
+            model = %identity.model,
+            pci_bus_id = identity.detail("pci_bus_id"),
+            "identified a GPU"
+        );
+        // The new card takes over the XIDs that the kernel log gave for its address.
+        let card = log_only.unwrap_or_default();
+        self.cards.push(Card { node: node.clone(), uuid, log_only_address: None, ..card });
+        self.cards.len() - 1
+    }
+
+    /// Returns the position of the card that a probe reads, when the probe could not identify the
+    /// card. Tries the probe's previous card, then a card with the probe's index, then a new entry.
+    fn place_unidentified(&mut self, probe: ProbeId) -> usize {
+        if let Some(position) = self.cards.iter().position(|card| card.is_read_by(probe)) {
+            return position;
+        }
+        let node = &self.sources[probe.source].node;
+        let is_taken = |view: &View| view.source == probe.source && view.slot.is_some();
+        let by_index = self.cards.iter().position(|card| {
+            card.has_index(node, probe.slot as u32) && !card.views.iter().any(is_taken)
+        });
+        by_index.unwrap_or_else(|| {
             self.cards.push(Card { node: node.clone(), ..Card::default() });
             self.cards.len() - 1
         })
     }
 
-    fn forget_excess(&mut self, out: &mut Out<'_>) {
+    fn forget_excess(&mut self, out: &mut Output<'_>) {
         let is_unread = |card: &Card| card.views.iter().all(|view| view.slot.is_none());
-        let excess =
-            self.cards.iter().filter(|card| is_unread(card)).count().saturating_sub(MAX_UNREAD);
-        let oldest = self.cards.extract_if(.., |card| is_unread(card)).take(excess);
-        oldest.for_each(|mut card| card.series.end(out));
+        let unread = self.cards.iter().filter(|card| is_unread(card)).count();
+        let excess = unread.saturating_sub(MAX_UNREAD);
+        for mut card in self.cards.extract_if(.., |card| is_unread(card)).take(excess) {
+            card.series.end(out);
+        }
     }
 }
 
-/// Whether a kernel log that is read would show this card's XIDs.
+/// Whether the GPU with `identity` replaces the entry `card`, which has another UUID. The entry may
+/// be a placeholder from before the GPU could be read, or an earlier card in the same PCI slot.
+fn is_replaced(card: &Card, probe: ProbeId, identity: &Identity, node: &str) -> bool {
+    let is_named_by_index = card.address().is_none()
+        && card.identity().is_some_and(|known| known.substitute_uuid(node) == card.uuid);
+    if (card.uuid.is_empty() || is_named_by_index)
+        && (card.is_read_by(probe) || card.has_index(node, identity.index))
+    {
+        return true;
+    }
+    let Some(address) = identity.address() else { return false };
+    card.node == node
+        && (card.address() == Some(address)
+            || card.log_only_address.is_some_and(|logged| logged.is_same_device(address)))
+}
+
+/// Whether some receiver reads a kernel log that would show this card's XIDs.
 fn is_in_log(card: &Card, sources: &[Source]) -> bool {
     card.address().is_some() && card.views.iter().any(|view| sources[view.source].reads_log)
 }
 
-/// False if there was no room. A repeated XID is logged ever less often.
-fn record(card: &mut Card, seen: Sighting, witness: Witness, receiver: &str) -> bool {
-    let outcome = card.xids.record(seen, witness);
-    if let Outcome::New(severity, count) = outcome
+/// Counts an XID on a card, and logs the 1st, 2nd, 4th, 8th… event of each code. Returns false if
+/// the card has no room for another XID counter.
+fn count_xid(card: &mut Card, event: XidEvent, source: XidSource, span: &Span) -> bool {
+    let code = event.code;
+    let outcome = card.xids.record(event, source);
+    tracing::debug!(parent: span, xid = code, gpu = %card.name(), ?source, ?outcome, "saw an XID");
+    if let Outcome::New { severity, count } = outcome
         && count.is_power_of_two()
     {
-        let (code, xid::Xid { meaning, action, .. }) = (seen.code, xid::describe(seen.code));
-        let action = if seen.grade.is_some_and(|grade| grade < Severity::Critical) {
-            "the GPU goes on working"
-        } else {
-            action
-        };
-        let line = format!(
-            "receiver `{receiver}`: XID {code} on {}, {count} so far: {meaning}; {action}",
-            card.name()
-        );
+        let xid::Xid { meaning, mut action, .. } = xid::describe(code);
+        if event.log_severity.is_some_and(|logged| logged < Severity::Critical) {
+            action = "the GPU goes on working";
+        }
+        let line = format!("XID {code} on {}, {count} so far: {meaning}; {action}", card.name());
         match severity {
-            Severity::Critical => tracing::error!("{line}"),
-            Severity::Warning => tracing::warn!("{line}"),
-            Severity::Info => tracing::info!("{line}"),
+            Severity::Critical => tracing::error!(parent: span, "{line}"),
+            Severity::Warning => tracing::warn!(parent: span, "{line}"),
+            Severity::Info => tracing::info!(parent: span, "{line}"),
         }
     }
     outcome != Outcome::NoRoom

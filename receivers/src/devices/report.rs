@@ -1,64 +1,36 @@
-//! What one probe found in one round, in the catalogue's units.
+//! The result of reading one GPU once, in the catalogue's units.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::{Field, Row};
 use gpupipe_model::Metric;
 
-use super::{Part, Process};
+use super::identity::{Identity, Tags};
+use super::layout::{Instance, Part, Process};
 
-/// Labels beyond the device's own.
-pub(crate) type Tags = Vec<(Cow<'static, str>, String)>;
-
-/// What a GPU says about itself.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Identity {
-    pub index: u32,
-    /// Empty for a GPU that was lost before its first reading.
-    pub uuid: String,
-    pub model: String,
-    /// Of its device file, by which GKE names it.
-    pub minor: Option<u32>,
-    /// The labels of its `gpu_info`.
-    pub details: Tags,
-}
-
-impl Identity {
-    pub(crate) fn detail(&self, label: &str) -> Option<&str> {
-        self.details.iter().find(|(key, _)| key == label).map(|(_, value)| value.as_str())
-    }
-}
-
-/// A MIG instance. Ids are reused, so the profile is part of its identity.
+/// The metric that a reading belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Instance {
-    pub id: u32,
-    pub profile: Arc<str>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Figure {
+pub(crate) enum MetricRef {
     Known(Field),
-    /// One that the catalogue lacks.
+    /// A metric that is not in the catalogue, from a DCGM counters file.
     Other(Arc<Metric>),
 }
 
-/// Names a series of a card.
+/// Identifies one series among the series of a card.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
-    pub figure: Figure,
+    pub metric: MetricRef,
     pub instance: Option<Instance>,
     pub tags: Tags,
 }
 
 impl Key {
-    pub(crate) fn of(figure: Figure, instance: Option<&Instance>) -> Self {
-        Self { figure, instance: instance.cloned(), tags: Vec::new() }
+    pub(crate) fn of(metric: MetricRef, instance: Option<&Instance>) -> Self {
+        Self { metric, instance: instance.cloned(), tags: Vec::new() }
     }
 
     pub(crate) fn on(field: Field, instance: Option<&Instance>) -> Self {
-        Self::of(Figure::Known(field), instance)
+        Self::of(MetricRef::Known(field), instance)
     }
 
     pub(crate) fn tagged(mut self, key: &'static str, value: impl ToString) -> Self {
@@ -67,13 +39,20 @@ impl Key {
     }
 
     pub(crate) fn is(&self, field: Field) -> bool {
-        self.figure == Figure::Known(field)
+        self.metric == MetricRef::Known(field)
+    }
+
+    fn metric_name(&self) -> &str {
+        match &self.metric {
+            MetricRef::Known(field) => field.row().name,
+            MetricRef::Other(metric) => &metric.name,
+        }
     }
 
     pub(crate) fn row(&self) -> Option<&'static Row> {
-        match self.figure {
-            Figure::Known(field) => Some(field.row()),
-            Figure::Other(_) => None,
+        match self.metric {
+            MetricRef::Known(field) => Some(field.row()),
+            MetricRef::Other(_) => None,
         }
     }
 }
@@ -88,16 +67,17 @@ impl From<Field> for Key {
 pub(crate) struct Reading {
     pub key: Key,
     pub value: f64,
-    /// It is the sample of the last round, and still recent: no new point, and no marker.
+    /// Whether the driver gave the same, still recent sample as at the last reading. The series
+    /// then gets neither a new point nor a stale marker.
     pub repeated: bool,
 }
 
-/// Why there is no reading.
+/// The reason why a field has no value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Missing {
-    /// This GPU or driver doesn't have it.
+    /// The GPU or the driver does not have the field.
     Unsupported,
-    Denied,
+    NoPermission,
     Failed,
     /// The GPU has fallen off the bus, or needs a reset.
     Lost,
@@ -107,27 +87,41 @@ pub(crate) enum Missing {
 }
 
 impl Missing {
-    pub(crate) const ALL: [(Self, &str); 7] = [
-        (Self::Unsupported, "unsupported"),
-        (Self::Denied, "no_permission"),
-        (Self::Failed, "failed"),
-        (Self::Lost, "lost"),
-        (Self::Stale, "stale"),
-        (Self::OutOfRange, "out_of_range"),
-        (Self::OverLimit, "over_limit"),
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Unsupported,
+        Self::NoPermission,
+        Self::Failed,
+        Self::Lost,
+        Self::Stale,
+        Self::OutOfRange,
+        Self::OverLimit,
     ];
+
+    /// The `reason` label of `gpupipe_readings_missing_total`.
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Self::Unsupported => "unsupported",
+            Self::NoPermission => "no_permission",
+            Self::Failed => "failed",
+            Self::Lost => "lost",
+            Self::Stale => "stale",
+            Self::OutOfRange => "out_of_range",
+            Self::OverLimit => "over_limit",
+        }
+    }
 }
 
-/// The sum over links or blocks. One that has no such counter is left out, but one that fails makes
-/// the sum fail, since a lower total would look like a reset.
-pub(crate) fn sum_of_parts(
-    parts: impl Iterator<Item = Result<f64, Missing>>,
+/// Adds up the counters of a GPU's links or memory blocks. An unsupported counter is left out. A
+/// counter that fails makes the sum fail, since a lower total would look like a reset.
+pub(crate) fn sum_counters(
+    counters: impl Iterator<Item = Result<f64, Missing>>,
 ) -> Result<f64, Missing> {
-    let present = parts.filter(|part| *part != Err(Missing::Unsupported));
+    let present = counters.filter(|counter| *counter != Err(Missing::Unsupported));
     present.reduce(|a, b| Ok(a? + b?)).unwrap_or(Err(Missing::Unsupported))
 }
 
-/// The state of a GPU's profiling counters. Where two sources differ, the least is reported.
+/// The state of a GPU's profiling counters. If two receivers differ, the state that is listed first
+/// here is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Profiling {
     Up,
@@ -141,7 +135,7 @@ pub(crate) enum Profiling {
 }
 
 impl Profiling {
-    /// Why they are not read.
+    /// The `reason` label of `gpu_profiling_up`, or `None` if the counters work.
     pub(crate) fn reason(self) -> Option<&'static str> {
         Some(match self {
             Self::Up => return None,
@@ -156,33 +150,38 @@ impl Profiling {
     }
 }
 
+/// Whether a GPU works, as one receiver sees it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum State {
     Up,
-    /// With the cause.
+    /// The GPU does not answer, for the reason given.
     Down(String),
-    /// The source cannot tell, which says nothing about the GPU.
+    /// The receiver cannot tell, so the GPU may be working or not.
     #[default]
     Unknown,
 }
 
+/// Everything that a probe found in one reading of a GPU.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Report {
     pub identity: Option<Arc<Identity>>,
     pub state: State,
-    /// The driver itself calls it lost or in need of a reset, which no other source overrules.
-    pub condemned: bool,
+    /// Whether the driver says that the GPU is lost or needs a reset. The GPU is then down, even if
+    /// another receiver can still read it.
+    pub is_lost: bool,
     pub instances: Vec<Instance>,
-    /// `None` if it could not be told how the card is partitioned.
+    /// The card's partitions, or `None` if they could not be listed.
     pub parts: Option<Vec<Part>>,
-    /// `None` unless they were asked for, and all could be listed.
+    /// The card's processes. `None` unless processes were asked for and all could be listed.
     pub processes: Option<Vec<Process>>,
     pub readings: Vec<Reading>,
     pub profiling: Option<Profiling>,
     /// Whether the probe would notice an XID.
     pub sees_xids: bool,
-    /// By [`Missing`].
+    /// The number of fields that had no value, indexed by [`Missing`].
     pub missing: [u64; Missing::ALL.len()],
+    /// The fields that had no value, with the reasons. Filled only when debug logging is on.
+    pub missing_fields: Vec<(Key, Missing)>,
 }
 
 impl Report {
@@ -190,7 +189,7 @@ impl Report {
         Self { state, ..Self::default() }
     }
 
-    /// Adds a reading, or counts why there is none. Returns the reading.
+    /// Adds a reading and returns it. If the value is missing or out of range, counts the reason.
     pub(crate) fn add(
         &mut self,
         key: impl Into<Key>,
@@ -202,7 +201,16 @@ impl Report {
             None if value.is_finite() => Ok(value),
             None => Err(Missing::OutOfRange),
         });
-        let value = checked.map_err(|why| self.miss(why, 1)).ok()?;
+        let value = match checked {
+            Ok(value) => value,
+            Err(why) => {
+                self.miss(why, 1);
+                if tracing::enabled!(tracing::Level::DEBUG) {
+                    self.missing_fields.push((key, why));
+                }
+                return None;
+            }
+        };
         self.readings.push(Reading { key, value, repeated: false });
         self.readings.last_mut()
     }
@@ -215,7 +223,21 @@ impl Report {
         self.missing[why as usize] > 0
     }
 
-    /// The card's own reading of `field`.
+    /// Lists the missing fields by reason for the debug log, as in `failed 1 [gpu_power_watts]`.
+    pub(super) fn describe_missing(&self) -> String {
+        let mut groups = Vec::new();
+        for why in Missing::ALL.into_iter().filter(|&why| self.missed(why)) {
+            let fields = self.missing_fields.iter().filter(|(_, reason)| *reason == why);
+            let mut names: Vec<_> = fields.map(|(key, _)| key.metric_name()).collect();
+            names.sort_unstable();
+            names.dedup();
+            let count = self.missing[why as usize];
+            groups.push(format!("{} {count} [{}]", why.reason(), names.join(" ")));
+        }
+        groups.join(", ")
+    }
+
+    /// The value of `field` for the whole card, as opposed to a MIG instance.
     pub(crate) fn value(&self, field: Field) -> Option<f64> {
         let key = Key::from(field);
         self.readings.iter().find(|reading| reading.key == key).map(|reading| reading.value)

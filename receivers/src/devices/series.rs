@@ -1,4 +1,4 @@
-//! The series that one card or source has out, and the markers that end them.
+//! Tracks the live series of one card or receiver, and emits stale markers for series that end.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -8,10 +8,10 @@ use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::MILLISECOND;
 use gpupipe_model::{Batch, Labels, Point, Timestamp};
 
-use super::{Figure, Key};
+use super::report::{Key, MetricRef};
 
-/// Where points go, and when their readings were taken.
-pub(crate) struct Out<'a> {
+/// The batch and store that new points go to, and the time at which their readings were taken.
+pub(crate) struct Output<'a> {
     pub batch: &'a mut Batch,
     pub store: &'a mut Store,
     pub time: Timestamp,
@@ -20,53 +20,60 @@ pub(crate) struct Out<'a> {
 /// Whether a series gets a point now.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Due {
-    /// This source has just read it.
+    /// The receiver with this number has just read the value, so the series gets a point.
     From(usize),
+    /// The series gets a point only if it is new or its value has changed.
     IfChanged,
+    /// The series stays live, but gets no point.
     No,
 }
 
-/// A series that should be live.
-pub(crate) struct Wanted {
+/// A series that should be live after an update, with its current value.
+pub(crate) struct WantedSeries {
     pub key: Key,
     pub value: f64,
     pub due: Due,
 }
 
 struct Live {
-    /// It is not held, so the store may have swept it.
+    /// The series' id in the store. The id is not pinned, so the store may have swept the series.
     id: SeriesId,
     value: f64,
     source: Option<usize>,
 }
 
+/// The series that have had a point and no stale marker yet.
 #[derive(Default)]
-pub(crate) struct Series {
-    /// The labels that all of them have.
+pub(crate) struct LiveSeries {
+    /// The labels that all these series share.
     labels: Labels,
     live: HashMap<Key, Live>,
     last: Timestamp,
 }
 
 fn intern(key: &Key, common: &Labels, store: &mut Store) -> SeriesId {
-    let id = key.instance.as_ref().map(|instance| instance.id.to_string());
-    let instance = key.instance.iter().zip(&id).flat_map(|(instance, id)| {
-        [("gpu_instance", id.as_str()), ("mig_profile", &*instance.profile)]
-    });
-    let tags = key.tags.iter().map(|(key, value)| (&**key, value.as_str()));
-    let common = common.pairs();
-    let fixed = key.row().and_then(|row| row.label);
-    let labels = Labels::from_pairs(common.chain(instance).chain(fixed).chain(tags));
-    let metric = match &key.figure {
-        Figure::Known(field) => field.row().metric(),
-        Figure::Other(metric) => (**metric).clone(),
+    let id = key.instance.as_ref().map(|instance| instance.id.to_string()).unwrap_or_default();
+    let mut pairs: Vec<_> = common.pairs().collect();
+    if let Some(instance) = &key.instance {
+        pairs.push(("gpu_instance", &id));
+        pairs.push(("mig_profile", &instance.profile));
+    }
+    if let Some(fixed) = key.row().and_then(|row| row.label) {
+        pairs.push(fixed);
+    }
+    pairs.extend(key.tags.iter().map(|(key, value)| (&**key, value.as_str())));
+    let labels = Labels::from_pairs(pairs);
+    let metric = match &key.metric {
+        MetricRef::Known(field) => field.row().metric(),
+        MetricRef::Other(metric) => (**metric).clone(),
     };
     let key = store.plain_key(metric, labels);
     store.series(key)
 }
 
-impl Series {
-    /// Those that an earlier process left live. Each gets a point or a marker at the first update.
+impl LiveSeries {
+    /// Restores the series that an earlier process left live. At the first update, each series gets
+    /// a point or a stale marker.
     pub(crate) fn inherited(labels: Labels, keys: Vec<Key>) -> Self {
         let live = |key| (key, Live { id: SeriesId::PENDING, value: f64::NAN, source: None });
         Self { labels, live: keys.into_iter().map(live).collect(), last: Timestamp(0) }
@@ -76,11 +83,11 @@ impl Series {
         (&self.labels, self.live.keys())
     }
 
-    /// Ends the series that are not `wanted`, and gives a point to those that are due. Of two with
-    /// the same key, the first counts.
-    pub(crate) fn update(&mut self, labels: Labels, wanted: &[Wanted], out: &mut Out<'_>) {
-        // Sources take their readings and their turns in different orders, but a series' times must
-        // rise. One tick is left free for a counter's leading zero.
+    /// Ends the series that are not `wanted`, and emits a point for each wanted series that is due.
+    /// If two entries have the same key, the first entry counts.
+    pub(crate) fn update(&mut self, labels: Labels, wanted: &[WantedSeries], out: &mut Output<'_>) {
+        // Receivers can submit in another order than they read, but a series' timestamps must
+        // increase. One millisecond is left free for a new counter's leading zero.
         let time = out.time.max(self.last + 2 * MILLISECOND);
         self.last = time;
         let mut first = HashMap::with_capacity(wanted.len());
@@ -90,29 +97,35 @@ impl Series {
 
         let relabelled = labels != self.labels && !self.live.is_empty();
         for (key, live) in self.live.extract_if(|key, _| relabelled || !first.contains_key(key)) {
-            let known = out.store.renew(live.id).then_some(live.id);
-            let id = known.unwrap_or_else(|| intern(&key, &self.labels, out.store));
+            let id = if out.store.renew(live.id) {
+                live.id
+            } else {
+                intern(&key, &self.labels, out.store)
+            };
             out.batch.push(Point::stale(id, time));
         }
         self.labels = labels;
 
-        let firsts = wanted.iter().enumerate().filter(|(at, wanted)| first[&wanted.key] == *at);
-        for (_, &Wanted { ref key, value, due }) in firsts.filter(|(_, w)| w.due != Due::No) {
+        for (position, &WantedSeries { ref key, value, due }) in wanted.iter().enumerate() {
+            if due == Due::No || first[key] != position {
+                continue;
+            }
             let source = if let Due::From(source) = due { Some(source) } else { None };
             let live = match self.live.entry(key.clone()) {
                 Entry::Occupied(live) if source.is_none() && live.get().value == value => continue,
                 Entry::Occupied(live) => live.into_mut(),
                 Entry::Vacant(place) => {
                     let id = intern(key, &self.labels, out.store);
-                    // A count that only moves to new labels is no new event.
+                    // A new XID counter starts with a 0, so that a backend sees the increase. A
+                    // count that only moves to new labels is no new event, and gets no 0.
                     if key.is(Field::XidErrors) && value > 0.0 && !relabelled {
                         out.batch.push(Point::sample(id, time - MILLISECOND, 0.0));
                     }
                     place.insert(Live { id, value, source })
                 }
             };
-            // A source that takes over a counter can have an older reading of it, which a backend
-            // would take for a reset.
+            // A receiver that takes over a counter from another can have an older, lower value,
+            // which a backend would take for a reset.
             let handed_over = std::mem::replace(&mut live.source, source) != source;
             if handed_over && value < live.value && key.row().is_some_and(|row| row.is_counter()) {
                 continue;
@@ -125,7 +138,8 @@ impl Series {
         }
     }
 
-    pub(crate) fn end(&mut self, out: &mut Out<'_>) {
+    /// Emits a stale marker for every live series.
+    pub(crate) fn end(&mut self, out: &mut Output<'_>) {
         self.update(Labels::default(), &[], out);
     }
 }

@@ -3,31 +3,35 @@
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::signals::{SILENT_ROUNDS, is_silent};
 
-use super::{Missing, Profiling, Report};
+use super::report::{Missing, Profiling, Report};
 
+/// Counts the consecutive readings in which a busy GPU's profiling counters were exactly 0.
 #[derive(Default)]
-pub(crate) struct Silence {
-    rounds: u32,
+pub(crate) struct SilenceDetector {
+    silent_readings: u32,
 }
 
-impl Silence {
-    /// Takes such zeros out of `report`. True if the counters should be set up again.
-    pub(crate) fn review(&mut self, report: &mut Report) -> bool {
-        let [kernel, engine, sm] =
-            [Field::KernelActive, Field::EngineActive, Field::SmActive].map(|f| report.value(f));
-        if engine.or(sm).is_none() {
+impl SilenceDetector {
+    /// Removes the profiling readings from `report` if the counters have stopped. Returns true
+    /// when the caller should set the counters up again.
+    pub(crate) fn remove_false_zeros(&mut self, report: &mut Report) -> bool {
+        let kernel = report.value(Field::KernelActive);
+        let engine = report.value(Field::EngineActive);
+        let sm = report.value(Field::SmActive);
+        if engine.is_none() && sm.is_none() {
             return false;
-        } else if !is_silent(kernel, engine, sm) {
-            self.rounds = 0;
+        }
+        if !is_silent(kernel, engine, sm) {
+            self.silent_readings = 0;
             return false;
         }
         let before = report.readings.len();
         report.readings.retain(|reading| !reading.key.row().is_some_and(|row| row.is_profiling()));
         report.miss(Missing::Stale, (before - report.readings.len()) as u64);
-        self.rounds = self.rounds.saturating_add(1);
-        if self.rounds >= SILENT_ROUNDS {
+        self.silent_readings = self.silent_readings.saturating_add(1);
+        if self.silent_readings >= SILENT_ROUNDS {
             report.profiling = Some(Profiling::Silent);
         }
-        self.rounds.is_multiple_of(SILENT_ROUNDS)
+        self.silent_readings.is_multiple_of(SILENT_ROUNDS)
     }
 }

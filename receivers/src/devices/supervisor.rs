@@ -1,108 +1,157 @@
-//! Opens, reopens and closes a driver, and carries out the operator's orders. Everything here can
-//! block, and runs on the driver's own thread.
+//! Opens, reopens and closes a driver, and pauses or releases the driver when an operator asks.
+//! Everything here can block, so it all runs on the driver's thread.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Driver, Hold, Inbox, MAX_GPUS, Probe, Session};
-use crate::control::{Answer, Orders};
+use super::driver::{Driver, DriverGuard, MAX_GPUS, Probe, Session};
+use super::xids::XidInbox;
+use crate::control::{LeaseState, Reply};
 
-/// Weak, so that the driver is never closed by async code dropping the last of them.
-pub(crate) type Probes = Vec<Weak<Mutex<dyn Probe>>>;
-
+/// The cause shown for a driver call that has passed its timeout.
 pub(crate) const STUCK: &str = "a call into the driver has not returned. Look for XIDs in `dmesg`";
 
-pub(crate) struct Survey {
-    pub probes: Probes,
-    /// Why the driver gives no readings, unless it was told to let go.
-    pub trouble: Option<String>,
-    pub answer: Answer,
+/// The probes of one session.
+#[derive(Clone, Default)]
+pub(crate) struct Probes {
+    /// The session's number, which increases each time that the driver is opened.
+    pub session: u64,
+    /// One probe for each GPU. The references are weak, so that async code never closes the driver
+    /// by dropping the last reference.
+    pub list: Vec<Weak<Mutex<dyn Probe>>>,
 }
 
+/// The result of one check of the driver.
+pub(crate) struct DriverStatus {
+    pub probes: Probes,
+    /// The reason why the driver gives no readings. `None` if it works or was released on request.
+    pub problem: Option<String>,
+    pub reply: Reply,
+}
+
+/// The last pause or resume that was carried out. A DCGM host engine remembers a pause from one
+/// session to the next.
 #[derive(Clone, Copy, Default)]
-struct Applied {
+struct PauseState {
     paused: bool,
     resumes: u64,
-    /// Whether the driver had anything to hand over.
-    needed: bool,
-    /// The session is new since a pause, which it may or may not have inherited.
-    in_doubt: bool,
+    /// Whether the driver held profiling counters that a pause frees.
+    was_needed: bool,
+    /// Whether the session was reopened during a pause, and so may or may not still be paused.
+    is_uncertain: bool,
 }
 
 pub(crate) struct Supervisor {
     driver: Box<dyn Driver>,
     session: Option<Box<dyn Session>>,
-    hold: Hold,
-    /// How long a probe's round may take.
+    sessions_opened: u64,
+    guard: DriverGuard,
+    /// How long the reading of one GPU may take.
     timeout: Duration,
-    inbox: Inbox,
-    /// The last pause or resume that was carried out. A host engine keeps it between sessions.
-    applied: Applied,
+    inbox: XidInbox,
+    pause: PauseState,
 }
 
 impl Supervisor {
-    pub(crate) fn new(driver: Box<dyn Driver>, timeout: Duration, inbox: Inbox) -> Self {
-        let (session, hold, applied) = Default::default();
-        Self { driver, session, hold, timeout, inbox, applied }
+    pub(crate) fn new(driver: Box<dyn Driver>, timeout: Duration, inbox: XidInbox) -> Self {
+        Self {
+            driver,
+            session: None,
+            sessions_opened: 0,
+            guard: DriverGuard::default(),
+            timeout,
+            inbox,
+            pause: PauseState::default(),
+        }
     }
 
-    pub(crate) fn survey(&mut self, orders: Orders) -> Survey {
-        let mut survey = Survey {
-            probes: Vec::new(),
-            trouble: None,
-            answer: Answer { profiling: Ok("holds no counters"), driver: Ok("reading") },
+    /// Brings the driver into the state that `leases` ask for, and reopens a broken session.
+    pub(crate) fn check(&mut self, leases: LeaseState) -> DriverStatus {
+        let without_probes = |problem, driver| DriverStatus {
+            probes: Probes::default(),
+            problem,
+            reply: Reply { profiling: Ok("holds no counters"), driver },
         };
-        if orders.released {
-            survey.answer.driver = if self.close() { Ok("released") } else { Err(STUCK.into()) };
-            return survey;
+        if leases.released {
+            let outcome = if self.close() { Ok("released") } else { Err(STUCK.into()) };
+            return without_probes(None, outcome);
         }
         if self.session.as_mut().is_some_and(|session| session.is_broken()) {
+            tracing::debug!("the driver's session is broken, and will be opened again");
             self.close();
         }
-        let session =
-            match self.session.take().map_or_else(|| self.driver.open(&self.hold, &self.inbox), Ok)
-            {
-                Ok(session) => self.session.insert(session),
-                Err(cause) => {
-                    survey.answer.driver = Ok("has no driver yet, and will keep trying");
-                    return Survey { trouble: Some(cause), ..survey };
-                }
-            };
-        let Orders { paused, resumes, .. } = orders;
-        if self.applied.in_doubt || (paused, resumes) != (self.applied.paused, self.applied.resumes)
-        {
-            match session.set_paused(paused) {
-                Ok(needed) => self.applied = Applied { paused, resumes, needed, in_doubt: false },
-                Err(cause) => survey.answer.profiling = Err(cause),
+        let mut session = match self.session.take().map_or_else(|| self.open(), Ok) {
+            Ok(session) => session,
+            Err(cause) => {
+                return without_probes(Some(cause), Ok("has no driver yet, and will keep trying"));
             }
+        };
+        let profiling = self.apply_pause(&mut *session, leases);
+        let list = session.probes().iter().take(MAX_GPUS).map(Arc::downgrade).collect();
+        let problem = session.problem();
+        self.session = Some(session);
+        DriverStatus {
+            probes: Probes { session: self.sessions_opened, list },
+            problem,
+            reply: Reply { profiling, driver: Ok("reading") },
         }
-        survey.answer.profiling = survey.answer.profiling.map(|_| match self.applied {
-            Applied { paused: false, .. } => "reading",
-            Applied { needed: true, .. } => "paused",
-            Applied { needed: false, .. } => "keeps no profiler out, and goes on reading",
-        });
-        survey.probes = session.probes().iter().take(MAX_GPUS).map(Arc::downgrade).collect();
-        Survey { trouble: session.trouble(), ..survey }
     }
 
-    /// For when the process ends: a host engine that was told to pause would otherwise stay so.
+    fn open(&mut self) -> Result<Box<dyn Session>, String> {
+        let started = Instant::now();
+        let opened = self.driver.open(&self.guard, &self.inbox);
+        let duration = started.elapsed();
+        match &opened {
+            Ok(session) => {
+                self.sessions_opened += 1;
+                tracing::debug!(gpus = session.probes().len(), ?duration, "found GPUs");
+            }
+            Err(cause) => tracing::debug!(%cause, ?duration, "could not open the driver"),
+        }
+        opened
+    }
+
+    /// Pauses or resumes profiling if the leases have changed. Returns text for the operator.
+    fn apply_pause(
+        &mut self,
+        session: &mut dyn Session,
+        leases: LeaseState,
+    ) -> Result<&'static str, String> {
+        let LeaseState { paused, resumes, .. } = leases;
+        if self.pause.is_uncertain || paused != self.pause.paused || resumes != self.pause.resumes {
+            let was_needed = session.set_paused(paused)?;
+            self.pause = PauseState { paused, resumes, was_needed, is_uncertain: false };
+        }
+        Ok(match self.pause {
+            PauseState { paused: false, .. } => "reading",
+            PauseState { was_needed: true, .. } => "paused",
+            PauseState { was_needed: false, .. } => "keeps no profiler out, and goes on reading",
+        })
+    }
+
+    /// Resumes profiling and closes the driver at shutdown. A DCGM host engine that was told to
+    /// pause would otherwise stay paused.
     pub(crate) fn finish(&mut self) {
-        if let Some(session) = self.session.as_mut().filter(|_| self.applied.paused) {
+        if self.pause.paused
+            && let Some(session) = &mut self.session
+        {
             session.set_paused(false).ok();
         }
         self.close();
     }
 
-    /// False if a probe that is stuck still holds the driver.
+    /// Drops the session, and waits for the readings in progress. Returns false if a stuck probe
+    /// still keeps the driver open.
     fn close(&mut self) -> bool {
-        let patience = if self.session.take().is_some() { self.timeout } else { Duration::ZERO };
-        self.applied.in_doubt = self.applied.paused;
-        let (deadline, is_held) = (Instant::now() + patience, || Arc::strong_count(&self.hold) > 1);
-        while is_held() && Instant::now() < deadline {
+        let wait = if self.session.take().is_some() { self.timeout } else { Duration::ZERO };
+        self.pause.is_uncertain = self.pause.paused;
+        let deadline = Instant::now() + wait;
+        let is_open = || Arc::strong_count(&self.guard) > 1;
+        while is_open() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(10));
         }
-        !is_held()
+        !is_open()
     }
 }

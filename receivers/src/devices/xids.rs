@@ -1,5 +1,6 @@
-//! A card's XID counts. NVML, DCGM and the kernel log may each see an event, and each misses some,
-//! so sightings are matched by code and time, and an event counts once however many saw it.
+//! Counts a card's XIDs, the error events of NVIDIA's driver. NVML, DCGM and the kernel log may
+//! each see an event, and each misses some. So events are matched by code and time, and an event
+//! counts once however many sources saw it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,152 +9,179 @@ use std::time::{Duration, Instant};
 use gpupipe_gpu::xid::{self, Severity};
 use parking_lot::Mutex;
 
-use super::MAX_GPUS;
+use super::identity::Identity;
 
-/// How many events are kept, waiting to be counted or to be matched.
-const MAX_EVENTS: usize = 1024;
+/// The most XIDs that a card remembers, to match with other sources' reports of the same events.
+const MAX_RECENT: usize = 1024;
+/// The most XIDs that wait in an inbox: a full reading of each of 64 GPUs.
+const MAX_WAITING: usize = 64 * XidInbox::MAX_PER_READING;
+/// The most XID counters of a card. Critical XIDs are counted even beyond this limit.
 const MAX_COUNTERS: usize = 128;
-/// How far apart two witnesses may put one event.
-const SLACK: Duration = Duration::from_secs(5);
+/// The largest difference between the times that two sources give to the same event.
+const MATCH_TOLERANCE: Duration = Duration::from_secs(5);
 
-/// An XID that happened at some time from `from` to `to`.
+/// An XID that happened at some time between `from` and `to`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Sighting {
+pub(crate) struct XidEvent {
     pub code: u32,
     pub from: Instant,
     pub to: Instant,
-    /// What its line in the kernel log says, for a code that does not settle that.
-    pub grade: Option<Severity>,
+    /// The severity that the kernel log's line gives, for a code whose severity varies.
+    pub log_severity: Option<Severity>,
 }
 
-impl Sighting {
-    /// One that has happened since `from`.
+impl XidEvent {
+    /// An XID that happened between `from` and now.
     pub(crate) fn since(from: Instant, code: u32) -> Self {
-        Self { code, from, to: Instant::now(), grade: None }
+        Self { code, from, to: Instant::now(), log_severity: None }
+    }
+
+    fn is_near(&self, other: &Self) -> bool {
+        self.from <= other.to + MATCH_TOLERANCE && other.from <= self.to + MATCH_TOLERANCE
     }
 }
 
-/// Sightings on their way from a receiver's probes, each with its card's UUID. It outlives the
-/// probes, so that neither a call that hangs nor a session that closes can lose one.
+/// A queue of the XIDs that a receiver's probes have found, each with its card's identity. The
+/// queue outlives the probes, so that neither a hung call nor a closed session can lose an XID.
 #[derive(Clone, Default)]
-pub(crate) struct Inbox(Arc<Mutex<Waiting>>);
+pub(crate) struct XidInbox(Arc<Mutex<Waiting>>);
 
 #[derive(Default)]
 struct Waiting {
-    sightings: Vec<(String, Sighting)>,
-    refused: u64,
+    events: Vec<(Arc<Identity>, XidEvent)>,
+    dropped: u64,
 }
 
-impl Inbox {
-    /// As many as a probe should look for in one round.
-    pub(crate) const ROUND: usize = MAX_EVENTS;
+impl XidInbox {
+    /// The most XIDs that a probe should fetch in one reading.
+    pub(crate) const MAX_PER_READING: usize = 1024;
 
-    pub(crate) fn put(&self, uuid: &str, sighting: Sighting) {
+    pub(crate) fn put(&self, card: &Arc<Identity>, event: XidEvent) {
         let mut waiting = self.0.lock();
-        if waiting.sightings.len() < MAX_GPUS * Self::ROUND {
-            waiting.sightings.push((uuid.into(), sighting));
+        if waiting.events.len() < MAX_WAITING {
+            waiting.events.push((card.clone(), event));
         } else {
-            waiting.refused += 1;
+            waiting.dropped += 1;
         }
     }
 
-    /// Removes those that `take` takes. Returns for how many there has been no room.
-    pub(super) fn deliver(&self, mut take: impl FnMut(&str, Sighting) -> bool) -> u64 {
+    /// Removes the XIDs for which `take` returns true. Returns the number of XIDs dropped since the
+    /// last call because the queue was full.
+    pub(super) fn drain(&self, mut take: impl FnMut(&Identity, XidEvent) -> bool) -> u64 {
         let mut waiting = self.0.lock();
-        waiting.sightings.retain(|(uuid, sighting)| !take(uuid, *sighting));
-        std::mem::take(&mut waiting.refused)
+        waiting.events.retain(|(card, event)| !take(card, *event));
+        std::mem::take(&mut waiting.dropped)
     }
 }
 
-/// Who saw an event: a source's own driver, or its kernel log.
+/// Where an XID was seen: in the driver or in the kernel log of the receiver with this number.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Witness {
+pub(super) enum XidSource {
     Driver(usize),
     Log(usize),
 }
 
-struct Event {
-    sighting: Sighting,
+/// An XID that has been counted, and the sources that have reported it so far.
+struct Counted {
+    event: XidEvent,
     severity: Severity,
-    witnesses: Vec<Witness>,
+    sources: Vec<XidSource>,
 }
 
-/// What became of a sighting.
+/// The result of recording an XID.
 #[derive(Debug, PartialEq)]
 pub(super) enum Outcome {
-    /// A new event, and how many of its kind there have been.
-    New(Severity, u64),
+    /// The event is new. `count` is the card's total for this code and severity.
+    New { severity: Severity, count: u64 },
+    /// Another source has already reported the event.
     Known,
+    /// The event needs a new counter, and the card has too many.
     NoRoom,
 }
 
+/// One card's XID counters.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct XidCounts {
     pub counts: BTreeMap<(u32, Severity), u64>,
     pub last: Option<u32>,
-    recent: VecDeque<Event>,
+    recent: VecDeque<Counted>,
 }
 
-impl Tally {
-    /// Something would notice an XID, so a count of 0 is true.
-    pub(super) fn begin(&mut self) {
+impl XidCounts {
+    /// Starts the counters of the critical codes at 0. Call this only once some source would notice
+    /// an XID, since a 0 could otherwise be false.
+    pub(super) fn start_at_zero(&mut self) {
         for code in xid::CRITICAL {
             self.counts.entry((code, Severity::Critical)).or_default();
         }
     }
 
-    pub(super) fn record(&mut self, sighting: Sighting, witness: Witness) -> Outcome {
-        let Sighting { code, from, to, grade } = sighting;
-        let near =
-            |event: &Event| event.sighting.from <= to + SLACK && from <= event.sighting.to + SLACK;
-        let same = |event: &&mut Event| {
-            event.sighting.code == code && near(event) && !event.witnesses.contains(&witness)
-        };
-        if let Some(event) = self.recent.iter_mut().find(same) {
-            event.witnesses.push(witness);
-            return Outcome::Known;
-        }
-        let causes = self.recent.iter().filter(|event| event.sighting.code != code && near(event));
-        let severity = grade.unwrap_or_else(|| match xid::describe(code).severity {
-            usual if code == xid::RECOVERY_ACTION => {
-                causes.map(|e| e.severity).fold(usual, Ord::max)
+    pub(super) fn record(&mut self, event: XidEvent, source: XidSource) -> Outcome {
+        let code = event.code;
+        for counted in &mut self.recent {
+            if counted.event.code == code
+                && counted.event.is_near(&event)
+                && !counted.sources.contains(&source)
+            {
+                counted.sources.push(source);
+                return Outcome::Known;
             }
-            usual => usual,
-        });
+        }
+        let severity = self.severity(&event);
         let is_full = self.counts.len() >= MAX_COUNTERS;
         if is_full && severity != Severity::Critical && !self.counts.contains_key(&(code, severity))
         {
             return Outcome::NoRoom;
         }
-        if self.recent.len() == MAX_EVENTS {
+        if self.recent.len() == MAX_RECENT {
             self.recent.pop_front();
         }
-        self.recent.push_back(Event { sighting, severity, witnesses: vec![witness] });
+        self.recent.push_back(Counted { event, severity, sources: vec![source] });
         self.last = Some(code);
         let count = self.counts.entry((code, severity)).or_default();
         *count += 1;
-        Outcome::New(severity, *count)
+        Outcome::New { severity, count: *count }
+    }
+
+    /// The severity of an XID. A recovery action is as severe as the worst XID around that time.
+    fn severity(&self, event: &XidEvent) -> Severity {
+        if let Some(severity) = event.log_severity {
+            return severity;
+        }
+        let mut severity = xid::describe(event.code).severity;
+        if event.code == xid::RECOVERY_ACTION {
+            for cause in &self.recent {
+                if cause.event.code != event.code && cause.event.is_near(event) {
+                    severity = severity.max(cause.severity);
+                }
+            }
+        }
+        severity
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Witness::{Driver, Log};
+    use super::XidSource::{Driver, Log};
     use super::*;
 
-    /// Each sighting is a witness, a code, and the seconds between which it happened.
-    fn counts(sightings: &[(Witness, u32, u64, u64)]) -> Vec<(u32, &'static str, u64)> {
-        let (start, mut tally) = (Instant::now(), Tally::default());
+    /// Counts XIDs, each given as a source, a code, and the seconds between which it happened.
+    fn counts(events: &[(XidSource, u32, u64, u64)]) -> Vec<(u32, &'static str, u64)> {
+        let start = Instant::now();
+        let mut counts = XidCounts::default();
         let at = |seconds| start + Duration::from_secs(seconds);
-        for &(witness, code, from, to) in sightings {
-            tally.record(Sighting { code, from: at(from), to: at(to), grade: None }, witness);
+        for &(source, code, from, to) in events {
+            counts
+                .record(XidEvent { code, from: at(from), to: at(to), log_severity: None }, source);
         }
-        tally.counts.iter().map(|(&(code, severity), &n)| (code, severity.word(), n)).collect()
+        counts.counts.iter().map(|(&(code, severity), &n)| (code, severity.word(), n)).collect()
     }
 
     #[test]
     fn an_event_counts_once_whoever_sees_it_and_however_late() {
-        let (log, nvml, dcgm) = (Log(0), Driver(0), Driver(1));
+        let log = Log(0);
+        let nvml = Driver(0);
+        let dcgm = Driver(1);
         let late = [(log, 119, 1, 2), (log, 119, 7, 8), (nvml, 119, 0, 600), (nvml, 119, 0, 600)];
         assert_eq!(counts(&late), [(119, "critical", 2)]);
         let all = [(dcgm, 13, 4, 4), (nvml, 13, 0, 10), (log, 13, 4, 5), (log, 31, 4, 5)];
@@ -161,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn events_that_each_witness_missed_both_count() {
+    fn events_that_each_source_missed_both_count() {
         assert_eq!(counts(&[(Log(0), 62, 1, 2), (Driver(0), 62, 90, 100)]), [(62, "critical", 2)]);
     }
 

@@ -1,5 +1,6 @@
-//! SM, tensor, memory and link activity from GPM, on Hopper and newer. A value is the difference of
-//! two samples, so it covers the whole time since the last round. GPM keeps no profiler out.
+//! Reads SM, tensor, memory and link activity from NVML's GPU Performance Monitoring (GPM), on
+//! Hopper and newer. A value is the difference of two samples, so it covers the whole time since
+//! the last reading. Using GPM does not block other profilers.
 
 use std::time::{Duration, Instant};
 
@@ -10,10 +11,10 @@ use super::identity::MigDevice;
 use super::library::{Code, Device, Result, Sample};
 use crate::devices::{Instance, Key, Missing, Profiling, Rate, Report};
 
-/// NVML wants its samples more than 100 ms apart.
-const APART: Duration = Duration::from_millis(105);
+/// The least time between two GPM samples. NVML requires more than 100 ms.
+const MIN_SAMPLE_GAP: Duration = Duration::from_millis(105);
 
-/// With the `nvmlGpmMetricId_t`.
+/// The fields read from GPM, each with its `nvmlGpmMetricId_t` and unit.
 const METRICS: [(Field, u32, Scale); 12] = [
     (EngineActive, 1, Scale::Percent),
     (SmActive, 2, Scale::Percent),
@@ -29,30 +30,55 @@ const METRICS: [(Field, u32, Scale); 12] = [
     (LinkTransmit, 61, Scale::Mebi),
 ];
 
-/// The whole card, or an instance and a UUID, which tells it from a successor with the same id.
-type Target = Option<(Instance, String)>;
+/// What a GPM sample is taken of.
+#[derive(Clone, PartialEq)]
+enum Target {
+    Card,
+    /// A MIG instance. The UUID tells the instance from a later instance with the same id.
+    Instance {
+        instance: Instance,
+        uuid: String,
+    },
+}
 
+impl Target {
+    fn instance(&self) -> Option<&Instance> {
+        match self {
+            Self::Card => None,
+            Self::Instance { instance, .. } => Some(instance),
+        }
+    }
+}
+
+struct TimedSample {
+    taken: Instant,
+    sample: Sample,
+}
+
+/// One GPU's GPM samples from the last reading.
 #[derive(Default)]
 pub(super) struct Gpm {
-    last: Vec<(Target, Instant, Sample)>,
+    last: Vec<(Target, TimedSample)>,
 }
 
-fn take(device: Device<'_>, target: &Target) -> Result<(Instant, Sample)> {
-    let sample = device.sample(target.as_ref().map(|(instance, _)| instance.id))?;
-    Ok((Instant::now(), sample))
+fn take_sample(device: Device<'_>, target: &Target) -> Result<TimedSample> {
+    let sample = device.sample(target.instance().map(|instance| instance.id))?;
+    Ok(TimedSample { taken: Instant::now(), sample })
 }
 
-pub(super) fn why_not(code: Code) -> Profiling {
+/// The state of the profiling counters after a GPM call has failed with `code`.
+pub(super) fn profiling_state(code: Code) -> Profiling {
     match code.into() {
         _ if code == Code::IN_USE => Profiling::InUse,
         Missing::Unsupported => Profiling::Unsupported,
-        Missing::Denied => Profiling::NoPermission,
+        Missing::NoPermission => Profiling::NoPermission,
         _ => Profiling::Failed,
     }
 }
 
 impl Gpm {
-    /// `instances` has one MIG device of each.
+    /// Adds the GPM readings of a card and its GPU instances, and returns the state of the card's
+    /// profiling counters. `instances` has one MIG device for each GPU instance.
     pub(super) fn read(
         &mut self,
         device: Device<'_>,
@@ -61,32 +87,35 @@ impl Gpm {
         report: &mut Report,
     ) -> Profiling {
         let mut last = std::mem::take(&mut self.last);
-        last.retain(|(_, taken, _)| Rate::is_recent(taken.elapsed(), interval));
-        let targets = instances.iter().map(|mig| Some((mig.instance.clone(), mig.uuid.clone())));
-        let earlier = |target: Target| {
-            let kept = last.extract_if(.., |(known, ..)| *known == target).next();
-            let sample =
-                kept.map_or_else(|| take(device, &target), |(_, at, sample)| Ok((at, sample)));
-            (target, sample)
-        };
-        let earlier: Vec<_> = targets.chain([None]).map(earlier).collect();
-        let youngest = earlier.iter().filter_map(|(_, sample)| Some(sample.as_ref().ok()?.0)).max();
-        std::thread::sleep(
-            youngest.map_or(Duration::ZERO, |at| APART.saturating_sub(at.elapsed())),
-        );
+        last.retain(|(_, earlier)| Rate::is_recent(earlier.taken.elapsed(), interval));
+        let targets = instances
+            .iter()
+            .map(|mig| Target::Instance { instance: mig.instance.clone(), uuid: mig.uuid.clone() });
+        let mut baselines = Vec::new();
+        for target in targets.chain([Target::Card]) {
+            let baseline = match last.extract_if(.., |(known, _)| *known == target).next() {
+                Some((_, kept)) => Ok(kept),
+                None => take_sample(device, &target),
+            };
+            baselines.push((target, baseline));
+        }
+        let times = baselines.iter().filter_map(|(_, sample)| Some(sample.as_ref().ok()?.taken));
+        if let Some(newest) = times.max() {
+            std::thread::sleep(MIN_SAMPLE_GAP.saturating_sub(newest.elapsed()));
+        }
 
         let mut best = Profiling::Unsupported;
-        for (target, earlier) in earlier {
-            let instance = target.as_ref().map(|(instance, _)| instance);
+        for (target, baseline) in baselines {
+            let instance = target.instance();
             let belongs = |(field, ..): &&(Field, u32, Scale)| {
                 field.row().scope.covers(instance.is_some(), !instances.is_empty())
             };
             let metrics: Vec<_> = METRICS.iter().filter(belongs).collect();
             let ids: Vec<_> = metrics.iter().map(|(_, id, _)| *id).collect();
-            let values = earlier.and_then(|(_, earlier)| {
-                let (taken, sample) = take(device, &target)?;
-                let values = sample.since(&earlier, &ids);
-                self.last.push((target.clone(), taken, sample));
+            let values = baseline.and_then(|baseline| {
+                let current = take_sample(device, &target)?;
+                let values = current.sample.since(&baseline.sample, &ids);
+                self.last.push((target.clone(), current));
                 values
             });
             let values = values.unwrap_or_else(|code| vec![Err(code); ids.len()]);
@@ -94,11 +123,12 @@ impl Gpm {
                 let reading = value.map(|value| scale.to_base(value)).map_err(Missing::from);
                 let added = report.add(Key::on(field, instance), reading).is_some();
                 if field.row().scope == Scope::Device {
-                    best = best.min(if added {
-                        Profiling::Up
-                    } else {
-                        value.map_or_else(why_not, |_| Profiling::NoData)
-                    });
+                    let state = match value {
+                        _ if added => Profiling::Up,
+                        Ok(_) => Profiling::NoData,
+                        Err(code) => profiling_state(code),
+                    };
+                    best = best.min(state);
                 }
             }
         }

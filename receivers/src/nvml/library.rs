@@ -1,7 +1,7 @@
-//! The calls into NVML, made safe. Any of them may block.
+//! Safe wrappers around NVML's C functions. Any call may block.
 //!
-//! The raw bindings are used because the safe wrapper hides what is needed here: a field's scope,
-//! MIG instance ids, and the newer clock events and error codes.
+//! The raw bindings are used because the `nvml-wrapper` crate hides what is needed here: a field's
+//! scope, MIG instance ids, and the newer clock events and error codes.
 
 #![allow(unsafe_code, reason = "FFI")]
 
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use nvml_wrapper_sys::bindings as c;
 
-use crate::devices::{Hold, Missing, c_text};
+use crate::devices::{DriverGuard, Missing, c_text};
 
 /// An `nvmlReturn_t` other than success.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,7 +26,7 @@ impl Code {
     const INSUFFICIENT_SIZE: Self = Self(7);
     pub(super) const DRIVER_NOT_LOADED: Self = Self(9);
     pub(super) const TIMEOUT: Self = Self(10);
-    /// Also stands for a symbol that the library lacks.
+    /// NVML's "function not found", also used here for a symbol that the library lacks.
     pub(super) const FUNCTION_NOT_FOUND: Self = Self(13);
     pub(super) const GPU_LOST: Self = Self(15);
     pub(super) const RESET_REQUIRED: Self = Self(16);
@@ -39,9 +39,9 @@ impl From<Code> for Missing {
     fn from(code: Code) -> Self {
         match code {
             Code::NOT_SUPPORTED | Code::FUNCTION_NOT_FOUND | Code::DEPRECATED => Self::Unsupported,
-            // What a driver says of a field that is newer than it is.
+            // An old driver gives this code for a field that was added in a later driver.
             Code::INVALID_ARGUMENT => Self::Unsupported,
-            Code::NO_PERMISSION => Self::Denied,
+            Code::NO_PERMISSION => Self::NoPermission,
             Code::GPU_LOST | Code::RESET_REQUIRED => Self::Lost,
             _ => Self::Failed,
         }
@@ -54,12 +54,13 @@ fn check(status: u32) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(Code(status)) }
 }
 
-/// Calls a function of the library. Each use passes handles that the library gave and that are still
-/// open, and pointers to as much memory as the function is told that it has.
+/// Calls an NVML function. The caller must pass only handles that NVML gave and that are still
+/// open, and pointers to buffers as large as the sizes passed with them.
 macro_rules! call {
     ($library:expr, $name:ident($($argument:expr),*)) => {
         match &$library.functions.$name {
-            // SAFETY: the arguments are as above, and NVML is thread-safe.
+            // SAFETY: the caller passes open handles and large enough buffers, and NVML is
+            // thread-safe.
             Ok(function) => check(unsafe { function($($argument),*) }),
             Err(_) => Err(Code::FUNCTION_NOT_FOUND),
         }
@@ -83,16 +84,16 @@ macro_rules! text {
     }};
 }
 
-/// Only for NVML's own types.
+/// An all-zero value of one of NVML's C types. Must not be used for any other type.
 fn zeroed<T: Copy>() -> T {
-    // SAFETY: they hold nothing but numbers and raw pointers.
+    // SAFETY: NVML's C types hold nothing but numbers and raw pointers.
     unsafe { std::mem::zeroed() }
 }
 
 /// An initialised NVML.
 pub(super) struct Library {
     functions: c::NvmlLib,
-    _hold: Hold,
+    _guard: DriverGuard,
 }
 
 pub(super) enum OpenError {
@@ -101,15 +102,18 @@ pub(super) enum OpenError {
 }
 
 impl Library {
-    pub(super) fn open(path: &Path, hold: &Hold) -> std::result::Result<Arc<Self>, OpenError> {
-        struct Loaded {
+    pub(super) fn open(
+        path: &Path,
+        guard: &DriverGuard,
+    ) -> std::result::Result<Arc<Self>, OpenError> {
+        struct Uninitialised {
             functions: c::NvmlLib,
         }
         // SAFETY: loading runs the library's code; the operator has named it as NVML.
         let functions = unsafe { c::NvmlLib::new(path) }.map_err(OpenError::Load)?;
-        let loaded = Loaded { functions };
+        let loaded = Uninitialised { functions };
         call!(loaded, nvmlInit_v2()).map_err(OpenError::Init)?;
-        Ok(Arc::new(Self { functions: loaded.functions, _hold: hold.clone() }))
+        Ok(Arc::new(Self { functions: loaded.functions, _guard: guard.clone() }))
     }
 
     pub(super) fn count(&self) -> Result<u32> {
@@ -135,14 +139,15 @@ impl Drop for Library {
     }
 }
 
-/// A GPU or a MIG device. It is asked for anew each round, since MIG handles are reused.
+/// A handle to a GPU or a MIG device. Handles are fetched again for each reading, since NVML reuses
+/// MIG handles.
 #[derive(Clone, Copy)]
 pub(super) struct Device<'a> {
     library: &'a Arc<Library>,
     raw: c::nvmlDevice_t,
 }
 
-/// Methods that each make one call on the device, with `$how` being `get` or `text`.
+/// Defines methods that each make one NVML call on the device. `$how` is the macro `get` or `text`.
 macro_rules! getters {
     ($($method:ident($($argument:ident),*) -> $out:ty = $how:ident $name:ident;)*) => {$(
         pub(super) fn $method(self, $($argument: u32),*) -> Result<$out> {
@@ -151,13 +156,13 @@ macro_rules! getters {
     )*};
 }
 
-/// In bytes.
+/// A device's memory, in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Memory {
     pub total: u64,
     pub free: u64,
     pub used: u64,
-    /// Old drivers count it as used.
+    /// The memory that the driver reserves. `None` on old drivers, which count that memory as used.
     pub reserved: Option<u64>,
 }
 
@@ -238,11 +243,13 @@ impl<'a> Device<'a> {
         Ok(grid.isGridLicenseSupported != 0 && features.any(|feature| feature.featureState != 0))
     }
 
-    /// A value for each id and scope. The call and each field have a status of their own.
+    /// Reads a value for each pair of field id and scope. The whole call can fail, and so can any
+    /// single field.
     pub(super) fn fields(self, wanted: impl Iterator<Item = (u32, u32)>) -> Vec<Result<f64>> {
         let ask = |(id, scope)| c::nvmlFieldValue_t { fieldId: id, scopeId: scope, ..zeroed() };
         let mut fields: Vec<_> = wanted.map(ask).collect();
-        let (count, start) = (fields.len() as i32, fields.as_mut_ptr());
+        let count = fields.len() as i32;
+        let start = fields.as_mut_ptr();
         let status = call!(self.library, nvmlDeviceGetFieldValues(self.raw, count, start));
         let value = |field: &c::nvmlFieldValue_t| {
             status.and(check(field.nvmlReturn))?;
@@ -273,7 +280,7 @@ impl<'a> Device<'a> {
         Ok(Self { raw, ..self })
     }
 
-    /// Its compute, graphics and MPS processes. One can be in several lists.
+    /// Lists the device's compute, graphics and MPS processes. A process can be in several lists.
     pub(super) fn processes(self) -> [Result<Vec<c::nvmlProcessInfo_t>>; 3] {
         let Self { library, raw } = self;
         [
@@ -283,7 +290,7 @@ impl<'a> Device<'a> {
         ]
     }
 
-    /// Samples since this many microseconds after 1970.
+    /// The processes' utilisation samples taken after `since`, in microseconds since 1970.
     pub(super) fn process_samples(
         self,
         since: u64,
@@ -297,7 +304,7 @@ impl<'a> Device<'a> {
         Ok(support.isSupportedDevice != 0)
     }
 
-    /// Samples the whole GPU, or one of its instances.
+    /// Takes a GPM sample of the whole GPU, or of one GPU instance.
     pub(super) fn sample(self, instance: Option<u32>) -> Result<Sample> {
         let raw = get!(self.library, nvmlGpmSampleAlloc())?;
         let sample = Sample { library: self.library.clone(), raw };
@@ -308,7 +315,8 @@ impl<'a> Device<'a> {
         .map(|()| sample)
     }
 
-    /// Each GPU has a set of its own, so that one that fails costs the others nothing.
+    /// Subscribes to the GPU's XIDs. Each GPU has a separate event set, so that a failing GPU does
+    /// not affect the other GPUs.
     pub(super) fn watch_xids(self) -> Result<Events> {
         const XID: u64 = 0x8;
         let raw = get!(self.library, nvmlEventSetCreate())?;
@@ -317,15 +325,17 @@ impl<'a> Device<'a> {
     }
 }
 
-/// A list that can grow between the call that gives its size and the one that reads it.
+/// Reads a list from NVML, and retries with a larger buffer while the buffer is too small. The list
+/// can grow between the call that gives its size and the next call.
 fn list<T: Copy>(read: impl Fn(*mut c_uint, *mut T) -> Result<()>) -> Result<Vec<T>> {
-    const MOST: usize = 1 << 16;
-    let mut room = 128;
+    const MAX_ITEMS: usize = 1 << 16;
+    let mut capacity = 128;
     loop {
-        let (mut items, mut count) = (vec![zeroed(); room], room as c_uint);
+        let mut items = vec![zeroed(); capacity];
+        let mut count = capacity as c_uint;
         match read(&raw mut count, items.as_mut_ptr()) {
-            Err(Code::INSUFFICIENT_SIZE) if room < MOST => {
-                room = (2 * room.max(count as usize)).min(MOST);
+            Err(Code::INSUFFICIENT_SIZE) if capacity < MAX_ITEMS => {
+                capacity = (2 * capacity.max(count as usize)).min(MAX_ITEMS);
             }
             status => {
                 items.truncate(count as usize);
@@ -345,7 +355,8 @@ pub(super) struct Sample {
 unsafe impl Send for Sample {}
 
 impl Sample {
-    /// The value of each metric from `earlier` until this.
+    /// The value of each GPM metric in `ids`, over the time from the `earlier` sample to this
+    /// sample.
     pub(super) fn since(&self, earlier: &Self, ids: &[u32]) -> Result<Vec<Result<f64>>> {
         let mut request = c::nvmlGpmMetricsGet_t {
             version: c::NVML_GPM_METRICS_GET_VERSION,
@@ -369,7 +380,7 @@ impl Drop for Sample {
     }
 }
 
-/// One GPU's XIDs. The driver queues them until they are asked for.
+/// An event set for one GPU's XIDs. The driver queues the XIDs until they are fetched.
 pub(super) struct Events {
     library: Arc<Library>,
     raw: c::nvmlEventSet_t,
@@ -379,7 +390,7 @@ pub(super) struct Events {
 unsafe impl Send for Events {}
 
 impl Events {
-    /// The next code, or [`Code::TIMEOUT`] if there is none.
+    /// Fetches the next XID's code, or fails with [`Code::TIMEOUT`] if the queue is empty.
     pub(super) fn next(&self) -> Result<u64> {
         let mut event = c::nvmlEventData_t { device: null_mut(), ..zeroed() };
         call!(self.library, nvmlEventSetWait_v2(self.raw, &raw mut event, 1))?;

@@ -1,12 +1,13 @@
 //! Reads NVIDIA GPUs through NVML, which is loaded at run time.
 
-mod figures;
 mod gpm;
 mod identity;
 mod library;
 mod probe;
 mod processes;
+mod readings;
 mod session;
+mod settings;
 
 use std::path::PathBuf;
 
@@ -16,14 +17,14 @@ use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Appender;
 use schemars::JsonSchema;
 use serde::Deserialize;
-pub(crate) use session::Nvml;
+pub(crate) use settings::Nvml;
 
 use crate::devices::{self, Hardware, Kind, Settings, node_name, resolve_library};
 use crate::owners::{self, Fixed, Holder};
 
-/// The library that the driver installs.
+/// The file name of NVML, which NVIDIA's driver installs.
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
-/// The kernel's log.
+/// The device from which the kernel's log is read.
 pub const KERNEL_LOG: &str = "/dev/kmsg";
 
 /// `type = "nvml"`
@@ -33,18 +34,19 @@ pub struct Config {
     /// The time between readings.
     interval: Period,
     /// How long a GPU may take to answer before it counts as down. Opening the driver, and a GPU's
-    /// first reading after that, get four times this.
+    /// first reading after opening, may take four times as long.
     timeout: Period,
-    /// The library: a path, or a file name for the system's loader to find.
+    /// The NVML library: a path, or a file name for the system's loader to find.
     library: PathBuf,
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
     node: Option<String>,
-    /// Where XIDs are also read from: the kernel's log, or a file that a logger appends to. Empty
-    /// for none.
+    /// A second source of XIDs: the kernel's log, or a file that a logger appends to. Empty turns
+    /// this source off.
     kernel_log: PathBuf,
     /// Reports the 256 largest processes of each device. Each new process makes five new series.
     processes: bool,
-    /// The labels of whoever holds every GPU that can be seen, for a sidecar.
+    /// For a sidecar: the labels of the pod or job that holds every visible GPU. An `hpc_job` of 0
+    /// is left out, since it means no job.
     owner: Holder,
     /// Ends the allocations of `owner` at shutdown, as when a sidecar's pod ends.
     owner_ends_at_exit: bool,
@@ -68,7 +70,7 @@ impl Default for Config {
 impl component::Config<dyn Receiver> for Config {
     fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Receiver>, ConfigError> {
         holder::check_labels("owner", self.owner.keys())?;
-        self.owner.retain(|_, value| !value.is_empty());
+        owners::remove_blank_labels(&mut self.owner);
         self.library = resolve_library(&self.library, context);
         self.kernel_log = context.resolve_unless_empty(&self.kernel_log).unwrap_or_default();
         Ok(Box::new(self))
@@ -88,7 +90,8 @@ impl Receiver for Config {
             owner_ends_at_exit,
         } = *self;
         let kernel_log = Some(kernel_log).filter(|path| !path.as_os_str().is_empty());
-        let ownership = (!owner.is_empty()).then(|| {
+        let mut ownership = None;
+        if !owner.is_empty() {
             let node = node_name(node.clone());
             let settings = owners::Settings {
                 interval,
@@ -97,9 +100,9 @@ impl Receiver for Config {
                 reports_health: false,
                 ends_at_exit: owner_ends_at_exit,
             };
-            owners::start(Fixed(owner), settings, appender.clone(), stop.clone())
-        });
-        let ownership = ownership.transpose()?;
+            ownership =
+                Some(owners::start(Fixed(owner), settings, appender.clone(), stop.clone())?);
+        }
         let settings =
             Settings { kind: Kind::Nvml, interval, timeout: timeout.0, node, kernel_log };
         let wants_processes = appender.shared().get::<Hardware>().wants_processes.clone();

@@ -1,4 +1,4 @@
-//! One round on one GPU.
+//! Reads one NVIDIA GPU through NVML.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,48 +6,58 @@ use std::time::Instant;
 
 use gpupipe_gpu::catalogue::Field;
 
-use super::Nvml;
-use super::figures::{self, Links};
 use super::gpm::{self, Gpm};
 use super::identity::{self, MigDevice};
 use super::library::{Code, Device, Events, Library, Result};
-use super::processes::Listing;
+use super::processes::ProcessList;
+use super::readings::{self, Links};
+use super::settings::Nvml;
 use crate::devices::{
-    Identity, Inbox, Key, Missing, Part, Probe, Profiling, Report, Sighting, Silence, State,
+    Identity, Key, Missing, Part, Probe, Profiling, Report, SilenceDetector, State, XidEvent,
+    XidInbox,
 };
+
+/// A subscription to one GPU's XIDs.
+struct XidWatch {
+    events: Events,
+    card: Arc<Identity>,
+    /// The time at which the queue of events was last found empty.
+    drained: Instant,
+}
 
 pub(super) struct Gpu {
     library: Arc<Library>,
     index: u32,
     settings: Nvml,
+    /// Tells the session whether the last reading failed.
     failing: Arc<AtomicBool>,
-    /// Kept once it has been read in full.
+    /// The GPU's identity, cached once every part of it has been read.
     identity: Option<Arc<Identity>>,
-    /// With their GPU's UUID, and the time up to which they have been read.
-    events: Option<(Events, String, Instant)>,
-    inbox: Inbox,
+    xid_watch: Option<XidWatch>,
+    inbox: XidInbox,
     gpm: Gpm,
     links: Links,
-    silence: Silence,
+    silence: SilenceDetector,
 }
 
 impl Probe for Gpu {
     fn read(&mut self) -> Report {
-        // First, since the XID that matters most comes with a GPU that no longer answers.
+        // XIDs are read first, since the most important XID comes from a GPU that no longer
+        // answers.
         self.drain_xids();
         let mut report = Report::default();
         let filled = self.fill(&mut report);
-        report.condemned = report.missed(Missing::Lost)
+        report.is_lost = report.missed(Missing::Lost)
             || filled.is_err_and(|code| Missing::from(code) == Missing::Lost);
         report.state = match filled {
             Err(code) => State::Down(explain(code)),
-            Ok(()) if report.condemned => State::Down(explain(Code::GPU_LOST)),
+            Ok(()) if report.is_lost => State::Down(explain(Code::GPU_LOST)),
             Ok(()) if report.readings.is_empty() && report.missed(Missing::Failed) => {
                 State::Down(format!("every call fails. {CONTAINER}"))
             }
             Ok(()) => State::Up,
         };
-        report.sees_xids = self.events.is_some();
+        report.sees_xids = self.xid_watch.is_some();
         self.failing.store(report.state != State::Up, Relaxed);
         report
     }
@@ -78,53 +88,75 @@ impl Gpu {
         index: u32,
         settings: Nvml,
         failing: Arc<AtomicBool>,
-        inbox: Inbox,
+        inbox: XidInbox,
     ) -> Self {
-        let (identity, events, gpm, links, silence) = Default::default();
-        Self { library, index, settings, failing, identity, events, inbox, gpm, links, silence }
+        Self {
+            library,
+            index,
+            settings,
+            failing,
+            identity: None,
+            xid_watch: None,
+            inbox,
+            gpm: Gpm::default(),
+            links: Links::default(),
+            silence: SilenceDetector::default(),
+        }
     }
 
     fn drain_xids(&mut self) {
-        let Some((events, uuid, drained)) = &mut self.events else { return };
-        for _ in 0..Inbox::ROUND {
+        let Some(watch) = &mut self.xid_watch else { return };
+        for _ in 0..XidInbox::MAX_PER_READING {
             let asked = Instant::now();
-            match events.next() {
+            match watch.events.next() {
                 Ok(code @ 1..=0xffff) => {
-                    self.inbox.put(uuid, Sighting::since(*drained, code as u32))
+                    self.inbox.put(&watch.card, XidEvent::since(watch.drained, code as u32));
                 }
                 Ok(_) => {}
-                Err(Code::TIMEOUT) => return *drained = asked,
-                // The set is made again once the GPU answers.
-                Err(_) => return self.events = None,
+                Err(Code::TIMEOUT) => {
+                    watch.drained = asked;
+                    return;
+                }
+                Err(_) => {
+                    // `fill` subscribes again once the GPU answers.
+                    self.xid_watch = None;
+                    return;
+                }
             }
         }
     }
 
     fn identify(&mut self, device: Device<'_>) -> Result<Arc<Identity>> {
-        let uuid = device.uuid()?;
+        let uuid = identity::uuid(device)?;
         if let Some(known) = self.identity.as_ref().filter(|known| known.uuid == uuid) {
             return Ok(known.clone());
         }
         if self.identity.is_some() {
-            (self.events, self.gpm, self.links) = Default::default();
+            // Another card has taken this index.
+            self.xid_watch = None;
+            self.gpm = Gpm::default();
+            self.links = Links::default();
         }
         let (identity, complete) = identity::read(&self.library, device, self.index)?;
         let identity = Arc::new(identity);
-        self.identity = complete.then(|| identity.clone());
+        self.identity = if complete { Some(identity.clone()) } else { None };
         Ok(identity)
     }
 
     fn fill(&mut self, report: &mut Report) -> Result<()> {
         let library = self.library.clone();
         let device = library.device(self.index)?;
-        let uuid = &report.identity.insert(self.identify(device)?).uuid;
-        if self.events.is_none() {
-            self.events =
-                device.watch_xids().ok().map(|events| (events, uuid.clone(), Instant::now()));
+        let card = self.identify(device)?;
+        report.identity = Some(card.clone());
+        if let Some(watch) = &mut self.xid_watch {
+            watch.card = card;
+        } else if let Ok(events) = device.watch_xids() {
+            self.xid_watch = Some(XidWatch { events, card, drained: Instant::now() });
         }
-        figures::card(device, report);
+        readings::card(device, report);
         self.links.read(device, self.settings.interval, report);
-        // With the layout unknown, there is no telling what the other figures would belong to.
+        // If the MIG devices cannot be listed, memory and profiling readings are left out, since
+        // they could belong either to the card or to an instance.
         match identity::mig_devices(device) {
             Ok(migs) => self.fill_devices(device, &migs, report),
             Err(code) => report.miss(code.into(), 1),
@@ -134,17 +166,23 @@ impl Gpu {
 
     fn fill_devices(&mut self, device: Device<'_>, migs: &[MigDevice<'_>], report: &mut Report) {
         let Nvml { interval, processes, ref wants_processes, .. } = self.settings;
-        let mut listing =
-            (processes || wants_processes.load(Relaxed)).then(|| Listing::new(processes));
+        let mut process_list = None;
+        if processes || wants_processes.load(Relaxed) {
+            process_list = Some(ProcessList::new(processes));
+        }
         let model = report.identity.as_ref().map_or("", |identity| &identity.model);
-        // Without the right to see its instances, a partitioned card has one part with no name.
-        let is_hidden = migs.is_empty() && device.is_partitioned() == Ok(true);
-        let hidden = is_hidden.then(|| Part { share: 1.0, ..Part::default() });
-        report.parts = Some(migs.iter().map(|mig| mig.part(model)).chain(hidden).collect());
+        let mut parts: Vec<_> = migs.iter().map(|mig| mig.part(model)).collect();
+        // A partitioned card whose instances this process may not see gets one part with no name.
+        if migs.is_empty() && device.is_partitioned() == Ok(true) {
+            parts.push(Part { share: 1.0, ..Part::default() });
+        }
+        report.parts = Some(parts);
         let mut instances: Vec<&MigDevice<'_>> = Vec::new();
         for mig in migs {
-            let info =
-                Key::on(Field::InstanceInfo, Some(&mig.instance)).tagged("mig_uuid", &mig.uuid);
+            let mut info = Key::on(Field::InstanceInfo, Some(&mig.instance));
+            if !mig.uuid.is_empty() {
+                info = info.tagged("mig_uuid", &mig.uuid);
+            }
             report.add(info.tagged("compute_instance", mig.compute_instance), Ok(1.0));
             if instances.iter().all(|known| known.instance != mig.instance) {
                 instances.push(mig);
@@ -152,30 +190,30 @@ impl Gpu {
         }
         for MigDevice { device, instance, .. } in &instances {
             report.instances.push(instance.clone());
-            figures::memory(*device, Some(instance), report);
-            if let Some(listing) = &mut listing {
+            readings::memory(*device, Some(instance), report);
+            if let Some(process_list) = &mut process_list {
                 let parts = migs.iter().filter(|mig| mig.instance == *instance);
-                listing.add_memory(parts.map(|mig| mig.device), Some(instance), report);
+                process_list.add_memory(parts.map(|mig| mig.device), Some(instance), report);
             }
         }
         if instances.is_empty() {
-            figures::memory(device, None, report);
-            if let Some(listing) = &mut listing {
-                listing.add_memory([device].into_iter(), None, report);
-                listing.add_activity(device, interval, report);
+            readings::memory(device, None, report);
+            if let Some(process_list) = &mut process_list {
+                process_list.add_memory([device].into_iter(), None, report);
+                process_list.add_activity(device, interval, report);
             }
         }
-        report.processes = listing.and_then(Listing::finish);
+        report.processes = process_list.and_then(ProcessList::finish);
         let profiling = match device.has_gpm() {
             Ok(true) => self.gpm.read(device, &instances, interval, report),
             Ok(false) => Profiling::Unsupported,
-            Err(code) => gpm::why_not(code),
+            Err(code) => gpm::profiling_state(code),
         };
         if profiling == Profiling::Unsupported {
-            figures::sampled_pcie(device, report);
+            readings::sampled_pcie(device, report);
         }
         report.profiling = Some(profiling);
-        if self.silence.review(report) {
+        if self.silence.remove_false_zeros(report) {
             self.gpm = Gpm::default();
         }
     }

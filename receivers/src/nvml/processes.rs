@@ -1,4 +1,4 @@
-//! Each process's memory and utilisation.
+//! Reads the memory and utilisation of each process on a GPU.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,8 @@ use gpupipe_gpu::catalogue::Field;
 use super::library::{Code, Device};
 use crate::devices::{Instance, Key, Missing, Process, Report};
 
-/// For each GPU or MIG instance. Those with the most memory are kept.
+/// The most processes listed for a GPU or MIG instance. The processes with the most memory are
+/// kept.
 const MAX_PROCESSES: usize = 256;
 
 const ACTIVITIES: [Field; 4] = [
@@ -19,24 +20,25 @@ const ACTIVITIES: [Field; 4] = [
 ];
 
 /// The processes of one card, gathered device by device.
-pub(super) struct Listing {
-    /// Whether each gets series of its own.
+pub(super) struct ProcessList {
+    /// Whether each process gets separate series.
     is_reported: bool,
     is_complete: bool,
     found: Vec<Process>,
 }
 
-impl Listing {
+impl ProcessList {
     pub(super) fn new(is_reported: bool) -> Self {
         Self { is_reported, is_complete: true, found: Vec::new() }
     }
 
-    /// `None` if some may be missing.
+    /// Returns the processes, or `None` if the list may be incomplete.
     pub(super) fn finish(self) -> Option<Vec<Process>> {
-        self.is_complete.then_some(self.found)
+        if self.is_complete { Some(self.found) } else { None }
     }
 
-    /// `devices` are a whole GPU, or the MIG devices of one `instance`.
+    /// Lists the processes on `devices`, with the memory that each process uses. `devices` are a
+    /// whole GPU, or the MIG devices of one `instance`.
     pub(super) fn add_memory<'a>(
         &mut self,
         devices: impl Iterator<Item = Device<'a>>,
@@ -45,11 +47,15 @@ impl Listing {
     ) {
         let mut bytes = BTreeMap::new();
         for lists in devices.map(Device::processes) {
-            // Not every card has graphics or MPS processes to list.
+            // Only the list of compute processes must be readable, since not every card can list
+            // graphics or MPS processes.
             self.is_complete &= lists[0].is_ok();
             for list in lists {
-                let list = list.map_err(|code| report.miss(code.into(), 1)).unwrap_or_default();
-                bytes.extend(list.iter().map(|process| (process.pid, process.usedGpuMemory)));
+                match list {
+                    Ok(list) => bytes
+                        .extend(list.iter().map(|process| (process.pid, process.usedGpuMemory))),
+                    Err(code) => report.miss(code.into(), 1),
+                }
             }
         }
         let mut largest: Vec<_> = bytes.into_iter().collect();
@@ -57,7 +63,7 @@ impl Listing {
         report.miss(Missing::OverLimit, largest.len().saturating_sub(MAX_PROCESSES) as u64);
         self.is_complete &= largest.len() <= MAX_PROCESSES;
         for (pid, bytes) in largest.into_iter().take(MAX_PROCESSES) {
-            let bytes = (bytes != u64::MAX).then_some(bytes as f64);
+            let bytes = if bytes == u64::MAX { None } else { Some(bytes as f64) };
             if self.is_reported {
                 let key = Key::on(Field::ProcessMemory, instance).tagged("pid", pid);
                 report.add(key, bytes.ok_or(Missing::Unsupported));
@@ -71,8 +77,8 @@ impl Listing {
         }
     }
 
-    /// The mean of each process's samples in the last `interval`. The driver samples only processes
-    /// that did something, so one with no sample was idle.
+    /// Adds each process's utilisation: the mean of its samples in the last `interval`. The driver
+    /// samples only processes that did something, so a process with no sample was idle.
     pub(super) fn add_activity(
         &mut self,
         device: Device<'_>,
@@ -82,7 +88,7 @@ impl Listing {
         if self.found.is_empty() {
             return;
         }
-        // The driver's own period is up to a second.
+        // The driver may sample only once a second, so look back at least that far.
         let span = interval.max(Duration::from_secs(1));
         let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(span);
         let samples = match device.process_samples(since.as_micros() as u64) {
@@ -93,15 +99,21 @@ impl Listing {
             }
         };
         for process in &mut self.found {
-            let own = samples.iter().filter(|sample| sample.pid == process.pid);
-            let own: Vec<_> = own.map(|s| [s.smUtil, s.memUtil, s.encUtil, s.decUtil]).collect();
-            let mean = |nth: usize| {
-                let sum = own.iter().fold(0.0, |sum, percents| sum + f64::from(percents[nth]));
-                sum / own.len().max(1) as f64 / 100.0
-            };
-            process.kernel_active = Some(mean(0)).filter(|&ratio| ratio <= 1.0);
-            for (nth, field) in ACTIVITIES.into_iter().enumerate().filter(|_| self.is_reported) {
-                report.add(Key::from(field).tagged("pid", process.pid), Ok(mean(nth)));
+            let mut sums = [0.0; ACTIVITIES.len()];
+            let mut count = 0_u32;
+            for sample in samples.iter().filter(|sample| sample.pid == process.pid) {
+                let percents = [sample.smUtil, sample.memUtil, sample.encUtil, sample.decUtil];
+                for (sum, percent) in sums.iter_mut().zip(percents) {
+                    *sum += f64::from(percent);
+                }
+                count += 1;
+            }
+            let means = sums.map(|sum| sum / f64::from(count.max(1)) / 100.0);
+            process.kernel_active = Some(means[0]).filter(|&ratio| ratio <= 1.0);
+            if self.is_reported {
+                for (field, mean) in ACTIVITIES.into_iter().zip(means) {
+                    report.add(Key::from(field).tagged("pid", process.pid), Ok(mean));
+                }
             }
         }
     }

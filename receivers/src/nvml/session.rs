@@ -1,52 +1,41 @@
-//! Loading NVML, and knowing when to load it again.
+//! Loads NVML, and decides when NVML must be loaded again.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::library::{Code, Library, OpenError};
 use super::probe::Gpu;
-use crate::devices::{Driver, Hold, Inbox, MAX_GPUS, Session, SharedProbe, loader_message};
+use super::settings::Nvml;
+use crate::devices::{
+    Driver, DriverGuard, MAX_GPUS, Session, SharedProbe, XidInbox, loader_message,
+};
 
-/// After this many rounds with every GPU failing, the handles are taken to be from a driver that has
-/// gone. While one GPU works NVML is left alone, since starting it beside a sick one can hang.
-const PATIENCE: u32 = 3;
-
-#[derive(Clone)]
-pub(crate) struct Nvml {
-    pub library: PathBuf,
-    pub interval: Duration,
-    /// Whether each process gets series of its own.
-    pub processes: bool,
-    /// Whether they are listed all the same, for another receiver.
-    pub wants_processes: Arc<AtomicBool>,
-}
+/// NVML is loaded again after this many checks in a row in which every GPU failed, since the
+/// handles are then probably from a driver that was unloaded. While any GPU works NVML is left
+/// alone, since initialising NVML beside a faulty GPU can hang.
+const MAX_FAILED_CHECKS: u32 = 3;
 
 impl Driver for Nvml {
-    fn open(&mut self, hold: &Hold, inbox: &Inbox) -> Result<Box<dyn Session>, String> {
-        let library = Library::open(&self.library, hold).map_err(|error| self.explain(error))?;
+    fn open(&mut self, guard: &DriverGuard, inbox: &XidInbox) -> Result<Box<dyn Session>, String> {
+        let library = Library::open(&self.library, guard).map_err(|error| self.explain(error))?;
+        tracing::debug!(library = %self.library.display(), "loaded NVML");
         let count = library.count().map_err(|code| self.explain(OpenError::Init(code)))?;
         if count == 0 {
             return Err("the NVIDIA driver lists no GPU. In a container, ask for the devices \
                         (NVIDIA_VISIBLE_DEVICES=all); with no GPU, try `gpupipe demo`"
                 .into());
         }
-        let failing: Vec<Arc<AtomicBool>> =
-            (0..count).take(MAX_GPUS).map(|_| Arc::default()).collect();
-        let probe = |(index, failing): (u32, &Arc<AtomicBool>)| -> SharedProbe {
-            Arc::new(Mutex::new(Gpu::new(
-                library.clone(),
-                index,
-                self.clone(),
-                failing.clone(),
-                inbox.clone(),
-            )))
-        };
-        let probes = (0..).zip(&failing).map(probe).collect();
-        Ok(Box::new(Loaded { library, count, probes, failing, failed_rounds: 0 }))
+        let mut failing = Vec::new();
+        let mut probes: Vec<SharedProbe> = Vec::new();
+        for index in (0..count).take(MAX_GPUS) {
+            let is_failing = Arc::<AtomicBool>::default();
+            failing.push(is_failing.clone());
+            let gpu = Gpu::new(library.clone(), index, self.clone(), is_failing, inbox.clone());
+            probes.push(Arc::new(Mutex::new(gpu)));
+        }
+        Ok(Box::new(NvmlSession { library, count, probes, failing, failed_checks: 0 }))
     }
 }
 
@@ -87,23 +76,23 @@ impl Nvml {
     }
 }
 
-struct Loaded {
+struct NvmlSession {
     library: Arc<Library>,
     count: u32,
     probes: Vec<SharedProbe>,
-    /// Whether each probe's last round failed.
+    /// Whether each probe's last reading failed.
     failing: Vec<Arc<AtomicBool>>,
-    failed_rounds: u32,
+    failed_checks: u32,
 }
 
-impl Session for Loaded {
+impl Session for NvmlSession {
     fn probes(&self) -> &[SharedProbe] {
         &self.probes
     }
 
     fn is_broken(&mut self) -> bool {
         let all_fail = self.failing.iter().all(|failing| failing.load(Relaxed));
-        self.failed_rounds = if all_fail { self.failed_rounds + 1 } else { 0 };
-        self.failed_rounds >= PATIENCE || self.library.count() != Ok(self.count)
+        self.failed_checks = if all_fail { self.failed_checks + 1 } else { 0 };
+        self.failed_checks >= MAX_FAILED_CHECKS || self.library.count() != Ok(self.count)
     }
 }

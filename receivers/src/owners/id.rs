@@ -1,32 +1,34 @@
-//! The names that device plugins and schedulers give to GPUs and their parts.
+//! Parses the ids that device plugins and schedulers give to GPUs and their partitions.
 
 use crate::devices::PciAddress;
 
+/// The part of a device id that names a card.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum CardId {
     Uuid(String),
-    /// Of `/dev/nvidia<minor>`, which need not be its index.
+    /// The minor number in `/dev/nvidia<minor>`, which can differ from the card's index.
     Minor(u32),
     Index(u32),
     Address(PciAddress),
-    /// The machine's one NVIDIA GPU.
+    /// The machine's only NVIDIA GPU.
     Only,
-    /// All of NVIDIA's.
+    /// Every NVIDIA GPU of the machine.
     Every,
-    /// Whichever has the part.
+    /// Whichever card has the partition that the id names.
     Any,
 }
 
+/// The part of a device id that names a partition of a card.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum PartId {
     Whole,
-    /// One of [`Part::names`](crate::devices::Part::names).
+    /// The partition that has this name in [`Part::names`](crate::devices::Part::names).
     Named(String),
-    /// That part if the card is partitioned, and otherwise the card.
+    /// The partition with this name if the card is partitioned, and otherwise the whole card.
     NamedIfSplit(String),
-    /// A GPU instance, or just one of its compute instances.
+    /// A MIG GPU instance by id, and optionally just one of its compute instances.
     Instance(u32, Option<u32>),
-    /// The card's one instance of this profile.
+    /// The card's only MIG instance with this profile.
     Profile(String),
 }
 
@@ -36,26 +38,31 @@ pub(crate) struct DeviceId {
     pub part: PartId,
 }
 
-/// What an id says about other holders.
+/// The form of a device id, which shows whether other holders can have the same device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Form {
     Plain,
-    /// One of several tokens for the device that it names.
+    /// One of several ids for a shared device, such as `GPU-…::3`.
     Replica,
-    /// One of HAMi's or Volcano's tokens. Their schedulers choose the GPU, so it may name another.
+    /// A token of HAMi or Volcano. These schedulers choose the GPU separately, so the GPU named in
+    /// the token may not be the GPU that the holder got.
     Token,
 }
 
-/// `parse` alone would take a sign.
+/// Parses a number made only of digits. `str::parse` alone would accept a leading `+`.
 fn number(text: &str) -> Option<u32> {
     text.parse().ok().filter(|_| !text.starts_with('+'))
 }
 
-/// `GPU-` and 36 characters, and what follows them after a hyphen.
+/// Splits a HAMi or Volcano token, `GPU-<36-character UUID>-<suffix>`, into the UUID and the
+/// suffix.
 fn split_token(id: &str) -> Option<(&str, &str)> {
     let (uuid, rest) = id.split_at_checked(40)?;
     let lengths = uuid.strip_prefix("GPU-")?.split('-').map(str::len);
-    Some((uuid, rest.strip_prefix('-')?)).filter(|_| lengths.eq([8, 4, 4, 4, 12]))
+    if !lengths.eq([8, 4, 4, 4, 12]) {
+        return None;
+    }
+    Some((uuid, rest.strip_prefix('-')?))
 }
 
 impl DeviceId {
@@ -69,9 +76,10 @@ impl DeviceId {
         }
         match id.rsplit_once("::").or_else(|| id.rsplit_once("/vgpu")) {
             Some((device, replica)) => {
-                number(replica).and(Self::plain(device)).zip(Some(Form::Replica))
+                number(replica)?;
+                Some((Self::plain(device)?, Form::Replica))
             }
-            None => Self::plain(id).zip(Some(Form::Plain)),
+            None => Some((Self::plain(id)?, Form::Plain)),
         }
     }
 
@@ -100,7 +108,7 @@ impl DeviceId {
         Some(Self { card, part })
     }
 
-    /// dcgm-exporter's name for a job file: `<index>` or `<index>.<GPU instance>`.
+    /// Parses dcgm-exporter's name for a job file: `<index>` or `<index>.<GPU instance>`.
     pub(crate) fn parse_index(name: &str) -> Option<Self> {
         let (index, part) = match name.split_once('.') {
             Some((index, instance)) => (index, PartId::Instance(number(instance)?, None)),
@@ -112,10 +120,12 @@ impl DeviceId {
 
 #[cfg(feature = "fuzzing")]
 impl crate::Checks {
-    /// A replica names the device that its plain id does, and an index reads back.
+    /// Checks that a replica's id names the same device as the plain id, and that a printed index
+    /// parses to the same device.
     pub fn device_id(bytes: &[u8]) -> bool {
         let id = String::from_utf8_lossy(bytes);
-        let (named, indexed) = (DeviceId::parse(&id), DeviceId::parse_index(&id));
+        let named = DeviceId::parse(&id);
+        let indexed = DeviceId::parse_index(&id);
         if let Some((device, Form::Plain)) = &named {
             let replica = DeviceId::parse(&format!("{id}::7"));
             assert_eq!(replica, Some((device.clone(), Form::Replica)));

@@ -1,189 +1,251 @@
-//! From what holders are said to have, to each one's share of each card. Nothing here is guessed:
-//! a claim that fits no device, or several, is unresolved, and the free devices that it could be
-//! about have an unknown owner.
+//! Matches the sources' claims to cards, and computes each holder's share of each card.
+//!
+//! Nothing is guessed. A claim that matches no device, or several, is unresolved, and the free
+//! devices that the claim could refer to get an unknown owner.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpupipe_gpu::holder::Sharing;
 
-use super::{CardId, Claim, DeviceId, Holder, PartId, Statement, Unresolved};
-use crate::devices::{Instance, Layout, Part};
+use super::claim::{Claim, Holder, MAX_CLAIMS, Statement, Unresolved};
+use super::id::{CardId, DeviceId, PartId};
+use crate::devices::{Instance, Layout, Part, PciAddress};
 
-/// Positions of a card and of one of its parts. A card that is whole has the one part 0.
-type Place = (usize, usize);
+/// A whole card or one partition, by position in the list of cards and in the card's partitions.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Device {
+    card: usize,
+    /// 0 for a card that is not partitioned.
+    part: usize,
+}
 
+/// One holder's share of a card or of a MIG instance.
 #[derive(Debug, PartialEq)]
 pub(super) struct Allocation {
+    /// The card's position in the list of cards.
     pub card: usize,
     pub instance: Option<Instance>,
     pub holder: Holder,
     pub sharing: Sharing,
+    /// The holder's share of the whole card's compute, from 0 to 1.
     pub share: f64,
 }
 
-#[derive(Default)]
-pub(super) struct Outcome<'a> {
+/// A claim that could not be matched to a device.
+pub(super) struct UnresolvedClaim {
+    /// The position of the claim's source in the list of statements.
+    pub source: usize,
+    pub claim: Claim,
+    pub reason: Unresolved,
+}
+
+pub(super) struct Resolution {
     pub allocations: Vec<Allocation>,
-    /// With the position of the statement.
-    pub unresolved: Vec<(usize, &'a Claim, Unresolved)>,
+    pub unresolved: Vec<UnresolvedClaim>,
 }
 
-/// Why a claim is unresolved, and where its device could be.
-struct Miss(Unresolved, Vec<Place>);
-
-fn places(cards: &[Layout], card: usize) -> impl Iterator<Item = Place> + use<> {
-    (0..cards[card].parts.len().max(1)).map(move |part| (card, part))
+/// The reason why a device id did not match, and the devices that the id could refer to.
+struct NoMatch {
+    reason: Unresolved,
+    candidates: Vec<Device>,
 }
 
-fn everywhere(cards: &[Layout]) -> Vec<Place> {
-    (0..cards.len()).flat_map(|card| places(cards, card)).collect()
+/// The devices of the cards at `positions`.
+fn devices_of(cards: &[Layout], positions: impl IntoIterator<Item = usize>) -> Vec<Device> {
+    let mut devices = Vec::new();
+    for card in positions {
+        let parts = cards[card].parts.len().max(1);
+        devices.extend((0..parts).map(|part| Device { card, part }));
+    }
+    devices
 }
 
-fn find_cards(id: &CardId, cards: &[Layout]) -> Result<Vec<usize>, Miss> {
-    let which = |fits: &dyn Fn(&Layout) -> bool| -> Vec<usize> {
+fn all_devices(cards: &[Layout]) -> Vec<Device> {
+    devices_of(cards, 0..cards.len())
+}
+
+/// Whether `address` names `card`. Another PCI function of the card's device also names the card,
+/// unless that function is itself in `cards`.
+fn is_at(address: PciAddress, card: &Layout, cards: &[Layout]) -> bool {
+    if cards.iter().any(|card| card.address == Some(address)) {
+        return card.address == Some(address);
+    }
+    card.address.is_some_and(|known| known.is_same_device(address))
+}
+
+/// The positions of the cards that an id names.
+fn find_cards(id: &CardId, cards: &[Layout]) -> Result<Vec<usize>, NoMatch> {
+    let matching = |fits: &dyn Fn(&Layout) -> bool| -> Vec<usize> {
         (0..cards.len()).filter(|&card| fits(&cards[card])).collect()
     };
-    let miss = |why, could_be: Vec<usize>| {
-        Err(Miss(why, could_be.into_iter().flat_map(|card| places(cards, card)).collect()))
+    let no_match = |reason, positions: Vec<usize>| {
+        Err(NoMatch { reason, candidates: devices_of(cards, positions) })
     };
-    let found = which(&|card| match id {
-        CardId::Uuid(uuid) => card.uuid.eq_ignore_ascii_case(uuid),
+    let found = matching(&|card| match id {
+        CardId::Uuid(uuid) => {
+            card.uuid.eq_ignore_ascii_case(uuid) || card.driver_uuid.eq_ignore_ascii_case(uuid)
+        }
         CardId::Minor(minor) => card.minor == Some(*minor),
         CardId::Index(index) => card.index == Some(*index),
-        CardId::Address(address) => card.address == Some(*address),
+        CardId::Address(address) => is_at(*address, card, cards),
         CardId::Only | CardId::Every => !card.is_amd,
         CardId::Any => true,
     });
     match (id, found.len()) {
         (CardId::Minor(_), 0) => {
-            miss(Unresolved::NotFound, which(&|card| !card.is_amd && card.minor.is_none()))
+            no_match(Unresolved::NotFound, matching(&|card| !card.is_amd && card.minor.is_none()))
         }
-        (_, 0) => miss(Unresolved::NotFound, found),
+        (CardId::Uuid(_), 0) => {
+            let lacks_uuid = |card: &Layout| !card.is_amd && card.driver_uuid.is_empty();
+            no_match(Unresolved::NotFound, matching(&lacks_uuid))
+        }
+        (_, 0) => no_match(Unresolved::NotFound, found),
         (CardId::Every | CardId::Any, _) | (_, 1) => Ok(found),
-        _ => miss(Unresolved::Ambiguous, found),
+        _ => no_match(Unresolved::Ambiguous, found),
     }
 }
 
-fn find(id: &DeviceId, cards: &[Layout]) -> Result<Vec<Place>, Miss> {
-    let among = find_cards(&id.card, cards)?;
-    let which = |fits: &dyn Fn(Option<&Part>) -> bool| -> Vec<Place> {
-        let all = among.iter().flat_map(|&card| places(cards, card));
-        all.filter(|&(card, part)| fits(cards[card].parts.get(part))).collect()
-    };
-    let found = which(&|part| {
-        let instance = part.and_then(|part| part.instance.as_ref());
-        match &id.part {
-            PartId::Whole => true,
-            PartId::Named(name) => part.is_some_and(|part| part.names.contains(name)),
-            PartId::NamedIfSplit(name) => part.is_none_or(|part| part.names.contains(name)),
-            PartId::Instance(own, compute) => {
-                let known = part.and_then(|part| part.compute_instance);
-                instance.is_some_and(|instance| instance.id == *own)
-                    && compute.zip(known).is_none_or(|(own, known)| own == known)
-            }
-            PartId::Profile(own) => instance.is_some_and(|instance| *instance.profile == **own),
+/// Whether an id names this partition. `part` is `None` for a card that is not partitioned.
+fn is_part(id: &PartId, part: Option<&Part>) -> bool {
+    let instance = part.and_then(|part| part.instance.as_ref());
+    match id {
+        PartId::Whole => true,
+        PartId::Named(name) => part.is_some_and(|part| part.names.contains(name)),
+        PartId::NamedIfSplit(name) => part.is_none_or(|part| part.names.contains(name)),
+        PartId::Instance(gpu_instance, compute) => {
+            let known = part.and_then(|part| part.compute_instance);
+            instance.is_some_and(|instance| instance.id == *gpu_instance)
+                && (compute.is_none() || known.is_none() || *compute == known)
         }
-    });
+        PartId::Profile(profile) => instance.is_some_and(|known| *known.profile == **profile),
+    }
+}
+
+/// The devices that an id names.
+fn find_devices(id: &DeviceId, cards: &[Layout]) -> Result<Vec<Device>, NoMatch> {
+    let devices = devices_of(cards, find_cards(&id.card, cards)?);
+    let matching = |fits: &dyn Fn(Option<&Part>) -> bool| -> Vec<Device> {
+        let all = devices.iter().copied();
+        all.filter(|device| fits(cards[device.card].parts.get(device.part))).collect()
+    };
+    let found = matching(&|part| is_part(&id.part, part));
     match (&id.part, found.len()) {
         (PartId::Named(_) | PartId::NamedIfSplit(_), 0) => {
-            let unnamed = which(&|part| part.is_some_and(|part| part.names.is_empty()));
-            Err(Miss(Unresolved::NotFound, unnamed))
+            let candidates = matching(&|part| part.is_some_and(|part| part.names.is_empty()));
+            Err(NoMatch { reason: Unresolved::NotFound, candidates })
         }
-        // Instances that this user may not see look like none.
-        (_, 0) => Err(Miss(
-            Unresolved::NotFound,
-            which(&|part| part.is_none_or(|part| part.instance.is_none())),
-        )),
-        (PartId::Profile(_), 2..) => Err(Miss(Unresolved::Ambiguous, found)),
+        (_, 0) => {
+            // A card whose MIG instances this user may not see looks like a card with no instances.
+            let candidates = matching(&|part| part.is_none_or(|part| part.instance.is_none()));
+            Err(NoMatch { reason: Unresolved::NotFound, candidates })
+        }
+        (PartId::Named(_) | PartId::Profile(_), 2..) => {
+            Err(NoMatch { reason: Unresolved::Ambiguous, candidates: found })
+        }
         _ => Ok(found),
     }
 }
 
-/// What all statements say about one place. With no holders, it is in doubt.
+/// The holders that all sources report for one device. No holders means that the owner is unknown.
 #[derive(Default)]
-struct Held<'a> {
-    /// By statement.
-    holders: BTreeMap<usize, BTreeSet<&'a Holder>>,
+struct Holders<'a> {
+    by_source: BTreeMap<usize, BTreeSet<&'a Holder>>,
+    /// How the device is shared, if it is.
     sharing: Option<Sharing>,
 }
 
-impl Held<'_> {
-    /// A job inside a pod is one holder with the labels of both. Where they clash, the earlier
-    /// statement's stand.
-    fn joined(&self) -> Vec<Holder> {
-        let mut joined = vec![Holder::new()];
-        for layer in self.holders.values() {
-            let join = |own: &Holder| -> Vec<Holder> {
-                let both =
-                    |&other: &&Holder| other.clone().into_iter().chain(own.clone()).collect();
-                layer.iter().map(both).collect()
-            };
-            joined = joined.iter().flat_map(join).take(super::MAX_CLAIMS).collect();
+impl Holders<'_> {
+    /// Combines each source's holders with every other source's, so that a job inside a pod is one
+    /// holder with the labels of both. If two sources set the same label, the earlier source wins.
+    fn combined(&self) -> Vec<Holder> {
+        let mut combined = vec![Holder::new()];
+        for holders in self.by_source.values() {
+            let mut next = Vec::new();
+            for earlier in &combined {
+                for &holder in holders.iter().take(MAX_CLAIMS - next.len()) {
+                    let mut labels = holder.clone();
+                    labels.extend(earlier.clone());
+                    next.push(labels);
+                }
+            }
+            combined = next;
         }
-        joined.sort();
-        joined.dedup();
-        joined
+        combined.sort();
+        combined.dedup();
+        combined
     }
 }
 
-/// A statement that is `None` is of a source that does not know.
-pub(super) fn resolve<'a>(statements: &[Option<&'a Statement>], cards: &[Layout]) -> Outcome<'a> {
-    let (mut outcome, mut held) = (Outcome::default(), BTreeMap::<Place, Held<'_>>::new());
-    let mut doubts =
-        if statements.iter().any(Option::is_none) { everywhere(cards) } else { vec![] };
+/// Resolves the claims of all sources. A statement is `None` if its source does not know the
+/// owners, and every device without a holder then has an unknown owner.
+pub(super) fn resolve(statements: &[Option<&Statement>], cards: &[Layout]) -> Resolution {
+    let mut held = BTreeMap::<Device, Holders<'_>>::new();
+    let mut unresolved = Vec::new();
+    let mut uncertain = Vec::new();
     for (source, statement) in statements.iter().enumerate() {
-        let Some(statement) = statement else { continue };
+        let Some(statement) = statement else {
+            uncertain.extend(all_devices(cards));
+            continue;
+        };
         for claim in &statement.claims {
             let found = match &claim.device {
-                Ok(id) => find(id, cards),
-                Err(why) => Err(Miss(*why, everywhere(cards))),
+                Ok(id) => find_devices(id, cards),
+                Err(reason) => Err(NoMatch { reason: *reason, candidates: all_devices(cards) }),
             };
             match found {
-                Ok(found) => found.into_iter().for_each(|place| {
-                    let held = held.entry(place).or_default();
-                    let holders = held.holders.entry(source).or_default();
-                    holders.insert(&claim.holder);
-                    if claim.is_shared || holders.len() > 1 {
-                        held.sharing = held.sharing.max(Some(statement.shared_by));
+                Ok(devices) => {
+                    for device in devices {
+                        let holders = held.entry(device).or_default();
+                        let of_source = holders.by_source.entry(source).or_default();
+                        of_source.insert(&claim.holder);
+                        if claim.is_shared || of_source.len() > 1 {
+                            holders.sharing = holders.sharing.max(Some(statement.shared_by));
+                        }
                     }
-                }),
+                }
                 Err(_) if !claim.is_gpu => {}
-                Err(Miss(why, could_be)) => {
-                    outcome.unresolved.push((source, claim, claim.lack.unwrap_or(why)));
-                    doubts.extend(could_be);
+                Err(NoMatch { reason, candidates }) => {
+                    let reason = claim.lack.unwrap_or(reason);
+                    unresolved.push(UnresolvedClaim { source, claim: claim.clone(), reason });
+                    uncertain.extend(candidates);
                 }
             }
         }
     }
-    for place in doubts {
-        held.entry(place).or_default();
+    for device in uncertain {
+        held.entry(device).or_default();
     }
+    Resolution { allocations: allocate(&held, cards), unresolved }
+}
 
-    // Several parts can have the same device labels, and a holder has one series for them all.
+/// Divides each device equally among its holders. Several partitions can have the same device
+/// labels, and a holder then gets one allocation for all those partitions.
+fn allocate(held: &BTreeMap<Device, Holders<'_>>, cards: &[Layout]) -> Vec<Allocation> {
     let mut merged = BTreeMap::new();
-    for (&(card, part), held) in &held {
+    for (&Device { card, part }, holders) in held {
         let parts = &cards[card].parts;
-        // More than 1 only on a model with more slices than is known of it.
+        // The partitions' shares exceed 1 only on a model that has more MIG slices than gpupipe
+        // knows of. The shares are then scaled down.
         let total = parts.iter().map(|part| part.share).sum::<f64>();
         let total = if total > 1.001 { total } else { 1.0 };
-        let (instance, share, alone) = match parts.get(part) {
-            Some(part) if parts.len() > 1 || part.instance.is_some() => {
-                (part.instance.clone(), part.share / total, Sharing::Mig)
-            }
-            _ => (None, 1.0, Sharing::Exclusive),
+        let partition = parts.get(part).filter(|part| parts.len() > 1 || part.instance.is_some());
+        let instance = partition.and_then(|part| part.instance.as_ref());
+        let sharing = match holders.sharing {
+            _ if holders.by_source.is_empty() => Sharing::Unknown,
+            Some(sharing) => sharing,
+            None if partition.is_some() => Sharing::Mig,
+            None => Sharing::Exclusive,
         };
-        let sharing =
-            if held.holders.is_empty() { Sharing::Unknown } else { held.sharing.unwrap_or(alone) };
-        let holders = held.joined();
-        let share = share / holders.len() as f64;
+        let holders = holders.combined();
+        let share = partition.map_or(1.0, |part| part.share / total) / holders.len() as f64;
         for holder in holders {
-            let key = (card, instance.as_ref().map(|instance| instance.id), holder.clone());
+            let key = (card, instance.map(|instance| instance.id), holder.clone());
             let new =
-                || Allocation { card, instance: instance.clone(), holder, sharing, share: 0.0 };
-            let own = merged.entry(key).or_insert_with(new);
-            (own.share, own.sharing) = ((own.share + share).min(1.0), own.sharing.max(sharing));
+                || Allocation { card, instance: instance.cloned(), holder, sharing, share: 0.0 };
+            let allocation = merged.entry(key).or_insert_with(new);
+            allocation.share = (allocation.share + share).min(1.0);
+            allocation.sharing = allocation.sharing.max(sharing);
         }
     }
-    outcome.allocations = merged.into_values().collect();
-    outcome
+    merged.into_values().collect()
 }

@@ -1,5 +1,5 @@
-//! The allocations that are out, as protobuf, so that the next process can end those whose holders
-//! left while there was none. Fields may be added, and never changed or renumbered.
+//! Saves the live allocation series as protobuf, so that after a restart gpupipe can end the series
+//! of holders that left meanwhile. Fields may be added, but never changed or renumbered.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Labels;
 use prost::Message;
 
-use crate::devices::{Instance, Key, Series};
+use crate::devices::{Instance, Key, LiveSeries};
 
 #[derive(Message)]
 struct State {
@@ -31,21 +31,21 @@ struct Live {
     instance: Option<u32>,
     #[prost(string, tag = 3)]
     profile: String,
-    /// Keys and values in turn.
+    /// The series' extra labels, as alternating names and values.
     #[prost(string, repeated, tag = 4)]
     tags: Vec<String>,
 }
 
-/// The same series give the same bytes.
-pub(super) fn encode(cards: &BTreeMap<String, Series>) -> Vec<u8> {
+/// Encodes the live series of each card. The same series always give the same bytes.
+pub(super) fn encode(cards: &BTreeMap<String, LiveSeries>) -> Vec<u8> {
     let live = |key: &Key| Live {
         name: key.row().map_or("", |row| row.name).into(),
         instance: key.instance.as_ref().map(|instance| instance.id),
         profile: key.instance.as_ref().map_or("", |instance| &instance.profile).into(),
         tags: key.tags.iter().flat_map(|(key, value)| [key.to_string(), value.clone()]).collect(),
     };
-    let card = |own: &Series| {
-        let (labels, keys) = own.live();
+    let card = |card: &LiveSeries| {
+        let (labels, keys) = card.live();
         let mut series: Vec<_> = keys.map(live).collect();
         series.sort_by_cached_key(Message::encode_to_vec);
         Card {
@@ -56,8 +56,8 @@ pub(super) fn encode(cards: &BTreeMap<String, Series>) -> Vec<u8> {
     State { cards: cards.values().map(card).collect() }.encode_to_vec()
 }
 
-/// By UUID. `None` if it is no such state.
-pub(super) fn decode(bytes: &[u8]) -> Option<BTreeMap<String, Series>> {
+/// Decodes the live series of each card, by UUID. Returns `None` if `bytes` are not such a state.
+pub(super) fn decode(bytes: &[u8]) -> Option<BTreeMap<String, LiveSeries>> {
     let key = |Live { name, instance, profile, tags }: &Live| {
         let instance = instance.map(|id| Instance { id, profile: profile.as_str().into() });
         let tags =
@@ -69,8 +69,9 @@ pub(super) fn decode(bytes: &[u8]) -> Option<BTreeMap<String, Series>> {
     };
     let card = |Card { labels, series }: &Card| {
         let keys: Vec<_> = series.iter().map(key).collect::<Option<_>>()?;
-        let own = Labels::from_pairs(labels.iter().map(|(key, value)| (&**key, &**value)));
-        Some((labels.get("gpu_uuid")?.clone(), Series::inherited(own, keys)))
+        let device_labels =
+            Labels::from_pairs(labels.iter().map(|(key, value)| (&**key, &**value)));
+        Some((labels.get("gpu_uuid")?.clone(), LiveSeries::inherited(device_labels, keys)))
     };
     State::decode(bytes).ok()?.cards.iter().map(card).collect()
 }

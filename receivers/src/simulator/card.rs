@@ -1,4 +1,4 @@
-//! One simulated card: its holders, its physics and its faults.
+//! One simulated card: its pods, its power and temperature, and its faults.
 
 use fastrand::Rng;
 use gpupipe_gpu::catalogue::Field;
@@ -6,19 +6,20 @@ use gpupipe_gpu::{Card, Subject, xid};
 
 use super::workload::{self, Activity, Workload};
 
+pub(super) const GPUS_PER_NODE: u32 = 8;
 pub(super) const MODEL: &str = "NVIDIA H100 80GB HBM3";
 const MEMORY_BYTES: f64 = 80.0 * (1u64 << 30) as f64;
 const IDLE_WATTS: f64 = 70.0;
 const MAX_WATTS: f64 = 700.0;
-/// The id, profile, compute slices (of 7) and memory slices (of 8) of each MIG instance.
-const MIG_LAYOUT: [(&str, &str, f64, f64); 4] = [
-    ("2", "3g.40gb", 3.0, 4.0),
-    ("3", "2g.20gb", 2.0, 2.0),
-    ("9", "1g.10gb", 1.0, 1.0),
-    ("10", "1g.10gb", 1.0, 1.0),
+/// The instances of a simulated MIG card.
+const MIG_LAYOUT: [MigInstance; 4] = [
+    MigInstance { id: "2", profile: "3g.40gb", compute_slices: 3.0, memory_slices: 4.0 },
+    MigInstance { id: "3", profile: "2g.20gb", compute_slices: 2.0, memory_slices: 2.0 },
+    MigInstance { id: "9", profile: "1g.10gb", compute_slices: 1.0, memory_slices: 1.0 },
+    MigInstance { id: "10", profile: "1g.10gb", compute_slices: 1.0, memory_slices: 1.0 },
 ];
 const TIME_SLICES: usize = 4;
-/// The chance that a free place gets a new pod, whenever the last one ends.
+/// The chance that a device's slot gets a new pod when the previous pod ends.
 const DEMAND: f64 = 0.88;
 const FAULT_SECONDS: f64 = 300.0;
 
@@ -28,7 +29,22 @@ pub(super) fn node_name(node: u32) -> String {
 
 type Report<'a> = dyn FnMut(&mut Subject, Field, f64) + 'a;
 
-#[derive(Clone, Copy, PartialEq)]
+struct MigInstance {
+    id: &'static str,
+    profile: &'static str,
+    /// The instance's compute slices, out of the card's 7.
+    compute_slices: f64,
+    /// The instance's memory slices, out of the card's 8.
+    memory_slices: f64,
+}
+
+struct XidCounter {
+    code: u32,
+    subject: Subject,
+    count: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fault {
     FellOffBus,
     DoubleBitError,
@@ -41,30 +57,33 @@ struct Pod {
     allocation: Subject,
 }
 
-/// What pods are given: the whole card, or a MIG instance.
+/// A device that pods are given: a whole card, or a MIG instance.
 struct Device {
     subject: Subject,
     sharing: &'static str,
-    /// Its share of the card's compute.
+    /// The device's share of the card's compute.
     share: f64,
     memory_bytes: f64,
-    places: Vec<Option<Pod>>,
+    /// One slot for each pod that can use the device at the same time.
+    slots: Vec<Option<Pod>>,
     activity: Activity,
-    /// Its pod never leaves of itself.
+    /// Whether the device's pod stays until the card fails.
     is_pinned: bool,
 }
 
 impl Pod {
     fn new(
-        device: (&Subject, &str),
-        (namespace, workload): (&str, Workload),
+        device: &Subject,
+        sharing: &str,
+        namespace: &str,
+        workload: Workload,
         rng: &mut Rng,
     ) -> Self {
-        let allocation = device.0.with(&[
+        let allocation = device.with(&[
             ("namespace", namespace),
             ("pod", &format!("{}-{:08x}", workload.name(), rng.u32(..))),
             ("container", workload.name()),
-            ("sharing", device.1),
+            ("sharing", sharing),
         ]);
         Self { workload, allocation }
     }
@@ -72,27 +91,30 @@ impl Pod {
 
 impl Device {
     fn new(subject: Subject, sharing: &'static str, share: f64, memory_share: f64) -> Self {
-        let places = if sharing == "time_sliced" { TIME_SLICES } else { 1 };
+        let slots = if sharing == "time_sliced" { TIME_SLICES } else { 1 };
         Self {
             subject,
             sharing,
             share,
             memory_bytes: MEMORY_BYTES * memory_share,
-            places: std::iter::repeat_with(|| None).take(places).collect(),
+            slots: std::iter::repeat_with(|| None).take(slots).collect(),
             activity: Activity::default(),
             is_pinned: false,
         }
     }
 
     fn step(&mut self, churn: f64, rng: &mut Rng) {
-        let part = 1.0 / self.places.len() as f64;
+        let part = 1.0 / self.slots.len() as f64;
         self.activity = Activity::default();
-        for place in &mut self.places {
+        for slot in &mut self.slots {
             if rng.f64() < churn && !self.is_pinned {
-                *place = (rng.f64() < DEMAND)
-                    .then(|| Pod::new((&self.subject, self.sharing), workload::draw(rng), rng));
+                *slot = None;
+                if rng.f64() < DEMAND {
+                    let (namespace, workload) = workload::draw(rng);
+                    *slot = Some(Pod::new(&self.subject, self.sharing, namespace, workload, rng));
+                }
             }
-            if let Some(pod) = place {
+            if let Some(pod) = slot {
                 self.activity.add(pod.workload.activity(rng), part);
             }
         }
@@ -112,52 +134,63 @@ impl Device {
         ] {
             report(&mut self.subject, field, value);
         }
-        // As on real cards, a MIG instance has no such figure.
+        // As on real cards, a MIG instance reports no kernel activity.
         if self.sharing != "mig" {
             report(&mut self.subject, Field::KernelActive, kernel);
         }
-        let holders = self.places.iter().flatten().count() as f64;
-        for pod in self.places.iter_mut().flatten() {
+        let holders = self.slots.iter().flatten().count() as f64;
+        for pod in self.slots.iter_mut().flatten() {
             report(&mut pod.allocation, Field::Allocation, self.share / holders);
         }
     }
 }
 
 pub(super) struct SimulatedCard {
+    /// The card's node and index, for the debug log.
+    node: u32,
+    index: u32,
     subject: Subject,
     info: Subject,
     devices: Vec<Device>,
     watts: f64,
     joules: f64,
-    /// With the seconds that it has left.
+    /// The card's current fault, and the seconds until the fault ends.
     fault: Option<(Fault, f64)>,
-    xids: Vec<(u32, Subject, f64)>,
+    xids: Vec<XidCounter>,
     corrected: f64,
     uncorrected: f64,
     throttled: f64,
 }
 
 impl SimulatedCard {
-    /// On every other node, the last two cards are partitioned and time-sliced.
+    /// Makes a card with random pods. On even-numbered nodes, card 6 is partitioned with MIG and
+    /// card 7 is time-sliced.
     pub(super) fn new(node: u32, index: u32, rng: &mut Rng) -> Self {
         let mut uuid = format!("GPU-{:032x}", rng.u128(..));
-        [24, 20, 16, 12].into_iter().for_each(|at| uuid.insert(at, '-'));
+        for at in [24, 20, 16, 12] {
+            uuid.insert(at, '-');
+        }
         let card = Card { node: node_name(node), index, uuid, model: MODEL.into() };
         let subject = card.subject().with(&[("simulated", "true")]);
-        let instance = |(id, profile, compute, memory): (&str, &str, f64, f64)| {
-            let subject = subject.with(&[("gpu_instance", id), ("mig_profile", profile)]);
-            Device::new(subject, "mig", compute / 7.0, memory / 8.0)
+        let instance = |mig: MigInstance| {
+            let subject = subject.with(&[("gpu_instance", mig.id), ("mig_profile", mig.profile)]);
+            Device::new(subject, "mig", mig.compute_slices / 7.0, mig.memory_slices / 8.0)
         };
-        let mut devices = match (node % 2, index) {
+        let mut devices: Vec<Device> = match (node % 2, index) {
             (0, 6) => MIG_LAYOUT.map(instance).into(),
             (0, 7) => vec![Device::new(subject.with(&[]), "time_sliced", 1.0, 1.0)],
             _ => vec![Device::new(subject.with(&[]), "exclusive", 1.0, 1.0)],
         };
-        devices.iter_mut().for_each(|device: &mut Device| device.step(1.0, rng));
+        for device in &mut devices {
+            device.step(1.0, rng);
+        }
         let xid = |code: u32| {
-            (code, subject.with(&[("xid", &code.to_string()), ("severity", "critical")]), 0.0)
+            let subject = subject.with(&[("xid", &code.to_string()), ("severity", "critical")]);
+            XidCounter { code, subject, count: 0.0 }
         };
         Self {
+            node,
+            index,
             info: subject.with(&[("vendor", "nvidia")]),
             devices,
             watts: IDLE_WATTS,
@@ -175,47 +208,53 @@ impl SimulatedCard {
         self.fault.is_some_and(|(present, _)| present == fault)
     }
 
-    /// Gives its first device to a pod that stays until the card fails.
-    pub(super) fn pin(&mut self, holder: (&str, Workload), rng: &mut Rng) {
+    /// Gives the card's first device to a pod that stays until the card fails.
+    pub(super) fn pin(&mut self, namespace: &str, workload: Workload, rng: &mut Rng) {
         let device = &mut self.devices[0];
-        device.places[0] = Some(Pod::new((&device.subject, device.sharing), holder, rng));
+        device.slots[0] = Some(Pod::new(&device.subject, device.sharing, namespace, workload, rng));
         device.is_pinned = true;
     }
 
     pub(super) fn is_free(&self) -> bool {
-        let mut places = self.devices.iter().flat_map(|device| &device.places);
-        !self.has(Fault::FellOffBus) && places.all(Option::is_none)
+        let mut slots = self.devices.iter().flat_map(|device| &device.slots);
+        !self.has(Fault::FellOffBus) && slots.all(Option::is_none)
     }
 
-    pub(super) fn fail(&mut self, rng: &mut Rng) {
+    pub(super) fn start_random_fault(&mut self, rng: &mut Rng) {
         use Fault::*;
         if self.fault.is_none() {
-            self.suffer(
+            self.start_fault(
                 [FellOffBus, DoubleBitError, WearingMemory, Overheating][rng.u8(..4) as usize],
             );
         }
     }
 
-    pub(super) fn suffer(&mut self, fault: Fault) {
+    pub(super) fn start_fault(&mut self, fault: Fault) {
         use Fault::*;
         self.fault = Some((fault, FAULT_SECONDS));
+        tracing::debug!(node = %node_name(self.node), gpu = self.index, ?fault, "started a fault");
         let code = match fault {
             FellOffBus => xid::FELL_OFF_BUS,
             DoubleBitError => xid::DOUBLE_BIT_ECC,
             WearingMemory | Overheating => return,
         };
-        self.uncorrected += f64::from(fault == DoubleBitError);
-        self.xids.iter_mut().filter(|(known, ..)| *known == code).for_each(|xid| xid.2 += 1.0);
-        // Either error kills whatever runs on the card.
+        tracing::debug!(node = %node_name(self.node), gpu = self.index, xid = code, "saw an XID");
+        if fault == DoubleBitError {
+            self.uncorrected += 1.0;
+        }
+        if let Some(counter) = self.xids.iter_mut().find(|counter| counter.code == code) {
+            counter.count += 1.0;
+        }
+        // Falling off the bus and a double-bit error both kill every pod on the card.
         for device in &mut self.devices {
-            device.places.fill_with(|| None);
+            device.slots.fill_with(|| None);
             device.is_pinned = false;
         }
     }
 
     pub(super) fn step(&mut self, seconds: f64, churn: f64, rng: &mut Rng) {
         if self.has(Fault::FellOffBus) {
-            // It comes back with a reloaded driver, whose energy counter starts again.
+            // The card comes back with a reloaded driver, whose energy counter starts again.
             self.joules = 0.0;
         } else {
             let mut total = Activity::default();
@@ -225,8 +264,8 @@ impl SimulatedCard {
             }
             let load =
                 0.06 * total.kernel + 0.44 * total.sm + 0.5 * total.tensor + 0.25 * total.dram;
-            let held_back = if self.has(Fault::Overheating) { 0.6 } else { 1.0 };
-            let watts = IDLE_WATTS + (MAX_WATTS - IDLE_WATTS) * load.min(1.0) * held_back;
+            let throttle_factor = if self.has(Fault::Overheating) { 0.6 } else { 1.0 };
+            let watts = IDLE_WATTS + (MAX_WATTS - IDLE_WATTS) * load.min(1.0) * throttle_factor;
             self.watts = (watts * 1e3).round() / 1e3;
             self.joules += self.watts * seconds;
         }
@@ -235,25 +274,30 @@ impl SimulatedCard {
         } else if self.has(Fault::Overheating) {
             self.throttled += seconds;
         }
-        self.fault =
-            self.fault.filter(|&(_, left)| left > 0.0).map(|(f, left)| (f, left - seconds));
+        self.fault = match self.fault {
+            Some((fault, left)) if left > 0.0 => Some((fault, left - seconds)),
+            _ => None,
+        };
     }
 
     pub(super) fn report(&mut self, report: &mut Report<'_>) {
-        let (lost, hot) = (self.has(Fault::FellOffBus), self.has(Fault::Overheating));
+        let lost = self.has(Fault::FellOffBus);
+        let hot = self.has(Fault::Overheating);
         report(&mut self.subject, Field::Up, (!lost).into());
         report(&mut self.info, Field::Info, 1.0);
-        for (_, subject, count) in &mut self.xids {
-            report(subject, Field::XidErrors, *count);
+        for counter in &mut self.xids {
+            report(&mut counter.subject, Field::XidErrors, counter.count);
         }
         if lost {
             return;
         }
         let celsius = if hot { 91.0 } else { (26.0 + self.watts / 14.0).round() };
-        let megahertz = match (hot, self.watts > IDLE_WATTS) {
-            (_, false) => 345.0,
-            (true, true) => 1110.0,
-            (false, true) => 1980.0,
+        let megahertz = if self.watts <= IDLE_WATTS {
+            345.0
+        } else if hot {
+            1110.0
+        } else {
+            1980.0
         };
         for (field, value) in [
             (Field::Power, self.watts),
@@ -268,6 +312,8 @@ impl SimulatedCard {
         ] {
             report(&mut self.subject, field, value);
         }
-        self.devices.iter_mut().for_each(|device| device.report(report));
+        for device in &mut self.devices {
+            device.report(report);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What happens in the demo's first minute, whatever the seed.
+//! The scripted events of the first minute of `gpupipe demo`, which are the same for every seed.
 
 use fastrand::Rng;
 use gpupipe_model::store::{SeriesId, Store};
@@ -9,8 +9,8 @@ use super::card::{Fault, SimulatedCard};
 use super::queue::Queue;
 use super::workload::Workload::{self, Idle, Spinning, Training};
 
-/// The holders of the first node's first cards. The last of them fails.
-const CAST: [(&str, Workload); 6] = [
+/// The holders of the first node's first cards. The last of these cards falls off the bus.
+const PINNED_HOLDERS: [(&str, Workload); 6] = [
     ("sandbox", Idle),
     ("sandbox", Idle),
     ("sandbox", Idle),
@@ -18,14 +18,15 @@ const CAST: [(&str, Workload); 6] = [
     ("batch", Spinning),
     ("research", Training),
 ];
-/// In simulated seconds.
+// The times of the story's events, in simulated seconds.
 const FLOOD_AT: f64 = 12.0;
 const XID_AT: f64 = 36.0;
 const END: f64 = 60.0;
-/// The flood has a series for each session: this many for each 3,200 cards, or part of that.
+/// The size of the flood of series: this many sessions for every 3,200 cards, rounded up.
 const SESSIONS: usize = 20_000;
-/// A part of the flood is a source of its own, to hold the engine's lock only briefly.
-const SESSIONS_IN_A_PART: usize = 1000;
+/// The sessions submitted together as one source, so that the flood holds the engine's lock
+/// briefly.
+const SESSIONS_PER_BATCH: usize = 1000;
 
 struct Session {
     id: u64,
@@ -33,21 +34,27 @@ struct Session {
     series: Option<SeriesId>,
 }
 
-pub(super) struct Story {
+pub(super) struct DemoStory {
     seconds: f64,
     sessions: Vec<Session>,
     queue: Queue,
     rng: Rng,
 }
 
-impl Story {
+impl DemoStory {
     pub(super) fn new(cards: &mut [SimulatedCard], mut rng: Rng) -> Self {
-        cards.iter_mut().zip(CAST).for_each(|(card, holder)| card.pin(holder, &mut rng));
+        for (card, (namespace, workload)) in cards.iter_mut().zip(PINNED_HOLDERS) {
+            card.pin(namespace, workload, &mut rng);
+        }
         Self { seconds: 0.0, sessions: Vec::new(), queue: Queue::default(), rng }
     }
 
-    /// Returns whether it is over, so that other faults may come.
-    pub(super) fn step(&mut self, seconds: f64, cards: &mut [SimulatedCard]) -> bool {
+    /// Whether the story has ended. Random faults begin only after the story.
+    pub(super) fn is_over(&self) -> bool {
+        self.seconds >= END
+    }
+
+    pub(super) fn step(&mut self, seconds: f64, cards: &mut [SimulatedCard]) {
         let during = self.seconds..self.seconds + seconds;
         self.seconds = during.end;
         if during.contains(&FLOOD_AT) {
@@ -58,24 +65,25 @@ impl Story {
             self.sessions = (0..count).map(session).collect();
         }
         if during.contains(&XID_AT) {
-            cards[CAST.len() - 1].suffer(Fault::FellOffBus);
+            cards[PINNED_HOLDERS.len() - 1].start_fault(Fault::FellOffBus);
         }
         self.queue.step(seconds, &mut self.rng);
-        during.start >= END
     }
 
-    /// Its sources are numbered after the cards, and so after the nodes.
+    /// Submits the scheduler's metrics and the flood. Their source numbers start at the number of
+    /// cards, so they cannot clash with the nodes' source numbers.
     pub(super) async fn submit(
         &mut self,
         cards: &[SimulatedCard],
         appender: &Appender,
         now: Timestamp,
     ) {
-        let (page, mut refused) = (self.queue.report(cards), 0);
+        let page = self.queue.report(cards);
+        let mut refused = 0;
         let fill = |batch: &mut _, store: &mut _, _: &_| refused = page.fill(now, batch, store);
         appender.submit_snapshot(cards.len(), now, appender.batch(), fill).await;
         appender.reject("store_full", refused);
-        for (source, part) in (cards.len() + 1..).zip(self.sessions.chunks_mut(SESSIONS_IN_A_PART))
+        for (source, part) in (cards.len() + 1..).zip(self.sessions.chunks_mut(SESSIONS_PER_BATCH))
         {
             let fill = |batch: &mut Batch, store: &mut Store, _: &_| {
                 batch.extend(part.iter_mut().map(|session| session.point(now, store)));

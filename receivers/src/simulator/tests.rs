@@ -1,29 +1,37 @@
+//! Tests that the simulated fleet is repeatable, follows the schema, and shows every kind of event.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
 
-type Sample = (String, BTreeMap<String, String>, f64);
+#[derive(Clone, PartialEq)]
+struct Sample {
+    name: String,
+    labels: BTreeMap<String, String>,
+    value: f64,
+}
 
-fn history(seed: u64, rounds: usize) -> Vec<Vec<Sample>> {
+fn history(seed: u64, readings: usize) -> Vec<Vec<Sample>> {
     let config =
         Config { seed, nodes: 2, fault_interval: Period::seconds(60), ..Config::default() };
-    let (mut fleet, mut store) = (Fleet::new(&config), Store::new(usize::MAX / 2));
-    let round = |_| {
+    let mut fleet = Fleet::new(&config, Span::none());
+    let mut store = Store::new(usize::MAX / 2);
+    let reading = |_| {
         let mut batch = Batch::default();
         fleet.step();
         report(&mut fleet.cards, Timestamp(1), &mut batch, &mut store);
         let sample = |point: gpupipe_model::Point<'_>| {
             let series = store.view(point.series);
             let labels = series.labels().map(|l| (l.key.into(), l.value.into())).collect();
-            (series.metric.name.clone(), labels, point.number().unwrap())
+            Sample { name: series.metric.name.clone(), labels, value: point.number().unwrap() }
         };
         batch.iter().map(sample).collect()
     };
-    (0..rounds).map(round).collect()
+    (0..readings).map(reading).collect()
 }
 
 fn named<'a>(samples: &'a [Sample], name: &'a str) -> impl Iterator<Item = &'a Sample> {
-    samples.iter().filter(move |sample| sample.0 == name)
+    samples.iter().filter(move |sample| sample.name == name)
 }
 
 #[test]
@@ -33,12 +41,13 @@ fn the_seed_decides_everything() {
 }
 
 #[test]
-fn every_round_keeps_the_schemas_promises() {
-    for round in history(1, 150) {
-        let distinct: BTreeSet<_> = round.iter().map(|(name, labels, _)| (name, labels)).collect();
-        assert_eq!(distinct.len(), round.len());
+fn every_reading_follows_the_schema() {
+    for reading in history(1, 150) {
+        let distinct: BTreeSet<_> =
+            reading.iter().map(|sample| (&sample.name, &sample.labels)).collect();
+        assert_eq!(distinct.len(), reading.len());
         let mut shares = BTreeMap::new();
-        for (name, labels, value) in &round {
+        for Sample { name, labels, value } in &reading {
             assert_eq!(labels["simulated"], "true");
             assert_eq!(labels.contains_key("pod"), name == "gpu_allocation_ratio");
             if name == "gpu_allocation_ratio" {
@@ -46,17 +55,17 @@ fn every_round_keeps_the_schemas_promises() {
             }
         }
         assert!(shares.values().all(|&total| total <= 1.0 + 1e-12));
-        let up: f64 = named(&round, "gpu_up").map(|sample| sample.2).sum();
-        assert_eq!(named(&round, "gpu_power_watts").count() as f64, up);
+        let up: f64 = named(&reading, "gpu_up").map(|sample| sample.value).sum();
+        assert_eq!(named(&reading, "gpu_power_watts").count() as f64, up);
     }
 }
 
 #[test]
 fn the_fleet_has_every_kind_of_holder_and_fault() {
-    let rounds = history(1, 150);
-    let all = rounds.concat();
+    let readings = history(1, 150);
+    let all = readings.concat();
     let values = |samples, label: &str| -> BTreeSet<String> {
-        named(samples, "gpu_allocation_ratio").map(|sample| sample.1[label].clone()).collect()
+        named(samples, "gpu_allocation_ratio").map(|sample| sample.labels[label].clone()).collect()
     };
     assert_eq!(values(&all, "namespace").len(), 4);
     assert!(values(&all, "sharing").iter().eq(["exclusive", "mig", "time_sliced"]));
@@ -66,14 +75,17 @@ fn the_fleet_has_every_kind_of_holder_and_fault() {
         "notebook",
         "trainer"
     ]));
-    assert!(values(&all, "pod").len() > 2 * values(&rounds[0], "pod").len());
+    assert!(values(&all, "pod").len() > 2 * values(&readings[0], "pod").len());
 
-    let rose = |name, label: &str, value: &str| {
-        named(&all, name).any(|s| s.1[label] == value && s.2 > 0.0)
+    let increased = |name, label: &str, value: &str| {
+        named(&all, name).any(|s| s.labels[label] == value && s.value > 0.0)
     };
-    assert!(rose("gpu_xid_errors_total", "xid", "79") && rose("gpu_xid_errors_total", "xid", "48"));
-    assert!(rose("gpu_ecc_errors_total", "type", "correctable"));
-    assert!(rose("gpu_throttle_seconds_total", "reason", "thermal"));
-    assert!(named(&all, "gpu_up").any(|sample| sample.2 == 0.0));
-    assert!(named(&all, "gpu_dram_active_ratio").any(|sample| sample.2 > 0.85));
+    assert!(
+        increased("gpu_xid_errors_total", "xid", "79")
+            && increased("gpu_xid_errors_total", "xid", "48")
+    );
+    assert!(increased("gpu_ecc_errors_total", "type", "correctable"));
+    assert!(increased("gpu_throttle_seconds_total", "reason", "thermal"));
+    assert!(named(&all, "gpu_up").any(|sample| sample.value == 0.0));
+    assert!(named(&all, "gpu_dram_active_ratio").any(|sample| sample.value > 0.85));
 }

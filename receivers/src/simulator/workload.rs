@@ -1,8 +1,8 @@
-//! Who rents the simulated GPUs, and what their pods do with them.
+//! The simulated tenants, and the workloads that their pods run.
 
 use fastrand::Rng;
 
-/// What a device is doing, each as a share of what it could do.
+/// A device's utilisation. Each field is a ratio from 0 to 1.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Activity {
     pub kernel: f64,
@@ -13,7 +13,7 @@ pub(super) struct Activity {
 }
 
 impl Activity {
-    /// Adds `other`, which has `share` of the device.
+    /// Adds the activity of a pod or MIG instance that has `share` of the device.
     pub(super) fn add(&mut self, other: Self, share: f64) {
         let add = |total: &mut f64, part: f64| *total = (*total + part * share).min(1.0);
         add(&mut self.kernel, other.kernel);
@@ -36,7 +36,7 @@ pub(super) enum Workload {
 }
 
 impl Workload {
-    /// The name of its container, and the start of its pods' names.
+    /// The workload's container name, which is also the prefix of its pods' names.
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Training => "trainer",
@@ -69,7 +69,7 @@ pub(super) const TENANTS: [(&str, [Workload; 4]); 4] = {
     ]
 };
 
-/// A new pod's namespace and workload.
+/// Draws a new pod's namespace and workload.
 pub(super) fn draw(rng: &mut Rng) -> (&'static str, Workload) {
     let (namespace, workloads) = TENANTS[rng.u8(..TENANTS.len() as u8) as usize];
     (namespace, workloads[rng.u8(..workloads.len() as u8) as usize])

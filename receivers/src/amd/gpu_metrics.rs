@@ -1,13 +1,44 @@
-//! `gpu_metrics`, a binary table whose layout depends on its version. All ones is no reading.
+//! Parses amdgpu's `gpu_metrics` file, a binary table whose layout depends on its version. A field
+//! with all bits set has no reading.
 
-use crate::devices::{Missing, sum_of_parts};
+use super::sysfs::Reading;
+use crate::devices::{Missing, sum_counters};
 
 const JOULES_PER_UNIT: f64 = 15.259e-6;
 const LINKS: usize = 8;
 
-type Reading = Result<f64, Missing>;
+/// The size of one version of the table, and the byte offsets that vary between versions.
+#[derive(Clone, Copy)]
+struct Format {
+    size: usize,
+    energy: usize,
+    /// The offset of the XGMI totals, in the versions that have them.
+    links: Option<usize>,
+}
 
-/// The figures of a table, in base units.
+impl Format {
+    /// The format of a table, or `None` if the version is unknown or the table is cut short.
+    fn of(bytes: &[u8]) -> Option<Self> {
+        let format = match bytes {
+            [_, _, 1, 1, ..] => Self { size: 96, energy: 24, links: None },
+            [_, _, 1, 2, ..] => Self { size: 104, energy: 24, links: None },
+            [_, _, 1, 3, ..] => Self { size: 120, energy: 24, links: None },
+            [_, _, 1, 4, ..] => Self { size: 288, energy: 24, links: Some(104) },
+            [_, _, 1, 5, ..] => Self { size: 360, energy: 88, links: Some(176) },
+            [_, _, 1, 6, ..] => Self { size: 1664, energy: 16, links: Some(128) },
+            [_, _, 1, 7, ..] => Self { size: 2208, energy: 24, links: Some(136) },
+            [_, _, 1, 8, ..] => Self { size: 3872, energy: 24, links: Some(136) },
+            _ => return None,
+        };
+        let size_field = (format.size as u16).to_le_bytes();
+        if bytes.len() < format.size || !bytes.starts_with(&size_field) {
+            return None;
+        }
+        Some(format)
+    }
+}
+
+/// The readings in a `gpu_metrics` table, in base units.
 #[derive(Debug, PartialEq)]
 pub(super) struct Table {
     pub edge_celsius: Reading,
@@ -17,34 +48,22 @@ pub(super) struct Table {
     pub busy: Reading,
     pub memory_busy: Reading,
     pub joules: Reading,
-    /// Running totals over XGMI.
+    /// The running total of bytes read over all XGMI links, which connect AMD's GPUs.
     pub bytes_read: Reading,
     pub bytes_written: Reading,
 }
 
 impl Table {
-    /// Every figure of a table that is cut short or of an unknown version is unsupported. That
-    /// includes the APUs' formats, and 1.9, which has no fixed offsets.
+    /// Parses a table. If the table is cut short or of an unknown version, every reading is
+    /// unsupported. That includes the APUs' formats, and version 1.9, which has no fixed offsets.
     pub(super) fn parse(bytes: Result<&[u8], Missing>) -> Self {
-        // The size, and the offsets of the energy and of the XGMI totals.
-        let layout = bytes.and_then(|bytes| {
-            let (size, energy, links) = match bytes {
-                [_, _, 1, 1, ..] => (96, 24, None),
-                [_, _, 1, 2, ..] => (104, 24, None),
-                [_, _, 1, 3, ..] => (120, 24, None),
-                [_, _, 1, 4, ..] => (288, 24, Some(104)),
-                [_, _, 1, 5, ..] => (360, 88, Some(176)),
-                [_, _, 1, 6, ..] => (1664, 16, Some(128)),
-                [_, _, 1, 7, ..] => (2208, 24, Some(136)),
-                [_, _, 1, 8, ..] => (3872, 24, Some(136)),
-                _ => return Err(Missing::Unsupported),
+        let format = bytes.ok().and_then(Format::of);
+        let number = |offset: Option<usize>, width: usize| {
+            let bytes = bytes?;
+            let (Some(_), Some(offset)) = (format, offset) else {
+                return Err(Missing::Unsupported);
             };
-            let is_whole = bytes.len() >= size && bytes.starts_with(&(size as u16).to_le_bytes());
-            if is_whole { Ok((bytes, energy, links)) } else { Err(Missing::Unsupported) }
-        });
-        let number = |at: Option<usize>, width: usize| {
-            let field = at.and_then(|at| layout.ok()?.0.get(at..at + width));
-            let field = layout.and(field.ok_or(Missing::Unsupported))?;
+            let field = bytes.get(offset..offset + width).ok_or(Missing::Unsupported)?;
             let value = field.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
             if field.iter().all(|&byte| byte == 0xff) {
                 Err(Missing::Unsupported)
@@ -52,15 +71,15 @@ impl Table {
                 Ok(value as f64)
             }
         };
-        let (energy, links) =
-            layout.map_or((None, None), |(_, energy, links)| (Some(energy), links));
-        // The tables that have XGMI begin differently.
+        let energy = format.map(|format| format.energy);
+        let links = format.and_then(|format| format.links);
+        // The 16-bit fields are at other offsets in the newer tables, which have XGMI totals.
         let short = |old: usize, new: Option<usize>| {
             number(if links.is_some() { new } else { Some(old) }, 2)
         };
         let total = |skip: usize| {
             let each = (0..LINKS).map(|link| number(links.map(|at| at + 8 * (skip + link)), 8));
-            sum_of_parts(each).map(|kib| kib * 1024.0)
+            sum_counters(each).map(|kib| kib * 1024.0)
         };
         Self {
             edge_celsius: short(4, None),
@@ -78,7 +97,8 @@ impl Table {
 
 #[cfg(feature = "fuzzing")]
 impl crate::Checks {
-    /// No figure is made of all ones, and none depends on what follows the table.
+    /// Checks that no `gpu_metrics` reading comes from a field with all bits set, and that no
+    /// reading depends on the bytes after the table.
     pub fn amd_table(bytes: &[u8]) -> bool {
         let table = Table::parse(Ok(bytes));
         let Table { edge_celsius, hotspot_celsius, memory_celsius, watts, busy, .. } = table;
@@ -100,7 +120,7 @@ impl crate::Checks {
 mod tests {
     use super::*;
 
-    /// Made up, since the captures at hand have no XGMI.
+    /// Makes up a table with XGMI totals, which none of the captured tables has.
     fn table(version: u8, size: u16, [energy, read, written]: [usize; 3]) -> Vec<u8> {
         let mut bytes = vec![0xff; size.into()];
         let mut put = |at: usize, value: &[u8]| bytes[at..at + value.len()].copy_from_slice(value);
@@ -139,9 +159,11 @@ mod tests {
 
     #[test]
     fn a_table_that_is_short_or_unknown_gives_nothing() {
-        let (whole, nothing) =
-            (table(5, 360, [88, 176, 240]), Table::parse(Err(Missing::Unsupported)));
-        (0..whole.len()).for_each(|length| assert_eq!(Table::parse(Ok(&whole[..length])), nothing));
+        let whole = table(5, 360, [88, 176, 240]);
+        let nothing = Table::parse(Err(Missing::Unsupported));
+        for length in 0..whole.len() {
+            assert_eq!(Table::parse(Ok(&whole[..length])), nothing);
+        }
         assert_eq!(Table::parse(Ok(&table(9, 360, [88, 176, 240]))), nothing);
         assert_eq!(Table::parse(Ok(&table(4, 360, [88, 176, 240]))), nothing);
     }

@@ -1,4 +1,4 @@
-//! The figures that NVML has ready, in the catalogue's units.
+//! Reads the values that NVML gives directly, and converts them to the catalogue's units.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use gpupipe_gpu::catalogue::Scale::{self, Kibi, Mega, Milli, Nano, Percent, Whol
 use nvml_wrapper_sys::bindings::field_id::*;
 
 use super::library::{self, Device};
-use crate::devices::{Instance, Key, Missing, Rate, Report, sum_of_parts};
+use crate::devices::{Instance, Key, Missing, Rate, Report, sum_counters};
 
 /// The scope of a field value that covers every NVLink.
 const ALL_LINKS: u32 = u32::MAX;
 const MAX_LINKS: f64 = 64.0;
 
-/// Field values: the id, its scope and its unit. Ids from 251 to 273 were renumbered in driver
-/// 580.82, and cannot simply be added here.
+/// The fields read with `nvmlDeviceGetFieldValues`, each with NVML's id, scope and unit. Ids from
+/// 251 to 273 were renumbered in driver 580.82, and cannot simply be added here.
 const FIELD_VALUES: [(Field, u32, u32, Scale); 26] = [
     (MemoryTemperature, NVML_FI_DEV_MEMORY_TEMP, 0, Whole),
     (PowerInstant, NVML_FI_DEV_POWER_INSTANT, 0, Milli),
@@ -44,7 +44,7 @@ const FIELD_VALUES: [(Field, u32, u32, Scale); 26] = [
     (LinkRecoveryEvents, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, ALL_LINKS, Whole),
 ];
 
-/// Hopper keeps these for each link, with no total.
+/// The NVLink error counters that Hopper keeps for each link, with no total.
 const PER_LINK: [(Field, u32); 3] = [
     (LinkDlCrc, NVML_FI_DEV_NVLINK_ERROR_DL_CRC),
     (LinkDlRecovery, NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY),
@@ -55,7 +55,7 @@ fn scaled<T: Into<f64>>(reading: library::Result<T>, scale: Scale) -> Result<f64
     Ok(scale.to_base(reading?.into()))
 }
 
-/// Those that belong to the whole card.
+/// Adds the readings that belong to the whole card, even under MIG.
 pub(super) fn card(device: Device<'_>, report: &mut Report) {
     const GPU_SENSOR: u32 = 0;
     const SM_CLOCK: u32 = 1;
@@ -87,6 +87,7 @@ pub(super) fn card(device: Device<'_>, report: &mut Report) {
     }
 }
 
+/// Adds the memory readings of a whole card or of one MIG instance.
 pub(super) fn memory(device: Device<'_>, instance: Option<&Instance>, report: &mut Report) {
     let memory = device.memory().map_err(Missing::from);
     let reserved = memory.and_then(|m| m.reserved.ok_or(Missing::Unsupported));
@@ -102,13 +103,14 @@ pub(super) fn memory(device: Device<'_>, instance: Option<&Instance>, report: &m
     }
 }
 
-/// For cards without GPM, which has a better figure. Each way takes 20 ms.
+/// Adds PCIe throughput as NVML samples it, for cards that lack GPM's more exact value. Each
+/// direction takes 20 ms to sample.
 pub(super) fn sampled_pcie(device: Device<'_>, report: &mut Report) {
     report.add(PcieTransmitSampled, scaled(device.pcie_throughput(0), Kibi));
     report.add(PcieReceiveSampled, scaled(device.pcie_throughput(1), Kibi));
 }
 
-/// NVLink traffic and errors.
+/// Reads a GPU's NVLink traffic and errors, and keeps the totals from which rates are computed.
 #[derive(Default)]
 pub(super) struct Links {
     all: Rate,
@@ -120,9 +122,10 @@ impl Links {
         for (field, scope, rate) in
             [(Link, ALL_LINKS, &mut self.all), (FirstLink, 0, &mut self.first)]
         {
-            let ways =
+            let directions =
                 [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX];
-            let total = device.fields(ways.into_iter().map(|id| (id, scope))).into_iter().sum();
+            let total =
+                device.fields(directions.into_iter().map(|id| (id, scope))).into_iter().sum();
             if let Some(reading) = rate.update(scaled::<f64>(total, Kibi), interval) {
                 report.add(field, reading);
             }
@@ -136,7 +139,7 @@ impl Links {
                 Vec::new()
             };
             let values = values.into_iter().map(|value| value.map_err(Missing::from));
-            report.add(field, sum_of_parts(values));
+            report.add(field, sum_counters(values));
         }
     }
 }
