@@ -1,81 +1,126 @@
-//! The series that says, for each rule and window, whether any live series is missing from it, or
-//! any of its time: after a crash, or for a rule that a reload has added.
+//! The completeness ratio, which says how much of its input each rule saw in each window.
+//!
+//! The ratio is the share of live series that counted in the window, times the share of the window
+//! that the rule observed. A rule observes only part of a window after a crash, or when a reload
+//! has added it. With 9 of 10 series present, and 30 s of a 60 s window observed, the ratio is
+//! 0.45.
 
-use gpupipe_model::store::Store;
+use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::shard::REPLICA_LABEL;
 
-use super::output::Material;
-use super::windows::Windows;
+use super::output::InputKind;
+use super::windows::{Closing, Windows};
 
 const NAME: &str = "gpupipe_aggregate_completeness_ratio";
 const HELP: &str = "Series that counted in the window, over those known to be live.";
 
-pub(super) struct Completeness {
-    /// Keeps this process's series apart from those of others with the same config: a backend
-    /// refuses a whole request for a second value at one timestamp.
-    labels: [(&'static str, String); 3],
-    /// By rule.
-    pub rules: Vec<Score>,
-    /// A crash before this may have taken whole windows with it.
-    pub crashed: Timestamp,
+/// How many live series counted in a window, and how many did not.
+#[derive(Clone, Copy, Default)]
+struct SeriesCounts {
+    present: u64,
+    missing: u64,
 }
 
+/// What is known of one rule's completeness.
 #[derive(Clone, Default)]
-pub(super) struct Score {
-    /// Present and missing series. A series can be in a group of each material.
-    counts: [(u64, u64); Material::ALL.len()],
-    pub emitting: bool,
-    /// Samples that arrived before this are missing.
-    pub blind_until: Timestamp,
+pub(super) struct RuleCompleteness {
+    /// The rule's series in the closing window, by [`InputKind`]. The kinds are counted apart,
+    /// because one series can be in a group of each kind.
+    counts: [SeriesCounts; InputKind::ALL.len()],
+    /// Whether the last window gave a ratio, so that the ratio's series needs a marker to end.
+    pub is_emitting: bool,
+    /// The rule has missed the samples that arrived before this time.
+    pub observed_since: Timestamp,
+}
+
+impl RuleCompleteness {
+    /// Resets the counts, and returns the lowest share of present series among the kinds of input.
+    /// `None` if the rule had no live series.
+    fn take_present_share(&mut self) -> Option<f64> {
+        std::mem::take(&mut self.counts)
+            .into_iter()
+            .filter(|counts| counts.present + counts.missing > 0)
+            .map(|counts| counts.present as f64 / (counts.present + counts.missing) as f64)
+            .reduce(f64::min)
+    }
+}
+
+/// Computes and sends the completeness ratios of all rules.
+pub(super) struct Completeness {
+    /// The labels that keep these ratios apart from those of other processes with the same config.
+    /// A backend refuses a whole request that has a second value for one series and timestamp.
+    labels: [(&'static str, String); 3],
+    /// One entry for each rule, in the config's order.
+    pub rules: Vec<RuleCompleteness>,
+    /// When this process found that the previous process had crashed. Windows that start earlier
+    /// may have been lost whole, so a rule with no series gives them a ratio of 0.
+    pub crash_found_at: Timestamp,
 }
 
 impl Completeness {
-    pub(super) fn new(rules: usize, meter: &Meter, replica: &str) -> Self {
-        let labels =
-            [("pipeline", meter.pipeline()), ("processor", meter.name()), (REPLICA_LABEL, replica)];
-        let labels = labels.map(|(key, value)| (key, value.to_owned()));
-        Self { labels, rules: vec![Score::default(); rules], crashed: Timestamp(0) }
+    pub(super) fn new(rule_count: usize, meter: &Meter, replica: &str) -> Self {
+        Self {
+            labels: [
+                ("pipeline", meter.pipeline().to_owned()),
+                ("processor", meter.name().to_owned()),
+                (REPLICA_LABEL, replica.to_owned()),
+            ],
+            rules: vec![RuleCompleteness::default(); rule_count],
+            crash_found_at: Timestamp(0),
+        }
     }
 
-    pub(super) fn add(&mut self, rule: usize, material: Material, present: u32, missing: u32) {
-        let counts = &mut self.rules[rule].counts[material as usize];
-        *counts = (counts.0 + u64::from(present), counts.1 + u64::from(missing));
+    /// Adds one group's present and missing series to its rule's counts for the closing window.
+    pub(super) fn add(&mut self, rule: usize, input_kind: InputKind, present: u32, missing: u32) {
+        let counts = &mut self.rules[rule].counts[input_kind as usize];
+        counts.present += u64::from(present);
+        counts.missing += u64::from(missing);
     }
 
-    /// Notes that no rule has seen what arrived before `now`.
-    pub(super) fn blind(&mut self, now: Timestamp) {
-        self.rules.iter_mut().for_each(|score| score.blind_until = now);
+    /// Records that every rule has missed the samples that arrived before `now`.
+    pub(super) fn mark_unobserved_until(&mut self, now: Timestamp) {
+        for rule in &mut self.rules {
+            rule.observed_since = now;
+        }
     }
 
-    /// Emits what has been added, and if `ends`, markers for the rules that have no series left.
-    pub(super) fn close(
+    /// Sends each rule's ratio for the oldest window, or a stale marker if the rule has no series
+    /// left.
+    pub(super) fn close_window(
         &mut self,
         windows: &Windows,
-        (stamp, ends): (Timestamp, bool),
+        closing: Closing,
         out: &mut Batch,
         store: &mut Store,
     ) {
-        for (score, number) in self.rules.iter_mut().zip(1..) {
-            let counts = std::mem::take(&mut score.counts).into_iter().filter(|own| *own != (0, 0));
-            let ratios =
-                counts.map(|(present, missing)| present as f64 / (present + missing) as f64);
-            let watched = windows.oldest_end().since(score.blind_until).min(windows.length());
-            let ratio =
-                ratios.reduce(f64::min).or((windows.closed() < self.crashed).then_some(0.0));
-            let ratio = ratio.map(|ratio| ratio * watched.div_duration_f64(windows.length()));
-            let was_emitting = std::mem::replace(&mut score.emitting, ratio.is_some());
-            if score.emitting || was_emitting && ends {
-                let number = u32::to_string(&number);
-                let labels = self.labels.iter().map(|(key, value)| (*key, &**value));
-                let labels = Labels::from_pairs(labels.chain([("rule", &*number)]));
-                let metric = Metric::prometheus(NAME, FamilyType::Gauge);
-                let key = store.plain_key(Metric { description: HELP.into(), ..metric }, labels);
-                let series = store.series(key);
-                let marker = Point::stale(series, stamp);
-                out.push(ratio.map_or(marker, |ratio| Point::sample(series, stamp, ratio)));
+        for (index, rule) in self.rules.iter_mut().enumerate() {
+            let mut present_share = rule.take_present_share();
+            if present_share.is_none() && windows.closed_until() < self.crash_found_at {
+                present_share = Some(0.0);
+            }
+            let was_emitting = std::mem::replace(&mut rule.is_emitting, present_share.is_some());
+            if let Some(present_share) = present_share {
+                let observed = windows.oldest_end().since(rule.observed_since);
+                let observed_share =
+                    observed.min(windows.length()).div_duration_f64(windows.length());
+                let series = ratio_series(&self.labels, index, store);
+                out.push(Point::sample(series, closing.timestamp, present_share * observed_share));
+            } else if was_emitting && closing.sends_stale_markers {
+                let series = ratio_series(&self.labels, index, store);
+                out.push(Point::stale(series, closing.timestamp));
             }
         }
     }
+}
+
+/// The series that carries a rule's completeness ratio. Its `rule` label counts from 1.
+fn ratio_series(labels: &[(&str, String)], rule_index: usize, store: &mut Store) -> SeriesId {
+    let rule_number = (rule_index + 1).to_string();
+    let labels = labels.iter().map(|(key, value)| (*key, value.as_str()));
+    let labels = Labels::from_pairs(labels.chain([("rule", rule_number.as_str())]));
+    let metric = Metric { description: HELP.into(), ..Metric::prometheus(NAME, FamilyType::Gauge) };
+    let key = store.plain_key(metric, labels);
+    store.series(key)
 }

@@ -1,4 +1,4 @@
-//! One input series, and how its samples are spread over windows.
+//! One input series of the `aggregate` processor, and how its samples are spread over windows.
 
 use std::time::Duration;
 
@@ -7,295 +7,389 @@ use gpupipe_model::time::{EXPIRY, LOOKBACK};
 use gpupipe_model::{Point, Timestamp};
 use smallvec::SmallVec;
 
-use super::Fate;
-use super::cell::Cell;
+use super::accumulator::EarlySeries;
 use super::group::Groups;
+use super::outcome::Outcome;
 use super::windows::Windows;
 
-/// Keeps a sum of samples from overflowing. As a power of two it rounds nothing.
+/// Scales samples down so that their sum cannot overflow. As a power of two, it rounds nothing.
 const SCALE: f64 = 1.0 / (1u64 << 34) as f64;
+const NO_GROUP: u32 = u32::MAX;
 
-/// A member's part in one window, kept until its mean there is known.
+/// The indexes of the groups that one series belongs to.
+pub(super) type GroupList = SmallVec<[u32; 4]>;
+
+/// One series' mean and live time so far, in the window that the series has reached.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
-    /// The window's end; 0 for none.
-    pub end: Timestamp,
-    /// Its first sample, or until then the value carried in.
+pub(super) struct RunningMean {
+    /// The end of the window, or 0 if the series is in no window.
+    pub window_end: Timestamp,
+    /// The series' first sample in the window. Until there is one, its value from before the
+    /// window.
     pub base: f64,
-    /// The samples' scaled differences from `base`, so that a steady value is its own mean.
-    pub excess: f64,
+    /// The sum of the samples' differences from `base`, times [`SCALE`]. Summing differences makes
+    /// the mean of a steady value exactly that value.
+    pub scaled_excess: f64,
     pub samples: u32,
     pub live_nanos: u64,
-    /// It counts in the window, though it has no sample there.
+    /// Whether the series counts in the window with an earlier value, having no sample there.
     pub is_carried: bool,
 }
 
-/// What a member has if any of its groups adds up rises.
-pub(super) struct Rises {
+impl RunningMean {
+    #[inline]
+    fn add(&mut self, value: f64) {
+        if self.samples == 0 {
+            self.base = value;
+        }
+        self.scaled_excess += value * SCALE - self.base * SCALE;
+        self.samples = self.samples.saturating_add(1);
+    }
+
+    fn value(&self) -> f64 {
+        (self.base * SCALE + self.scaled_excess / f64::from(self.samples.max(1))) / SCALE
+    }
+}
+
+/// What is needed to turn a series' points into increases, for `total`, `rate` and `histogram`.
+pub(super) struct IncreaseTracker {
     pub counter: CounterState,
     pub is_delta: bool,
 }
 
-/// What few members have.
+/// The fields that few members need, boxed to keep [`Member`] small.
 #[derive(Default)]
 struct Extra {
-    /// All of its groups, if it has several.
-    groups: SmallVec<[u32; 4]>,
-    rises: Option<Rises>,
+    /// All of the member's groups, if it has more than one.
+    groups: GroupList,
+    /// Present if any of the member's groups sums increases.
+    increases: Option<IncreaseTracker>,
 }
 
-const NO_GROUP: u32 = u32::MAX;
-
-/// There is one for each series, so its size decides how many a gateway can take.
+/// An input series that is being aggregated. There is a member for every such series, so the size
+/// of this struct decides how many series a gateway can take.
 pub(super) struct Member {
-    /// Its group, if it has just one.
-    group: u32,
+    /// The member's group if it has exactly one, and otherwise [`NO_GROUP`].
+    only_group: u32,
     extra: Option<Box<Extra>>,
-    /// Of its newest sample or marker; 0 before the first.
-    pub time: Timestamp,
-    /// Of its first point, until the first tally is settled; then 0.
-    pub born: Timestamp,
-    /// NaN once it has ended, or while it has no finite reading.
-    pub value: f64,
-    /// Milliseconds between its last two samples; 0 if unknown.
-    pub interval: u32,
-    pub tally: Tally,
+    /// The time of the series' newest sample or stale marker; 0 before the first.
+    pub last_time: Timestamp,
+    /// The time of the series' first point. Reset to 0 once its first mean has been flushed.
+    pub first_time: Timestamp,
+    /// The series' newest value. NaN once the series has ended, or while its value is not finite.
+    pub last_value: f64,
+    /// The time between the series' last two samples; 0 if unknown.
+    pub interval_millis: u32,
+    pub mean: RunningMean,
 }
 
 impl Default for Member {
     fn default() -> Self {
-        let (extra, time, born, interval, tally) = Default::default();
-        Self { group: NO_GROUP, extra, time, born, value: f64::NAN, interval, tally }
+        Self {
+            only_group: NO_GROUP,
+            extra: None,
+            last_time: Timestamp(0),
+            first_time: Timestamp(0),
+            last_value: f64::NAN,
+            interval_millis: 0,
+            mean: RunningMean::default(),
+        }
     }
 }
 
 impl Member {
     #[inline]
     pub(super) fn groups(&self) -> &[u32] {
+        if self.only_group != NO_GROUP {
+            return std::slice::from_ref(&self.only_group);
+        }
         match &self.extra {
-            _ if self.group != NO_GROUP => std::slice::from_ref(&self.group),
             Some(extra) => &extra.groups,
             None => &[],
         }
     }
 
-    pub(super) fn set_groups(&mut self, groups: SmallVec<[u32; 4]>) {
-        self.group = if let [only] = groups[..] { only } else { NO_GROUP };
+    pub(super) fn set_groups(&mut self, groups: GroupList) {
+        self.only_group = if let [only] = groups[..] { only } else { NO_GROUP };
         if groups.len() > 1 || self.extra.is_some() {
             self.extra.get_or_insert_default().groups = groups;
         }
     }
 
     #[inline]
-    pub(super) fn rises(&self) -> Option<&Rises> {
-        self.extra.as_ref()?.rises.as_ref()
+    pub(super) fn increases(&self) -> Option<&IncreaseTracker> {
+        self.extra.as_ref()?.increases.as_ref()
     }
 
-    pub(super) fn set_rises(&mut self, rises: Rises) {
-        self.extra.get_or_insert_default().rises = Some(rises);
+    #[inline]
+    fn increases_mut(&mut self) -> Option<&mut IncreaseTracker> {
+        self.extra.as_mut()?.increases.as_mut()
     }
 
-    /// Makes it a member of `new`. One from a checkpoint may have had others, under other rules.
-    pub(super) fn regroup(&mut self, new: SmallVec<[u32; 4]>, is_delta: bool, groups: &mut Groups) {
-        self.groups().iter().for_each(|&group| groups.leave(group));
-        for &group in &new {
-            groups.enter(group);
-            let Tally { end, base, live_nanos, .. } = self.tally;
-            if end.0 > 0 && !self.groups().contains(&group) {
-                // It will be handed the whole tally, so it must know of all that time.
-                let to = self.time.min(end);
-                groups.cell(group, end).add_life(
-                    to - Duration::from_nanos(live_nanos),
-                    to,
-                    Some(base),
-                );
+    pub(super) fn set_increases(&mut self, tracker: IncreaseTracker) {
+        self.extra.get_or_insert_default().increases = Some(tracker);
+    }
+
+    /// Moves the member into `new_groups`. A member that was restored from a checkpoint may have
+    /// been in other groups, under the previous config's rules.
+    pub(super) fn join(&mut self, new_groups: GroupList, is_delta: bool, groups: &mut Groups) {
+        self.leave_groups(groups);
+        let RunningMean { window_end, base, live_nanos, .. } = self.mean;
+        let mut needs_increases = false;
+        for &index in &new_groups {
+            let group = groups.get_mut(index);
+            group.members += 1;
+            needs_increases |= group.sums_increases();
+            if window_end.0 > 0 && !self.groups().contains(&index) {
+                // The new group will get the member's mean with all of its live time in this
+                // window, so the group must count as live for that time too.
+                let to = self.last_time.min(window_end);
+                let accumulator = group.accumulator(window_end);
+                accumulator.add_live_span(to - Duration::from_nanos(live_nanos), to);
+                accumulator.add_carried_value(base);
             }
         }
-        if self.rises().is_none() && new.iter().any(|&group| groups.has_rises(group)) {
-            self.set_rises(Rises { counter: CounterState::default(), is_delta });
+        if needs_increases && self.increases().is_none() {
+            self.set_increases(IncreaseTracker { counter: CounterState::default(), is_delta });
         }
-        self.set_groups(new);
+        self.set_groups(new_groups);
     }
 
+    fn leave_groups(&self, groups: &mut Groups) {
+        for &index in self.groups() {
+            groups.get_mut(index).members -= 1;
+        }
+    }
+
+    /// The memory that the member needs to remember its last histogram or its recent deltas.
     pub(super) fn heap_bytes(&self) -> usize {
-        self.rises().map_or(0, |rises| rises.counter.heap_bytes())
+        self.increases().map_or(0, |tracker| tracker.counter.heap_bytes())
     }
 
     #[inline]
     fn is_live(&self) -> bool {
-        !self.value.is_nan()
+        !self.last_value.is_nan()
     }
 
+    /// Adds a point of the series to its groups. A counter's first value counts as an increase only
+    /// if the counter started after `watched_since`; see [`CounterState::increase`].
     #[inline]
-    fn each_cell(&self, end: Timestamp, groups: &mut Groups, change: impl Fn(&mut Cell)) {
-        self.groups().iter().for_each(|&group| change(groups.cell(group, end)));
-    }
-
-    /// `watched` is as for [`CounterState::increase`].
-    #[inline]
-    pub(super) fn take(
+    pub(super) fn add_point(
         &mut self,
         point: &Point<'_>,
-        watched: Timestamp,
+        watched_since: Timestamp,
         windows: &Windows,
         groups: &mut Groups,
-    ) -> Fate {
-        let level = point.number().filter(|value| value.is_finite());
-        let Some(Rises { counter, is_delta }) =
-            self.extra.as_mut().and_then(|own| own.rises.as_mut())
-        else {
-            return self.sample(point, level, windows, groups);
+    ) -> Outcome {
+        let mut value = point.number().filter(|value| value.is_finite());
+        let Some(tracker) = self.increases_mut() else {
+            return self.add_value(point, value, windows, groups);
         };
-        let is_delta = *is_delta;
-        let rise = if is_delta { counter.delta(point) } else { counter.increase(point, watched) };
-        if let Ok(rise) = &rise {
-            // That of a late point goes to the oldest open window.
-            let end = windows.end_of(point.time);
-            self.groups().iter().for_each(|&group| groups.add_rise(group, end, rise));
+        let is_delta = tracker.is_delta;
+        let increase = if is_delta {
+            tracker.counter.delta(point)
+        } else {
+            tracker.counter.increase(point, watched_since)
+        };
+        if let Ok(increase) = &increase {
+            // The increase of a late point goes to the oldest open window.
+            let window_end = windows.end_of(point.time);
+            for &index in self.groups() {
+                groups.add_increase(index, window_end, increase);
+            }
         }
-        // A histogram has no level, but is live like any other series.
+        // A histogram has no single value, so 0 stands in to keep the series live.
         let is_histogram = point.number().is_none() && !point.is_stale();
-        let level =
-            level.or((is_histogram && !matches!(rise, Err(NoIncrease::Unusable))).then_some(0.0));
-        match self.sample(point, level, windows, groups) {
-            Fate::OutOfOrder if is_delta && rise.is_ok() => Fate::Aggregated,
-            Fate::OutOfOrder if is_delta => Fate::Repeated,
-            fate => fate,
+        if is_histogram && !matches!(increase, Err(NoIncrease::Unusable)) {
+            value = Some(0.0);
+        }
+        // Deltas may arrive in any order, so an older delta counts unless it is a repeat.
+        match self.add_value(point, value, windows, groups) {
+            Outcome::OutOfOrder if is_delta && increase.is_ok() => Outcome::Aggregated,
+            Outcome::OutOfOrder if is_delta => Outcome::Repeated,
+            outcome => outcome,
         }
     }
 
+    /// Counts a point toward the series' live time, its mean, and its groups' minimum and maximum.
+    /// `value` is `None` for a stale marker, and for a value that is not finite.
     #[inline]
-    fn sample(
+    fn add_value(
         &mut self,
         point: &Point<'_>,
         value: Option<f64>,
         windows: &Windows,
         groups: &mut Groups,
-    ) -> Fate {
+    ) -> Outcome {
         let time = point.time;
-        let open = time > windows.closed();
-        let end = windows.end_of(time);
-        if time == self.time && !point.is_stale() {
-            return Fate::Repeated;
-        } else if time < self.time {
-            // It may be a repeat, so it is left out of the mean. It can still be an extreme.
-            if let Some(value) = value.filter(|_| open) {
-                self.each_cell(end, groups, |cell| cell.note_extreme(value));
+        let is_late = time <= windows.closed_until();
+        let window_end = windows.end_of(time);
+        if time == self.last_time && !point.is_stale() {
+            return Outcome::Repeated;
+        }
+        if time < self.last_time {
+            if is_late {
+                return Outcome::Late;
             }
-            return if open { Fate::OutOfOrder } else { Fate::Late };
+            // An out-of-order sample may be a repeat, so it is left out of the mean. A repeat does
+            // no harm to a minimum or a maximum.
+            if let Some(value) = value {
+                for &index in self.groups() {
+                    groups.get_mut(index).accumulator(window_end).update_min_max(value);
+                }
+            }
+            return Outcome::OutOfOrder;
         }
 
-        if self.interval == 0 {
-            self.note_early_point(time, groups);
+        if self.interval_millis == 0 {
+            self.record_for_warm_up(time, groups);
         }
         if self.is_live() {
-            self.hold(time, false, windows, groups);
-            self.interval = time.since(self.time).min(LOOKBACK).as_millis() as u32;
+            self.extend_live_time(time, false, windows, groups);
+            self.interval_millis = time.since(self.last_time).min(LOOKBACK).as_millis() as u32;
         }
-        (self.time, self.value) = (time, value.unwrap_or(f64::NAN));
-        match value {
-            _ if !open => Fate::Late,
-            Some(value) => {
-                let tally = self.tally(end, windows, groups);
-                let first = tally.samples == 0;
-                tally.base = if first { value } else { tally.base };
-                tally.excess += value * SCALE - tally.base * SCALE;
-                tally.samples = tally.samples.saturating_add(1);
-                self.each_cell(end, groups, |cell| cell.add_sample(value, first, time == end));
-                Fate::Aggregated
-            }
-            None if point.is_stale() => Fate::Aggregated,
-            None => Fate::NotFinite,
+        self.last_time = time;
+        self.last_value = value.unwrap_or(f64::NAN);
+        if is_late {
+            return Outcome::Late;
         }
+        let Some(value) = value else {
+            return if point.is_stale() { Outcome::Aggregated } else { Outcome::NotFinite };
+        };
+        self.enter_window(window_end, windows, groups);
+        let is_first = self.mean.samples == 0;
+        self.mean.add(value);
+        for &index in self.groups() {
+            let accumulator = groups.get_mut(index).accumulator(window_end);
+            accumulator.add_sample(value, is_first, time == window_end);
+        }
+        Outcome::Aggregated
     }
 
+    /// Tells the groups of a series' first or second point, which may start or end their warm-up.
     #[cold]
-    fn note_early_point(&mut self, time: Timestamp, groups: &mut Groups) {
-        let first = self.time.0 == 0;
-        self.born = if first { time } else { self.born };
-        self.groups().iter().for_each(|&group| groups.first_round(group).note(time, first));
-    }
-
-    /// Its tally for the window that ends at `end`, which is no earlier than the last one's.
-    #[inline]
-    fn tally(&mut self, end: Timestamp, windows: &Windows, groups: &mut Groups) -> &mut Tally {
-        if self.tally.end != end {
-            self.settle(windows, groups);
-            self.tally = Tally { end, base: self.value, ..Tally::default() };
+    fn record_for_warm_up(&mut self, time: Timestamp, groups: &mut Groups) {
+        let is_first = self.last_time.0 == 0;
+        if is_first {
+            self.first_time = time;
         }
-        &mut self.tally
+        for &index in self.groups() {
+            groups.get_mut(index).warm_up.record(time, is_first);
+        }
     }
 
-    /// Hands the tally to its groups.
-    fn settle(&mut self, windows: &Windows, groups: &mut Groups) {
-        let Tally { end, base, excess, samples, live_nanos, is_carried } =
-            std::mem::take(&mut self.tally);
-        if end.0 == 0 {
+    /// Moves the running mean on to the window that ends at `window_end`, after flushing the mean
+    /// of the window before. A member never moves back to an earlier window.
+    #[inline]
+    fn enter_window(&mut self, window_end: Timestamp, windows: &Windows, groups: &mut Groups) {
+        if self.mean.window_end != window_end {
+            self.flush_mean(windows, groups);
+            self.mean = RunningMean { window_end, base: self.last_value, ..RunningMean::default() };
+        }
+    }
+
+    /// Adds the finished mean to the accumulators of the member's groups, and resets the mean.
+    fn flush_mean(&mut self, windows: &Windows, groups: &mut Groups) {
+        let finished = std::mem::take(&mut self.mean);
+        if finished.window_end.0 == 0 {
             return;
         }
-        let mean = (base * SCALE + excess / f64::from(samples.max(1))) / SCALE;
-        let born = Some(std::mem::take(&mut self.born)).filter(|&born| born > windows.start(end));
-        for &group in self.groups() {
-            let born = born.filter(|&born| groups.first_round(group).includes(born));
-            let is_ranked = groups.has_percentiles(group) && (samples > 0 || is_carried);
-            let cell = groups.cell(group, end);
-            cell.add_mean(mean, live_nanos, born);
-            cell.means.extend(is_ranked.then_some(mean));
+        let mean = finished.value();
+        let counts_in_window = finished.samples > 0 || finished.is_carried;
+        let first_time = std::mem::take(&mut self.first_time);
+        let started_in_window = first_time > windows.start(finished.window_end);
+        for &index in self.groups() {
+            let group = groups.get_mut(index);
+            let is_early = started_in_window && group.warm_up.includes(first_time);
+            let is_ranked = group.has_percentiles && counts_in_window;
+            let accumulator = group.accumulator(finished.window_end);
+            accumulator.add_mean(mean, finished.live_nanos);
+            if is_early {
+                accumulator.add_early_series(EarlySeries { first_time, mean });
+            }
+            if is_ranked {
+                accumulator.means.push(mean);
+            }
         }
     }
 
-    /// Counts it as live in the open windows, from its last sample until `until`. It also counts in
-    /// a window in which it has no sample, if it holds to that window's end.
+    /// Counts the series as live in the open windows, from its last sample until `until`, for five
+    /// minutes at most. `until` is the time of its next point, or if `is_closing`, the time at
+    /// which the oldest window is cut off.
+    ///
+    /// The last value is carried into each window that has no sample of the series, if the series
+    /// is live to that window's end. With 10 s windows, samples at 5 s and 35 s carry the first
+    /// value into the windows that end at 20 s and 30 s.
     #[inline]
-    fn hold(&mut self, until: Timestamp, closing: bool, windows: &Windows, groups: &mut Groups) {
-        let last = until.min(self.time + LOOKBACK);
-        let mut from = self.time.max(windows.closed());
-        while from < last {
-            let end = windows.end_of(Timestamp(from.0 + 1));
-            let to = last.min(end);
-            let unsampled = self.time <= windows.start(end);
-            let carried = unsampled && if closing { to == until } else { to == end && end < until };
-            let tally = self.tally(end, windows, groups);
-            tally.live_nanos += to.0 - from.0;
-            tally.is_carried |= carried;
-            self.each_cell(end, groups, |cell| {
-                cell.add_life(from, to, carried.then_some(self.value))
-            });
+    fn extend_live_time(
+        &mut self,
+        until: Timestamp,
+        is_closing: bool,
+        windows: &Windows,
+        groups: &mut Groups,
+    ) {
+        let live_until = until.min(self.last_time + LOOKBACK);
+        let mut from = self.last_time.max(windows.closed_until());
+        while from < live_until {
+            let window_end = windows.end_of(Timestamp(from.0 + 1));
+            let to = live_until.min(window_end);
+            let has_no_sample = self.last_time <= windows.start(window_end);
+            let lasts_to_end =
+                if is_closing { to == until } else { to == window_end && window_end < until };
+            let is_carried = has_no_sample && lasts_to_end;
+
+            self.enter_window(window_end, windows, groups);
+            self.mean.live_nanos += to.0 - from.0;
+            self.mean.is_carried |= is_carried;
+            for &index in self.groups() {
+                let accumulator = groups.get_mut(index).accumulator(window_end);
+                accumulator.add_live_span(from, to);
+                if is_carried {
+                    accumulator.add_carried_value(self.last_value);
+                }
+            }
             from = to;
         }
     }
 
-    /// Completes its part in the oldest window, which is cut off at `until`. False if it is over,
-    /// and has left its groups.
+    /// Completes the series' part in the oldest window, which is cut off at `until`. Returns false
+    /// if the series has ended, in which case the member has left its groups.
     ///
-    /// With no sample in the window it takes part only while its next is not overdue. So a window
-    /// shorter than the interval is still whole, and a silent node is left out, not made up.
-    pub(super) fn close(
+    /// A series with no sample in the window counts only until its next sample is overdue by half
+    /// an interval: a series sampled every 30 s counts for 45 s. So a window that is shorter than
+    /// the interval still has every series, and no values are made up for a silent node.
+    pub(super) fn close_window(
         &mut self,
         until: Timestamp,
         windows: &Windows,
         groups: &mut Groups,
     ) -> bool {
-        let due = self.time + Duration::from_millis(u64::from(self.interval) * 3 / 2);
-        // A sender of deltas is silent when there is nothing to add.
-        let is_expected = self.rises().is_none_or(|rises| !rises.is_delta);
-        if self.is_live() && (self.time > windows.closed() || due >= until) {
-            self.hold(until, true, windows, groups);
-        } else if self.is_live() && is_expected {
-            self.groups().iter().for_each(|&group| groups.miss(group));
+        if self.is_live() {
+            let allowed_silence = Duration::from_millis(u64::from(self.interval_millis) * 3 / 2);
+            let is_overdue = self.last_time + allowed_silence < until;
+            // A sender of deltas is silent when there is nothing to add, so it is never missing.
+            let is_delta = self.increases().is_some_and(|tracker| tracker.is_delta);
+            if self.last_time > windows.closed_until() || !is_overdue {
+                self.extend_live_time(until, true, windows, groups);
+            } else if !is_delta {
+                for &index in self.groups() {
+                    groups.get_mut(index).missing += 1;
+                }
+            }
         }
-        if self.tally.end <= windows.oldest_end() {
-            self.settle(windows, groups);
+        if self.mean.window_end <= windows.oldest_end() {
+            self.flush_mean(windows, groups);
         }
-        if self.time + LOOKBACK <= until {
-            self.value = f64::NAN;
+        if self.last_time + LOOKBACK <= until {
+            self.last_value = f64::NAN;
         }
-        // A counter is remembered, so that its rise across a gap counts, and counts once.
-        let memory = if self.rises().is_some() { EXPIRY } else { Duration::ZERO };
-        let over = !self.is_live() && self.time + memory <= until;
-        if over {
-            self.groups().iter().for_each(|&group| groups.leave(group));
+        // A counter is remembered after it ends, so that its increase across a gap counts exactly
+        // once.
+        let retention = if self.increases().is_some() { EXPIRY } else { Duration::ZERO };
+        if self.is_live() || self.last_time + retention > until {
+            return true;
         }
-        !over
+        self.leave_groups(groups);
+        false
     }
 }

@@ -1,80 +1,103 @@
-//! The outputs that a rule can ask for, and which series each applies to.
+//! The outputs that a rule can ask for, such as `sum` or `p99`, and what each is computed from.
 
 use std::borrow::Cow;
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, de};
 
+/// An aggregation function, as listed in a rule's `outputs`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Output {
     Sum,
     Avg,
     Min,
     Max,
-    Counter,
+    /// The number of series.
+    Count,
+    /// The number of samples.
     Samples,
     Percentile(Percentile),
+    /// A counter that adds up the increases of the input counters.
     Total,
+    /// The increase of the input counters in one window, per second.
     Rate,
+    /// A cumulative histogram that adds up the increases of the input histograms.
     Histogram,
 }
 
+/// The outputs other than percentiles, by their names in the config.
 const NAMED: [(&str, Output); 9] = [
     ("sum", Output::Sum),
     ("avg", Output::Avg),
     ("min", Output::Min),
     ("max", Output::Max),
-    ("count", Output::Counter),
+    ("count", Output::Count),
     ("samples", Output::Samples),
     ("total", Output::Total),
     ("rate", Output::Rate),
     ("histogram", Output::Histogram),
 ];
 
-/// What outputs are made from. A group has outputs of one kind.
+/// What an output is computed from. All outputs of one group have the same kind of input, so a
+/// rule with the outputs `max` and `total` puts a counter in two groups.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Material {
+pub(super) enum InputKind {
+    /// The samples' values.
     Values,
-    Rises,
+    /// The increases of counters from one sample to the next.
+    Increases,
+    /// The increases of histograms' buckets, sums and counts.
     Buckets,
 }
 
-impl Material {
-    pub(super) const ALL: [Self; 3] = [Self::Values, Self::Rises, Self::Buckets];
+impl InputKind {
+    pub(super) const ALL: [Self; 3] = [Self::Values, Self::Increases, Self::Buckets];
 }
 
 impl Output {
-    /// What it adds to a name.
-    pub(super) fn word(self) -> Cow<'static, str> {
+    /// The text that fills `{output}` in a metric name, such as `max`, `p99_9` or `sum_total`.
+    pub(super) fn name_suffix(self) -> Cow<'static, str> {
         match self {
             Self::Total => "sum_total".into(),
             Self::Percentile(Percentile(thousandths)) => {
                 format!("p{}", f64::from(thousandths) / 1e3).replace('.', "_").into()
             }
-            _ => NAMED.iter().find(|(_, own)| *own == self).map_or("", |(word, _)| word).into(),
+            _ => {
+                let named = NAMED.iter().find(|(_, output)| *output == self);
+                named.map_or("", |(name, _)| name).into()
+            }
         }
     }
 
-    pub(super) fn material(self) -> Material {
+    /// Whether the output is a running total over all windows so far.
+    pub(super) fn is_cumulative(self) -> bool {
+        matches!(self, Self::Total | Self::Histogram)
+    }
+
+    pub(super) fn input_kind(self) -> InputKind {
         match self {
-            Self::Total | Self::Rate => Material::Rises,
-            Self::Histogram => Material::Buckets,
-            _ => Material::Values,
+            Self::Total | Self::Rate => InputKind::Increases,
+            Self::Histogram => InputKind::Buckets,
+            _ => InputKind::Values,
         }
     }
 }
 
-/// In thousandths of a percent, so that ranks are exact.
+/// A percentile in thousandths of a percent, so that ranks are exact: `p99.9` is 99,900.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Percentile(u32);
 
 impl Percentile {
     fn parse(text: &str) -> Option<Self> {
         let percent: f64 = text.strip_prefix('p')?.replace('_', ".").parse().ok()?;
-        (0.0..=100.0).contains(&percent).then(|| Self((percent * 1e3).round() as u32))
+        if !(0.0..=100.0).contains(&percent) {
+            return None;
+        }
+        Some(Self((percent * 1e3).round() as u32))
     }
 
-    /// Its place among `count` sorted values.
+    /// The percentile's index among `count` sorted values, rounded down. Of 201 values, `p99.9` is
+    /// the value at index 199.
     pub(super) fn rank(self, count: usize) -> usize {
         (u64::from(self.0) * count.saturating_sub(1) as u64 / 100_000) as usize
     }
@@ -97,9 +120,9 @@ impl<'de> Deserialize<'de> for Output {
             "rate",
             "histogram",
         ];
-        struct Word;
+        struct OutputVisitor;
 
-        impl de::Visitor<'_> for Word {
+        impl de::Visitor<'_> for OutputVisitor {
             type Value = Output;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -107,12 +130,12 @@ impl<'de> Deserialize<'de> for Output {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Output, E> {
-                let named = NAMED.iter().find(|(word, _)| *word == text).map(|&(_, own)| own);
+                let named = NAMED.iter().find(|(name, _)| *name == text).map(|&(_, output)| output);
                 let output = named.or_else(|| Percentile::parse(text).map(Output::Percentile));
                 output.ok_or_else(|| E::unknown_variant(text, EXAMPLES))
             }
         }
 
-        deserializer.deserialize_str(Word)
+        deserializer.deserialize_str(OutputVisitor)
     }
 }

@@ -1,19 +1,30 @@
-//! Which windows are open.
+//! The boundaries of the aggregation windows, and which windows are still open.
 
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 
-/// Windows are (start, end], aligned to the epoch.
+/// How the points of a closing window are sent.
+#[derive(Clone, Copy)]
+pub(super) struct Closing {
+    /// The timestamp of the points: the window's end, or the present at shutdown.
+    pub timestamp: Timestamp,
+    /// Whether output series that have stopped get stale markers. False at shutdown.
+    pub sends_stale_markers: bool,
+}
+
+/// Windows of one length, aligned to the Unix epoch. A window includes its end and not its start:
+/// with 60 s windows, a sample at 120 s belongs to the window from 60 s to 120 s.
 pub(super) struct Windows {
+    /// The length of a window.
     nanos: u64,
     /// The end of the last window that has closed.
-    closed: Timestamp,
+    closed_until: Timestamp,
 }
 
 impl Windows {
     pub(super) fn new(length: Duration) -> Self {
-        Self { nanos: length.as_nanos() as u64, closed: Timestamp(0) }
+        Self { nanos: length.as_nanos() as u64, closed_until: Timestamp(0) }
     }
 
     pub(super) fn length(&self) -> Duration {
@@ -21,12 +32,13 @@ impl Windows {
     }
 
     #[inline]
-    pub(super) fn closed(&self) -> Timestamp {
-        self.closed
+    pub(super) fn closed_until(&self) -> Timestamp {
+        self.closed_until
     }
 
+    /// The end of the oldest open window, which is the next to close.
     pub(super) fn oldest_end(&self) -> Timestamp {
-        Timestamp(self.closed.0.saturating_add(self.nanos))
+        Timestamp(self.closed_until.0.saturating_add(self.nanos))
     }
 
     /// The start of the window that ends at `end`.
@@ -37,15 +49,16 @@ impl Windows {
 
     /// Closes the oldest window.
     pub(super) fn advance(&mut self) {
-        self.closed = self.oldest_end();
+        self.closed_until = self.oldest_end();
     }
 
     /// Closes every window that ends by `time`.
     pub(super) fn skip_to(&mut self, time: Timestamp) {
-        self.closed = self.closed.max(Timestamp(time.0 - time.0 % self.nanos));
+        self.closed_until = self.closed_until.max(Timestamp(time.0 - time.0 % self.nanos));
     }
 
-    /// The end of the open window that holds `time`.
+    /// The end of the window that holds `time`. If that window has closed, the end of the oldest
+    /// open window.
     #[inline]
     pub(super) fn end_of(&self, time: Timestamp) -> Timestamp {
         let oldest = self.oldest_end();

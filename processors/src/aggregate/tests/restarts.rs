@@ -1,3 +1,5 @@
+//! Tests of what the `aggregate` processor keeps across a restart, with and without a checkpoint.
+
 use gpupipe_model::{
     Histogram, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Point, Stats, Temporality, Value,
 };
@@ -40,7 +42,8 @@ fn a_rule_that_is_unchanged_goes_on_beside_a_new_one() {
 fn a_checkpoint_is_not_used_for_another_window_or_after_hours() {
     for (next, now) in [("window = '30s'", 20), ("", 7220)] {
         let rules = "rules = [{ match = 'e_total', outputs = ['total'] }]";
-        let (mut rig, mut out) = (Rig::new::<Config>(rules), Stored::default());
+        let mut rig = Rig::new::<Config>(rules);
+        let mut out = Stored::default();
         rig.send(10, &[("e_total", 5.0)]);
         rig.restart::<Config>(&format!("{next}\n{rules}"), 15);
         rig.send(now, &[("e_total", 1000.0)]);
@@ -51,7 +54,8 @@ fn a_checkpoint_is_not_used_for_another_window_or_after_hours() {
 
 #[test]
 fn with_no_checkpoint_a_restart_is_a_reset_and_no_spike() {
-    let (config, mut out) = (config("e_total", "'total'"), Stored::default());
+    let config = config("e_total", "'total'");
+    let mut out = Stored::default();
     let mut rig = Rig::new::<Config>(&config);
     for second in (10..=240).step_by(10) {
         rig.send(second, &[("e_total t=a", 1e9 + second as f64)]);
@@ -68,7 +72,8 @@ fn with_no_checkpoint_a_restart_is_a_reset_and_no_spike() {
 #[test]
 fn a_histogram_that_has_its_prometheus_name_is_known_again() {
     let config = config("h", "'histogram'");
-    let (mut rig, mut out) = (Rig::new::<Config>(&config), Stored::default());
+    let mut rig = Rig::new::<Config>(&config);
+    let mut out = Stored::default();
     rig.tick(0);
     for (time, count) in [(10, 100), (20, 110)] {
         let metadata = Labels::from_pairs([(PROMETHEUS_TYPE_KEY, "histogram")]);
@@ -94,23 +99,23 @@ fn a_histogram_that_has_its_prometheus_name_is_known_again() {
 const SAMPLE_CONFIG: &str = "rules = [{ match = 'w', by = ['t'], outputs = ['sum', 'min', 'p50'] }, \
     { match = 'e_total', outputs = ['total'] }, { match = 'h', outputs = ['histogram'] }]";
 
-/// Sends what the sample was written after, at `time`.
-fn send_round(rig: &mut Rig, time: i64) {
-    let rise = time as u64 / 10;
-    rig.send(time, &[("w t=a n=1", 1.0), ("w t=a n=2", time as f64), ("e_total", rise as f64)]);
+/// Sends one scrape of the series that the stored checkpoint `aggregate-v1` was made from.
+fn send_scrape(rig: &mut Rig, time: i64) {
+    let count = time as u64 / 10;
+    rig.send(time, &[("w t=a n=1", 1.0), ("w t=a n=2", time as f64), ("e_total", count as f64)]);
     let series = rig.series_of("h", Kind::Histogram(Temporality::CUMULATIVE));
-    let stats = Stats { count: 3 * rise, sum: Some(time as f64), ..Stats::default() };
-    let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &[rise, 2 * rise] });
+    let stats = Stats { count: 3 * count, sum: Some(time as f64), ..Stats::default() };
+    let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &[count, 2 * count] });
     rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
 }
 
-/// It was written at second 75, after rounds at 10, 40 and 70.
+/// The stored checkpoint was written at second 75, after scrapes at seconds 10, 40 and 70.
 #[test]
 fn a_checkpoint_of_version_1_opens() {
     let mut rig = Rig::new::<Config>(SAMPLE_CONFIG);
     rig.restore(&include_bytes!("../../../../tests/samples/aggregate-v1")[5..], 80).unwrap();
     rig.checkpoint();
-    send_round(&mut rig, 100);
+    send_scrape(&mut rig, 100);
     let values = results(rig.tick(130)).into_iter().map(|line| line.replace(" @120", ""));
     assert_eq!(
         values.collect::<Vec<_>>(),

@@ -1,9 +1,9 @@
-//! `total`, `rate` and `histogram`.
+//! Tests of the outputs that are computed from increases: `total`, `rate` and `histogram`.
 
 use gpupipe_model::{FamilyType, Histogram, Kind, Metric, Point, Stats, Temporality, Value};
 use proptest::prelude::*;
 
-use super::{Config, config, fate, results};
+use super::{Config, config, results, sample_count};
 use crate::testing::{Rig, STALE, Stored, at};
 
 const DELTA: Temporality = Temporality(1);
@@ -13,7 +13,7 @@ fn rig(metric: &str, outputs: &str) -> Rig {
 }
 
 #[test]
-fn a_total_adds_rises_and_a_new_pods_lifetime_value_is_no_spike() {
+fn a_total_adds_increases_and_a_new_pods_lifetime_value_is_no_spike() {
     let mut rig = rig("e_total", "'total', 'rate'");
     rig.send(10, &[("e_total t=a pod=old", 1e9)]);
     rig.send(40, &[("e_total t=a pod=old", 1e9 + 60.0)]);
@@ -34,13 +34,14 @@ fn a_total_adds_rises_and_a_new_pods_lifetime_value_is_no_spike() {
 
 #[test]
 fn short_lived_pods_count_in_full_if_they_say_when_they_began() {
-    let (mut rig, mut out) = (rig("jobs", "'total'"), Stored::default());
+    let mut rig = rig("jobs", "'total'");
+    let mut out = Stored::default();
     let kind = Kind::Sum { temporality: Temporality::CUMULATIVE, monotonic: true };
     rig.tick(0);
     for pod in 1..=20 {
         let series = rig.series_of(&format!("jobs t=a pod={pod}"), kind);
         let only = Point { start: at(pod * 10 - 5), ..Point::sample(series, at(pod * 10), 3.0) };
-        // A retry brings it again after its marker.
+        // A sender's retry delivers the pod's only sample again, after the pod's stale marker.
         rig.process(pod * 10, [only, Point::stale(series, at(pod * 10 + 1)), only]);
         out.add(results(rig.tick(pod * 10)));
     }
@@ -49,13 +50,13 @@ fn short_lived_pods_count_in_full_if_they_say_when_they_began() {
 }
 
 #[test]
-fn a_late_rise_carries_into_the_next_window() {
+fn a_late_increase_carries_into_the_next_window() {
     let mut rig = rig("e_total", "'total'");
     rig.send(10, &[("e_total t=a", 5.0)]);
     assert_eq!(results(rig.tick(70)), ["e:sum_total t=a @60 0"]);
     rig.send_at(75, 50, &[("e_total t=a", 12.0)]);
     assert_eq!(results(rig.tick(130)), ["e:sum_total t=a @120 7"]);
-    assert_eq!(fate(&rig, "late"), 1.0);
+    assert_eq!(sample_count(&rig, "late"), 1.0);
 }
 
 #[test]
@@ -64,21 +65,23 @@ fn a_gauge_has_no_total_and_an_untyped_series_has_what_the_rule_asks_for() {
     rig.store.describe(Metric::prometheus("memory_total", FamilyType::Gauge));
     for (time, value) in [(10, 1.0), (20, 3.0)] {
         let names = ["memory_total", "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "requests"];
-        names.into_iter().for_each(|name| drop(rig.send(time, &[(&format!("{name} t=a"), value)])));
+        for name in names {
+            rig.send(time, &[(&format!("{name} t=a"), value)]);
+        }
     }
     assert_eq!(results(rig.tick(70)), ["requests:sum_total @60 2"]);
-    assert_eq!(fate(&rig, "unsupported"), 4.0);
+    assert_eq!(sample_count(&rig, "unsupported"), 4.0);
 }
 
 #[test]
-fn deltas_count_once_whatever_their_order_and_have_no_level() {
+fn deltas_count_once_whatever_their_order_and_have_no_max() {
     let mut rig = rig("jobs", "'total', 'max'");
     let series = rig.series_of("jobs t=a", Kind::Sum { temporality: DELTA, monotonic: true });
     let points = [(30, 1.0), (10, 2.0), (30, 1.0), (10, 2.0), (40, f64::NAN), (50, 4.0)];
     rig.process(50, points.map(|(time, value)| Point::sample(series, at(time), value)));
     assert_eq!(results(rig.tick(70)), ["jobs:sum_total t=a @60 7"]);
     assert_eq!(
-        ["aggregated", "repeated", "not_finite"].map(|own| fate(&rig, own)),
+        ["aggregated", "repeated", "not_finite"].map(|outcome| sample_count(&rig, outcome)),
         [3.0, 2.0, 1.0]
     );
 }
@@ -95,9 +98,9 @@ fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
             ("h_count", all),
             ("h_sum", all / 2.0),
         ];
-        lines.into_iter().for_each(|(line, value)| {
-            drop(rig.send(time, &[(&format!("{line} t=a pod={pod}"), value)]))
-        });
+        for (line, value) in lines {
+            rig.send(time, &[(&format!("{line} t=a pod={pod}"), value)]);
+        }
     }
     assert_eq!(
         results(rig.tick(70)),
@@ -112,7 +115,8 @@ fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
 
 #[test]
 fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
-    let (mut rig, mut out) = (rig("h", "'histogram'"), Stored::default());
+    let mut rig = rig("h", "'histogram'");
+    let mut out = Stored::default();
     let cumulative = rig.series_of("h t=a pod=1", Kind::Histogram(Temporality::CUMULATIVE));
     let delta = rig.series_of("h t=a pod=2", Kind::Histogram(DELTA));
     for (series, time, counts, sum) in [
@@ -146,40 +150,74 @@ fn histograms_are_refused_once_their_memory_is_full() {
         let series = rig.series_of(&format!("h t={tenant}"), Kind::Histogram(DELTA));
         rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
     }
-    // Three quarters of a mebibyte, at 40 kB for each; and the first goes on.
-    assert_eq!(["aggregated", "store_full"].map(|own| fate(&rig, own)), [20.0, 81.0]);
+    // New histograms may take 768 KiB, which is room for 19 at 40 kB each. The twentieth sample
+    // that counts is the second point of the first histogram.
+    assert_eq!(
+        ["aggregated", "store_full"].map(|outcome| sample_count(&rig, outcome)),
+        [20.0, 81.0]
+    );
 }
 
+/// One sample of a generated counter.
+#[derive(Clone, Copy)]
+struct Delivery {
+    arrives_at: i64,
+    time: i64,
+    pod: usize,
+    value: f64,
+}
+
+/// What happens at one step of a generated counter. Any other event number is an ordinary sample.
+const RESET: u8 = 0;
+const DELAY_PAST_GRACE: u8 = 1;
+const FAILED_SCRAPE: u8 = 2;
+const REPEAT: u8 = 3;
+
 proptest! {
-    /// A step is a gap, a rise, and what happens: a reset, a failed scrape, a repeat, or a delay past
-    /// the grace. A restart changes nothing.
+    /// Each generated pod has a start time and some steps. A step is the time since the last
+    /// sample, the counter's increase, and an event. The process restarts once, which must change
+    /// nothing.
     #[test]
-    fn a_total_ends_at_the_sum_of_every_rise(
-        lives in prop::collection::vec((0..200i64, prop::collection::vec((2..90i64, 0..50u32, 0..8u8), 1..10)), 1..6),
+    fn a_total_ends_at_the_sum_of_every_increase(
+        pods in prop::collection::vec((0..200i64, prop::collection::vec((2..90i64, 0..50u32, 0..8u8), 1..10)), 1..6),
         restart in 1..600i64,
     ) {
-        let config = config("e_total", "'total', 'rate'");
-        let (mut rig, mut out) = (Rig::new::<Config>(&config), Stored::default());
-        let (mut arrivals, mut expected) = (Vec::new(), 0.0);
-        for (pod, (mut time, steps)) in lives.into_iter().enumerate() {
-            let (mut value, mut arrival) = (1e6, time);
-            arrivals.push((arrival, time, pod, value));
-            for (gap, rise, event) in steps {
-                let rise = f64::from(rise);
-                (time, expected) = (time + gap, expected + rise);
-                value = if event == 0 && rise < value { rise } else { value + rise };
-                arrival = arrival.max(time + if event == 1 { 100 } else { 0 });
-                arrivals.extend((event == 2).then_some((arrival, time - 1, pod, STALE)));
-                arrivals.extend(vec![(arrival, time, pod, value); 1 + usize::from(event == 3)]);
+        let mut deliveries = Vec::new();
+        let mut expected = 0.0;
+        for (pod, (start, steps)) in pods.into_iter().enumerate() {
+            let mut sample = Delivery { arrives_at: start, time: start, pod, value: 1e6 };
+            deliveries.push(sample);
+            for (gap, increase, event) in steps {
+                let increase = f64::from(increase);
+                expected += increase;
+                sample.time += gap;
+                if event == RESET && increase < sample.value {
+                    sample.value = 0.0;
+                }
+                sample.value += increase;
+                let delay = if event == DELAY_PAST_GRACE { 100 } else { 0 };
+                sample.arrives_at = sample.arrives_at.max(sample.time + delay);
+                if event == FAILED_SCRAPE {
+                    deliveries.push(Delivery { time: sample.time - 1, value: STALE, ..sample });
+                }
+                deliveries.push(sample);
+                if event == REPEAT {
+                    deliveries.push(sample);
+                }
             }
         }
+
+        let config = config("e_total", "'total', 'rate'");
+        let mut rig = Rig::new::<Config>(&config);
+        let mut out = Stored::default();
         for now in 0..1300 {
-            for &(_, time, pod, value) in arrivals.iter().filter(|own| own.0 == now) {
-                rig.send_at(now, time, &[(&format!("e_total t=a pod={pod}"), value)]);
+            for sample in deliveries.iter().filter(|sample| sample.arrives_at == now) {
+                let series = format!("e_total t=a pod={}", sample.pod);
+                rig.send_at(now, sample.time, &[(&series, sample.value)]);
             }
             out.add(if now == restart { rig.restart::<Config>(&config, now) } else { rig.tick(now) });
         }
-        let values = |name| out.select(name).flat_map(|(_, points)| points).filter_map(|own| own.1);
+        let values = |name| out.select(name).flat_map(|(_, points)| points).filter_map(|&(_, value)| value);
         prop_assert!(values("e:sum_total").is_sorted());
         prop_assert_eq!(values("e:sum_total").last(), Some(expected));
         prop_assert!((values("e_total:rate").sum::<f64>() * 60.0 - expected).abs() < 1e-6);
