@@ -1,260 +1,262 @@
-//! Whether a series that has no plan is known already, and if not, whether it gets a slot.
+//! Decides whether a series with no plan gets a slot.
 
-use ahash::HashMap;
-use gpupipe_gpu::catalogue::{is_alarm, is_health_signal};
-use gpupipe_model::store::{SeriesId, SeriesView, Store};
-use gpupipe_model::{Batch, Timestamp};
-use smallvec::{SmallVec, smallvec};
+use ahash::{HashMap, HashSet};
+use gpupipe_gpu::catalogue::is_alarm;
+use gpupipe_model::store::{SeriesView, Store};
+use gpupipe_model::{Batch, Point, Timestamp};
+use smallvec::smallvec;
 
-use super::ended::End;
-use super::folding::Health;
-use super::quota::Class;
-use super::slots::{Awaited, Charge};
-use super::{Budget, Config, Fate, Plan, families};
+use super::candidate::{Candidate, Candidates, Incoming};
+use super::classic_histograms::{NO_HISTOGRAM, histogram_key, histogram_name};
+use super::outcome::Outcome;
+use super::plan::Plan;
+use super::slot::{Charge, Slot};
+use super::state::Budget;
+use super::tenant::Pool;
 use crate::nature::Nature;
 
-/// A batch on its way through.
-pub(super) struct Arrival<'a> {
-    pub batch: &'a Batch,
-    pub now: Timestamp,
-    /// The first row of each classic histogram's lines that have no plan, once one has been met.
-    pub lines: Option<HashMap<u64, Vec<usize>>>,
-}
-
-pub(super) struct Newcomer {
-    pub row: usize,
-    pub identity: SeriesId,
-    /// How it ended, if it was here a moment ago.
-    pub end: Option<End>,
-    /// It has not ended, but lost its slot at a restart. Without another, it needs a marker.
-    pub is_displaced: bool,
-}
-
-impl Config {
-    pub(super) fn tenant_of<'a>(&self, series: &SeriesView<'a>) -> &'a str {
-        self.tenant_label.as_ref().map_or("", |label| series.label(label))
-    }
-
-    pub(super) fn is_health(&self, series: &SeriesView<'_>) -> bool {
-        self.protect_health && is_health_signal(&series.metric.name)
-    }
-
-    pub(super) fn protects(&self, series: &SeriesView<'_>) -> bool {
-        self.is_health(series)
-            || self.protect_health && series.metric.name.starts_with("gpupipe_")
-            || self.protect.iter().any(|selector| selector.matches(series))
-    }
+/// The room that some series need, counted in series as Prometheus stores them.
+#[derive(Clone, Copy)]
+struct Demand {
+    /// The number of live series that would be added.
+    live: u64,
+    /// The number of added series that are new to the backend, and so count against
+    /// `max_new_per_hour`.
+    new: u64,
 }
 
 impl Budget {
-    /// Plans for the series in `row`, and for the other lines of its histogram. If it has just
-    /// outgrown a slot, `outgrown` says which limit.
+    /// Makes the plan for the series in `row`, and for the other series of its classic histogram.
+    ///
+    /// `outgrown` is set for a histogram that has just lost its slot, and names the limit that it
+    /// outgrew. Such a series is not offered another slot.
     #[cold]
-    pub(super) fn decide(
+    pub(super) fn plan_series(
         &mut self,
         row: usize,
-        outgrown: Option<Fate>,
-        arrival: &mut Arrival<'_>,
+        outgrown: Option<Outcome>,
+        incoming: &mut Incoming<'_>,
         store: &mut Store,
     ) -> Plan {
-        let (point, now) = (arrival.batch.get(row), arrival.now);
-        let family = families::key(&store.view(point.series), self.folds.fingerprints);
-        let first = match self.recognize(row, family, arrival, store) {
-            Ok(plan) => return plan,
-            Err(newcomer) => newcomer,
-        };
-        let tenant = self.quotas.open(self.config.tenant_of(&store.view(point.series)), now);
+        let Incoming { batch, now, .. } = *incoming;
+        let point = batch.get(row);
+        let histogram = histogram_key(&store.view(point.series), self.folds.fingerprints);
+        let mut first = Candidate::new(point, self.identities.of(point.series, store));
+        if let Some(plan) = self.recognize(&mut first, histogram, store, now) {
+            return plan;
+        }
+        let tenant_name = self.config.tenant_of(&store.view(point.series));
+        let tenant = self.quotas.find_or_add_tenant(tenant_name, now);
         let plan = if point.is_stale() {
-            // An earlier process may have sent the series. If not, its marker makes one.
-            let cost = point.prometheus_series() as u64;
-            let room = self.room(&store.view(point.series), tenant, None, (cost, cost), now);
-            room.iter().for_each(|&class| self.quotas.charge_new(tenant, class, cost, now));
-            Plan::Once(room.err().unwrap_or(Fate::Passed))
+            Plan::Once(self.admit_unknown_marker(&point, tenant, store, now))
         } else {
-            let (identity, mut newcomers): (_, SmallVec<[_; 1]>) =
-                (first.identity, smallvec![first]);
-            for other in self.other_lines(row, family, arrival, store) {
-                newcomers.extend(self.recognize(other, family, arrival, store).err());
+            let mut candidates = Candidates { all: smallvec![first], tenant, histogram };
+            for other_row in self.other_histogram_rows(row, histogram, incoming, store) {
+                let point = batch.get(other_row);
+                let mut other = Candidate::new(point, self.identities.of(point.series, store));
+                if self.recognize(&mut other, histogram, store, now).is_none() {
+                    candidates.all.push(other);
+                }
             }
-            let limit =
-                outgrown.or_else(|| self.admit(&newcomers, (tenant, family), arrival, store).err());
-            limit.into_iter().for_each(|limit| {
-                self.overflow(&newcomers, (tenant, family), limit, arrival, store)
-            });
-            self.plans.get(identity).unwrap_or(Plan::Once(Fate::StoreFull))
+            let admitted = match outgrown {
+                Some(limit) => Err(limit),
+                None => self.admit(&candidates, store, now),
+            };
+            if let Err(reason) = admitted {
+                self.overflow(&candidates, reason, store, now);
+            }
+            self.plans.get(candidates.first().identity).unwrap_or(Plan::Once(Outcome::StoreFull))
         };
-        self.quotas.close(tenant);
+        self.quotas.remove_if_unused(tenant);
         plan
     }
 
-    /// The plan of a series that the store had forgotten, or that an earlier process knew.
-    fn recognize(
+    /// Decides on the stale marker of a series that the budget has never seen.
+    ///
+    /// An earlier process may have sent the series, so the marker should pass. But if not, the
+    /// marker creates a series in the backend. So it needs room, and counts as a new series.
+    fn admit_unknown_marker(
         &mut self,
-        row: usize,
-        family: u64,
-        arrival: &Arrival<'_>,
-        store: &mut Store,
-    ) -> Result<Plan, Newcomer> {
-        let point = arrival.batch.get(row);
-        let identity = self.identities.of(point.series, store);
-        let unknown = Newcomer { row, identity, end: None, is_displaced: false };
-        if self.members.all.is_empty() && self.awaited.is_empty() && self.ended.is_empty() {
-            return Err(unknown);
-        }
-        let view = store.view(point.series);
-        let fingerprint = self.folds.fingerprints.of(&view);
-        if let Some(index) = self.members.find(fingerprint) {
-            let member = &mut self.members.all[index as usize];
-            (member.identity, member.culprit) = (identity, self.blame.observe(&view, &self.config));
-            member.health = if self.config.is_health(&view) { Health::Unsent } else { Health::No };
-            self.plans.insert(identity, Plan::Folded(index));
-            return Ok(Plan::Folded(index));
-        }
-        let Some(Awaited { charge, last }) = self.awaited.remove(&fingerprint) else {
-            return match self.ended.get(fingerprint) {
-                Some(end) if point.time <= end.time || point.is_stale() => {
-                    let time = end.time.max(point.time.min(arrival.now));
-                    self.ended.add(fingerprint, End { time, ..end });
-                    Ok(Plan::Once(if end.was_folded { Fate::Folded } else { Fate::Passed }))
-                }
-                end => Err(Newcomer { end, ..unknown }),
-            };
-        };
-        // If it is the same series as a fold, that has taken its place in the backend.
-        let is_own_fold = self.is_own_fold(&view);
-        match charge {
-            Some(charge) if is_own_fold => {
-                self.quotas.refund(charge.tenant, charge.class, charge.cost.into())
+        marker: &Point<'_>,
+        tenant: u32,
+        store: &Store,
+        now: Timestamp,
+    ) -> Outcome {
+        let cost = marker.prometheus_series() as u64;
+        let may_use_reserve = self.config.protects(&store.view(marker.series));
+        match self.find_pool(tenant, may_use_reserve, Demand { live: cost, new: cost }, now) {
+            Ok(pool) => {
+                self.quotas.charge_churn(tenant, pool, cost, now);
+                Outcome::Passed
             }
-            Some(charge) => {
-                let index = self.resume_slot(
-                    &point,
-                    (identity, family),
-                    (charge, last),
-                    store,
-                    arrival.now,
-                );
-                return Ok(Plan::Admitted(index));
-            }
-            None => {}
+            Err(limit) => limit,
         }
-        let end = End { time: last.0, last, was_folded: false };
-        if point.is_stale() && !is_own_fold {
-            self.ended.add(fingerprint, End { time: point.time.min(arrival.now), ..end });
-            return Ok(Plan::Once(Fate::Passed));
-        }
-        Err(Newcomer { end: Some(end), is_displaced: !is_own_fold, ..unknown })
     }
 
-    /// The rows after `row` that begin the other lines of its histogram.
-    fn other_lines(
+    /// The rows after `row` at which the other unplaced series of a classic histogram first appear.
+    fn other_histogram_rows(
         &mut self,
         row: usize,
-        family: u64,
-        arrival: &mut Arrival<'_>,
+        histogram: u64,
+        incoming: &mut Incoming<'_>,
         store: &mut Store,
     ) -> Vec<usize> {
-        if family == 0 {
+        if histogram == NO_HISTOGRAM {
             return Vec::new();
         }
-        let batch = arrival.batch;
-        let lines = arrival.lines.get_or_insert_with(|| {
-            let (mut lines, mut seen) =
-                (HashMap::<_, Vec<_>>::default(), ahash::HashSet::default());
-            for (at, point) in batch.iter().enumerate().skip(row).filter(|(_, own)| !own.is_stale())
-            {
-                let identity = self.identities.of(point.series, store);
-                let is_placed = matches!(
-                    self.plan_of(identity, false),
-                    Some(Plan::Admitted(_) | Plan::Folded(_))
-                );
-                if !is_placed && seen.insert(identity) {
-                    let family = families::key(&store.view(point.series), self.folds.fingerprints);
-                    lines.entry(family).or_default().push(at);
-                }
-            }
-            lines
-        });
-        let mut others = lines.remove(&family).unwrap_or_default();
-        others.retain(|&other| other > row);
-        others
+        let batch = incoming.batch;
+        let index =
+            incoming.histogram_rows.get_or_insert_with(|| self.index_unplaced(batch, row, store));
+        let mut rows = index.remove(&histogram).unwrap_or_default();
+        rows.retain(|&other| other > row);
+        rows
     }
 
-    /// The class in which `live` more series fit, `new` of them new to the backend. It must be
-    /// `class`, if that is given.
-    fn room(
+    /// Finds the first row, from `first_row` on, of each series that has no slot or fold, and
+    /// groups those rows by histogram key. Stale markers are skipped.
+    fn index_unplaced(
         &mut self,
-        series: &SeriesView<'_>,
-        tenant: u32,
-        class: Option<Class>,
-        (live, new): (u64, u64),
-        now: Timestamp,
-    ) -> Result<Class, Fate> {
-        let may_be_health =
-            class.map_or_else(|| self.config.protects(series), |own| own == Class::Health);
-        if may_be_health && self.quotas.fits(tenant, Class::Health, live).is_ok() {
-            return Ok(Class::Health);
+        batch: &Batch,
+        first_row: usize,
+        store: &mut Store,
+    ) -> HashMap<u64, Vec<usize>> {
+        let mut rows: HashMap<u64, Vec<usize>> = HashMap::default();
+        let mut seen = HashSet::default();
+        for (row, point) in batch.iter().enumerate().skip(first_row) {
+            if point.is_stale() {
+                continue;
+            }
+            let identity = self.identities.of(point.series, store);
+            let plan = self.valid_plan(identity, false);
+            let is_placed = matches!(plan, Some(Plan::Admitted(_) | Plan::Folded(_)));
+            if !is_placed && seen.insert(identity) {
+                let histogram = histogram_key(&store.view(point.series), self.folds.fingerprints);
+                rows.entry(histogram).or_default().push(row);
+            }
         }
-        self.quotas.fits(tenant, Class::Plain, live)?;
-        self.quotas.fits_new(tenant, Class::Plain, new, now).map(|()| Class::Plain)
+        rows
     }
 
-    /// Gives all of `newcomers` a slot. `Err(Folded)` if there is room, but they belong in a fold.
+    /// Gives a slot to every candidate, or to none. The error is the limit that keeps them out, or
+    /// [`Outcome::Folded`] if there is room but they belong in a fold.
     fn admit(
         &mut self,
-        newcomers: &[Newcomer],
-        (tenant, family): (u32, u64),
-        arrival: &Arrival<'_>,
+        candidates: &Candidates<'_>,
         store: &Store,
-    ) -> Result<(), Fate> {
-        let Arrival { batch, now, .. } = *arrival;
-        let cost = |own: &Newcomer| batch.get(own.row).prometheus_series() as u64;
-        let is_new = |own: &&Newcomer| own.end.is_none_or(|end| end.was_folded);
-        let (live, new) =
-            (newcomers.iter().map(cost).sum(), newcomers.iter().filter(is_new).map(cost).sum());
-        let view = store.view(batch.get(newcomers[0].row).series);
-
-        let lines = self.families.slots(family).len() as u64;
-        let class =
-            self.families.slots(family).next().map(|at| self.slots[at as usize].charge.class);
-        let name = families::name(&view)
-            .map(|name| self.folds.fingerprints.of_words([self.config.tenant_of(&view), name]));
-        let need =
-            name.filter(|_| lines == 0).map_or(live, |name| self.families.width(name).max(live));
-        let room =
-            self.room(&view, tenant, class, (need, new + need - live), now).or_else(|limit| {
-                let value =
-                    batch.get(newcomers[0].row).number().filter(|_| self.config.is_health(&view));
-                let is_alarm = value.is_some_and(|value| is_alarm(&view.metric.name, value));
-                let fits = is_alarm && self.quotas.fits(tenant, Class::Alarm, live).is_ok();
-                fits.then_some(Class::Alarm).ok_or(limit)
-            });
-        if let Some(name) = name.filter(|_| lines > 0 || room.is_ok()) {
-            self.families.widen(name, lines + live);
-        }
-        let class = room?;
-        (class != Class::Plain || store.has_room()).then_some(()).ok_or(Fate::StoreFull)?;
-
-        // A counter that is back after a gap has risen meanwhile, which its fold can show. A health
-        // signal is better off with its labels.
-        let was_folded = newcomers.iter().any(|own| own.end.is_some_and(|end| end.was_folded));
-        let is_own_fold = |own: &Newcomer| self.is_own_fold(&store.view(batch.get(own.row).series));
-        if was_folded && class == Class::Plain && Nature::of(view.metric).rises()
-            || self.families.is_folded(family)
-            || newcomers.iter().any(is_own_fold)
-        {
-            return Err(Fate::Folded);
-        }
-        self.quotas.charge(tenant, class, live);
-        self.quotas.charge_new(tenant, class, new, now);
-        for own in newcomers {
-            if let Some(end) = own.end.filter(|end| end.was_folded && !view.metric.kind.is_delta())
-            {
-                self.add_baseline(&batch.get(own.row), end.last, store);
+        now: Timestamp,
+    ) -> Result<(), Outcome> {
+        let mut demand = Demand { live: 0, new: 0 };
+        for candidate in &candidates.all {
+            demand.live += candidate.cost();
+            if candidate.is_new_to_backend() {
+                demand.new += candidate.cost();
             }
-            let charge = Charge { tenant, class, cost: cost(own) as u32 };
-            self.add_slot(&batch.get(own.row), (own.identity, family), charge, store, now);
+        }
+        let view = store.view(candidates.first().point.series);
+        let pool = self.choose_pool(candidates, &view, demand, now)?;
+        if pool == Pool::Regular && !store.has_room() {
+            return Err(Outcome::StoreFull);
+        }
+        if self.belongs_in_fold(candidates, pool, store) {
+            return Err(Outcome::Folded);
+        }
+
+        let Candidates { tenant, histogram, .. } = *candidates;
+        self.quotas.charge(tenant, pool, demand.live);
+        self.quotas.charge_churn(tenant, pool, demand.new, now);
+        for candidate in &candidates.all {
+            if let Some(ended) = candidate.ended
+                && ended.was_folded
+                && !view.metric.kind.is_delta()
+            {
+                self.insert_baseline(&candidate.point, ended.last, store);
+            }
+            let charge = Charge { tenant, pool, cost: candidate.cost() as u32 };
+            let slot = Slot::new(&candidate.point, candidate.identity, histogram, charge, now);
+            self.add_slot(slot, store);
         }
         Ok(())
+    }
+
+    /// The pool that has room for the candidates, or else the limit that keeps them out. `series`
+    /// is the first candidate's. For a classic histogram, also records how many series it now has.
+    fn choose_pool(
+        &mut self,
+        candidates: &Candidates<'_>,
+        series: &SeriesView<'_>,
+        demand: Demand,
+        now: Timestamp,
+    ) -> Result<Pool, Outcome> {
+        let Candidates { tenant, histogram, .. } = *candidates;
+        // Only a histogram whose first series are in the health reserve adds more series there.
+        let may_use_reserve = match self.histograms.slots(histogram).next() {
+            Some(slot) => self.slots[slot as usize].charge.pool == Pool::Health,
+            None => self.config.protects(series),
+        };
+
+        // The first series of a classic histogram need room for those that are expected to follow.
+        let already_admitted = self.histograms.slots(histogram).len() as u64;
+        let name_key = histogram_name(series)
+            .map(|name| self.folds.fingerprints.of_words([self.config.tenant_of(series), name]));
+        let yet_to_come = match name_key {
+            Some(key) if already_admitted == 0 => {
+                self.histograms.expected_size(key).saturating_sub(demand.live)
+            }
+            _ => 0,
+        };
+        let expected = Demand { live: demand.live + yet_to_come, new: demand.new + yet_to_come };
+
+        let mut pool = self.find_pool(tenant, may_use_reserve, expected, now);
+        if pool.is_err()
+            && self.shows_fault(candidates.first(), series)
+            && self.quotas.check_room(tenant, Pool::Alarm, demand.live).is_ok()
+        {
+            pool = Ok(Pool::Alarm);
+        }
+        if let Some(key) = name_key
+            && (already_admitted > 0 || pool.is_ok())
+        {
+            self.histograms.record_size(key, already_admitted + demand.live);
+        }
+        pool
+    }
+
+    /// The pool in which `demand` fits: the health reserve if it may be used, and otherwise the
+    /// regular pool. The error names the limit that is in the way.
+    fn find_pool(
+        &mut self,
+        tenant: u32,
+        may_use_reserve: bool,
+        demand: Demand,
+        now: Timestamp,
+    ) -> Result<Pool, Outcome> {
+        if may_use_reserve && self.quotas.check_room(tenant, Pool::Health, demand.live).is_ok() {
+            return Ok(Pool::Health);
+        }
+        self.quotas.check_room(tenant, Pool::Regular, demand.live)?;
+        self.quotas.check_churn(tenant, Pool::Regular, demand.new, now)?;
+        Ok(Pool::Regular)
+    }
+
+    /// Whether a candidate is a protected health signal whose value shows a fault, such as an XID.
+    fn shows_fault(&self, candidate: &Candidate<'_>, series: &SeriesView<'_>) -> bool {
+        self.config.is_protected_health_signal(series)
+            && candidate.point.number().is_some_and(|value| is_alarm(&series.metric.name, value))
+    }
+
+    /// Whether the candidates must be folded, although there is room for them in `pool`.
+    fn belongs_in_fold(&self, candidates: &Candidates<'_>, pool: Pool, store: &Store) -> bool {
+        // A folded counter that is back after a gap has increased meanwhile, and only its fold can
+        // show that increase. A health signal is better off with its labels, so it takes the slot.
+        let metric = store.view(candidates.first().point.series).metric;
+        let is_returning_counter = pool == Pool::Regular
+            && candidates.all.iter().any(Candidate::was_folded)
+            && Nature::of(metric).rises();
+        let collides_with_fold = |candidate: &Candidate<'_>| {
+            self.folds.collides_with(&store.view(candidate.point.series))
+        };
+        is_returning_counter
+            || self.histograms.is_folded(candidates.histogram)
+            || candidates.all.iter().any(collides_with_fold)
     }
 }

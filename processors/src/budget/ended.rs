@@ -1,76 +1,99 @@
-//! The series that have ended lately, in fixed memory.
+//! Remembers the series that have ended in the last few minutes, in bounded memory.
 //!
-//! A failed scrape ends all of a node's series, and the next brings them back. They are not new to
-//! the backend then, and a counter's rise across the gap must count. And a sample that comes after
-//! its series' marker must not begin the series again.
+//! A failed scrape ends all of a node's series, and the next scrape brings them back. Those series
+//! are not new to the backend, and a counter's increase across the gap must count. Also, an old
+//! sample that arrives after its series' stale marker must not start the series again.
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
 use gpupipe_model::counter::CounterState;
 use gpupipe_model::time::LOOKBACK;
 
-/// In each of two generations. A table of 2^15 places holds this many.
+/// The most ended series in one generation. It is just under what a hash table with 2^15 buckets
+/// holds before it doubles.
 const MAX_SERIES: usize = 28_000;
 
+/// The newest sample of a series.
 #[derive(Clone, Copy)]
-pub(super) struct End {
-    /// No point up to this time begins it again.
+pub(super) struct LastSample {
+    /// The sample's timestamp, by its sender's clock; 0 if there has been no sample.
     pub time: Timestamp,
-    /// Its last number, and the time of that.
-    pub last: (Timestamp, f64),
+    /// The sample's value; NaN if the sample is not a number.
+    pub value: f64,
+}
+
+impl LastSample {
+    pub(super) const NONE: Self = Self { time: Timestamp(0), value: f64::NAN };
+
+    pub(super) fn of(counter: &CounterState) -> Self {
+        Self { time: counter.time(), value: counter.value }
+    }
+}
+
+/// What is remembered of a series after it has ended.
+#[derive(Clone, Copy)]
+pub(super) struct EndedSeries {
+    /// When the series ended. Only a point with a later timestamp starts the series again.
+    pub time: Timestamp,
+    pub last: LastSample,
+    /// Whether the series was being folded. Otherwise it was passing unchanged.
     pub was_folded: bool,
 }
 
-impl End {
-    pub(super) fn folded(time: Timestamp, counter: &CounterState) -> Self {
-        Self { time, last: (counter.time(), counter.value), was_folded: true }
-    }
+/// The series that ended in one period, by fingerprint.
+#[derive(Default)]
+struct Generation {
+    series: HashMap<u64, EndedSeries>,
+    start: Timestamp,
 }
 
+/// The recently ended series, in two generations. Every five minutes, or sooner if the current
+/// generation is full, the previous generation is forgotten.
 #[derive(Default)]
-pub(super) struct Ended {
-    /// By fingerprint, the newer first.
-    generations: [HashMap<u64, End>; 2],
-    /// When each began.
-    since: [Timestamp; 2],
+pub(super) struct RecentlyEnded {
+    current: Generation,
+    previous: Generation,
     now: Timestamp,
 }
 
-impl Ended {
+impl RecentlyEnded {
     pub(super) fn is_empty(&self) -> bool {
-        self.generations.iter().all(HashMap::is_empty)
+        self.current.series.is_empty() && self.previous.series.is_empty()
     }
 
-    pub(super) fn get(&self, fingerprint: u64) -> Option<End> {
-        self.generations.iter().find_map(|own| own.get(&fingerprint)).copied()
+    pub(super) fn get(&self, fingerprint: u64) -> Option<EndedSeries> {
+        let current = self.current.series.get(&fingerprint);
+        current.or_else(|| self.previous.series.get(&fingerprint)).copied()
     }
 
-    /// The older first.
-    pub(super) fn iter(&self) -> impl Iterator<Item = (u64, End)> {
-        self.generations.iter().rev().flatten().map(|(&fingerprint, &end)| (fingerprint, end))
+    /// Every ended series with its fingerprint, the previous generation first.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&u64, &EndedSeries)> {
+        self.previous.series.iter().chain(&self.current.series)
     }
 
-    pub(super) fn add(&mut self, fingerprint: u64, end: End) {
-        if self.generations[0].len() >= MAX_SERIES {
-            self.turn();
+    pub(super) fn add(&mut self, fingerprint: u64, ended: EndedSeries) {
+        if self.current.series.len() >= MAX_SERIES {
+            self.rotate();
         }
-        self.generations[0].insert(fingerprint, end);
+        self.current.series.insert(fingerprint, ended);
     }
 
-    /// No series that began after this has been seen and forgotten.
+    /// The time since which this record is complete: a series that started later cannot have ended
+    /// and been forgotten.
     pub(super) fn complete_since(&self, now: Timestamp) -> Timestamp {
-        self.since[1].max(now - LOOKBACK)
+        self.previous.start.max(now - LOOKBACK)
     }
 
-    pub(super) fn age(&mut self, now: Timestamp) {
+    /// Sets the clock, and starts a new generation if the current one is five minutes old.
+    pub(super) fn advance_to(&mut self, now: Timestamp) {
         self.now = now;
-        if now.since(self.since[0]) >= LOOKBACK {
-            self.turn();
+        if now.since(self.current.start) >= LOOKBACK {
+            self.rotate();
         }
     }
 
-    fn turn(&mut self) {
-        self.generations = [HashMap::default(), std::mem::take(&mut self.generations[0])];
-        self.since = [self.now, self.since[0]];
+    fn rotate(&mut self) {
+        let empty = Generation { series: HashMap::default(), start: self.now };
+        self.previous = std::mem::replace(&mut self.current, empty);
     }
 }

@@ -1,208 +1,178 @@
-//! The series that are being folded: their points on the way in, and their folds' on the way out.
+//! Adds the points of series with no slot to their folds, and sends the folds' points.
 
 use gpupipe_model::counter::{CounterState, NoIncrease};
-use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::store::Store;
 use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
 use gpupipe_model::{Batch, Point, Timestamp, Value};
-use hashbrown::HashTable;
-use slab::Slab;
 
-use super::blame::Culprit;
-use super::ended::End;
-use super::fold::{Census, Way};
-use super::{Budget, Fate};
-
-/// A series that is being folded. It is known by its fingerprint, and not held in the store.
-pub(super) struct Member {
-    pub fingerprint: u64,
-    /// What it was when last seen, which tells whether a plan is still its own.
-    pub identity: SeriesId,
-    /// The key of its classic histogram, or 0.
-    pub family: u64,
-    /// Its last point, whatever its kind.
-    pub counter: CounterState,
-    /// When that came, by our clock.
-    pub seen: Timestamp,
-    pub fold: u32,
-    pub culprit: Culprit,
-    pub is_delta: bool,
-    pub health: Health,
-}
-
-/// Whether a member is a health signal that found no room.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Health {
-    No,
-    /// It is, and its last point went out before it was folded.
-    Sent,
-    /// It is, and its last point has not gone out.
-    Unsent,
-}
-
-impl Member {
-    /// With its place in the index, and for a histogram's line, a share of its family.
-    pub(super) const BYTES: usize = size_of::<Self>() + 24;
-
-    pub(super) fn bytes(&self) -> usize {
-        Self::BYTES + self.counter.heap_bytes()
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Members {
-    pub all: Slab<Member>,
-    by_fingerprint: HashTable<u32>,
-}
-
-impl Members {
-    pub(super) fn find(&self, fingerprint: u64) -> Option<u32> {
-        let same = |&at: &u32| self.all[at as usize].fingerprint == fingerprint;
-        self.by_fingerprint.find(fingerprint, same).copied()
-    }
-
-    fn insert(&mut self, member: Member) -> u32 {
-        let (fingerprint, index) = (member.fingerprint, self.all.insert(member) as u32);
-        self.by_fingerprint
-            .insert_unique(fingerprint, index, |&at| self.all[at as usize].fingerprint);
-        index
-    }
-
-    fn remove(&mut self, index: u32) -> Member {
-        let member = self.all.remove(index as usize);
-        if let Ok(entry) = self.by_fingerprint.find_entry(member.fingerprint, |&at| at == index) {
-            entry.remove();
-        }
-        member
-    }
-}
-
-/// The memory that all series being folded may take.
-pub(super) fn max_bytes(store: &Store) -> usize {
-    store.max_bytes() / 4
-}
+use super::ended::{EndedSeries, LastSample};
+use super::fold::{FoldKind, MemberStats};
+use super::member::{HealthSignal, Member, max_folding_bytes};
+use super::outcome::Outcome;
+use super::state::Budget;
 
 impl Budget {
+    /// Stores a new member of a fold, charges its memory to its tenant, and returns its index.
     pub(super) fn add_member(&mut self, member: Member) -> u32 {
-        self.quotas.resize_folded(self.folds.all[member.fold as usize].tenant, 0, member.bytes());
-        self.families.add_folded(member.family);
+        let tenant = self.folds.all[member.fold as usize].tenant;
+        self.quotas.add_member(tenant, member.bytes());
+        self.histograms.add_folded(member.histogram);
         self.members.insert(member)
     }
 
     pub(super) fn remove_member(&mut self, index: u32) -> Member {
         let member = self.members.remove(index);
-        self.quotas.resize_folded(self.folds.all[member.fold as usize].tenant, member.bytes(), 0);
-        self.families.remove_folded(member.family);
+        let tenant = self.folds.all[member.fold as usize].tenant;
+        self.quotas.remove_member(tenant, member.bytes());
+        self.histograms.remove_folded(member.histogram);
         member
     }
 
-    /// Takes a point of the member at `index`.
+    /// Removes a member whose series ended at `time`, and remembers it in case it comes back.
+    fn end_member(&mut self, index: u32, time: Timestamp) {
+        let member = self.remove_member(index);
+        let ended = EndedSeries { time, last: LastSample::of(&member.counter), was_folded: true };
+        self.recently_ended.add(member.fingerprint, ended);
+    }
+
+    /// Adds a point of the member at `index` to the member's fold.
     #[inline]
-    pub(super) fn absorb(
+    pub(super) fn fold_point(
         &mut self,
         index: u32,
         point: &Point<'_>,
         store: &Store,
         now: Timestamp,
-    ) -> Fate {
+    ) -> Outcome {
         let member = &mut self.members.all[index as usize];
-        self.blame.count(member.culprit);
+        self.overflow_stats.count_point(member.stats);
         if point.time > now + MAX_AHEAD {
-            return Fate::TooFarAhead;
-        } else if point.is_stale() {
-            if point.time >= member.counter.time() {
-                let Member { fingerprint, counter, .. } = self.remove_member(index);
-                self.ended.add(fingerprint, End::folded(point.time.min(now), &counter));
-            }
-            return Fate::Folded;
+            return Outcome::TooFarAhead;
         }
-        (member.fold, member.seen) = (self.folds.current(member.fold), now);
+        if point.is_stale() {
+            if point.time >= member.counter.time() {
+                self.end_member(index, point.time.min(now));
+            }
+            return Outcome::Folded;
+        }
+
+        member.seen_at = now;
+        member.fold = self.folds.resolve_merges(member.fold);
         let fold = &mut self.folds.all[member.fold as usize];
         fold.newest = fold.newest.max(point.time);
-        if member.health == Health::Sent && point.time > member.counter.time() {
-            member.health = Health::Unsent;
+        let is_newest = point.time > member.counter.time();
+        if is_newest && member.health_signal == HealthSignal::LastPointSent {
+            member.health_signal = HealthSignal::LastPointFolded;
         }
-        let before = member.bytes();
-        if fold.way == Way::Gauge {
-            if point.time > member.counter.time() {
+        if fold.kind == FoldKind::Gauge {
+            if is_newest {
                 member.counter.note(point.time, point.number().unwrap_or(f64::NAN));
             }
-            return Fate::Folded;
+            return Outcome::Folded;
         }
+
+        // A delta's recent timestamps and a histogram's last buckets take memory on the heap.
+        let bytes_before = member.bytes();
         if member.is_delta || point.number().is_none() {
-            let more = (Member::BYTES + CounterState::heap_bytes_for(point, member.is_delta))
-                .saturating_sub(before);
-            if more > 0 && !self.quotas.fits_folded(fold.tenant, more, max_bytes(store)) {
-                return Fate::StoreFull;
+            let needed = Member::MIN_BYTES + CounterState::heap_bytes_for(point, member.is_delta);
+            let growth = needed.saturating_sub(bytes_before);
+            if growth > 0 && !self.quotas.has_memory(fold.tenant, growth, max_folding_bytes(store))
+            {
+                return Outcome::StoreFull;
             }
         }
-        let watched = self.began.unwrap_or(now).max(self.ended.complete_since(now));
-        let counter = &mut member.counter;
-        let rise =
-            if member.is_delta { counter.delta(point) } else { counter.increase(point, watched) };
-        self.quotas.resize_folded(fold.tenant, before, member.bytes());
-        rise.iter().for_each(|rise| fold.add(rise));
-        match (rise, point.value) {
-            (Err(NoIncrease::Unusable), _) => Fate::Unfoldable,
-            (_, Value::Summary(summary)) if !summary.quantiles.is_empty() => Fate::Unfoldable,
-            _ => Fate::Folded,
+        let increase = if member.is_delta {
+            member.counter.delta(point)
+        } else {
+            let watched_since =
+                self.watched_since.unwrap_or(now).max(self.recently_ended.complete_since(now));
+            member.counter.increase(point, watched_since)
+        };
+        self.quotas.resize_memory(fold.tenant, bytes_before, member.bytes());
+        match increase {
+            Ok(increase) => fold.add_increase(&increase),
+            Err(NoIncrease::Unusable) => return Outcome::Unfoldable,
+            Err(NoIncrease::Old) => {}
+        }
+        // A summary's count and sum have been folded, but its quantiles are lost.
+        match point.value {
+            Value::Summary(summary) if !summary.quantiles.is_empty() => Outcome::Unfoldable,
+            _ => Outcome::Folded,
         }
     }
 
-    /// A metric's type can come long after its samples.
-    pub(super) fn retype_folds(&mut self, store: &Store) {
-        for (_, fold) in self.folds.all.iter_mut().filter(|(_, fold)| !fold.is_gauge) {
-            let way = Way::of(store.view(fold.series).metric);
-            // What went out as a gauge is where a counter goes on from.
-            if std::mem::replace(&mut fold.way, way) == Way::Gauge && fold.is_emitting {
-                fold.start = self.folded_at;
-            }
-        }
-    }
-
-    fn take_census(&mut self, now: Timestamp) {
-        self.folds.all.iter_mut().for_each(|(_, fold)| fold.census = Census::default());
-        let mut expired = Vec::new();
-        for (index, member) in &mut self.members.all {
-            let silence = now.since(member.seen);
-            if silence >= self.config.expire_after.0 {
-                expired.push(index as u32);
+    /// Makes each fold follow its metric's current type. Remote write can send a metric's type long
+    /// after its first samples, which turns a gauge's fold into a counter's.
+    pub(super) fn update_fold_kinds(&mut self, store: &Store) {
+        for (_, fold) in &mut self.folds.all {
+            if fold.is_forced_gauge {
                 continue;
             }
-            member.fold = self.folds.current(member.fold);
+            // A gauge that becomes a counter goes on from its last value, and not from 0.
+            if fold.kind == FoldKind::Gauge && fold.is_emitting {
+                fold.start = self.folds_sent_at;
+            }
+            fold.kind = FoldKind::of(store.view(fold.series).metric);
+        }
+    }
+
+    /// Recomputes each fold's [`MemberStats`], and ends the members that have been silent for
+    /// `expire_after`.
+    fn update_member_stats(&mut self, now: Timestamp) {
+        for (_, fold) in &mut self.folds.all {
+            fold.members = MemberStats::default();
+        }
+        let mut expired = Vec::new();
+        for (index, member) in &mut self.members.all {
+            let silence = now.since(member.seen_at);
+            if silence >= self.config.expire_after.0 {
+                expired.push(index);
+                continue;
+            }
+            member.fold = self.folds.resolve_merges(member.fold);
             let fold = &mut self.folds.all[member.fold as usize];
-            fold.census.members += 1;
-            // By the samples' time too, or a backlog would bring back pods that are long gone.
-            if silence.max(fold.newest.min(now).since(member.counter.time())) < LOOKBACK {
-                fold.census.live += 1;
-                fold.census.blend.add(fold.method, member.counter.value);
+            fold.members.count += 1;
+            // A member must also be recent by its samples' timestamps. Otherwise a sender's backlog
+            // would bring back pods that are long gone.
+            let lag = fold.newest.min(now).since(member.counter.time());
+            if silence < LOOKBACK && lag < LOOKBACK {
+                fold.members.live += 1;
+                fold.members.combined.add(fold.method, member.counter.value);
             }
         }
         for index in expired {
-            let Member { fingerprint, counter, .. } = self.remove_member(index);
-            self.ended.add(fingerprint, End::folded(counter.time().min(now), &counter));
+            let last_time = self.members.all[index].counter.time();
+            self.end_member(index as u32, last_time.min(now));
         }
     }
 
-    /// Sends each fold's point, after the markers of those that have ended. If `is_last`, the process
-    /// is stopping, and nothing is left to go out later.
-    pub(super) fn emit_folds(&mut self, is_last: bool, out: &mut Batch, now: Timestamp) {
-        self.take_census(now);
-        let stamps = (self.folded_at, now.max(self.folded_at + MILLISECOND));
-        self.folded_at = stamps.1;
-        let mut over = Vec::new();
+    /// Sends stale markers for the folds that have ended, and then a point for each live fold.
+    /// `is_final` says that the process is stopping, so that nothing can be left for later.
+    pub(super) fn emit_folds(&mut self, is_final: bool, out: &mut Batch, now: Timestamp) {
+        self.update_member_stats(now);
+        let previous_time = self.folds_sent_at;
+        let time = now.max(previous_time + MILLISECOND);
+        self.folds_sent_at = time;
+
+        let mut unused = Vec::new();
         for (index, fold) in self.folds.all.iter_mut().filter(|(_, fold)| !fold.is_live()) {
-            fold.end(stamps.1, out);
-            over.extend((fold.census.members == 0).then_some(index as u32));
+            fold.emit_stale_marker(time, out);
+            if fold.members.count == 0 {
+                unused.push(index as u32);
+            }
         }
-        over.into_iter().for_each(|index| self.folds.remove(index, &mut self.quotas));
+        for index in unused {
+            self.folds.remove(index, &mut self.quotas);
+        }
+
         for (_, fold) in self.folds.all.iter_mut().filter(|(_, fold)| fold.is_live()) {
-            if self.is_withholding && fold.way != Way::Gauge {
+            if self.withholds_totals && fold.kind != FoldKind::Gauge {
                 fold.pending = None;
                 continue;
             }
-            let before = out.len();
-            fold.emit(stamps, is_last, out);
-            self.quotas.tenant(fold.tenant).points += (out.len() - before) as u64;
+            let points_before = out.len();
+            fold.emit(previous_time, time, is_final, out);
+            self.quotas.tenant_mut(fold.tenant).points += (out.len() - points_before) as u64;
         }
     }
 }

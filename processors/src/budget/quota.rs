@@ -1,269 +1,243 @@
-//! The count of live series and of new ones, against each limit.
+//! Counts live series, new series and folding memory against the budget's limits, overall and for
+//! each tenant.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
+use ahash::HashMap;
 use gpupipe_model::Timestamp;
 use slab::Slab;
 
-use super::{Config, Fate};
+use super::config::Config;
+use super::outcome::Outcome;
+use super::tenant::{PointsAt, Pool, Quota, Tenant};
 
-/// Tenants with no series are remembered for their churn, up to this many.
+/// The most tenants with no live series that are remembered for their new series in the last hour.
 const MAX_IDLE_TENANTS: usize = 50_000;
+/// A tenant may hold as much of the health reserve as it leaves free. Of 90,000 series, the first
+/// tenant to flood the reserve gets 45,000, and the second 22,500.
+const TENANT_HEALTH_WEIGHT: u64 = 1;
+/// The series with no tenant describe the fleet's cards, so they may hold nine times as much of the
+/// health reserve as they leave free: 81,000 of 90,000.
+const FLEET_HEALTH_WEIGHT: u64 = 9;
+/// A tenant may hold four times as much of the memory for folding as it leaves free. Of 100 MB, the
+/// first tenant to flood it gets 80 MB, and the second 16 MB.
+const MEMORY_WEIGHT: u64 = 4;
 
-/// What a series is counted as.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Class {
-    /// It goes out as it came, and leaves the fold reserve alone.
-    Plain,
-    /// It is in the health reserve, which is on top of the limits.
-    Health,
-    /// It is in the part of that which is kept for signals that have gone off.
-    Alarm,
-    /// A folded series. The reserve is kept for these, and they may use any other room.
-    Fold,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Quota {
-    pub limit: Option<u64>,
-    reserve: u64,
-    pub plain: u64,
-    pub folds: u64,
-}
-
-impl Quota {
-    fn new(limit: Option<u64>, config: &Config) -> Self {
-        Self { limit, reserve: config.reserve_of(limit.unwrap_or(0)), plain: 0, folds: 0 }
-    }
-
-    fn fits(&self, class: Class, cost: u64) -> bool {
-        self.limit.is_none_or(|limit| {
-            self.plain + self.folds + cost <= limit
-                && (class == Class::Fold || self.plain + cost <= limit - self.reserve)
-        })
-    }
-
-    /// Whether that many more folded series would stay within the reserve.
-    pub(super) fn has_reserve(&self, cost: u64) -> bool {
-        self.limit.is_none() || self.folds + cost <= self.reserve
-    }
-}
-
-/// New series by the minute. A minute counts until all of it is over an hour ago.
-#[derive(Default)]
-pub(super) struct Churn {
-    pub minutes: VecDeque<(u64, u64)>,
-}
-
-impl Churn {
-    fn minute(now: Timestamp) -> u64 {
-        now.millis() / 60_000
-    }
-
-    pub(super) fn recent(&mut self, now: Timestamp) -> u64 {
-        while self.minutes.pop_front_if(|(at, _)| *at + 60 < Self::minute(now)).is_some() {}
-        self.minutes.iter().map(|(_, count)| count).sum()
-    }
-
-    fn add(&mut self, count: u64, now: Timestamp) {
-        match self.minutes.back_mut() {
-            Some((at, sum)) if *at >= Self::minute(now) => *sum += count,
-            _ => self.minutes.push_back((Self::minute(now), count)),
-        }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Tenant {
-    /// Empty for the series that have no tenant.
-    pub name: Arc<str>,
-    pub quota: Quota,
-    health: u64,
-    alarms: u64,
-    pub churn: Churn,
-    /// Its series that are being folded, and their memory.
-    pub folded: u64,
-    folded_bytes: u64,
-    /// Whatever else has its position.
-    pub users: u32,
-    /// Points that have gone out, and that count at two earlier times.
-    pub points: u64,
-    pub marks: [(Timestamp, u64); 2],
-}
-
-impl Tenant {
-    fn is_idle(&self) -> bool {
-        self.quota.plain
-            + self.quota.folds
-            + self.health
-            + self.alarms
-            + self.folded
-            + u64::from(self.users)
-            == 0
-    }
-}
-
-/// Whether one who has `own` of a pool, of which `free` is left, may take `more`. It may have up to
-/// `weight` times what it leaves, so there is always some for whoever comes later.
-fn is_fair(own: u64, more: u64, free: u64, weight: u64) -> bool {
-    more <= free && own < free.saturating_mul(weight)
-}
-
+/// The use of every limit, overall and by tenant. A tenant is named by its index in `tenants`.
 pub(super) struct Quotas {
     config: Arc<Config>,
+    /// The use of `max_series`.
     pub total: Quota,
+    /// All tenants' live series in [`Pool::Health`].
     pub health: u64,
+    /// All tenants' live series in [`Pool::Alarm`].
     pub alarms: u64,
-    folded_bytes: u64,
+    folding_bytes: u64,
     pub tenants: Slab<Tenant>,
-    by_name: ahash::HashMap<Arc<str>, u32>,
-    /// Rises, and wraps, whenever there may be room that there was not before.
+    tenants_by_name: HashMap<Arc<str>, u32>,
+    /// A number that changes whenever room may have been freed, so that refused series are tried
+    /// again only then. It wraps around.
     pub epoch: u32,
 }
 
 impl Quotas {
     pub(super) fn new(config: Arc<Config>) -> Self {
-        let total = Quota::new(config.max_series, &config);
-        let (health, alarms, folded_bytes, tenants, by_name, epoch) = Default::default();
-        Self { config, total, health, alarms, folded_bytes, tenants, by_name, epoch }
+        Self {
+            total: Quota::new(config.max_series, &config),
+            config,
+            health: 0,
+            alarms: 0,
+            folding_bytes: 0,
+            tenants: Slab::new(),
+            tenants_by_name: HashMap::default(),
+            epoch: 0,
+        }
     }
 
-    /// The position of a tenant. Unless something is charged to it, [`close`](Self::close) it.
-    pub(super) fn open(&mut self, name: &str, now: Timestamp) -> u32 {
-        self.by_name.get(name).copied().unwrap_or_else(|| {
-            let (name, marks) = (Arc::<str>::from(name), [(now, 0); 2]);
-            let quota = Quota::new(self.config.limit_of(&name), &self.config);
-            let tenant = Tenant { name: name.clone(), quota, marks, ..Tenant::default() };
-            *self.by_name.entry(name).or_insert(self.tenants.insert(tenant) as u32)
-        })
+    /// Returns the index of the tenant with this name, adding the tenant if it is new. A caller
+    /// that may charge nothing to it must then call [`remove_if_unused`](Self::remove_if_unused).
+    pub(super) fn find_or_add_tenant(&mut self, name: &str, now: Timestamp) -> u32 {
+        if let Some(&index) = self.tenants_by_name.get(name) {
+            return index;
+        }
+        let name = Arc::<str>::from(name);
+        let no_points = PointsAt { time: now, points: 0 };
+        let index = self.tenants.insert(Tenant {
+            name: name.clone(),
+            quota: Quota::new(self.config.limit_of(&name), &self.config),
+            rate_start: no_points,
+            next_rate_start: no_points,
+            ..Tenant::default()
+        }) as u32;
+        self.tenants_by_name.insert(name, index);
+        index
     }
 
-    /// Forgets a tenant that has nothing.
-    pub(super) fn close(&mut self, tenant: u32) {
-        let is_over = |own: &Tenant| own.is_idle() && own.churn.minutes.is_empty();
-        if self.tenants.get(tenant as usize).is_some_and(is_over) {
-            self.by_name.remove(&self.tenants.remove(tenant as usize).name);
+    /// Forgets a tenant if it has no live series, and no record of new series.
+    pub(super) fn remove_if_unused(&mut self, index: u32) {
+        let Some(tenant) = self.tenants.get(index as usize) else { return };
+        if tenant.is_idle() && tenant.churn.minutes.is_empty() {
+            self.tenants_by_name.remove(&tenant.name);
+            self.tenants.remove(index as usize);
         }
     }
 
     #[inline]
-    pub(super) fn tenant(&mut self, tenant: u32) -> &mut Tenant {
-        &mut self.tenants[tenant as usize]
+    pub(super) fn tenant_mut(&mut self, index: u32) -> &mut Tenant {
+        &mut self.tenants[index as usize]
     }
 
-    /// Forgets the tenants that have had nothing for an hour.
+    /// Forgets the tenants that have no live series, and have had no new series for an hour.
     pub(super) fn sweep(&mut self, now: Timestamp) {
-        let mut idle = 0;
+        let mut idle_tenants = 0;
         self.tenants.retain(|_, tenant| {
-            let has_churn = tenant.churn.recent(now) > 0;
-            idle += usize::from(tenant.is_idle());
-            let stays = !tenant.is_idle() || has_churn && idle <= MAX_IDLE_TENANTS;
-            if !stays {
-                self.by_name.remove(&tenant.name);
+            let has_churn = tenant.churn.in_last_hour(now) > 0;
+            if !tenant.is_idle() {
+                return true;
             }
-            stays
+            idle_tenants += 1;
+            if has_churn && idle_tenants <= MAX_IDLE_TENANTS {
+                return true;
+            }
+            self.tenants_by_name.remove(&tenant.name);
+            false
         });
         self.epoch = self.epoch.wrapping_add(1);
     }
 
-    /// With no tenants, there is nobody to leave a share for.
-    fn weight(&self, usual: u64) -> u64 {
-        if self.config.tenant_label.is_some() { usual } else { u64::MAX }
+    /// Whether a tenant that has `held` of a shared resource may take `more` of the `free` rest. It
+    /// may hold up to `weight` times what it leaves free, so some is always left for later tenants.
+    /// Without a `tenant_label` there are no other tenants, and all of it may be taken.
+    fn is_within_fair_share(&self, held: u64, more: u64, free: u64, weight: u64) -> bool {
+        let weight = if self.config.tenant_label.is_some() { weight } else { u64::MAX };
+        more <= free && held < free.saturating_mul(weight)
     }
 
-    /// What is left of the class's part of the health reserve, if it has one.
-    pub(super) fn free_health(&self, class: Class) -> Option<u64> {
-        let (size, for_alarms) = (self.config.health_reserve, self.config.health_reserve / 10);
-        match class {
-            Class::Health => Some((size - for_alarms).saturating_sub(self.health)),
-            Class::Alarm => Some(for_alarms.saturating_sub(self.alarms)),
-            Class::Plain | Class::Fold => None,
+    /// The number of series that still fit in a pool of the health reserve. `None` for other pools.
+    pub(super) fn free_in_health_reserve(&self, pool: Pool) -> Option<u64> {
+        let for_alarms = self.config.health_reserve / 10;
+        let for_health = self.config.health_reserve - for_alarms;
+        match pool {
+            Pool::Health => Some(for_health.saturating_sub(self.health)),
+            Pool::Alarm => Some(for_alarms.saturating_sub(self.alarms)),
+            Pool::Regular | Pool::Fold => None,
         }
     }
 
-    /// Whether `cost` more live series fit.
-    pub(super) fn fits(&self, tenant: u32, class: Class, cost: u64) -> Result<(), Fate> {
-        let own = &self.tenants[tenant as usize];
-        if let Some(free) = self.free_health(class) {
-            // The series with no tenant are the fleet's own cards.
-            let weight = self.weight(if own.name.is_empty() { 9 } else { 1 });
-            let held = if class == Class::Alarm { own.alarms } else { own.health };
-            return is_fair(held, cost, free, weight).then_some(()).ok_or(Fate::OverTotal);
+    /// Checks that `cost` more live series of a tenant fit in `pool`. The error names the limit.
+    pub(super) fn check_room(&self, tenant: u32, pool: Pool, cost: u64) -> Result<(), Outcome> {
+        let tenant = &self.tenants[tenant as usize];
+        if let Some(free) = self.free_in_health_reserve(pool) {
+            let weight =
+                if tenant.name.is_empty() { FLEET_HEALTH_WEIGHT } else { TENANT_HEALTH_WEIGHT };
+            let held = if pool == Pool::Alarm { tenant.alarms } else { tenant.health };
+            if !self.is_within_fair_share(held, cost, free, weight) {
+                return Err(Outcome::OverTotalLimit);
+            }
+            return Ok(());
         }
-        own.quota.fits(class, cost).then_some(()).ok_or(Fate::OverTenant)?;
-        self.total.fits(class, cost).then_some(()).ok_or(Fate::OverTotal)
+        if !tenant.quota.fits(pool, cost) {
+            return Err(Outcome::OverTenantLimit);
+        }
+        if !self.total.fits(pool, cost) {
+            return Err(Outcome::OverTotalLimit);
+        }
+        Ok(())
     }
 
-    /// Counts live series, whether or not they fit.
-    pub(super) fn charge(&mut self, tenant: u32, class: Class, cost: u64) {
-        self.counts(tenant, class).into_iter().for_each(|count| *count += cost);
+    /// Counts `cost` more live series of a tenant in `pool`, whether or not they fit.
+    pub(super) fn charge(&mut self, tenant: u32, pool: Pool, cost: u64) {
+        for count in self.live_counts(tenant, pool) {
+            *count += cost;
+        }
     }
 
-    pub(super) fn refund(&mut self, tenant: u32, class: Class, cost: u64) {
-        self.counts(tenant, class).into_iter().for_each(|count| *count -= cost);
+    /// Frees the room of `cost` live series that were [charged](Self::charge) earlier.
+    pub(super) fn refund(&mut self, tenant: u32, pool: Pool, cost: u64) {
+        for count in self.live_counts(tenant, pool) {
+            *count -= cost;
+        }
         self.epoch = self.epoch.wrapping_add(1);
     }
 
-    fn counts(&mut self, tenant: u32, class: Class) -> [&mut u64; 2] {
-        let own = &mut self.tenants[tenant as usize];
-        match class {
-            Class::Plain => [&mut own.quota.plain, &mut self.total.plain],
-            Class::Health => [&mut own.health, &mut self.health],
-            Class::Alarm => [&mut own.alarms, &mut self.alarms],
-            Class::Fold => [&mut own.quota.folds, &mut self.total.folds],
+    /// The tenant's count of live series in `pool`, and the overall count.
+    fn live_counts(&mut self, tenant: u32, pool: Pool) -> [&mut u64; 2] {
+        let tenant = &mut self.tenants[tenant as usize];
+        match pool {
+            Pool::Regular => [&mut tenant.quota.regular, &mut self.total.regular],
+            Pool::Health => [&mut tenant.health, &mut self.health],
+            Pool::Alarm => [&mut tenant.alarms, &mut self.alarms],
+            Pool::Fold => [&mut tenant.quota.folds, &mut self.total.folds],
         }
     }
 
-    fn churn_limit(&self, tenant: u32, class: Class) -> Option<u64> {
-        let has_none = self.tenants[tenant as usize].name.is_empty();
-        let is_exempt =
-            self.free_health(class).is_some() || has_none && self.config.tenant_label.is_some();
-        let limit = self.config.max_new_per_hour.filter(|_| !is_exempt)?;
-        Some(if class == Class::Fold { limit } else { limit - self.config.reserve_of(limit) })
+    /// The limit on a tenant's new series in an hour, for a series in `pool`. With
+    /// `max_new_per_hour = 100`, that is 90 for regular series and 100 for folds. The health
+    /// reserve has no such limit, and neither do the series that lack a configured `tenant_label`.
+    fn churn_limit(&self, tenant: u32, pool: Pool) -> Option<u64> {
+        let limit = self.config.max_new_per_hour?;
+        if self.config.tenant_label.is_some() && self.tenants[tenant as usize].name.is_empty() {
+            return None;
+        }
+        match pool {
+            Pool::Regular => Some(limit - self.config.fold_reserve_of(limit)),
+            Pool::Fold => Some(limit),
+            Pool::Health | Pool::Alarm => None,
+        }
     }
 
-    /// Whether `count` more new series fit in the hour.
-    pub(super) fn fits_new(
+    /// Checks that `count` more new series of a tenant fit within `max_new_per_hour`.
+    pub(super) fn check_churn(
         &mut self,
         tenant: u32,
-        class: Class,
+        pool: Pool,
         count: u64,
         now: Timestamp,
-    ) -> Result<(), Fate> {
-        let limit = self.churn_limit(tenant, class).filter(|_| count > 0);
-        let fits = limit.is_none_or(|limit| self.tenant(tenant).churn.recent(now) + count <= limit);
-        fits.then_some(()).ok_or(Fate::OverChurn)
+    ) -> Result<(), Outcome> {
+        if count > 0
+            && let Some(limit) = self.churn_limit(tenant, pool)
+            && self.tenant_mut(tenant).churn.in_last_hour(now) + count > limit
+        {
+            return Err(Outcome::OverChurnLimit);
+        }
+        Ok(())
     }
 
-    pub(super) fn charge_new(&mut self, tenant: u32, class: Class, count: u64, now: Timestamp) {
-        if count > 0 && self.churn_limit(tenant, class).is_some() {
-            self.tenant(tenant).churn.add(count, now);
+    /// Counts new series against `max_new_per_hour`, if that limit applies to them.
+    pub(super) fn charge_churn(&mut self, tenant: u32, pool: Pool, count: u64, now: Timestamp) {
+        if count > 0 && self.churn_limit(tenant, pool).is_some() {
+            self.tenant_mut(tenant).churn.add(count, now);
         }
     }
 
-    /// An estimate of the memory of the tenants, and of the series being folded.
+    /// An estimate of the memory of the tenants' records, and of the series being folded.
     pub(super) fn bytes(&self) -> usize {
-        self.tenants.len() * 2 * size_of::<Tenant>() + self.folded_bytes as usize
+        self.tenants.len() * 2 * size_of::<Tenant>() + self.folding_bytes as usize
     }
 
-    /// Whether the series being folded may take `bytes` more, of the `most` that all share.
-    pub(super) fn fits_folded(&self, tenant: u32, bytes: usize, most: usize) -> bool {
-        let free = (most as u64).saturating_sub(self.folded_bytes);
-        is_fair(self.tenants[tenant as usize].folded_bytes, bytes as u64, free, self.weight(4))
+    /// Whether a tenant may use `bytes` more memory for folding, of the `max_bytes` that all share.
+    pub(super) fn has_memory(&self, tenant: u32, bytes: usize, max_bytes: usize) -> bool {
+        let free = (max_bytes as u64).saturating_sub(self.folding_bytes);
+        let held = self.tenants[tenant as usize].folding_bytes;
+        self.is_within_fair_share(held, bytes as u64, free, MEMORY_WEIGHT)
     }
 
-    /// Notes that a series being folded for `tenant` has gone from `before` to `after` bytes.
-    pub(super) fn resize_folded(&mut self, tenant: u32, before: usize, after: usize) {
-        let own = &mut self.tenants[tenant as usize];
-        own.folded = own.folded + u64::from(before == 0) - u64::from(after == 0);
-        self.resize_bytes(tenant, before, after);
+    /// Counts one more input series as being folded for a tenant, with its memory.
+    pub(super) fn add_member(&mut self, tenant: u32, bytes: usize) {
+        self.tenant_mut(tenant).members += 1;
+        self.resize_memory(tenant, 0, bytes);
     }
 
-    /// The same for a fold's own buckets.
-    pub(super) fn resize_bytes(&mut self, tenant: u32, before: usize, after: usize) {
-        let own = &mut self.tenants[tenant as usize];
-        for bytes in [&mut own.folded_bytes, &mut self.folded_bytes] {
+    pub(super) fn remove_member(&mut self, tenant: u32, bytes: usize) {
+        self.tenant_mut(tenant).members -= 1;
+        self.resize_memory(tenant, bytes, 0);
+    }
+
+    /// Records that one of a tenant's folds, or one of their members, has gone from `before` to
+    /// `after` bytes.
+    pub(super) fn resize_memory(&mut self, tenant: u32, before: usize, after: usize) {
+        let tenant = &mut self.tenants[tenant as usize];
+        for bytes in [&mut tenant.folding_bytes, &mut self.folding_bytes] {
             *bytes = *bytes + after as u64 - before as u64;
         }
     }

@@ -1,272 +1,319 @@
-//! Hands the budget's state from one process to the next.
+//! Writes the budget's checkpoints, and restores them in the next process.
 //!
-//! Without that, series would get their slots in another order after a restart. One that is folded
-//! now and was not before would count twice, until the backend gave up on it five minutes later. So
-//! whatever went out before and cannot go on, under today's config, is ended.
+//! Without a checkpoint, series would get their slots in another order after a restart. A series
+//! that had a slot and is now folded would count twice, until the backend gave up on it five
+//! minutes later. So every series that went out before, and cannot continue under the current
+//! config, is ended with a stale marker.
 //!
-//! For a crash, the slots are stored now and then while anything is folded. Totals are not, since a
-//! counter that fell back to an older total would be read as a reset, and count it again.
+//! In case of a crash, an *interim* checkpoint of the slots is written periodically while anything
+//! is folded. Totals are not restored from it: a counter that fell back to an older total would be
+//! read as a reset, and that total would count again.
 
 use std::time::Duration;
 
-use ahash::{HashMap, HashSet};
+use ahash::HashMap;
 use gpupipe_model::fingerprint::Fingerprints;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::{MAX_CHECKPOINT_AGE, MILLISECOND};
 use gpupipe_model::{Batch, Point, Timestamp};
 use prost::Message;
 
-use super::Budget;
-use super::blame::Culprit;
 use super::config::Overflow;
-use super::ended::End;
-use super::folding::{Health, Member};
-use super::folds::Seeker;
-use super::quota::Class;
-use super::shed::{Name, Remains};
-use super::slots::{Awaited, Charge};
+use super::ended::{EndedSeries, LastSample};
+use super::folds::{FoldRequest, FoldTarget};
+use super::member::{HealthSignal, Member};
+use super::overflow_stats::StatsId;
+use super::shed::{FoldLabels, Shape};
+use super::slot::{Charge, RestoredSlot};
+use super::state::{AbandonedFold, Budget};
 use super::stored::{self, State};
+use super::tenant::{ChurnMinute, Pool};
 use crate::nature::Method;
 use crate::spelling::labels;
 
 const METHODS: [Method; 5] = [Method::Sum, Method::Avg, Method::Min, Method::Max, Method::Union];
-/// The wait between interim checkpoints grows with their cost: a millisecond for each slot, within
-/// these bounds.
-const INTERIM_WAITS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
+/// The shortest time between interim checkpoints. The time grows with their cost, by a millisecond
+/// for each slot: a budget with 30,000 slots writes one every 30 s.
+const MIN_INTERIM_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_INTERIM_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Budget {
-    /// While nothing is folded, the order of arrival after a crash does not matter.
-    pub(super) fn store_interim(&mut self, store: &Store, now: Timestamp) {
-        let [least, most] = INTERIM_WAITS;
-        let wait = Duration::from_millis(self.slots.len() as u64).clamp(least, most);
-        // Just after a start, what was folded may not have come yet.
-        let may_fold = !self.members.all.is_empty() || !self.awaited.is_empty();
+    /// Writes an interim checkpoint if one is due. While nothing is folded, the checkpoint is left
+    /// empty, since the order in which series arrive after a crash then makes no difference.
+    pub(super) fn write_interim_checkpoint(&mut self, store: &Store, now: Timestamp) {
+        let interval = Duration::from_millis(self.slots.len() as u64)
+            .clamp(MIN_INTERIM_INTERVAL, MAX_INTERIM_INTERVAL);
+        // Just after a restart, the series that were being folded may not have arrived yet.
+        let may_fold = !self.members.all.is_empty() || !self.restored_slots.is_empty();
         let is_folding = self.config.overflow == Overflow::Fold && may_fold;
-        let is_due = self.interim_at.map_or(is_folding, |last| !(last..last + wait).contains(&now));
-        if is_due && self.handover.is_kept() {
-            self.interim_at = is_folding.then_some(now);
-            self.handover.leave(if is_folding { self.encode(store, true) } else { Vec::new() });
+        let is_due = match self.interim_checkpoint_at {
+            Some(last) => !(last..last + interval).contains(&now),
+            None => is_folding,
+        };
+        if !is_due || !self.handover.is_kept() {
+            return;
+        }
+        if is_folding {
+            self.interim_checkpoint_at = Some(now);
+            self.handover.leave(self.encode_checkpoint(store, true));
+        } else {
+            self.interim_checkpoint_at = None;
+            self.handover.leave(Vec::new());
         }
     }
 
-    fn signature(&self) -> Vec<String> {
+    /// The settings that decide what is folded and how, as text. The tenant label comes first.
+    fn config_signature(&self) -> Vec<String> {
         let config = &self.config;
-        let limits =
-            [config.max_series, config.max_new_per_hour, Some(config.reserve_of(1_000_000))];
-        let limits = limits.map(|limit| limit.map(|own| own.to_string()).unwrap_or_default());
-        let folds =
-            config.folds.iter().map(|own| [own.selector.text(), own.method.word()].join(" "));
-        let labels = [config.tenant_label.as_slice(), &config.shed, &config.keep];
-        labels.map(|own| own.join(",")).into_iter().chain(limits).chain(folds).collect()
+        let limit_text =
+            |limit: Option<u64>| limit.map_or(String::new(), |limit| limit.to_string());
+        let mut signature = vec![
+            config.tenant_label.clone().unwrap_or_default(),
+            config.shed.join(","),
+            config.keep.join(","),
+            limit_text(config.max_series),
+            limit_text(config.max_new_per_hour),
+            config.fold_reserve_of(1_000_000).to_string(),
+        ];
+        for rule in &config.folds {
+            signature.push(format!("{} {}", rule.selector.text(), rule.method.word()));
+        }
+        signature
     }
 
-    /// Unless `is_interim`, only after the folds' last points, when none is merged or has a rise
-    /// pending.
-    pub(super) fn encode(&self, store: &Store, is_interim: bool) -> Vec<u8> {
-        let (fingerprints, is_real) =
-            (self.folds.fingerprints, self.config.overflow != Overflow::Report);
-        // Messages concatenate, so the whole state is never in memory twice.
+    /// Serializes the budget's state. A full checkpoint must be taken right after the folds' final
+    /// points, since it has no place for merged folds or pending increases.
+    pub(super) fn encode_checkpoint(&self, store: &Store, is_interim: bool) -> Vec<u8> {
+        let fingerprints = self.folds.fingerprints;
+        // Protobuf messages merge when they are concatenated. Encoding one item at a time avoids a
+        // second copy of the whole state in memory.
         let mut bytes = Vec::new();
-        let mut put = |state: State| bytes.extend(state.encode_to_vec());
-        put(State {
-            time: self.folded_at.0,
+        let mut append = |state: State| bytes.extend(state.encode_to_vec());
+        append(State {
+            time: self.folds_sent_at.0,
             fingerprint_key: vec![fingerprints.0, fingerprints.1],
-            signature: self.signature(),
+            signature: self.config_signature(),
             is_interim,
             ..State::default()
         });
         for (id, tenant) in &self.quotas.tenants {
-            let churn = tenant.churn.minutes.iter().flat_map(|&own| <[_; 2]>::from(own)).collect();
-            let (name, limit) = (tenant.name.to_string(), tenant.quota.limit);
-            put(State {
-                tenants: vec![stored::Tenant { id: id as u32, name, churn, limit }],
-                ..State::default()
-            });
+            append(State { tenants: vec![stored::Tenant::of(id, tenant)], ..State::default() });
         }
-        let slots = self.slots.iter().map(|(_, slot)| {
-            let own = Awaited { charge: Some(slot.charge), last: (slot.newest, slot.value) };
-            (fingerprints.of(&store.view(slot.series)), own)
-        });
+
+        let mut append_slot = |fingerprint: u64, charge: Option<Charge>, last: LastSample| {
+            let last = if is_interim { LastSample::NONE } else { last };
+            let slot = stored::Slot::of(fingerprint, charge, last);
+            append(State { slots: vec![slot], ..State::default() });
+        };
+        for (_, slot) in &self.slots {
+            append_slot(fingerprints.of(&store.view(slot.series)), Some(slot.charge), slot.last);
+        }
         // Under `report`, the series that would be folded have gone out, and their folds have not.
-        let passed = self.members.all.iter().filter(|_| !is_real).map(|(_, own)| {
-            (
-                own.fingerprint,
-                Awaited { charge: None, last: (own.counter.time(), own.counter.value) },
-            )
-        });
-        for (fingerprint, Awaited { charge, last }) in
-            slots.chain(passed).chain(self.awaited.clone())
-        {
-            let last = if is_interim { (Timestamp(0), f64::NAN) } else { last };
-            let (tenant, cost) = charge.map_or((0, 0), |own| (own.tenant, own.cost));
-            let [is_health, is_alarm] = [Class::Health, Class::Alarm]
-                .map(|class| charge.is_some_and(|own| own.class == class));
-            let slot = stored::Slot {
-                fingerprint,
-                tenant,
-                is_health,
-                is_alarm,
-                cost,
-                newest: last.0.0,
-                value: last.1,
-            };
-            put(State { slots: vec![slot], ..State::default() });
+        let sends_folds = !self.config.is_report_only();
+        if !sends_folds {
+            for (_, member) in &self.members.all {
+                append_slot(member.fingerprint, None, LastSample::of(&member.counter));
+            }
         }
-        for (id, fold) in self.folds.all.iter().filter(|_| is_real) {
-            let fold = stored::Fold::of(id, fold, &self.folds.tiers[fold.tier as usize], store);
-            // It may go out before a crash.
-            let fold = stored::Fold { is_emitting: fold.is_emitting || is_interim, ..fold };
-            put(State { folds: vec![fold], ..State::default() });
+        for (&fingerprint, restored) in &self.restored_slots {
+            append_slot(fingerprint, restored.charge, restored.last);
+        }
+
+        if sends_folds {
+            for (id, fold) in &self.folds.all {
+                let mut fold =
+                    stored::Fold::of(id, fold, &self.folds.sets[fold.set as usize], store);
+                // A fold may send its first point between an interim checkpoint and a crash.
+                fold.is_emitting |= is_interim;
+                append(State { folds: vec![fold], ..State::default() });
+            }
         }
         if is_interim {
             return bytes;
         }
-        for (_, member) in self.members.all.iter().filter(|_| is_real) {
-            let Member { fingerprint, fold, family, is_delta, .. } = *member;
-            let (counter, seen) = (member.counter.clone(), member.seen.0);
-            let member = stored::Member { fingerprint, fold, family, counter, seen, is_delta };
-            put(State { members: vec![member], ..State::default() });
+        if sends_folds {
+            for (_, member) in &self.members.all {
+                append(State { members: vec![stored::Member::of(member)], ..State::default() });
+            }
         }
-        for (fingerprint, End { time, last, was_folded }) in self.ended.iter() {
-            let was_folded = was_folded && is_real;
-            let end = stored::End {
+        for (&fingerprint, ended) in self.recently_ended.iter() {
+            let ended = stored::EndedSeries {
                 fingerprint,
-                time: time.0,
-                last_time: last.0.0,
-                last_value: last.1,
-                was_folded,
+                time: ended.time.0,
+                last_time: ended.last.time.0,
+                last_value: ended.last.value,
+                was_folded: ended.was_folded && sends_folds,
             };
-            put(State { ended: vec![end], ..State::default() });
+            append(State { ended: vec![ended], ..State::default() });
         }
         bytes
     }
 
-    /// Takes up as much as fits today's limits.
-    pub(super) fn take_up(&mut self, state: State, store: &mut Store, now: Timestamp) {
-        let stopped = Timestamp(state.time);
-        let (&[first, second], true) =
-            (&state.fingerprint_key[..], now.since(stopped) <= MAX_CHECKPOINT_AGE)
-        else {
-            return tracing::warn!(
-                "processor `{}`: starting afresh, since its checkpoint is too old",
-                self.name
-            );
+    /// Restores as much of a checkpoint as fits the current limits.
+    pub(super) fn restore(&mut self, state: State, store: &mut Store, now: Timestamp) {
+        let is_recent = now.since(Timestamp(state.time)) <= MAX_CHECKPOINT_AGE;
+        self.folds.fingerprints = match state.fingerprint_key[..] {
+            [first, second] if is_recent => Fingerprints(first, second),
+            _ => {
+                tracing::warn!(
+                    parent: &self.warnings.span,
+                    "starting afresh, since its checkpoint is too old"
+                );
+                return;
+            }
         };
-        self.folds.fingerprints = Fingerprints(first, second);
-        // Its folds may have had points until a moment ago.
-        let stopped = if state.is_interim { now } else { stopped };
-        (self.began, self.folded_at) = (Some(stopped), now.max(stopped + 2 * MILLISECOND));
+        // After a crash, the previous process's folds may have sent points until a moment ago.
+        let stopped_at = if state.is_interim { now } else { Timestamp(state.time) };
+        self.watched_since = Some(stopped_at);
+        self.folds_sent_at = now.max(stopped_at + 2 * MILLISECOND);
 
-        let signature = self.signature();
-        let has_same_tenants = state.signature.first() == signature.first();
-        // Under other limits, what was folded is decided again: it may fit now.
-        let may_go_on = !state.is_interim
+        let signature = self.config_signature();
+        let has_same_tenant_label = state.signature.first() == signature.first();
+        // Under other limits, the series that were folded are placed again, since they may fit now.
+        let continues_folds = !state.is_interim
             && state.signature == signature
             && self.config.overflow == Overflow::Fold;
-        let (mut tenants, mut unchanged) = (HashMap::default(), HashSet::default());
-        for stored::Tenant { id, name, churn, limit } in
-            state.tenants.into_iter().filter(|_| has_same_tenants)
-        {
-            let tenant = *tenants.entry(id).or_insert(self.quotas.open(&name, now));
-            let minutes = churn.as_chunks().0.iter().map(|&[minute, count]| (minute, count));
-            self.quotas.tenant(tenant).churn.minutes = minutes.collect();
-            unchanged.extend((may_go_on && limit == self.config.limit_of(&name)).then_some(id));
+        // These map a stored tenant's id to its new index. The second has only the tenants whose
+        // folds continue.
+        let mut tenants = HashMap::default();
+        let mut folding_tenants = HashMap::default();
+        if has_same_tenant_label {
+            for stored in &state.tenants {
+                let index = self.quotas.find_or_add_tenant(&stored.name, now);
+                let index = *tenants.entry(stored.id).or_insert(index);
+                let (minutes, _) = stored.churn.as_chunks();
+                self.quotas.tenant_mut(index).churn.minutes = minutes
+                    .iter()
+                    .map(|&[minute, new_series]| ChurnMinute { minute, new_series })
+                    .collect();
+                if continues_folds && stored.limit == self.config.limit_of(&stored.name) {
+                    folding_tenants.insert(stored.id, index);
+                }
+            }
         }
-        for slot in state.slots {
-            let charge =
-                tenants.get(&slot.tenant).and_then(|&tenant| self.charge_again(&slot, tenant));
-            let last = (Timestamp(slot.newest), slot.value);
-            self.awaited.entry(slot.fingerprint).or_insert(Awaited { charge, last });
+        for slot in &state.slots {
+            if !self.restored_slots.contains_key(&slot.fingerprint) {
+                let tenant = tenants.get(&slot.tenant);
+                let charge = tenant.and_then(|&tenant| self.charge_stored_slot(slot, tenant));
+                let last = LastSample { time: Timestamp(slot.newest), value: slot.value };
+                self.restored_slots.insert(slot.fingerprint, RestoredSlot { charge, last });
+            }
         }
         let mut folds = HashMap::default();
-        for fold in state.folds {
-            let tenant = tenants.get(&fold.tenant).filter(|_| unchanged.contains(&fold.tenant));
-            folds
-                .extend(self.restore_fold(&fold, tenant.copied(), store).map(|own| (fold.id, own)));
+        for fold in &state.folds {
+            let tenant = folding_tenants.get(&fold.tenant).copied();
+            if let Some(index) = self.restore_fold(fold, tenant, store) {
+                folds.insert(fold.id, index);
+            }
         }
-        self.folds.made.clear();
-        for stored::Member { fingerprint, fold, family, counter, seen, is_delta } in state.members {
-            let Some(&fold) = folds.get(&fold) else {
-                // If it is folded again, its rise since then counts.
-                let last = (counter.time(), counter.value);
-                self.ended.add(fingerprint, End { time: Timestamp(0), last, was_folded: false });
-                continue;
-            };
-            // The time that it was stopped is no silence of the series.
-            let seen = Timestamp(seen) + now.since(stopped);
-            let (identity, culprit) = (SeriesId::PENDING, Culprit::UNKNOWN);
-            self.add_member(Member {
-                fingerprint,
-                identity,
-                family,
-                counter,
-                seen,
-                fold,
-                culprit,
-                is_delta,
-                health: Health::No,
-            });
+        self.folds.new_keys.clear();
+        for member in state.members {
+            let fold = folds.get(&member.fold).copied();
+            self.restore_member(member, fold, now.since(stopped_at));
         }
-        for end in state.ended.into_iter().filter(|own| may_go_on || !own.was_folded) {
-            let (time, last) = (Timestamp(end.time), (Timestamp(end.last_time), end.last_value));
-            self.ended.add(end.fingerprint, End { time, last, was_folded: end.was_folded });
+        for ended in state.ended {
+            if continues_folds || !ended.was_folded {
+                let last = LastSample { time: Timestamp(ended.last_time), value: ended.last_value };
+                let time = Timestamp(ended.time);
+                let restored = EndedSeries { time, last, was_folded: ended.was_folded };
+                self.recently_ended.add(ended.fingerprint, restored);
+            }
         }
     }
 
-    fn charge_again(&mut self, slot: &stored::Slot, tenant: u32) -> Option<Charge> {
+    /// Charges the room of a stored slot to `tenant`, if it fits the current limits.
+    fn charge_stored_slot(&mut self, slot: &stored::Slot, tenant: u32) -> Option<Charge> {
         let cost = u64::from(slot.cost);
-        let class = match (slot.is_alarm, slot.is_health) {
-            (true, _) => Class::Alarm,
-            (_, true) => Class::Health,
-            _ => Class::Plain,
+        let pool = slot.pool();
+        // Fair shares of the health reserve depend on the order of arrival, which is not stored.
+        // So a stored health signal needs only free room.
+        let fits = match self.quotas.free_in_health_reserve(pool) {
+            Some(free) => cost <= free,
+            None => self.quotas.check_room(tenant, pool, cost).is_ok(),
         };
-        // Fair shares depend on the order of arrival, so here there need only be room.
-        let free = self.quotas.free_health(class);
-        let fits =
-            free.map_or_else(|| self.quotas.fits(tenant, class, cost).is_ok(), |free| cost <= free);
-        (fits && cost > 0 && !self.awaited.contains_key(&slot.fingerprint)).then(|| {
-            self.quotas.charge(tenant, class, cost);
-            Charge { tenant, class, cost: slot.cost }
-        })
+        if !fits || cost == 0 {
+            return None;
+        }
+        self.quotas.charge(tenant, pool, cost);
+        Some(Charge { tenant, pool, cost: slot.cost })
     }
 
-    /// With no `tenant`, it is only ended.
+    /// Recreates a stored fold for `tenant`, and returns its index. With no tenant or no room, the
+    /// fold is queued for a stale marker instead.
     fn restore_fold(
         &mut self,
-        fold: &stored::Fold,
+        stored: &stored::Fold,
         tenant: Option<u32>,
         store: &mut Store,
     ) -> Option<u32> {
-        let method = METHODS.into_iter().find(|own| own.word() == fold.method)?;
-        let metric = fold.metric()?;
-        let remains = Remains { resource: labels(&fold.resource), attrs: labels(&fold.attrs) };
-        let Some(tenant) =
-            tenant.filter(|&own| self.quotas.fits(own, Class::Fold, fold.cost.into()).is_ok())
-        else {
-            let series = remains.intern(metric, store);
-            self.farewells.extend(fold.is_emitting.then(|| (series, fold.total.zero())));
+        let method = METHODS.into_iter().find(|method| method.word() == stored.method)?;
+        let metric = stored.metric()?;
+        let labels =
+            FoldLabels { resource: labels(&stored.resource), attrs: labels(&stored.attrs) };
+        let has_room =
+            |&tenant: &u32| self.quotas.check_room(tenant, Pool::Fold, stored.cost.into()).is_ok();
+        let Some(tenant) = tenant.filter(has_room) else {
+            let series = labels.intern(metric, store);
+            if stored.is_emitting {
+                self.abandoned_folds.push(AbandonedFold { series, zero: stored.total.zero() });
+            }
             return None;
         };
-        let place = (remains.key(&metric, &self.config, self.folds.fingerprints), remains);
-        let stored::Fold { cost, is_gauge, .. } = *fold;
-        let seeker =
-            Seeker { series: SeriesId::PENDING, cost, method, is_gauge, zero: fold.total.clone() };
-        let level = (fold.level as usize).min(self.config.last_level());
-        let tier =
-            self.folds.tier(fold.tier, tenant, (level, Name::of(&metric).form), &mut self.quotas);
-        let index = self.folds.open(tier, place, metric, &seeker, &mut self.quotas, store);
-        let own = &mut self.folds.all[index as usize];
-        (own.start, own.newest, own.is_emitting) =
-            (Timestamp(fold.start), Timestamp(fold.newest), fold.is_emitting);
+        let key = labels.key(&metric, &self.config, self.folds.fingerprints);
+        let request = FoldRequest {
+            series: SeriesId::PENDING,
+            cost: stored.cost,
+            method,
+            is_forced_gauge: stored.is_forced_gauge,
+            initial_total: stored.total.clone(),
+        };
+        let level = (stored.level as usize).min(self.config.last_level());
+        let Self { folds, quotas, .. } = self;
+        let set =
+            folds.find_or_create_set(stored.set_key, tenant, level, Shape::of(&metric), quotas);
+        let target = FoldTarget { key, labels };
+        let index = folds.find_or_create(set, target, metric, &request, quotas, store);
+        let fold = &mut folds.all[index as usize];
+        fold.start = Timestamp(stored.start);
+        fold.newest = Timestamp(stored.newest);
+        fold.is_emitting = stored.is_emitting;
         Some(index)
     }
 
-    /// Ends the folds that an earlier process had, and this one has not taken up.
-    pub(super) fn bid_farewell(&mut self, out: &mut Batch) {
-        // Straight after their last points, since the same series may come from another budget.
-        let time = self.began.unwrap_or_default() + 2 * MILLISECOND;
-        for (series, shape) in std::mem::take(&mut self.farewells) {
-            shape.push(Point::stale(series, time), out);
+    /// Puts a stored member back in its `fold`, which is `None` if the fold was not restored.
+    fn restore_member(&mut self, stored: stored::Member, fold: Option<u32>, downtime: Duration) {
+        let Some(fold) = fold else {
+            // The last sample is kept so that, if the series is folded again, its increase since
+            // that sample counts.
+            let last = LastSample::of(&stored.counter);
+            let ended = EndedSeries { time: Timestamp(0), last, was_folded: false };
+            self.recently_ended.add(stored.fingerprint, ended);
+            return;
+        };
+        self.add_member(Member {
+            fingerprint: stored.fingerprint,
+            identity: SeriesId::PENDING,
+            histogram: stored.histogram,
+            counter: stored.counter,
+            // The time for which gpupipe was stopped does not count toward the series' expiry.
+            seen_at: Timestamp(stored.seen_at) + downtime,
+            fold,
+            stats: StatsId::NONE,
+            is_delta: stored.is_delta,
+            health_signal: HealthSignal::No,
+        });
+    }
+
+    /// Sends a stale marker for each of the previous process's folds that was not restored, and
+    /// returns the number of markers.
+    pub(super) fn end_abandoned_folds(&mut self, out: &mut Batch) -> usize {
+        // The markers come straight after the folds' last points. An upstream budget may send the
+        // same series, and a later marker would put its points out of order.
+        let time = self.watched_since.unwrap_or_default() + 2 * MILLISECOND;
+        let points_before = out.len();
+        for fold in std::mem::take(&mut self.abandoned_folds) {
+            fold.zero.push(Point::stale(fold.series, time), out);
         }
+        out.len() - points_before
     }
 }

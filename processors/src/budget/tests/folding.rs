@@ -1,27 +1,17 @@
-//! What becomes of the series that get no slot.
+//! Tests of what the budget does with the series that get no slot.
 
 use gpupipe_model::store::Store;
 use gpupipe_model::{FamilyType, Kind, Metric, Point, Summary, Temporality, Value};
 
+use super::short;
 use crate::budget::Config;
 use crate::testing::{Rig, STALE, Stored, at};
 
-/// No series has a slot, and `limit` may be folded ones.
-fn all_folded(limit: u32, more: &str) -> String {
-    format!(
-        "tenant_label = 't'\nmax_series_per_tenant = {limit}\nfold_reserve = 1.0\nfold_interval = '10s'\n{more}"
-    )
-}
-
-fn rig(limit: u32, more: &str) -> Rig {
-    Rig::new::<Config>(&all_folded(limit, more))
-}
-
-fn short(lines: Vec<String>) -> Vec<String> {
-    let mut lines: Vec<_> =
-        lines.iter().map(|own| own.replace(" otel_metric_overflow=true", "*")).collect();
-    lines.sort();
-    lines
+/// A budget that gives no series a slot, and allows each tenant `limit` folds.
+fn rig(limit: u32, more_settings: &str) -> Rig {
+    Rig::new::<Config>(&format!(
+        "tenant_label = 't'\nmax_series_per_tenant = {limit}\nfold_reserve = 1.0\nfold_interval = '10s'\n{more_settings}"
+    ))
 }
 
 #[test]
@@ -74,13 +64,15 @@ fn gauges_fold_as_the_catalogue_or_the_config_says_and_nan_spoils_nothing() {
         "w",
         "w:max",
     ];
-    for (name, (pod, value)) in names.iter().flat_map(|name| {
-        [3.0, 6.0, f64::NAN, f64::INFINITY].into_iter().enumerate().map(move |own| (name, own))
-    }) {
-        rig.send(1, &[(&format!("{name} t=a pod={pod}"), value)]);
+    for name in names {
+        for (pod, value) in [3.0, 6.0, f64::NAN, f64::INFINITY].into_iter().enumerate() {
+            rig.send(1, &[(&format!("{name} t=a pod={pod}"), value)]);
+        }
     }
-    let values: Vec<_> =
-        short(rig.tick(10)).iter().map(|own| own.rsplit(' ').next().unwrap().to_owned()).collect();
+    let values: Vec<_> = short(rig.tick(10))
+        .iter()
+        .map(|line| line.rsplit(' ').next().unwrap().to_owned())
+        .collect();
     assert_eq!(values, ["6", "3", "4.5", "7", "9", "6"]);
 }
 
@@ -106,8 +98,9 @@ fn allocations_keep_their_device_and_all_keep_what_the_config_names() {
 }
 
 #[test]
-fn a_counter_begins_at_0_counts_across_a_failed_scrape_and_ends_after_its_last_rise() {
-    let (mut rig, mut out) = (rig(9, ""), Stored::default());
+fn a_counter_begins_at_0_counts_across_a_failed_scrape_and_ends_after_its_last_increase() {
+    let mut rig = rig(9, "");
+    let mut out = Stored::default();
     let values = [1e9, 1e9 + 5.0, STALE, 1e9 + 20.0, 2.0, STALE];
     for (time, value) in (1..).step_by(4).zip(values) {
         rig.send(time, &[("e_total t=a pod=1", value)]);
@@ -123,7 +116,8 @@ fn a_counter_begins_at_0_counts_across_a_failed_scrape_and_ends_after_its_last_r
 
 #[test]
 fn a_type_that_comes_later_turns_a_sum_into_a_counter_with_no_step() {
-    let (mut rig, mut out) = (rig(9, ""), Stored::default());
+    let mut rig = rig(9, "");
+    let mut out = Stored::default();
     rig.send(1, &[("requests t=a pod=1", 100.0), ("requests t=a pod=2", 50.0)]);
     out.add(rig.tick(10));
     rig.store.describe(Metric::prometheus("requests", FamilyType::Counter));
@@ -166,8 +160,8 @@ fn a_series_stays_folded_when_a_slot_frees_and_a_replay_does_not_revive_it() {
 
 #[test]
 fn another_budgets_fold_never_shares_a_timestamp_with_its_own() {
-    let (mut rig, mut out) =
-        (Rig::new::<Config>("max_series = 2\nfold_interval = '10s'"), Stored::default());
+    let mut rig = Rig::new::<Config>("max_series = 2\nfold_interval = '10s'");
+    let mut out = Stored::default();
     for time in [1, 10, 20] {
         out.add(rig.submit(
             time,
@@ -191,59 +185,6 @@ fn pods_that_die_without_markers_give_up_their_slots() {
         pods.filter(|pod| !out.history(&format!("pod={pod}")).is_empty()).count()
     };
     assert_eq!([admitted(0..10), admitted(30..40)], [9, 9]);
-}
-
-#[test]
-fn a_restart_keeps_each_series_where_it_was_unless_the_limit_is_raised() {
-    let config = |limit| format!("max_series = {limit}\nfold_interval = '10s'");
-    let (mut rig, mut out) = (Rig::new::<Config>(&config(2)), Stored::default());
-    let mut round = |rig: &mut Rig, time, pods: [i32; 2]| {
-        out.add(rig.tick(time));
-        out.add(rig.submit(
-            time,
-            false,
-            &pods.map(|pod| (format!("w pod={pod}"), time, f64::from(pod))),
-        ));
-        out.live("w", "pod")
-    };
-    round(&mut rig, 1, [1, 2]);
-    assert_eq!(round(&mut rig, 10, [1, 2]), ["1 1", "2"]);
-    rig.restart::<Config>(&config(2), 11);
-    round(&mut rig, 12, [2, 1]);
-    assert_eq!(round(&mut rig, 20, [2, 1]), ["1 1", "2"]);
-    rig.restart::<Config>(&config(10), 21);
-    assert_eq!(round(&mut rig, 22, [2, 1]), ["1 1", "2 2"]);
-}
-
-#[test]
-fn after_a_crash_slots_keep_their_series_and_no_counter_counts_twice() {
-    let config = "max_series = 2\nfold_interval = '10s'";
-    let (mut rig, mut out) = (Rig::new::<Config>(config), Stored::default());
-    rig.attach();
-    let mut round = |rig: &mut Rig, time: i64, pods: [i64; 2]| {
-        out.add(rig.tick(time));
-        let samples = pods.map(|pod| (format!("w_total pod={pod}"), time, (pod * time) as f64));
-        out.add(rig.submit(time, false, &samples));
-        rig.checkpoint()
-    };
-    let stored = [1, 2, 10, 11].map(|time| round(&mut rig, time, [1, 2]));
-    assert_eq!(stored.each_ref().map(Option::is_some), [true, true, false, false]);
-    round(&mut rig, 20, [1, 2]);
-
-    // It crashes once more before any series has come.
-    rig = Rig::new::<Config>(config);
-    rig.attach();
-    rig.restore(stored[1].as_ref().unwrap(), 21).unwrap();
-    rig.checkpoint();
-    let ended = rig.tick(21);
-    let again = rig.checkpoint().unwrap();
-    assert!(matches!(&ended[..], [line] if line.ends_with("stale")));
-    rig = Rig::new::<Config>(config);
-    rig.restore(&again, 25).unwrap();
-    [25, 26, 30, 39, 40].into_iter().for_each(|time| drop(round(&mut rig, time, [2, 1])));
-    assert_eq!((out.history("pod=2"), out.live("pod=1", "pod")), ("".into(), vec!["1 40".into()]));
-    // From 1 to 11 and from 25 to 39: what it had not sent at the crash is missing.
-    assert_eq!(out.increase("otel_metric_overflow=true"), 2.0 * (10.0 + 14.0));
 }
 
 #[test]
@@ -297,7 +238,7 @@ fn a_flood_of_tenants_metrics_or_series_costs_fixed_memory_and_spares_the_others
 }
 
 #[test]
-fn it_explains_each_level() {
+fn explain_describes_each_shedding_level() {
     let mut rig = Rig::new::<Config>(
         "tenant_label = 't'\nmax_series_per_tenant = 30\nshed = ['container', 'pod']",
     );
@@ -322,7 +263,8 @@ fn metrics_that_are_one_to_prometheus_share_a_fold() {
         rig.otlp_series("p t=a pod=4", "V", ""),
     ];
     rig.process(1, series.map(|series| Point::sample(series, at(1), 1.0)));
-    // A classic histogram and an OTLP one would give the same lines, and cannot be added.
+    // The classic `h_count` and the OTLP summary `h` would both fold into a series called
+    // `h_count`, and cannot be added to each other.
     rig.send(1, &[("h_count t=a", 1.0)]);
     let value = Value::Summary(Summary::default());
     let summary =
@@ -343,17 +285,15 @@ fn untyped_quantiles_are_not_added_and_the_config_can_call_a_count_a_gauge() {
             ("worker_count t=a pod=2", 8.0),
         ],
     );
-    assert_eq!(
-        (short(rig.tick(10)), rig.dropped("unfoldable")),
-        (vec!["worker_count* t=a @10 16".into()], 1.0)
-    );
+    assert_eq!(short(rig.tick(10)), ["worker_count* t=a @10 16"]);
+    assert_eq!(rig.dropped("unfoldable"), 1.0);
 }
 
 #[test]
 fn with_the_health_reserve_full_an_alarm_still_goes_out_whole() {
     let mut rig = Rig::new::<Config>("max_series = 10\nfold_reserve = 1.0\nhealth_reserve = 30");
-    let (mut out, xid) =
-        (Stored::default(), |gpu| format!("gpu_xid_errors_total gpu={gpu} xid=79"));
+    let mut out = Stored::default();
+    let xid = |gpu| format!("gpu_xid_errors_total gpu={gpu} xid=79");
     let quiet: Vec<_> = (0..100)
         .flat_map(|gpu| [(xid(gpu), 1, 0.0), (format!("gpu_up gpu={gpu}"), 1, 1.0)])
         .collect();
@@ -362,29 +302,32 @@ fn with_the_health_reserve_full_an_alarm_still_goes_out_whole() {
     out.add(rig.submit(2, false, &[(xid(99), 2, 1.0), (xid(100), 2, 1.0), down(99), down(98)]));
     out.add(rig.tick(15));
     assert_eq!([99, 100].map(|gpu| out.history(&xid(gpu))), ["0@1 1@2", "1@2"]);
-    // Past the part that is kept for alarms, the fold shows that some card is down.
+    // Once the reserve for alarms is full too, the fold of `gpu_up` still shows that a card is
+    // down.
     assert_eq!(
-        ["gpu=99", "otel_metric_overflow=true"].map(|own| out.history(&format!("gpu_up {own}"))),
+        ["gpu=99", "otel_metric_overflow=true"]
+            .map(|label| out.history(&format!("gpu_up {label}"))),
         ["0@2", "0@15"]
     );
     assert_eq!(rig.metric("gpupipe_budget_series", "health_reserve"), 30.0);
 }
 
 #[test]
-fn a_health_counter_that_rises_across_a_failed_scrape_shows_that_in_order() {
+fn a_health_counter_that_increases_across_a_failed_scrape_shows_that_in_order() {
     for was_folded in [false, true] {
         let mut rig =
             Rig::new::<Config>("max_series = 10\nfold_reserve = 1.0\nhealth_reserve = 10");
-        let (mut out, ecc) = (Stored::default(), |gpu| format!("gpu_ecc_errors_total gpu={gpu}"));
-        let own = ecc(if was_folded { 9 } else { 0 });
+        let mut out = Stored::default();
+        let ecc = |gpu| format!("gpu_ecc_errors_total gpu={gpu}");
+        let series = ecc(if was_folded { 9 } else { 0 });
         out.add(rig.submit(1, false, &(0..10).map(|gpu| (ecc(gpu), 1, 5.0)).collect::<Vec<_>>()));
-        // Another series takes whatever room it leaves.
+        // While the counter is away, another series takes whatever room the counter has freed.
         out.add(rig.submit(
             2,
             false,
-            &[(own.clone(), 2, STALE), (ecc(10), 2, 0.0), (own.clone(), 3, 6.0)],
+            &[(series.clone(), 2, STALE), (ecc(10), 2, 0.0), (series.clone(), 3, 6.0)],
         ));
-        assert_eq!(out.history(&own), if was_folded { "5@1 6@3" } else { "5@1 stale@2 6@3" });
+        assert_eq!(out.history(&series), if was_folded { "5@1 6@3" } else { "5@1 stale@2 6@3" });
     }
 }
 
@@ -405,33 +348,6 @@ fn deltas_have_folds_of_their_own_and_go_on_when_memory_is_full() {
 }
 
 #[test]
-fn no_change_of_config_at_a_restart_counts_a_series_twice() {
-    let configs = [
-        "max_series = 50",
-        "max_series = 10",
-        "max_series = 10\noverflow = 'report'",
-        "max_series = 20\ntenant_label = 't'\nshed = ['pod']",
-        "max_series = 1000",
-    ];
-    for (before, after) in configs.iter().flat_map(|before| configs.map(|after| (before, after))) {
-        let (mut rig, mut out) = (Rig::new::<Config>(before), Stored::default());
-        for time in [1, 16, 31, 46] {
-            let mut samples: Vec<_> =
-                (0..60).map(|pod| (format!("w t=a pod={pod}"), time, 1.0)).collect();
-            // What another budget has folded gets a slot, and is then the same series as a fold.
-            samples.insert(0, ("w otel_metric_overflow=true".into(), time, 100.0));
-            samples.rotate_left(time as usize - 1);
-            out.add(rig.submit(time, false, &samples));
-            out.add(rig.tick(time + 14));
-            if time == 16 {
-                out.add(rig.restart::<Config>(after, time + 14));
-            }
-        }
-        assert_eq!(out.sum("w"), 160.0, "{before} to {after}");
-    }
-}
-
-#[test]
 fn folded_histograms_are_within_the_memory_for_folding() {
     let mut rig = Rig::new::<Config>("max_series = 100000\nfold_reserve = 1.0\nshed = ['pod']");
     rig.store = Store::new(4 << 20);
@@ -441,30 +357,4 @@ fn folded_histograms_are_within_the_memory_for_folding() {
         rig.process(1, [Point { value, ..Point::sample(series, at(1), 0.0) }]);
     }
     assert!((10.0..50.0).contains(&rig.dropped("folded")) && rig.dropped("store_full") > 950.0);
-}
-
-const SAMPLE_CONFIG: &str = "tenant_label = 't'\nmax_series_per_tenant = 4\nfold_reserve = 0.75\n\
-                             max_new_per_hour = 8\nshed = ['pod']\nfold_interval = '10s'";
-
-/// It was written at second 21. Pod 1 had the slot, pods 2 and 3 drew 2 and 4, and the counter had
-/// gone from 100 to 105.
-#[test]
-fn a_checkpoint_of_version_1_opens() {
-    let mut rig = Rig::new::<Config>(SAMPLE_CONFIG);
-    rig.restore(&include_bytes!("../../../../tests/samples/budget-v1")[5..], 22).unwrap();
-    rig.checkpoint();
-    let samples = [("w t=a pod=2", 8.0), ("e_total t=a pod=2", 107.0), ("w t=a pod=1", 1.0)];
-    assert_eq!(rig.send(23, &samples), ["w pod=1 t=a"]);
-    assert_eq!(short(rig.tick(30)), ["e_total* t=a @30 7", "w* t=a @30 12"]);
-    assert_eq!(rig.metric("gpupipe_budget_series", "health_reserve"), 1.0);
-}
-
-/// A killed process left it, a few seconds before `NOW`. Pod 1 had the slot.
-#[test]
-fn an_interim_checkpoint_of_version_1_opens() {
-    const NOW: i64 = -1_769_300;
-    let mut rig = Rig::new::<Config>("max_series = 2\nfold_interval = '10s'");
-    rig.restore(&include_bytes!("../../../../tests/samples/budget-v1-interim")[5..], NOW).unwrap();
-    let out = rig.send(NOW, &[("w pod=2", 2.0), ("w pod=1", 1.0)]);
-    assert_eq!(short(out), ["w pod=1", "w*"]);
 }

@@ -1,99 +1,164 @@
-//! Generated streams, with a budget and with none: floods, churn, failed scrapes, resets, repeats,
-//! disorder, histograms of both kinds, a store that forgets, and restarts.
+//! Compares what a backend stores with and without a budget, over generated input. The input has
+//! floods, churn, failed scrapes, counter resets, repeats, disorder, both kinds of histogram, a
+//! store that forgets series, and restarts.
 
 use std::collections::BTreeSet;
 
-use gpupipe_model::{Histogram, Kind, Point, Stats, Temporality, Value};
+use gpupipe_model::{Batch, Histogram, Kind, Point, Stats, Temporality, Value};
 use proptest::prelude::*;
 
 use crate::budget::Config;
 use crate::testing::{Rig, STALE, Stored, at};
 
-const ROUNDS: i64 = 12;
+/// The number of scrapes in a run. They are ten seconds apart.
+const SCRAPES: i64 = 12;
 const TENANTS: [&str; 3] = ["a", "b", "quiet"];
-/// A gauge, a counter, a classic histogram, an OTLP one of four series, a bucket that only some pods
-/// have, and a delta.
-const LINES: [&str; 9] = [
-    "w",
-    "e_total",
-    "h_bucket le=1",
-    "h_bucket le=+Inf",
-    "h_count",
-    "h_sum",
-    "o",
-    "h_bucket le=5",
-    "d",
-];
-/// So many series does a tenant need for its totals.
-const TOTALS: u32 = 12;
+const GAUGE: &str = "w";
+const COUNTER: &str = "e_total";
+const CLASSIC_HISTOGRAM: [&str; 4] = ["h_bucket le=1", "h_bucket le=+Inf", "h_count", "h_sum"];
+/// A bucket of the classic histogram that only the pods on GPU 2 have.
+const EXTRA_BUCKET: &str = "h_bucket le=5";
+/// An OTLP histogram, which is four series in Prometheus.
+const OTLP_HISTOGRAM: &str = "o";
+const DELTA: &str = "d";
+/// The number of series that a tenant needs to have a total of every metric.
+const SERIES_FOR_TOTALS: u32 = 12;
+
+/// What happens to a pod in one scrape.
+#[derive(Clone, Debug)]
+struct Step {
+    increase: u32,
+    is_reset: bool,
+    is_failed: bool,
+}
 
 #[derive(Clone, Debug)]
 struct Pod {
-    tenant: usize,
+    tenant: &'static str,
     gpu: u8,
-    born: i64,
-    /// For each round of its life: its rise, and on 0 a reset, on 1 a failed scrape.
-    steps: Vec<(u32, u8)>,
+    first_scrape: i64,
+    /// One step for each scrape of the pod's life. The scrape after those ends the pod's series.
+    steps: Vec<Step>,
 }
 
-fn pod() -> impl Strategy<Value = Pod> {
-    (
-        0..2usize,
-        0..3u8,
-        0..ROUNDS - 2,
-        prop::collection::vec((1..20u32, 0..10u8), 1..ROUNDS as usize),
+impl Pod {
+    /// The value of all of the pod's series, `age` scrapes after its first.
+    fn value(&self, age: usize) -> f64 {
+        let mut value = 1000;
+        for step in self.steps.iter().take(age + 1) {
+            if step.is_reset && step.increase < value {
+                value = 0;
+            }
+            value += step.increase;
+        }
+        value.into()
+    }
+}
+
+/// True in one of `n` cases.
+fn one_in(n: u8) -> impl Strategy<Value = bool> {
+    (0..n).prop_map(|number| number == 0)
+}
+
+fn any_pod() -> impl Strategy<Value = Pod> {
+    let step = (1..20u32, 0..10u8).prop_map(|(increase, event)| Step {
+        increase,
+        is_reset: event == 0,
+        is_failed: event == 1,
+    });
+    let steps = prop::collection::vec(step, 1..SCRAPES as usize);
+    (0..2usize, 0..3u8, 0..SCRAPES - 2, steps).prop_map(|(tenant, gpu, first_scrape, steps)| Pod {
+        tenant: TENANTS[tenant],
+        gpu,
+        first_scrape,
+        steps,
+    })
+}
+
+/// How one scrape reaches the budget, and what happens around it.
+#[derive(Debug)]
+struct Delivery {
+    shuffle_seed: u64,
+    /// The number of requests that the scrape's samples are split into.
+    requests: usize,
+    repeats_previous_scrape: bool,
+    /// Whether the store forgets every series that it may, after each request.
+    sweeps_store: bool,
+    restarts: bool,
+}
+
+fn any_delivery() -> impl Strategy<Value = Delivery> {
+    (any::<u64>(), 1..4usize, one_in(4), one_in(4), one_in(12)).prop_map(
+        |(shuffle_seed, requests, repeats_previous_scrape, sweeps_store, restarts)| Delivery {
+            shuffle_seed,
+            requests,
+            repeats_previous_scrape,
+            sweeps_store,
+            restarts,
+        },
     )
-        .prop_map(|(tenant, gpu, born, steps)| Pod { tenant, gpu, born, steps })
 }
 
-/// A line of a pod, with its time and value.
-type Sample = (String, i64, f64);
+struct Sample {
+    series: String,
+    time: i64,
+    value: f64,
+}
 
-fn round(pods: &[Pod], round: i64) -> Vec<Sample> {
+/// The samples and stale markers of all pods in the scrape with this number.
+fn scrape(pods: &[Pod], number: i64) -> Vec<Sample> {
     let mut samples = Vec::new();
-    for (nth, Pod { tenant, gpu, born, steps }) in pods.iter().enumerate() {
-        let Some(age) = usize::try_from(round - born).ok().filter(|&age| age <= steps.len()) else {
+    for (index, pod) in pods.iter().enumerate() {
+        let Ok(age) = usize::try_from(number - pod.first_scrape) else { continue };
+        if age > pod.steps.len() {
             continue;
-        };
-        let count = steps.iter().take(age + 1).fold(1000, |sum, &(rise, event)| {
-            if event == 0 && rise < sum { rise } else { sum + rise }
-        });
-        let is_up = steps.get(age).is_some_and(|&(_, event)| event != 1 || age == 0);
-        // What an OTLP histogram gains across a marker is not kept, so it has no failed scrapes.
-        let lines = LINES.iter().filter(|&&line| line != "o" || is_up || age == steps.len());
-        let lines = lines.filter(|&&line| line != "h_bucket le=5" || *gpu == 2);
-        samples.extend(lines.map(|line| {
-            let series = format!("{line} t={} gpu={gpu} pod={nth}", TENANTS[*tenant]);
-            (series, round * 10 + 1, if is_up { count.into() } else { STALE })
-        }));
+        }
+        let has_ended = age == pod.steps.len();
+        let has_failed = !has_ended && age > 0 && pod.steps[age].is_failed;
+        let value = if has_ended || has_failed { STALE } else { pod.value(age) };
+
+        let mut metrics = vec![GAUGE, COUNTER, DELTA];
+        metrics.extend(CLASSIC_HISTOGRAM);
+        if pod.gpu == 2 {
+            metrics.push(EXTRA_BUCKET);
+        }
+        // The budget loses what an OTLP histogram gains across a stale marker, so a failed scrape
+        // leaves this histogram out, and does not mark it stale.
+        if !has_failed {
+            metrics.push(OTLP_HISTOGRAM);
+        }
+        for metric in metrics {
+            let series = format!("{metric} t={} gpu={} pod={index}", pod.tenant, pod.gpu);
+            samples.push(Sample { series, time: number * 10 + 1, value });
+        }
     }
     samples
 }
 
-/// Returns what went in, and what came out.
-fn send(rig: &mut Rig, now: i64, samples: &[Sample]) -> [Vec<String>; 2] {
-    let mut batch = gpupipe_model::Batch::default();
-    for (series, time, value) in samples {
-        if series.starts_with("o ") {
+fn to_batch(rig: &mut Rig, samples: &[Sample]) -> Batch {
+    let mut batch = Batch::default();
+    for &Sample { ref series, time, value } in samples {
+        let (name, _) = series.split_once(' ').unwrap();
+        if name == OTLP_HISTOGRAM {
             let series = rig.series_of(series, Kind::Histogram(Temporality::CUMULATIVE));
-            let counts = [*value as u64; 2];
+            let counts = [value as u64; 2];
             let stats =
                 Stats { count: counts[0] * 2, sum: Some(counts[0] as f64), ..Stats::default() };
             let histogram = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &counts });
-            batch.push(Point { value: histogram, ..Point::sample(series, at(*time), *value) });
-        } else if series.starts_with("d ") {
+            batch.push(Point { value: histogram, ..Point::sample(series, at(time), value) });
+        } else if name == DELTA {
             let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
-            batch.push(Point::sample(rig.series_of(series, kind), at(*time), *value));
+            batch.push(Point::sample(rig.series_of(series, kind), at(time), value));
         } else {
-            batch.push(Point::sample(rig.series(series), at(*time), *value));
+            batch.push(Point::sample(rig.series(series), at(time), value));
         }
     }
-    let out = rig.process(now, batch.iter());
-    [rig.lines(&batch), rig.lines(&out)]
+    batch
 }
 
-/// As a backend does, leaves out what is not newer than its series' last point.
-fn store(backend: &mut Stored, lines: Vec<String>) {
+/// Stores the points that are newer than their series' last point, and ignores the rest, as a
+/// backend does.
+fn store_newer(backend: &mut Stored, lines: Vec<String>) {
     for line in lines {
         let (series, point) = line.rsplit_once(" @").unwrap();
         let time: f64 = point.split_once(' ').unwrap().0.parse().unwrap();
@@ -103,85 +168,116 @@ fn store(backend: &mut Stored, lines: Vec<String>) {
     }
 }
 
+/// The labels of the live series that match `selector`, leaving out the folds.
+fn admitted_pods(backend: &Stored, selector: &str) -> BTreeSet<String> {
+    let mut pods = BTreeSet::new();
+    for line in backend.live(selector, "t gpu pod otel_metric_overflow") {
+        let (labels, _value) = line.rsplit_once(' ').unwrap();
+        if !labels.ends_with("true") {
+            pods.insert(labels.to_owned());
+        }
+    }
+    pods
+}
+
+fn sum_of_deltas(backend: &Stored) -> f64 {
+    backend.select(DELTA).flat_map(|(_, points)| points).filter_map(|&(_, value)| value).sum()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases / 4, ..Default::default() })]
 
-    /// `events` say, for each round: where its samples are cut into requests, and whether an earlier
-    /// round comes again, the store forgets all that it may, and the process restarts.
     #[test]
     fn limits_hold_totals_stay_right_and_a_quiet_tenant_is_untouched(
-        mut pods in prop::collection::vec(pod(), 1..25),
-        (limit, reserve) in prop_oneof![(60..120u32, 30..60u32), (120..140u32, 10..11u32)],
-        is_tight in any::<bool>(),
+        mut pods in prop::collection::vec(any_pod(), 1..25),
+        (limit, reserve_percent) in prop_oneof![(60..120u32, 30..60u32), (120..140u32, 10..11u32)],
+        is_total_tight in any::<bool>(),
         shed in prop::sample::select(vec!["[]", "['pod']", "['gpu', 'pod']"]),
         churn in prop::option::of(50..200u32),
-        events in prop::collection::vec((any::<u64>(), 1..4usize, 0..4u8, 0..4u8, 0..12u8), ROUNDS as usize),
+        deliveries in prop::collection::vec(any_delivery(), SCRAPES as usize),
     ) {
-        pods.insert(0, Pod { tenant: 2, gpu: 0, born: 5, steps: vec![(3, 9); 5] });
-        // When the overall limit binds, its reserve may be too small for every tenant's totals.
-        let total = if is_tight { limit * 5 / 4 } else { limit * 3 };
-        let has_totals = total * reserve >= 300 * TOTALS;
+        let steady = Step { increase: 3, is_reset: false, is_failed: false };
+        pods.insert(0, Pod { tenant: "quiet", gpu: 0, first_scrape: 5, steps: vec![steady; 5] });
+        let total = if is_total_tight { limit * 5 / 4 } else { limit * 3 };
+        // A tight `max_series` may have too small a fold reserve for all three tenants' totals.
+        let has_totals = total * reserve_percent >= 100 * 3 * SERIES_FOR_TOTALS;
         let config = format!(
             "tenant_label = 't'\nmax_series_per_tenant = {limit}\nmax_series = {total}\nshed = {shed}\n\
-             fold_reserve = 0.{reserve}\nfold_interval = '10s'\n{}",
+             fold_reserve = 0.{reserve_percent}\nfold_interval = '10s'\n{}",
             churn.map_or(String::new(), |churn| format!("max_new_per_hour = {churn}")),
         );
         let mut rig = Rig::new::<Config>(&config);
-        let (mut with, mut without) = (Stored::default(), Stored::default());
-        let check_limits = |with: &Stored| {
-            assert!(with.0.values().filter(|points| points.last().unwrap().1.is_some()).count() <= total as usize);
+        let mut with_budget = Stored::default();
+        let mut without_budget = Stored::default();
+        let check_limits = |backend: &Stored| {
+            let live = backend.0.values().filter(|points| points.last().unwrap().1.is_some());
+            assert!(live.count() <= total as usize);
             for tenant in TENANTS {
                 let selector = format!("t={tenant}");
-                assert!(with.live(&selector, "t").len() <= limit as usize, "{tenant} is over");
-                let ever = with.select(&selector).count() as u32;
-                assert!(churn.is_none_or(|churn| ever <= churn + TOTALS), "{tenant} has had {ever}");
+                assert!(backend.live(&selector, "t").len() <= limit as usize, "{tenant} is over");
+                let ever = backend.select(&selector).count() as u32;
+                assert!(churn.is_none_or(|churn| ever <= churn + SERIES_FOR_TOTALS), "{tenant} has had {ever}");
             }
         };
-        for (nth, (seed, requests, repeat, forget, restart)) in (0..).zip(events) {
-            let (now, mut samples) = (nth * 10 + 1, round(&pods, nth));
-            let hasher = ahash::RandomState::with_seeds(seed, 1, 2, 3);
-            samples.sort_by_key(|sample| hasher.hash_one(&sample.0));
-            let again = if repeat == 0 { round(&pods, nth - 1) } else { Vec::new() };
-            let requests = samples.chunks(samples.len() / requests + 1).map(|own| (own, false));
-            for (request, is_repeat) in requests.chain([(&again[..], true)]) {
-                let [sent, passed] = send(&mut rig, now, request);
-                store(&mut without, sent);
-                if is_repeat { store(&mut with, passed) } else { with.add(passed) }
-                check_limits(&with);
-                if forget == 0 {
+
+        for (number, delivery) in (0..).zip(deliveries) {
+            let now = number * 10 + 1;
+            let mut send = |samples: &[Sample], is_repeat: bool| {
+                let input = to_batch(&mut rig, samples);
+                let output = rig.process(now, input.iter());
+                store_newer(&mut without_budget, rig.lines(&input));
+                if is_repeat {
+                    store_newer(&mut with_budget, rig.lines(&output));
+                } else {
+                    with_budget.add(rig.lines(&output));
+                }
+                check_limits(&with_budget);
+                if delivery.sweeps_store {
                     rig.sweep();
                 }
+            };
+            let mut samples = scrape(&pods, number);
+            let hasher = ahash::RandomState::with_seeds(delivery.shuffle_seed, 1, 2, 3);
+            samples.sort_by_key(|sample| hasher.hash_one(&sample.series));
+            for request in samples.chunks(samples.len() / delivery.requests + 1) {
+                send(request, false);
             }
-            if restart == 0 {
-                with.add(rig.restart::<Config>(&config, now + 1));
-                with.add(rig.tick(now + 2));
+            let repeated =
+                if delivery.repeats_previous_scrape { scrape(&pods, number - 1) } else { Vec::new() };
+            send(&repeated, true);
+
+            if delivery.restarts {
+                with_budget.add(rig.restart::<Config>(&config, now + 1));
+                with_budget.add(rig.tick(now + 2));
             }
             for line in rig.tick(now + 9) {
-                with.add(vec![line]);
-                check_limits(&with);
+                with_budget.add(vec![line]);
+                check_limits(&with_budget);
             }
-            for tenant in TENANTS.iter().filter(|_| has_totals) {
-                let selector = format!("w t={tenant}");
-                prop_assert_eq!(with.sum(&selector), without.sum(&selector), "round {}", nth);
+            if has_totals {
+                for tenant in TENANTS {
+                    let selector = format!("{GAUGE} t={tenant}");
+                    prop_assert_eq!(with_budget.sum(&selector), without_budget.sum(&selector), "scrape {}", number);
+                }
+                // A classic histogram is admitted whole or folded whole, so all of its series are
+                // admitted for the same pods.
+                for series in CLASSIC_HISTOGRAM {
+                    prop_assert_eq!(admitted_pods(&with_budget, series), admitted_pods(&with_budget, "h_count"));
+                }
             }
-            // A histogram is admitted whole, or folded whole.
-            let histograms = |line| with.live(line, "t gpu pod otel_metric_overflow").into_iter();
-            let owners = |line| histograms(line).map(|own| own.rsplit_once(' ').unwrap().0.to_owned());
-            let plain = |line| owners(line).filter(|own| !own.ends_with("true")).collect::<BTreeSet<_>>();
-            prop_assert!(!has_totals || LINES[2..6].iter().all(|line| plain(line) == plain("h_count")));
         }
-        with.add(rig.flush(ROUNDS * 10 + 5));
+        with_budget.add(rig.flush(SCRAPES * 10 + 5));
         if !has_totals {
             return Ok(());
         }
-        let deltas = |own: &Stored| own.select("d").flat_map(|(_, points)| points).filter_map(|point| point.1).sum::<f64>();
-        prop_assert_eq!(deltas(&with), deltas(&without));
-        for (tenant, line) in TENANTS.iter().flat_map(|tenant| {
-            LINES[1..6].iter().chain(&["o_count", "o_sum", "o_bucket le=1"]).map(move |line| (tenant, line))
-        }) {
-            let selector = format!("{line} t={tenant}");
-            prop_assert_eq!(with.increase(&selector), without.increase(&selector), "{}", selector);
+
+        prop_assert_eq!(sum_of_deltas(&with_budget), sum_of_deltas(&without_budget));
+        for tenant in TENANTS {
+            for counter in [COUNTER, "o_count", "o_sum", "o_bucket le=1"].iter().chain(&CLASSIC_HISTOGRAM) {
+                let selector = format!("{counter} t={tenant}");
+                prop_assert_eq!(with_budget.increase(&selector), without_budget.increase(&selector), "{}", selector);
+            }
         }
-        prop_assert!(is_tight || with.select("t=quiet").eq(without.select("t=quiet")));
+        prop_assert!(is_total_tight || with_budget.select("t=quiet").eq(without_budget.select("t=quiet")));
     }
 }
