@@ -1,7 +1,7 @@
 //! `gpupipe preview`: puts saved data through a config's processors, and reports what changes.
 //!
-//! Nothing is started: no listener, GPU, checkpoint or exporter. The store is never swept, since
-//! the report is about every series that there was.
+//! Nothing is started: no listener, GPU, checkpoint or exporter. The series store is never swept,
+//! since the report covers every series that there was.
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
@@ -11,14 +11,13 @@ use std::time::Duration;
 use clap::Args;
 use gpupipe_exporters::prometheus::TextRenderer;
 use gpupipe_model::store::Store;
-use gpupipe_terminal::Failure;
-use gpupipe_terminal::{counted, grouped, harmless_lines};
+use gpupipe_terminal::{Failure, counted, grouped, harmless_lines, print};
 
 use crate::config::{self, ConfigInput, ConfigLoader, OfflinePipeline, Stage};
 use crate::defaults::STORE_BYTES;
 use crate::input::{Progress, Stream};
 use crate::replay::Replay;
-use crate::report::{self, Findings, Report, Setup};
+use crate::report::{self, ConfigSummary, FleetOptions, InputSummary, Report};
 
 const DEFAULT_CONFIG: &str = "[processors.gpu_normalize]";
 
@@ -44,40 +43,50 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     max_series: Option<u64>,
     /// The time between one node's pages, if they have no timestamps
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = interval)]
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_interval)]
     interval: Duration,
     #[command(flatten)]
-    fleet: report::FleetOptions,
+    fleet: FleetOptions,
 }
 
-fn interval(text: &str) -> Result<Duration, &'static str> {
-    let parsed = humantime::parse_duration(text).ok();
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(1)..=Duration::from_secs(300);
-    parsed.filter(|own| allowed.contains(own)).ok_or("write a duration from 1s to 5m")
+    match humantime::parse_duration(text) {
+        Ok(interval) if allowed.contains(&interval) => Ok(interval),
+        _ => Err("write a duration from 1s to 5m"),
+    }
 }
 
-fn choose(options: &Options, load: ConfigLoader) -> Result<OfflinePipeline, Failure> {
+/// Loads the pipeline to preview: the one that `--pipeline` names, the config's only one, or `main`.
+fn choose_pipeline(options: &Options, load: ConfigLoader) -> Result<OfflinePipeline, Failure> {
     let Some(path) = &options.config else {
         let mut pipelines = load(ConfigInput::Text(DEFAULT_CONFIG)).map_err(Failure::Usage)?;
         return Ok(pipelines.remove(0));
     };
-    let pipelines = config::load_pipelines(load, path, options.pipeline.as_deref())?;
-    let is_alone = pipelines.len() == 1;
-    let choices = config::choices(&pipelines);
-    let found =
-        pipelines.into_iter().find(|pipeline| is_alone || pipeline.name.as_deref() == Some("main"));
-    let path = path.display();
-    found.ok_or_else(|| Failure::Usage(format!("error: {path} has several pipelines; {choices}")))
+    let mut pipelines = config::load_pipelines(load, path, options.pipeline.as_deref())?;
+    if pipelines.len() == 1 {
+        return Ok(pipelines.remove(0));
+    }
+    let main = pipelines.iter().position(|pipeline| pipeline.name.as_deref() == Some("main"));
+    let Some(main) = main else {
+        let choices = config::choices(&pipelines);
+        let path = path.display();
+        return Err(Failure::Usage(format!("error: {path} has several pipelines; {choices}")));
+    };
+    Ok(pipelines.remove(main))
 }
 
-fn samples(renderer: TextRenderer, has_history: bool, progress: &Progress) -> String {
-    let lost = renderer.unsupported();
-    if lost.total() > 0 {
-        let points = counted(lost.total(), "point");
-        progress.note(format_args!("left out {points} that text cannot carry: {}", lost.example()));
+/// The result of `--print`: the processors' output as Prometheus text. An input that spans time
+/// gives every sample, and an input of one moment gives each series' last value.
+fn render_samples(renderer: TextRenderer, has_history: bool, progress: &Progress) -> String {
+    let unsupported = renderer.unsupported();
+    if unsupported.total() > 0 {
+        let points = counted(unsupported.total(), "point");
+        let example = unsupported.example();
+        progress.note(format_args!("left out {points} that text cannot carry: {example}"));
     }
     let text = if has_history { renderer.history() } else { renderer.latest() };
-    // The format has no way to escape them, so only a terminal is spared the true bytes.
+    // Prometheus text cannot escape control characters, so they are replaced only for a terminal.
     if std::io::stdout().is_terminal() { harmless_lines(&text) } else { text }
 }
 
@@ -86,42 +95,43 @@ pub async fn run(options: Options, load: ConfigLoader) -> Result<(), Failure> {
     if options.inputs.iter().filter(|input| *input == "-").count() > 1 {
         return Err(Failure::Usage("error: standard input can be read only once".into()));
     }
-    let line = choose(&options, load)?;
-    let setup = Setup::of(&line, load);
-    let (mut chain, mut store) = (Stage::chain(line.stages), Store::new(STORE_BYTES));
+    let pipeline = choose_pipeline(&options, load)?;
+    let config = ConfigSummary::of(&pipeline);
+    let mut chain = Stage::chain(pipeline.stages);
+    let mut store = Store::new(STORE_BYTES);
     let progress = Progress::new(&options.inputs);
     let mut stream = Stream::open(&options.inputs, options.interval, &mut store, &progress).await?;
-    let mut replay = Replay {
-        renderer: options.print.then(TextRenderer::default),
-        registry: line.registry,
-        ..Replay::default()
-    };
+
+    let mut replay = Replay::new(pipeline.registry, options.print.then(TextRenderer::default));
     replay.run(&mut stream, &mut chain, &mut store, &progress)?;
-    progress.doing("adding up");
-    if replay.clock.ahead > 0 {
+    progress.set_activity("adding up");
+    if replay.clock.samples_ahead > 0 {
         progress.note(format_args!(
             "{} over 10 minutes ahead of the rest: taken to be from a wrong clock, so no window \
              was closed for them",
-            counted(replay.clock.ahead, "sample")
+            counted(replay.clock.samples_ahead, "sample")
         ));
     }
-    let text = match replay.renderer.take() {
-        Some(renderer) => samples(renderer, !replay.duration().is_zero(), &progress),
-        None => {
-            let skipped = progress.skipped();
-            let findings = Findings { setup, stream: &stream, replay: &replay, skipped };
-            let report = Report::new(findings, &options.fleet, &mut store);
-            if options.json { report.json()? } else { report.text() }
-        }
+
+    let text = if let Some(renderer) = replay.renderer.take() {
+        render_samples(renderer, !replay.duration().is_zero(), &progress)
+    } else {
+        let input = InputSummary::of(&stream, &replay, progress.skipped_lines(), &store);
+        let report = Report::new(input, &replay, &config, &options.fleet, load, &mut store);
+        if options.json { report.json()? } else { report::text(&report, &config) }
     };
+    // The progress bar must be cleared before the result is printed.
     drop(progress);
-    gpupipe_terminal::print(&text)?;
-    match options.max_series.filter(|&most| replay.after.peak > most) {
-        Some(most) => Err(Failure::Runtime(format!(
+    print(&text)?;
+
+    if let Some(max_series) = options.max_series
+        && replay.after.peak > max_series
+    {
+        return Err(Failure::Runtime(format!(
             "error: the result has {} series, and --max-series allows {}",
             grouped(replay.after.peak),
-            grouped(most)
-        ))),
-        None => Ok(()),
+            grouped(max_series)
+        )));
     }
+    Ok(())
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 
-/// What processors size their buffers by.
+/// The memory limit of the offline series store, by which processors size their buffers.
 pub(crate) const STORE_BYTES: usize = 2 << 30;
 
-/// The time of samples that have none: just after a full hour, so that they always fall into the
-/// same windows.
+/// The time given to samples that have no timestamp. It is one second after the last full hour, so
+/// that the samples fall into the same aggregation windows on every run.
 pub(crate) fn default_time() -> Timestamp {
-    const HOUR: u64 = 3_600_000_000_000;
-    Timestamp(Timestamp::now().0 / HOUR * HOUR) + Duration::from_secs(1)
+    const NANOS_PER_HOUR: u64 = 3_600_000_000_000;
+    Timestamp(Timestamp::now().0 / NANOS_PER_HOUR * NANOS_PER_HOUR) + Duration::from_secs(1)
 }

@@ -1,4 +1,4 @@
-//! Drives a chain as the engine does, with the data's time for a clock.
+//! Drives a chain of processors as the engine does, with the input's timestamps for a clock.
 
 use std::time::Duration;
 
@@ -10,80 +10,102 @@ use gpupipe_pipeline::engine::Chain;
 use gpupipe_pipeline::metrics::Registry;
 use gpupipe_terminal::Failure;
 
-use super::input::{Clock, Progress, Stream};
-use super::report::Overflows;
-use super::tally::Tally;
+use crate::input::{Clock, Progress, Stream};
+use crate::overflow::OverflowTotals;
+use crate::tracker::SeriesTracker;
 
-const SECOND: Duration = Duration::from_secs(1);
-/// How often to look for silent series, and to read what the budgets have refused.
-const SWEEP: Duration = Duration::from_secs(15);
+/// The shortest step between two ticks of the processors.
+const MIN_TICK_STEP: Duration = Duration::from_secs(1);
+/// How often silent series are ended, and the budgets' overflow counters are read.
+const SAMPLING_INTERVAL: Duration = Duration::from_secs(15);
 
+/// One run of the input through the processors, and what was observed.
 #[derive(Default)]
-pub(super) struct Replay {
-    pub before: Tally,
-    pub after: Tally,
+pub(crate) struct Replay {
+    /// The series that went into the processors.
+    pub before: SeriesTracker,
+    /// The series that came out of the processors.
+    pub after: SeriesTracker,
     pub clock: Clock,
+    /// Collects the processors' output, for `--print`.
     pub renderer: Option<TextRenderer>,
+    /// The registry that holds the processors' own metrics.
     pub registry: Registry,
-    pub overflows: Overflows,
-    pub swept: Timestamp,
+    pub overflows: OverflowTotals,
+    last_tick: Option<Timestamp>,
+    last_sweep: Timestamp,
 }
 
 impl Replay {
-    pub(super) fn run(
+    pub(crate) fn new(registry: Registry, renderer: Option<TextRenderer>) -> Self {
+        Self { registry, renderer, ..Self::default() }
+    }
+
+    /// Puts the whole stream through `chain`, and then flushes the processors.
+    pub(crate) fn run(
         &mut self,
         stream: &mut Stream,
         chain: &mut Chain,
         store: &mut Store,
         progress: &Progress,
     ) -> Result<(), Failure> {
-        let (mut due, mut ticked) = (Batch::default(), None);
         while let Some(mut slice) = stream.next(store, progress)? {
-            if self.clock.follow(&slice, stream) {
-                // Just short of the slice, whose time may be the very end of a window.
-                let until = slice.first - MILLISECOND;
-                let since = *ticked.get_or_insert(until - MILLISECOND);
-                while let Some(last) = ticked.filter(|&last| last < until) {
-                    // Ever longer steps, so that a gap of years takes no longer than one of hours.
-                    let time = (last + SECOND.max(last.since(since) / 4)).min(until);
-                    due.clear();
-                    chain.tick(&mut due, store, time);
-                    if time.since(self.swept) >= SWEEP {
-                        self.sweep(time);
-                    }
-                    self.collect(&due, store, time);
-                    ticked = Some(time);
-                }
+            if self.clock.advance(&slice, stream) {
+                // Ticks stop just short of the slice, whose time may be the very end of a window.
+                self.tick_until(slice.first - MILLISECOND, chain, store);
             }
             let now = self.clock.now(stream);
             self.before.add(&slice.batch, store, now);
             chain.process(&mut slice.batch, store, now);
-            self.collect(&slice.batch, store, now);
+            self.record_output(&slice.batch, store, now);
         }
         let now = self.clock.now(stream);
-        due.clear();
-        chain.flush(&mut due, store, now);
-        self.collect(&due, store, now);
+        let mut output = Batch::default();
+        chain.flush(&mut output, store, now);
+        self.record_output(&output, store, now);
         self.sweep(now);
         Ok(())
     }
 
-    /// Both ends at once, or a series could be live at only one of them.
+    /// Ticks the processors from the last tick up to `end`. The steps grow, so that a gap of years
+    /// in the input takes about as long as a gap of hours.
+    fn tick_until(&mut self, end: Timestamp, chain: &mut Chain, store: &mut Store) {
+        let start = self.last_tick.unwrap_or(end - MILLISECOND);
+        let mut time = start;
+        let mut output = Batch::default();
+        while time < end {
+            let step = MIN_TICK_STEP.max(time.since(start) / 4);
+            time = (time + step).min(end);
+            output.clear();
+            chain.tick(&mut output, store, time);
+            if time.since(self.last_sweep) >= SAMPLING_INTERVAL {
+                self.sweep(time);
+            }
+            self.record_output(&output, store, time);
+        }
+        self.last_tick = Some(time);
+    }
+
+    /// Ends silent series, and reads the overflow counters. Input and output are swept together, or
+    /// a series could be live on only one side.
     fn sweep(&mut self, now: Timestamp) {
-        self.swept = now;
+        self.last_sweep = now;
         self.before.sweep(now);
         self.after.sweep(now);
-        self.overflows.note(&self.registry.read());
+        self.overflows.update(&self.registry.read());
     }
 
-    fn collect(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {
+    fn record_output(&mut self, batch: &Batch, store: &mut Store, now: Timestamp) {
         self.after.add(batch, store, now);
-        self.renderer.iter_mut().for_each(|renderer| renderer.record(batch, store));
+        if let Some(renderer) = &mut self.renderer {
+            renderer.record(batch, store);
+        }
     }
 
-    /// The time from the first sample to the last. Zero if they are all of one moment.
-    pub(super) fn duration(&self) -> Duration {
-        let duration = self.clock.span.map_or(Duration::ZERO, |(start, end)| end.since(start));
-        if duration >= SECOND || self.before.has_history { duration } else { Duration::ZERO }
+    /// The time from the input's first sample to its last. Zero if all samples are of one moment.
+    pub(crate) fn duration(&self) -> Duration {
+        let duration = self.clock.elapsed();
+        let is_one_moment = duration < Duration::from_secs(1) && !self.before.has_history;
+        if is_one_moment { Duration::ZERO } else { duration }
     }
 }

@@ -1,7 +1,7 @@
-//! The data's own time, which is that of the newest sample that can be believed.
+//! The replay's clock, whose time is that of the newest sample with a plausible timestamp.
 //!
-//! A leap of over ten minutes is a gap in the input, or a sender whose clock is ahead. Only what
-//! comes next can tell which.
+//! A jump of over ten minutes is either a gap in the input, or a sender whose clock is ahead. The
+//! clock tells which from the slices that come after the jump.
 
 use std::time::Duration;
 
@@ -10,81 +10,129 @@ use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::time::MAX_AHEAD;
 
-use super::{Slice, Stream};
+use super::slice::Slice;
+use super::stream::Stream;
 
-/// For how many slices in a row one refusal stands, so that a flood is not judged anew for each.
-const REFUSAL_STANDS: u32 = 32;
+/// How many further slices a rejected jump applies to, so that the lookahead is not searched again
+/// for each slice in a long run from a wrong clock.
+const REJECTION_SLICES: u32 = 32;
 
 const DAY: Duration = Duration::from_hours(24);
 
+/// The times of the first and the newest sample that the clock accepted.
+#[derive(Clone, Copy)]
+struct Span {
+    start: Timestamp,
+    now: Timestamp,
+}
+
+/// A jump in time that was taken to come from a wrong clock.
+struct Rejection {
+    /// Slices at or after this time are rejected too.
+    time: Timestamp,
+    slices_left: u32,
+}
+
+/// Follows the timestamps of the input, and ignores those from a clock that is far ahead.
 #[derive(Default)]
 pub(crate) struct Clock {
-    /// The times of the first and the newest sample that was believed.
-    pub span: Option<(Timestamp, Timestamp)>,
-    /// The series that have had a sample since the last leap.
-    known: HashSet<SeriesId>,
-    /// The clock has moved on since the last leap, in short steps.
+    span: Option<Span>,
+    /// The series that have had a sample since the last jump.
+    recent_series: HashSet<SeriesId>,
+    /// Whether the clock has advanced by a short step since the last jump.
     is_steady: bool,
-    refused: Option<(Timestamp, u32)>,
-    /// The samples that were not believed.
-    pub ahead: u64,
+    rejection: Option<Rejection>,
+    /// How many samples were taken to come from a wrong clock.
+    pub samples_ahead: u64,
 }
 
 impl Clock {
-    /// The present. Before anything is believed, that is the time of what is about to come.
+    /// The current time. Until a slice has been accepted, it is the earliest time in the lookahead.
     pub(crate) fn now(&self, stream: &Stream) -> Timestamp {
-        let soonest = || stream.coming().map(|slice| slice.first).min();
-        self.span.map(|(_, now)| now).or_else(soonest).unwrap_or_default()
+        match self.span {
+            Some(span) => span.now,
+            None => stream.upcoming().map(|slice| slice.first).min().unwrap_or_default(),
+        }
     }
 
-    /// Moves on to `slice`, which has just been taken from `stream`. False if it is not believed.
-    pub(crate) fn follow(&mut self, slice: &Slice, stream: &Stream) -> bool {
-        if self.span.is_none_or(|(_, now)| slice.first > now + MAX_AHEAD) {
-            let stands = |&(time, left): &(Timestamp, u32)| left > 0 && slice.first >= time;
-            self.refused = match self.refused.filter(stands) {
-                Some((time, left)) => Some((time, left - 1)),
-                None => (!self.is_gap(slice, stream)).then_some((slice.first, REFUSAL_STANDS)),
-            };
-            if self.refused.is_some() {
-                self.ahead += slice.batch.len() as u64;
-                return false;
-            }
-            self.known.clear();
-            self.is_steady = false;
+    /// The time from the first accepted sample to the newest.
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.span.map_or(Duration::ZERO, |span| span.now.since(span.start))
+    }
+
+    /// Advances the clock to `slice`, which has just been taken from `stream`. Returns false, and
+    /// keeps the time, if the slice seems to come from a wrong clock.
+    pub(crate) fn advance(&mut self, slice: &Slice, stream: &Stream) -> bool {
+        if let Some(span) = self.span
+            && slice.first <= span.now + MAX_AHEAD
+        {
+            self.is_steady |= slice.first > span.now;
+        } else if self.rejects_jump(slice, stream) {
+            self.samples_ahead += slice.batch.len() as u64;
+            return false;
         } else {
-            self.is_steady |= self.span.is_some_and(|(_, now)| slice.first > now);
+            self.recent_series.clear();
+            self.is_steady = false;
         }
-        self.refused = None;
-        self.known.extend(slice.batch.series());
-        let (start, now) = self.span.unwrap_or((slice.first, slice.last));
-        self.span = Some((start, now.max(slice.last)));
+        self.rejection = None;
+        self.recent_series.extend(slice.batch.series());
+        let span = self.span.get_or_insert(Span { start: slice.first, now: slice.last });
+        span.now = span.now.max(slice.last);
         true
     }
 
+    /// Whether a jump to `slice` comes from a wrong clock. A recent rejection is reused.
+    fn rejects_jump(&mut self, slice: &Slice, stream: &Stream) -> bool {
+        if let Some(rejection) = &mut self.rejection
+            && rejection.slices_left > 0
+            && slice.first >= rejection.time
+        {
+            rejection.slices_left -= 1;
+            return true;
+        }
+        if self.is_gap(slice, stream) {
+            return false;
+        }
+        self.rejection = Some(Rejection { time: slice.first, slices_left: REJECTION_SLICES });
+        true
+    }
+
+    /// Whether a jump to `slice` is a real gap in the input, judging by the slices that follow.
     fn is_gap(&self, slice: &Slice, stream: &Stream) -> bool {
-        let floor = self.span.map_or(Timestamp(0), |(_, now)| now - MAX_AHEAD);
-        let is_old = |other: &&Slice| other.first >= floor && other.first + MAX_AHEAD < slice.first;
-        let size = |(slices, points), own: &Slice| (slices + 1, points + own.batch.len());
-        let all = || [slice].into_iter().chain(stream.coming());
-        let (old, whole) = (all().filter(is_old).fold((0, 0), size), all().fold((0, 0), size));
-        if 3 * old.0 >= whole.0 || 3 * old.1 >= whole.1 {
+        let earliest = self.span.map_or(Timestamp(0), |span| span.now - MAX_AHEAD);
+        let mut before_jump = Vec::new();
+        let mut others = Vec::new();
+        for next in std::iter::once(slice).chain(stream.upcoming()) {
+            if next.first >= earliest && next.first + MAX_AHEAD < slice.first {
+                before_jump.push(next);
+            } else {
+                others.push(next);
+            }
+        }
+        // If a third of the coming slices or points are from before the jump, time has not jumped.
+        let points = |slices: &[&Slice]| slices.iter().map(|next| next.batch.len()).sum::<usize>();
+        if 2 * before_jump.len() >= others.len() || 2 * points(&before_jump) >= points(&others) {
             return false;
         }
-        let Some((start, now)) = self.span else { return true };
-        let near =
-            || all().filter(|other| !is_old(other) && other.first <= slice.first + MAX_AHEAD);
-        // Nothing goes on from there, so there is only its own word for it.
-        if self.is_steady && slice.first > now + DAY && all().count() - old.0 == 1 {
+        let Some(span) = self.span else { return true };
+        // A jump of over a day from a steady clock needs a second slice to confirm it.
+        if self.is_steady && slice.first > span.now + DAY && others.len() == 1 {
             return false;
         }
-        let series = || near().flat_map(|other| other.batch.series());
-        let resumed: HashSet<_> = series().filter(|own| self.known.contains(own)).collect();
-        // A stray sample with an old time must not make all the rest seem ahead.
-        let began_with_a_stray = start == now
-            && series().count() > 4 * self.known.len()
+
+        let mut resumed_series = HashSet::<SeriesId>::default();
+        let mut points_near_jump = 0;
+        for next in others.iter().filter(|next| next.first <= slice.first + MAX_AHEAD) {
+            points_near_jump += next.batch.len();
+            let series = next.batch.series().iter();
+            resumed_series.extend(series.filter(|id| self.recent_series.contains(id)));
+        }
+        let most_series_resume = 2 * resumed_series.len() > self.recent_series.len();
+        let input_continues_after_jump = before_jump.is_empty() && stream.has_unread_requests();
+        // A stray first sample with an old timestamp must not make all the rest seem ahead.
+        let began_with_a_stray = span.start == span.now
+            && points_near_jump > 4 * self.recent_series.len()
             && slice.first <= Timestamp::now() + MAX_AHEAD;
-        2 * resumed.len() > self.known.len()
-            || old.0 == 0 && stream.has_unread_requests()
-            || began_with_a_stray
+        most_series_resume || input_continues_after_jump || began_with_a_stray
     }
 }

@@ -1,30 +1,46 @@
-//! Cuts a recording into its JSON objects. The fuzzer compiles this file too, so it imports only
-//! from `std`.
+//! Cuts a recording into its JSON objects, without parsing them.
 
 use std::io::{self, BufRead, Read};
 
-/// How a request on one line begins. The one before it is over, whether or not it was complete.
-const OPENINGS: [&[u8]; 2] = [b"{\"resourceMetrics\"", b"{\"resource_metrics\""];
+/// How a one-line OTLP request begins. Such a line ends the previous object, even if that object
+/// was cut short.
+const REQUEST_PREFIXES: [&[u8]; 2] = [b"{\"resourceMetrics\"", b"{\"resource_metrics\""];
 
-pub(crate) struct Objects<R> {
-    text: R,
-    max_bytes: u64,
-    /// The line at hand, its number, and how much of it has been used.
-    line: Vec<u8>,
-    number: usize,
-    used: usize,
+/// The text of one JSON object in a recording.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JsonObject {
+    /// The number of the line on which the object begins, counting from 1.
+    pub first_line: usize,
+    /// The object's text. It is incomplete if the recording was cut short there.
+    pub text: Vec<u8>,
 }
 
-/// Follows the braces of `text`, and says where the outermost closes. No string spans two lines.
-fn end_of_object(text: &[u8], depth: &mut usize) -> Option<usize> {
-    let (mut in_string, mut is_escaped) = (false, false);
-    for (at, byte) in text.iter().enumerate() {
+/// Reads the top-level JSON objects of a text, one at a time.
+pub(crate) struct ObjectReader<R> {
+    text: R,
+    /// The size limit of one object.
+    max_bytes: u64,
+    line: Vec<u8>,
+    line_number: usize,
+    /// How many bytes of `line` have been consumed.
+    consumed: usize,
+}
+
+/// Scans one line of an object, and returns the offset just past the object's closing brace if the
+/// line has it. `depth` carries the nesting from line to line; no JSON string spans two lines.
+fn end_of_object(line: &[u8], depth: &mut usize) -> Option<usize> {
+    let mut in_string = false;
+    let mut is_escaped = false;
+    for (offset, byte) in line.iter().enumerate() {
+        if is_escaped {
+            is_escaped = false;
+            continue;
+        }
         match byte {
-            _ if std::mem::take(&mut is_escaped) => {}
             b'\\' => is_escaped = true,
             b'"' => in_string = !in_string,
             b'{' if !in_string => *depth += 1,
-            b'}' if !in_string && *depth <= 1 => return Some(at + 1),
+            b'}' if !in_string && *depth <= 1 => return Some(offset + 1),
             b'}' if !in_string => *depth -= 1,
             _ => {}
         }
@@ -32,55 +48,69 @@ fn end_of_object(text: &[u8], depth: &mut usize) -> Option<usize> {
     None
 }
 
-impl<R: BufRead> Objects<R> {
+/// Whether a byte may come between objects, which can be in an array, as `jq --slurp` writes them.
+fn is_separator(byte: u8) -> bool {
+    byte.is_ascii_whitespace() || b"[,]".contains(&byte)
+}
+
+impl<R: BufRead> ObjectReader<R> {
     pub(crate) fn new(text: R, max_bytes: u64) -> Self {
-        Self { text, max_bytes, line: Vec::new(), number: 0, used: 0 }
+        Self { text, max_bytes, line: Vec::new(), line_number: 0, consumed: 0 }
     }
 
-    /// The text of the next object, which may be cut short, and the line on which it begins.
-    /// `skip` is told each line that is left out on the way.
+    /// Reads the next object, or returns `None` at the end of the text. `on_skip` is called with the
+    /// number of each line before the object that is left out.
     pub(crate) fn next(
         &mut self,
-        mut skip: impl FnMut(usize),
-    ) -> io::Result<Option<(usize, Vec<u8>)>> {
-        let (mut json, mut first_line, mut depth) = (Vec::new(), 0, 0);
-        while self.used < self.line.len() || self.read_line(json.len())? {
-            let rest = &self.line[self.used..];
-            if json.is_empty() {
-                // Requests may stand in a list, as `jq --slurp` leaves them.
-                let is_filler = |byte: &u8| byte.is_ascii_whitespace() || b"[,]".contains(byte);
-                if rest.first().is_some_and(is_filler) {
-                    self.used += rest.iter().take_while(|byte| is_filler(byte)).count();
-                    continue;
-                } else if !rest.starts_with(b"{") {
-                    skip(self.number);
-                    self.used = self.line.len();
+        mut on_skip: impl FnMut(usize),
+    ) -> io::Result<Option<JsonObject>> {
+        let mut text = Vec::new();
+        let mut first_line = 0;
+        let mut depth = 0;
+        while self.consumed < self.line.len() || self.read_line(text.len())? {
+            let rest = &self.line[self.consumed..];
+            if text.is_empty() {
+                let separators = rest.iter().take_while(|&&byte| is_separator(byte)).count();
+                if separators > 0 {
+                    self.consumed += separators;
                     continue;
                 }
-                first_line = self.number;
-            } else if OPENINGS.iter().any(|opening| rest.starts_with(opening)) {
+                if !rest.starts_with(b"{") {
+                    on_skip(self.line_number);
+                    self.consumed = self.line.len();
+                    continue;
+                }
+                first_line = self.line_number;
+            } else if REQUEST_PREFIXES.iter().any(|prefix| rest.starts_with(prefix)) {
                 break;
             }
             let end = end_of_object(rest, &mut depth);
-            json.extend_from_slice(&rest[..end.unwrap_or(rest.len())]);
-            self.used += end.unwrap_or(rest.len());
+            let length = end.unwrap_or(rest.len());
+            text.extend_from_slice(&rest[..length]);
+            self.consumed += length;
             if end.is_some() {
                 break;
             }
         }
-        json.truncate(json.trim_ascii_end().len());
-        Ok((!json.is_empty()).then_some((first_line, json)))
+        text.truncate(text.trim_ascii_end().len());
+        if text.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(JsonObject { first_line, text }))
     }
 
-    /// False at the end. `held` is the size of the request so far.
-    fn read_line(&mut self, held: usize) -> io::Result<bool> {
+    /// Reads the next line, and returns false at the end of the text. Fails if the line and the
+    /// `object_bytes` already read of the current object reach the size limit together.
+    fn read_line(&mut self, object_bytes: usize) -> io::Result<bool> {
         self.line.clear();
         let bytes = (&mut self.text).take(self.max_bytes).read_until(b'\n', &mut self.line)?;
-        (self.number, self.used) = (self.number + 1, 0);
-        if (held + bytes) as u64 >= self.max_bytes {
-            let (number, limit) = (self.number, self.max_bytes >> 30);
+        self.line_number += 1;
+        self.consumed = 0;
+        if (object_bytes + bytes) as u64 >= self.max_bytes {
             return Err(io::Error::other(format!(
-                "the request at line {number} is over {limit} GiB"
+                "the request at line {} is over {} GiB",
+                self.line_number,
+                self.max_bytes >> 30
             )));
         }
         Ok(bytes > 0)

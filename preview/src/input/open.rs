@@ -1,132 +1,106 @@
-//! A file, a URL or standard input as UTF-8, and what the user is told while it is read.
+//! Opens a file, a URL or standard input as UTF-8 text, and detects whether it is OTLP JSON.
 
-use std::cell::Cell;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read, Write};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::time::Duration;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use gpupipe_net::http::Url;
 use gpupipe_receivers::scrape::fetch_once;
+use gpupipe_terminal::{Failure, harmless};
 use gpupipe_wire::text::Format;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use gpupipe_terminal::Failure;
-use gpupipe_terminal::harmless;
+use super::progress::Progress;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
-const GZIP: [u8; 2] = [0x1f, 0x8b];
-/// How much is searched for OTLP's first key. A recording may begin in the middle of a long line.
-const SNIFFED: u64 = 4 << 20;
-/// The most that is held of one page or one request, which is far more than any exporter gives.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(30);
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// How many bytes of an input are searched for OTLP's top-level key. It is large because a
+/// recording may begin in the middle of a long line.
+const SNIFF_BYTES: u64 = 4 << 20;
+/// The size limit of one file of pages or one OTLP request, far above what any exporter produces.
 pub(super) const MAX_BYTES: u64 = 1 << 30;
-/// Less than this is done before a bar could be read.
-const LONG_INPUT: u64 = 1 << 20;
 
-/// The progress bar, and the notes that go above it. Both are on standard error.
-pub(crate) struct Progress {
-    bar: ProgressBar,
-    skipped: Cell<u64>,
-}
-
-impl Progress {
-    /// The bar shows only on a terminal.
-    pub(crate) fn new(inputs: &[OsString]) -> Self {
-        let size =
-            |path| std::fs::metadata(path).ok().filter(|own| own.is_file()).map(|own| own.len());
-        let (bar, template) = match inputs.iter().map(size).sum::<Option<u64>>() {
-            Some(..LONG_INPUT) => (ProgressBar::hidden(), ""),
-            Some(total) => (ProgressBar::new(total), "{msg} {wide_bar} {bytes} of {total_bytes}"),
-            None => (ProgressBar::no_length(), "{msg} {spinner} {bytes}"),
-        };
-        ProgressStyle::with_template(template).into_iter().for_each(|style| bar.set_style(style));
-        let bar = bar.with_message("reading").with_finish(ProgressFinish::AndClear);
-        Self { bar, skipped: Cell::new(0) }
-    }
-
-    /// Says what takes time once all has been read.
-    pub(crate) fn doing(&self, work: &'static str) {
-        self.bar.set_message(work);
-    }
-
-    pub(crate) fn note(&self, text: impl Display) {
-        let line = harmless(&text.to_string()) + "\n";
-        // With nobody to read the notes, the result is still wanted.
-        self.bar.suspend(|| io::stderr().write_all(line.as_bytes()).ok());
-    }
-
-    pub(super) fn skip(&self, name: &str, line: usize, cause: impl Display) {
-        self.skipped.set(self.skipped.get() + 1);
-        self.note(format_args!("{name}: skipped line {line}: {cause}"));
-    }
-
-    pub(crate) fn skipped(&self) -> u64 {
-        self.skipped.get()
-    }
-}
-
+/// An opened input, decompressed and decoded to UTF-8.
 pub(super) struct Input {
+    /// What messages call the input. It never holds a URL's password.
     pub name: String,
     pub text: Box<dyn BufRead>,
+    /// Whether the input is a recording in OTLP JSON, rather than pages of text.
     pub is_json: bool,
-    /// What a server said that it is.
+    /// The text format that the server declared, if the input is a URL.
     pub format: Option<Format>,
 }
 
+/// The error for an input that cannot be opened or read.
 pub(super) fn unreadable(name: &str, cause: impl Display) -> Failure {
     Failure::Runtime(harmless(&format!("error: cannot read {name}: {cause}")))
 }
 
+/// The error for an input in which no sample was found.
 pub(super) fn no_samples(name: &str) -> Failure {
     Failure::Runtime(harmless(&format!(
         "error: {name} has no samples; give a page of Prometheus text or OpenMetrics, or OTLP JSON"
     )))
 }
 
-/// The first bytes of `reader`, as many as there are.
-fn start_of(reader: &mut impl Read, bytes: u64) -> io::Result<Cursor<Vec<u8>>> {
-    let mut start = Vec::new();
-    reader.take(bytes).read_to_end(&mut start)?;
-    Ok(Cursor::new(start))
+/// Reads up to `max_bytes` from the start of `reader`.
+fn read_prefix(reader: &mut impl Read, max_bytes: u64) -> io::Result<Cursor<Vec<u8>>> {
+    let mut prefix = Vec::new();
+    reader.take(max_bytes).read_to_end(&mut prefix)?;
+    Ok(Cursor::new(prefix))
 }
 
-fn decode(mut raw: impl Read + 'static) -> io::Result<(Box<dyn BufRead>, bool)> {
-    let start = start_of(&mut raw, 2)?;
-    let plain: Box<dyn Read> = match *start.get_ref() == GZIP {
-        true => Box::new(MultiGzDecoder::new(start.chain(raw))),
-        false => Box::new(start.chain(raw)),
+/// Whether `text` has the top-level key of an OTLP metrics request, followed by a colon.
+fn has_otlp_key(text: &str) -> bool {
+    ["\"resourceMetrics\"", "\"resource_metrics\""]
+        .iter()
+        .any(|key| text.split(key).skip(1).any(|rest| rest.trim_start().starts_with(':')))
+}
+
+/// Undoes gzip and UTF-16, and looks at the start of the text to detect its format.
+fn decode(name: &str, mut raw: impl Read + 'static, format: Option<Format>) -> io::Result<Input> {
+    let magic = read_prefix(&mut raw, 2)?;
+    let plain: Box<dyn Read> = if *magic.get_ref() == GZIP_MAGIC {
+        Box::new(MultiGzDecoder::new(magic.chain(raw)))
+    } else {
+        Box::new(magic.chain(raw))
     };
     let mut text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-    let start = start_of(&mut text, SNIFFED)?;
-    let seen = String::from_utf8_lossy(start.get_ref());
-    let is_key = |(at, key): (usize, &str)| seen[at + key.len()..].trim_start().starts_with(':');
-    let keys = ["\"resourceMetrics\"", "\"resource_metrics\""];
-    let is_json = keys.iter().any(|key| seen.match_indices(key).any(is_key));
-    Ok((Box::new(BufReader::new(start.chain(text))), is_json))
+    let prefix = read_prefix(&mut text, SNIFF_BYTES)?;
+    let is_json = has_otlp_key(&String::from_utf8_lossy(prefix.get_ref()));
+    let text = Box::new(BufReader::new(prefix.chain(text)));
+    Ok(Input { name: name.into(), text, is_json, format })
 }
 
-pub(super) async fn open(input: &OsStr, progress: &Progress) -> Result<Input, Failure> {
-    let (mut name, mut format) = (input.to_string_lossy().into_owned(), None);
+/// Whether an argument begins with `host:port`, and so is probably a URL that lacks its scheme.
+fn looks_like_address(argument: &str) -> bool {
+    let authority = argument.split('/').next().unwrap_or_default();
+    authority.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+}
+
+/// Opens one argument of the command: a path, a URL, or `-` for standard input.
+pub(super) async fn open(argument: &OsStr, progress: &Progress) -> Result<Input, Failure> {
+    let mut name = argument.to_string_lossy().into_owned();
+    let mut format = None;
     let raw: Box<dyn Read> = if name == "-" {
         name = "standard input".into();
         Box::new(io::stdin())
     } else if name.starts_with("http://") || name.starts_with("https://") {
         let url: Url = name.parse().map_err(|cause| Failure::Usage(format!("error: {cause}")))?;
-        // Without its password.
+        // A `Url` is displayed without its password.
         name = url.to_string();
-        let page = fetch_once(&url, TIMEOUT).await.map_err(|cause| unreadable(&name, cause))?;
-        format = Some(page.1);
-        Box::new(Cursor::new(page.0))
+        let (body, declared_format) =
+            fetch_once(&url, FETCH_TIMEOUT).await.map_err(|cause| unreadable(&name, cause))?;
+        format = Some(declared_format);
+        Box::new(Cursor::new(body))
     } else {
-        let port = name.split('/').next().and_then(|host| host.rsplit_once(':'));
-        let is_address = port.is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-        let hint = if is_address { "; a URL begins with http:// or https://" } else { "" };
-        Box::new(File::open(input).map_err(|cause| unreadable(&name, format!("{cause}{hint}")))?)
+        let hint =
+            if looks_like_address(&name) { "; a URL begins with http:// or https://" } else { "" };
+        let file = File::open(argument);
+        Box::new(file.map_err(|cause| unreadable(&name, format!("{cause}{hint}")))?)
     };
-    let decoded = decode(progress.bar.wrap_read(raw));
-    let (text, is_json) = decoded.map_err(|cause| unreadable(&name, cause))?;
-    Ok(Input { name, text, is_json, format })
+    decode(&name, progress.track(raw), format).map_err(|cause| unreadable(&name, cause))
 }

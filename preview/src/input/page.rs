@@ -1,4 +1,4 @@
-//! Pages of text as people save them: with a command or HTTP headers on top, or several in a file.
+//! Parses a saved file of Prometheus text or OpenMetrics into its pages.
 
 use std::io::Read;
 use std::rc::Rc;
@@ -8,59 +8,82 @@ use gpupipe_model::{Batch, Timestamp};
 use gpupipe_terminal::Failure;
 use gpupipe_wire::text::{self, Format};
 
-use super::open::{Input, MAX_BYTES, Progress, no_samples, unreadable};
-use super::survey::survey;
+use super::open::{Input, MAX_BYTES, no_samples, unreadable};
+use super::page_starts::{SkippedLine, find_page_starts};
+use super::progress::Progress;
 
-/// The time of a sample that has none of its own, until its page is given one.
+/// The placeholder time of a sample that has no timestamp, until its page is given a time.
 pub(super) const UNTIMED: Timestamp = Timestamp(0);
-/// Of a file that is no page at all, a few lines say enough.
-const EXAMPLES: usize = 3;
+/// How many skipped lines are reported of a long file that has no samples at all.
+const EXAMPLE_LINES: usize = 3;
 
+/// The samples of one scrape.
 pub(super) struct Page {
-    /// Its file.
-    pub name: Rc<str>,
+    /// The name of the input that the page is in.
+    pub input_name: Rc<str>,
     pub batch: Batch,
-    /// Each point's line in that file.
-    pub lines: Vec<usize>,
+    /// The line number of each point of `batch`, in that input.
+    pub line_numbers: Vec<usize>,
 }
 
-/// The pages of one input, of which there is at least one.
+/// Reads the whole text of an input. Lines that end in a bare carriage return get a newline instead.
+fn read_body(name: &str, text: impl Read) -> Result<Vec<u8>, Failure> {
+    let mut body = Vec::new();
+    text.take(MAX_BYTES + 1).read_to_end(&mut body).map_err(|cause| unreadable(name, cause))?;
+    if body.len() as u64 > MAX_BYTES {
+        return Err(unreadable(name, "it is over 1 GiB; give it in parts"));
+    }
+    if !body.contains(&b'\n') {
+        for byte in body.iter_mut().filter(|byte| **byte == b'\r') {
+            *byte = b'\n';
+        }
+    }
+    Ok(body)
+}
+
+/// Reads the pages of one input, and reports the lines that are left out. An input with no samples
+/// is an error.
 pub(super) fn read(
-    Input { name, text, format, .. }: Input,
+    input: Input,
     store: &mut Store,
     progress: &Progress,
 ) -> Result<Vec<Page>, Failure> {
-    let mut body = Vec::new();
-    text.take(MAX_BYTES + 1).read_to_end(&mut body).map_err(|cause| unreadable(&name, cause))?;
-    if body.len() as u64 > MAX_BYTES {
-        return Err(unreadable(&name, "it is over 1 GiB; give it in parts"));
-    }
-    if !body.contains(&b'\n') {
-        body.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
-    }
-    let (name, mut pages, mut skipped) = (Rc::<str>::from(name), Vec::new(), Vec::new());
-    let starts = survey(&mut body, &mut skipped);
-    let ends = starts.iter().skip(1).map(|&(offset, _)| offset).chain([body.len()]);
-    for (&(start, before), end) in starts.iter().zip(ends) {
-        let (own, mut batch) = (&body[start..end], Batch::default());
-        let format = format.unwrap_or_else(|| match Format::of("", own) {
+    let name = Rc::<str>::from(input.name);
+    let mut body = read_body(&name, input.text)?;
+    let mut pages = Vec::new();
+    let mut skipped = Vec::new();
+    let starts = find_page_starts(&mut body, &mut skipped);
+    let ends = starts.iter().skip(1).map(|start| start.offset).chain([body.len()]);
+    for (start, end) in starts.iter().zip(ends) {
+        let page_text = &body[start.offset..end];
+        // A saved page without `# EOF` may still be OpenMetrics that was cut short.
+        let format = input.format.unwrap_or_else(|| match Format::of("", page_text) {
             Format::Text => Format::Either,
-            finished => finished,
+            detected => detected,
         });
-        let lines = text::read_saved(own, format, UNTIMED, &mut batch, store);
-        skipped.extend(lines.skipped.into_iter().map(|(line, cause)| (before + line, cause)));
+        let mut batch = Batch::default();
+        let lines = text::read_saved(page_text, format, UNTIMED, &mut batch, store);
+        for (line, cause) in lines.skipped {
+            skipped.push(SkippedLine { number: start.lines_before + line, cause });
+        }
         if !batch.is_empty() {
-            let lines = lines.kept.into_iter().map(|line| before + line).collect();
-            pages.push(Page { name: name.clone(), batch, lines });
+            let line_numbers = lines.kept.iter().map(|line| start.lines_before + line).collect();
+            pages.push(Page { input_name: name.clone(), batch, line_numbers });
         }
     }
+
     skipped.sort();
-    let shown =
-        if pages.is_empty() && skipped.len() > 5 * EXAMPLES { EXAMPLES } else { usize::MAX };
-    skipped.iter().take(shown).for_each(|(line, cause)| progress.skip(&name, *line, cause));
-    if shown < skipped.len() {
-        progress
-            .note(format_args!("{name}: skipped its other {} lines too", skipped.len() - shown));
+    let is_other_format = pages.is_empty() && skipped.len() > 5 * EXAMPLE_LINES;
+    let shown = if is_other_format { EXAMPLE_LINES } else { skipped.len() };
+    for line in &skipped[..shown] {
+        progress.skip_line(&name, line.number, &line.cause);
     }
-    if pages.is_empty() { Err(no_samples(&name)) } else { Ok(pages) }
+    if is_other_format {
+        let others = skipped.len() - shown;
+        progress.note(format_args!("{name}: skipped its other {others} lines too"));
+    }
+    if pages.is_empty() {
+        return Err(no_samples(&name));
+    }
+    Ok(pages)
 }

@@ -1,85 +1,115 @@
-//! The labels that multiply series.
+//! Finds the labels that multiply the number of series.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use ahash::{HashMap, RandomState};
-use gpupipe_model::store::{SeriesView, Store};
+use gpupipe_model::store::SeriesView;
 use serde::Serialize;
 
-use crate::tally::{Series, Tally};
+use crate::tracker::TrackedSeries;
 
-/// More than a report has room for. Each costs a pass over the series that have it.
+/// How many groups of labels are measured, which is more than the text report shows. Each group
+/// costs a pass over the series that have it.
 const MAX_MEASURED: usize = 32;
 
-/// Labels that always vary together, as a card's index and UUID do, and so multiply as one.
+/// A group of labels that always vary together, as a card's index and UUID do, and so multiply
+/// series as if they were one label.
 #[derive(Clone, PartialEq, Serialize)]
 pub(super) struct Multiplier {
     pub labels: Vec<String>,
+    /// The number of distinct values of each of the labels.
     pub values: usize,
-    /// The series that have them.
+    /// The number of series that have the labels.
     pub series: u64,
-    /// How many fewer series there would be without them.
+    /// How many fewer series there would be without the labels.
     pub adds: u64,
 }
 
-/// The position of each series that has a label, and the number of its value.
-type Holders = Vec<(usize, usize)>;
+/// The use of a label by one series.
+#[derive(PartialEq, Eq, Hash)]
+struct Occurrence {
+    series_index: usize,
+    /// The label's value, as a number. Values are numbered in order of first appearance, so labels
+    /// that vary together have equal lists of occurrences.
+    value_number: usize,
+}
 
+/// The use of one label by all series.
 #[derive(Default)]
-struct Usage<'a> {
-    /// Numbered in the order in which they came.
-    values: HashMap<&'a str, usize>,
-    holders: Holders,
+struct LabelUsage<'a> {
+    value_numbers: HashMap<&'a str, usize>,
+    occurrences: Vec<Occurrence>,
+}
+
+/// Labels that vary together, before their effect has been measured.
+struct LabelGroup<'a> {
+    keys: Vec<&'a str>,
+    values: usize,
+    occurrences: &'a [Occurrence],
 }
 
 fn hash(value: impl Hash) -> u64 {
     RandomState::with_seeds(1, 2, 3, 4).hash_one(value)
 }
 
-/// A sum, so that a label can be taken out of it again.
-fn fingerprint(view: SeriesView<'_>) -> u64 {
-    let labels = view.labels().map(|label| hash((label.key, label.value)));
-    labels.fold(hash(&view.metric.name), u64::wrapping_add)
+/// Hashes a series as the sum of the hashes of its name and labels, so that the hash of the series
+/// without some label can be had by subtraction.
+fn additive_hash(series: SeriesView<'_>) -> u64 {
+    let labels = series.labels().map(|label| hash((label.key, label.value)));
+    labels.fold(hash(&series.metric.name), u64::wrapping_add)
 }
 
-/// Those that add most first.
-pub(super) fn find(tally: &Tally, store: &Store) -> Vec<Multiplier> {
-    among(&tally.views(store).collect::<Vec<_>>())
+/// Measures how many series a group of labels adds. `hashes` has the additive hash of each series.
+fn measure(group: &LabelGroup<'_>, series: &[TrackedSeries<'_>], hashes: &[u64]) -> Multiplier {
+    let mut cost_with_labels = 0;
+    let mut costs_without_labels = HashMap::<u64, u64>::default();
+    for occurrence in group.occurrences {
+        let TrackedSeries { stats, view } = series[occurrence.series_index];
+        let mut hash_without_labels = hashes[occurrence.series_index];
+        for &key in &group.keys {
+            hash_without_labels = hash_without_labels.wrapping_sub(hash((key, view.label(key))));
+        }
+        let merged_cost = costs_without_labels.entry(hash_without_labels).or_default();
+        *merged_cost = stats.cost.max(*merged_cost);
+        cost_with_labels += stats.cost;
+    }
+    Multiplier {
+        labels: group.keys.iter().map(|&key| key.into()).collect(),
+        values: group.values,
+        series: cost_with_labels,
+        adds: cost_with_labels - costs_without_labels.values().sum::<u64>(),
+    }
 }
 
-pub(super) fn among(series: &[(&Series, SeriesView<'_>)]) -> Vec<Multiplier> {
-    let mut usage = BTreeMap::<&str, Usage<'_>>::new();
-    for (at, (_, view)) in series.iter().enumerate() {
-        for label in view.labels() {
-            let Usage { values, holders } = usage.entry(label.key).or_default();
-            let next = values.len();
-            holders.push((at, *values.entry(label.value).or_insert(next)));
+/// Finds the labels that vary among `series`. Those that add most series come first.
+pub(super) fn multipliers(series: &[TrackedSeries<'_>]) -> Vec<Multiplier> {
+    let mut usages = BTreeMap::<&str, LabelUsage<'_>>::new();
+    for (series_index, tracked) in series.iter().enumerate() {
+        for label in tracked.view.labels() {
+            let usage = usages.entry(label.key).or_default();
+            let next_number = usage.value_numbers.len();
+            let value_number = *usage.value_numbers.entry(label.value).or_insert(next_number);
+            usage.occurrences.push(Occurrence { series_index, value_number });
         }
     }
-    let mut groups = HashMap::<&Holders, (Vec<&str>, usize)>::default();
-    for (key, own) in usage.iter().filter(|(_, own)| own.values.len() > 1) {
-        groups.entry(&own.holders).or_insert((Vec::new(), own.values.len())).0.push(key);
+
+    let mut groups = HashMap::<&[Occurrence], LabelGroup<'_>>::default();
+    for (key, usage) in &usages {
+        let values = usage.value_numbers.len();
+        if values > 1 {
+            let occurrences = usage.occurrences.as_slice();
+            let empty_group = LabelGroup { keys: Vec::new(), values, occurrences };
+            groups.entry(occurrences).or_insert(empty_group).keys.push(key);
+        }
     }
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by(|(_, a), (_, b)| b.1.cmp(&a.1).then(a.0.cmp(&b.0)));
+    let mut groups: Vec<_> = groups.into_values().collect();
+    groups.sort_by(|a, b| b.values.cmp(&a.values).then(a.keys.cmp(&b.keys)));
     groups.truncate(MAX_MEASURED);
 
-    let prints: Vec<_> = series.iter().map(|(_, view)| fingerprint(*view)).collect();
-    let measure = |(holders, (labels, values)): (&Holders, (Vec<&str>, usize))| {
-        let (mut left, mut total) = (HashMap::<u64, u64>::default(), 0);
-        for &(at, _) in holders {
-            let (own, view) = series[at];
-            let lost = labels.iter().map(|&key| hash((key, view.label(key))));
-            let cost = left.entry(lost.fold(prints[at], u64::wrapping_sub)).or_default();
-            *cost = own.cost.max(*cost);
-            total += own.cost;
-        }
-        let (labels, adds) =
-            (labels.into_iter().map(String::from).collect(), total - left.values().sum::<u64>());
-        Multiplier { labels, values, series: total, adds }
-    };
-    let mut found: Vec<_> = groups.into_iter().map(measure).collect();
-    found.sort_by_key(|own| std::cmp::Reverse(own.adds));
+    let hashes: Vec<_> = series.iter().map(|tracked| additive_hash(tracked.view)).collect();
+    let mut found: Vec<_> = groups.iter().map(|group| measure(group, series, &hashes)).collect();
+    found.sort_by_key(|multiplier| Reverse(multiplier.adds));
     found
 }

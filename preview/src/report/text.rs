@@ -1,4 +1,4 @@
-//! The report for a person: short tables, with the sections that have nothing to say left out.
+//! Writes the report for a person: short tables, without the sections that have nothing to say.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,12 +7,211 @@ use bytesize::ByteSize;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_terminal::{counted, grouped, paragraph, quantity, rounded, table};
 
+use super::before_after::BeforeAfter;
+use super::config_summary::ConfigSummary;
+use super::double_counting::DoubleCount;
 use super::fleet::{Fleet, HEAD_HOURS};
-use super::tables::{ROWS, change, compare, multipliers, or_none, shares, some};
-use super::{Input, Pair, Report};
+use super::input_summary::InputSummary;
+use super::labels::Multiplier;
+use super::losses::{Collision, Dropped};
+use super::sections::Report;
+use super::tables::{
+    MAX_BRIEF_ROWS, MAX_ROWS, change, comparison_row, multiplier_table, or_none,
+    series_count_table, truncated_table,
+};
+use super::totals::ChangedTotal;
+use crate::overflow::Overflow;
 
-/// What a reason of the ledger means, where its word alone might alarm.
-fn gloss(reason: &str) -> &'static str {
+/// The report as text.
+pub(crate) fn text(report: &Report, config: &ConfigSummary) -> String {
+    let mut text = summary(report);
+    let mut section = |title: &str, body: String| {
+        if !body.is_empty() {
+            text += &format!("\n{title}\n{body}");
+        }
+    };
+    section(
+        "GPU samples that cannot be placed on a card",
+        report.unplaced.iter().map(|unplaced| paragraph("  ", &unplaced.text)).collect(),
+    );
+    section("Double counting in the input", double_counting(&report.double_counting, config));
+    section("Totals that the config changes", totals(&report.totals, config));
+    section("Collisions: series that the config makes identical", collisions(&report.collisions));
+    section("Over budget", overflow(&report.overflow));
+    section("Series by metric", series_count_table("metric", &report.metrics, 2 * MAX_ROWS));
+    if report.tenants.iter().any(|tenant| !tenant.name.is_empty()) {
+        let tenants = series_count_table(&config.tenant_label, &report.tenants, MAX_ROWS);
+        section("Series by tenant", tenants);
+    }
+    section("Labels that multiply series", labels(&report.labels));
+    section("Points not passed on as they came", dropped(&report.dropped));
+    if let Some(fleet) = &report.fleet {
+        let title = format!("A fleet of {}", counted(fleet.nodes.into(), "node"));
+        section(&title, projection(fleet, &report.input));
+    }
+    section(
+        "Rules that would save most, each as the pipeline's last processor",
+        suggestions(report),
+    );
+    text
+}
+
+/// The report's first lines: the input, the processors and the number of series.
+fn summary(report: &Report) -> String {
+    let mut processors = or_none(&report.processors.join(", ")).to_owned();
+    if let Some(name) = &report.pipeline {
+        processors += &format!(" (pipeline `{name}`)");
+    }
+    let both = |count: BeforeAfter<u64>| {
+        format!("{} before, {} after", grouped(count.before), grouped(count.after))
+    };
+    let mut series = both(report.series);
+    let change = change(report.series);
+    if change.ends_with('%') {
+        series += &format!(" ({change})");
+    }
+    if report.peak_series != report.series {
+        series += &format!("; live at once, at most {}", both(report.peak_series));
+    }
+    let xid_name = Field::XidErrors.row().name;
+    let new_xids = report.metrics.iter().find(|row| row.name == xid_name && row.before == 0);
+    if let Some(xids) = new_xids {
+        series += &format!(
+            ". Of those, {} are XID counters, which exist at 0 so that no first error is missed",
+            grouped(xids.after)
+        );
+    }
+    paragraph("Input       ", &input(&report.input))
+        + &paragraph("Processors  ", &processors)
+        + &paragraph("Series      ", &series)
+}
+
+/// Describes the input, as in "2 pages of 1 node with 8 cards: 400 samples over 15s".
+fn input(input: &InputSummary) -> String {
+    let mut files = Vec::new();
+    if input.pages > 0 {
+        files.push(counted(input.pages as u64, "page"));
+    }
+    if input.recordings > 0 {
+        files.push(counted(input.recordings as u64, "OTLP file"));
+    }
+    let mut text = format!("{} of {}", files.join(" and "), counted(input.nodes as u64, "node"));
+    if input.cards > 0 {
+        text += &format!(" with {}", counted(input.cards as u64, "card"));
+    }
+    text += &format!(": {}", counted(input.samples, "sample"));
+    if input.seconds >= 1.0 {
+        let duration = Duration::from_secs(input.seconds as u64);
+        text += &format!(" over {}", humantime::format_duration(duration));
+    }
+    if input.skipped_lines > 0 {
+        text += &format!(", and {} skipped", counted(input.skipped_lines, "line"));
+    }
+    text
+}
+
+fn double_counting(double_counts: &[DoubleCount], config: &ConfigSummary) -> String {
+    let mut text = String::new();
+    for double_count in double_counts.iter().take(MAX_BRIEF_ROWS) {
+        text += &paragraph("  ", &double_count.text);
+    }
+    if double_counts.len() > MAX_BRIEF_ROWS {
+        text += &format!("  … and {} more\n", double_counts.len() - MAX_BRIEF_ROWS);
+    }
+    let causes: BTreeSet<_> =
+        double_counts.iter().flat_map(|double_count| &double_count.causes).copied().collect();
+    if !causes.is_empty() {
+        let causes = Vec::from_iter(causes).join(", and for each ");
+        let mut advice = format!("A card's figure is repeated for each {causes}.");
+        if !config.has_gpu_normalize {
+            advice += " Put gpu_normalize first to count it once.";
+        }
+        text += &paragraph("  ", &advice);
+    }
+    text
+}
+
+/// A few words on why a metric's sum changed. Empty if no reason is known.
+fn total_note(total: &ChangedTotal, config: &ConfigSummary) -> String {
+    let Some(new_name) = &total.becomes else { return "gone, or renamed".into() };
+    if total.corrected {
+        "now counted once".into()
+    } else if total.counter && total.after > total.before && config.has_gpu_normalize {
+        "now with the rise from one pod to the next".into()
+    } else if *new_name != total.metric {
+        format!("as {new_name}")
+    } else {
+        String::new()
+    }
+}
+
+fn totals(totals: &[ChangedTotal], config: &ConfigSummary) -> String {
+    if totals.is_empty() {
+        return "  None.\n".into();
+    }
+    truncated_table(["sum of", ">before", ">after", ""], totals, |total| {
+        let name =
+            if total.counter { format!("{} (rise)", total.metric) } else { total.metric.clone() };
+        let after =
+            if total.becomes.is_some() { quantity(total.after, total.unit) } else { "-".into() };
+        [name, quantity(total.before, total.unit), after, total_note(total, config)]
+    })
+}
+
+fn collisions(collisions: &[Collision]) -> String {
+    if collisions.is_empty() {
+        return "  None.\n".into();
+    }
+    let rows = truncated_table(["metric", ">series", "processor"], collisions, |collision| {
+        let metric = collision.metric.as_deref().unwrap_or("(its rollups)");
+        let processor =
+            collision.processor.as_deref().unwrap_or("(none: one timestamp gets two values)");
+        [metric.into(), grouped(collision.series), processor.into()]
+    });
+    let advice = "To lose a label that tells series apart, use `aggregate` with `without`.";
+    rows + &paragraph("  ", advice)
+}
+
+fn overflow(overflows: &[Overflow]) -> String {
+    let headings = ["tenant", "metric", "label to blame", ">points", "processor"];
+    truncated_table(headings, overflows, |overflow| {
+        [
+            or_none(&overflow.tenant).into(),
+            overflow.metric.clone(),
+            overflow.label.clone(),
+            grouped(overflow.points),
+            overflow.processor.clone(),
+        ]
+    })
+}
+
+/// The tables of labels that multiply series: one for the input and one for the output, or a single
+/// table if the two are the same.
+fn labels(labels: &BeforeAfter<Vec<Multiplier>>) -> String {
+    let mut tables = Vec::new();
+    let mut has_label_that_adds_nothing = false;
+    let mut add_table = |heading: &str, multipliers: &[Multiplier]| {
+        if !multipliers.is_empty() {
+            tables.push(multiplier_table(heading, multipliers));
+            has_label_that_adds_nothing |=
+                multipliers.iter().take(MAX_BRIEF_ROWS).any(|multiplier| multiplier.adds == 0);
+        }
+    };
+    if labels.before == labels.after {
+        add_table("label", &labels.before);
+    } else {
+        add_table("before", &labels.before);
+        add_table("after", &labels.after);
+    }
+    let mut text = tables.join("\n");
+    if has_label_that_adds_nothing {
+        text += "  A label adds 0 where other labels tell the same series apart.\n";
+    }
+    text
+}
+
+/// Explains a drop reason whose name alone might alarm the reader. Empty for other reasons.
+fn explain_reason(reason: &str) -> &'static str {
     match reason {
         "folded" => "not lost: they are in the overflow series",
         "max_series" | "max_series_per_tenant" => "lost: see `overflow` and `fold_reserve`",
@@ -29,229 +228,62 @@ fn gloss(reason: &str) -> &'static str {
     }
 }
 
-impl Input {
-    fn text(&self) -> String {
-        let count =
-            |(number, noun): (usize, &str)| (number > 0).then(|| counted(number as u64, noun));
-        let join = |parts: [(usize, &str); 2], word| {
-            parts.into_iter().filter_map(count).collect::<Vec<_>>().join(word)
-        };
-        let mut text = format!(
-            "{} of {}: {}",
-            join([(self.pages, "page"), (self.recordings, "OTLP file")], " and "),
-            join([(self.nodes, "node"), (self.cards, "card")], " with "),
-            counted(self.samples, "sample"),
-        );
-        if self.seconds >= 1.0 {
-            text += &format!(
-                " over {}",
-                humantime::format_duration(Duration::from_secs(self.seconds as u64))
-            );
-        }
-        if self.skipped_lines > 0 {
-            text += &format!(", and {} skipped", counted(self.skipped_lines, "line"));
-        }
-        text
-    }
+fn dropped(drops: &[Dropped]) -> String {
+    truncated_table(["processor", "reason", ">points", ""], drops, |dropped| {
+        [
+            dropped.processor.clone(),
+            dropped.reason.clone(),
+            grouped(dropped.points),
+            explain_reason(&dropped.reason).into(),
+        ]
+    })
 }
 
-impl Fleet {
-    fn text(&self, input: &Input) -> String {
-        let size = |bytes| ByteSize(bytes).display().si().to_string();
-        let rows = [
-            compare("live series", self.live_series, grouped),
-            compare("new series an hour", self.new_series_per_hour, grouped),
-            compare("backend memory", self.memory_bytes, size),
-        ];
-        let churn = match self.churn {
-            0.0 => "no pod is ever replaced (see --churn)".into(),
-            rate => format!(
-                "each pod is replaced {}× an hour, an ended series stays in memory for \
-                 {HEAD_HOURS} hours",
-                rounded(rate)
-            ),
-        };
-        let mut basis = format!(
-            "This is a projection from {}. It assumes that all nodes and tenants are like \
-             those, {churn}, and a series takes {}.",
-            counted(input.nodes as u64, "node"),
-            counted(self.bytes_per_series, "byte")
-        );
-        if self.limited {
-            basis +=
-                " The budget's limits are reached, so more would be folded or dropped than here.";
-        }
-        table(["", ">before", ">after", ">change"], rows) + &paragraph("  ", &basis)
+/// The table of the fleet's projected load, and the assumptions behind it.
+fn projection(fleet: &Fleet, input: &InputSummary) -> String {
+    let size = |bytes| ByteSize(bytes).display().si().to_string();
+    let rows = [
+        comparison_row("live series", fleet.live_series, grouped),
+        comparison_row("new series an hour", fleet.new_series_per_hour, grouped),
+        comparison_row("backend memory", fleet.memory_bytes, size),
+    ];
+    let churn = if fleet.churn == 0.0 {
+        "no pod is ever replaced (see --churn)".into()
+    } else {
+        format!(
+            "each pod is replaced {}× an hour, an ended series stays in memory for \
+             {HEAD_HOURS} hours",
+            rounded(fleet.churn)
+        )
+    };
+    let mut assumptions = format!(
+        "This is a projection from {}. It assumes that all nodes and tenants are like \
+         those, {churn}, and a series takes {}.",
+        counted(input.nodes as u64, "node"),
+        counted(fleet.bytes_per_series, "byte")
+    );
+    if fleet.limited {
+        assumptions +=
+            " The budget's limits are reached, so more would be folded or dropped than here.";
     }
+    table(["", ">before", ">after", ">change"], rows) + &paragraph("  ", &assumptions)
 }
 
-impl Report {
-    fn summary(&self) -> String {
-        let mut processors = or_none(&self.processors.join(", ")).to_owned();
-        if let Some(name) = &self.pipeline {
-            processors += &format!(" (pipeline `{name}`)");
-        }
-        let both = |pair: Pair<u64>| {
-            format!("{} before, {} after", grouped(pair.before), grouped(pair.after))
-        };
-        let mut series = both(self.series);
-        if change(self.series).ends_with('%') {
-            series += &format!(" ({})", change(self.series));
-        }
-        if self.peak_series != self.series {
-            series += &format!("; live at once, at most {}", both(self.peak_series));
-        }
-        let xids = self
-            .metrics
-            .iter()
-            .find(|own| own.name == Field::XidErrors.row().name && own.before == 0);
-        if let Some(xids) = xids {
-            series += &format!(
-                ". Of those, {} are XID counters, which exist at 0 so that no first error is missed",
-                grouped(xids.after)
-            );
-        }
-        let lines = [
-            ("Input       ", self.input.text()),
-            ("Processors  ", processors),
-            ("Series      ", series),
-        ];
-        lines.iter().map(|(name, text)| paragraph(name, text)).collect()
-    }
-
-    fn doubles(&self) -> String {
-        let doubles = &self.double_counting;
-        let mut out: String =
-            doubles.iter().take(ROWS / 2).map(|own| paragraph("  ", &own.text)).collect();
-        if doubles.len() > ROWS / 2 {
-            out += &format!("  … and {} more\n", doubles.len() - ROWS / 2);
-        }
-        let causes: BTreeSet<_> =
-            doubles.iter().flat_map(|own| own.causes.iter().copied()).collect();
-        if !causes.is_empty() {
-            let causes = Vec::from_iter(causes).join(", and for each ");
-            let fix = if self.setup.normalizes {
-                ""
-            } else {
-                " Put gpu_normalize first to count it once."
-            };
-            out +=
-                &paragraph("  ", &format!("A card's figure is repeated for each {causes}.{fix}"));
-        }
-        out
-    }
-
-    fn totals(&self) -> String {
-        if self.totals.is_empty() {
-            return "  None.\n".into();
-        }
-        some(["sum of", ">before", ">after", ""], &self.totals, |own| {
-            let name =
-                if own.counter { format!("{} (rise)", own.metric) } else { own.metric.clone() };
-            let note = match &own.becomes {
-                None => "gone, or renamed".into(),
-                Some(_) if own.corrected => "now counted once".into(),
-                Some(_) if own.counter && own.after > own.before && self.setup.normalizes => {
-                    "now with the rise from one pod to the next".into()
-                }
-                Some(name) if *name != own.metric => format!("as {name}"),
-                Some(_) => String::new(),
-            };
-            let after =
-                if own.becomes.is_some() { quantity(own.after, own.unit) } else { "-".into() };
-            [name, quantity(own.before, own.unit), after, note]
-        })
-    }
-
-    fn collisions(&self) -> String {
-        let rows = some(["metric", ">series", "processor"], &self.collisions, |own| {
-            let processor =
-                own.processor.as_deref().unwrap_or("(none: one timestamp gets two values)");
-            [
-                own.metric.clone().unwrap_or("(its rollups)".into()),
-                grouped(own.series),
-                processor.into(),
-            ]
-        });
-        let fix = "To lose a label that tells series apart, use `aggregate` with `without`.";
-        if rows.is_empty() { "  None.\n".into() } else { rows + &paragraph("  ", fix) }
-    }
-
-    fn labels(&self) -> String {
-        let Pair { before, after } = &self.labels;
-        let sides = [("before", before), ("after", after)];
-        let sides = if before == after { &[("label", before)][..] } else { &sides };
-        let tables = sides
-            .iter()
-            .filter(|(_, all)| !all.is_empty())
-            .map(|(heading, all)| multipliers(heading, all));
-        let mut out = tables.collect::<Vec<_>>().join("\n");
-        if sides.iter().any(|(_, all)| all.iter().take(ROWS / 2).any(|own| own.adds == 0)) {
-            out += "  A label adds 0 where other labels tell the same series apart.\n";
-        }
-        out
-    }
-
-    fn suggestions(&self) -> String {
-        let texts = self.suggestions.iter().map(|own| {
-            let saves = format!(
-                "{}. Saves {} of {} series.",
-                own.text,
-                grouped(own.saves),
-                grouped(self.series.after)
-            );
-            let comment = paragraph("  # ", &saves).replace("\n    ", "\n  # ");
-            own.toml.lines().fold(comment, |out, line| out + "  " + line + "\n")
-        });
-        texts.collect::<Vec<_>>().join("\n")
-    }
-
-    pub(crate) fn text(&self) -> String {
-        let has_tenants = self.tenants.iter().any(|own| !own.name.is_empty());
-        let tenant = self.setup.tenant_label.as_deref().unwrap_or("namespace");
-        let overflow = some(
-            ["tenant", "metric", "label to blame", ">points", "processor"],
-            &self.overflow,
-            |own| {
-                [
-                    or_none(&own.tenant).into(),
-                    own.metric.clone(),
-                    own.label.clone(),
-                    grouped(own.points),
-                    own.processor.clone(),
-                ]
-            },
+/// The suggested processors, as TOML with comments that can be pasted into a config.
+fn suggestions(report: &Report) -> String {
+    let mut blocks = Vec::new();
+    for suggestion in &report.suggestions {
+        let comment = format!(
+            "{}. Saves {} of {} series.",
+            suggestion.text,
+            grouped(suggestion.saves),
+            grouped(report.series.after)
         );
-        let dropped = some(["processor", "reason", ">points", ""], &self.dropped, |own| {
-            [
-                own.processor.clone(),
-                own.reason.clone(),
-                grouped(own.points),
-                gloss(&own.reason).into(),
-            ]
-        });
-        let (fleet_title, fleet) = self.fleet.as_ref().map_or_else(Default::default, |own| {
-            (format!("A fleet of {}", counted(own.nodes.into(), "node")), own.text(&self.input))
-        });
-        let sections = [
-            ("Double counting in the input", self.doubles()),
-            ("Totals that the config changes", self.totals()),
-            ("Collisions: series that the config makes identical", self.collisions()),
-            ("Over budget", overflow),
-            ("Series by metric", shares("metric", &self.metrics, 2 * ROWS)),
-            (
-                "Series by tenant",
-                if has_tenants { shares(tenant, &self.tenants, ROWS) } else { String::new() },
-            ),
-            ("Labels that multiply series", self.labels()),
-            ("Points not passed on as they came", dropped),
-            (&fleet_title, fleet),
-            (
-                "Rules that would save most, each as the pipeline's last processor",
-                self.suggestions(),
-            ),
-        ];
-        let sections = sections.iter().filter(|(_, body)| !body.is_empty());
-        sections.fold(self.summary(), |out, (title, body)| format!("{out}\n{title}\n{body}"))
+        let mut block = paragraph("  # ", &comment).replace("\n    ", "\n  # ");
+        for line in suggestion.toml.lines() {
+            block += &format!("  {line}\n");
+        }
+        blocks.push(block);
     }
+    blocks.join("\n")
 }

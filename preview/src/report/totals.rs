@@ -1,166 +1,260 @@
-//! Sums that differ after the processors. A figure is followed across names and units.
+//! Finds the metrics whose sum over all series differs after the processors.
 //!
-//! Gauges are compared as the input ends. Counters are compared by their rise, since those that a
-//! processor makes begin at 0.
+//! A GPU metric is followed across names and units. Gauges are compared at the end of the input.
+//! Counters are compared by their increase, since those that a processor makes start from 0.
 
 use std::collections::BTreeMap;
 
 use gpupipe_gpu::catalogue::{self, Field, Fold};
 use gpupipe_gpu::dcgm::{self, Meaning};
-use gpupipe_model::store::{SeriesView, Store};
+use gpupipe_model::store::Store;
 use gpupipe_model::{FamilyType, Kind};
 use serde::Serialize;
 
-use super::doubles::Double;
+use super::double_counting::DoubleCount;
 use crate::replay::Replay;
-use crate::tally::{Series, Tally};
+use crate::tracker::{SeriesTracker, TrackedSeries};
 
-/// Adding in another order changes a sum by less than this share.
-const ROUNDING: f64 = 1e-9;
+/// The relative error allowed in a sum, since adding floats in another order changes it slightly.
+const RELATIVE_TOLERANCE: f64 = 1e-9;
 
+/// Words in a metric's name that suggest that adding up its series is meaningless.
+const NON_ADDITIVE_WORDS: [&str; 12] = [
+    "max",
+    "min",
+    "avg",
+    "ratio",
+    "perc",
+    "percent",
+    "utilization",
+    "celsius",
+    "temp",
+    "hertz",
+    "timestamp",
+    "created",
+];
+
+/// A metric whose sum the processors change.
 #[derive(Serialize)]
-pub(super) struct Total {
-    /// Its name in the input.
+pub(super) struct ChangedTotal {
+    /// The metric's name in the input.
     pub metric: String,
-    /// Its name in the result. `None` if it is gone.
+    /// The metric's name in the output. `None` if the metric was not found there.
     pub becomes: Option<String>,
-    /// The catalogue's, or empty.
+    /// The unit from the GPU catalogue. Empty for other metrics.
     pub unit: &'static str,
-    /// The values are how much it rose.
+    /// Whether the metric is a counter, so that `before` and `after` are increases.
     pub counter: bool,
     pub before: f64,
     pub after: f64,
-    /// The change is just that double counting has ended.
+    /// Whether the only change is that double counting has ended.
     pub corrected: bool,
 }
 
+/// What is summed together: the series of one metric name that measure the same GPU field, if any.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct MetricKey<'a> {
+    name: &'a str,
+    /// The field's index in the GPU catalogue.
+    field: Option<usize>,
+}
+
+impl MetricKey<'_> {
+    fn field(self) -> Option<Field> {
+        self.field.map(|index| Field::ALL[index])
+    }
+}
+
+/// The sums over the series of one metric.
 #[derive(Clone, Copy, Default)]
 struct Sum {
     is_counter: bool,
-    level: f64,
-    rise: f64,
-    /// What whole units may have cut off.
-    slack: f64,
+    /// The sum of the live series' last values.
+    value: f64,
+    increase: f64,
+    /// The most that the sum may have lost by values being cut to whole units, such as MiB.
+    precision: f64,
 }
 
-pub(super) fn is_counter(series: &Series, view: SeriesView<'_>) -> bool {
-    let name = &view.metric.name;
-    match (&series.figure, view.metric.kind) {
-        (Some(figure), _) => figure.field.row().is_counter(),
-        (_, Kind::Gauge | Kind::Prometheus(FamilyType::Gauge)) => false,
-        (_, Kind::Sum { monotonic, .. }) => monotonic,
-        (_, Kind::Prometheus(FamilyType::Unknown)) => {
-            ["_total", "_count", "_sum", "_bucket"].iter().any(|suffix| name.ends_with(suffix))
+/// Whether a series is a counter. An untyped series is judged by its name.
+pub(super) fn is_counter(series: TrackedSeries<'_>) -> bool {
+    if let Some(gpu) = &series.stats.gpu {
+        return gpu.field.row().is_counter();
+    }
+    match series.view.metric.kind {
+        Kind::Gauge => false,
+        Kind::Sum { monotonic, .. } => monotonic,
+        Kind::Prometheus(FamilyType::Unknown) => {
+            let suffixes = ["_total", "_count", "_sum", "_bucket"];
+            suffixes.iter().any(|suffix| series.name().ends_with(suffix))
         }
-        (_, Kind::Prometheus(family)) => {
+        Kind::Prometheus(family) => {
             matches!(family, FamilyType::Counter | FamilyType::Histogram | FamilyType::Summary)
         }
         _ => true,
     }
 }
 
-/// How the series of a metric combine: by the catalogue, or else by what its name suggests.
-pub(super) fn fold(series: &Series, view: SeriesView<'_>) -> Fold {
-    const LEVELS: [&str; 12] = [
-        "max",
-        "min",
-        "avg",
-        "ratio",
-        "perc",
-        "percent",
-        "utilization",
-        "celsius",
-        "temp",
-        "hertz",
-        "timestamp",
-        "created",
-    ];
-    let name = view.metric.name.to_lowercase();
-    let is_level = name.split(['_', '.', ':']).any(|word| LEVELS.contains(&word))
-        || name.ends_with("_time_seconds");
-    let row = series.figure.as_ref().map(|own| own.field.row());
-    match row.or_else(|| catalogue::row_of(&view.metric.name)) {
-        Some(row) => row.fold,
-        None if is_level && !is_counter(series, view) => Fold::Max,
-        None => Fold::Sum,
+/// How the series of a metric are best combined: as the GPU catalogue says, or else as the metric's
+/// name suggests.
+pub(super) fn fold_of(series: TrackedSeries<'_>) -> Fold {
+    if let Some(gpu) = &series.stats.gpu {
+        return gpu.field.row().fold;
     }
+    if let Some(row) = catalogue::row_of(series.name()) {
+        return row.fold;
+    }
+    let name = series.name().to_lowercase();
+    let is_non_additive = name.ends_with("_time_seconds")
+        || name.split(['_', '.', ':']).any(|word| NON_ADDITIVE_WORDS.contains(&word));
+    if is_non_additive && !is_counter(series) { Fold::Max } else { Fold::Sum }
 }
 
-fn sums<'a>(tally: &'a Tally, store: &'a Store) -> BTreeMap<(&'a str, Option<usize>), Sum> {
+/// Sums each metric whose series can be added up. Buckets and quantiles are left out.
+fn sums<'a>(tracker: &'a SeriesTracker, store: &'a Store) -> BTreeMap<MetricKey<'a>, Sum> {
     let mut sums = BTreeMap::<_, Sum>::new();
-    for (series, view) in tally.views(store) {
-        let is_part = ["le", "quantile"].iter().any(|key| !view.label(key).is_empty());
-        let is_rollup = view.metric.name.ends_with(":sum");
-        if is_part || !is_rollup && fold(series, view) != Fold::Sum {
+    for series in tracker.iter(store) {
+        let TrackedSeries { stats, view } = series;
+        let is_bucket_or_quantile =
+            !view.label("le").is_empty() || !view.label("quantile").is_empty();
+        let is_additive = series.name().ends_with(":sum") || fold_of(series) == Fold::Sum;
+        if is_bucket_or_quantile || !is_additive {
             continue;
         }
-        let field = series.figure.as_ref().map(|own| own.field as usize);
-        let sum = sums.entry((view.metric.name.as_str(), field)).or_default();
-        sum.is_counter |= is_counter(series, view);
-        sum.level += series.value.filter(|_| series.is_live).unwrap_or_default();
-        sum.rise += series.rise;
-        sum.slack += series.figure.as_ref().map_or(0.0, |own| own.precision());
+        let field = stats.gpu.as_ref().map(|gpu| gpu.field as usize);
+        let sum = sums.entry(MetricKey { name: series.name(), field }).or_default();
+        sum.is_counter |= is_counter(series);
+        sum.increase += stats.increase;
+        if stats.is_live {
+            sum.value += stats.value.unwrap_or_default();
+        }
+        if let Some(gpu) = &stats.gpu {
+            sum.precision += gpu.precision();
+        }
     }
     sums
 }
 
-pub(super) fn find(replay: &Replay, doubles: &[Double], store: &Store) -> Vec<Total> {
-    let (inputs, results) = (sums(&replay.before, store), sums(&replay.after, store));
-    let names: BTreeMap<_, _> = results.iter().rev().map(|own| (own.0.0, own)).collect();
+/// The metric of the output that an input metric became.
+struct Counterpart<'a> {
+    name: &'a str,
+    sum: Sum,
+    /// Whether it is a sum made by `aggregate`, rather than the same series.
+    is_rollup: bool,
+}
+
+/// The sums of the output's metrics.
+struct Output<'a> {
+    sums: BTreeMap<MetricKey<'a>, Sum>,
+    /// The first of `sums` for each metric name.
+    by_name: BTreeMap<&'a str, Sum>,
+}
+
+impl<'a> Output<'a> {
+    fn new(sums: BTreeMap<MetricKey<'a>, Sum>) -> Self {
+        let mut by_name = BTreeMap::new();
+        for (key, &sum) in &sums {
+            by_name.entry(key.name).or_insert(sum);
+        }
+        Self { sums, by_name }
+    }
+
+    /// Finds what an input metric became: the same metric, the same GPU field under another name, or
+    /// a rollup of either.
+    fn counterpart(&self, input: MetricKey<'a>, is_counter: bool) -> Option<Counterpart<'a>> {
+        if let Some(&sum) = self.sums.get(&input) {
+            return Some(Counterpart { name: input.name, sum, is_rollup: false });
+        }
+        if input.field.is_some()
+            && let Some((key, &sum)) = self.sums.iter().find(|(key, _)| key.field == input.field)
+        {
+            return Some(Counterpart { name: key.name, sum, is_rollup: false });
+        }
+        if let Some(rollup) = self.rollup_of(input.name, is_counter) {
+            return Some(rollup);
+        }
+        let row = input.field()?.row();
+        // A field that shares its catalogue name with others has no rollup of its own.
+        if row.label.is_some() {
+            return None;
+        }
+        self.rollup_of(row.name, is_counter)
+    }
+
+    /// Finds the sum that `aggregate` made of the metric `name`.
+    fn rollup_of(&self, name: &str, is_counter: bool) -> Option<Counterpart<'a>> {
+        let rollup_name = if is_counter {
+            format!("{}:sum_total", name.trim_end_matches("_total"))
+        } else {
+            format!("{name}:sum")
+        };
+        let (&name, &sum) = self.by_name.get_key_value(rollup_name.as_str())?;
+        Some(Counterpart { name, sum, is_rollup: true })
+    }
+}
+
+/// The factor that converts a counterpart's values to the base unit. It is 1, except for the rollup
+/// of a DCGM metric, which keeps DCGM's unit.
+fn scale_to_base(input: MetricKey<'_>, counterpart: &Counterpart<'_>) -> f64 {
+    if counterpart.is_rollup
+        && input.field.is_some()
+        && counterpart.name.starts_with(input.name)
+        && let Some(Meaning::Figure(_, scale)) = dcgm::meaning(input.name)
+    {
+        return scale.to_base(1.0);
+    }
+    1.0
+}
+
+/// Finds the metrics whose sums change. Unexpected changes come before corrected double counting.
+pub(super) fn find(
+    replay: &Replay,
+    double_counts: &[DoubleCount],
+    store: &Store,
+) -> Vec<ChangedTotal> {
+    let output = Output::new(sums(&replay.after, store));
+    let has_history = replay.before.has_history;
     let mut totals = Vec::new();
-    for (&(metric, field), input) in &inputs {
-        let row = field.map(|field| Field::ALL[field].row());
-        let same = || results.get_key_value(&(metric, field));
-        let renamed = || field.and_then(|_| results.iter().find(|((_, own), _)| *own == field));
-        let rollup = |name: &str| {
-            let rollup = match input.is_counter {
-                true => format!("{}:sum_total", name.trim_end_matches("_total")),
-                false => format!("{name}:sum"),
-            };
-            names.get(&*rollup).copied()
-        };
-        let portable = row.filter(|row| row.label.is_none()).map(|row| row.name);
-        let kept = same().or_else(renamed);
-        let result = kept.or_else(|| rollup(metric)).or_else(|| rollup(portable?));
-        // A rollup is in the unit of what it was made from.
-        let scale = match (result, row.and_then(|_| dcgm::meaning(metric))) {
-            (Some(((name, _), _)), Some(Meaning::Figure(_, scale)))
-                if kept.is_none() && name.starts_with(metric) =>
-            {
-                scale.to_base(1.0)
-            }
-            _ => 1.0,
-        };
-        let output = result.map_or(Sum::default(), |(_, sum)| *sum);
-        let (before, after) = match input.is_counter {
-            true => (input.rise, output.rise * scale),
-            false => (input.level, output.level * scale),
-        };
-        let is_renamed = result.is_some_and(|((name, _), _)| *name != metric);
-        let slack = if is_renamed { output.slack } else { 0.0 };
-        let is_near = |value: f64| (value - after).abs() <= slack + ROUNDING * value.abs();
-        // A rollup is a mean over its window, which a gauge's last value need not equal.
-        let is_mean =
-            kept.is_none() && result.is_some() && !input.is_counter && replay.before.has_history;
-        let has_no_rise = input.is_counter && !replay.before.has_history && before == 0.0;
-        if is_near(before) || is_mean || has_no_rise || !(before + after).is_finite() {
+    for (key, input) in sums(&replay.before, store) {
+        let is_counter = input.is_counter;
+        let measure = |sum: Sum| if is_counter { sum.increase } else { sum.value };
+        let before = measure(input);
+        // An input of one moment shows no increase to compare with.
+        if is_counter && !has_history && before == 0.0 {
             continue;
         }
-        let double = doubles.iter().find(|own| own.metric == metric);
-        let corrected = result.is_some()
-            && double
-                .is_some_and(|own| is_near(if input.is_counter { own.rise } else { own.actual }));
-        totals.push(Total {
-            metric: metric.into(),
-            becomes: result.map(|((name, _), _)| name.to_string()),
-            unit: row.map_or("", |row| row.unit),
-            counter: input.is_counter,
+        let counterpart = output.counterpart(key, is_counter);
+        let mut after = 0.0;
+        let mut tolerance = 0.0;
+        if let Some(counterpart) = &counterpart {
+            // A gauge's rollup is a mean over its window, which the gauge's last value need not equal.
+            if counterpart.is_rollup && !is_counter && has_history {
+                continue;
+            }
+            after = measure(counterpart.sum) * scale_to_base(key, counterpart);
+            if counterpart.name != key.name {
+                tolerance = counterpart.sum.precision;
+            }
+        }
+        let equals_after =
+            |value: f64| (value - after).abs() <= tolerance + RELATIVE_TOLERANCE * value.abs();
+        if equals_after(before) || !(before + after).is_finite() {
+            continue;
+        }
+        let counted_once = double_counts
+            .iter()
+            .find(|double| double.metric == key.name)
+            .map(|double| if is_counter { double.actual_increase } else { double.actual });
+        totals.push(ChangedTotal {
+            metric: key.name.into(),
+            corrected: counterpart.is_some() && counted_once.is_some_and(equals_after),
+            becomes: counterpart.map(|counterpart| counterpart.name.into()),
+            unit: key.field().map_or("", |field| field.row().unit),
+            counter: is_counter,
             before,
             after,
-            corrected,
         });
     }
-    // Surprises first.
-    totals.sort_by_key(|own| (own.corrected, own.becomes.is_none(), own.unit.is_empty()));
+    totals.sort_by_key(|total| (total.corrected, total.becomes.is_none(), total.unit.is_empty()));
     totals
 }
