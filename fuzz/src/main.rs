@@ -1,37 +1,43 @@
-//! Every fuzz target in one binary. `FUZZ_TARGET` names the one to run, whose seeds are added to the
-//! folder `FUZZ_CORPUS`. With no target it lists them.
+//! Runs the checks of `tests/parsers` under libFuzzer, with every fuzz target in one binary.
+//!
+//! `FUZZ_TARGET` names the target to run, and its seeds are added to the folder `FUZZ_CORPUS`. With
+//! no target, the binary lists the targets' names.
 #![no_main]
-
-#[path = "../../tests/integration/parsers/targets/mod.rs"]
-mod targets;
 
 use std::path::Path;
 use std::sync::LazyLock;
 
-use targets::{Parser, TARGETS};
+use gpupipe_test_parsers::{Parser, TARGETS};
 
+/// The parsers of the target that `FUZZ_TARGET` names.
 static PARSERS: LazyLock<&[Parser]> = LazyLock::new(|| {
     let wanted = std::env::var("FUZZ_TARGET").unwrap_or_default();
-    let Some((_, parsers)) = TARGETS.iter().find(|(name, _)| *name == wanted) else {
-        TARGETS.iter().for_each(|(name, _)| println!("{name}"));
+    let Some(target) = TARGETS.iter().find(|target| target.name == wanted) else {
+        for target in TARGETS {
+            println!("{}", target.name);
+        }
         std::process::exit(if wanted.is_empty() { 0 } else { 2 });
     };
-    parsers
+    target.parsers
 });
 
+/// Writes each parser's seeds to the corpus, behind the byte that selects that parser.
 fn write_seeds() {
-    for (number, Parser(_, seeds)) in (0..).zip(*PARSERS) {
-        let Some(corpus) = std::env::var_os("FUZZ_CORPUS") else { return };
-        for (nth, seed) in seeds().into_iter().enumerate() {
-            let path = Path::new(&corpus).join(format!("seed-{number}-{nth}"));
+    // Resolved first, so that the targets are listed even when there is no corpus.
+    let parsers = *PARSERS;
+    let Some(corpus) = std::env::var_os("FUZZ_CORPUS") else { return };
+    for (number, parser) in (0..).zip(parsers) {
+        for (index, seed) in (parser.seeds)().into_iter().enumerate() {
+            let path = Path::new(&corpus).join(format!("seed-{number}-{index}"));
             std::fs::write(path, [vec![number], seed].concat()).expect("cannot write a seed");
         }
     }
 }
 
-// The first byte chooses among the target's parsers.
+// The first byte of an input chooses among the target's parsers.
 libfuzzer_sys::fuzz_target!(init: write_seeds(), |input: &[u8]| {
     if let Some((&number, bytes)) = input.split_first() {
-        PARSERS[usize::from(number) % PARSERS.len()].0(bytes);
+        let parser = &PARSERS[usize::from(number) % PARSERS.len()];
+        (parser.check)(bytes);
     }
 });

@@ -1,14 +1,14 @@
-//! Pages of Prometheus text and OpenMetrics.
+//! Checks the parser of Prometheus text and OpenMetrics.
 
 use gpupipe_model::{Labels, Timestamp};
 use gpupipe_wire::text::{self, Format, TargetLabels, write};
 
-use super::points::Points;
-use super::{Parser, texts};
+use crate::parser::{Parser, text_seeds};
+use crate::points::Points;
 
 const NOW: Timestamp = Timestamp(1_700_000_000_000_000_000);
 
-pub(super) const PAGES: &[&str] = &[
+pub(crate) const PAGES: &[&str] = &[
     "# HELP DCGM_FI_DEV_GPU_TEMP Temperature \\n (in C).\n# TYPE DCGM_FI_DEV_GPU_TEMP gauge\n\
      DCGM_FI_DEV_GPU_TEMP{gpu=\"0\",job=\"a\\\\b\\\"\",exported_job=\"c\",} 41 1700000000000\r\n",
     "# TYPE h histogram\n# UNIT h seconds\nh_bucket{le=\"1e-5\"} 0\nh_bucket{le=\"+Inf\"} 2 1700000000.5 \
@@ -16,15 +16,15 @@ pub(super) const PAGES: &[&str] = &[
     "\u{feff}# TYPE s summary\ns{quantile=\"1\",instance=\"\"} NaN\n{\"a.b\",\"c.d\"=\"é\"} -Inf\nx:y 1e3",
 ];
 
-pub(super) const PARSERS: &[Parser] = &[Parser(page, || texts(PAGES))];
+pub(crate) const PARSERS: &[Parser] = &[Parser::new(page, || text_seeds(PAGES))];
 
-fn saved(body: &[u8], format: Format) -> (Points, text::Lines) {
+fn parse_saved(body: &[u8], format: Format) -> (Points, text::Lines) {
     let mut read = Points::new();
     let lines = text::read_saved(body, format, NOW, &mut read.batch, &mut read.store);
     (read, lines)
 }
 
-fn scraped(body: &[u8], format: Format, target: &TargetLabels) -> Points {
+fn parse_scraped(body: &[u8], format: Format, target: &TargetLabels) -> Points {
     let mut read = Points::new();
     let page = text::decode(body, format, NOW, &mut read.batch).unwrap();
     page.intern(target, &mut read.batch, &mut read.store);
@@ -35,7 +35,7 @@ fn quoted(name: &str) -> String {
     write::labels([("", name)]).split_off(1)
 }
 
-fn written(points: &Points) -> String {
+fn write_page(points: &Points) -> String {
     let mut out = String::new();
     for point in points.batch.iter() {
         let series = points.store.view(point.series);
@@ -48,14 +48,14 @@ fn written(points: &Points) -> String {
     out
 }
 
-/// Each line is kept or has a reason, what is kept reads back, and a target's labels cost the page
-/// none of its own.
+/// Each sample line of a page is either kept or skipped with a reason, the kept samples survive being
+/// written and parsed again, and adding a target's labels loses none of the page's labels.
 fn page(body: &[u8]) -> bool {
     let format = match Format::of("", body) {
         Format::Text if body.len().is_multiple_of(2) => Format::Either,
         format => format,
     };
-    let (read, lines) = saved(body, format);
+    let (read, lines) = parse_saved(body, format);
     let skipped = lines.skipped.iter().map(|(line, _)| line);
     let mut explained: Vec<_> = lines.kept.iter().chain(skipped).copied().collect();
     explained.sort();
@@ -64,18 +64,18 @@ fn page(body: &[u8]) -> bool {
     let samples = (1..).zip(all).filter(|(_, line)| is_sample(line)).map(|(number, _)| number);
     assert_eq!(explained, samples.collect::<Vec<usize>>());
 
-    let page = written(&read);
-    assert_eq!(written(&saved(page.as_bytes(), Format::Text).0), page);
+    let page = write_page(&read);
+    assert_eq!(write_page(&parse_saved(page.as_bytes(), Format::Text).0), page);
 
     let labels = Labels::from_pairs([("job", "j"), ("instance", "i")]);
-    let renaming = scraped(body, format, &TargetLabels::new(labels.clone()));
-    let honoring = scraped(body, format, &TargetLabels::honoring_page(labels));
+    let renaming = parse_scraped(body, format, &TargetLabels::new(labels.clone()));
+    let honoring = parse_scraped(body, format, &TargetLabels::honoring_page(labels));
     assert_eq!([renaming.batch.len(), honoring.batch.len()], [read.batch.len(); 2]);
     for row in 0..read.batch.len() {
-        let [own, renamed, honored] =
-            [&read, &renaming, &honoring].map(|of| of.store.view(of.batch.series()[row]).attrs);
-        assert_eq!((renamed.len(), renamed.get("job")), (own.len() + 2, Some("j")));
-        assert!(own.pairs().all(|(key, value)| honored.get(key) == Some(value)));
+        let [original, renamed, honored] = [&read, &renaming, &honoring]
+            .map(|points| points.store.view(points.batch.series()[row]).attrs);
+        assert_eq!((renamed.len(), renamed.get("job")), (original.len() + 2, Some("j")));
+        assert!(original.pairs().all(|(key, value)| honored.get(key) == Some(value)));
     }
     !read.batch.is_empty()
 }

@@ -1,11 +1,11 @@
-//! The URL that `scrape` makes of a target's address and labels.
+//! Checks the parser of target files, and the URL that `scrape` makes of each target.
 
 use gpupipe_receivers::Checks;
 
-use super::{Parser, texts};
+use crate::parser::{Parser, text_seeds};
 
-pub(super) const PARSERS: &[Parser] = &[Parser(Checks::target_file, || {
-    texts(&[
+pub(crate) const PARSERS: &[Parser] = &[Parser::new(Checks::target_file, || {
+    text_seeds(&[
         "- {targets: [&a h, *a], labels: &b {c: d}}\n- labels: *b\n---",
         r#"[{"targets":["h:1","[::1]:2","h"],"labels":{"__scheme__":"https","__param_a":"&","b":null}}]"#,
         "- targets: [h:1, 10.0.0.1:9400]\n  labels:\n    __metrics_path__: /a b\n    instance: é\n",

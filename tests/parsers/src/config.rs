@@ -1,40 +1,41 @@
-//! The small languages inside a config, and the counters file.
+//! Checks the parsers of the small languages inside a config, and of dcgm-exporter's counters file.
 
-#[path = "../../../../src/config/variables/syntax.rs"]
-mod variables;
-
+use gpupipe::fuzzing::substitute_variables;
 use gpupipe_gpu::dcgm::{Counters, Role};
 use gpupipe_model::matching::{Pattern, Selector};
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{FamilyType, Labels, Metric, Origin};
 use gpupipe_pipeline::config::Listen;
 
-use super::{Parser, texts, two_texts};
+use crate::parser::{Parser, split_first_line, text_seeds};
 
-pub(super) const PARSERS: &[Parser] = &[
-    Parser(selector, || {
-        texts(&[
+pub(crate) const PARSERS: &[Parser] = &[
+    Parser::new(selector, || {
+        text_seeds(&[
             "gpu.power{a=\"b\\n\", c!='d',}\nb",
             "{\"x y\", a=~`b|c`, \"k.8\"!~\"\\\\d\"}\n'\\",
         ])
     }),
-    Parser(pattern, || {
-        texts(&[
+    Parser::new(pattern, || {
+        text_seeds(&[
             "(?P<first>a+?)(?i:b{1,3})|[^\\W\\d[:punct:]x-z]\\b\naab",
             "\\Q$1.\\E\\101\\x42\\x{e9}\\p{Greek}?(.*)\\z\n$1.ABé${first}$$",
         ])
     }),
-    Parser(references, || texts(&["a${SET}b${UNSET:-http://h:1}$${SET}$", "${EMPTY:-é}${EMPTY}"])),
-    Parser(counters, || {
-        texts(&["# a, comment\n,,\nDCGM_FI_DEV_GPU_TEMP ,\tgauge, In C, roughly\r\n\
+    Parser::new(references, || {
+        text_seeds(&["a${SET}b${UNSET:-http://h:1}$${SET}$", "${EMPTY:-é}${EMPTY}"])
+    }),
+    Parser::new(counters, || {
+        text_seeds(&["# a, comment\n,,\nDCGM_FI_DEV_GPU_TEMP ,\tgauge, In C, roughly\r\n\
                  \"dcgm_fb_used\",\"counter\",\"In \"\"MiB\"\"\"\nDCGM_FI_DRIVER_VERSION,label,\n"])
     }),
-    Parser(address, || texts(&["127.0.0.1:9400", "localhost:0", ":80", "[::1]:9400"])),
+    Parser::new(address, || text_seeds(&["127.0.0.1:9400", "localhost:0", ":80", "[::1]:9400"])),
 ];
 
-/// Any value can be quoted, and a selector that contradicts itself selects nothing.
+/// Any label value can be quoted in a selector, and a selector that contradicts itself selects
+/// nothing.
 fn selector(bytes: &[u8]) -> bool {
-    let (text, value) = two_texts(bytes);
+    let (text, value) = split_first_line(bytes);
     let metric = Metric::prometheus("gpu.power", FamilyType::Gauge);
     let attrs = Labels::from_pairs([("a", &*value)]);
     let series = SeriesView { metric: &metric, origin: &Origin::default(), attrs: &attrs };
@@ -51,9 +52,10 @@ fn selector(bytes: &[u8]) -> bool {
     true
 }
 
-/// Quoted text matches itself and nothing longer, and an expansion is bounded by its template.
+/// Text quoted in a regular expression matches itself and nothing longer, and the size of an
+/// expanded replacement is bounded by its template.
 fn pattern(bytes: &[u8]) -> bool {
-    let (source, text) = two_texts(bytes);
+    let (source, text) = split_first_line(bytes);
     if !text.contains("\\E") {
         let literal: Pattern = format!("\\Q{text}\\E").parse().unwrap();
         assert!(literal.matches(&text) && !literal.matches(&format!("{text}\n")));
@@ -69,7 +71,7 @@ fn pattern(bytes: &[u8]) -> bool {
     true
 }
 
-/// Any text can be escaped, and a variable's value is never expanded again.
+/// Any text can be escaped from `${VAR}` expansion, and a variable's value is never expanded again.
 fn references(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
     let lookup = |name: &str| match name {
@@ -77,14 +79,15 @@ fn references(bytes: &[u8]) -> bool {
         "EMPTY" => Some(String::new()),
         _ => None,
     };
-    assert_eq!(variables::substitute(&text.replace("${", "$${"), lookup).unwrap(), text);
-    assert_eq!(variables::substitute("${SET}", lookup).unwrap(), text);
-    let Ok(expanded) = variables::substitute(&text, lookup) else { return false };
+    assert_eq!(substitute_variables(&text.replace("${", "$${"), lookup).unwrap(), text);
+    assert_eq!(substitute_variables("${SET}", lookup).unwrap(), text);
+    let Some(expanded) = substitute_variables(&text, lookup) else { return false };
     assert!(expanded.len() <= text.len() * (1 + text.matches("${SET").count()));
     true
 }
 
-/// The rows read back from a file that quotes every cell, and an error names a line of the file.
+/// The rows of a counters file survive being written with every cell quoted and parsed again, and
+/// an error names a line that the file has.
 fn counters(bytes: &[u8]) -> bool {
     let write = |counters: Counters| -> String {
         let row = |row: &gpupipe_gpu::dcgm::Counter| {

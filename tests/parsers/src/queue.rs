@@ -1,21 +1,20 @@
-//! A queue's files, and what is done to the requests in them before they are sent.
+//! Checks the reader of a queue's files, and the code that converts and splits queued requests.
 
 use gpupipe_wire::remote_write::{self, Downgrade};
 use gpupipe_wire::split::Items;
 
-use super::Parser;
-use super::points::Points;
-use super::remote_write::{for_v2, read};
+use crate::parser::Parser;
+use crate::round_trip::{decode_otlp, decode_remote_write, encode_for_queue};
 
-pub(super) const PARSERS: &[Parser] = &[
-    Parser(files, || segments().iter().map(|own| sealed(own)).collect()),
-    Parser(|bytes| files(&sealed(bytes)), segments),
-    Parser(transcode, queued_requests),
-    Parser(split_remote_write, queued_requests),
-    Parser(split_otlp, super::otlp::requests),
+pub(crate) const PARSERS: &[Parser] = &[
+    Parser::new(files, || segments().iter().map(|segment| with_checksums(segment)).collect()),
+    Parser::new(|bytes| files(&with_checksums(bytes)), segments),
+    Parser::new(transcode, queued_requests),
+    Parser::new(split_remote_write, queued_requests),
+    Parser::new(split_otlp, crate::otlp::requests),
 ];
 
-/// A cursor and then records, with no checksums yet.
+/// Two queue files whose checksums are still 0: a cursor followed by records, and records alone.
 fn segments() -> Vec<Vec<u8>> {
     let record = |position: u64, payload: &[u8]| {
         let sizes = [3, payload.len() as u32, payload.len() as u32, 0, 0].map(u32::to_le_bytes);
@@ -27,10 +26,10 @@ fn segments() -> Vec<Vec<u8>> {
     vec![[b"\x01gpc\0\0\0\0", cursor.as_flattened(), &records].concat(), records]
 }
 
-/// Puts every checksum right, so that mutations reach the fields behind them.
-fn sealed(bytes: &[u8]) -> Vec<u8> {
+/// Corrects every checksum in a queue file, so that mutations reach the fields that checksums guard.
+fn with_checksums(bytes: &[u8]) -> Vec<u8> {
     let mut file = bytes.to_vec();
-    let mut seal = |at: usize, covered: std::ops::Range<usize>| {
+    let mut write_checksum = |at: usize, covered: std::ops::Range<usize>| {
         if let Some(crc) = file.get(covered).map(crc32fast::hash) {
             file[at..at + 4].copy_from_slice(&crc.to_le_bytes());
         }
@@ -38,12 +37,12 @@ fn sealed(bytes: &[u8]) -> Vec<u8> {
     for (at, header) in bytes.windows(46).enumerate().rev() {
         if header.starts_with(b"\x01gpq") {
             let size = u32::from_le_bytes(header[28..32].try_into().unwrap()) as usize;
-            seal(at + 40, at + 46..at + 46 + size);
-            seal(at + 4, at + 8..at + 46);
+            write_checksum(at + 40, at + 46..at + 46 + size);
+            write_checksum(at + 4, at + 8..at + 46);
         }
     }
     if bytes.starts_with(b"\x01gpc") {
-        seal(4, 8..32);
+        write_checksum(4, 8..32);
     }
     file
 }
@@ -55,11 +54,14 @@ fn files(bytes: &[u8]) -> bool {
 }
 
 fn queued_requests() -> Vec<Vec<u8>> {
-    let queued = |own: &Vec<u8>| for_v2(&read(own, remote_write::decode).unwrap().0, 0);
-    super::remote_write::requests().iter().map(queued).collect()
+    let queued = |request: &Vec<u8>| {
+        encode_for_queue(&decode_remote_write(request, remote_write::decode).unwrap().0, 0)
+    };
+    crate::remote_write::requests().iter().map(queued).collect()
 }
 
-/// The requests that are made of it are bounded, and setting histograms apart loses nothing.
+/// Converting a queued request to remote write 1.0 or 2.0 gives a request of bounded size, and
+/// splitting off its native histograms loses no bytes.
 fn transcode(bytes: &[u8]) -> bool {
     if let Ok(split) = remote_write::split_native(bytes) {
         assert_eq!(split.native.len() + split.rest.len(), bytes.len());
@@ -72,7 +74,7 @@ fn transcode(bytes: &[u8]) -> bool {
     counts.samples + counts.histograms > 0
 }
 
-/// The items in two requests, cut at a place that depends on the input.
+/// Splits a request's items into two requests, at a position that `choice` selects.
 fn parts(items: &Items<'_>, choice: usize) -> [Vec<u8>; 2] {
     let all: Vec<_> = (0..items.series().len()).collect();
     let (first, second) = all.split_at(choice % (all.len() + 1));
@@ -85,17 +87,17 @@ fn split_remote_write(bytes: &[u8]) -> bool {
     items.series().len() > 0
 }
 
-/// The parts have the points of the whole, and each item keeps its series' number.
+/// The two parts of a split OTLP request have all its points, and each item keeps its series' number.
 fn split_otlp(bytes: &[u8]) -> bool {
     if let Ok(items) = Items::of_otlp(bytes) {
         let again = parts(&items, bytes.len()).concat();
         assert!(Items::of_otlp(&again).unwrap().series().eq(items.series()));
     }
-    // A queue holds only what the encoder wrote.
-    let Some(whole): Option<Points> = super::otlp::decode(bytes) else { return false };
+    // A queue holds only what gpupipe's encoder wrote, so the input is encoded again first.
+    let Some(whole) = decode_otlp(bytes) else { return false };
     let queued = whole.encode(gpupipe_wire::otlp::OtlpEncoder::default()).0;
     let items = Items::of_otlp(&queued).unwrap();
     assert_eq!(items.series().len(), whole.batch.len());
-    whole.assert_same(&super::otlp::decode(&parts(&items, bytes.len()).concat()).unwrap());
+    whole.assert_same(&decode_otlp(&parts(&items, bytes.len()).concat()).unwrap());
     !whole.batch.is_empty()
 }
