@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_gpu::signals::Throttling;
+use gpupipe_gpu::throttling::Throttling;
 use gpupipe_receivers::inventory::{self, Gpu};
 use gpupipe_receivers::{amd, dcgm, kubelet, nvml};
 

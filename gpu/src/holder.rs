@@ -40,6 +40,11 @@ impl Sharing {
     }
 }
 
+/// Whether `id` names a batch job. Sites write 0 to mark a free GPU, and Slurm never gives that id.
+pub fn is_job_id(id: &str) -> bool {
+    id.chars().any(|c| c != '0')
+}
+
 /// Why `name` cannot be one more label of a holder, if it cannot.
 pub fn refuse_label(name: &str) -> Option<&'static str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';

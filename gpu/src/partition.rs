@@ -11,6 +11,28 @@ fn card_slices(model: &str) -> f64 {
     }
 }
 
+/// The number of partitions that an AMD card has in `cpx` mode, if its model's name tells.
+fn cpx_partitions(model: &str) -> Option<u32> {
+    let known = [("MI300A", 6), ("MI308", 4), ("MI300X", 8), ("MI325", 8), ("MI35", 8)];
+    known.iter().find(|(name, _)| model.contains(name)).map(|&(_, count)| count)
+}
+
+/// As [`share`], for a card on which partitions with these `ids` have been seen. In AMD's `cpx` mode
+/// their number differs by model, and an exporter often gives the model only as a part number.
+pub fn share_among<'a>(
+    model: &str,
+    profile: &str,
+    ids: impl IntoIterator<Item = &'a str>,
+) -> Option<f64> {
+    if profile != "cpx" {
+        return share(model, profile);
+    }
+    let seen = ids.into_iter().filter_map(|id| id.parse::<u8>().ok()).max();
+    let seen = seen.map(|highest| u32::from(highest) + 1);
+    let count = seen.max(cpx_partitions(model))?;
+    Some(1.0 / f64::from(count))
+}
+
 /// The share of its card's compute that a profile has: NVIDIA's `3g.40gb` or `1c.3g.40gb`, or one
 /// of AMD's modes, such as `cpx`.
 pub fn share(model: &str, profile: &str) -> Option<f64> {
@@ -18,9 +40,7 @@ pub fn share(model: &str, profile: &str) -> Option<f64> {
         "dpx" => 2.0,
         "tpx" => 3.0,
         "qpx" => 4.0,
-        "cpx" if model.contains("MI300A") => 6.0,
-        "cpx" if model.contains("MI308") => 4.0,
-        "cpx" => 8.0,
+        "cpx" => cpx_partitions(model).unwrap_or(8).into(),
         _ => {
             let slices: u8 = profile.split('.').next()?.strip_suffix(['g', 'c'])?.parse().ok()?;
             return (slices > 0).then(|| (f64::from(slices) / card_slices(model)).min(1.0));

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpupipe_gpu::holder;
+use gpupipe_gpu::holder::is_job_id;
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period, read_text};
 use gpupipe_pipeline::engine::Appender;
@@ -150,7 +151,7 @@ fn parse_job(line: &str) -> Option<Holder> {
         }
     }
     let id = id.join(" ");
-    if id.is_empty() || id.starts_with('#') || owners::is_job_zero(&id) {
+    if id.starts_with('#') || !is_job_id(&id) {
         return None;
     }
     holder.insert(JOB_LABEL.into(), id);

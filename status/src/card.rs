@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use gpupipe_gpu::activity::is_silent;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
 use gpupipe_gpu::partition;
-use gpupipe_gpu::signals::is_silent;
 use gpupipe_model::Labels;
 use gpupipe_model::store::{SeriesId, SeriesView};
 use serde::Serialize;

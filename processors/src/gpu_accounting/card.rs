@@ -4,14 +4,16 @@
 //! its marker. If that is over `max_gap` away, it does not stand at all.
 
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_gpu::signals::is_silent;
+use std::time::Duration;
+
+use gpupipe_gpu::activity::{Activity, State, is_silent};
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::{Labels, Timestamp};
 use smallvec::SmallVec;
 
 use super::accounts::{Accounts, Item, Name};
-use super::config::Settings;
-use super::energy::Energy;
+use super::energy::{CounterValue, Energy};
+use super::settings::Settings;
 
 /// What is read of a device. Checkpoints have them by their positions here.
 pub(super) const FIELDS: [Field; 8] = [
@@ -25,6 +27,9 @@ pub(super) const FIELDS: [Field; 8] = [
     Field::Info,
 ];
 
+/// The position of the energy counter in [`FIELDS`].
+pub(super) const ENERGY: usize = 5;
+
 /// Shares that were printed with six decimals need this much.
 const ROUNDING: f64 = 1e-4;
 
@@ -37,6 +42,11 @@ pub(super) struct Reading {
 }
 
 impl Reading {
+    /// The time of the sample, or 0 if it has no value.
+    pub(super) fn time_of_value(self) -> Timestamp {
+        if self.value.is_some() { self.time } else { Timestamp(0) }
+    }
+
     /// False if it is no news. At one time, a value counts over another series' marker.
     fn update(&mut self, new: Self) -> bool {
         let is_news = (new.time, new.value.is_some()) > (self.time, self.value.is_some());
@@ -83,6 +93,8 @@ pub(super) enum Input {
     /// Positions of the device, and in [`FIELDS`].
     Figure(u16, u8),
     Share(u16),
+    /// The energy counter, from the series whose labels have this hash.
+    Energy(u32),
 }
 
 #[derive(Clone, Copy)]
@@ -91,25 +103,27 @@ pub(super) struct Event {
     pub reading: Reading,
 }
 
+/// A device's activity ratios in one span of time, and what they make of it.
 #[derive(Clone, Copy, Default)]
-struct Activity {
+struct Load {
     kernel: Option<f64>,
     sm: Option<f64>,
     tensor: Option<f64>,
-    best: Option<f64>,
+    activity: Activity,
 }
 
-impl Activity {
-    fn add(self, other: Self, weight: f64) -> Self {
-        let sum = |own: Option<f64>, other: Option<f64>| {
-            other.map(|other| own.unwrap_or_default() + other * weight).or(own)
+impl Load {
+    /// The load of a whole card, from each of its instances' load and share of the card.
+    fn of_instances(instances: impl Iterator<Item = (Self, f64)> + Clone) -> Self {
+        let sum = |ratio: fn(Self) -> Option<f64>| {
+            let weighted = instances.clone().filter_map(|(load, size)| Some(ratio(load)? * size));
+            weighted.reduce(|sum, ratio| sum + ratio)
         };
-        Self {
-            kernel: sum(self.kernel, other.kernel),
-            sm: sum(self.sm, other.sm),
-            tensor: sum(self.tensor, other.tensor),
-            best: sum(self.best, other.best),
-        }
+        let kernel = sum(|load| load.kernel);
+        let sm = sum(|load| load.sm);
+        let best = sum(|load| load.activity.best().map(|(ratio, _)| ratio));
+        let activity = Activity::new(kernel, best, sm.and(best), false);
+        Self { kernel, sm, tensor: sum(|load| load.tensor), activity }
     }
 
     fn book(self, name: &Name, seconds: f64, accounts: &mut Accounts) {
@@ -137,13 +151,12 @@ impl Span<'_> {
         self.value(device.reading(field))
     }
 
-    fn activity(self, device: &Device) -> Activity {
+    fn load(self, device: &Device) -> Load {
         let [kernel, engine, sm, tensor] = [0, 1, 2, 3].map(|at| self.value(device.readings[at]));
-        let kernel = kernel.filter(|_| !device.is_mig);
-        if is_silent(kernel, engine, sm) {
-            return Activity { kernel, best: kernel, ..Activity::default() };
-        }
-        Activity { kernel: kernel.or(engine), sm, tensor, best: sm.or(engine).or(kernel) }
+        let activity = Activity::new(kernel, engine, sm, device.is_mig);
+        let is_profiling_silent = !device.is_mig && is_silent(kernel, engine, sm);
+        let tensor = if is_profiling_silent { None } else { tensor };
+        Load { kernel: activity.kernel(), sm: activity.sm(), tensor, activity }
     }
 }
 
@@ -162,25 +175,23 @@ pub(super) struct Card {
     pub updated: Timestamp,
     /// Held, so that the store's limit bounds the cards too.
     pub series: Option<SeriesId>,
-    /// Changes when positions do, which outdates its routes.
-    pub serial: u32,
+    /// Some samples may or may not be this card's, so its time is not counted until that is known.
+    pub is_on_hold: bool,
 }
 
 impl Card {
-    pub(super) fn new(serial: u32, now: Timestamp) -> Self {
-        let (account, holders, energy, cursor, events, horizon, series) = Default::default();
-        let devices = vec![Device { size: 1.0, ..Device::default() }];
+    pub(super) fn new(now: Timestamp) -> Self {
         Self {
-            account,
-            devices,
-            holders,
-            energy,
-            cursor,
-            events,
-            horizon,
+            account: Name::default(),
+            devices: vec![Device { size: 1.0, ..Device::default() }],
+            holders: Vec::new(),
+            energy: Energy::default(),
+            cursor: None,
+            events: Vec::new(),
+            horizon: Timestamp(0),
             updated: now,
-            series,
-            serial,
+            series: None,
+            is_on_hold: false,
         }
     }
 
@@ -207,13 +218,13 @@ impl Card {
                     &mut self.devices[usize::from(device)].readings[usize::from(at)]
                 }
                 Input::Share(holder) => &mut self.holders[usize::from(holder)].share,
+                Input::Energy(_) => &mut self.devices[0].readings[ENERGY],
             };
             if slot.update(reading) {
                 late += u64::from(reading.time < cursor);
-                if let (Input::Figure(0, at), Some(joules)) = (input, reading.value)
-                    && FIELDS[usize::from(at)] == Field::Energy
-                {
-                    invalid += u64::from(!self.energy.read(joules, reading.time, accounts));
+                if let (Input::Energy(source), Some(joules)) = (input, reading.value) {
+                    let value = CounterValue { joules, time: reading.time };
+                    invalid += u64::from(!self.energy.read(source, value, accounts));
                 }
             }
         }
@@ -252,14 +263,13 @@ impl Card {
     }
 
     /// Each device's activity, and whether the instances' own make up the card's.
-    fn activities(&self, span: Span<'_>) -> (SmallVec<[Activity; 8]>, bool) {
+    fn loads(&self, span: Span<'_>) -> (SmallVec<[Load; 8]>, bool) {
         let mut all: SmallVec<[_; 8]> =
-            self.devices.iter().map(|device| span.activity(device)).collect();
-        let is_split = all[1..].iter().any(|activity| activity.best.is_some());
+            self.devices.iter().map(|device| span.load(device)).collect();
+        let is_split = all[1..].iter().any(|load| load.activity.best().is_some());
         if is_split {
             let instances = all.iter().zip(&self.devices).skip(1);
-            all[0] = instances
-                .fold(Activity::default(), |sum, (&own, device)| sum.add(own, device.size));
+            all[0] = Load::of_instances(instances.map(|(&load, device)| (load, device.size)));
         }
         for at in (1..all.len()).filter(|&at| !is_split && !self.devices[at].is_mig) {
             all[at] = all[0];
@@ -273,34 +283,36 @@ impl Card {
         let seconds = elapsed.as_secs_f64();
         if elapsed > settings.expire_after {
             // It had left the fleet, as a rented node does.
-            return self.energy.weigh(&self.account, seconds);
+            return self.energy.add_time(&self.account, seconds, None, accounts);
         }
         let shares = self.shares(span);
-        let (activities, is_split) = self.activities(span);
+        let (loads, is_split) = self.loads(span);
         let card = &self.devices[0];
         let watts = span.figure(card, Field::Power);
+        // Without power to go by, the counter is waited for much longer.
         let unread = start.since(card.reading(Field::Energy).time);
-        if unread > if watts.is_some() { settings.max_gap } else { settings.expire_after } {
-            self.energy.abandon(watts, accounts);
+        let unmoved = self.energy.last.map_or(Duration::ZERO, |last| start.since(last.time));
+        let is_counter_lost = match watts {
+            Some(_) => unread > settings.max_gap || self.energy.is_stuck(),
+            None => unmoved > settings.expire_after,
+        };
+        if is_counter_lost {
+            self.energy.fall_back_to_power(watts, accounts);
         }
-        let watts = watts.filter(|_| self.energy.last.is_none());
         let mut book = |name: &Name, item, share: f64, accounts: &mut Accounts| {
             accounts.add(name, item, share * seconds);
-            self.energy.weigh(name, share * seconds);
-            // A card with no energy counter has only its power to go by.
-            watts
-                .into_iter()
-                .for_each(|watts| accounts.add(name, Item::Energy, watts * share * seconds));
+            self.energy.add_time(name, share * seconds, watts, accounts);
         };
         for &(at, share) in &shares {
             let Holder { account, device, is_unknown, .. } = &self.holders[at];
-            let item = match activities[*device].best.filter(|_| !is_unknown) {
+            let item = match loads[*device].activity.classify(&settings.thresholds) {
+                _ if *is_unknown => Item::Unknown,
                 None => Item::Unknown,
-                Some(best) if best < settings.idle_below => Item::Idle,
-                Some(_) => Item::Busy,
+                Some(State::Idle | State::LooksBusy) => Item::Idle,
+                Some(State::Working) => Item::Busy,
             };
             book(account, item, share, accounts);
-            activities[*device].book(account, share * seconds, accounts);
+            loads[*device].book(account, share * seconds, accounts);
         }
 
         let free = 1.0 - shares.iter().map(|(_, share)| share).sum::<f64>();
@@ -327,7 +339,7 @@ impl Card {
         {
             let unheld = (device.size - held(at)).min(free);
             if unheld > ROUNDING {
-                activities[at].book(&self.account, unheld * seconds, accounts);
+                loads[at].book(&self.account, unheld * seconds, accounts);
             }
         }
     }
@@ -348,6 +360,7 @@ impl Card {
             match event.input {
                 Input::Figure(device, _) => devices[usize::from(device)] = true,
                 Input::Share(holder) => holders[usize::from(holder)] = true,
+                Input::Energy(_) => {}
             }
         }
         self.holders
@@ -362,6 +375,7 @@ impl Card {
             match &mut event.input {
                 Input::Figure(device, _) => *device = moved(&devices, usize::from(*device)) as u16,
                 Input::Share(holder) => *holder = moved(&holders, usize::from(*holder)) as u16,
+                Input::Energy(_) => {}
             }
         }
         let mut stays = holders.iter().chain(&devices);

@@ -1,12 +1,12 @@
-use std::time::Duration;
-
+use gpupipe_gpu::activity::Thresholds;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Accounting;
+use super::processor::Accounting;
+use super::settings::Settings;
 
 /// `type = "gpu_accounting"`
 #[derive(Deserialize, JsonSchema)]
@@ -19,6 +19,11 @@ pub struct Config {
     interval: Period,
     /// A device that is held is idle while its best activity signal is under this.
     idle_below: f64,
+    /// A device only looks busy, and counts as idle, while its kernel activity is at least this and
+    /// its SM activity is under `sm_idle_below`.
+    kernel_busy_above: f64,
+    /// The SM activity under which a device with `kernel_busy_above` of kernel activity only looks busy.
+    sm_idle_below: f64,
     /// The other labels to keep, of the card or of the holder. `simulated` is always kept. Agents
     /// that each account for their own cards need `node`.
     by: Vec<String>,
@@ -33,10 +38,13 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
+        let thresholds = Thresholds::default();
         Self {
             tenant_label: "namespace".into(),
             interval: Period::seconds(15),
-            idle_below: 0.05,
+            idle_below: thresholds.idle_below,
+            kernel_busy_above: thresholds.kernel_busy_above,
+            sm_idle_below: thresholds.sm_idle_below,
             by: vec!["node".into(), "model".into()],
             // Two minutes is the longest scrape interval in use.
             max_gap: Period::seconds(150),
@@ -46,24 +54,15 @@ impl Default for Config {
     }
 }
 
-pub(super) struct Settings {
-    pub tenant_label: String,
-    pub interval: Duration,
-    pub idle_below: f64,
-    /// Without the tenant's label.
-    pub by: Vec<String>,
-    pub max_gap: Duration,
-    pub expire_after: Duration,
-    /// The shard's name, if the counters are partial.
-    pub replica: Option<String>,
-    /// It must settle the same samples at the same times whenever it reads them.
-    pub is_replayed: bool,
-}
-
 impl component::Config<dyn Processor> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
-        let Self { tenant_label, interval, idle_below, mut by, max_gap, expire_after, partial } =
-            self;
+        let Self { tenant_label, interval, mut by, max_gap, expire_after, partial, .. } = self;
+        let thresholds = Thresholds {
+            idle_below: self.idle_below,
+            kernel_busy_above: self.kernel_busy_above,
+            sm_idle_below: self.sm_idle_below,
+        };
+        thresholds.check()?;
         let is_taken = |label: &String| ["", "__name__", "state", "signal"].contains(&&**label);
         let taken = |key| {
             let cause =
@@ -74,9 +73,6 @@ impl component::Config<dyn Processor> for Config {
             return taken("tenant_label");
         } else if by.iter().any(is_taken) {
             return taken("by");
-        } else if !(0.0..=1.0).contains(&idle_below) {
-            let fix = "write a ratio from 0 to 1, as in 0.05 for 5%";
-            return Err(ConfigError::new("idle_below", "this is not between 0 and 1", fix));
         } else if expire_after.0 < max_gap.0.max(2 * interval.0) {
             let cause = "cards would be forgotten between their samples";
             let fix = "make `expire_after` at least `max_gap`, and twice `interval`";
@@ -98,7 +94,7 @@ impl component::Config<dyn Processor> for Config {
         let settings = Settings {
             tenant_label,
             interval,
-            idle_below,
+            thresholds,
             by,
             max_gap,
             expire_after,

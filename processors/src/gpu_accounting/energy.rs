@@ -1,70 +1,229 @@
-//! A card's energy counter, and whose its next rise is.
+//! Turns a card's energy counter into each account's joules.
 //!
 //! The counter holds the card's lifetime, so one bad reading taken at its word would charge months
-//! of energy to whoever has the card. No rise counts that the card could not have drawn.
+//! of energy to whoever has the card. Three rules guard against that:
+//! - No increase counts that the card could not have drawn.
+//! - When several sources report the counter, the one that is furthest ahead leads. A lower value
+//!   from another source is an older reading, and never a reset.
+//! - A counter that is missing, dead at 0 or stuck gives way to power × time.
 
 use std::time::Duration;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Timestamp;
+use smallvec::SmallVec;
 
 use super::accounts::{Accounts, Item, Name};
 
-/// An exporter may serve a reading that is this much older than its sample says.
-const CACHED: Duration = Duration::from_secs(60);
+/// How much older than its sample's timestamp a reading may be, because the exporter caches it.
+const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
+
+/// How long a counter may stand still on a card that draws power before it is taken to be stuck.
+const STUCK_AFTER: Duration = Duration::from_secs(90);
+
+/// The most sources that are remembered for one card. Past it, the longest silent is forgotten.
+const MAX_SOURCES: usize = 8;
+
+/// The source of a reading that was restored from a checkpoint, which does not keep sources.
+pub(super) const UNKNOWN_SOURCE: u32 = 0;
 
 /// A value of the counter, and when it was first read.
-pub(super) type Mark = (f64, Timestamp);
+#[derive(Clone, Copy, Default)]
+pub(super) struct CounterValue {
+    pub joules: f64,
+    pub time: Timestamp,
+}
+
+/// What one account has held of the card since the counter last moved.
+pub(super) struct Weight {
+    pub account: Name,
+    /// The account's share of the card × seconds.
+    pub seconds: f64,
+    /// The part of `seconds` in which the card's power was known, and the energy by that power.
+    pub metered_seconds: f64,
+    pub metered_joules: f64,
+}
+
+/// One series that reports the counter.
+struct Source {
+    id: u32,
+    /// Its newest reading.
+    last: CounterValue,
+    /// It has appeared, or its own value has fallen, since the leading source's last reading.
+    may_have_reset: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Energy {
-    pub last: Option<Mark>,
-    /// Where it was before a jump that no ordinary rise has followed yet.
-    pub before_jump: Option<Mark>,
-    /// Each account's share of the card × seconds, since the last reading.
-    pub weights: Vec<(Name, f64)>,
-    /// The weights are those up to the last reading, kept for one that comes late.
+    /// The value up to which energy has been counted. `None` while power × time is used.
+    pub last: Option<CounterValue>,
+    /// The value before a jump or reset that no ordinary increase has followed yet.
+    pub before_jump: Option<CounterValue>,
+    /// How the counter's next increase is to be split.
+    pub weights: Vec<Weight>,
+    /// The weights have been used for an increase, and are kept only for a reading that comes late.
     pub is_spent: bool,
+    sources: SmallVec<[Source; 1]>,
+    /// The source that gave `last`.
+    leader: Option<u32>,
+    /// When the counter was last reset.
+    reset_at: Timestamp,
+    /// The leader's newest reading shows that the counter has stood still for [`STUCK_AFTER`].
+    is_stuck: bool,
+}
+
+/// The most energy that any card can draw in `span`.
+fn max_joules(span: Duration) -> f64 {
+    Field::Power.row().valid.end() * span.as_secs_f64()
+}
+
+/// The increase from `earlier` to `reading`, if a card could have drawn that much.
+fn plausible_increase(earlier: CounterValue, reading: CounterValue) -> Option<f64> {
+    let increase = reading.joules - earlier.joules;
+    let most = max_joules(reading.time.since(earlier.time) + MAX_CACHE_AGE);
+    (0.0..=most).contains(&increase).then_some(increase)
 }
 
 impl Energy {
-    pub(super) fn weigh(&mut self, name: &Name, weight: f64) {
+    /// Notes that `account` has held the card for `seconds`, times its share. Without a working
+    /// counter, the account is charged at once by `watts`.
+    pub(super) fn add_time(
+        &mut self,
+        account: &Name,
+        seconds: f64,
+        watts: Option<f64>,
+        accounts: &mut Accounts,
+    ) {
         if std::mem::take(&mut self.is_spent) {
             self.weights.clear();
         }
-        match self.weights.iter_mut().find(|(known, _)| known == name) {
-            Some((_, sum)) => *sum += weight,
-            None if self.last.is_some() => self.weights.push((name.clone(), weight)),
-            None => {}
+        if self.last.is_none() {
+            if let Some(watts) = watts {
+                accounts.add(account, Item::Energy, watts * seconds);
+            }
+            return;
+        }
+        let known = self.weights.iter().position(|weight| weight.account == *account);
+        let position = known.unwrap_or_else(|| {
+            let account = account.clone();
+            self.weights.push(Weight {
+                account,
+                seconds: 0.0,
+                metered_seconds: 0.0,
+                metered_joules: 0.0,
+            });
+            self.weights.len() - 1
+        });
+        let weight = &mut self.weights[position];
+        weight.seconds += seconds;
+        if let Some(watts) = watts {
+            weight.metered_seconds += seconds;
+            weight.metered_joules += watts * seconds;
         }
     }
 
-    /// `None` for a reading that cannot follow from the last.
-    fn rise(&mut self, last: Mark, joules: f64, time: Timestamp) -> Option<f64> {
-        let drawn = |span: Duration| Field::Power.row().valid.end() * span.as_secs_f64();
-        let most = |since| drawn(time.since(since) + CACHED);
-        let rise = |(from, since): Mark| {
-            Some(joules - from).filter(|rise| (0.0..=most(since)).contains(rise))
+    /// Takes a reading from the series `source`, and charges the increase to the accounts. Returns
+    /// false if the reading was not believed.
+    pub(super) fn read(
+        &mut self,
+        source: u32,
+        reading: CounterValue,
+        accounts: &mut Accounts,
+    ) -> bool {
+        let (has_moved, may_have_reset) = self.note_source(source, reading);
+        let new_leader = (source != UNKNOWN_SOURCE).then_some(source);
+        let Some(last) = self.last else {
+            if has_moved && reading.joules > 0.0 {
+                self.last = Some(reading);
+                self.leader = new_leader;
+            }
+            return true;
         };
-        // While the counter is small, a slight fall may also be an older reading, so it gets no slack.
-        let slack = if joules < last.0 / 2.0 { CACHED } else { Duration::ZERO };
-        let is_reset = joules < last.0 && joules <= drawn(time.since(last.1) + slack);
-        if joules == last.0 {
-            return Some(0.0);
+        let is_leader = self.leader.is_none_or(|leader| leader == source);
+        if !is_leader && !self.can_take_lead(last, reading) {
+            return true;
         }
-        self.last = Some((joules, time));
-        if let Some(rise) = rise(last) {
-            self.before_jump = None;
-            Some(rise)
-        } else if let Some(rise) = self.before_jump.and_then(rise) {
+        self.leader = new_leader;
+        for source in &mut self.sources {
+            source.may_have_reset = false;
+        }
+        if reading.joules == last.joules {
+            self.is_stuck = reading.time.since(last.time) >= STUCK_AFTER;
+            return true;
+        }
+        self.is_stuck = false;
+        let Some(increase) = self.increase(last, reading, may_have_reset) else { return false };
+        let total: f64 = self.weights.iter().map(|weight| weight.seconds).sum();
+        if total > 0.0 {
+            for weight in &self.weights {
+                accounts.add(&weight.account, Item::Energy, increase * (weight.seconds / total));
+            }
+        }
+        self.is_spent = true;
+        true
+    }
+
+    /// Remembers a source's reading. Returns whether the source is new or its value has changed,
+    /// and whether it may have seen a reset that the leader has not.
+    fn note_source(&mut self, id: u32, reading: CounterValue) -> (bool, bool) {
+        if let Some(source) = self.sources.iter_mut().find(|source| source.id == id) {
+            let previous = std::mem::replace(&mut source.last, reading);
+            source.may_have_reset |= reading.joules < previous.joules;
+            return (reading.joules != previous.joules, source.may_have_reset);
+        }
+        if self.sources.len() == MAX_SOURCES {
+            self.sources.sort_by_key(|source| source.last.time);
+            self.sources.remove(0);
+        }
+        self.sources.push(Source { id, last: reading, may_have_reset: true });
+        (true, true)
+    }
+
+    /// Whether a source other than the leader is to be followed from this reading on.
+    fn can_take_lead(&self, last: CounterValue, reading: CounterValue) -> bool {
+        let leader = self.sources.iter().find(|source| Some(source.id) == self.leader);
+        if leader.is_none_or(|leader| reading.time.since(leader.last.time) > MAX_CACHE_AGE) {
+            return true;
+        }
+        // Just after a reset, a higher value is one that was cached before it.
+        reading.joules > last.joules && reading.time.since(self.reset_at) > MAX_CACHE_AGE
+    }
+
+    /// Moves on from `last` to a different value, and returns the energy that was drawn in between.
+    /// `None` for a value that cannot follow from the last.
+    fn increase(
+        &mut self,
+        last: CounterValue,
+        reading: CounterValue,
+        may_have_reset: bool,
+    ) -> Option<f64> {
+        self.last = Some(reading);
+        let direct = plausible_increase(last, reading);
+        if let Some(before) = self.before_jump
+            && (direct.is_none() || last.joules < before.joules)
+            && let Some(increase) = plausible_increase(before, reading)
+        {
             // The jump was a bad reading. If it passed for a reset, that much has been counted.
             self.before_jump = None;
-            Some(if last.0 < rise { rise - last.0 } else { rise })
-        } else if is_reset {
+            let counted = if last.joules < before.joules { last.joules } else { 0.0 };
+            let is_counted = counted <= max_joules(last.time.since(before.time) + MAX_CACHE_AGE);
+            return Some(if is_counted { (increase - counted).max(0.0) } else { increase });
+        }
+        if direct.is_some() {
+            self.before_jump = None;
+            return direct;
+        }
+        let elapsed = reading.time.since(last.time);
+        // Soon after the last reading, a slight fall is more likely an older value than a reset.
+        let is_clear_fall = reading.joules < last.joules / 2.0
+            || reading.joules < last.joules && elapsed > MAX_CACHE_AGE;
+        let most = max_joules(elapsed + MAX_CACHE_AGE);
+        if may_have_reset && is_clear_fall && reading.joules <= most {
             self.before_jump.get_or_insert(last);
-            Some(joules)
-        } else if (0.0..=most(last.1)).contains(&(last.0 - joules)) {
-            // An older reading, from a second source.
+            self.reset_at = reading.time;
+            Some(reading.joules)
+        } else if (0.0..=most).contains(&(last.joules - reading.joules)) {
+            // An older reading.
             self.last = Some(last);
             Some(0.0)
         } else {
@@ -73,28 +232,24 @@ impl Energy {
         }
     }
 
-    /// False if the reading was not believed.
-    pub(super) fn read(&mut self, joules: f64, time: Timestamp, accounts: &mut Accounts) -> bool {
-        let Some(last) = self.last else {
-            self.last = Some((joules, time));
-            return true;
-        };
-        let Some(rise) = self.rise(last, joules, time) else { return false };
-        let total: f64 = self.weights.iter().map(|(_, weight)| weight).sum();
-        for (name, weight) in self.weights.iter().filter(|_| total > 0.0) {
-            accounts.add(name, Item::Energy, rise * (weight / total));
-        }
-        self.is_spent = true;
-        true
+    /// Whether the counter is reported, but has not moved for [`STUCK_AFTER`].
+    pub(super) fn is_stuck(&self) -> bool {
+        self.is_stuck
     }
 
-    /// The counter has stopped coming. The time since its last reading is counted at `watts`.
-    pub(super) fn abandon(&mut self, watts: Option<f64>, accounts: &mut Accounts) {
-        let Self { weights, is_spent, .. } = std::mem::take(self);
-        for ((name, weight), watts) in
-            weights.iter().filter(|_| !is_spent).zip(watts.into_iter().cycle())
-        {
-            accounts.add(name, Item::Energy, watts * weight);
+    /// Gives up on the counter until it moves again. The time since it last moved is charged by the
+    /// power that was read then, and by `watts` where none was.
+    pub(super) fn fall_back_to_power(&mut self, watts: Option<f64>, accounts: &mut Accounts) {
+        self.last = None;
+        self.before_jump = None;
+        self.leader = None;
+        self.is_stuck = false;
+        let is_spent = std::mem::take(&mut self.is_spent);
+        for weight in self.weights.drain(..) {
+            if !is_spent && (watts.is_some() || weight.metered_seconds > 0.0) {
+                let unmetered = (weight.seconds - weight.metered_seconds) * watts.unwrap_or(0.0);
+                accounts.add(&weight.account, Item::Energy, weight.metered_joules + unmetered);
+            }
         }
     }
 }

@@ -60,7 +60,7 @@ fn stretch() -> impl Strategy<Value = Stretch> {
         prop::bool::weighted(0.3),
         prop::array::uniform3((activity, holders)),
         rare(),
-        0..700u32,
+        1..700u32,
         rare(),
     )
         .prop_map(|(is_mig, devices, is_owner_unknown, watts, resets)| Stretch {
@@ -201,8 +201,8 @@ proptest! {
             for (card, stretch) in step.cards.iter().enumerate() {
                 stretch.book(step.seconds, &mut truth);
                 let used = (step.seconds * i64::from(stretch.watts)) as f64;
-                // A counter that has not fallen cannot be known to have been reset.
-                joules[card] = if stretch.resets && used < joules[card] { used } else { joules[card] + used };
+                // The reset of a counter that is still small looks like an older reading.
+                joules[card] = if stretch.resets && joules[card] > 1e6 { used } else { joules[card] + used };
                 rise += used;
             }
             time += step.seconds;

@@ -10,7 +10,7 @@ use gpupipe_model::store::SeriesView;
 
 use super::accounts::Name;
 use super::card::{Card, Device, Holder, Reading};
-use super::config::Settings;
+use super::settings::Settings;
 
 /// Of one card, those that have lately gone included.
 const MAX_DEVICES: usize = 64;
@@ -27,14 +27,24 @@ impl Card {
             return Some(0);
         }
         let instance = format!("{id} {profile}");
-        self.devices.iter().position(|device| device.instance == instance).or_else(|| {
-            let size = partition::share(view.label("model"), profile).unwrap_or_default();
-            let is_mig = profile.is_empty() || partition::is_mig(profile);
-            (self.devices.len() < MAX_DEVICES).then(|| {
-                self.devices.push(Device { instance, size, is_mig, ..Device::default() });
-                self.devices.len() - 1
-            })
-        })
+        if let Some(known) = self.devices.iter().position(|device| device.instance == instance) {
+            return Some(known);
+        }
+        if self.devices.len() >= MAX_DEVICES {
+            return None;
+        }
+        let is_mig = profile.is_empty() || partition::is_mig(profile);
+        self.devices.push(Device { instance, is_mig, ..Device::default() });
+        // A partition's size can depend on how many the card has, so its siblings' may change too.
+        let suffix = format!(" {profile}");
+        let ids = self.devices.iter().filter_map(|device| device.instance.strip_suffix(&suffix));
+        let size = partition::share_among(view.label("model"), profile, ids).unwrap_or_default();
+        for device in &mut self.devices {
+            if device.instance.ends_with(&suffix) {
+                device.size = size;
+            }
+        }
+        Some(self.devices.len() - 1)
     }
 
     /// Takes the card's labels of `by` from one of its series. An allocation has its holder's too,

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use gpupipe_gpu::cards::CardTable;
 use gpupipe_model::{Labels, Timestamp};
 use prost::Message;
 
 use super::accounts::{self, Accounts, Name};
-use super::card::{self, Event, Input};
-use super::energy::Energy;
+use super::card::{self, ENERGY, Event, Input};
+use super::energy::{self, CounterValue};
+use super::settings::Settings;
 use crate::spelling::{flatten, labels};
 
 #[derive(Message)]
@@ -41,8 +43,12 @@ struct Entry {
 
 #[derive(Message)]
 struct Card {
+    /// Its id in the table of cards.
     #[prost(string, tag = 1)]
-    uuid: String,
+    id: String,
+    /// The id is made from its location, for want of a UUID.
+    #[prost(bool, tag = 14)]
+    has_no_uuid: bool,
     #[prost(string, repeated, tag = 2)]
     account: Vec<String>,
     #[prost(fixed64, optional, tag = 3)]
@@ -96,7 +102,11 @@ struct Weight {
     #[prost(string, repeated, tag = 1)]
     account: Vec<String>,
     #[prost(double, tag = 2)]
-    weight: f64,
+    seconds: f64,
+    #[prost(double, tag = 3)]
+    metered_seconds: f64,
+    #[prost(double, tag = 4)]
+    metered_joules: f64,
 }
 
 fn name(flat: &[String]) -> Name {
@@ -114,7 +124,7 @@ impl Entry {
 }
 
 impl Card {
-    fn of(uuid: &str, card: &card::Card) -> Self {
+    fn of(id: &str, has_uuid: bool, card: &card::Card) -> Self {
         let device = |device: &card::Device| {
             let readings =
                 device.readings.iter().enumerate().filter(|(_, own)| own.time > Timestamp(0));
@@ -130,12 +140,17 @@ impl Card {
             labels: flatten(&own.labels),
             share: Entry::of(own.device, own.share),
         };
-        let weight =
-            |(name, weight): &(Name, f64)| Weight { account: flatten(name), weight: *weight };
+        let weight = |weight: &energy::Weight| Weight {
+            account: flatten(&weight.account),
+            seconds: weight.seconds,
+            metered_seconds: weight.metered_seconds,
+            metered_joules: weight.metered_joules,
+        };
         let (mut waiting_shares, mut waiting_figures) = (Vec::new(), Vec::new());
         for &Event { input, reading } in &card.events {
             match input {
                 Input::Share(holder) => waiting_shares.push(Entry::of(holder.into(), reading)),
+                Input::Energy(_) => waiting_figures.push(Entry::of(ENERGY, reading)),
                 Input::Figure(device, at) => waiting_figures
                     .push(Entry::of(usize::from(device) << 8 | usize::from(at), reading)),
             }
@@ -143,23 +158,24 @@ impl Card {
         Self {
             waiting_shares,
             waiting_figures,
-            uuid: uuid.into(),
+            id: id.into(),
+            has_no_uuid: !has_uuid,
             account: flatten(&card.account),
             cursor: card.cursor.map(|cursor| cursor.0),
             devices: card.devices.iter().map(device).collect(),
             holders: card.holders.iter().map(holder).collect(),
-            joules: card.energy.last.map(|last| last.0),
-            joules_time: card.energy.last.unwrap_or_default().1.0,
-            joules_before_jump: card.energy.before_jump.map(|before| before.0),
-            jump_time: card.energy.before_jump.unwrap_or_default().1.0,
+            joules: card.energy.last.map(|last| last.joules),
+            joules_time: card.energy.last.unwrap_or_default().time.0,
+            joules_before_jump: card.energy.before_jump.map(|before| before.joules),
+            jump_time: card.energy.before_jump.unwrap_or_default().time.0,
             weights: card.energy.weights.iter().map(weight).collect(),
             weights_are_spent: card.energy.is_spent,
         }
     }
 
     /// Its holders' accounts follow today's config.
-    fn restore(&self, settings: &super::Settings, now: Timestamp) -> Option<card::Card> {
-        let mut card = card::Card::new(0, now);
+    fn restore(&self, settings: &Settings, now: Timestamp) -> Option<card::Card> {
+        let mut card = card::Card::new(now);
         let kept = labels(&self.account);
         let kept = settings.by.iter().filter_map(|key| Some((&**key, kept.get(key)?)));
         (card.account, card.cursor) =
@@ -192,14 +208,26 @@ impl Card {
         for entry in &self.waiting_figures {
             let (device, at) = (u16::try_from(entry.position >> 8).ok()?, entry.position as u8);
             card.devices.get(usize::from(device))?.readings.get(usize::from(at))?;
-            card.events.push(Event { input: Input::Figure(device, at), reading: entry.reading() });
+            let is_energy = entry.position as usize == ENERGY;
+            let input = if is_energy {
+                Input::Energy(energy::UNKNOWN_SOURCE)
+            } else {
+                Input::Figure(device, at)
+            };
+            card.events.push(Event { input, reading: entry.reading() });
         }
-        card.energy = Energy {
-            last: self.joules.map(|joules| (joules, Timestamp(self.joules_time))),
-            before_jump: self.joules_before_jump.map(|joules| (joules, Timestamp(self.jump_time))),
-            weights: self.weights.iter().map(|own| (name(&own.account), own.weight)).collect(),
-            is_spent: self.weights_are_spent,
+        let value = |joules, time| CounterValue { joules, time: Timestamp(time) };
+        let weight = |weight: &Weight| energy::Weight {
+            account: name(&weight.account),
+            seconds: weight.seconds,
+            metered_seconds: weight.metered_seconds,
+            metered_joules: weight.metered_joules,
         };
+        card.energy.last = self.joules.map(|joules| value(joules, self.joules_time));
+        card.energy.before_jump =
+            self.joules_before_jump.map(|joules| value(joules, self.jump_time));
+        card.energy.weights = self.weights.iter().map(weight).collect();
+        card.energy.is_spent = self.weights_are_spent;
         Some(card)
     }
 }
@@ -227,30 +255,30 @@ impl Account {
     }
 }
 
-pub(super) fn encode<'a>(
-    accounts: &Accounts,
-    cards: impl Iterator<Item = (&'a str, &'a card::Card)>,
-) -> Vec<u8> {
+pub(super) fn encode(accounts: &Accounts, cards: &CardTable<card::Card>) -> Vec<u8> {
     // Messages concatenate, so the whole state is never in memory twice.
     let mut bytes = Vec::new();
     for account in accounts.all.iter().map(Account::of) {
         bytes.extend(State { accounts: vec![account], cards: Vec::new() }.encode_to_vec());
     }
-    for card in cards.map(|(uuid, card)| Card::of(uuid, card)) {
+    for card in cards.iter().map(|(id, has_uuid, card)| Card::of(id, has_uuid, card)) {
         bytes.extend(State { accounts: Vec::new(), cards: vec![card] }.encode_to_vec());
     }
     bytes
 }
 
-/// The accounts, and the cards by UUID. `None` if it is no such state.
+/// The accounts, and the cards. `None` if it is no such state.
 pub(super) fn decode(
     bytes: &[u8],
-    settings: &super::Settings,
+    settings: &Settings,
     now: Timestamp,
-) -> Option<(Accounts, Vec<(String, card::Card)>)> {
+) -> Option<(Accounts, CardTable<card::Card>)> {
     let State { accounts, cards } = State::decode(bytes).ok()?;
     let all = accounts.iter().map(|account| account.restore(now)).collect::<Option<_>>()?;
     let restored = Accounts { all, now, published: now, is_withholding: false };
-    let card = |card: Card| card.restore(settings, now).map(|restored| (card.uuid, restored));
-    Some((restored, cards.into_iter().map(card).collect::<Option<_>>()?))
+    let mut table = CardTable::default();
+    for card in cards {
+        table.restore(&card.id, !card.has_no_uuid, card.restore(settings, now)?);
+    }
+    Some((restored, table))
 }

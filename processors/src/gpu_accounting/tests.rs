@@ -89,6 +89,8 @@ fn a_holder_is_idle_by_the_best_signal_that_there_is() {
         (&[(kernel, 0.05)], "busy"),
         (&[(kernel, 1.0), (engine, 0.01)], "idle"),
         (&[(kernel, 1.0), (engine, 1.0), (sm, 0.01)], "idle"),
+        (&[(kernel, 1.0), (sm, 0.07)], "idle"),
+        (&[(kernel, 0.5), (sm, 0.07)], "busy"),
         // Profiling that has fallen silent.
         (&[(kernel, 1.0), (engine, 0.0), (sm, 0.0)], "busy"),
         (&[(kernel, f64::NAN)], "unknown"),
@@ -177,7 +179,8 @@ fn only_a_real_reset_of_the_energy_counter_is_taken_for_one() {
         (&[3e5, 3e5 - 100.0, 3e5 + 200.0, 3e5 + 100.0, 3e5 + 400.0], 400.0),
         (&[9e9, 0.0, 0.0, 9e9 + 200.0, 9e9 + 300.0], 300.0),
         (&[9e9, 7.0, 9e9 + 200.0], 200.0),
-        (&[0.0, 9e9, 9e9 + 100.0], 100.0),
+        // Until the counter has left 0, its 9 W count.
+        (&[0.0, 9e9, 9e9 + 100.0], 190.0),
         (&[9e9, 4e9, 9e9 + 100.0], 100.0),
         (&[9e9, 9e10, 9e9 + 100.0], 100.0),
         (&[9e9, 5e9, 5e9 + 100.0, f64::INFINITY], 100.0),
@@ -205,6 +208,46 @@ fn only_a_real_reset_of_the_energy_counter_is_taken_for_one() {
         .for_each(|time| books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]));
     books.run(1010..=1020, &[(A, 1.0)]);
     assert_eq!(books.close(1021).energy(), ["a 408000"], "and likewise while it is away");
+}
+
+#[test]
+fn a_stuck_energy_counter_gives_way_to_power_and_its_catching_up_is_not_counted() {
+    let mut books = Books::new("");
+    for time in (0..=900).step_by(10) {
+        let counted_until = if (100..600).contains(&time) { 100 } else { time };
+        let energy = ("gpu_energy_joules_total", 9e9 + 400.0 * counted_until as f64);
+        books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0), energy]);
+    }
+    assert_eq!(books.close(901).energy(), ["a 360000"]);
+}
+
+#[test]
+fn a_second_source_that_lags_never_adds_energy() {
+    // The counter began at second 0, and begins again at `reset`. One source caches it for 30 s.
+    for second in ["gpu_energy_joules_total job=dcgm", "gpu_energy_joules_total"] {
+        for reset in [1000, 155] {
+            if reset < 300 && !second.contains("job") {
+                continue;
+            }
+            let joules =
+                |time: i64| 700.0 * (if time < reset { time } else { time - reset }) as f64;
+            let mut books = Books::new("");
+            for time in 10..=300 {
+                if time % 10 == 0 {
+                    books.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total", joules(time))]);
+                } else if time % 15 == 14 {
+                    books.send(time, time, &[(second, joules((time - 1) / 30 * 30 + 1))]);
+                }
+            }
+            // What was drawn between the last reading and a reset is in no counter.
+            let seconds = if reset < 300 { 285 } else { 290 };
+            assert_eq!(
+                books.close(301).energy(),
+                [format!("a {}", 700 * seconds)],
+                "{second} {reset}"
+            );
+        }
+    }
 }
 
 #[test]

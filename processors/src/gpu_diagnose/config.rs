@@ -1,11 +1,9 @@
 use std::time::Duration;
 
-use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_gpu::activity::{Thresholds, check_ratio};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use schemars::JsonSchema;
 use serde::Deserialize;
-
-use super::Diagnoser;
 
 /// `type = "gpu_diagnose"`. Ratios are means over the window.
 #[derive(Deserialize, JsonSchema)]
@@ -15,7 +13,7 @@ pub struct Config {
     pub(super) window: Period,
     /// A verdict that holds is kept until its ratios are this share past their thresholds.
     pub(super) margin: f64,
-    /// `idle`: every activity is under this.
+    /// `idle`: the device's best activity signal is under this.
     pub(super) idle_below: f64,
     /// `looks_busy` needs this much kernel activity.
     pub(super) kernel_busy_above: f64,
@@ -43,12 +41,13 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
+        let thresholds = Thresholds::default();
         Self {
             window: Period::seconds(300),
             margin: 0.15,
-            idle_below: 0.05,
-            kernel_busy_above: 0.8,
-            sm_idle_below: 0.1,
+            idle_below: thresholds.idle_below,
+            kernel_busy_above: thresholds.kernel_busy_above,
+            sm_idle_below: thresholds.sm_idle_below,
             dram_busy_above: 0.85,
             tensor_busy_above: 0.4,
             sm_busy_above: 0.8,
@@ -62,13 +61,21 @@ impl Default for Config {
     }
 }
 
-impl component::Config<dyn Processor> for Config {
-    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+impl Config {
+    /// The thresholds that decide whether a device is working.
+    pub(super) fn thresholds(&self) -> Thresholds {
+        Thresholds {
+            idle_below: self.idle_below,
+            kernel_busy_above: self.kernel_busy_above,
+            sm_idle_below: self.sm_idle_below,
+        }
+    }
+
+    /// Refuses values that are out of range.
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        self.thresholds().check()?;
         let ratios = [
             ("margin", self.margin),
-            ("idle_below", self.idle_below),
-            ("kernel_busy_above", self.kernel_busy_above),
-            ("sm_idle_below", self.sm_idle_below),
             ("dram_busy_above", self.dram_busy_above),
             ("tensor_busy_above", self.tensor_busy_above),
             ("sm_busy_above", self.sm_busy_above),
@@ -77,10 +84,10 @@ impl component::Config<dyn Processor> for Config {
             ("throttled_above", self.throttled_above),
             ("power_capped_above", self.power_capped_above),
         ];
-        if let Some((key, _)) = ratios.into_iter().find(|(_, ratio)| !(0.0..=1.0).contains(ratio)) {
-            let fix = "write a ratio from 0 to 1, as in 0.05 for 5%";
-            return Err(ConfigError::new(key, "this is not between 0 and 1", fix));
-        } else if self.window.0 < Duration::from_secs(1) {
+        for (key, ratio) in ratios {
+            check_ratio(key, ratio)?;
+        }
+        if self.window.0 < Duration::from_secs(1) {
             return Err(ConfigError::new(
                 "window",
                 "the window is too short",
@@ -93,7 +100,6 @@ impl component::Config<dyn Processor> for Config {
                 "write 1 or more",
             ));
         }
-        crate::cards::require_whole(&context.shard, [])?;
-        Ok(Box::new(Diagnoser::new(self, &context.meter)))
+        Ok(())
     }
 }

@@ -3,12 +3,15 @@
 //! Three things keep verdicts from flapping. They are of means over a window; a threshold gives way
 //! to a verdict that holds; and a change must last before it is shown.
 
-use gpupipe_gpu::signals::Throttling;
-use gpupipe_model::Timestamp;
+use std::time::Duration;
+
+use gpupipe_gpu::throttling::Throttling;
 use gpupipe_model::store::SeriesId;
+use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::{Timestamp, counter};
 use smallvec::SmallVec;
 
-use super::Config;
+use super::config::Config;
 use super::verdict::{Judge, Means, Verdict};
 use super::window::{Window, bucket};
 
@@ -26,8 +29,11 @@ pub(super) enum Signal {
     Silence,
 }
 
-/// More than there are critical codes.
-const MAX_COUNTERS: usize = 64;
+/// The most counter series of one device: more than there are critical XID codes, for two sources.
+const MAX_COUNTERS: usize = 128;
+
+/// How long a source of a counter may be silent before another takes over.
+const MAX_SILENCE: Duration = Duration::from_secs(60);
 
 const HEALTH: [Verdict; 7] = [
     Verdict::ThermalThrottling,
@@ -39,6 +45,14 @@ const HEALTH: [Verdict; 7] = [
     Verdict::ProfilingSilent,
 ];
 
+/// The last sample of one counter series.
+struct LastSample {
+    series: SeriesId,
+    signal: Signal,
+    time: Timestamp,
+    value: f64,
+}
+
 #[derive(Default)]
 pub(super) struct Device {
     activity: [Window; 5],
@@ -49,8 +63,7 @@ pub(super) struct Device {
     thermal_seconds: Window,
     power_seconds: Window,
     errors: Window,
-    /// Each counter's last sample.
-    counters: Vec<(SeriesId, Timestamp, f64)>,
+    counters: Vec<LastSample>,
     /// When each of [`HEALTH`] was last found.
     found: [Option<Timestamp>; HEALTH.len()],
     workload: Option<Verdict>,
@@ -64,26 +77,45 @@ pub(super) struct Device {
 }
 
 impl Device {
-    /// A counter's rise, and the seconds that it took. Its first sample has taken none.
-    fn rise(&mut self, series: SeriesId, time: Timestamp, value: f64) -> Option<(f64, f64)> {
-        let Some((_, then, last)) = self.counters.iter_mut().find(|(known, ..)| *known == series)
-        else {
-            (self.counters.len() < MAX_COUNTERS)
-                .then(|| self.counters.push((series, time, value)))?;
+    /// A counter's increase, and the seconds that it took. Its first sample has taken none.
+    fn increase(&mut self, sample: LastSample) -> Option<(f64, f64)> {
+        let Some(last) = self.counters.iter_mut().find(|last| last.series == sample.series) else {
+            if self.counters.len() >= MAX_COUNTERS {
+                self.counters.retain(|last| sample.time.since(last.time) <= LOOKBACK);
+            }
+            if self.counters.len() >= MAX_COUNTERS {
+                return None;
+            }
+            let value = sample.value;
+            self.counters.push(sample);
             return Some((value, 0.0));
         };
-        let rise =
-            (if value < *last { value } else { value - *last }, time.since(*then).as_secs_f64());
-        (time > *then).then(|| (*then, *last) = (time, value)).and(Some(rise))
+        if sample.time <= last.time {
+            return Some((0.0, 0.0));
+        }
+        let increase = counter::increase(last.value, sample.value);
+        let seconds = sample.time.since(last.time).as_secs_f64();
+        *last = sample;
+        Some((increase, seconds))
     }
 
-    /// True if a verdict should go out without waiting for the window to move.
+    /// Whether `series` is the oldest source of `signal` that still reports. Only that one counts,
+    /// so that two sources do not double a card's errors.
+    fn is_leading(&self, series: SeriesId, signal: Signal, time: Timestamp) -> bool {
+        let is_live =
+            |last: &&LastSample| last.signal == signal && time.since(last.time) <= MAX_SILENCE;
+        self.counters.iter().find(is_live).is_none_or(|last| last.series == series)
+    }
+
+    /// True if a verdict should go out without waiting for the window to move. `source_since` is
+    /// the time of the first sample that the series' source gave for this device.
     pub(super) fn observe(
         &mut self,
         signal: Signal,
         series: SeriesId,
         time: Timestamp,
         value: f64,
+        source_since: Timestamp,
         config: &Config,
     ) -> bool {
         let (window, at) = (config.window.0, bucket(time, config.window.0));
@@ -108,8 +140,10 @@ impl Device {
             }
             Signal::ThermalSeconds | Signal::PowerSeconds | Signal::CorrectableErrors => {
                 // A first value is the card's past.
-                if let Some((rise, seconds)) =
-                    self.rise(series, time, value).filter(|&(_, seconds)| seconds > 0.0)
+                if let Some((rise, seconds)) = self
+                    .increase(LastSample { series, signal, time, value })
+                    .filter(|&(_, seconds)| seconds > 0.0)
+                    && self.is_leading(series, signal, time)
                 {
                     match signal {
                         Signal::ThermalSeconds => self.thermal_seconds.add(at, rise, seconds),
@@ -122,10 +156,11 @@ impl Device {
             Signal::Silence => urgent = (value == 0.0).then_some(Verdict::ProfilingSilent),
             // What a device has when it is first seen may be weeks old, and a reset ago.
             Signal::CriticalXids => {
-                urgent = self
-                    .rise(series, time, value)
-                    .filter(|&(rise, _)| rise > 0.0 && self.first < Some(time))
-                    .map(|_| Verdict::CriticalXid);
+                let increase = self.increase(LastSample { series, signal, time, value });
+                let is_new = |(increase, seconds): (f64, f64)| {
+                    increase > 0.0 && (seconds > 0.0 || source_since < time)
+                };
+                urgent = increase.is_some_and(is_new).then_some(Verdict::CriticalXid);
             }
         }
         let found = HEALTH.iter().zip(&mut self.found).find(|(own, _)| Some(**own) == urgent);
@@ -184,6 +219,6 @@ impl Device {
     }
 
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.counters.iter().for_each(|&(series, ..)| keep(series));
+        self.counters.iter().for_each(|last| keep(last.series));
     }
 }

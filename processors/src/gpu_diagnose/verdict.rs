@@ -1,8 +1,8 @@
 //! The verdicts, what to do about each, and how a workload's is reached.
 
-use gpupipe_gpu::signals::is_silent;
+use gpupipe_gpu::activity::{Activity, State, Thresholds, is_silent};
 
-use super::Config;
+use super::config::Config;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Verdict {
@@ -111,33 +111,41 @@ impl Means {
         is_silent(self.kernel, self.engine, self.sm)
     }
 
+    /// The first workload verdict that fits. The thresholds give way to the `current` one.
     pub(super) fn workload(self, current: Option<Verdict>, config: &Config) -> Option<Verdict> {
+        if self.are_silent() {
+            return None;
+        }
         let Self { kernel, engine, sm, tensor, dram } = self;
-        let kernel = kernel.or(engine);
-        let fits = |verdict: &Verdict| {
-            let judge = Judge::new(current == Some(*verdict), config);
-            match verdict {
-                Verdict::Idle => {
-                    judge.below(kernel.into_iter().chain(sm).reduce(f64::max), config.idle_below)
-                }
-                Verdict::LooksBusy => {
-                    judge.above(kernel, config.kernel_busy_above)
-                        && judge.below(sm, config.sm_idle_below)
-                }
-                Verdict::MemoryBound => {
-                    judge.above(dram, config.dram_busy_above)
-                        && judge.below(tensor.or(Some(0.0)), config.tensor_busy_above)
-                }
-                Verdict::TensorCoresUnused => {
-                    judge.above(sm, config.sm_working_above)
-                        && judge.below(tensor, config.tensor_idle_below)
-                }
-                _ => {
-                    judge.above(tensor, config.tensor_busy_above)
-                        || judge.above(sm, config.sm_busy_above)
-                }
-            }
-        };
-        Verdict::WORKLOAD.into_iter().find(fits).filter(|_| !self.are_silent())
+        let mut thresholds: Thresholds = config.thresholds();
+        if current == Some(Verdict::Idle) {
+            thresholds.idle_below *= 1.0 + config.margin;
+        } else if current == Some(Verdict::LooksBusy) {
+            thresholds.kernel_busy_above *= 1.0 - config.margin;
+            thresholds.sm_idle_below *= 1.0 + config.margin;
+        }
+        match Activity::new(kernel, engine, sm, false).classify(&thresholds) {
+            Some(State::Idle) => return Some(Verdict::Idle),
+            Some(State::LooksBusy) => return Some(Verdict::LooksBusy),
+            Some(State::Working) | None => {}
+        }
+
+        let judge = |verdict| Judge::new(current == Some(verdict), config);
+        let memory = judge(Verdict::MemoryBound);
+        if memory.above(dram, config.dram_busy_above)
+            && memory.below(tensor.or(Some(0.0)), config.tensor_busy_above)
+        {
+            return Some(Verdict::MemoryBound);
+        }
+        let unused = judge(Verdict::TensorCoresUnused);
+        if unused.above(sm, config.sm_working_above)
+            && unused.below(tensor, config.tensor_idle_below)
+        {
+            return Some(Verdict::TensorCoresUnused);
+        }
+        let compute = judge(Verdict::ComputeBound);
+        let is_compute_bound = compute.above(tensor, config.tensor_busy_above)
+            || compute.above(sm, config.sm_busy_above);
+        is_compute_bound.then_some(Verdict::ComputeBound)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ahash::HashMap;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::store::{SeriesId, SeriesKey, Store};
-use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
+use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp, counter};
 
 use super::Input;
 use super::dcgm::Style;
@@ -105,10 +105,7 @@ impl Events {
         match (self.sources.get_mut(&series), value) {
             (Some(source), Some(value)) if self.is_xid && value.is_finite() => {
                 // The first value is a baseline, and a lower one follows a restart.
-                let rise = source
-                    .last
-                    .replace(value)
-                    .map(|last| if value < last { value } else { value - last });
+                let rise = source.last.replace(value).map(|last| counter::increase(last, value));
                 if let Some(rise) = rise.filter(|&rise| rise > 0.0) {
                     let code = source.code.clone();
                     self.note(code, time, rise);

@@ -14,11 +14,10 @@ mod owners;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
 use ahash::HashMap;
 pub use config::Config;
 use events::Events;
+use gpupipe_gpu::cards::{CardKey, CardRef, CardTable, Match};
 use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
@@ -108,7 +107,8 @@ struct Card {
 }
 
 struct Plan {
-    card: Arc<str>,
+    /// `None` while the card must be looked up for each sample.
+    card: Option<CardRef>,
     instance: Box<str>,
     /// The card's revision, the holders and the named value that the outputs are for.
     basis: Option<(u32, u64, Option<u64>)>,
@@ -119,10 +119,10 @@ struct Plan {
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     Pass,
-    /// `gpu_info`, which is read and passes.
-    Info,
+    /// `gpu_info`, which is read and passes. With its card, once that is known.
+    Info(Option<CardRef>),
     /// `gpu_allocation_ratio`, likewise.
-    Allocation,
+    Allocation(Option<CardRef>),
     Translate(Option<Field>),
 }
 
@@ -131,20 +131,33 @@ struct Translator {
     join: Join,
     routes: SeriesMap<Route>,
     plans: HashMap<SeriesId, Plan>,
-    cards: HashMap<Arc<str>, Card>,
+    cards: CardTable<Card>,
     /// The cards whose events have had a point in this batch.
-    touched: Vec<Arc<str>>,
+    touched: Vec<CardRef>,
     out: Batch,
     swept: Timestamp,
     dropped: Counter,
     produced: Counter,
 }
 
-fn card_key(series: SeriesView<'_>) -> String {
-    match series.label("gpu_uuid") {
-        "" => ["node", "gpu"].map(|key| series.label(key)).join("\0") + series.label("pci_bus_id"),
-        uuid => uuid.into(),
-    }
+/// Finds or adds the card of a point's series. `None` if the card is new and the store is full.
+fn find_card(cards: &mut CardTable<Card>, point: Point<'_>, store: &Store) -> Option<Match> {
+    let series = store.view(point.series);
+    // A series that does not say which machine it is from is still translated.
+    let name;
+    let key = match CardKey::of(series) {
+        Ok(key) => key,
+        Err(_) => {
+            name = ["gpu", "pci_bus_id"].map(|key| series.label(key)).join(" ");
+            CardKey::named(&name)
+        }
+    };
+    cards.find_or_insert(&key, time_of_value(point), |_| store.has_room().then(Card::default))
+}
+
+/// The time of a point, or 0 for a stale marker.
+fn time_of_value(point: Point<'_>) -> Timestamp {
+    if point.is_stale() { Timestamp(0) } else { point.time }
 }
 
 /// A copy of each target for each holder. Labels that the input has too, such as `job`, are not the
@@ -184,10 +197,8 @@ impl Processor for Translator {
         let mut translates = false;
         for point in batch.iter() {
             match self.route(point.series, store) {
-                Route::Info if !point.is_stale() => {
-                    self.learn(store.view(point.series), store, now)
-                }
-                Route::Allocation => self.learn_owner(point, store, now),
+                Route::Info(card) if !point.is_stale() => self.learn(point, card, store, now),
+                Route::Allocation(card) => self.learn_owner(point, card, store, now),
                 route => translates |= matches!(route, Route::Translate(_)),
             }
         }
@@ -203,9 +214,9 @@ impl Processor for Translator {
                 _ => self.out.push(point),
             }
         }
-        for key in self.touched.drain(..) {
+        for card in self.touched.drain(..) {
             for (_, events) in
-                self.cards.get_mut(&key).into_iter().flat_map(|card| &mut card.events)
+                self.cards.get_mut(card).into_iter().flat_map(|card| &mut card.events)
             {
                 events.emit(&mut self.out, store);
             }
@@ -220,7 +231,7 @@ impl Processor for Translator {
         if now.since(self.swept) >= SWEEP_INTERVAL {
             self.swept = now;
             self.plans.retain(|_, plan| now.since(plan.updated) < EXPIRY);
-            self.cards.retain(|_, card| now.since(card.updated) < EXPIRY);
+            self.cards.retain(|card| now.since(card.updated) < EXPIRY);
             self.cards.values_mut().for_each(|card| card.owners.prune(card.newest));
             for (_, events) in self.cards.values_mut().flat_map(|card| &mut card.events) {
                 events.retain(|series| self.plans.contains_key(&series));
@@ -231,8 +242,8 @@ impl Processor for Translator {
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         let sentence = match self.choose(series) {
             Route::Pass => "it names no card, or the dialect has no name for it",
-            Route::Info => "it gives its card's other series such labels as `pci_bus_id`",
-            Route::Allocation => "it gives its device's series their holder's labels",
+            Route::Info(_) => "it gives its card's other series such labels as `pci_bus_id`",
+            Route::Allocation(_) => "it gives its device's series their holder's labels",
             Route::Translate(_) => "it takes the dialect's name, labels and unit",
         };
         vec![sentence.into()]
@@ -258,8 +269,8 @@ impl Translator {
             if field.is_some() { &["gpu_uuid", "gpu", "pci_bus_id"][..] } else { &["gpu_uuid"] };
         match field {
             _ if keys.iter().all(|key| view.label(key).is_empty()) => Route::Pass,
-            Some(Field::Info) => Route::Info,
-            Some(Field::Allocation) if self.join != Join::None => Route::Allocation,
+            Some(Field::Info) => Route::Info(None),
+            Some(Field::Allocation) if self.join != Join::None => Route::Allocation(None),
             _ if self.dialect.covers(&view.metric.name, field) => Route::Translate(field),
             _ => Route::Pass,
         }
@@ -273,23 +284,50 @@ impl Translator {
         })
     }
 
-    fn learn(&mut self, info: SeriesView<'_>, store: &Store, now: Timestamp) {
-        let key: Arc<str> = card_key(info).into();
-        if store.has_room() || self.cards.contains_key(&key) {
-            let (card, details) = (self.cards.entry(key).or_default(), self.dialect.details(info));
-            card.revision = card.revision.wrapping_add((card.details != details).into());
-            (card.details, card.updated) = (details, now);
+    /// The card of a series that is only read. `known` is the handle in its route, and `route`
+    /// makes the route that keeps a new handle.
+    fn card_of(
+        &mut self,
+        point: Point<'_>,
+        known: Option<CardRef>,
+        route: fn(Option<CardRef>) -> Route,
+        store: &Store,
+    ) -> Option<CardRef> {
+        if let Some(card) = known.filter(|&card| self.cards.is_current(card)) {
+            return Some(card);
         }
+        let found = find_card(&mut self.cards, point, store)?;
+        if !found.is_provisional {
+            self.routes.insert(point.series, route(Some(found.card)));
+        }
+        Some(found.card)
     }
 
-    fn learn_owner(&mut self, point: Point<'_>, store: &Store, now: Timestamp) {
-        let allocation = store.view(point.series);
-        let key: Arc<str> = card_key(allocation).into();
-        if store.has_room() || self.cards.contains_key(&key) {
-            let card = self.cards.entry(key).or_default();
-            card.owners.observe(point, allocation);
-            (card.newest, card.updated) = (card.newest.max(point.time), now);
+    /// Takes a card's details from a point of its `gpu_info`.
+    fn learn(&mut self, point: Point<'_>, known: Option<CardRef>, store: &Store, now: Timestamp) {
+        let Some(card) = self.card_of(point, known, Route::Info, store) else { return };
+        let Some(card) = self.cards.sampled(card, point.time) else { return };
+        let details = self.dialect.details(store.view(point.series));
+        if card.details != details {
+            card.revision = card.revision.wrapping_add(1);
+            card.details = details;
         }
+        card.updated = now;
+    }
+
+    /// Takes a card's holder from a point of `gpu_allocation_ratio`.
+    fn learn_owner(
+        &mut self,
+        point: Point<'_>,
+        known: Option<CardRef>,
+        store: &Store,
+        now: Timestamp,
+    ) {
+        let Some(card) = self.card_of(point, known, Route::Allocation, store) else { return };
+        let Some(card) = self.cards.sampled(card, time_of_value(point)) else { return };
+        card.owners.observe(point, store.view(point.series));
+        card.newest = card.newest.max(point.time);
+        card.updated = now;
     }
 
     /// False if the point itself gives none.
@@ -304,15 +342,22 @@ impl Translator {
         // With the store full, a new series is translated all the same, and not remembered.
         let is_kept = known.is_some() || store.has_room();
         let mut plan = known.unwrap_or_else(|| {
-            let view = store.view(point.series);
-            let (card, instance) = (card_key(view).into(), view.label("gpu_instance").into());
-            Plan { card, instance, basis: None, outputs: Vec::new(), updated: now }
+            let instance = store.view(point.series).label("gpu_instance").into();
+            Plan { card: None, instance, basis: None, outputs: Vec::new(), updated: now }
         });
+        let mut handle = plan.card.filter(|&card| self.cards.is_current(card));
+        if handle.is_none() {
+            let found = find_card(&mut self.cards, point, store);
+            handle = found.map(|found| found.card);
+            plan.card = found.filter(|found| !found.is_provisional).map(|found| found.card);
+            // The card may be another than before, so the outputs are worked out again.
+            if !point.is_stale() {
+                plan.basis = None;
+            }
+        }
         let mut passing = Card::default();
-        let card = match self.cards.contains_key(&plan.card) || is_kept {
-            true => self.cards.entry(plan.card.clone()).or_default(),
-            false => &mut passing,
-        };
+        let card = handle.and_then(|card| self.cards.sampled(card, time_of_value(point)));
+        let card = card.unwrap_or(&mut passing);
         (plan.updated, card.updated, card.newest) = (now, now, card.newest.max(point.time));
 
         let value = point.number().filter(|_| !point.is_stale());
@@ -341,7 +386,7 @@ impl Translator {
 
         for (_, events) in card.events.iter_mut().filter(|(known, _)| Some(*known) == field) {
             if events.observe(point.series, point.time, value) {
-                self.touched.push(plan.card.clone());
+                self.touched.extend(handle);
             }
         }
         for &(series, convert) in &plan.outputs {

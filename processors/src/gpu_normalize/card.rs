@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
+use gpupipe_gpu::activity::is_silent;
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_gpu::signals::is_silent;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Timestamp};
@@ -186,6 +186,15 @@ impl Card {
             self.holders[usize::from(holder)].parts[part] = Some((at, offer.time, value));
         }
         self.figures[at].offer(offer, out)
+    }
+
+    /// Gives the figure at this position one of the values whose mean it is.
+    pub(super) fn offer_to_mean(&mut self, figure: u16, offer: Offer, out: &mut Batch) {
+        let at = usize::from(figure);
+        if self.figures[at].pending.is_some_and(|pending| pending.time < offer.time) {
+            self.release(at, self.is_silent(), out);
+        }
+        self.figures[at].offer_to_mean(offer);
     }
 
     pub(super) fn stands(&self, presence: &Presence) -> bool {

@@ -1,9 +1,9 @@
 //! The series that a page has no lines for, and that the GPU receivers would give: `gpu_info`,
 //! `gpu_up`, `gpu_profiling_up`, the XID counters and the allocations.
 
+use gpupipe_gpu::activity::SILENT_READINGS;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
-use gpupipe_gpu::signals::SILENT_ROUNDS;
 use gpupipe_gpu::{partition, xid};
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::{LOOKBACK, MILLISECOND};
@@ -96,7 +96,7 @@ impl Card {
             wanted.push((*derived.info.get_or_insert_with(info), 1.0));
             wanted.extend(derived.has_had_readings.then_some((anchor, answers.into())));
             if is_profiled {
-                let is_silent = self.silent_rounds >= SILENT_ROUNDS;
+                let is_silent = self.silent_rounds >= SILENT_READINGS;
                 let reason = [("reason", if is_silent { "silent" } else { "" })];
                 let series = || store.extend(anchor, Field::ProfilingUp.row().metric(), reason);
                 let series = *derived.profiling[usize::from(is_silent)].get_or_insert_with(series);
@@ -146,9 +146,15 @@ impl Card {
         }
         let (time, model) = (self.round.time, store.view(self.anchor).label("model"));
         let current = self.partitions.iter().filter(|own| own.presence.is_live).count();
-        let size = |own: &Partition| match own.presence.is_live {
-            true => partition::share(model, &own.instance.profile).unwrap_or(1.0 / current as f64),
-            false => 0.0,
+        let size = |partition: &Partition| {
+            if !partition.presence.is_live {
+                return 0.0;
+            }
+            let profile = &partition.instance.profile;
+            let siblings =
+                self.partitions.iter().filter(|other| other.instance.profile == *profile);
+            let ids = siblings.map(|sibling| sibling.instance.id.as_str());
+            partition::share_among(model, profile, ids).unwrap_or(1.0 / current as f64)
         };
         let sizes: SmallVec<[f64; 8]> = self.partitions.iter().map(size).collect();
         // More than 1 only on a model with more slices than is known of it.

@@ -51,6 +51,8 @@ pub(super) struct Figure {
     spans: [Option<(Timestamp, Timestamp)>; 2],
     /// The device has a line of its own, so the holders' lines have their parts and not copies.
     has_parts: bool,
+    /// For a figure that is a mean, the number of values in the pending one.
+    values_in_mean: u16,
 }
 
 impl Figure {
@@ -79,6 +81,7 @@ impl Figure {
             listed,
             spans,
             has_parts,
+            values_in_mean: 0,
         }
     }
 
@@ -133,6 +136,27 @@ impl Figure {
         let before = out.len();
         self.release(false, out);
         if out.len() > before { Fate::Forwarded } else { Fate::Repeated }
+    }
+
+    /// Adds a value to the pending mean. An older offer must have been released.
+    pub(super) fn offer_to_mean(&mut self, mut offer: Offer) {
+        self.listed = self.listed.max(offer.time);
+        let is_late = self.last.is_some_and(|last| last.time >= offer.time)
+            || self.pending.is_some_and(|pending| pending.time > offer.time);
+        if is_late {
+            return;
+        }
+        let mean = self.pending.and_then(|pending| pending.value);
+        if let Some(value) = offer.value {
+            self.offered = offer.time;
+            self.values_in_mean =
+                if mean.is_some() { self.values_in_mean.saturating_add(1) } else { 1 };
+            let mean = mean.unwrap_or(value);
+            offer.value = Some(mean + (value - mean) / f64::from(self.values_in_mean));
+        } else {
+            offer.value = mean;
+        }
+        self.pending = Some(offer);
     }
 
     /// Ends it, whatever its lines say.

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use gpupipe_gpu::cards::{self, Unplaced, is_usable_uuid, stand_in_uuid, usable_uuid};
 use gpupipe_gpu::catalogue::Scope;
 use gpupipe_gpu::dcgm::{self, Meaning};
 use gpupipe_gpu::holder::DEVICE_LABELS;
@@ -14,7 +15,8 @@ use super::owner;
 use super::vocabulary::{Sense, Vendor};
 
 /// An exporter's labels that the device labels replace.
-const REPLACED: [&str; 19] = [
+const REPLACED: [&str; 20] = [
+    "model_name",
     "UUID",
     "uuid",
     "device",
@@ -99,6 +101,17 @@ pub(super) fn keeping(series: SeriesView<'_>, keeps: impl Fn(&str) -> bool) -> (
 }
 
 impl Line {
+    /// Why the line's labels do not tell its card from all others, if they do not.
+    pub(super) fn unplaced(&self) -> Option<Unplaced> {
+        if self.device.get("gpu_uuid").is_some() {
+            None
+        } else if self.device.get("gpu").is_some() {
+            Some(Unplaced::NoNodeLabel)
+        } else {
+            Some(Unplaced::NoCardLabel)
+        }
+    }
+
     pub(super) fn read(
         series: SeriesView<'_>,
         sense: &Sense,
@@ -110,8 +123,10 @@ impl Line {
             Vendor::Nvidia => nvidia_device(series),
             Vendor::Amd => amd_device(series),
         };
-        let model =
-            first(series, &["modelName", "card_series", "card_model", "CARD_MODEL", "model"]);
+        let model = first(
+            series,
+            &["modelName", "model_name", "card_series", "card_model", "CARD_MODEL", "model"],
+        );
         let is_cards = sense
             .field
             .is_some_and(|field| field.row().scope == Scope::Card && !field.row().health);
@@ -157,7 +172,14 @@ fn details(series: SeriesView<'_>, vendor: Vendor) -> Labels {
 fn nvidia_device(series: SeriesView<'_>) -> (String, String, Option<Instance>) {
     let (id, profile) = (series.label("GPU_I_ID"), series.label("GPU_I_PROFILE"));
     let instance = (!id.is_empty()).then(|| Instance { id: id.into(), profile: profile.into() });
-    (series.label("gpu").into(), first(series, &["UUID", "uuid"]).into(), instance)
+    let machine = cards::machine(series);
+    let slot = first(series, &["gpu", "pci_bus_id", "device"]);
+    let uuid = match usable_uuid(series) {
+        Some(uuid) => uuid.into(),
+        None if machine.is_empty() || slot.is_empty() => String::new(),
+        None => stand_in_uuid(machine, slot),
+    };
+    (series.label("gpu").into(), uuid, instance)
 }
 
 /// AMD's exporter gives a UUID only if asked to, and numbers each partition as a GPU of its own.
@@ -173,12 +195,9 @@ fn amd_device(series: SeriesView<'_>) -> (String, String, Option<Instance>) {
     let index = card_index.map_or(own_index.into(), |index| index.to_string());
     let serial = first(series, &["serial_number", "SERIAL_NUMBER"]);
     let uuid = match first(series, &["gpu_uuid", "GPU_UUID"]) {
-        uuid if !uuid.is_empty() && partition.is_none() => uuid.into(),
+        uuid if is_usable_uuid(uuid) && partition.is_none() => uuid.into(),
         _ if serial.contains(|c: char| matches!(c, '1'..='9')) => format!("GPU-{serial}"),
-        _ => format!(
-            "GPU-{}-{index}",
-            Some(node(series)).filter(|node| !node.is_empty()).unwrap_or(series.label("instance"))
-        ),
+        _ => stand_in_uuid(cards::machine(series), &index),
     };
     (index, uuid, partition.map(|_| Instance { id: id.into(), profile: mode }))
 }

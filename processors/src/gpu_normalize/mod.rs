@@ -35,6 +35,7 @@ use ahash::HashMap;
 use backlog::Backlog;
 use card::Card;
 use figure::Fate;
+use gpupipe_gpu::cards::UnplacedCounter;
 use gpupipe_gpu::holder;
 use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_model::time::{EXPIRY, MAX_AHEAD, MILLISECOND, SWEEP_INTERVAL};
@@ -81,6 +82,7 @@ impl component::Config<dyn Processor> for Config {
             blank,
             normalized,
             too_far_ahead,
+            unplaced: UnplacedCounter::new(meter),
             ..Normalizer::default()
         }))
     }
@@ -114,6 +116,7 @@ struct Normalizer {
     blank: Counter,
     normalized: Counter,
     too_far_ahead: Counter,
+    unplaced: UnplacedCounter,
 }
 
 impl Processor for Normalizer {
@@ -122,8 +125,17 @@ impl Processor for Normalizer {
         let (mut rows, mut is_changed) = (std::mem::take(&mut self.rows), false);
         for (row, point) in batch.iter().enumerate() {
             match self.route(point, store, now) {
-                Route::Line(_) | Route::Echo => rows.push(row),
+                Route::Line(route) => {
+                    if let Some(reason) = route.unplaced {
+                        self.unplaced.add(reason, &store.view(point.series).metric.name);
+                    }
+                    rows.push(row);
+                }
+                Route::Echo => rows.push(row),
                 Route::Renamed(output) => is_changed |= output != point.series,
+                Route::Unplaced(reason) => {
+                    self.unplaced.add(reason, &store.view(point.series).metric.name);
+                }
                 Route::Pass | Route::Up(_) | Route::Native(_) => {}
             }
         }
@@ -249,7 +261,13 @@ impl Normalizer {
                 Route::Line(route)
             }
             Some(route @ Route::Renamed(output)) if store.renew(output) => route,
-            Some(route @ (Route::Pass | Route::Up(_) | Route::Native(_) | Route::Echo)) => route,
+            Some(
+                route @ (Route::Pass
+                | Route::Unplaced(_)
+                | Route::Up(_)
+                | Route::Native(_)
+                | Route::Echo),
+            ) => route,
             _ => {
                 let route = self.plan(point, store, now);
                 match route {

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use gpupipe_gpu::dcgm::OLD_POD_LABELS as POD;
-use gpupipe_gpu::holder::OWNER_LABELS;
+use gpupipe_gpu::holder::{OWNER_LABELS, is_job_id};
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
 
@@ -91,8 +91,9 @@ impl Owner {
                 true,
             )
         } else {
-            // An exporter that writes `uuid` never writes `pod`.
-            let spellings = [Some(old), line.label("uuid").is_empty().then_some(plain)];
+            // dcgm-exporter 1.x, which has lower-case names, never writes `pod`.
+            let is_version_one = line.metric.name.starts_with("dcgm_");
+            let spellings = [Some(old), (!is_version_one).then_some(plain)];
             let found = spellings
                 .into_iter()
                 .flatten()
@@ -100,6 +101,7 @@ impl Owner {
             (found.unwrap_or_default(), false)
         };
         let job = first(line, &["exported_hpc_job", "hpc_job", "job_id"]);
+        let job = if is_job_id(job) { job } else { "" };
         if !names_one(&pod) && job.is_empty() {
             return None;
         }

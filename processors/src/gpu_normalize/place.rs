@@ -7,7 +7,7 @@ use super::card::{Card, Holder, Partition, Target};
 use super::figure::Figure;
 use super::line::Line;
 use super::owner::Owner;
-use super::vocabulary::{Sense, Vendor};
+use super::vocabulary::{Secondary, Sense, Vendor};
 
 /// Of one card.
 const MAX_FIGURES: usize = 4096;
@@ -15,7 +15,7 @@ const MAX_HOLDERS: usize = 1024;
 const MAX_PARTITIONS: usize = 64;
 
 impl Card {
-    /// Finds or adds what a line is about, and the second figure that it stands in for.
+    /// Finds or adds what a line is about, and the second figure that it gives.
     pub(super) fn place(
         &mut self,
         input: SeriesId,
@@ -23,7 +23,7 @@ impl Card {
         sense: &Sense,
         owner: Option<Owner>,
         store: &mut Store,
-    ) -> Option<(Target, Option<u16>)> {
+    ) -> Option<(Target, Option<(u16, Secondary)>)> {
         let partition = match &line.instance {
             None => None,
             Some(instance) => {
@@ -32,14 +32,11 @@ impl Card {
                 Some(find_or_add(&mut self.partitions, MAX_PARTITIONS, is_it, new)?)
             }
         };
-        let mut figure = |field: Option<Field>| {
-            let instance = line
-                .instance
-                .as_ref()
-                .filter(|_| field.is_none_or(|own| own.row().scope == Scope::Device));
+        let mut figure = |field: Option<Field>, is_of_instance: bool, tags: &[(&str, String)]| {
+            let instance = line.instance.as_ref().filter(|_| is_of_instance);
             let metric = field
                 .map_or_else(|| store.view(input).metric.clone(), |field| field.row().metric());
-            let tags = sense.tags.iter().map(|(key, value)| (*key, value.as_str()));
+            let tags = tags.iter().map(|(key, value)| (*key, value.as_str()));
             let labels = tags
                 .chain(field.and_then(|field| field.row().label))
                 .chain(instance.into_iter().flat_map(|own| own.labels()));
@@ -50,8 +47,17 @@ impl Card {
             find_or_add(&mut self.figures, most, |known| known.series == series, new)
                 .map(|at| at as u16)
         };
-        let (figure, stands_for) =
-            (figure(sense.field)?, sense.stands_for.and_then(|field| figure(Some(field))));
+        let is_of_instance = sense.field.is_none_or(|field| field.row().scope == Scope::Device);
+        let main = figure(sense.field, is_of_instance, &sense.tags)?;
+        let secondary = match sense.secondary {
+            // A whole card's activity has a line of its own.
+            Some(Secondary::DieActivity) if partition.is_none() => None,
+            Some(kind) => {
+                let is_of_instance = kind == Secondary::DieActivity;
+                figure(Some(kind.field()), is_of_instance, &[]).map(|position| (position, kind))
+            }
+            None => None,
+        };
         let holder = match owner.filter(|_| self.page.is_some()) {
             None => None,
             Some(owner) => {
@@ -63,7 +69,7 @@ impl Card {
                 })? as u16)
             }
         };
-        Some((Target { figure, partition: partition.map(|at| at as u8), holder }, stands_for))
+        Some((Target { figure: main, partition: partition.map(|at| at as u8), holder }, secondary))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use gpupipe_gpu::cards::{self, Unplaced};
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
 use gpupipe_model::{Attribute, Labels, Point, Timestamp};
@@ -9,7 +10,7 @@ use gpupipe_model::{Attribute, Labels, Point, Timestamp};
 use super::card::{Card, Target};
 use super::line::{self, Line};
 use super::owner::{self, Owner, Pod};
-use super::vocabulary::{self, Sense, Unit, Vendor};
+use super::vocabulary::{self, Secondary, Sense, Unit, Vendor};
 use super::xids::Witness;
 use super::{Normalizer, portable};
 
@@ -18,8 +19,10 @@ pub(super) struct LineRoute {
     pub card: u32,
     pub serial: u32,
     pub target: Target,
-    /// The position of a second figure that it stands in for.
-    pub stands_for: Option<u16>,
+    /// The position of a second figure that it gives, and how.
+    pub secondary: Option<(u16, Secondary)>,
+    /// Why its labels do not tell its card from all others, if they do not.
+    pub unplaced: Option<Unplaced>,
     pub unit: Unit,
     pub preference: u8,
     pub xids: Option<Witness>,
@@ -30,6 +33,8 @@ pub(super) struct LineRoute {
 #[derive(Clone, Copy)]
 pub(super) enum Route {
     Pass,
+    /// A figure of some GPU that names no card. It passes, and is counted.
+    Unplaced(Unplaced),
     /// A scraper's `up`, which passes, and has the labels of this page's exporter.
     Up(u64),
     /// `gpu_up`, which passes, and shows that this page is a gpupipe's.
@@ -58,7 +63,9 @@ impl Normalizer {
             }
             _ => {}
         }
-        let Some(sense) = vocabulary::sense(view) else { return Some(Route::Pass) };
+        let Some(sense) = vocabulary::sense(view) else {
+            return Some(vocabulary::unplaced(view).map_or(Route::Pass, Route::Unplaced));
+        };
         let mut line = Line::read(view, &sense, &self.owner_labels);
         if line.is_echo {
             return Some(Route::Echo);
@@ -66,6 +73,7 @@ impl Normalizer {
         let family = self.hasher.hash_one((
             view.label("job"),
             view.label("instance"),
+            cards::machine(view),
             &line.device,
             &line.origin,
         ));
@@ -91,7 +99,10 @@ impl Normalizer {
         let labels = learnt.unwrap_or(&self.owner_labels);
         let page = sense.field.map(|_| self.page_of(view, sense.consumed, labels));
         let exporter = owner::exporter(view);
-        let known = page.and_then(|page| self.pages.get(&page)?.pod.as_ref());
+        // A line with labels of its own does not hash to its page, but its card's other lines do.
+        let cards = self.families.get(&family).into_iter().flat_map(|known| &known.cards);
+        let known = page.or_else(|| cards.filter_map(|&card| self.cards[card].page).next());
+        let known = known.and_then(|page| self.pages.get(&page)?.pod.as_ref());
         let owner = Owner::of(view, exporter.as_ref().or(known), labels);
         let position = self.card_of(&line, sense.vendor, family, store, now)?;
         if let Some(page) = page {
@@ -105,13 +116,14 @@ impl Normalizer {
         if !point.is_stale() {
             card.derived.describe(&line.details);
         }
-        let (target, stands_for) = card.place(point.series, &line, &sense, owner, store)?;
+        let (target, secondary) = card.place(point.series, &line, &sense, owner, store)?;
         let Sense { unit, preference, xids, .. } = sense;
         Some(Route::Line(LineRoute {
             card: position as u32,
             serial: card.serial,
             target,
-            stands_for,
+            secondary,
+            unplaced: line.unplaced(),
             unit,
             preference,
             xids,

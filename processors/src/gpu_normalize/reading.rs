@@ -50,10 +50,9 @@ impl Reading {
 
 pub(super) fn explain(series: SeriesView<'_>, owner_labels: &BTreeSet<String>) -> Vec<String> {
     let Some(sense) = vocabulary::sense(series) else {
-        let name = &series.metric.name;
         let sentence = if portable::names_holders(series) {
             "it is portable already, and only labels that a scraper has displaced are put back"
-        } else if name.to_uppercase().starts_with("DCGM_") && series.label("gpu_uuid").is_empty() {
+        } else if vocabulary::unplaced(series).is_some() {
             "it names no card: that takes a `UUID` or `gpu` label"
         } else {
             "it is not a line of dcgm-exporter or of AMD's exporter"

@@ -7,6 +7,7 @@ use super::Normalizer;
 use super::card::Target;
 use super::figure::{Fate, Offer};
 use super::plan::{LineRoute, Route};
+use super::vocabulary::Secondary;
 
 impl Normalizer {
     pub(super) fn is_early(&mut self, route: LineRoute, point: Point<'_>, now: Timestamp) -> bool {
@@ -77,8 +78,13 @@ impl Normalizer {
             preference,
             is_owned: target.holder.is_some(),
         };
-        if let Some(figure) = route.stands_for {
-            card.offer(Target { figure, ..target }, Offer { preference: 0, ..offer }, out);
+        if let Some((figure, kind)) = route.secondary {
+            let value = value.and_then(|value| kind.read(value));
+            let offer = Offer { value, preference: 0, ..offer };
+            match kind {
+                Secondary::Temperature => _ = card.offer(Target { figure, ..target }, offer, out),
+                Secondary::DieActivity => card.offer_to_mean(figure, offer, out),
+            }
         }
         let fate = card.offer(target, offer, out);
         (value.is_some() || raw.is_none()).then_some(fate)

@@ -1,5 +1,6 @@
 //! What the exporters' metric names mean.
 
+use gpupipe_gpu::cards::{Unplaced, usable_uuid};
 use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::dcgm::{self, Computed, Meaning};
 use gpupipe_model::store::SeriesView;
@@ -49,14 +50,41 @@ impl Unit {
     }
 }
 
+/// How a line contributes to a second figure.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Secondary {
+    /// A hotspot temperature stands in for the card's temperature, if no line gives that.
+    Temperature,
+    /// The activity of one of a partition's compute dies. Their mean is the partition's kernel
+    /// activity, which AMD's exporter gives in no other way.
+    DieActivity,
+}
+
+impl Secondary {
+    pub(super) fn field(self) -> Field {
+        match self {
+            Self::Temperature => Field::Temperature,
+            Self::DieActivity => Field::KernelActive,
+        }
+    }
+
+    /// The figure's value, from the line's.
+    pub(super) fn read(self, value: f64) -> Option<f64> {
+        match self {
+            Self::Temperature => Some(value),
+            Self::DieActivity => self.field().row().accept(Scale::Percent.to_base(value)),
+        }
+    }
+}
+
 /// One line's place in the portable schema.
 #[derive(Clone, Debug)]
 pub(super) struct Sense {
     pub vendor: Vendor,
     /// `None` for a metric that the catalogue lacks, which keeps its name.
     pub field: Option<Field>,
-    /// A second figure that it stands in for.
-    pub stands_for: Option<Field>,
+    /// A second figure that it gives.
+    pub secondary: Option<Secondary>,
     pub unit: Unit,
     /// Of the lines that give one figure, the highest counts.
     pub preference: u8,
@@ -70,23 +98,64 @@ pub(super) struct Sense {
 
 impl Sense {
     fn of(vendor: Vendor, field: Option<Field>, unit: Unit) -> Self {
-        let (stands_for, tags, xids) = Default::default();
-        Self { vendor, field, stands_for, unit, preference: 1, tags, consumed: &[], xids }
+        Self {
+            vendor,
+            field,
+            secondary: None,
+            unit,
+            preference: 1,
+            tags: Vec::new(),
+            consumed: &[],
+            xids: None,
+        }
     }
 }
 
-/// `None` for a series that is not a GPU exporter's.
+fn has_any(series: SeriesView<'_>, keys: &[&str]) -> bool {
+    keys.iter().any(|key| !series.label(key).is_empty())
+}
+
+fn has_dcgm_name(series: SeriesView<'_>) -> bool {
+    series.metric.name.starts_with("DCGM_") || series.metric.name.starts_with("dcgm_")
+}
+
+/// `None` for a series that is not a GPU exporter's, or that names no card.
 pub(super) fn sense(series: SeriesView<'_>) -> Option<Sense> {
-    let has = |keys: &[&str]| keys.iter().any(|key| !series.label(key).is_empty());
-    let name = series.metric.name.as_str();
-    if name.starts_with("DCGM_") || name.starts_with("dcgm_") {
-        // With `gpu_uuid` it has been here already, or is from the `dcgm` receiver.
-        (has(&["UUID", "uuid", "gpu"]) && !has(&["gpu_uuid", "nvswitch"])).then(|| nvidia(series))
-    } else {
+    let has = |keys: &[&str]| has_any(series, keys);
+    if !has_dcgm_name(series) {
         let is_certain = has(&["GPU_UUID", "SERIAL_NUMBER"])
             || has(&["gpu_id"]) && has(&["serial_number", "card_model", "gpu_partition_id"]);
-        (is_certain || has(&["gpu_id"])).then(|| amd(series, is_certain))?
+        return if is_certain || has(&["gpu_id"]) { amd(series, is_certain) } else { None };
     }
+    let names_card = has(&["UUID", "uuid", "gpu", "device", "pci_bus_id"]);
+    if has(&["nvswitch"]) || !names_card && usable_uuid(series).is_none() {
+        return None;
+    }
+    let mut sense = nvidia(series);
+    if has(&["nvlink"]) {
+        // One link's figure is not its card's, so it keeps its name.
+        sense = Sense::of(Vendor::Nvidia, None, Unit::Scaled(Scale::Base));
+        sense.tags = vec![("nvlink", series.label("nvlink").into())];
+        sense.consumed = &["nvlink"];
+    }
+    // A field that the catalogue lacks keeps its name here and in the `dcgm` receiver, so only its
+    // labels show whether it has been through either.
+    let is_portable = sense.field.is_none()
+        && has(&["gpu_uuid"])
+        && has(&["node", "model"])
+        && !has(&["UUID", "uuid", "modelName", "model_name"]);
+    (!is_portable).then_some(sense)
+}
+
+/// Why a series for which [`sense`] gives nothing cannot be placed, if it is a figure of some GPU.
+pub(super) fn unplaced(series: SeriesView<'_>) -> Option<Unplaced> {
+    let is_figure = if has_dcgm_name(series) {
+        !has_any(series, &["nvswitch", "nvlink", "cpu"]) && nvidia(series).field.is_some()
+    } else {
+        // The portable schema shares some of AMD's names, so only the activity is a sure sign.
+        series.metric.name.ends_with("gpu_gfx_activity")
+    };
+    is_figure.then_some(Unplaced::NoCardLabel)
 }
 
 fn nvidia(series: SeriesView<'_>) -> Sense {
@@ -148,6 +217,12 @@ fn amd(series: SeriesView<'_>, is_certain: bool) -> Option<Sense> {
         "gpu_usage" if is_certain => {
             Sense { preference: 0, ..of(Field::KernelActive, Scaled(Percent)) }
         }
+        "gpu_gfx_busy_instantaneous" => Sense {
+            secondary: Some(Secondary::DieActivity),
+            tags: vec![("xcc_index", series.label("xcc_index").into())],
+            consumed: &["xcc_index"],
+            ..Sense::of(Vendor::Amd, None, Scaled(Base))
+        },
         "gpu_umc_activity" => of(Field::MemoryActive, Scaled(Percent)),
         "gpu_total_vram" => of(Field::MemoryTotal, Scaled(Mebi)),
         // Its first versions counted in millions.
@@ -159,7 +234,7 @@ fn amd(series: SeriesView<'_>, is_certain: bool) -> Option<Sense> {
         "gpu_edge_temperature" => of(Field::Temperature, NonZero(Whole)),
         // As in the `amd` receiver: MI300 has no edge sensor.
         "gpu_junction_temperature" => Sense {
-            stands_for: Some(Field::Temperature),
+            secondary: Some(Secondary::Temperature),
             ..of(Field::HotspotTemperature, NonZero(Whole))
         },
         "gpu_memory_temperature" => of(Field::MemoryTemperature, NonZero(Whole)),

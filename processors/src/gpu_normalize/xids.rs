@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use gpupipe_gpu::xid;
-use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesId;
+use gpupipe_model::{Timestamp, counter};
 use smallvec::SmallVec;
 
 const MAX_CODES: usize = 128;
@@ -72,9 +72,11 @@ impl Xids {
         match raw {
             // Lines of one time are copies, for holders or instances.
             Some(value) if time > *then || time == *then && value > *last => {
-                let has_restarted = value < *last && witness == Witness::Total(code);
-                tally.seen[kind + 1] +=
-                    if has_restarted { value } else { (value - *last).max(0.0) };
+                tally.seen[kind + 1] += match witness {
+                    Witness::Total(_) => counter::increase(*last, value),
+                    // A count in a window falls as events leave it, which is no reset.
+                    _ => (value - *last).max(0.0),
+                };
                 (*last, *then, tally.has_left[kind]) = (value, time, false);
             }
             Some(_) => {}

@@ -29,11 +29,9 @@ impl Identity {
         PciAddress::parse(self.detail("pci_bus_id")?)
     }
 
-    /// Whether the driver gave a real UUID: not an empty one, nor a row of eight or more zeros.
+    /// Whether the driver gave a real UUID, and not a placeholder such as a row of zeros.
     pub(crate) fn has_uuid(&self) -> bool {
-        let digits = self.uuid.strip_prefix("GPU-").unwrap_or(&self.uuid);
-        let is_zeros = digits.len() >= 8 && digits.chars().all(|c| c == '0' || c == '-');
-        !digits.is_empty() && !is_zeros
+        gpupipe_gpu::cards::is_usable_uuid(&self.uuid)
     }
 
     /// A UUID made of the machine's name and the GPU's PCI address, or else the GPU's index. Such a

@@ -1,7 +1,7 @@
 //! Withholds the zeros of profiling counters that have [stopped](is_silent) without an error.
 
+use gpupipe_gpu::activity::{SILENT_READINGS, is_silent};
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_gpu::signals::{SILENT_ROUNDS, is_silent};
 
 use super::report::{Missing, Profiling, Report};
 
@@ -29,9 +29,9 @@ impl SilenceDetector {
         report.readings.retain(|reading| !reading.key.row().is_some_and(|row| row.is_profiling()));
         report.miss(Missing::Stale, (before - report.readings.len()) as u64);
         self.silent_readings = self.silent_readings.saturating_add(1);
-        if self.silent_readings >= SILENT_ROUNDS {
+        if self.silent_readings >= SILENT_READINGS {
             report.profiling = Some(Profiling::Silent);
         }
-        self.silent_readings.is_multiple_of(SILENT_ROUNDS)
+        self.silent_readings.is_multiple_of(SILENT_READINGS)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpupipe_gpu::holder::Sharing;
+use gpupipe_gpu::holder::is_job_id;
 
 use super::id::DeviceId;
 use crate::devices::Instance;
@@ -16,15 +17,10 @@ pub(crate) const JOB_LABEL: &str = "hpc_job";
 /// The labels that name a pod or job that holds a device.
 pub(crate) type Holder = BTreeMap<String, String>;
 
-/// Whether a job id is 0. Sites write 0 to mark a free GPU, and Slurm never gives that id to a job.
-pub(crate) fn is_job_zero(id: &str) -> bool {
-    !id.is_empty() && id.bytes().all(|digit| digit == b'0')
-}
-
 /// Removes the labels that name nobody: empty labels, and a job id of 0.
 pub(crate) fn remove_blank_labels(holder: &mut Holder) {
     holder.retain(|name, value| {
-        let is_blank = value.is_empty() || name == JOB_LABEL && is_job_zero(value);
+        let is_blank = value.is_empty() || name == JOB_LABEL && !is_job_id(value);
         !is_blank
     });
 }

@@ -23,8 +23,7 @@ mod table;
 mod tests;
 
 pub(crate) use claim::{
-    Claim, Holder, JOB_LABEL, MAX_CLAIMS, Statement, Unresolved, Usage, is_job_zero,
-    remove_blank_labels,
+    Claim, Holder, JOB_LABEL, MAX_CLAIMS, Statement, Unresolved, Usage, remove_blank_labels,
 };
 pub(crate) use id::{CardId, DeviceId, Form, PartId};
 pub(crate) use poller::{disabled, start};

@@ -1,0 +1,172 @@
+//! What a series' labels say about its card.
+
+use gpupipe_model::store::SeriesView;
+
+use super::unplaced::Unplaced;
+
+/// The labels under which gpupipe and the GPU exporters put a card's UUID.
+const UUID_LABELS: [&str; 4] = ["UUID", "uuid", "gpu_uuid", "GPU_UUID"];
+
+/// The labels that name a machine, the most reliable first. A scrape target's address is the last
+/// resort, because it changes when an exporter's pod is replaced.
+const MACHINE_LABELS: [&str; 13] = [
+    "node",
+    "Hostname",
+    "hostname",
+    "HOSTNAME",
+    "k8s.node.name",
+    "k8s_node_name",
+    "kubernetes_node",
+    "node_name",
+    "nodename",
+    "host.name",
+    "host",
+    "instance",
+    "service.instance.id",
+];
+
+/// What drivers and exporters write when they have no UUID to give.
+const PLACEHOLDERS: [&str; 6] = ["n/a", "na", "none", "null", "unknown", "<<<null>>>"];
+
+/// Whether `uuid` can identify a card. One that is empty, all zeros, all `f` or a word such as
+/// `N/A` cannot: virtual GPUs give such values, the same on every card.
+pub fn is_usable_uuid(uuid: &str) -> bool {
+    let bare = uuid.strip_prefix("GPU-").unwrap_or(uuid);
+    let bare = bare.strip_prefix("0x").unwrap_or(bare);
+    // `GPU-0` is a name that someone chose, so a short value counts only without the prefix.
+    let is_long = bare.len() >= 8 || !uuid.starts_with("GPU-");
+    let is_filled_with =
+        |digit: char| is_long && bare.chars().all(|c| c == '-' || c.eq_ignore_ascii_case(&digit));
+    let is_placeholder = PLACEHOLDERS.iter().any(|word| bare.eq_ignore_ascii_case(word));
+    let is_all_ones = bare.len() >= 8 && is_filled_with('f');
+    !(bare.is_empty() || is_filled_with('0') || is_all_ones || is_placeholder)
+}
+
+/// Whether `value` has the form of NVIDIA's UUIDs: `GPU-`, then 8-4-4-4-12 hexadecimal digits.
+fn has_nvidia_form(value: &str) -> bool {
+    value.strip_prefix("GPU-").is_some_and(|digits| {
+        digits.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+            && digits.chars().all(|c| c == '-' || c.is_ascii_hexdigit())
+    })
+}
+
+/// The UUID of a series' card, if it has a usable one. When a scraper has renamed the label, an
+/// NVIDIA UUID is still found by its form.
+pub fn usable_uuid(series: SeriesView<'_>) -> Option<&str> {
+    let named = UUID_LABELS.iter().map(|key| series.label(key));
+    let renamed = series.labels().map(|label| label.value).filter(|value| has_nvidia_form(value));
+    named.chain(renamed).find(|uuid| is_usable_uuid(uuid))
+}
+
+/// The name of the machine that a series is from. Empty if no label gives one.
+pub fn machine(series: SeriesView<'_>) -> &str {
+    let names = MACHINE_LABELS.iter().map(|key| series.label(key));
+    let mut names = names.filter(|name| !name.is_empty());
+    let first = names.clone().next().unwrap_or_default();
+    // Any number of machines call themselves `localhost`.
+    names.find(|name| !name.starts_with("localhost")).unwrap_or(first)
+}
+
+/// The `gpu_uuid` that is given to a card with no usable UUID, so that queries can join on it.
+pub fn stand_in_uuid(machine: &str, index: &str) -> String {
+    format!("GPU-{machine}-{index}")
+}
+
+/// The value of the first of `keys` that a series has. Empty if it has none.
+fn first_label<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
+    keys.iter().map(|key| series.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
+}
+
+/// Where a card is installed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Location {
+    pub cluster: Box<str>,
+    pub machine: Box<str>,
+    /// The card's index on the machine, or else its PCI address.
+    pub index: Box<str>,
+}
+
+impl Location {
+    /// Whether both are on one machine, which may be named with and without its domain.
+    pub(super) fn is_on_machine_of(&self, other: &Self) -> bool {
+        let has_domain_added = |long: &str, short: &str| {
+            long.strip_prefix(short).is_some_and(|domain| domain.starts_with('.'))
+        };
+        self.machine.eq_ignore_ascii_case(&other.machine)
+            || has_domain_added(&self.machine, &other.machine)
+            || has_domain_added(&other.machine, &self.machine)
+    }
+
+    /// The id of a card that is known only by this location.
+    pub(super) fn id(&self) -> String {
+        let uuid = stand_in_uuid(&self.machine, &self.index);
+        if self.cluster.is_empty() { uuid } else { format!("{uuid}@{}", self.cluster) }
+    }
+}
+
+/// Who reports a card. Two reports of one UUID are told apart by this.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Reporter {
+    /// A hash that is equal for exporters of one kind, which name machines in one way.
+    pub kind: u64,
+    /// A hash of the scrape target's address. `None` for series that were pushed by their source.
+    pub target: Option<u64>,
+}
+
+impl Reporter {
+    fn of(series: SeriesView<'_>, machine: &str) -> Self {
+        let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
+        let job = first_label(series, &["job", "service.name"]);
+        let target = first_label(series, &["instance", "service.instance.id"]);
+        // Without `NODE_NAME`, dcgm-exporter gives its own pod's name as the machine's.
+        let names_its_pod = machine.contains("exporter");
+        Self {
+            kind: hasher.hash_one((job, names_its_pod)),
+            target: (!target.is_empty()).then(|| hasher.hash_one(target)),
+        }
+    }
+}
+
+/// What identifies a series' card: its UUID, its location, or both.
+#[derive(Clone, Debug)]
+pub struct CardKey<'a> {
+    pub(super) uuid: Option<&'a str>,
+    pub(super) location: Option<Location>,
+    pub(super) reporter: Reporter,
+}
+
+impl<'a> CardKey<'a> {
+    /// Reads the key of a series in the portable schema.
+    pub fn of(series: SeriesView<'a>) -> Result<Self, Unplaced> {
+        let machine = machine(series);
+        let index = first_label(series, &["gpu", "pci_bus_id"]);
+        let mut uuid = usable_uuid(series);
+        let mut location = None;
+        if !machine.is_empty() && !index.is_empty() {
+            uuid = uuid.filter(|&uuid| uuid != stand_in_uuid(machine, index));
+            let cluster = first_label(series, &["cluster", "k8s.cluster.name", "k8s_cluster_name"]);
+            location = Some(Location {
+                cluster: cluster.into(),
+                machine: machine.into(),
+                index: index.into(),
+            });
+        } else if uuid.is_none() {
+            return Err(if index.is_empty() {
+                Unplaced::NoCardLabel
+            } else {
+                Unplaced::NoNodeLabel
+            });
+        }
+        Ok(Self { uuid, location, reporter: Reporter::of(series, machine) })
+    }
+
+    /// A key that is just a name, for a component that also follows series with no card labels.
+    pub fn named(name: &'a str) -> Self {
+        Self { uuid: Some(name), location: None, reporter: Reporter { kind: 0, target: None } }
+    }
+
+    /// Whether the UUID was most likely read from NVIDIA's driver by a gpupipe, and so is unique.
+    pub(super) fn has_trusted_uuid(&self) -> bool {
+        self.reporter.target.is_none() && self.uuid.is_some_and(has_nvidia_form)
+    }
+}

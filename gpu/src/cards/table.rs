@@ -1,0 +1,429 @@
+//! A table with one entry for each physical card.
+//!
+//! - Series with the same UUID are one card, whatever their other labels.
+//! - A series with no usable UUID is about the card at its location: cluster, machine and index.
+//! - A UUID that one kind of exporter reports at two locations at once is shared by several cards.
+//!   From then on, the cards with that UUID are told apart by location.
+//!
+//! A UUID also changes location when a card is moved, or when an exporter that gives its pod's name
+//! as the machine's is restarted. That differs from sharing only in whether the old location goes
+//! on reporting, so for [`PROBATION`] a new location's match is provisional.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ahash::HashMap;
+use gpupipe_model::Timestamp;
+use gpupipe_model::time::LOOKBACK;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::key::{CardKey, Location, Reporter};
+
+/// How long a UUID must be seen only at its new location before it is taken to have moved there.
+const PROBATION: Duration = Duration::from_secs(60);
+
+/// The most locations that are remembered for one card. Past it, the longest silent is forgotten.
+const MAX_SIGHTINGS: usize = 8;
+
+/// A handle to a card, which a component keeps for each series so that a sample needs no look-up by
+/// name. It stops working when the card is removed or [invalidated](CardTable::invalidate).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CardRef {
+    position: u32,
+    generation: u32,
+    /// The position, among the card's sightings, of the one that the series belongs to.
+    sighting: u8,
+}
+
+/// The card that a key belongs to.
+#[derive(Clone, Copy, Debug)]
+pub struct Match {
+    /// The card.
+    pub card: CardRef,
+    /// The series may yet turn out to be about another card with the same UUID. The handle must
+    /// then not be kept: look the series up again with its next sample.
+    pub is_provisional: bool,
+}
+
+/// One location at which one reporter has shown a card.
+struct Sighting {
+    location: Location,
+    reporter: Reporter,
+    /// The times of the reporter's first sample and its newest.
+    first: Timestamp,
+    last: Timestamp,
+    is_provisional: bool,
+}
+
+impl Sighting {
+    /// Whether this could not be the same card as the one at `location`, if both were reported at
+    /// once. Two targets on one machine can give one card different indices, as sidecars do.
+    fn contradicts(&self, location: &Location, reporter: Reporter) -> bool {
+        if self.reporter.kind != reporter.kind || self.is_provisional {
+            return false;
+        }
+        if self.location.is_on_machine_of(location) {
+            self.location.index != location.index && self.reporter.target == reporter.target
+        } else {
+            true
+        }
+    }
+}
+
+struct Entry<T> {
+    /// The card's UUID; with its location added if that is shared; or else a stand-in for a UUID.
+    id: Arc<str>,
+    has_uuid: bool,
+    /// Other cards have this card's UUID too.
+    is_uuid_shared: bool,
+    generation: u32,
+    sightings: SmallVec<[Sighting; 1]>,
+    value: T,
+}
+
+/// What a report of a card's UUID at some location means.
+enum Relation {
+    SameCard,
+    /// The card has left the location of the sighting at this position.
+    Moved(usize),
+    Undecided,
+    /// It is another card than that of the sighting at this position.
+    OtherCard(usize),
+}
+
+impl<T> Entry<T> {
+    fn relation(&self, key: &CardKey<'_>, location: &Location, time: Timestamp) -> Relation {
+        let here = self.sightings.iter().find(|sighting| {
+            sighting.location == *location && sighting.reporter.kind == key.reporter.kind
+        });
+        if here.is_some_and(|sighting| !sighting.is_provisional) {
+            return Relation::SameCard;
+        }
+        let first = here.map(|sighting| sighting.first).filter(|&first| first > Timestamp(0));
+        let first = first.unwrap_or(time);
+        let rivals = self.sightings.iter().enumerate();
+        let rivals = rivals.filter(|(_, sighting)| sighting.contradicts(location, key.reporter));
+        let Some((position, rival)) = rivals.max_by_key(|(_, sighting)| sighting.last) else {
+            return Relation::SameCard;
+        };
+        if first == Timestamp(0) {
+            // A stale marker does not show that a card is at its location.
+            return Relation::Undecided;
+        }
+        if key.has_trusted_uuid() {
+            // Only one page or reading has the same timestamp at both locations.
+            let is_one_reading = rival.last == time || rival.first == time;
+            return if is_one_reading { Relation::OtherCard(position) } else { Relation::SameCard };
+        }
+        if rival.last >= first {
+            Relation::OtherCard(position)
+        } else if first.since(rival.last) > LOOKBACK || time.since(first) >= PROBATION {
+            Relation::Moved(position)
+        } else {
+            Relation::Undecided
+        }
+    }
+}
+
+/// A component's state for each card. Components do not share a table, because they sit at
+/// different points of a pipeline and follow different clocks.
+pub struct CardTable<T> {
+    entries: Slab<Entry<T>>,
+    by_id: HashMap<Arc<str>, usize>,
+    /// The card that was last seen at each location.
+    by_location: HashMap<Location, usize>,
+    /// The last generation that was given out.
+    generation: u32,
+}
+
+impl<T> Default for CardTable<T> {
+    fn default() -> Self {
+        Self {
+            entries: Slab::new(),
+            by_id: HashMap::default(),
+            by_location: HashMap::default(),
+            generation: 0,
+        }
+    }
+}
+
+impl<T> CardTable<T> {
+    /// Finds the card of a series that has a value at `time`, which is 0 for a stale marker. A new
+    /// card's state comes from `new`, which is given the card's id, and returns `None` if there is
+    /// no room for it.
+    #[cold]
+    pub fn find_or_insert(
+        &mut self,
+        key: &CardKey<'_>,
+        time: Timestamp,
+        new: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<Match> {
+        let mut is_provisional = false;
+        let found = match (key.uuid, &key.location) {
+            (Some(uuid), Some(location)) => {
+                self.find_by_both(key, uuid, location, time, &mut is_provisional)
+            }
+            (Some(uuid), None) => self.find_by_id(uuid.into()),
+            (None, Some(location)) => match self.by_location.get(location) {
+                Some(&position) => Ok(position),
+                None => self.find_by_id(location.id()),
+            },
+            (None, None) => return None,
+        };
+        let position = match found {
+            Ok(position) => position,
+            Err(id) => {
+                let value = new(&id)?;
+                self.insert_entry(&id, key.uuid.is_some(), value)
+            }
+        };
+        let sighting = self.note_sighting(position, key, time, is_provisional);
+        let generation = self.entries[position].generation;
+        let card = CardRef { position: position as u32, generation, sighting };
+        Some(Match { card, is_provisional })
+    }
+
+    /// The position of the card with this id, or else the id back.
+    fn find_by_id(&self, id: String) -> Result<usize, String> {
+        self.by_id.get(id.as_str()).copied().ok_or(id)
+    }
+
+    /// The position of the card with this UUID and location, or else the id for a new card.
+    fn find_by_both(
+        &mut self,
+        key: &CardKey<'_>,
+        uuid: &str,
+        location: &Location,
+        time: Timestamp,
+        is_provisional: &mut bool,
+    ) -> Result<usize, String> {
+        let located_id = match self.find_by_id(format!("{uuid}@{}", location.id())) {
+            Ok(position) => return Ok(position),
+            Err(id) => id,
+        };
+        let Some(&position) = self.by_id.get(uuid) else {
+            return self.adopt(uuid, location).ok_or_else(|| uuid.into());
+        };
+        let entry = &self.entries[position];
+        if entry.is_uuid_shared {
+            let is_here = entry.sightings.iter().any(|sighting| sighting.location == *location);
+            return if is_here { Ok(position) } else { Err(located_id) };
+        }
+        match entry.relation(key, location, time) {
+            Relation::SameCard => {}
+            Relation::Undecided => *is_provisional = true,
+            // If the old location reports again after all, its series are looked up anew, and the
+            // UUID is then found to be shared.
+            Relation::Moved(old) => self.retain_sightings(position, |nth| nth != old),
+            Relation::OtherCard(rival) => {
+                self.entries[position].is_uuid_shared = true;
+                self.retain_sightings(position, |nth| nth == rival);
+                return Err(located_id);
+            }
+        }
+        Ok(position)
+    }
+
+    /// Gives `uuid` to the card at `location`, if that has been known only by its location.
+    fn adopt(&mut self, uuid: &str, location: &Location) -> Option<usize> {
+        let known = self.by_location.get(location);
+        let position = *known.or_else(|| self.by_id.get(location.id().as_str()))?;
+        let entry = &mut self.entries[position];
+        if entry.has_uuid {
+            return None;
+        }
+        self.by_id.remove(&entry.id);
+        entry.id = uuid.into();
+        entry.has_uuid = true;
+        self.by_id.insert(entry.id.clone(), position);
+        Some(position)
+    }
+
+    /// Forgets some of a card's locations, and makes its series be looked up again.
+    fn retain_sightings(&mut self, position: usize, keep: impl Fn(usize) -> bool) {
+        let old = std::mem::take(&mut self.entries[position].sightings);
+        let mut kept = SmallVec::<[Sighting; 1]>::new();
+        let mut forgotten = Vec::new();
+        for (nth, sighting) in old.into_iter().enumerate() {
+            if keep(nth) { kept.push(sighting) } else { forgotten.push(sighting.location) }
+        }
+        for location in forgotten {
+            let is_still_there = kept.iter().any(|sighting| sighting.location == location);
+            if !is_still_there && self.by_location.get(&location) == Some(&position) {
+                self.by_location.remove(&location);
+            }
+        }
+        self.entries[position].sightings = kept;
+        self.renew_generation(position);
+    }
+
+    /// Records that the card was reported at the key's location. Returns the sighting's position,
+    /// which is past the end if the key has no location.
+    fn note_sighting(
+        &mut self,
+        position: usize,
+        key: &CardKey<'_>,
+        time: Timestamp,
+        is_provisional: bool,
+    ) -> u8 {
+        let Some(location) = &key.location else { return u8::MAX };
+        if !is_provisional
+            && let Some(other) = self.by_location.insert(location.clone(), position)
+            && other != position
+            && !self.entries[other].has_uuid
+        {
+            // That entry was this card all along, so its series must come here.
+            self.renew_generation(other);
+        }
+        let sightings = &self.entries[position].sightings;
+        let known = sightings.iter().position(|sighting| {
+            sighting.location == *location && sighting.reporter.kind == key.reporter.kind
+        });
+        if known.is_none() && sightings.len() == MAX_SIGHTINGS {
+            let oldest = (0..MAX_SIGHTINGS).min_by_key(|&nth| sightings[nth].last);
+            self.retain_sightings(position, |nth| Some(nth) != oldest);
+        }
+        let sightings = &mut self.entries[position].sightings;
+        let nth = known.unwrap_or_else(|| {
+            sightings.push(Sighting {
+                location: location.clone(),
+                reporter: key.reporter,
+                first: time,
+                last: time,
+                is_provisional,
+            });
+            sightings.len() - 1
+        });
+        let sighting = &mut sightings[nth];
+        if sighting.first == Timestamp(0) {
+            sighting.first = time;
+        }
+        sighting.reporter = key.reporter;
+        sighting.last = sighting.last.max(time);
+        sighting.is_provisional = is_provisional;
+        nth as u8
+    }
+
+    fn insert_entry(&mut self, id: &str, has_uuid: bool, value: T) -> usize {
+        let id: Arc<str> = id.into();
+        let position = self.entries.insert(Entry {
+            id: id.clone(),
+            has_uuid,
+            is_uuid_shared: false,
+            generation: 0,
+            sightings: SmallVec::new(),
+            value,
+        });
+        self.by_id.insert(id, position);
+        self.renew_generation(position);
+        position
+    }
+
+    fn renew_generation(&mut self, position: usize) {
+        self.generation = self.generation.wrapping_add(1);
+        self.entries[position].generation = self.generation;
+    }
+
+    /// Adds a card from a checkpoint, under the id that [`iter`](Self::iter) gave. If the id is
+    /// taken, nothing changes.
+    pub fn restore(&mut self, id: &str, has_uuid: bool, value: T) {
+        if !self.by_id.contains_key(id) {
+            self.insert_entry(id, has_uuid, value);
+        }
+    }
+
+    /// Whether a handle still works.
+    #[inline]
+    pub fn is_current(&self, card: CardRef) -> bool {
+        let entry = self.entries.get(card.position as usize);
+        entry.is_some_and(|entry| entry.generation == card.generation)
+    }
+
+    /// A card's state. `None` if the handle no longer works.
+    #[inline]
+    pub fn get_mut(&mut self, card: CardRef) -> Option<&mut T> {
+        let entry = self.entries.get_mut(card.position as usize)?;
+        (entry.generation == card.generation).then_some(&mut entry.value)
+    }
+
+    /// As [`get_mut`](Self::get_mut), for a series that has a value at `time`. The table needs these
+    /// times to tell a shared UUID from one that has moved. A stale marker is no value.
+    #[inline]
+    pub fn sampled(&mut self, card: CardRef, time: Timestamp) -> Option<&mut T> {
+        let entry = self.entries.get_mut(card.position as usize)?;
+        if entry.generation != card.generation {
+            return None;
+        }
+        if let Some(sighting) = entry.sightings.get_mut(usize::from(card.sighting)) {
+            sighting.last = sighting.last.max(time);
+        }
+        Some(&mut entry.value)
+    }
+
+    /// The state of the card with this id.
+    pub fn get_by_id(&self, id: &str) -> Option<&T> {
+        Some(&self.entries[*self.by_id.get(id)?].value)
+    }
+
+    /// Whether a card with this key is in the table. It changes nothing, unlike a look-up.
+    pub fn contains(&self, key: &CardKey<'_>) -> bool {
+        key.uuid.is_some_and(|uuid| self.by_id.contains_key(uuid))
+            || key.location.as_ref().is_some_and(|location| self.by_location.contains_key(location))
+    }
+
+    /// Makes the handles stop working of each card for which `is_changed` returns true, so that its
+    /// series are planned again. This is for a change of the positions that their plans hold.
+    pub fn invalidate(&mut self, mut is_changed: impl FnMut(&mut T) -> bool) {
+        for (_, entry) in &mut self.entries {
+            if is_changed(&mut entry.value) {
+                self.generation = self.generation.wrapping_add(1);
+                entry.generation = self.generation;
+            }
+        }
+    }
+
+    /// Removes one card.
+    pub fn remove(&mut self, card: CardRef) {
+        if self.is_current(card) {
+            let position = card.position as usize;
+            self.by_id.remove(&self.entries.remove(position).id);
+            self.by_location.retain(|_, &mut known| known != position);
+        }
+    }
+
+    /// Removes the cards for which `keep` returns false.
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut T) -> bool) {
+        let before = self.entries.len();
+        self.entries.retain(|_, entry| keep(&mut entry.value));
+        if self.entries.len() < before {
+            self.by_id.retain(|_, position| self.entries.contains(*position));
+            self.by_location.retain(|_, position| self.entries.contains(*position));
+        }
+    }
+
+    /// Each card's id, whether that is made from a real UUID, and the card's state. Ids are unique.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, bool, &T)> {
+        self.entries.iter().map(|(_, entry)| (&*entry.id, entry.has_uuid, &entry.value))
+    }
+
+    /// Each card's state.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().map(|(_, entry)| &entry.value)
+    }
+
+    /// Each card's state, to be changed.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.entries.iter_mut().map(|(_, entry)| &mut entry.value)
+    }
+
+    /// The number of cards.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there is no card.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+}

@@ -1,0 +1,109 @@
+use std::time::Duration;
+
+use gpupipe_model::store::Store;
+use gpupipe_model::{Labels, Metric, Timestamp};
+
+use super::*;
+
+const UUID: &str = "GPU-12345678-1234-4123-8123-123456789abc";
+
+/// Numbers the cards in the order in which they are first seen.
+struct Fleet {
+    store: Store,
+    cards: CardTable<usize>,
+}
+
+impl Fleet {
+    fn new() -> Self {
+        Self { store: Store::new(1 << 20), cards: CardTable::default() }
+    }
+
+    /// The number of the card of a series with these labels, with `?` if that is provisional.
+    fn see(&mut self, labels: &str, second: u64) -> String {
+        let labels = Labels::from_pairs(labels.split(' ').filter_map(|pair| pair.split_once('=')));
+        let key = self.store.plain_key(Metric::default(), labels);
+        let series = self.store.series(key);
+        let key = match CardKey::of(self.store.view(series)) {
+            Ok(key) => key,
+            Err(reason) => return format!("{reason:?}"),
+        };
+        let time = Timestamp(0) + Duration::from_secs(1000 + second);
+        let next = self.cards.len();
+        let found = self.cards.find_or_insert(&key, time, |_| Some(next)).unwrap();
+        let number = self.cards.sampled(found.card, time).unwrap();
+        format!("{number}{}", if found.is_provisional { "?" } else { "" })
+    }
+}
+
+fn cards_of(reports: &[(&str, u64)]) -> String {
+    let mut fleet = Fleet::new();
+    let numbers = reports.iter().map(|&(labels, at)| fleet.see(&labels.replace('$', UUID), at));
+    numbers.collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn placeholders_are_no_uuids() {
+    for uuid in
+        ["", "GPU-", "0", "00000000-0000-0000", "GPU-00000000", "0xFFFFFFFF", "N/A", "unknown"]
+    {
+        assert!(!is_usable_uuid(uuid), "{uuid}");
+    }
+    assert!(is_usable_uuid("GPU-00000000-0000-4000-8000-000000000000"));
+}
+
+#[test]
+fn a_card_is_one_card_with_its_uuid_under_any_name_or_without_it() {
+    let with = ("gpu_uuid=$ node=a gpu=0", 0);
+    let without = ("node=a gpu=0 job=dcgm", 0);
+    let stand_in = ("node=a gpu=0 gpu_uuid=GPU-a-0", 0);
+    assert_eq!(cards_of(&[with, without, stand_in, ("card=$", 0)]), "0 0 0 0");
+    assert_eq!(cards_of(&[without, with, ("gpu_uuid=$", 0)]), "0 0 0");
+    assert_eq!(cards_of(&[("gpu_uuid=$", 0), without, with, without]), "0 1 0 0");
+}
+
+#[test]
+fn without_a_uuid_cards_differ_by_cluster_machine_and_index() {
+    let reports = [
+        "node=a gpu=0 gpu_uuid=0000",
+        "node=a gpu=1 gpu_uuid=0000",
+        "node=b gpu=0",
+        "node=b gpu=0 cluster=east",
+        "node=localhost gpu=0 instance=x",
+        "node=localhost gpu=0 instance=y",
+        "node=a",
+        "gpu=0",
+    ];
+    assert_eq!(cards_of(&reports.map(|labels| (labels, 0))), "0 1 2 3 4 5 NoCardLabel NoNodeLabel");
+}
+
+const ON_A: &str = "gpu_uuid=$ node=a gpu=0 job=dcgm instance=a";
+const ON_B: &str = "gpu_uuid=$ node=b gpu=0 job=dcgm instance=b";
+
+#[test]
+fn a_uuid_at_two_locations_at_once_is_two_cards() {
+    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 0)]), "0 1");
+    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 7), (ON_A, 15), (ON_B, 22)]), "0 0? 0 1");
+    assert_eq!(cards_of(&[("gpu_uuid=$ node=a gpu=0", 0), ("gpu_uuid=$ node=a gpu=1", 0)]), "0 1");
+    // One machine's backlog comes whole before the other's.
+    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 7), (ON_B, 99), (ON_A, 15), (ON_B, 99)]), "0 0? 0 1 0");
+}
+
+#[test]
+fn a_uuid_that_has_left_its_old_location_is_the_same_card() {
+    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 20), (ON_B, 50), (ON_B, 80)]), "0 0? 0? 0");
+    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 900)]), "0 0");
+}
+
+#[test]
+fn sources_that_name_a_location_differently_report_one_card() {
+    for (one, other, second) in [
+        (ON_A, "gpu_uuid=$ node=b gpu=1", 0),
+        ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=a.example.com gpu=0", 0),
+        ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=dcgm-exporter-x7 gpu=0", 0),
+        // Sidecars each number the cards that they can see.
+        (ON_A, "gpu_uuid=$ node=a gpu=1 job=dcgm instance=c", 0),
+        ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=a gpu=1", 3),
+    ] {
+        assert_eq!(cards_of(&[(one, 0), (other, second), (one, 10)]), "0 0 0", "{other}");
+    }
+}
