@@ -1,5 +1,5 @@
-# All that the kubelet receiver can use of the API server. Bind it to the agent's service account.
-# Each rule is optional: docs/owners.md says what goes without it.
+# Every API server permission that the kubelet receiver can use. Bind this role to the agent's
+# service account. Each rule is optional: docs/owners.md says what is lost without it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,8 +1,9 @@
-# A job that reports its own GPU, where no agent may run on the nodes. Both containers use one DRA
-# claim, so the sidecar sees just that GPU. It needs no privilege and no role.
+# A job that reports its own GPU, for clusters where no agent may run on the nodes. Both containers
+# use one DRA claim, so the sidecar sees just that GPU. The sidecar needs no privilege and no role.
 #
-# It sends to the gateways of `helm install gpupipe -n gpupipe --set agent.enabled=false`. Let it in
-# with gateway.networkPolicy.from. Never run it beside an agent: each GPU would be reported twice.
+# The sidecar sends to the gateways installed by
+# `helm install gpupipe -n gpupipe --set agent.enabled=false`. Allow its traffic with
+# gateway.networkPolicy.from. Never run a sidecar beside an agent: each GPU would be reported twice.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -51,7 +52,8 @@ spec:
       resourceClaims:
         - {name: gpu, resourceClaimTemplateName: one-gpu}
       initContainers:
-        # As a native sidecar it starts first, stops last, and does not keep the job from ending.
+        # As a native sidecar, gpupipe starts first, stops last, and does not keep the job from
+        # ending.
         - name: gpupipe
           restartPolicy: Always
           image: gpupipe:0.1.0

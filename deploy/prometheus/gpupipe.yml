@@ -1,11 +1,13 @@
-# gpupipe itself. Scrape its admin server, or push with [service.telemetry]: what the `telemetry`
-# receiver sends waits in the very queue that is stuck.
+# Alerts on gpupipe's own health. Get these metrics by scraping the admin server, or push them with
+# [service.telemetry]. Do not rely on the `telemetry` receiver: when a queue is stuck, that
+# receiver's metrics wait in the same queue.
 groups:
   - name: gpupipe
     rules:
       - alert: GpupipeLosingPoints
-        # The reasons that are left out are drops that the config asks for. A reason may have no series until
-        # its first drop, which `increase()` alone would miss.
+        # Fires on dropped points, except for the reasons that the config asks for. A reason may
+        # have no series until its first drop, which `increase()` would miss, so `unless ... offset`
+        # catches new series.
         expr: >-
           (increase(gpupipe_points_dropped_total[10m]) > 0 or (gpupipe_points_dropped_total > 0 unless gpupipe_points_dropped_total offset 10m))
           and gpupipe_points_dropped_total{reason!~"relabel|merged|aggregated|folded|dialect|normalized|repeated|blank|rerouted|replayed|filtered"}

@@ -1,4 +1,5 @@
-# GPU health. These read the portable schema, and need no processor but gpu_normalize for other exporters.
+# Alerts on GPU health. The rules read gpupipe's portable `gpu_*` metric names. They need no
+# processor, except gpu_normalize when the metrics come from another exporter.
 groups:
   - name: gpu-hardware
     rules:
@@ -10,7 +11,7 @@ groups:
           summary: "{{ $labels.node }} GPU {{ $labels.gpu }} does not answer. Drain the node and restart it."
 
       - alert: GpuSourceDown
-        # `released` is deliberate: see `gpupipe driver release`.
+        # A source with reason="released" was stopped on purpose, by `gpupipe driver release`.
         expr: max without (reason) (gpu_source_up{reason!="released"}) == 0
         for: 5m
         labels: { severity: warning }
@@ -18,8 +19,9 @@ groups:
           summary: "{{ $labels.source }} gives no readings on {{ $labels.node }}. Run `gpupipe doctor` there."
 
       - alert: GpuNodeSilent
-        # Every other alert of a silent node is silent too. It ends after an hour. A node that was removed
-        # raises it as well, and so does a new dcgm-exporter pod whose `Hostname` is its own name.
+        # Fires when a node stops reporting, since none of that node's other alerts can then fire.
+        # The alert ends after an hour. It also fires for a node that was removed, and for a
+        # replaced dcgm-exporter pod whose `Hostname` label is the pod's name.
         expr: >-
           group by (node) (last_over_time(gpu_up[1h])) unless group by (node) (gpu_up)
           unless on (node) gpu_source_up{reason="released"}
@@ -29,7 +31,8 @@ groups:
           summary: "{{ $labels.node }} has stopped reporting its GPUs."
 
       - alert: GpuCriticalXid
-        # The second half is for codes that have no series until their first event, which a scrape finds at 1.
+        # The `or` clause catches XID codes that have no series until their first event. Such a
+        # counter is first scraped at 1, so `increase()` misses the event.
         expr: >-
           increase(gpu_xid_errors_total{severity="critical"}[15m]) > 0
           or (gpu_xid_errors_total{severity="critical"} > 0 unless gpu_xid_errors_total offset 15m)
@@ -87,7 +90,8 @@ groups:
           summary: "DCGM's {{ $labels.watch }} watch fails on {{ $labels.node }} GPU {{ $labels.gpu }}."
 
       - alert: GpuProfilingSilent
-        # The second half is for exporters that pass on the zeros of counters that have stopped.
+        # The `or` clause catches exporters that keep reporting zero after the profiling counters
+        # stop.
         expr: >-
           (
             max without (reason) (gpu_profiling_up{reason!~"paused|unsupported"}) == 0

@@ -1,9 +1,11 @@
-# Two objectives for each tenant, over 30 days. If `tenant_label` is not `namespace`, replace that word.
+# Two service level objectives for each tenant, over 30 days. If your `tenant_label` is not
+# `namespace`, replace `namespace` throughout this file.
 #
-# A burn rate is the bad share, over the share that the objective allows. Each alert needs it to be
-# high in a long window, to matter, and in a short one, so that the alert ends soon after its cause.
+# A burn rate is the share of bad events divided by the share that the objective allows. An alert
+# needs a high burn rate in a long window, so that the problem matters, and also in a short window,
+# so that the alert ends soon after its cause.
 groups:
-  # 95% of GPU pods are scheduled within five minutes. It needs the `kubernetes` receiver.
+  # Objective: 95% of GPU pods are scheduled within five minutes. Needs the `kubernetes` receiver.
   - name: gpu-queue-wait
     rules:
       - record: namespace:gpu_pods_scheduled:rate5m
@@ -22,7 +24,8 @@ groups:
         expr: sum_over_time(namespace:gpu_pods_scheduled_late:rate5m[3d]) / sum_over_time(namespace:gpu_pods_scheduled:rate5m[3d]) / 0.05
 
       - alert: GpuQueueWaitFastBurn
-        # 2% of the month's budget in an hour, or 5% in six. One late pod of very few is no trend.
+        # Fires when 2% of the month's error budget is spent in an hour, or 5% in six hours. At
+        # least five pods must have been scheduled, since one late pod among very few is no trend.
         expr: >-
           (
             namespace:gpu_queue_wait:burn_rate1h > 14.4 and namespace:gpu_queue_wait:burn_rate5m > 14.4
@@ -34,7 +37,7 @@ groups:
           summary: "Many GPU pods of {{ $labels.namespace }} wait over five minutes to be scheduled."
 
       - alert: GpuQueueWaitSlowBurn
-        # 10% of it in three days.
+        # Fires when 10% of the month's error budget is spent in three days.
         expr: >-
           namespace:gpu_queue_wait:burn_rate3d > 1 and namespace:gpu_queue_wait:burn_rate6h > 1
           and sum by (namespace) (increase(gpu_queue_wait_seconds_count[3d])) >= 20
@@ -44,15 +47,17 @@ groups:
           summary: "At this rate, {{ $labels.namespace }} misses its objective for queue wait."
 
       - alert: GpuQueueStuck
-        # A wait is counted when it ends, so a queue that does not move burns nothing.
+        # Catches a queue that does not move at all. The burn rates miss that case, because a pod's
+        # wait is counted only when it ends.
         expr: max by (namespace) (gpu_queue_oldest_seconds) > 1800
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: "A GPU pod of {{ $labels.namespace }} has waited for over half an hour."
 
-  # 80% of the GPU time that a tenant holds is busy. Time with no reading counts for neither side.
-  # It needs `gpu_accounting`. No burn rate can pass 5, so the thresholds are lower than above.
+  # Objective: 80% of the GPU time that a tenant holds is busy. Time with no reading counts as
+  # neither busy nor idle. Needs `gpu_accounting`. This burn rate cannot exceed 5, so the thresholds
+  # are lower than those for queue wait.
   - name: gpu-busy-ratio
     rules:
       - record: namespace:gpus_held:rate5m
@@ -71,7 +76,8 @@ groups:
         expr: sum_over_time(namespace:gpus_idle:rate5m[3d]) / sum_over_time(namespace:gpus_held:rate5m[3d]) / 0.2
 
       - alert: GpuBusyRatioFastBurn
-        # Over 80% idle for an hour, or over half for six, and a whole GPU idle for all of the last half hour.
+        # Fires when a tenant's GPUs are over 80% idle for an hour, or over half idle for six hours,
+        # and at least one GPU's worth has been idle for all of the last half hour.
         expr: >-
           (
             namespace:gpu_busy_ratio:burn_rate1h > 4 and namespace:gpu_busy_ratio:burn_rate5m > 4

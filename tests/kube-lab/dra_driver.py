@@ -1,4 +1,4 @@
-"""The node half of a DRA driver named gpu.nvidia.com. Its devices are in dra.yaml."""
+"""The node-side plugin of a fake DRA driver named gpu.nvidia.com. Its devices are in dra.yaml."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ INFO = field(1, "DRAPlugin") + field(2, DRIVER) + field(3, SOCKET) + field(4, "v
 
 
 def prepared_devices(claim: Message) -> bytes:
-    """Confirm whatever the scheduler allocated to the claim."""
+    """Encodes the devices that the scheduler allocated to the claim, as prepared."""
     namespace, uid, name = claim.string(1), claim.string(2), claim.string(3)
     found = subprocess.check_output(
         ["kubectl", "get", "resourceclaim", name, "-n", namespace, "-ojson"]

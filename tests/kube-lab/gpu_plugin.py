@@ -39,7 +39,7 @@ def read_devices(path: Path) -> dict[str, list[Device]]:
         resource, base, replicas, numa, unhealthy = match.groups()
         ids = [f"{base}::{n}" for n in range(int(replicas))] if replicas else [base]
         resources.setdefault(resource, []).extend(
-            Device(each, int(numa) if numa else None, not unhealthy) for each in ids
+            Device(device_id, int(numa) if numa else None, not unhealthy) for device_id in ids
         )
     return resources
 
@@ -48,7 +48,7 @@ def allocate(request: bytes, _: grpc.ServicerContext) -> bytes:
     """Tell each container its devices through the variable that NVIDIA's runtime reads."""
     reply = b""
     for container in Message(request).messages(1):
-        ids = ",".join(sorted({each.partition("::")[0] for each in container.strings(1)}))
+        ids = ",".join(sorted({device_id.partition("::")[0] for device_id in container.strings(1)}))
         reply += field(1, field(1, field(1, "NVIDIA_VISIBLE_DEVICES") + field(2, ids)))
     return reply
 
@@ -93,7 +93,8 @@ def run(path: Path) -> None:
             print(error, file=sys.stderr)
         for resource in current if (SOCKETS / "kubelet.sock").exists() else ():
             socket = SOCKETS / f"{resource.replace('/', '_')}.sock"
-            # A starting kubelet deletes every plugin's socket: the cue to register again.
+            # A starting kubelet deletes every plugin's socket, so a missing socket means that the
+            # plugin must register again.
             if resource not in servers or not socket.exists():
                 if resource in servers:
                     servers[resource].stop(None).wait()

@@ -1,4 +1,4 @@
-# Each case lists all that fires, so whatever is not listed must be silent.
+# promtool tests of the SLO alerts. Each case lists every alert that fires; no other may.
 rule_files: [../../deploy/prometheus/slo.yml]
 evaluation_interval: 1m
 tests:

@@ -1,63 +1,70 @@
 # docs/kubernetes.md explains the chart. Only backend.url is required.
 
 image:
-  # Build it from the Dockerfile, and push it where your nodes can pull it.
+  # The gpupipe image. Build it from the Dockerfile, and push it where your nodes can pull it.
   repository: gpupipe
-  # By default the chart's appVersion.
+  # The image tag. The default is the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 backend:
-  # Where the gateways send Prometheus remote write.
+  # The URL to which the gateways send Prometheus remote write.
   url: ""
-  # A Secret that they have under /etc/backend.
+  # The name of a Secret to mount in the gateways at /etc/backend.
   secret: ""
-  # More keys of the exporter, in TOML: auth = { bearer_token_file = "/etc/backend/token" }
+  # Extra settings for the backend exporter, in TOML. For example:
+  # auth = { bearer_token_file = "/etc/backend/token" }
   keys: ""
 
-# With brokers, agents write to Kafka and gateways read from it. Otherwise they talk directly.
+# If `brokers` is set, agents write to Kafka and gateways read from it. Otherwise agents send
+# directly to the gateways.
 kafka:
   brokers: []
   topic: otlp_metrics
-  # A Secret that both have under /etc/kafka.
+  # The name of a Secret to mount in agents and gateways at /etc/kafka.
   secret: ""
-  # More keys of both, in TOML: tls = { ca_file = "/etc/kafka/ca.crt" }
+  # Extra Kafka settings for agents and gateways, in TOML. For example:
+  # tls = { ca_file = "/etc/kafka/ca.crt" }
   keys: ""
 
-# A Secret whose key `token` the gateways ask of every sender.
+# The name of a Secret whose key `token` is the bearer token that gateways require of every sender.
 tokenSecret: ""
-# A Secret with tls.crt, tls.key and ca.crt, for the name of the gateways' Service in full.
+# The name of a Secret with tls.crt, tls.key and ca.crt. The certificate must be valid for the fully
+# qualified name of the gateways' Service.
 tlsSecret: ""
 clusterDomain: cluster.local
 
-# Labels to add to allocations and queue metrics, and the pod labels that they are taken from.
+# Labels to add to allocation and queue metrics, as a map from metric label to pod label.
 podLabels: {}
-# `namespace`, or one of those.
+# The label that names a tenant: `namespace`, or a key of podLabels.
 tenantLabel: namespace
 
 agent:
   enabled: true
   interval: 10s
-  # nvml, or amd.
+  # The receiver that reads the GPUs: nvml for NVIDIA, or amd.
   receiver: nvml
-  # /var/lib/k0s/kubelet on k0s, and /var/snap/microk8s/common/var/lib/kubelet on MicroK8s.
+  # The kubelet's folder on each node. Use /var/lib/k0s/kubelet on k0s, and
+  # /var/snap/microk8s/common/var/lib/kubelet on MicroK8s.
   kubeletRoot: /var/lib/kubelet
-  # The folder on each node for the queue. With none, it is lost with the pod.
+  # The folder on each node for the agent's queue. If empty, the queue is lost with the pod.
   stateDir: /var/lib/gpupipe
-  # Lets it read its node's pods, for podLabels, HAMi, DRA and MPS.
+  # Lets the agent read its node's pods from the API server. Needed for podLabels, HAMi, DRA and
+  # MPS.
   apiAccess: true
-  # For each pod's part of a shared GPU.
+  # Lets the agent see the node's processes. Needed to measure each pod's part of a shared GPU.
   hostPID: false
-  # For XIDs from the kernel's log, and for MIG under NVIDIA's container runtime.
+  # Runs the agent privileged. Needed to read XID errors from the kernel log, and for MIG under
+  # NVIDIA's container runtime.
   privileged: false
-  # `nvidia`, unless that is the nodes' default runtime.
+  # The agent's RuntimeClass. Set it to `nvidia`, unless that is the nodes' default runtime.
   runtimeClassName: ""
   memoryLimit: 128MiB
   resources:
     requests: {cpu: 20m, memory: 64Mi}
     limits: {memory: 256Mi}
-  # As in {nvidia.com/gpu.present: "true"}.
+  # Selects the nodes that run an agent. For example: {nvidia.com/gpu.present: "true"}.
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
@@ -68,31 +75,34 @@ agent:
   env: []
   volumes: []
   volumeMounts: []
-  # Replaces its whole config file.
+  # If set, replaces the agent's whole config file.
   config: ""
 
 gateway:
   replicas: 2
-  # A rollup waits for `grace`, which must cover an agent's finding a gateway that has restarted.
+  # The length of a rollup's window, and how long the rollup then waits for late samples. `grace`
+  # must cover the time that an agent takes to find a restarted gateway.
   window: 1m
   grace: 1m
-  # Each replica's limits.
+  # The series limits, which apply to each replica separately.
   maxSeries: 2000000
   maxSeriesPerTenant: 50000
-  # The cluster's GPU queue and capacity. It lets the gateways read every pod.
+  # Reports the cluster's GPU queue and capacity. This gives the gateways permission to read every
+  # pod.
   queueMetrics: true
   interval: 15s
   persistence:
     enabled: true
     size: 2Gi
     storageClass: ""
-  # Keep these two under the volume's size, and under resources.limits.memory.
+  # Keep maxQueueSize under persistence.size, and memoryLimit under resources.limits.memory.
   maxQueueSize: 1GiB
   memoryLimit: 2GiB
   resources:
     requests: {cpu: 200m, memory: 512Mi}
     limits: {memory: 2560Mi}
-  # Only agents may send, and these peers of a NetworkPolicy, such as pods with a sidecar.
+  # Allows only agents to send to the gateways. List other NetworkPolicy peers, such as pods with a
+  # sidecar, under `from`.
   networkPolicy:
     enabled: true
     from: []
@@ -105,5 +115,5 @@ gateway:
   env: []
   volumes: []
   volumeMounts: []
-  # Replaces its whole config file.
+  # If set, replaces the gateways' whole config file.
   config: ""

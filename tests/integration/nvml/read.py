@@ -1,4 +1,4 @@
-"""Prints what NVIDIA's own bindings read, as lines of `name key=value... number`."""
+"""Prints the GPU readings of NVIDIA's Python bindings, as lines of `name key=value... number`."""
 
 import ctypes
 import time
@@ -68,7 +68,8 @@ CALLS = {
 }
 
 
-def maybe(call, *arguments):
+def if_supported(call, *arguments):
+    """Returns the result of an NVML call, or None if the device does not support it."""
     try:
         return call(*arguments)
     except (n.NVMLError_NotSupported, n.NVMLError_NotFound):
@@ -80,26 +81,28 @@ def show(series, labels, value):
         print(f"gpu_{series} {labels} {value}")
 
 
-def gpm(take, metrics):
+def gpm(take_sample, metrics):
+    """Returns (name, value) for each GPU Performance Monitoring metric, measured over two samples.
+    """
     request = n.c_nvmlGpmMetricsGet_t(
         version=n.NVML_GPM_METRICS_GET_VERSION, numMetrics=len(metrics)
     )
-    request.sample1 = take(n.nvmlGpmSampleAlloc())
+    request.sample1 = take_sample(n.nvmlGpmSampleAlloc())
     time.sleep(0.11)
-    request.sample2 = take(n.nvmlGpmSampleAlloc())
+    request.sample2 = take_sample(n.nvmlGpmSampleAlloc())
     for slot, metric in zip(request.metrics, metrics.values(), strict=False):
         slot.metricId = metric
     results = zip(metrics, n.nvmlGpmMetricsGet(request).metrics, strict=False)
     return [(name, result.value) for name, result in results if result.nvmlReturn == 0]
 
 
-def show_device(device, labels, take):
+def show_device(device, labels, take_sample):
     memory = n.nvmlDeviceGetMemoryInfo(device, n.nvmlMemory_v2)
     for part in ["used", "free", "reserved", "total"]:
         show(f"memory_{part}_bytes", labels, getattr(memory, part))
     for process in n.nvmlDeviceGetComputeRunningProcesses(device):
         show(f"process_memory_bytes pid={process.pid}", labels, process.usedGpuMemory)
-    for name, percent in maybe(gpm, take, RATIOS) or []:
+    for name, percent in if_supported(gpm, take_sample, RATIOS) or []:
         show(name, labels, percent / 100)
 
 
@@ -113,21 +116,24 @@ def show_instance(gpu, mig, labels):
 def show_gpu(gpu, labels):
     show(f"info pci_bus_id={n.nvmlDeviceGetPciInfo(gpu).busId}", labels, 1)
     for name, call in CALLS.items():
-        show(name, labels, maybe(call, gpu))
+        show(name, labels, if_supported(call, gpu))
     values = n.nvmlDeviceGetFieldValues(gpu, [field for field, _ in FIELDS.values()])
     for (name, (_, divisor)), value in zip(FIELDS.items(), values, strict=True):
         show(name, labels, value.value.ullVal / divisor if value.nvmlReturn == 0 else None)
-    for name, mib in maybe(gpm, lambda sample: n.nvmlGpmSampleGet(gpu, sample), RATES) or []:
+    for name, mib in if_supported(gpm, lambda sample: n.nvmlGpmSampleGet(gpu, sample), RATES) or []:
         show(name, labels, mib * MIB)
-    if (maybe(n.nvmlDeviceGetMigMode, gpu) or [0])[0] != n.NVML_DEVICE_MIG_ENABLE:
+    if (if_supported(n.nvmlDeviceGetMigMode, gpu) or [0])[0] != n.NVML_DEVICE_MIG_ENABLE:
         return show_device(gpu, labels, lambda sample: n.nvmlGpmSampleGet(gpu, sample))
     for slot in range(n.nvmlDeviceGetMaxMigDeviceCount(gpu)):
-        if mig := maybe(n.nvmlDeviceGetMigDeviceHandleByIndex, gpu, slot):
+        if mig := if_supported(n.nvmlDeviceGetMigDeviceHandleByIndex, gpu, slot):
             show_instance(gpu, mig, labels)
 
 
 def check_refusals():
-    """Were these taken, a wrong version word in gpupipe would pass unseen."""
+    """Checks that the test library rejects structs with a wrong version field.
+
+    If the library accepted them, a wrong version in gpupipe would go unnoticed.
+    """
     memory, library = n.c_nvmlMemory_v2_t(version=1), ctypes.CDLL("libnvidia-ml.so.1")
     status = library.nvmlDeviceGetMemoryInfo_v2(
         n.nvmlDeviceGetHandleByIndex(0), ctypes.byref(memory)

@@ -47,7 +47,7 @@ subjects:
   - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $namespace }}}
 {{- end }}
 
-{{/* The keys of a pod's spec that both have. */}}
+{{/* The pod spec fields that agents and gateways share. */}}
 {{- define "gpupipe.pod" -}}
 {{- $values := (index . 0).Values -}}
 serviceAccountName: {{ include "gpupipe.name" . }}
@@ -62,7 +62,7 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* The keys of a container that both have. */}}
+{{/* The container fields that agents and gateways share. */}}
 {{- define "gpupipe.container" -}}
 {{- $root := index . 0 -}}
 {{- $image := $root.Values.image -}}
@@ -77,7 +77,7 @@ livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failu
 readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 5, timeoutSeconds: 5}
 {{- end }}
 
-{{/* One volume with the config and its secrets, which gpupipe follows as they change. */}}
+{{/* One volume with the config file and its secrets. gpupipe reloads these files when they change. */}}
 {{- define "gpupipe.configVolume" -}}
 {{- $values := (index . 0).Values -}}
 name: config

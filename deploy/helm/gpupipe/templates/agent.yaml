@@ -31,13 +31,13 @@ spec:
     metadata:
       labels: {{- include "gpupipe.selector" $id | nindent 8 }}
       annotations:
-        # It takes a restart. The rest of the config is reloaded.
+        # Restarts the pods when the memory limit changes. The rest of the config is reloaded live.
         gpupipe/memory-limit: {{ quote $agent.memoryLimit }}
         {{- with $agent.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "gpupipe.pod" $id | nindent 6 }}
       hostPID: {{ $agent.hostPID }}
-      # Only user 0 may use the kubelet's socket.
+      # The agent runs as root, because only root may use the kubelet's socket.
       securityContext: {runAsUser: 0, runAsGroup: 0, seccompProfile: {type: RuntimeDefault}}
       containers:
         - {{- include "gpupipe.container" $id | nindent 10 }}
@@ -54,7 +54,8 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- if eq $agent.receiver "nvml" }}
-            # NVIDIA's runtime then mounts the driver's library, and no GPU is taken from the pool.
+            # These variables make NVIDIA's runtime mount the driver's library without allocating a
+            # GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
             {{- if $agent.privileged }}
@@ -78,7 +79,7 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
-        # The folder, since a mounted socket is dead after the kubelet's next restart.
+        # Mount the socket's folder, since a mounted socket stops working when the kubelet restarts.
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletRoot | quote }}, type: Directory}
         {{- with .Values.kafka.secret }}

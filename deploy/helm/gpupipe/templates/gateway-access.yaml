@@ -12,7 +12,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "gpupipe.metadata" $id | nindent 2 }}
 rules:
-  # `create` cannot be limited to a name.
+  # Kubernetes cannot limit `create` to one resource name, so this rule covers all leases.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

@@ -18,7 +18,8 @@ kind: Service
 metadata: {{- include "gpupipe.metadata" $id | nindent 2 }}
 spec:
   clusterIP: None
-  # A gateway keeps its nodes while it restarts, since it has their open windows.
+  # Keep a restarting gateway in DNS, so that agents do not move its nodes to another gateway. The
+  # restarting gateway holds those nodes' open aggregation windows.
   publishNotReadyAddresses: true
   selector: {{- include "gpupipe.selector" $id | nindent 4 }}
   ports:
@@ -38,7 +39,7 @@ spec:
     metadata:
       labels: {{- include "gpupipe.selector" $id | nindent 8 }}
       annotations:
-        # It takes a restart. The rest of the config is reloaded.
+        # Restarts the pods when the memory limit changes. The rest of the config is reloaded live.
         gpupipe/memory-limit: {{ quote $gateway.memoryLimit }}
         {{- with $gateway.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
