@@ -23,14 +23,16 @@ class Sink:
         self.max_samples = 0  # above this many samples a request gets 413
         self.points: list[Point] = []
         self.seen: set[Point] = set()
-        self.attempts: dict[Point, list[float]] = {}  # times, by a request's first sample
+        # The arrival times of every attempt at a request, keyed by the request's first sample.
+        self.attempts: dict[Point, list[float]] = {}
         self.rejected = 0
         self.bad_bodies = 0
         self.last_new = 0.0
         self.lock = threading.Lock()
         self.server: ThreadingHTTPServer | None = None
 
-    def take(self, body: bytes, encoding: str, remote_write: bool) -> int:
+    def receive(self, body: bytes, encoding: str, remote_write: bool) -> int:
+        """Decodes and records one request, and returns the HTTP status to answer with."""
         with self.lock:
             try:
                 if encoding == "snappy":
@@ -74,7 +76,7 @@ class Sink:
                 encoding = self.headers.get("Content-Encoding", "")
                 remote_write = "X-Prometheus-Remote-Write-Version" in self.headers
                 with contextlib.suppress(OSError):
-                    status = sink.take(self.body(), encoding, remote_write)
+                    status = sink.receive(self.body(), encoding, remote_write)
                     if status == 0:
                         self.rfile.read()  # until the sender gives up
                         self.close_connection = True

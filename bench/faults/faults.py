@@ -31,12 +31,13 @@ from presets import PRESETS
 from run import Result, Run
 from scenarios import SCENARIOS
 from stream import HOST
-from verdict import broken_promises
+from verdict import broken_guarantees
 
 PORTS_PER_RUN = 3
 
 
 def execute(preset: str, program: str, name: str, seed: int, port: int) -> Result:
+    """Runs one scenario in a temporary folder, and returns its checked result."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `finally` still runs
     for offset in range(PORTS_PER_RUN):  # never talk to a listener that is not ours
         socket.create_server((HOST, port + offset)).close()
@@ -45,8 +46,8 @@ def execute(preset: str, program: str, name: str, seed: int, port: int) -> Resul
         try:
             result = SCENARIOS[name](run) | run.notes
             if preset.startswith("gpupipe") and "skipped" not in result:
-                result |= run.ledger() if run.alive() else {}
-                if broken := broken_promises(preset, name, result):
+                result |= run.point_balance() if run.alive() else {}
+                if broken := broken_guarantees(preset, name, result):
                     result |= {"failed": broken, "log": (run.work / "log.txt").read_text()[-2000:]}
             return result
         finally:

@@ -17,6 +17,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Profile:
+    """The command line, config and limits with which one program is run."""
+
     cmd: str = ""
     config: str = ""
     rw_path: str = ""  # the stream uses remote write when this is set, otherwise OTLP

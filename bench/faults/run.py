@@ -1,4 +1,4 @@
-"""One run of the program under test, and the count of what became of its samples."""
+"""Runs the program under test, and counts how many of its samples were delivered or lost."""
 
 from __future__ import annotations
 
@@ -24,14 +24,20 @@ from stream import HOST, METRIC, PERIOD_S, SERIES, Point, encode, post, snappy_s
 
 Result = dict[str, Any]
 
-LEDGER = {
-    **{f"points_{fate}_total": 1 for fate in ("received", "produced", "recovered")},
-    **{name: -1 for name in ("points_sent_total", "points_dropped_total", "queue_points")},
+# The sign of each gpupipe metric in the balance of points. Every point that came in must have been
+# sent, dropped or queued, so the signed sum must be zero.
+BALANCE_SIGNS = {
+    "points_received_total": 1,
+    "points_produced_total": 1,
+    "points_recovered_total": 1,
+    "points_sent_total": -1,
+    "points_dropped_total": -1,
+    "queue_points": -1,
 }
 
 
 class Run:
-    """One program, one sink and one numbered stream."""
+    """One run of a scenario: the program, its sink, and the numbered input stream."""
 
     def __init__(self, profile: Profile, port: int, work: Path, seed: int) -> None:
         self.profile, self.port, self.work = profile, port, work
@@ -41,7 +47,9 @@ class Run:
         self.sink = Sink(port + 2)
         self.proto = "rw" if profile.rw_path else "otlp"
         self.cmd, self.config = profile.cmd, profile.config
-        self.gen, self.cap, self.file_limit = 0, 64 << 30, 0
+        self.gen = 0
+        self.cap = 64 << 30
+        self.file_limit = 0
         self.proc: subprocess.Popen[bytes] | None = None
         self.sent: list[int] = []  # time in ms of each request; its index is the samples' value
         self.acked: set[int] = set()
@@ -66,7 +74,7 @@ class Run:
         return self.proc is not None and self.proc.poll() is None
 
     def start(self) -> bool:
-        """Start the program; true once it accepts an empty request."""
+        """Starts the program, and returns True once it accepts an empty request."""
         (self.work / "config").write_text(self.render(self.config))
         argv = [self.render(a) for a in shlex.split(self.cmd)]
         env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
@@ -76,7 +84,7 @@ class Run:
         if self.file_limit:
             resource.prlimit(self.proc.pid, resource.RLIMIT_FSIZE, (self.file_limit,) * 2)
         self.peak_mib = 0
-        threading.Thread(target=self.watch, args=(self.proc,), daemon=True).start()
+        threading.Thread(target=self.watch_memory, args=(self.proc,), daemon=True).start()
         empty = snappy_store(b"") if self.proto == "rw" else b""
         deadline = time.monotonic() + 60
         while self.alive() and time.monotonic() < deadline:
@@ -86,8 +94,8 @@ class Run:
         self.notes["failed_to_start"] = True
         return False
 
-    def watch(self, proc: subprocess.Popen[bytes]) -> None:
-        """Track peak RSS and, like a container's memory limit, kill the program above the cap."""
+    def watch_memory(self, proc: subprocess.Popen[bytes]) -> None:
+        """Tracks peak RSS, and kills the program above `memory_mib`, like a container limit."""
         while proc.poll() is None:
             with contextlib.suppress(OSError, IndexError):
                 status = Path(f"/proc/{proc.pid}/status").read_text()
@@ -98,7 +106,7 @@ class Run:
             time.sleep(0.05)
 
     def stop(self, sig: int = signal.SIGKILL) -> None:
-        """Signal and wait; after 30 s (the Kubernetes default grace period) use SIGKILL."""
+        """Signals the program and waits for its exit. Kills it after 30 s, as Kubernetes would."""
         if self.proc is None or not self.alive():
             return
         began = time.monotonic()
@@ -112,8 +120,8 @@ class Run:
         if sig != signal.SIGKILL:
             self.notes["exit_s"] = round(time.monotonic() - began, 1)
 
-    def disturb(self, sig: int) -> None:
-        """SIGHUP: change the config and reload. Any other signal: stop, then start again."""
+    def reload_or_restart(self, sig: int) -> None:
+        """Reloads a changed config on SIGHUP, or restarts the program on any other signal."""
         if sig == signal.SIGHUP and self.proc:
             self.gen += 1
             (self.work / "config").write_text(self.render(self.config))
@@ -123,7 +131,7 @@ class Run:
             self.start()
 
     def send(self, pad: int = 0) -> bool:
-        """Send the next numbered request, once. `pad` adds that many random bytes to a sample."""
+        """Sends the next numbered request once. `pad` adds random bytes to each series."""
         seq = len(self.sent)
         ms = max(time.time_ns() // 10**6, self.sent[-1] + 1 if self.sent else 0)
         self.sent.append(ms)
@@ -140,7 +148,7 @@ class Run:
         return status // 100 == 2
 
     def stream(self, seconds: float, period: float = PERIOD_S) -> None:
-        """Send at a steady rate; return right after the last answer."""
+        """Sends a request every `period` for `seconds`, and returns right after the last answer."""
         began = time.monotonic()
         for tick in range(round(seconds / period)):
             time.sleep(max(0.0, began + tick * period - time.monotonic()))
@@ -149,24 +157,29 @@ class Run:
     def queue_files(self) -> list[Path]:
         return sorted((p for p in self.data.rglob("*") if p.is_file()), key=os.path.getsize)
 
-    def ledger(self) -> Result:
-        """gpupipe's own account: the points that it cannot place, and its drops by reason."""
+    def point_balance(self) -> Result:
+        """Reads from gpupipe's metrics how many points are unaccounted for, and drops by reason."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{HOST}:{self.port + 1}/metrics", timeout=10) as answer:
             page = answer.read().decode()
         balance, drops = 0, Counter[str]()
-        for fate, labels, points in re.findall(
+        for metric, labels, points in re.findall(
             r"^gpupipe_(\w+)\{(.*)\} (\d+)$", page, re.MULTILINE
         ):
-            balance += LEDGER.get(fate, 0) * int(points)
-            if fate == "points_dropped_total" and int(points):
+            balance += BALANCE_SIGNS.get(metric, 0) * int(points)
+            if metric == "points_dropped_total" and int(points):
                 drops[labels.split('reason="')[1].split('"')[0]] += int(points)
         if "gpupipe_points_received_total" not in page:
             raise ValueError("the page has no ledger")
         return {"unplaced": balance, "drops": dict(drops)}
 
     def settle(self, quiet_s: float = 25) -> Result:
-        """Wait until all acked samples arrived, or nothing new did for `quiet_s`; then count."""
+        """Waits for delivery to finish, then counts lost, duplicated, reordered and altered
+        samples.
+
+        Delivery is finished when every acknowledged sample has arrived, or when nothing new has
+        arrived for `quiet_s`.
+        """
         ended = time.monotonic()
         expected = {
             (METRIC, str(i), self.sent[seq], float(seq))

@@ -1,4 +1,4 @@
-"""The faults, one to a run."""
+"""The fault scenarios. Each run injects one fault."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ WINDOW_S = 4
 
 
 def steady(run: Run, seconds: int, period: float) -> Result:
-    """No fault: the control."""
+    """Streams samples with no fault, as a control for the other scenarios."""
     run.sink.start()
     run.start()
     run.stream(seconds, period)
@@ -36,14 +36,17 @@ def steady(run: Run, seconds: int, period: float) -> Result:
 
 
 def interrupt(run: Run, sig: int, backend: str) -> Result:
-    """12 to 14 s of stream with the backend up, down or hanging; a signal; 4 s more, healthy."""
+    """Sends a signal after 12 to 14 s of streaming, while the backend is up, down or hanging.
+
+    The stream then continues for 4 s with a healthy backend.
+    """
     if backend != "down":
         run.sink.status = 0 if backend == "hang" else 200
         run.sink.start()
     run.start()
     run.stream(12 + 2 * run.rng.random())
     run.notes["acked_before"] = len(run.acked) * SERIES
-    run.disturb(sig)
+    run.reload_or_restart(sig)
     if sig == signal.SIGHUP and backend == "down":
         run.stream(70, SLOW_S)  # longer than a one-minute flush deadline
     run.sink.status = 200
@@ -54,7 +57,7 @@ def interrupt(run: Run, sig: int, backend: str) -> Result:
 
 
 def outage(run: Run, seconds: int, period: float) -> Result:
-    """Connections are refused for `seconds`, then the backend is healthy."""
+    """Refuses the program's connections for `seconds`, then starts a healthy backend."""
     run.start()
     run.stream(seconds, period)
     run.sink.start()
@@ -62,8 +65,8 @@ def outage(run: Run, seconds: int, period: float) -> Result:
     return run.settle(70)
 
 
-def answer(run: Run, status: int, retry_after: int = 0) -> Result:
-    """The backend gives `status` (0: hangs) to every request for 10 s of a 20 s stream."""
+def backend_error(run: Run, status: int, retry_after: int = 0) -> Result:
+    """Answers every request with `status` for 10 s of a 20 s stream. Status 0 means no answer."""
     run.sink.start()
     run.start()
     run.stream(6)
@@ -78,7 +81,7 @@ def answer(run: Run, status: int, retry_after: int = 0) -> Result:
 
 
 def too_large(run: Run) -> Result:
-    """The backend always answers 413 above 60 samples a request: only splitting gets through."""
+    """Answers 413 to requests of over 60 samples, so the program must split them to deliver."""
     run.sink.max_samples = 60
     run.sink.start()
     run.start()
@@ -89,7 +92,7 @@ def too_large(run: Run) -> Result:
 
 
 def damage(run: Run, how: str) -> Result:
-    """Queue 12 s of stream, SIGTERM, damage the largest state file, start again."""
+    """Queues 12 s of samples, stops the program, damages its largest file, and restarts."""
     run.start()
     run.stream(12)
     run.notes["acked_before"] = len(run.acked) * SERIES
@@ -114,7 +117,7 @@ def damage(run: Run, how: str) -> Result:
 
 
 def cap(run: Run) -> Result:
-    """Backend down; offer 1.25 times the queue cap in incompressible samples; backend up."""
+    """Sends 1.25 times the queue's cap in incompressible samples before starting the backend."""
     run.cap = run.profile.cap_mib * MIB
     pad = max(256, min(16384, run.cap // (SERIES * 400)))
     run.start()
@@ -128,7 +131,10 @@ def cap(run: Run) -> Result:
 
 
 def disk_full(run: Run) -> Result:
-    """Backend down, and no file may pass 2 MiB. Then the backend is up; restart if it died."""
+    """Simulates a full disk by limiting files to 2 MiB while the backend is down.
+
+    Then starts the backend, and restarts the program if it died.
+    """
     run.file_limit = 2 * MIB
     run.start()
     for _ in range(300):
@@ -144,7 +150,10 @@ def disk_full(run: Run) -> Result:
 
 
 def aggregate(run: Run, sig: int) -> Result:
-    """A signal (0: none) 2 s into a 4 s window; window counts should add up to the acked count."""
+    """Sends a signal (0 for none) 2 s into a 4 s aggregation window.
+
+    The windows' sample counts should still add up to the number of acknowledged samples.
+    """
     if not (run.profile.agg_cmd or run.profile.agg_config):
         return {"skipped": "no aggregation setup"}
     run.cmd = run.profile.agg_cmd or run.cmd
@@ -154,7 +163,7 @@ def aggregate(run: Run, sig: int) -> Result:
     time.sleep(2 * WINDOW_S - time.time() % WINDOW_S + 0.2)  # past the partial first window
     run.stream(WINDOW_S * 1.5 - 0.2)
     if sig:
-        run.disturb(sig)
+        run.reload_or_restart(sig)
     run.stream(WINDOW_S * 2)
     time.sleep(WINDOW_S * 3)
     windows = [p for p in run.sink.points if p[0].startswith(METRIC) and p[0] != METRIC]
@@ -167,7 +176,10 @@ def aggregate(run: Run, sig: int) -> Result:
 
 
 def bad_bodies(proto: str) -> Iterator[tuple[str, bytes, bool]]:
-    """Yield (name, body, gzipped). Filler is an unknown field, so only its size is wrong."""
+    """Yields (name, body, gzipped) for each bad request.
+
+    Large bodies are padded with an unknown protobuf field, so only their size is wrong.
+    """
 
     def filler(size: int) -> bytes:
         return varint(15 << 3 | 2) + varint(size)
@@ -185,7 +197,7 @@ def bad_bodies(proto: str) -> Iterator[tuple[str, bytes, bool]]:
 
 
 def bodies(run: Run) -> Result:
-    """Malformed, oversized and highly compressible bodies, each sent to a fresh process."""
+    """Sends malformed, oversized and highly compressible bodies, each to a fresh process."""
     run.sink.start()
     result: Result = {}
     for proto in filter(run.path, ("rw", "otlp")):
@@ -217,10 +229,10 @@ SCENARIOS: dict[str, Callable[[Run], Result]] = {
     "outage": partial(outage, seconds=20, period=PERIOD_S),
     "outage_slow": partial(outage, seconds=40, period=SLOW_S),
     "outage_long": partial(outage, seconds=360, period=SLOW_S),
-    "http429": partial(answer, status=429, retry_after=5),
-    **{f"http{code}": partial(answer, status=code) for code in (400, 401, 500, 503)},
+    "http429": partial(backend_error, status=429, retry_after=5),
+    **{f"http{code}": partial(backend_error, status=code) for code in (400, 401, 500, 503)},
     "http413": too_large,
-    "hang": partial(answer, status=0),
+    "hang": partial(backend_error, status=0),
     **{f"queue_{how}": partial(damage, how=how) for how in ("truncate", "flip", "zero")},
     "cap": cap,
     "disk_full": disk_full,

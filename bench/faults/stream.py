@@ -1,4 +1,7 @@
-"""The numbered stream, in remote write and OTLP, with no library that the programs use."""
+"""Encodes and decodes the numbered test stream, in remote write and OTLP.
+
+The codecs are written by hand, so that they share no library with the programs under test.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +43,7 @@ def read_varint(buf: bytes, pos: int) -> tuple[int, int]:
 
 
 def nested(number: int, payload: bytes) -> bytes:
+    """Encodes a length-delimited protobuf field."""
     return varint(number << 3 | 2) + varint(len(payload)) + payload
 
 
@@ -62,7 +66,8 @@ def fields(buf: bytes) -> Iterator[tuple[int, Any]]:
         pos += size
 
 
-def every(buf: bytes, number: int) -> list[Any]:
+def field_values(buf: bytes, number: int) -> list[Any]:
+    """Returns every value of one field of a protobuf message."""
     return [value for n, value in fields(buf) if n == number]
 
 
@@ -71,7 +76,7 @@ def snappy_literal(data: bytes) -> bytes:
 
 
 def snappy_store(data: bytes) -> bytes:
-    """A valid snappy block that does not compress."""
+    """Wraps `data` in a valid snappy block without compressing it."""
     return varint(len(data)) + snappy_literal(data)
 
 
@@ -130,7 +135,7 @@ def encode_labels(proto: str, series: int, pad: bytes) -> bytes:
 
 
 def encode(proto: str, seq: int, ms: int, pads: list[bytes]) -> bytes:
-    """One uncompressed request: a sample of value `seq` for each series, one series per pad."""
+    """Encodes an uncompressed request with one series per pad, each with the value `seq`."""
     value = struct.pack("<d", seq)
     if proto == "rw":
         sample = nested(2, b"\x09" + value + b"\x10" + varint(ms))
@@ -143,22 +148,24 @@ def encode(proto: str, seq: int, ms: int, pads: list[bytes]) -> bytes:
 
 
 def decode_rw(buf: bytes) -> Iterator[Point]:
-    for series in every(buf, 1):
-        pairs = (dict(fields(label)) for label in every(series, 1))
+    for series in field_values(buf, 1):
+        pairs = (dict(fields(label)) for label in field_values(series, 1))
         labels = {pair.get(1, b""): pair.get(2, b"") for pair in pairs}
         name, ident = (labels.get(k, b"").decode("latin-1") for k in (b"__name__", b"series"))
-        for raw in every(series, 2):
+        for raw in field_values(series, 2):
             sample = dict(fields(raw))
             yield name, ident, sample.get(2, 0), struct.unpack("<d", sample.get(1, bytes(8)))[0]
 
 
 def decode_otlp(buf: bytes) -> Iterator[Point]:
-    for raw in (m for r in every(buf, 1) for s in every(r, 2) for m in every(s, 2)):
+    for raw in (
+        m for r in field_values(buf, 1) for s in field_values(r, 2) for m in field_values(s, 2)
+    ):
         metric = dict(fields(raw))
         name = metric.get(1, b"").decode("latin-1")
-        for raw_point in every(metric.get(5) or metric.get(7) or b"", 1):
+        for raw_point in field_values(metric.get(5) or metric.get(7) or b"", 1):
             point = dict(fields(raw_point))
-            pairs = (dict(fields(attr)) for attr in every(raw_point, 7))
+            pairs = (dict(fields(attr)) for attr in field_values(raw_point, 7))
             attrs = {pair.get(1): pair.get(2, b"") for pair in pairs}
             ident = dict(fields(attrs.get(b"series", b""))).get(1, b"").decode("latin-1")
             layout, number = ("<q", 6) if 6 in point else ("<d", 4)

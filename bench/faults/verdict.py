@@ -1,4 +1,4 @@
-"""What gpupipe promises under each fault."""
+"""Checks a run's result against what gpupipe guarantees under each fault."""
 
 from collections.abc import Iterator
 
@@ -9,15 +9,17 @@ MAX_BODY_MIB = 100
 DAMAGED_BYTES = {"queue_flip": 1, "queue_truncate": 100, "queue_zero": 4096}
 
 
-def broken_promises(preset: str, name: str, result: Result) -> list[str]:
-    return [promise for promise, is_kept in promises(preset, name, result) if not is_kept]
+def broken_guarantees(preset: str, name: str, result: Result) -> list[str]:
+    return [guarantee for guarantee, is_kept in guarantees(preset, name, result) if not is_kept]
 
 
-def promises(preset: str, name: str, result: Result) -> Iterator[tuple[str, bool]]:
+def guarantees(preset: str, name: str, result: Result) -> Iterator[tuple[str, bool]]:
+    """Yields the description of each guarantee that applies to a scenario, and whether it held."""
     yield "it starts", "failed_to_start" not in result
     if name == "bodies":
-        for case, own in result.items():
-            yield f"{case} costs little", own["rss_mib"][1] <= MAX_BODY_MIB and own["serves_after"]
+        for case, outcome in result.items():
+            is_small = outcome["rss_mib"][1] <= MAX_BODY_MIB
+            yield f"{case} costs little", is_small and outcome["serves_after"]
         return
     yield "it takes samples", result["acked"] > 0
     yield "the ledger adds up", result.get("unplaced") == 0
@@ -29,7 +31,7 @@ def promises(preset: str, name: str, result: Result) -> Iterator[tuple[str, bool
     for fault in ("altered", "out_of_order", "bad_bodies"):
         yield f"no {fault}", result[fault] == 0
     yield "what is lost is counted", lost == sum(drops.values())
-    # Both protocols forbid repeating a request after 400, and OTLP after 500.
+    # Samples may be lost when the status forbids a retry: 400 in both protocols, and 500 in OTLP.
     is_final = name == "http400" or name == "http500" and preset == "gpupipe-otlp"
     if name in DAMAGED_BYTES:
         record_bytes = result["file_bytes"] / (result["acked_before"] / SERIES)

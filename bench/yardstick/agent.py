@@ -1,4 +1,6 @@
-"""The shipped agent config on eight GPUs of the NVML test library, with a stand-in for the kubelet."""
+"""Benchmarks the shipped agent config on eight fake GPUs (the NVML test library) and a fake
+kubelet.
+"""
 
 import argparse
 import json
@@ -14,13 +16,13 @@ from pathlib import Path
 import grpc  # type: ignore[import-untyped]
 
 from fleet import GPUS, SERIES_PER_NODE, field
-from load import ROOT, admin_page, edited, rig
+from load import ROOT, admin_page, edited, start_harness
 from measure import Row, cpu_seconds, memory
 from sink import Sink
 
 AGENT_MIB = 20
 
-# Made up, in NVML's units.
+# Invented readings for each fake GPU, in NVML's units.
 READINGS = """gpu_percent=70 memory_percent=7 encoder_percent=0 decoder_percent=0 celsius=61
 memory_celsius=70 memory_used_bytes=8589934592 memory_total_bytes=85520809984
 memory_reserved_bytes=481296384 milliwatts=451000 instant_milliwatts=451500
@@ -34,6 +36,7 @@ remapped_uncorrectable=0 remap_pending=0 remap_failure=0 name='H100' gpm=true mi
 
 
 def scenario() -> str:
+    """Returns the scenario file that tells the NVML test library what to report."""
     readings = "\n".join(READINGS.split())
     gpus = (
         f"[[gpus]]\nuuid='GPU-{n}'\npci_bus_id='00000000:1{n}:00.0'\n{readings}\n"
@@ -43,7 +46,7 @@ def scenario() -> str:
 
 
 def pods(generation: int) -> bytes:
-    """The kubelet's answer: a pod on each GPU."""
+    """Encodes a kubelet pod-resources response with one pod on each GPU."""
 
     def pod(n: int) -> bytes:
         device = field(1, b"nvidia.com/gpu") + field(2, f"GPU-{n}".encode())
@@ -55,8 +58,13 @@ def pods(generation: int) -> bytes:
 
 @contextmanager
 def running_agent(args: argparse.Namespace, churns: bool) -> Iterator[tuple[int, Sink]]:
-    """If it `churns`, every pod is replaced each second. It takes the four ports after a rig's."""
-    port, kubelet = args.port + 4, grpc.server(ThreadPoolExecutor(1))
+    """Starts an agent with a fake kubelet and a sink, and yields the agent's pid and the sink.
+
+    With `churns`, every pod is replaced each second. The agent uses ports `args.port + 4` to
+    `args.port + 7`, so that it can run beside a `Harness`.
+    """
+    port = args.port + 4
+    kubelet = grpc.server(ThreadPoolExecutor(1))
     listing = grpc.unary_unary_rpc_method_handler(lambda *_: pods(churns * int(time.time())))
     service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", {"List": listing})
     kubelet.add_generic_rpc_handlers([service])
@@ -102,6 +110,7 @@ def has_every_pod(args: argparse.Namespace) -> bool:
 
 
 def agent(args: argparse.Namespace) -> Iterator[Row]:
+    """Measures the agent's CPU and memory over 20 seconds."""
     with running_agent(args, False) as (pid, sink):
         time.sleep(5)
         cpu, samples = cpu_seconds(pid), sink.samples
@@ -113,20 +122,24 @@ def agent(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def soak(args: argparse.Namespace) -> Iterator[Row]:
-    """The agent, and the gateway config on 800 GPUs of which a fifth get new pods every 5 s."""
+    """Checks that the memory of an agent and a gateway levels off while pods are replaced.
+
+    The gateway config receives 800 GPUs, of which a fifth get new pods every 5 s.
+    """
     with (
-        running_agent(args, True) as (pid, sink),
-        rig("gpupipe:gateway", args, {"nodes": 100, "churn": 0.2}) as gateway,
+        running_agent(args, True) as (agent_pid, sink),
+        start_harness("gpupipe:gateway", args, {"nodes": 100, "churn": 0.2}) as gateway,
     ):
         minutes: dict[str, list[float]] = {"agent": [], "gateway": []}
         for _ in range(args.minutes):
             gateway.send(12, 100 * SERIES_PER_NODE / 5)
-            for name, own in ("agent", pid), ("gateway", gateway.pid):
-                minutes[name].append(memory(own)["end_anon_mib"])
-        ok = has_every_pod(args) and not sink.errors and gateway.settle()
-        for name, own in ("agent", pid), ("gateway", gateway.pid):
-            # Ended series are remembered for up to ten minutes.
-            half = minutes[name][args.minutes // 2 :]
-            row = {"case": name, "anon_mib_by_minute": minutes[name], **memory(own), "ok": ok}
+            for name, pid in ("agent", agent_pid), ("gateway", gateway.pid):
+                minutes[name].append(memory(pid)["end_anon_mib"])
+        ok = has_every_pod(args) and not sink.errors and gateway.verify_output()
+        for name, pid in ("agent", agent_pid), ("gateway", gateway.pid):
+            # Judge only the second half of the run, since ended series are remembered for up to ten
+            # minutes.
+            second_half = minutes[name][args.minutes // 2 :]
+            row = {"case": name, "anon_mib_by_minute": minutes[name], **memory(pid), "ok": ok}
             is_small = name != "agent" or row["peak_rss_mib"] < 2 * AGENT_MIB
-            yield row | {"met": max(half) <= 1.05 * half[0] and is_small}
+            yield row | {"met": max(second_half) <= 1.05 * second_half[0] and is_small}

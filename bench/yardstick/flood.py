@@ -25,9 +25,9 @@ BUDGET = 100_000
 MEMORY_MIB = 256
 ESTABLISHED = 10_000
 PER_REQUEST = 2_000
-# The established series and a new XID are sent once in this many requests of the flood.
-ROUND = 250
-# Each series gets its own digits in place of these.
+# The established series and one new XID series are sent once per this many flood requests.
+REQUESTS_PER_PROBE = 250
+# A placeholder in label values, which `request` replaces with each series' serial number.
 SERIAL = "########"
 FLOODS = {
     "pods": {"__name__": "DCGM_FI_DEV_POWER_USAGE", "namespace": "loud", "pod": f"job-{SERIAL}"},
@@ -66,7 +66,10 @@ def field(number: int, body: bytes) -> bytes:
 
 
 def request(labels: dict[str, str], first: int, count: int) -> bytes:
-    """One sample, of 1 and at the present time, for each of `count` serial numbers."""
+    """Builds a compressed remote-write request of `count` series, numbered from `first`.
+
+    Each series has one sample, with the value 1 and the current time.
+    """
     pairs = sorted((CARD | labels).items())
     series = b"".join(field(1, field(1, k.encode()) + field(2, v.encode())) for k, v in pairs)
     sample = b"\x09" + struct.pack("<d", 1) + b"\x10" + varint(time.time_ns() // 1_000_000)
@@ -78,6 +81,8 @@ def request(labels: dict[str, str], first: int, count: int) -> bytes:
 
 
 def serve(bodies: list[bytes]) -> http.server.HTTPServer:
+    """Starts a backend on a free port, which appends each request body to `bodies`."""
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
@@ -92,7 +97,8 @@ def serve(bodies: list[bytes]) -> http.server.HTTPServer:
     return server
 
 
-def logged(log: Path, prefix: str) -> str:
+def logged_address(log: Path, prefix: str) -> str:
+    """Waits for gpupipe to log `prefix` and a URL, and returns the URL's host and port."""
     for _ in range(100):
         if found := re.search(prefix + r" http://([\d.:]+)", log.read_text()):
             return found[1]
@@ -101,7 +107,7 @@ def logged(log: Path, prefix: str) -> str:
 
 
 def send_all(address: str, flood: dict[str, str], series: int) -> int:
-    """Returns how many times the established series were sent."""
+    """Sends the flood, and returns how many times the established series were sent during it."""
     connection = http.client.HTTPConnection(address)
 
     def send(body: bytes) -> None:
@@ -111,20 +117,23 @@ def send_all(address: str, flood: dict[str, str], series: int) -> int:
         if response.read() or response.status != 204:
             sys.exit(f"a request was refused with {response.status}")
 
-    rounds = 0
+    probes = 0
     for first in range(0, series + 1, PER_REQUEST):
-        if first % (ROUND * PER_REQUEST) == 0:
+        if first % (REQUESTS_PER_PROBE * PER_REQUEST) == 0:
             quiet = {"namespace": "quiet", "pod": f"pod-{SERIAL}"}
             send(request(quiet | {"__name__": "established"}, 0, ESTABLISHED))
-            send(request(quiet | {"__name__": "gpu_xid_errors_total", "xid": "79"}, rounds, 1))
-            rounds += 1
+            send(request(quiet | {"__name__": "gpu_xid_errors_total", "xid": "79"}, probes, 1))
+            probes += 1
         if first < series:
             send(request(flood, first, PER_REQUEST))
-    return rounds
+    return probes
 
 
 def stop(process: subprocess.Popen[bytes]) -> tuple[float, float]:
-    """Returns its peak MiB and its CPU seconds. The peak in `rusage` can be that of its parent."""
+    """Stops gpupipe, and returns its peak memory in MiB and its CPU seconds.
+
+    The peak is read from /proc, because the peak in `rusage` can be the parent process's.
+    """
     peak, status = 0.0, Path(f"/proc/{process.pid}/status")
     while found := re.search(r"VmHWM:\s+(\d+)", status.read_text()):
         if not peak:
@@ -136,6 +145,7 @@ def stop(process: subprocess.Popen[bytes]) -> tuple[float, float]:
 
 
 def run(program: str, flood: str, overflow: str, series: int) -> bool:
+    """Runs one flood against a new gpupipe, prints the result, and returns whether it passed."""
     bodies: list[bytes] = []
     with serve(bodies) as sink, tempfile.TemporaryDirectory() as folder:
         config, log = Path(folder, "config.toml"), Path(folder, "log")
@@ -144,27 +154,34 @@ def run(program: str, flood: str, overflow: str, series: int) -> bool:
         with log.open("w") as stderr:
             process = subprocess.Popen([program, "run", "-c", config], stderr=stderr)
         try:
-            rounds = send_all(logged(log, "remote write on"), FLOODS[flood], series)
-            with urllib.request.urlopen(f"http://{logged(log, 'admin server on')}/metrics") as page:
-                own = sum(not line.startswith(b"#") for line in page)
+            probes = send_all(logged_address(log, "remote write on"), FLOODS[flood], series)
+            with urllib.request.urlopen(
+                f"http://{logged_address(log, 'admin server on')}/metrics"
+            ) as page:
+                self_series = sum(not line.startswith(b"#") for line in page)
         finally:
             peak, seconds = stop(process)
             sink.shutdown()
 
     names: Counter[str] = Counter()
     live: set[frozenset[tuple[str, str]]] = set()
-    most = 0
+    peak_live = 0
     for body in bodies:
         for labels, value, _ in wire.decode_remote_write(wire.decompress(body, "snappy")):
             names[labels["__name__"]] += 1
             if "XID" not in labels["__name__"].upper():
-                (live.discard if math.isnan(value) else live.add)(frozenset(labels.items()))
-                most = max(most, len(live))
-    flowing = names["established"] == rounds * ESTABLISHED, names["gpu_xid_errors_total"] == rounds
-    ok = peak <= MEMORY_MIB and most <= BUDGET and all(flowing)
+                if math.isnan(value):  # a stale marker
+                    live.discard(frozenset(labels.items()))
+                else:
+                    live.add(frozenset(labels.items()))
+                peak_live = max(peak_live, len(live))
+    all_established = names["established"] == probes * ESTABLISHED
+    all_xids = names["gpu_xid_errors_total"] == probes
+    ok = peak <= MEMORY_MIB and peak_live <= BUDGET and all_established and all_xids
     print(
         f"{flood:8} {overflow:5} peak {peak:3.0f} MiB, {seconds:3.0f} CPU s, "
-        f"{most} live series, {own} own; all established: {flowing[0]}, all XIDs: {flowing[1]}"
+        f"{peak_live} live series, {self_series} own; "
+        f"all established: {all_established}, all XIDs: {all_xids}"
         f"{'' if ok else '  FAILED'}",
         flush=True,
     )
@@ -178,7 +195,9 @@ def main() -> None:
     parser.add_argument("--flood", nargs="+", choices=FLOODS, default=list(FLOODS))
     parser.add_argument("--overflow", choices=["fold", "drop"], default="fold")
     options = parser.parse_args()
-    results = [run(options.program, own, options.overflow, options.series) for own in options.flood]
+    results = [
+        run(options.program, flood, options.overflow, options.series) for flood in options.flood
+    ]
     sys.exit(0 if all(results) else 1)
 
 

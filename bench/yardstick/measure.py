@@ -38,18 +38,18 @@ Row = dict[str, Any]
 
 
 def cpu_seconds(pid: int) -> float:
-    """User plus system time, by Linux's clock for that process, which is finer than /proc."""
+    """Returns a process's user plus system time, from its CPU clock, which is finer than /proc."""
     return time.clock_gettime(~pid << 3 | 2)
 
 
 def stolen_seconds(core: int) -> float:
-    """Time the hypervisor gave this core to someone else: a sign of a noisy run."""
+    """Returns the time for which the hypervisor ran other guests on a core. It marks noisy runs."""
     rows = {row[0]: row for row in map(str.split, Path("/proc/stat").read_text().splitlines())}
     return int(rows[f"cpu{core}"][8]) / os.sysconf("SC_CLK_TCK")
 
 
 def memory(pid: int) -> Row:
-    """Peak resident memory, and how much of it at the end is not pages of mapped files."""
+    """Returns a process's peak resident memory and its current anonymous memory, in MiB."""
     status = dict(s.split(":", 1) for s in Path(f"/proc/{pid}/status").read_text().splitlines())
     names = {"peak_rss_mib": "VmHWM", "end_anon_mib": "RssAnon"}
     return {k: round(int(status[v].split()[0]) / 1024, 1) for k, v in names.items()}
@@ -127,7 +127,7 @@ def sender(feed: str, peer: Row, port: int) -> Iterator[Callable[[bytes], object
 
 
 def requests(feed: str, fleet: Fleet, ticks: range, batch: int) -> Iterator[tuple[bytes, int]]:
-    """Bodies stamped with the present time, each with its number of samples."""
+    """Yields request bodies stamped with the current time, each with its number of samples."""
     for tick in ticks:
         for first in range(0, fleet.nodes, batch):
             nodes, now = range(first, min(first + batch, fleet.nodes)), time.time_ns() // 10**6
@@ -144,6 +144,7 @@ def drain(sink: Sink, samples: int) -> None:
 
 
 def push(load: Workload, peer: Row, fleet: Fleet, sink: Sink, pid: int, args: Any) -> Row:
+    """Pushes the fleet's samples to the program, and measures its cost after the warm-up."""
     end = args.warmup + args.ticks
     with sender(load.feed, peer, args.port) as send:
         for ticks in range(args.warmup), range(args.warmup, end):  # the second pass is reported
@@ -171,6 +172,7 @@ def push(load: Workload, peer: Row, fleet: Fleet, sink: Sink, pid: int, args: An
 
 
 def scrape(sink: Sink, pid: int, seconds: float) -> Row:
+    """Measures the program's cost while it scrapes the sink's page for `seconds`."""
     wait_until(lambda: sink.pages >= 10, 60)
     cpu, pages = cpu_seconds(pid), sink.pages
     time.sleep(seconds)
@@ -184,6 +186,7 @@ def scrape(sink: Sink, pid: int, seconds: float) -> Row:
 
 
 def measure(peer: Row, name: str, args: argparse.Namespace) -> Row:
+    """Runs one workload against one program, and checks the output."""
     load = WORKLOADS[name]
     fleet = Fleet(1 if load.feed == "scrape" else args.nodes, args.seed, load.churn)
     keep = 5 if isinstance(load.check, Forwarded) else sys.maxsize
@@ -203,6 +206,7 @@ def measure(peer: Row, name: str, args: argparse.Namespace) -> Row:
 
 
 def floor(args: argparse.Namespace) -> Row:
+    """Measures a lower bound for w1: only decompressing and recompressing each request."""
     fleet = Fleet(args.nodes, args.seed)
     plain, packed = (bytearray(args.batch * SERIES_PER_NODE * 1024) for _ in range(2))
     unpack = pack = sent = 0.0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Goal(NamedTuple):
-    """The most that gpupipe should take, as a ratio to the peer."""
+    """The most CPU and memory that gpupipe should use in a workload, as ratios to the peer's."""
 
     title: str
     peer: str
@@ -33,16 +33,18 @@ PEERS = {"vmagent": "vmagent", "otelcol": "Collector"}
 
 
 class Result(NamedTuple):
+    """The median of one measurement for the peer and for gpupipe, and the goal for their ratio."""
+
     peer: float
-    own: float
+    gpupipe: float
     goal: float
 
     @property
     def ratio(self) -> float:
-        return self.own / self.peer
+        return self.gpupipe / self.peer
 
 
-# CPU and memory, by workload.
+# The CPU result and the memory result of each workload, by workload name.
 Results = dict[str, tuple[Result, Result]]
 
 
@@ -51,19 +53,22 @@ def results(lines: list[str]) -> Results:
 
     def result(name: str, key: str, goal: float) -> Result:
         cases = f"{GOALS[name].peer}:{name}", f"gpupipe:{name}"
-        peer, own = (median(run[key] for run in runs if run["case"] == case) for case in cases)
-        return Result(peer, own, goal)
+        peer, gpupipe = (median(run[key] for run in runs if run["case"] == case) for case in cases)
+        return Result(peer, gpupipe, goal)
 
     return {
-        name: (result(name, "cpu_s_per_million", own.cpu), result(name, "peak_rss_mib", own.memory))
-        for name, own in GOALS.items()
+        name: (
+            result(name, "cpu_s_per_million", goal.cpu),
+            result(name, "peak_rss_mib", goal.memory),
+        )
+        for name, goal in GOALS.items()
     }
 
 
 def table(found: Results) -> str:
-    def cells(own: Result, digits: int) -> str:
-        ratio = f"{own.ratio:.2f}" if own.ratio <= own.goal else f"**{own.ratio:.2f}**"
-        return f"{own.peer:.{digits}f} | {own.own:.{digits}f} | {ratio} | {own.goal:g}"
+    def cells(result: Result, digits: int) -> str:
+        ratio = f"{result.ratio:.2f}" if result.ratio <= result.goal else f"**{result.ratio:.2f}**"
+        return f"{result.peer:.{digits}f} | {result.gpupipe:.{digits}f} | {ratio} | {result.goal:g}"
 
     head = "| Workload | Peer | CPU: peer | gpupipe | Ratio | Goal | MiB: peer | gpupipe | Ratio | Goal |"
     rows = [
@@ -74,7 +79,7 @@ def table(found: Results) -> str:
 
 
 def chart(found: Results) -> str:
-    """A bar for each ratio, over a grey one for the peer, with a tick at the goal."""
+    """Draws an SVG chart: each ratio is a bar over the peer's grey bar, with a tick at the goal."""
     row, unit, lefts = 28, 170, (250, 520)
     height = 70 + row * len(found)
     parts = [
@@ -87,16 +92,14 @@ def chart(found: Results) -> str:
     for nth, (name, both) in enumerate(found.items()):
         y, goal = 36 + row * nth, GOALS[name]
         parts.append(f'<text x="10" y="{y + 14}">{goal.title}, against {PEERS[goal.peer]}</text>')
-        for x, own in zip(lefts, both):
-            width, colour = (
-                round(unit * own.ratio),
-                "#1769aa" if own.ratio <= own.goal else "#d9730d",
-            )
+        for x, result in zip(lefts, both):
+            width = round(unit * result.ratio)
+            colour = "#1769aa" if result.ratio <= result.goal else "#d9730d"
             parts += [
                 f'<rect x="{x}" y="{y}" width="{unit}" height="18" fill="#e3e3e3"/>',
                 f'<rect x="{x}" y="{y}" width="{width}" height="18" fill="{colour}"/>',
-                f'<rect x="{x + round(unit * own.goal) - 1}" y="{y - 3}" width="2" height="24"/>',
-                f'<text x="{x + max(unit, width) + 8}" y="{y + 14}">{own.ratio:.2f}</text>',
+                f'<rect x="{x + round(unit * result.goal) - 1}" y="{y - 3}" width="2" height="24"/>',
+                f'<text x="{x + max(unit, width) + 8}" y="{y + 14}">{result.ratio:.2f}</text>',
             ]
     return "\n".join([*parts, "</svg>\n"])
 

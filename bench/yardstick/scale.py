@@ -16,12 +16,14 @@ from pathlib import Path
 
 import agent
 from fleet import SERIES_PER_NODE
-from load import rig
+from load import start_harness
 from measure import Row, cpu_seconds, memory
 
-# The yardstick's pace, and one that only gpupipe keeps.
-PACE, FAST = 200_000, 1_000_000
-ROUND = 1000 * SERIES_PER_NODE
+# Send rates in samples a second: measure.py's default, and a rate that only gpupipe sustains.
+BASE_RATE = 200_000
+FAST_RATE = 1_000_000
+# The number of series in the default fleet of 1,000 nodes.
+FLEET_SERIES = 1000 * SERIES_PER_NODE
 HOSTILE: dict[str, Row] = {
     "shuffled": {"shuffled": True},
     "unshared": {"unshared": True},
@@ -30,27 +32,35 @@ HOSTILE: dict[str, Row] = {
 }
 
 
-def cpu_ratio(own: Row, other: Row, goal: float) -> Row:
-    ratio = own["cpu_s_per_million"] / other["cpu_s_per_million"]
-    return own | {"cpu_ratio": round(ratio, 2), "met": ratio <= goal}
+def cpu_ratio(row: Row, baseline: Row, goal: float) -> Row:
+    """Adds to `row` its CPU cost as a ratio to the baseline's, and whether that meets `goal`."""
+    ratio = row["cpu_s_per_million"] / baseline["cpu_s_per_million"]
+    return row | {"cpu_ratio": round(ratio, 2), "met": ratio <= goal}
 
 
 def growth(args: argparse.Namespace) -> Iterator[Row]:
+    """Measures how CPU per sample and memory grow when the fleet is ten times larger."""
+
     def run(nodes: int, rounds: int) -> Row:
-        with rig("gpupipe:w1", args, {"nodes": nodes}, "2GiB") as own:
-            return {"series": nodes * SERIES_PER_NODE} | own.cost(1, rounds, FAST)
+        with start_harness("gpupipe:w1", args, {"nodes": nodes}, "2GiB") as harness:
+            return {"series": nodes * SERIES_PER_NODE} | harness.cost(1, rounds, FAST_RATE)
 
     small, large = run(1000, 15), run(10_000, 3)
-    each = (large["peak_rss_mib"] - small["peak_rss_mib"]) * 2**20 / (9 * ROUND)
+    per_series = (large["peak_rss_mib"] - small["peak_rss_mib"]) * 2**20 / (9 * FLEET_SERIES)
     large = cpu_ratio(large, small, 1.25)
     yield small
-    yield large | {"bytes_per_added_series": round(each), "met": large["met"] and each <= 100}
+    yield large | {
+        "bytes_per_added_series": round(per_series),
+        "met": large["met"] and per_series <= 100,
+    }
 
 
 def hostile(args: argparse.Namespace) -> Iterator[Row]:
+    """Compares gpupipe with vmagent on input that defeats caches, such as shuffled series."""
+
     def run(case: str, name: str) -> Row:
-        with rig(case, args, HOSTILE[name]) as own:
-            return {"case": case, "input": name} | own.cost(1, 4, PACE)
+        with start_harness(case, args, HOSTILE[name]) as harness:
+            return {"case": case, "input": name} | harness.cost(1, 4, BASE_RATE)
 
     for name, workload in product(HOSTILE, ("w1", "w2")):
         yield (peer := run(f"vmagent:{workload}", name))
@@ -58,34 +68,41 @@ def hostile(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def gateway(args: argparse.Namespace) -> Iterator[Row]:
-    """At a fleet's real pace and for two minutes, so that flushes and sweeps have their share."""
+    """Compares the gateway config with vmagent's aggregation.
+
+    The run lasts two minutes at a real fleet's rate, so that the cost includes periodic flushes and
+    expiry sweeps.
+    """
 
     def run(case: str, port: int) -> Row:
-        with rig(case, argparse.Namespace(**vars(args) | {"port": port})) as own:
-            row = {"case": case} | own.cost(2, 8, ROUND / 15)
-            has_rollups = "gpu_power_watts:sum" in own.ask("tally")["received"]
-            return row | {"ok": row["ok"] and (has_rollups or own.workload == "w2")}
+        with start_harness(case, argparse.Namespace(**vars(args) | {"port": port})) as harness:
+            row = {"case": case} | harness.cost(2, 8, FLEET_SERIES / 15)
+            has_rollups = "gpu_power_watts:sum" in harness.ask("tally")["received"]
+            return row | {"ok": row["ok"] and (has_rollups or harness.workload == "w2")}
 
     with ThreadPoolExecutor() as pool:
-        peer, own = pool.map(run, ("vmagent:w2", "gpupipe:gateway"), (args.port, args.port + 4))
-    yield from (peer, cpu_ratio(own, peer, 0.5))
+        peer, gpupipe = pool.map(run, ("vmagent:w2", "gpupipe:gateway"), (args.port, args.port + 4))
+    yield from (peer, cpu_ratio(gpupipe, peer, 0.5))
 
 
 def saturate(case: str, cores: list[int], args: argparse.Namespace) -> Row:
+    """Measures the most samples a second that the program sustains on the given cores."""
     args = argparse.Namespace(**vars(args) | {"core": ",".join(map(str, cores))})
-    with rig(case, args, shares_cores=True) as own:
-        own.send(2, FAST)
-        cpu = cpu_seconds(own.pid)
-        sent = own.send(30, None, 4)
-        # What is still queued has not been paid for. All of w2's output waits for a timer.
-        last = 0 if own.workload == "w2" else own.drain()
-        cpu, seconds = cpu_seconds(own.pid) - cpu, max(sent["ended"], last) - sent["began"]
+    with start_harness(case, args, shares_cores=True) as harness:
+        harness.send(2, FAST_RATE)
+        cpu = cpu_seconds(harness.pid)
+        sent = harness.send(30, None, 4)
+        # Wait for the queue to empty, so that the cost includes sending it. Skip this for w2, whose
+        # output is sent on a timer.
+        last = 0 if harness.workload == "w2" else harness.drain()
+        cpu, seconds = cpu_seconds(harness.pid) - cpu, max(sent["ended"], last) - sent["began"]
         rate, busy = round(sent["samples"] / seconds), round(cpu / seconds, 2)
         row = {"case": case, "cores": len(cores), "samples_per_s": rate, "cores_busy": busy}
-        return row | {"ok": own.settle()}
+        return row | {"ok": harness.verify_output()}
 
 
 def cores(args: argparse.Namespace) -> Iterator[Row]:
+    """Measures the gain in throughput from a second core."""
     for case in "gpupipe:w1", "gpupipe:w2", "gpupipe:gateway":
         one, two = (saturate(case, sorted(args.cores)[-count:], args) for count in (1, 2))
         gain = two["samples_per_s"] / one["samples_per_s"]
@@ -93,25 +110,27 @@ def cores(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def latency(args: argparse.Namespace) -> Iterator[Row]:
+    """Measures how long requests wait for acknowledgement at half of the maximum throughput."""
     for case in "gpupipe:w1", "gpupipe:w2", "gpupipe:gateway":
         rate = saturate(case, [args.core], args)["samples_per_s"] // 2
-        with rig(case, args) as own:
-            own.send(2, PACE)
-            # Long enough for a sweep, and for the gateway's first window.
-            sent = own.send(80 * rate // ROUND, rate, 4)
+        with start_harness(case, args) as harness:
+            harness.send(2, BASE_RATE)
+            # Send for 80 seconds, which covers an expiry sweep and the gateway's first window.
+            sent = harness.send(80 * rate // FLEET_SERIES, rate, 4)
             waits = {f"ack_{key}_ms": round(value, 1) for key, value in sent["ack_ms"].items()}
-            row = {"case": case, "samples_per_s": rate, **waits, "ok": own.settle()}
+            row = {"case": case, "samples_per_s": rate, **waits, "ok": harness.verify_output()}
             yield row | {"met": waits["ack_p99_ms"] < 50}
 
 
 def million(args: argparse.Namespace) -> Iterator[Row]:
+    """Checks that two cores and 8 GiB can aggregate `args.gpus` GPUs that report every 15 s."""
     args = argparse.Namespace(**vars(args) | {"core": ",".join(map(str, sorted(args.cores)[-2:]))})
     series = args.gpus // 8 * SERIES_PER_NODE
-    with rig("gpupipe:rollup", args, {"nodes": args.gpus // 8}, "8GiB", True) as own:
-        first = own.send(1, series / 15, 4)
-        cpu = cpu_seconds(own.pid)
-        sent = own.send(8, series / 15, 4)
-        cpu = cpu_seconds(own.pid) - cpu
+    with start_harness("gpupipe:rollup", args, {"nodes": args.gpus // 8}, "8GiB", True) as harness:
+        first = harness.send(1, series / 15, 4)
+        cpu = cpu_seconds(harness.pid)
+        sent = harness.send(8, series / 15, 4)
+        cpu = cpu_seconds(harness.pid) - cpu
         row: Row = {
             "case": "gpupipe:rollup",
             "series": series,
@@ -119,15 +138,15 @@ def million(args: argparse.Namespace) -> Iterator[Row]:
             "round_s": round((sent["ended"] - sent["began"]) / 8, 1),
             "cpu_s_per_million": round(cpu / sent["samples"] * 1e6, 3),
             **{f"ack_{key}_ms": round(value) for key, value in sent["ack_ms"].items()},
-            "ok": own.settle() and own.aggregated(args) == 9 * series,
-            **memory(own.pid),
+            "ok": harness.verify_output() and harness.aggregated_samples(args) == 9 * series,
+            **memory(harness.pid),
         }
         yield row | {"met": row["round_s"] <= 15 and row["peak_rss_mib"] <= 8192}
 
 
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterator[Row]]] = {
-    own.__name__: own
-    for own in (growth, hostile, gateway, cores, latency, million, agent.agent, agent.soak)
+    benchmark.__name__: benchmark
+    for benchmark in (growth, hostile, gateway, cores, latency, million, agent.agent, agent.soak)
 }
 
 

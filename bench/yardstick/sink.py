@@ -15,10 +15,10 @@ OTLP_SERVICE = "opentelemetry.proto.collector.metrics.v1.MetricsService"
 
 
 class Sink:
-    """Takes OTLP/HTTP on /v1/metrics, remote write on any other path, and OTLP/gRPC.
+    """A backend that accepts OTLP/HTTP on /v1/metrics, remote write on other paths, and OTLP/gRPC.
 
-    It keeps the first `keep` bodies for checks. A GET is answered with `page(number)`.
-    `body_bytes` leaves out headers, and is after decompression for gRPC.
+    The first `keep` bodies are stored for checks. A GET is answered with `page(number)`.
+    `body_bytes` leaves out headers, and for gRPC is counted after decompression.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Sink:
                     if "Transfer-Encoding" in self.headers:
                         raise ValueError("chunked requests are not supported")
                     encoding = self.headers.get("Content-Encoding", "")
-                    sink._take(self.path == "/v1/metrics", body, encoding)
+                    sink._record(self.path == "/v1/metrics", body, encoding)
                 except Exception as error:  # noqa: BLE001 - what cannot be decoded fails the run
                     sink.errors.append(repr(error))
                     self.reply(400, "text/plain", b"")
@@ -70,7 +70,7 @@ class Sink:
                 pass
 
         def export(body: bytes, _context: Any) -> bytes:
-            self._take(True, body, "")
+            self._record(True, body, "")
             return b""
 
         self._http = ThreadingHTTPServer(("127.0.0.1", port), Handler)
@@ -82,7 +82,7 @@ class Sink:
         )
         self._grpc.add_insecure_port(f"127.0.0.1:{grpc_port}")
 
-    def _take(self, otlp: bool, body: bytes, encoding: str) -> None:
+    def _record(self, otlp: bool, body: bytes, encoding: str) -> None:
         plain = wire.decompress(body, encoding)
         tally = wire.tally_otlp(plain) if otlp else wire.tally_remote_write(plain)
         with self._lock:

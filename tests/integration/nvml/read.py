@@ -82,8 +82,7 @@ def show(series, labels, value):
 
 
 def gpm(take_sample, metrics):
-    """Returns (name, value) for each GPU Performance Monitoring metric, measured over two samples.
-    """
+    """Returns (name, value) for each GPU Performance Monitoring metric, over two samples."""
     request = n.c_nvmlGpmMetricsGet_t(
         version=n.NVML_GPM_METRICS_GET_VERSION, numMetrics=len(metrics)
     )

@@ -77,7 +77,7 @@ livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failu
 readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 5, timeoutSeconds: 5}
 {{- end }}
 
-{{/* One volume with the config file and its secrets. gpupipe reloads these files when they change. */}}
+{{/* One volume with the config file and its secrets. gpupipe reloads them when they change. */}}
 {{- define "gpupipe.configVolume" -}}
 {{- $values := (index . 0).Values -}}
 name: config
