@@ -1,4 +1,4 @@
-//! Missing readings, sick GPUs, and drivers that come and go.
+//! Tests the `nvml` receiver with missing readings, failing GPUs, and drivers that come and go.
 
 use crate::support::agent::Agent;
 use crate::support::nvidia::{h100, library_without, node, node_with, nvml, receiver};
@@ -77,7 +77,7 @@ fn a_reloaded_driver_is_picked_up_and_a_gpu_that_it_no_longer_lists_stays_down()
     agent.shows("gpu_info", keys, &["GPU-0 0 590 1", "GPU-1 1 580.105.08 1", "GPU-2 1 590 1"]);
     agent.goes_on("gpu_up gpu_uuid=GPU-1", 2);
 
-    // A new card in its socket ends that.
+    // A new card at the missing card's PCI address ends the missing card's series.
     agent.change(&node_with(
         "driver_version = '591'",
         [h100(0), h100(1).with_text("uuid", "GPU-new"), h100(2)],
@@ -159,7 +159,9 @@ fn with_no_library_it_says_what_to_do_and_goes_on() {
 #[test]
 fn nvidias_real_library_with_no_driver_gives_the_right_message() {
     let Some(library) = needs::program("libnvidia-ml.so.1") else { return };
-    let Some(()) = needs::no_module("nvidia") else { return };
+    if needs::no_module("nvidia").is_none() {
+        return;
+    }
     let agent = Agent::start(&[&receiver("nvml", &library)], "");
     agent.gpupipe.process.logged("the NVIDIA driver is not loaded");
 }

@@ -1,8 +1,8 @@
-//! The `nvml` receiver, through `dlopen` and the test library.
+//! Tests the `nvml` receiver, which loads the fake NVIDIA library with `dlopen`.
 
 mod faults;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
 use crate::support::agent::{Agent, table};
@@ -11,7 +11,7 @@ use crate::support::process::Process;
 use crate::support::sample::Labels;
 use crate::support::{becomes, eventually, needs};
 
-/// Every series of `h100(3)`.
+/// Every series that the receiver must report for the card `h100(3)`, with its value.
 pub(crate) fn expected_of_h100() -> BTreeMap<Labels, f64> {
     let xids = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143];
     let xids =
@@ -19,11 +19,12 @@ pub(crate) fn expected_of_h100() -> BTreeMap<Labels, f64> {
     table("node=n1 gpu=3 gpu_uuid=GPU-3 model=H100", &(xids + include_str!("h100.txt")))
 }
 
-/// Every reading that `nvidia-ml-py` has from `scenario`, `agent` has too. Returns how many.
+/// Asserts that `agent` reports every reading that NVIDIA's Python bindings get from `scenario`.
+/// Returns the number of readings compared, or `None` if the bindings are not installed.
 #[track_caller]
 pub(crate) fn assert_pynvml_agrees(agent: &Agent, scenario: &str) -> Option<usize> {
-    let (bindings, libraries) =
-        (needs::program("pynvml.py")?, nvidia::installed_as(&["libnvidia-ml.so.1"]));
+    let bindings = needs::program("pynvml.py")?;
+    let libraries = nvidia::installed_as(&["libnvidia-ml.so.1"]);
     let mut python = Command::new("python3");
     python.args(["-B", "read.py"]).env("PYTHONPATH", bindings.parent()?);
     python.env("LD_LIBRARY_PATH", libraries.path()).env("GPU_SCENARIO", FILE);
@@ -34,11 +35,15 @@ pub(crate) fn assert_pynvml_agrees(agent: &Agent, scenario: &str) -> Option<usiz
     eventually(|| {
         let ours = agent.current("");
         let differs = |(labels, value): &(&Labels, &f64)| {
-            let same =
-                ours.iter().filter(|(own, _)| labels.iter().all(|(k, v)| own.get(k) == Some(v)));
+            let same = ours
+                .iter()
+                .filter(|(found, _)| labels.iter().all(|(k, v)| found.get(k) == Some(v)));
             same.map(|(_, value)| value).ne([*value])
         };
-        theirs.iter().find(differs).map_or(Ok(Some(theirs.len())), Err)
+        match theirs.iter().find(differs) {
+            Some(reading) => Err(reading),
+            None => Ok(Some(theirs.len())),
+        }
     })
 }
 
@@ -52,6 +57,27 @@ fn every_reading_has_its_portable_name_and_base_unit() {
     );
     agent.shows("gpu_source_up", "node source", &["n1 nvml 1"]);
     agent.gpupipe.assert_ledger_balances();
+}
+
+#[test]
+fn cards_that_report_a_shared_or_zero_uuid_stay_separate_cards() {
+    for reported in
+        ["GPU-5b1c7a02-1111-4222-8333-0123456789ab", "GPU-00000000-0000-0000-0000-000000000000"]
+    {
+        let cards = (0..2).map(|index| h100(index).with_text("reported_uuid", reported));
+        let agent = Agent::start(&[&nvml()], &node(cards));
+        agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
+        agent.shows("gpu_power_watts", "gpu", &["0 100.125", "1 150.125"]);
+
+        // Only live series are compared, because the card that answers first may use the shared
+        // UUID until the other card answers.
+        agent.goes_on("gpu_power_watts gpu=1", 3);
+        let live = agent.current("gpu_power_watts");
+        let uuids: BTreeSet<_> = live.keys().map(|labels| &labels["gpu_uuid"]).collect();
+        assert_eq!(live.len(), 2, "{live:?}");
+        assert_eq!(uuids.len(), 2, "{live:?}");
+        assert!(uuids.iter().all(|uuid| *uuid != reported), "{live:?}");
+    }
 }
 
 #[test]
