@@ -1,4 +1,4 @@
-//! `gpupipe doctor`, and `gpupipe run` with no config.
+//! Tests `gpupipe doctor`, and `gpupipe run` with no config.
 
 use std::process::Command;
 
@@ -10,6 +10,7 @@ use crate::support::{assert_contains, becomes, needs};
 const NVML: &str = "libnvidia-ml.so.1";
 const DCGM: &str = "libdcgm.so.4";
 
+/// Runs `gpupipe doctor`. Returns its exit code, and its report with single spaces between words.
 fn doctor(scenario: &str, has_dcgm: bool) -> (Option<i32>, String) {
     let library = nvidia::library();
     let mut command = Command::new(GPUPIPE);
@@ -30,6 +31,7 @@ fn doctor(scenario: &str, has_dcgm: bool) -> (Option<i32>, String) {
     (status, doctor.read("stdout").split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
+/// Scenario keys that clear the memory faults which the test cards have by default.
 const HEALTHY: &str = "ecc_uncorrected=0 remap_pending=0";
 
 #[test]
@@ -92,6 +94,7 @@ fn doctor_fails_on_a_sick_gpu_or_none() {
     }
 }
 
+/// Starts `gpupipe run` with no config, and with `libraries` in the loader's path.
 fn run(libraries: &tempfile::TempDir, scenario: &str) -> Process {
     let mut command = Command::new(GPUPIPE);
     command.arg("run").env("LD_LIBRARY_PATH", libraries.path()).env("GPU_SCENARIO", FILE);
@@ -116,7 +119,9 @@ fn with_no_config_it_serves_the_gpus_and_takes_dcgm_only_where_needed() {
 
 #[test]
 fn with_no_config_and_no_gpu_it_points_to_the_demo() {
-    let Some(()) = needs::no_module("amdgpu") else { return };
+    if needs::no_module("amdgpu").is_none() {
+        return;
+    }
     let libraries = nvidia::installed_as(&[NVML]);
     let mut run = run(&libraries, "error = 9");
     assert_eq!(run.exit_code(), Some(1));

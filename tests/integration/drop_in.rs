@@ -1,4 +1,4 @@
-//! `configs/dcgm-exporter.toml`, against real pages, counters files and NVIDIA's dashboard.
+//! Tests `configs/dcgm-exporter.toml` against real pages, counters files and NVIDIA's dashboard.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -12,6 +12,7 @@ use crate::support::{assert_contains, becomes, eventually, get, needs};
 const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/dcgm-exporter.toml");
 const MIB: f64 = 1_048_576.0;
 
+/// A gpupipe that runs the config which replaces dcgm-exporter, on fake GPUs.
 struct DropIn {
     gpupipe: Gpupipe,
     _libraries: tempfile::TempDir,
@@ -39,7 +40,8 @@ impl DropIn {
     }
 }
 
-/// The fields on the real pages, with the scenario's keys and how many of its units are in one.
+/// The DCGM fields on the real pages. Each row has the field, its key in a scenario, and the factor
+/// that converts the page's value to the scenario's unit.
 const FIELDS: [(&str, &str, f64); 26] = [
     ("DEV_SM_CLOCK", "sm_megahertz", 1.0),
     ("DEV_MEM_CLOCK", "memory_megahertz", 1.0),
@@ -73,20 +75,24 @@ fn six_decimals(samples: impl IntoIterator<Item = (Labels, f64)>) -> BTreeMap<La
     samples.into_iter().map(|(labels, value)| (labels, format!("{value:.6}"))).collect()
 }
 
-/// The card that would give this page, and the page that gpupipe should give for it.
+/// Builds the fake card that would give this dcgm-exporter page. Also returns the series that
+/// gpupipe must serve for that card.
 fn card_of(page: &Samples) -> (Gpu, BTreeMap<Labels, String>) {
     let blank = || Gpu::default().with_all("memory_total_bytes=0 memory_reserved_bytes=0");
-    let (mut gpu, mut instances, mut expected) =
-        (blank().with_all("profiling=true links=1"), BTreeMap::new(), Vec::new());
+    let mut gpu = blank().with_all("profiling=true links=1");
+    let mut instances = BTreeMap::new();
+    let mut expected = Vec::new();
     for sample in &page.0 {
         let mut labels = sample.labels.clone();
         let name = labels["__name__"].replace("DCGM_FI_", "");
         let &(_, key, scale) = FIELDS.iter().find(|(field, ..)| *field == name).expect(&name);
         for (label, key) in [("UUID", "uuid"), ("modelName", "name"), ("pci_bus_id", "pci_bus_id")]
         {
-            gpu.0.extend(labels.get(label).map(|text| (key.into(), format!("'{text}'"))));
+            if let Some(text) = labels.get(label) {
+                gpu = gpu.with_text(key, text);
+            }
         }
-        // gpupipe gives a card's figures once, not for each instance.
+        // gpupipe reports a whole card's readings once, and not for each MIG instance.
         let device = match labels
             .get("GPU_I_ID")
             .filter(|_| name.starts_with("PROF_") || name.starts_with("DEV_FB_"))
@@ -106,13 +112,16 @@ fn card_of(page: &Samples) -> (Gpu, BTreeMap<Labels, String>) {
             if key == "milliwatts" { (sample.value * scale).round() } else { sample.value * scale };
         device.0.insert(key.into(), format!("{value:?}"));
         labels.retain(|key, _| !["container", "namespace", "pod"].contains(&&**key));
-        // These two zeros stand for no reading.
+        // A memory temperature or XID of zero means "no reading", so gpupipe leaves it out.
         if sample.value != 0.0 || !["DEV_MEMORY_TEMP", "DEV_XID_ERRORS"].contains(&&*name) {
             expected.push((labels, sample.value));
         }
     }
     let instances: Vec<_> = instances.into_values().collect();
-    (if instances.is_empty() { gpu } else { gpu.partitioned(&instances) }, six_decimals(expected))
+    if !instances.is_empty() {
+        gpu = gpu.partitioned(&instances);
+    }
+    (gpu, six_decimals(expected))
 }
 
 #[test]
@@ -127,7 +136,8 @@ fn real_pages_come_out_again_with_the_same_names_labels_and_values() {
     ] {
         let real =
             parse_page(&std::fs::read_to_string(pages.join(format!("{file}.prom"))).unwrap());
-        let ((gpu, expected), first) = (card_of(&real), &real.0[0].labels);
+        let (gpu, expected) = card_of(&real);
+        let first = &real.0[0].labels;
         let version = first.get("DCGM_FI_DRIVER_VERSION").map_or("", String::as_str);
         let scenario = node_with(&format!("driver_version = '{version}'"), [gpu]);
         let drop_in = DropIn::start(&scenario, &[("NODE_NAME", &first["Hostname"])], &[]);
@@ -312,12 +322,12 @@ fn every_query_of_nvidias_dashboard_has_data_in_a_real_prometheus() {
         {
             let (metric, label) = rest.trim_end_matches(')').split_once(", ").unwrap();
             eventually(|| {
-                prometheus
-                    .query(metric)
-                    .keys()
-                    .any(|labels| labels.contains_key(label))
-                    .then_some(())
-                    .ok_or(label)
+                let found = prometheus.query(metric);
+                if found.keys().any(|labels| labels.contains_key(label)) {
+                    Ok(())
+                } else {
+                    Err(label)
+                }
             });
         }
     }

@@ -1,4 +1,5 @@
-//! GPU metrics in, through relabel, aggregate and budget, and out to Prometheus and the Collector.
+//! Tests a whole pipeline: GPU metrics pass `relabel`, `aggregate` and `budget`, and arrive in a
+//! real Prometheus and Collector.
 
 use std::collections::BTreeMap;
 
@@ -36,8 +37,8 @@ impl Backends {
         )
     }
 
-    /// Waits until every backend has exactly the series `expected`, but for those about the scrape
-    /// and the rules.
+    /// Waits until every backend has exactly the series `expected`. Series that describe the scrape
+    /// or the aggregation rules are ignored.
     fn expect(&self, expected: &BTreeMap<Labels, f64>) {
         let compare = |mut found: BTreeMap<Labels, f64>| {
             found.retain(|labels, _| {
@@ -52,7 +53,11 @@ impl Backends {
                     these.clone().into_iter().filter(lacks).take(5).collect()
                 };
             let (missing, unexpected) = (lacking(expected, &found), lacking(&found, expected));
-            (missing.is_empty() && unexpected.is_empty()).then_some(()).ok_or((missing, unexpected))
+            if missing.is_empty() && unexpected.is_empty() {
+                Ok(())
+            } else {
+                Err((missing, unexpected))
+            }
         };
         eventually(|| compare(self.prometheus.query("{__name__=~'.+'}")));
         for (_, sink) in &self.collectors {
@@ -81,14 +86,12 @@ tenants = { runai-reservation = 3 }
 overflow = "drop"
 "#;
 
-/// The oracle is a second Prometheus, which scrapes the same pages under the same rules and does
-/// the aggregation in PromQL.
+/// The expected values come from a second Prometheus, which scrapes the same pages with the same
+/// relabel rules and does the aggregation in PromQL.
 #[test]
 fn real_dcgm_exporter_pages_arrive_with_the_values_that_prometheus_computes() {
-    let (Some(folder), Some(backends)) = (needs::data("data/dcgm-exporter"), Backends::start())
-    else {
-        return;
-    };
+    let Some(folder) = needs::data("data/dcgm-exporter") else { return };
+    let Some(backends) = Backends::start() else { return };
     let mut pages = BTreeMap::new();
     for entry in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let server = Backend::start();
@@ -166,7 +169,7 @@ fn an_eight_gpu_node_arrives_with_the_right_values() {
     let Some(backends) = Backends::start() else { return };
     let config =
         format!("[receivers.in]\n{}\n{NODE_PROCESSORS}\n{}", nvidia::nvml(), backends.config());
-    // GPUs are read side by side, so the last three are held back until GPU 4 has its slots.
+    // GPUs are read in parallel, so GPUs 5 to 7 hang until GPU 4 has taken team b's budget slots.
     let node = |ready| nvidia::node((0..8).map(|n| nvidia::h100(n).with("hang", n >= ready)));
     let agent = Gpupipe::run_with(&config, &[(nvidia::FILE, &node(5))]);
     becomes(|| backends.prometheus.values("gpu_power_watts{gpu='4'}"), [300.125]);

@@ -1,4 +1,4 @@
-//! OTLP through the two Prometheus exporters, and the page itself.
+//! Tests how the `prometheus` and `remote_write` exporters translate OTLP, and the served page.
 
 use std::process::Command;
 
@@ -32,6 +32,7 @@ step_duration_seconds_sum{host_name="n1",job="trainer"} 21.5
 step_duration_seconds_count{host_name="n1",job="trainer"} 6
 "#;
 
+/// Starts a gpupipe with `exporter`, and sends it one OTLP metric of each type.
 fn fed_with_every_type(exporter: &str) -> Gpupipe {
     let gpupipe = Gpupipe::run(&relay(OTLP_IN, exporter));
     assert_eq!(

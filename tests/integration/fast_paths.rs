@@ -1,4 +1,4 @@
-//! Each shortcut of the codecs, against its plain twin.
+//! Tests that each fast path of the codecs gives the same result as the plain path.
 
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Point, Timestamp};
@@ -14,96 +14,124 @@ use prost::Message;
 
 use crate::otlp::generate;
 
-/// Two encoders: one writes snappy itself, and the other plain bytes.
-struct Twins([RemoteWriteEncoder; 2], Review);
+/// Two remote write encoders with the same options, whose outputs are compared.
+struct EncoderPair {
+    /// Writes snappy directly.
+    direct: RemoteWriteEncoder,
+    /// Writes uncompressed protobuf.
+    plain: RemoteWriteEncoder,
+    review: Review,
+}
 
-impl Twins {
+impl EncoderPair {
     fn new(target_info: bool) -> Self {
-        let both = [ResourceAttributes::Labels, ResourceAttributes::TargetInfo];
-        let resource_attributes = both[usize::from(target_info)];
+        let resource_attributes =
+            if target_info { ResourceAttributes::TargetInfo } else { ResourceAttributes::Labels };
         let options = Options { suffixes: true, scope_labels: true, resource_attributes };
         let extras =
             Extras { for_v2: false, metadata: true, exemplars: true, native_histograms: true };
-        Self([(); 2].map(|()| RemoteWriteEncoder::with_extras(options, extras)), Review::default())
+        Self {
+            direct: RemoteWriteEncoder::with_extras(options, extras),
+            plain: RemoteWriteEncoder::with_extras(options, extras),
+            review: Review::default(),
+        }
     }
 
-    /// Returns the size of the first one's output, over what the `snap` crate makes of the other's.
+    /// Asserts that both encoders give the same bytes for `batch`, once decompressed. Returns the
+    /// direct encoder's size, divided by the size of the plain output compressed by `snap`.
     fn agree(&mut self, batch: &Batch, store: &Store) -> f64 {
-        let ([packing, plain], mut sizes) = (&mut self.0, [0; 2]);
-        let (mut unpacked, mut expected) = (Vec::new(), Vec::new());
-        let refused = packing.encode_snappy(batch, store, &mut |part, points| {
+        let mut direct_size = 0;
+        let mut plain_size = 0;
+        let mut unpacked = Vec::new();
+        let mut expected = Vec::new();
+        let refused = self.direct.encode_snappy(batch, store, &mut |part, points| {
             let mut body = Vec::new();
             Snappy.join([&part].into_iter(), &mut body);
-            sizes[0] += self.1.of(part, points).size();
+            direct_size += self.review.of(part, points).size();
             unpacked.push((snap::raw::Decoder::new().decompress_vec(&body).unwrap(), points));
         });
-        let rejections = plain.encode(batch, store, &mut |chunk| {
-            sizes[1] += snap::raw::Encoder::new().compress_vec(&chunk.bytes).unwrap().len();
+        let rejections = self.plain.encode(batch, store, &mut |chunk| {
+            plain_size += snap::raw::Encoder::new().compress_vec(&chunk.bytes).unwrap().len();
             expected.push((chunk.bytes, chunk.points));
         });
         assert!(unpacked == expected);
         assert_eq!(refused.unwrap().total(), rejections.total());
-        sizes[0] as f64 / sizes[1] as f64
+        direct_size as f64 / plain_size as f64
     }
 }
 
 fn scraped(page: &str, store: &mut Store) -> Batch {
-    let (mut batch, now) = (Batch::default(), Timestamp::from_millis(1_800_000_000_000).unwrap());
+    let mut batch = Batch::default();
+    let now = Timestamp::from_millis(1_800_000_000_000).unwrap();
     let page = text::decode(page.as_bytes(), Format::Text, now, &mut batch).unwrap();
     assert_eq!(page.intern(&TargetLabels::default(), &mut batch, store).total(), 0);
     batch
 }
 
+/// Encodes a length-delimited protobuf field.
 fn field(number: u32, content: &[u8]) -> Vec<u8> {
     let mut out = Vec::new();
     prost::encoding::bytes::encode(number, &content.to_vec(), &mut out);
     out
 }
 
-fn label((key, value): (&[u8], &[u8]), is_reversed: bool) -> Vec<u8> {
+/// Encodes a remote write label, with its value before its key if `is_reversed`.
+fn label(key: &[u8], value: &[u8], is_reversed: bool) -> Vec<u8> {
     let mut parts = [field(1, key), field(2, value)];
-    parts.rotate_left(is_reversed.into());
+    if is_reversed {
+        parts.reverse();
+    }
     field(1, &parts.concat())
 }
 
-/// The points that come of some requests, and how many were refused.
-fn taken<'a>(
+/// Decodes each request. Returns the points, and the number of points that were refused.
+fn decode_all<'a>(
     requests: impl IntoIterator<Item = &'a Vec<u8>>,
     store: &mut Store,
     is_otlp: bool,
 ) -> (Vec<(SeriesId, String)>, u64) {
-    let (mut points, mut refused) = (Vec::new(), 0);
+    let mut points = Vec::new();
+    let mut refused = 0;
     for request in requests {
         let mut batch = Batch::default();
-        let rejections = match is_otlp {
-            true => otlp::decode(request, &mut batch).unwrap().intern(&mut batch, store),
-            false => remote_write::decode(request, &mut batch).unwrap().intern(&mut batch, store),
+        let rejections = if is_otlp {
+            otlp::decode(request, &mut batch).unwrap().intern(&mut batch, store)
+        } else {
+            remote_write::decode(request, &mut batch).unwrap().intern(&mut batch, store)
         };
         refused += rejections.total();
-        points.extend(batch.iter().map(|own: Point<'_>| (own.series, format!("{own:?}"))));
+        points.extend(batch.iter().map(|point: Point<'_>| (point.series, format!("{point:?}"))));
     }
     (points, refused)
 }
 
-/// A few messages of the `fields`, each several times over, with one field changed now and then.
+/// Generates a sequence in which three messages repeat. Each message is `usual` with up to two
+/// changes, and a change inserts one of `fields`, replaces a field with it, or removes a field.
 fn repetitive<T: Clone + std::fmt::Debug + 'static>(
     usual: Vec<T>,
     fields: Vec<T>,
 ) -> impl Strategy<Value = Vec<Vec<T>>> {
     let change = (0..=usual.len(), 0..3usize, select(fields));
     let message = vec(change, 0..3).prop_map(move |changes| {
-        let mut own = usual.clone();
+        let mut message = usual.clone();
         for (at, how, field) in changes {
-            let at = at.min(own.len());
-            own.splice(at..(at + how.min(1)).min(own.len()), (how < 2).then_some(field));
+            let at = at.min(message.len());
+            let inserts = how < 2;
+            let removes = how > 0;
+            if removes && at < message.len() {
+                message.remove(at);
+            }
+            if inserts {
+                message.insert(at, field);
+            }
         }
-        own
+        message
     });
     (vec(message, 3), vec(0..3usize, 0..30))
         .prop_map(|(few, order)| order.into_iter().map(|at| few[at].clone()).collect())
 }
 
-/// A label, or with no key, any other field of a series.
+/// One field of a remote write series: a label's key and value, or `None` and an encoded field.
 type Piece = (Option<&'static [u8]>, &'static [u8]);
 
 fn series() -> impl Strategy<Value = Vec<Vec<Piece>>> {
@@ -142,15 +170,17 @@ proptest! {
 
     #[test]
     fn otlp_written_straight_to_snappy_is_the_same(exports in vec(generate::export(), 1..3), target_info: bool) {
-        let (mut store, mut twins) = (Store::new(1 << 20), Twins::new(target_info));
+        let mut store = Store::new(1 << 20);
+        let mut encoders = EncoderPair::new(target_info);
         for export in &exports {
-            let (mut batch, request) = (Batch::default(), export.encode_to_vec().repeat(2));
+            let mut batch = Batch::default();
+            let request = export.encode_to_vec().repeat(2);
             otlp::decode(&request, &mut batch).unwrap().intern(&mut batch, &mut store);
-            twins.agree(&batch, &store);
+            encoders.agree(&batch, &store);
         }
     }
 
-    /// The long labels take others out of a copy's reach, and fill chunks.
+    /// The long labels fill chunks, and put earlier labels out of reach of snappy's copies.
     #[test]
     fn samples_written_straight_to_snappy_are_the_same(
         lines in vec((0..3, 0..4usize, select(&[0, 1, 9, 70, 300, 16_000][..]), select(&[0.0, 1.0, 3.0, 0.1][..]), 1..3u32), 0..200),
@@ -159,23 +189,25 @@ proptest! {
             let (keys, long) = (["A", "a", "aa", "a_long_name"], "v".repeat(length));
             format!("m{name}{{{}=\"{long}{set}\",z=\"{long}\"}} {value} {}\n", keys[set], 1000u64.pow(time))
         };
-        let (mut store, mut twins) = (Store::new(1 << 30), Twins::new(false));
+        let mut store = Store::new(1 << 30);
+        let mut encoders = EncoderPair::new(false);
         let batch = scraped(&lines.into_iter().map(line).collect::<String>(), &mut store);
-        twins.agree(&batch, &store);
-        twins.agree(&batch, &store);
+        encoders.agree(&batch, &store);
+        encoders.agree(&batch, &store);
     }
 
-    /// Alone, a series meets no guess; and labels that have their value first are parsed in full.
+    /// The decoder guesses a series' labels from earlier series in the request. The reference sends
+    /// each series alone and puts each label's value first, so that every label is parsed in full.
     #[test]
     fn series_that_are_guessed_are_those_that_are_parsed(all in series()) {
         let write = |is_reversed| Vec::from_iter(all.iter().map(|pieces| {
             let piece = |&(key, bytes): &Piece| key.map_or(bytes.into(), |key| {
-                label((key, bytes), is_reversed && key != b"__name__")
+                label(key, bytes, is_reversed && key != b"__name__")
             });
             field(1, &Vec::from_iter(pieces.iter().flat_map(piece)))
         }));
         let mut store = Store::new(1 << 20);
-        prop_assert_eq!(taken([&write(false).concat()], &mut store, false), taken(&write(true), &mut store, false));
+        prop_assert_eq!(decode_all([&write(false).concat()], &mut store, false), decode_all(&write(true), &mut store, false));
     }
 
     #[test]
@@ -184,18 +216,19 @@ proptest! {
             let metric = [field(1, b"m"), field(5, &field(1, &fields.concat()))].concat();
             field(1, &field(2, &field(2, &metric)))
         };
-        let (apart, mut store) = (Vec::from_iter(all.iter().map(request)), Store::new(1 << 20));
-        prop_assert_eq!(taken([&apart.concat()], &mut store, true), taken(&apart, &mut store, true));
+        let apart = Vec::from_iter(all.iter().map(request));
+        let mut store = Store::new(1 << 20);
+        prop_assert_eq!(decode_all([&apart.concat()], &mut store, true), decode_all(&apart, &mut store, true));
     }
 }
 
 #[test]
 fn writing_snappy_directly_costs_little_in_size() {
-    let line = |metric: usize, card: usize, own: usize| {
+    let line = |metric: usize, card: usize, pod: usize| {
         let (uuid, node) = (card.wrapping_mul(0x9e37_79b9_7f4a_7c15), card / 8);
         format!(
             "DCGM_FI_DEV_METRIC_{metric}{{UUID=\"GPU-{uuid:x}\",Hostname=\"node-{node}\",gpu=\"{}\",\
-             modelName=\"NVIDIA H100 80GB HBM3\",namespace=\"team-{}\",pod=\"train-{own}\"}} {}\n",
+             modelName=\"NVIDIA H100 80GB HBM3\",namespace=\"team-{}\",pod=\"train-{pod}\"}} {}\n",
             card % 8,
             node % 5,
             uuid % (metric * metric + 1)
@@ -211,11 +244,12 @@ fn writing_snappy_directly_costs_little_in_size() {
         },
         &|n| format!("up{{instance=\"{n}.workers.eu-west.internal.example.org:9100\"}} 1\n"),
     ];
-    // One exporter has all of them in turn, so its review must tell them apart.
-    let (mut store, mut twins) = (Store::new(1 << 30), Twins::new(false));
+    // One exporter encodes all the orders in turn, so `Review` must tell the batches apart.
+    let mut store = Store::new(1 << 30);
+    let mut encoders = EncoderPair::new(false);
     let batches =
         orders.map(|order| scraped(&(0..4000).map(order).collect::<String>(), &mut store));
     let ratios: Vec<_> =
-        batches.iter().chain(&batches).map(|own| twins.agree(own, &store)).collect();
+        batches.iter().chain(&batches).map(|batch| encoders.agree(batch, &store)).collect();
     assert!(ratios.iter().all(|&ratio| ratio <= 1.5), "{ratios:?}");
 }

@@ -1,4 +1,4 @@
-//! `gpupipe profiling` and `gpupipe driver`, against a running agent.
+//! Tests the commands `gpupipe profiling` and `gpupipe driver` against a running agent.
 
 use std::process::Command;
 
@@ -8,18 +8,21 @@ use crate::support::nvidia::{a100, dcgm, h100, node, node_with, nvml};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::{assert_contains, becomes, eventually, free_address, get, post};
 
-fn begin(admin: &str, words: &[&str]) -> Process {
+/// Starts a gpupipe command that talks to the admin server at `admin`.
+fn start_command(admin: &str, words: &[&str]) -> Process {
     let admin = admin.trim_start_matches("http://");
     Process::start(Command::new(GPUPIPE).args(words).env("GPUPIPE_ADMIN", admin), &[])
 }
 
+/// Runs a gpupipe command against `agent`, asserts that it succeeds, and returns its output.
 #[track_caller]
 pub(crate) fn order(agent: &Agent, words: &str) -> String {
-    let mut process = begin(&agent.gpupipe.admin, &words.split(' ').collect::<Vec<_>>());
+    let mut process = start_command(&agent.gpupipe.admin, &words.split(' ').collect::<Vec<_>>());
     assert_eq!(process.exit_code(), Some(0));
     process.read("stdout")
 }
 
+/// Starts an agent with an A100 that DCGM profiles, and an H100 that NVML profiles by GPM.
 fn profiled() -> Agent {
     let agent = Agent::start(&[&nvml(), &(dcgm() + "host = 'engine'")], &node([a100(0), h100(1)]));
     agent.shows("gpu_profiling_up", "gpu reason", RUNNING);
@@ -27,7 +30,7 @@ fn profiled() -> Agent {
 }
 
 const RUNNING: &[&str] = &["0 1", "1 1"];
-/// GPM needs no pause.
+/// `gpu_profiling_up` during a pause. GPU 1 is profiled by GPM, which needs no pause.
 const PAUSED: &[&str] = &["0 paused 0", "1 1"];
 
 #[test]
@@ -67,11 +70,12 @@ fn exec_pauses_before_its_command_and_gives_its_status() {
     let agent = profiled();
     let script =
         format!("grep -c dcgmProf {}; exit 7", agent.gpupipe.process.path("stderr").display());
-    let mut exec = begin(&agent.gpupipe.admin, &["profiling", "exec", "--", "sh", "-c", &script]);
+    let mut exec =
+        start_command(&agent.gpupipe.admin, &["profiling", "exec", "--", "sh", "-c", &script]);
     assert_eq!((exec.exit_code(), &*exec.read("stdout")), (Some(7), "1\n"));
     assert_contains(&agent.gpupipe.process.log(), &["dcgmProfResume"]);
 
-    // One holder's end leaves another's pause standing.
+    // A pause that another client requested stays in force when `exec` ends.
     order(&agent, "profiling pause");
     order(&agent, "profiling exec -- true");
     agent.shows("gpu_profiling_up", "gpu reason", PAUSED);
@@ -81,11 +85,11 @@ fn exec_pauses_before_its_command_and_gives_its_status() {
 #[test]
 fn a_killed_exec_cannot_leave_the_node_blind() {
     let agent = profiled();
-    // The command ends when its folder does.
+    // The script ends when the test deletes its working folder, so no process is left behind.
     let script = "touch running; while [ -e running ]; do sleep 0.1; done";
     for signal in ["TERM", "KILL"] {
         let mut exec =
-            begin(&agent.gpupipe.admin, &["profiling", "exec", "--", "sh", "-c", script]);
+            start_command(&agent.gpupipe.admin, &["profiling", "exec", "--", "sh", "-c", script]);
         eventually(|| exec.path("running").metadata());
         agent.shows("gpu_profiling_up", "gpu reason", PAUSED);
         exec.signal(signal);
@@ -117,7 +121,7 @@ fn a_driver_that_cannot_be_let_go_is_reported_and_read_again() {
     let agent =
         Agent::start(&[&(nvml() + "timeout = '1s'")], &node([h100(0).with("hang", true), h100(1)]));
     agent.shows("gpu_up", "gpu", &["0 0", "1 1"]);
-    let mut exec = begin(&agent.gpupipe.admin, &["driver", "exec", "--", "touch", "ran"]);
+    let mut exec = start_command(&agent.gpupipe.admin, &["driver", "exec", "--", "touch", "ran"]);
     assert_eq!(exec.exit_code(), Some(1));
     assert_contains(&exec.log(), &["has not returned"]);
     assert!(!exec.path("ran").exists());
@@ -125,16 +129,17 @@ fn a_driver_that_cannot_be_let_go_is_reported_and_read_again() {
 }
 
 #[test]
-fn orders_that_cannot_be_given_say_why() {
+fn control_requests_that_fail_say_why() {
     let gateway = Gpupipe::run(&relay(OTLP_IN, "[exporters.out]\ntype = 'file'"));
     for (admin, cause) in [(&gateway.admin, "reads no GPU"), (&free_address(), "Is it running?")] {
-        let mut pause = begin(admin, &["profiling", "pause"]);
+        let mut pause = start_command(admin, &["profiling", "pause"]);
         assert_eq!(pause.exit_code(), Some(1));
         assert_contains(&pause.log(), &[cause]);
     }
-    let (url, order) = (format!("{}/driver/release?for=1m", gateway.admin), ("gpupipe-order", "1"));
+    let url = format!("{}/driver/release?for=1m", gateway.admin);
+    let cli_header = ("gpupipe-order", "1");
     assert_eq!(get(&url).0, 405);
     assert_eq!(post(&url, &[], b"").0, 403);
-    assert_eq!(post(&url, &[order, ("origin", "http://localhost")], b"").0, 403);
-    assert_eq!(post(&url.replace("1m", "ever"), &[order], b"").0, 400);
+    assert_eq!(post(&url, &[cli_header, ("origin", "http://localhost")], b"").0, 403);
+    assert_eq!(post(&url.replace("1m", "ever"), &[cli_header], b"").0, 400);
 }

@@ -1,4 +1,4 @@
-//! What happens at the limits of memory and of a budget.
+//! Tests what happens at the limits of memory, of request size and of a series budget.
 
 use opentelemetry_proto::tonic::metrics::v1 as otlp;
 use prost::Message;
@@ -23,9 +23,9 @@ fn a_flood_that_fills_the_store_costs_no_established_series_and_no_alarm() {
         relay(REMOTE_WRITE_IN, &backend.remote_write())
     ));
     let (url, now) = (gpupipe.remote_write_url(), now_millis());
-    for round in 0..10 {
-        let flood = (0..1000).map(|n| Sample::new(&format!("m t=bad n={round}.{n}"), now, 0.0));
-        assert_eq!(write(&url, &[Sample::new("m t=good extra=1", now + round, 1.0)]), 204);
+    for step in 0..10 {
+        let flood = (0..1000).map(|n| Sample::new(&format!("m t=bad n={step}.{n}"), now, 0.0));
+        assert_eq!(write(&url, &[Sample::new("m t=good extra=1", now + step, 1.0)]), 204);
         assert_eq!(write(&url, &flood.collect::<Vec<_>>()), 204);
     }
     write(&url, &[Sample::new("gpu_xid_errors_total xid=79", now, 1.0)]);

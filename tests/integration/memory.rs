@@ -1,4 +1,4 @@
-//! `memory_limit` holds, whatever is sent and however the backend fails.
+//! Tests that gpupipe stays within `memory_limit`, whatever is sent and however the backend fails.
 
 use prost::Message;
 
@@ -12,7 +12,7 @@ use crate::support::{assert_contains, becomes, gzip, post};
 
 const LIMIT: &str = "memory_limit = '96MiB'\n";
 
-/// About a mebibyte of new series that do not compress.
+/// A remote write body with about a mebibyte of new series that do not compress.
 fn noise(seed: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(seed);
     let sample = |_| {
@@ -33,12 +33,13 @@ fn many_senders_and_a_dead_backend_are_pushed_back_within_the_limit() {
                 (0..20).map(move |nth| post(url, &HEADERS, &noise(sender * 100 + nth)).0);
             scope.spawn(|| {
                 statuses
-                    .inspect(|own| assert!([204, 503].contains(own)))
-                    .take_while(|&own| own == 204)
+                    .inspect(|status| assert!([204, 503].contains(status)))
+                    .take_while(|&status| status == 204)
                     .count()
             })
         };
-        (0..16).map(send).collect::<Vec<_>>().into_iter().map(|own| own.join().unwrap()).sum()
+        let senders: Vec<_> = (0..16).map(send).collect();
+        senders.into_iter().map(|sender| sender.join().unwrap()).sum()
     });
     assert!((10..96).contains(&acknowledged), "{acknowledged}");
     gpupipe.assert_ledger_adds_up(Some(250.0 * acknowledged as f64));
@@ -70,7 +71,8 @@ fn a_body_that_is_too_large_for_the_limit_is_refused_by_name() {
 fn a_small_body_of_too_many_points_for_the_limit_is_refused_by_name() {
     let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &dead())));
     let series = |samples: usize| {
-        let (mut request, name) = (Vec::new(), b"\x0a\x0d\x0a\x08__name__\x12\x01m");
+        let mut request = Vec::new();
+        let name = b"\x0a\x0d\x0a\x08__name__\x12\x01m";
         let entry = [name.to_vec(), b"\x12\x02\x10\x01".repeat(samples)].concat();
         prost::encoding::bytes::encode(1, &entry, &mut request);
         post(&gpupipe.remote_write_url(), &HEADERS, &snappy(&request))
@@ -86,7 +88,9 @@ fn a_small_body_of_too_many_points_for_the_limit_is_refused_by_name() {
 fn targets_do_not_pile_up_their_pages_behind_a_full_queue() {
     let backend = Backend::start();
     let page = format!("# {}\nm 1\n", "x".repeat(2 << 20));
-    (0..60).for_each(|nth| backend.serve(&format!("/{nth}"), TEXT, &page));
+    for nth in 0..60 {
+        backend.serve(&format!("/{nth}"), TEXT, &page);
+    }
     let targets = (0..60).map(|nth| format!("{}/{nth}", backend.url)).collect::<Vec<_>>();
     let receiver = format!("type = 'scrape'\ninterval = '2s'\ntargets = {targets:?}");
     let gpupipe =

@@ -1,4 +1,4 @@
-//! What `scripts/package` makes of this build, unpacked away from the repository.
+//! Tests the tarball and Debian package from `scripts/package`, unpacked outside the repository.
 
 use std::path::Path;
 use std::process::Command;
@@ -20,8 +20,8 @@ fn runs_the_demo_and_an_agent(binary: &Path, config: &Path) {
     assert_eq!(get(&format!("{}/page/main.js", demo.admin)).0, 200);
     becomes(|| parse_page(&demo.page()).sum("gpu_up"), 8.0);
 
-    let (mut command, driver) =
-        (Command::new(binary), nvidia::installed_as(&["libnvidia-ml.so.1"]));
+    let mut command = Command::new(binary);
+    let driver = nvidia::installed_as(&["libnvidia-ml.so.1"]);
     command.args(["run", "-c"]).arg(config).env("LD_LIBRARY_PATH", driver.path());
     command.envs(["GPUPIPE_ADMIN", "GPUPIPE_LISTEN"].map(|name| (name, "127.0.0.1:0")));
     let scenario = nvidia::node([nvidia::h100(0), nvidia::h100(1)]);
@@ -31,7 +31,8 @@ fn runs_the_demo_and_an_agent(binary: &Path, config: &Path) {
     becomes(|| parse_page(&agent.page()).sum("gpu_up"), 2.0);
     let fleet = || get(&format!("{}/api/v1/fleet", agent.admin)).1;
     eventually(|| {
-        Some(fleet().matches("\"uuid\"").count()).filter(|&gpus| gpus == 2).ok_or_else(fleet)
+        let json = fleet();
+        if json.matches("\"uuid\"").count() == 2 { Ok(()) } else { Err(json) }
     });
 }
 

@@ -1,4 +1,4 @@
-//! Generated relabel rules, against `promtool`.
+//! Tests generated relabel rules against `promtool`.
 //!
 //! `promtool check service-discovery` relabels a job's static targets and prints each one's labels
 //! before and after, without scraping. The same YAML file of rules goes to both programs.
@@ -21,7 +21,7 @@ use crate::support::{needs, prompb};
 
 const RULE_SETS: usize = 300;
 const SERIES: usize = 40;
-/// Each `promtool` spends its time waiting for discovery to time out.
+/// How many `promtool` processes run at once. Each one mostly waits for discovery to time out.
 const AT_ONCE: usize = 15;
 
 const NAMES: &[&str] = &["a", "b", "gpu", "k8s_pod", "k8s_ns", "x.y"];
@@ -71,7 +71,7 @@ fn rule() -> impl Strategy<Value = Value> {
             .prop_map(|(a, s, t)| json!({"action": a, "source_labels": s, "target_label": t})),
         1 => (sources(), name(), 1..=u64::from(u32::MAX))
             .prop_map(|(s, t, m)| json!({"action": "hashmod", "source_labels": s, "target_label": t, "modulus": m})),
-        // No two names map to one: which would win depends on how Prometheus was built.
+        // No `labelmap` rule maps two names to one, since the winner depends on Prometheus' build.
         2 => (select(&["k8s_(.+)", "(gpu|a)", "(.)"][..]), select(&["$1", "m_$1", "${0}_m"][..]))
             .prop_map(|(r, with)| json!({"action": "labelmap", "regex": r, "replacement": with})),
         2 => (select(&["labeldrop", "labelkeep"][..]), select(&["a|b", "k8s_.*", "__name__|a|gpu|k8s.*", "[^b].*"][..]))
@@ -88,7 +88,8 @@ fn series() -> impl Strategy<Value = BTreeMap<&'static str, &'static str>> {
     )
 }
 
-/// A target must have these after relabelling, or `promtool` reports an error in place of labels.
+/// Rules that set the labels which every target needs. Without those labels, `promtool` reports an
+/// error in place of the result.
 fn closing_rules() -> [Value; 4] {
     [
         ("__address__", "t"),
@@ -106,7 +107,8 @@ fn prometheus_config(rules: &[Value], series: &[impl serde::Serialize]) -> Strin
         .to_string()
 }
 
-/// Each label set before and after the rules. After is `None` if it was dropped, or has no name.
+/// Relabels `series` with `promtool`, and returns each label set before and after. The second is
+/// `None` if the series was dropped or has lost its name.
 fn ask_promtool(
     program: &Path,
     rules: &[Value],
@@ -127,11 +129,12 @@ fn ask_promtool(
             (before, after.contains_key("__name__").then_some(after))
         };
         let targets: Vec<_> = targets.into_iter().flatten().map(target).collect();
-        (targets.len() == series.len()).then_some(targets).ok_or("targets are missing")
+        if targets.len() == series.len() { Ok(targets) } else { Err("targets are missing") }
     })
 }
 
-/// Each series' value is its position, by which it is recognised whatever the rules do to it.
+/// Relabels `series` with gpupipe, and returns the new labels, or `None` for a dropped series.
+/// Each sample's value is its position, which identifies it whatever the rules do to its labels.
 fn ask_gpupipe(rules: &[Value], series: impl Iterator<Item = Labels>) -> Vec<Option<Labels>> {
     let backend = Backend::start();
     let config = format!(
@@ -145,7 +148,9 @@ fn ask_gpupipe(rules: &[Value], series: impl Iterator<Item = Labels>) -> Vec<Opt
     assert_eq!(prompb::write(&gpupipe.remote_write_url(), &samples), 204);
     gpupipe.assert_ledger_balances();
     let mut found = vec![None; samples.len()];
-    backend.samples().0.into_iter().for_each(|s| found[s.value as usize] = Some(s.labels));
+    for sample in backend.samples().0 {
+        found[sample.value as usize] = Some(sample.labels);
+    }
     found
 }
 
@@ -159,7 +164,8 @@ fn generated_rules_give_what_promtool_gives() {
     let compare = |(rules, series): &(Vec<Value>, Vec<_>)| {
         let rules = [&rules[..], &closing_rules()].concat();
         let mut expected = ask_promtool(&program, &rules, series);
-        // With one sample each, series that the rules make identical take turns, and none is refused.
+        // Each series is sent once, at a different time, so that gpupipe refuses none of the series
+        // that the rules make identical.
         expected.sort();
         expected.dedup();
         let found = ask_gpupipe(&rules, expected.iter().map(|(before, _)| before.clone()));

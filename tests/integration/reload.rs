@@ -1,4 +1,4 @@
-//! A new config takes effect between two batches, and a bad one not at all.
+//! Tests reloads: a new config takes effect between two batches, and a bad config has no effect.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
@@ -13,25 +13,29 @@ use crate::support::{
     assert_contains, becomes, eventually, free_address, get, now_millis, nvidia, post,
 };
 
-/// Remote write through `processor`, which is called `p`, to `backend`.
+/// A config that receives remote write, runs `processor` named `p`, and sends to `backend`.
 fn through(backend: &Backend, processor: &str) -> String {
     let relay = relay(REMOTE_WRITE_IN, &backend.remote_write());
     format!("reload_on_change = false\n{relay}processors = ['p']\n[processors.p]\n{processor}")
 }
 
+/// The keys of a `relabel` processor that sets the label `tag`.
 fn tagging(tag: &str) -> String {
     format!("type = 'relabel'\nrules = [{{ target_label = 'tag', replacement = '{tag}' }}]")
 }
 
+/// The keys of an `aggregate` processor on the metric `m`, with a rule for each output in `rules`.
 fn rollup(window: &str, rules: &[&str]) -> String {
     let rules: Vec<_> =
-        rules.iter().map(|own| format!("{{ match = 'm', outputs = ['{own}'] }}")).collect();
+        rules.iter().map(|output| format!("{{ match = 'm', outputs = ['{output}'] }}")).collect();
     format!("type = 'aggregate'\nwindow = '{window}'\ngrace = '3s'\nrules = [{}]", rules.join(", "))
 }
 
 #[test]
 fn a_stream_goes_on_through_many_reloads_with_no_refusal_loss_or_repeat() {
-    let (state, backend, is_done) = (State::new(), Backend::start(), AtomicBool::new(false));
+    let state = State::new();
+    let backend = Backend::start();
+    let is_done = AtomicBool::new(false);
     let config = |nth: u32| {
         let exporter = format!(
             "{}headers.nth = '{nth}'\nconcurrency = {}",
@@ -81,7 +85,7 @@ fn a_bad_config_says_why_and_leaves_the_old_one_running() {
             + &format!("\n[exporters.prometheus]\nlisten = '{page}'")
     };
     let gpupipe = Gpupipe::run(&config(&address, &page, "old"));
-    // The second is valid, and fails only once the old listeners have been closed.
+    // The second bad config is valid, and fails only after the old listeners have been closed.
     let taken = backend.url.trim_start_matches("http://");
     for (bad, why) in [
         (
@@ -163,7 +167,9 @@ fn editing_a_scrape_ends_only_the_targets_that_it_removes() {
         format!("reload_on_change = false\n{}", relay(&receiver, &backend.remote_write()))
     };
     let names = ["a", "b", "c"];
-    names.iter().for_each(|name| backend.serve(&format!("/{name}"), TEXT, format!("{name} 1\n")));
+    for name in names {
+        backend.serve(&format!("/{name}"), TEXT, format!("{name} 1\n"));
+    }
     let gpupipe = Gpupipe::run(&config(&["a", "b"]));
     let histories = || names.map(|name| backend.samples().history(name));
     becomes(histories, ["1", "1", ""]);
@@ -174,11 +180,12 @@ fn editing_a_scrape_ends_only_the_targets_that_it_removes() {
 
 #[test]
 fn a_target_that_is_slow_to_return_after_a_reload_is_not_ended() {
-    let (backend, listener) =
-        (Backend::start(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let (address, target) = (listener.local_addr().unwrap().to_string(), Backend::start());
+    let backend = Backend::start();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let target = Backend::start();
     target.serve("/metrics", TEXT, "m 1\n");
-    // The instance stays, and the new address never answers.
+    // The reload keeps the target's `instance` label, but gives an address that never responds.
     let config = |url: &str| {
         let receiver =
             format!("type = 'scrape'\ntimeout = '2m'\ntargets = ['{url}']\nlabels.instance = 'i'");
@@ -214,27 +221,30 @@ fn totals_of_deltas_go_on_when_their_exporter_is_edited() {
     becomes(|| backend.samples().history("d_total"), "1 3");
 }
 
-/// As the kubelet does it: the files are links through `..data`, which is replaced in one step.
+/// Updates the files as the kubelet does: they are symlinks through `..data`, and that link is
+/// replaced in one step.
 #[test]
 fn a_config_map_swap_of_the_config_or_of_a_file_that_it_names_is_seen() {
     let (backend, folder) = (Backend::start(), tempfile::tempdir().unwrap());
     let mut version = 0;
     let mut publish = |processor: &str, tag: &str| {
         version += 1;
-        let (root, own) = (folder.path(), folder.path().join(format!("..{version}")));
+        let root = folder.path();
+        let version_folder = root.join(format!("..{version}"));
         let config = through(&backend, processor).replace("reload_on_change = false\n", SERVICE);
-        std::fs::create_dir(&own).unwrap();
-        std::fs::write(own.join("config.toml"), config).unwrap();
+        std::fs::create_dir(&version_folder).unwrap();
+        std::fs::write(version_folder.join("config.toml"), config).unwrap();
         std::fs::write(
-            own.join("rules.yml"),
+            version_folder.join("rules.yml"),
             format!("- {{target_label: tag, replacement: {tag}}}"),
         )
         .unwrap();
-        symlink(&own, root.join("..next")).unwrap();
+        symlink(&version_folder, root.join("..next")).unwrap();
         std::fs::rename(root.join("..next"), root.join("..data")).unwrap();
-        ["config.toml", "rules.yml"]
-            .iter()
-            .for_each(|name| drop(symlink(format!("..data/{name}"), root.join(name))));
+        for name in ["config.toml", "rules.yml"] {
+            // After the first version the links already exist, so an error is expected.
+            symlink(format!("..data/{name}"), root.join(name)).ok();
+        }
     };
     publish(&tagging("a"), "unused");
     let mut command = Command::new(GPUPIPE);
@@ -263,9 +273,8 @@ fn series_that_relabelling_no_longer_gives_are_ended() {
         plain,
         through(&backend, dropping),
     ];
-    for (config, (nth, live)) in
-        configs.iter().zip((1..).zip([&["1"][..], &["a 2"], &["b 3"], &["4"], &[]]))
-    {
+    let live_series: [&[&str]; 5] = [&["1"], &["a 2"], &["b 3"], &["4"], &[]];
+    for (nth, (config, live)) in (1..).zip(configs.iter().zip(live_series)) {
         assert!(gpupipe.reload(config));
         write(&gpupipe.remote_write_url(), &round(nth, 1));
         gpupipe.assert_ledger_balances();
@@ -277,7 +286,8 @@ fn series_that_relabelling_no_longer_gives_are_ended() {
 fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_removed_one_ends() {
     let backend = Backend::start();
     let gpupipe = Gpupipe::run(&through(&backend, &rollup("1s", &["samples", "min"])));
-    let (url, mut sent) = (gpupipe.remote_write_url(), 0.0);
+    let url = gpupipe.remote_write_url();
+    let mut sent = 0.0;
     let mut feed_until = |name: &str| {
         eventually(|| {
             sent += 1.0;
@@ -293,8 +303,8 @@ fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_remo
             backend
                 .samples()
                 .select("m:samples")
-                .map(|own| own.value)
-                .filter(|own| *own > 0.0)
+                .map(|sample| sample.value)
+                .filter(|value| *value > 0.0)
                 .sum::<f64>()
         },
         sent,
@@ -303,7 +313,7 @@ fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_remo
     let all = backend.samples();
     let is_short = |rule| {
         all.select(&format!("gpupipe_aggregate_completeness_ratio rule={rule}"))
-            .any(|own| 0.0 < own.value && own.value < 1.0)
+            .any(|sample| 0.0 < sample.value && sample.value < 1.0)
     };
     assert_eq!([1, 2].map(is_short), [false, true]);
     assert!(gpupipe.own("gpupipe_aggregate_series") <= 1.0);
@@ -337,7 +347,7 @@ fn a_changed_budget_keeps_its_slots() {
     write(&gpupipe.remote_write_url(), &round(now + 1, 5).into_iter().rev().collect::<Vec<_>>());
     gpupipe.assert_ledger_balances();
     assert_eq!(
-        backend.samples().select("m").map(|own| &*own.labels["n"]).collect::<String>(),
+        backend.samples().select("m").map(|sample| &*sample.labels["n"]).collect::<String>(),
         "01410"
     );
     assert_eq!(gpupipe.own("gpupipe_budget_series"), 3.0);

@@ -1,4 +1,4 @@
-//! The remote write codec, against `prost` structs.
+//! Tests the remote write codec against a reference built from `prost` structs.
 
 use gpupipe_model::Batch;
 use gpupipe_model::store::{Store, Sweep};
@@ -14,26 +14,32 @@ use prost::Message;
 use crate::support::prompb::{Label, Point, TimeSeries, WriteRequest};
 use crate::support::sample::STALE;
 
-struct Codec(Store, RemoteWriteEncoder);
+/// Decodes remote write requests and encodes them again, with one store for all requests.
+struct Codec {
+    store: Store,
+    encoder: RemoteWriteEncoder,
+}
 
 impl Codec {
     fn new() -> Self {
         let resource_attributes = ResourceAttributes::Labels;
         let options = Options { suffixes: true, scope_labels: false, resource_attributes };
-        Self(Store::new(1 << 20), RemoteWriteEncoder::new(options))
+        Self { store: Store::new(1 << 20), encoder: RemoteWriteEncoder::new(options) }
     }
 
     fn transcode(&mut self, request: &[u8]) -> Result<WriteRequest, DecodeError> {
-        let (mut batch, mut bytes) = (Batch::default(), Vec::new());
-        remote_write::decode(request, &mut batch)?.intern(&mut batch, &mut self.0);
-        self.1.encode(&batch, &self.0, &mut |chunk| bytes.extend(chunk.bytes));
+        let mut batch = Batch::default();
+        let mut bytes = Vec::new();
+        remote_write::decode(request, &mut batch)?.intern(&mut batch, &mut self.store);
+        self.encoder.encode(&batch, &self.store, &mut |chunk| bytes.extend(chunk.bytes));
         let request = WriteRequest::decode(&*bytes).unwrap();
         request.assert_valid();
         Ok(request)
     }
 }
 
-/// Labels come in any order, some empty, with names on both sides of `__name__`.
+/// Generates a request whose labels come in any order. Some values are empty, and the names sort
+/// both before and after `__name__`.
 fn request() -> impl Strategy<Value = WriteRequest> {
     let value = prop_oneof![select(&["", "a", "é"][..]).prop_map(String::from), "x{120,135}"];
     let others = btree_map(select(&["UUID", "__meta", "__name__x", "a", "k.8"][..]), value, 0..4);
@@ -63,7 +69,7 @@ proptest! {
             prop_assert_eq!(codec.transcode(&request.encode_to_vec()).unwrap().samples(), request.samples());
             if *evict {
                 for _ in 0..8 {
-                    codec.0.sweep(Sweep::Periodic, |_| {});
+                    codec.store.sweep(Sweep::Periodic, |_| {});
                 }
             }
         }

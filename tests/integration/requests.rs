@@ -1,4 +1,4 @@
-//! Bad requests get a clear refusal, and the server goes on.
+//! Tests that a bad request gets a clear refusal, and that the receiver keeps serving.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -35,7 +35,7 @@ fn remote_write_refuses_what_it_cannot_read() {
     assert_eq!((get(&url).0, post(&format!("{url}x"), &HEADERS, &snappy(&plain)).0), (405, 404));
     assert_eq!(gpupipe.own("gpupipe_requests_refused_total"), 7.0);
 
-    // Bad series cost only themselves.
+    // Invalid series are dropped, and the valid series in the same request is delivered.
     let mixed = [Sample::new("no=name", 1, 1.0), good[0].clone(), Sample::new("old", -1, 1.0)];
     assert_eq!(prompb::write(&url, &mixed), 400);
     gpupipe.assert_ledger_balances();

@@ -1,4 +1,4 @@
-//! The alert rules, against the cases in `tests/rules`.
+//! Tests the Prometheus alert rules against the cases in `tests/rules`.
 
 use std::process::Command;
 

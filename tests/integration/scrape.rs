@@ -1,11 +1,11 @@
-//! The `scrape` receiver.
+//! Tests the `scrape` receiver.
 
 use crate::support::backend::{Backend, TEXT, relay};
 use crate::support::process::Gpupipe;
 use crate::support::sample::labels;
 use crate::support::{becomes, free_address, gzip};
 
-/// Scrapes `backend`, and sends what it finds back to it.
+/// Starts a gpupipe that scrapes `backend`, and sends the samples back to it by remote write.
 fn scraper(backend: &Backend) -> Gpupipe {
     let receiver = format!(
         "type = 'scrape'\ninterval = '100ms'\ntimeout = '30s'\ntargets = ['{}']\n\
@@ -39,7 +39,7 @@ fn series_end_when_they_leave_the_page_or_the_target_fails() {
 }
 
 #[test]
-fn a_broken_line_costs_that_line_and_a_mark_or_crlf_nothing() {
+fn only_a_broken_line_is_dropped_and_a_bom_or_crlf_is_accepted() {
     let backend = Backend::start();
     let page = "\u{feff}a{x=\"1\"} 1\r\nb{x=\"1} 2\r\n# TYPE c gauge\r\nc 3\r\nc 4";
     backend.serve("/metrics", &[("content-encoding", "gzip")], gzip(page.as_bytes()));

@@ -1,4 +1,4 @@
-//! Real senders: Prometheus, the Collector and the OpenTelemetry SDK.
+//! Tests the receivers with real senders: Prometheus, the Collector and the OpenTelemetry SDK.
 
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::MeterProvider;
@@ -95,13 +95,16 @@ fn the_sdk_sends_over_every_transport() {
             .with_resource(Resource::builder_empty().with_service_name(job).build())
             .with_periodic_exporter(exporter.unwrap())
             .build();
-        let (meter, gpu) = (provider.meter("test"), [KeyValue::new("hw.id", 3)]);
+        let meter = provider.meter("test");
+        let gpu = [KeyValue::new("hw.id", 3)];
         meter.f64_gauge("hw.power").with_unit("W").build().record(409.5, &gpu);
         meter.u64_counter("hw.energy").with_unit("J").build().add(7, &gpu);
         meter.i64_up_down_counter("jobs").build().add(-2, &gpu);
         let steps =
             meter.f64_histogram("step").with_unit("s").with_boundaries(vec![1.0, 2.5]).build();
-        [0.5, 2.0, 9.0].into_iter().for_each(|seconds| steps.record(seconds, &gpu));
+        for seconds in [0.5, 2.0, 9.0] {
+            steps.record(seconds, &gpu);
+        }
         provider.shutdown().unwrap();
 
         for (series, value) in [

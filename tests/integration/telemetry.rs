@@ -1,4 +1,4 @@
-//! gpupipe's own metrics, through the `telemetry` receiver and by `[service.telemetry]`.
+//! Tests gpupipe's internal metrics, sent by the `telemetry` receiver and by `[service.telemetry]`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,20 +15,24 @@ use crate::support::{assert_contains, becomes, eventually, get, now_millis};
 const RECEIVER: &str = "type = 'telemetry'\ninterval = '100ms'";
 const DISCARD: &str = "[exporters.out]\ntype = 'file'\n";
 
+/// A `[service.telemetry]` section, which pushes straight to `endpoint` without a pipeline.
 fn direct(protocol: &str, endpoint: &str, more: &str) -> String {
     format!(
         "[service.telemetry]\nprotocol = '{protocol}'\nendpoint = '{endpoint}'\ninterval = '100ms'\n{more}\n"
     )
 }
 
+/// The names of the metrics on the admin server's `/metrics` page.
 fn admin_names(gpupipe: &Gpupipe) -> BTreeSet<String> {
     let page = parse_page(&get(&format!("{}/metrics", gpupipe.admin)).1);
     page.0.iter().map(|sample| sample.labels["__name__"].clone()).collect()
 }
 
-/// Each metric of the admin page has come, the counters as rising sums that keep one start time.
+/// Asserts that every metric of the admin page reaches `backend`, and that each counter arrives as
+/// a cumulative monotonic sum with a constant start time.
 fn assert_typed(gpupipe: &Gpupipe, backend: &Backend) {
-    let names = || metrics(&backend.export()).map(|own| own.name.clone()).collect::<BTreeSet<_>>();
+    let names =
+        || metrics(&backend.export()).map(|metric| metric.name.clone()).collect::<BTreeSet<_>>();
     becomes(|| admin_names(gpupipe).difference(&names()).count(), 0);
     let mut starts = BTreeMap::new();
     for metric in metrics(&backend.export()) {
@@ -64,13 +68,16 @@ fn prometheus_keeps_two_processes_on_one_host_apart() {
     let exporter =
         format!("[exporters.out]\ntype = 'remote_write'\nurl = '{}/api/v1/write'", prometheus.url);
     let both = [(); 2].map(|()| Gpupipe::run(&relay(RECEIVER, &exporter)));
-    let rising = "count by (instance) (rate(gpupipe_points_sent_total{job='gpupipe'}[1m]) > 0)";
-    becomes(|| prometheus.values(rising), [1.0, 1.0]);
-    assert_eq!(both.each_ref().map(|own| own.own("gpupipe_points_dropped_total")), [0.0; 2]);
+    let increasing = "count by (instance) (rate(gpupipe_points_sent_total{job='gpupipe'}[1m]) > 0)";
+    becomes(|| prometheus.values(increasing), [1.0, 1.0]);
+    assert_eq!(
+        both.each_ref().map(|gpupipe| gpupipe.own("gpupipe_points_dropped_total")),
+        [0.0; 2]
+    );
 }
 
 #[test]
-fn a_full_budget_lets_them_through_and_a_row_that_goes_is_ended() {
+fn internal_metrics_pass_a_full_budget_and_a_removed_series_is_ended() {
     let backend = Backend::start();
     let gpupipe = Gpupipe::run(&format!(
         "[receivers.own]\n{RECEIVER}\nlabels = {{ instance = 'a' }}\n[receivers.in]\n{REMOTE_WRITE_IN}\n\
@@ -87,8 +94,9 @@ fn a_full_budget_lets_them_through_and_a_row_that_goes_is_ended() {
         |selector: &str| backend.samples().current(&format!("{selector} instance=a job=gpupipe"));
     becomes(|| arrived("gpupipe_points_dropped_total component=budget").values().sum::<f64>(), 1.0);
     becomes(|| arrived("tenant=ml").is_empty(), false);
-    let names =
-        || arrived("").into_keys().map(|own| own["__name__"].clone()).collect::<BTreeSet<_>>();
+    let names = || {
+        arrived("").into_keys().map(|labels| labels["__name__"].clone()).collect::<BTreeSet<_>>()
+    };
     becomes(|| names() == admin_names(&gpupipe), true);
 
     send("a namespace=ml", STALE);
@@ -96,7 +104,7 @@ fn a_full_budget_lets_them_through_and_a_row_that_goes_is_ended() {
         backend
             .samples()
             .select("tenant=ml")
-            .find(|own| own.is_stale())
+            .find(|sample| sample.is_stale())
             .map(drop)
             .ok_or("no marker")
     });
@@ -130,7 +138,8 @@ fn direct_pushes_go_on_while_a_queue_is_full_and_after_an_outage() {
     assert_eq!(gpupipe.process.logged(": HTTP 401 "), "Unauthorized");
     backend.refuse_with(None);
 
-    let (url, mut rng) = (gpupipe.remote_write_url(), fastrand::Rng::with_seed(1));
+    let url = gpupipe.remote_write_url();
+    let mut rng = fastrand::Rng::with_seed(1);
     let mut sample = || Sample::new(&format!("m id={}", rng.u64(..)), now_millis(), rng.f64());
     becomes(
         || write(&url, &std::iter::repeat_with(&mut sample).take(2000).collect::<Vec<_>>()),
@@ -156,7 +165,8 @@ fn a_series_that_appears_later_is_pushed_too() {
     becomes(|| pushed("gpupipe_points_dropped_total reason=bad_timestamp").ends_with('1'), true);
 }
 
-/// Into a second gpupipe, whose page a third finds in a file.
+/// The pushes go to a second gpupipe. A third gpupipe discovers the second's page in a file, and
+/// scrapes it.
 #[test]
 fn direct_pushes_and_discovered_targets_use_tls_and_a_token() {
     let pki = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();

@@ -1,39 +1,43 @@
-//! XIDs, from NVML's events, DCGM and the kernel log.
+//! Tests the counting of XID errors from NVML's events, DCGM and the kernel log.
 
 use crate::handover::order;
 use crate::support::agent::Agent;
 use crate::support::nvidia::{FILE, KERNEL_LOG, dcgm, h100, mig, node, nvml};
 use crate::support::{assert_contains, becomes, needs};
 
+/// A kernel log line that reports an XID of the card on PCI bus `bus`.
 fn line(bus: &str, rest: &str) -> String {
     format!("4,1,1,-;NVRM: Xid (PCI:0000:{bus}:00): {rest}\n")
 }
 
-/// The counters above 0, after a few more rounds in which a double count would show.
+/// Waits until the XID counters above 0 are `expected`. Checks again after a few more readings, by
+/// when an event that is counted twice would show.
 #[track_caller]
 fn counts(agent: &Agent, expected: &[&str]) {
-    let risen = || {
-        let risen =
-            agent.current("gpu_xid_errors_total").into_iter().filter(|(_, count)| *count > 0.0);
-        let keys = ["gpu", "pci_bus_id", "xid", "severity"];
-        let line = |(labels, count): (crate::support::sample::Labels, f64)| {
-            keys.iter().filter_map(|key| labels.get(*key)).fold(String::new(), |l, v| l + v + " ")
-                + &count.to_string()
-        };
-        let mut lines: Vec<_> = risen.map(line).collect();
+    let nonzero = || {
+        let mut lines = Vec::new();
+        for (labels, count) in agent.current("gpu_xid_errors_total") {
+            if count > 0.0 {
+                let keys = ["gpu", "pci_bus_id", "xid", "severity"];
+                let mut words: Vec<_> =
+                    keys.iter().filter_map(|key| labels.get(*key).cloned()).collect();
+                words.push(count.to_string());
+                lines.push(words.join(" "));
+            }
+        }
         lines.sort();
         lines
     };
-    becomes(risen, expected);
+    becomes(nonzero, expected);
     agent.goes_on("gpu_source_up", 6);
-    assert_eq!(risen(), expected);
+    assert_eq!(nonzero(), expected);
 }
 
 #[test]
 fn each_event_counts_once_whichever_sources_see_it() {
     let gpus = |xids| node([h100(0), h100(1).partitioned(&[mig(2, "3g.40gb")]).with("xids", xids)]);
     for receivers in [&[&*nvml()][..], &[&dcgm()], &[&nvml(), &dcgm()]] {
-        // What happened before the start is not news.
+        // An XID from before the agent started is not counted.
         let files = [(FILE, &*gpus("[48]")), (KERNEL_LOG, &line("11", "48, old"))];
         let agent = Agent::start_with(receivers, &files);
         agent.shows("gpu_xid_errors_total xid=48", "gpu", &["0 0", "1 0"]);
@@ -128,7 +132,7 @@ fn letting_go_of_the_driver_or_stopping_loses_none() {
 }
 
 #[test]
-fn dcgm_has_those_of_compute_instances_and_keeps_them_when_a_gpu_leaves_its_list() {
+fn dcgm_reports_xids_of_compute_instances_and_keeps_them_when_a_gpu_leaves_its_list() {
     let gpus = |xids, second| {
         node([
             h100(0).partitioned(&[mig(2, "3g.40gb").with("xids", xids)]),
@@ -144,7 +148,7 @@ fn dcgm_has_those_of_compute_instances_and_keeps_them_when_a_gpu_leaves_its_list
 }
 
 #[test]
-fn one_from_before_its_gpu_was_identified_rises_once_and_becomes_the_gpus() {
+fn an_xid_from_before_its_gpu_was_identified_counts_once_and_moves_to_the_gpu() {
     let agent = Agent::start(&[&nvml()], "error = 9");
     agent.log_kernel(&line("10", "119, at the start"));
     becomes(|| agent.history("gpu_xid_errors_total pci_bus_id=00000000:10:00.0"), "0 1");

@@ -1,4 +1,4 @@
-//! `gpu_accounting`'s counters across restarts.
+//! Tests that the counters of `gpu_accounting` continue across restarts.
 
 use std::path::Path;
 
@@ -20,10 +20,12 @@ fn config(state: &Path, backend: &Backend) -> String {
     )
 }
 
-/// A 700 W card, of which the tenant `ml` has 3/7 and keeps them half busy.
+/// Sends a 700 W card's samples for each of `seconds`. The tenant `ml` holds 3/7 of the card, and
+/// keeps that part half busy.
 fn send(gpupipe: &Gpupipe, seconds: impl Iterator<Item = i64>) {
-    let (card, instance) = ("gpu_uuid=U node=n model=H100", "gpu_instance=1 mig_profile=3g.40gb");
-    let round = |second: i64| {
+    let card = "gpu_uuid=U node=n model=H100";
+    let instance = "gpu_instance=1 mig_profile=3g.40gb";
+    let samples_at = |second: i64| {
         [
             (format!("gpu_energy_joules_total {card}"), 9e9 + 700.0 * second as f64),
             (format!("gpu_sm_active_ratio {card} {instance}"), 0.5),
@@ -35,12 +37,15 @@ fn send(gpupipe: &Gpupipe, seconds: impl Iterator<Item = i64>) {
         .map(|(series, value)| Sample::new(&series, EPOCH + 1000 * second, value))
     };
     assert_eq!(
-        prompb::write(&gpupipe.remote_write_url(), &seconds.flat_map(round).collect::<Vec<_>>()),
+        prompb::write(
+            &gpupipe.remote_write_url(),
+            &seconds.flat_map(samples_at).collect::<Vec<_>>()
+        ),
         204
     );
 }
 
-/// Waits until the counters are those of this many seconds.
+/// Waits until the usage counters have the values that `seconds` of the card in [`send`] give.
 #[track_caller]
 fn counts(backend: &Backend, seconds: f64) {
     let selectors = [
@@ -50,10 +55,14 @@ fn counts(backend: &Backend, seconds: f64) {
         "gpu_usage_energy_joules_total namespace=ml",
     ];
     let read = || {
-        selectors
-            .map(|own| (backend.samples().current(own).values().sum::<f64>() * 1e3).round() / 1e3)
+        selectors.map(|selector| {
+            (backend.samples().current(selector).values().sum::<f64>() * 1e3).round() / 1e3
+        })
     };
-    becomes(read, [3.0, 4.0, 1.5, 2100.0].map(|own| own * seconds / 7.0));
+    becomes(
+        read,
+        [3.0, 4.0, 1.5, 2100.0].map(|per_seven_seconds| per_seven_seconds * seconds / 7.0),
+    );
 }
 
 #[test]
@@ -61,7 +70,7 @@ fn counters_go_on_across_a_stop_and_a_kill() {
     let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
     for (nth, signal) in (0..).zip(["TERM", "KILL", "TERM"]) {
         let mut gpupipe = Gpupipe::run(&config(state.path(), &backend));
-        // A sender that has had no answer sends its last samples again.
+        // Each run repeats the previous run's last samples, like a sender that got no response.
         send(&gpupipe, (70 * nth..=70 * (nth + 1)).step_by(10));
         if signal == "KILL" {
             counts(&backend, 140.0);
@@ -71,7 +80,8 @@ fn counters_go_on_across_a_stop_and_a_kill() {
         counts(&backend, 70.0 * (nth + 1) as f64);
     }
     let samples = backend.samples();
-    let busy: Vec<_> = samples.select("state=busy").map(|own| (own.millis, own.value)).collect();
+    let busy: Vec<_> =
+        samples.select("state=busy").map(|sample| (sample.millis, sample.value)).collect();
     assert!(busy[0].1 == 0.0 && busy.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1), "{busy:?}");
 }
 
@@ -81,35 +91,37 @@ fn a_disk_that_hangs_holds_up_only_the_counters() {
     let config = config(state.path(), &backend)
         .replace("= ['gpu_accounting']", "= ['gpu_accounting', 'gpu_normalize']");
     let gpupipe = Gpupipe::run(&(config + "\n[processors.gpu_normalize]"));
-    // Opening a pipe that has no reader blocks.
-    let draft = state.path().join(format!("{FILE}.new%"));
-    eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &draft, rustix::fs::Mode::RWXU));
+    // A named pipe in place of the checkpoint's temporary file blocks the write until it is read.
+    let temporary_file = state.path().join(format!("{FILE}.new%"));
+    eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU));
     becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
     send(&gpupipe, [0, 70].into_iter());
-    // This goes out only at a tick.
+    // `gpu_normalize` emits this sample only at a tick, so its arrival shows that ticks still run.
     prompb::write(
         &gpupipe.remote_write_url(),
         &[Sample::new("DCGM_FI_DEV_FB_USED UUID=V", EPOCH, 1.0)],
     );
     becomes(|| backend.samples().history("gpu_memory_used_bytes"), "1048576");
     assert_eq!(backend.samples().history("gpu_usage_seconds_total"), "");
-    std::fs::read(&draft).unwrap();
+    std::fs::read(&temporary_file).unwrap();
     counts(&backend, 70.0);
 }
 
-fn stored(bytes: &[u8]) -> tempfile::TempDir {
+/// Makes a state folder whose accounting checkpoint holds `bytes`.
+fn state_with_checkpoint(bytes: &[u8]) -> tempfile::TempDir {
     let state = tempfile::tempdir().unwrap();
     std::fs::create_dir(state.path().join("checkpoints")).unwrap();
     std::fs::write(state.path().join(FILE), bytes).unwrap();
     state
 }
 
-/// It was written with the samples up to second 70 counted, and those up to 140 waiting.
+/// An accounting checkpoint in format version 1. Its samples up to second 70 are counted, and those
+/// up to second 140 are still waiting to be counted.
 const VERSION_1: &[u8] = include_bytes!("../../samples/accounting-v1");
 
 #[test]
 fn a_checkpoint_of_version_1_opens() {
-    let (state, backend) = (stored(VERSION_1), Backend::start());
+    let (state, backend) = (state_with_checkpoint(VERSION_1), Backend::start());
     let gpupipe = Gpupipe::run(&config(state.path(), &backend));
     counts(&backend, 140.0);
     send(&gpupipe, [210].into_iter());
@@ -125,7 +137,7 @@ fn a_checkpoint_that_cannot_be_read_is_set_aside() {
         (&[], "damaged"),
         (&[9; 9], "version 9"),
     ] {
-        let (state, backend) = (stored(bytes), Backend::start());
+        let (state, backend) = (state_with_checkpoint(bytes), Backend::start());
         let gpupipe = Gpupipe::run(&config(state.path(), &backend));
         send(&gpupipe, [140, 210].into_iter());
         counts(&backend, 70.0);

@@ -1,4 +1,4 @@
-//! An agent in a pod, against a real kubelet and API server. The GPUs are the test library's.
+//! Tests an agent in a pod, against a real kubelet and API server. Only the GPUs are fake.
 
 use serde_json::{Value, json};
 
@@ -10,6 +10,7 @@ use crate::support::{assert_contains, becomes, eventually};
 
 const KEYS: &str = "gpu gpu_instance pod container team sharing";
 
+/// The devices that the lab's device plugin offers: a resource name and a device id on each line.
 const GPUS: &str = "nvidia.com/gpu GPU-00000000-1111-4222-8333-000000000000
 nvidia.com/gpu.shared GPU-00000000-1111-4222-8333-000000000001 replicas=4
 nvidia.com/mig-3g.40gb MIG-00000000-1111-5222-8333-000000000020
@@ -32,7 +33,8 @@ receivers = ['nvml', 'kubelet']
 processors = ['relabel']
 exporters = ['file']";
 
-/// Card 1 is shared and runs `processes`, 2 has MIG instances, and 3 and 4 are those of `dra.yaml`.
+/// The lab node's GPUs. Card 1 is shared and runs `processes`, card 2 has MIG instances, and cards
+/// 3 and 4 are the ones that `dra.yaml` claims.
 fn scenario(processes: &str) -> String {
     let card = |n, last: u8| {
         h100(n).with_text("uuid", format!("GPU-00000000-1111-4222-8333-00000000000{last}"))
@@ -50,8 +52,8 @@ fn scenario(processes: &str) -> String {
     ])
 }
 
-/// The agent has the lab's folder as `/lab`.
 impl Lab {
+    /// Starts the lab with an agent pod, which has the lab's folder mounted at `/lab`.
     fn with_agent() -> Option<Self> {
         let lab = Self::start(GPUS)?;
         lab.write("agent.toml", CONFIG);
@@ -77,21 +79,21 @@ impl Lab {
         Some(lab)
     }
 
-    /// All that the agent has sent.
+    /// Every sample that the agent has written to its `file` exporter.
     fn samples(&self) -> Samples {
         let text =
             std::fs::read_to_string(self.folder.path().join("out.jsonl")).unwrap_or_default();
         let each = |value: &Value, key: &str| value[key].as_array().cloned().unwrap_or_default();
         let requests = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let scopes = requests
-            .flat_map(|own| each(&own, "resourceMetrics"))
-            .flat_map(|own| each(&own, "scopeMetrics"));
-        let samples = scopes.flat_map(|own| each(&own, "metrics")).flat_map(|metric| {
+            .flat_map(|request| each(&request, "resourceMetrics"))
+            .flat_map(|resource| each(&resource, "scopeMetrics"));
+        let samples = scopes.flat_map(|scope| each(&scope, "metrics")).flat_map(|metric| {
             each(&metric["gauge"], "dataPoints").into_iter().map(move |point| {
                 let text = |value: &Value| value.as_str().unwrap().to_owned();
-                let labels = each(&point, "attributes")
-                    .into_iter()
-                    .map(|own| (text(&own["key"]), text(&own["value"]["stringValue"])));
+                let labels = each(&point, "attributes").into_iter().map(|attribute| {
+                    (text(&attribute["key"]), text(&attribute["value"]["stringValue"]))
+                });
                 Sample {
                     labels: labels.chain([("__name__".into(), text(&metric["name"]))]).collect(),
                     millis: text(&point["timeUnixNano"]).parse::<i64>().unwrap() / 1_000_000,
@@ -107,7 +109,7 @@ impl Lab {
         becomes(|| self.samples().lines(selector, keys), expected);
     }
 
-    /// The pid on the node of a pod's first process, once it runs.
+    /// Waits until a pod runs, and returns the pid that its first process has on the node.
     fn pid(&self, pod: &str) -> String {
         eventually(|| {
             let id = self.kubectl(&format!(
@@ -136,7 +138,7 @@ fn pods_of_every_kind_are_attributed_by_a_real_kubelet() {
     for name in ["share-a", "share-b"] {
         lab.apply(pod(name, "blue", "nvidia.com/gpu.shared"));
     }
-    // Its GPU is a native sidecar's.
+    // This pod's GPU is requested by a native sidecar: an init container that keeps running.
     let mut slice = pod("slice", "red", "nvidia.com/mig-3g.40gb");
     slice["spec"]["initContainers"] = slice["spec"]["containers"].take();
     slice["spec"]["initContainers"][0]["restartPolicy"] = "Always".into();
@@ -161,7 +163,7 @@ fn pods_of_every_kind_are_attributed_by_a_real_kubelet() {
     ];
     lab.shows(ALLOCATION, KEYS, &everyone);
 
-    // Process 1 is the node's own.
+    // Process 1 belongs to the node, so its use of the GPU must be attributed to no pod.
     let processes = [(lab.pid("share-a"), 3000, 60), ("1".into(), 50, 5)];
     let processes = processes.map(|(pid, bytes, sm)| {
         format!("{{ pid = {pid}, used_bytes = {bytes}, percents = [[{sm}, 0, 0, 0]] }}")
@@ -178,7 +180,7 @@ fn pods_of_every_kind_are_attributed_by_a_real_kubelet() {
         &["7 pods, 6 of them with GPUs"],
     );
 
-    // A restart fails the pods that are not running yet.
+    // Wait for all pods first, because a kubelet restart fails pods that are not yet running.
     lab.kubectl("wait --for=condition=Ready pods --all --timeout=60s");
     let ended = || lab.samples().select(ALLOCATION).filter(|sample| sample.is_stale()).count();
     let before = ended();

@@ -1,4 +1,5 @@
-//! Who holds each GPU: the `kubelet` and `hpc_jobs` receivers, and a sidecar's `owner`.
+//! Tests which holder each GPU is attributed to, by the `kubelet` and `hpc_jobs` receivers and by a
+//! sidecar's `owner` key.
 
 mod accounting;
 mod lab;
@@ -15,12 +16,13 @@ use crate::support::nvidia::{self, FILE, dcgm, h100, mig, node, nvml};
 use crate::support::peers::Prometheus;
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::sample::{Samples, parse_page};
-use crate::support::{assert_contains, becomes, eventually};
+use crate::support::{assert_contains, becomes};
 
 const ALLOCATION: &str = "gpu_allocation_ratio";
 const KEYS: &str = "gpu gpu_instance namespace pod hpc_job sharing";
 
-/// Two whole cards, and one with instances of 3 and 1 slices. Minors are not indexes.
+/// A node with two whole cards, and a card with MIG instances of 3 slices and 1 slice. The first
+/// two cards' minor numbers are swapped, so that code which mistakes one for an index fails.
 fn scenario() -> String {
     let partitioned = h100(2).partitioned(&[mig(2, "3g.40gb"), mig(9, "1g.10gb")]);
     node([
@@ -30,20 +32,24 @@ fn scenario() -> String {
     ])
 }
 
+/// The share of a seven-slice card that a MIG instance of `slices` slices takes.
 fn sevenths(slices: u8) -> f64 {
     f64::from(slices) / 7.0
 }
 
-/// At no time that any of its allocations has a sample do a card's shares add up to more than 1.
+/// Asserts that the allocation shares of a card never add up to more than 1, at any sample's time.
 #[track_caller]
 fn assert_shares_fit(samples: &Samples) {
-    let times: BTreeSet<_> =
-        samples.select(ALLOCATION).map(|own| (own.millis, &own.labels["gpu_uuid"])).collect();
+    let times: BTreeSet<_> = samples
+        .select(ALLOCATION)
+        .map(|sample| (sample.millis, &sample.labels["gpu_uuid"]))
+        .collect();
     assert!(!times.is_empty());
     for (millis, uuid) in times {
         let card = format!("{ALLOCATION} gpu_uuid={uuid}");
-        let until =
-            Samples(samples.select(&card).filter(|own| own.millis <= millis).cloned().collect());
+        let until = Samples(
+            samples.select(&card).filter(|sample| sample.millis <= millis).cloned().collect(),
+        );
         assert!(until.current(ALLOCATION).values().sum::<f64>() < 1.0 + 1e-9, "{uuid} at {millis}");
     }
 }
@@ -90,19 +96,19 @@ fn pods_are_attributed_as_they_come_and_go() {
     assert_eq!(
         samples.history("gpu_allocation_unresolved pod=a"),
         "",
-        "a card that is late is not missing"
+        "a card that the driver reports late must not count as unresolved"
     );
     assert_shares_fit(&samples);
     agent.assert_in_order();
 }
 
 #[test]
-fn with_less_than_nvml_what_can_be_told_is_told() {
+fn without_full_nvml_access_attribution_is_partial() {
     let kubelet =
         Kubelet::start(&["ml/a GPU-0", "ml/b nvidia0", "ai/c nvidia2/gi9", "ai/d MIG-2-3g.40gb"]);
     let agent = Agent::start(&[&dcgm(), &kubelet.receiver()], &scenario());
-    let (unknown, slice) =
-        (format!("2 2 unknown {}", sevenths(3)), format!("2 9 ai c mig {}", sevenths(1)));
+    let unknown = format!("2 2 unknown {}", sevenths(3));
+    let slice = format!("2 9 ai c mig {}", sevenths(1));
     agent.shows(ALLOCATION, KEYS, &["0 ml a exclusive 1", "1 ml b exclusive 1", &unknown, &slice]);
 
     kubelet.list(&["ml/a GPU-0", "ai/d MIG-2-3g.40gb"]);
@@ -120,18 +126,18 @@ fn with_less_than_nvml_what_can_be_told_is_told() {
 }
 
 #[test]
-fn while_the_kubelet_fails_the_mapping_stands_and_then_the_owner_is_unknown() {
+fn while_the_kubelet_fails_the_mapping_is_kept_and_then_the_owner_is_unknown() {
     let mut kubelet = Kubelet::start(&["ml/a GPU-0"]);
-    let patient =
+    let long_hold =
         Agent::start(&[&nvml(), &(kubelet.receiver() + "hold = '1h'")], &node([h100(0), h100(1)]));
-    let hasty = Agent::start(
+    let short_hold = Agent::start(
         &[&nvml(), &(kubelet.receiver() + "hold = '300ms'")],
         &node([h100(0), h100(1)]),
     );
     for fault in
         [None, Some(Reply::RateLimited), Some(Reply::Bytes(vec![0xff; 9])), Some(Reply::Never)]
     {
-        for agent in [&patient, &hasty] {
+        for agent in [&long_hold, &short_hold] {
             agent.shows("gpu_source_up source=kubelet", "", &["1"]);
             agent.shows(ALLOCATION, KEYS, &["0 ml a exclusive 1"]);
         }
@@ -139,19 +145,19 @@ fn while_the_kubelet_fails_the_mapping_stands_and_then_the_owner_is_unknown() {
             Some(reply) => kubelet.answer(reply),
             None => kubelet.stop(),
         }
-        hasty.shows(ALLOCATION, KEYS, &["0 unknown 1", "1 unknown 1"]);
-        patient.shows("gpu_source_up source=kubelet", "", &["0"]);
-        patient.goes_on("gpu_power_watts", 4);
+        short_hold.shows(ALLOCATION, KEYS, &["0 unknown 1", "1 unknown 1"]);
+        long_hold.shows("gpu_source_up source=kubelet", "", &["0"]);
+        long_hold.goes_on("gpu_power_watts", 4);
 
-        // It starts again, and at first knows no pod.
+        // The kubelet restarts, and at first lists no pods.
         kubelet.list(&[]);
         kubelet.restart();
-        patient.goes_on(ALLOCATION, 3);
+        long_hold.goes_on(ALLOCATION, 3);
         kubelet.list(&["ml/a GPU-0"]);
     }
-    assert_eq!(patient.history(ALLOCATION), "1");
+    assert_eq!(long_hold.history(ALLOCATION), "1");
     assert_contains(
-        &patient.gpupipe.process.log(),
+        &long_hold.gpupipe.process.log(),
         &[
             "cannot reach the kubelet",
             "rejected by rate limit",
@@ -159,7 +165,7 @@ fn while_the_kubelet_fails_the_mapping_stands_and_then_the_owner_is_unknown() {
             "did not answer",
         ],
     );
-    assert_shares_fit(&hasty.backend.samples());
+    assert_shares_fit(&short_hold.backend.samples());
 }
 
 #[test]
@@ -173,10 +179,10 @@ fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
         kubelet.receiver(),
         backend.remote_write()
     ));
-    // Opening a pipe that has no reader blocks.
-    let draft = state.path().join("checkpoints/kubelet.new%");
+    // A named pipe in place of the checkpoint's temporary file blocks the write until it is read.
+    let temporary_file = state.path().join("checkpoints/kubelet.new%");
     crate::support::eventually(|| {
-        rustix::fs::mkfifoat(rustix::fs::CWD, &draft, rustix::fs::Mode::RWXU)
+        rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU)
     });
     kubelet.list(&["ml/a GPU-0"]);
     becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
@@ -186,7 +192,7 @@ fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
         std::thread::sleep(std::time::Duration::from_millis(50));
         becomes(ready, 503);
     }
-    assert!(!std::fs::read(&draft).unwrap().is_empty());
+    assert!(!std::fs::read(&temporary_file).unwrap().is_empty());
     assert_eq!(gpupipe.process.exit_code(), Some(0));
 }
 
@@ -218,7 +224,7 @@ fn a_pod_that_leaves_while_the_agent_is_down_is_ended_at_its_next_start() {
     assert_eq!(backend.samples().history("pod=a"), "1 stale");
     assert_shares_fit(&backend.samples());
 
-    // As version 1 stored it after the first run.
+    // Replace the checkpoint with the one that format version 1 stored after the first run.
     std::fs::write(
         state.path().join("checkpoints/kubelet"),
         include_bytes!("../../samples/allocations-v1"),
@@ -252,14 +258,15 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
         all.filter(|labels| labels["__name__"] != ALLOCATION).collect()
     };
     agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
-    let (before, mut seen) = (device_series(), BTreeSet::new());
+    let before = device_series();
+    let mut seen = BTreeSet::new();
     for n in 0..100 {
         agent.backend.clear();
         let ids = ["GPU-0", "GPU-1::0", "GPU-1::1", "MIG-9-1g.10gb"].into_iter().enumerate();
         kubelet.answer(listing(
             &ids.map(|(nth, id)| format!("ml/p{n}-{nth} {id}")).collect::<Vec<_>>(),
         ));
-        eventually(|| agent.current(&format!("pod=p{n}-3")).len().checked_sub(1).ok_or(n));
+        becomes(|| agent.current(&format!("pod=p{n}-3")).is_empty(), false);
         seen.extend(device_series());
     }
     agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
@@ -268,7 +275,7 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
     assert_eq!(agent.current(ALLOCATION).len(), 4);
 }
 
-/// The two joins of the manual, on an agent's series and on those of a page.
+/// Asserts that the two PromQL joins in `docs/owners.md` give this power and memory for each pod.
 #[track_caller]
 fn assert_joins(prometheus: &Prometheus, watts: &[&str], gibibytes: &[&str]) {
     let by_pod = |promql: &str| -> Vec<String> {
@@ -281,7 +288,7 @@ fn assert_joins(prometheus: &Prometheus, watts: &[&str], gibibytes: &[&str]) {
     assert_contains(include_str!("../../../docs/owners.md"), &[power, memory]);
     becomes(|| by_pod(power), watts);
     becomes(|| by_pod(&format!("({memory}) / 2^30")), gibibytes);
-    // Not for a millisecond, at a handover or at any other time, is a card more than whole.
+    // A card's shares never add up to more than 1, even in the millisecond when its holder changes.
     let most = prometheus
         .values("max(max_over_time((sum by (gpu_uuid) (gpu_allocation_ratio))[10s:1ms]))");
     assert_eq!(most, [1.0]);
@@ -317,7 +324,8 @@ fn the_joins_are_right_in_prometheus_across_a_handover() {
     assert_joins(&prometheus, &["a 200", "e 200", "n 120", "o 40"], &["a 8", "e 8", "n 2", "o 9"]);
 }
 
-/// Runs one of `configs/`, with the test library in the loader's path.
+/// Runs gpupipe with a config from `configs/`, and the fake NVIDIA library in the loader's path.
+/// The caller must keep the returned folder, which holds the library.
 fn shipped(
     config: &str,
     variables: &[(&str, &str)],

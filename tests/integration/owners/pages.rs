@@ -1,4 +1,4 @@
-//! `gpu_normalize`, on real exporters' pages and behind a real Prometheus.
+//! Tests `gpu_normalize` on real exporters' pages, and behind a real Prometheus.
 
 use super::{ALLOCATION, assert_joins};
 use crate::support::agent::Agent;
@@ -8,6 +8,7 @@ use crate::support::process::Gpupipe;
 use crate::support::sample::{Sample, Samples, parse_page};
 use crate::support::{assert_contains, becomes, needs, now_millis, prompb};
 
+/// A config that runs `gpu_normalize`, then the processor that the dotted keys in `more` define.
 fn config(receiver: &str, more: &str, exporter: &str) -> String {
     let names = if more.is_empty() {
         "'gpu_normalize'".into()
@@ -20,12 +21,10 @@ fn config(receiver: &str, more: &str, exporter: &str) -> String {
     )
 }
 
-/// Scrapes a page of the public data, and gives its text too.
+/// Starts an agent that scrapes a page of the public test data. Returns the page's text too.
 fn scraping(name: &str, more: &str) -> Option<(Agent, String)> {
-    let (page, backend) = (
-        std::fs::read_to_string(needs::data(&format!("data/{name}.prom"))?).unwrap(),
-        Backend::start(),
-    );
+    let page = std::fs::read_to_string(needs::data(&format!("data/{name}.prom"))?).unwrap();
+    let backend = Backend::start();
     backend.serve("/metrics", TEXT, &page);
     let receiver = format!("type = 'scrape'\ninterval = '100ms'\ntargets = ['{}']", backend.url);
     let agent =
@@ -106,7 +105,12 @@ fn real_pages_become_the_portable_schema() {
             agent.shows(selector, "gpu gpu_instance namespace", series);
         }
         assert!(
-            agent.backend.samples().0.iter().all(|own| !own.labels["__name__"].starts_with("DCGM")),
+            agent
+                .backend
+                .samples()
+                .0
+                .iter()
+                .all(|sample| !sample.labels["__name__"].starts_with("DCGM")),
             "{name}"
         );
         agent.assert_in_order();
@@ -122,21 +126,21 @@ fn a_page_with_pods_comes_back_from_the_portable_schema_as_it_was() {
         else {
             return;
         };
-        let figures = |samples: Samples| -> Vec<_> {
-            let kept = samples.current("").into_iter().filter(|(own, _)| {
-                own["__name__"].starts_with("DCGM_FI") && !own["__name__"].contains("XID")
+        let dcgm_series = |samples: Samples| -> Vec<_> {
+            let kept = samples.current("").into_iter().filter(|(labels, _)| {
+                labels["__name__"].starts_with("DCGM_FI") && !labels["__name__"].contains("XID")
             });
-            let own = kept.map(|(mut labels, value)| {
+            let comparable = kept.map(|(mut labels, value)| {
                 labels.retain(|key, value| !value.is_empty() && key != "job" && key != "instance");
                 (labels, value)
             });
-            own.collect::<std::collections::BTreeMap<_, _>>().into_iter().collect()
+            comparable.collect::<std::collections::BTreeMap<_, _>>().into_iter().collect()
         };
-        assert_eq!(figures(agent.backend.samples()), figures(parse_page(&page)));
+        assert_eq!(dcgm_series(agent.backend.samples()), dcgm_series(parse_page(&page)));
     }
 }
 
-/// A 400 W card that these pods share, and a free one.
+/// A dcgm-exporter page with a 400 W card that `pods` share, and a free 70 W card.
 fn shared_page(pods: &[&str]) -> String {
     let lines = |gpu: usize, owner: &str, watts| {
         let labels =
@@ -155,8 +159,8 @@ fn shared_page(pods: &[&str]) -> String {
     held.chain([lines(1, "", 70)]).collect()
 }
 
-/// The nodes stay as they are: their Prometheus scrapes, with its own pod labels, and forwards each
-/// page in pieces.
+/// The fleet's existing Prometheus scrapes dcgm-exporter, adds the exporter's pod labels, and
+/// forwards each page to gpupipe in several requests.
 #[test]
 fn behind_a_prometheus_a_shared_card_sums_to_its_power() {
     let Some(backend) = Prometheus::start("") else { return };

@@ -1,4 +1,5 @@
-//! Job files, and the prolog and epilog that write them. Slurm itself is not run.
+//! Tests the `hpc_jobs` receiver's job files, and the Slurm prolog and epilog that write them.
+//! Slurm itself is not run.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;

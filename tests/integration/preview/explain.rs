@@ -1,4 +1,4 @@
-//! One series on its way through a config.
+//! Tests `gpupipe explain`, which follows one series through a config.
 
 use super::{Folder, Outcome, squeezed};
 use crate::support::assert_contains;
@@ -7,15 +7,19 @@ fn explain(config: &str, series: &str) -> Outcome {
     Folder::with(&[("c", config)]).run(&["explain", "-c", "c", series], b"")
 }
 
-/// Asserts that `parts` come in this order.
+/// Asserts that `gpupipe explain` succeeds for `series`, and that it prints `parts` in this order.
 #[track_caller]
-fn assert_tells(config: &str, series: &str, parts: &[&str]) {
+fn assert_explains(config: &str, series: &str, parts: &[&str]) {
     let Outcome { code, out, err } = explain(config, series);
     assert_eq!((code, &*err), (Some(0), ""));
     let text = squeezed(&out);
-    parts.iter().fold(&*text, |rest, part| {
-        rest.split_once(part).unwrap_or_else(|| panic!("{part:?} is not in its place in:\n{out}")).1
-    });
+    let mut rest = text.as_str();
+    for part in parts {
+        let Some((_, after)) = rest.split_once(part) else {
+            panic!("{part:?} is not in its place in:\n{out}");
+        };
+        rest = after;
+    }
 }
 
 #[test]
@@ -24,7 +28,7 @@ fn what_comes_out_of_one_processor_feeds_the_next() {
         [processors.site]\ntype = 'relabel'\nrules = [{ target_label = 'site', replacement = 'eu' }]\n\
         [processors.aggregate]\nrules = [{ match = 'gpu_kernel_active_ratio', by = ['site'], outputs = ['max'] }]\n\
         [processors.gpu_dialect]\nto = 'dcgm'";
-    assert_tells(
+    assert_explains(
         config,
         r#"DCGM_FI_DEV_GPU_UTIL{gpu="0",UUID="GPU-1",Hostname="n",namespace="ml",pod="p"} 57 1700000000000"#,
         &[
@@ -54,7 +58,7 @@ fn a_drop_has_its_reason_in_each_pipeline() {
         [processors.aggregate]\nkeep_input = false\nrules = [{ match = 'x', outputs = ['max'] }]\n\
         [pipelines.one]\nprocessors = ['relabel', 'gpu_normalize']\n\
         [pipelines.two]\nprocessors = ['gpu_normalize', 'aggregate']";
-    assert_tells(
+    assert_explains(
         config,
         r#"x{a="b"}"#,
         &[
@@ -70,7 +74,7 @@ fn a_drop_has_its_reason_in_each_pipeline() {
         ],
     );
     let blank = r#"DCGM_FI_DEV_GPU_TEMP{gpu="0",UUID="GPU-1"} 2147483634"#;
-    assert_tells(
+    assert_explains(
         "[processors.gpu_normalize]",
         blank,
         &["dropped reason: blank", "does not go out"],
@@ -88,7 +92,7 @@ fn a_series_is_written_as_in_a_query_or_on_a_page() {
         ("hw.power 2.5", "hw.power 2.5"),
         ("x{a=\"\x1b[2J\"}", r#"x{a="\u001b[2J"} 1"#),
     ] {
-        assert_tells("", series, &[&format!("Result: {shown}")]);
+        assert_explains("", series, &[&format!("Result: {shown}")]);
     }
 }
 

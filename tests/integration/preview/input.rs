@@ -1,4 +1,4 @@
-//! What people save, and what is wrong with it.
+//! Tests how `gpupipe preview` reads its input: saved pages, recordings, URLs and damaged files.
 
 use std::io::Write;
 use std::process::Command;
@@ -120,9 +120,10 @@ fn damage_never_causes_a_panic() {
     let samples = [node("n1", 0, 5).replace("} 60", "} 60 1700000000000"), lines(requests)];
     let pieces = ["\"", "\\", "{", "}", "\n", "9999999", "e308", "-", "é", "\0", "# EOF\n", "NaN"];
     let config = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/gateway.toml");
-    let (folder, mut random) = (Folder::with(&[]), fastrand::Rng::with_seed(7));
-    for round in 0..40 {
-        let mut bytes = samples[round % 2].clone().into_bytes();
+    let folder = Folder::with(&[]);
+    let mut random = fastrand::Rng::with_seed(7);
+    for attempt in 0..40 {
+        let mut bytes = samples[attempt % 2].clone().into_bytes();
         for _ in 0..bytes.len() / 200 {
             let at = random.usize(..bytes.len());
             bytes.splice(at..at + 1, pieces[random.usize(..pieces.len())].bytes());
@@ -192,7 +193,8 @@ fn long_page() -> String {
 fn a_closed_pipe_is_no_error() {
     let folder = Folder::with(&[]);
     let mut child = folder.command(&["preview", "--print", "-"]).spawn().unwrap();
-    drop((child.stdout.take(), child.stderr.take()));
+    drop(child.stdout.take());
+    drop(child.stderr.take());
     child.stdin.take().unwrap().write_all((long_page() + "broken{").as_bytes()).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(0));
 }
@@ -227,7 +229,7 @@ fn real_pages_are_read_whole_and_printed_as_valid_text() {
         let printed = std::fs::File::open(folder.0.path().join("printed")).unwrap();
         let check =
             Command::new(&promtool).args(["check", "metrics"]).stdin(printed).output().unwrap();
-        // 3 is for advice on names, which are the exporter's.
+        // promtool exits with 3 for advice on metric names, which gpupipe takes from the page.
         assert!(matches!(check.status.code(), Some(0 | 3)), "{page:?}: {check:?}");
     }
 }

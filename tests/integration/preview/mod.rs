@@ -1,4 +1,4 @@
-//! `gpupipe preview` and `gpupipe explain`, run as users run them.
+//! Tests `gpupipe preview` and `gpupipe explain`, run as users run them.
 
 mod explain;
 mod input;
@@ -14,15 +14,16 @@ use tempfile::TempDir;
 
 use crate::support::process::GPUPIPE;
 
-/// A minute's beginning in 2023, in milliseconds.
+/// A Unix time in milliseconds that is a whole minute, so that one-minute windows start there.
 const START: i64 = 1_700_000_040_000;
 
 const ROLLUP: &str =
     "[processors.aggregate]\nkeep_input = false\nrules = [{ match = 'load', outputs = ['max'] }]";
 
-/// The files that a test gives to the commands.
+/// A temporary folder of input files, in which a test runs the commands.
 struct Folder(TempDir);
 
+/// The exit code, standard output and standard error of a finished command.
 struct Outcome {
     code: Option<i32>,
     out: String,
@@ -32,7 +33,9 @@ struct Outcome {
 impl Folder {
     fn with(files: &[(&str, &str)]) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
-        files.iter().for_each(|(name, text)| folder.write(name, text));
+        for (name, text) in files {
+            folder.write(name, text);
+        }
         folder
     }
 
@@ -51,7 +54,8 @@ impl Folder {
         let mut child = self.command(arguments).spawn().unwrap();
         child.stdin.take().unwrap().write_all(input).unwrap();
         let output = child.wait_with_output().unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|own| String::from_utf8(own).unwrap());
+        let out = String::from_utf8(output.stdout).unwrap();
+        let err = String::from_utf8(output.stderr).unwrap();
         assert!(!err.contains("panicked"), "{err}");
         Outcome { code: output.status.code(), out, err }
     }
@@ -73,7 +77,7 @@ impl Folder {
         serde_json::from_str(&self.text(&format!("--json {arguments}"))).unwrap()
     }
 
-    /// The samples that `--print` gives.
+    /// The sample lines that `preview --print` writes, without comments or internal metrics.
     #[track_caller]
     fn printed(&self, arguments: &str) -> Vec<String> {
         let text = self.text(&format!("--print {arguments}"));
@@ -82,19 +86,20 @@ impl Folder {
     }
 }
 
-/// The item of a list in the report whose `key` is `value`.
+/// Finds the row whose `key` is `value`, in a list of the JSON report.
 #[track_caller]
 fn row<'a>(list: &'a Value, key: &str, value: &str) -> &'a Value {
     let found = list.as_array().unwrap().iter().find(|row| row[key] == value);
     found.unwrap_or_else(|| panic!("no {key} is {value:?} in {list:#}"))
 }
 
-/// With each run of white space as one space, so that a test does not depend on columns.
+/// Replaces each run of white space with one space, so that tests do not depend on column widths.
 fn squeezed(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// A node whose eight cards draw 3,050 W. Four pods share card 0, so the page sums to 4,250 W.
+/// The dcgm-exporter page of a node whose eight cards draw 3,050 W. Four pods share card 0, so the
+/// page sums to 4,250 W. Each `generation` has different pod names.
 fn node(name: &str, generation: u32, joules: u32) -> String {
     let mut page = String::new();
     for (metric, kind) in [
@@ -123,7 +128,7 @@ fn node(name: &str, generation: u32, joules: u32) -> String {
     page
 }
 
-/// A request of OTLP JSON, with a point of the gauge `load` for each host, millisecond and value.
+/// An OTLP JSON request, with a point of the gauge `load` for each host, time in ms and value.
 fn request(points: &[(&str, i64, f64)]) -> Value {
     let point = |(host, millis, value): &(&str, i64, f64)| {
         json!({
@@ -136,10 +141,12 @@ fn request(points: &[(&str, i64, f64)]) -> Value {
     wrapped(json!({"name": "load", "gauge": {"dataPoints": points}}))
 }
 
+/// An OTLP JSON request that holds only `metric`.
 fn wrapped(metric: Value) -> Value {
     json!({"resourceMetrics": [{"scopeMetrics": [{"metrics": [metric]}]}]})
 }
 
+/// A recording in the format of the `file` exporter, with one request on each line.
 fn lines(requests: impl IntoIterator<Item = Value>) -> String {
     requests.into_iter().map(|request| format!("{request}\n")).collect()
 }

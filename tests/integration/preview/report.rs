@@ -1,4 +1,4 @@
-//! What the report says.
+//! Tests the contents of the report that `gpupipe preview` prints.
 
 use serde_json::{Value, json};
 
@@ -7,6 +7,7 @@ use crate::support::{assert_contains, needs};
 
 const NORMALIZE: &str = "[processors.gpu_normalize]\n";
 
+/// The config of a `relabel` processor that drops each series whose `label` matches `pattern`.
 fn dropping(label: &str, pattern: &str) -> String {
     format!(
         "[processors.relabel]\nrules = [{{ action = 'drop', source_labels = ['{label}'], regex = '{pattern}' }}]\n"
@@ -93,7 +94,7 @@ fn totals_are_followed_across_names_and_units() {
     assert_eq!(
         folder.json("-c c first")["totals"].as_array().unwrap().len(),
         1,
-        "one page has no rise"
+        "one page has no increase"
     );
 }
 
@@ -170,7 +171,7 @@ fn a_fleet_multiplies_what_belongs_to_a_node() {
     assert_eq!(fleet["new_series_per_hour"], json!({"before": 5500, "after": 1100}));
     assert_eq!(fleet["memory_bytes"]["before"], 3 * 5500 * 1024);
 
-    // The XID series are on top of the limits.
+    // The 1,100 XID series are health series, so they come on top of the tenants' limits.
     let fleet = &folder.json("-c budget --fleet 100 a")["fleet"];
     assert_eq!(
         (&fleet["live_series"]["after"], &fleet["limited"]),
@@ -208,8 +209,8 @@ fn suggestions_pass_check_and_save_what_they_claim() {
         let suggestions = report["suggestions"].as_array().unwrap();
         assert_eq!(suggestions.len(), 3);
         assert_eq!(suggestions[0]["text"], "Roll up over `request`");
-        let (mut text, mut series) =
-            (config.to_owned(), report["series"]["after"].as_u64().unwrap());
+        let mut text = config.to_owned();
+        let mut series = report["series"]["after"].as_u64().unwrap();
         for suggestion in suggestions {
             let toml = suggestion["toml"].as_str().unwrap();
             assert_contains(&squeezed(&folder.text("-c c page")), &[&squeezed(toml)]);

@@ -1,4 +1,4 @@
-//! What the report and `explain` say of folding, merging and counters' rollups.
+//! Tests what `preview` and `explain` say about folding, merged series and rollups of counters.
 
 use serde_json::json;
 
@@ -9,7 +9,8 @@ const BUDGET: &str =
     "[processors.budget]\ntenant_label = 'namespace'\nmax_series_per_tenant = 20\n";
 const PAGES: &str = "p0 p1 p2";
 
-/// Three scrapes of a tenant with 100 series, whose counters rise, and of a quiet one.
+/// A folder with `config` and three scrapes, `p0` to `p2`. The tenant `loud` has 100 series, half
+/// of which are increasing counters, and the tenant `quiet` has one series.
 fn flood(config: &str) -> Folder {
     let folder = Folder::with(&[("c", config)]);
     for scrape in 0..3 {
@@ -50,7 +51,7 @@ fn a_budget_that_only_reports_limits_nothing() {
 }
 
 #[test]
-fn a_suggested_rollup_of_a_counter_keeps_its_rise() {
+fn a_suggested_rollup_of_a_counter_keeps_its_increase() {
     let folder = flood("");
     let suggestion = &folder.json(&format!("-c c {PAGES}"))["suggestions"][0];
     let toml = suggestion["toml"].as_str().unwrap();
@@ -69,8 +70,8 @@ fn merged_series_are_collisions_that_keep_their_total() {
     let report = folder.json(&format!("-c c {PAGES}"));
     assert_eq!(row(&report["collisions"], "metric", "depth")["processor"], "relabel");
     assert_eq!(report["totals"], json!([]));
-    let told = folder.run(&["explain", "-c", "c", "depth{id=\"1\"} 4"], b"").out;
-    assert_contains(&squeezed(&told), &["rule 1", "→ becomes depth 4", "Result: depth 4"]);
+    let explanation = folder.run(&["explain", "-c", "c", "depth{id=\"1\"} 4"], b"").out;
+    assert_contains(&squeezed(&explanation), &["rule 1", "→ becomes depth 4", "Result: depth 4"]);
 }
 
 #[test]
@@ -88,8 +89,10 @@ fn with_no_processors_no_total_changes_however_a_series_falls_silent() {
     for end in 295..325 {
         let line = |name, second: i64| format!("{name} 1 {}\n", START + second * 1000);
         let times = (0..end).step_by(7).chain([end]);
-        let page: String =
-            [line("silent", 0)].into_iter().chain(times.map(|own| line("load", own))).collect();
+        let page: String = [line("silent", 0)]
+            .into_iter()
+            .chain(times.map(|second| line("load", second)))
+            .collect();
         assert_eq!(Folder::with(&[("c", ""), ("p", &page)]).json("-c c p")["totals"], json!([]));
     }
 }

@@ -1,4 +1,4 @@
-//! The data's own time, and pages that are given together.
+//! Tests how `gpupipe preview` takes its clock from the input, and how it orders several inputs.
 
 use serde_json::{Value, json};
 
@@ -7,11 +7,12 @@ use crate::support::{assert_contains, gzip};
 
 const DAY: i64 = 86_400_000;
 
-/// Three minutes of one host, whose load is the number of the sample.
+/// Three minutes of requests from one host, 15 seconds apart, with the values 1 to 12.
 fn minutes(host: &str, start: i64) -> Vec<Value> {
     (1..=12).map(|nth| request(&[(host, start + nth * 15_000, nth as f64)])).collect()
 }
 
+/// The lines that [`ROLLUP`] must print for the requests of [`minutes`].
 fn windows(start: i64) -> Vec<String> {
     (1..=3).map(|nth| format!("load:max {} {}", 4 * nth, start + nth * 60_000)).collect()
 }
@@ -49,16 +50,16 @@ fn a_clock_that_is_days_ahead_closes_no_window() {
         requests
     };
     let throughout =
-        minutes("a", START).into_iter().zip(0..).flat_map(|(own, nth)| [stray(nth), own]);
+        minutes("a", START).into_iter().zip(0..).flat_map(|(request, nth)| [stray(nth), request]);
     for requests in [inserted(0), inserted(5), inserted(12), throughout.collect()] {
         folder.write("r", lines(requests));
         assert_eq!(folder.printed("-c c r"), windows(START));
         assert_contains(&folder.preview("-c c r").err, &["over 10 minutes ahead"]);
         assert_eq!(folder.json("-c c r")["input"]["seconds"], 165.0);
     }
-    let mut own_clock_leaps = minutes("a", START);
-    own_clock_leaps.push(request(&[("a", START + 3 * DAY, 99.0)]));
-    folder.write("r", lines(own_clock_leaps));
+    let mut same_host_jumps_ahead = minutes("a", START);
+    same_host_jumps_ahead.push(request(&[("a", START + 3 * DAY, 99.0)]));
+    folder.write("r", lines(same_host_jumps_ahead));
     assert_eq!(folder.printed("-c c r"), windows(START));
     folder.write("good", lines(minutes("a", START)));
     folder.write("wrong", lines((0..40).map(stray)));
@@ -129,10 +130,10 @@ fn pages_of_one_node_are_its_scrapes_in_turn() {
     let pages =
         [node("n1", 0, 1000), node("n1", 1, 7000), node("n2", 0, 1000), node("n2", 0, 7000)];
     let stamped = |page: &str, time: i64| {
-        let line = |own: &str| {
-            if own.starts_with('#') { format!("{own}\n") } else { format!("{own} {time}\n") }
+        let stamp = |line: &str| {
+            if line.starts_with('#') { format!("{line}\n") } else { format!("{line} {time}\n") }
         };
-        page.lines().map(line).collect::<String>()
+        page.lines().map(stamp).collect::<String>()
     };
     let folder = Folder::with(&[("joined", &pages.concat())]);
     for (nth, page) in pages.iter().enumerate() {
@@ -142,7 +143,7 @@ fn pages_of_one_node_are_its_scrapes_in_turn() {
     for inputs in ["--interval 30s p0 p1 p2 p3", "--interval 30s joined", "t3 t1 t2 t0"] {
         let report = folder.json(inputs);
         assert_eq!(report["input"]["seconds"], 30.0, "{inputs}");
-        // The first node's pods were replaced.
+        // The first node's pods were replaced, so there are 55 more series in all than at the peak.
         assert_eq!(
             (&report["series"]["before"], &report["peak_series"]["before"]),
             (&json!(165), &json!(110))

@@ -1,4 +1,4 @@
-//! Who may read the admin server, and who may give it orders.
+//! Tests who may read the admin server, and who may send it control requests.
 
 use std::process::Command;
 
@@ -8,10 +8,11 @@ use crate::support::assert_contains;
 use crate::support::backend::{OTLP_IN, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 
-const ORDER: &str = "POST /driver/release?for=1m";
-/// The answer to an order that was taken, from a gpupipe that reads no GPU.
-const TAKEN: u16 = 409;
-const MARK: &str = "gpupipe-order: 1";
+const CONTROL: &str = "POST /driver/release?for=1m";
+/// The status of a control request that passed the access checks, on a gpupipe that reads no GPU.
+const AUTHORIZED: u16 = 409;
+/// The header that the command line sends with a control request.
+const CLI_HEADER: &str = "gpupipe-order: 1";
 const TOKEN: &str = "authorization: Bearer right";
 
 fn start(service: &str) -> Gpupipe {
@@ -19,23 +20,24 @@ fn start(service: &str) -> Gpupipe {
 }
 
 #[test]
-fn orders_need_the_token_or_a_local_client_that_is_no_browser() {
+fn control_requests_need_the_token_or_a_local_client_that_is_no_browser() {
     let (open, guarded) = (start(""), start("admin_auth.bearer_token = 'right'"));
     for (request, headers, expected) in [
-        (ORDER, &[MARK][..], [TAKEN, TAKEN]),
-        (ORDER, &[], [403, 401]),
-        (ORDER, &[TOKEN, "host: node.example"], [403, TAKEN]),
-        (ORDER, &[MARK, "authorization: Bearer wrong"], [TAKEN, 401]),
-        (ORDER, &[MARK, "host: rebound.example:8888"], [403, 401]),
-        (ORDER, &[MARK, "sec-fetch-site: same-origin"], [403, 401]),
-        (ORDER, &[MARK, "x-forwarded-for: 192.0.2.1"], [403, 401]),
-        (ORDER, &[TOKEN, "origin: http://page.example"], [403, 403]),
+        (CONTROL, &[CLI_HEADER][..], [AUTHORIZED, AUTHORIZED]),
+        (CONTROL, &[], [403, 401]),
+        (CONTROL, &[TOKEN, "host: node.example"], [403, AUTHORIZED]),
+        (CONTROL, &[CLI_HEADER, "authorization: Bearer wrong"], [AUTHORIZED, 401]),
+        (CONTROL, &[CLI_HEADER, "host: rebound.example:8888"], [403, 401]),
+        (CONTROL, &[CLI_HEADER, "sec-fetch-site: same-origin"], [403, 401]),
+        (CONTROL, &[CLI_HEADER, "x-forwarded-for: 192.0.2.1"], [403, 401]),
+        (CONTROL, &[TOKEN, "origin: http://page.example"], [403, 403]),
         ("GET /metrics", &[], [200, 401]),
         ("GET /metrics", &[TOKEN], [200, 200]),
         ("GET /healthz", &[], [200, 200]),
         ("GET /readyz", &[], [200, 200]),
     ] {
-        let answer = |own: &Gpupipe| status(ask(&mut connect(&own.admin), request, headers));
+        let answer =
+            |gpupipe: &Gpupipe| status(ask(&mut connect(&gpupipe.admin), request, headers));
         assert_eq!([&open, &guarded].map(answer), expected, "{request} {headers:?}");
     }
 }
@@ -45,9 +47,9 @@ fn probes_need_no_client_certificate() {
     let pki = Pki::new();
     let mount = Mount::new(&pki);
     let gpupipe = start(&format!("admin_{}", mount.tls(MUTUAL)));
-    let get = |own, request| status(ask(&mut pki.connect(&gpupipe.admin, own), request, &[]));
+    let get = |client, request| status(ask(&mut pki.connect(&gpupipe.admin, client), request, &[]));
     assert_eq!([get(None, "GET /readyz"), get(None, "GET /metrics")], [200, 403]);
-    assert_eq!([get(Some(&pki), "GET /metrics"), get(Some(&pki), ORDER)], [200, 403]);
+    assert_eq!([get(Some(&pki), "GET /metrics"), get(Some(&pki), CONTROL)], [200, 403]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Too many clients, slow ones, and those that say too much.
+//! Tests the limits on the number of connections, on slow clients, and on the size of messages.
 
 use std::io::{BufReader, Read, Write};
 use std::net::TcpListener;
@@ -18,8 +18,10 @@ fn past_the_limit_a_client_is_told_so_and_those_inside_go_on() {
     command.args(["-c", "ulimit -n 128 && exec \"$0\" run -c c", GPUPIPE]);
     let gpupipe = Gpupipe::once_ready(Process::start(&mut command, &[("c", &config)]));
     let url = gpupipe.otlp_grpc_url();
-    let mut inside: Vec<_> = (0..32).map(|_| connect(&url)).collect();
-    inside.iter_mut().for_each(|stream| assert_eq!(status(ask(stream, "GET /", &[])), 404));
+    let mut connected: Vec<_> = (0..32).map(|_| connect(&url)).collect();
+    for stream in &mut connected {
+        assert_eq!(status(ask(stream, "GET /", &[])), 404);
+    }
 
     let limit = "limit of 32 connections";
     let refusal = ask(&mut connect(&url), "GET /", &[]).unwrap();
@@ -28,9 +30,9 @@ fn past_the_limit_a_client_is_told_so_and_those_inside_go_on() {
     assert_eq!(refusal.code(), tonic::Code::Unavailable);
     assert_contains(refusal.message(), &[limit]);
     assert_eq!(gpupipe.own("gpupipe_connections_refused_total reason=limit"), 2.0);
-    assert_eq!(status(ask(&mut inside[0], "GET /", &[])), 404);
+    assert_eq!(status(ask(&mut connected[0], "GET /", &[])), 404);
 
-    inside.pop();
+    connected.pop();
     eventually(|| send_grpc(&url, &Export::default()));
 }
 
@@ -69,7 +71,8 @@ fn headers_have_a_limit_that_a_large_token_is_under() {
     let send = |headers: &[&str]| ask(&mut connect(&gateway.remote_write_url()), "GET /", headers);
     let token = |kib: usize| format!("authorization: Bearer {}", "x".repeat(kib << 10));
     assert_eq!([send(&[&token(30)]), send(&["a: b"; 200])].map(status), [404, 431]);
-    // This answer may be lost to a reset, since the rest of the request is never read.
+    // Only the counter is checked for 200 KiB of headers. The server never reads the rest of the
+    // request, so a TCP reset may discard its response.
     send(&[&token(200)]).ok();
     becomes(|| gateway.own("gpupipe_connections_refused_total reason=headers"), 2.0);
     logs(&gateway, &["over the limit of 64 KiB"]);
@@ -78,19 +81,23 @@ fn headers_have_a_limit_that_a_large_token_is_under() {
 #[test]
 fn an_http2_client_is_told_its_limits() {
     let gateway = gateway("", &[]);
-    let (mut stream, mut frame) = (connect(&gateway.otlp_grpc_url()), [0; 9]);
+    let mut stream = connect(&gateway.otlp_grpc_url());
+    let mut frame = [0; 9];
     stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
     stream.read_exact(&mut frame).unwrap();
     let mut settings = vec![0; frame[2].into()];
     stream.read_exact(&mut settings).unwrap();
-    let (streams, header_bytes) = ([0, 3, 0, 0, 0, 128], [0, 6, 0, 0, 128, 0]);
+    // An HTTP/2 setting is a 16-bit id and a 32-bit value: here 128 streams, and 32 KiB of headers.
+    let streams = [0, 3, 0, 0, 0, 128];
+    let header_bytes = [0, 6, 0, 0, 128, 0];
     let settings = settings.as_chunks().0;
     assert!(settings.contains(&streams) && settings.contains(&header_bytes), "{settings:?}");
 }
 
 #[test]
 fn pages_that_nobody_reads_hold_a_bounded_amount_of_memory() {
-    let (gateway, wide) = (gateway("", &[]), "x".repeat(1 << 20));
+    let gateway = gateway("", &[]);
+    let wide = "x".repeat(1 << 20);
     let series: Vec<_> = (0..30).map(|n| format!("m{n} wide={wide}")).collect();
     assert_eq!(write_as(&gateway.remote_write_url(), "", &series), 204);
     let begin = || {
@@ -105,7 +112,7 @@ fn pages_that_nobody_reads_hold_a_bounded_amount_of_memory() {
 }
 
 #[test]
-fn an_endless_answer_to_a_push_is_cut_and_its_status_stands() {
+fn an_endless_response_to_a_push_is_cut_off_and_its_status_is_used() {
     let backend = TcpListener::bind("127.0.0.1:0").unwrap();
     let keys = format!("type = 'remote_write'\nurl = 'http://{}'", backend.local_addr().unwrap());
     let sender = sender("m", &keys, &[]);

@@ -1,23 +1,23 @@
-//! Tokens, passwords and headers at both ends, and what `check` says of them.
+//! Tests tokens, passwords and headers on clients and listeners, and how `check` validates them.
 
 use std::io::{BufReader, Write};
 use std::process::Command;
 
 use super::pki::Pki;
 use super::{
-    PAGE, ask, connect, gateway, logs, read_head, sender, shows, status, ways_in, write_as,
+    PAGE, ask, connect, gateway, logs, push_protocols, read_head, sender, shows, status, write_as,
 };
 use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::{assert_contains, becomes, post};
 
-/// For `me:pass word`.
+/// The `authorization` header for the user `me` with the password `pass word`.
 const BASIC: &str = "Basic bWU6cGFzcyB3b3Jk";
 
 #[test]
 fn a_fixed_token_file_ends_a_run_of_refusals_with_nothing_lost() {
     let gateway = gateway("auth.bearer_token = 'right'", &[]);
-    let senders = ways_in(&gateway, "http").map(|(name, keys)| {
+    let senders = push_protocols(&gateway, "http").map(|(name, keys)| {
         (name, sender(name, &(keys + "auth.bearer_token_file = 't'"), &[("t", "wrong")]))
     });
     for (name, sender) in &senders {
@@ -25,8 +25,12 @@ fn a_fixed_token_file_ends_a_run_of_refusals_with_nothing_lost() {
         logs(sender, &["the token or password is", code]);
     }
     assert_eq!(gateway.page(), "");
-    senders.iter().for_each(|(_, sender)| sender.process.write("t", "right\n"));
-    senders.iter().for_each(|(name, _)| shows(&gateway, &format!("{name} 1")));
+    for (_, sender) in &senders {
+        sender.process.write("t", "right\n");
+    }
+    for (name, _) in &senders {
+        shows(&gateway, &format!("{name} 1"));
+    }
     assert!(gateway.own("gpupipe_requests_refused_total status=401") >= 3.0);
 }
 
@@ -34,7 +38,7 @@ fn a_fixed_token_file_ends_a_run_of_refusals_with_nothing_lost() {
 fn a_listener_takes_each_listed_secret_until_it_is_revoked() {
     let auth = "auth = [{ bearer_token_file = 't' }, { username = 'me', password_file = 'p' }]";
     let gateway = gateway(auth, &[("t", "\u{feff}#old\r\n one \r\n\r\ntwo"), ("p", "pass word\n")]);
-    let write = |shown| write_as(&gateway.remote_write_url(), shown, &["m"]);
+    let write = |authorization| write_as(&gateway.remote_write_url(), authorization, &["m"]);
     assert_eq!(["Bearer one", "bearer  two", BASIC].map(write), [204; 3]);
     let wrong = ["", "one", "Bearer ", "Bearer #old", "Bearer on", "Basic one", "Basic bWU6"];
     assert_eq!(wrong.map(write), [401; 7]);
@@ -47,7 +51,7 @@ fn a_listener_takes_each_listed_secret_until_it_is_revoked() {
 }
 
 #[test]
-fn a_stranger_is_refused_before_the_body_is_looked_at() {
+fn a_client_without_credentials_is_refused_before_the_body_is_read() {
     let gateway = gateway("auth.bearer_token = 't'\nheaders = { x-served-by = 'gw' }", &[]);
     let url = gateway.remote_write_url();
     assert_eq!(post(&url, &[], &vec![0xff; 4 << 20]).0, 401);
@@ -125,7 +129,8 @@ fn check_refuses_what_is_wrong_and_warns_of_what_is_not_there() {
         ("", "auth.bearer_tokn = 't'", 2, "did you mean `bearer_token`?"),
         ("", "proxy = 'socks5://127.0.0.1:1'", 2, "not an http:// URL"),
     ] {
-        let (config, mut command) = (config(receiver, exporter), Command::new(GPUPIPE));
+        let config = config(receiver, exporter);
+        let mut command = Command::new(GPUPIPE);
         let files = [&files[..], &[("c", &config)]].concat();
         let mut check = Process::start(command.args(["check", "-c", "c"]), &files);
         assert_eq!(check.exit_code(), Some(code), "{config}");

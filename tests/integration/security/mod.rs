@@ -1,4 +1,4 @@
-//! TLS, authentication, tenants, proxies, the keeping of secrets, and the limits on connections.
+//! Tests TLS, authentication, tenants, proxies, the redaction of secrets, and connection limits.
 
 mod admin;
 mod connections;
@@ -34,7 +34,7 @@ fn connect(url: &str) -> TcpStream {
     stream
 }
 
-/// A message's first line and headers.
+/// Reads the first line and the headers of an HTTP message.
 fn read_head(stream: &mut impl BufRead) -> io::Result<String> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
@@ -45,7 +45,7 @@ fn read_head(stream: &mut impl BufRead) -> io::Result<String> {
     Ok(head)
 }
 
-/// One message whose body has a stated length, or none.
+/// Reads the head and body of an HTTP message. With no `content-length`, the body is empty.
 fn read_message(stream: &mut impl BufRead) -> io::Result<(String, Vec<u8>)> {
     let head = read_head(stream)?;
     let lower = head.to_lowercase();
@@ -55,10 +55,12 @@ fn read_message(stream: &mut impl BufRead) -> io::Result<(String, Vec<u8>)> {
     Ok((head, body))
 }
 
-/// Sends a request with no body, such as `GET /`, and gives the whole answer.
+/// Sends an HTTP request with no body, such as `GET /`, and returns the whole response.
 fn ask(stream: &mut (impl Read + Write), request: &str, headers: &[&str]) -> io::Result<String> {
-    let host = headers.iter().all(|line| !line.starts_with("host")).then_some("host: localhost");
-    let lines: String = headers.iter().copied().chain(host).flat_map(|h| [h, "\r\n"]).collect();
+    let mut lines: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+    if !headers.iter().any(|header| header.starts_with("host")) {
+        lines.push_str("host: localhost\r\n");
+    }
     stream.write_all(format!("{request} HTTP/1.1\r\n{lines}\r\n").as_bytes())?;
     let (head, body) = read_message(&mut io::BufReader::new(stream))?;
     Ok(head + &String::from_utf8_lossy(&body))
@@ -68,15 +70,15 @@ fn status(answer: io::Result<String>) -> u16 {
     answer.unwrap().split(' ').nth(1).unwrap().parse().unwrap()
 }
 
-/// Sends each series with the value 1, and returns the status.
+/// Sends each series with the value 1 by remote write, and returns the HTTP status.
 fn write_as(url: &str, authorization: &str, series: &[impl AsRef<str>]) -> u16 {
     let now = now_millis();
-    let samples: Vec<_> = series.iter().map(|own| Sample::new(own.as_ref(), now, 1.0)).collect();
+    let samples: Vec<_> = series.iter().map(|text| Sample::new(text.as_ref(), now, 1.0)).collect();
     let headers = [&prompb::HEADERS[..], &[("authorization", authorization)]].concat();
     post(url, &headers, &snappy(&WriteRequest::of(&samples).encode_to_vec())).0
 }
 
-/// A gpupipe with one sample of `name` to deliver, through an exporter with these keys.
+/// Starts a gpupipe that has one sample of `name` to deliver. `exporter` is its exporter's keys.
 fn sender(name: &str, exporter: &str, files: &[(&str, &str)]) -> Gpupipe {
     let config = relay(REMOTE_WRITE_IN, &format!("[exporters.out]\n{exporter}"));
     let sender = Gpupipe::run_with(&config, files);
@@ -84,7 +86,8 @@ fn sender(name: &str, exporter: &str, files: &[(&str, &str)]) -> Gpupipe {
     sender
 }
 
-/// A gpupipe whose two receivers have these keys, and which shows what they take on a page.
+/// Starts a gpupipe that serves what it receives on a Prometheus page. Its remote write and OTLP
+/// receivers both get `keys`.
 fn gateway(keys: &str, files: &[(&str, &str)]) -> Gpupipe {
     let config = format!(
         "[receivers.write]\n{REMOTE_WRITE_IN}\n{keys}\n[receivers.otlp]\n{OTLP_IN}\n{keys}\n{PAGE}\
@@ -93,8 +96,8 @@ fn gateway(keys: &str, files: &[(&str, &str)]) -> Gpupipe {
     Gpupipe::run_with(&config, files)
 }
 
-/// A name for each way to push to `gateway`, and an exporter's keys for it.
-fn ways_in(gateway: &Gpupipe, scheme: &str) -> [(&'static str, String); 3] {
+/// The name of each protocol that `gateway` accepts, with the keys of an exporter that uses it.
+fn push_protocols(gateway: &Gpupipe, scheme: &str) -> [(&'static str, String); 3] {
     let at = |prefix| format!("{scheme}://{}", gateway.process.logged(prefix));
     [
         ("write", format!("type = 'remote_write'\nurl = '{}'\n", gateway.remote_write_url())),
@@ -106,11 +109,13 @@ fn ways_in(gateway: &Gpupipe, scheme: &str) -> [(&'static str, String); 3] {
     ]
 }
 
+/// Waits until the gateway's Prometheus page contains `text`.
 #[track_caller]
 fn shows(gateway: &Gpupipe, text: &str) {
     eventually(|| Some(gateway.page()).filter(|page| page.contains(text)).ok_or(text));
 }
 
+/// Waits until the log contains the first of `parts`, and asserts that it contains the others too.
 #[track_caller]
 fn logs(gpupipe: &Gpupipe, parts: &[&str]) {
     let log = || Some(gpupipe.process.log()).filter(|log| log.contains(parts[0])).ok_or(parts[0]);

@@ -1,4 +1,4 @@
-//! Mutual TLS and credentials with a real Prometheus and a real Collector, in both directions.
+//! Tests mutual TLS and credentials with a real Prometheus and Collector, in both directions.
 
 use std::process::Command;
 
@@ -8,11 +8,12 @@ use crate::support::backend::{REMOTE_WRITE_IN, relay};
 use crate::support::process::{Gpupipe, Process};
 use crate::support::{eventually, free_address, needs};
 
-/// What each peer calls its certificates, in YAML.
+/// The YAML keys that give Prometheus or the Collector its certificate and private key.
 const PAIR: &str = "cert_file: '@/cert.pem', key_file: '@/key.pem'";
-/// For `open-sesame`.
+/// The bcrypt hash of the password `open-sesame`.
 const BCRYPT: &str = "$2b$04$26MZ/PORNKHg1vFGGrV29.VDF2/qisShBjqMq0a/BsmvQA/AhWv.u";
 
+/// Starts Prometheus with this config and web config. Returns the process and its address.
 fn prometheus(config: &str, web: &str) -> Option<(Process, String)> {
     let mut command = Command::new(needs::program("prometheus")?);
     command.args(["--config.file=c.yml", "--web.config.file=web.yml", "--storage.tsdb.path=data"]);
@@ -63,12 +64,12 @@ fn a_guarded_prometheus_is_written_to_and_scraped() {
         let mut stream = pki.connect(&address, Some(&pki));
         let password = "authorization: Basic bWU6b3Blbi1zZXNhbWU=";
         let answer = ask(&mut stream, "GET /api/v1/query?query=pushed", &[password]).unwrap();
-        answer.contains("\"__name__\":\"pushed\"").then_some(()).ok_or(answer)
+        if answer.contains("\"__name__\":\"pushed\"") { Ok(()) } else { Err(answer) }
     });
     let scrape = format!("type = 'scrape'\ntargets = ['https://{address}']\n{access}");
     shows(&Gpupipe::run(&relay(&scrape, PAGE)), "prometheus_build_info");
 
-    // Go answers this with 400, which is no verdict on the data.
+    // A Go server answers plain HTTP on a TLS port with 400. The data is fine, so it must be kept.
     let mistaken = sender("kept", &keys.replace("https:", "http:"), &[]);
     logs(&mistaken, &["check the URL's scheme"]);
     assert_eq!(mistaken.own("gpupipe_points_dropped_total"), 0.0);
@@ -81,8 +82,8 @@ fn the_collector_takes_and_sends_otlp_under_mutual_tls_with_zstd() {
     let auth = "tenant_label = 'team'\nauth = { bearer_token = 't', tenant = 'own' }";
     let gateway = gateway(&(mount.tls(MUTUAL) + auth), &[]);
     for protocol in ["grpc", "http"] {
-        let (address, onward) =
-            (free_address(), gateway.process.logged(&format!("OTLP/{protocol} on ")));
+        let address = free_address();
+        let onward = gateway.process.logged(&format!("OTLP/{protocol} on "));
         let config = mount.fill(&format!(
             "receivers: {{otlp: {{protocols: {{{protocol}: {{endpoint: '{address}', \
              tls: {{{PAIR}, client_ca_file: '@/ca.pem'}}}}}}}}}}\n\

@@ -1,4 +1,4 @@
-//! Certificates made for one test, and a client that uses them.
+//! Makes the certificates for a test, and a TLS client that uses them.
 
 use std::net::TcpStream;
 use std::os::unix::fs::symlink;
@@ -17,7 +17,7 @@ pub(super) const MUTUAL: &str =
 pub(super) const CLIENT: &str =
     "cert_file = '@/cert.pem', key_file = '@/key.pem', ca_file = '@/ca.pem'";
 
-/// An authority, and one certificate from it that serves both ends. All are PEM.
+/// A certificate authority, and a certificate and key from it for both client and server, in PEM.
 #[derive(Clone)]
 pub(crate) struct Pki {
     pub ca: String,
@@ -38,36 +38,37 @@ impl Pki {
     }
 
     pub(crate) fn naming(names: &[&str]) -> Self {
-        let ca = CertifiedIssuer::self_signed(authority("ca"), KeyPair::generate().unwrap());
-        let (ca, key) = (ca.unwrap(), KeyPair::generate().unwrap());
+        let ca =
+            CertifiedIssuer::self_signed(authority("ca"), KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
         let names: Vec<_> = names.iter().map(ToString::to_string).collect();
         let cert = CertificateParams::new(names).unwrap().signed_by(&key, &ca).unwrap();
         Self { ca: ca.pem(), cert: cert.pem(), key: key.serialize_pem() }
     }
 
-    /// A certificate that is its own authority.
+    /// Makes a self-signed certificate, which also serves as the authority.
     pub(super) fn self_signed(params: &CertificateParams) -> Self {
         let key = KeyPair::generate().unwrap();
         let cert = params.self_signed(&key).unwrap().pem();
         Self { ca: cert.clone(), cert, key: key.serialize_pem() }
     }
 
-    /// A client that trusts this authority, and shows the certificate of `own`.
+    /// Opens a TLS connection, trusting this authority. Presents `identity`'s certificate, if any.
     pub(super) fn connect(
         &self,
         url: &str,
-        own: Option<&Self>,
+        identity: Option<&Self>,
     ) -> StreamOwned<ClientConnection, TcpStream> {
         let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(certificate(&self.ca)).unwrap();
         #[allow(deprecated, reason = "ring is the only provider that is built")]
         let config = ClientConfig::builder().with_root_certificates(roots);
-        let config = match own {
+        let config = match identity {
             None => config.with_no_client_auth(),
-            Some(own) => {
-                let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes()).unwrap();
-                config.with_client_auth_cert(vec![certificate(&own.cert)], key).unwrap()
+            Some(identity) => {
+                let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).unwrap();
+                config.with_client_auth_cert(vec![certificate(&identity.cert)], key).unwrap()
             }
         };
         let client = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap());
@@ -75,7 +76,8 @@ impl Pki {
     }
 }
 
-/// `ca.pem`, `cert.pem` and `key.pem`, laid out and replaced as Kubernetes does with a Secret.
+/// A folder with `ca.pem`, `cert.pem` and `key.pem`, laid out and replaced as Kubernetes does with
+/// a mounted Secret.
 pub(super) struct Mount(TempDir);
 
 impl Mount {
@@ -88,6 +90,7 @@ impl Mount {
         mount
     }
 
+    /// Replaces all three files in one atomic step.
     pub(super) fn swap(&self, Pki { ca, cert, key }: &Pki) {
         let version = self.path(&format!("..{}", fastrand::u64(..)));
         std::fs::create_dir(&version).unwrap();
@@ -102,12 +105,12 @@ impl Mount {
         self.0.path().join(name)
     }
 
-    /// `text`, with this folder for each `@`.
+    /// Replaces each `@` in `text` with this folder's path.
     pub(super) fn fill(&self, text: &str) -> String {
         text.replace('@', self.0.path().to_str().unwrap())
     }
 
-    /// A `tls` key.
+    /// A config line `tls = { <keys> }`, with this folder's path in place of each `@`.
     pub(super) fn tls(&self, keys: &str) -> String {
         self.fill(&format!("tls = {{ {keys} }}\n"))
     }

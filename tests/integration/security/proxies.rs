@@ -1,4 +1,4 @@
-//! Requests through a small proxy on loopback.
+//! Tests sending and scraping through a small HTTP proxy on loopback.
 
 use std::io::{self, BufReader, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -8,14 +8,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::pki::{CLIENT, MUTUAL, Mount, Pki};
-use super::{PAGE, address, gateway, logs, read_head, sender, shows, ways_in};
+use super::{PAGE, address, gateway, logs, push_protocols, read_head, sender, shows};
 use crate::support::backend::{Backend, TEXT, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 
-/// Asks for `me:sesame`.
+/// An HTTP proxy that requires the user `me` and the password `sesame`.
 struct Proxy {
     address: String,
-    /// The first line of each connection that it let through.
+    /// The request line of each connection that the proxy forwarded.
     passed: Arc<Mutex<Vec<String>>>,
 }
 
@@ -34,6 +34,7 @@ impl Proxy {
         proxy
     }
 
+    /// The HTTP method of each connection that the proxy forwarded since the last call.
     fn methods(&self) -> Vec<String> {
         let lines = std::mem::take(&mut *self.passed.lock());
         lines.iter().map(|line| line.split(' ').next().unwrap().into()).collect()
@@ -50,7 +51,9 @@ fn relay_bytes(mut client: TcpStream, passed: &Mutex<Vec<String>>) -> io::Result
     let target = address(head.split(' ').nth(1).unwrap());
     assert!(target.starts_with("127.0.0.1:"), "{head}");
     let mut server = TcpStream::connect(target)?;
-    passed.lock().extend(head.lines().next().map(String::from));
+    if let Some(request_line) = head.lines().next() {
+        passed.lock().push(request_line.to_owned());
+    }
     if head.starts_with("CONNECT") {
         client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
     } else {
@@ -72,7 +75,7 @@ fn plain_http_is_forwarded_and_grpc_and_tls_take_a_tunnel() {
         ("https", mount.tls(MUTUAL), mount.tls(CLIENT), ["CONNECT"; 3]),
     ] {
         let gateway = gateway(&server, &[]);
-        for ((name, keys), method) in ways_in(&gateway, scheme).into_iter().zip(methods) {
+        for ((name, keys), method) in push_protocols(&gateway, scheme).into_iter().zip(methods) {
             let _sender = sender(name, &format!("{keys}{through}{client}"), &[]);
             shows(&gateway, &format!("{name} 1"));
             assert_eq!(proxy.methods().last().unwrap(), method, "{name} over {scheme}");
@@ -87,13 +90,15 @@ fn data_waits_while_the_proxy_refuses_the_password() {
         "proxy = {{ url = 'http://{}', auth = {{ username = 'me', password_file = 'p' }} }}",
         proxy.address
     );
-    let senders = ways_in(&gateway, "http")
+    let senders = push_protocols(&gateway, "http")
         .map(|(name, keys)| (name, sender(name, &(keys + &through), &[("p", "stale")])));
     for (name, sender) in &senders {
         logs(sender, &[if *name == "grpc" { "proxy authorization required" } else { "407" }]);
         sender.process.write("p", "sesame");
     }
-    senders.iter().for_each(|(name, _)| shows(&gateway, &format!("{name} 1")));
+    for (name, _) in &senders {
+        shows(&gateway, &format!("{name} 1"));
+    }
 }
 
 #[test]
@@ -107,7 +112,8 @@ fn the_environment_counts_only_when_it_is_asked_for() {
     ] {
         let scrape = format!("type = 'scrape'\ntargets = ['{}']\n{key}", backend.url);
         let config = format!("[service]\nadmin = '127.0.0.1:0'\n{}", relay(&scrape, PAGE));
-        let (proxy, mut command) = (Proxy::start(), Command::new(GPUPIPE));
+        let proxy = Proxy::start();
+        let mut command = Command::new(GPUPIPE);
         command.args(["run", "-c", "c"]).env_clear().env("NO_PROXY", exempt);
         command.env("HTTP_PROXY", format!("http://me:sesame@{}", proxy.address));
         shows(&Gpupipe::once_ready(Process::start(&mut command, &[("c", &config)])), "\nm{");

@@ -1,4 +1,5 @@
-//! Secrets are planted wherever one can be written, and every output is searched for them.
+//! Tests that secrets never leak: every key that can hold a secret gets one, and all output is
+//! searched for it.
 
 use std::io::{BufReader, Write};
 use std::net::TcpListener;
@@ -9,13 +10,14 @@ use crate::support::backend::{OTLP_IN, REMOTE_WRITE_IN, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::{assert_contains, free_address};
 
-/// In every secret.
-const PLANT: &str = "S3CR3T";
+/// The text that every secret in these tests contains. Configs write it as `%`.
+const SECRET: &str = "S3CR3T";
 
+/// Asserts that `text` contains no secret, in plain or encoded form.
 #[track_caller]
 fn assert_clean(text: &str) {
-    // The others are a number in place of a password, and `me:S3CR3T` in base64.
-    for form in [PLANT, "73313373", "bWU6UzNDUjNU"] {
+    // 73313373 is a password written as a number, and the last form is `me:S3CR3T` in base64.
+    for form in [SECRET, "73313373", "bWU6UzNDUjNU"] {
         assert!(!text.contains(form), "a secret is in:\n{text}");
     }
 }
@@ -50,7 +52,7 @@ fn no_config_error_shows_a_secret() {
         "tls = { cert_file = 'damaged', key_file = 'damaged' }",
         "proxy = 'me:%@127.0.0.1:1'",
         "proxy = 'socks5://me:%/%@127.0.0.1:1'",
-        // Errors of syntax.
+        // The remaining cases are TOML syntax errors.
         "auth.password = %",
         "auth.password = '%",
         "auth.password '%'",
@@ -75,10 +77,11 @@ fn no_config_error_shows_a_secret() {
         "[service]\nadmin_auth = '%'".into(),
         "[service]\nadmin_auth = { bearer_token = '%', tenant = 'a' }".into(),
     ];
-    let damaged = format!("-----BEGIN {PLANT}\n{PLANT} {PLANT}\n");
+    let damaged = format!("-----BEGIN {SECRET}\n{SECRET} {SECRET}\n");
     for config in in_exporter.map(|keys| exporter(&[URL, keys].concat())).iter().chain(&others) {
-        let (config, mut command) = (config.replace('%', PLANT), Command::new(GPUPIPE));
-        command.args(["check", "-c", "c"]).env_clear().env("PLANTED", PLANT);
+        let config = config.replace('%', SECRET);
+        let mut command = Command::new(GPUPIPE);
+        command.args(["check", "-c", "c"]).env_clear().env("PLANTED", SECRET);
         let mut check = Process::start(&mut command, &[("c", &config), ("damaged", &damaged)]);
         assert_eq!(check.exit_code(), Some(2), "{config}");
         assert_contains(&check.log(), &["--> c:"]);
@@ -86,15 +89,17 @@ fn no_config_error_shows_a_secret() {
     }
 }
 
-/// A backend that refuses every request, and quotes its query and credentials.
-fn parrot() -> String {
+/// Starts a backend that refuses every request, and echoes the request's query and credentials in
+/// the response. Returns the backend's address.
+fn start_echo_backend() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             let Ok((head, _)) = read_message(&mut BufReader::new(&stream)) else { continue };
-            let telling = ["?", "authorization", "x-key"];
-            let lines = head.lines().filter(|line| telling.iter().any(|word| line.contains(word)));
+            let sensitive = ["?", "authorization", "x-key"];
+            let lines =
+                head.lines().filter(|line| sensitive.iter().any(|word| line.contains(word)));
             let said = lines.collect::<Vec<_>>().join(" ");
             write!(stream, "HTTP/1.1 403 No\r\nconnection: close\r\n\r\nyou said {said}").ok();
         }
@@ -104,32 +109,33 @@ fn parrot() -> String {
 
 #[test]
 fn no_log_page_or_answer_shows_a_secret() {
-    let (parrot, nobody) = (parrot(), free_address());
+    let echo = start_echo_backend();
+    let closed = free_address();
     let config = format!(
         "admin_auth.bearer_token = '%-admin'\n\
          [receivers.in]\n{REMOTE_WRITE_IN}\nauth.bearer_token_file = 'token'\n\
-         [receivers.scrape]\ntargets = ['http://me:%@{parrot}/?k=%-query']\n\
+         [receivers.scrape]\ntargets = ['http://me:%@{echo}/?k=%-query']\n\
          [exporters]\n\
          page = {{ type = 'prometheus', listen = '127.0.0.1:0' }}\n\
-         a = {{ type = 'remote_write', url = 'http://{parrot}', auth.bearer_token_file = 'token' }}\n\
-         b = {{ type = 'otlp', protocol = 'http', endpoint = 'http://{parrot}', headers.x-key = '%-key' }}\n\
-         c = {{ type = 'remote_write', url = 'http://{nobody}', proxy = 'http://me:%@{parrot}' }}\n\
-         d = {{ type = 'otlp', endpoint = 'http://me:%@{nobody}?%', proxy = 'http://me:%@{nobody}' }}\n\
+         a = {{ type = 'remote_write', url = 'http://{echo}', auth.bearer_token_file = 'token' }}\n\
+         b = {{ type = 'otlp', protocol = 'http', endpoint = 'http://{echo}', headers.x-key = '%-key' }}\n\
+         c = {{ type = 'remote_write', url = 'http://{closed}', proxy = 'http://me:%@{echo}' }}\n\
+         d = {{ type = 'otlp', endpoint = 'http://me:%@{closed}?%', proxy = 'http://me:%@{closed}' }}\n\
          [pipelines.main]\nreceivers = ['in', 'scrape']\nexporters = ['page', 'a', 'b', 'c', 'd']"
     );
-    let mut gpupipe = Gpupipe::run_with(&config.replace('%', PLANT), &[("token", PLANT)]);
+    let mut gpupipe = Gpupipe::run_with(&config.replace('%', SECRET), &[("token", SECRET)]);
     let url = gpupipe.remote_write_url();
-    assert_eq!(write_as(&url, &format!("Bearer {PLANT}"), &["m"]), 204);
-    let wrong = format!("authorization: Bearer {PLANT}-wrong");
-    assert_clean(&ask(&mut connect(&url), &format!("POST /?{PLANT}"), &[&wrong]).unwrap());
-    gpupipe.process.write("token", &format!("{PLANT} {PLANT}"));
+    assert_eq!(write_as(&url, &format!("Bearer {SECRET}"), &["m"]), 204);
+    let wrong = format!("authorization: Bearer {SECRET}-wrong");
+    assert_clean(&ask(&mut connect(&url), &format!("POST /?{SECRET}"), &[&wrong]).unwrap());
+    gpupipe.process.write("token", &format!("{SECRET} {SECRET}"));
     for sign in ["?k=***", "Bearer ***", "x-key: ***", "proxy-authorization: Basic ***"] {
         logs(&gpupipe, &[sign]);
     }
-    logs(&gpupipe, &[&format!("the proxy {nobody}")]);
+    logs(&gpupipe, &[&format!("the proxy {closed}")]);
     logs(&gpupipe, &["no token on line 1"]);
 
-    let right = format!("authorization: Bearer {PLANT}-admin");
+    let right = format!("authorization: Bearer {SECRET}-admin");
     for request in ["GET /", "GET /metrics", "GET /readyz"] {
         let answer = ask(&mut connect(&gpupipe.admin), request, &[&right]).unwrap();
         assert_contains(&answer, &["200 OK"]);
@@ -142,9 +148,9 @@ fn no_log_page_or_answer_shows_a_secret() {
 
     for (words, admin) in [("--help", "http://"), ("pause", "http://"), ("pause", "")] {
         let mut command = Command::new(GPUPIPE);
-        command.env("GPUPIPE_ADMIN", format!("{admin}me:{PLANT}@{parrot}"));
-        let mut order = Process::start(command.args(["profiling", words]), &[]);
-        order.exit_code();
-        assert_clean(&(order.log() + &order.read("stdout")));
+        command.env("GPUPIPE_ADMIN", format!("{admin}me:{SECRET}@{echo}"));
+        let mut process = Process::start(command.args(["profiling", words]), &[]);
+        process.exit_code();
+        assert_clean(&(process.log() + &process.read("stdout")));
     }
 }

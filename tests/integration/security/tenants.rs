@@ -1,4 +1,4 @@
-//! A sender can write only as its own tenant, and spend only its own budget.
+//! Tests that a sender can write only as its credential's tenant, and spend only that budget.
 
 use serde_json::json;
 
@@ -9,23 +9,24 @@ use crate::support::process::Gpupipe;
 use crate::support::sample::{labels, parse_page};
 use crate::support::{becomes, now_millis, post};
 
-fn bound(label: &str) -> String {
+/// Receiver keys that bind the tokens `a` and `b` to tenants. The token `fleet` has no tenant.
+fn tenant_tokens(label: &str) -> String {
     format!(
         "tenant_label = '{label}'\nauth = [{{ bearer_token = 'a', tenant = 'alpha' }}, \
          {{ bearer_token = 'b', tenant = 'beta' }}, {{ bearer_token = 'fleet' }}]"
     )
 }
 
-/// A gateway that takes remote write from tenants, and has these processors.
-fn shaping(label: &str, backend: &Backend, processors: &str) -> Gpupipe {
-    let receiver = format!("{REMOTE_WRITE_IN}\n{}", bound(label));
+/// Starts a gateway that accepts remote write from tenants, and runs `processors`.
+fn tenant_gateway(label: &str, backend: &Backend, processors: &str) -> Gpupipe {
+    let receiver = format!("{REMOTE_WRITE_IN}\n{}", tenant_tokens(label));
     Gpupipe::run(&(relay(&receiver, &backend.remote_write()) + processors))
 }
 
 #[test]
 fn one_sender_cannot_spend_anothers_budget() {
     let backend = Backend::start();
-    let gateway = shaping(
+    let gateway = tenant_gateway(
         "team",
         &backend,
         "processors = ['budget']\n[processors.budget]\n\
@@ -48,7 +49,7 @@ fn one_sender_cannot_spend_anothers_budget() {
 
 #[test]
 fn series_that_differ_only_in_the_claimed_tenant_stay_apart() {
-    let gateway = gateway(&bound("team"), &[]);
+    let gateway = gateway(&tenant_tokens("team"), &[]);
     let url = gateway.remote_write_url();
     write_as(&url, "Bearer a", &["m team=x", "m team=y", "m"]);
     write_as(&url, "Bearer b", &["m"]);
@@ -81,7 +82,7 @@ fn no_attribute_of_otlp_translates_to_another_tenant() {
     for (placing, series) in [("labels", 4.0), ("target_info", 8.0)] {
         let backend = Backend::start();
         let gateway = Gpupipe::run(&relay(
-            &format!("{OTLP_IN}\n{}", bound("team_id")),
+            &format!("{OTLP_IN}\n{}", tenant_tokens("team_id")),
             &format!("{}resource_attributes = '{placing}'", backend.remote_write()),
         ));
         let headers = [JSON[0], ("authorization", "Bearer a")];
@@ -104,7 +105,7 @@ fn gpu_normalize_credits_no_other_tenant() {
     lines.push("gpu_allocation_ratio instance=i exported_namespace=beta exported_pod=p".into());
     let backend = Backend::start();
     let processors = "processors = ['gpu_normalize']\n[processors.gpu_normalize]";
-    let gateway = shaping("namespace", &backend, processors);
+    let gateway = tenant_gateway("namespace", &backend, processors);
     write_as(&gateway.remote_write_url(), "Bearer a", &lines);
     becomes(|| backend.samples().lines("gpu_allocation_ratio", "namespace"), ["alpha 1"; 6]);
     assert_eq!(backend.samples().select("namespace=beta").count(), 0);
@@ -115,9 +116,11 @@ fn a_card_that_two_namespaces_share_still_counts_once() {
     for label in ["tenant", "namespace"] {
         let backend = Backend::start();
         let processors = "processors = ['gpu_normalize']\n[processors.gpu_normalize]";
-        let gateway = shaping(label, &backend, processors);
-        let lines = ["x", "y"].map(|own| {
-            format!("DCGM_FI_DEV_POWER_USAGE gpu=0 UUID=GPU-0 namespace={own} pod={own}")
+        let gateway = tenant_gateway(label, &backend, processors);
+        let lines = ["x", "y"].map(|namespace| {
+            format!(
+                "DCGM_FI_DEV_POWER_USAGE gpu=0 UUID=GPU-0 namespace={namespace} pod={namespace}"
+            )
         });
         write_as(&gateway.remote_write_url(), "Bearer a", &lines);
         becomes(|| backend.samples().lines("gpu_allocation_ratio", label), ["alpha 0.5"; 2]);

@@ -1,7 +1,7 @@
-//! Who gets through a handshake, and what a changed certificate changes.
+//! Tests which TLS handshakes succeed, and what happens when certificate files change.
 
 use super::pki::{CLIENT, MUTUAL, Mount, Pki, SERVER, authority};
-use super::{PAGE, ask, gateway, logs, sender, shows, status, ways_in};
+use super::{PAGE, ask, gateway, logs, push_protocols, sender, shows, status};
 use crate::support::backend::{OTLP_IN, relay};
 use crate::support::process::Gpupipe;
 use crate::support::{assert_contains, becomes};
@@ -11,8 +11,9 @@ fn a_sender_without_a_trusted_certificate_keeps_its_data_until_it_has_one() {
     let (pki, stranger) = (Pki::new(), Pki::new());
     let (server, client) = (Mount::new(&pki), Mount::new(&Pki { ca: pki.ca.clone(), ..stranger }));
     let gateway = gateway(&server.tls(MUTUAL), &[]);
-    let ways = ways_in(&gateway, "https");
-    let senders = ways.map(|(name, keys)| (name, sender(name, &(keys + &client.tls(CLIENT)), &[])));
+    let protocols = push_protocols(&gateway, "https");
+    let senders =
+        protocols.map(|(name, keys)| (name, sender(name, &(keys + &client.tls(CLIENT)), &[])));
     for receiver in ["write", "otlp"] {
         let refused = format!("gpupipe_connections_refused_total reason=tls receiver={receiver}");
         becomes(|| gateway.own(&refused) > 1.0, true);
@@ -33,23 +34,24 @@ fn a_server_is_checked_by_authority_name_and_date() {
     let pki = Pki::naming(&["gateway.test"]);
     let mut expired = authority("gateway.test");
     expired.not_after = rcgen::date_time_ymd(2001, 1, 1);
-    let [own, expired] = [authority("gateway.test"), expired].map(|own| Pki::self_signed(&own));
+    let self_signed = Pki::self_signed(&authority("gateway.test"));
+    let expired = Pki::self_signed(&expired);
     let other = Pki::self_signed(&authority("gateway.test"));
-    let (ca, named) =
-        ("ca_file = '@/ca.pem'", "ca_file = '@/ca.pem', server_name = 'gateway.test'");
-    for (shown, trusted, keys, failure) in [
+    let ca = "ca_file = '@/ca.pem'";
+    let named = "ca_file = '@/ca.pem', server_name = 'gateway.test'";
+    for (presented, trusted, keys, failure) in [
         (&pki, &pki, named, ""),
         (&pki, &pki, ca, "`tls.server_name`"),
         (&pki, &Pki::new(), named, "`tls.ca_file`"),
         (&pki, &pki, "insecure_skip_verify = true", ""),
-        (&own, &own, named, ""),
-        (&own, &own, ca, "`tls.server_name`"),
-        (&own, &other, named, "invalid peer certificate"),
+        (&self_signed, &self_signed, named, ""),
+        (&self_signed, &self_signed, ca, "`tls.server_name`"),
+        (&self_signed, &other, named, "invalid peer certificate"),
         (&expired, &expired, named, "expired"),
     ] {
-        let (server, client) = (Mount::new(shown), Mount::new(trusted));
+        let (server, client) = (Mount::new(presented), Mount::new(trusted));
         let gateway = gateway(&server.tls(SERVER), &[]);
-        let [(_, exporter), ..] = ways_in(&gateway, "https");
+        let [(_, exporter), ..] = push_protocols(&gateway, "https");
         let sender = sender("m", &(exporter + &client.tls(keys)), &[]);
         if failure.is_empty() {
             shows(&gateway, "m 1");
@@ -64,7 +66,7 @@ fn a_server_is_checked_by_authority_name_and_date() {
 fn a_sender_that_forgot_https_is_told_so_and_loses_nothing() {
     let server = Mount::new(&Pki::new());
     let gateway = gateway(&server.tls(SERVER), &[]);
-    for (name, keys) in ways_in(&gateway, "https") {
+    for (name, keys) in push_protocols(&gateway, "https") {
         let sender = sender(name, &(keys.replace("https:", "http:") + &server.tls(CLIENT)), &[]);
         logs(&sender, &["this port speaks TLS", "`tls` has no effect"]);
         assert_eq!(sender.own("gpupipe_points_dropped_total"), 0.0);
@@ -93,7 +95,7 @@ fn a_listener_follows_its_files_and_keeps_the_old_pair_while_the_new_is_broken()
         assert_eq!(status(page(&old, Some(&old))), 200);
     }
 
-    // A change of authorities costs a client nothing, unless its own has gone.
+    // An open connection survives a change of client authorities, unless its authority is removed.
     let mut open = old.connect(&url, Some(&old));
     assert_eq!(status(ask(&mut open, "GET /metrics", &[])), 200);
     mount.swap(&Pki { ca: format!("{}{}", old.ca, new.ca), ..new.clone() });

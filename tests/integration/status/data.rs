@@ -1,4 +1,4 @@
-//! The JSON.
+//! Tests the JSON API behind the status page.
 
 use serde_json::json;
 
@@ -9,7 +9,7 @@ use crate::support::sample::{STALE, Sample};
 use crate::support::{assert_contains, eventually, get, now_millis};
 
 #[test]
-fn every_view_has_the_fleets_figures() {
+fn every_view_has_the_fleets_values() {
     let gpupipe = Gpupipe::run(&config("prices = { H100 = 2 }", ALL));
     send(&gpupipe, &history());
     let gpu = |state, activity: Option<f64>| json!({ "state": state, "activity": activity });
@@ -54,7 +54,7 @@ fn every_view_has_the_fleets_figures() {
     let cardinality = eventually(|| {
         let budget = api(&gpupipe, "cardinality")["budgets"][0].take();
         Some(budget)
-            .filter(|own| own["tenants"]["batch"]["folded_series"].as_f64() >= Some(210.0))
+            .filter(|budget| budget["tenants"]["batch"]["folded_series"].as_f64() >= Some(210.0))
             .ok_or("no flood")
     });
     assert_eq!(cardinality["tenants"]["batch"]["max_series"], 100.0);
@@ -73,20 +73,21 @@ fn every_view_has_the_fleets_figures() {
 }
 
 #[test]
-fn a_reload_keeps_the_figures_and_markers_end_them() {
+fn a_reload_keeps_the_values_and_stale_markers_end_them() {
     let gpupipe = Gpupipe::run(&config("", ALL));
     send(&gpupipe, &history());
     let batch = |usage| json!({ "pipelines": [{ "tenants": { "batch": usage } }] });
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": null })));
     assert!(gpupipe.reload(&config("prices = { '*' = 10 }", ALL).replace("200ms", "300ms")));
     let sent = gpupipe.own("gpupipe_points_sent_total");
-    eventually(|| {
-        (gpupipe.own("gpupipe_points_sent_total") > sent + 100.0).then_some(()).ok_or("no counters")
-    });
+    crate::support::becomes(|| gpupipe.own("gpupipe_points_sent_total") > sent + 100.0, true);
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": 1.5 })));
 
     // The holders of the idle card leave, and the free one stops answering.
-    let ended = [11, 12, 13, 14].map(|at| sample((FLEET[at].0, FLEET[at].1, STALE), now_millis()));
+    let ended = [11, 12, 13, 14].map(|at| {
+        let (index, series, _) = FLEET[at];
+        sample(index, series, STALE, now_millis())
+    });
     send(&gpupipe, &ended);
     answers(&gpupipe, "fleet", json!({ "totals": { "idle": 0.25, "free": 1.25, "unknown": 1 } }));
 
@@ -97,12 +98,13 @@ fn a_reload_keeps_the_figures_and_markers_end_them() {
             "gpu_xid_errors_total xid=48",
             "gpu_verdict kind=health verdict=critical_xid",
         ];
-        send(&gpupipe, &series.map(|series| sample((7, series, value), now_millis())));
+        send(&gpupipe, &series.map(|series| sample(7, series, value, now_millis())));
     };
-    [1.0, STALE].into_iter().for_each(fault);
+    fault(1.0);
+    fault(STALE);
     let kept = json!({ "state": "unknown", "health": [{ "verdict": "critical_xid" }], "xids": [{ "xid": "48" }] });
     answers(&gpupipe, "gpu?uuid=GPU-7", kept);
-    send(&gpupipe, &[sample((7, "gpu_up", 1.0), now_millis())]);
+    send(&gpupipe, &[sample(7, "gpu_up", 1.0, now_millis())]);
     answers(&gpupipe, "gpu?uuid=GPU-7", json!({ "health": [], "xids": [] }));
 
     assert!(gpupipe.reload(&config("enabled = false", ALL)));
@@ -134,7 +136,7 @@ fn a_failing_exporter_shows_its_error_and_no_secret() {
     send(&gpupipe, &[Sample::new("a", now_millis(), 1.0)]);
     let view = eventually(|| {
         Some(api(&gpupipe, "pipeline"))
-            .filter(|own| own.to_string().contains("message"))
+            .filter(|view| view.to_string().contains("message"))
             .ok_or("no error")
     });
     let exporter = &view["pipelines"][0]["exporters"][0];

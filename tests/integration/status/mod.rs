@@ -1,4 +1,4 @@
-//! The status page: its JSON against a fleet whose figures are known, and the page in a browser.
+//! Tests the status page, as JSON and in a browser, against a small fleet with known values.
 
 mod data;
 mod page;
@@ -12,7 +12,7 @@ use crate::support::{eventually, get, now_millis, prompb};
 
 const ALL: &str = "'gpu_accounting', 'gpu_diagnose', 'budget'";
 
-/// A gateway with these processors, of those that it defines.
+/// A gateway's config, with the `[status]` keys given. Its pipeline runs only `processors`.
 fn config(status: &str, processors: &str) -> String {
     format!(
         "[status]\n{status}\n[receivers.in]\n{REMOTE_WRITE_IN}\n\
@@ -23,7 +23,7 @@ fn config(status: &str, processors: &str) -> String {
     )
 }
 
-/// Each card's index, and its series.
+/// The test fleet. Each row has a card's index, one of the card's series, and the series' value.
 const FLEET: [(u32, &str, f64); 24] = [
     (0, "gpu_kernel_active_ratio", 1.0),
     (0, "gpu_sm_active_ratio", 0.9),
@@ -55,24 +55,29 @@ const FLEET: [(u32, &str, f64); 24] = [
         "gpu_allocation_ratio model=A30 gpu_instance=2 mig_profile=1g.6gb namespace=sandbox pod=b sharing=mig",
         0.25,
     ),
-    // Its profiling has stopped, which must not make it look idle.
+    // Card 6 runs kernels but its profiling is stuck at zero, which must not make it look idle.
     (6, "gpu_kernel_active_ratio", 0.7),
     (6, "gpu_sm_active_ratio", 0.0),
     (6, "gpu_allocation_ratio namespace=research pod=c sharing=exclusive", 1.0),
 ];
 
-fn sample((index, series, value): (u32, &str, f64), millis: i64) -> Sample {
+/// A sample of `series`, with the device labels of card `index`.
+fn sample(index: u32, series: &str, value: f64, millis: i64) -> Sample {
     let model = if series.contains("model=") { "" } else { " model=NVIDIA-H100" };
     Sample::new(&format!("{series} node=n gpu={index} gpu_uuid=GPU-{index}{model}"), millis, value)
 }
 
-/// The last six minutes of [`FLEET`], so each card has a tenth of an hour; and a flood by `batch`.
+/// Samples of [`FLEET`] for the last six minutes, which is 0.1 hours for each card, followed by 300
+/// series that put the tenant `batch` over its budget.
 fn history() -> Vec<Sample> {
     let now = now_millis();
     let times = (0..=12).rev().map(|ago| now - 30_000 * ago);
     let flood =
         (0..300).map(|n| Sample::new(&format!("tokens namespace=batch session={n}"), now, 1.0));
-    times.flat_map(|time| FLEET.map(|own| sample(own, time))).chain(flood).collect()
+    times
+        .flat_map(|time| FLEET.map(|(index, series, value)| sample(index, series, value, time)))
+        .chain(flood)
+        .collect()
 }
 
 fn send(gpupipe: &Gpupipe, samples: &[Sample]) {
@@ -85,12 +90,12 @@ fn api(gpupipe: &Gpupipe, call: &str) -> Value {
     serde_json::from_str(&get(&format!("{}/api/v1/{call}", gpupipe.admin)).1).unwrap()
 }
 
-/// Whether `found` has all that `expected` has, with numbers equal to a thousandth.
+/// Whether the JSON `found` contains all of `expected`. Numbers may differ by a thousandth.
 fn fits(found: &Value, expected: &Value) -> bool {
     match (found, expected) {
-        (_, Value::Object(keys)) => {
-            keys.iter().all(|(key, own)| found.get(key).is_some_and(|it| fits(it, own)))
-        }
+        (_, Value::Object(keys)) => keys
+            .iter()
+            .all(|(key, wanted)| found.get(key).is_some_and(|actual| fits(actual, wanted))),
         (Value::Array(a), Value::Array(b)) => {
             a.len() == b.len() && a.iter().zip(b).all(|(a, b)| fits(a, b))
         }
@@ -101,10 +106,11 @@ fn fits(found: &Value, expected: &Value) -> bool {
     }
 }
 
+/// Waits until the JSON from `/api/v1/<call>` contains all of `expected`.
 #[track_caller]
 fn answers(gpupipe: &Gpupipe, call: &str, expected: Value) {
     eventually(|| {
         let found = api(gpupipe, call);
-        fits(&found, &expected).then_some(()).ok_or(found.to_string())
+        if fits(&found, &expected) { Ok(()) } else { Err(found.to_string()) }
     });
 }

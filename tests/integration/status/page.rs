@@ -1,4 +1,4 @@
-//! The page, in headless Chromium.
+//! Tests the status page in headless Chromium.
 
 use serde_json::json;
 
@@ -8,14 +8,15 @@ use crate::support::process::Gpupipe;
 use crate::support::sample::Sample;
 use crate::support::{becomes, now_millis};
 
+/// WebDriver's code for the right arrow key.
 const RIGHT: &str = "\u{e014}";
 
-/// The middle of a card's cell, in a fleet of one node.
+/// The pixel at the middle of a card's cell on the fleet map, when the fleet has one node.
 fn cell(index: i64) -> (i64, i64) {
     (78 + 46 * index + 20, 20)
 }
 
-/// Whether the top of that cell has this colour of the style sheet, on the first map or the second.
+/// Whether the top of card `index`'s cell has the style sheet's `colour`, on fleet map 0 or 1.
 fn has_colour(browser: &Browser, map: usize, index: i64, colour: &str) -> bool {
     let pixel = format!(
         "document.querySelectorAll('canvas')[{map}].getContext('2d').getImageData({}, 6, 1, 1).data",
@@ -68,7 +69,7 @@ fn an_operator_finds_the_waste_in_every_view() {
     browser.press("sandbox");
     becomes(|| browser.evaluate("location.hash"), "#fleet?gpu=GPU-4&q=sandbox");
     becomes(
-        || [1, 2].map(|at| has_colour(&browser, 0, at, ["looks_busy", "idle"][at as usize - 1])),
+        || [has_colour(&browser, 0, 1, "looks_busy"), has_colour(&browser, 0, 2, "idle")],
         [false, true],
     );
 
