@@ -16,7 +16,7 @@ fn start_command(admin: &str, words: &[&str]) -> Process {
 
 /// Runs a gpupipe command against `agent`, asserts that it succeeds, and returns its output.
 #[track_caller]
-pub(crate) fn order(agent: &Agent, words: &str) -> String {
+pub(crate) fn run_command(agent: &Agent, words: &str) -> String {
     let mut process = start_command(&agent.gpupipe.admin, &words.split(' ').collect::<Vec<_>>());
     assert_eq!(process.exit_code(), Some(0));
     process.read("stdout")
@@ -36,19 +36,19 @@ const PAUSED: &[&str] = &["0 paused 0", "1 1"];
 #[test]
 fn a_pause_ends_with_resume_or_by_itself_or_with_the_agent() {
     let mut agent = profiled();
-    assert_contains(&order(&agent, "profiling pause"), &["`dcgm`: paused", "ends in 10m"]);
+    assert_contains(&run_command(&agent, "profiling pause"), &["`dcgm`: paused", "ends in 10m"]);
     assert_contains(&agent.gpupipe.process.log(), &["dcgmProfPause"]);
     agent.shows("gpu_profiling_up", "gpu reason", PAUSED);
     agent.shows("gpu_sm_active_ratio", "gpu", &["1 0.82"]);
     agent.goes_on("gpu_power_watts gpu=0", 2);
-    order(&agent, "profiling resume");
+    run_command(&agent, "profiling resume");
     agent.shows("gpu_sm_active_ratio", "gpu", &["0 0.82", "1 0.82"]);
 
-    order(&agent, "profiling pause --for 1s");
+    run_command(&agent, "profiling pause --for 1s");
     becomes(|| agent.gpupipe.process.log().matches("dcgmProfResume").count(), 2);
     agent.shows("gpu_profiling_up", "gpu reason", RUNNING);
 
-    order(&agent, "profiling pause");
+    run_command(&agent, "profiling pause");
     agent.gpupipe.process.signal("TERM");
     assert_eq!(agent.gpupipe.process.exit_code(), Some(0));
     assert_eq!(agent.gpupipe.process.log().matches("dcgmProfResume").count(), 3);
@@ -57,10 +57,10 @@ fn a_pause_ends_with_resume_or_by_itself_or_with_the_agent() {
 #[test]
 fn a_pause_that_ends_while_the_host_engine_is_away_is_undone_when_it_is_back() {
     let agent = profiled();
-    order(&agent, "profiling pause");
+    run_command(&agent, "profiling pause");
     agent.change(&node_with("dcgm.down = true", [a100(0), h100(1)]));
     agent.shows("gpu_profiling_up", "gpu reason", &["0 failed 0", "1 1"]);
-    order(&agent, "profiling pause --for 1ms");
+    run_command(&agent, "profiling pause --for 1ms");
     agent.change(&node([a100(0), h100(1)]));
     agent.shows("gpu_profiling_up", "gpu reason", RUNNING);
 }
@@ -76,8 +76,8 @@ fn exec_pauses_before_its_command_and_gives_its_status() {
     assert_contains(&agent.gpupipe.process.log(), &["dcgmProfResume"]);
 
     // A pause that another client requested stays in force when `exec` ends.
-    order(&agent, "profiling pause");
-    order(&agent, "profiling exec -- true");
+    run_command(&agent, "profiling pause");
+    run_command(&agent, "profiling exec -- true");
     agent.shows("gpu_profiling_up", "gpu reason", PAUSED);
     assert_eq!(agent.gpupipe.process.log().matches("dcgmProfResume").count(), 1);
 }
@@ -102,7 +102,7 @@ fn a_killed_exec_cannot_leave_the_node_blind() {
 fn the_driver_is_let_go_whole_and_taken_again() {
     let agent = Agent::start(&[&nvml(), &dcgm()], &node([a100(0), h100(1)]));
     agent.shows("gpu_sm_active_ratio", "gpu", &["0 0.82", "1 0.82"]);
-    order(&agent, "driver release");
+    run_command(&agent, "driver release");
     let closed =
         ["nvmlShutdown leaving 0 users and 0 objects", "dcgmStopEmbedded leaving 0 objects"];
     assert_contains(&agent.gpupipe.process.log(), &closed);
@@ -110,7 +110,7 @@ fn the_driver_is_let_go_whole_and_taken_again() {
     agent.shows("gpu_up", "", &[]);
     agent.shows("gpu_power_watts", "", &[]);
 
-    order(&agent, "driver resume");
+    run_command(&agent, "driver resume");
     agent.shows("gpu_sm_active_ratio", "gpu", &["0 0.82", "1 0.82"]);
     assert_eq!(agent.history("gpu_up gpu=0"), "1 stale 1");
     agent.assert_in_order();

@@ -1,6 +1,6 @@
 //! Tests the counting of XID errors from NVML's events, DCGM and the kernel log.
 
-use crate::handover::order;
+use crate::handover::run_command;
 use crate::support::agent::Agent;
 use crate::support::nvidia::{FILE, KERNEL_LOG, dcgm, h100, mig, node, nvml};
 use crate::support::{assert_contains, becomes, needs};
@@ -120,9 +120,9 @@ fn letting_go_of_the_driver_or_stopping_loses_none() {
         let mut agent = Agent::start(&[&receiver.replace("200ms", "1h")], &node([h100(0)]));
         agent.shows("gpu_xid_errors_total xid=48", "", &["0"]);
         agent.change(&node([h100(0).with("xids", "[48]")]));
-        order(&agent, "driver release");
+        run_command(&agent, "driver release");
         agent.shows("gpu_xid_errors_total xid=48", "", &["1"]);
-        order(&agent, "driver resume");
+        run_command(&agent, "driver resume");
         agent.shows("gpu_up", "", &["1"]);
         agent.change(&node([h100(0).with("xids", "[48, 48]")]));
         agent.gpupipe.process.signal("TERM");
