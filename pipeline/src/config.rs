@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::de::{self, Deserialize, Deserializer};
 use serde::{Serialize, Serializer};
 
-/// One step from a component's table towards a value.
+/// One step of the path from a component's table to a value: a key, or a position in a list.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Step {
@@ -26,21 +26,21 @@ pub enum Step {
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct ConfigError {
-    /// The way to the value at fault. The error is shown at the last step that exists.
+    /// The path to the value at fault. The error is shown at the last step that exists.
     pub path: Vec<Step>,
-    /// What is wrong.
+    /// What is wrong with the value.
     pub cause: String,
-    /// What to change.
+    /// What the user should change.
     pub fix: String,
 }
 
 impl ConfigError {
-    /// An error in the value of `key`.
+    /// Creates an error that points at the value of `key`.
     pub fn new(key: &'static str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { path: vec![Step::Key(key)], cause: cause.into(), fix: fix.into() }
     }
 
-    /// The same error, inside item `index` of the list `key`.
+    /// Makes the error's path start inside item `index` of the list `key`.
     pub fn within(mut self, key: &'static str, index: usize) -> Self {
         self.path.splice(0..0, [Step::Key(key), Step::Index(index)]);
         self
@@ -53,13 +53,13 @@ schema!(Flag, |_| { "type": ["boolean", "string"], "title": "boolean" });
 schema!(Size, |_| { "type": ["integer", "string"], "minimum": 1, "title": "size" });
 schema!(Listen, |_| { "type": "string", "title": "address" });
 
-/// A length of time such as `"10s"` or `"1h30m"`: whole milliseconds, a year at most. It is above
-/// zero unless `ZERO` allows that.
+/// A duration such as `"10s"` or `"1h30m"`: whole milliseconds, and a year at most. A duration of
+/// zero is accepted only if `ZERO` is true.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Period<const ZERO: bool = false>(pub Duration);
 
 impl<const ZERO: bool> Period<ZERO> {
-    /// For defaults.
+    /// Creates a period of whole seconds, for a key's default.
     pub const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
@@ -98,15 +98,15 @@ impl<const ZERO: bool> Serialize for Period<ZERO> {
     }
 }
 
-/// True or false, which may also be text, so that it can come from an environment variable.
+/// A boolean that may also be written as text, so that it can come from an environment variable.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Flag(pub bool);
 
 impl<'de> Deserialize<'de> for Flag {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
+        struct FlagVisitor;
 
-        impl de::Visitor<'_> for Either {
+        impl de::Visitor<'_> for FlagVisitor {
             type Value = Flag;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -126,7 +126,7 @@ impl<'de> Deserialize<'de> for Flag {
             }
         }
 
-        deserializer.deserialize_any(Either)
+        deserializer.deserialize_any(FlagVisitor)
     }
 }
 
@@ -136,9 +136,9 @@ pub struct Size(pub usize);
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Bytes;
+        struct SizeVisitor;
 
-        impl de::Visitor<'_> for Bytes {
+        impl de::Visitor<'_> for SizeVisitor {
             type Value = Size;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -146,8 +146,10 @@ impl<'de> Deserialize<'de> for Size {
             }
 
             fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<Size, E> {
-                let size = usize::try_from(bytes).ok().filter(|&bytes| bytes > 0).map(Size);
-                size.ok_or_else(|| E::invalid_value(de::Unexpected::Signed(bytes), &self))
+                match usize::try_from(bytes) {
+                    Ok(size) if size > 0 => Ok(Size(size)),
+                    _ => Err(E::invalid_value(de::Unexpected::Signed(bytes), &self)),
+                }
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Size, E> {
@@ -158,17 +160,18 @@ impl<'de> Deserialize<'de> for Size {
             }
         }
 
-        deserializer.deserialize_any(Bytes)
+        deserializer.deserialize_any(SizeVisitor)
     }
 }
 
 impl Serialize for Size {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut units = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
-        match units.find(|&(bits, _)| self.0.trailing_zeros() >= bits) {
-            Some((bits, unit)) => serializer.collect_str(&format_args!("{}{unit}", self.0 >> bits)),
-            None => self.0.serialize(serializer),
+        for (bits, unit) in [(30, "GiB"), (20, "MiB"), (10, "KiB")] {
+            if self.0.trailing_zeros() >= bits {
+                return serializer.collect_str(&format_args!("{}{unit}", self.0 >> bits));
+            }
         }
+        self.0.serialize(serializer)
     }
 }
 
@@ -178,7 +181,7 @@ impl Serialize for Size {
 pub struct Listen(pub SocketAddr);
 
 impl Listen {
-    /// For defaults, which are all on loopback.
+    /// Creates an address on `127.0.0.1`, where every listener is by default.
     pub const fn loopback(port: u16) -> Self {
         Self(SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), port))
     }
@@ -234,21 +237,21 @@ pub fn read_text(path: &Path) -> std::io::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
-type Text = Result<Arc<str>, String>;
+type FileText = Result<Arc<str>, String>;
 
-/// The files that a config names, as they were when it first read them. So the same config can be
-/// built again after they have changed.
+/// The contents of the files that a config names, as first read. With this cache the same config
+/// can be built again after the files have changed.
 #[derive(Clone, Default)]
-pub struct FileCache(Arc<Mutex<BTreeMap<PathBuf, Text>>>);
+pub struct FileCache(Arc<Mutex<BTreeMap<PathBuf, FileText>>>);
 
 impl FileCache {
-    /// As [`read_text`].
-    pub fn read(&self, path: &Path) -> Text {
+    /// Returns a file's text from the cache, reading it with [`read_text`] the first time.
+    pub fn read(&self, path: &Path) -> FileText {
         let read = || read_text(path).map(Arc::from).map_err(|error| error.to_string());
         self.0.lock().entry(path.into()).or_insert_with(read).clone()
     }
 
-    /// Those that have been asked for, even in vain.
+    /// Lists the files that have been asked for, including those that could not be read.
     pub fn paths(&self) -> Vec<PathBuf> {
         self.0.lock().keys().cloned().collect()
     }

@@ -4,7 +4,7 @@
 //! Points move in [`Batch`](gpupipe_model::Batch)es. Components decide what to do with a series
 //! when they first see it, and keep that plan in a [`SeriesMap`](gpupipe_model::store::SeriesMap).
 //!
-//! This crate knows no component.
+//! This crate depends on no particular receiver, processor or exporter.
 
 pub mod component;
 pub mod config;
@@ -12,5 +12,7 @@ pub mod engine;
 pub mod memory;
 pub mod metrics;
 pub mod shard;
+mod shared;
+mod state_dir;
 pub mod throttle;
 pub mod ticker;

@@ -1,12 +1,13 @@
-//! How `memory_limit` is held: by measuring the heap, and taking less as it fills.
+//! Enforces `memory_limit`, by measuring the heap and admitting less input as the heap fills.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gpupipe_model::store::Pressure;
 
-/// A smaller limit sizes the store, but is too little for one ordinary request and the code.
-const LEAST_LIMIT: usize = 64 << 20;
+/// The lowest limit that is enforced on the heap. A lower `memory_limit` still sizes the series
+/// store, but would not fit the program and one ordinary request.
+const MIN_LIMIT: usize = 64 << 20;
 
 struct Inner {
     limit: usize,
@@ -14,21 +15,22 @@ struct Inner {
     in_flight: AtomicUsize,
 }
 
-/// The process's memory.
+/// The process's memory limit, and how much of it is in use.
 #[derive(Clone)]
 pub struct Memory(Arc<Inner>);
 
 impl Memory {
-    /// `used` gives the bytes on the heap.
+    /// Creates the tracker for a limit in bytes. The function `used` returns the bytes on the heap.
     pub fn new(limit: usize, used: fn() -> usize) -> Self {
         Self(Arc::new(Inner { limit, used, in_flight: AtomicUsize::new(0) }))
     }
 
-    /// What the process keeps to.
+    /// The limit in bytes that the process keeps to.
     pub fn limit(&self) -> usize {
-        self.0.limit.max(LEAST_LIMIT)
+        self.0.limit.max(MIN_LIMIT)
     }
 
+    /// The bytes that the series store may use.
     pub(crate) fn store_bytes(&self) -> usize {
         self.0.limit / 2
     }
@@ -43,19 +45,21 @@ impl Memory {
         self.pressure_at(self.used())
     }
 
-    /// The same without the requests in flight, which will soon be gone.
-    pub(crate) fn lasting_pressure(&self) -> Pressure {
-        self.pressure_at(self.lasting())
+    /// How full the heap is without the requests in flight, which will soon be freed.
+    pub(crate) fn pressure_without_requests(&self) -> Pressure {
+        self.pressure_at(self.used_without_requests())
     }
 
-    fn lasting(&self) -> usize {
+    fn used_without_requests(&self) -> usize {
         self.used().saturating_sub(self.0.in_flight.load(Relaxed))
     }
 
-    /// What a queue that has `held` bytes may have: all that keeps the heap under half of the
-    /// limit, and a sixteenth of the limit in any case.
+    /// The most bytes that a queue may hold, given that it holds `held` bytes now. A queue may grow
+    /// until the heap is at half of the limit, and may always have a sixteenth of the limit.
     pub fn share(&self, held: usize) -> usize {
-        (self.limit() / 2 + held).saturating_sub(self.lasting()).max(self.limit() / 16)
+        (self.limit() / 2 + held)
+            .saturating_sub(self.used_without_requests())
+            .max(self.limit() / 16)
     }
 
     fn pressure_at(&self, used: usize) -> Pressure {
@@ -67,31 +71,38 @@ impl Memory {
         }
     }
 
-    /// An account for one request.
+    /// Starts to count the memory of one request.
     pub fn charge(&self) -> Charge {
         Charge { memory: self.clone(), bytes: 0 }
     }
 }
 
-/// What one request holds, given back when this is dropped.
+/// The memory that is counted against one request. Dropping the charge releases that memory.
 pub struct Charge {
     memory: Memory,
     bytes: usize,
 }
 
 impl Charge {
-    /// Whether it may allocate `bytes` more. All requests together get a quarter of the limit, and
-    /// small ones a little more, so that a few large uploads that stall cannot keep them out.
+    /// Adds `bytes` to the request's charge, and returns whether the request may allocate them.
+    ///
+    /// All requests together get a quarter of the limit. Small requests get a little more, so that
+    /// a few large uploads that stall cannot keep them out.
     pub fn add(&mut self, bytes: usize) -> bool {
         let memory = &self.memory;
+        let charged_before = self.bytes;
         self.bytes += bytes;
         let in_flight = memory.0.in_flight.fetch_add(bytes, Relaxed) + bytes;
-        // A request that is alone must get through whatever its size, or it never would.
-        let coming = if in_flight == self.bytes { 0 } else { bytes };
-        let reserve = if self.bytes <= memory.limit() / 256 { memory.limit() / 16 } else { 0 };
-        (in_flight == self.bytes || in_flight <= memory.limit() / 4 + reserve)
-            && memory.pressure_at((memory.used() + coming).saturating_sub(self.bytes - bytes))
-                < Pressure::Full
+
+        // The only request in flight is admitted whatever its size, or it could never get through.
+        let is_alone = in_flight == self.bytes;
+        let is_small = self.bytes <= memory.limit() / 256;
+        let reserve = if is_small { memory.limit() / 16 } else { 0 };
+        if !is_alone && in_flight > memory.limit() / 4 + reserve {
+            return false;
+        }
+        let growth = if is_alone { 0 } else { bytes };
+        memory.pressure_at((memory.used() + growth).saturating_sub(charged_before)) < Pressure::Full
     }
 }
 
@@ -118,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn a_queue_gives_up_only_what_the_heap_has_too_much() {
+    fn a_queue_shrinks_only_by_the_excess_over_half_of_the_limit() {
         let memory = Memory::new(128 * MIB, || 65 * MIB);
         assert_eq!([60, 0].map(|held| memory.share(held * MIB) / MIB), [59, 8]);
     }

@@ -1,6 +1,6 @@
-//! gpupipe's own metrics, with the account of every point at their centre.
+//! gpupipe's metrics about itself, including the counters that account for every point.
 //!
-//! Along any path from a receiver to an exporter, at rest:
+//! Along any path from a receiver to an exporter, while no batch is in flight:
 //! `received + produced + recovered = sent + dropped + queued`.
 
 use std::collections::BTreeMap;
@@ -59,6 +59,7 @@ impl Gauge {
     }
 }
 
+/// A function that computes a gauge's value each time the gauge is read.
 type Probe = Arc<dyn Fn() -> f64 + Send + Sync>;
 
 #[derive(Clone)]
@@ -67,6 +68,7 @@ enum Source {
     Probe(Probe),
 }
 
+/// A series' metric name and labels.
 type Key = (&'static str, Vec<(&'static str, String)>);
 
 #[derive(Clone)]
@@ -76,7 +78,7 @@ struct Registered {
     source: Source,
 }
 
-/// One series of the admin page.
+/// The current value of one series of gpupipe's own metrics.
 #[derive(Debug)]
 #[allow(missing_docs)]
 pub struct Reading {
@@ -88,30 +90,35 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// The value of a label. A missing one is empty.
+    /// Returns the value of the label `key`, or an empty string if the series has no such label.
     pub fn label(&self, key: &str) -> &str {
-        self.labels.iter().find(|(own, _)| *own == key).map_or("", |(_, value)| value)
+        self.labels.iter().find(|(name, _)| *name == key).map_or("", |(_, value)| value)
     }
 }
 
 /// A row of a [`Table`]: its labels, and its value.
 pub type Row = (Vec<(&'static str, String)>, f64);
 
-/// A metric whose labels come from the data. Its component replaces all of its series at once, and
-/// must bound their number.
+/// A metric whose labels come from the data. The component replaces all of the metric's series at
+/// once, and must bound their number.
 #[derive(Clone, Default)]
 pub struct Table(Arc<Mutex<Vec<Row>>>);
 
 impl Table {
-    /// Replaces its series.
+    /// Replaces all of the table's series.
     pub fn set(&self, rows: impl IntoIterator<Item = Row>) {
         let rows = rows.into_iter().collect();
         *self.0.lock() = rows;
     }
 }
 
-/// With its name and help. It goes with its component.
-type RegisteredTable = (Key, &'static str, Weak<Mutex<Vec<Row>>>);
+/// The registry's entry for a [`Table`].
+struct RegisteredTable {
+    key: Key,
+    help: &'static str,
+    /// A weak reference, so that the table's series disappear with the component that owns them.
+    rows: Weak<Mutex<Vec<Row>>>,
+}
 
 /// Every metric of the process. Outside a [`Table`], labels come from the config and the code.
 #[derive(Clone, Default)]
@@ -125,9 +132,10 @@ fn family_of(name: &str) -> FamilyType {
 }
 
 impl Registry {
-    /// The view of one component. Copies of a processor in several pipelines share their counts.
+    /// Creates the meter of one component. Copies of a processor in several pipelines share their
+    /// counters.
     pub fn meter(&self, role: Role, name: &str) -> Meter {
-        // At the error level, so that the span is on at every log level.
+        // Component spans have the error level, so that they are enabled at every log level.
         let span = match role {
             Role::Receiver => error_span!(parent: None, "receiver", component = name),
             Role::Processor => error_span!(parent: None, "processor", component = name),
@@ -136,43 +144,51 @@ impl Registry {
         Meter { registry: self.clone(), role, name: name.to_owned(), pipeline: String::new(), span }
     }
 
-    /// Every series, sorted by name.
+    /// Reads every series, sorted by name.
     pub fn read(&self) -> Vec<Reading> {
-        // Probes take other locks, so they run after this one is released.
+        // Probes take other locks, so they run on a copy, after the registry's lock is released.
         let series = self.series.lock().clone();
-        let read = |((name, labels), Registered { help, family, source }): (Key, Registered)| {
+        let mut readings = Vec::with_capacity(series.len());
+        for ((name, labels), Registered { help, family, source }) in series {
             let value = match source {
                 Source::Atomic(value) => value.load(Relaxed) as f64,
                 Source::Probe(probe) => probe(),
             };
-            Reading { name, help, family, labels, value }
-        };
-        let mut readings: Vec<_> = series.into_iter().map(read).collect();
-        let mut rows = BTreeMap::<Key, (&'static str, f64)>::new();
-        for ((name, own), help, table) in self.tables.lock().iter() {
-            let Some(table) = table.upgrade() else { continue };
-            for (labels, value) in table.lock().iter() {
-                rows.entry((name, [&own[..], labels].concat())).or_insert((help, 0.0)).1 += value;
-            }
+            readings.push(Reading { name, help, family, labels, value });
         }
-        readings.extend(rows.into_iter().map(|((name, labels), (help, value))| Reading {
-            name,
-            help,
-            family: family_of(name),
-            labels,
-            value,
-        }));
+        readings.extend(self.read_tables());
         readings.sort_by_key(|reading| reading.name);
         readings
     }
 
-    /// A removed component's counters stay, so that the account still adds up.
+    /// Reads the rows of every table, adding up the rows that have the same name and labels.
+    fn read_tables(&self) -> impl Iterator<Item = Reading> {
+        let mut readings = BTreeMap::<Key, Reading>::new();
+        for table in self.tables.lock().iter() {
+            let Some(rows) = table.rows.upgrade() else { continue };
+            let (name, component_labels) = &table.key;
+            for (row_labels, value) in rows.lock().iter() {
+                let labels = [&component_labels[..], row_labels].concat();
+                let reading = readings.entry((name, labels.clone())).or_insert(Reading {
+                    name,
+                    help: table.help,
+                    family: family_of(name),
+                    labels,
+                    value: 0.0,
+                });
+                reading.value += value;
+            }
+        }
+        readings.into_values()
+    }
+
+    /// Removes the gauges of a component that a reload has removed. The component's counters stay,
+    /// so that the points received still equal those sent, dropped and queued.
     pub(crate) fn forget_gauges(&self, role: Role, component: &str) {
-        self.series.lock().retain(|(_, labels), own| {
-            let is_its = labels
-                .first()
-                .is_some_and(|(key, name)| (*key, &**name) == (role.word(), component));
-            !is_its || own.family == FamilyType::Counter
+        self.series.lock().retain(|(_, labels), registered| {
+            let is_of_component =
+                labels.first().is_some_and(|(key, name)| *key == role.word() && name == component);
+            !is_of_component || registered.family == FamilyType::Counter
         });
     }
 
@@ -211,7 +227,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// The word for it in labels and messages.
+    /// The role's name in labels and messages, such as `receiver`.
     pub fn word(self) -> &'static str {
         match self {
             Self::Receiver => "receiver",
@@ -221,7 +237,8 @@ impl Role {
     }
 }
 
-/// Makes one component's metrics. Asking twice for the same one gives the same count.
+/// Registers one component's metrics, and holds the component's log span. Registering a metric
+/// twice gives two handles to the same value.
 #[derive(Clone)]
 pub struct Meter {
     registry: Registry,
@@ -242,17 +259,17 @@ impl Meter {
         &self.span
     }
 
-    /// The same, for the copy of a processor that runs in `pipeline`.
+    /// Returns the meter for the copy of a processor that runs in `pipeline`.
     pub fn within(self, pipeline: &str) -> Self {
         Self { pipeline: pipeline.to_owned(), ..self }
     }
 
-    /// A processor's pipeline. Empty if it is in none.
+    /// The name of a processor's pipeline. Empty if the component belongs to no single pipeline.
     pub fn pipeline(&self) -> &str {
         &self.pipeline
     }
 
-    /// Every metric of the process.
+    /// The registry of all of the process's metrics.
     pub fn registry(&self) -> &Registry {
         &self.registry
     }
@@ -261,7 +278,7 @@ impl Meter {
         self.role
     }
 
-    /// Points that end their way here, for `reason`.
+    /// The counter of points that this component dropped for `reason`.
     pub fn dropped(&self, reason: &str) -> Counter {
         let labels = vec![
             ("component", self.name.clone()),
@@ -272,13 +289,13 @@ impl Meter {
         self.registry.counter(("gpupipe_points_dropped_total", labels), help)
     }
 
-    /// Points that this processor made.
+    /// The counter of points that this processor made.
     pub fn produced(&self) -> Counter {
         let help = "Points that a processor made, such as aggregates and stale markers.";
         self.counter("gpupipe_points_produced_total", help, &[])
     }
 
-    /// Points that this exporter's backend has accepted.
+    /// The counter of points that this exporter's backend has accepted.
     pub fn sent(&self) -> Counter {
         self.counter("gpupipe_points_sent_total", "Points that a backend has accepted.", &[])
     }
@@ -303,16 +320,21 @@ impl Meter {
         self.registry.gauge(self.key(name, labels), help)
     }
 
-    /// Series whose labels come from the data. Equal rows of a processor's copies add up.
+    /// Registers a metric whose labels come from the data. Where copies of a processor have rows
+    /// with the same labels, the values are added up.
     pub fn table(&self, name: &'static str, help: &'static str) -> Table {
         let table = Table::default();
         let mut tables = self.registry.tables.lock();
-        tables.retain(|(.., own)| own.strong_count() > 0);
-        tables.push((self.key(name, &[]), help, Arc::downgrade(&table.0)));
+        tables.retain(|registered| registered.rows.strong_count() > 0);
+        tables.push(RegisteredTable {
+            key: self.key(name, &[]),
+            help,
+            rows: Arc::downgrade(&table.0),
+        });
         table
     }
 
-    /// A gauge that is worked out when it is read.
+    /// Registers a gauge whose value `probe` computes each time the gauge is read.
     pub fn probe(
         &self,
         name: &'static str,
@@ -323,7 +345,8 @@ impl Meter {
     }
 
     fn key(&self, name: &'static str, labels: &[(&'static str, &str)]) -> Key {
-        let own = [(self.role.word(), self.name.as_str())];
-        (name, own.iter().chain(labels).map(|&(key, value)| (key, value.to_owned())).collect())
+        let component = [(self.role.word(), self.name.as_str())];
+        let labels = component.iter().chain(labels).map(|&(key, value)| (key, value.to_owned()));
+        (name, labels.collect())
     }
 }

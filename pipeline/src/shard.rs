@@ -8,7 +8,7 @@ use crate::config::ConfigError;
 /// The label that keeps the partial results of different shards apart.
 pub const REPLICA_LABEL: &str = "replica";
 
-/// `shard_by` or `sharded_by`. Its order makes no difference.
+/// The label names of `shard_by` or `sharded_by`. Their order makes no difference.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(try_from = "Vec<String>")]
 #[schemars(inline)]
@@ -30,29 +30,35 @@ impl TryFrom<Vec<String>> for KeyLabels {
 /// How a pipeline's input is split, and which part is here.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Shard {
-    /// Series that agree in these labels come to the same shard. Empty if there is only one.
+    /// The labels that choose a series' shard. Empty if the input is not sharded.
     pub key: Vec<String>,
-    /// This shard's name, if it is not the host's.
+    /// This shard's name. `None` stands for the host name.
     pub name: Option<String>,
-    /// It follows the data's time, and may be built again from the same data by another process.
+    /// Whether the shard's clock follows the data's timestamps, so that another process can rebuild
+    /// the shard's state by replaying the same data.
     pub is_replayed: bool,
 }
 
 impl Shard {
-    /// The value of [`REPLICA_LABEL`].
+    /// The value of [`REPLICA_LABEL`]: the shard's name, or else the host name.
     pub fn replica(&self) -> String {
-        let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        self.name.clone().unwrap_or_else(|| host().trim().into())
+        if let Some(name) = &self.name {
+            return name.clone();
+        }
+        std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
     }
 
-    /// Whether a key can pass to another process while this one runs. Series that go on after their
-    /// input has stopped then need [`REPLICA_LABEL`]: two counters under one name read as resets.
+    /// Whether a shard key can move to another process while this process runs. Output series that
+    /// outlive their input then need [`REPLICA_LABEL`], because two counters with the same labels
+    /// read as resets.
     pub fn can_lose_keys(&self) -> bool {
         !self.key.is_empty() && !self.is_replayed
     }
 
-    /// Refuses `what`, under `key` in a config, unless it `keeps` every label of the shard's key.
-    /// `remedy` is how it could, with `{}` for the label.
+    /// Returns a config error unless `keeps` is true for every label of the shard key.
+    ///
+    /// The error points at the config key `key`, and `what` says what would go wrong. `remedy` tells
+    /// the user how to keep the label, with `{}` in place of the label's name.
     pub fn require_exact(
         &self,
         (key, what): (&'static str, &str),

@@ -1,4 +1,4 @@
-//! Keeps a repeated failure from flooding the log. The ledger has the full count.
+//! Keeps a repeated failure from flooding the log. The metrics still count every failure.
 
 use std::time::{Duration, Instant};
 

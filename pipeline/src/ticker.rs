@@ -1,4 +1,5 @@
-//! Waking is most of what an idle agent costs, so the process's chores share their moments.
+//! Aligned sleeps, so that the process's periodic tasks wake at the same moments. Waking is most of
+//! the CPU cost of an idle agent.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -7,9 +8,10 @@ use tokio::time::{Instant, sleep_until};
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// Sleeps until the next multiple of `period`, which is no further away than that.
+/// Sleeps until the next multiple of `period` since a process-wide epoch: for one period at most.
 pub async fn next_aligned(period: Duration) {
-    let (epoch, now) = (*EPOCH, Instant::now());
+    let epoch = *EPOCH;
+    let now = Instant::now();
     let past = (now - epoch).as_nanos().checked_rem(period.as_nanos()).unwrap_or_default();
     sleep_until(now + (period - Duration::from_nanos(past as u64))).await;
 }

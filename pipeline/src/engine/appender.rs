@@ -1,4 +1,4 @@
-//! A receiver's way into the engine.
+//! The handle through which a receiver submits points to the engine.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,27 +10,28 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::checkpoint::Checkpoint;
-use super::core::Core;
-use super::{Shared, Snapshot};
+use super::core::{Core, ReceiverState, SourceId, run_deferred};
+use super::snapshot::Snapshot;
 use crate::component::{ExporterContext, Receipt, StartError, Stateful};
 use crate::memory::Memory;
 use crate::metrics::{Counter, Meter};
+use crate::shared::Shared;
 
-/// How often a receiver that is held back looks for room.
-const POLL: Duration = Duration::from_millis(10);
-/// How long a request waits for room before its sender is told to come back.
-const PATIENCE: Duration = Duration::from_secs(1);
-/// How long it then waits for its points to reach the disk, or failing that the backend.
-const DISK_PATIENCE: Duration = Duration::from_secs(5);
+/// How often a receiver under backpressure checks whether the exporters have room.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How long a request waits for room in the exporters before its sender is told to retry.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long an accepted request waits for its points to reach the disk or, failing that, the backend.
+const DISK_TIMEOUT: Duration = Duration::from_secs(5);
 const POOLED_BATCHES: usize = 4;
 
-/// The sender must try again. Either there was no room, and nothing was taken; or a queue could not
-/// make the points safe in time, and they may be delivered twice.
+/// The error that tells a sender to try again. Either there was no room, and no point was taken; or
+/// a queue could not make the points durable in time, and they may be delivered twice.
 #[derive(Debug, thiserror::Error)]
 #[error("an exporter's queue or disk is full, or gpupipe is shutting down; try again later")]
 pub struct QueueFull;
 
-/// Takes one receiver's points to every pipeline that lists it.
+/// Takes one receiver's points to every pipeline that lists the receiver.
 #[derive(Clone)]
 pub struct Appender {
     pub(super) core: Arc<Mutex<Core>>,
@@ -55,58 +56,67 @@ impl Appender {
     ) -> Self {
         let help = "Points that a receiver took in, stale markers and rejected points included.";
         let received = meter.counter("gpupipe_points_received_total", help, &[]);
-        let (pipelines, pool) = (pipelines.into(), Arc::default());
         core.lock().received.insert(receiver, received.clone());
-        let (process_state, memory) = (context.shared.clone(), context.memory.clone());
-        Self { core, receiver, pipelines, shared, process_state, memory, meter, received, pool }
+        Self {
+            core,
+            receiver,
+            pipelines: pipelines.into(),
+            shared,
+            process_state: context.shared.clone(),
+            memory: context.memory.clone(),
+            meter,
+            received,
+            pool: Arc::default(),
+        }
     }
 
-    /// The positions of the pipelines that it feeds.
+    /// The positions of the pipelines that the receiver feeds.
     pub fn pipelines(&self) -> &[usize] {
         &self.pipelines
     }
 
-    /// What it has in common with the receivers that started with it. Those that
-    /// [read](crate::component::Receiver::reads) something always start together.
+    /// The state that is shared by the receivers that started together. Receivers that
+    /// [read](crate::component::Receiver::reads) a common thing always start together.
     pub fn shared(&self) -> &Shared {
         &self.shared
     }
 
-    /// What outlasts a reload.
+    /// The state that all components share, and that outlasts a reload.
     pub fn process_state(&self) -> &Shared {
         &self.process_state
     }
 
-    /// The process's memory.
+    /// The process's memory limit and usage.
     pub fn memory(&self) -> &Memory {
         &self.memory
     }
 
-    /// The receiver's metrics and name.
+    /// The receiver's name, metrics and log span.
     pub fn meter(&self) -> &Meter {
         &self.meter
     }
 
-    /// Restores `state`, and stores it from now on, if there is a `state_dir`. It is locked under
-    /// the engine's lock.
+    /// Restores the receiver's `state` from its checkpoint, and checkpoints the state from now on.
+    /// Does nothing if there is no `state_dir`. The engine locks `state` while holding its own lock.
     pub fn keep(&self, state: Arc<Mutex<dyn Stateful>>) -> Result<(), StartError> {
         let mut core = self.core.lock();
         if let Some(state_dir) = &core.state_dir {
             let file = Checkpoint::open(state_dir, None, &self.meter, &mut *state.lock())?;
-            core.kept.push((self.receiver, state, Arc::new(file)));
+            let file = Arc::new(file);
+            core.receiver_states.push(ReceiverState { receiver: self.receiver, state, file });
         }
         Ok(())
     }
 
-    /// An empty batch from the pool, to which submitting returns it.
+    /// Takes an empty batch from the receiver's pool. Submitting the batch returns it to the pool.
     pub fn batch(&self) -> Batch {
-        // A processor may have swapped a pooled batch for one of its own.
+        // The memory limit is set each time, since a processor may have replaced a pooled batch.
         let mut batch = self.pool.lock().pop().unwrap_or_default();
         batch.set_memory_limit(self.memory.limit());
         batch
     }
 
-    /// Accounts for points that arrived but never reached a batch.
+    /// Counts points that arrived but never reached a batch, as received and as dropped for `reason`.
     pub fn reject(&self, reason: &str, points: u64) {
         if points > 0 {
             self.received.add(points);
@@ -114,30 +124,31 @@ impl Appender {
         }
     }
 
-    /// Submits what a sender pushed. `fill` runs under the engine's lock, once there is room, and
+    /// Submits a sender's points. `fill` runs under the engine's lock, once there is room, and
     /// must leave only interned series in the batch. On `Ok`, every exporter has the points.
     pub async fn submit<R>(
         &self,
         batch: Batch,
         fill: impl FnOnce(&mut Batch, &mut Store) -> R,
     ) -> Result<R, QueueFull> {
-        let deadline = Instant::now() + PATIENCE;
-        self.enter(batch, Some(deadline), |batch, core| fill(batch, &mut core.store)).await
+        let deadline = Instant::now() + ROOM_TIMEOUT;
+        self.submit_when_room(batch, Some(deadline), |batch, core| fill(batch, &mut core.store))
+            .await
     }
 
-    /// Submits what the receiver made itself, waiting as long as it takes for room.
+    /// Submits points that the receiver generated, waiting as long as it takes for room.
     pub async fn submit_own(&self, fill: impl FnOnce(&mut Batch, &mut Store)) {
         let fill = |batch: &mut Batch, core: &mut Core| {
             fill(batch, &mut core.store);
-            core.made.entry(self.receiver).or_default().note(batch.iter());
+            core.generated.entry(self.receiver).or_default().record(batch.iter());
         };
-        self.enter(self.batch(), None, fill).await.ok();
+        self.submit_when_room(self.batch(), None, fill).await.ok();
     }
 
     /// Submits everything that one source has at `time`, waiting as long as it takes for room.
     ///
     /// A series of the source's last snapshot that is missing from this one gets a stale marker.
-    /// Of a repeated series, the first point stays. `fill` is shown the last snapshot.
+    /// If a series is repeated, its first point is kept. `fill` is given the last snapshot.
     pub async fn submit_snapshot(
         &self,
         source: usize,
@@ -145,45 +156,54 @@ impl Appender {
         batch: Batch,
         fill: impl FnOnce(&mut Batch, &mut Store, &Snapshot),
     ) {
-        let repeats = self.enter(batch, None, |batch, core| {
-            let snapshot = core.snapshots.entry((self.receiver, source)).or_default();
+        let source = self.source_id(source);
+        let repeats = self.submit_when_room(batch, None, |batch, core| {
+            let snapshot = core.snapshots.entry(source).or_default();
             fill(batch, &mut core.store, snapshot);
             batch.set_whole(true);
             let repeats = snapshot.advance(batch, time);
             if snapshot.is_empty() {
-                core.snapshots.remove(&(self.receiver, source));
+                core.snapshots.remove(&source);
             }
             repeats
         });
         self.reject("duplicate", repeats.await.unwrap_or_default());
     }
 
-    /// Forgets a source's last snapshot and ends none of its series: another process goes on with them.
+    /// Forgets a source's last snapshot without ending its series, because another process has
+    /// taken over the source.
     pub fn abandon(&self, source: usize) {
-        self.core.lock().snapshots.remove(&(self.receiver, source));
+        self.core.lock().snapshots.remove(&self.source_id(source));
     }
 
-    /// Takes up these sources from the receiver that a reload has stopped. If that `is_all`,
-    /// the series of the others end at once, and otherwise in a few seconds.
-    pub fn claim(&self, sources: &HashSet<usize>, is_all: bool) {
-        let deferred = {
-            let mut core = self.core.lock();
-            let is_gone = |source| is_all && !sources.contains(&source);
-            let deferred = core.end_sources(self.receiver, is_gone, Timestamp::now());
-            for &source in sources {
-                core.snapshots.entry((self.receiver, source)).and_modify(|own| own.left = None);
+    /// Takes over `sources` from the receiver that a reload has stopped, so that their series go on.
+    ///
+    /// The series of the old receiver's other sources get stale markers: at once if `is_complete`
+    /// says that no more sources will be claimed, and otherwise in a few seconds.
+    pub fn claim(&self, sources: &HashSet<usize>, is_complete: bool) {
+        let mut core = self.core.lock();
+        let is_gone = |source| is_complete && !sources.contains(&source);
+        let deferred = core.end_sources(self.receiver, is_gone, Timestamp::now());
+        for &source in sources {
+            if let Some(snapshot) = core.snapshots.get_mut(&self.source_id(source)) {
+                snapshot.stopped_at = None;
             }
-            deferred
-        };
-        deferred.into_iter().for_each(|work| work());
+        }
+        drop(core);
+        run_deferred(deferred);
     }
 
-    /// Whether its exporters can take a batch.
+    fn source_id(&self, source: usize) -> SourceId {
+        SourceId { receiver: self.receiver, source }
+    }
+
+    /// Whether all of the receiver's exporters can take a batch.
     pub fn has_room(&self) -> bool {
         self.core.lock().has_room(self.receiver)
     }
 
-    /// Completes once its exporters have delivered, or dropped and counted, all that they have now.
+    /// Completes once the receiver's exporters have delivered, or dropped and counted, all of the
+    /// points that they hold now.
     pub fn delivery(&self) -> Receipt {
         let receipts = self.core.lock().deliveries(self.receiver);
         Box::pin(async move {
@@ -196,12 +216,12 @@ impl Appender {
         })
     }
 
-    /// Completes once its exporters can take a batch. Returns whether it had to wait.
+    /// Waits until the receiver's exporters can take a batch. Returns whether there was any wait.
     pub async fn room(&self) -> bool {
         let mut has_waited = false;
         while !self.has_room() {
             has_waited = true;
-            tokio::time::sleep(POLL * 10).await;
+            tokio::time::sleep(ROOM_POLL_INTERVAL * 10).await;
         }
         has_waited
     }
@@ -214,7 +234,9 @@ impl Appender {
         }
     }
 
-    async fn enter<R>(
+    /// Waits for room, then fills the batch and routes it. With a `deadline` the caller is a sender
+    /// that wants an acknowledgement, so this also waits until the points are durable.
+    async fn submit_when_room<R>(
         &self,
         mut batch: Batch,
         deadline: Option<Instant>,
@@ -222,6 +244,8 @@ impl Appender {
     ) -> Result<R, QueueFull> {
         let (result, deferred, receipts) = loop {
             {
+                // A receiver may submit from a task that it has spawned, outside its log span.
+                let _span = self.meter.span().enter();
                 // Room is checked under the same lock as the write, so that a refusal changes no
                 // state and a queue overshoots by one batch at most.
                 let mut core = self.core.lock();
@@ -229,25 +253,26 @@ impl Appender {
                     let result = fill(&mut batch, &mut core);
                     self.received.add(batch.len() as u64);
                     let deferred = core.route(self.receiver, &mut batch, Timestamp::now());
-                    // Only a sender waits for an acknowledgement.
-                    break (result, deferred, deadline.map(|_| core.receipts(self.receiver)));
+                    let receipts =
+                        if deadline.is_some() { core.receipts(self.receiver) } else { Vec::new() };
+                    break (result, deferred, receipts);
                 }
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                tracing::debug!(parent: self.meter.span(), "refused a batch: an exporter has no room");
                 return Err(QueueFull);
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(ROOM_POLL_INTERVAL).await;
         };
-        deferred.into_iter().for_each(|work| work());
+        run_deferred(deferred);
 
         self.recycle(batch);
-        let deadline = Instant::now() + DISK_PATIENCE;
-        for receipt in receipts.into_iter().flatten() {
-            timeout_at(deadline, receipt)
-                .await
-                .unwrap_or_default()
-                .then_some(())
-                .ok_or(QueueFull)?;
+        let deadline = Instant::now() + DISK_TIMEOUT;
+        for receipt in receipts {
+            if timeout_at(deadline, receipt).await != Ok(true) {
+                tracing::debug!(parent: self.meter.span(), "refused a batch: it is not durable yet");
+                return Err(QueueFull);
+            }
         }
         Ok(result)
     }

@@ -1,3 +1,5 @@
+//! A pipeline's processors in order, and how a reload passes their state to a new chain.
+
 use std::time::Duration;
 
 use gpupipe_model::store::{SeriesId, Store};
@@ -7,71 +9,91 @@ use super::link::Link;
 use crate::component::{Deferred, Processor};
 use crate::metrics::{Meter, Registry, Role};
 
-/// A pipeline's processors, in order. Like them it does no I/O and reads no clock.
+/// A pipeline's processors, in order. Like a processor, a chain does no I/O and reads no clock.
 #[derive(Default)]
 pub struct Chain {
     pub(super) links: Vec<Link>,
 }
 
-/// How a reload has left the table that a processor's name stands for.
+/// How a reload has changed the config of the processor with some name.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Edit {
-    None,
+pub(super) enum ConfigChange {
+    /// The processor's config is the same.
+    Unchanged,
+    /// The processor has the same type, and different keys.
     Keys,
-    Type,
+    /// The processor has a different type, or is new, or is gone.
+    Replaced,
+}
+
+/// A placeholder for a removed processor that renamed series, and the position at which to insert
+/// the placeholder into the new chain.
+struct Placeholder {
+    position: usize,
+    link: Link,
 }
 
 impl Chain {
-    /// Adds a processor at the end.
+    /// Adds a processor at the end of the chain.
     pub fn push(&mut self, processor: Box<dyn Processor>, meter: &Meter) {
         self.links.push(Link::new(processor, meter));
     }
 
-    /// Adds, before the processor at `place`, one that only reads and is no component of the config.
-    /// It is neither counted nor kept by a reload, and is not sure to be ticked.
-    pub fn insert_observer(&mut self, place: usize, observer: Box<dyn Processor>) {
+    /// Inserts an observer before the processor at `position`. An observer only reads points, and is
+    /// not a component of the config: it has no metrics, a reload does not keep it, and it may not
+    /// be ticked.
+    pub fn insert_observer(&mut self, position: usize, observer: Box<dyn Processor>) {
         let meter = Registry::default().meter(Role::Processor, "(observer)");
-        let link = Link::aside(observer, &meter);
-        self.links.insert(place.min(self.links.len()), link);
+        let link = Link::internal(observer, &meter);
+        self.links.insert(position.min(self.links.len()), link);
     }
 
+    /// Whether the chain has no processor from the config.
     pub(super) fn is_empty(&self) -> bool {
-        self.links.iter().all(|link| link.is_aside)
+        self.links.iter().all(|link| link.is_internal)
     }
 
-    /// The longest that a sample can wait in it.
+    /// The longest time that a sample can wait in the chain's processors.
     pub fn delay(&self) -> Duration {
         self.links.iter().map(|link| link.processor.delay()).sum()
     }
 
-    /// The writes of the state that is due to be stored. They block.
-    pub(super) fn checkpoints(&mut self) -> impl Iterator<Item = Deferred> {
-        self.links.iter_mut().filter_map(Link::checkpoint)
+    /// Returns the blocking writes of the processors' checkpoints that are due.
+    pub(super) fn due_checkpoints(&mut self) -> impl Iterator<Item = Deferred> {
+        self.links.iter_mut().filter_map(Link::due_checkpoint)
     }
 
     /// Puts a batch through every processor.
     pub fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.links.iter_mut().for_each(|link| link.process(batch, store, now));
+        for link in &mut self.links {
+            link.process(batch, store, now);
+        }
     }
 
-    /// Fills the empty batch `out` with what has become due, processed by the later links.
+    /// Fills the empty batch `out` with each processor's due results, after putting those results
+    /// through the later processors.
     pub fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.collect(out, store, now, Link::tick);
     }
 
-    /// As [`tick`](Self::tick), with everything that stopping would lose.
+    /// Fills the empty batch `out` with all results that stopping would lose, after putting those
+    /// results through the later processors.
     pub fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.collect(out, store, now, Link::flush);
     }
 
-    /// Names the series that any processor holds.
+    /// Calls `keep` with each series whose id a processor depends on.
     pub fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.links.iter().for_each(|link| link.processor.holds(keep));
+        for link in &self.links {
+            link.processor.holds(keep);
+        }
     }
 
-    /// Forgets the series that have gone. Called after each sweep of the store.
+    /// Forgets the series that have left the store. Called after each sweep of the store.
     pub(super) fn sweep(&mut self, store: &Store, now: Timestamp) {
-        self.links.iter_mut().for_each(|link| link.sweep(store, now));
+        for link in &mut self.links {
+            link.sweep(store, now);
+        }
     }
 
     fn collect(
@@ -89,94 +111,77 @@ impl Chain {
         }
     }
 
-    /// Takes the place of `old`. A processor that has not changed moves here as it is, and one that
-    /// has is given its predecessor's state. What the others had to say, and the markers that end
-    /// their series, go through the rest of `old` into `out`. Returns their last checkpoints.
-    pub(super) fn succeed(
+    /// Makes this new chain continue from `old_chain` on a reload.
+    ///
+    /// An unchanged processor moves into this chain as it is, and a changed processor is given the
+    /// old processor's state. Any other old processor is flushed and its series are ended: those
+    /// points go through the rest of `old_chain` into `out`. Returns the writes of the removed
+    /// processors' last checkpoints.
+    pub(super) fn take_over(
         &mut self,
-        old: Chain,
-        edit: impl Fn(&str) -> Edit,
-        (out, store, now): (&mut Batch, &mut Store, Timestamp),
+        old_chain: Chain,
+        change_of: impl Fn(&str) -> ConfigChange,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
     ) -> Vec<Deferred> {
-        let (mut is_taken, mut writes) = (vec![false; self.links.len()], Vec::new());
-        // Each with the place before which it goes.
-        let (mut gaps, mut place) = (Vec::new(), 0);
-        for mut before in old.links {
+        let mut has_old_state = vec![false; self.links.len()];
+        let mut writes = Vec::new();
+        let mut placeholders = Vec::new();
+        let mut position = 0;
+        for mut old in old_chain.links {
             if !out.is_empty() {
-                before.process(out, store, now);
+                old.process(out, store, now);
             }
-            if before.is_aside {
+            if old.is_internal {
                 continue;
             }
-            let name = before.meter.name();
-            let found = (0..is_taken.len())
-                .find(|&at| !is_taken[at] && self.links[at].meter.name() == name);
-            let edit = edit(name);
-            if let Some(at) = found {
-                place = at + 1;
-            }
-            match found.map(|at| (at, &mut self.links[at])) {
-                Some((at, link)) if edit == Edit::None => (*link, is_taken[at]) = (before, true),
-                Some((at, link))
-                    if edit == Edit::Keys
-                        && link.processor.lineage() == before.processor.lineage() =>
-                {
-                    hand_over(before, link, (out, store, now));
-                    is_taken[at] = true;
-                }
-                _ => {
-                    writes.extend(dismiss(&mut before, (out, store, now)));
-                    if before.processor.renames() {
-                        let mut gap = Link::gap(&before.meter);
-                        gap.follow(&before, store, now);
-                        gaps.push((place, gap));
+            let name = old.meter.name();
+            let same_name = (0..self.links.len())
+                .find(|&index| !has_old_state[index] && self.links[index].meter.name() == name);
+            if let Some(index) = same_name {
+                position = index + 1;
+                let new = &mut self.links[index];
+                match change_of(name) {
+                    ConfigChange::Unchanged => {
+                        *new = old;
+                        has_old_state[index] = true;
+                        continue;
                     }
+                    ConfigChange::Keys if new.processor.lineage() == old.processor.lineage() => {
+                        new.inherit_state(old, out, store, now);
+                        has_old_state[index] = true;
+                        continue;
+                    }
+                    ConfigChange::Keys | ConfigChange::Replaced => {}
                 }
+            }
+            writes.extend(old.remove(out, store, now));
+            if old.processor.renames() {
+                let mut link = Link::pass_through(&old.meter);
+                link.remember_outputs_of(&old, store, now);
+                placeholders.push(Placeholder { position, link });
             }
         }
-        for (link, _) in self.links.iter_mut().zip(is_taken).filter(|(_, is_taken)| !is_taken) {
+        for (link, has_old_state) in self.links.iter_mut().zip(has_old_state) {
+            if has_old_state {
+                continue;
+            }
             link.processor.join_late();
             if link.processor.renames() {
-                // One that has only another name goes on from the old one's series.
-                let before = gaps.pop().map(|(_, gap)| gap);
-                link.follow(&before.unwrap_or_else(|| Link::gap(&link.meter)), store, now);
+                // The new processor may be a removed one under another name, so it takes on the
+                // removed processor's output series, and ends only those that it does not give.
+                let old = match placeholders.pop() {
+                    Some(placeholder) => placeholder.link,
+                    None => Link::pass_through(&link.meter),
+                };
+                link.remember_outputs_of(&old, store, now);
             }
         }
-        gaps.sort_by_key(|&(place, _)| place);
-        gaps.into_iter().rev().for_each(|(place, gap)| self.links.insert(place, gap));
+        placeholders.sort_by_key(|placeholder| placeholder.position);
+        for placeholder in placeholders.into_iter().rev() {
+            self.links.insert(placeholder.position, placeholder.link);
+        }
         writes
     }
-}
-
-/// The state passes as it would through a restart, but in memory.
-fn hand_over(
-    mut old: Link,
-    new: &mut Link,
-    (out, store, now): (&mut Batch, &mut Store, Timestamp),
-) {
-    old.processor.stateful().into_iter().for_each(|state| state.attach());
-    old.flush(out, store, now);
-    let state = old.processor.stateful().and_then(|state| state.checkpoint());
-    if let Some(successor) = new.processor.stateful() {
-        if let Err(cause) = successor.restore(&state.unwrap_or_default(), now) {
-            tracing::error!("processor `{}`: starting afresh: {cause}", new.meter.name());
-        }
-        // With no file, nothing else would take what it now wants stored.
-        if old.checkpoint.is_some() { successor.attach() } else { drop(successor.checkpoint()) }
-    }
-    if new.processor.renames() {
-        new.follow(&old, store, now);
-    }
-    new.inherited = old.processor.complete_at();
-    (new.checkpoint, new.made) = (old.checkpoint, old.made);
-}
-
-fn dismiss(
-    link: &mut Link,
-    (out, store, now): (&mut Batch, &mut Store, Timestamp),
-) -> Option<Deferred> {
-    link.processor.stateful().into_iter().for_each(|state| state.detach());
-    link.flush(out, store, now);
-    link.produce(out, |link, out| link.made.end(Timestamp(u64::MAX), out, store, now));
-    link.checkpoint()
 }

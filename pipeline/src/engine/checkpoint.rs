@@ -10,31 +10,34 @@ use std::time::{Duration, Instant};
 
 use gpupipe_model::Timestamp;
 use parking_lot::Mutex;
+use tracing::Span;
 
-use super::state_dir::escape;
 use crate::component::{Deferred, StartError, Stateful};
 use crate::metrics::{Counter, Meter};
+use crate::state_dir::escape;
 use crate::throttle::Throttle;
 
-/// No escaped name ends so, or a receiver's draft could be the file of a processor.
-const DRAFT: &str = "new%";
+/// The extension of a checkpoint that is being written. No escaped name ends in `%`, so a receiver's
+/// temporary file can never be a processor's checkpoint.
+const TEMPORARY_SUFFIX: &str = "new%";
 const VERSION: u8 = 1;
 const OVERDUE: Duration = Duration::from_secs(10);
 
 pub(super) struct Checkpoint {
     path: PathBuf,
-    name: String,
+    span: Span,
     errors: Counter,
     log: Throttle,
     /// When the write in progress was asked for, and whether it has been counted as overdue.
     writing: Mutex<Option<(Instant, bool)>>,
-    /// When the last write was. A shutdown asks for one more without waiting.
+    /// When the last write was asked for. A shutdown asks for another write without waiting, and an
+    /// older write must not replace a newer one.
     written: Mutex<Option<Instant>>,
 }
 
 impl Checkpoint {
-    /// Gives `component` what an earlier process left, and makes sure that more can be written. A
-    /// processor has a file for each `pipeline`.
+    /// Restores `component` from the checkpoint of an earlier process, and checks that the folder is
+    /// writable. A processor has a separate file for each `pipeline`.
     pub(super) fn open(
         state_dir: &Path,
         pipeline: Option<&str>,
@@ -46,7 +49,7 @@ impl Checkpoint {
         let help = "Checkpoints that could not be written, took over ten seconds, or were damaged.";
         let checkpoint = Self {
             path: folder.join(names.join(".")),
-            name: format!("{} `{}`", meter.role().word(), meter.name()),
+            span: meter.span().clone(),
             errors: meter.counter("gpupipe_checkpoint_errors_total", help, &[]),
             log: Throttle::default(),
             writing: Mutex::default(),
@@ -57,8 +60,8 @@ impl Checkpoint {
             StartError(format!("cannot use {path} ({error}). Check `state_dir`"))
         };
         std::fs::create_dir_all(&folder).map_err(failed)?;
-        let draft = checkpoint.beside(DRAFT);
-        File::create(&draft).and_then(|_| std::fs::remove_file(&draft)).map_err(failed)?;
+        let temporary = checkpoint.path_with_suffix(TEMPORARY_SUFFIX);
+        File::create(&temporary).and_then(|_| std::fs::remove_file(&temporary)).map_err(failed)?;
         component.attach();
         match std::fs::read(&checkpoint.path) {
             Ok(bytes) => checkpoint.restore(&bytes, component).map_err(failed)?,
@@ -68,11 +71,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    fn beside(&self, suffix: &str) -> PathBuf {
+    fn path_with_suffix(&self, suffix: &str) -> PathBuf {
         self.path.with_added_extension(suffix)
     }
 
-    /// Starting afresh is a reset, which queries handle. Not starting would lose more.
+    /// Gives `component` the state in a checkpoint file. An unreadable file is set aside and the
+    /// component starts afresh: queries handle a counter reset, and not starting would lose more.
     fn restore(&self, bytes: &[u8], component: &mut dyn Stateful) -> io::Result<()> {
         let restored = match bytes.split_first_chunk() {
             Some((&[VERSION, a, b, c, d], state))
@@ -85,20 +89,23 @@ impl Checkpoint {
                 Err(format!("it has version {version}, and this gpupipe reads {VERSION}"))
             }
         };
-        if let Err(cause) = restored {
-            let (name, aside) = (&self.name, self.beside("unread"));
-            std::fs::rename(&self.path, &aside)?;
-            self.errors.add(1);
-            tracing::error!(
-                "{name}: starting afresh, and keeping its checkpoint as {}: {cause}",
-                aside.display()
-            );
-        }
+        let Err(cause) = restored else {
+            tracing::debug!(parent: &self.span, bytes = bytes.len(), "restored a checkpoint");
+            return Ok(());
+        };
+        let aside = self.path_with_suffix("unread");
+        std::fs::rename(&self.path, &aside)?;
+        self.errors.add(1);
+        tracing::error!(
+            parent: &self.span,
+            "starting afresh, and keeping its checkpoint as {}: {cause}",
+            aside.display()
+        );
         Ok(())
     }
 
-    /// The write of `component`'s state, if that is due. It blocks.
-    pub(super) fn next(self: &Arc<Self>, component: &mut dyn Stateful) -> Option<Deferred> {
+    /// Returns the blocking write of `component`'s state, if a checkpoint is due.
+    pub(super) fn due_write(self: &Arc<Self>, component: &mut dyn Stateful) -> Option<Deferred> {
         let (file, state, asked) = (self.clone(), component.checkpoint()?, Instant::now());
         *self.writing.lock() = Some((asked, false));
         Some(Box::new(move || {
@@ -110,7 +117,8 @@ impl Checkpoint {
         }))
     }
 
-    /// Its component gets no tick meanwhile. The rest of the engine does not wait for the disk.
+    /// Whether a write is in progress. The checkpoint's component is not ticked meanwhile, but the
+    /// rest of the engine does not wait for the disk.
     pub(super) fn is_writing(&self) -> bool {
         let mut writing = self.writing.lock();
         if let Some((_, is_counted @ false)) =
@@ -119,8 +127,8 @@ impl Checkpoint {
             *is_counted = true;
             self.errors.add(1);
             tracing::error!(
-                "{}: writing {} hangs, and its output waits",
-                self.name,
+                parent: &self.span,
+                "writing {} hangs, and its output waits",
                 self.path.display()
             );
         }
@@ -128,28 +136,38 @@ impl Checkpoint {
     }
 
     fn write(&self, state: &[u8]) {
-        let draft = self.beside(DRAFT);
+        let start = Instant::now();
+        let temporary = self.path_with_suffix(TEMPORARY_SUFFIX);
         let write = || {
-            let mut file = File::create(&draft)?;
+            let mut file = File::create(&temporary)?;
             file.write_all(&[&[VERSION][..], &crc32fast::hash(state).to_le_bytes()].concat())?;
             file.write_all(state)?;
             file.sync_all()?;
-            std::fs::rename(&draft, &self.path)?;
+            std::fs::rename(&temporary, &self.path)?;
             self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
         };
         if let Err(error) = write() {
-            // Taken up again, the old state would make counters fall part of the way, and a query
-            // would count all that is left as new. From 0 it counts nothing twice.
-            for path in [&draft, &self.path] {
+            // The old checkpoint is removed too. Restoring it would make counters fall part of the
+            // way, and a query would count their remaining value again. From 0, nothing counts twice.
+            for path in [&temporary, &self.path] {
                 std::fs::remove_file(path).ok();
             }
             self.errors.add(1);
             if self.log.allows() {
-                let (name, path) = (&self.name, self.path.display());
                 tracing::error!(
-                    "{name}: cannot write {path} ({error}), so a restart would begin afresh"
+                    parent: &self.span,
+                    "cannot write {} ({error}), so a restart would begin afresh",
+                    self.path.display()
                 );
             }
+            return;
         }
+        tracing::debug!(
+            parent: &self.span,
+            path = %self.path.display(),
+            bytes = state.len(),
+            duration = ?start.elapsed(),
+            "wrote a checkpoint"
+        );
     }
 }

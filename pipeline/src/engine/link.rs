@@ -1,4 +1,5 @@
-//! One processor in a chain, and what the engine keeps beside it.
+//! One processor in a chain, with its checkpoint file and the records that let a reload end the
+//! processor's series.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,28 +10,46 @@ use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Point, Timestamp};
 
 use super::checkpoint::Checkpoint;
-use super::made::Made;
+use super::staleness::StalenessTracker;
 use crate::component::{Deferred, Processor, StartError};
 use crate::metrics::{Counter, Meter};
 
+/// A processor, and what the engine keeps beside the processor.
 pub(super) struct Link {
     pub processor: Box<dyn Processor>,
     pub meter: Meter,
-    pub produced: Counter,
-    pub checkpoint: Option<Arc<Checkpoint>>,
-    pub made: Made,
-    /// It is a [`Gap`] or an observer, and no component of the config.
-    pub is_aside: bool,
-    /// When its predecessor was last complete, until it has been so itself.
-    pub inherited: Option<Timestamp>,
-    /// What each series became before a reload changed that, until it has been ended; and when.
-    former: Option<(SeriesMap<SeriesId>, Timestamp)>,
+    /// Whether the processor is a [`PassThrough`] or an observer, and so is not in the config.
+    pub is_internal: bool,
+    produced: Counter,
+    checkpoint: Option<Arc<Checkpoint>>,
+    /// The series that the processor has emitted from its ticks and flushes.
+    emitted: StalenessTracker,
+    /// After a reload: the time of the old processor's last full output. Cleared once this
+    /// processor has produced a full output.
+    old_complete_at: Option<Timestamp>,
+    old_outputs: Option<OldOutputs>,
 }
 
-/// Stands where a reload has removed a processor that renamed series.
-struct Gap;
+/// How a renaming processor mapped series before a reload changed the processor.
+struct OldOutputs {
+    /// The old output series of each input series. An entry is removed when the input series has
+    /// its first point after the reload.
+    by_input: SeriesMap<SeriesId>,
+    reloaded_at: Timestamp,
+}
 
-impl Processor for Gap {
+/// The first point that an input series has had since a reload.
+struct FirstPoint {
+    input: SeriesId,
+    old_output: SeriesId,
+    time: Timestamp,
+}
+
+/// A processor that changes nothing. It takes the place of a renaming processor that a reload has
+/// removed, so that the renamed series still get stale markers.
+struct PassThrough;
+
+impl Processor for PassThrough {
     fn process(&mut self, _: &mut Batch, _: &mut Store, _: Timestamp) {}
 
     fn renames(&self) -> bool {
@@ -44,107 +63,187 @@ impl Processor for Gap {
 
 impl Link {
     pub(super) fn new(processor: Box<dyn Processor>, meter: &Meter) -> Self {
-        let (meter, produced) = (meter.clone(), meter.produced());
         Self {
             processor,
-            meter,
-            produced,
+            meter: meter.clone(),
+            is_internal: false,
+            produced: meter.produced(),
             checkpoint: None,
-            made: Made::default(),
-            is_aside: false,
-            inherited: None,
-            former: None,
+            emitted: StalenessTracker::default(),
+            old_complete_at: None,
+            old_outputs: None,
         }
     }
 
-    /// A [`Gap`] whose markers count for `meter`.
-    pub(super) fn gap(meter: &Meter) -> Self {
-        Self::aside(Box::new(Gap), meter)
+    /// Creates a [`PassThrough`] link whose stale markers are counted in `meter`.
+    pub(super) fn pass_through(meter: &Meter) -> Self {
+        Self::internal(Box::new(PassThrough), meter)
     }
 
-    pub(super) fn aside(processor: Box<dyn Processor>, meter: &Meter) -> Self {
-        Self { is_aside: true, ..Self::new(processor, meter) }
+    pub(super) fn internal(processor: Box<dyn Processor>, meter: &Meter) -> Self {
+        Self { is_internal: true, ..Self::new(processor, meter) }
     }
 
-    /// Gives the processor its stored state, and stores it there from now on.
+    /// Restores a stateful processor from its checkpoint under `state_dir`, and keeps the file for
+    /// later checkpoints.
     pub(super) fn restore(&mut self, state_dir: &Path) -> Result<(), StartError> {
         let meter = &self.meter;
-        let open = |state| Checkpoint::open(state_dir, Some(meter.pipeline()), meter, state);
-        let opened = self.processor.stateful().map(open).transpose();
-        self.checkpoint = opened.map_err(super::blame(meter.role(), meter.name()))?.map(Arc::new);
+        if let Some(state) = self.processor.stateful() {
+            let file = Checkpoint::open(state_dir, Some(meter.pipeline()), meter, state)
+                .map_err(|error| error.in_component(meter))?;
+            self.checkpoint = Some(Arc::new(file));
+        }
         Ok(())
     }
 
-    /// The write of its state, if that is due. It blocks.
-    pub(super) fn checkpoint(&mut self) -> Option<Deferred> {
-        self.checkpoint.as_ref()?.next(self.processor.stateful()?)
+    /// Returns the blocking write of the processor's state, if a checkpoint is due.
+    pub(super) fn due_checkpoint(&mut self) -> Option<Deferred> {
+        self.checkpoint.as_ref()?.due_write(self.processor.stateful()?)
     }
 
-    /// Remembers what `before` made of each series, to end those that now become another.
-    pub(super) fn follow(&mut self, before: &Link, store: &Store, now: Timestamp) {
-        let mut former = SeriesMap::default();
+    /// Records the output series that `old` gave for each input series. An old output series gets a
+    /// stale marker if this link's processor then maps the input to a different series.
+    pub(super) fn remember_outputs_of(&mut self, old: &Link, store: &Store, now: Timestamp) {
+        let mut by_input = SeriesMap::default();
         for series in store.all_series() {
-            let earlier = before.former.as_ref().and_then(|(former, _)| former.get(series));
-            if let Some(output) = earlier.or_else(|| before.processor.renamed(series)) {
-                former.insert(series, output);
+            let earlier = old.old_outputs.as_ref().and_then(|outputs| outputs.by_input.get(series));
+            if let Some(output) = earlier.or_else(|| old.processor.renamed(series)) {
+                by_input.insert(series, output);
             }
         }
-        self.former = Some((former, now));
+        self.old_outputs = Some(OldOutputs { by_input, reloaded_at: now });
     }
 
+    /// Puts a batch through the processor. After a reload, also adds stale markers for the output
+    /// series that the processor no longer gives.
     #[inline]
     pub(super) fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        let Some((former, _)) = &mut self.former else {
+        let _span = self.meter.span().enter();
+        let Some(old_outputs) = &mut self.old_outputs else {
             return self.processor.process(batch, store, now);
         };
-        let mut first = |point: Point<'_>| {
-            let output = former.get(point.series)?;
-            former.remove(point.series);
-            Some((point.series, output, point.time))
-        };
-        let firsts: Vec<_> = batch.iter().filter_map(&mut first).collect();
+        let mut first_points = Vec::new();
+        for point in batch.iter() {
+            if let Some(old_output) = old_outputs.by_input.get(point.series) {
+                old_outputs.by_input.remove(point.series);
+                first_points.push(FirstPoint { input: point.series, old_output, time: point.time });
+            }
+        }
         self.processor.process(batch, store, now);
-        if firsts.is_empty() {
+        if first_points.is_empty() {
             return;
         }
-        let (mut going, before) =
-            (batch.series().iter().copied().collect::<HashSet<_>>(), batch.len());
-        for (input, output, time) in firsts {
-            let is_over = self.processor.renamed(input) != Some(output) && store.contains(output);
-            batch.extend((is_over && going.insert(output)).then(|| Point::stale(output, time)));
+        let mut in_batch: HashSet<_> = batch.series().iter().copied().collect();
+        let before = batch.len();
+        for FirstPoint { input, old_output, time } in first_points {
+            let has_ended =
+                self.processor.renamed(input) != Some(old_output) && store.contains(old_output);
+            if has_ended && in_batch.insert(old_output) {
+                batch.push(Point::stale(old_output, time));
+            }
         }
-        // Markers go first, so that a series' place in a budget is free for its successor.
-        batch.rotate(batch.len() - before);
-        self.produced.add((batch.len() - before) as u64);
+        // Stale markers go first, so that an ended series frees its slot in a budget before the
+        // series that replaces it arrives.
+        let markers = batch.len() - before;
+        batch.rotate(markers);
+        self.produced.add(markers as u64);
     }
 
-    /// Counts and remembers what `produce` adds to `out`.
-    pub(super) fn produce(&mut self, out: &mut Batch, produce: impl FnOnce(&mut Self, &mut Batch)) {
-        let before = out.len();
-        produce(self, out);
-        self.produced.add((out.len() - before) as u64);
-        self.made.note((before..out.len()).map(|row| out.get(row)));
+    /// Counts and tracks the points that this link has added to `out`, from row `first_row` on.
+    fn record_output(&mut self, out: &Batch, first_row: usize) {
+        self.produced.add((out.len() - first_row) as u64);
+        self.emitted.record((first_row..out.len()).map(|row| out.get(row)));
     }
 
-    /// Adds what has become due, and then markers for what only its predecessor made.
+    /// Adds to `out` a stale marker for each emitted series with no point since `silent_since`.
+    fn end_series(
+        &mut self,
+        silent_since: Timestamp,
+        out: &mut Batch,
+        store: &Store,
+        now: Timestamp,
+    ) {
+        let first_row = out.len();
+        self.emitted.emit_stale_markers(silent_since, out, store, now);
+        self.record_output(out, first_row);
+    }
+
+    /// Adds the processor's due results to `out`. The first full output after a reload is followed
+    /// by stale markers for the series that only the old processor made.
     pub(super) fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         if self.checkpoint.as_ref().is_some_and(|file| file.is_writing()) {
             return;
         }
-        self.produce(out, |own, out| own.processor.tick(out, store, now));
-        if let Some(time) = self.processor.complete_at()
-            && self.inherited.take_if(|inherited| time > *inherited).is_some()
+        let first_row = out.len();
+        self.meter.span().in_scope(|| self.processor.tick(out, store, now));
+        self.record_output(out, first_row);
+        if let Some(complete_at) = self.processor.complete_at()
+            && self.old_complete_at.is_some_and(|old| complete_at > old)
         {
-            self.produce(out, |own, out| own.made.end(time, out, store, time));
+            self.old_complete_at = None;
+            self.end_series(complete_at, out, store, complete_at);
         }
     }
 
     pub(super) fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.produce(out, |own, out| own.processor.flush(out, store, now));
+        let first_row = out.len();
+        self.meter.span().in_scope(|| self.processor.flush(out, store, now));
+        self.record_output(out, first_row);
     }
 
     pub(super) fn sweep(&mut self, store: &Store, now: Timestamp) {
-        self.made.sweep(store, now);
-        self.former.take_if(|(_, since)| now.since(*since) > LOOKBACK);
+        self.emitted.sweep(store, now);
+        self.old_outputs.take_if(|outputs| now.since(outputs.reloaded_at) > LOOKBACK);
+    }
+
+    /// Flushes `old` into `out`, and gives its state to this link's processor. The state passes as
+    /// it would through a restart, but in memory.
+    pub(super) fn inherit_state(
+        &mut self,
+        mut old: Link,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
+    ) {
+        if let Some(stateful) = old.processor.stateful() {
+            stateful.attach();
+        }
+        old.flush(out, store, now);
+        let state = old.processor.stateful().and_then(|stateful| stateful.checkpoint());
+        if let Some(stateful) = self.processor.stateful() {
+            if let Err(cause) = stateful.restore(&state.unwrap_or_default(), now) {
+                let span = self.meter.span();
+                tracing::error!(parent: span, "starting afresh: {cause}");
+            }
+            if old.checkpoint.is_some() {
+                stateful.attach();
+            } else {
+                // Restoring can make a checkpoint due. With no checkpoint file the engine would
+                // never ask for that checkpoint, so it is taken and discarded here.
+                stateful.checkpoint();
+            }
+        }
+        if self.processor.renames() {
+            self.remember_outputs_of(&old, store, now);
+        }
+        self.old_complete_at = old.processor.complete_at();
+        self.checkpoint = old.checkpoint;
+        self.emitted = old.emitted;
+    }
+
+    /// Flushes a processor that a reload has removed, and ends all of its series. Returns the write
+    /// of the processor's last checkpoint.
+    pub(super) fn remove(
+        &mut self,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
+    ) -> Option<Deferred> {
+        if let Some(stateful) = self.processor.stateful() {
+            stateful.detach();
+        }
+        self.flush(out, store, now);
+        self.end_series(Timestamp(u64::MAX), out, store, now);
+        self.due_checkpoint()
     }
 }

@@ -1,22 +1,22 @@
 //! Joins receivers, pipelines and exporters, and runs them.
 //!
-//! All shared state is behind one lock, which a batch takes once. Decompressing and walking the
-//! wire happen before it, and compressing after it unless the encoder has done that, all on
-//! the thread of the request.
+//! All shared state is behind one lock, which a batch takes once. A request is decompressed and
+//! walked before the lock is taken. Output is compressed after the lock is released, unless the
+//! encoder has already done so. All of this runs on the thread of the request.
 
 mod appender;
 mod chain;
 mod checkpoint;
 mod clock;
 mod core;
+mod graph;
 mod link;
-mod made;
 mod partition;
+mod pipeline;
 mod reload;
 mod running;
-mod shared;
 mod snapshot;
-pub(crate) mod state_dir;
+mod staleness;
 mod swap;
 
 use std::collections::HashMap;
@@ -29,113 +29,69 @@ pub use chain::Chain;
 use gpupipe_model::Timestamp;
 use gpupipe_model::store::{Store, Sweep};
 use gpupipe_model::time::SWEEP_INTERVAL;
+pub use graph::{Graph, Signature};
 use parking_lot::Mutex;
 pub use partition::{Output, Partition};
-use running::Running;
-pub use shared::Shared;
+pub use pipeline::{Blueprint, Pipeline};
 pub use snapshot::Snapshot;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
-use self::core::Core;
-use crate::component::{Deferred, Exporter, ExporterContext, Receiver, StartError, Stop};
+use self::core::{Core, run_deferred};
+use self::graph::CoupledReceiver;
+use self::running::Running;
+use crate::component::{Deferred, ExporterContext, StartError, Stop};
 use crate::memory::Memory;
 use crate::metrics::{Registry, Role};
-use crate::ticker;
+pub use crate::shared::Shared;
+use crate::{state_dir, ticker};
 
+/// How often processors are ticked.
 const TICK: Duration = Duration::from_millis(250);
-const QUIET_TICK: Duration = Duration::from_secs(1);
+/// How often the engine wakes when it has no processor to tick and memory to spare.
+const IDLE_TICK: Duration = Duration::from_secs(1);
 
-/// Tells whether a component's config has changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Signature {
-    /// Its type.
-    pub kind: &'static str,
-    /// A hash of its keys, and of the files that they name.
-    pub keys: u64,
-}
-
-/// Builds a pipeline's processors again, for the [`Partition`] of this name.
-pub type Blueprint = Arc<dyn Fn(&str) -> Result<Chain, String> + Send + Sync>;
-
-/// A chain of processors, and the positions in [`Graph`] of what feeds it and what it feeds.
-#[allow(missing_docs)]
-pub struct Pipeline {
-    pub name: String,
-    pub receivers: Vec<usize>,
-    pub chain: Chain,
-    pub blueprint: Option<Blueprint>,
-    pub exporters: Vec<usize>,
-}
-
-/// Built components, with their names, that have not been started.
-#[derive(Default)]
-#[allow(missing_docs)]
-pub struct Graph {
-    pub receivers: Vec<(String, Box<dyn Receiver>)>,
-    pub pipelines: Vec<Pipeline>,
-    pub exporters: Vec<(String, Box<dyn Exporter>)>,
-    /// A component that has none counts as changed at every reload.
-    pub signatures: HashMap<(Role, String), Signature>,
-}
-
-impl Graph {
-    /// The positions of the pipelines that list this receiver.
-    pub fn fed_by(&self, receiver: usize) -> Vec<usize> {
-        let feeds = |&index: &usize| self.pipelines[index].receivers.contains(&receiver);
-        (0..self.pipelines.len()).filter(feeds).collect()
-    }
-}
-
-/// A running graph.
+/// Runs a [`Graph`], and replaces it with another on a reload.
 pub struct Engine {
     context: ExporterContext,
     registry: Registry,
     core: Arc<Mutex<Core>>,
-    /// How long exporters may go on delivering once they are stopped.
-    patience: Duration,
+    /// How long a shutdown may take, and how long an exporter that a reload has removed may go on
+    /// delivering.
+    shutdown_timeout: Duration,
     signatures: HashMap<(Role, String), Signature>,
-    /// The receivers that restart together, with their pipelines.
-    team: Vec<(String, Option<Signature>, Vec<String>)>,
-    /// A name keeps its id, so that a request that outlasts a reload still finds its pipelines.
+    coupled_receivers: Vec<CoupledReceiver>,
+    /// The id of each receiver, by name. A name keeps its id across reloads, so that a request that
+    /// outlasts a reload still finds its pipelines.
     receiver_ids: HashMap<String, usize>,
     receivers: Vec<Running>,
     exporters: Vec<Running>,
-    /// Exporters that a reload has taken out.
-    retiring: JoinSet<()>,
-    timekeeper: Running,
+    /// The tasks that drain and close the exporters that a reload has removed.
+    draining_exporters: JoinSet<()>,
+    tick_task: Running,
     failed: Stop,
-    _lock: Option<std::fs::File>,
-}
-
-fn blame(role: Role, name: &str) -> impl FnOnce(StartError) -> StartError {
-    move |error| StartError(format!("{} `{name}`: {error}", role.word()))
-}
-
-/// Writes checkpoints, but waits for a slow disk only until `deadline`.
-async fn persist(writes: Vec<Deferred>, deadline: Instant) {
-    for write in writes.into_iter().map(spawn_blocking).collect::<Vec<_>>() {
-        timeout_at(deadline, write).await.ok();
-    }
+    _state_dir_lock: Option<std::fs::File>,
 }
 
 impl Engine {
-    /// Starts every component. `patience` is the time that a shutdown may take.
+    /// Starts every component of `graph`. A later shutdown may take up to `shutdown_timeout`.
     pub async fn start(
         graph: Graph,
         registry: &Registry,
         memory: Memory,
         state_dir: Option<PathBuf>,
-        patience: Duration,
+        shutdown_timeout: Duration,
     ) -> Result<Self, StartError> {
-        let lock = state_dir.as_deref().map(state_dir::lock).transpose()?;
+        let mut lock = None;
         if let Some(folder) = &state_dir {
+            lock = Some(state_dir::lock(folder)?);
             state_dir::report_orphans(folder, graph.exporters.iter().map(|(name, _)| &**name));
         }
         let core = Arc::new(Mutex::new(Core::new(memory.clone(), registry, state_dir.clone())));
-        watch(&core, &memory, registry);
-        let (stop, failed) = (Stop::new(), Stop::new());
-        let ticks = Box::pin(keep_time(core.clone(), stop.clone()));
+        register_gauges(&core, &memory, registry);
+        let stop = Stop::new();
+        let failed = Stop::new();
+        let ticks = Box::pin(tick_until_stopped(core.clone(), stop.clone()));
         let mut engine = Self {
             context: ExporterContext {
                 state_dir,
@@ -145,90 +101,107 @@ impl Engine {
             },
             registry: registry.clone(),
             core,
-            patience,
+            shutdown_timeout,
             signatures: HashMap::new(),
-            team: Vec::new(),
+            coupled_receivers: Vec::new(),
             receiver_ids: HashMap::new(),
             receivers: Vec::new(),
             exporters: Vec::new(),
-            retiring: JoinSet::new(),
-            timekeeper: Running::spawn(String::new(), None, stop, ticks, failed.clone()),
+            draining_exporters: JoinSet::new(),
+            tick_task: Running::spawn(String::new(), None, stop, ticks, failed.clone()),
             failed,
-            _lock: lock,
+            _state_dir_lock: lock,
         };
-        engine.apply(graph).await.map(|()| engine)
+        engine.apply(graph).await?;
+        Ok(engine)
     }
 
-    /// What its components have in common, across reloads.
+    /// The state that the engine's components share, and that outlasts a reload.
     pub fn shared(&self) -> &Shared {
         &self.context.shared
     }
 
-    /// Completes if a component's task ends by itself, which only a fault can cause.
+    /// Completes if a component's task ends without being stopped, which only a fault can cause.
     pub async fn failed(&self) {
         self.failed.cancelled().await;
     }
 
-    /// Stops the receivers, flushes the processors, and lets the exporters deliver what they have
-    /// until its patience runs out. Returns how many points are neither delivered nor on the disk.
+    /// Stops the receivers, flushes the processors, and lets the exporters deliver their queues
+    /// until the shutdown timeout. Returns how many points are neither delivered nor on the disk.
     pub async fn shut_down(mut self) -> u64 {
-        let (start, patience) = (Instant::now(), self.patience);
-        self.receivers.push(self.timekeeper);
-        Running::finish(self.receivers, start + patience / 4).await;
+        let start = Instant::now();
+        let timeout = self.shutdown_timeout;
+        self.receivers.push(self.tick_task);
+        Running::stop_all(self.receivers, start + timeout / 4).await;
         let deferred = self.core.lock().flush(Timestamp::now());
-        let writes = self.core.lock().checkpoints();
-        persist(writes, start + patience / 2).await;
-        deferred.into_iter().for_each(|work| work());
-        Running::finish(self.exporters, start + patience).await;
-        while self.retiring.join_next().await.is_some() {}
-        self.core.lock().destinations.iter_mut().map(|own| own.exporter.close().lost).sum()
+        let writes = self.core.lock().due_checkpoints();
+        write_checkpoints(writes, start + timeout / 2).await;
+        run_deferred(deferred);
+        Running::stop_all(self.exporters, start + timeout).await;
+        while self.draining_exporters.join_next().await.is_some() {}
+        let mut core = self.core.lock();
+        core.destinations.iter_mut().map(|destination| destination.exporter.close().lost).sum()
     }
 }
 
-async fn keep_time(core: Arc<Mutex<Core>>, stop: Stop) {
-    let (mut next_sweep, mut writing) = (Instant::now() + SWEEP_INTERVAL, JoinSet::new());
+/// Runs checkpoint writes in parallel, and waits for a slow disk only until `deadline`.
+async fn write_checkpoints(writes: Vec<Deferred>, deadline: Instant) {
+    let tasks: Vec<_> = writes.into_iter().map(spawn_blocking).collect();
+    for task in tasks {
+        timeout_at(deadline, task).await.ok();
+    }
+}
+
+/// Does the engine's periodic work: ticks the processors, writes checkpoints and sweeps the store.
+async fn tick_until_stopped(core: Arc<Mutex<Core>>, stop: Stop) {
+    let mut next_sweep = Instant::now() + SWEEP_INTERVAL;
+    let mut writing = JoinSet::new();
     let mut period = TICK;
     while stop.run_until_cancelled(ticker::next_aligned(period)).await.is_some() {
         let (deferred, writes) = {
             let mut core = core.lock();
-            period = if core.is_quiet() { QUIET_TICK } else { TICK };
-            (core.tick(Timestamp::now()), core.checkpoints())
+            period = if core.is_idle() { IDLE_TICK } else { TICK };
+            (core.tick(Timestamp::now()), core.due_checkpoints())
         };
-        deferred.into_iter().for_each(|work| work());
-        writes.into_iter().for_each(|write| drop(writing.spawn_blocking(write)));
+        run_deferred(deferred);
+        for write in writes {
+            writing.spawn_blocking(write);
+        }
         while writing.try_join_next().is_some() {}
         if Instant::now() >= next_sweep {
             next_sweep = Instant::now() + SWEEP_INTERVAL;
             core.lock().sweep(Sweep::Periodic, Timestamp::now());
         }
     }
-    // A component whose state has not changed since will not ask for it to be written again.
+    // Checkpoint writes in progress must finish before the shutdown goes on: a component whose
+    // state has not changed since its last checkpoint will not ask for another.
     while writing.join_next().await.is_some() {}
 }
 
-fn watch(core: &Arc<Mutex<Core>>, memory: &Memory, registry: &Registry) {
+/// Registers the gauges of the process's memory and of the series store.
+fn register_gauges(core: &Arc<Mutex<Core>>, memory: &Memory, registry: &Registry) {
     let help = "What the process keeps to, by pushing back.";
     registry.gauge(("gpupipe_memory_limit_bytes", Vec::new()), help).set(memory.limit() as u64);
-    let (memory, help) = (memory.clone(), "Memory that counts against the limit.");
+    let memory = memory.clone();
     registry.probe(
         ("gpupipe_memory_used_bytes", Vec::new()),
-        help,
+        "Memory that counts against the limit.",
         Arc::new(move || memory.used() as f64),
     );
-    let watch = |name, help, read: fn(&Store) -> usize| {
+    let store_gauge = |name, help, read: fn(&Store) -> usize| {
         let core = Arc::downgrade(core);
         let probe = move || core.upgrade().map_or(0, |core| read(&core.lock().store)) as f64;
         registry.probe((name, Vec::new()), help, Arc::new(probe));
     };
-    watch(
+    store_gauge(
         "gpupipe_active_series",
         "Series that reached an exporter in the last five minutes and have not ended.",
         Store::active_series,
     );
-    watch(
+    store_gauge(
         "gpupipe_store_series",
         "Series in memory, before and after processing.",
         Store::interned_series,
     );
-    watch("gpupipe_store_bytes", "Estimated memory of the series store.", Store::bytes);
+    store_gauge("gpupipe_store_bytes", "Estimated memory of the series store.", Store::bytes);
 }

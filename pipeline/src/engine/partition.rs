@@ -1,31 +1,30 @@
-//! A part of a receiver's input that has processors and a clock of its own.
+//! A part of a receiver's input, such as a Kafka partition, with its own processors and clock.
 //!
-//! Such a part can pass to another process, which builds its state again by reading the same data.
-//! The receiver says what time it is, and what has been delivered before.
+//! A partition can move to another process, which rebuilds the processors' state by reading the
+//! same data. The receiver supplies the time, and says which output has been delivered before.
 
 use std::time::Duration;
 
 use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, Timestamp};
 
-use super::core::{Core, export};
-use super::{Appender, Chain};
+use super::appender::Appender;
+use super::chain::Chain;
+use super::core::{Core, PartitionChain, export, run_deferred};
 use crate::component::StartError;
 use crate::metrics::Counter;
 
-/// A copy of each pipeline's processors, with the pipeline's name.
-pub(super) type Copies = Vec<(String, Chain)>;
-
-/// What becomes of the points that leave the processors.
+/// What happens to the points that leave a partition's processors.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Output {
-    /// They go to the exporters.
+    /// The points go to the exporters.
     Exported,
-    /// An earlier reader has delivered them, or a later one will.
+    /// The points are dropped, because an earlier reader has delivered them or a later reader will.
     Discarded,
 }
 
-/// Its state goes with it, and ends no series.
+/// The processors for one part of a receiver's input. Dropping a partition discards the processors'
+/// state, and emits no stale markers.
 pub struct Partition {
     appender: Appender,
     id: usize,
@@ -34,20 +33,23 @@ pub struct Partition {
 }
 
 impl Appender {
-    /// Copies the processors of its pipelines, for the shard that is called `name`.
+    /// Creates the partition `name`, with a new copy of the processors of the receiver's pipelines.
     pub fn partition(&self, name: &str) -> Result<Partition, StartError> {
         let blueprints: Vec<_> = {
             let core = self.core.lock();
             core.fed_by(self.receiver)
-                .map(|own| (own.name.clone(), own.blueprint.clone()))
+                .map(|pipeline| (pipeline.name.clone(), pipeline.blueprint.clone()))
                 .collect()
         };
-        let mut copies = Copies::new();
+        let mut copies = Vec::new();
         for (pipeline, blueprint) in blueprints {
-            let chain = blueprint.map(|build| build(name)).transpose().map_err(StartError)?;
-            copies.push((pipeline, chain.unwrap_or_default()));
+            let chain = match blueprint {
+                Some(build) => build(name).map_err(StartError)?,
+                None => Chain::default(),
+            };
+            copies.push(PartitionChain { pipeline, chain });
         }
-        let delay = copies.iter().map(|(_, chain)| chain.delay()).max().unwrap_or_default();
+        let delay = copies.iter().map(|copy| copy.chain.delay()).max().unwrap_or_default();
         let id = self.core.lock().partitions.insert(copies);
         Ok(Partition {
             appender: self.clone(),
@@ -59,19 +61,24 @@ impl Appender {
 }
 
 impl Partition {
-    /// The longest that a sample can wait in its processors.
+    /// The longest time that a sample can wait in the partition's processors.
     pub fn delay(&self) -> Duration {
         self.delay
     }
 
-    /// See [`Processor::withhold_totals`](crate::component::Processor::withhold_totals).
+    /// Suspends or resumes the counters that the partition's processors make. See
+    /// [`Processor::withhold_totals`](crate::component::Processor::withhold_totals).
     pub fn withhold_totals(&self, is_on: bool) {
         let mut core = self.appender.core.lock();
-        let links = core.partitions[self.id].iter_mut().flat_map(|(_, chain)| &mut chain.links);
-        links.for_each(|link| link.processor.withhold_totals(is_on));
+        for copy in &mut core.partitions[self.id] {
+            for link in &mut copy.chain.links {
+                link.processor.withhold_totals(is_on);
+            }
+        }
     }
 
-    /// As [`Appender::submit`], but the caller has made sure of [room](Appender::has_room).
+    /// Fills a batch under the engine's lock, and puts the batch through the partition's processors.
+    /// The caller must first check that the exporters have [room](Appender::has_room).
     pub fn submit<R>(
         &self,
         mut batch: Batch,
@@ -81,6 +88,8 @@ impl Partition {
         let prepare = |core: &mut Core, batch: &mut Batch| {
             let result = fill(batch, &mut core.store);
             self.appender.received.add(batch.len() as u64);
+            let points = batch.len();
+            tracing::debug!(parent: self.appender.meter().span(), points, "a partition took a batch");
             result
         };
         let result = self.run(&mut batch, output, prepare, |chain, batch, store| {
@@ -90,7 +99,7 @@ impl Partition {
         result
     }
 
-    /// Lets out what has become due.
+    /// Emits the results of the partition's processors that have become due.
     pub fn tick(&self, now: Timestamp, output: Output) {
         self.run(
             &mut Batch::default(),
@@ -102,6 +111,8 @@ impl Partition {
         );
     }
 
+    /// Under the engine's lock, calls `prepare` once, then runs `step` on the partition's copy of
+    /// each pipeline, and exports or discards the output.
     fn run<R>(
         &self,
         input: &mut Batch,
@@ -109,31 +120,32 @@ impl Partition {
         prepare: impl FnOnce(&mut Core, &mut Batch) -> R,
         step: impl Fn(&mut Chain, &mut Batch, &mut Store),
     ) -> R {
-        let (mut core, mut deferred, now) =
-            (self.appender.core.lock(), Vec::new(), Timestamp::now());
+        let mut core = self.appender.core.lock();
+        let mut deferred = Vec::new();
+        let now = Timestamp::now();
         let result = prepare(&mut core, input);
-        let Core { store, destinations, pipelines, partitions, spare, .. } = &mut *core;
+        let Core { store, destinations, pipelines, partitions, scratch, .. } = &mut *core;
         let mut copies = partitions[self.id].iter_mut().peekable();
-        while let Some((name, chain)) = copies.next() {
-            let own = if copies.peek().is_some() { spare.copy_of(input) } else { &mut *input };
-            step(chain, own, store);
+        while let Some(PartitionChain { pipeline: name, chain }) = copies.next() {
+            let batch = if copies.peek().is_some() { scratch.copy_of(input) } else { &mut *input };
+            step(chain, batch, store);
             match pipelines.iter().find(|pipeline| pipeline.name == *name) {
                 Some(pipeline) if output == Output::Exported => {
-                    export(own, pipeline, destinations, store, now, &mut deferred);
+                    export(batch, pipeline, destinations, store, now, &mut deferred);
                 }
-                _ => self.discarded.add(own.len() as u64),
+                _ => self.discarded.add(batch.len() as u64),
             }
         }
         core.sweep_if_full(now);
         drop(core);
-        deferred.into_iter().for_each(|work| work());
+        run_deferred(deferred);
         result
     }
 }
 
 impl Drop for Partition {
     fn drop(&mut self) {
-        // Processors give back what they have borrowed from the store.
+        // The flush makes the processors release the memory that they have reserved in the store.
         self.run(
             &mut Batch::default(),
             Output::Discarded,

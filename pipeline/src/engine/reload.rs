@@ -1,185 +1,280 @@
-//! Makes a graph the one that runs, keeping whatever it has in common with the last.
+//! Applies a new graph to the engine, keeping the components that have not changed.
 //!
-//! Components that hold a port or a driver are stopped before their successors start, and starting
-//! is all that can fail. Only then does the graph change, under the lock, between two batches.
+//! Components that hold a port or a driver are stopped before their replacements start, and
+//! starting is the only step that can fail. Only after that does the graph change, under the
+//! engine's lock, between two batches.
 
 use std::collections::HashSet;
 
 use gpupipe_model::Timestamp;
 use tokio::time::Instant;
+use tracing::Instrument;
 
-use super::chain::Edit;
-use super::core::Destination;
+use super::appender::Appender;
+use super::chain::ConfigChange;
+use super::core::{Destination, run_deferred};
+use super::graph::Graph;
+use super::pipeline::names_feeding;
 use super::running::Running;
-use super::{Appender, Engine, Graph, Pipeline, Shared, Signature, blame, persist};
-use crate::component::{ExporterContext, StartError, Stop};
-use crate::metrics::Role;
+use super::swap::NextExporter;
+use super::{Engine, write_checkpoints};
+use crate::component::{ExporterContext, StartError, Stop, Task};
+use crate::metrics::{Meter, Role};
+use crate::shared::Shared;
 
-/// The names of the pipelines for which `lists` is true.
-fn pipelines_of(pipelines: &[Pipeline], lists: impl Fn(&Pipeline) -> bool) -> Vec<String> {
-    pipelines.iter().filter(|own| lists(own)).map(|own| own.name.clone()).collect()
+/// The task of a component that has started, waiting to be spawned.
+struct PendingTask {
+    meter: Meter,
+    stop: Stop,
+    task: Task,
 }
 
-impl Graph {
-    fn signature(&self, role: Role, name: &str) -> Option<Signature> {
-        self.signatures.get(&(role, name.to_owned())).copied()
-    }
-
-    /// The receivers that work together through [`Appender::shared`], and so only restart together.
-    fn team(&self) -> Vec<(String, Option<Signature>, Vec<String>)> {
-        let members =
-            self.receivers.iter().enumerate().filter(|(_, (_, own))| own.reads().is_some());
-        let mut team: Vec<_> = members
-            .map(|(at, (name, _))| {
-                let fed = pipelines_of(&self.pipelines, |own| own.receivers.contains(&at));
-                (name.clone(), self.signature(Role::Receiver, name), fed)
-            })
-            .collect();
-        team.sort();
-        team
-    }
+/// An exporter that has a queue and that a reload removes. A new exporter in the same pipelines may
+/// take over the queue.
+struct RemovedQueue {
+    exporter: String,
+    pipelines: Vec<String>,
 }
 
 impl Engine {
     /// Runs `graph` from now on. After an error the old pipelines go on, but components that were
     /// to be replaced may have stopped: applying the old graph again brings them back.
     pub async fn apply(&mut self, mut graph: Graph) -> Result<(), StartError> {
-        self.make_way(&graph).await;
-        let (mut tasks, mut destinations) = (Vec::new(), Vec::new());
-        let mut predecessors = self.removed_queues(&graph);
-        for (at, (name, mut exporter)) in
-            std::mem::take(&mut graph.exporters).into_iter().enumerate()
-        {
+        let start = Instant::now();
+        self.stop_changed_components(&graph).await;
+
+        let coupled_receivers = graph.coupled_receivers();
+        let mut tasks = Vec::new();
+        let exporters = self.start_exporters(&mut graph, &mut tasks)?;
+        self.restore_processors(&mut graph)?;
+        self.start_receivers(&mut graph, &mut tasks)?;
+
+        let pipelines = std::mem::take(&mut graph.pipelines);
+        let pipeline_count = pipelines.len();
+        let after = self.core.lock().swap(
+            pipelines,
+            exporters,
+            |name| self.processor_change(&graph, name),
+            Timestamp::now(),
+        );
+        write_checkpoints(after.checkpoint_writes, Instant::now() + self.shutdown_timeout / 4)
+            .await;
+        run_deferred(after.deferred);
+        for destination in after.removed_exporters {
+            self.drain_exporter(destination);
+        }
+        for key @ (role, name) in self.signatures.keys() {
+            if !graph.signatures.contains_key(key) {
+                self.registry.forget_gauges(*role, name);
+            }
+        }
+
+        // Tasks are spawned last, so that no request is acknowledged under a graph that then fails
+        // to start.
+        let started = tasks.len();
+        for task in tasks {
+            self.spawn(task, &graph);
+        }
+        self.signatures = graph.signatures;
+        self.coupled_receivers = coupled_receivers;
+        tracing::debug!(
+            pipelines = pipeline_count,
+            started,
+            duration = ?start.elapsed(),
+            "applied the config"
+        );
+        Ok(())
+    }
+
+    /// Stops the receivers that `graph` changes or removes. Also stops the changed or removed
+    /// exporters that have no queue, since those may hold a port.
+    async fn stop_changed_components(&mut self, graph: &Graph) {
+        let mut restarting_together = Vec::new();
+        if self.coupled_receivers != graph.coupled_receivers() {
+            restarting_together = std::mem::take(&mut self.coupled_receivers);
+        }
+        let receivers = self.receivers.extract_if(.., |receiver| {
+            !receiver.has_signature(graph.signature(Role::Receiver, &receiver.name))
+                || restarting_together.iter().any(|coupled| coupled.name == receiver.name)
+        });
+        let mut stopping: Vec<_> = receivers.collect();
+        let receiver_ids: HashSet<_> = stopping
+            .iter()
+            .filter_map(|receiver| self.receiver_ids.get(&receiver.name).copied())
+            .collect();
+
+        stopping.extend(self.exporters.extract_if(.., |exporter| {
+            if exporter.has_signature(graph.signature(Role::Exporter, &exporter.name)) {
+                return false;
+            }
+            let core = self.core.lock();
+            let destination = core.destinations.iter().find(|other| other.name() == exporter.name);
+            destination.is_some_and(|destination| !destination.exporter.has_queue())
+        }));
+        for running in &stopping {
+            tracing::debug!(name = running.name, "stopping a changed or removed component");
+        }
+
+        let deadline = Instant::now() + self.shutdown_timeout / 4;
+        Running::stop_all(stopping, deadline).await;
+        let writes = self.core.lock().mark_stopped(&receiver_ids, Timestamp::now());
+        write_checkpoints(writes, deadline + self.shutdown_timeout / 4).await;
+    }
+
+    /// Takes the exporters out of `graph`, and starts those that are new or changed.
+    fn start_exporters(
+        &self,
+        graph: &mut Graph,
+        tasks: &mut Vec<PendingTask>,
+    ) -> Result<Vec<NextExporter>, StartError> {
+        let mut removed_queues = self.removed_queues(graph);
+        let mut next = Vec::new();
+        let exporters = std::mem::take(&mut graph.exporters);
+        for (index, (name, mut exporter)) in exporters.into_iter().enumerate() {
             let signature = graph.signature(Role::Exporter, &name);
-            let known = self.exporters.iter().find(|own| own.name == name);
-            if known.is_some_and(|own| own.is(signature)) {
-                destinations.push((name, None));
+            let running = self.exporters.iter().find(|running| running.name == name);
+            if running.is_some_and(|running| running.has_signature(signature)) {
+                next.push(NextExporter::Unchanged(name));
                 continue;
             }
-            let fed = pipelines_of(&graph.pipelines, |own| own.exporters.contains(&at));
-            let is_heir = known.is_none() && exporter.has_queue();
-            let predecessor = predecessors.iter().position(|(_, own)| is_heir && *own == fed);
-            let predecessor = predecessor.map(|at| predecessors.remove(at).0);
-            let (context, stop) =
-                (ExporterContext { predecessor, ..self.context.clone() }, Stop::new());
-            let started = exporter.open(&context).and_then(|()| exporter.start(stop.clone()));
-            let task = started.map_err(blame(Role::Exporter, &name))?;
-            tasks.push((Role::Exporter, name.clone(), signature, stop, task));
-            destinations.push((name, Some(exporter)));
-        }
-        let edit = |engine: &Self, name: &str| {
-            let before = engine.signatures.get(&(Role::Processor, name.to_owned()));
-            match before.zip(graph.signatures.get(&(Role::Processor, name.to_owned()))) {
-                Some((before, now)) if before == now => Edit::None,
-                Some((before, now)) if before.kind == now.kind => Edit::Keys,
-                _ => Edit::Type,
+            let mut predecessor = None;
+            if running.is_none() && exporter.has_queue() {
+                let pipelines = names_feeding(&graph.pipelines, index);
+                let queue = removed_queues.iter().position(|queue| queue.pipelines == pipelines);
+                predecessor = queue.map(|position| removed_queues.remove(position).exporter);
             }
-        };
-        for Pipeline { name: pipeline, chain, .. } in &mut graph.pipelines {
-            for link in &mut chain.links {
-                let goes_on = edit(self, link.meter.name()) != Edit::Type
-                    && self.core.lock().has_link(pipeline, link);
-                if let Some(state_dir) = self.context.state_dir.as_ref().filter(|_| !goes_on) {
+            let context = ExporterContext { predecessor, ..self.context.clone() };
+            let meter = self.registry.meter(Role::Exporter, &name);
+            let stop = Stop::new();
+            let started = meter.span().in_scope(|| {
+                exporter.open(&context)?;
+                exporter.start(stop.clone())
+            });
+            let task = started.map_err(|error| error.in_component(&meter))?;
+            tasks.push(PendingTask { meter: meter.clone(), stop, task });
+            next.push(NextExporter::Started(Destination { meter, exporter }));
+        }
+        Ok(next)
+    }
+
+    /// Lists the running exporters that have a queue and are not in `graph`.
+    fn removed_queues(&self, graph: &Graph) -> Vec<RemovedQueue> {
+        let core = self.core.lock();
+        let mut removed = Vec::new();
+        for (index, destination) in core.destinations.iter().enumerate() {
+            let is_kept = graph.exporters.iter().any(|(name, _)| name == destination.name());
+            if destination.exporter.has_queue() && !is_kept {
+                removed.push(RemovedQueue {
+                    exporter: destination.name().to_owned(),
+                    pipelines: names_feeding(&core.pipelines, index),
+                });
+            }
+        }
+        removed
+    }
+
+    /// Compares the config of the processor `name` in `graph` with its running config.
+    fn processor_change(&self, graph: &Graph, name: &str) -> ConfigChange {
+        let old = self.signatures.get(&(Role::Processor, name.to_owned())).copied();
+        match (old, graph.signature(Role::Processor, name)) {
+            (Some(old), Some(new)) if old == new => ConfigChange::Unchanged,
+            (Some(old), Some(new)) if old.kind == new.kind => ConfigChange::Keys,
+            _ => ConfigChange::Replaced,
+        }
+    }
+
+    /// Restores from the disk each processor of `graph` that cannot inherit its state from a
+    /// running processor.
+    fn restore_processors(&self, graph: &mut Graph) -> Result<(), StartError> {
+        let Some(state_dir) = &self.context.state_dir else { return Ok(()) };
+        let mut pipelines = std::mem::take(&mut graph.pipelines);
+        for pipeline in &mut pipelines {
+            for link in &mut pipeline.chain.links {
+                let change = self.processor_change(graph, link.meter.name());
+                let inherits = change != ConfigChange::Replaced
+                    && self.core.lock().has_state_for(&pipeline.name, link);
+                if !inherits {
                     link.restore(state_dir)?;
                 }
             }
         }
-        let (team, shared, mut ids) = (graph.team(), Shared::default(), Vec::new());
-        let fed: Vec<_> = (0..graph.receivers.len()).map(|at| graph.fed_by(at)).collect();
-        let kept = self.core.lock().kept.len();
-        for ((name, receiver), fed) in std::mem::take(&mut graph.receivers).into_iter().zip(fed) {
-            let next = self.receiver_ids.len();
-            let id = *self.receiver_ids.entry(name.clone()).or_insert(next);
+        graph.pipelines = pipelines;
+        Ok(())
+    }
+
+    /// Takes the receivers out of `graph`, and starts those that are not running. The pipelines of
+    /// `graph` then refer to receivers by id, in place of by position.
+    fn start_receivers(
+        &mut self,
+        graph: &mut Graph,
+        tasks: &mut Vec<PendingTask>,
+    ) -> Result<(), StartError> {
+        let shared = Shared::default();
+        let states_before = self.core.lock().receiver_states.len();
+        let mut ids = Vec::new();
+        let receivers = std::mem::take(&mut graph.receivers);
+        for (index, (name, receiver)) in receivers.into_iter().enumerate() {
+            let next_id = self.receiver_ids.len();
+            let id = *self.receiver_ids.entry(name.clone()).or_insert(next_id);
             ids.push(id);
-            if self.receivers.iter().any(|own| own.name == name) {
+            if self.receivers.iter().any(|running| running.name == name) {
                 continue;
             }
-            let (meter, stop) = (self.registry.meter(Role::Receiver, &name), Stop::new());
-            let appender =
-                Appender::new(self.core.clone(), id, fed, shared.clone(), &self.context, meter);
-            let started =
-                receiver.start(appender, stop.clone()).map_err(blame(Role::Receiver, &name));
-            let task = started.inspect_err(|_| self.core.lock().kept.truncate(kept))?;
-            let signature = graph.signature(Role::Receiver, &name);
-            tasks.push((Role::Receiver, name, signature, stop, task));
+            let meter = self.registry.meter(Role::Receiver, &name);
+            let appender = Appender::new(
+                self.core.clone(),
+                id,
+                graph.fed_by(index),
+                shared.clone(),
+                &self.context,
+                meter.clone(),
+            );
+            let stop = Stop::new();
+            match meter.span().in_scope(|| receiver.start(appender, stop.clone())) {
+                Ok(task) => tasks.push(PendingTask { meter, stop, task }),
+                Err(error) => {
+                    self.core.lock().receiver_states.truncate(states_before);
+                    return Err(error.in_component(&meter));
+                }
+            }
         }
-
-        graph.pipelines.iter_mut().flat_map(|own| &mut own.receivers).for_each(|at| *at = ids[*at]);
-        let (work, writes, replaced) = {
-            let mut core = self.core.lock();
-            let pipelines = std::mem::take(&mut graph.pipelines);
-            let (work, mut writes, replaced) =
-                core.swap(pipelines, destinations, |name| edit(self, name), Timestamp::now());
-            writes.extend(core.checkpoints());
-            (work, writes, replaced)
-        };
-        persist(writes, Instant::now() + self.patience / 4).await;
-        work.into_iter().for_each(|work| work());
-        replaced.into_iter().for_each(|destination| self.retire(destination));
-        for (role, name) in self.signatures.keys().filter(|key| !graph.signatures.contains_key(key))
-        {
-            self.registry.forget_gauges(*role, name);
-        }
-        (self.signatures, self.team) = (graph.signatures, team);
-        // Only now, so that nothing is acknowledged under a graph that then fails to start.
-        for (role, name, signature, stop, task) in tasks {
-            let running = Running::spawn(name, signature, stop, task, self.failed.clone());
-            if role == Role::Receiver { &mut self.receivers } else { &mut self.exporters }
-                .push(running);
+        for pipeline in &mut graph.pipelines {
+            for receiver in &mut pipeline.receivers {
+                *receiver = ids[*receiver];
+            }
         }
         Ok(())
     }
 
-    /// Stops the receivers that `graph` does not have as they are, and such exporters if they listen.
-    async fn make_way(&mut self, graph: &Graph) {
-        let old_team =
-            if self.team == graph.team() { Vec::new() } else { std::mem::take(&mut self.team) };
-        let goes = |own: &mut Running| {
-            !own.is(graph.signature(Role::Receiver, &own.name))
-                || old_team.iter().any(|(name, ..)| *name == own.name)
-        };
-        let mut leaving: Vec<_> = self.receivers.extract_if(.., goes).collect();
-        let ids: HashSet<_> =
-            leaving.iter().filter_map(|own| self.receiver_ids.get(&own.name)).copied().collect();
-        let core = self.core.clone();
-        leaving.extend(self.exporters.extract_if(.., |own| {
-            let is_it = |other: &&Destination| other.name == own.name;
-            !own.is(graph.signature(Role::Exporter, &own.name))
-                && core
-                    .lock()
-                    .destinations
-                    .iter()
-                    .find(is_it)
-                    .is_some_and(|it| !it.exporter.has_queue())
-        }));
-        let deadline = Instant::now() + self.patience / 4;
-        Running::finish(leaving, deadline).await;
-        let writes = self.core.lock().let_go(&ids, Timestamp::now());
-        persist(writes, deadline + self.patience / 4).await;
+    /// Spawns the task of a receiver or an exporter, inside the component's log span.
+    fn spawn(&mut self, pending: PendingTask, graph: &Graph) {
+        let PendingTask { meter, stop, task } = pending;
+        tracing::debug!(parent: meter.span(), "started");
+        let signature = graph.signature(meter.role(), meter.name());
+        let task = Box::pin(task.instrument(meter.span().clone()));
+        let running =
+            Running::spawn(meter.name().into(), signature, stop, task, self.failed.clone());
+        if meter.role() == Role::Receiver {
+            self.receivers.push(running);
+        } else {
+            self.exporters.push(running);
+        }
     }
 
-    /// The exporters with a queue that `graph` does not have, and their pipelines.
-    fn removed_queues(&self, graph: &Graph) -> Vec<(String, Vec<String>)> {
-        let core = self.core.lock();
-        let is_removed = |(_, own): &(usize, &Destination)| {
-            own.exporter.has_queue() && graph.exporters.iter().all(|(name, _)| *name != own.name)
-        };
-        let removed = core.destinations.iter().enumerate().filter(is_removed);
-        let fed = |at| pipelines_of(&core.pipelines, |own| own.exporters.contains(&at));
-        removed.map(|(at, own)| (own.name.clone(), fed(at))).collect()
-    }
-
-    /// Unless a successor has its queue, it goes on delivering for as long as at a shutdown.
-    fn retire(&mut self, Destination { name, mut exporter }: Destination) {
-        let running: Vec<_> = self.exporters.extract_if(.., |own| own.name == name).collect();
-        let (meter, deadline) =
-            (self.registry.meter(Role::Exporter, &name), Instant::now() + self.patience);
-        while self.retiring.try_join_next().is_some() {}
-        self.retiring.spawn(async move {
-            Running::finish(running, deadline).await;
-            let points = exporter.close().points;
-            if points > 0 {
-                meter.dropped("exporter_removed").add(points);
+    /// Stops and closes a removed exporter in the background. Unless a new exporter has taken over
+    /// the queue, the removed exporter goes on delivering until the shutdown timeout.
+    fn drain_exporter(&mut self, destination: Destination) {
+        let Destination { meter, mut exporter } = destination;
+        let running: Vec<_> =
+            self.exporters.extract_if(.., |running| running.name == meter.name()).collect();
+        let deadline = Instant::now() + self.shutdown_timeout;
+        while self.draining_exporters.try_join_next().is_some() {}
+        self.draining_exporters.spawn(async move {
+            Running::stop_all(running, deadline).await;
+            let undelivered = exporter.close().points;
+            tracing::debug!(parent: meter.span(), undelivered, "closed after a reload");
+            if undelivered > 0 {
+                meter.dropped("exporter_removed").add(undelivered);
             }
         });
     }

@@ -1,11 +1,12 @@
-//! A component's task.
+//! Spawns and stops a component's task, and detects a task that ends too early.
 
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::Signature;
+use super::graph::Signature;
 use crate::component::{Stop, Task};
 
+/// The handle of a component's spawned task.
 pub(super) struct Running {
     pub name: String,
     signature: Option<Signature>,
@@ -13,13 +14,13 @@ pub(super) struct Running {
     task: JoinHandle<()>,
 }
 
-/// Raises the alarm if its task ends or panics before it was told to stop.
-struct Guard {
+/// Signals an engine failure if a task ends or panics before being told to stop.
+struct FailureGuard {
     stop: Stop,
     failed: Stop,
 }
 
-impl Drop for Guard {
+impl Drop for FailureGuard {
     fn drop(&mut self) {
         if !self.stop.is_cancelled() {
             self.failed.cancel();
@@ -35,7 +36,7 @@ impl Running {
         task: Task,
         failed: Stop,
     ) -> Self {
-        let guard = Guard { stop: stop.clone(), failed };
+        let guard = FailureGuard { stop: stop.clone(), failed };
         let task = tokio::spawn(async move {
             let _guard = guard;
             task.await;
@@ -43,14 +44,16 @@ impl Running {
         Self { name, signature, stop, task }
     }
 
-    /// Whether it was built from a table with this signature.
-    pub(super) fn is(&self, signature: Option<Signature>) -> bool {
+    /// Whether the component was built from a config with this signature. `None` never matches.
+    pub(super) fn has_signature(&self, signature: Option<Signature>) -> bool {
         signature.is_some() && self.signature == signature
     }
 
-    /// Stops them all, and cuts short those that have not ended by `deadline`.
-    pub(super) async fn finish(all: Vec<Self>, deadline: Instant) {
-        all.iter().for_each(|own| own.stop.cancel());
+    /// Tells the tasks to stop, and aborts any task that has not ended by `deadline`.
+    pub(super) async fn stop_all(all: Vec<Self>, deadline: Instant) {
+        for running in &all {
+            running.stop.cancel();
+        }
         for Self { mut task, .. } in all {
             if timeout_at(deadline, &mut task).await.is_err() {
                 task.abort();

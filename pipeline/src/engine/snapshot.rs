@@ -1,4 +1,5 @@
-//! Staleness for sources that are polled: whatever a source had last time and lacks now has ended.
+//! Staleness for sources that are polled: a series that was in a source's last reading, and is
+//! missing from the next reading, gets a stale marker.
 
 use std::time::Duration;
 
@@ -10,12 +11,13 @@ use gpupipe_model::{Batch, Point, Timestamp};
 #[derive(Default)]
 pub struct Snapshot {
     time: Timestamp,
-    /// When a reload stopped the receiver that made it, unless a successor has renewed it.
-    pub(super) left: Option<Timestamp>,
+    /// When a reload stopped the source's receiver. Cleared once the new receiver claims or reads
+    /// the source.
+    pub(super) stopped_at: Option<Timestamp>,
     /// The time of each series' newest point.
     series: HashMap<SeriesId, Timestamp>,
-    /// The map before last, kept for its memory.
-    spare: HashMap<SeriesId, Timestamp>,
+    /// An empty map that the next reading fills, kept to reuse its allocation.
+    scratch: HashMap<SeriesId, Timestamp>,
 }
 
 impl Snapshot {
@@ -24,32 +26,36 @@ impl Snapshot {
         self.series.contains_key(&series)
     }
 
-    /// Makes `batch` the last reading, and adds markers to it. Returns how many repeats it removed.
+    /// Records `batch` as the source's last reading, and adds stale markers to the batch for the
+    /// series that have disappeared. Returns how many duplicate points were removed from the batch.
     pub fn advance(&mut self, batch: &mut Batch, time: Timestamp) -> u64 {
-        let current = &mut self.spare;
+        let current = &mut self.scratch;
         let repeats = batch.retain(|point| {
-            let fresh = current.get(&point.series).is_none_or(|&newest| point.time > newest);
-            if fresh {
+            let is_newer = current.get(&point.series).is_none_or(|&newest| point.time > newest);
+            if is_newer {
                 current.insert(point.series, point.time);
             }
-            fresh
+            is_newer
         });
         let readings = batch.len();
         for (series, newest) in self.series.drain() {
-            // As in Prometheus, a sample that brought its own time gets no marker: its source
-            // may yet send one from before now.
+            // As in Prometheus, a sample with an explicit timestamp gets no stale marker: its
+            // source may yet send a sample that is older than the marker.
             if newest == self.time && !current.contains_key(&series) {
                 batch.push(Point::stale(series, time));
             }
         }
-        // Markers go first, so that a pod's place in a budget is free for its successor.
+        // Stale markers go first, so that an ended pod frees its slots in a budget before the
+        // series of the pod that replaces it arrive.
         batch.rotate(batch.len() - readings);
-        std::mem::swap(&mut self.series, &mut self.spare);
-        (self.time, self.left) = (time, None);
+        std::mem::swap(&mut self.series, &mut self.scratch);
+        self.time = time;
+        self.stopped_at = None;
         repeats
     }
 
-    /// Adds markers for its series, but for those that are `live` elsewhere.
+    /// Adds to `out` stale markers for the snapshot's series, except those that are still `live` in
+    /// another source.
     pub(super) fn end(mut self, live: &HashSet<SeriesId>, out: &mut Batch, time: Timestamp) {
         let mut markers = Batch::default();
         self.advance(&mut markers, time.max(self.time + Duration::from_millis(1)));

@@ -1,158 +1,196 @@
-//! What a reload changes under the engine's lock.
+//! The part of a reload that runs under the engine's lock: ending the series of stopped receivers,
+//! and swapping in the new pipelines and exporters.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use gpupipe_model::{Batch, Timestamp};
 
-use super::chain::Edit;
+use super::chain::{Chain, ConfigChange};
 use super::core::{Core, Destination, export};
 use super::link::Link;
-use super::{Chain, Pipeline, Snapshot};
-use crate::component::{Deferred, Exporter};
+use super::pipeline::{Pipeline, names_fed_by};
+use crate::component::Deferred;
 
-/// The names of the pipelines that list `receiver`.
-fn feeds(pipelines: &[Pipeline], receiver: usize) -> HashSet<String> {
-    let fed = pipelines.iter().filter(|own| own.receivers.contains(&receiver));
-    fed.map(|own| own.name.clone()).collect()
+/// An exporter of the graph that a reload is applying.
+pub(super) enum NextExporter {
+    /// The running exporter with this name is unchanged, and goes on running.
+    Unchanged(String),
+    /// The exporter is new or changed, and has just been started.
+    Started(Destination),
+}
+
+/// The work that remains after a swap, to be done once the engine's lock is released.
+pub(super) struct AfterSwap {
+    /// The exporters' work on the last output of the old components.
+    pub deferred: Vec<Deferred>,
+    /// The blocking writes of the checkpoints that are due, including those of removed processors.
+    pub checkpoint_writes: Vec<Deferred>,
+    /// The exporters that the new graph does not use.
+    pub removed_exporters: Vec<Destination>,
 }
 
 impl Core {
-    /// Whether `pipeline` has a processor whose state `new` can go on from.
-    pub(super) fn has_link(&self, pipeline: &str, new: &Link) -> bool {
-        let mut links = self
-            .pipelines
-            .iter()
-            .filter(|own| own.name == pipeline)
-            .flat_map(|own| &own.chain.links);
-        links.any(|own| {
-            !own.is_aside
-                && own.meter.name() == new.meter.name()
-                && own.processor.lineage() == new.processor.lineage()
+    /// Whether the running `pipeline` has a processor whose state the processor `new` can inherit.
+    pub(super) fn has_state_for(&self, pipeline: &str, new: &Link) -> bool {
+        let Some(running) = self.pipelines.iter().find(|running| running.name == pipeline) else {
+            return false;
+        };
+        running.chain.links.iter().any(|old| {
+            !old.is_internal
+                && old.meter.name() == new.meter.name()
+                && old.processor.lineage() == new.processor.lineage()
         })
     }
 
-    /// Notes that these receivers have stopped. Returns their last checkpoints.
-    pub(super) fn let_go(&mut self, receivers: &HashSet<usize>, now: Timestamp) -> Vec<Deferred> {
+    /// Records that a reload has stopped `receivers`. Returns the writes of their last checkpoints.
+    pub(super) fn mark_stopped(
+        &mut self,
+        receivers: &HashSet<usize>,
+        now: Timestamp,
+    ) -> Vec<Deferred> {
         self.stopped.extend(receivers.iter().map(|&receiver| (receiver, now)));
-        for (_, snapshot) in self.snapshots.iter_mut().filter(|(key, _)| receivers.contains(&key.0))
-        {
-            snapshot.left.get_or_insert(now);
+        for (source, snapshot) in &mut self.snapshots {
+            if receivers.contains(&source.receiver) {
+                snapshot.stopped_at.get_or_insert(now);
+            }
         }
-        let leaving = self.kept.extract_if(.., |(receiver, ..)| receivers.contains(receiver));
-        leaving.filter_map(|(_, state, file)| file.next(&mut *state.lock())).collect()
+        self.receiver_states
+            .extract_if(.., |state| receivers.contains(&state.receiver))
+            .filter_map(|state| state.due_checkpoint())
+            .collect()
     }
 
-    /// Routes the markers that `fill` gives for series of `receiver`.
-    fn end(
+    /// Counts and routes stale markers as if `receiver` had submitted them.
+    fn route_markers(
         &mut self,
         receiver: usize,
+        mut markers: Batch,
         now: Timestamp,
-        fill: impl FnOnce(&mut Self, &mut Batch),
     ) -> Vec<Deferred> {
-        let mut batch = Batch::default();
-        fill(self, &mut batch);
-        self.received.get(&receiver).inspect(|count| count.add(batch.len() as u64));
-        self.route(receiver, &mut batch, now)
+        if let Some(received) = self.received.get(&receiver) {
+            received.add(markers.len() as u64);
+        }
+        self.route(receiver, &mut markers, now)
     }
 
-    /// Ends what a stopped receiver read from the sources that are `gone`. The markers bear the
-    /// time of the stop, so no reading of its successor can be older.
+    /// Ends the series that a stopped receiver read from each source for which `is_gone` is true.
+    /// The stale markers have the time of the stop, so no reading of the new receiver is older.
     pub(super) fn end_sources(
         &mut self,
         receiver: usize,
-        gone: impl Fn(usize) -> bool,
+        is_gone: impl Fn(usize) -> bool,
         now: Timestamp,
     ) -> Vec<Deferred> {
-        let is_over = |&(own, source): &_, snapshot: &mut Snapshot| {
-            own == receiver && snapshot.left.is_some() && gone(source)
-        };
-        let over: Vec<_> = self.snapshots.extract_if(is_over).map(|(_, own)| own).collect();
-        if over.is_empty() {
+        let ended = self.snapshots.extract_if(|id, snapshot| {
+            id.receiver == receiver && snapshot.stopped_at.is_some() && is_gone(id.source)
+        });
+        let ended: Vec<_> = ended.map(|(_, snapshot)| snapshot).collect();
+        if ended.is_empty() {
             return Vec::new();
         }
-        self.end(receiver, now, |core, out| {
-            let mut live = ahash::HashSet::default();
-            for snapshot in core.snapshots.values().filter(|own| own.left.is_none()) {
-                snapshot.holds(&mut |series| live.extend([series]));
-            }
-            for snapshot in over {
-                let time = snapshot.left.unwrap_or(now);
-                snapshot.end(&live, out, time);
-            }
-        })
+        let mut live = ahash::HashSet::default();
+        for snapshot in self.snapshots.values().filter(|snapshot| snapshot.stopped_at.is_none()) {
+            snapshot.holds(&mut |series| {
+                live.insert(series);
+            });
+        }
+        let mut markers = Batch::default();
+        for snapshot in ended {
+            let time = snapshot.stopped_at.unwrap_or(now);
+            snapshot.end(&live, &mut markers, time);
+        }
+        self.route_markers(receiver, markers, now)
     }
 
-    /// Ends all that a stopped receiver had, and its successor has not renewed.
-    pub(super) fn end_stopped(&mut self, receiver: usize, now: Timestamp) -> Vec<Deferred> {
-        let mut work = self.end_sources(receiver, |_| true, now);
-        work.extend(self.end_made(receiver, now));
-        work
+    /// Ends every series of a stopped receiver that the new receiver has not sent again.
+    pub(super) fn end_stopped_receiver(
+        &mut self,
+        receiver: usize,
+        now: Timestamp,
+    ) -> Vec<Deferred> {
+        let mut deferred = self.end_sources(receiver, |_| true, now);
+        let mut markers = Batch::default();
+        if let Some(stopped_at) = self.stopped.remove(&receiver)
+            && let Some(generated) = self.generated.get_mut(&receiver)
+        {
+            let silent_since = stopped_at + Duration::from_millis(1);
+            generated.emit_stale_markers(silent_since, &mut markers, &self.store, now);
+        }
+        deferred.extend(self.route_markers(receiver, markers, now));
+        deferred
     }
 
-    fn end_made(&mut self, receiver: usize, now: Timestamp) -> Vec<Deferred> {
-        self.end(receiver, now, |core, out| {
-            if let Some((stopped, made)) =
-                core.stopped.remove(&receiver).zip(core.made.get_mut(&receiver))
-            {
-                made.end(stopped + Duration::from_millis(1), out, &core.store, now);
+    /// Ends the series of each stopped receiver that will no longer feed one of its pipelines. After
+    /// the swap, the stale markers would not reach every pipeline that has the series.
+    fn end_disconnected(&mut self, new_pipelines: &[Pipeline], now: Timestamp) -> Vec<Deferred> {
+        let mut deferred = Vec::new();
+        let stopped: Vec<_> = self.stopped.keys().copied().collect();
+        for receiver in stopped {
+            let before = names_fed_by(&self.pipelines, receiver);
+            let after = names_fed_by(new_pipelines, receiver);
+            if after.is_empty() {
+                deferred.extend(self.end_stopped_receiver(receiver, now));
+            } else if before.iter().any(|pipeline| !after.contains(pipeline)) {
+                deferred.extend(self.end_sources(receiver, |_| true, now));
             }
-        })
+        }
+        deferred
     }
 
-    /// Changes the graph. An exporter that is `None` is the present one of that name. Returns the
-    /// work for what the old components had left to say, their last checkpoints, and the exporters
-    /// that are no longer used.
+    /// Replaces the running pipelines and exporters. A new pipeline takes over the clock and the
+    /// processors' state of the old pipeline with the same name.
     pub(super) fn swap(
         &mut self,
         mut pipelines: Vec<Pipeline>,
-        exporters: Vec<(String, Option<Box<dyn Exporter>>)>,
-        edit: impl Fn(&str) -> Edit,
+        exporters: Vec<NextExporter>,
+        change_of: impl Fn(&str) -> ConfigChange,
         now: Timestamp,
-    ) -> (Vec<Deferred>, Vec<Deferred>, Vec<Destination>) {
-        let (mut work, mut writes, is_reload) =
-            (Vec::new(), Vec::new(), !self.pipelines.is_empty());
-        for receiver in self.stopped.keys().copied().collect::<Vec<_>>() {
-            let (before, after) = (feeds(&self.pipelines, receiver), feeds(&pipelines, receiver));
-            if after.is_empty() {
-                work.extend(self.end_stopped(receiver, now));
-            } else if !before.is_subset(&after) {
-                // Later, the markers would no longer reach every pipeline that has the series.
-                work.extend(self.end_sources(receiver, |_| true, now));
-            }
-        }
-        let Self { store, destinations, spare, .. } = self;
+    ) -> AfterSwap {
+        let is_reload = !self.pipelines.is_empty();
+        let mut deferred = self.end_disconnected(&pipelines, now);
+        let mut checkpoint_writes = Vec::new();
+
+        let Self { store, destinations, scratch, .. } = self;
         let mut clocks = vec![None; pipelines.len()];
         for (mut old, clock) in self.pipelines.drain(..).zip(self.clocks.drain(..)) {
-            let (at, mut none) =
-                (pipelines.iter().position(|own| own.name == old.name), Chain::default());
-            let chain = at.map_or(&mut none, |at| &mut pipelines[at].chain);
-            spare.clear();
-            writes.extend(chain.succeed(
-                std::mem::take(&mut old.chain),
-                &edit,
-                (spare, store, now),
-            ));
-            export(spare, &old, destinations, store, now, &mut work);
-            at.inspect(|&at| clocks[at] = Some(clock));
-        }
-        for (new, _) in
-            pipelines.iter_mut().zip(&clocks).filter(|(_, clock)| is_reload && clock.is_none())
-        {
-            new.chain.links.iter_mut().for_each(|link| link.processor.join_late());
-        }
-        let mut old = std::mem::take(destinations);
-        for (name, exporter) in exporters {
-            match exporter {
-                Some(mut exporter) => {
-                    exporter.commit();
-                    destinations.push(Destination { name, exporter });
+            let mut empty_chain = Chain::default();
+            let new_chain = match pipelines.iter().position(|new| new.name == old.name) {
+                Some(index) => {
+                    clocks[index] = Some(clock);
+                    &mut pipelines[index].chain
                 }
-                None => destinations.extend(old.extract_if(.., |own| own.name == name)),
+                None => &mut empty_chain,
+            };
+            let old_chain = std::mem::take(&mut old.chain);
+            scratch.clear();
+            checkpoint_writes
+                .extend(new_chain.take_over(old_chain, &change_of, scratch, store, now));
+            export(scratch, &old, destinations, store, now, &mut deferred);
+        }
+        for (pipeline, old_clock) in pipelines.iter_mut().zip(&clocks) {
+            if is_reload && old_clock.is_none() {
+                for link in &mut pipeline.chain.links {
+                    link.processor.join_late();
+                }
+            }
+        }
+
+        let mut old_exporters = std::mem::take(destinations);
+        for exporter in exporters {
+            match exporter {
+                NextExporter::Started(mut destination) => {
+                    destination.exporter.commit();
+                    destinations.push(destination);
+                }
+                NextExporter::Unchanged(name) => {
+                    destinations.extend(old_exporters.extract_if(.., |old| old.name() == name));
+                }
             }
         }
         self.pipelines = pipelines;
         self.clocks = clocks.into_iter().map(Option::unwrap_or_default).collect();
-        (work, writes, old)
+        checkpoint_writes.extend(self.due_checkpoints());
+        AfterSwap { deferred, checkpoint_writes, removed_exporters: old_exporters }
     }
 }

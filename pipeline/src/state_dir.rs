@@ -10,8 +10,8 @@ use crate::component::StartError;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 const QUEUES: &str = "queues";
 
-/// A component's name, as that of a file.
-pub(super) fn escape(name: &str) -> String {
+/// Escapes a component's name for use as a file name.
+pub(crate) fn escape(name: &str) -> String {
     utf8_percent_encode(name, ESCAPED).to_string()
 }
 
@@ -23,7 +23,8 @@ pub(crate) fn shard_queue(exporter: &str, shard: u64) -> String {
     format!("{exporter}@{shard:016x}")
 }
 
-pub(crate) fn shards(state_dir: &Path, exporter: &str) -> Vec<u64> {
+/// Lists the shards for which `exporter` has a queue on the disk.
+pub(crate) fn stored_shards(state_dir: &Path, exporter: &str) -> Vec<u64> {
     let prefix = escape(&format!("{exporter}@"));
     let shard = |entry: DirEntry| {
         let name = entry.file_name();
@@ -37,8 +38,9 @@ fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> {
     std::fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
-/// The kernel frees the lock when the file is closed, so a crash leaves none behind.
-pub(super) fn lock(state_dir: &Path) -> Result<File, StartError> {
+/// Creates the folder and locks it against other processes, for as long as the returned file is
+/// open. The kernel frees the lock when the process ends, so a crash leaves no stale lock.
+pub(crate) fn lock(state_dir: &Path) -> Result<File, StartError> {
     let path = state_dir.display();
     let open = || {
         std::fs::create_dir_all(state_dir)?;
@@ -62,13 +64,15 @@ pub(super) fn lock(state_dir: &Path) -> Result<File, StartError> {
     Ok(file)
 }
 
-/// Warns of data that no exporter will deliver.
-pub(super) fn report_orphans<'a>(state_dir: &Path, exporters: impl Iterator<Item = &'a str>) {
-    let queues = exporters.flat_map(|name| {
-        let shards = shards(state_dir, name).into_iter().map(|shard| shard_queue(name, shard));
-        shards.chain([name.into()])
-    });
-    let used: Vec<_> = queues.map(|name| queue_dir(state_dir, &name)).collect();
+/// Warns of each queue on the disk that belongs to no exporter, and so will not be delivered.
+pub(crate) fn report_orphans<'a>(state_dir: &Path, exporters: impl Iterator<Item = &'a str>) {
+    let mut used = Vec::new();
+    for exporter in exporters {
+        used.push(queue_dir(state_dir, exporter));
+        for shard in stored_shards(state_dir, exporter) {
+            used.push(queue_dir(state_dir, &shard_queue(exporter, shard)));
+        }
+    }
     for path in entries(&state_dir.join(QUEUES)).map(|entry| entry.path()) {
         if !used.contains(&path) && entries(&path).next().is_some() {
             tracing::warn!(

@@ -5,18 +5,19 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-/// One value of each type that is asked for.
+/// A map from a type to one shared value of that type.
 #[derive(Clone, Default)]
 pub struct Shared(Arc<Mutex<Vec<Arc<dyn Any + Send + Sync>>>>);
 
 impl Shared {
-    /// The engine's `T`, which the first caller makes.
+    /// Returns the shared `T`. The first call creates it with `T::default()`.
     pub fn get<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
         let mut values = self.0.lock();
-        values.iter().find_map(|value| value.clone().downcast().ok()).unwrap_or_else(|| {
-            let value = Arc::<T>::default();
-            values.push(value.clone());
-            value
-        })
+        if let Some(value) = values.iter().find_map(|value| value.clone().downcast().ok()) {
+            return value;
+        }
+        let value = Arc::<T>::default();
+        values.push(value.clone());
+        value
     }
 }

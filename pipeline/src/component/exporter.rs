@@ -1,0 +1,111 @@
+//! The trait of components that take points out of gpupipe.
+
+use std::path::PathBuf;
+
+use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Timestamp};
+
+use super::task::{Deferred, Receipt, StartError, Stop, Task};
+use crate::memory::Memory;
+use crate::shared::Shared;
+use crate::state_dir;
+
+/// What an exporter is given when it is opened.
+#[derive(Clone)]
+pub struct ExporterContext {
+    /// The folder for queues and other state that outlasts the process.
+    pub state_dir: Option<PathBuf>,
+    /// State that components share, and that outlasts a reload.
+    pub shared: Shared,
+    /// The process's memory limit and usage.
+    pub memory: Memory,
+    /// The name of an exporter that the current reload has removed from the same pipelines. The
+    /// new exporter may take over the removed exporter's queue.
+    pub predecessor: Option<String>,
+}
+
+impl ExporterContext {
+    /// The folder for an exporter's queue, if there is a `state_dir`.
+    pub fn queue_dir(&self, exporter: &str) -> Option<PathBuf> {
+        self.state_dir.as_deref().map(|folder| state_dir::queue_dir(folder, exporter))
+    }
+
+    /// The name of an exporter's queue for one shard.
+    pub fn shard_queue(exporter: &str, shard: u64) -> String {
+        state_dir::shard_queue(exporter, shard)
+    }
+
+    /// The shards for which an exporter has a queue on the disk.
+    pub fn stored_shards(&self, exporter: &str) -> Vec<u64> {
+        match &self.state_dir {
+            Some(folder) => state_dir::stored_shards(folder, exporter),
+            None => Vec::new(),
+        }
+    }
+}
+
+/// Counts of the points that an exporter had not delivered when it was closed.
+#[derive(Default)]
+pub struct Leftovers {
+    /// All undelivered points.
+    pub points: u64,
+    /// The undelivered points that are not on the disk either.
+    pub lost: u64,
+}
+
+/// A destination of points.
+///
+/// Every point that an exporter is given must end up counted as
+/// [sent](crate::metrics::Meter::sent) or [dropped](crate::metrics::Meter::dropped).
+pub trait Exporter: Send {
+    /// Opens the exporter's queue. Called before [`start`](Self::start).
+    fn open(&mut self, _context: &ExporterContext) -> Result<(), StartError> {
+        Ok(())
+    }
+
+    /// Opens the exporter's ports or files, and returns its task. Once `stop` is cancelled, the
+    /// task delivers the remaining points and ends.
+    fn start(&mut self, stop: Stop) -> Result<Task, StartError>;
+
+    /// Tells the exporter that every component has started, so that it may take over from the
+    /// exporter that it replaces.
+    fn commit(&mut self) {}
+
+    /// Whether the exporter has a queue. A reload stops an exporter that has no queue before
+    /// starting its replacement, since such an exporter may hold a port.
+    fn has_queue(&self) -> bool {
+        false
+    }
+
+    /// Whether the exporter can take another batch. False applies backpressure to the receivers.
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    /// Takes a batch of points. The sender is acknowledged only after the returned work has run.
+    fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred>;
+
+    /// Returns a future that the acknowledgement of the last write must wait for, after that
+    /// write's deferred work has run.
+    fn receipt(&self) -> Option<Receipt> {
+        None
+    }
+
+    /// Returns a future that completes once every point written so far is delivered, or is dropped
+    /// and counted.
+    fn delivery(&self) -> Option<Receipt> {
+        None
+    }
+
+    /// Closes the exporter and reports the undelivered points. Called once its task has ended.
+    fn close(&mut self) -> Leftovers {
+        Leftovers::default()
+    }
+
+    /// Frees the cached data that has not been used lately. Called before each sweep of the store.
+    fn sweep(&mut self, _now: Timestamp) {}
+
+    /// Calls `keep` with each series whose id the exporter depends on, so that no sweep of the
+    /// store removes the series.
+    fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
+}

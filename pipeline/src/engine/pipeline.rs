@@ -1,0 +1,36 @@
+//! One pipeline: its processors, and the receivers and exporters that it connects.
+
+use std::sync::Arc;
+
+use super::chain::Chain;
+
+/// Builds another copy of a pipeline's processors, for the [`Partition`](super::Partition) with
+/// the given name.
+pub type Blueprint = Arc<dyn Fn(&str) -> Result<Chain, String> + Send + Sync>;
+
+/// A chain of processors, with the receivers that feed it and the exporters that it feeds.
+pub struct Pipeline {
+    /// The pipeline's name in the config.
+    pub name: String,
+    /// The pipeline's receivers, as positions in the [`Graph`](super::Graph). The engine replaces
+    /// these with receiver ids when the pipeline starts to run.
+    pub receivers: Vec<usize>,
+    /// The pipeline's processors.
+    pub chain: Chain,
+    /// Builds copies of the processors for a receiver whose input is partitioned.
+    pub blueprint: Option<Blueprint>,
+    /// The pipeline's exporters, as positions in the [`Graph`](super::Graph).
+    pub exporters: Vec<usize>,
+}
+
+/// Lists the names of the pipelines that `receiver` feeds.
+pub(super) fn names_fed_by(pipelines: &[Pipeline], receiver: usize) -> Vec<String> {
+    let fed = pipelines.iter().filter(|pipeline| pipeline.receivers.contains(&receiver));
+    fed.map(|pipeline| pipeline.name.clone()).collect()
+}
+
+/// Lists the names of the pipelines that feed `exporter`.
+pub(super) fn names_feeding(pipelines: &[Pipeline], exporter: usize) -> Vec<String> {
+    let feeding = pipelines.iter().filter(|pipeline| pipeline.exporters.contains(&exporter));
+    feeding.map(|pipeline| pipeline.name.clone()).collect()
+}
