@@ -1,4 +1,4 @@
-//! The command line.
+//! Parses the command line, runs the command, and turns its result into an exit status.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -64,9 +64,9 @@ enum Command {
 }
 
 fn load(path: &Path) -> Result<(Plan, Source), Failure> {
-    Source::read(path)
-        .and_then(|source| Ok((config::plan(&source)?, source)))
-        .map_err(Failure::Usage)
+    let source = Source::read(path).map_err(Failure::Usage)?;
+    let plan = config::plan(&source).map_err(Failure::Usage)?;
+    Ok((plan, source))
 }
 
 async fn execute(command: Command) -> Result<(), Failure> {
@@ -84,7 +84,7 @@ async fn execute(command: Command) -> Result<(), Failure> {
                 count(graph.pipelines.len(), "pipeline"),
                 count(graph.exporters.len(), "exporter"),
             ];
-            // The exit status is the result, so a closed pipe changes nothing.
+            // A failed write is ignored: the result of `check` is its exit status.
             writeln!(std::io::stdout(), "{} is valid: {}", path.display(), parts.join(", ")).ok();
             Ok(())
         }
@@ -114,6 +114,6 @@ pub(crate) fn main() -> ExitCode {
         Err(Failure::Runtime(message)) => (message, 1),
         Err(Failure::Usage(message)) => (message, 2),
     };
-    cli.logs.last_words(&message);
+    cli.logs.report_exit(&message);
     ExitCode::from(status)
 }

@@ -1,23 +1,23 @@
-//! The log: for a terminal, a file or a machine.
+//! Sets up the log on standard error, as text or as JSON.
+//!
+//! An event belongs to the component whose span it runs in, or names with `parent:`. Lines are
+//! written by the thread that logs them, with no buffer, so none is lost at exit or comes after the
+//! final error.
 
+mod component;
 mod flood;
+mod json;
+mod text;
 
-use std::fmt::{self, Write as _};
-use std::io::{IsTerminal, Write as _};
-use std::time::{Instant, SystemTime};
+use std::io::Write;
 
-use flood::Gates;
-use gpupipe_pipeline::metrics::Role;
-use gpupipe_status::last_errors;
-use parking_lot::Mutex;
-use serde::Serialize;
-use tracing::field::{Field, Visit};
-use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::fmt::format::JsonFields;
+use tracing_subscriber::layer::{Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use gpupipe_terminal::harmless_lines;
+/// The targets of warnings that `preview` and `explain` report in their result, and so do not log.
+const SILENT_WHEN_OFFLINE: [&str; 2] = ["gpupipe::budget_overflow", "gpupipe::relabel_collision"];
 
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Logs")]
@@ -32,7 +32,7 @@ pub(crate) struct Options {
         default_value = "text"
     )]
     log_format: Format,
-    /// The least that is logged
+    /// The least severe level that is logged
     #[arg(
         long,
         global = true,
@@ -40,7 +40,7 @@ pub(crate) struct Options {
         env = "GPUPIPE_LOG_LEVEL",
         default_value = "info"
     )]
-    log_level: Least,
+    log_level: Level,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -49,37 +49,72 @@ enum Format {
     Json,
 }
 
-/// There is none below `info`, where libraries would log headers, and so secrets.
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Least {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Level {
     Error,
     Warn,
     Info,
+    Debug,
+}
+
+impl From<Level> for tracing::Level {
+    fn from(level: Level) -> Self {
+        match level {
+            Level::Error => Self::ERROR,
+            Level::Warn => Self::WARN,
+            Level::Info => Self::INFO,
+            Level::Debug => Self::DEBUG,
+        }
+    }
 }
 
 impl Options {
-    /// A command that `is_offline` says in its result what the processors would log.
+    /// Installs the process's log. `is_offline` is true for `preview` and `explain`.
     pub(crate) fn install(self, is_offline: bool) {
-        let quiet = ["budget::overflow", "relabel::collisions"].into_iter().filter(|_| is_offline);
-        let quiet = quiet.map(|module| (format!("gpupipe_processors::{module}"), LevelFilter::OFF));
-        let targets = Targets::new().with_default(LevelFilter::INFO).with_targets(quiet);
-        // It logs each failed request in full, and the `kubelet` receiver says what to do about it.
-        let targets = targets.with_target("kube", LevelFilter::OFF);
-        let style = match self.log_format {
-            Format::Json => Style::Json,
-            Format::Text if !std::io::stderr().is_terminal() => Style::File,
-            Format::Text => Style::Terminal {
-                has_colour: std::env::var_os("NO_COLOR").is_none_or(|own| own.is_empty())
-                    && std::env::var_os("TERM").is_none_or(|own| own != "dumb"),
-            },
+        // Reporting a failed write to standard error would fail too, and panic.
+        let output = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false);
+        let output = match self.log_format {
+            Format::Text => {
+                let has_colour = text::wants_colour();
+                let output = output.with_ansi(has_colour).fmt_fields(text::harmless_fields());
+                output.event_format(text::TextFormat::new(has_colour)).boxed()
+            }
+            Format::Json => {
+                output.fmt_fields(JsonFields::new()).event_format(json::JsonFormat).boxed()
+            }
         };
-        let least = [Level::ERROR, Level::WARN, Level::INFO][self.log_level as usize];
-        let log = Log { style, least, gates: Mutex::default() };
-        tracing_subscriber::registry().with(log).with(targets).try_init().ok();
+        // The level and the flood filter apply only to the output, so that the status page gets
+        // every component's last warning at any `--log-level`.
+        tracing_subscriber::registry()
+            .with(flood::FloodFilter::new(output, self.log_level.into()))
+            .with(component::ComponentLayer)
+            .with(self.targets(is_offline))
+            .try_init()
+            .ok();
     }
 
-    /// Says why the process ends.
-    pub(crate) fn last_words(self, message: &str) {
+    /// Chooses the events that are recorded at all.
+    fn targets(self, is_offline: bool) -> Targets {
+        // `kube` logs each failed request in full; gpupipe's receivers give a message with a fix.
+        let mut targets =
+            Targets::new().with_default(LevelFilter::INFO).with_target("kube", LevelFilter::OFF);
+        if self.log_level == Level::Debug {
+            // Only gpupipe's crates log at the debug level. Libraries would log headers, and so
+            // secrets.
+            targets = targets.with_target("gpupipe", LevelFilter::DEBUG);
+        }
+        if is_offline {
+            for target in SILENT_WHEN_OFFLINE {
+                targets = targets.with_target(target, LevelFilter::OFF);
+            }
+        }
+        targets
+    }
+
+    /// Writes the error with which the process exits.
+    pub(crate) fn report_exit(self, message: &str) {
         match self.log_format {
             Format::Json => tracing::error!("{}", message.trim_start_matches("error: ")),
             Format::Text => drop(writeln!(std::io::stderr(), "{message}")),
@@ -87,102 +122,20 @@ impl Options {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Style {
-    Terminal { has_colour: bool },
-    File,
-    Json,
-}
+#[cfg(test)]
+mod tests {
+    use tracing::Level as Severity;
 
-#[derive(Serialize)]
-struct Line<'a> {
-    time: &'a str,
-    level: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    component: Option<&'a str>,
-    message: &'a str,
-    /// Like it, since the last one that was written.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    left_out: Option<u64>,
-}
+    use super::*;
 
-impl Style {
-    fn line(self, level: Level, message: &str, left_out: u64) -> String {
-        let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let note = match left_out {
-            0 => String::new(),
-            _ => format!(" ({left_out} more like it were left out)"),
-        };
-        let text = harmless_lines(message) + &note;
-        let clock = time.get(11..19).unwrap_or_default();
-        match self {
-            Self::File => format!("{time} {level:>5} {text}\n"),
-            Self::Terminal { has_colour: false } => format!("{clock}Z {level:>5} {text}\n"),
-            Self::Terminal { has_colour: true } => {
-                let colour = match level {
-                    Level::ERROR => 31,
-                    Level::WARN => 33,
-                    _ => 32,
-                };
-                format!("\x1b[2m{clock}Z\x1b[0m \x1b[{colour}m{level:>5}\x1b[0m {text}\n")
-            }
-            Self::Json => {
-                let line = Line {
-                    time: &time,
-                    level: &level.as_str().to_lowercase(),
-                    component: component_of(message).map(|(_, name, _)| name),
-                    message,
-                    left_out: (left_out > 0).then_some(left_out),
-                };
-                serde_json::to_string(&line).unwrap_or_default() + "\n"
-            }
-        }
-    }
-}
-
-/// Splits a message that begins with ``receiver `name`: `` into the role, the name and the rest.
-fn component_of(line: &str) -> Option<(Option<Role>, &str, &str)> {
-    let (word, rest) = line.split_once('`')?;
-    let mut roles = [Role::Receiver, Role::Processor, Role::Exporter].into_iter();
-    let role = roles.find(|role| word.strip_suffix(' ') == Some(role.word()));
-    let (name, rest) = rest.split_once("`: ")?;
-    (role.is_some() || word.is_empty()).then_some((role, name, rest))
-}
-
-struct Log {
-    style: Style,
-    least: Level,
-    gates: Mutex<Gates<tracing::callsite::Identifier>>,
-}
-
-impl<S: Subscriber> Layer<S> for Log {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (level, mut message) = (*event.metadata().level(), Message::default());
-        event.record(&mut message);
-        let mut left_out = Some(0);
-        if level <= Level::WARN {
-            if let Some((role, component, rest)) = component_of(&message.0) {
-                last_errors::record(role, component, rest);
-            }
-            left_out =
-                self.gates.lock().pass(event.metadata().callsite(), &message.0, Instant::now());
-        }
-        if let Some(left_out) = left_out.filter(|_| level <= self.least) {
-            let line = self.style.line(level, &message.0, left_out);
-            std::io::stderr().write_all(line.as_bytes()).ok();
-        }
-    }
-}
-
-/// An event's message, and then its other fields.
-#[derive(Default)]
-struct Message(String);
-
-impl Visit for Message {
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        match field.name() {
-            "message" => self.0.insert_str(0, &format!("{value:?}")),
-            name => _ = write!(self.0, " {name}={value:?}"),
+    #[test]
+    fn debug_is_for_gpupipe_only_and_offline_commands_stay_quiet() {
+        let options = Options { log_format: Format::Text, log_level: Level::Debug };
+        assert!(options.targets(false).would_enable("gpupipe_net::http", &Severity::DEBUG));
+        assert!(!options.targets(false).would_enable("hyper_util::client", &Severity::DEBUG));
+        for target in SILENT_WHEN_OFFLINE {
+            assert!(options.targets(false).would_enable(target, &Severity::WARN));
+            assert!(!options.targets(true).would_enable(target, &Severity::WARN));
         }
     }
 }
