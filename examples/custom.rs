@@ -1,4 +1,4 @@
-//! gpupipe with a receiver and a processor of one's own. See docs/components.md.
+//! gpupipe with a receiver and a processor of your own. See docs/components.md.
 //!
 //!     cargo run --example custom -- run -c examples/custom.toml
 
@@ -31,7 +31,7 @@ impl Receiver for Coolant {
     }
 }
 
-/// Corrects the sensors that are known to be off, and drops what a broken one reads.
+/// Corrects the sensors that are known to be off, and drops the readings of broken sensors.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Calibrate {

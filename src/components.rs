@@ -1,4 +1,4 @@
-//! Every component type. A new one is a module in its crate, and a row here.
+//! The list of every component type. To add a type, write a module in its crate and add a row here.
 
 use std::sync::OnceLock;
 
@@ -12,64 +12,65 @@ use {exporters::kafka::Config as KafkaExporter, receivers::kafka::Config as Kafk
 #[cfg(not(feature = "kafka"))]
 use {no_kafka::Config as KafkaExporter, no_kafka::Config as KafkaReceiver};
 
-use crate::config::{Type, of};
+use crate::config::{ComponentType, component_type};
 
-/// The types that a config may name. Of two with one name, the first counts.
+/// The component types that a config may name. If two types have the same name, the first is used.
 #[derive(Default)]
-pub(crate) struct Table {
-    pub receivers: Vec<Type<dyn Receiver>>,
-    pub processors: Vec<Type<dyn Processor>>,
-    pub exporters: Vec<Type<dyn Exporter>>,
+pub(crate) struct ComponentTypes {
+    pub receivers: Vec<ComponentType<dyn Receiver>>,
+    pub processors: Vec<ComponentType<dyn Processor>>,
+    pub exporters: Vec<ComponentType<dyn Exporter>>,
 }
 
-static TABLE: OnceLock<Table> = OnceLock::new();
+static INSTALLED: OnceLock<ComponentTypes> = OnceLock::new();
 
-impl Table {
-    /// Makes it the process's, with the built-in types after its own.
+impl ComponentTypes {
+    /// Makes these types, followed by the built-in types, available to every config of the process.
     pub(crate) fn install(mut self) -> &'static Self {
         self.receivers.extend(RECEIVERS);
         self.processors.extend(PROCESSORS);
         self.exporters.extend(EXPORTERS);
-        TABLE.get_or_init(|| self)
+        INSTALLED.get_or_init(|| self)
     }
 
+    /// Returns the installed types, or the built-in types if none have been installed.
     pub(crate) fn get() -> &'static Self {
-        TABLE.get().unwrap_or_else(|| Self::default().install())
+        INSTALLED.get().unwrap_or_else(|| Self::default().install())
     }
 }
 
-const RECEIVERS: &[Type<dyn Receiver>] = &[
-    of::<_, receivers::amd::Config>("amd"),
-    of::<_, receivers::dcgm::Config>("dcgm"),
-    of::<_, receivers::hpc_jobs::Config>("hpc_jobs"),
-    of::<_, KafkaReceiver>("kafka"),
-    of::<_, receivers::kubelet::Config>("kubelet"),
-    of::<_, receivers::kubernetes::Config>("kubernetes"),
-    of::<_, receivers::nvml::Config>("nvml"),
-    of::<_, receivers::otlp::Config>("otlp"),
-    of::<_, receivers::remote_write::Config>("remote_write"),
-    of::<_, receivers::scrape::Config>("scrape"),
-    of::<_, receivers::simulator::Config>("simulator"),
-    of::<_, receivers::telemetry::Config>("telemetry"),
+const RECEIVERS: &[ComponentType<dyn Receiver>] = &[
+    component_type::<_, receivers::amd::Config>("amd"),
+    component_type::<_, receivers::dcgm::Config>("dcgm"),
+    component_type::<_, receivers::hpc_jobs::Config>("hpc_jobs"),
+    component_type::<_, KafkaReceiver>("kafka"),
+    component_type::<_, receivers::kubelet::Config>("kubelet"),
+    component_type::<_, receivers::kubernetes::Config>("kubernetes"),
+    component_type::<_, receivers::nvml::Config>("nvml"),
+    component_type::<_, receivers::otlp::Config>("otlp"),
+    component_type::<_, receivers::remote_write::Config>("remote_write"),
+    component_type::<_, receivers::scrape::Config>("scrape"),
+    component_type::<_, receivers::simulator::Config>("simulator"),
+    component_type::<_, receivers::telemetry::Config>("telemetry"),
 ];
 
-const PROCESSORS: &[Type<dyn Processor>] = &[
-    of::<_, processors::aggregate::Config>("aggregate"),
-    of::<_, processors::budget::Config>("budget"),
-    of::<_, processors::delta_to_cumulative::Config>("delta_to_cumulative"),
-    of::<_, processors::gpu_accounting::Config>("gpu_accounting"),
-    of::<_, processors::gpu_diagnose::Config>("gpu_diagnose"),
-    of::<_, processors::gpu_dialect::Config>("gpu_dialect"),
-    of::<_, processors::gpu_normalize::Config>("gpu_normalize"),
-    of::<_, processors::relabel::Config>("relabel"),
+const PROCESSORS: &[ComponentType<dyn Processor>] = &[
+    component_type::<_, processors::aggregate::Config>("aggregate"),
+    component_type::<_, processors::budget::Config>("budget"),
+    component_type::<_, processors::delta_to_cumulative::Config>("delta_to_cumulative"),
+    component_type::<_, processors::gpu_accounting::Config>("gpu_accounting"),
+    component_type::<_, processors::gpu_diagnose::Config>("gpu_diagnose"),
+    component_type::<_, processors::gpu_dialect::Config>("gpu_dialect"),
+    component_type::<_, processors::gpu_normalize::Config>("gpu_normalize"),
+    component_type::<_, processors::relabel::Config>("relabel"),
 ];
 
-const EXPORTERS: &[Type<dyn Exporter>] = &[
-    of::<_, exporters::file::Config>("file"),
-    of::<_, KafkaExporter>("kafka"),
-    of::<_, exporters::otlp::Config>("otlp"),
-    of::<_, exporters::prometheus::Config>("prometheus"),
-    of::<_, exporters::remote_write::Config>("remote_write"),
+const EXPORTERS: &[ComponentType<dyn Exporter>] = &[
+    component_type::<_, exporters::file::Config>("file"),
+    component_type::<_, KafkaExporter>("kafka"),
+    component_type::<_, exporters::otlp::Config>("otlp"),
+    component_type::<_, exporters::prometheus::Config>("prometheus"),
+    component_type::<_, exporters::remote_write::Config>("remote_write"),
 ];
 
 #[cfg(not(feature = "kafka"))]
@@ -77,7 +78,7 @@ mod no_kafka {
     use gpupipe_pipeline::component::{self, Context};
     use gpupipe_pipeline::config::ConfigError;
 
-    /// Takes any keys, to say what is missing.
+    /// Accepts any keys, only to report that this build has no Kafka support.
     #[derive(serde::Deserialize, schemars::JsonSchema)]
     pub(super) struct Config {}
 

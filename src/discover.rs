@@ -1,5 +1,5 @@
-//! `gpupipe run` with no config: an ordinary config, written for the GPUs and the kubelet that
-//! are found.
+//! `gpupipe run` with no config: finds this machine's GPUs and kubelet, and writes an ordinary config
+//! that reads them.
 
 use gpupipe_receivers::{amd, dcgm, inventory, kubelet, nvml};
 use gpupipe_terminal::Failure;
@@ -11,7 +11,7 @@ pub(crate) async fn plan() -> Result<Plan, Failure> {
         inventory::nvidia(nvml::LIBRARY.as_ref()),
         inventory::amd(amd::SYSFS.as_ref())
     );
-    // Each receiver's name, and its keys.
+    // Each entry is a receiver's name, and the TOML of its keys.
     let mut receivers = Vec::new();
     if let Ok(gpus) = &nvidia {
         receivers.push(("nvml", "processes = true".into()));
@@ -30,14 +30,16 @@ pub(crate) async fn plan() -> Result<Plan, Failure> {
     if amd.is_ok() {
         receivers.push(("amd", String::new()));
     }
-    if let (Err(cause), true) = (nvidia, receivers.is_empty()) {
+    if receivers.is_empty()
+        && let Err(cause) = nvidia
+    {
         let cause = cause.trim_end_matches(". With no GPU, try `gpupipe demo`");
         return Err(Failure::Runtime(format!(
             "error: found no GPU. For NVIDIA: {cause}.\n\
              `gpupipe doctor` says more, `gpupipe demo` needs no GPU, and `gpupipe run -c FILE` runs a config"
         )));
     }
-    // One that is restarting has left its directory, and will be back.
+    // The socket's directory shows that there is a kubelet, even while a restart has removed the socket.
     if std::path::Path::new(kubelet::SOCKET).parent().is_some_and(|directory| directory.exists()) {
         receivers.push(("kubelet", String::new()));
     }

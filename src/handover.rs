@@ -1,4 +1,5 @@
-//! `gpupipe profiling` and `gpupipe driver`: asking a running gpupipe to let go of something.
+//! `gpupipe profiling` and `gpupipe driver`: ask a running gpupipe to release the profiling counters
+//! or the GPU driver.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -17,9 +18,9 @@ use http::{HeaderMap, HeaderValue, Method};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::admin::ORDER_HEADER;
+use crate::admin::COMMAND_HEADER;
 
-/// The lease of `exec`, which is renewed at a third of its length.
+/// How long `exec` takes the counters or the driver for. The lease is renewed after a third of this.
 const EXEC_LEASE: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
@@ -56,10 +57,10 @@ impl Agent {
         if self.admin.contains("://") {
             return self.admin.parse();
         }
-        // It is not quoted back, since it may have a password in it.
+        // The error does not quote the address, since the address may have a password in it.
         let wrong = "this is neither an address such as 127.0.0.1:8888, nor a URL";
         let mut address: Listen = self.admin.parse().map_err(|_| wrong)?;
-        // The variable may hold what the agent listens on, such as `:8888`.
+        // `GPUPIPE_ADMIN` may hold the agent's listen address, such as `:8888`, which names no host.
         if address.0.ip().is_unspecified() {
             address = Listen::loopback(address.0.port());
         }
@@ -164,11 +165,12 @@ impl Admin {
         })
     }
 
-    async fn order(&self, verb: &str, query: &str) -> Result<String, String> {
-        let (address, resource) = (self.url.host_and_port(), self.resource);
+    async fn send_command(&self, verb: &str, query: &str) -> Result<String, String> {
+        let address = self.url.host_and_port();
+        let resource = self.resource;
         let url = self.url.on_same_server(&format!("/{resource}/{verb}?{query}"));
         let url = url.ok_or("the order is not a valid URL")?;
-        let headers = HeaderMap::from_iter([(ORDER_HEADER, HeaderValue::from_static("1"))]);
+        let headers = HeaderMap::from_iter([(COMMAND_HEADER, HeaderValue::from_static("1"))]);
         let answer = self.client.send(Method::POST, &url, &headers, Default::default()).await;
         let answer = answer.map_err(|error| {
             format!("cannot reach gpupipe at {address} ({error}). Is it running? Give its admin address with --admin")
@@ -187,10 +189,11 @@ impl Admin {
 
     async fn take(&self, Length { length: Period(length) }: Length) -> Result<(), Failure> {
         let done = self
-            .order(self.verb, &format!("for={}ms", length.as_millis()))
+            .send_command(self.verb, &format!("for={}ms", length.as_millis()))
             .await
             .map_err(failed)?;
-        let (resource, length) = (self.resource, humantime::format_duration(length));
+        let resource = self.resource;
+        let length = humantime::format_duration(length);
         writeln!(
             std::io::stdout(),
             "{done}\nThis ends in {length}, or with `gpupipe {resource} resume`."
@@ -200,7 +203,7 @@ impl Admin {
     }
 
     async fn resume(&self) -> Result<(), Failure> {
-        let done = self.order("resume", "").await.map_err(failed)?;
+        let done = self.send_command("resume", "").await.map_err(failed)?;
         writeln!(std::io::stdout(), "{done}").ok();
         Ok(())
     }
@@ -208,12 +211,12 @@ impl Admin {
     async fn exec(&self, Program { words }: Program) -> Result<(), Failure> {
         let holder = format!("holder=exec-{:016x}", fastrand::u64(..));
         let lease = format!("{holder}&for={}s", EXEC_LEASE.as_secs());
-        self.order(self.verb, &lease).await.map_err(failed)?;
+        self.send_command(self.verb, &lease).await.map_err(failed)?;
         let renew = async {
             loop {
                 tokio::time::sleep(EXEC_LEASE / 3).await;
-                // The agent may be restarting; the next renewal gives it the lease again.
-                if let Err(cause) = self.order(self.verb, &lease).await {
+                // The agent may be restarting; the next renewal takes the lease again.
+                if let Err(cause) = self.send_command(self.verb, &lease).await {
                     tracing::warn!("{cause}");
                 }
             }
@@ -222,20 +225,21 @@ impl Admin {
             outcome = run(&words) => outcome,
             never = renew => never,
         };
-        if let Err(cause) = self.order("resume", &holder).await {
+        if let Err(cause) = self.send_command("resume", &holder).await {
             tracing::warn!("{cause}");
         }
         outcome
     }
 }
 
-/// Fails with the command's own status, as a shell would give it.
+/// Runs the command of `exec`. If the command fails, the error has its exit status, as in a shell.
 async fn run(words: &[OsString]) -> Result<(), Failure> {
     let [program, arguments @ ..] = words else { return Ok(()) };
     let listen = |kind| signal(kind).map_err(failed);
-    // The terminal sends Ctrl-C to the command too, and the lease must outlast it.
-    let (_interrupt, mut terminate) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    // Ctrl-C is ignored here: the terminal sends it to the command too, and the lease must last until
+    // the command has ended.
+    let _interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
     let child = tokio::process::Command::new(program).args(arguments).spawn();
     let mut child =
         child.map_err(|error| failed(format!("cannot run {}: {error}", program.display())))?;
@@ -244,7 +248,9 @@ async fn run(words: &[OsString]) -> Result<(), Failure> {
             status = child.wait() => break status.map_err(failed)?,
             _ = terminate.recv() => {
                 let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-                pid.map(|pid| kill_process(pid, Signal::TERM));
+                if let Some(pid) = pid {
+                    kill_process(pid, Signal::TERM).ok();
+                }
             }
         }
     };

@@ -1,8 +1,8 @@
-//! Measures the memory that `memory_limit` is held against.
+//! Measures the memory that counts against `memory_limit`.
 //!
-//! The resident size alone would not do. It includes what a GPU driver takes, which no pushing back
-//! lowers, so requests might be refused for ever. So allocations are counted, and what is resident
-//! beyond them adds only a bounded part.
+//! The resident size alone would not do: it includes a GPU driver's memory, which backpressure cannot
+//! lower, so requests might be refused for ever. So allocations are counted, and resident memory
+//! beyond the allocations adds at most an eighth of the limit.
 
 use std::alloc::System;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,20 +12,22 @@ use cap::Cap;
 use gpupipe_pipeline::ticker;
 
 const PERIOD: Duration = Duration::from_millis(250);
-const LOOK_EVERY: Duration = Duration::from_secs(30);
-const MAX_HOLES: usize = 4 << 20;
+const FRAGMENTATION_CHECK_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_FRAGMENTATION: usize = 4 << 20;
 
-/// It only counts.
+/// The system allocator, with a count of the bytes allocated. It never refuses an allocation.
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
-static WASTE: AtomicUsize = AtomicUsize::new(0);
+/// The resident bytes beyond the allocations that count against the limit.
+static OVERHEAD: AtomicUsize = AtomicUsize::new(0);
 
+/// Returns the bytes that count against `memory_limit`.
 pub(crate) fn used() -> usize {
-    HEAP.allocated() + WASTE.load(Relaxed)
+    HEAP.allocated() + OVERHEAD.load(Relaxed)
 }
 
-/// What is resident and not allocated, leaving out files.
-fn waste() -> Option<usize> {
+/// Measures the bytes that are resident but not allocated, leaving out mapped files.
+fn resident_overhead() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.split_once("RssAnon:")?.1.split_whitespace().next()?;
     Some((kibibytes.parse::<usize>().ok()? << 10).saturating_sub(HEAP.allocated()))
@@ -36,7 +38,7 @@ fn waste() -> Option<usize> {
 fn trim() {
     #[cfg(target_env = "gnu")]
     {
-        // SAFETY: this is its signature in glibc, and it may be called at any time with any number.
+        // SAFETY: this is `malloc_trim`'s signature in glibc, and it may be called at any time with any number.
         unsafe extern "C" {
             safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
         }
@@ -44,27 +46,31 @@ fn trim() {
     }
 }
 
-/// Keeps [`used`] up to date. It costs next to nothing while the process is far from `limit`.
+/// Keeps [`used`] up to date, and gives fragmented memory back to the kernel. The task costs next to
+/// nothing while the process is far from `limit`.
 pub(crate) async fn watch(limit: usize) {
-    let (mut looked, mut least) = (Instant::now(), 0);
+    let mut last_check = Instant::now();
+    let mut lowest_overhead = 0;
     loop {
         ticker::next_aligned(if HEAP.allocated() < limit / 8 { 4 * PERIOD } else { PERIOD }).await;
         let heap = HEAP.allocated();
-        // Holes between long-lived allocations can outgrow a heap of any size.
-        if looked.elapsed() >= LOOK_EVERY {
-            looked = Instant::now();
-            let found = waste().unwrap_or_default();
-            least = found.min(least);
-            if found > least + MAX_HOLES + heap / 8 {
+        // Fragmentation is checked even far from the limit: the holes between long-lived allocations
+        // can outgrow a heap of any size.
+        if last_check.elapsed() >= FRAGMENTATION_CHECK_INTERVAL {
+            last_check = Instant::now();
+            let overhead = resident_overhead().unwrap_or_default();
+            lowest_overhead = overhead.min(lowest_overhead);
+            if overhead > lowest_overhead + MAX_FRAGMENTATION + heap / 8 {
                 trim();
-                least = waste().unwrap_or_default();
+                lowest_overhead = resident_overhead().unwrap_or_default();
             }
         }
-        let mut found = (heap > limit / 4).then(waste).flatten().unwrap_or_default();
-        if found > limit / 16 && heap + found > limit / 10 * 6 {
+        let mut overhead =
+            if heap > limit / 4 { resident_overhead().unwrap_or_default() } else { 0 };
+        if overhead > limit / 16 && heap + overhead > limit / 10 * 6 {
             trim();
-            found = waste().unwrap_or_default();
+            overhead = resident_overhead().unwrap_or_default();
         }
-        WASTE.store(found.min(limit / 8), Relaxed);
+        OVERHEAD.store(overhead.min(limit / 8), Relaxed);
     }
 }

@@ -3,7 +3,7 @@
 //! Implement [`Receiver`] or [`Processor`] for the type that your table of the config deserializes
 //! into, add it to a [`Program`], and run that from `main`. `examples/custom.rs` does both.
 //!
-//! The library sets the global allocator, by which it keeps to `memory_limit`.
+//! The library sets the global allocator, which measures the heap to enforce `memory_limit`.
 
 mod admin;
 mod cli;

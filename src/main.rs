@@ -1,4 +1,4 @@
-//! gpupipe with its own components.
+//! The `gpupipe` binary, with only the built-in components.
 
 fn main() -> std::process::ExitCode {
     gpupipe::Program::new().run()

@@ -1,4 +1,4 @@
-//! Applies the config anew, on SIGHUP or when one of its files has changed.
+//! Reloads the config, on SIGHUP or when the config or a file that it names has changed.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,41 +6,43 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use gpupipe_pipeline::engine::Engine;
-use gpupipe_pipeline::metrics::Counter;
-use gpupipe_pipeline::metrics::Gauge;
+use gpupipe_pipeline::metrics::{Counter, Gauge};
 use gpupipe_pipeline::ticker;
 
 use crate::config::{self, Plan, ProcessState, Source, signature};
 
-/// Contents are compared, which also sees a ConfigMap's swap of symbolic links.
-const POLL: Duration = Duration::from_secs(1);
+/// How often the config's files are read to look for a change. Comparing contents also notices a
+/// Kubernetes ConfigMap's swap of symbolic links.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Why a new config does not run.
-enum Refusal {
+/// Why a new config was refused.
+enum ReloadError {
+    /// The new config cannot be read or built. No running component was touched.
     Invalid(String),
-    /// Components of the old one have been stopped to make way for it.
-    Unstarted(String),
+    /// A new component could not start, after components of the old config had been stopped.
+    StartFailed(String),
 }
 
+/// Watches the config's files, and applies a changed config to the engine.
 pub(crate) struct Reloader {
-    /// The config that runs.
+    /// The config that is running.
     source: Source,
     process_state: ProcessState,
     service_keys: u64,
     is_watching: bool,
     /// The config, and the files that it named when it was last read.
     files: Vec<PathBuf>,
-    /// Their contents when they were last tried.
-    tried: u64,
-    /// A failed reload has stopped components that could not be started again.
-    pub is_short: Arc<AtomicBool>,
+    /// The hash of the contents of `files` at the last attempt to load them.
+    last_tried: u64,
+    /// Whether a failed reload has stopped components that could not be started again.
+    pub is_degraded: Arc<AtomicBool>,
     applied: Counter,
     refused: Counter,
     is_current: Gauge,
 }
 
 fn files_of(source: &Source) -> Vec<PathBuf> {
-    [vec![source.path.clone()], source.named.paths()].concat()
+    [vec![source.path.clone()], source.files.paths()].concat()
 }
 
 impl Reloader {
@@ -59,70 +61,77 @@ impl Reloader {
             process_state: plan.process_state.clone(),
             service_keys: plan.service_keys,
             is_watching: plan.service.reload_on_change,
-            tried: signature::contents(&files),
+            last_tried: signature::of_files(&files),
             files,
-            is_short: Arc::default(),
+            is_degraded: Arc::default(),
             applied,
             refused,
             is_current,
         }
     }
 
-    /// Completes once the files have changed and then stood still, so that none is half written.
+    /// Completes when a reload is due: once the files have changed and then stayed the same for one
+    /// poll, so that none is half written, or every ten seconds while a component is down.
     pub(crate) async fn changed(&self) {
-        let mut last = self.tried;
+        let mut previous = self.last_tried;
         loop {
-            ticker::next_aligned(POLL).await;
-            if self.is_short.load(Relaxed) {
-                return tokio::time::sleep(10 * POLL).await;
-            } else if self.is_watching {
-                let now = signature::contents(&self.files);
-                if std::mem::replace(&mut last, now) == now && now != self.tried {
+            ticker::next_aligned(POLL_INTERVAL).await;
+            if self.is_degraded.load(Relaxed) {
+                return tokio::time::sleep(10 * POLL_INTERVAL).await;
+            }
+            if self.is_watching {
+                let current = signature::of_files(&self.files);
+                if current == previous && current != self.last_tried {
                     return;
                 }
+                previous = current;
             }
         }
     }
 
+    /// Reads and applies the config. If the new config is refused, restarts any components of the
+    /// old config that were stopped.
     pub(crate) async fn reload(&mut self, engine: &mut Engine) {
-        self.tried = signature::contents(&self.files);
+        tracing::debug!(files = self.files.len(), "reading the config again");
+        self.last_tried = signature::of_files(&self.files);
         let outcome = self.apply(engine).await;
         self.is_current.set(outcome.is_ok().into());
-        let Err(refusal) = outcome else {
-            self.is_short.store(false, Relaxed);
+        let Err(error) = outcome else {
+            self.is_degraded.store(false, Relaxed);
             self.applied.add(1);
             return tracing::info!("reloaded {}", self.source.path.display());
         };
         self.refused.add(1);
-        let (Refusal::Invalid(cause) | Refusal::Unstarted(cause)) = &refusal;
+        let (ReloadError::Invalid(cause) | ReloadError::StartFailed(cause)) = &error;
         tracing::error!("the new config is refused, and the old one goes on:\n{cause}");
-        if matches!(refusal, Refusal::Unstarted(_)) || self.is_short.load(Relaxed) {
+        if matches!(error, ReloadError::StartFailed(_)) || self.is_degraded.load(Relaxed) {
             let restored = match config::plan_with(&self.source, self.process_state.clone()) {
                 Ok(plan) => engine.apply(plan.graph).await.map_err(|error| error.0),
                 Err(cause) => Err(cause),
             };
-            self.is_short.store(restored.is_err(), Relaxed);
+            self.is_degraded.store(restored.is_err(), Relaxed);
             if let Err(cause) = restored {
                 tracing::error!("a part of the old one cannot start again: {cause}");
             }
         }
     }
 
-    async fn apply(&mut self, engine: &mut Engine) -> Result<(), Refusal> {
+    async fn apply(&mut self, engine: &mut Engine) -> Result<(), ReloadError> {
         let path = &self.source.path;
         if path.exists() && !path.is_file() {
             let cause = format!("{} is not a file, so it cannot be read again", path.display());
-            return Err(Refusal::Invalid(cause));
+            return Err(ReloadError::Invalid(cause));
         }
-        let source = Source::read(path).map_err(Refusal::Invalid)?;
+        let source = Source::read(path).map_err(ReloadError::Invalid)?;
         let plan = config::plan_with(&source, self.process_state.clone());
-        // Even if it is invalid, since the fault may be in one of them.
+        // The files that an invalid config names are watched too, since the fault may be in them.
         let files = files_of(&source);
         if self.files != files {
-            (self.tried, self.files) = (signature::contents(&files), files);
+            self.last_tried = signature::of_files(&files);
+            self.files = files;
         }
-        let Plan { graph, layout, service_keys, .. } = plan.map_err(Refusal::Invalid)?;
-        engine.apply(graph).await.map_err(|error| Refusal::Unstarted(error.0))?;
+        let Plan { graph, layout, service_keys, .. } = plan.map_err(ReloadError::Invalid)?;
+        engine.apply(graph).await.map_err(|error| ReloadError::StartFailed(error.0))?;
         self.process_state.board.set_layout(layout);
         if service_keys != self.service_keys {
             tracing::warn!("[service] has changed, which takes effect only at a restart");

@@ -1,4 +1,4 @@
-//! The life of the process: start, reload, drain.
+//! Runs gpupipe as a service: starts the engine, reloads the config, and drains on shutdown.
 
 use std::num::NonZero;
 use std::time::Duration;
@@ -17,12 +17,12 @@ use crate::config::{Plan, ProcessState, Source};
 use crate::heap;
 use crate::reload::Reloader;
 
-/// Requests take turns at the engine's lock, so more threads than this would mostly wait.
+/// The most worker threads. Requests take turns at the engine's lock, so more would mostly wait.
 const MAX_THREADS: usize = 4;
-/// What the last push of gpupipe's own metrics may add to a shutdown.
-const LAST_PUSH: Duration = Duration::from_secs(1);
+/// How long the last push of gpupipe's own metrics may delay a shutdown.
+const LAST_PUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-fn failed(error: std::io::Error) -> Failure {
+fn runtime_failed(error: std::io::Error) -> Failure {
     Failure::Runtime(format!("error: cannot start: {error}"))
 }
 
@@ -30,7 +30,7 @@ fn start_failed(error: StartError) -> Failure {
     Failure::Runtime(format!("error: {error}"))
 }
 
-/// Runs `work` on a runtime of its own.
+/// Creates the async runtime, and runs `work` on it to the end.
 pub(crate) fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
     let mut builder = match std::thread::available_parallelism().map_or(1, NonZero::get) {
         1 => Builder::new_current_thread(),
@@ -40,7 +40,7 @@ pub(crate) fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Resul
             builder
         }
     };
-    let runtime = builder.enable_all().build().map_err(failed)?;
+    let runtime = builder.enable_all().build().map_err(runtime_failed)?;
     let outcome = runtime.block_on(work);
     // A write to a stuck pipe or disk must not keep the process alive.
     runtime.shutdown_background();
@@ -54,7 +54,7 @@ struct Signals {
 
 impl Signals {
     fn new() -> std::io::Result<Self> {
-        // At a limit on the size of files, a write should fail, and not end the process.
+        // Handling SIGXFSZ makes a write beyond the file size limit fail, in place of killing gpupipe.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
@@ -70,30 +70,34 @@ impl Signals {
     }
 }
 
-/// With no `source`, the config is built in and cannot be reloaded.
+/// Runs `plan` until a signal or a failed component stops the process. With no `source`, the config
+/// is built in and cannot be reloaded.
 pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failure> {
-    let mut signals = Signals::new().map_err(failed)?;
-    let mut hangup = signal(SignalKind::hangup()).map_err(failed)?;
+    let mut signals = Signals::new().map_err(runtime_failed)?;
+    let mut hangup = signal(SignalKind::hangup()).map_err(runtime_failed)?;
     let mut reloader = source.map(|source| Reloader::new(source, &plan));
     let Plan { service, graph, process_state: ProcessState { registry, board }, layout, .. } = plan;
     board.set_layout(layout);
-    let (server, pushing) = (service.admin.open().map_err(start_failed)?, Stop::new());
-    let telemetry = service
-        .telemetry
-        .map(|own| own.start(pushing.clone()))
-        .transpose()
-        .map_err(start_failed)?;
+    let server = service.admin.open().map_err(start_failed)?;
+    let stop_telemetry = Stop::new();
+    let telemetry = match service.telemetry {
+        Some(telemetry) => Some(telemetry.start(stop_telemetry.clone()).map_err(start_failed)?),
+        None => None,
+    };
     let memory = Memory::new(service.memory_limit, heap::used);
     tokio::spawn(heap::watch(memory.limit()));
     let mut engine =
         Engine::start(graph, &registry, memory, service.state_dir, service.shutdown_timeout)
             .await
             .map_err(start_failed)?;
-    let (telemetry, draining) = (telemetry.map(tokio::spawn), Stop::new());
+    let telemetry = telemetry.map(tokio::spawn);
+    let draining = Stop::new();
     tracing::info!("ready; admin server on {}", server.url());
-    let is_short = reloader.as_ref().map(|own| own.is_short.clone()).unwrap_or_default();
-    let (status, control) = (Status::new(board, registry.clone()), engine.shared().get());
-    let admin = Admin { registry, status, control, draining: draining.clone(), is_short };
+    let is_degraded =
+        reloader.as_ref().map(|reloader| reloader.is_degraded.clone()).unwrap_or_default();
+    let status = Status::new(board, registry.clone());
+    let control = engine.shared().get();
+    let admin = Admin { registry, status, control, draining: draining.clone(), is_degraded };
     tokio::spawn(admin.serve(server));
 
     let outcome = loop {
@@ -112,9 +116,9 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     draining.cancel();
     let drain = async {
         let lost = engine.shut_down().await;
-        pushing.cancel();
+        stop_telemetry.cancel();
         if let Some(task) = telemetry {
-            tokio::time::timeout(LAST_PUSH, task).await.ok();
+            tokio::time::timeout(LAST_PUSH_TIMEOUT, task).await.ok();
         }
         lost
     };

@@ -1,82 +1,27 @@
 //! The `[receivers]`, `[processors]` and `[exporters]` tables, and the building of their entries.
 
-use std::ops::Range;
-
-use gpupipe_pipeline::component::{Config, Context};
-use gpupipe_pipeline::config::{ConfigError, Step};
+use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::engine::Signature;
 use gpupipe_pipeline::metrics::{Meter, Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use gpupipe_processors::limits::Limits;
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use gpupipe_status::Part;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::component_type::{Built, ComponentType};
 use super::diagnostic::{Diagnostic, suggest};
-use super::{Names, Source, Value, signature, variables};
+use super::source::Source;
+use super::value::{Names, Value};
+use super::variables;
 
-/// A row of the component table. `C` is `dyn Receiver`, `dyn Processor` or `dyn Exporter`.
-pub(crate) struct Type<C: ?Sized> {
-    pub(super) name: &'static str,
-    pub(super) schema: fn(&mut SchemaGenerator) -> Schema,
-    build: fn(Value<'_>, &Context<'_>) -> Result<Built<C>, Diagnostic>,
-}
-
-impl<C: ?Sized> Clone for Type<C> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<C: ?Sized> Copy for Type<C> {}
-
-/// A component, and the hash of its config.
-type Built<C> = (Box<C>, u64);
-
-/// The row for the component whose config is `T`.
-pub(crate) const fn of<C: ?Sized, T: Config<C> + JsonSchema>(name: &'static str) -> Type<C> {
-    Type {
-        name,
-        schema: T::json_schema,
-        build: |mut table, context| {
-            variables::expand(&mut table, T::LITERAL_KEYS)?;
-            let config = T::deserialize(table.clone().into_deserializer())?;
-            let files = config.files().into_iter();
-            let files = files.filter_map(|path| context.resolve_unless_empty(path));
-            let texts: Vec<_> = files.map(|path| context.files.read(&path)).collect();
-            let hash = signature::of(&table, (texts, &context.shard.key));
-            Ok((config.build(context).map_err(|error| place(error, &table))?, hash))
-        },
-    }
-}
-
-/// Points an error into the table that it is about.
-pub(super) fn place(
-    ConfigError { path, cause, fix }: ConfigError,
-    table: &Value<'_>,
-) -> Diagnostic {
-    Diagnostic::new(locate(table, &path), cause, fix)
-}
-
-/// The place of the last value on `path` that exists.
-fn locate(mut value: &Value<'_>, path: &[Step]) -> Range<usize> {
-    for step in path {
-        let inner = match *step {
-            Step::Key(key) => value.get_ref().get(key),
-            Step::Index(index) => value.get_ref().get(index),
-        };
-        let Some(inner) = inner else { break };
-        value = inner;
-    }
-    value.span()
-}
-
+/// One component's table in the config, such as `[receivers.scrape]`.
 struct Entry<'a, C: ?Sized + 'static> {
     name: String,
-    kind: &'static Type<C>,
-    /// Without its `type`.
+    kind: &'static ComponentType<C>,
+    /// The component's keys, other than `type`.
     table: Value<'a>,
     used: bool,
 }
@@ -86,7 +31,7 @@ pub(super) struct Section<'a, C: ?Sized + 'static> {
     role: Role,
     entries: Vec<Entry<'a, C>>,
     source: &'a Source,
-    /// Of those that have been built.
+    /// The signature of each component that has been built from this section.
     pub signatures: Vec<((Role, String), Signature)>,
 }
 
@@ -106,34 +51,32 @@ impl<'a, C: ?Sized> Section<'a, C> {
     pub(super) fn take(
         root: &mut DeTable<'a>,
         role: Role,
-        types: &'static [Type<C>],
+        types: &'static [ComponentType<C>],
         source: &'a Source,
     ) -> Result<Self, Diagnostic> {
         let word = role.word();
-        let section = root.remove(format!("{word}s").as_str());
-        let section = section.map(|value| into_table(value, &format!("[{word}s.NAME]")));
+        let section = match root.remove(format!("{word}s").as_str()) {
+            Some(value) => into_table(value, &format!("[{word}s.NAME]"))?,
+            None => DeTable::default(),
+        };
         let mut entries = Vec::new();
-        for (key, value) in section.transpose()?.unwrap_or_default() {
+        for (key, value) in section {
             let name = Spanned::new(key.span(), key.get_ref().to_string());
             let mut table = into_table(value, &format!("[{word}s.{}]", name.get_ref()))?;
-            let given = table.remove("type").map(|mut value| {
+            let mut type_key = None;
+            if let Some(mut value) = table.remove("type") {
                 variables::expand(&mut value, &[])?;
-                Ok::<_, Diagnostic>(Spanned::<String>::deserialize(value.into_deserializer())?)
-            });
-            let given = given.transpose()?;
-            let wanted = given.as_ref().unwrap_or(&name);
-            let kind =
-                types.iter().find(|kind| kind.name == wanted.get_ref()).ok_or_else(|| {
-                    let mut fix = suggest(wanted.get_ref(), types.iter().map(|kind| kind.name));
-                    if given.is_none() {
-                        fix.push_str("\na table's name is its type, unless it has type = \"…\"");
-                    }
-                    Diagnostic::new(
-                        wanted.span(),
-                        format!("unknown {word} type `{}`", wanted.get_ref()),
-                        fix,
-                    )
-                })?;
+                type_key = Some(Spanned::<String>::deserialize(value.into_deserializer())?);
+            }
+            let wanted = type_key.as_ref().unwrap_or(&name);
+            let Some(kind) = types.iter().find(|kind| kind.name == wanted.get_ref()) else {
+                let cause = format!("unknown {word} type `{}`", wanted.get_ref());
+                let mut fix = suggest(wanted.get_ref(), types.iter().map(|kind| kind.name));
+                if type_key.is_none() {
+                    fix.push_str("\na table's name is its type, unless it has type = \"…\"");
+                }
+                return Err(Diagnostic::new(wanted.span(), cause, fix));
+            };
             let table = Spanned::new(name.span(), DeValue::Table(table));
             entries.push(Entry { name: name.into_inner(), kind, table, used: false });
         }
@@ -146,46 +89,52 @@ impl<'a, C: ?Sized> Section<'a, C> {
         meter: Meter,
         shard: Shard,
     ) -> Result<Built<C>, Diagnostic> {
-        let (directory, texts) = (self.source.directory(), self.source.named.clone());
-        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, files: texts, shard })
+        let directory = self.source.directory();
+        let files = self.source.files.clone();
+        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, files, shard })
     }
 
-    /// A new instance of the component that a pipeline names.
+    /// Builds a new instance of the component that a pipeline names.
     pub(super) fn build(
         &mut self,
         name: &Spanned<String>,
         meter: Meter,
         shard: &Shard,
     ) -> Result<Box<C>, Diagnostic> {
-        let (word, wanted) = (self.role.word(), name.get_ref());
-        let index =
-            self.entries.iter().position(|entry| entry.name == *wanted).ok_or_else(|| {
-                let defined = suggest(wanted, self.entries.iter().map(|entry| entry.name.as_str()));
-                let fix = format!("{defined}\nto define it, add a table [{word}s.{wanted}]");
-                Diagnostic::new(
-                    name.span(),
-                    format!("there is no {word} named `{wanted}`"),
-                    fix.trim(),
-                )
-            })?;
+        let word = self.role.word();
+        let wanted = name.get_ref();
+        let Some(index) = self.entries.iter().position(|entry| entry.name == *wanted) else {
+            let cause = format!("there is no {word} named `{wanted}`");
+            let defined = suggest(wanted, self.entries.iter().map(|entry| entry.name.as_str()));
+            let fix = format!("{defined}\nto define it, add a table [{word}s.{wanted}]");
+            return Err(Diagnostic::new(name.span(), cause, fix.trim()));
+        };
         self.entries[index].used = true;
-        let (component, keys) = self.build_entry(&self.entries[index], meter, shard.clone())?;
-        let signature = Signature { kind: self.entries[index].kind.name, keys };
+        let Built { component, config_hash } =
+            self.build_entry(&self.entries[index], meter, shard.clone())?;
+        let signature = Signature { kind: self.entries[index].kind.name, keys: config_hash };
         self.signatures.push(((self.role, wanted.clone()), signature));
         Ok(component)
     }
 
-    /// The entries' names, in the order written.
+    /// Lists the components' names, in the order written.
     pub(super) fn names(&self) -> Vec<Spanned<String>> {
-        self.entries.iter().map(|own| Spanned::new(own.table.span(), own.name.clone())).collect()
+        self.entries
+            .iter()
+            .map(|entry| Spanned::new(entry.table.span(), entry.name.clone()))
+            .collect()
     }
 
-    /// An entry's type, and its table.
+    /// Returns the type and the table of the component `name`.
     pub(super) fn find(&self, name: &str) -> Option<(&'static str, &Value<'a>)> {
-        self.entries.iter().find(|own| own.name == name).map(|own| (own.kind.name, &own.table))
+        self.entries
+            .iter()
+            .find(|entry| entry.name == name)
+            .map(|entry| (entry.kind.name, &entry.table))
     }
 
-    /// The keys of an entry that reports need. Only building the entry checks them.
+    /// Reads the limits of the processor `name`, for the status page and `preview`. The values are
+    /// validated only when the processor is built.
     pub(super) fn limits(&self, name: &str) -> Result<Limits, Diagnostic> {
         let Some(("budget" | "gpu_accounting", table)) = self.find(name) else {
             return Ok(Limits::default());
@@ -195,8 +144,22 @@ impl<'a, C: ?Sized> Section<'a, C> {
         Ok(Limits::deserialize(table.into_deserializer())?)
     }
 
-    /// The positions in `built` of the components that a pipeline names, building each only once.
-    pub(super) fn share(
+    /// Describes the named components for the status page. A missing or invalid component is skipped
+    /// here, since building the pipeline refuses that component with a better message.
+    pub(super) fn outline(&self, names: &[Spanned<String>]) -> Vec<Part> {
+        let mut parts = Vec::new();
+        for name in names.iter().map(Spanned::get_ref) {
+            if let Some((kind, _)) = self.find(name) {
+                let limits = self.limits(name).unwrap_or_default();
+                parts.push(Part { name: name.clone(), kind, limits });
+            }
+        }
+        parts
+    }
+
+    /// Returns the positions in `built` of the receivers or exporters that a pipeline names. Pipelines
+    /// share these components, so each is built and added to `built` only the first time.
+    pub(super) fn build_shared(
         &mut self,
         names: &Names,
         built: &mut Vec<(String, Box<C>)>,
@@ -225,14 +188,12 @@ impl<'a, C: ?Sized> Section<'a, C> {
 
     /// Validates the components that no pipeline names, and lists them.
     pub(super) fn check_unused(&self) -> Result<Vec<String>, Diagnostic> {
-        let check = |entry: &Entry<'_, C>| {
-            self.build_entry(
-                entry,
-                Registry::default().meter(self.role, &entry.name),
-                Shard::default(),
-            )?;
-            Ok(format!("{} `{}`", self.role.word(), entry.name))
-        };
-        self.entries.iter().filter(|entry| !entry.used).map(check).collect()
+        let mut unused = Vec::new();
+        for entry in self.entries.iter().filter(|entry| !entry.used) {
+            let meter = Registry::default().meter(self.role, &entry.name);
+            self.build_entry(entry, meter, Shard::default())?;
+            unused.push(format!("{} `{}`", self.role.word(), entry.name));
+        }
+        Ok(unused)
     }
 }

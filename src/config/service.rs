@@ -1,4 +1,4 @@
-//! The `[service]` table.
+//! The `[service]` table: the settings of the whole process.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,35 +8,36 @@ use gpupipe_pipeline::config::{ConfigError, Flag, Listen, Period, Size, Step};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::admin::{self, Door};
+use crate::admin::{self, AdminConfig};
 use crate::telemetry::{self, Telemetry};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "service")]
-pub(super) struct Table {
+pub(super) struct ServiceTable {
     /// The address of the status page, `/healthz`, `/readyz` and gpupipe's own `/metrics`.
     admin: Listen,
     /// The admin server's certificates.
     admin_tls: admin::Tls,
-    /// Who may read the admin server's pages, and give it orders.
+    /// Who may read the admin server's pages, and use `gpupipe profiling` and `gpupipe driver`.
     admin_auth: admin::Auth,
-    /// A folder for queues, checkpoints and the allocations that are live. Each process needs its
-    /// own. Without it they are in memory.
+    /// A folder for queues, checkpoints and live allocations. Each process needs its own folder.
+    /// Without one, all of these are kept in memory.
     state_dir: Option<PathBuf>,
-    /// What the process keeps to, by pushing back.
+    /// The memory that the process stays within, by applying backpressure to senders.
     memory_limit: Size,
     /// How long exporters may go on delivering after SIGTERM.
     shutdown_timeout: Period,
-    /// With `false`, only SIGHUP reloads.
+    /// Whether to reload when the config or a file that it names changes. With `false`, only SIGHUP
+    /// reloads.
     reload_on_change: Flag,
-    /// The label of this process's partial results. By default the host's name.
+    /// The value of the `replica` label on this process's partial results. By default the host's name.
     replica: String,
-    /// Pushes gpupipe's own metrics, past every pipeline.
+    /// Pushes gpupipe's own metrics straight to a backend, bypassing every pipeline.
     telemetry: Option<telemetry::Config>,
 }
 
-impl Default for Table {
+impl Default for ServiceTable {
     fn default() -> Self {
         Self {
             admin: Listen::loopback(8888),
@@ -52,9 +53,9 @@ impl Default for Table {
     }
 }
 
-/// What the table describes, built and not started.
+/// The validated `[service]` settings, with the admin server and telemetry not yet started.
 pub(crate) struct Service {
-    pub admin: Door,
+    pub admin: AdminConfig,
     pub state_dir: Option<PathBuf>,
     pub memory_limit: usize,
     pub shutdown_timeout: Duration,
@@ -63,11 +64,11 @@ pub(crate) struct Service {
     pub telemetry: Option<Telemetry>,
 }
 
-impl Table {
+impl ServiceTable {
     pub(super) fn build(self, context: &Context<'_>) -> Result<Service, ConfigError> {
         let telemetry = self.telemetry.map(|config| config.build(context)).transpose();
         Ok(Service {
-            admin: Door::new(self.admin, self.admin_tls, self.admin_auth, context)?,
+            admin: AdminConfig::new(self.admin, self.admin_tls, self.admin_auth, context)?,
             state_dir: self.state_dir.and_then(|path| context.resolve_unless_empty(&path)),
             memory_limit: self.memory_limit.0,
             shutdown_timeout: self.shutdown_timeout.0,

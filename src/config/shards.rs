@@ -1,4 +1,4 @@
-//! Pipelines whose input is split: over replicas, or over a receiver's partitions.
+//! Checks and builds the pipelines whose input is split over replicas or over a receiver's partitions.
 
 use std::sync::Arc;
 
@@ -9,40 +9,51 @@ use gpupipe_status::Watch;
 use toml::de::DeTable;
 
 use super::diagnostic::Diagnostic;
+use super::pipeline::PipelineTable;
 use super::section::Section;
-use super::{PipelineTable, Source, signature};
-use crate::components::Table;
+use super::signature;
+use super::source::Source;
+use crate::components::ComponentTypes;
 
-/// Builds the processors of the pipeline `name` from `source` as it is now.
-pub(super) fn blueprint(
+/// Returns a function that builds a partition's copy of the processors of the pipeline `name`. The
+/// function keeps the config as it is now, so later edits to the file do not affect the copies.
+pub(super) fn chain_factory(
     source: &Source,
-    (name, table): (&str, &PipelineTable),
+    name: &str,
+    table: &PipelineTable,
     registry: &Registry,
     watch: Option<Watch>,
 ) -> Blueprint {
-    let (source, name, table, registry) =
-        (source.clone(), name.to_owned(), table.clone(), registry.clone());
+    let source = source.clone();
+    let name = name.to_owned();
+    let table = table.clone();
+    let registry = registry.clone();
     Arc::new(move |partition| {
         let build = || -> Result<Chain, Diagnostic> {
             let mut root =
                 DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-            let mut section =
-                Section::take(&mut root, Role::Processor, &Table::get().processors, &source)?;
+            let mut section = Section::take(
+                &mut root,
+                Role::Processor,
+                &ComponentTypes::get().processors,
+                &source,
+            )?;
             let shard = Shard { is_replayed: true, ..table.shard(Some(partition.into())) };
-            table.chain(&name, &mut section, &shard, &registry, watch.as_ref())
+            table.build_chain(&name, &mut section, &shard, &registry, watch.as_ref())
         };
         build().map_err(|diagnostic| diagnostic.render(&source))
     })
 }
 
-/// Refuses a pipeline whose results could come from several partitions at once, unannounced.
+/// Refuses a pipeline in which the processors of several partitions could emit the same series.
 pub(super) fn check(graph: &Graph, tables: &[&PipelineTable]) -> Result<(), Diagnostic> {
     for (pipeline, table) in graph.pipelines.iter().zip(tables) {
         let mut receivers = pipeline.receivers.iter().map(|&at| &graph.receivers[at]);
         let partitioned = receivers.find(|(_, receiver)| receiver.is_partitioned());
-        let Some((name, _)) = partitioned.filter(|_| !pipeline.chain.delay().is_zero()) else {
+        let Some((name, _)) = partitioned else { continue };
+        if pipeline.chain.delay().is_zero() {
             continue;
-        };
+        }
         let cause = format!("each partition of `{name}` has its own copy of the processors");
         let fix = if pipeline.receivers.len() > 1 {
             "their results could collide with the other receivers', so give it a pipeline of its own"
@@ -56,23 +67,24 @@ pub(super) fn check(graph: &Graph, tables: &[&PipelineTable]) -> Result<(), Diag
     Ok(())
 }
 
-/// Makes a change in a pipeline one of its partitioned receivers too, which hold the copies.
-pub(super) fn tie_signatures(graph: &mut Graph, tables: &[&PipelineTable]) {
-    for (at, (name, _)) in graph.receivers.iter().enumerate().filter(|own| own.1.1.is_partitioned())
-    {
-        let describe = |index: usize| {
-            let (pipeline, table) = (&graph.pipelines[index], tables[index]);
-            let processor = |name: &String| {
-                let found = graph.signatures.get(&(Role::Processor, name.clone()));
-                (name.clone(), found.map(|own| (own.kind, own.keys)))
-            };
-            let processors: Vec<_> =
-                table.processors.iter().map(|name| processor(name.get_ref())).collect();
-            (&pipeline.name, processors)
-        };
-        let pipelines: Vec<_> = graph.fed_by(at).into_iter().map(describe).collect();
-        if let Some(own) = graph.signatures.get_mut(&(Role::Receiver, name.clone())) {
-            own.keys = signature::mix(own.keys, pipelines);
+/// Adds the signatures of each pipeline's processors to the signature of the pipeline's partitioned
+/// receivers. Such a receiver holds copies of the processors, and must restart when they change.
+pub(super) fn restart_partitions_on_change(graph: &mut Graph, tables: &[&PipelineTable]) {
+    for (receiver_index, (name, receiver)) in graph.receivers.iter().enumerate() {
+        if !receiver.is_partitioned() {
+            continue;
+        }
+        let mut pipelines = Vec::new();
+        for index in graph.fed_by(receiver_index) {
+            let mut processors = Vec::new();
+            for processor in tables[index].processors.iter().map(|name| name.get_ref()) {
+                let found = graph.signatures.get(&(Role::Processor, processor.clone()));
+                processors.push((processor, found.map(|found| (found.kind, found.keys))));
+            }
+            pipelines.push((&graph.pipelines[index].name, processors));
+        }
+        if let Some(receiver) = graph.signatures.get_mut(&(Role::Receiver, name.clone())) {
+            receiver.keys = signature::mix(receiver.keys, pipelines);
         }
     }
 }

@@ -1,29 +1,30 @@
-//! Tells one version of a table from another, whatever its layout, comments and order of keys.
+//! Hashes by which a reload tells whether a table or a file has changed. A table's hash ignores
+//! layout, comments and the order of keys.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
 use toml::de::DeValue;
 
-use super::Value;
+use super::value::Value;
 
-/// A hash of `table`, and of what is in the files that it names.
-pub(super) fn of(table: &Value<'_>, texts: impl Hash) -> u64 {
+/// Hashes `table` together with `more`, such as the contents of the files that the table names.
+pub(super) fn of_table(table: &Value<'_>, more: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
-    feed(table.get_ref(), &mut hasher);
-    texts.hash(&mut hasher);
+    hash_value(table.get_ref(), &mut hasher);
+    more.hash(&mut hasher);
     hasher.finish()
 }
 
-/// A hash that depends on `more` as well.
+/// Combines an existing hash with `more`.
 pub(super) fn mix(hash: u64, more: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     (hash, more).hash(&mut hasher);
     hasher.finish()
 }
 
-/// A hash of what is in `files`. A pipe is left alone, since reading would empty it or wait.
-pub(crate) fn contents(files: &[PathBuf]) -> u64 {
+/// Hashes the contents of `files`. A pipe is not read, since reading would empty the pipe or block.
+pub(crate) fn of_files(files: &[PathBuf]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for file in files {
         file.is_file().then(|| std::fs::read(file).ok()).hash(&mut hasher);
@@ -31,7 +32,7 @@ pub(crate) fn contents(files: &[PathBuf]) -> u64 {
     hasher.finish()
 }
 
-fn feed(value: &DeValue<'_>, hasher: &mut DefaultHasher) {
+fn hash_value(value: &DeValue<'_>, hasher: &mut DefaultHasher) {
     value.type_str().hash(hasher);
     match value {
         DeValue::Table(table) => {
@@ -40,12 +41,14 @@ fn feed(value: &DeValue<'_>, hasher: &mut DefaultHasher) {
             entries.len().hash(hasher);
             for (key, value) in entries {
                 key.get_ref().hash(hasher);
-                feed(value.get_ref(), hasher);
+                hash_value(value.get_ref(), hasher);
             }
         }
         DeValue::Array(items) => {
             items.len().hash(hasher);
-            items.iter().for_each(|item| feed(item.get_ref(), hasher));
+            for item in items {
+                hash_value(item.get_ref(), hasher);
+            }
         }
         scalar => format!("{scalar:?}").hash(hasher),
     }

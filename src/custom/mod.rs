@@ -1,65 +1,48 @@
-//! The public API. It is kept apart from the engine's own traits, so that those stay free to change.
+//! The public API for custom components. It is separate from the engine's traits, so that those
+//! traits stay free to change.
 
+mod config;
 mod processor;
 mod receiver;
 
 use std::process::ExitCode;
 
+use config::Custom;
 pub use processor::{Processor, Series};
-pub use receiver::{Page, Receiver};
-use serde::Deserialize;
+pub use receiver::{Error, Page, Receiver};
 
-use crate::components::Table;
-use crate::config::of;
+use crate::components::ComponentTypes;
+use crate::config::component_type;
 
-/// Any error. Its text is shown to the operator, so it must hold no secret.
-pub type Error = Box<dyn std::error::Error + Send + Sync>;
-
-/// All of gpupipe, with every command and component, and those that are added here.
+/// The whole gpupipe program, with every built-in command and component, plus your own components.
 ///
-/// An added type hides a built-in one of the same name, so no later release can take the name away.
+/// A custom type hides a built-in type of the same name, so no later release can take the name away.
 #[derive(Default)]
 #[must_use]
-pub struct Program(Table);
+pub struct Program(ComponentTypes);
 
 impl Program {
-    /// gpupipe as it is shipped.
+    /// Creates the program with only the built-in components.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Adds the receiver `type = "<name>"`.
     pub fn receiver<R: Receiver>(mut self, name: &'static str) -> Self {
-        self.0.receivers.push(of::<_, Custom<R>>(name));
+        self.0.receivers.push(component_type::<_, Custom<R>>(name));
         self
     }
 
     /// Adds the processor `type = "<name>"`.
     pub fn processor<P: Processor>(mut self, name: &'static str) -> Self {
-        self.0.processors.push(of::<_, Custom<P>>(name));
+        self.0.processors.push(component_type::<_, Custom<P>>(name));
         self
     }
 
-    /// Does what the process's arguments say. Call it once, from `main`, outside any async runtime.
+    /// Runs the command in the process's arguments. Call this once, from `main`, outside any async runtime.
     pub fn run(self) -> ExitCode {
         self.0.install();
         crate::cli::main()
-    }
-}
-
-/// The table of an added component.
-#[derive(Deserialize)]
-#[serde(transparent)]
-struct Custom<T>(T);
-
-/// Its keys are not known, so editors allow any.
-impl<T> schemars::JsonSchema for Custom<T> {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "custom".into()
-    }
-
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": "object" })
     }
 }
 

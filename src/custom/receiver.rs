@@ -1,4 +1,4 @@
-//! A receiver that polls.
+//! The public trait for a custom receiver that polls a source, and its engine adapter.
 
 use std::time::Duration;
 
@@ -11,27 +11,40 @@ use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_receivers::schedule::Schedule;
 use serde::de::DeserializeOwned;
 
-use super::{Custom, Error};
+use super::config::Custom;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Any error. Its text is shown to the operator, so the text must hold no secret.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// A source that is read again and again. The type is its table of the config.
+/// A reading counts as hung after three intervals plus this margin.
+const READ_TIMEOUT_MARGIN: Duration = Duration::from_secs(5);
+
+/// A receiver that polls a source at a fixed interval. The implementing type is also the receiver's
+/// table in the config.
 ///
-/// Deserializing must do no I/O, since `gpupipe check` does that too.
+/// Deserializing must do no I/O, since `gpupipe check` also deserializes the config.
 pub trait Receiver: DeserializeOwned + Send + 'static {
     /// The time between two readings, from a millisecond to a year.
     fn interval(&self) -> Duration;
 
-    /// Puts all that the source has now on `page`. It may block.
+    /// Puts all of the source's current samples on `page`. This method may block.
     ///
-    /// A series that the last page had and this one lacks is ended. An error is logged and counted,
-    /// and ends them all. So does taking over three intervals and five seconds, until it returns.
+    /// A series that was on the last page and is missing from this page gets a stale marker. An error
+    /// is logged and counted, and ends every series. A reading that takes longer than three intervals
+    /// plus five seconds counts as an error, and no other reading starts until it returns.
     fn read(&mut self, page: &mut Page) -> Result<(), Error>;
 }
 
-/// The samples of one reading. An empty label is no label; of a repeated series, the first counts.
+/// The samples of one reading. A label with an empty value is left out. If a series is repeated, its
+/// first sample is kept.
 #[derive(Default)]
-pub struct Page(Vec<(Metric, Labels, f64)>);
+pub struct Page(Vec<Sample>);
+
+struct Sample {
+    metric: Metric,
+    labels: Labels,
+    value: f64,
+}
 
 impl Page {
     /// Adds a value that can rise and fall.
@@ -44,20 +57,22 @@ impl Page {
         self.add(Metric::prometheus(name, FamilyType::Counter), labels, value);
     }
 
-    /// The value of the series that has just these labels, for your tests.
+    /// Returns the value of the series that has exactly these labels, for your tests.
     pub fn value(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         let labels = Labels::from_pairs(labels.iter().copied());
-        self.0.iter().find(|own| own.0.name == name && own.1 == labels).map(|own| own.2)
+        let found =
+            self.0.iter().find(|sample| sample.metric.name == name && sample.labels == labels);
+        found.map(|sample| sample.value)
     }
 
     fn add(&mut self, metric: Metric, labels: &[(&str, &str)], value: f64) {
-        self.0.push((metric, Labels::from_pairs(labels.iter().copied()), value));
+        self.0.push(Sample { metric, labels: Labels::from_pairs(labels.iter().copied()), value });
     }
 
-    /// Returns how many samples there was no room for.
+    /// Moves the page's samples into `batch`. Returns how many samples the store had no room for.
     fn fill(self, now: Timestamp, batch: &mut Batch, store: &mut Store) -> u64 {
         let offered = self.0.len();
-        batch.extend(self.0.into_iter().filter_map(|(metric, labels, value)| {
+        batch.extend(self.0.into_iter().filter_map(|Sample { metric, labels, value }| {
             let key = store.plain_key(metric, labels);
             Some(Point::sample(store.admit(key)?, now, value))
         }));
@@ -85,26 +100,30 @@ impl<R: Receiver> component::Receiver for Custom<R> {
     }
 }
 
-/// It ends early if `read` panics, which stops the process.
+/// Reads the receiver on schedule, and submits each page. If `read` panics, this task ends, and the
+/// engine then stops the process.
 async fn poll<R: Receiver>(mut receiver: R, mut schedule: Schedule, appender: Appender) {
-    let (meter, log) = (appender.meter(), Throttle::default());
+    let meter = appender.meter();
+    let log = Throttle::default();
     let help = "Readings of a custom receiver that failed or hung.";
     let failures = meter.counter("gpupipe_read_failures_total", help, &[]);
     let fail = |error: Error| {
         failures.add(1);
         if log.allows() {
-            tracing::warn!("receiver `{}`: {error}", meter.name());
+            tracing::warn!(parent: meter.span(), "{error}");
         }
         Page::default()
     };
-    let patience = receiver.interval().saturating_mul(3).saturating_add(PATIENCE);
+    let timeout = receiver.interval().saturating_mul(3).saturating_add(READ_TIMEOUT_MARGIN);
     while let Some(now) = schedule.next().await {
+        let span = meter.span().clone();
         let mut read = tokio::task::spawn_blocking(move || {
+            let _span = span.entered();
             let mut page = Page::default();
             let outcome = receiver.read(&mut page).map(|()| page);
             (receiver, outcome)
         });
-        receiver = match tokio::time::timeout(patience, &mut read).await {
+        receiver = match tokio::time::timeout(timeout, &mut read).await {
             Ok(Ok((receiver, outcome))) => {
                 submit(outcome.unwrap_or_else(fail), now, &appender).await;
                 receiver

@@ -1,14 +1,15 @@
-//! `gpupipe demo`: an ordinary config with the simulator in it, and its story on the terminal.
+//! `gpupipe demo`: runs the simulator through an ordinary config, with commentary on the terminal.
 
+mod exporter;
 mod narrator;
-mod witness;
+mod observations;
 
 use std::net::TcpListener;
 
+use exporter::DemoExporter;
 use gpupipe_pipeline::config::Listen;
 use narrator::Narrator;
 use serde_json::json;
-use witness::Witness;
 
 use crate::config::{self, Plan, Source};
 
@@ -37,26 +38,36 @@ pub(crate) struct Options {
     header: Vec<String>,
 }
 
+/// The TOML for the backends that the demo pushes to.
+struct Backends {
+    /// The exporters' names, as items of a TOML list.
+    names: String,
+    /// The exporters' tables, and a pipeline that also sends them gpupipe's own metrics.
+    tables: String,
+}
+
 impl Options {
-    /// The names of the exporters that push, and their tables. They get gpupipe's own metrics too.
-    /// Text is quoted as JSON, which TOML reads.
-    fn backends(&self) -> Result<(String, String), String> {
+    /// Writes the config for `--remote-write` and `--otlp`. Strings are quoted as JSON, which is also
+    /// valid TOML.
+    fn backends(&self) -> Result<Backends, String> {
         let header = |text: &String| match text.split_once(':') {
             Some((name, value)) => Ok(format!("{} = {}", json!(name.trim()), json!(value.trim()))),
             None => Err("error: write --header as 'NAME: VALUE'"),
         };
         let headers = self.header.iter().map(header).collect::<Result<Vec<_>, _>>()?.join(", ");
-        let otlp = |url: &String| {
+        let mut exporters = Vec::new();
+        if let Some(url) = &self.remote_write {
+            exporters.push(("remote_write", format!("url = {}", json!(url))));
+        }
+        if let Some(url) = &self.otlp {
             let protocol = if url.ends_with("/v1/metrics") { "http" } else { "grpc" };
-            ("otlp", format!("endpoint = {}\nprotocol = '{protocol}'", json!(url)))
-        };
-        let remote_write = |url: &String| ("remote_write", format!("url = {}", json!(url)));
-        let (mut names, mut tables) = (String::new(), String::new());
-        for (name, keys) in
-            self.remote_write.iter().map(remote_write).chain(self.otlp.iter().map(otlp))
-        {
+            exporters.push(("otlp", format!("endpoint = {}\nprotocol = '{protocol}'", json!(url))));
+        }
+        let mut names = String::new();
+        let mut tables = String::new();
+        for (name, keys) in exporters {
             names += &format!("'{name}', ");
-            // A backend that is down must not stop the story.
+            // With `drop_oldest`, a backend that is down does not stall the demo.
             tables += &format!(
                 "[exporters.{name}]\n{keys}\non_full = 'drop_oldest'\nheaders = {{ {headers} }}\n"
             );
@@ -68,37 +79,38 @@ impl Options {
         } else if !headers.is_empty() {
             return Err("error: --header needs --remote-write or --otlp".into());
         }
-        Ok((names, tables))
+        Ok(Backends { names, tables })
     }
 }
 
-/// The address that was `given`, or else `port` on loopback if it is free, or else one that is. The
-/// story prints it, so port 0 becomes a real one.
+/// Chooses an address to listen on: the `given` address, or else `port` on loopback, or else any free
+/// port. The demo prints the address, so port 0 is replaced with a real port.
 fn choose_address(given: Option<Listen>, port: u16) -> Listen {
     let open = |address: Listen| TcpListener::bind(address.0)?.local_addr();
     let wanted = given.unwrap_or(Listen::loopback(port));
     open(wanted).or_else(|_| open(given.unwrap_or(Listen::loopback(0)))).map_or(wanted, Listen)
 }
 
-/// The error is ready to print.
+/// Builds the demo's config and components. The error is ready to print.
 pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
     let admin = choose_address(options.admin, 8888);
     let listen = choose_address(options.listen, 9400);
-    let (backends, tables) = options.backends()?;
+    let backends = options.backends()?;
     let text = include_str!("demo.toml")
         .replace("@admin@", &admin.to_string())
         .replace("@listen@", &listen.to_string())
         .replace("@nodes@", &options.nodes.to_string())
         .replace("@seed@", &options.seed.to_string())
         .replace("@limit@", &(1000 * options.nodes.div_ceil(25)).to_string())
-        .replace("@backends@", &backends);
-    let mut plan = config::plan(&Source::new("demo.toml", text + &tables))?;
+        .replace("@backends@", &backends.names);
+    let mut plan = config::plan(&Source::new("demo.toml", text + &backends.tables))?;
 
     let narrator =
         Narrator { board: plan.process_state.board.clone(), admin, listen, nodes: options.nodes };
     let graph = &mut plan.graph;
-    let simulated = graph.pipelines.iter_mut().filter(|pipeline| pipeline.name == "demo");
-    simulated.for_each(|pipeline| pipeline.exporters.push(graph.exporters.len()));
-    graph.exporters.push(("story".into(), Box::new(Witness::new(narrator))));
+    if let Some(pipeline) = graph.pipelines.iter_mut().find(|pipeline| pipeline.name == "demo") {
+        pipeline.exporters.push(graph.exporters.len());
+    }
+    graph.exporters.push(("story".into(), Box::new(DemoExporter::new(narrator))));
     Ok(plan)
 }

@@ -1,4 +1,4 @@
-//! Tells the story on standard output. Every figure is read from the running pipeline.
+//! Prints the demo's commentary on standard output. Every number in it is read from the running pipeline.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use gpupipe_status::{Board, Fleet};
 use gpupipe_terminal::{grouped, paragraph, print, table};
 use parking_lot::Mutex;
 
-use super::witness::Seen;
+use super::observations::{GpuLocation, Observations};
 
-const POLL: Duration = Duration::from_millis(500);
-/// Time to read one part before the next.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The time that the user gets to read one paragraph before the next is printed.
 const PAUSE: Duration = Duration::from_secs(3);
 const HOURS_IN_A_MONTH: f64 = 730.0;
 
@@ -24,21 +24,22 @@ pub(super) struct Narrator {
     pub nodes: u32,
 }
 
-async fn once<T>(mut happens: impl FnMut() -> Option<T>) -> T {
+/// Polls `happens` until it returns a value.
+async fn wait_for<T>(mut happens: impl FnMut() -> Option<T>) -> T {
     loop {
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         if let Some(found) = happens() {
             return found;
         }
     }
 }
 
-/// A closed pipe stops nothing: the page and the pushes go on.
+/// Prints a paragraph. A closed pipe is ignored, so that the status page and the pushes go on.
 fn say(text: &str) {
     print(&format!("\n{text}")).ok();
 }
 
-fn whole(number: f64) -> String {
+fn rounded(number: f64) -> String {
     grouped(number.round() as u64)
 }
 
@@ -47,23 +48,24 @@ fn percent(ratio: impl Into<Option<f64>>) -> String {
 }
 
 impl Narrator {
-    pub(super) async fn tell(self, seen: Arc<Mutex<Seen>>) {
+    pub(super) async fn tell(self, observations: Arc<Mutex<Observations>>) {
         let Self { board, admin, listen, nodes } = self;
         let addresses =
             format!("  Status page   http://{admin}/\n  Metrics       http://{listen}/metrics\n\n");
-        // After the lines that starting logs.
-        tokio::time::sleep(POLL).await;
+        // This wait lets the start-up log lines come before the commentary.
+        tokio::time::sleep(POLL_INTERVAL).await;
         say(&format!("{addresses}The story takes 40 seconds. Ctrl-C stops the demo.\n"));
-        let is_whole = |fleet: &Fleet| fleet.gpus.len() >= 8 * nodes as usize;
-        let fleet = once(|| Some(Fleet::of(&board)).filter(is_whole)).await;
+        let has_every_gpu = |fleet: &Fleet| fleet.gpus.len() >= 8 * nodes as usize;
+        let fleet = wait_for(|| Some(Fleet::of(&board)).filter(has_every_gpu)).await;
         say(&summary(&fleet));
 
         tokio::time::sleep(PAUSE).await;
-        say(&paragraph("1. Idle cards   ", &once(|| idle(&Fleet::of(&board))).await));
+        say(&paragraph("1. Idle cards   ", &wait_for(|| idle(&Fleet::of(&board))).await));
         tokio::time::sleep(PAUSE).await;
-        say(&paragraph("2. Looks busy   ", &once(|| looks_busy(&Fleet::of(&board))).await));
-        say(&paragraph("3. A flood      ", &once(|| flood(&seen.lock())).await));
-        let (node, gpu) = once(|| seen.lock().fallen.clone()).await;
+        say(&paragraph("2. Looks busy   ", &wait_for(|| looks_busy(&Fleet::of(&board))).await));
+        say(&paragraph("3. A flood      ", &wait_for(|| flood(&observations.lock())).await));
+        let GpuLocation { node, index: gpu } =
+            wait_for(|| observations.lock().failed_gpu.clone()).await;
         let xid::Xid { meaning, action, .. } = xid::describe(xid::FELL_OFF_BUS);
         let text = format!(
             "On {node}, GPU {gpu}, {meaning}: {action}. In the middle of the flood, the alarm has \
@@ -79,26 +81,28 @@ impl Narrator {
 fn summary(Fleet { totals, tenants, gpus, .. }: &Fleet) -> String {
     let headings =
         ["tenant", ">GPUs held", ">\"utilisation\"", ">SMs active", ">idle", ">only look busy"];
-    let rows = tenants.iter().map(|(name, own)| {
+    let rows = tenants.iter().map(|(name, tenant)| {
         let [held, idle, looks_busy] =
-            [own.gpus, own.idle, own.looks_busy].map(|n| format!("{n:.1}"));
-        [name.clone(), held, percent(own.kernel), percent(own.activity), idle, looks_busy]
+            [tenant.gpus, tenant.idle, tenant.looks_busy].map(|n| format!("{n:.1}"));
+        [name.clone(), held, percent(tenant.kernel), percent(tenant.activity), idle, looks_busy]
     });
-    let (gpus, kilowatts) = (grouped(gpus.len() as u64), totals.watts / 1e3);
+    let gpus = grouped(gpus.len() as u64);
+    let kilowatts = totals.watts / 1e3;
     format!("Simulated fleet: {gpus} GPUs, {kilowatts:.1} kW, {} down\n\n", totals.down)
         + &table(headings, rows)
 }
 
 fn idle(fleet: &Fleet) -> Option<String> {
-    let (name, own) = fleet.tenants.iter().max_by(|a, b| a.1.idle.total_cmp(&b.1.idle))?;
-    let (currency, hourly) = (&fleet.currency, own.idle_cost_per_hour?);
+    let (name, tenant) = fleet.tenants.iter().max_by(|a, b| a.1.idle.total_cmp(&b.1.idle))?;
+    let currency = &fleet.currency;
+    let hourly = tenant.idle_cost_per_hour?;
     Some(format!(
         "The tenant {name} holds {:.1} GPUs, and {:.1} of them do nothing. At {currency}{:.2} a \
          GPU-hour, that is {currency}{} a month.",
-        own.gpus,
-        own.idle,
-        hourly / own.idle,
-        whole(hourly * HOURS_IN_A_MONTH)
+        tenant.gpus,
+        tenant.idle,
+        hourly / tenant.idle,
+        rounded(hourly * HOURS_IN_A_MONTH)
     ))
 }
 
@@ -116,16 +120,17 @@ fn looks_busy(fleet: &Fleet) -> Option<String> {
     ))
 }
 
-fn flood(seen: &Seen) -> Option<String> {
-    (seen.windows >= 2).then(|| {
-        format!(
-            "The tenant serving has put a session id in a label, and sends {} series of \
-             llm_session_tokens. Its budget folds them into {}. Their sum is {} before the budget, \
-             and {} after it.",
-            whole(seen.offered.0),
-            grouped(seen.flood.len() as u64),
-            whole(seen.offered.1),
-            whole(seen.flood.values().sum())
-        )
-    })
+fn flood(observations: &Observations) -> Option<String> {
+    if observations.windows < 2 {
+        return None;
+    }
+    Some(format!(
+        "The tenant serving has put a session id in a label, and sends {} series of \
+         llm_session_tokens. Its budget folds them into {}. Their sum is {} before the budget, \
+         and {} after it.",
+        rounded(observations.series_before_budget),
+        grouped(observations.flood_after_budget.len() as u64),
+        rounded(observations.sum_before_budget),
+        rounded(observations.flood_after_budget.values().sum())
+    ))
 }

@@ -1,4 +1,4 @@
-//! The ledger as instruments of the OpenTelemetry SDK.
+//! Exposes gpupipe's own metrics as instruments of the OpenTelemetry SDK.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
@@ -19,10 +19,10 @@ use parking_lot::Mutex;
 
 pub(super) struct Instruments {
     provider: SdkMeterProvider,
-    reader: Reader,
-    /// The metrics that have an instrument. Their names come from the code, which bounds them.
+    reader: SharedReader,
+    /// The metrics that have an instrument. Metric names are constants in the code, so the set is bounded.
     names: BTreeSet<&'static str>,
-    /// What the instruments' callbacks report, sorted by name.
+    /// The readings that the instruments' callbacks report, sorted by name.
     readings: Arc<Mutex<Vec<Reading>>>,
     collected: ResourceMetrics,
 }
@@ -38,7 +38,7 @@ impl Instruments {
             KeyValue::new(key.to_owned(), value.to_owned())
         };
         let resource = Resource::builder_empty().with_attributes(identity.pairs().map(attribute));
-        let reader = Reader(Arc::default());
+        let reader = SharedReader(Arc::default());
         let provider = SdkMeterProvider::builder().with_resource(resource.build());
         Self {
             provider: provider.with_reader(reader.clone()).build(),
@@ -49,11 +49,13 @@ impl Instruments {
         }
     }
 
-    /// A metric that is new gets its instrument first, so it is in the same push.
+    /// Converts `readings` to the SDK's metrics. A new metric's instrument is created first, so the
+    /// metric is already in this push.
     pub(super) fn collect(&mut self, readings: Vec<Reading>) -> &ResourceMetrics {
         for &Reading { name, help, family, .. } in &readings {
             if self.names.insert(name) {
-                let (meter, readings) = (self.provider.meter("gpupipe"), self.readings.clone());
+                let meter = self.provider.meter("gpupipe");
+                let readings = self.readings.clone();
                 let observe =
                     move |to: &dyn AsyncInstrument<f64>| report(name, &readings.lock(), to);
                 if family == FamilyType::Counter {
@@ -72,7 +74,7 @@ impl Instruments {
             }
         }
         *self.readings.lock() = readings;
-        // It fails only once the provider has been shut down.
+        // Collecting fails only once the provider has been shut down.
         self.reader.collect(&mut self.collected).ok();
         &self.collected
     }
@@ -88,12 +90,12 @@ fn report(name: &str, readings: &[Reading], instrument: &dyn AsyncInstrument<f64
     }
 }
 
-/// The provider takes its reader, and this lets the caller keep it too. The SDK's periodic reader
-/// would need a thread, and blocks when it is dropped.
+/// A manual reader that the SDK's provider and gpupipe can both hold. The SDK's periodic reader is
+/// not used because it needs a thread, and blocks when dropped.
 #[derive(Clone, Debug)]
-struct Reader(Arc<ManualReader>);
+struct SharedReader(Arc<ManualReader>);
 
-impl MetricReader for Reader {
+impl MetricReader for SharedReader {
     fn register_pipeline(&self, pipeline: Weak<Pipeline>) {
         self.0.register_pipeline(pipeline);
     }

@@ -1,4 +1,4 @@
-//! `[service.telemetry]`: gpupipe's own metrics, pushed on a path that no pipeline can hold up.
+//! `[service.telemetry]`: pushes gpupipe's own metrics by OTLP, on a path that no full queue can block.
 //!
 //! Nothing is queued or retried. Counters are cumulative, so the next push makes up for a lost one.
 
@@ -32,17 +32,17 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Config {
     /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
     endpoint: Url,
-    /// HTTP sends protobuf.
+    /// The OTLP transport. HTTP sends protobuf.
     #[serde(default)]
     protocol: Protocol,
-    /// The time between two pushes. Each may take 10 seconds.
+    /// The time between two pushes. Each push may take 10 seconds.
     #[schemars(extend("default" = INTERVAL))]
     interval: Option<Period>,
     /// The resource's attributes. `job` is sent as `service.name`, and `instance` as
     /// `service.instance.id`.
     #[serde(default)]
     labels: BTreeMap<String, String>,
-    /// Sent with every request.
+    /// Headers to send with every request.
     #[serde(default)]
     headers: Headers,
     /// The certificates to trust and to show.
@@ -51,12 +51,13 @@ pub(crate) struct Config {
     /// The token, or the user and password.
     #[serde(default)]
     auth: Credentials,
-    /// An `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
+    /// The proxy: an `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
     /// `NO_PROXY`, which are otherwise ignored.
     #[serde(default)]
     proxy: Proxy,
 }
 
+/// The validated settings of `[service.telemetry]`.
 pub(crate) struct Telemetry {
     url: Url,
     protocol: Protocol,
@@ -80,11 +81,11 @@ impl Config {
 }
 
 impl Telemetry {
-    /// The task pushes once more after `stop`, and ends.
+    /// Returns the task that pushes at each interval. After `stop`, the task pushes once more and ends.
     pub(crate) fn start(self, stop: Stop) -> Result<Task, StartError> {
         let Self { url, protocol, interval, identity, access, meter } = self;
         let client = Client::new([&url], &access, TIMEOUT, protocol == Protocol::Grpc)?;
-        // Each setting is given, so that no `OTEL_*` variable meant for a workload changes it.
+        // Every setting is explicit, so that no `OTEL_*` variable meant for a workload has any effect.
         let exporter = MetricExporter::builder()
             .with_http()
             .with_protocol(opentelemetry_otlp::Protocol::HttpBinary)
@@ -97,13 +98,13 @@ impl Telemetry {
             .map_err(|error| StartError(format!("cannot start `service.telemetry`: {error}")))?;
         let mut instruments = Instruments::new(&identity);
         Ok(Box::pin(async move {
-            let mut beat = tokio::time::interval(interval);
-            beat.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            let mut ticks = tokio::time::interval(interval);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
             let mut push = async || {
-                // The transport has counted a failure, and knows more about it than the exporter.
+                // An error is ignored here: the transport has already counted and logged it, in more detail.
                 exporter.export(instruments.collect(meter.registry().read())).await.ok();
             };
-            while stop.run_until_cancelled(beat.tick()).await.is_some() {
+            while stop.run_until_cancelled(ticks.tick()).await.is_some() {
                 stop.run_until_cancelled(push()).await;
             }
             // Two pushes in one millisecond would give one timestamp two values.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use gpupipe_net::http::{Answer, Client, Url, grpc, header};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::{Counter, Meter};
+use gpupipe_terminal::harmless;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp;
 use http::header::{CONTENT_TYPE, HeaderName};
@@ -14,8 +15,6 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use opentelemetry_http::{Bytes, HttpClient, HttpError};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use gpupipe_terminal::harmless;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,7 +57,7 @@ impl Protocol {
             .collect()
     }
 
-    /// The response's message, if the request was taken.
+    /// Returns the protobuf message of a successful answer, or else why the request was refused.
     fn message(self, answer: Answer) -> Result<Bytes, String> {
         let is_page = header(&answer.headers, CONTENT_TYPE).starts_with("text/html");
         match (self, grpc::status(&answer.headers)) {
@@ -82,7 +81,7 @@ pub(super) struct Transport {
     url: Url,
     protocol: Protocol,
     failures: Counter,
-    /// Only a change between failing and working is logged.
+    /// Whether the last push failed. Only a change between failing and working is logged.
     is_failing: AtomicBool,
 }
 
@@ -114,14 +113,16 @@ impl Transport {
 #[async_trait::async_trait]
 impl HttpClient for Transport {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let (outcome, server) = (self.push(request.into_body()).await, self.url.host_and_port());
-        self.failures.add(outcome.is_err().into());
-        match (self.is_failing.swap(outcome.is_err(), Relaxed), &outcome) {
-            (false, Err(cause)) => {
-                tracing::warn!("telemetry: cannot push to {server}: {}", harmless(cause))
+        let outcome = self.push(request.into_body()).await;
+        let server = self.url.host_and_port();
+        let was_failing = self.is_failing.swap(outcome.is_err(), Relaxed);
+        if let Err(cause) = &outcome {
+            self.failures.add(1);
+            if !was_failing {
+                tracing::warn!("telemetry: cannot push to {server}: {}", harmless(cause));
             }
-            (true, Ok(())) => tracing::info!("telemetry: {server} takes pushes again"),
-            _ => {}
+        } else if was_failing {
+            tracing::info!("telemetry: {server} takes pushes again");
         }
         Ok(outcome.map(|()| Response::default())?)
     }

@@ -3,49 +3,27 @@
 pub(crate) mod redact;
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
-use gpupipe_pipeline::config::{FileCache, read_text};
+use gpupipe_pipeline::config::{ConfigError, Step};
 use redact::Redacted;
 
-/// The text of a config, and where it came from.
-#[derive(Clone)]
-pub(crate) struct Source {
-    pub path: PathBuf,
-    pub text: String,
-    /// The files that it names.
-    pub named: FileCache,
-}
+use super::source::Source;
+use super::value::Value;
 
-impl Source {
-    pub(crate) fn new(path: impl Into<PathBuf>, text: impl Into<String>) -> Self {
-        Self { path: path.into(), text: text.into(), named: FileCache::default() }
-    }
-
-    /// The error is ready to print.
-    pub(crate) fn read(path: &Path) -> Result<Self, String> {
-        match read_text(path) {
-            Ok(text) => Ok(Self::new(path, text)),
-            Err(error) => Err(format!("error: cannot read {}: {error}", path.display())),
-        }
-    }
-
-    pub(super) fn directory(&self) -> &Path {
-        self.path.parent().unwrap_or(Path::new(""))
-    }
-}
-
+/// An error at some position in a config file.
 pub(super) struct Diagnostic {
     span: Range<usize>,
     cause: String,
-    /// One piece of advice on each line.
+    /// How to fix the error, with one piece of advice on each line.
     fix: String,
 }
 
-/// The nearest of `known` if one is close to `word`, or else all of them.
+/// Writes the advice for an unknown `word`: the nearest `known` name if one is close, or else a list
+/// of all known names.
 pub(super) fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let (word, known) = (word.to_lowercase(), known.collect::<Vec<_>>());
+    let word = word.to_lowercase();
+    let known: Vec<_> = known.collect();
     let distance = |name: &&str| strsim::osa_distance(&word, &name.to_lowercase());
     let is_close = |name: &&str| distance(name) <= (word.len() / 3).max(1);
     let is_part = |name: &&str| word.len() > 3 && (name.contains(&word) || word.contains(name));
@@ -60,8 +38,8 @@ pub(super) fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> S
 }
 
 impl Diagnostic {
-    /// `cause` may be one of serde's messages, or have a fix of its own after a semicolon. Either
-    /// then replaces `fix`.
+    /// Creates an error at `span`. If `cause` is one of serde's messages, or has advice after a
+    /// semicolon, the advice drawn from `cause` replaces `fix`.
     pub(super) fn new(
         span: Range<usize>,
         cause: impl Into<String>,
@@ -72,6 +50,22 @@ impl Diagnostic {
         Self { span, cause, fix }
     }
 
+    /// Places a component's error inside the component's `table`, at the last value on the error's
+    /// path that exists.
+    pub(super) fn in_table(error: ConfigError, table: &Value<'_>) -> Self {
+        let mut value = table;
+        for step in error.path {
+            let inner = match step {
+                Step::Key(key) => value.get_ref().get(key),
+                Step::Index(index) => value.get_ref().get(index),
+            };
+            let Some(inner) = inner else { break };
+            value = inner;
+        }
+        Self::new(value.span(), error.cause, error.fix)
+    }
+
+    /// Converts the TOML parser's error, adding advice.
     pub(super) fn of_syntax(error: toml::de::Error) -> Self {
         let fix = match error.message() {
             message if message.contains("duplicate") => "define each key and table only once",
@@ -85,7 +79,8 @@ impl Diagnostic {
         }
     }
 
-    /// The text has no secret in it, so it may be logged.
+    /// Renders the error with the config's lines around it. Secrets are hidden, so the result may be
+    /// logged.
     pub(super) fn render(&self, source: &Source) -> String {
         let text = &source.text;
         let span =
@@ -127,7 +122,7 @@ fn reword(message: &str) -> Option<(String, String)> {
         };
         let found = match found {
             "sequence" => "list",
-            // Text in the wrong place may be a secret, from a variable too.
+            // A string of the wrong type is not quoted: it may be a secret, even one from a variable.
             text if text.starts_with("string ") && message.starts_with("invalid type") => "string",
             other => other,
         };

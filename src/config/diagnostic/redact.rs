@@ -1,9 +1,9 @@
-//! What a diagnostic may show of a config.
+//! Hides secrets in the config text that an error message shows.
 //!
-//! A secret can stand under a misspelt key, so values are hidden unless there is a reason to show
-//! them: the value at fault, and the tables of processors and pipelines. Even those lose whatever
-//! is under a key that sounds secret. Comments are never shown. Each hidden character becomes one
-//! star, which keeps lines and columns true.
+//! A secret can be under a misspelt key, so every value is hidden except the value at fault and the
+//! tables of processors and pipelines. Even there, values under a key that sounds secret are hidden.
+//! Comments are never shown. Each hidden character becomes one star, which keeps lines and columns
+//! correct.
 
 use std::ops::Range;
 
@@ -11,10 +11,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 const SECRET_WORDS: [&str; 7] = ["auth", "credential", "header", "key", "pass", "secret", "token"];
-/// Longer than any real key under `auth`.
-const MAX_KEY: usize = 20;
+/// A length above that of any real key under `auth`. A longer key there may be a misplaced secret.
+const MAX_KEY_LENGTH: usize = 20;
 
-/// A config, the place of an error in it and its cause, fit to be shown.
+/// A config's text, and the position and cause of an error in the text, with secrets hidden.
 pub(crate) struct Redacted {
     pub text: String,
     pub span: Range<usize>,
@@ -22,48 +22,57 @@ pub(crate) struct Redacted {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mark {
-    /// Outside every key and value.
+enum Visibility {
+    /// The byte is outside every key and value: punctuation, space or a comment.
     Between,
     Shown,
     Hidden,
 }
 
-struct Marker<'a> {
+struct Redactor<'a> {
     text: &'a str,
     fault: Range<usize>,
-    /// For each byte.
-    marks: Vec<Mark>,
-    /// What is at fault is hidden, so the cause must not quote it either.
+    /// The visibility of each byte of `text`.
+    marks: Vec<Visibility>,
+    /// Whether the key or value at fault is hidden, so that the error's cause must not quote it.
     hides_fault: bool,
 }
 
 impl Redacted {
     pub(crate) fn new(text: &str, fault: Range<usize>, cause: &str) -> Self {
-        let marks = vec![Mark::Between; text.len()];
-        let mut marker = Marker { text, fault: fault.clone(), marks, hides_fault: false };
+        let marks = vec![Visibility::Between; text.len()];
+        let mut redactor = Redactor { text, fault: fault.clone(), marks, hides_fault: false };
         match DeTable::parse(text) {
-            Ok(root) => marker.table(root.get_ref(), &mut Vec::new()),
-            Err(_) => marker.broken_lines(),
+            Ok(root) => redactor.table(root.get_ref(), &mut Vec::new()),
+            Err(_) => redactor.broken_lines(),
         }
-        let (mut shown, mut span, mut in_comment) = (String::new(), 0..0, false);
-        for (at, own) in text.char_indices() {
-            let mark = marker.marks[at];
-            in_comment = own != '\n' && (in_comment || own == '#' && mark == Mark::Between);
-            match own {
-                _ if in_comment => {}
-                '\n' => shown.push(own),
-                _ => shown.push(if mark == Mark::Hidden { '*' } else { own }),
+        let mut shown = String::new();
+        let mut span = 0..0;
+        let mut in_comment = false;
+        for (at, character) in text.char_indices() {
+            let mark = redactor.marks[at];
+            if character == '\n' {
+                in_comment = false;
+            } else if character == '#' && mark == Visibility::Between {
+                in_comment = true;
             }
-            span.start = if at < fault.start { shown.len() } else { span.start };
-            span.end = if at < fault.end { shown.len() } else { span.end };
+            if !in_comment {
+                let is_hidden = mark == Visibility::Hidden && character != '\n';
+                shown.push(if is_hidden { '*' } else { character });
+            }
+            if at < fault.start {
+                span.start = shown.len();
+            }
+            if at < fault.end {
+                span.end = shown.len();
+            }
         }
-        Self { text: shown, span, cause: without_secrets(cause, marker.hides_fault) }
+        Self { text: shown, span, cause: without_secrets(cause, redactor.hides_fault) }
     }
 }
 
-impl Marker<'_> {
-    fn mark(&mut self, span: Range<usize>, mark: Mark) {
+impl Redactor<'_> {
+    fn mark(&mut self, span: Range<usize>, mark: Visibility) {
         self.marks.get_mut(span).unwrap_or_default().fill(mark);
     }
 
@@ -74,17 +83,18 @@ impl Marker<'_> {
     fn table(&mut self, table: &DeTable<'_>, path: &mut Vec<String>) {
         for (key, value) in table {
             let name = key.get_ref();
-            // A token may have been taken for a key, or a whole header line for a name.
+            // A key can be a secret too: the user may have written a token as a key, or a whole header
+            // line as a header's name.
             let is_plain = match path.last() {
                 Some(last) if last.contains("header") => !name.contains([' ', ':', '=']),
                 _ if is_secret(path) => {
-                    name.len() <= MAX_KEY
+                    name.len() <= MAX_KEY_LENGTH
                         && name.chars().all(|c| c.is_ascii_lowercase() || c == '_')
                 }
                 _ => true,
             };
             self.hides_fault |= !is_plain && self.is_at_fault(&key.span());
-            self.mark(key.span(), if is_plain { Mark::Shown } else { Mark::Hidden });
+            self.mark(key.span(), if is_plain { Visibility::Shown } else { Visibility::Hidden });
             path.push(name.to_lowercase());
             self.value(value, path);
             path.pop();
@@ -96,24 +106,25 @@ impl Marker<'_> {
         match value.get_ref() {
             DeValue::Table(table) => return self.table(table, path),
             DeValue::Array(items) => return items.iter().for_each(|item| self.value(item, path)),
-            _ => self.mark(span.clone(), Mark::Shown),
+            _ => self.mark(span.clone(), Visibility::Shown),
         }
         let written = self.text.get(span.clone()).unwrap_or_default();
         let quotes = usize::from(written.len() > 1 && written.starts_with(['"', '\'']));
         let inner = span.start + quotes..span.end - quotes;
-        let is_open = matches!(path.first().map(String::as_str), Some("processors" | "pipelines"));
-        if is_secret(path) || !is_open && !self.is_at_fault(&span) {
+        let is_public =
+            matches!(path.first().map(String::as_str), Some("processors" | "pipelines"));
+        if is_secret(path) || !is_public && !self.is_at_fault(&span) {
             self.hides_fault |= self.is_at_fault(&span);
-            self.mark(inner, Mark::Hidden);
-        } else if !is_open || written.contains("://") {
+            self.mark(inner, Visibility::Hidden);
+        } else if !is_public || written.contains("://") {
             for part in url_secrets(self.text.get(inner.clone()).unwrap_or_default()) {
-                self.mark(inner.start + part.start..inner.start + part.end, Mark::Hidden);
+                self.mark(inner.start + part.start..inner.start + part.end, Visibility::Hidden);
             }
         }
     }
 
-    /// Where the syntax is broken, nothing tells what a word is. Only punctuation shows, with a
-    /// table's name or the key that a line begins with.
+    /// Marks a config that does not parse, in which any word may be a secret. Only punctuation, table
+    /// names and the key at the start of a line are shown.
     fn broken_lines(&mut self) {
         let is_key = |c: char| c.is_ascii_alphanumeric() || "_-. \t".contains(c);
         let mut start = 0;
@@ -123,19 +134,21 @@ impl Marker<'_> {
             let sections = ["service", "receivers", "processors", "exporters", "pipelines"];
             let is_header = line.trim_start().starts_with('[')
                 && sections.iter().any(|section| name.starts_with(section));
-            // Base64 ends with equals signs too.
+            // A base64 secret also ends with `=`, so a key must have a value after its equals sign.
             let is_pair = rest.starts_with('=') && rest.contains(|c: char| c.is_alphanumeric());
             let plain = if is_header || is_pair { line.len() - rest.len() } else { 0 };
-            for (at, own) in line.char_indices() {
-                let is_shown = at < plain || own.is_whitespace() || "\"'=,[]{}#\\".contains(own);
-                self.marks[start + at] = if is_shown { Mark::Shown } else { Mark::Hidden };
+            for (at, character) in line.char_indices() {
+                let is_shown =
+                    at < plain || character.is_whitespace() || "\"'=,[]{}#\\".contains(character);
+                self.marks[start + at] =
+                    if is_shown { Visibility::Shown } else { Visibility::Hidden };
             }
             start += line.len();
         }
     }
 }
 
-/// The names of sections and components are not keys of the kind that says anything.
+/// Whether a key on `path` sounds secret. The names of sections and components do not count.
 fn is_secret(path: &[String]) -> bool {
     let names = match path.first().map(String::as_str) {
         Some("receivers" | "processors" | "exporters" | "pipelines") => 2,
@@ -144,14 +157,15 @@ fn is_secret(path: &[String]) -> bool {
     path.iter().skip(names).any(|key| SECRET_WORDS.iter().any(|word| key.contains(word)))
 }
 
-/// The user and password, and the query, of something like a URL. It may be a broken one, so each
-/// reaches as far as it could.
+/// Finds the user and password, and the query, in text that may be a URL. The URL may be malformed,
+/// so each range is the widest that it could be.
 fn url_secrets(text: &str) -> impl Iterator<Item = Range<usize>> + use<> {
     let user = text.rfind('@').map(|end| text[..end].find("://").map_or(0, |at| at + 3)..end);
     user.into_iter().chain(text.find('?').map(|at| at + 1..text.len()))
 }
 
-/// A cause quotes values as they are once variables have been expanded.
+/// Hides the secrets that an error's `cause` quotes. A cause quotes values after variables have been
+/// expanded, so it can hold secrets that the config's text does not.
 fn without_secrets(cause: &str, hides_fault: bool) -> String {
     let quotes = ['"', '`'];
     let (Some(open), Some(close)) = (cause.find(quotes), cause.rfind(quotes)) else {
@@ -164,7 +178,10 @@ fn without_secrets(cause: &str, hides_fault: bool) -> String {
         parts.push(0..quoted.len());
     }
     let is_hidden = |at: usize| at > open && parts.iter().any(|p| p.contains(&(at - open - 1)));
-    cause.char_indices().map(|(at, own)| if is_hidden(at) { '*' } else { own }).collect()
+    cause
+        .char_indices()
+        .map(|(at, character)| if is_hidden(at) { '*' } else { character })
+        .collect()
 }
 
 #[cfg(test)]
@@ -191,7 +208,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_place_stays_inside_any_text(
+        fn the_error_position_stays_inside_any_text(
             text in r#"((a|auth|é)( = |\.)('é@?'|"\?:@"|1|\{\}|\[\])?( #é)?\n|[\[\]"'=é#\n]){0,6}"#,
             ends: [prop::sample::Index; 2],
             cause in "[\"`é:@?a]{0,8}",

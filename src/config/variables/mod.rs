@@ -1,13 +1,13 @@
-//! `${VAR}` and `${VAR:-default}` in strings. This runs after parsing, so a value can neither
-//! change the file's structure nor shift the place of an error.
+//! Expands `${VAR}` and `${VAR:-default}` in the config's strings. Expansion runs after parsing, so a
+//! variable can neither change the file's structure nor shift the position of an error.
 
 pub(crate) mod syntax;
 
 use syntax::substitute;
 use toml::de::DeValue;
 
-use super::Value;
 use super::diagnostic::Diagnostic;
+use super::value::Value;
 
 /// Expands every string in `value`, except under its `literal_keys`.
 pub(super) fn expand(value: &mut Value<'_>, literal_keys: &[&str]) -> Result<(), Diagnostic> {
@@ -15,7 +15,9 @@ pub(super) fn expand(value: &mut Value<'_>, literal_keys: &[&str]) -> Result<(),
     match value.get_mut() {
         DeValue::String(text) => {
             let expanded = substitute(text, |name| std::env::var(name).ok());
-            *text = expanded.map_err(|(cause, fix)| Diagnostic::new(span, cause, fix))?.into();
+            *text = expanded
+                .map_err(|error| Diagnostic::new(span, error.to_string(), error.fix()))?
+                .into();
             Ok(())
         }
         DeValue::Array(items) => items.iter_mut().try_for_each(|item| expand(item, &[])),

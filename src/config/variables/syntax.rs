@@ -1,11 +1,31 @@
-//! The references in one string.
+//! Parses and replaces the references to environment variables in one string.
 
-/// The error is a cause and a fix.
+/// Why a string's variables cannot be expanded.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum VariableError {
+    #[error("this is not a reference to an environment variable")]
+    Malformed,
+    #[error("the environment variable {0} is not set")]
+    Unset(String),
+}
+
+impl VariableError {
+    /// Says what the user should change.
+    pub(super) fn fix(&self) -> String {
+        match self {
+            Self::Malformed => "write ${NAME} or ${NAME:-default}, or $${ for a literal ${".into(),
+            Self::Unset(name) => format!("set it, or give a default: ${{{name}:-value}}"),
+        }
+    }
+}
+
+/// Replaces each `${NAME}` and `${NAME:-default}` in `text` with the value that `lookup` gives.
 pub(crate) fn substitute(
     text: &str,
     lookup: impl Fn(&str) -> Option<String>,
-) -> Result<String, (String, String)> {
-    let (mut out, mut rest) = (String::new(), text);
+) -> Result<String, VariableError> {
+    let mut out = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
         out.push_str(before);
         if before.ends_with('$') {
@@ -13,23 +33,21 @@ pub(crate) fn substitute(
             rest = after;
             continue;
         }
-        let malformed = || {
-            let fix = "write ${NAME} or ${NAME:-default}, or $${ for a literal ${";
-            ("this is not a reference to an environment variable".to_owned(), fix.to_owned())
+        let (reference, after) = after.split_once('}').ok_or(VariableError::Malformed)?;
+        let (name, default) = match reference.split_once(":-") {
+            Some((name, default)) => (name, Some(default)),
+            None => (reference, None),
         };
-        let (reference, after) = after.split_once('}').ok_or_else(malformed)?;
-        let (name, default) =
-            reference.split_once(":-").map_or((reference, None), |(n, d)| (n, Some(d)));
         let is_name = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
         if name.is_empty() || !name.bytes().all(is_name) || reference.contains("${") {
-            return Err(malformed());
+            return Err(VariableError::Malformed);
         }
-        // As in a shell, the default also stands in for an empty value.
+        // As in a shell, the default also replaces a value that is set but empty.
         let value = lookup(name).filter(|value| !value.is_empty() || default.is_none());
-        out.push_str(value.as_deref().or(default).ok_or_else(|| {
-            let fix = format!("set it, or give a default: ${{{name}:-value}}");
-            (format!("the environment variable {name} is not set"), fix)
-        })?);
+        let Some(value) = value.as_deref().or(default) else {
+            return Err(VariableError::Unset(name.into()));
+        };
+        out.push_str(value);
         rest = after;
     }
     Ok(out + rest)

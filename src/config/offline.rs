@@ -1,4 +1,4 @@
-//! Just the processors of a config, for the commands that run them offline.
+//! Builds only the processors of a config, for the offline commands `preview` and `explain`.
 //!
 //! Receivers, exporters and `[service]` are not built, so their variables need not be set.
 
@@ -14,8 +14,9 @@ use toml::de::{DeTable, DeValue};
 
 use super::diagnostic::Diagnostic;
 use super::section::Section;
-use super::{Source, variables};
-use crate::components::Table;
+use super::source::Source;
+use super::variables;
+use crate::components::ComponentTypes;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table with `processors`")]
@@ -25,7 +26,7 @@ struct PipelineTable {
     processors: Vec<Spanned<String>>,
     #[serde(rename = "exporters")]
     _exporters: IgnoredAny,
-    /// Offline, all of the input is in one place.
+    /// Sharding is ignored offline, where one process sees all of the input.
     #[serde(rename = "sharded_by")]
     _sharded_by: IgnoredAny,
 }
@@ -46,8 +47,8 @@ struct File {
     pipelines: BTreeMap<String, PipelineTable>,
 }
 
-/// Builds the processors of each pipeline in a config. A config with no pipelines gives one, of its
-/// processors in the order written. The error is ready to print.
+/// Builds the processors of each pipeline in a config. A config with no pipelines gives a single
+/// pipeline of all processors, in the order written. The error is ready to print.
 pub(crate) fn load_processors(input: ConfigInput<'_>) -> Result<Vec<OfflinePipeline>, String> {
     let source = match input {
         ConfigInput::File(path) => Source::read(path)?,
@@ -58,7 +59,8 @@ pub(crate) fn load_processors(input: ConfigInput<'_>) -> Result<Vec<OfflinePipel
 
 fn build(source: &Source) -> Result<Vec<OfflinePipeline>, Diagnostic> {
     let mut root = DeTable::parse(&source.text).map_err(Diagnostic::of_syntax)?.into_inner();
-    let mut section = Section::take(&mut root, Role::Processor, &Table::get().processors, source)?;
+    let mut section =
+        Section::take(&mut root, Role::Processor, &ComponentTypes::get().processors, source)?;
     if let Some(pipelines) = root.get_mut("pipelines") {
         variables::expand(pipelines, &[])?;
     }
@@ -71,7 +73,8 @@ fn build(source: &Source) -> Result<Vec<OfflinePipeline>, Diagnostic> {
     let defined: Vec<_> = section.names().into_iter().map(Spanned::into_inner).collect();
     let mut pipelines = Vec::new();
     for (pipeline, names) in lists {
-        let (registry, mut stages) = (Registry::default(), Vec::new());
+        let registry = Registry::default();
+        let mut stages = Vec::new();
         for name in names {
             let meter = registry.meter(Role::Processor, name.get_ref());
             let meter = meter.within(pipeline.as_deref().unwrap_or_default());
