@@ -1,4 +1,5 @@
-//! Once its series are known, a request allocates by the request and not by the sample.
+//! Counts allocations on the hot path. Once its series are known, a request's allocations do not
+//! grow with its number of samples.
 #![allow(unsafe_code, reason = "an allocator can be observed in no other way")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -20,27 +21,32 @@ use gpupipe_wire::translate::{Options, ResourceAttributes};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
+// Counts the allocations that need more than the system allocator's default alignment.
 thread_local!(static ALIGNED: Cell<usize> = const { Cell::new(0) });
 
-struct Counting;
+/// The system allocator, with a count of each thread's allocations.
+struct CountingAllocator;
 
 // SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        ALIGNED.set(ALIGNED.get() + usize::from(layout.align() > 16));
-        // SAFETY: as above.
+        if layout.align() > 16 {
+            ALIGNED.set(ALIGNED.get() + 1);
+        }
+        // SAFETY: the caller meets the requirements of `alloc`, and `layout` is passed on
+        // unchanged.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: `pointer` came from the system allocator, with this `layout`.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 fn add<C: Config<dyn Processor>>(chain: &mut Chain, config: &str) {
     let meter = Registry::default().meter(Role::Processor, "test");
@@ -71,7 +77,8 @@ fn known_cards_allocate_nothing_per_sample() {
             n / 8
         )
     };
-    // A card with no such sensor gives 0, a blank. The last round follows a sweep, which must keep it.
+    // A card with no memory temperature sensor reports 0, which means no reading. The last scrape
+    // follows a sweep, which must not forget these series.
     let blanks = (0..CARDS).map(|n| line("DEV_MEMORY_TEMP", n).replace("} 1", "} 0"));
     let lines = names.into_iter().flat_map(|name| (0..CARDS).map(move |n| line(name, n)));
     let page: String = lines.chain(blanks).collect();
@@ -79,8 +86,9 @@ fn known_cards_allocate_nothing_per_sample() {
     add::<gpu_normalize::Config>(&mut chain, "");
     add::<gpu_accounting::Config>(&mut chain, "interval = '10s'");
     add::<gpu_diagnose::Config>(&mut chain, "window = '20s'");
-    let (mut batch, mut store) = (Batch::default(), Store::new(1 << 30));
-    let mut round = |nth: i64| {
+    let mut batch = Batch::default();
+    let mut store = Store::new(1 << 30);
+    let mut scrape = |nth: i64| {
         let now = Timestamp::from_millis(1_800_000_000_000 + 10_000 * nth).unwrap();
         let before = ALLOCATIONS.get();
         let page = text::decode(page.as_bytes(), Format::Text, now, &mut batch).unwrap();
@@ -92,11 +100,11 @@ fn known_cards_allocate_nothing_per_sample() {
         batch.clear();
         ALLOCATIONS.get() - before
     };
-    let counts: Vec<_> = (0..8).map(&mut round).collect();
+    let counts: Vec<_> = (0..8).map(&mut scrape).collect();
     assert!(counts[0] > CARDS && counts[7] < CARDS / 10, "{counts:?}");
 }
 
-/// Each round goes through every decoder, processor and encoder.
+/// Each scraped page passes through every decoder and encoder, and the shaping processors.
 #[test]
 fn known_series_allocate_nothing_per_sample() {
     const SAMPLES: usize = 20_000;
@@ -117,11 +125,12 @@ fn known_series_allocate_nothing_per_sample() {
         scope_labels: false,
         resource_attributes: ResourceAttributes::Labels,
     };
-    let (mut to_remote_write, mut to_otlp) =
-        (RemoteWriteEncoder::new(options), OtlpEncoder::default());
-    let (mut batch, mut store) = (Batch::default(), Store::new(1 << 30));
+    let mut to_remote_write = RemoteWriteEncoder::new(options);
+    let mut to_otlp = OtlpEncoder::default();
+    let mut batch = Batch::default();
+    let mut store = Store::new(1 << 30);
 
-    let mut round = |second: i64| {
+    let mut scrape = |second: i64| {
         let now = Timestamp::from_millis(1_800_000_000_000 + 1000 * second).unwrap();
         let before = ALLOCATIONS.get();
         let page = text::decode(page.as_bytes(), Format::Text, now, &mut batch).unwrap();
@@ -137,18 +146,21 @@ fn known_series_allocate_nothing_per_sample() {
         ALLOCATIONS.get() - before
     };
 
-    assert!(round(1) > SAMPLES, "the first round plans every series");
-    let steady = round(2);
+    assert!(scrape(1) > SAMPLES, "the first scrape plans every series");
+    let steady = scrape(2);
     assert!(steady < SAMPLES / 50, "{steady} allocations");
 }
 
-/// glibc does not reuse the hole that an aligned allocation leaves, once a small one lies beside it.
+/// A gzip compressor is an aligned allocation, and making one for each batch fragments the heap:
+/// glibc does not reuse the hole that it leaves, once a small allocation lies beside the hole.
 #[test]
 fn gzip_makes_no_compressor_for_each_batch() {
     let before = ALIGNED.get();
     drop(flate2::Compress::new(flate2::Compression::fast(), false));
     assert_eq!(ALIGNED.get() - before, 1, "a compressor is seen here");
-    (0..100).for_each(|_| drop(Compression::Gzip.compress(vec![7; 5000]).unwrap()));
-    // A test on another thread may have borrowed the idle one.
+    for _ in 0..100 {
+        Compression::Gzip.compress(vec![7; 5000]).unwrap();
+    }
+    // Allow a few new compressors, since a test on another thread may have borrowed the idle one.
     assert!(ALIGNED.get() - before < 10);
 }

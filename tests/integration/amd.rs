@@ -1,5 +1,6 @@
-//! The `amd` receiver, on captures of real cards and on made-up files.
+//! Tests of the `amd` receiver, on sysfs captures of real cards and on made-up files.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::support::agent::{Agent, table};
@@ -18,8 +19,9 @@ fn agent(sysfs: &Path) -> Agent {
 #[test]
 fn real_cards_read_right() {
     let Some(captures) = needs::data("data/amdgpu-sysfs") else { return };
-    // For the RX 6900 XT, the table agrees with the text files on all that both have.
-    for (card, uuid, model, figures) in [
+    // For the RX 6900 XT, the binary `gpu_metrics` table agrees with the sysfs text files on every
+    // reading that both have.
+    for (card, uuid, model, readings) in [
         ("rx6900xt", "GPU-946d7e1ef9b172dd", "AMD 1002:73BF",
          "gpu_kernel_active_ratio 0.03\ngpu_memory_active_ratio 0\ngpu_memory_used_bytes 668274688
           gpu_memory_total_bytes 17163091968\ngpu_memory_free_bytes 16494817280\ngpu_temperature_celsius 56
@@ -39,22 +41,28 @@ fn real_cards_read_right() {
     ] {
         let agent = agent(&captures.join(card));
         agent.shows("gpu_info", "gpu gpu_uuid model vendor", &[&format!("0 {uuid} {model} amd 1")]);
-        let brief = |(mut labels, value): (crate::support::sample::Labels, f64)| {
+        let mut found = BTreeMap::new();
+        for (mut labels, value) in agent.current("gpu=0") {
             labels.retain(|key, _| key == "__name__");
-            (labels["__name__"] != "gpu_info").then_some((labels, (value * 1e3).round() / 1e3))
-        };
-        assert_eq!(table("", figures), agent.current("gpu=0").into_iter().filter_map(brief).collect());
+            if labels["__name__"] != "gpu_info" {
+                found.insert(labels, (value * 1e3).round() / 1e3);
+            }
+        }
+        assert_eq!(table("", readings), found);
     }
 }
 
+/// Atomically replaces a file under `sysfs`, creating its folder if needed.
 fn write(sysfs: &Path, name: &str, bytes: impl AsRef<[u8]>) {
-    let (path, draft) = (sysfs.join(name), sysfs.join("draft"));
+    let path = sysfs.join(name);
+    let temporary = sysfs.join("temporary");
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-    std::fs::write(&draft, bytes).unwrap();
-    std::fs::rename(draft, path).unwrap();
+    std::fs::write(&temporary, bytes).unwrap();
+    std::fs::rename(temporary, path).unwrap();
 }
 
-/// `uevent` is last, since it is what makes the card appear.
+/// Writes the sysfs files of one card. `uevent` is written last, since it makes the card visible to
+/// the receiver.
 fn add_card(sysfs: &Path, number: u32) {
     for (name, text) in [
         ("unique_id", &*format!("a{number}\n")),
@@ -87,8 +95,9 @@ fn ecc_and_xgmi_are_summed_and_a_broken_block_lowers_nothing() {
     agent.shows("gpu_link_bytes_per_second", "", &["0"]);
     metrics(2000);
     let rates = eventually(|| {
-        let rates = ["_receive", "_transmit", ""]
-            .map(|way| agent.backend.samples().sum(&format!("gpu_link{way}_bytes_per_second")));
+        let rates = ["_receive", "_transmit", ""].map(|direction| {
+            agent.backend.samples().sum(&format!("gpu_link{direction}_bytes_per_second"))
+        });
         if rates.contains(&0.0) { Err(rates) } else { Ok(rates) }
     });
     assert_eq!(rates.map(|rate| (rate / rates[0]).round()), [1.0, 2.0, 3.0]);
@@ -100,11 +109,14 @@ fn ecc_and_xgmi_are_summed_and_a_broken_block_lowers_nothing() {
 #[test]
 fn cards_that_come_sleep_hang_and_go_are_followed() {
     let folder = tempfile::tempdir().unwrap();
-    let (sysfs, keys) = (folder.path(), "gpu gpu_uuid");
+    let sysfs = folder.path();
+    let keys = "gpu gpu_uuid";
     write(sysfs, "card0/device/uevent", "DRIVER=i915\nPCI_SLOT_NAME=0000:00:02.0\n");
     let agent = agent(sysfs);
     agent.gpupipe.process.logged("there is no AMD GPU in");
-    (1..=3).for_each(|number| add_card(sysfs, number));
+    for number in 1..=3 {
+        add_card(sysfs, number);
+    }
     agent.shows("gpu_up", keys, &["0 GPU-a1 1", "1 GPU-a2 1", "2 GPU-a3 1"]);
 
     write(sysfs, "card3/device/current_compute_partition", "CPX\n");
@@ -115,7 +127,7 @@ fn cards_that_come_sleep_hang_and_go_are_followed() {
     write(sysfs, "card2/device/power/runtime_status", "suspended\n");
     agent.shows("gpu_kernel_active_ratio", "gpu", &["2 0.5"]);
 
-    // Opening a pipe with no writer blocks.
+    // Simulate a hung driver: opening a pipe with no writer blocks.
     let pipe = sysfs.join("card3/device/gpu_metrics");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
     agent.shows("gpu_up", keys, &["0 GPU-a1 0", "1 GPU-a2 1", "2 GPU-a3 0"]);

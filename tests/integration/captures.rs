@@ -1,4 +1,5 @@
-//! Scenarios built from what `nvidia-smi -q` printed on real cards, under load.
+//! Tests of `nvml` and `dcgm` on scenarios built from what `nvidia-smi -q` printed on real cards
+//! under load.
 
 use std::collections::BTreeMap;
 
@@ -9,18 +10,21 @@ use crate::support::nvidia::{Gpu, dcgm, node_with, nvml};
 
 const MIB: f64 = 1_048_576.0;
 
-/// The lines of the query, each under the path of its headings. "N/A" is left out.
+/// Parses a capture's `nvidia-smi -q` section into paths and values, such as `Clocks/SM` and `1980
+/// MHz`. Values of "N/A" are left out.
 fn query(capture: &str) -> Vec<(String, &str)> {
     let section =
         capture.split("# load :: query (-q)").nth(1).unwrap().split("# load ::").next().unwrap();
-    let (mut headings, mut lines) = (Vec::new(), Vec::new());
+    let mut headings = Vec::new();
+    let mut lines = Vec::new();
     for line in section.lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#')) {
         let depth = line.len() - line.trim_start().len();
         let (name, value) = line.split_once(" : ").unwrap_or((line, ""));
         headings.retain(|&(above, _)| above < depth);
         headings.push((depth, name.trim()));
-        let path: Vec<_> =
-            headings.iter().skip(usize::from(depth > 0)).map(|(_, name)| *name).collect();
+        // The outermost heading only names the GPU.
+        let below_gpu = if depth > 0 { &headings[1..] } else { &headings[..] };
+        let path: Vec<_> = below_gpu.iter().map(|(_, name)| *name).collect();
         if !["", "N/A"].contains(&value.trim()) {
             lines.push((path.join("/"), value.trim()));
         }
@@ -28,7 +32,8 @@ fn query(capture: &str) -> Vec<(String, &str)> {
     lines
 }
 
-/// The scenario's key for each path, and how many of its units are in one of `nvidia-smi`'s.
+/// Maps a path in `nvidia-smi -q` to a scenario key, with the factor that converts to the
+/// scenario's unit. A factor of 0 marks a text value.
 const KEYS: [(&str, &str, f64); 30] = [
     ("Product Name", "name", 0.0),
     ("GPU UUID", "uuid", 0.0),
@@ -66,10 +71,15 @@ fn number(text: &str) -> f64 {
     text.trim_start_matches('P').split(' ').next().unwrap().parse().expect(text)
 }
 
+/// Builds a scenario for the NVIDIA test library from a capture.
 fn scenario(capture: &str) -> String {
-    let (lines, mut gpu, mut instances) = (query(capture), Gpu::default(), Vec::new());
-    // By GPU instance; the card's own have none.
-    let (mut processes, mut owner, mut pid) = (BTreeMap::<_, Vec<String>>::new(), "", "");
+    let lines = query(capture);
+    let mut gpu = Gpu::default();
+    let mut instances = Vec::new();
+    // Processes by GPU instance id. The id is empty for a card without MIG.
+    let mut processes = BTreeMap::<_, Vec<String>>::new();
+    let mut instance_id = "";
+    let mut pid = "";
     let mut listed = capture.lines().filter_map(|line| line.strip_prefix("  MIG "));
     for (path, value) in &lines {
         match path.as_str() {
@@ -79,11 +89,11 @@ fn scenario(capture: &str) -> String {
                 let name = format!("NVIDIA H100 80GB HBM3 MIG {}", words[0]);
                 instances.push(Gpu::default().with_text("name", name).with_text("uuid", words[4]));
             }
-            "Processes/GPU instance ID" => owner = value,
+            "Processes/GPU instance ID" => instance_id = value,
             path if path.ends_with("/Process ID") => pid = value,
             path if path.ends_with("/Used GPU Memory") => {
                 let process = format!("{{ pid = {pid}, used_bytes = {} }}", number(value) * MIB);
-                processes.entry(owner).or_default().push(process);
+                processes.entry(instance_id).or_default().push(process);
             }
             _ => {}
         }
@@ -101,11 +111,11 @@ fn scenario(capture: &str) -> String {
         }
     }
     let running = |device: Gpu| {
-        let own = processes
+        let entries = processes
             .get(device.0.get("id").map_or("", String::as_str))
             .cloned()
             .unwrap_or_default();
-        device.with("processes", format!("[{}]", own.join(", ")))
+        device.with("processes", format!("[{}]", entries.join(", ")))
     };
     let instances: Vec<_> = instances.into_iter().map(running).collect();
     let gpu = if instances.is_empty() { running(gpu) } else { gpu.partitioned(&instances) };
@@ -113,16 +123,15 @@ fn scenario(capture: &str) -> String {
     node_with(&format!("driver_version = '{version}'"), [gpu])
 }
 
-/// A selector, and its series as `gpu_instance mig_profile pid value`.
+/// Selectors, each with the series that it must match, written as `gpu_instance mig_profile pid
+/// value`.
 type Expected<'a> = &'a [(&'a str, &'a [&'a str])];
 
 fn check(file: &str, expected: Expected<'_>) {
     let Some(path) = needs::data(&format!("data/nvidia-smi/{file}")) else { return };
     let scenario = scenario(&std::fs::read_to_string(path).unwrap());
-    let (nvml, dcgm) = (
-        Agent::start(&[&(nvml() + "processes = true")], &scenario),
-        Agent::start(&[&dcgm()], &scenario),
-    );
+    let nvml = Agent::start(&[&(nvml() + "processes = true")], &scenario);
+    let dcgm = Agent::start(&[&dcgm()], &scenario);
     for agent in [&nvml, &dcgm] {
         agent.shows("gpu_up", "", &["1"]);
     }

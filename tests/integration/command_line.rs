@@ -1,4 +1,4 @@
-//! `check`, `completions`, and the errors that a user meets first.
+//! Tests of `check`, `completions`, and the errors that a new user meets first.
 
 use std::net::TcpListener;
 use std::process::Command;
@@ -23,14 +23,24 @@ processors = ["rollup", "relabel"]
 exporters = ["mimir"]
 "#;
 
-/// The exit status, standard output and standard error, with no variable set.
-fn gpupipe(arguments: &str, config: &str) -> (Option<i32>, String, String) {
+/// The result of a finished command.
+#[derive(Debug, PartialEq)]
+struct Output {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+/// Runs gpupipe to its end with an empty environment, and with `config` saved as `c.toml`.
+fn gpupipe(arguments: &str, config: &str) -> Output {
     let mut command = Command::new(GPUPIPE);
     command.env_clear().args(arguments.split(' '));
     let mut process = Process::start(&mut command, &[("c.toml", config)]);
-    (process.exit_code(), process.read("stdout"), process.log())
+    let status = process.exit_code();
+    Output { status, stdout: process.read("stdout"), stderr: process.log() }
 }
 
+/// Adds a byte order mark and CRLF line endings, as Windows editors do.
 fn as_windows_saves(text: &str) -> String {
     format!("\u{feff}{}", text.replace('\n', "\r\n"))
 }
@@ -66,8 +76,8 @@ fn a_config_error_has_its_place_its_cause_and_a_fix() {
     ] {
         let config = VALID.replacen(from, to, 1);
         let outcome = gpupipe("check -c c.toml", &config);
-        assert_contains(&outcome.2, &[&format!("c.toml:{place}\n"), cause, fix]);
-        assert_eq!((outcome.0, &*outcome.1), (Some(2), ""));
+        assert_contains(&outcome.stderr, &[&format!("c.toml:{place}\n"), cause, fix]);
+        assert_eq!((outcome.status, &*outcome.stdout), (Some(2), ""));
         assert_eq!(gpupipe("run -c c.toml", &as_windows_saves(&config)), outcome);
     }
 }
@@ -76,15 +86,16 @@ fn a_config_error_has_its_place_its_cause_and_a_fix() {
 fn a_valid_config_passes_however_it_was_saved() {
     for config in [VALID.to_owned(), as_windows_saves(VALID)] {
         let summary = "c.toml is valid: 1 receiver, 1 pipeline, 1 exporter\n";
-        assert_eq!(gpupipe("check -c c.toml", &config), (Some(0), summary.into(), String::new()));
+        let expected = Output { status: Some(0), stdout: summary.into(), stderr: String::new() };
+        assert_eq!(gpupipe("check -c c.toml", &config), expected);
     }
 }
 
 #[test]
 fn shipped_configs_pass_with_no_variable_set() {
     for (_, config) in files_in("configs", ".toml") {
-        let (status, _, log) = gpupipe("check -c c.toml", &config);
-        assert_eq!((status, &*log), (Some(0), ""));
+        let Output { status, stderr, .. } = gpupipe("check -c c.toml", &config);
+        assert_eq!((status, &*stderr), (Some(0), ""));
     }
 }
 
@@ -98,9 +109,9 @@ fn bad_usage_exits_with_2() {
         ("demo --otlp nowhere", "does not begin with http://"),
         ("dmeo", "demo"),
     ] {
-        let (status, _, log) = gpupipe(arguments, "");
+        let Output { status, stderr, .. } = gpupipe(arguments, "");
         assert_eq!(status, Some(2));
-        assert_contains(&log, &[message]);
+        assert_contains(&stderr, &[message]);
     }
 }
 
@@ -121,11 +132,11 @@ fn a_port_in_use_says_which_setting_to_change() {
 #[test]
 fn completions_offer_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
-        let (status, script, _) = gpupipe(&format!("completions {shell}"), "");
+        let Output { status, stdout: script, .. } = gpupipe(&format!("completions {shell}"), "");
         assert_eq!(status, Some(0));
         assert_contains(&script, &["doctor", "remote-write"]);
     }
-    let script = gpupipe("completions bash", "").1
+    let script = gpupipe("completions bash", "").stdout
         + "\nCOMP_WORDS=(gpupipe dem); COMP_CWORD=1; _gpupipe gpupipe dem gpupipe; echo ${COMPREPLY[*]}";
     assert_eq!(Command::new("bash").args(["-c", &script]).output().unwrap().stdout, b"demo\n");
 }

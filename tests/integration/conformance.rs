@@ -1,4 +1,4 @@
-//! The public test files of OpenMetrics and OTLP.
+//! Runs the public conformance files of OpenMetrics and OTLP through gpupipe.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,8 @@ use crate::support::{becomes, needs, post};
 const OPENMETRICS: &[(&str, &str)] =
     &[("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")];
 
-/// Serves the cases that are `valid`, or those that are not. Returns each one's name and input.
+/// Serves the OpenMetrics parser cases that are valid, or those that are invalid. Returns each
+/// case's name and input.
 fn serve_cases(server: &Backend, valid: bool) -> Option<BTreeMap<String, String>> {
     let text =
         std::fs::read_to_string(needs::data("conformance/openmetrics-parser.jsonl")?).unwrap();
@@ -28,7 +29,7 @@ fn serve_cases(server: &Backend, valid: bool) -> Option<BTreeMap<String, String>
     Some(cases)
 }
 
-/// Scrapes each case once.
+/// Starts a gpupipe that scrapes each case once, and waits until the results are delivered.
 fn scrape(server: &Backend, cases: &BTreeMap<String, String>) -> Gpupipe {
     let targets: Vec<_> = cases.keys().map(|name| format!("{}/{name}", server.url)).collect();
     let receiver = format!("type = 'scrape'\ninterval = '1h'\ntargets = {targets:?}");
@@ -42,6 +43,7 @@ fn sample_lines(input: &str) -> impl Iterator<Item = &str> {
     input.lines().filter(|line| !line.starts_with('#'))
 }
 
+/// Whether a sample line has an explicit timestamp.
 fn has_time(line: &str) -> bool {
     let has_labels = line.split(' ').next().unwrap().contains('{');
     let (_, reading) = line.split_once(if has_labels { "} " } else { " " }).unwrap();
@@ -64,7 +66,7 @@ fn every_valid_openmetrics_case_parses() {
 fn valid_openmetrics_cases_give_the_samples_that_prometheus_stores() {
     let server = Backend::start();
     let Some(mut cases) = serve_cases(&server, true) else { return };
-    // Prometheus refuses to store samples from 1970.
+    // Leave out the cases with timestamps: those are from 1970, which Prometheus refuses to store.
     cases.retain(|_, input| !sample_lines(input).any(has_time));
     let address = &server.url["http://".len()..];
     let target = |name| {
@@ -81,9 +83,9 @@ fn valid_openmetrics_cases_give_the_samples_that_prometheus_stores() {
     becomes(|| oracle.values("sum(up)"), [cases.len() as f64]);
 
     let comparable = |series: BTreeMap<Labels, f64>| -> Vec<_> {
-        let own =
+        let from_page =
             series.into_iter().filter(|(labels, _)| !labels["__name__"].starts_with("scrape_"));
-        own.map(|(labels, value)| (labels, value.to_string())).collect()
+        from_page.map(|(labels, value)| (labels, value.to_string())).collect()
     };
     let expected = comparable(oracle.query("{job='in'}"));
     assert!(expected.len() > 2 * cases.len() && cases.len() > 20);
@@ -99,14 +101,16 @@ fn invalid_openmetrics_cases_are_survived_and_accounted_for() {
 
 #[test]
 fn the_otlp_json_example_reads_as_it_does_in_the_collector() {
-    let (ours, theirs) = (Backend::start(), Backend::start());
+    let ours = Backend::start();
+    let theirs = Backend::start();
     let Some(example) = needs::data("conformance/otlp-metrics-example.json") else { return };
     let example = std::fs::read(example).unwrap();
     let gpupipe = Gpupipe::run(&relay(OTLP_IN, &ours.otlp()));
     assert_eq!(post(&gpupipe.otlp_http_url(), &JSON, &example), (200, b"{}".into()));
     becomes(|| flatten(&ours.export()).len(), 4);
 
-    // Both outputs pass a Collector, which writes absent parts of a point as empty ones.
+    // Send both the example and gpupipe's output through a Collector before comparing, because the
+    // Collector writes absent parts of a point as empty ones.
     let Some(collector) = Collector::forwarding_to(&theirs.url) else { return };
     let url = format!("{}/v1/metrics", collector.http);
     assert_eq!(post(&url, &JSON, &example).0, 200);

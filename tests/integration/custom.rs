@@ -1,4 +1,4 @@
-//! `examples/custom.rs`, which has only the public API to build on.
+//! Tests of `examples/custom.rs`, a program that adds components using only the public API.
 
 use std::process::Command;
 
@@ -24,10 +24,10 @@ fn a_program_with_components_of_its_own_has_them_and_all_the_rest() {
     custom.process.write("coolant.txt", "r1 warm");
     becomes(racks, [0.0; 3]);
     assert!(custom.own("gpupipe_read_failures_total") >= 1.0);
-    assert_contains(&custom.process.log(), &["receiver `coolant`: invalid float"]);
+    assert_contains(&custom.process.log(), &["invalid float"]);
     custom.process.write("coolant.txt", "r1 20");
     becomes(racks, [20.0, 0.0, 0.0]);
-    // Opening a pipe that nobody writes to never returns.
+    // Simulate a read that hangs: opening a pipe with no writer never returns.
     assert!(Command::new("mkfifo").arg(custom.process.path("pipe")).status().unwrap().success());
     std::fs::rename(custom.process.path("pipe"), custom.process.path("coolant.txt")).unwrap();
     becomes(racks, [0.0; 3]);

@@ -1,4 +1,4 @@
-//! The `dcgm` receiver, through `dlopen` and the test library, alone and beside `nvml`.
+//! Tests of the `dcgm` receiver on the NVIDIA test library, alone and together with `nvml`.
 
 use crate::nvml::expected_of_h100;
 use crate::support::agent::{Agent, table};
@@ -9,6 +9,7 @@ use crate::support::process::Gpupipe;
 use crate::support::sample::Labels;
 use crate::support::{assert_contains, becomes};
 
+/// The keys of a `dcgm` receiver that connects to a host engine, which the test library simulates.
 fn remote() -> String {
     dcgm() + "host = 'engine:5555'\n"
 }
@@ -46,7 +47,7 @@ fn beside_nvml_each_series_goes_out_once() {
     agent.shows("gpu_sm_active_ratio gpu=2", "", &["0.82"]);
     agent.shows("gpu_profiling_up gpu=2", "reason", &["1"]);
 
-    // NVML's finer figure is the one that goes out, until it fails.
+    // NVML reports memory in bytes and DCGM in whole MiB. NVML's value is sent until NVML fails.
     agent.change(&gpus(h100(3).with("memory_used_bytes", 1_048_577)));
     agent.shows("gpu_memory_used_bytes gpu=3", "", &["1048577"]);
     agent.backend.clear();
@@ -209,7 +210,8 @@ fn a_call_that_hangs_for_one_gpu_holds_up_no_other() {
 fn while_another_profiler_has_the_counters_the_rest_goes_on_and_they_come_back() {
     let taken = node_with("dcgm.profiler = true", [a100(0)]);
     let agent = Agent::start(&[&dcgm()], &taken);
-    for _at_the_start_and_under_a_running_watch in 0..2 {
+    // The other profiler holds the counters first at startup, and then during a running watch.
+    for _ in 0..2 {
         agent.change(&taken);
         agent.shows("gpu_profiling_up", "reason", &["in_use 0"]);
         agent.shows("gpu_sm_active_ratio", "", &[]);
@@ -248,11 +250,11 @@ fn a_counters_file_chooses_the_fields_and_those_outside_the_catalogue_pass() {
         &[(FILE, &scenario), ("c.csv", counters)],
     );
     agent.shows("gpu_info", "DCGM_FI_DEV_MINOR_NUMBER", &["6 1"]);
-    let mut figures = agent.current("gpu=0");
-    figures
+    let mut readings = agent.current("gpu=0");
+    readings
         .retain(|labels, _| !["gpu_info", "gpu_xid_errors_total"].contains(&&*labels["__name__"]));
     let expected = "gpu_up 1\ngpu_memory_used_bytes 8589934592\nDCGM_FI_DEV_PCIE_LINK_GEN 4";
-    assert_eq!(figures, table("node=n1 gpu=0 gpu_uuid=GPU-1 model=A100", expected));
+    assert_eq!(readings, table("node=n1 gpu=0 gpu_uuid=GPU-1 model=A100", expected));
     assert_contains(
         &agent.gpupipe.process.log(),
         &["too old for the fields [1601]", "_CURRENT is not a field of a GPU"],

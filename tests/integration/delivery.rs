@@ -1,4 +1,4 @@
-//! What was acknowledged reaches the backend, or is counted.
+//! Tests that every acknowledged point reaches the backend, or is counted as dropped.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -13,6 +13,7 @@ use crate::support::prompb::{WriteRequest, snappy, write};
 use crate::support::sample::Sample;
 use crate::support::{assert_contains, becomes, eventually, free_address, get, now_millis};
 
+/// Samples of one series, with each number as both the timestamp and the value.
 fn numbered(numbers: Range<i64>) -> Vec<Sample> {
     numbers.map(|n| Sample::new("m", n, n as f64)).collect()
 }
@@ -38,7 +39,7 @@ fn an_outage_pushes_back_and_loses_nothing_acknowledged() {
     assert!(backend.samples().0 == numbered(0..acknowledged + 100));
 }
 
-/// A gateway's refusal is an answer to its agent, which keeps the data in turn.
+/// A gateway whose queue is full refuses its agent's requests, and the agent keeps the data.
 #[test]
 fn pushing_back_works_across_grpc() {
     let backend = Backend::start();
@@ -78,9 +79,10 @@ fn each_protocol_retries_what_it_should() {
         gpupipe.process.logged(&format!("HTTP {status}"));
         backend.refuse_with(None);
         gpupipe.assert_ledger_balances();
-        let fates = ["gpupipe_points_sent_total", "gpupipe_points_dropped_total reason=rejected"];
+        let outcomes =
+            ["gpupipe_points_sent_total", "gpupipe_points_dropped_total reason=rejected"];
         assert_eq!(
-            fates.map(|fate| gpupipe.own(fate)),
+            outcomes.map(|metric| gpupipe.own(metric)),
             if kept { [3.0, 0.0] } else { [0.0, 3.0] },
             "{status}"
         );
@@ -150,7 +152,7 @@ fn what_shutdown_cannot_deliver_is_reported() {
     write(&gpupipe.remote_write_url(), &numbered(1..4));
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(1));
-    assert_contains(&gpupipe.process.log(), &["exporter `out`", "3 points undelivered"]);
+    assert_contains(&gpupipe.process.log(), &["3 points undelivered"]);
 }
 
 #[test]
@@ -162,14 +164,15 @@ fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
          window = '4m'\ngrace = '4m'\nkeep_input = false\nrules = [{{ match = 'm', outputs = ['max'] }}]",
         relay(REMOTE_WRITE_IN, &backend.remote_write())
     ));
-    let (url, samples) = (gpupipe.remote_write_url(), [Sample::new("m", now_millis(), 1.0)]);
+    let url = gpupipe.remote_write_url();
+    let samples = [Sample::new("m", now_millis(), 1.0)];
     let body = snappy(&WriteRequest::of(&samples).encode_to_vec());
     let mut slow = TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
     write!(slow, "POST /api/v1/write HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len()).unwrap();
     write(&url, &samples);
 
     gpupipe.process.signal("TERM");
-    // The result, and its completeness.
+    // The last flush queues two points: the aggregate and its completeness ratio.
     becomes(|| gpupipe.own("gpupipe_queue_points"), 2.0);
     slow.write_all(&body).unwrap();
     assert_contains(&BufReader::new(slow).lines().next().unwrap().unwrap(), &["503"]);

@@ -1,4 +1,5 @@
-//! The demo's story, and the dashboards on a real Prometheus that it feeds.
+//! Tests of the demo's narration, and of the Grafana dashboards on a real Prometheus that the demo
+//! feeds.
 
 use std::process::Command;
 
@@ -16,8 +17,8 @@ fn demo(more: &[&str]) -> Process {
     Process::start(command.args(more), &[])
 }
 
-/// Waits for `words` on standard output, and returns all of that as one line.
-fn told(demo: &Process, words: &str) -> String {
+/// Waits for `words` on standard output, and returns the whole output as one line.
+fn wait_for_output(demo: &Process, words: &str) -> String {
     eventually(|| {
         let text = demo.read("stdout").split_whitespace().collect::<Vec<_>>().join(" ");
         if text.contains(words) { Ok(text) } else { Err(text) }
@@ -29,17 +30,17 @@ fn the_demo_marks_all_that_it_pushes_as_simulated() {
     let backend = Backend::start();
     let mut demo =
         demo(&["--otlp", &format!("{}/v1/metrics", backend.url), "--header", "X-Team: a \"b\""]);
-    let page = told(&demo, "serving");
+    let page = wait_for_output(&demo, "serving");
     let address = page.split_once("Status page ").unwrap().1.split(' ').next().unwrap();
     assert_contains(&get(address).1, &["<title>gpupipe</title>"]);
     assert_contains(&page, &["Simulated fleet: 16 GPUs", "research"]);
     let pushed = eventually(|| {
         let pushed = crate::support::otlp::numbers(&backend.export());
-        (pushed.sum("gpu_power_watts:sum") > 0.0).then_some(pushed).ok_or("no rollup yet")
+        if pushed.sum("gpu_power_watts:sum") > 0.0 { Ok(pushed) } else { Err("no rollup yet") }
     });
     for samples in [pushed, parse_page(&get(&demo.logged("serving ")).1)] {
-        let own = samples.select("gpupipe_aggregate_completeness_ratio").count();
-        assert_eq!(samples.select("simulated=true").count(), samples.0.len() - own);
+        let self_metrics = samples.select("gpupipe_aggregate_completeness_ratio").count();
+        assert_eq!(samples.select("simulated=true").count(), samples.0.len() - self_metrics);
     }
     assert_eq!(backend.requests()[0].headers["x-team"], "a \"b\"");
     demo.signal("INT");
@@ -50,8 +51,8 @@ fn the_demo_marks_all_that_it_pushes_as_simulated() {
 fn the_story_is_true_in_prometheus_and_fills_every_panel() {
     let Some(prometheus) = Prometheus::start("") else { return };
     let demo = demo(&["--remote-write", &format!("{}/api/v1/write", prometheus.url)]);
-    told(&demo, "3. A flood");
-    let story = told(&demo, "runs on until Ctrl-C");
+    wait_for_output(&demo, "3. A flood");
+    let story = wait_for_output(&demo, "runs on until Ctrl-C");
     assert_contains(
         &story,
         &["tenant sandbox holds", "shows 100% \"utilisation\"", "with 1% of the SMs"],
@@ -60,7 +61,7 @@ fn the_story_is_true_in_prometheus_and_fills_every_panel() {
         &story,
         &["sends 20,000 series", "On sim-0000, GPU 5, the GPU fell off the bus"],
     );
-    let figure = |before: &str| -> f64 {
+    let number_after = |before: &str| -> f64 {
         story
             .split_once(before)
             .unwrap()
@@ -72,8 +73,8 @@ fn the_story_is_true_in_prometheus_and_fills_every_panel() {
             .parse()
             .unwrap()
     };
-    let total = figure("Their sum is ");
-    assert_eq!(figure("before the budget, and "), total);
+    let total = number_after("Their sum is ");
+    assert_eq!(number_after("before the budget, and "), total);
     assert_eq!(prometheus.values("sum(llm_session_tokens)"), [total]);
     assert!(prometheus.values("count({namespace='serving'})")[0] <= 1000.0);
     assert_eq!(prometheus.values("sum(gpu_xid_errors_total)"), [1.0]);
@@ -84,11 +85,11 @@ fn the_story_is_true_in_prometheus_and_fills_every_panel() {
         let dashboard: Value = serde_json::from_str(&text).unwrap();
         let mut values = vec![("__rate_interval", "1m"), ("__range", "5m")];
         for variable in dashboard["templating"]["list"].as_array().unwrap() {
-            let (name, query) =
-                (variable["name"].as_str().unwrap(), variable["query"].as_str().unwrap());
+            let name = variable["name"].as_str().unwrap();
+            let query = variable["query"].as_str().unwrap();
             let Some((metric, label)) = query
                 .strip_prefix("label_values(")
-                .and_then(|own| own.strip_suffix(')')?.split_once(", "))
+                .and_then(|rest| rest.strip_suffix(')')?.split_once(", "))
             else {
                 values.push((name, query));
                 continue;
@@ -111,12 +112,12 @@ fn the_story_is_true_in_prometheus_and_fills_every_panel() {
                 };
                 let query = values.iter().fold(target["expr"].as_str().unwrap().to_owned(), fill);
                 let has_data = || prometheus.values(&query).iter().any(|value| value.is_finite());
-                eventually(|| has_data().then_some(()).ok_or((&name, &query)));
+                eventually(|| if has_data() { Ok(()) } else { Err((&name, &query)) });
             }
         }
     }
 
-    // The objectives read the names and buckets that are really sent.
+    // The SLO rules must query metric names and buckets that gpupipe really sends.
     for line in files_in("deploy/prometheus", "slo.yml")[0].1.lines() {
         let Some(at) = line.find("sum by (namespace) (rate(") else { continue };
         let query = line[at..].split(" or ").next().unwrap();

@@ -1,4 +1,4 @@
-//! `scrape` with `file_sd` and `dns_sd`.
+//! Tests of the `scrape` receiver's target discovery, by `file_sd` and `dns_sd`.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::symlink;
@@ -18,7 +18,8 @@ use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::sample::{Labels, Samples};
 use crate::support::{assert_contains, becomes};
 
-/// Serves `a 1`, and takes what is scraped.
+/// Starts a server that is both the scrape target, serving `a 1`, and the backend. Also returns its
+/// address.
 fn backend() -> (Backend, String) {
     let backend = Backend::start();
     backend.serve("/metrics", TEXT, "a 1\n");
@@ -31,19 +32,21 @@ fn config(backend: &Backend, keys: &str) -> String {
     relay(&receiver, &backend.remote_write())
 }
 
-/// A file with a target at `address` under each of these instances.
+/// The text of a `file_sd` file that lists `address` once under each of these instance names.
 fn listing(address: &str, instances: &str) -> String {
     let group = |name| json!({ "targets": [address], "labels": { "instance": name } });
     serde_json::Value::from_iter(instances.split_whitespace().map(group)).to_string()
 }
 
-fn live(backend: &Backend) -> String {
+/// The `instance` labels of the targets that are being scraped, separated by spaces.
+fn live_instances(backend: &Backend) -> String {
     let up = backend.samples().current("up").into_keys();
     up.map(|labels| labels["instance"].clone()).collect::<Vec<_>>().join(" ")
 }
 
-/// Waits until `mechanism` has failed twice more, so that a whole round has seen the fault.
-fn fails(gpupipe: &Gpupipe, mechanism: &str) {
+/// Waits until discovery by `mechanism` has failed twice more, so that one whole refresh has seen
+/// the fault.
+fn wait_for_failures(gpupipe: &Gpupipe, mechanism: &str) {
     let failures =
         || gpupipe.own(&format!("gpupipe_discovery_failures_total mechanism={mechanism}"));
     let before = failures();
@@ -109,21 +112,21 @@ fn targets_follow_their_file_and_outlast_a_broken_one() {
     let keys = format!("file_sd = ['*.json']\ntargets = ['{}']", backend.url);
     let gpupipe =
         Gpupipe::run_with(&config(&backend, &keys), &[("t.json", &listing(&address, "x y"))]);
-    becomes(|| live(&backend), format!("{address} x y"));
+    becomes(|| live_instances(&backend), format!("{address} x y"));
 
     gpupipe.process.write("t.json", "[\n{\"targets\": [");
-    fails(&gpupipe, "file");
+    wait_for_failures(&gpupipe, "file");
     assert_eq!(gpupipe.own("gpupipe_scrape_targets"), 3.0);
     let log = gpupipe.process.log();
     assert_contains(&log, &["t.json, so its targets stay as they were", "at line 2"]);
     assert_eq!(log.matches("t.json").count(), 1);
 
     gpupipe.process.write("t.json", &listing(&address, "y z"));
-    becomes(|| live(&backend), format!("{address} y z"));
+    becomes(|| live_instances(&backend), format!("{address} y z"));
     gpupipe.process.write("t.json", &listing(&address, "x y"));
-    becomes(|| live(&backend), format!("{address} x y"));
+    becomes(|| live_instances(&backend), format!("{address} x y"));
     std::fs::remove_file(gpupipe.process.path("t.json")).unwrap();
-    becomes(|| live(&backend), address.clone());
+    becomes(|| live_instances(&backend), address.clone());
 
     becomes(|| backend.samples().current("").len(), 6);
     let samples = backend.samples();
@@ -134,10 +137,11 @@ fn targets_follow_their_file_and_outlast_a_broken_one() {
     gpupipe.assert_ledger_balances();
 }
 
-/// As the kubelet updates a ConfigMap.
+/// The file is replaced by swapping a symbolic link, which is how the kubelet updates a ConfigMap.
 #[test]
 fn a_swapped_link_is_seen_and_a_target_that_moves_keeps_its_series() {
-    let ((backend, old), (moved, new)) = (backend(), backend());
+    let (moved, new) = backend();
+    let (backend, old) = backend();
     moved.serve("/metrics", TEXT, "a 2\n");
     let gpupipe = Gpupipe::run(&config(&backend, "file_sd = ['t.json']"));
     gpupipe.process.logged("there is no file ");
@@ -163,14 +167,14 @@ fn at_the_limit_established_targets_keep_their_place() {
     let gpupipe =
         Gpupipe::run_with(&config(&backend, keys), &[("t.json", &listing(&address, "y z"))]);
     let skipped = |reason| gpupipe.own(&format!("gpupipe_scrape_targets_skipped reason={reason}"));
-    becomes(|| live(&backend), "y z");
+    becomes(|| live_instances(&backend), "y z");
     gpupipe.process.write("t.json", &listing(&address, "w x y z"));
     gpupipe.process.write("u.json", &listing("127.0.0.1:1", "z"));
     becomes(|| ["over_limit", "conflict"].map(skipped), [2.0, 1.0]);
     assert_contains(&gpupipe.process.log(), &["raise `max_targets`", "its own `instance`"]);
 
     gpupipe.process.write("t.json", &listing(&address, "w x z"));
-    becomes(|| live(&backend), "w z");
+    becomes(|| live_instances(&backend), "w z");
     assert_eq!(backend.samples().history("up instance=z"), "1");
 }
 
@@ -193,17 +197,19 @@ fn targets_follow_dns_and_outlast_a_failed_look_up() {
          {{ name = '_metrics._tcp.gpus.example', name_server = '{server}' }}]"
     );
     let gpupipe = Gpupipe::run(&config(&backend, &keys));
-    becomes(|| live(&backend), format!("{address} [::1]:{port} localhost:{port}"));
+    becomes(|| live_instances(&backend), format!("{address} [::1]:{port} localhost:{port}"));
     assert_eq!(backend.samples().history(&format!("a instance=localhost:{port}")), "2");
 
     for code in [ResponseCode::ServFail, ResponseCode::Refused] {
         *zone.lock() = Err(code);
-        (0..3).for_each(|_| fails(&gpupipe, "dns"));
+        for _ in 0..3 {
+            wait_for_failures(&gpupipe, "dns");
+        }
         assert_eq!(gpupipe.own("gpupipe_scrape_targets"), 3.0);
     }
     gpupipe.process.logged("cannot look up gpus.");
     *zone.lock() = Ok(vec![v4.clone()]);
-    becomes(|| live(&backend), address.clone());
+    becomes(|| live_instances(&backend), address.clone());
     *zone.lock() = Err(ResponseCode::NXDomain);
     becomes(|| backend.samples().current("").len(), 0);
     *zone.lock() = Ok(vec![v4]);

@@ -1,4 +1,5 @@
-//! The chart in a real Kubernetes, with a real Prometheus. The GPUs are the test library's.
+//! Tests of the Helm chart in a real Kubernetes cluster, with a real Prometheus. The NVIDIA test
+//! library simulates the GPUs.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
@@ -9,7 +10,7 @@ use crate::security::pki::Pki;
 use crate::support::lab::{Lab, ROOT};
 use crate::support::nvidia::{self, h100, node};
 use crate::support::process::{GPUPIPE, Process};
-use crate::support::sample::parse_page;
+use crate::support::sample::{counter_increase, parse_page};
 use crate::support::{assert_contains, becomes, eventually, needs, now_millis};
 
 const PROMETHEUS: &str = "http://10.244.0.1:9090";
@@ -27,21 +28,20 @@ impl Lab {
         self.query(promql).first()?["value"][1].as_str()?.parse().ok()
     }
 
-    /// Every point of the first series that `selector` matches: seconds, and the value.
+    /// Every point of the first series that `selector` matches, as a time in seconds and a value.
     fn points(&self, selector: &str) -> Vec<(f64, f64)> {
         let series = self.query(&format!("{selector}[30m]"));
-        let points = series.first().and_then(|own| own["values"].as_array()).into_iter().flatten();
+        let points =
+            series.first().and_then(|first| first["values"].as_array()).into_iter().flatten();
         points
-            .map(|own| (own[0].as_f64().unwrap(), own[1].as_str().unwrap().parse().unwrap()))
+            .map(|point| (point[0].as_f64().unwrap(), point[1].as_str().unwrap().parse().unwrap()))
             .collect()
     }
 
-    /// All that a counter has gained, across its resets.
-    fn gain(&self, selector: &str) -> f64 {
-        let rise = |pair: &[(f64, f64)]| {
-            if pair[1].1 < pair[0].1 { pair[1].1 } else { pair[1].1 - pair[0].1 }
-        };
-        self.points(selector).windows(2).map(rise).sum()
+    /// A counter's total increase, across its resets.
+    fn increase(&self, selector: &str) -> f64 {
+        let values: Vec<_> = self.points(selector).into_iter().map(|(_, value)| value).collect();
+        values.windows(2).map(|pair| counter_increase(pair[0], pair[1])).sum()
     }
 
     fn install(&self) {
@@ -51,7 +51,8 @@ impl Lab {
         self.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "secret"},
             "stringData": {"token": "open-sesame", "ca.crt": ca, "tls.crt": cert, "tls.key": key}}));
         for n in 0..2 {
-            // The lab has no storage class, and Kubernetes changes no owner of a host's folder.
+            // The lab has no storage class, so make the volumes by hand. Kubernetes does not change
+            // the owner of a host folder, so make each one writable by all.
             let path = self.folder.path().join(format!("volume-{n}"));
             std::fs::create_dir(&path).unwrap();
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o777)).unwrap();
@@ -77,20 +78,20 @@ impl Lab {
         );
     }
 
-    /// Seconds from a pod's creation to the time at `path`.
-    fn wait_of(&self, pod: &str, path: &str) -> f64 {
+    /// Seconds from a pod's creation to the time in the pod's field at the JSONPath `path`.
+    fn seconds_until(&self, pod: &str, path: &str) -> f64 {
         let times = self.kubectl(&format!(
             "-n ml get pod {pod} -o jsonpath={{.metadata.creationTimestamp}},{{{path}}}"
         ));
         let (created, then) = times.split_once(',').unwrap();
-        let [created, then] = [created, then].map(|own| humantime::parse_rfc3339(own).unwrap());
+        let [created, then] = [created, then].map(|time| humantime::parse_rfc3339(time).unwrap());
         then.duration_since(created).unwrap().as_secs_f64()
     }
 }
 
 fn spec(gpus: u32, command: Option<&str>) -> Value {
     let resources = json!({"limits": {"nvidia.com/gpu": gpus}});
-    let container = json!({"name": "main", "image": "lab/busybox:1", "resources": resources, "command": command.map(|own| [own])});
+    let container = json!({"name": "main", "image": "lab/busybox:1", "resources": resources, "command": command.map(|program| [program])});
     json!({"containers": [container], "restartPolicy": "Never"})
 }
 
@@ -126,13 +127,17 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
     becomes(|| lab.value("gpu_queue_oldest_seconds{namespace='ml'} >= bool 5"), Some(1.0));
     lab.kubectl("-n ads delete pod first");
     becomes(|| lab.value("gpu_queue_start_seconds_count{namespace='ml', model='H100'}"), Some(1.0));
-    let waited =
-        lab.wait_of("waits", ".status.conditions[?(@.type==\"PodScheduled\")].lastTransitionTime");
-    let started = lab.wait_of("waits", ".status.containerStatuses[0].state.running.startedAt");
+    let waited = lab.seconds_until(
+        "waits",
+        ".status.conditions[?(@.type==\"PodScheduled\")].lastTransitionTime",
+    );
+    let started =
+        lab.seconds_until("waits", ".status.containerStatuses[0].state.running.startedAt");
     assert!(waited >= 5.0);
     assert_eq!(lab.value("gpu_queue_pending_gpus{namespace='ml'}"), Some(0.0));
 
-    // These end while the Lease changes hands. The one that fails takes two pods.
+    // These jobs end while the Lease passes to another gateway. The failing job is retried once, so
+    // it runs two pods.
     for (name, command) in [("good", "true"), ("bad", "false")] {
         lab.apply(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"namespace": "ads", "name": name},
             "spec": {"backoffLimit": 1, "template": {"spec": spec(1, Some(command))}}}));
@@ -153,10 +158,11 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
         ("gpu_jobs_finished_total{namespace='ads', result='succeeded'}", 1.0),
         ("gpu_jobs_finished_total{namespace='ads', result='failed'}", 1.0),
     ] {
-        assert_eq!(lab.gain(selector), expected, "{selector}");
+        assert_eq!(lab.increase(selector), expected, "{selector}");
     }
 
-    // The agent may have begun with the other gateway, before DNS named both.
+    // Find the gateway that has the node now. The agent may have started with the other gateway,
+    // before DNS listed both.
     let owner = lab.query("topk(1, timestamp(gpu_up:count))")[0]["metric"]["replica"].clone();
     let readings = lab.points("gpu_power_watts{gpu='0'}");
     assert!(readings.windows(2).all(|pair| pair[1].0 - pair[0].0 < 2.5), "{readings:?}");
@@ -174,9 +180,12 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
     );
     assert_eq!(lab.value("sum(resets(gpu_usage_seconds_total{namespace='ml'}[30m]))"), Some(0.0));
     for address in lab.kubectl("get pods -o jsonpath={.items[*].status.podIP}").split(' ') {
-        let own = parse_page(&lab.get(&format!("http://{address}:8888/metrics")));
+        let metrics = parse_page(&lab.get(&format!("http://{address}:8888/metrics")));
         let losses = ["gpupipe_points_dropped_total", "gpupipe_aggregate_samples_total fate=late"];
-        assert!(!own.0.is_empty() && losses.map(|name| own.sum(name)) == [0.0; 2], "{own:?}");
+        assert!(
+            !metrics.0.is_empty() && losses.map(|name| metrics.sum(name)) == [0.0; 2],
+            "{metrics:?}"
+        );
     }
 
     lab.kubectl(&format!("apply --dry-run=server -f {ROOT}/deploy/kubernetes/sidecar.yaml"));
@@ -184,35 +193,35 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
     eventually(|| prometheus.try_wait().unwrap().ok_or("Prometheus outlives the lab"));
 }
 
-/// The chart's output under these `--set` values, or else its error.
+/// Renders the chart with these `--set` values, and returns the manifests or Helm's error. `None`
+/// if Helm is not installed.
 fn render(values: &str) -> Option<Result<String, String>> {
     let mut helm = Command::new(needs::kube_lab()?.join("lab-programs/bin/helm"));
     helm.args(["template", "t", &format!("{ROOT}/deploy/helm/gpupipe"), "--set", values]);
     let output = helm.output().unwrap();
     let [manifests, error] =
-        [output.stdout, output.stderr].map(|own| String::from_utf8(own).unwrap());
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Some(if output.status.success() { Ok(manifests) } else { Err(error) })
 }
 
 #[test]
 fn every_config_of_the_chart_passes_check() {
     let mut manifests = vec![include_str!("../../../deploy/kubernetes/sidecar.yaml").to_owned()];
-    let kafka = cfg!(feature = "kafka")
-        .then_some("kafka.brokers={a:1,b:1},kafka.secret=s,kafka.keys=tls = {}");
-    for values in [
+    let mut variants = vec![
         "agent.receiver=amd,agent.apiAccess=false",
         "podLabels.team=a/b,tenantLabel=team,agent.privileged=true",
-    ]
-    .into_iter()
-    .chain(kafka)
-    {
+    ];
+    if cfg!(feature = "kafka") {
+        variants.push("kafka.brokers={a:1,b:1},kafka.secret=s,kafka.keys=tls = {}");
+    }
+    for values in variants {
         let Some(rendered) = render(&format!("backend.url=http://a/write,{values}")) else {
             return;
         };
         manifests.push(rendered.unwrap());
     }
     let configs: Vec<_> =
-        manifests.iter().flat_map(|own| own.split("gpupipe.toml: |\n").skip(1)).collect();
+        manifests.iter().flat_map(|manifest| manifest.split("gpupipe.toml: |\n").skip(1)).collect();
     assert_eq!(configs.len(), 2 * manifests.len() - 1);
     for config in configs.into_iter().map(|rest| rest.split("\n---").next().unwrap()) {
         let mut command = Command::new(GPUPIPE);

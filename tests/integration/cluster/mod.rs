@@ -1,4 +1,4 @@
-//! The Helm chart and the `kubernetes` receiver.
+//! Tests of the Helm chart and the `kubernetes` receiver.
 
 mod chart;
 mod scale;

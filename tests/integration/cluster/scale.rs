@@ -1,4 +1,5 @@
-//! A stand-in API server, for a cluster too large for the lab and for a holder that crashes.
+//! Tests of the `kubernetes` receiver against a fake API server: a cluster too large for the lab,
+//! and a leader that freezes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,7 +11,8 @@ use crate::support::backend::{Backend, relay};
 use crate::support::becomes;
 use crate::support::process::Gpupipe;
 
-/// Each has a GPU. Every fifth is queued, and the others fill their nodes of eight.
+/// Pod number `n`, which requests one GPU. Every fifth pod is pending, and the others run eight to
+/// a node.
 fn pod(n: usize) -> Value {
     let node = if n.is_multiple_of(5) { String::new() } else { format!("node-{}", n / 10) };
     json!({
@@ -25,20 +27,29 @@ fn node(n: usize) -> Value {
     json!({"metadata": {"name": format!("node-{n}")}, "spec": {}, "status": status})
 }
 
-/// With the number of objects that it has listed.
-struct ApiServer(Arc<Server>, Arc<AtomicUsize>);
+/// A fake API server that lists pods and nodes, and stores one Lease.
+struct ApiServer {
+    server: Arc<Server>,
+    /// The number of objects listed so far.
+    listed: Arc<AtomicUsize>,
+}
 
 impl ApiServer {
     fn start(pods: usize) -> Self {
         let server = Arc::new(Server::http("127.0.0.1:0").unwrap());
-        let (own, mut lease, mut watches) = (server.clone(), Value::Null, Vec::new());
+        let incoming = server.clone();
+        let mut lease = Value::Null;
+        // Watch requests are kept open and never answered.
+        let mut watches = Vec::new();
         let listed = Arc::new(AtomicUsize::new(0));
         let progress = listed.clone();
         std::thread::spawn(move || {
-            for (version, mut request) in own.incoming_requests().enumerate() {
+            for (version, mut request) in incoming.incoming_requests().enumerate() {
                 let url = request.url().to_owned();
-                let number =
-                    |key| url.split(['?', '&']).find_map(|own| own.strip_prefix(key)?.parse().ok());
+                let number = |key| {
+                    url.split(['?', '&'])
+                        .find_map(|parameter| parameter.strip_prefix(key)?.parse().ok())
+                };
                 let list = |count: usize, item: fn(usize) -> Value| {
                     let first = number("continue=").unwrap_or(0);
                     let end = count.min(first + number("limit=").unwrap_or(count));
@@ -79,12 +90,13 @@ impl ApiServer {
                     .ok();
             }
         });
-        Self(server, listed)
+        Self { server, listed }
     }
 
+    /// Starts a gpupipe whose `kubernetes` receiver watches this server.
     fn watcher(&self, keys: &str, backend: &Backend) -> Gpupipe {
         let kubeconfig = json!({"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", self.0.server_addr())}}]});
+            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", self.server.server_addr())}}]});
         let config = relay(
             &format!("type = 'kubernetes'\nkubeconfig = 'k'\n{keys}"),
             &backend.remote_write(),
@@ -96,7 +108,7 @@ impl ApiServer {
 
 impl Drop for ApiServer {
     fn drop(&mut self) {
-        self.0.unblock();
+        self.server.unblock();
     }
 }
 
@@ -106,10 +118,11 @@ fn total(backend: &Backend, name: &str) -> f64 {
 
 #[test]
 fn a_hundred_thousand_pods_take_little_memory() {
-    let (server, backend) = (ApiServer::start(100_000), Backend::start());
+    let server = ApiServer::start(100_000);
+    let backend = Backend::start();
     let gpupipe = server.watcher("interval = '5s'", &backend);
-    becomes(|| server.1.load(Relaxed) > 25_000, true);
-    becomes(|| server.1.load(Relaxed) > 65_000, true);
+    becomes(|| server.listed.load(Relaxed) > 25_000, true);
+    becomes(|| server.listed.load(Relaxed) > 65_000, true);
     becomes(
         || ["gpu_queue_pending_gpus", "gpu_node_free_gpus"].map(|name| total(&backend, name)),
         [20_000.0, 10_000.0],
@@ -122,18 +135,19 @@ fn a_hundred_thousand_pods_take_little_memory() {
 
 #[test]
 fn one_replica_watches_and_another_takes_over_from_it() {
-    let (server, backends) = (ApiServer::start(10), [(); 3].map(|()| Backend::start()));
+    let server = ApiServer::start(10);
+    let backends = [(); 3].map(|()| Backend::start());
     let start =
         |at: usize| server.watcher("interval = '200ms'\nlease_duration = '4s'", &backends[at]);
-    let is_leader = |own: &Gpupipe| own.own("gpupipe_kubernetes_leader") == 1.0;
+    let is_leader = |replica: &Gpupipe| replica.own("gpupipe_kubernetes_leader") == 1.0;
     let first = start(0);
     becomes(|| total(&backends[0], "gpu_queue_pending_gpus"), 2.0);
     let mut second = start(1);
-    // For longer than a Lease lasts.
+    // Wait for longer than the Lease lasts, to show that the leader renews it.
     becomes(|| backends[0].samples().select("gpu_node_free_gpus").count() > 30, true);
     assert!(is_leader(&first) && !is_leader(&second) && backends[1].requests().is_empty());
 
-    // One that was only frozen must find that it has been replaced.
+    // A leader that was frozen must notice, when it resumes, that it has been replaced.
     first.process.signal("STOP");
     becomes(|| total(&backends[1], "gpu_queue_pending_gpus"), 2.0);
     first.process.signal("CONT");
@@ -144,5 +158,7 @@ fn one_replica_watches_and_another_takes_over_from_it() {
     second.process.signal("TERM");
     assert_eq!(second.process.exit_code(), Some(0));
     becomes(|| is_leader(&third) && total(&backends[2], "gpu_queue_pending_gpus") == 2.0, true);
-    assert!(backends.iter().all(|own| !own.samples().0.iter().any(|sample| sample.is_stale())));
+    assert!(
+        backends.iter().all(|backend| !backend.samples().0.iter().any(|sample| sample.is_stale()))
+    );
 }

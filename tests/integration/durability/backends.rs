@@ -1,4 +1,4 @@
-//! Faults of the backend.
+//! Tests of delivery when the backend fails, refuses requests or is replaced.
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,8 @@ use crate::support::{becomes, now_millis, post};
 #[test]
 fn series_stay_in_order_through_parallel_sending_retries_and_replay() {
     for is_otlp in [false, true] {
-        let (state, backend) = (State::new(), Backend::start());
+        let state = State::new();
+        let backend = Backend::start();
         let exporter = if is_otlp {
             backend.otlp() + "compression = 'zstd'\n"
         } else {
@@ -22,9 +23,9 @@ fn series_stay_in_order_through_parallel_sending_retries_and_replay() {
         };
         backend.refuse_with(Some(503));
         let first = state.run(&exporter);
-        (1..60).for_each(|nth| {
-            assert_eq!(write(&first.remote_write_url(), &padded(nth, 100, 4000)), 204)
-        });
+        for nth in 1..60 {
+            assert_eq!(write(&first.remote_write_url(), &padded(nth, 100, 4000)), 204);
+        }
         drop(first);
 
         let mut random = fastrand::Rng::with_seed(1);
@@ -41,7 +42,8 @@ fn series_stay_in_order_through_parallel_sending_retries_and_replay() {
 
 #[test]
 fn retry_after_is_obeyed_and_an_endless_429_is_ended_by_age() {
-    let (backend, (times, attempts)) = (Backend::start(), std::sync::mpsc::channel());
+    let backend = Backend::start();
+    let (times, attempts) = std::sync::mpsc::channel();
     backend.judge(move |_| times.send(Instant::now()).map_or(0, |()| 429));
     let state = State::new();
     let gpupipe = state.run(&(backend.remote_write() + "max_queue_age = '5s'"));
@@ -49,7 +51,7 @@ fn retry_after_is_obeyed_and_an_endless_429_is_ended_by_age() {
     becomes(|| gpupipe.own("gpupipe_points_dropped_total reason=too_old"), 10.0);
     let times: Vec<_> = attempts.try_iter().collect();
     assert!(
-        times.len() > 1 && times.windows(2).all(|own| own[1] - own[0] >= Duration::from_secs(1))
+        times.len() > 1 && times.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(1))
     );
 
     drop(attempts);
@@ -60,7 +62,8 @@ fn retry_after_is_obeyed_and_an_endless_429_is_ended_by_age() {
 
 #[test]
 fn a_batch_that_gets_413_is_split_down_to_what_can_never_fit() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     backend.judge(|request| if request.body.len() > 500 { 413 } else { 0 });
     let gpupipe = state.run(&backend.remote_write());
     send(&gpupipe, 1..3, 100);
@@ -73,8 +76,9 @@ fn a_batch_that_gets_413_is_split_down_to_what_can_never_fit() {
 
 #[test]
 fn splitting_otlp_alters_no_point_of_any_type() {
-    let (json, [whole, split]) =
-        (every_type_json(now_millis()), [Backend::start(), Backend::start()]);
+    let json = every_type_json(now_millis());
+    let whole = Backend::start();
+    let split = Backend::start();
     split.judge(
         |request| if flatten(&Export::decode(&*request.body).unwrap()).len() > 1 { 413 } else { 0 },
     );
@@ -89,7 +93,8 @@ fn splitting_otlp_alters_no_point_of_any_type() {
 
 #[test]
 fn a_batch_over_the_collectors_limit_is_split_down_to_what_can_never_fit() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     let Some(collector) = Collector::forwarding_to(&backend.url) else { return };
     let agent =
         state.run(&format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", collector.grpc));
@@ -106,12 +111,11 @@ fn a_batch_over_the_collectors_limit_is_split_down_to_what_can_never_fit() {
 #[test]
 fn a_sample_that_a_backend_always_fails_on_does_not_block_the_rest() {
     for (is_otlp, status) in [(false, 500), (false, 504), (true, 502)] {
-        let (state, backend) = (State::new(), Backend::start());
-        backend.judge(
-            move |request| {
-                if request.body.windows(6).any(|own| own == b"poison") { status } else { 0 }
-            },
-        );
+        let state = State::new();
+        let backend = Backend::start();
+        backend.judge(move |request| {
+            if request.body.windows(6).any(|bytes| bytes == b"poison") { status } else { 0 }
+        });
         let exporter = if is_otlp { backend.otlp() } else { backend.remote_write() };
         let gpupipe = state.run(&(exporter + "give_up_after = '2s'"));
         let poisoned = [vec![Sample::new("poison", 1, 0.0)], round(1, 20)].concat();
@@ -127,7 +131,8 @@ fn a_sample_that_a_backend_always_fails_on_does_not_block_the_rest() {
 
 #[test]
 fn a_file_that_replaces_a_backend_leaves_its_queue_alone() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     let gpupipe = state.run(&dead());
     send(&gpupipe, 1..4, 10);
     let file = state.config("[exporters.file]").replace("['out']", "['file']");
@@ -140,7 +145,8 @@ fn a_file_that_replaces_a_backend_leaves_its_queue_alone() {
 
 #[test]
 fn a_queue_whose_folder_is_removed_makes_a_new_one() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     let gpupipe = state.run(&dead());
     std::fs::remove_dir_all(state.queue()).unwrap();
     send(&gpupipe, 1..4, 10);
@@ -151,26 +157,31 @@ fn a_queue_whose_folder_is_removed_makes_a_new_one() {
 
 #[test]
 fn only_the_backend_that_fails_is_sent_anything_again() {
-    let (state, [well, sick]) = (State::new(), [Backend::start(), Backend::start()]);
-    sick.refuse_with(Some(401));
-    let exporters = well.remote_write() + &sick.remote_write().replace(".out]", ".sick]");
+    let state = State::new();
+    let healthy = Backend::start();
+    let failing = Backend::start();
+    failing.refuse_with(Some(401));
+    let exporters = healthy.remote_write() + &failing.remote_write().replace(".out]", ".sick]");
     let config = state.config(&exporters).replace("['out']", "['out', 'sick']");
     let mut gpupipe = Gpupipe::run(&config);
     send(&gpupipe, 1..6, 10);
     becomes(|| gpupipe.own("gpupipe_send_retries_total exporter=sick") > 1.0, true);
-    let fates = ["gpupipe_points_sent_total exporter=out", "gpupipe_queue_points exporter=sick"];
-    becomes(|| fates.map(|fate| gpupipe.own(fate)), [50.0; 2]);
+    let metrics = ["gpupipe_points_sent_total exporter=out", "gpupipe_queue_points exporter=sick"];
+    becomes(|| metrics.map(|metric| gpupipe.own(metric)), [50.0; 2]);
     gpupipe.process.signal("TERM");
     gpupipe.process.exit_code();
 
-    sick.refuse_with(None);
+    failing.refuse_with(None);
     Gpupipe::run(&config).assert_ledger_balances();
-    [well, sick].iter().for_each(|backend| assert_series(&backend.samples(), 10, 1..6));
+    for backend in &[healthy, failing] {
+        assert_series(&backend.samples(), 10, 1..6);
+    }
 }
 
 #[test]
 fn the_queue_of_a_removed_backend_is_routed_to_the_one_that_replaces_it() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     backend.refuse_with(Some(503));
     let gpupipe = state.run(&dead());
     send(&gpupipe, 1..4, 10);
@@ -188,7 +199,9 @@ fn the_queue_of_a_removed_backend_is_routed_to_the_one_that_replaces_it() {
 
 #[test]
 fn a_queue_that_nothing_replaces_is_counted_kept_and_reported() {
-    let (state, [backend, late]) = (State::new(), [Backend::start(), Backend::start()]);
+    let state = State::new();
+    let backend = Backend::start();
+    let late = Backend::start();
     let both = |other: &str| {
         let exporters = backend.remote_write() + &other.replace(".out]", ".other]");
         state.config(&exporters).replace("['out']", "['out', 'other']")
@@ -203,14 +216,18 @@ fn a_queue_that_nothing_replaces_is_counted_kept_and_reported() {
     gpupipe.process.logged("other is the queue of no exporter");
     assert!(gpupipe.reload(&both(&late.remote_write())));
     gpupipe.assert_ledger_balances();
-    [backend, late].iter().for_each(|backend| assert_series(&backend.samples(), 10, 1..4));
+    for backend in &[backend, late] {
+        assert_series(&backend.samples(), 10, 1..4);
+    }
 }
 
 #[test]
 fn a_probe_is_no_newer_than_the_backlog() {
-    let (state, backend) = (State::new(), Backend::start());
-    backend
-        .judge(|request| if request.body.windows(5).any(|own| own == b"probe") { 0 } else { 413 });
+    let state = State::new();
+    let backend = Backend::start();
+    backend.judge(
+        |request| if request.body.windows(5).any(|bytes| bytes == b"probe") { 0 } else { 413 },
+    );
     let gpupipe = state.run(&backend.remote_write());
     send(&gpupipe, 7..8, 1);
     gpupipe.assert_ledger_balances();

@@ -1,4 +1,4 @@
-//! Faults of the process and of its disk.
+//! Tests of the disk queue when gpupipe is killed, or its disk is full or damaged.
 
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
@@ -8,15 +8,18 @@ use crate::support::backend::Backend;
 use crate::support::otlp::numbers;
 use crate::support::peers::Prometheus;
 use crate::support::process::{GPUPIPE, Process, SERVICE};
+use crate::support::sample::counter_increase;
 use crate::support::{assert_contains, becomes, eventually, now_millis};
 
-/// Six hours of samples wait in the queue, and the process is killed while they pile up and again
-/// and again while they go out. Prometheus takes nothing that is out of order, or an hour behind.
+/// Six hours of samples wait in the queue. gpupipe is killed while they accumulate, and repeatedly
+/// while they are sent. Prometheus refuses samples that are out of order or an hour behind, so the
+/// backlog must be sent oldest first.
 #[test]
 fn prometheus_stores_every_acknowledged_sample_after_kills_and_a_long_outage() {
     const STEP: i64 = 180_000;
     let Some(prometheus) = Prometheus::start("") else { return };
-    let (state, start) = (State::new(), now_millis() - 121 * STEP);
+    let state = State::new();
+    let start = now_millis() - 121 * STEP;
     for part in [0..60, 60..120] {
         let gpupipe = state.run(&dead());
         for nth in part {
@@ -29,8 +32,8 @@ fn prometheus_stores_every_acknowledged_sample_after_kills_and_a_long_outage() {
     let exporter = remote_write_to(&format!("{}/api/v1/write", prometheus.url));
     for _ in 0..3 {
         let gpupipe = state.run(&exporter);
-        let fates = "gpupipe_points_sent_total";
-        becomes(|| gpupipe.own(fates) > 0.0 || gpupipe.own("gpupipe_queue_points") == 0.0, true);
+        let sent = "gpupipe_points_sent_total";
+        becomes(|| gpupipe.own(sent) > 0.0 || gpupipe.own("gpupipe_queue_points") == 0.0, true);
     }
     let gpupipe = state.run(&exporter);
     assert_eq!(write(&gpupipe.remote_write_url(), &padded(start + 120 * STEP, 200, 1000)), 204);
@@ -40,7 +43,8 @@ fn prometheus_stores_every_acknowledged_sample_after_kills_and_a_long_outage() {
 
 #[test]
 fn a_stop_keeps_the_queue_and_is_no_failure() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     let mut gpupipe = state.run(&(dead() + "fsync = true"));
     send(&gpupipe, 1..6, 3);
     gpupipe.assert_ledger_adds_up(Some(15.0));
@@ -69,7 +73,8 @@ fn a_second_process_is_kept_out() {
 
 #[test]
 fn damage_costs_only_its_records_and_is_counted() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     send(&state.run(&dead()), 1000..1010, 50);
     let segment = state.files().pop_first().unwrap();
     let mut bytes = std::fs::read(&segment).unwrap();
@@ -83,11 +88,11 @@ fn damage_costs_only_its_records_and_is_counted() {
     assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=damaged"), 100.0);
     assert!(
         backend.samples().0
-            == [1000..1003, 1004..1009, 1010..1011].map(|own| rounds(own, 50)).concat()
+            == [1000..1003, 1004..1009, 1010..1011].map(|times| rounds(times, 50)).concat()
     );
 }
 
-/// Sends until a request is refused, and returns its round.
+/// Sends requests until the queue is full, and returns the timestamp of the first refused request.
 fn fill(gpupipe: &Gpupipe, bytes: usize) -> i64 {
     let url = gpupipe.remote_write_url();
     let mut statuses = (1..200).map(|nth| (nth, write(&url, &padded(nth, 10, bytes))));
@@ -99,9 +104,10 @@ fn fill(gpupipe: &Gpupipe, bytes: usize) -> i64 {
 #[test]
 fn the_files_keep_to_the_size() {
     let on_disk = |state: &State| -> u64 {
-        state.files().iter().map(|own| own.metadata().unwrap().blocks() * 512).sum()
+        state.files().iter().map(|file| file.metadata().unwrap().blocks() * 512).sum()
     };
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     backend.refuse_with(Some(503));
     let gpupipe = state.run(&(backend.remote_write() + "max_queue_size = '512KiB'"));
     let refused = fill(&gpupipe, 1000);
@@ -111,15 +117,17 @@ fn the_files_keep_to_the_size() {
     gpupipe.assert_ledger_balances();
     assert_series(&backend.samples(), 10, 1..refused);
 
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     backend.refuse_with(Some(503));
     let gpupipe =
         state.run(&(backend.remote_write() + "max_queue_size = '512KiB'\non_full = 'drop_oldest'"));
-    (1..200).for_each(|nth| {
-        assert_eq!(write(&gpupipe.remote_write_url(), &padded(nth, 10, 1000)), 204)
-    });
+    for nth in 1..200 {
+        assert_eq!(write(&gpupipe.remote_write_url(), &padded(nth, 10, 1000)), 204);
+    }
     assert!(on_disk(&state) <= 512 << 10);
-    // The round that is being sent stays until all of it is overtaken, and a retry finds that.
+    // The batch being sent is dropped only when a retry finds that all of it has been evicted from
+    // the queue, so wait for retries.
     let retries = gpupipe.own("gpupipe_send_retries_total");
     becomes(|| gpupipe.own("gpupipe_send_retries_total") >= retries + 2.0, true);
     backend.refuse_with(None);
@@ -129,34 +137,41 @@ fn the_files_keep_to_the_size() {
     assert_series(&samples, 10, samples.0[0].millis..200);
 }
 
-/// No file may pass 16 KiB: small records go on in new files, and a large one fits none.
+/// `ulimit` caps each file at 16 KiB. Small records continue in new files, and a large record fits
+/// in no file.
 #[test]
 fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
-    let (state, backend) = (State::new(), Backend::start());
+    let state = State::new();
+    let backend = Backend::start();
     backend.refuse_with(Some(503));
     let config = format!("{SERVICE}{}", state.config(&backend.remote_write()));
     let mut command = Command::new("bash");
     command.args(["-c", "ulimit -f 16; exec \"$0\" run -c config.toml", GPUPIPE]);
     let gpupipe = Gpupipe::once_ready(Process::start(&mut command, &[("config.toml", &config)]));
     let url = gpupipe.remote_write_url();
-    (1..6).for_each(|nth| assert_eq!(write(&url, &padded(nth, 10, 1000)), 204));
+    for nth in 1..6 {
+        assert_eq!(write(&url, &padded(nth, 10, 1000)), 204);
+    }
     assert_eq!([6, 7].map(|nth| write(&url, &padded(nth, 10, 5000))), [503; 2]);
     assert!(gpupipe.own("gpupipe_queue_disk_errors_total") > 0.0);
     gpupipe.assert_ledger_adds_up(Some(60.0));
 
-    // With the backend up, a request is acknowledged once that has it.
+    // With the backend up, a request that the disk cannot hold is acknowledged once the backend has
+    // it.
     backend.refuse_with(None);
     gpupipe.assert_ledger_balances();
     assert_eq!(write(&url, &padded(7, 10, 5000)), 204);
     assert_series(&backend.samples(), 10, 1..8);
 }
 
-/// It has a record in each format and compression, and a first that had been delivered.
+/// The stored queue has a record in each format and compression. Its first record had already been
+/// delivered.
 #[test]
 fn a_queue_of_version_1_opens_whole_for_any_exporter() {
     let sample = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/samples/queue-v1");
     for keys in [None, Some("compression = 'zstd'"), Some("compression = 'gzip'")] {
-        let (state, backend) = (State::new(), Backend::start());
+        let state = State::new();
+        let backend = Backend::start();
         std::fs::create_dir_all(state.queue()).unwrap();
         for file in std::fs::read_dir(&sample).unwrap().flatten() {
             std::fs::copy(file.path(), state.queue().join(file.file_name())).unwrap();
@@ -165,15 +180,18 @@ fn a_queue_of_version_1_opens_whole_for_any_exporter() {
         gpupipe.assert_ledger_balances();
         let mut samples =
             if keys.is_some() { numbers(&backend.export()) } else { backend.samples() };
-        samples.0.iter().for_each(|sample| assert_eq!(sample.value, sample.millis as f64));
+        for sample in &samples.0 {
+            assert_eq!(sample.value, sample.millis as f64);
+        }
         samples.0.sort_by_key(|sample| sample.millis);
         assert!(samples.0 == rounds(2..7, 3), "{samples:?}");
     }
 }
 
 #[test]
-fn after_a_kill_no_rise_counts_twice_and_the_short_window_says_so() {
-    let (state, backend) = (State::new(), Backend::start());
+fn after_a_kill_no_increase_counts_twice_and_the_short_window_says_so() {
+    let state = State::new();
+    let backend = Backend::start();
     let config = format!(
         "{}processors = ['aggregate']\n[processors.aggregate]\nwindow = '1s'\ngrace = '2s'\n\
          rules = [{{ match = 'm_total', outputs = ['total'] }}]",
@@ -181,17 +199,18 @@ fn after_a_kill_no_rise_counts_twice_and_the_short_window_says_so() {
     );
     let completeness = |after: i64| {
         let all = backend.samples();
-        let ratios =
-            all.select("gpupipe_aggregate_completeness_ratio").filter(|own| own.millis > after);
-        ratios.map(|own| own.value).collect::<Vec<_>>()
+        let ratios = all
+            .select("gpupipe_aggregate_completeness_ratio")
+            .filter(|sample| sample.millis > after);
+        ratios.map(|sample| sample.value).collect::<Vec<_>>()
     };
-    // The counter rises by 1 at each sample, from a lifetime's worth.
+    // The counter starts high, as if it had run for a long time, and grows by 1 with each sample.
     let mut value = 1e6;
     let mut feed = |gpupipe: &Gpupipe, after: i64| {
         eventually(|| {
             value += 1.0;
             write(&gpupipe.remote_write_url(), &[Sample::new("m_total", now_millis(), value)]);
-            completeness(after).contains(&1.0).then_some(()).ok_or("no whole window")
+            if completeness(after).contains(&1.0) { Ok(()) } else { Err("no whole window") }
         });
     };
     feed(&Gpupipe::run(&config), 0);
@@ -201,8 +220,8 @@ fn after_a_kill_no_rise_counts_twice_and_the_short_window_says_so() {
     assert!(completeness(0)[0] == 1.0 && completeness(killed)[0] < 1.0, "{:?}", completeness(0));
 
     let all = backend.samples();
-    let totals: Vec<_> = all.select("m:sum_total").map(|own| own.value).collect();
-    let rises = totals.windows(2).map(|own| if own[1] < own[0] { own[1] } else { own[1] - own[0] });
-    assert!((1.0..value - 1e6).contains(&(totals[0] + rises.sum::<f64>())), "{totals:?}");
+    let totals: Vec<_> = all.select("m:sum_total").map(|sample| sample.value).collect();
+    let increases = totals.windows(2).map(|pair| counter_increase(pair[0], pair[1]));
+    assert!((1.0..value - 1e6).contains(&(totals[0] + increases.sum::<f64>())), "{totals:?}");
     gpupipe.assert_ledger_adds_up(None);
 }

@@ -1,4 +1,5 @@
-//! The disk queue and delivery under faults. After each, the ledger must add up.
+//! Tests of the disk queue and of delivery under faults. After each fault, every point must be
+//! counted as sent, dropped or queued.
 
 mod backends;
 mod crashes;
@@ -13,7 +14,7 @@ use crate::support::process::Gpupipe;
 use crate::support::prompb::write;
 use crate::support::sample::{Sample, Samples};
 
-/// A `state_dir` that outlasts its processes.
+/// A temporary `state_dir` that several gpupipe processes use one after another.
 pub(crate) struct State(tempfile::TempDir);
 
 impl State {
@@ -21,7 +22,7 @@ impl State {
         Self(tempfile::tempdir().unwrap())
     }
 
-    /// Remote write in, and `exporter` out.
+    /// A config that uses this `state_dir`, and relays remote write to `exporter`.
     pub(crate) fn config(&self, exporter: &str) -> String {
         format!(
             "state_dir = {:?}\nshutdown_timeout = '1s'\n{}",
@@ -38,7 +39,7 @@ impl State {
         self.0.path().join("queues/out")
     }
 
-    /// Sorted, so the cursor is last.
+    /// The queue's files, sorted by name: the segments first, and the cursor last.
     fn files(&self) -> BTreeSet<PathBuf> {
         std::fs::read_dir(self.queue()).unwrap().map(|entry| entry.unwrap().path()).collect()
     }
@@ -48,27 +49,31 @@ pub(crate) fn remote_write_to(url: &str) -> String {
     format!("[exporters.out]\ntype = 'remote_write'\nurl = '{url}'\n")
 }
 
-/// An exporter whose backend is down.
+/// The config of an exporter `out` whose backend is down.
 pub(crate) fn dead() -> String {
     remote_write_to(&format!("http://{}", free_address()))
 }
 
-/// A sample of each of `series`, whose time and value are `round`.
-pub(crate) fn round(round: i64, series: usize) -> Vec<Sample> {
-    (0..series).map(|n| Sample::new(&format!("m n={n}"), round, round as f64)).collect()
+/// One sample for each of `series` series, with `millis` as both its timestamp and its value.
+pub(crate) fn round(millis: i64, series: usize) -> Vec<Sample> {
+    (0..series).map(|n| Sample::new(&format!("m n={n}"), millis, millis as f64)).collect()
 }
 
-pub(crate) fn rounds(rounds: Range<i64>, series: usize) -> Vec<Sample> {
-    rounds.flat_map(|nth| round(nth, series)).collect()
+/// The samples of [`round`] for each timestamp in `times`.
+pub(crate) fn rounds(times: Range<i64>, series: usize) -> Vec<Sample> {
+    times.flat_map(|millis| round(millis, series)).collect()
 }
 
+/// Sends one request for each timestamp in `times`, and asserts that each request is acknowledged.
 #[track_caller]
-pub(crate) fn send(gpupipe: &Gpupipe, rounds: Range<i64>, series: usize) {
+pub(crate) fn send(gpupipe: &Gpupipe, times: Range<i64>, series: usize) {
     let url = gpupipe.remote_write_url();
-    rounds.for_each(|nth| assert_eq!(write(&url, &round(nth, series)), 204));
+    for millis in times {
+        assert_eq!(write(&url, &round(millis, series)), 204);
+    }
 }
 
-/// The same, with a label of `bytes` that do not compress.
+/// The samples of [`round`], each with a label of `bytes` random characters, which compress poorly.
 fn padded(nth: i64, series: usize, bytes: usize) -> Vec<Sample> {
     let mut samples = round(nth, series);
     for (sample, seed) in samples.iter_mut().zip(0..) {
@@ -78,11 +83,15 @@ fn padded(nth: i64, series: usize, bytes: usize) -> Vec<Sample> {
     samples
 }
 
-/// Each of `series` must have just these times, in this order.
+/// Asserts that the metric `m` has `series` series, each with exactly these timestamps, in order.
 #[track_caller]
 fn assert_series(samples: &Samples, series: usize, times: Range<i64>) {
     let mut found = BTreeMap::<_, Vec<_>>::new();
-    samples.select("m").for_each(|own| found.entry(&own.labels["n"]).or_default().push(own.millis));
+    for sample in samples.select("m") {
+        found.entry(&sample.labels["n"]).or_default().push(sample.millis);
+    }
     assert_eq!(found.len(), series);
-    found.values().for_each(|found| assert_eq!(*found, times.clone().collect::<Vec<_>>()));
+    for found in found.values() {
+        assert_eq!(*found, times.clone().collect::<Vec<_>>());
+    }
 }

@@ -1,4 +1,4 @@
-//! Makes the reference of config keys from `gpupipe schema`.
+//! Generates `docs/config-reference.md` from `gpupipe schema`, and checks that the page is current.
 
 use serde_json::Value;
 
@@ -8,12 +8,13 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// What a value may be, in words.
+/// Describes in words the values that a JSON schema allows, such as "list of text".
 fn kind(schema: &Value) -> String {
     let either = |choices: Vec<String>| choices.join(if choices.len() > 2 { ", " } else { " or " });
     if let Some(title) = schema["title"].as_str() {
         title.into()
-    } else if let Some(name) = schema["$ref"].as_str().and_then(|own| own.rsplit('/').next()) {
+    } else if let Some(name) = schema["$ref"].as_str().and_then(|target| target.rsplit('/').next())
+    {
         format!("[{name}](#{})", name.replace('.', ""))
     } else if let Some(word) = schema["const"].as_str() {
         format!("`{word}`")
@@ -21,7 +22,7 @@ fn kind(schema: &Value) -> String {
         either(items(&schema["enum"]).map(|word| format!("`{}`", word.as_str().unwrap())).collect())
     } else if schema["anyOf"].is_array() || schema["allOf"].is_array() {
         let choices = items(&schema["anyOf"]).chain(items(&schema["allOf"]));
-        either(choices.filter(|own| own["pattern"].is_null()).map(kind).collect())
+        either(choices.filter(|choice| choice["pattern"].is_null()).map(kind).collect())
     } else {
         let word = |name: &Value| match name.as_str().unwrap() {
             "array" => format!("list of {}", kind(&schema["items"])),
@@ -29,27 +30,28 @@ fn kind(schema: &Value) -> String {
             "string" => "text".into(),
             other => other.into(),
         };
-        let single = Some(&schema["type"]).filter(|own| own.is_string());
+        let single = Some(&schema["type"]).filter(|name| name.is_string());
         either(items(&schema["type"]).chain(single).map(word).collect())
     }
 }
 
+/// A Markdown table of one config section's keys, with the required keys first.
 fn table(heading: &str, schema: &Value) -> String {
     let mut keys: Vec<_> = schema["properties"].as_object().unwrap().iter().collect();
-    let is_required = |key: &str| items(&schema["required"]).any(|own| own == key);
-    keys.retain(|(key, own)| *key != "type" || own["const"].is_null());
+    let is_required = |key: &str| items(&schema["required"]).any(|required| required == key);
+    keys.retain(|(key, property)| *key != "type" || property["const"].is_null());
     keys.sort_by_key(|(key, _)| !is_required(key));
     let mut text =
         format!("\n### `{heading}`\n\n") + &head(&["Key", "Value", "Default", "Meaning"]);
-    for (key, own) in keys {
-        let default = match own["default"].to_string().as_str() {
+    for (key, property) in keys {
+        let default = match property["default"].to_string().as_str() {
             _ if is_required(key) => "required".into(),
             "null" | "\"\"" | "[]" | "{}" => String::new(),
             default => format!("`{}`", default.replace("\",\"", "\", \"")),
         };
-        let meaning = own["description"].as_str();
+        let meaning = property["description"].as_str();
         let meaning = meaning.unwrap_or_else(|| panic!("{heading}.{key} has no doc comment"));
-        text += &row(&[&format!("`{key}`"), &kind(own), &default, meaning]);
+        text += &row(&[&format!("`{key}`"), &kind(property), &default, meaning]);
     }
     text
 }
@@ -70,14 +72,14 @@ fn the_reference_of_keys_is_current() {
         [("receiver", "Receivers"), ("processor", "Processors"), ("exporter", "Exporters")]
     {
         body += &format!("\n## {title}\n");
-        rest.retain(|name, own| {
+        rest.retain(|name, definition| {
             if let Some(kind) = name.strip_prefix(&format!("{role}.")) {
-                body += &table(&format!("{role}s.{kind}"), own);
+                body += &table(&format!("{role}s.{kind}"), definition);
             }
             !name.starts_with(role)
         });
     }
     body += "\n## Tables within those\n";
-    body.extend(rest.iter().map(|(name, own)| table(name, own)));
+    body.extend(rest.iter().map(|(name, definition)| table(name, definition)));
     assert_is_current("config-reference.md", "Config reference", &body);
 }

@@ -1,4 +1,5 @@
-//! Makes the reference of metrics from the catalogue, and from a process that has every component.
+//! Generates `docs/metrics-reference.md` from the GPU catalogue and from a process that runs every
+//! component, and checks that the page is current.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -10,7 +11,8 @@ use crate::support::process::{Gpupipe, Process, SERVICE};
 use crate::support::sample::parse_page;
 use crate::support::{eventually, get, in_repository, needs, nvidia};
 
-/// Nothing listens on port 1.
+/// A config that makes gpupipe register every self-metric. Port 1 is used for peers that are down,
+/// since nothing listens there.
 const CONFIG: &str = r#"
 state_dir = "state"
 telemetry.endpoint = "http://127.0.0.1:1"
@@ -51,7 +53,7 @@ exporters = ["otlp"]
 const KUBECONFIG: &str = "{ current-context: a, clusters: [{ name: a, cluster: { server: 'http://127.0.0.1:1' } }], \
                           contexts: [{ name: a, context: { cluster: a } }] }";
 
-/// The names that the source has for gpupipe's own metrics.
+/// The names of gpupipe's self-metrics, found by searching the source code.
 fn names_in_source() -> BTreeSet<String> {
     let folders = [
         "src",
@@ -70,11 +72,11 @@ fn names_in_source() -> BTreeSet<String> {
         grep.args(["-rohE", "--include=*.rs", "\"gpupipe_[a-z_]+\""]).args(folders).output();
     let found = String::from_utf8(found.unwrap().stdout).unwrap();
     let names = found.lines().map(|name| name.trim_matches('"').to_owned());
-    // That one is sent to a backend as a test, and tells nothing.
+    // The delivery probe is not a self-metric: it is sent only to test a backend.
     names.filter(|name| name != "gpupipe_delivery_probe").collect()
 }
 
-/// A row for each family of a page, by name.
+/// A Markdown table row for each metric family on a Prometheus page, by family name.
 fn families(page: &str) -> BTreeMap<String, String> {
     let samples = parse_page(page);
     let comments = |word: &'static str| {
@@ -82,9 +84,10 @@ fn families(page: &str) -> BTreeMap<String, String> {
     };
     let kinds: BTreeMap<_, _> = comments("# TYPE ").collect();
     let family = |(name, help): (&str, &str)| {
-        let own = if kinds[name] == "histogram" { format!("{name}_count") } else { name.into() };
+        let selector =
+            if kinds[name] == "histogram" { format!("{name}_count") } else { name.into() };
         let labels: BTreeSet<_> =
-            samples.select(&own).flat_map(|sample| sample.labels.keys()).collect();
+            samples.select(&selector).flat_map(|sample| sample.labels.keys()).collect();
         let labels =
             labels.into_iter().filter(|key| !["__name__", "simulated"].contains(&key.as_str()));
         let labels: Vec<_> = labels.map(|key| format!("`{key}`")).collect();
@@ -93,7 +96,8 @@ fn families(page: &str) -> BTreeMap<String, String> {
     comments("# HELP ").map(family).collect()
 }
 
-fn of_catalogue(own: &Row) -> String {
+/// The Markdown table row for one entry of the GPU catalogue.
+fn catalogue_row(entry: &Row) -> String {
     let series = |name: &str, labels: &[(&str, &str)]| {
         let labels: Vec<_> =
             labels.iter().map(|(key, value)| format!("{key}=\"{value}\"")).collect();
@@ -103,18 +107,23 @@ fn of_catalogue(own: &Row) -> String {
             format!("`{name}{{{}}}`", labels.join(", "))
         }
     };
-    let marks = [(own.scope == Scope::Device, " †"), (own.health, " ♥")];
-    let marks: String = marks.iter().filter(|(is, _)| *is).map(|(_, mark)| *mark).collect();
-    let dcgm = own.dcgm.map(|dcgm| match (dcgm.classic.0, dcgm.new.0) {
+    let mut marks = String::new();
+    if entry.scope == Scope::Device {
+        marks += " †";
+    }
+    if entry.health {
+        marks += " ♥";
+    }
+    let dcgm = entry.dcgm.map(|dcgm| match (dcgm.classic.0, dcgm.new.0) {
         (classic, new) if classic == new => format!("`{classic}`"),
         (classic, new) => format!("`{classic}`, `{new}`"),
     });
     row(&[
-        &(series(own.name, own.label.as_slice()) + &marks),
-        own.help,
-        &format!("{:?}", own.fold).to_lowercase(),
+        &(series(entry.name, entry.label.as_slice()) + &marks),
+        entry.help,
+        &format!("{:?}", entry.fold).to_lowercase(),
         &dcgm.unwrap_or_default(),
-        &own.otel.map(|otel| series(otel.name, otel.attributes)).unwrap_or_default(),
+        &entry.otel.map(|otel| series(otel.name, otel.attributes)).unwrap_or_default(),
     ])
 }
 
@@ -136,7 +145,8 @@ fn the_reference_of_metrics_is_current() {
 
     let mut wanted = names_in_source();
     wanted.extend(
-        ["seconds", "active_seconds", "energy_joules"].map(|own| format!("gpu_usage_{own}_total")),
+        ["seconds", "active_seconds", "energy_joules"]
+            .map(|quantity| format!("gpu_usage_{quantity}_total")),
     );
     let found = eventually(|| {
         let mut found = families(&gpupipe.page());
@@ -149,10 +159,10 @@ fn the_reference_of_metrics_is_current() {
         }
     });
     let table = |prefix: &str| -> String {
-        let is_its = |name: &str| {
+        let belongs = |name: &str| {
             name.starts_with(prefix) && !name.contains(':') && catalogue::row_of(name).is_none()
         };
-        let rows = found.iter().filter(|(name, _)| is_its(name)).map(|(_, row)| &**row);
+        let rows = found.iter().filter(|(name, _)| belongs(name)).map(|(_, row)| &**row);
         head(&["Metric", "Type", "Labels", "Meaning"]) + &rows.collect::<String>()
     };
     let body = [
@@ -161,7 +171,7 @@ fn the_reference_of_metrics_is_current() {
          card if it has none. ♥ is a health signal, which [no budget holds back](budget.md). DCGM's names lack their\n\
          `DCGM_FI_`, and the second is that of dcgm-exporter 4.9.\n\n",
         &head(&["Metric", "Meaning", "Folds by", "DCGM", "OpenTelemetry"]),
-        &ROWS.iter().map(of_catalogue).collect::<String>(),
+        &ROWS.iter().map(catalogue_row).collect::<String>(),
         "\n## Usage and the queue\n\nFrom [`gpu_accounting`](usage.md) and [`kubernetes`](kubernetes.md#the-kubernetes-receiver), with their default labels.\n\n",
         &table("gpu_"),
         "\n## gpupipe's own\n\n",

@@ -1,4 +1,4 @@
-//! The manual agrees with the product, and its references are made from it.
+//! Checks the manual's examples and links, and generates its reference pages from the code.
 
 mod keys;
 #[cfg(feature = "kafka")]
@@ -18,6 +18,7 @@ fn pages() -> Vec<(String, String)> {
     docs.chain(files_in(".", "README.md")).collect()
 }
 
+/// Every TOML code block in the manual.
 fn examples() -> Vec<String> {
     let blocks = |(_, page): &(String, String)| -> Vec<String> {
         page.split("```toml\n")
@@ -34,7 +35,8 @@ fn schema() -> Value {
     serde_json::from_slice(&Command::new(GPUPIPE).arg("schema").output().unwrap().stdout).unwrap()
 }
 
-/// Compares a generated page with the one in `docs/`, or under `GPUPIPE_BLESS` replaces that.
+/// Asserts that the page in `docs/` equals the generated text. With `GPUPIPE_BLESS` set, rewrites
+/// the page first.
 #[track_caller]
 fn assert_is_current(name: &str, title: &str, body: &str) {
     let command = "GPUPIPE_BLESS=1 scripts/test manual::";
@@ -71,17 +73,18 @@ fn every_example_passes_check() {
 
 #[test]
 fn the_schema_takes_every_example_and_config_and_refuses_mistakes() {
-    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+    let mut schemas = boon::Schemas::new();
+    let mut compiler = boon::Compiler::new();
     compiler.add_resource("file:///schema.json", schema()).unwrap();
     let compiled = compiler.compile("file:///schema.json", &mut schemas).unwrap();
-    let judge = |text: &str| {
+    let validate = |text: &str| {
         let config: Value = toml::from_str(text).unwrap();
         schemas.validate(&config, compiled).map_err(|error| format!("{text}\n{error:#}"))
     };
     for config in files_in("configs", ".toml").into_iter().map(|(_, text)| text).chain(examples()) {
-        judge(&config).unwrap_or_else(|error| panic!("{error}"));
+        validate(&config).unwrap_or_else(|error| panic!("{error}"));
     }
-    judge("processors.budget = { max_series = 1, overflow = '${MODE}' }").unwrap();
+    validate("processors.budget = { max_series = 1, overflow = '${MODE}' }").unwrap();
     for mistake in [
         "recievers.nvml = {}",
         "receivers.nvlm = {}",
@@ -92,7 +95,7 @@ fn the_schema_takes_every_example_and_config_and_refuses_mistakes() {
         "exporters.mimir.type = 'remote_write'",
         "pipelines.main.receivers = ['a']",
     ] {
-        assert!(judge(mistake).is_err(), "{mistake}");
+        assert!(validate(mistake).is_err(), "{mistake}");
     }
 }
 
@@ -111,8 +114,8 @@ fn every_link_leads_somewhere() {
         let prose: String = page.split("```").step_by(2).collect();
         for link in prose.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
             let (file, part) = link.split_once('#').unwrap_or((link, ""));
-            let own = in_repository(&name);
-            let path = if file.is_empty() { own } else { own.with_file_name(file) };
+            let page_path = in_repository(&name);
+            let path = if file.is_empty() { page_path } else { page_path.with_file_name(file) };
             let text = std::fs::read_to_string(&path).unwrap_or_default();
             let has_part = text.lines().any(|line| line.starts_with('#') && anchor(line) == part);
             if !link.starts_with("http") && !(path.exists() && (part.is_empty() || has_part)) {

@@ -1,4 +1,5 @@
-//! Valid OTLP requests that use every field. Pools are small, so that series repeat and share parts.
+//! Generates valid OTLP requests that use every field. Strings come from small pools, so that
+//! series repeat and share parts.
 
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::common::v1::*;
@@ -16,7 +17,7 @@ fn text() -> impl Strategy<Value = String> {
     select(&["", "a", "b.c", "é\"\n", "__name__"][..]).prop_map(String::from)
 }
 
-/// Every double but the NaNs with a payload, which JSON cannot carry.
+/// Any double except a NaN with a payload, which JSON cannot carry.
 fn double() -> impl Strategy<Value = f64> {
     prop_oneof![any::<f64>(), select(&[0.0, 1.0, f64::NAN, f64::INFINITY, f64::NEG_INFINITY][..])]
 }
@@ -76,7 +77,8 @@ fn exemplars() -> BoxedStrategy<Vec<Exemplar>> {
     vec(exemplar, 0..2).boxed()
 }
 
-/// Points of one type: the fields that all types have, and then its own.
+/// A strategy for points of one type. It generates the fields common to all types, and the caller
+/// lists the rest.
 macro_rules! points {
     ($point:ident { $($field:ident: $strategy:expr),* $(,)? }) => {{
         let common = (attributes(), prop_oneof![Just(0), any::<u64>()], 1..=u64::MAX, select(&[0, 0, 1, u32::MAX][..]));

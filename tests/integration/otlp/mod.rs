@@ -1,4 +1,5 @@
-//! OTLP comes out equal to what went in, by `opentelemetry-proto`'s reading of both.
+//! Tests that OTLP leaves gpupipe unchanged. `opentelemetry-proto` decodes both the input and the
+//! output.
 
 pub(crate) mod generate;
 
@@ -22,13 +23,15 @@ use crate::support::process::Gpupipe;
 use crate::support::prompb::WriteRequest;
 use crate::support::{becomes, gzip, post};
 
-/// The chunks that `encoder` makes of a request.
+/// Decodes an OTLP request, and returns the chunks into which `encoder` encodes it.
 fn transcode(
     request: &[u8],
     store: &mut Store,
     encoder: &mut impl Encoder,
 ) -> Result<Vec<Vec<u8>>, DecodeError> {
-    let (mut batch, mut chunks, mut points) = (Batch::default(), Vec::new(), 0);
+    let mut batch = Batch::default();
+    let mut chunks = Vec::new();
+    let mut points = 0;
     otlp::decode(request, &mut batch)?.intern(&mut batch, store);
     let rejections = encoder.encode(&batch, store, &mut |chunk| {
         points += chunk.points;
@@ -49,10 +52,11 @@ fn every_type() -> Export {
 proptest! {
     #![proptest_config(Config { failure_persistence: None, ..Config::default() })]
 
-    /// The second round of the same requests is answered from the caches, or after their eviction.
+    /// Each request is sent twice. The second pass uses the caches, or runs after their eviction.
     #[test]
     fn the_codec_changes_nothing(exports in prop::collection::vec(generate::export(), 1..3), evict: bool) {
-        let (mut store, mut encoder) = (Store::new(1 << 20), OtlpEncoder::default());
+        let mut store = Store::new(1 << 20);
+        let mut encoder = OtlpEncoder::default();
         for export in exports.iter().chain(&exports) {
             let chunks = transcode(&export.encode_to_vec(), &mut store, &mut encoder).unwrap();
             prop_assert_eq!(flatten(&decoded(&chunks)), flatten(export));
@@ -66,7 +70,7 @@ proptest! {
         }
     }
 
-    /// Whatever a damaged request is read as, what goes out is valid in both protocols.
+    /// If a damaged request decodes at all, the output is valid as both OTLP and remote write.
     #[test]
     fn damaged_requests_never_panic_or_spread(
         export in generate::export(),
@@ -105,11 +109,9 @@ fn a_large_request_is_split_and_keeps_each_series_in_order() {
     metrics.truncate(1);
     let Some(Data::Gauge(gauge)) = &mut metrics[0].data else { unreachable!() };
     gauge.data_points.resize(40_000, gauge.data_points[0].clone());
-    gauge
-        .data_points
-        .iter_mut()
-        .zip(1..)
-        .for_each(|(point, n)| point.time_unix_nano = n * 1_000_000);
+    for (point, n) in gauge.data_points.iter_mut().zip(1..) {
+        point.time_unix_nano = n * 1_000_000;
+    }
 
     let chunks =
         transcode(&export.encode_to_vec(), &mut Store::new(1 << 20), &mut OtlpEncoder::default())
@@ -119,7 +121,8 @@ fn a_large_request_is_split_and_keeps_each_series_in_order() {
     assert!(numbers(&decoded(&chunks)) == numbers(&export));
 }
 
-/// HTTP or gRPC into one gpupipe, gRPC with gzip to a second, and HTTP with gzip out of that.
+/// Requests go by HTTP or gRPC to an agent, by gRPC with gzip to a gateway, and by HTTP with gzip
+/// to the backend.
 #[test]
 fn the_binary_changes_nothing() {
     let backend = Backend::start();
@@ -127,7 +130,8 @@ fn the_binary_changes_nothing() {
     let exporter =
         format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url());
     let agent = Gpupipe::run(&relay(OTLP_IN, &exporter));
-    let (http, grpc) = (agent.otlp_http_url(), agent.otlp_grpc_url());
+    let http = agent.otlp_http_url();
+    let grpc = agent.otlp_grpc_url();
 
     let config =
         Config { cases: 12, max_shrink_iters: 40, failure_persistence: None, ..Config::default() };

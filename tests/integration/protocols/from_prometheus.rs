@@ -1,4 +1,4 @@
-//! Prometheus samples to OTLP, and back.
+//! Tests of the translation from Prometheus samples to OTLP, and back.
 
 use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, Timestamp};
@@ -38,28 +38,34 @@ target_info{@,host_name="n1"} 1
 # EOF
 "#;
 
-struct Rig(Store, TranslatingEncoder);
+/// Parses OpenMetrics pages and translates them to OTLP.
+struct Translator {
+    store: Store,
+    encoder: TranslatingEncoder,
+}
 
-impl Rig {
+impl Translator {
     fn new() -> Self {
-        Self(Store::new(1 << 24), TranslatingEncoder::default())
+        Self { store: Store::new(1 << 24), encoder: TranslatingEncoder::default() }
     }
 
+    /// Parses a page, in which `@` is a placeholder for the `job` and `instance` labels.
     fn read(&mut self, page: &str, second: i64) -> Batch {
-        let (mut batch, page) =
-            (Batch::default(), page.replace('@', r#"job="j",instance="n1:9400""#));
+        let mut batch = Batch::default();
+        let page = page.replace('@', r#"job="j",instance="n1:9400""#);
         let time = Timestamp::from_millis(1_800_000_000_000 + second * 1000).unwrap();
         let page = text::decode(page.as_bytes(), Format::OpenMetrics, time, &mut batch).unwrap();
-        page.intern(&TargetLabels::default(), &mut batch, &mut self.0);
+        page.intern(&TargetLabels::default(), &mut batch, &mut self.store);
         batch
     }
 
     fn translate(&mut self, batch: &Batch) -> Export {
-        Export::decode(&*encode(&mut self.1, batch, &self.0)).unwrap()
+        Export::decode(&*encode(&mut self.encoder, batch, &self.store)).unwrap()
     }
 
-    /// Pushes the page in two requests. Returns each one's metrics.
-    fn cut(&mut self, page: &str, second: i64, is_first: impl Fn(usize) -> bool) -> [Export; 2] {
+    /// Splits a page into two requests, by applying `is_first` to each row number, and translates
+    /// both.
+    fn split(&mut self, page: &str, second: i64, is_first: impl Fn(usize) -> bool) -> [Export; 2] {
         let all = self.read(page, second);
         [true, false].map(|half| {
             let mut batch = Batch::default();
@@ -72,9 +78,9 @@ impl Rig {
 }
 
 fn text(attributes: &[KeyValue]) -> String {
-    let pair = |own: &KeyValue| match own.value.clone().unwrap().value.unwrap() {
-        Value::StringValue(text) => format!("{}={text}", own.key),
-        other => format!("{}={other:?}", own.key),
+    let pair = |attribute: &KeyValue| match attribute.value.clone().unwrap().value.unwrap() {
+        Value::StringValue(text) => format!("{}={text}", attribute.key),
+        other => format!("{}={other:?}", attribute.key),
     };
     attributes.iter().map(pair).collect::<Vec<_>>().join(" ")
 }
@@ -85,9 +91,9 @@ fn names(export: &Export) -> String {
 
 #[test]
 fn a_page_follows_the_specification() {
-    let mut rig = Rig::new();
-    let batch = rig.read(PAGE, 0);
-    let export = rig.translate(&batch);
+    let mut translator = Translator::new();
+    let batch = translator.read(PAGE, 0);
+    let export = translator.translate(&batch);
     assert_eq!(names(&export), "energy_joules_total pods_total pods_created wait load");
     for point in flatten(&export) {
         assert_eq!(
@@ -105,7 +111,9 @@ fn a_page_follows_the_specification() {
     else {
         panic!("{all:?}")
     };
-    let (energy, wait, load) = (&sum.data_points[0], &wait.data_points[0], &load.data_points[0]);
+    let energy = &sum.data_points[0];
+    let wait = &wait.data_points[0];
+    let load = &load.data_points[0];
     assert_eq!((&*all[0].unit, &*text(&energy.attributes)), ("J", "gpu=0"));
     assert_eq!(energy.start_time_unix_nano, 1_700_000_000_500_000_000);
     assert_eq!((&*wait.explicit_bounds, &*wait.bucket_counts), (&[0.5, 10.5][..], &[1, 3, 2][..]));
@@ -116,9 +124,10 @@ fn a_page_follows_the_specification() {
 #[test]
 fn lines_that_may_lack_others_or_that_disagree_stay_lines() {
     let page = &PAGE[PAGE.find("# TYPE wait").unwrap()..PAGE.find("# TYPE load").unwrap()];
-    let (page, mut rig) = (format!("{page}# EOF\n"), Rig::new());
+    let page = format!("{page}# EOF\n");
+    let mut translator = Translator::new();
     let mut push = |page: &str, second, is_first: fn(usize) -> bool| {
-        rig.cut(page, second, is_first).each_ref().map(names)
+        translator.split(page, second, is_first).each_ref().map(names)
     };
     let lines = "wait_count wait_sum wait_bucket";
     assert_eq!(push(&page, 0, |row| row < 1), ["wait_bucket", lines]);
@@ -134,19 +143,22 @@ fn lines_that_may_lack_others_or_that_disagree_stay_lines() {
 
 #[test]
 fn target_info_is_remembered_and_goes_out_itself_when_it_comes_alone() {
-    let [alone, rest] = Rig::new().cut(PAGE, 0, |row| row == 12);
+    let [alone, rest] = Translator::new().split(PAGE, 0, |row| row == 12);
     assert_eq!(names(&alone), "target_info");
     let resource = rest.resource_metrics[0].resource.as_ref().unwrap();
     assert!(text(&resource.attributes).contains("host_name=n1"));
 }
 
-/// The samples, as remote write has them under the specification's own options.
+/// A batch's samples as sorted text, encoded as remote write with the OpenTelemetry specification's
+/// options.
 fn samples(batch: &Batch, store: &Store) -> Vec<String> {
     let resource_attributes = ResourceAttributes::TargetInfo;
     let options = Options { suffixes: true, scope_labels: true, resource_attributes };
     let bytes = encode(&mut RemoteWriteEncoder::new(options), batch, store);
     let mut all = WriteRequest::decode(&*bytes).unwrap().samples();
-    all.retain(|own| !matches!(&*own.labels["__name__"], "target_info" | "energy_joules_created"));
+    all.retain(|sample| {
+        !matches!(&*sample.labels["__name__"], "target_info" | "energy_joules_created")
+    });
     let mut all: Vec<_> = all.iter().map(|sample| format!("{sample:?}")).collect();
     all.sort();
     all
@@ -155,21 +167,24 @@ fn samples(batch: &Batch, store: &Store) -> Vec<String> {
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
-    /// `encode` checks the count of points.
+    /// The helper `encode` also asserts that no point goes uncounted.
     #[test]
     fn every_sample_comes_back_wherever_the_requests_are_cut(
         cuts in prop::collection::vec(prop_oneof![any::<u16>(), Just(0)], 1..4),
     ) {
-        let mut rig = Rig::new();
-        for (second, cut) in (0..).zip(cuts) {
-            let halves = rig.cut(PAGE, second, |row| cut >> row & 1 == 1);
+        let mut translator = Translator::new();
+        for (second, split) in (0..).zip(cuts) {
+            let halves = translator.split(PAGE, second, |row| split >> row & 1 == 1);
             let bytes = halves.map(|half| half.encode_to_vec()).concat();
-            let (mut back, mut store) = (Batch::default(), Store::new(1 << 24));
+            let mut back = Batch::default();
+            let mut store = Store::new(1 << 24);
             otlp::decode(&bytes, &mut back).unwrap().intern(&mut back, &mut store);
-            let (mut found, sent) = (samples(&back, &store), rig.read(PAGE, second));
-            // A part that is taken for the whole brings its own `+Inf`.
+            let mut found = samples(&back, &store);
+            let sent = translator.read(PAGE, second);
+            // Part of a histogram that is mistaken for the whole gets a `+Inf` bucket too, which
+            // duplicates the real one.
             found.dedup();
-            prop_assert_eq!(found, samples(&sent, &rig.0));
+            prop_assert_eq!(found, samples(&sent, &translator.store));
         }
     }
 }

@@ -1,19 +1,21 @@
-//! Remote write in full, and the translations between it and OTLP.
+//! Tests of remote write 1.0 and 2.0, and of the translations between remote write and OTLP.
 
 mod codec;
 mod fallback;
 mod from_prometheus;
 mod prometheus;
 mod receiver;
-mod twin;
+mod reference;
 
 use gpupipe_model::Batch;
 use gpupipe_model::store::Store;
 use gpupipe_wire::Encoder;
 
-/// The chunks of `batch`, joined. Every point must be in one, or be counted.
+/// Encodes `batch` and joins the chunks. Asserts that every point is in a chunk or counted as
+/// rejected.
 fn encode(encoder: &mut dyn Encoder, batch: &Batch, store: &Store) -> Vec<u8> {
-    let (mut bytes, mut points) = (Vec::new(), 0);
+    let mut bytes = Vec::new();
+    let mut points = 0;
     let rejections = encoder.encode(batch, store, &mut |chunk| {
         points += chunk.points;
         bytes.extend(chunk.bytes);

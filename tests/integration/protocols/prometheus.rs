@@ -1,4 +1,4 @@
-//! A real Prometheus on either side.
+//! Tests of remote write with a real Prometheus, as the backend and as the sender.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,9 @@ use crate::support::{assert_contains, becomes, now_millis, post};
 
 const FEATURES: &str = "--enable-feature=native-histograms,exemplar-storage,metadata-wal-records";
 
-fn fed(prometheus: &Prometheus, keys: &str, requests: &[String]) -> Gpupipe {
+/// Starts a gpupipe that writes to `prometheus`, sends it these OTLP/JSON requests, and waits for
+/// their delivery.
+fn start_and_send(prometheus: &Prometheus, keys: &str, requests: &[String]) -> Gpupipe {
     let out = exporter(&format!("{}/api/v1/write", prometheus.url), keys);
     let gpupipe = Gpupipe::run(&relay(OTLP_IN, &out));
     for request in requests {
@@ -27,15 +29,16 @@ fn fed(prometheus: &Prometheus, keys: &str, requests: &[String]) -> Gpupipe {
 
 #[test]
 fn prometheus_stores_native_histograms_and_exemplars_in_either_version() {
-    let only_one = "--web.remote-write-receiver.accepted-protobuf-messages=prometheus.WriteRequest";
+    let only_v1 = "--web.remote-write-receiver.accepted-protobuf-messages=prometheus.WriteRequest";
     for (flags, keys) in [
         (&[FEATURES][..], "version = '2.0'"),
-        (&[FEATURES, only_one], "version = '2.0'"),
+        (&[FEATURES, only_v1], "version = '2.0'"),
         (&[FEATURES], "metadata = true\nexemplars = true\nnative_histograms = true"),
     ] {
         let Some(prometheus) = Prometheus::start_with("", flags) else { return };
         let now = now_millis();
-        let gpupipe = fed(&prometheus, keys, &[now - 2000, now - 1000].map(every_type_json));
+        let gpupipe =
+            start_and_send(&prometheus, keys, &[now - 2000, now - 1000].map(every_type_json));
         assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
         assert_eq!(gpupipe.process.log().contains("1.0 is sent"), flags.len() == 2);
         assert_eq!(prometheus.values("count_over_time(hw_power_watts[1m])"), [2.0]);
@@ -58,7 +61,7 @@ fn prometheus_stores_native_histograms_and_exemplars_in_either_version() {
 fn native_histograms_hold_up_no_sample_where_they_are_switched_off() {
     let Some(prometheus) = Prometheus::start("") else { return };
     let now = now_millis();
-    let gpupipe = fed(&prometheus, "version = '2.0'", &[every_type_json(now - 2000)]);
+    let gpupipe = start_and_send(&prometheus, "version = '2.0'", &[every_type_json(now - 2000)]);
     post(&gpupipe.otlp_http_url(), &JSON, every_type_json(now - 1000).as_bytes());
     gpupipe.assert_ledger_balances();
     assert_eq!(prometheus.values("count_over_time(hw_power_watts[1m])"), [2.0]);
@@ -71,7 +74,7 @@ fn native_histograms_hold_up_no_sample_where_they_are_switched_off() {
 fn deltas_add_up_in_prometheus_and_on_the_page() {
     let now = now_millis() - 20_000;
     let delta = |(start, time, value): (i64, i64, u32)| {
-        let [start, time] = [start, time].map(|own| (now + own * 1000) * 1_000_000);
+        let [start, time] = [start, time].map(|second| (now + second * 1000) * 1_000_000);
         let times = format!(r#""startTimeUnixNano": "{start}", "timeUnixNano": "{time}""#);
         format!(
             r#"{{"resourceMetrics": [{{"scopeMetrics": [{{"metrics": [
@@ -95,7 +98,7 @@ fn deltas_add_up_in_prometheus_and_on_the_page() {
     assert_eq!(page.own("gpupipe_points_dropped_total reason=repeated"), 2.0);
 
     let Some(prometheus) = Prometheus::start("") else { return };
-    let gpupipe = fed(&prometheus, "", &deltas);
+    let gpupipe = start_and_send(&prometheus, "", &deltas);
     assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 2.0);
     for name in ["tokens_total", "step_count"] {
         assert_eq!(prometheus.values(name), [12.0]);
@@ -103,12 +106,12 @@ fn deltas_add_up_in_prometheus_and_on_the_page() {
     }
 }
 
-/// The first Prometheus scrapes itself, and has native histograms of its own.
+/// The sending Prometheus gets native histograms by scraping the self-metrics of the storing
+/// Prometheus.
 #[test]
-fn what_prometheus_sends_in_two_reaches_another_and_the_collector() {
-    let (Some(stored), sink) = (Prometheus::start_with("", &[FEATURES]), Backend::start()) else {
-        return;
-    };
+fn what_prometheus_sends_in_v2_reaches_another_and_the_collector() {
+    let Some(stored) = Prometheus::start_with("", &[FEATURES]) else { return };
+    let sink = Backend::start();
     let Some(collector) = Collector::forwarding_to(&sink.url) else { return };
     let gpupipe = Gpupipe::run(&format!(
         "[receivers.in]\n{REMOTE_WRITE_IN}\n{}\
@@ -159,15 +162,15 @@ fn what_prometheus_sends_in_two_reaches_another_and_the_collector() {
     let histograms = || {
         let export = sink.export();
         let line = |metric: &Metric| match &metric.data {
-            Some(Data::Histogram(own)) => Some(format!(
+            Some(Data::Histogram(histogram)) => Some(format!(
                 "{} {} {:?}",
-                metric.name, metric.description, own.data_points[0].bucket_counts
+                metric.name, metric.description, histogram.data_points[0].bucket_counts
             )),
             Some(Data::ExponentialHistogram(_)) => Some(metric.name.clone()),
             _ => None,
         };
         metrics(&export).filter_map(line).collect::<BTreeSet<_>>()
     };
-    becomes(|| [native, "wait Waits. [1, 2]"].map(|own| histograms().contains(own)), [true; 2]);
+    becomes(|| [native, "wait Waits. [1, 2]"].map(|line| histograms().contains(line)), [true; 2]);
     assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
 }

@@ -1,16 +1,17 @@
-//! The receiver's answers.
+//! Tests of the `remote_write` receiver's responses, to valid and invalid requests.
 
 use super::exporter;
-use super::twin::{self, Histogram, Series, Span, V2};
+use super::reference::{self, Histogram, Series, Span, V2};
 use crate::support::backend::{Backend, REMOTE_WRITE_IN, relay};
 use crate::support::client;
 use crate::support::process::Gpupipe;
 use crate::support::prompb::{HEADERS, snappy};
 use crate::support::sample::labels;
 
-/// The status, and the counts that the answer has.
+/// Posts a request. Returns the HTTP status, followed by the response's counts of written samples,
+/// histograms and exemplars, if it has them.
 fn send(url: &str, headers: [(&str, &str); 2], body: &[u8]) -> String {
-    let request = headers.iter().fold(client().post(url), |own, (k, v)| own.header(*k, *v));
+    let request = headers.iter().fold(client().post(url), |request, (k, v)| request.header(*k, *v));
     let answer = request.send(body).unwrap();
     let counts = ["samples", "histograms", "exemplars"].into_iter().filter_map(|kind| {
         let count = answer.headers().get(format!("x-prometheus-remote-write-{kind}-written"))?;
@@ -31,30 +32,32 @@ fn histogram(spans: &[(i32, u32)], positive_deltas: Vec<i64>) -> Histogram {
 }
 
 #[test]
-fn every_answer_to_two_has_the_counts() {
+fn every_answer_to_v2_has_the_counts() {
     let (backend, gpupipe) = start();
-    let (url, exemplars) = (gpupipe.remote_write_url(), vec![(labels("a=b"), 1.0, 1)]);
+    let url = gpupipe.remote_write_url();
+    let exemplars = vec![(labels("a=b"), 1.0, 1)];
     let all = [
         Series { exemplars: exemplars.clone(), ..Series::sample("m", 1, 1.0) },
         Series { labels: labels("without_a_point"), exemplars, ..Series::default() },
         Series::native("h", histogram(&[(0, 1)], vec![2])),
     ];
-    let (one, two) = (twin::write_one(&all), twin::write_two(&all));
+    let v1 = reference::write_v1(&all);
+    let v2 = reference::write_v2(&all);
     let loose =
         ("content-type", "Application/X-Protobuf; a=b; Proto=\"io.prometheus.write.v2.Request\"");
-    let (zstd, squeeze) =
-        (("content-encoding", "zstd"), |plain: &[u8]| zstd::encode_all(plain, 3).unwrap());
-    let no_symbol = [&two[..], b"\x2a\x08\x0a\x02\x01\x7f\x12\x02\x10\x01"].concat();
+    let zstd = ("content-encoding", "zstd");
+    let compress_zstd = |plain: &[u8]| zstd::encode_all(plain, 3).unwrap();
+    let no_symbol = [&v2[..], b"\x2a\x08\x0a\x02\x01\x7f\x12\x02\x10\x01"].concat();
     for (headers, body, expected) in [
-        (V2, snappy(&two), "204 1 1 1"),
-        ([loose, zstd], squeeze(&two), "204 1 1 1"),
+        (V2, snappy(&v2), "204 1 1 1"),
+        ([loose, zstd], compress_zstd(&v2), "204 1 1 1"),
         (V2, snappy(&no_symbol), "400 1 1 1"),
         (V2, snappy(b""), "204 0 0 0"),
-        (V2, snappy(&two[..two.len() - 1]), "400 0 0 0"),
-        ([V2[0], zstd], snappy(&two), "400 0 0 0"),
-        ([V2[0], ("content-encoding", "br")], two.clone(), "415 0 0 0"),
-        (HEADERS, snappy(&one), "204"),
-        ([HEADERS[0], zstd], squeeze(&one), "204"),
+        (V2, snappy(&v2[..v2.len() - 1]), "400 0 0 0"),
+        ([V2[0], zstd], snappy(&v2), "400 0 0 0"),
+        ([V2[0], ("content-encoding", "br")], v2.clone(), "415 0 0 0"),
+        (HEADERS, snappy(&v1), "204"),
+        ([HEADERS[0], zstd], compress_zstd(&v1), "204"),
     ] {
         assert_eq!(send(&url, headers, &body), expected);
     }
@@ -87,7 +90,7 @@ fn a_histogram_that_cannot_be_held_costs_only_itself() {
         Histogram { count: 3, ..good() },
         Histogram { schema: -53, ..histogram(&[(1, 1)], vec![2]) },
     ];
-    let body = twin::write_two(&all.map(|own| Series::native("h", own)));
+    let body = reference::write_v2(&all.map(|histogram| Series::native("h", histogram)));
     assert_eq!(send(&gpupipe.remote_write_url(), V2, &snappy(&body)), "400 0 2 0");
     gpupipe.assert_ledger_balances();
     let dropped = |reason| gpupipe.own(&format!("gpupipe_points_dropped_total reason={reason}"));
@@ -100,9 +103,11 @@ fn what_would_expand_hugely_is_refused() {
     let wide = Series::native("h", histogram(&[(0, 1), (60_000, 1)], vec![1, 0]));
     let mut long = Series::sample(&format!("m big={}", "x".repeat(100_000)), 1, 1.0);
     long.samples = vec![long.samples[0].clone(); 3000];
-    for body in
-        [twin::write_two(&vec![wide; 200]), twin::write_two(&[long]), b"\x22\0".repeat(2_000_001)]
-    {
+    for body in [
+        reference::write_v2(&vec![wide; 200]),
+        reference::write_v2(&[long]),
+        b"\x22\0".repeat(2_000_001),
+    ] {
         assert_eq!(send(&gpupipe.remote_write_url(), V2, &snappy(&body)), "413 0 0 0");
     }
 }

@@ -1,4 +1,5 @@
-//! Kafka: librdkafka's mock cluster, or the real one that `GPUPIPE_TEST_KAFKA` names.
+//! A Kafka cluster for tests: librdkafka's mock, or the real cluster that `GPUPIPE_TEST_KAFKA`
+//! names.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -20,7 +21,7 @@ use crate::support::needs;
 
 const WAIT: Duration = Duration::from_secs(30);
 
-/// A topic, and the group of the same name.
+/// A Kafka topic, and the consumer group of the same name.
 pub(super) struct Topic {
     pub brokers: String,
     pub name: String,
@@ -61,7 +62,8 @@ impl Topic {
         }
     }
 
-    /// Stops or starts the broker that leads partition 0. False if a real one cannot be told to.
+    /// Stops or starts the broker that leads partition 0. Returns false for a real cluster with no
+    /// command set to do that.
     pub(super) fn set_running(&self, is_running: bool) -> bool {
         if let Some(mock) = &self.mock {
             let metadata = || self.client().fetch_metadata(Some(&self.name), WAIT).unwrap();
@@ -117,7 +119,7 @@ impl Topic {
         list
     }
 
-    /// As any other program would, to partition 0.
+    /// Produces messages to partition 0, as a program other than gpupipe would.
     pub(super) fn write(&self, payloads: &[Vec<u8>]) {
         let producer: BaseProducer = self.config().create().unwrap();
         for payload in payloads {
@@ -128,7 +130,7 @@ impl Topic {
         producer.flush(WAIT).unwrap();
     }
 
-    /// All that it has now.
+    /// Every message that the topic holds now.
     pub(super) fn read(&self) -> Vec<OwnedMessage> {
         let client = self.client();
         let ends =
@@ -138,7 +140,7 @@ impl Topic {
         (0..count).map(|_| client.poll(WAIT).unwrap().unwrap().detach()).collect()
     }
 
-    /// The group's offset in partition 0.
+    /// The consumer group's committed offset in partition 0.
     pub(super) fn committed(&self) -> i64 {
         let offsets = self.client().committed_offsets(self.all_partitions(), WAIT).unwrap();
         offsets.elements()[0].offset().to_raw().unwrap().max(0)
@@ -158,9 +160,10 @@ fn write_frame(stream: &mut impl Write, frame: &[u8]) -> std::io::Result<()> {
         .and_then(|()| stream.flush())
 }
 
-/// The mock has neither TLS nor SASL. This stands in front of its one broker, ends TLS, asks for the
-/// PLAIN login `user` and `password`, and gives its own port where the broker names itself.
-pub(super) fn guard(topic: &mut Topic, pki: &Pki) {
+/// Puts a proxy in front of the mock's one broker, since the mock has neither TLS nor SASL. The
+/// proxy terminates TLS, requires the PLAIN login `user` and `password`, and replaces the broker's
+/// port with the proxy's in responses.
+pub(super) fn add_tls_proxy(topic: &mut Topic, pki: &Pki) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let broker = std::mem::replace(&mut topic.brokers, address.to_string());
@@ -176,16 +179,21 @@ pub(super) fn guard(topic: &mut Topic, pki: &Pki) {
     let serve = move |client: TcpStream| -> std::io::Result<()> {
         let mut client =
             rustls::StreamOwned::new(rustls::ServerConnection::new(tls).unwrap(), client);
-        let (mut broker, mut is_known) = (TcpStream::connect(broker)?, false);
+        let mut broker = TcpStream::connect(broker)?;
+        let mut is_authenticated = false;
         loop {
             let request = read_frame(&mut client)?;
-            let (api, version, id) = (request[1], request[3], &request[4..8]);
+            let api = request[1];
+            let version = request[3];
+            let id = &request[4..8];
             let mut ask =
                 || write_frame(&mut broker, &request).and_then(|()| read_frame(&mut broker));
             let mut answer = match api {
-                // ApiVersions, which must also list the next two.
+                // ApiVersions: add SaslHandshake (17) and SaslAuthenticate (36) to the broker's
+                // list.
                 18 => {
-                    let (mut answer, tags) = (ask()?, if version >= 3 { &[0][..] } else { &[] });
+                    let mut answer = ask()?;
+                    let tags = if version >= 3 { &[0][..] } else { &[] };
                     if answer[4..6] == [0, 0] {
                         let count = if version >= 3 { 6 } else { 9 };
                         answer[count] += 2;
@@ -195,21 +203,27 @@ pub(super) fn guard(topic: &mut Topic, pki: &Pki) {
                     }
                     answer
                 }
-                // SaslHandshake, and SaslAuthenticate.
+                // SaslHandshake: offer only PLAIN.
                 17 => [id, b"\0\0\0\0\0\x01\0\x05PLAIN"].concat(),
+                // SaslAuthenticate.
                 36 => {
-                    is_known = request.ends_with(b"\0user\0password");
+                    is_authenticated = request.ends_with(b"\0user\0password");
                     [
                         id,
-                        if is_known { b"\0\0\xff\xff" } else { b"\0\x3a\0\x0ewrong password" },
+                        if is_authenticated {
+                            b"\0\0\xff\xff"
+                        } else {
+                            b"\0\x3a\0\x0ewrong password"
+                        },
                         &[0; 4],
                     ]
                     .concat()
                 }
-                _ if is_known => ask()?,
+                _ if is_authenticated => ask()?,
                 _ => return Ok(()),
             };
-            while let Some(at) = answer.windows(names[0].len()).position(|own| own == names[0]) {
+            while let Some(at) = answer.windows(names[0].len()).position(|bytes| bytes == names[0])
+            {
                 answer[at..][..names[1].len()].copy_from_slice(&names[1]);
             }
             write_frame(&mut client, &answer)?;

@@ -1,4 +1,5 @@
-//! What `check` makes of split input.
+//! Tests of the rules for sharded input: what `check` refuses, and how partial results are
+//! labelled.
 
 use std::process::Command;
 
@@ -8,18 +9,20 @@ use crate::support::process::{GPUPIPE, Gpupipe, Process};
 use crate::support::sample::Sample;
 use crate::support::{becomes, now_millis, prompb};
 
-/// Empty if `config` passes, and otherwise the error.
-fn fault(config: &str) -> String {
+/// The error that `gpupipe check` prints for `config`, or an empty string if the config is valid.
+fn check_error(config: &str) -> String {
     let mut command = Command::new(GPUPIPE);
     let mut check = Process::start(command.args(["check", "-c", "c"]), &[("c", config)]);
     if check.exit_code() == Some(0) { String::new() } else { check.log() }
 }
 
+/// Asserts that `gpupipe check` fails with an error containing `expected`, or passes if `expected`
+/// is empty.
 #[track_caller]
 pub(super) fn assert_checks(config: &str, expected: &str) {
-    let fault = fault(config);
-    assert_eq!(fault.is_empty(), expected.is_empty(), "{config}\n{fault}");
-    assert_contains(&fault, &[expected]);
+    let check_error = check_error(config);
+    assert_eq!(check_error.is_empty(), expected.is_empty(), "{config}\n{check_error}");
+    assert_contains(&check_error, &[expected]);
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! `otlp` with `endpoints` or `discover`, and the second tier.
+//! Tests of sharding by the `otlp` exporter, with `endpoints` or `discover`, and of a second tier
+//! that merges the shards' results.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -18,18 +19,20 @@ use crate::support::{becomes, free_address, prompb};
 
 #[test]
 fn three_gateways_give_each_tenant_what_one_does() {
-    for plan in [BY_TENANT, BY_NODE] {
-        let (one, three) = (Backend::start(), Backend::start());
-        let (single, shards) = (plan.gateway(&one), [(); 3].map(|()| plan.gateway(&three)));
-        let fleet = fleet(1, 8, &[to_one(&single), to_shards(&shards, plan.key)]);
-        let until = windows_pass(&one, 4000);
+    for sharding in [BY_TENANT, BY_NODE] {
+        let one = Backend::start();
+        let three = Backend::start();
+        let single = sharding.gateway(&one);
+        let shards = [(); 3].map(|()| sharding.gateway(&three));
+        let fleet = fleet(1, 8, &[to_one(&single), to_shards(&shards, sharding.key)]);
+        let until = wait_for_window(&one, 4000);
         stop(fleet);
         assert_same(&one, &three, until, is_comparable);
-        if plan.key == "namespace" {
+        if sharding.key == "namespace" {
             assert!(single.own("gpupipe_points_dropped_total reason=max_series_per_tenant") > 0.0);
         }
         shards.into_iter().chain([single]).for_each(stop);
-        if plan.key == "node" {
+        if sharding.key == "node" {
             assert_same_usage(&one, &three);
         }
     }
@@ -49,29 +52,35 @@ fn a_key_that_moves_leaves_no_counter_with_two_writers() {
         ))
     });
     let start = now_millis();
-    for (gateway, rounds) in gateways.iter().zip([0..8, 8..16]) {
-        for round in rounds {
+    for (gateway, steps) in gateways.iter().zip([0..8, 8..16]) {
+        for step in steps {
             let pods = (0..30).map(|n| format!("steps_total node=n pod=p{n}"));
             let series = pods.chain(["gpu_energy_joules_total node=n gpu_uuid=a".into()]);
-            let samples = series.map(|own| Sample::new(&own, now_millis(), f64::from(round)));
+            let samples = series.map(|text| Sample::new(&text, now_millis(), f64::from(step)));
             prompb::write(&gateway.remote_write_url(), &Vec::from_iter(samples));
             std::thread::sleep(std::time::Duration::from_millis(250));
         }
     }
-    // The old gateway goes on with both. Each series gains 1 a round, and none across the move.
-    let gain = |selector| rises(&backend, selector, start + 600_000).values().sum::<f64>();
-    becomes(|| gain("gpu_usage_energy_joules_total"), 14.0);
+    // The old gateway keeps sending its usage counter and its folded counter. Each input series
+    // grows by 1 with each step, except the step across the move, so by 14 in all.
+    let total_increase =
+        |selector| increases(&backend, selector, start + 600_000).values().sum::<f64>();
+    becomes(|| total_increase("gpu_usage_energy_joules_total"), 14.0);
     let folded = backend.samples().select("steps_total pod=p29").count();
     assert_eq!(folded, 0);
     let admitted = backend
         .samples()
         .current("steps_total")
         .keys()
-        .filter(|own| own.contains_key("pod"))
+        .filter(|labels| labels.contains_key("pod"))
         .count();
-    becomes(|| gain("steps_total otel_metric_overflow=true"), 14.0 * (30 - admitted) as f64);
+    becomes(
+        || total_increase("steps_total otel_metric_overflow=true"),
+        14.0 * (30 - admitted) as f64,
+    );
 }
 
+/// Runs one of the shipped configs with these environment variables, and two-second windows.
 fn shipped(config: &str, variables: &[(&str, &str)]) -> Gpupipe {
     let mut command = Command::new(GPUPIPE);
     command.args(["run", "-c", "c"]).envs(variables.iter().copied()).env("GPUPIPE_WINDOW", "2s");
@@ -81,7 +90,9 @@ fn shipped(config: &str, variables: &[(&str, &str)]) -> Gpupipe {
 
 #[test]
 fn the_second_tier_merges_partials_into_what_one_gateway_gives() {
-    let (one, merged, raw) = (Backend::start(), Backend::start(), Backend::start());
+    let one = Backend::start();
+    let merged = Backend::start();
+    let raw = Backend::start();
     let single = Gpupipe::run(
         &relay(OTLP_IN, &one.remote_write())
             .replace("exporters = ", "processors = ['aggregate']\nexporters = ")
@@ -96,35 +107,38 @@ fn the_second_tier_merges_partials_into_what_one_gateway_gives() {
     let variables = [("GPUPIPE_BACKEND", &*merged.url), ("GPUPIPE_GRACE", "8s")];
     let second = shipped(include_str!("../../../configs/fleet.toml"), &variables);
     let shards = ["a", "b", "c"].map(|replica| {
-        let (fleet, backend) =
-            (("GPUPIPE_FLEET", &*second.otlp_grpc_url()), ("GPUPIPE_BACKEND", &*raw.url));
+        let fleet = ("GPUPIPE_FLEET", &*second.otlp_grpc_url());
+        let backend = ("GPUPIPE_BACKEND", &*raw.url);
         let variables = [fleet, backend, ("GPUPIPE_GRACE", "4s"), ("GPUPIPE_REPLICA", replica)];
         shipped(include_str!("../../../configs/shard.toml"), &variables)
     });
-    // A partial total that began before the second tier did is only a baseline to it.
+    // Let the second tier run for one window first. It treats a partial total that began before its
+    // own start as only a baseline.
     std::thread::sleep(std::time::Duration::from_secs(2));
     let _fleet = fleet(1, 8, &[to_one(&single), to_shards(&shards, "node")]);
-    let until = windows_pass(&one, 5000);
+    let until = wait_for_window(&one, 5000);
     assert_same(&one, &merged, until, |name| name.contains(':'));
     let replicas =
         merged.samples().lines("gpupipe_aggregate_completeness_ratio processor=rollup rule=1", "");
     assert!(replicas.len() > 1 && replicas.iter().all(|ratio| ratio == "1"), "{replicas:?}");
 }
 
+/// The number of distinct shard keys, which are values of the `node` label.
 const KEYS: usize = 40;
 
-/// A sender, and the backends that it can shard over.
-struct Rig {
+/// The state folder and address of a sharding gpupipe, and four backends for it to shard over.
+struct Fixture {
     backends: [Backend; 4],
     state: tempfile::TempDir,
     listen: String,
-    rounds: i64,
+    requests: i64,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
-        let (backends, state) = ([(); 4].map(|()| Backend::start()), tempfile::tempdir().unwrap());
-        Self { backends, state, listen: free_address(), rounds: 0 }
+        let backends = [(); 4].map(|()| Backend::start());
+        let state = tempfile::tempdir().unwrap();
+        Self { backends, state, listen: free_address(), requests: 0 }
     }
 
     fn config(&self, keys: &str) -> String {
@@ -137,26 +151,30 @@ impl Rig {
         )
     }
 
+    /// A config that shards over the backends with these indexes.
     fn over(&self, members: &[usize]) -> String {
         let urls: Vec<_> = members.iter().map(|&at| &self.backends[at].url).collect();
         self.config(&format!("endpoints = {urls:?}\nshard_by = ['node']"))
     }
 
-    /// Sends a sample of each key, whose value is the round's number.
+    /// Sends one sample for each key, and returns the request's number, which is also the samples'
+    /// timestamp and value.
     fn send(&mut self) -> i64 {
-        self.rounds += 1;
-        let sample = |n| Sample::new(&format!("a node=n{n}"), self.rounds, self.rounds as f64);
-        let (url, samples) =
-            (format!("http://{}/api/v1/write", self.listen), Vec::from_iter((0..KEYS).map(sample)));
+        self.requests += 1;
+        let sample = |n| Sample::new(&format!("a node=n{n}"), self.requests, self.requests as f64);
+        let url = format!("http://{}/api/v1/write", self.listen);
+        let samples = Vec::from_iter((0..KEYS).map(sample));
         becomes(|| prompb::write(&url, &samples), 204);
-        self.rounds
+        self.requests
     }
 
-    /// The backend that has each key's sample of `round`. None may have come twice.
-    fn owners(&self, round: i64) -> BTreeMap<String, usize> {
+    /// For each key, the index of the backend that has its sample from this request. Asserts that
+    /// no sample arrived twice.
+    fn owners(&self, request: i64) -> BTreeMap<String, usize> {
         let mut owners = BTreeMap::new();
         for (at, backend) in self.backends.iter().enumerate() {
-            for sample in numbers(&backend.export()).0.into_iter().filter(|own| own.millis == round)
+            for sample in
+                numbers(&backend.export()).0.into_iter().filter(|sample| sample.millis == request)
             {
                 assert_eq!(owners.insert(sample.labels["node"].clone(), at), None);
             }
@@ -164,15 +182,23 @@ impl Rig {
         owners
     }
 
+    /// Waits until every key's sample from this request has arrived, and returns each key's
+    /// backend.
     #[track_caller]
-    fn all_of(&self, round: i64) -> BTreeMap<String, usize> {
-        eventually(|| Some(self.owners(round)).filter(|own| own.len() == KEYS).ok_or(round))
+    fn wait_for_owners(&self, request: i64) -> BTreeMap<String, usize> {
+        eventually(|| {
+            let owners = self.owners(request);
+            if owners.len() == KEYS { Ok(owners) } else { Err(request) }
+        })
     }
 
-    /// Every round has arrived, and at each backend in order.
+    /// Asserts that every request has arrived in full, and that each series is in order at each
+    /// backend.
     #[track_caller]
-    fn assert_whole(&self) {
-        (1..=self.rounds).for_each(|round| drop(self.all_of(round)));
+    fn assert_all_delivered(&self) {
+        for request in 1..=self.requests {
+            self.wait_for_owners(request);
+        }
         for backend in &self.backends {
             let mut newest = BTreeMap::new();
             for Sample { labels, millis, .. } in numbers(&backend.export()).0 {
@@ -182,74 +208,84 @@ impl Rig {
     }
 }
 
-/// The keys that `before` did not give to `except` must be where they were.
+/// Asserts that the keys of the backend `except` have all moved, and that no other key has.
 #[track_caller]
 fn assert_only_moved(
     before: &BTreeMap<String, usize>,
     after: &BTreeMap<String, usize>,
     except: usize,
 ) {
-    assert!(before.values().any(|&own| own == except) && after.values().all(|&own| own != except));
     assert!(
-        before.iter().all(|(key, &own)| own == except || after[key] == own),
+        before.values().any(|&owner| owner == except)
+            && after.values().all(|&owner| owner != except)
+    );
+    assert!(
+        before.iter().all(|(key, &owner)| owner == except || after[key] == owner),
         "{before:?} {after:?}"
     );
 }
 
 #[test]
 fn a_removed_replicas_backlog_is_routed_again_and_nothing_else_moves() {
-    let mut rig = Rig::new();
-    let gpupipe = Gpupipe::run(&rig.over(&[0, 1, 2]));
-    let round = rig.send();
-    let first = rig.all_of(round);
+    let mut fixture = Fixture::new();
+    let gpupipe = Gpupipe::run(&fixture.over(&[0, 1, 2]));
+    let request = fixture.send();
+    let first = fixture.wait_for_owners(request);
     assert_eq!(BTreeSet::from_iter(first.values()).len(), 3);
 
-    rig.backends[2].refuse_with(Some(503));
-    let (_, waiting) = (rig.send(), rig.send());
-    let others = first.values().filter(|&&own| own != 2).count();
-    becomes(|| rig.owners(waiting).len(), others);
+    fixture.backends[2].refuse_with(Some(503));
+    fixture.send();
+    let waiting = fixture.send();
+    let others = first.values().filter(|&&owner| owner != 2).count();
+    becomes(|| fixture.owners(waiting).len(), others);
     gpupipe.assert_ledger_adds_up(Some(2.0 * (KEYS - others) as f64));
 
-    assert!(gpupipe.reload(&rig.over(&[1, 0])));
-    let round = rig.send();
-    let second = rig.all_of(round);
+    assert!(gpupipe.reload(&fixture.over(&[1, 0])));
+    let request = fixture.send();
+    let second = fixture.wait_for_owners(request);
     assert_only_moved(&first, &second, 2);
-    assert_eq!(rig.all_of(waiting), second);
+    assert_eq!(fixture.wait_for_owners(waiting), second);
 
-    assert!(gpupipe.reload(&rig.over(&[0, 1, 3])));
+    assert!(gpupipe.reload(&fixture.over(&[0, 1, 3])));
     gpupipe.assert_ledger_balances();
-    let round = rig.send();
-    assert_only_moved(&rig.all_of(round), &second, 3);
-    rig.assert_whole();
+    let request = fixture.send();
+    assert_only_moved(&fixture.wait_for_owners(request), &second, 3);
+    fixture.assert_all_delivered();
     gpupipe.assert_ledger_balances();
-    // One for each member, and the one from before the first layout.
-    becomes(|| std::fs::read_dir(rig.state.path().join("queues")).unwrap().count(), 4);
+    // There is a queue for each of the three members, and one from before the first member list.
+    becomes(|| std::fs::read_dir(fixture.state.path().join("queues")).unwrap().count(), 4);
 }
 
 #[test]
 fn queues_outlast_a_crash_and_a_change_of_members() {
-    let mut rig = Rig::new();
-    rig.backends.iter().for_each(|backend| backend.refuse_with(Some(503)));
-    let plain = Gpupipe::run(&rig.config(&format!("endpoint = '{}'", rig.backends[3].url)));
-    let round = rig.send();
+    let mut fixture = Fixture::new();
+    for backend in &fixture.backends {
+        backend.refuse_with(Some(503));
+    }
+    let plain = Gpupipe::run(&fixture.config(&format!("endpoint = '{}'", fixture.backends[3].url)));
+    let request = fixture.send();
     drop(plain);
 
-    // While one part of a request is refused, the others arrive, and just once.
-    rig.backends[0].refuse_with(None);
-    let sharded = Gpupipe::run(&rig.over(&[0, 1]));
+    // While one backend refuses its part of a request, the other parts arrive, exactly once.
+    fixture.backends[0].refuse_with(None);
+    let sharded = Gpupipe::run(&fixture.over(&[0, 1]));
     becomes(|| sharded.own("gpupipe_send_retries_total") >= 2.0, true);
-    assert!((1..KEYS).contains(&rig.owners(round).len()));
-    rig.backends[1].refuse_with(None);
+    assert!((1..KEYS).contains(&fixture.owners(request).len()));
+    fixture.backends[1].refuse_with(None);
     sharded.assert_ledger_balances();
-    rig.backends.iter().for_each(|backend| backend.refuse_with(Some(503)));
-    let waiting = rig.send();
+    for backend in &fixture.backends {
+        backend.refuse_with(Some(503));
+    }
+    let waiting = fixture.send();
     drop(sharded);
 
-    let moved = Gpupipe::run(&rig.over(&[2, 3]));
-    rig.send();
-    rig.backends.iter().for_each(|backend| backend.refuse_with(None));
-    rig.assert_whole();
-    assert!(rig.all_of(waiting).values().all(|&own| own >= 2));
+    let moved = Gpupipe::run(&fixture.over(&[2, 3]));
+    fixture.send();
+    for backend in &fixture.backends {
+        backend.refuse_with(None);
+    }
+    fixture.assert_all_delivered();
+    assert!(fixture.wait_for_owners(waiting).values().all(|&owner| owner >= 2));
     moved.assert_ledger_balances();
 }
 
@@ -260,38 +296,38 @@ fn record(backend: &Backend) -> RData {
 
 #[test]
 fn members_follow_dns() {
-    let mut rig = Rig::new();
-    let records: Vec<_> = rig.backends.iter().map(record).collect();
+    let mut fixture = Fixture::new();
+    let records: Vec<_> = fixture.backends.iter().map(record).collect();
     let zone = Arc::new(Mutex::new(Err(ResponseCode::NXDomain)));
-    let gpupipe = Gpupipe::run(&rig.config(&format!(
+    let gpupipe = Gpupipe::run(&fixture.config(&format!(
         "endpoint = 'http://_otlp._tcp.gateways.example'\nshard_by = ['node']\n\
          discover = {{ name_server = '{}', refresh = '100ms', leave_after = '1s' }}",
         name_server(&zone)
     )));
-    let round = rig.send();
+    let request = fixture.send();
     gpupipe.process.logged("there is no such");
     *zone.lock() = Ok(records[..3].to_vec());
-    let first = rig.all_of(round);
+    let first = fixture.wait_for_owners(request);
 
     *zone.lock() = Err(ResponseCode::ServFail);
     let failures = gpupipe.own("gpupipe_shard_lookup_failures_total");
     becomes(|| gpupipe.own("gpupipe_shard_lookup_failures_total") > failures + 15.0, true);
-    let round = rig.send();
-    assert_eq!(rig.all_of(round), first);
+    let request = fixture.send();
+    assert_eq!(fixture.wait_for_owners(request), first);
 
-    rig.backends[2].refuse_with(Some(503));
-    let round = rig.send();
+    fixture.backends[2].refuse_with(Some(503));
+    let request = fixture.send();
     *zone.lock() = Ok(records[..2].to_vec());
-    assert_only_moved(&first, &rig.all_of(round), 2);
-    rig.assert_whole();
+    assert_only_moved(&first, &fixture.wait_for_owners(request), 2);
+    fixture.assert_all_delivered();
     gpupipe.assert_ledger_balances();
 }
 
 #[test]
 fn a_discovered_replica_that_is_down_from_the_start_holds_up_no_other() {
-    let rig = Rig::new();
-    rig.backends[3].refuse_with(Some(503));
-    let zone = Arc::new(Mutex::new(Ok(rig.backends.iter().map(record).collect())));
+    let fixture = Fixture::new();
+    fixture.backends[3].refuse_with(Some(503));
+    let zone = Arc::new(Mutex::new(Ok(fixture.backends.iter().map(record).collect())));
     let exporter = format!(
         "[exporters.out]\ntype = 'otlp'\nprotocol = 'http'\nshard_by = ['node']
         endpoint = 'http://_otlp._tcp.gateways.example'\ndiscover = {{ name_server = '{}' }}",
@@ -300,7 +336,7 @@ fn a_discovered_replica_that_is_down_from_the_start_holds_up_no_other() {
     let _gpupipe =
         Gpupipe::run(&relay("type = 'simulator'\nnodes = 20\ninterval = '100ms'", &exporter));
     let times = |backend: &Backend| {
-        BTreeSet::from_iter(numbers(&backend.export()).0.iter().map(|own| own.millis)).len()
+        BTreeSet::from_iter(numbers(&backend.export()).0.iter().map(|sample| sample.millis)).len()
     };
-    becomes(|| rig.backends[..3].iter().any(|own| times(own) > 10), true);
+    becomes(|| fixture.backends[..3].iter().any(|backend| times(backend) > 10), true);
 }

@@ -1,11 +1,11 @@
-//! The `kafka` exporter and receiver: messages, commits, and the way to the brokers.
+//! Tests of the `kafka` exporter and receiver: message format, offset commits, TLS and SASL.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message as _;
 use rdkafka::Message;
 
-use super::broker::{Topic, guard};
+use super::broker::{Topic, add_tls_proxy};
 use super::config::assert_checks;
 use super::*;
 use crate::security::pki::Pki;
@@ -19,23 +19,35 @@ fn sender(topic: &Topic, keys: &str) -> String {
 
 #[test]
 fn three_gateways_give_each_tenant_what_one_does() {
-    let runs = [BY_TENANT, BY_NODE].map(|plan| {
-        let (one, three, topic) = (Backend::start(), Backend::start(), Topic::new(6));
-        let members = [(); 3].map(|()| Gpupipe::run(&plan.config(&topic.receiver("3s"), &three)));
-        (plan, one, three, topic, members)
+    let runs = [BY_TENANT, BY_NODE].map(|sharding| {
+        let one = Backend::start();
+        let three = Backend::start();
+        let topic = Topic::new(6);
+        let members =
+            [(); 3].map(|()| Gpupipe::run(&sharding.config(&topic.receiver("3s"), &three)));
+        (sharding, one, three, topic, members)
     });
-    let runs = runs.each_ref().map(|(plan, one, three, topic, members)| {
-        becomes(|| members.each_ref().map(|own| own.own("gpupipe_kafka_partitions")), [2.0; 3]);
-        let single = plan.gateway(one);
-        (plan, one, three, fleet(1, 8, &[to_one(&single), topic.exporter(plan.key)]), single)
+    let runs = runs.each_ref().map(|(sharding, one, three, topic, members)| {
+        becomes(
+            || members.each_ref().map(|member| member.own("gpupipe_kafka_partitions")),
+            [2.0; 3],
+        );
+        let single = sharding.gateway(one);
+        (
+            sharding,
+            one,
+            three,
+            fleet(1, 8, &[to_one(&single), topic.exporter(sharding.key)]),
+            single,
+        )
     });
-    for (plan, one, three, fleet, single) in runs {
-        let until = windows_pass(one, 4000);
+    for (sharding, one, three, fleet, single) in runs {
+        let until = wait_for_window(one, 4000);
         stop(fleet);
-        // The last of these windows have no later data to close them.
-        assert_same(one, three, windows_pass(one, -2000).max(until), is_comparable);
+        // The fleet has stopped, so the last windows must close without later data.
+        assert_same(one, three, wait_for_window(one, -2000).max(until), is_comparable);
         stop(single);
-        if plan.key == "node" {
+        if sharding.key == "node" {
             assert_same_usage(one, three);
         }
     }
@@ -53,14 +65,18 @@ fn a_message_is_plain_otlp_with_one_key() {
     gpupipe.assert_ledger_balances();
     assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=rejected"), 1.0);
 
-    let (mut partitions, mut found) = (BTreeMap::new(), Vec::new());
+    let mut partitions = BTreeMap::new();
+    let mut found = Vec::new();
     for message in topic.read() {
-        let (key, payload) =
-            (String::from_utf8(message.key().unwrap().into()).unwrap(), message.payload().unwrap());
-        let own = numbers(&Export::decode(payload).unwrap());
-        assert!(payload.len() < 16 << 10 && own.select(&key).count() == own.0.len(), "{key}");
+        let key = String::from_utf8(message.key().unwrap().into()).unwrap();
+        let payload = message.payload().unwrap();
+        let decoded = numbers(&Export::decode(payload).unwrap());
+        assert!(
+            payload.len() < 16 << 10 && decoded.select(&key).count() == decoded.0.len(),
+            "{key}"
+        );
         assert_eq!(*partitions.entry(key).or_insert(message.partition()), message.partition());
-        found.extend(own.0);
+        found.extend(decoded.0);
     }
     assert!(BTreeSet::from_iter(partitions.values()).len() > 1);
     let by_series = |mut all: Vec<Sample>| {
@@ -72,7 +88,9 @@ fn a_message_is_plain_otlp_with_one_key() {
 
 #[test]
 fn other_programs_messages_are_read_and_every_type_gets_through() {
-    let (direct, backend, topic) = (Backend::start(), Backend::start(), Topic::new(1));
+    let direct = Backend::start();
+    let backend = Backend::start();
+    let topic = Topic::new(1);
     let both = format!("{}[exporters.kafka]\n{}", direct.otlp(), topic.exporter("node"));
     let sender = Gpupipe::run(&relay(OTLP_IN, &both).replace("['out']", "['out', 'kafka']"));
     let reader = Gpupipe::run(&relay(&topic.receiver("3s"), &backend.otlp()));
@@ -91,12 +109,15 @@ fn other_programs_messages_are_read_and_every_type_gets_through() {
 
 #[test]
 fn an_offset_waits_for_its_window_and_for_the_backend() {
-    let (backend, topic) = (Backend::start(), Topic::new(1));
+    let backend = Backend::start();
+    let topic = Topic::new(1);
     let tables = "[processors.aggregate]\nwindow = '10s'\ngrace = '0s'\nkeep_input = false
         rules = [{ match = 'a', by = ['node'], outputs = ['max'] }]";
-    let plan = Plan { key: "node", tables, processors: "['aggregate']" };
-    let config = format!("state_dir = 'state'\n{}", plan.config(&topic.receiver("2s"), &backend));
-    let (reader, sender) = (Gpupipe::run(&config), Gpupipe::run(&sender(&topic, "")));
+    let sharding = Sharding { key: "node", tables, processors: "['aggregate']" };
+    let config =
+        format!("state_dir = 'state'\n{}", sharding.config(&topic.receiver("2s"), &backend));
+    let reader = Gpupipe::run(&config);
+    let sender = Gpupipe::run(&sender(&topic, ""));
     becomes(|| reader.own("gpupipe_kafka_partitions"), 1.0);
     backend.refuse_with(Some(503));
     let send = |millis| {
@@ -113,23 +134,27 @@ fn an_offset_waits_for_its_window_and_for_the_backend() {
     let new = now_millis();
     send(new);
     backend.refuse_with(None);
-    let first =
-        eventually(|| Some(topic.committed()).filter(|&offset| offset > 0).ok_or("no commit"));
+    let first = eventually(|| {
+        let offset = topic.committed();
+        if offset > 0 { Ok(offset) } else { Err("no commit") }
+    });
     assert_eq!(first, 1, "the second message's window is open");
     becomes(|| topic.committed(), 2);
     let results = backend.samples();
     let has_result = |time| {
         results
             .select("a:max")
-            .any(|own| (time..time + 10_000).contains(&own.millis) && own.value == 7.0)
+            .any(|sample| (time..time + 10_000).contains(&sample.millis) && sample.value == 7.0)
     };
     assert!(has_result(old) && has_result(new), "{results:?}");
 }
 
 #[test]
 fn tls_and_sasl_are_used_and_data_outlasts_a_wrong_password() {
-    let (backend, mut topic, pki) = (Backend::start(), Topic::mock(1, 1), Pki::new());
-    guard(&mut topic, &pki);
+    let backend = Backend::start();
+    let mut topic = Topic::mock(1, 1);
+    let pki = Pki::new();
+    add_tls_proxy(&mut topic, &pki);
     let keys = "tls = { ca_file = 'ca' }\nauth = { username = 'user', password_file = 'password' }";
     let reader = relay(&format!("{}{keys}", topic.receiver("3s")), &backend.remote_write());
     let reader = Gpupipe::run_with(&reader, &[("ca", &Pki::new().ca), ("password", "password\n")]);

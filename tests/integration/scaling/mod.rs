@@ -1,4 +1,5 @@
-//! Several gateways beside one, on a simulated fleet.
+//! Tests that several gateways which share a simulated fleet give the same results as a single
+//! gateway.
 
 #[cfg(feature = "kafka")]
 mod broker;
@@ -13,18 +14,19 @@ use std::collections::BTreeMap;
 
 use crate::support::backend::{Backend, OTLP_IN};
 use crate::support::process::Gpupipe;
-use crate::support::sample::{Labels, Sample, Samples};
+use crate::support::sample::{Labels, Sample, Samples, counter_increase};
 use crate::support::{eventually, now_millis};
 
-/// What gateways do with input that is split by one label. Windows are two seconds long.
-struct Plan {
+/// The processors of gateways whose input is sharded by the label `key`. Windows are two seconds
+/// long.
+struct Sharding {
     key: &'static str,
     tables: &'static str,
     processors: &'static str,
 }
 
-/// The budget is too small for some tenants.
-const BY_TENANT: Plan = Plan {
+/// Shards by tenant, with a series budget that some tenants exceed.
+const BY_TENANT: Sharding = Sharding {
     key: "namespace",
     tables: "[processors.budget]\ntenant_label = 'namespace'\nmax_series_per_tenant = 6\noverflow = 'drop'
         [processors.aggregate]\nwindow = '2s'\ngrace = '4s'\nrules = [
@@ -32,7 +34,7 @@ const BY_TENANT: Plan = Plan {
     processors: "['budget', 'aggregate']",
 };
 
-const BY_NODE: Plan = Plan {
+const BY_NODE: Sharding = Sharding {
     key: "node",
     tables: "[processors.gpu_accounting]\ninterval = '2s'
         [processors.aggregate]\nwindow = '2s'\ngrace = '4s'\nrules = [
@@ -42,7 +44,7 @@ const BY_NODE: Plan = Plan {
     processors: "['gpu_accounting', 'aggregate']",
 };
 
-impl Plan {
+impl Sharding {
     fn config(&self, receiver: &str, backend: &Backend) -> String {
         let Self { key, tables, processors } = self;
         format!(
@@ -52,13 +54,13 @@ impl Plan {
         )
     }
 
-    /// A gateway that is sent OTLP.
+    /// Starts a gateway that receives OTLP directly.
     fn gateway(&self, backend: &Backend) -> Gpupipe {
         Gpupipe::run(&self.config(OTLP_IN, backend))
     }
 }
 
-/// The keys of an exporter to one gateway.
+/// The keys of an exporter that sends everything to one gateway.
 fn to_one(gateway: &Gpupipe) -> String {
     format!("type = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url())
 }
@@ -68,8 +70,8 @@ fn to_shards(gateways: &[Gpupipe], key: &str) -> String {
     format!("type = 'otlp'\nendpoints = {urls:?}\nshard_by = ['{key}']")
 }
 
-/// Simulated nodes whose pods come and go, and which send the same points to each of the `exporters`.
-/// Fleets of different `seed` have nodes of different names.
+/// Starts simulated nodes whose pods come and go, and which send the same points to each of the
+/// `exporters`. Node names end with `seed`, so that two fleets do not clash.
 fn fleet(seed: u32, nodes: u32, exporters: &[String]) -> Gpupipe {
     let names: Vec<_> = (0..exporters.len()).map(|n| format!("out{n}")).collect();
     let tables =
@@ -84,20 +86,22 @@ fn fleet(seed: u32, nodes: u32, exporters: &[String]) -> Gpupipe {
     ))
 }
 
+/// Values by series and timestamp.
 type Table = BTreeMap<(Labels, i64), f64>;
 
 fn is_close(a: f64, b: f64) -> bool {
     a.to_bits() == b.to_bits() || (a - b).abs() <= 1e-9 * a.abs()
 }
 
-/// The samples whose name is `wanted`, up to `until`. One that came twice must have one value.
+/// The samples up to `until` whose metric name is `wanted`. Asserts that a sample which arrived
+/// twice has the same value both times.
 fn table(samples: Samples, until: i64, wanted: impl Fn(&str) -> bool) -> Table {
     let mut table = Table::new();
     for Sample { labels, millis, value } in samples.0 {
         if millis <= until && wanted(&labels["__name__"]) {
             let before = table.insert((labels.clone(), millis), value);
             assert!(
-                before.is_none_or(|own| is_close(own, value)),
+                before.is_none_or(|before| is_close(before, value)),
                 "{labels:?} at {millis}: {before:?}, {value}"
             );
         }
@@ -105,23 +109,28 @@ fn table(samples: Samples, until: i64, wanted: impl Fn(&str) -> bool) -> Table {
     table
 }
 
-/// The end of the newest window of which `backend` has a result.
+/// The end time of the newest window for which `backend` has an aggregate.
 fn newest_window(backend: &Backend) -> i64 {
-    let results =
-        backend.samples().0.into_iter().filter(|own| own.labels["__name__"].ends_with(":sum"));
-    results.map(|own| own.millis).max().unwrap_or(0)
+    let results = backend
+        .samples()
+        .0
+        .into_iter()
+        .filter(|sample| sample.labels["__name__"].ends_with(":sum"));
+    results.map(|sample| sample.millis).max().unwrap_or(0)
 }
 
-/// Waits until `backend` has the result of a window that ends `millis` from now, and returns that time.
+/// Waits until `backend` has an aggregate for a window that ends more than `millis` from now.
+/// Returns now plus `millis`.
 #[track_caller]
-fn windows_pass(backend: &Backend, millis: i64) -> i64 {
+fn wait_for_window(backend: &Backend, millis: i64) -> i64 {
     let until = now_millis() + millis;
     eventually(|| {
-        (newest_window(backend) > until).then_some(until).ok_or("the windows do not close")
+        if newest_window(backend) > until { Ok(until) } else { Err("the windows do not close") }
     })
 }
 
-/// Waits until `other` has just the samples that `one` has, up to `until`. There must be many results.
+/// Waits until `other` has exactly the samples that `one` has, up to `until`. Requires at least
+/// eight aggregates, so that two empty backends do not pass.
 #[track_caller]
 fn assert_same(one: &Backend, other: &Backend, until: i64, wanted: impl Fn(&str) -> bool) {
     let expected = table(one.samples(), until, &wanted);
@@ -135,23 +144,21 @@ fn assert_same(one: &Backend, other: &Backend, until: i64, wanted: impl Fn(&str)
     });
 }
 
-/// What a query takes each counter called `name` to have gained at each time: a fall is a reset. As
-/// in Prometheus, a point that is no newer than the last is refused.
-fn rises(backend: &Backend, name: &str, until: i64) -> Table {
-    let (mut last, mut rises) = (BTreeMap::new(), Table::new());
+/// The increase of each counter called `name` at each timestamp, as a query would compute it. As in
+/// Prometheus, a sample that is no newer than the previous one is ignored.
+fn increases(backend: &Backend, name: &str, until: i64) -> Table {
+    let mut last = BTreeMap::new();
+    let mut increases = Table::new();
     for Sample { labels, millis, value } in
-        backend.samples().select(name).filter(|own| own.millis <= until)
+        backend.samples().select(name).filter(|sample| sample.millis <= until)
     {
         let (time, before) = *last.entry(labels.clone()).or_insert((*millis, *value));
         if *millis > time && !value.is_nan() {
-            rises.insert(
-                (labels.clone(), *millis),
-                if *value < before { *value } else { value - before },
-            );
+            increases.insert((labels.clone(), *millis), counter_increase(before, *value));
             last.insert(labels.clone(), (*millis, *value));
         }
     }
-    rises
+    increases
 }
 
 /// Each tenant's usage, from the last value of each counter.
@@ -174,8 +181,8 @@ fn assert_same_usage(one: &Backend, other: &Backend) {
     eventually(|| {
         let found = usage(other);
         let is_same = found.keys().eq(expected.keys())
-            && expected.iter().all(|(key, &own)| is_close(own, found[key]));
-        is_same.then_some(()).ok_or((found, &expected))
+            && expected.iter().all(|(key, &total)| is_close(total, found[key]));
+        if is_same { Ok(()) } else { Err((found, &expected)) }
     });
 }
 
@@ -184,7 +191,8 @@ fn stop(mut gpupipe: Gpupipe) {
     assert_eq!(gpupipe.process.exit_code(), Some(0));
 }
 
-/// Neither usage nor completeness, whose times and labels are each gateway's own.
+/// Whether a metric should be equal across deployments. Usage counters and the completeness ratio
+/// are not, since their timestamps and labels depend on the gateway.
 fn is_comparable(name: &str) -> bool {
     !name.starts_with("gpu_usage") && !name.starts_with("gpupipe")
 }

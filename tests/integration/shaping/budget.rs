@@ -1,3 +1,5 @@
+//! Tests that series budgets and relabelling collisions keep the totals in Prometheus correct.
+
 use super::gateway;
 use crate::support::peers::Prometheus;
 use crate::support::process::Gpupipe;
@@ -10,10 +12,11 @@ const LIMIT: f64 = 40.0;
 const BUDGET: &str = "tenant_label = 'namespace'\nmax_series_per_tenant = 40\nshed = ['pod']\n\
                       fold_interval = '200ms'";
 
-/// The lines of a card with a pod on it, as dcgm-exporter has them. They draw 100 J a round.
-fn card(gpu: usize, tenant: &str, pod: usize, round: usize, time: i64) -> Vec<Sample> {
+/// The samples that dcgm-exporter gives for a card with a pod on it. The energy counter grows by
+/// 100 J with each step.
+fn card(gpu: usize, tenant: &str, pod: usize, step: usize, time: i64) -> Vec<Sample> {
     let labels = format!("Hostname=n1 gpu={gpu} namespace={tenant} pod={tenant}-{gpu}-{pod}");
-    let energy = 9e12 + 1e5 * round as f64;
+    let energy = 9e12 + 1e5 * step as f64;
     [
         ("POWER_USAGE", WATTS[gpu]),
         ("GPU_TEMP", 60.0 + gpu as f64),
@@ -23,8 +26,9 @@ fn card(gpu: usize, tenant: &str, pod: usize, round: usize, time: i64) -> Vec<Sa
     .into()
 }
 
-/// Pods of `loud` come and go on six cards. Those of its first rounds die with no marker and no
-/// power, and fill its budget. `late` starts on the other two, and then a card falls off the bus.
+/// Pods of the tenant `loud` come and go on six cards. Its earliest pods end at 0 W without a stale
+/// marker, and so fill its budget. Then the tenant `late` starts on the other two cards, and a card
+/// falls off the bus (XID 79).
 #[test]
 fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_adds_up() {
     let Some(prometheus) = Prometheus::start("") else { return };
@@ -36,15 +40,15 @@ fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_add
     );
     let mut gpupipe = Gpupipe::run(&config);
     let mut time = now_millis();
-    let mut send = |gpupipe: &Gpupipe, round: usize| {
+    let mut send = |gpupipe: &Gpupipe, step: usize| {
         time = now_millis().max(time + 1);
         let mut samples = Vec::new();
         for gpu in 0..6 {
-            if round > 0 && round.is_multiple_of(2) {
-                let last = card(gpu, "loud", round / 2 - 1, round - 1, time).into_iter();
+            if step > 0 && step.is_multiple_of(2) {
+                let last = card(gpu, "loud", step / 2 - 1, step - 1, time).into_iter();
                 samples.extend(last.map(|mut sample| {
                     let is_power = sample.labels["__name__"].contains("POWER");
-                    sample.value = if round > 6 {
+                    sample.value = if step > 6 {
                         STALE
                     } else if is_power {
                         0.0
@@ -54,34 +58,40 @@ fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_add
                     sample
                 }));
             }
-            samples.extend(card(gpu, "loud", round / 2, round, time));
+            samples.extend(card(gpu, "loud", step / 2, step, time));
         }
-        samples.extend(
-            (6..8).filter(|_| round >= 16).flat_map(|gpu| card(gpu, "late", 0, round, time)),
-        );
+        if step >= 16 {
+            for gpu in 6..8 {
+                samples.extend(card(gpu, "late", 0, step, time));
+            }
+        }
         let xid =
             "DCGM_FI_DEV_XID_ERRORS Hostname=n1 gpu=3 namespace=loud pod=loud-3-9 err_code=79";
-        samples.extend((round >= 18).then(|| Sample::new(xid, time, 79.0)));
+        if step >= 18 {
+            samples.push(Sample::new(xid, time, 79.0));
+        }
         assert_eq!(write(&gpupipe.remote_write_url(), &samples), 204);
     };
-    let check = |late_rounds: f64| {
+    let check = |late_steps: f64| {
         becomes(|| prometheus.values("sum(DCGM_FI_DEV_POWER_USAGE)"), [3050.0]);
         assert_eq!(prometheus.values("DCGM_FI_DEV_XID_ERRORS{err_code='79', gpu='3'}"), [79.0]);
         assert_eq!(prometheus.values("DCGM_FI_DEV_POWER_USAGE{pod=~'late-.+'}"), [350.0, 300.0]);
         assert_eq!(prometheus.values("max(DCGM_FI_DEV_GPU_TEMP{namespace='loud'})"), [65.0]);
         let energy = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION[1h]";
-        let rises =
+        let increases =
             format!("sum by (namespace) (max_over_time({energy}) - min_over_time({energy}))");
-        // Each pod of `loud` lives for two rounds, and so sees one rise.
+        // Each pod of `loud` lives for two steps, so its counter increases once.
         becomes(
-            || prometheus.values(&rises),
-            [2e5 * (late_rounds - 1.0), 6e5 * (16.0 + late_rounds) / 2.0],
+            || prometheus.values(&increases),
+            [2e5 * (late_steps - 1.0), 6e5 * (16.0 + late_steps) / 2.0],
         );
         let series = prometheus.values("count({namespace='loud', __name__!~'.*XID.*'})");
         assert!((LIMIT * 0.9..=LIMIT).contains(&series[0]), "{series:?}");
     };
 
-    (0..20).for_each(|round| send(&gpupipe, round));
+    for step in 0..20 {
+        send(&gpupipe, step);
+    }
     check(4.0);
     let blamed =
         "gpupipe_budget_overflow_points_total tenant=loud metric=DCGM_FI_DEV_POWER_USAGE label=pod";
@@ -93,11 +103,14 @@ fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_add
     );
     gpupipe.assert_ledger_balances();
 
-    // The next process gives no slot twice, so nothing is counted twice.
+    // After a restart, the budget does not give out a slot a second time, so nothing is counted
+    // twice.
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(0));
     let gpupipe = Gpupipe::run(&config);
-    (20..24).for_each(|round| send(&gpupipe, round));
+    for step in 20..24 {
+        send(&gpupipe, step);
+    }
     check(8.0);
     assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=exporter"), 0.0);
 }

@@ -1,4 +1,4 @@
-//! `budget`, `aggregate` and `relabel`, into a real Prometheus.
+//! Tests of `budget`, `aggregate` and `relabel`, writing to a real Prometheus.
 
 mod budget;
 mod rollups;
@@ -6,7 +6,8 @@ mod rollups;
 use crate::support::backend::{REMOTE_WRITE_IN, relay};
 use crate::support::peers::Prometheus;
 
-/// A gateway with one processor, which has these keys.
+/// The config of a gateway that relays remote write to Prometheus through one processor with these
+/// `keys`.
 fn gateway(prometheus: &Prometheus, processor: &str, keys: &str) -> String {
     let exporter =
         format!("[exporters.out]\ntype = 'remote_write'\nurl = '{}/api/v1/write'", prometheus.url);

@@ -1,13 +1,14 @@
-//! The oracle is PromQL over the raw samples, which go to the same Prometheus.
+//! Checks `aggregate`'s outputs against PromQL over the raw samples, which go to the same
+//! Prometheus.
 
 use super::gateway;
 use crate::support::peers::Prometheus;
 use crate::support::process::Gpupipe;
 use crate::support::prompb::write;
-use crate::support::sample::{STALE, Sample};
+use crate::support::sample::{STALE, Sample, counter_increase};
 use crate::support::{becomes, now_millis};
 
-/// In milliseconds. Time is scaled down, so that the windows are soon over.
+/// The aggregation window, in milliseconds. It is short so that the test ends soon.
 const WINDOW: i64 = 600;
 const WINDOWS: i64 = 6;
 const RULES: &str = "window = '600ms'\ngrace = '10s'\nrules = [\
@@ -15,16 +16,19 @@ const RULES: &str = "window = '600ms'\ngrace = '10s'\nrules = [\
     { match = 'e_total', by = ['t'], outputs = ['total'] },\
     { match = 'h', by = ['t'], outputs = ['histogram'] }]";
 
-/// Nine cards of each tenant, sampled 4 or 6 times a window, each at a phase of its own. Some pass
-/// from pod to pod. A card of `steady` never changes; one of `wild` is anywhere from 100 to 700.
+/// Samples of nine cards for each of two tenants. Each card is sampled 4 or 6 times a window, at a
+/// random phase, and some pass from pod to pod. The cards of `steady` draw constant power, and
+/// those of `wild` draw anywhere from 100 to 700 W.
 fn fleet(start: i64) -> Vec<Sample> {
     let mut random = fastrand::Rng::with_seed(7);
     let mut samples = Vec::new();
     for (tenant, gpu) in
         ["steady", "wild"].into_iter().flat_map(|t| (0..9).map(move |gpu| (t, gpu)))
     {
-        let (step, level) = ([100, 150][gpu % 2], random.f64() * 600.0);
-        let (mut pod, mut energy) = (0, 1e9);
+        let step = [100, 150][gpu % 2];
+        let level = random.f64() * 600.0;
+        let mut pod = 0;
+        let mut energy = 1e9;
         for time in
             (start + 1 + random.i64(0..step)..start + WINDOW * WINDOWS).step_by(step as usize)
         {
@@ -57,8 +61,10 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
     let start = now_millis() / WINDOW * WINDOW;
     let samples = fleet(start);
     let (first, rest) = samples.split_at(samples.len() / 2 + 7);
-    // A group's members come in different requests.
-    first.chunks(50).for_each(|part| assert_eq!(write(&gpupipe.remote_write_url(), part), 204));
+    // Send small requests, so that the series of one group arrive in different requests.
+    for part in first.chunks(50) {
+        assert_eq!(write(&gpupipe.remote_write_url(), part), 204);
+    }
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(0));
     let gpupipe = Gpupipe::run(&config);
@@ -69,15 +75,18 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
         || prometheus.values(&format!("count_over_time(w:sum[1h] {})", at(WINDOWS))),
         [WINDOWS as f64; 2],
     );
-    // The first window is left out: there, gpupipe knows that nodes report in turn, and PromQL doesn't.
+    // Skip the first window: gpupipe allows for nodes that have not reported yet, and PromQL does
+    // not.
     for at in (2..=WINDOWS).map(at) {
-        let (raw, mean) = (format!("w[600ms] {at}"), format!("avg_over_time(w[600ms] {at})"));
+        let raw = format!("w[600ms] {at}");
+        let mean = format!("avg_over_time(w[600ms] {at})");
         let over_steps =
             |function| format!("avg_over_time(({function} by (t) (w))[600ms:1ms] {at})");
         let range = prometheus
             .values("max by (t) (max_over_time(w[1h])) - min by (t) (min_over_time(w[1h]))")[1];
         for (output, promql, tolerance) in [
-            // The manual's bound: the range times the interval over the window, for each card.
+            // The tolerance is the manual's error bound: for each card, the range of values × the
+            // sampling interval ÷ the window.
             ("sum", over_steps("sum"), 9.0 * range / 4.0),
             ("avg", over_steps("avg"), range / 4.0),
             ("min", format!("min by (t) (min_over_time({raw}))"), 0.0),
@@ -85,8 +94,8 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
             ("count", format!("count by (t) ({mean})"), 0.0),
             ("samples", format!("sum by (t) (count_over_time({raw}))"), 0.0),
         ] {
-            let (found, expected) =
-                (prometheus.values(&format!("w:{output} {at}")), prometheus.values(&promql));
+            let found = prometheus.values(&format!("w:{output} {at}"));
+            let expected = prometheus.values(&promql);
             let errors = [0, 1].map(|tenant| (found[tenant] - expected[tenant]).abs());
             let is_close = errors[0] <= 1e-9 * expected[0] && errors[1] <= tolerance;
             assert!(
@@ -109,21 +118,22 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
         );
     }
 
-    let rises = |tenant: &str| {
+    let increases = |tenant: &str| {
         let counter = |gpu: i32| {
-            let own = |sample: &&Sample| {
+            let is_of_card = |sample: &&Sample| {
                 ["e_total", tenant, &gpu.to_string()]
                     == ["__name__", "t", "gpu"].map(|key| &*sample.labels[key])
             };
-            let values: Vec<_> = samples.iter().filter(own).map(|sample| sample.value).collect();
-            values.windows(2).map(|w| if w[1] < w[0] { w[1] } else { w[1] - w[0] }).sum::<f64>()
+            let values: Vec<_> =
+                samples.iter().filter(is_of_card).map(|sample| sample.value).collect();
+            values.windows(2).map(|pair| counter_increase(pair[0], pair[1])).sum::<f64>()
         };
         (0..9).map(counter).sum::<f64>()
     };
     for name in ["e:sum_total", "h:histogram_bucket{le='1'}"] {
         assert_eq!(
             prometheus.values(&format!("{name} {}", at(WINDOWS))),
-            ["steady", "wild"].map(rises)
+            ["steady", "wild"].map(increases)
         );
     }
     assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);

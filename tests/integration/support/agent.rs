@@ -1,4 +1,4 @@
-//! A gpupipe with GPU receivers, and the backend that it writes to.
+//! A running gpupipe with GPU receivers, and the test backend that it writes to.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -15,11 +15,13 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    /// Each of `receivers` is the keys of one, which is named after its type.
+    /// Starts an agent on an NVIDIA test scenario. Each of `receivers` is the TOML keys of one
+    /// receiver, starting with its `type`, which also becomes its name.
     pub(crate) fn start(receivers: &[&str], scenario: &str) -> Self {
         Self::start_with(receivers, &[(FILE, scenario), (KERNEL_LOG, "")])
     }
 
+    /// Starts an agent whose working folder holds `files`, given as name and text.
     pub(crate) fn start_with(receivers: &[&str], files: &[(&str, &str)]) -> Self {
         let backend = Backend::start();
         let names: Vec<_> = receivers.iter().map(|keys| keys.split('\'').nth(1).unwrap()).collect();
@@ -33,11 +35,12 @@ impl Agent {
         Self { gpupipe: Gpupipe::run_with(&config, files), backend }
     }
 
-    /// Changes the hardware.
+    /// Replaces the scenario file, which changes the simulated hardware.
     pub(crate) fn change(&self, scenario: &str) {
         self.gpupipe.process.write(FILE, scenario);
     }
 
+    /// Appends text to the simulated kernel log.
     pub(crate) fn log_kernel(&self, text: &str) {
         let log = std::fs::File::options().append(true).open(self.gpupipe.process.path(KERNEL_LOG));
         log.unwrap().write_all(text.as_bytes()).unwrap();
@@ -51,21 +54,22 @@ impl Agent {
         self.backend.samples().current(selector)
     }
 
-    /// Waits until the live series that match are these [lines](super::sample::Samples::lines).
+    /// Waits until the live series that match `selector` equal `expected`, in the format of
+    /// [`Samples::lines`](super::sample::Samples::lines).
     #[track_caller]
     pub(crate) fn shows(&self, selector: &str, keys: &str, expected: &[&str]) {
         becomes(|| self.backend.samples().lines(selector, keys), expected);
     }
 
-    /// Waits for this many more points that match.
+    /// Waits until `points` more samples match `selector`, not counting stale markers.
     #[track_caller]
     pub(crate) fn goes_on(&self, selector: &str, points: usize) {
         let count = || self.backend.samples().select(selector).filter(|s| !s.is_stale()).count();
         let goal = count() + points;
-        eventually(|| (count() >= goal).then_some(()).ok_or(selector));
+        eventually(|| if count() >= goal { Ok(()) } else { Err(selector) });
     }
 
-    /// A backend refuses a series whose times do not rise.
+    /// Asserts that the timestamps of each series strictly increase, as real backends require.
     #[track_caller]
     pub(crate) fn assert_in_order(&self) {
         let mut last = BTreeMap::new();
@@ -76,7 +80,8 @@ impl Agent {
     }
 }
 
-/// Reads lines of `name key=value… number`, adding the `common` labels to each.
+/// Parses lines of `name key=value… number` into series and values, adding the `common` labels to
+/// each series.
 pub(crate) fn table(common: &str, lines: &str) -> BTreeMap<Labels, f64> {
     let row = |line: &str| {
         let (series, value) = line.trim().rsplit_once(' ')?;

@@ -1,4 +1,4 @@
-//! A small HTTP server that serves pages to scrape, and takes remote write and OTLP.
+//! A small HTTP server that serves pages to scrape, and records remote write and OTLP requests.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,25 +15,32 @@ use super::sample::Samples;
 
 pub(crate) const TEXT: &[(&str, &str)] = &[("content-type", "text/plain; version=0.0.4")];
 
+/// A push request that the backend received.
 #[derive(Clone)]
 pub(crate) struct Received {
     pub headers: HashMap<String, String>,
-    /// Decompressed.
+    /// The request body, decompressed.
     pub body: Vec<u8>,
 }
 
-type Page = (Vec<Header>, Vec<u8>);
+/// The headers and body of a response.
+#[derive(Clone, Default)]
+struct Page {
+    headers: Vec<Header>,
+    body: Vec<u8>,
+}
 
-type Judge = Box<dyn FnMut(&Received) -> u16 + Send>;
+/// Returns the HTTP status with which to refuse a push, or 0 to accept the push.
+type RefusalRule = Box<dyn FnMut(&Received) -> u16 + Send>;
 
 #[derive(Default)]
 struct State {
     pages: Mutex<HashMap<String, Page>>,
     accepted: Mutex<Vec<Received>>,
-    /// The status with which pushes are refused, or 0.
+    /// The HTTP status with which every push is refused, or 0 to accept pushes.
     refusal: AtomicU16,
-    /// Decides in place of that.
-    judge: Mutex<Option<Judge>>,
+    /// Decides the status of each push separately. Overrides `refusal` when set.
+    refusal_rule: Mutex<Option<RefusalRule>>,
 }
 
 pub(crate) struct Backend {
@@ -44,9 +51,11 @@ pub(crate) struct Backend {
 
 impl State {
     fn answer(&self, request: &mut tiny_http::Request) -> (u16, Page) {
-        let page = self.pages.lock().get(request.url()).cloned();
-        if page.is_some() || *request.method() == Method::Get {
-            return page.map_or((404, Page::default()), |page| (200, page));
+        if let Some(page) = self.pages.lock().get(request.url()) {
+            return (200, page.clone());
+        }
+        if *request.method() == Method::Get {
+            return (404, Page::default());
         }
         let header = |h: &Header| (h.field.to_string().to_lowercase(), h.value.to_string());
         let headers: HashMap<_, _> = request.headers().iter().map(header).collect();
@@ -58,11 +67,15 @@ impl State {
             _ => body,
         };
         let received = Received { headers, body };
-        match self.judge.lock().as_mut().map_or(self.refusal.load(SeqCst), |judge| judge(&received))
-        {
+        let refusal = match self.refusal_rule.lock().as_mut() {
+            Some(rule) => rule(&received),
+            None => self.refusal.load(SeqCst),
+        };
+        match refusal {
             0 => self.accepted.lock().push(received),
             429 => {
-                return (429, (vec![Header::from_bytes("retry-after", "1").unwrap()], Vec::new()));
+                let headers = vec![Header::from_bytes("retry-after", "1").unwrap()];
+                return (429, Page { headers, body: Vec::new() });
             }
             status => return (status, Page::default()),
         }
@@ -76,7 +89,8 @@ impl Backend {
     }
 
     pub(crate) fn start_at(address: &str) -> Self {
-        let (server, state) = (Arc::new(Server::http(address).unwrap()), Arc::<State>::default());
+        let server = Arc::new(Server::http(address).unwrap());
+        let state = Arc::<State>::default();
         let backend = Self {
             url: format!("http://{}", server.server_addr()),
             server: server.clone(),
@@ -84,7 +98,7 @@ impl Backend {
         };
         std::thread::spawn(move || {
             for mut request in server.incoming_requests() {
-                let (status, (headers, body)) = state.answer(&mut request);
+                let (status, Page { headers, body }) = state.answer(&mut request);
                 let response = Response::from_data(body).with_status_code(status);
                 request.respond(headers.into_iter().fold(response, Response::with_header)).ok();
             }
@@ -92,24 +106,30 @@ impl Backend {
         backend
     }
 
+    /// Answers every request for `path` with this page, whatever the request's method.
     pub(crate) fn serve(&self, path: &str, headers: &[(&str, &str)], body: impl AsRef<[u8]>) {
         let headers = headers.iter().map(|&(key, value)| Header::from_bytes(key, value).unwrap());
-        self.state.pages.lock().insert(path.into(), (headers.collect(), body.as_ref().into()));
+        let page = Page { headers: headers.collect(), body: body.as_ref().into() };
+        self.state.pages.lock().insert(path.into(), page);
     }
 
+    /// Stops serving the page at `path`.
     pub(crate) fn withdraw(&self, path: &str) {
         self.state.pages.lock().remove(path);
     }
 
+    /// Refuses every push with this HTTP status. `None` accepts pushes again.
     pub(crate) fn refuse_with(&self, status: Option<u16>) {
         self.state.refusal.store(status.unwrap_or(0), SeqCst);
     }
 
-    /// `judge` gives the status with which to refuse a push, or 0.
-    pub(crate) fn judge(&self, judge: impl FnMut(&Received) -> u16 + Send + 'static) {
-        *self.state.judge.lock() = Some(Box::new(judge));
+    /// Sets a rule that returns, for each push, the HTTP status with which to refuse it, or 0 to
+    /// accept it.
+    pub(crate) fn judge(&self, rule: impl FnMut(&Received) -> u16 + Send + 'static) {
+        *self.state.refusal_rule.lock() = Some(Box::new(rule));
     }
 
+    /// The pushes accepted so far, in order of arrival.
     pub(crate) fn requests(&self) -> Vec<Received> {
         self.state.accepted.lock().clone()
     }
@@ -118,30 +138,30 @@ impl Backend {
         self.state.accepted.lock().clear();
     }
 
-    /// Every body as one message, which is what joining protobuf messages gives.
+    /// Decodes all accepted bodies as one message. Concatenating protobuf messages merges them.
     fn merged<M: Message + Default>(&self) -> M {
         let bodies: Vec<_> = self.requests().into_iter().flat_map(|request| request.body).collect();
         M::decode(&*bodies).unwrap()
     }
 
-    /// What came by remote write.
+    /// The samples received by remote write.
     pub(crate) fn samples(&self) -> Samples {
         let request: WriteRequest = self.merged();
         request.assert_valid();
         Samples(request.samples())
     }
 
-    /// What came by OTLP.
+    /// The metrics received by OTLP, merged into one request.
     pub(crate) fn export(&self) -> Export {
         self.merged()
     }
 
-    /// The config of an exporter `out` that sends remote write here.
+    /// The config of an exporter `out` that sends remote write to this backend.
     pub(crate) fn remote_write(&self) -> String {
         format!("[exporters.out]\ntype = 'remote_write'\nurl = '{}/write'\n", self.url)
     }
 
-    /// The config of an exporter `out` that sends OTLP here.
+    /// The config of an exporter `out` that sends OTLP to this backend.
     pub(crate) fn otlp(&self) -> String {
         format!("[exporters.out]\ntype = 'otlp'\nprotocol = 'http'\nendpoint = '{}'\n", self.url)
     }
@@ -153,7 +173,8 @@ impl Drop for Backend {
     }
 }
 
-/// A config that joins the receiver `in`, which has these keys, to the exporter `out`.
+/// A config with one pipeline, from a receiver `in` to an exporter `out`. `receiver` is the
+/// receiver's keys, and `exporter` is the exporter's whole table.
 pub(crate) fn relay(receiver: &str, exporter: &str) -> String {
     format!(
         "[receivers.in]\n{receiver}\n{exporter}\n[pipelines.main]\nreceivers = ['in']\nexporters = ['out']\n"

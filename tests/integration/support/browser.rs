@@ -1,4 +1,5 @@
-//! Headless Chromium, through WebDriver. It can resolve no name, so it stays on loopback.
+//! Headless Chromium, driven through WebDriver. Name resolution is off, so the browser stays on
+//! loopback.
 
 use std::process::Command;
 
@@ -17,10 +18,12 @@ impl Browser {
         let mut command = Command::new(needs::installed("chromedriver", "chromium-driver")?);
         let driver = Process::start(command.arg("--port=0").env("HOME", "."), &[]);
         let port = eventually(|| {
-            let said = driver.read("stdout");
-            let rest =
-                said.split_once("successfully on port ").and_then(|own| own.1.split_once('.'));
-            rest.map(|(port, _)| port.to_owned()).ok_or(said.clone())
+            let stdout = driver.read("stdout");
+            let after = stdout.split_once("successfully on port ").map(|(_, after)| after);
+            match after.and_then(|after| after.split_once('.')) {
+                Some((port, _)) => Ok(port.to_owned()),
+                None => Err(stdout),
+            }
         });
         let mut browser =
             Self { session: format!("http://127.0.0.1:{port}/session"), _driver: driver };
@@ -59,7 +62,8 @@ impl Browser {
         self.call("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
     }
 
-    /// Waits until the element shows each of `parts`. Any run of white space counts as one space.
+    /// Waits until the element at the CSS `selector` shows each of `parts`. Any run of white space
+    /// counts as one space.
     #[track_caller]
     pub(crate) fn shows(&self, selector: &str, parts: &[&str]) {
         eventually(|| {
@@ -67,21 +71,21 @@ impl Browser {
                 self.evaluate(&format!("document.querySelector({})?.innerText", json!(selector)));
             let text =
                 text.as_str().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
-            parts
-                .iter()
-                .find(|part| !text.contains(**part))
-                .map_or(Ok(()), |part| Err((*part, text.clone())))
+            match parts.iter().find(|part| !text.contains(**part)) {
+                Some(missing) => Err((*missing, text)),
+                None => Ok(()),
+            }
         });
     }
 
-    /// Clicks with the mouse, this far from an element's top left corner.
+    /// Clicks with the mouse, at an offset in pixels from an element's top left corner.
     pub(crate) fn click(&self, selector: &str, (right, down): (i64, i64)) {
         let corner = self.evaluate(&format!(
             "document.querySelector({}).getBoundingClientRect()",
             json!(selector)
         ));
-        let [x, y] = [("x", right), ("y", down)]
-            .map(|(axis, more)| corner[axis].as_f64().unwrap() as i64 + more);
+        let x = corner["x"].as_f64().unwrap() as i64 + right;
+        let y = corner["y"].as_f64().unwrap() as i64 + down;
         let actions = json!([
             { "type": "pointerMove", "x": x, "y": y },
             { "type": "pointerDown", "button": 0 },
@@ -93,11 +97,11 @@ impl Browser {
         );
     }
 
-    /// Types into whatever has the focus.
+    /// Types `keys` into the element that has the focus.
     pub(crate) fn press(&self, keys: &str) {
-        let strokes = keys
-            .chars()
-            .flat_map(|key| ["keyDown", "keyUp"].map(|way| json!({ "type": way, "value": key })));
+        let strokes = keys.chars().flat_map(|key| {
+            ["keyDown", "keyUp"].map(|event| json!({ "type": event, "value": key }))
+        });
         let actions: Vec<_> = strokes.collect();
         self.call(
             "/actions",
@@ -105,7 +109,8 @@ impl Browser {
         );
     }
 
-    /// No script has failed, and nothing was refused by the page's policy or could not be loaded.
+    /// Asserts that the browser's console has no error: no failed script, no resource that failed
+    /// to load, and nothing blocked by the page's content security policy.
     #[track_caller]
     pub(crate) fn assert_no_errors(&self) {
         assert_eq!(self.call("/se/log", json!({ "type": "browser" })), json!([]));

@@ -1,4 +1,4 @@
-//! A name server.
+//! A DNS server whose records a test can change while it runs.
 
 use std::net::UdpSocket;
 use std::sync::Arc;
@@ -8,9 +8,11 @@ use hickory_resolver::proto::op::{Message, ResponseCode};
 use hickory_resolver::proto::rr::{RData, Record};
 use parking_lot::Mutex;
 
-/// Answers every question from the same records, until the test drops them.
+/// Starts a DNS server and returns its address. The server answers every query from `zone`, which
+/// holds records or an error code, and stops when the test drops `zone`.
 pub(crate) fn name_server(zone: &Arc<Mutex<Result<Vec<RData>, ResponseCode>>>) -> String {
-    let (socket, zone) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Arc::downgrade(zone));
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let zone = Arc::downgrade(zone);
     let address = socket.local_addr().unwrap().to_string();
     socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
     std::thread::spawn(move || {
@@ -21,7 +23,7 @@ pub(crate) fn name_server(zone: &Arc<Mutex<Result<Vec<RData>, ResponseCode>>>) -
             let question = message.queries[0].clone();
             match zone.lock().clone() {
                 Ok(mut records) => {
-                    records.retain(|own| own.record_type() == question.query_type());
+                    records.retain(|record| record.record_type() == question.query_type());
                     let record = |data| Record::from_rdata(question.name().clone(), 3600, data);
                     message.add_answers(records.into_iter().map(record));
                 }

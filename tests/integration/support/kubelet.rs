@@ -1,4 +1,5 @@
-//! A stand-in for the kubelet's socket, for the faults that a real one cannot be made to show.
+//! A fake of the kubelet's pod resources socket, for faults that a real kubelet cannot be made to
+//! show.
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
+/// How the fake kubelet answers a `List` call.
 #[derive(Clone)]
 pub(crate) enum Reply {
     Bytes(Vec<u8>),
@@ -16,13 +18,15 @@ pub(crate) enum Reply {
     Never,
 }
 
+/// Encodes a length-delimited protobuf field.
 fn field(number: u32, body: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     prost::encoding::bytes::encode(number, &body.to_vec(), &mut bytes);
     bytes
 }
 
-/// Each pod is `namespace/name`, then its container `main`'s device ids.
+/// A reply that lists these pods. Each pod is written as `namespace/name`, followed by the device
+/// ids of its one container, `main`.
 pub(crate) fn listing<S: AsRef<str>>(pods: &[S]) -> Reply {
     let pod = |text: &S| {
         let mut words = text.as_ref().split(' ');
@@ -58,7 +62,7 @@ impl Kubelet {
         self.folder.path().join("kubelet.sock")
     }
 
-    /// The keys of a receiver that asks it.
+    /// The keys of a `kubelet` receiver that queries this fake.
     pub(crate) fn receiver(&self) -> String {
         format!(
             "type = 'kubelet'\ninterval = '100ms'\nnode = 'n1'\napi_server = false\nsocket = '{}'\n",
@@ -74,7 +78,7 @@ impl Kubelet {
         self.answer(listing(pods));
     }
 
-    /// As a real one does, it leaves a dead socket.
+    /// Stops serving. The socket file stays behind, as it does when a real kubelet stops.
     pub(crate) fn stop(&mut self) {
         self.runtime = None;
     }

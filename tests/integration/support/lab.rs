@@ -1,4 +1,4 @@
-//! A real one-node Kubernetes, from `tests/kube-lab`.
+//! A real one-node Kubernetes cluster, run by the script in `tests/kube-lab`.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,8 @@ pub(crate) const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 pub(crate) struct Lab {
     home: PathBuf,
     pub folder: tempfile::TempDir,
-    _turn: MutexGuard<'static, ()>,
+    /// Held for the cluster's lifetime, since only one cluster can run at a time.
+    _exclusive: MutexGuard<'static, ()>,
 }
 
 impl Lab {
@@ -51,7 +52,8 @@ impl Lab {
         self.run("exec kubectl apply -f -", &manifest.to_string());
     }
 
-    /// From inside its network. Empty if the request fails.
+    /// Fetches a URL from inside the cluster's network. Returns an empty string if the request
+    /// fails.
     pub(crate) fn get(&self, url: &str) -> String {
         let busybox = self.home.join("lab-programs/debian/bin/busybox");
         let mut command = self.command("exec");
@@ -59,25 +61,27 @@ impl Lab {
         String::from_utf8(command.output().unwrap().stdout).unwrap()
     }
 
+    /// Atomically replaces a file in the lab's folder.
     pub(crate) fn write(&self, name: &str, text: &str) {
-        std::fs::write(self.folder.path().join("draft"), text).unwrap();
-        std::fs::rename(self.folder.path().join("draft"), self.folder.path().join(name)).unwrap();
+        let temporary = self.folder.path().join("temporary");
+        std::fs::write(&temporary, text).unwrap();
+        std::fs::rename(temporary, self.folder.path().join(name)).unwrap();
     }
 
-    /// One with these `gpus`, and the image `lab/gpupipe:1`. That has the NVIDIA test library as
-    /// `/lib/libnvidia-ml.so.1`.
+    /// Starts a cluster with these `gpus`, and loads the image `lab/gpupipe:1`. The image has the
+    /// NVIDIA test library as `/lib/libnvidia-ml.so.1`.
     pub(crate) fn start(gpus: &str) -> Option<Self> {
-        static TURN: Mutex<()> = Mutex::new(());
+        static EXCLUSIVE: Mutex<()> = Mutex::new(());
         let lab = Self {
             home: needs::kube_lab()?,
             folder: tempfile::tempdir().unwrap(),
-            _turn: TURN.lock(),
+            _exclusive: EXCLUSIVE.lock(),
         };
         lab.write("gpus.conf", gpus);
         for (name, file) in [("gpupipe", Path::new(GPUPIPE)), ("nvml.so", &nvidia::library())] {
             std::os::unix::fs::symlink(file, lab.folder.path().join(name)).unwrap();
         }
-        // A run that was killed may have left one.
+        // A test run that was killed may have left its cluster running.
         lab.run("down", "");
         lab.run("up gpus.conf", "");
         lab.run("load-image lab/gpupipe:1 gpupipe nvml.so:/lib/libnvidia-ml.so.1", "");

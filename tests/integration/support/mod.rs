@@ -1,4 +1,5 @@
-//! What the tests share. Everything listens on loopback, on a port that the kernel chose.
+//! Helpers shared by the integration tests. Every server listens on loopback, on a port that the
+//! kernel chose.
 
 pub(crate) mod agent;
 pub(crate) mod backend;
@@ -18,13 +19,14 @@ use std::fmt::Debug;
 use std::net::TcpListener;
 use std::time::{Duration, Instant, SystemTime};
 
-/// Generous, since it only ends a test that has already failed.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a test waits for a condition or an HTTP response. The limit is generous, since only a
+/// failing test reaches it.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Tries until it works, and otherwise fails with the last error.
+/// Retries `attempt` until it returns `Ok`. Panics with the last error after [`TIMEOUT`].
 #[track_caller]
 pub(crate) fn eventually<T, E: Debug>(mut attempt: impl FnMut() -> Result<T, E>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         match attempt() {
             Ok(value) => return value,
@@ -43,12 +45,12 @@ pub(crate) fn becomes<T: PartialEq<U> + Debug, U: Debug>(mut read: impl FnMut() 
     });
 }
 
-/// A path in the repository.
+/// The absolute form of a path relative to the repository's root.
 pub(crate) fn in_repository(path: &str) -> std::path::PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// The name and text of each file in a folder of the repository that ends with `suffix`.
+/// The name and text of each file whose name ends with `suffix`, in a folder of the repository.
 pub(crate) fn files_in(folder: &str, suffix: &str) -> Vec<(String, String)> {
     let entries = std::fs::read_dir(in_repository(folder)).unwrap().map(Result::unwrap);
     let named = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
@@ -63,14 +65,15 @@ pub(crate) fn now_millis() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64
 }
 
-/// For a program that cannot be told to choose a port, or a backend that is down.
+/// A loopback address on which nothing listens. Use it for a program that cannot choose its own
+/// port, or for a backend that is down.
 pub(crate) fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
 pub(crate) fn client() -> ureq::Agent {
     let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-    config.timeout_global(Some(PATIENCE)).build().into()
+    config.timeout_global(Some(TIMEOUT)).build().into()
 }
 
 pub(crate) fn get(url: &str) -> (u16, String) {

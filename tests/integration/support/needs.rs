@@ -1,9 +1,11 @@
-//! Programs and data from outside the repository. A test that lacks one says so and ends; when `CI`
-//! is set, it fails.
+//! Finds the programs and data that tests need from outside the repository. A test that lacks one
+//! is skipped with a message, or fails if `CI` is set.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+/// Finds `name` in the folder that the environment `variable` names, or else in `default`. Skips
+/// the test with `advice` if the file is missing.
 fn locate(variable: &str, default: &str, name: &str, advice: &str) -> Option<PathBuf> {
     let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join(default);
     let path = std::env::var_os(variable).map_or_else(default, PathBuf::from).join(name);
@@ -14,39 +16,44 @@ fn locate(variable: &str, default: &str, name: &str, advice: &str) -> Option<Pat
     None
 }
 
+/// Reports that the current test is skipped for lack of `need`. Panics if `CI` is set.
 pub(crate) fn skip(need: &str) {
-    let lack = format!("{} needs {need}", std::thread::current().name().unwrap_or_default());
-    assert!(std::env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{lack}");
-    // Not `eprintln!`, which the test harness would swallow.
-    std::io::stderr().write_all(format!("\n*** SKIPPED: {lack}\n").as_bytes()).unwrap();
+    let message = format!("{} needs {need}", std::thread::current().name().unwrap_or_default());
+    assert!(std::env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{message}");
+    // Write to stderr directly, because the test harness captures `eprintln!`.
+    std::io::stderr().write_all(format!("\n*** SKIPPED: {message}\n").as_bytes()).unwrap();
 }
 
-/// For a test of what happens when a kernel module is not there.
+/// Skips the test if the kernel module `name` is loaded. For tests of a missing driver.
 pub(crate) fn no_module(name: &str) -> Option<()> {
     let is_loaded = Path::new("/sys/module").join(name).exists();
     if is_loaded {
         skip(&format!("a machine without the {name} driver"));
+        return None;
     }
-    (!is_loaded).then_some(())
+    Some(())
 }
 
+/// The path of a peer program, such as Prometheus, that `scripts/test` installs.
 pub(crate) fn program(name: &str) -> Option<PathBuf> {
     locate("GPUPIPE_PEERS", "target/peers/bin", name, "run scripts/test")
 }
 
-/// `examples/custom.rs`, which `cargo test` builds unless it is given `--test`.
+/// The binary of `examples/custom.rs`, which `cargo test` builds unless it is given `--test`.
 pub(crate) fn example() -> Option<PathBuf> {
     let path = Path::new(super::process::GPUPIPE).with_file_name("examples/custom");
     if !path.exists() {
         skip("the example: run `cargo build --examples`");
+        return None;
     }
-    path.exists().then_some(path)
+    Some(path)
 }
 
-/// A program of the system, from this Debian package.
+/// Finds a program on `PATH`. `package` is the Debian package to suggest if the program is missing.
 pub(crate) fn installed(name: &str, package: &str) -> Option<PathBuf> {
     let folders = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&folders).map(|own| own.join(name)).find(|own| own.exists());
+    let found =
+        std::env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.exists());
     if found.is_none() {
         skip(&format!("{name}: install {package}"));
     }
@@ -64,6 +71,7 @@ pub(crate) fn kube_lab() -> Option<PathBuf> {
     installed.ancestors().nth(2).map(Path::to_owned)
 }
 
+/// The path of a file or folder in the public test data.
 pub(crate) fn data(name: &str) -> Option<PathBuf> {
     locate("GPUPIPE_TEST_DATA", "../shared", name, "see docs/development.md")
 }

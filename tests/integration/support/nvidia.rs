@@ -1,5 +1,5 @@
-//! Scenarios for the NVIDIA test library. The readings here are made up, and all differ, so that no
-//! two can be mixed up unseen.
+//! Scenarios for the NVIDIA test library. The readings are made up, and all differ, so that a test
+//! notices when two are swapped.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -8,21 +8,21 @@ use std::path::{Path, PathBuf};
 pub(crate) const FILE: &str = "scenario.toml";
 pub(crate) const KERNEL_LOG: &str = "kern.log";
 
-/// Cargo builds it beside the tests.
+/// The path of the NVIDIA test library, which Cargo builds beside the test binary.
 pub(crate) fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libgpupipe_test_nvidia.so")
 }
 
-/// A folder for `LD_LIBRARY_PATH`, with the library under these names.
+/// A folder for `LD_LIBRARY_PATH` that links to the test library under each of these names.
 pub(crate) fn installed_as(names: &[&str]) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    names
-        .iter()
-        .for_each(|name| std::os::unix::fs::symlink(library(), folder.path().join(name)).unwrap());
+    for name in names {
+        std::os::unix::fs::symlink(library(), folder.path().join(name)).unwrap();
+    }
     folder
 }
 
-/// A copy of the library that lacks these symbols, as an older one would.
+/// Writes a copy of the test library that lacks these symbols, as an older driver's library would.
 pub(crate) fn library_without(symbols: &[&str], folder: &Path) -> PathBuf {
     let mut bytes = std::fs::read(library()).unwrap();
     for symbol in symbols {
@@ -66,7 +66,7 @@ impl Gpu {
         self.with(key, format!("'{text}'"))
     }
 
-    /// Takes `key=value` words.
+    /// Sets several keys, given as `key=value` words.
     pub(crate) fn with_all(self, words: &str) -> Self {
         words
             .split_whitespace()
@@ -75,11 +75,14 @@ impl Gpu {
     }
 
     pub(crate) fn without(mut self, keys: &str) -> Self {
-        keys.split_whitespace().for_each(|key| drop(self.0.remove(key).expect(key)));
+        for key in keys.split_whitespace() {
+            self.0.remove(key).expect(key);
+        }
         self
     }
 
-    /// As on real cards, some readings go with that.
+    /// Turns MIG on, with these instances. The card loses its utilisation readings, as a real card
+    /// does.
     pub(crate) fn partitioned(mut self, instances: &[Gpu]) -> Self {
         self.0.retain(|key, _| {
             !["gpu", "memory", "encoder", "decoder"].contains(&key.trim_end_matches("_percent"))
@@ -94,8 +97,8 @@ impl Gpu {
     }
 }
 
-/// GPU `n` draws 100 + 50n + 0.125 W, is 10n% busy, and is at 40 + n degrees. It has every reading
-/// that any card has, but for NVLink traffic.
+/// An H100 with every reading that any card has, except NVLink traffic. GPU `n` draws 100 + 50n +
+/// 0.125 W, is 10n% busy, and is at 40 + n degrees.
 pub(crate) fn h100(n: u64) -> Gpu {
     Gpu::default()
         .with_all(&format!(
@@ -128,7 +131,7 @@ pub(crate) fn h100(n: u64) -> Gpu {
         )
 }
 
-/// A card that only DCGM can profile.
+/// An A100, whose profiling metrics are available only through DCGM.
 pub(crate) fn a100(n: u64) -> Gpu {
     h100(n).with_all("name='A100' gpm=false profiling=true")
 }
@@ -145,11 +148,12 @@ pub(crate) fn mig(id: u64, profile: &str) -> Gpu {
     gpu.with_text("name", format!("H100 MIG {profile}"))
 }
 
+/// The text of a scenario file with these GPUs.
 pub(crate) fn node(gpus: impl IntoIterator<Item = Gpu>) -> String {
     node_with("", gpus)
 }
 
-/// `keys` are the scenario's own, on lines.
+/// The text of a scenario file with these GPUs. `keys` is lines of top-level TOML keys.
 pub(crate) fn node_with(keys: &str, gpus: impl IntoIterator<Item = Gpu>) -> String {
     let version =
         if keys.contains("driver_version") { "" } else { "driver_version = '580.105.08'\n" };

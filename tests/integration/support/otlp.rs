@@ -1,4 +1,4 @@
-//! OTLP in `opentelemetry-proto`'s types: sending it, and comparing it point by point.
+//! Sends OTLP requests and compares them point by point, using `opentelemetry-proto`'s types.
 
 use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_client::MetricsServiceClient;
 pub(crate) use opentelemetry_proto::tonic::collector::metrics::v1::{
@@ -16,7 +16,7 @@ use super::sample::{STALE, Sample, Samples, labels};
 pub(crate) const PROTOBUF: [(&str, &str); 1] = [("content-type", "application/x-protobuf")];
 pub(crate) const JSON: [(&str, &str); 1] = [("content-type", "application/json")];
 
-/// One metric of each type, in OTLP/JSON. All are cumulative, and `@now@` stands for the time.
+/// One cumulative metric of each type, in OTLP/JSON. `@now@` is a placeholder for the timestamp.
 const EVERY_TYPE: &str = include_str!("every_type.json");
 
 pub(crate) fn every_type_json(millis: i64) -> String {
@@ -37,7 +37,8 @@ pub(crate) fn send_grpc(url: &str, export: &Export) -> Result<ExportResponse, to
     })
 }
 
-/// A point with all that describes it. Equality is of the bytes, so that a NaN equals itself.
+/// One point with its resource, scope and metric. Equality compares the encoded bytes, so that a
+/// NaN equals itself.
 #[derive(Debug)]
 pub(crate) struct Flat(pub ResourceMetrics);
 
@@ -51,6 +52,7 @@ fn sort(attributes: &mut [KeyValue]) {
     attributes.sort_by(|a, b| a.key.cmp(&b.key));
 }
 
+/// Splits a metric into one metric for each point, with sorted attributes.
 fn split(mut metric: Metric) -> Vec<Metric> {
     sort(&mut metric.metadata);
     macro_rules! split {
@@ -73,14 +75,18 @@ fn split(mut metric: Metric) -> Vec<Metric> {
     split!(Gauge Sum Histogram ExponentialHistogram Summary)
 }
 
-/// Every point, in a fixed order. OTLP gives no meaning to the grouping of points, nor to the order
-/// of a series' attributes.
+/// Lists every point of a request in a fixed order, for comparison. OTLP gives no meaning to the
+/// grouping of points, nor to the order of a series' attributes.
 pub(crate) fn flatten(export: &Export) -> Vec<Flat> {
     let mut points = Vec::new();
     for mut resource in export.resource_metrics.clone() {
-        resource.resource.iter_mut().for_each(|resource| sort(&mut resource.attributes));
+        if let Some(resource) = &mut resource.resource {
+            sort(&mut resource.attributes);
+        }
         for mut scope in std::mem::take(&mut resource.scope_metrics) {
-            scope.scope.iter_mut().for_each(|scope| sort(&mut scope.attributes));
+            if let Some(scope) = &mut scope.scope {
+                sort(&mut scope.attributes);
+            }
             for metric in std::mem::take(&mut scope.metrics).into_iter().flat_map(split) {
                 let scope_metrics = vec![ScopeMetrics { metrics: vec![metric], ..scope.clone() }];
                 points.push(Flat(ResourceMetrics { scope_metrics, ..resource.clone() }));
@@ -96,7 +102,8 @@ pub(crate) fn metrics(export: &Export) -> impl Iterator<Item = &Metric> {
     scopes.flat_map(|scope| &scope.metrics)
 }
 
-/// The gauges and sums, with their point attributes that are strings.
+/// Converts a request's gauges and sums to samples. Point attributes that are strings become
+/// labels.
 pub(crate) fn numbers(export: &Export) -> Samples {
     let mut samples = Vec::new();
     for metric in metrics(export) {

@@ -1,4 +1,4 @@
-//! A real Prometheus and a real OpenTelemetry Collector.
+//! Runs a real Prometheus and a real OpenTelemetry Collector.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -32,6 +32,7 @@ impl Prometheus {
         Some(Self { url: format!("http://{address}"), _process: process })
     }
 
+    /// Runs an instant query, and returns the value of each series.
     pub(crate) fn query(&self, promql: &str) -> BTreeMap<Labels, f64> {
         let request = client().get(format!("{}/api/v1/query", self.url)).query("query", promql);
         let text = request.call().unwrap().body_mut().read_to_string().unwrap();
@@ -43,7 +44,7 @@ impl Prometheus {
         answer["data"]["result"].as_array().expect(&text).iter().map(series).collect()
     }
 
-    /// The `data` of another call of the HTTP API.
+    /// Calls an endpoint under `/api/v1/`, and returns the `data` field of the response.
     pub(crate) fn api(&self, call: &str) -> serde_json::Value {
         let text = super::get(&format!("{}/api/v1/{call}", self.url)).1;
         serde_json::from_str::<serde_json::Value>(&text).unwrap()["data"].take()
@@ -61,9 +62,11 @@ pub(crate) struct Collector {
 }
 
 impl Collector {
-    /// Passes what it receives to the exporter `kind`, whose `settings` are YAML in flow style.
+    /// Starts a Collector that passes the OTLP it receives to an exporter of this `kind`.
+    /// `settings` is the exporter's config, as YAML in flow style.
     pub(crate) fn start(kind: &str, settings: &str) -> Option<Self> {
-        let (grpc, http) = (free_address(), free_address());
+        let grpc = free_address();
+        let http = free_address();
         let config = format!(
             "receivers: {{otlp: {{protocols: {{grpc: {{endpoint: '{grpc}'}}, http: {{endpoint: '{http}'}}}}}}}}\n\
              exporters: {{{kind}: {{sending_queue: {{enabled: false}}, {settings}}}}}\n\

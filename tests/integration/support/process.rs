@@ -1,4 +1,5 @@
-//! Child processes, each in a folder of its own and killed when dropped.
+//! Runs child processes, gpupipe among them. Each has a temporary folder, and is killed when
+//! dropped.
 
 use std::fs::File;
 use std::io::Read;
@@ -47,7 +48,8 @@ impl Process {
         self.read("stderr")
     }
 
-    /// Waits for `prefix` in the log, and returns the rest of its word.
+    /// Waits for `prefix` to appear in the log, and returns the text after it, up to the next space
+    /// or newline.
     #[track_caller]
     pub(crate) fn logged(&self, prefix: &str) -> String {
         eventually(|| {
@@ -57,19 +59,20 @@ impl Process {
         })
     }
 
-    /// Replaces a file in one step.
+    /// Atomically replaces a file in the process's folder.
     pub(crate) fn write(&self, name: &str, text: &str) {
-        std::fs::write(self.path("draft"), text).unwrap();
-        std::fs::rename(self.path("draft"), self.path(name)).unwrap();
+        std::fs::write(self.path("temporary"), text).unwrap();
+        std::fs::rename(self.path("temporary"), self.path(name)).unwrap();
     }
 
-    /// The names of its threads.
+    /// The names of the process's threads.
     pub(crate) fn threads(&self) -> Vec<String> {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
         tasks.flat_map(|task| std::fs::read_to_string(task.path().join("comm"))).collect()
     }
 
-    /// The most memory that it has had resident, in MiB. Its code is left out: a debug build's is large.
+    /// The process's peak resident memory, in MiB. Mapped files are left out, because a debug
+    /// build's code is large.
     pub(crate) fn peak_memory(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let read = |key| -> u64 {
@@ -83,6 +86,7 @@ impl Process {
         assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
     }
 
+    /// Waits for the process to exit, and returns its exit code.
     #[track_caller]
     pub(crate) fn exit_code(&mut self) -> Option<i32> {
         eventually(|| self.child.try_wait().unwrap().ok_or("it is still running")).code()
@@ -106,7 +110,8 @@ pub(crate) struct Gpupipe {
 }
 
 impl Gpupipe {
-    /// `config` may begin with more keys of `[service]`.
+    /// Starts gpupipe and waits until it is ready. `config` is appended to a `[service]` table, so
+    /// it may begin with more keys of that table.
     pub(crate) fn run(config: &str) -> Self {
         Self::run_with(config, &[])
     }
@@ -115,11 +120,12 @@ impl Gpupipe {
         Self::once_ready(Self::start(config, files))
     }
 
+    /// Waits until a gpupipe process has started its admin server.
     pub(crate) fn once_ready(process: Process) -> Self {
         Self { admin: process.logged("admin server on "), process }
     }
 
-    /// Does not wait for it to be ready.
+    /// Starts gpupipe without waiting for it to be ready.
     pub(crate) fn start(config: &str, files: &[(&str, &str)]) -> Process {
         let config = format!("{SERVICE}{config}");
         let mut command = Command::new(GPUPIPE);
@@ -139,38 +145,40 @@ impl Gpupipe {
         format!("http://{}", self.process.logged("OTLP/grpc on "))
     }
 
+    /// Fetches the page of the `prometheus` exporter.
     pub(crate) fn page(&self) -> String {
         get(&self.process.logged("serving ")).1
     }
 
-    /// The sum of the own metrics that `selector` matches; see [`Samples::select`].
+    /// The sum of gpupipe's self-metrics that match `selector`; see [`Samples::select`].
     pub(crate) fn own(&self, selector: &str) -> f64 {
         parse_page(&get(&format!("{}/metrics", self.admin)).1).sum(selector)
     }
 
-    /// Waits for the ledger of a config with one path to balance, with nothing queued.
+    /// Waits until every point that gpupipe took in is counted as sent or dropped, and nothing is
+    /// queued. Holds only for a config in which each point goes to one exporter.
     #[track_caller]
     pub(crate) fn assert_ledger_balances(&self) {
         self.assert_ledger_adds_up(Some(0.0));
     }
 
-    /// The same with this many points in the queue, or with any number.
+    /// Waits until every point that gpupipe took in is counted as sent, dropped or queued.
+    /// `expected` is the number of queued points to require, or `None` for any number.
     #[track_caller]
     pub(crate) fn assert_ledger_adds_up(&self, expected: Option<f64>) {
         eventually(|| {
-            let ledger: Samples = parse_page(&get(&format!("{}/metrics", self.admin)).1);
-            let [received, produced, recovered, sent, dropped] =
-                ["received", "produced", "recovered", "sent", "dropped"]
-                    .map(|fate| ledger.sum(&format!("gpupipe_points_{fate}_total")));
-            let (taken, queued) =
-                (received + produced + recovered, ledger.sum("gpupipe_queue_points"));
-            let adds_up =
-                taken == sent + dropped + queued && expected.is_none_or(|own| own == queued);
-            (taken > 0.0 && adds_up).then_some(()).ok_or(ledger)
+            let metrics: Samples = parse_page(&get(&format!("{}/metrics", self.admin)).1);
+            let points = |outcome| metrics.sum(&format!("gpupipe_points_{outcome}_total"));
+            let taken = points("received") + points("produced") + points("recovered");
+            let queued = metrics.sum("gpupipe_queue_points");
+            let adds_up = taken == points("sent") + points("dropped") + queued
+                && expected.is_none_or(|expected| expected == queued);
+            if taken > 0.0 && adds_up { Ok(()) } else { Err(metrics) }
         });
     }
 
-    /// Replaces the config, and waits for the reload that SIGHUP begins. Returns whether it applied.
+    /// Replaces the config, sends SIGHUP, and waits for the reload. Returns whether the new config
+    /// was applied.
     pub(crate) fn reload(&self, config: &str) -> bool {
         let count = || {
             ["applied", "refused"]
@@ -179,11 +187,16 @@ impl Gpupipe {
         let before = count();
         self.process.write("config.toml", &format!("{SERVICE}{config}"));
         self.process.signal("HUP");
-        eventually(|| Some(count()).filter(|now| *now != before).ok_or("no reload"))[0] > before[0]
+        let after = eventually(|| {
+            let now = count();
+            if now == before { Err("no reload") } else { Ok(now) }
+        });
+        after[0] > before[0]
     }
 }
 
-/// A terminal, and all that it has shown by the time that it is closed.
+/// Opens a pseudo-terminal. The returned thread finishes when the terminal is closed, and yields
+/// all that was written to the terminal.
 pub(crate) fn terminal() -> (File, JoinHandle<String>) {
     let screen =
         pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)

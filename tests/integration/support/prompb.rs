@@ -1,4 +1,5 @@
-//! Remote write 1.0 in `prost` structs: the slow twin of the hand-written codec.
+//! Remote write 1.0 in `prost` structs: a reference implementation to check the hand-written codec
+//! against.
 
 use prost::Message;
 
@@ -28,7 +29,8 @@ pub(crate) struct Label {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Point {
-    /// Optional, or `prost` would leave out a negative zero.
+    /// The sample's value. It is optional because `prost` would otherwise leave out a negative
+    /// zero.
     #[prost(double, optional, tag = "1")]
     pub value: Option<f64>,
     #[prost(int64, tag = "2")]
@@ -57,7 +59,8 @@ impl WriteRequest {
         samples
     }
 
-    /// The specification's demands on a sender.
+    /// Asserts what the specification requires of a sender: label names are sorted and unique, and
+    /// no name or value is empty.
     pub(crate) fn assert_valid(&self) {
         for TimeSeries { labels, .. } in &self.timeseries {
             assert!(labels.is_sorted_by(|a, b| a.name < b.name), "{labels:?}");
@@ -73,7 +76,7 @@ pub(crate) fn snappy(plain: &[u8]) -> Vec<u8> {
     snap::raw::Encoder::new().compress_vec(plain).unwrap()
 }
 
-/// Sends `samples`, and returns the status.
+/// Sends `samples` by remote write, and returns the HTTP status.
 pub(crate) fn write(url: &str, samples: &[Sample]) -> u16 {
     super::post(url, &HEADERS, &snappy(&WriteRequest::of(samples).encode_to_vec())).0
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+/// The NaN that Prometheus uses as a stale marker.
 pub(crate) const STALE: f64 = f64::from_bits(0x7ff0_0000_0000_0002);
 
-/// `__name__` is one of them.
+/// The labels of a series, including the metric name as `__name__`.
 pub(crate) type Labels = BTreeMap<String, String>;
 
-/// Reads `name key=value …`.
+/// Parses labels written as `name key=value …`.
 pub(crate) fn labels(text: &str) -> Labels {
     let pair = |word: &str| {
         let (key, value) = word.split_once('=').unwrap_or(("__name__", word));
@@ -40,12 +41,12 @@ impl PartialEq for Sample {
     }
 }
 
-/// In the order in which they arrived.
+/// Samples, in the order in which they arrived.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Samples(pub Vec<Sample>);
 
 impl Samples {
-    /// Those that have every label of `selector`, which is written as for [`labels`].
+    /// The samples that have every label of `selector`, which is written as `name key=value …`.
     pub(crate) fn select(&self, selector: &str) -> impl Iterator<Item = &Sample> + use<'_> {
         let wanted = labels(selector);
         self.0.iter().filter(move |s| wanted.iter().all(|(key, v)| s.labels.get(key) == Some(v)))
@@ -55,7 +56,7 @@ impl Samples {
         self.select(selector).map(|sample| sample.value).sum()
     }
 
-    /// The values with repeats left out, as text: `1 2 stale`.
+    /// The values of the matching samples as text, without consecutive repeats: `1 2 stale`.
     pub(crate) fn history(&self, selector: &str) -> String {
         let text = |s: &Sample| if s.is_stale() { "stale".into() } else { s.value.to_string() };
         let mut values: Vec<String> = self.select(selector).map(text).collect();
@@ -63,7 +64,8 @@ impl Samples {
         values.join(" ")
     }
 
-    /// The live series that match, sorted: each is its values of `keys`, and then its own value.
+    /// One line for each live series that matches, sorted. A line has the values of the labels
+    /// named in `keys`, and then the series' last value.
     pub(crate) fn lines(&self, selector: &str, keys: &str) -> Vec<String> {
         let line = |(labels, value): (Labels, f64)| {
             let words = keys.split_whitespace().filter_map(|key| labels.get(key).cloned());
@@ -74,7 +76,7 @@ impl Samples {
         lines
     }
 
-    /// The last value of each series that has not ended.
+    /// The last value of each matching series that has not ended with a stale marker.
     pub(crate) fn current(&self, selector: &str) -> BTreeMap<Labels, f64> {
         let last: BTreeMap<_, _> = self.select(selector).map(|s| (&s.labels, s)).collect();
         let live = last.into_values().filter(|sample| !sample.is_stale());
@@ -82,7 +84,13 @@ impl Samples {
     }
 }
 
-/// Reads a page that gpupipe wrote, as long as no label value has a quote in it.
+/// How much a counter grew between two samples, where a fall is a reset. Tests use this as an oracle,
+/// so it is deliberately independent of gpupipe's implementation.
+pub(crate) fn counter_increase(before: f64, after: f64) -> f64 {
+    if after < before { after } else { after - before }
+}
+
+/// Parses a Prometheus text page that gpupipe wrote. Quotes in label values are not supported.
 pub(crate) fn parse_page(page: &str) -> Samples {
     let sample = |line: &str| {
         let (series, value) = line.rsplit_once(' ').unwrap();

@@ -1,4 +1,5 @@
-//! Both versions of remote write in `prost` structs, and series in a form that is free of either.
+//! A reference implementation of remote write 1.0 and 2.0 in `prost` structs, and a form of series
+//! that is independent of the version.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ pub(super) const V2: [(&str, &str); 2] = [
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Sample {
-    /// The bits, so that a NaN equals itself.
+    /// The bits of the `f64` value, so that a NaN equals itself.
     #[prost(fixed64, tag = 1)]
     pub value: u64,
     #[prost(int64, tag = 2)]
@@ -65,35 +66,46 @@ pub(super) struct Histogram {
     pub start: i64,
 }
 
-/// A span for each bucket, and the deltas.
+/// Encodes bucket counts, by index, as a native histogram's spans and deltas. Each bucket gets a
+/// separate span.
 pub(super) fn spans(buckets: &BTreeMap<i32, i64>) -> (Vec<Span>, Vec<i64>) {
-    let (mut next, mut last) = (0, 0);
-    let one = |(&index, &count)| {
-        let offset = index - std::mem::replace(&mut next, index + 1);
-        (Span { offset, length: 1 }, count - std::mem::replace(&mut last, count))
-    };
-    buckets.iter().map(one).unzip()
+    let mut spans = Vec::new();
+    let mut deltas = Vec::new();
+    let mut next_index = 0;
+    let mut last_count = 0;
+    for (&index, &count) in buckets {
+        spans.push(Span { offset: index - next_index, length: 1 });
+        deltas.push(count - last_count);
+        next_index = index + 1;
+        last_count = count;
+    }
+    (spans, deltas)
 }
 
 impl Histogram {
-    /// The same buckets, with the empty ones left out and a span for each of the others.
+    /// Rewrites the buckets in one form, so that equal histograms compare equal: no empty buckets,
+    /// and a separate span for each bucket.
     fn canonical(mut self) -> Self {
-        for (own, deltas) in [
+        for (encoded_spans, deltas) in [
             (&mut self.negative_spans, &mut self.negative_deltas),
             (&mut self.positive_spans, &mut self.positive_deltas),
         ] {
-            let (mut index, mut count, mut buckets) = (0, 0, BTreeMap::new());
+            let mut index = 0;
+            let mut count = 0;
+            let mut buckets = BTreeMap::new();
             let mut unread = deltas.iter();
-            for span in &*own {
+            for span in &*encoded_spans {
                 index += span.offset;
                 for _ in 0..span.length {
                     count += unread.next().unwrap();
-                    buckets.extend((count > 0).then_some((index, count)));
+                    if count > 0 {
+                        buckets.insert(index, count);
+                    }
                     index += 1;
                 }
             }
             assert_eq!(unread.next(), None);
-            (*own, *deltas) = spans(&buckets);
+            (*encoded_spans, *deltas) = spans(&buckets);
         }
         self
     }
@@ -104,9 +116,9 @@ pub(super) struct Series {
     pub labels: Labels,
     pub samples: Vec<Sample>,
     pub histograms: Vec<Histogram>,
-    /// Labels, value and time.
+    /// Each exemplar's labels, value and timestamp in milliseconds.
     pub exemplars: Vec<(Labels, f64, i64)>,
-    /// Type, help and unit.
+    /// The metric's type, help text and unit.
     pub metadata: (i32, String, String),
     pub created: i64,
 }
@@ -133,60 +145,60 @@ macro_rules! message {
     };
 }
 
-message!(RequestOne {
-    (message, repeated, tag = 1) series: Vec<SeriesOne>,
-    (message, repeated, tag = 3) metadata: Vec<MetadataOne>,
+message!(RequestV1 {
+    (message, repeated, tag = 1) series: Vec<SeriesV1>,
+    (message, repeated, tag = 3) metadata: Vec<MetadataV1>,
 });
-message!(SeriesOne {
+message!(SeriesV1 {
     (message, repeated, tag = 1) labels: Vec<Label>,
     (message, repeated, tag = 2) samples: Vec<Sample>,
-    (message, repeated, tag = 3) exemplars: Vec<ExemplarOne>,
+    (message, repeated, tag = 3) exemplars: Vec<ExemplarV1>,
     (message, repeated, tag = 4) histograms: Vec<Histogram>,
 });
-message!(ExemplarOne {
+message!(ExemplarV1 {
     (message, repeated, tag = 1) labels: Vec<Label>,
     (double, tag = 2) value: f64,
     (int64, tag = 3) millis: i64,
 });
-message!(MetadataOne {
+message!(MetadataV1 {
     (int32, tag = 1) kind: i32,
     (string, tag = 2) family: String,
     (string, tag = 4) help: String,
     (string, tag = 5) unit: String,
 });
-message!(RequestTwo {
+message!(RequestV2 {
     (string, repeated, tag = 4) symbols: Vec<String>,
-    (message, repeated, tag = 5) series: Vec<SeriesTwo>,
+    (message, repeated, tag = 5) series: Vec<SeriesV2>,
 });
-message!(SeriesTwo {
+message!(SeriesV2 {
     (uint32, repeated, tag = 1) labels: Vec<u32>,
     (message, repeated, tag = 2) samples: Vec<Sample>,
     (message, repeated, tag = 3) histograms: Vec<Histogram>,
-    (message, repeated, tag = 4) exemplars: Vec<ExemplarTwo>,
-    (message, required, tag = 5) metadata: MetadataTwo,
+    (message, repeated, tag = 4) exemplars: Vec<ExemplarV2>,
+    (message, required, tag = 5) metadata: MetadataV2,
     (int64, tag = 6) created: i64,
 });
-message!(ExemplarTwo {
+message!(ExemplarV2 {
     (uint32, repeated, tag = 1) labels: Vec<u32>,
     (double, tag = 2) value: f64,
     (int64, tag = 3) millis: i64,
 });
-message!(MetadataTwo {
+message!(MetadataV2 {
     (int32, tag = 1) kind: i32,
     (uint32, tag = 3) help: u32,
     (uint32, tag = 4) unit: u32,
 });
 
-/// Without metadata.
-pub(super) fn write_one(all: &[Series]) -> Vec<u8> {
+/// Encodes series as a 1.0 request, leaving out their metadata.
+pub(super) fn write_v1(all: &[Series]) -> Vec<u8> {
     let list =
         |labels: Labels| labels.into_iter().map(|(name, value)| Label { name, value }).collect();
-    let exemplar = |(labels, value, millis)| ExemplarOne { labels: list(labels), value, millis };
+    let exemplar = |(labels, value, millis)| ExemplarV1 { labels: list(labels), value, millis };
     let series = |Series { labels, samples, histograms, exemplars, .. }| {
         let exemplars = exemplars.into_iter().map(exemplar).collect();
-        SeriesOne { labels: list(labels), samples, exemplars, histograms }
+        SeriesV1 { labels: list(labels), samples, exemplars, histograms }
     };
-    RequestOne { series: all.iter().cloned().map(series).collect(), metadata: vec![] }
+    RequestV1 { series: all.iter().cloned().map(series).collect(), metadata: vec![] }
         .encode_to_vec()
 }
 
@@ -196,20 +208,23 @@ fn sorted(pairs: impl Iterator<Item = (String, String)>) -> Labels {
     pairs.into_iter().collect()
 }
 
-/// The series, and each family's metadata as `name type help unit`.
-pub(super) fn read_one(bytes: &[u8]) -> (Vec<Series>, Vec<String>) {
-    let RequestOne { series, metadata } = RequestOne::decode(bytes).unwrap();
-    let map = |labels: Vec<Label>| sorted(labels.into_iter().map(|own| (own.name, own.value)));
-    let one = |SeriesOne { labels, samples, exemplars, histograms }| {
+/// Decodes a 1.0 request into its series, and each family's metadata as `name type help unit`.
+pub(super) fn read_v1(bytes: &[u8]) -> (Vec<Series>, Vec<String>) {
+    let RequestV1 { series, metadata } = RequestV1::decode(bytes).unwrap();
+    let map =
+        |labels: Vec<Label>| sorted(labels.into_iter().map(|label| (label.name, label.value)));
+    let one = |SeriesV1 { labels, samples, exemplars, histograms }| {
         let exemplars = exemplars.into_iter().map(|e| (map(e.labels), e.value, e.millis)).collect();
         Series { labels: map(labels), samples, histograms, exemplars, ..Series::default() }
             .canonical()
     };
-    let line = |own: MetadataOne| format!("{} {} {} {}", own.family, own.kind, own.help, own.unit);
+    let line = |entry: MetadataV1| {
+        format!("{} {} {} {}", entry.family, entry.kind, entry.help, entry.unit)
+    };
     (series.into_iter().map(one).collect(), metadata.into_iter().map(line).collect())
 }
 
-pub(super) fn write_two(all: &[Series]) -> Vec<u8> {
+pub(super) fn write_v2(all: &[Series]) -> Vec<u8> {
     let symbols = std::cell::RefCell::new(vec![String::new()]);
     let symbol = |text: String| {
         let mut symbols = symbols.borrow_mut();
@@ -220,13 +235,13 @@ pub(super) fn write_two(all: &[Series]) -> Vec<u8> {
         at as u32
     };
     let list = |labels: Labels| labels.into_iter().flat_map(<[_; 2]>::from).map(symbol).collect();
-    let exemplar = |(labels, value, millis)| ExemplarTwo { labels: list(labels), value, millis };
-    let one = |Series { labels, samples, histograms, exemplars, metadata, created }| SeriesTwo {
+    let exemplar = |(labels, value, millis)| ExemplarV2 { labels: list(labels), value, millis };
+    let one = |Series { labels, samples, histograms, exemplars, metadata, created }| SeriesV2 {
         labels: list(labels),
         samples,
         histograms,
         exemplars: exemplars.into_iter().map(exemplar).collect(),
-        metadata: MetadataTwo {
+        metadata: MetadataV2 {
             kind: metadata.0,
             help: symbol(metadata.1),
             unit: symbol(metadata.2),
@@ -234,15 +249,16 @@ pub(super) fn write_two(all: &[Series]) -> Vec<u8> {
         created,
     };
     let series = all.iter().cloned().map(one).collect();
-    RequestTwo { series, symbols: symbols.take() }.encode_to_vec()
+    RequestV2 { series, symbols: symbols.take() }.encode_to_vec()
 }
 
-pub(super) fn read_two(bytes: &[u8]) -> Vec<Series> {
-    let RequestTwo { symbols, series } = RequestTwo::decode(bytes).unwrap();
+pub(super) fn read_v2(bytes: &[u8]) -> Vec<Series> {
+    let RequestV2 { symbols, series } = RequestV2::decode(bytes).unwrap();
     assert_eq!(symbols[0], "");
     let text = |at: u32| symbols[at as usize].clone();
-    let map = |labels: Vec<u32>| sorted(labels.chunks(2).map(|own| (text(own[0]), text(own[1]))));
-    let one = |SeriesTwo { labels, samples, histograms, exemplars, metadata, created }| {
+    let map =
+        |labels: Vec<u32>| sorted(labels.chunks(2).map(|pair| (text(pair[0]), text(pair[1]))));
+    let one = |SeriesV2 { labels, samples, histograms, exemplars, metadata, created }| {
         assert!(samples.is_empty() != histograms.is_empty());
         let exemplars = exemplars.into_iter().map(|e| (map(e.labels), e.value, e.millis)).collect();
         let metadata = (metadata.kind, text(metadata.help), text(metadata.unit));
