@@ -11,7 +11,9 @@ use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{Config, Context, Processor};
 use gpupipe_pipeline::engine::Chain;
 use gpupipe_pipeline::metrics::{Registry, Role};
-use gpupipe_processors::{aggregate, budget, gpu_accounting, gpu_diagnose, gpu_normalize, relabel};
+use gpupipe_processors::{
+    aggregate, budget, gpu_accounting, gpu_diagnose, gpu_dialect, gpu_normalize, relabel,
+};
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp::{self, OtlpEncoder};
@@ -86,6 +88,7 @@ fn known_cards_allocate_nothing_per_sample() {
     add::<gpu_normalize::Config>(&mut chain, "");
     add::<gpu_accounting::Config>(&mut chain, "interval = '10s'");
     add::<gpu_diagnose::Config>(&mut chain, "window = '20s'");
+    add::<gpu_dialect::Config>(&mut chain, "to = 'dcgm'");
     let mut batch = Batch::default();
     let mut store = Store::new(1 << 30);
     let mut scrape = |nth: i64| {
