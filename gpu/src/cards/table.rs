@@ -71,6 +71,12 @@ impl Sighting {
     }
 }
 
+/// The memory of one sighting. Its location is stored twice: in the sighting, and in an index.
+fn sighting_bytes(location: &Location) -> usize {
+    let label_bytes = location.cluster.len() + location.machine.len() + location.index.len();
+    size_of::<Sighting>() + size_of::<(Location, usize)>() + 2 * label_bytes
+}
+
 struct Entry<T> {
     /// The card's UUID; with its location added if that is shared; or else a stand-in for a UUID.
     id: Arc<str>,
@@ -370,6 +376,53 @@ impl<T> CardTable<T> {
     pub fn contains(&self, key: &CardKey<'_>) -> bool {
         key.uuid.is_some_and(|uuid| self.by_id.contains_key(uuid))
             || key.location.as_ref().is_some_and(|location| self.by_location.contains_key(location))
+    }
+
+    /// Whether the table already holds this key's card and location, so that a look-up of the key
+    /// stores no further labels.
+    pub fn has_seen(&self, key: &CardKey<'_>) -> bool {
+        let Some(location) = &key.location else { return self.contains(key) };
+        let position = match key.uuid {
+            Some(uuid) => {
+                let located_id = format!("{uuid}@{}", location.id());
+                self.by_id.get(located_id.as_str()).or_else(|| self.by_id.get(uuid))
+            }
+            None => self.by_location.get(location),
+        };
+        position.is_some_and(|&position| {
+            self.entries[position].sightings.iter().any(|sighting| {
+                sighting.location == *location && sighting.reporter.kind == key.reporter.kind
+            })
+        })
+    }
+
+    /// An estimate of the most that a look-up of `key` can add to [`heap_bytes`](Self::heap_bytes).
+    pub fn max_bytes_for(key: &CardKey<'_>) -> usize {
+        let uuid_bytes = key.uuid.map_or(0, str::len);
+        match &key.location {
+            Some(location) => {
+                Self::entry_bytes(uuid_bytes + location.id().len()) + sighting_bytes(location)
+            }
+            None => Self::entry_bytes(uuid_bytes),
+        }
+    }
+
+    /// An estimate of the table's memory, with its copies of labels. It leaves out whatever the
+    /// cards' states have on the heap.
+    pub fn heap_bytes(&self) -> usize {
+        let mut bytes = 0;
+        for (_, entry) in &self.entries {
+            bytes += Self::entry_bytes(entry.id.len());
+            for sighting in &entry.sightings {
+                bytes += sighting_bytes(&sighting.location);
+            }
+        }
+        bytes
+    }
+
+    /// The memory of one card's entry and id. Fixed sizes count double, for spare capacity.
+    fn entry_bytes(id_bytes: usize) -> usize {
+        2 * (size_of::<Entry<T>>() + size_of::<(Arc<str>, usize)>()) + id_bytes
     }
 
     /// Makes the handles stop working of each card for which `is_changed` returns true, so that its
