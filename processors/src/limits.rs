@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-/// The keys of a `budget` or `gpu_accounting` table that reports need. Other keys are ignored, and
-/// values are not validated here, since building the processor does that.
+/// The keys of a `budget`, `gpu_accounting` or `gpu_diagnose` table that reports need. Other keys
+/// are ignored, and values are not validated here, since building the processor does that.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Limits {
@@ -25,4 +25,10 @@ pub struct Limits {
     pub protect_health: Option<bool>,
     /// The size of the reserve for health signals, in series.
     pub health_reserve: Option<u64>,
+    /// The activity under which a device is idle.
+    pub idle_below: Option<f64>,
+    /// The kernel activity that a device needs to look busy.
+    pub kernel_busy_above: Option<f64>,
+    /// The SM activity under which a device that runs kernels only looks busy.
+    pub sm_idle_below: Option<f64>,
 }
