@@ -1,4 +1,4 @@
-// Chooses the view by the address, and keeps it fresh.
+// Shows the view that the URL's fragment names, and refreshes that view's data.
 
 import * as cardinality from "./cardinality.js";
 import { get } from "./dom.js";
@@ -6,8 +6,9 @@ import * as fleet from "./fleet.js";
 import * as pipeline from "./pipeline.js";
 import * as tenants from "./tenants.js";
 
-/** Each has `show(main, data, address)`, where the address is what follows "?" in the fragment. */
+/** The views, by name. Each has `show(main, data, address)`, where the address is what follows "?" in the fragment. */
 const VIEWS = new Map(Object.entries({ fleet, tenants, cardinality, pipeline }));
+/** The shortest time between refreshes, in milliseconds. */
 const PERIOD = 2000;
 
 const main = document.querySelector("main");
@@ -15,25 +16,30 @@ const [live, simulated, json, theme] = ["live", "simulated", "json", "theme"].ma
 /** The view on the screen, and its last data. */
 let shown = { name: "", data: null };
 /** Counts the refreshes, so that a slow answer never replaces a newer one. */
-let turn = 0;
+let latestRefresh = 0;
 let timer;
 
+/** Parses the URL's fragment into a view's name and that view's parameters. */
 function route() {
   const [, name, query] = location.hash.match(/^#?([^?]*)\??(.*)$/);
   return { name: VIEWS.has(name) ? name : "fleet", address: new URLSearchParams(query) };
 }
 
+/** Draws the current view again from its last data. */
 function draw() {
   const { name, address } = route();
   if (shown.name === name && shown.data) VIEWS.get(name).show(main, shown.data, address);
 }
 
+/** Fetches and draws the current view's data, and schedules the next refresh. */
 async function refresh() {
   clearTimeout(timer);
-  const [own, began, { name }] = [++turn, performance.now(), route()];
+  const thisRefresh = ++latestRefresh;
+  const began = performance.now();
+  const { name } = route();
   const data = await get(name).catch(() => null);
-  if (own !== turn) return;
-  // A large fleet, or a slow link, is asked less often.
+  if (thisRefresh !== latestRefresh) return;
+  // The slower the answer, as with a large fleet or a slow link, the longer the wait until the next refresh.
   if (!document.hidden) timer = setTimeout(refresh, Math.max(PERIOD, 10 * Math.min(1000, performance.now() - began)));
   document.body.classList.toggle("offline", !data);
   live.textContent = data ? "Live" : "gpupipe does not answer";
@@ -43,6 +49,7 @@ async function refresh() {
   draw();
 }
 
+/** Switches to the view that the URL's fragment names. */
 function navigate() {
   const { name } = route();
   if (shown.name === name) return draw();
@@ -58,7 +65,10 @@ function navigate() {
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-/** @param {string} [choice] Without one, that of last time, or else the system's. */
+/**
+ * Applies and saves a theme. With no `choice`, applies the saved theme, or else the system's.
+ * @param {string} [choice]
+ */
 function setTheme(choice) {
   try {
     if (choice) localStorage.setItem("theme", choice);

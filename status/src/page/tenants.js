@@ -1,25 +1,28 @@
-// Each tenant's GPU-hours, and what they cost.
+// The tenants view: each tenant's GPU-hours, and what they cost.
 
 import { amount, bar, card, dot, duration, h, missing, money, named, percent, shortOfMemory, table, tile, update } from "./dom.js";
 
-/** @param {Record<string, *>} pipeline @param {string} currency @param {boolean} isOnly @returns {Array<*>} */
-function books({ name, tenant_label, seconds, totals, tenants }, currency, isOnly) {
+/**
+ * Shows the usage that one pipeline has counted. The only pipeline gets no heading.
+ * @param {Record<string, *>} pipeline @param {string} currency @param {boolean} isOnly @returns {Array<*>}
+ */
+function usageSection({ name, tenant_label, seconds, totals, tenants }, currency, isOnly) {
   const isPriced = totals.cost != null;
-  const holders = Object.entries(tenants).filter(([, own]) => own.allocated_hours > 0);
+  const holders = Object.entries(tenants).filter(([, usage]) => usage.allocated_hours > 0);
   holders.sort(([, a], [, b]) => b.idle_hours - a.idle_hours);
-  const most = holders.reduce((most, [, own]) => Math.max(most, own.allocated_hours), 0);
-  const mean = (own, hours) => percent((hours ?? NaN) / (own.allocated_hours + own.unallocated_hours));
-  const row = ([tenant, own]) => [
+  const most = holders.reduce((most, [, usage]) => Math.max(most, usage.allocated_hours), 0);
+  const mean = (usage, hours) => percent((hours ?? NaN) / (usage.allocated_hours + usage.unallocated_hours));
+  const row = ([tenant, usage]) => [
     named(tenant),
-    bar([["working", own.busy_hours / most], ["idle", own.idle_hours / most], ["unknown", own.unknown_hours / most]]),
-    amount(own.allocated_hours),
-    amount(own.busy_hours),
-    amount(own.idle_hours),
-    percent(own.busy_hours / (own.busy_hours + own.idle_hours)),
-    mean(own, own.kernel_hours),
-    mean(own, own.sm_hours),
-    amount(own.kilowatt_hours),
-    ...(isPriced ? [money(own.cost, currency), h(own.idle_cost ? "span.waste" : "span", money(own.idle_cost, currency))] : []),
+    bar([["working", usage.busy_hours / most], ["idle", usage.idle_hours / most], ["unknown", usage.unknown_hours / most]]),
+    amount(usage.allocated_hours),
+    amount(usage.busy_hours),
+    amount(usage.idle_hours),
+    percent(usage.busy_hours / (usage.busy_hours + usage.idle_hours)),
+    mean(usage, usage.kernel_hours),
+    mean(usage, usage.sm_hours),
+    amount(usage.kilowatt_hours),
+    ...(isPriced ? [money(usage.cost, currency), h(usage.idle_cost ? "span.waste" : "span", money(usage.idle_cost, currency))] : []),
   ];
   const headings = ["Tenant", "", ">Allocated", ">Busy", ">Idle", ">Busy ratio", ">Kernel", ">SM", ">kWh", ...(isPriced ? [">Cost", ">Of it idle"] : [])];
   const share = (hours) => `${percent(hours / totals.allocated_hours)} of those allocated`;
@@ -40,7 +43,10 @@ function books({ name, tenant_label, seconds, totals, tenants }, currency, isOnl
   ];
 }
 
-/** @param {HTMLElement} main @param {Record<string, *>} data */
+/**
+ * Draws the tenants view into `main`.
+ * @param {HTMLElement} main @param {Record<string, *>} data
+ */
 export function show(main, { configured, partial, currency, pipelines }) {
   if (!configured) {
     return update(main, [missing("GPU-hours need the gpu_accounting processor",
@@ -49,7 +55,7 @@ export function show(main, { configured, partial, currency, pipelines }) {
   }
   update(main, [
     shortOfMemory(partial),
-    pipelines.length ? pipelines.map((own) => books(own, currency, pipelines.length === 1))
+    pipelines.length ? pipelines.map((pipeline) => usageSection(pipeline, currency, pipelines.length === 1))
       : h("section.card.stack.missing", h("h2", "Nothing has been counted yet"), h("p.soft", "The first figures come two or three intervals of gpu_accounting after the first GPU.")),
   ]);
 }
