@@ -1,236 +1,162 @@
-//! What is known of one card now, and the state that follows from it.
+//! What the status page knows of one card: its names, its devices and its faults.
 
 use std::sync::Arc;
 
-use gpupipe_gpu::activity::is_silent;
+use gpupipe_gpu::activity::Thresholds;
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
-use gpupipe_gpu::partition;
-use gpupipe_model::Labels;
-use gpupipe_model::store::{SeriesId, SeriesView};
-use serde::Serialize;
+use gpupipe_gpu::{cards, partition};
+use gpupipe_model::store::SeriesView;
 
-use super::board::{Seconds, clip};
+use crate::clock::Seconds;
+use crate::device::{Device, InfoSeries, State};
+use crate::memory::clip;
 
-/// How long a reading stands without another. Two minutes is the longest scrape interval in use.
-const STANDS: Seconds = 150;
-/// The defaults of `gpu_diagnose`, here for one reading and not for a window's mean.
-const IDLE_BELOW: f64 = 0.05;
-const KERNEL_BUSY_ABOVE: f64 = 0.8;
-const SM_IDLE_BELOW: f64 = 0.1;
+/// A fault that was reported at most this long before its card's last sample counts as having lasted
+/// until then. Verdicts come every 30 s.
+const FINAL_FAULT_WINDOW: Seconds = 60;
 
-/// The readings that are kept.
-pub(super) const FIGURES: [Field; 11] = [
-    Field::Up,
-    Field::Power,
-    Field::Temperature,
-    Field::KernelActive,
-    Field::EngineActive,
-    Field::SmActive,
-    Field::SmOccupancy,
-    Field::TensorActive,
-    Field::DramActive,
-    Field::MemoryUsed,
-    Field::MemoryFree,
-];
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum State {
-    Working,
-    /// Kernels run, and use almost none of it.
-    LooksBusy,
-    /// Held, and doing nothing.
-    Idle,
-    /// Doing nothing, with no holder that is known.
-    Free,
-    Unknown,
-    Down,
+/// Whether `info` is a fault that lasted until its card's last sample.
+fn is_final_fault(info: &InfoSeries, card_last_seen: Seconds) -> bool {
+    info.is_fault() && card_last_seen.saturating_sub(info.last_seen) <= FINAL_FAULT_WINDOW
 }
 
-/// A series whose labels are the point: an allocation, a verdict, or a count of XIDs.
-pub(super) struct Fact {
-    pub field: Field,
-    pub series: SeriesId,
-    pub labels: Labels,
-    pub value: f64,
-    pub seen: Seconds,
-    /// A marker has come. Only a fault is kept after that, in case the card has fallen silent.
-    pub has_ended: bool,
-}
-
-impl Fact {
-    fn stands(&self, now: Seconds) -> bool {
-        !self.has_ended && now.saturating_sub(self.seen) < STANDS
-    }
-
-    pub(super) fn is_fault(&self) -> bool {
-        self.field == Field::XidErrors || self.label("kind") == "health"
-    }
-
-    /// The labels that are kept for `field`. A holder's tenant goes under `tenant`.
-    pub(super) fn labels(field: Field, series: SeriesView<'_>, tenant_label: &str) -> Labels {
-        let keys: &[&str] = match field {
-            Field::Allocation => {
-                &["tenant", "namespace", "pod", "container", "hpc_job", SHARING_LABEL]
-            }
-            Field::Verdict => &["verdict", "kind", "action"],
-            _ => &["xid", "severity"],
-        };
-        let value = |key| clip(series.label(if key == "tenant" { tenant_label } else { key }));
-        Labels::from_pairs(keys.iter().map(|&key| (key, value(key))))
-    }
-
-    pub(super) fn label(&self, key: &str) -> &str {
-        self.labels.get(key).unwrap_or_default()
-    }
-
-    pub(super) fn bytes(&self) -> usize {
-        2 * size_of::<Self>() + self.labels.weight()
-    }
-}
-
-/// The card itself, or one of its partitions.
-#[derive(Default)]
-pub(super) struct Device {
-    pub instance: Box<str>,
-    pub profile: Box<str>,
-    /// By [`FIGURES`]. One that was seen at 0 is missing.
-    pub readings: [(f32, Seconds); FIGURES.len()],
-    pub facts: Vec<Fact>,
-}
-
-impl Device {
-    pub(super) fn bytes(&self) -> usize {
-        let facts: usize = self.facts.iter().map(Fact::bytes).sum();
-        2 * size_of::<Self>() + self.instance.len() + self.profile.len() + facts
-    }
-
-    pub(super) fn reading(&self, field: Field, now: Seconds) -> Option<f64> {
-        let (value, seen) = self.readings[FIGURES.iter().position(|&own| own == field)?];
-        (now.saturating_sub(seen) < STANDS).then_some(value.into())
-    }
-
-    pub(super) fn facts(&self, field: Field, now: Seconds) -> impl Iterator<Item = &Fact> {
-        self.facts.iter().filter(move |fact| fact.field == field && fact.stands(now))
-    }
-
-    fn has_readings(&self, now: Seconds) -> bool {
-        FIGURES.iter().any(|&field| self.reading(field, now).is_some())
-    }
-
-    /// Those that name a holder.
-    pub(super) fn holders(&self, now: Seconds) -> impl Iterator<Item = &Fact> {
-        let is_known = |fact: &&Fact| fact.label(SHARING_LABEL) != Sharing::Unknown.word();
-        self.facts(Field::Allocation, now).filter(is_known)
-    }
-
-    /// Under MIG there is only the instance's engine activity.
-    pub(super) fn kernel(&self, now: Seconds) -> Option<f64> {
-        self.reading(Field::KernelActive, now).or_else(|| self.reading(Field::EngineActive, now))
-    }
-
-    /// Its best measure of work, and the name of that signal.
-    pub(super) fn activity(&self, now: Seconds) -> Option<(f64, &'static str)> {
-        let [kernel, engine, sm] = [Field::KernelActive, Field::EngineActive, Field::SmActive]
-            .map(|field| self.reading(field, now));
-        let trusted = if is_silent(kernel, engine, sm) { 2 } else { 0 };
-        let signals = [(sm, "sm"), (engine, "engine"), (kernel, "kernel")];
-        signals[trusted..].iter().find_map(|&(value, name)| Some((value?, name)))
-    }
-
-    fn state(&self, now: Seconds) -> State {
-        let Some((activity, signal)) = self.activity(now) else { return State::Unknown };
-        let looks_busy = self.kernel(now).is_some_and(|kernel| kernel >= KERNEL_BUSY_ABOVE);
-        if looks_busy && signal == "sm" && activity < SM_IDLE_BELOW {
-            State::LooksBusy
-        } else if activity >= IDLE_BELOW {
-            State::Working
-        } else if self.holders(now).next().is_some() {
-            State::Idle
-        } else if self.facts(Field::Allocation, now).next().is_some() {
-            State::Unknown
-        } else {
-            State::Free
-        }
-    }
-}
-
-/// Whether it is a fault that held until its card was last `seen`. Verdicts come every 30 s.
-fn was_last_word(fact: &Fact, seen: Seconds) -> bool {
-    fact.is_fault() && seen.saturating_sub(fact.seen) <= 60
-}
-
-/// A device that work runs on.
-pub(super) struct Slice<'a> {
+/// A device that work can run on now: a partition, or a card that has no partitions.
+pub(crate) struct Slice<'a> {
     pub device: &'a Device,
-    /// Of the card's compute.
+    /// The device's share of its card's compute.
     pub share: f64,
     pub state: State,
 }
 
-pub(super) struct Card {
-    pub serial: u32,
-    pub uuid: Arc<str>,
-    pub node: Arc<str>,
-    pub index: Arc<str>,
-    pub model: Arc<str>,
+/// The state that the largest share of a card's `slices` is in.
+pub(crate) fn dominant_state(slices: &[Slice<'_>]) -> State {
+    let share = |state: State| -> f64 {
+        slices.iter().filter(|slice| slice.state == state).map(|slice| slice.share).sum()
+    };
+    let states = slices.iter().map(|slice| slice.state);
+    states.max_by(|&a, &b| share(a).total_cmp(&share(b))).unwrap_or(State::Unknown)
+}
+
+/// One physical card.
+pub(crate) struct Card {
+    pub node: Box<str>,
+    pub index: Box<str>,
+    pub model: Box<str>,
     pub is_simulated: bool,
-    /// The card itself comes first.
+    /// The names of the pipelines that have carried the card. They decide its activity thresholds.
+    pub pipelines: Vec<Arc<str>>,
+    /// The whole card, followed by its partitions.
     pub devices: Vec<Device>,
-    pub seen: Seconds,
+    /// When the last of the card's samples arrived.
+    pub last_seen: Seconds,
 }
 
 impl Card {
-    pub(super) fn bytes(&self) -> usize {
-        let names = [&self.uuid, &self.node, &self.index, &self.model].map(|name| 32 + name.len());
-        let devices = self.devices.iter().map(Device::bytes);
-        2 * size_of::<Self>() + devices.chain(names).sum::<usize>()
+    /// Makes a card with no readings, named by the labels of its first series.
+    pub(crate) fn new(series: SeriesView<'_>, now: Seconds) -> Self {
+        Self {
+            node: clip(cards::machine(series)).into(),
+            index: clip(series.label("gpu")).into(),
+            model: clip(series.label("model")).into(),
+            is_simulated: series.label("simulated") == "true",
+            pipelines: Vec::new(),
+            devices: vec![Device::default()],
+            last_seen: now,
+        }
     }
 
-    pub(super) fn forget_old(&mut self, now: Seconds) {
+    /// Takes the card's node, index and model from a new series of `pipeline`, where the series has
+    /// them. They can change, since a rented card may come back in another machine.
+    pub(crate) fn note_series(&mut self, series: SeriesView<'_>, pipeline: &Arc<str>) {
+        let update = |name: &mut Box<str>, key| {
+            let value = clip(series.label(key));
+            if !value.is_empty() && **name != *value {
+                *name = value.into();
+            }
+        };
+        update(&mut self.node, "node");
+        update(&mut self.index, "gpu");
+        update(&mut self.model, "model");
+        if !self.pipelines.contains(pipeline) {
+            self.pipelines.push(pipeline.clone());
+        }
+    }
+
+    /// An estimate of the memory that the card takes outside the table of cards.
+    pub(crate) fn heap_bytes(&self) -> usize {
+        /// The allocator's overhead for the names, and the list of pipelines.
+        const OVERHEAD: usize = 128;
+        let device_bytes: usize = self.devices.iter().map(Device::bytes).sum();
+        OVERHEAD + self.node.len() + self.index.len() + self.model.len() + device_bytes
+    }
+
+    /// The device that holds the readings of the card as a whole.
+    pub(crate) fn whole(&self) -> &Device {
+        &self.devices[0]
+    }
+
+    /// Removes the allocations, verdicts and XIDs that the page can no longer show.
+    pub(crate) fn remove_expired(&mut self, now: Seconds) {
         for device in &mut self.devices {
-            device.facts.retain(|fact| fact.stands(now) || was_last_word(fact, self.seen));
+            device.info.retain(|info| info.is_live(now) || is_final_fault(info, self.last_seen));
         }
     }
 
-    /// Its XIDs, or its verdicts on health. A card that falls silent keeps those that it last had, or
-    /// a machine that dies of a fault would clear its own alarm.
-    pub(super) fn faults(&self, field: Field, now: Seconds) -> impl Iterator<Item = &Fact> {
+    /// The card's XIDs or its verdicts on health, as `field` says. A card that falls silent keeps its
+    /// last faults. Otherwise a machine that dies of a fault would clear its alarm by dying.
+    pub(crate) fn faults(&self, field: Field, now: Seconds) -> impl Iterator<Item = &InfoSeries> {
         let is_silent = !self.devices.iter().any(|device| device.has_readings(now));
-        let facts = self.devices.iter().flat_map(|device| &device.facts);
-        let faults = facts.filter(move |fact| fact.field == field && fact.is_fault());
-        faults.filter(move |fact| fact.stands(now) || is_silent && was_last_word(fact, self.seen))
+        let is_shown = move |fault: &&InfoSeries| {
+            fault.is_live(now) || is_silent && is_final_fault(fault, self.last_seen)
+        };
+        let all = self.devices.iter().flat_map(|device| &device.info);
+        all.filter(move |info| info.field == field && info.is_fault()).filter(is_shown)
     }
 
-    pub(super) fn is_down(&self, now: Seconds) -> bool {
-        self.devices[0].reading(Field::Up, now) == Some(0.0)
+    fn is_down(&self, now: Seconds) -> bool {
+        self.whole().reading(Field::Up, now) == Some(0.0)
     }
 
-    /// The partitions that report, or else the whole card.
-    pub(super) fn slices(&self, now: Seconds) -> Vec<Slice<'_>> {
-        let reports = |device: &&Device| {
-            device.has_readings(now) || device.facts(Field::Allocation, now).next().is_some()
-        };
-        let partitions: Vec<_> = self.devices[1..].iter().filter(reports).collect();
-        let slice = |device, share| {
-            let state = if self.is_down(now) { State::Down } else { Device::state(device, now) };
-            Slice { device, share, state }
-        };
-        if partitions.is_empty() || self.is_down(now) {
-            return vec![slice(&self.devices[0], 1.0)];
+    /// The card's partitions that still report. The whole card if there are none, or if it is down.
+    pub(crate) fn slices(&self, thresholds: &Thresholds, now: Seconds) -> Vec<Slice<'_>> {
+        let whole = self.whole();
+        if self.is_down(now) {
+            return vec![Slice { device: whole, share: 1.0, state: State::Down }];
         }
-        let equal = 1.0 / partitions.len() as f64;
-        let share = |own: &Device| partition::share(&self.model, &own.profile).unwrap_or(equal);
-        // While a card is partitioned anew, the old instances may still stand.
-        let total = partitions.iter().map(|own| share(own)).sum::<f64>().max(1.0);
-        partitions.into_iter().map(|device| slice(device, share(device) / total)).collect()
+        let reports = |device: &&Device| device.has_readings(now) || device.has_allocation(now);
+        let partitions: Vec<_> = self.devices[1..].iter().filter(reports).collect();
+        if partitions.is_empty() {
+            return vec![Slice { device: whole, share: 1.0, state: whole.state(thresholds, now) }];
+        }
+        let equal_share = 1.0 / partitions.len() as f64;
+        let mut slices = Vec::new();
+        for device in partitions {
+            let share = self.partition_share(device).unwrap_or(equal_share);
+            slices.push(Slice { device, share, state: device.state(thresholds, now) });
+        }
+        // Just after a card is partitioned anew, the old partitions' readings are still recent, and
+        // the shares add up to more than 1.
+        let total = slices.iter().map(|slice| slice.share).sum::<f64>().max(1.0);
+        for slice in &mut slices {
+            slice.share /= total;
+        }
+        slices
     }
 
-    /// What is wrong with its hardware, if anything is. A power cap is normal at full load.
-    pub(super) fn alarm(&self, now: Seconds) -> Option<&str> {
-        let mut faults = self.faults(Field::Verdict, now);
-        let fault = faults.find(|own| own.label("verdict") != "power_capped");
-        self.is_down(now).then_some("down").or(fault.map(|own| own.label("verdict")))
+    /// A partition's share of the card's compute. `None` if its profile does not tell.
+    fn partition_share(&self, device: &Device) -> Option<f64> {
+        let siblings = self.devices[1..].iter().filter(|other| other.profile == device.profile);
+        let ids = siblings.map(|sibling| &*sibling.instance);
+        partition::share_among(&self.model, &device.profile, ids)
+    }
+
+    /// What is wrong with the card's hardware: `down`, or a verdict on its health. `power_capped` is
+    /// no alarm, because a power cap is normal at full load.
+    pub(crate) fn alarm(&self, now: Seconds) -> Option<&str> {
+        if self.is_down(now) {
+            return Some("down");
+        }
+        let mut verdicts = self.faults(Field::Verdict, now).map(|fault| fault.label("verdict"));
+        verdicts.find(|&verdict| verdict != "power_capped")
     }
 }

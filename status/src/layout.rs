@@ -1,20 +1,22 @@
-//! What the page knows of the config that runs.
+//! What the status page knows of the running config: its pipelines and their components.
 
-use gpupipe_pipeline::metrics::Registry;
+use std::sync::Arc;
+
+use gpupipe_gpu::activity::Thresholds;
 use gpupipe_processors::limits::Limits;
 
-use super::{Board, Settings, Watch};
+use crate::settings::Settings;
 
-/// The board's part of `memory_limit` is one in this many.
-const MEMORY_SHARE: usize = 16;
+/// The processors whose tables set the activity thresholds, in order of precedence.
+const THRESHOLD_SOURCES: [&str; 2] = ["gpu_accounting", "gpu_diagnose"];
 
 /// A component of a pipeline.
 pub struct Part {
     /// The name of the component's table in the config.
     pub name: String,
-    /// Its `type`.
+    /// The component's `type`.
     pub kind: &'static str,
-    /// The limits of a `budget` or `gpu_accounting`; empty for other types.
+    /// The limits and thresholds that the component's table sets. Most types have none.
     pub limits: Limits,
 }
 
@@ -31,32 +33,60 @@ pub struct Outline {
 }
 
 impl Outline {
-    pub(super) fn processor(&self, kind: &str) -> Option<&Part> {
-        self.processors.iter().find(|part| part.kind == kind)
+    /// The pipeline's first processor of the type `kind`.
+    fn processor(&self, kind: &str) -> Option<&Part> {
+        self.processors.iter().find(|processor| processor.kind == kind)
     }
 
-    /// The label of an allocation that names its tenant.
-    pub(super) fn tenant_label(&self) -> &str {
-        let part = self.processor("gpu_accounting").or_else(|| self.processor("budget"));
-        part.and_then(|part| part.limits.tenant_label.as_deref()).unwrap_or("namespace")
+    /// Whether the pipeline has a processor of the type `kind`.
+    pub(crate) fn has(&self, kind: &str) -> bool {
+        self.processor(kind).is_some()
     }
 
-    /// How many processors come before the place where its GPUs' series are most complete: before
-    /// a rollup, a budget or a dialect takes any away. `None` if it is not known to have any.
-    pub(super) fn watched_at(&self) -> Option<usize> {
-        let adds =
-            |part: &Part| matches!(part.kind, "gpu_normalize" | "gpu_accounting" | "gpu_diagnose");
-        let reads = |part: &Part| matches!(part.kind, "nvml" | "dcgm" | "amd" | "simulator");
-        let after_last = self.processors.iter().rposition(adds).map(|at| at + 1);
-        after_last.or_else(|| self.receivers.iter().any(reads).then_some(0))
+    /// The label of an allocation series that names its tenant.
+    pub(crate) fn tenant_label(&self) -> &str {
+        let processor = self.processor("gpu_accounting").or_else(|| self.processor("budget"));
+        let label = processor.and_then(|processor| processor.limits.tenant_label.as_deref());
+        label.unwrap_or("namespace")
+    }
+
+    /// The pipeline's activity thresholds. Each comes from the `gpu_accounting` table if it is set
+    /// there, else from the `gpu_diagnose` table, else it is the default.
+    fn thresholds(&self) -> Thresholds {
+        let configured = |key: fn(&Limits) -> Option<f64>| {
+            THRESHOLD_SOURCES.iter().find_map(|kind| key(&self.processor(kind)?.limits))
+        };
+        let default = Thresholds::default();
+        Thresholds {
+            idle_below: configured(|limits| limits.idle_below).unwrap_or(default.idle_below),
+            kernel_busy_above: configured(|limits| limits.kernel_busy_above)
+                .unwrap_or(default.kernel_busy_above),
+            sm_idle_below: configured(|limits| limits.sm_idle_below)
+                .unwrap_or(default.sm_idle_below),
+        }
+    }
+
+    /// How many processors come before the pipeline's tap. The tap goes where the GPU series are most
+    /// complete: after the processors that add series, and so before a rollup, a budget or a dialect
+    /// takes any away. `None` if the pipeline is not known to carry GPU series.
+    pub(crate) fn tap_position(&self) -> Option<usize> {
+        let adds_gpu_series = |processor: &Part| {
+            matches!(processor.kind, "gpu_normalize" | "gpu_accounting" | "gpu_diagnose")
+        };
+        if let Some(last) = self.processors.iter().rposition(adds_gpu_series) {
+            return Some(last + 1);
+        }
+        let reads_gpus =
+            |receiver: &Part| matches!(receiver.kind, "nvml" | "dcgm" | "amd" | "simulator");
+        if self.receivers.iter().any(reads_gpus) { Some(0) } else { None }
     }
 }
 
 /// The `[status]` table and the pipelines of the running config.
 #[derive(Default)]
 pub struct Layout {
-    pub(super) settings: Settings,
-    pub(super) pipelines: Vec<Outline>,
+    pub(crate) settings: Settings,
+    pub(crate) pipelines: Vec<Outline>,
 }
 
 impl Layout {
@@ -65,27 +95,28 @@ impl Layout {
         Self { settings, pipelines: Vec::new() }
     }
 
-    /// Returns how the pipeline is to be tapped, if it is.
-    pub fn add(
-        &mut self,
-        outline: Outline,
-        board: &Board,
-        registry: &Registry,
-        memory_limit: usize,
-    ) -> Option<Watch> {
-        let place = outline.watched_at().filter(|_| self.settings.enabled.0);
-        let watch = place
-            .map(|place| Watch::new(place, &outline, board, registry, memory_limit / MEMORY_SHARE));
-        self.pipelines.push(outline);
-        watch
+    /// Whether any pipeline has a `simulator` receiver.
+    pub(crate) fn is_simulated(&self) -> bool {
+        let mut receivers = self.pipelines.iter().flat_map(|pipeline| &pipeline.receivers);
+        receivers.any(|receiver| receiver.kind == "simulator")
     }
 
-    /// Whether any of its data is made up here.
-    pub(super) fn is_simulated(&self) -> bool {
-        self.pipelines.iter().flat_map(|own| &own.receivers).any(|part| part.kind == "simulator")
+    /// Whether any pipeline has a processor of the type `kind`.
+    pub(crate) fn has(&self, kind: &str) -> bool {
+        self.pipelines.iter().any(|pipeline| pipeline.has(kind))
     }
 
-    pub(super) fn has(&self, processor: &str) -> bool {
-        self.pipelines.iter().any(|own| own.processor(processor).is_some())
+    /// The activity thresholds for a card that passes through the pipelines with these `names`. Among
+    /// several pipelines, the first with `gpu_accounting` decides, or else the first with
+    /// `gpu_diagnose`.
+    pub(crate) fn thresholds(&self, names: &[Arc<str>]) -> Thresholds {
+        for kind in THRESHOLD_SOURCES {
+            for pipeline in &self.pipelines {
+                if pipeline.has(kind) && names.iter().any(|name| **name == pipeline.name) {
+                    return pipeline.thresholds();
+                }
+            }
+        }
+        Thresholds::default()
     }
 }

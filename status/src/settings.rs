@@ -1,4 +1,4 @@
-//! The `[status]` table.
+//! The config's `[status]` table: whether the page is served, and what GPUs cost.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,14 @@ use serde::Deserialize;
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "status")]
 pub struct Settings {
-    /// With `false`, there is no page and no JSON, and nothing is kept for them.
-    pub(super) enabled: Flag,
-    /// What a GPU costs an hour, by words of its model: `H100` is in `NVIDIA H100 80GB HBM3`, and
-    /// `A10` is not in `NVIDIA A100`. The key with the most words counts. `"*"` fits every model.
+    /// Whether the page and its JSON are served. With `false`, no data is kept for them either.
+    pub(crate) enabled: Flag,
+    /// What a GPU costs an hour, by model. A key matches whole words of the model's name: `H100`
+    /// matches `NVIDIA H100 80GB HBM3`, and `A10` does not match `NVIDIA A100`. The matching key with
+    /// the most words is used. `"*"` matches every model.
     prices: BTreeMap<String, f64>,
-    /// What is written before a cost.
-    pub(super) currency: String,
+    /// The currency symbol that is written before a cost.
+    pub(crate) currency: String,
 }
 
 impl Default for Settings {
@@ -26,6 +27,7 @@ impl Default for Settings {
     }
 }
 
+/// The words of a model's name or of a key of `prices`, in lower case.
 fn words(text: &str) -> Vec<String> {
     let words = text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
     words.map(str::to_lowercase).collect()
@@ -38,18 +40,20 @@ impl Settings {
             let fix = "write what one GPU costs an hour, as in { H100 = 2.5, \"*\" = 1 }";
             if !(0.0..1e12).contains(price) {
                 return Err(ConfigError::new("prices", format!("{price} is not a price"), fix));
-            } else if model != "*" && words(model).is_empty() {
+            }
+            if model != "*" && words(model).is_empty() {
                 return Err(ConfigError::new("prices", format!("{model:?} names no model"), fix));
             }
         }
         Ok(())
     }
 
-    pub(super) fn price(&self, model: &str) -> Option<f64> {
+    /// What a GPU of this `model` costs an hour. `None` if no key of `prices` matches the model.
+    pub(crate) fn price(&self, model: &str) -> Option<f64> {
         let model = words(model);
-        let fitting = self.prices.iter().map(|(key, &price)| (words(key), price));
-        let fitting = fitting.filter(|(key, _)| key.iter().all(|word| model.contains(word)));
-        fitting.max_by_key(|(key, _)| key.len()).map(|(_, price)| price)
+        let matching = self.prices.iter().map(|(key, &price)| (words(key), price));
+        let matching = matching.filter(|(key, _)| key.iter().all(|word| model.contains(word)));
+        matching.max_by_key(|(key, _)| key.len()).map(|(_, price)| price)
     }
 }
 
@@ -58,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_price_goes_by_whole_words_and_the_most_of_them() {
+    fn the_key_that_matches_the_most_whole_words_gives_the_price() {
         let text = "prices = { A10 = 1, a100 = 2, 'A100 80GB' = 3 }";
         let settings: Settings = toml::from_str(text).unwrap();
         let models = ["NVIDIA A10", "NVIDIA A100-SXM4-40GB", "NVIDIA-A100-SXM4-80GB", "A10G", ""];

@@ -1,284 +1,383 @@
-//! Copies a pipeline's GPU figures to the board as they pass. Like a processor, it plans once for
-//! each series; unlike one, it goes by the clock, since the page shows what has arrived lately.
+//! The tap: a processor that copies a pipeline's GPU readings to the fleet state, and changes no
+//! point. It works out once for each series where that series' samples go.
 
 use std::sync::Arc;
 
+use gpupipe_gpu::cards::{self, CardKey, CardRef, CardTable, Unplaced};
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_model::store::{SeriesMap, SeriesView, Store};
+use gpupipe_model::time::MAX_AHEAD;
 use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::metrics::{Counter, Registry};
 
-use super::board::{self, Contents, Seconds, clip};
-use super::book::{Book, Item};
-use super::card::{Card, Device, FIGURES, Fact};
-use super::{Board, Outline};
+use crate::card::Card;
+use crate::clock::{self, Seconds};
+use crate::device::{Device, INFO_FIELDS, InfoSeries, READING_FIELDS, Reading};
+use crate::fleet_state::{Board, Contents};
+use crate::layout::{Layout, Outline};
+use crate::memory::{NoRoom, clip};
+use crate::usage::{UsageKind, UsageTotals};
 
-/// Of one card, those that have gone included. Past it, the card is learnt anew.
+/// The fleet state may take `memory_limit` divided by this number.
+const MEMORY_DIVISOR: usize = 16;
+/// The most devices of one card, with the partitions that have gone. A card that needs more is
+/// removed and learnt anew.
 const MAX_DEVICES: usize = 32;
-const MAX_FACTS: usize = 128;
+/// The most allocations, verdicts and XID counts of one device.
+const MAX_INFO_SERIES: usize = 128;
+/// The most memory that the table of cards may spend on one key. A card with longer labels is known
+/// by a clipped name.
+const MAX_KEY_BYTES: usize = 2048;
 
-/// Where and how a pipeline is tapped.
+/// The settings of one pipeline's tap.
 #[derive(Clone)]
 pub struct Watch {
-    /// How many of its processors come first.
+    /// How many of the pipeline's processors come before the tap.
     pub place: usize,
-    board: Board,
-    /// Its name, if it has `gpu_accounting`.
-    book: Option<String>,
+    fleet_state: Board,
+    /// The pipeline's name.
+    pipeline: Arc<str>,
+    has_accounting: bool,
     tenant_label: String,
-    /// For the cards, and for the books.
-    max_bytes: usize,
-    max_book_bytes: usize,
+    max_card_bytes: usize,
+    max_usage_bytes: usize,
     skipped: Counter,
 }
 
+impl Layout {
+    /// Adds a pipeline, and returns the settings of its tap. `None` if the page is disabled, or if the
+    /// pipeline is not known to carry GPU series.
+    pub fn add(
+        &mut self,
+        outline: Outline,
+        fleet_state: &Board,
+        registry: &Registry,
+        memory_limit: usize,
+    ) -> Option<Watch> {
+        let mut tap = None;
+        if self.settings.enabled.0 {
+            tap = Watch::new(&outline, fleet_state, registry, memory_limit / MEMORY_DIVISOR);
+        }
+        self.pipelines.push(outline);
+        tap
+    }
+}
+
 impl Watch {
-    pub(super) fn new(
-        place: usize,
+    fn new(
         outline: &Outline,
-        board: &Board,
+        fleet_state: &Board,
         registry: &Registry,
         max_bytes: usize,
-    ) -> Self {
+    ) -> Option<Self> {
+        let place = outline.tap_position()?;
         let help = "Points that the status page had no room for. They are passed on all the same.";
-        Self {
+        Some(Self {
             place,
-            board: board.clone(),
-            book: outline.processor("gpu_accounting").map(|_| outline.name.clone()),
+            fleet_state: fleet_state.clone(),
+            pipeline: outline.name.as_str().into(),
+            has_accounting: outline.has("gpu_accounting"),
             tenant_label: outline.tenant_label().into(),
-            max_bytes: max_bytes / 4 * 3,
-            max_book_bytes: max_bytes / 4,
+            max_card_bytes: max_bytes / 4 * 3,
+            max_usage_bytes: max_bytes / 4,
             skipped: registry.counter(("gpupipe_status_skipped_total", Vec::new()), help),
-        }
+        })
     }
 
-    /// Makes the processor that copies the pipeline's GPU readings to the board.
+    /// Makes the processor that copies the pipeline's GPU readings to the fleet state.
     pub fn tap(&self) -> Box<dyn Processor> {
-        Box::new(Tap { watch: self.clone(), routes: SeriesMap::default() })
+        Box::new(Tap { config: self.clone(), routes: SeriesMap::default() })
     }
 }
 
+/// Where the samples of one series go.
 #[derive(Clone, Copy)]
 enum Route {
+    /// The page does not show the series.
     Ignored,
-    Usage(Item),
+    Usage(UsageKind),
     Device(Target),
-    /// There was no room, as of the sweep at this time.
-    Refused(Seconds),
+    /// There was no room for the series. It is tried again after the next sweep.
+    Refused {
+        last_sweep: Seconds,
+    },
 }
 
+impl Route {
+    /// Whether the route can still be used. If not, its series must be planned again.
+    #[inline]
+    fn is_current(self, contents: &Contents) -> bool {
+        match self {
+            Self::Ignored | Self::Usage(_) => true,
+            Self::Device(target) => contents.cards.is_current(target.card),
+            Self::Refused { last_sweep } => last_sweep == contents.last_sweep,
+        }
+    }
+}
+
+/// The device and metric that a series is about.
 #[derive(Clone, Copy)]
 struct Target {
-    card: u32,
-    serial: u32,
+    card: CardRef,
+    /// The device's position among the card's devices.
     device: u8,
     field: Field,
-    /// Its place in [`FIGURES`], or past the end for a fact.
-    figure: u8,
+    /// The field's position in [`READING_FIELDS`]. For one of [`INFO_FIELDS`], it is past the end.
+    reading: u8,
 }
 
 struct Tap {
-    watch: Watch,
+    config: Watch,
     routes: SeriesMap<Route>,
 }
 
 impl Processor for Tap {
-    fn process(&mut self, batch: &mut Batch, store: &mut Store, _: Timestamp) {
-        let (Self { watch, routes }, now) = (self, board::now());
-        let contents = &mut *watch.board.contents(now);
+    fn process(&mut self, batch: &mut Batch, store: &mut Store, engine_time: Timestamp) {
+        let now = clock::now();
+        let newest_believed = engine_time + MAX_AHEAD;
+        let contents = &mut *self.config.fleet_state.contents(now);
         for (row, &series) in batch.series().iter().enumerate() {
-            let route = match routes.get(series) {
-                Some(Route::Ignored) => continue,
-                Some(route) if is_current(route, contents) => route,
-                // A marker is no sign of a card.
-                _ if batch.get(row).is_stale()
-                    && uuid(store.view(series))
-                        .is_some_and(|own| !contents.by_uuid.contains_key(&own)) =>
-                {
-                    continue;
-                }
+            let known_route = self.routes.get(series);
+            if matches!(known_route, Some(Route::Ignored)) {
+                continue;
+            }
+            let point = batch.get(row);
+            // The table of cards takes the time 0 for a point that does not show where a card is.
+            let shows_card = !point.is_stale() && point.time <= newest_believed;
+            let sampled = if shows_card { point.time } else { Timestamp(0) };
+            let route = match known_route {
+                Some(route) if route.is_current(contents) => route,
                 _ => {
-                    let route = watch.plan(store.view(series), contents, now);
-                    let route = route.unwrap_or(Route::Refused(contents.swept));
-                    routes.insert(series, route);
+                    let view = store.view(series);
+                    let route = match self.config.plan(view, point, sampled, contents, now) {
+                        Ok(Some(route)) => route,
+                        Ok(None) => continue,
+                        Err(NoRoom) => Route::Refused { last_sweep: contents.last_sweep },
+                    };
+                    self.routes.insert(series, route);
                     route
                 }
             };
-            if watch.apply(route, batch.get(row), store, contents, now).is_none() {
-                watch.skipped.add(1);
+            if self.config.apply(route, point, sampled, store, contents, now).is_err() {
+                self.config.skipped.add(1);
             }
         }
     }
 }
 
-/// What a series' card is known by, if it has one.
-fn uuid(series: SeriesView<'_>) -> Option<Arc<str>> {
-    match ["gpu_uuid", "node", "gpu"].map(|key| clip(series.label(key))) {
-        ["", _, ""] => None,
-        ["", node, index] => Some(format!("{node}/{index}").into()),
-        [uuid, ..] => Some(uuid.into()),
-    }
-}
-
-fn is_current(route: Route, contents: &Contents) -> bool {
-    match route {
-        Route::Ignored | Route::Usage(_) => true,
-        Route::Device(Target { card, serial, .. }) => {
-            contents.cards.get(card as usize).is_some_and(|card| card.serial == serial)
-        }
-        Route::Refused(swept) => swept == contents.swept,
+/// A short name for a card whose labels give no [`CardKey`], or too long a key.
+fn fallback_name(series: SeriesView<'_>) -> String {
+    match cards::usable_uuid(series) {
+        Some(uuid) => clip(uuid).into(),
+        None => cards::stand_in_uuid(clip(cards::machine(series)), clip(series.label("gpu"))),
     }
 }
 
 impl Watch {
-    /// `None` if there is no room.
+    /// Works out a series' route, and adds its card and device if they are new. `None` if `point` does
+    /// not settle which card the series is about, so that the next point must be planned too.
     #[cold]
-    fn plan(&self, series: SeriesView<'_>, contents: &mut Contents, now: Seconds) -> Option<Route> {
-        let name = series.metric.name.as_str();
-        let facts = [Field::Allocation, Field::Verdict, Field::XidErrors];
-        let mut fields = FIGURES.into_iter().chain(facts).enumerate();
-        let Some((figure, field)) = fields.find(|(_, field)| field.row().name == name) else {
-            let item = Item::of(series).filter(|_| self.book.is_some());
-            return Some(item.map_or(Route::Ignored, Route::Usage));
-        };
-        let Some(uuid) = uuid(series) else { return Some(Route::Ignored) };
-        let position = self.card(uuid, series, contents, now)?;
-        let card = &mut contents.cards[position];
-        let is_own = field.row().scope == Scope::Device || field == Field::KernelActive;
-        let [instance, profile] = ["gpu_instance", "mig_profile"]
-            .map(|key| if is_own { clip(series.label(key)) } else { "" });
-        let is_it = |own: &Device| {
-            *own.instance == *instance && (instance.is_empty() || *own.profile == *profile)
-        };
-        let device = card.devices.iter().position(is_it).unwrap_or(card.devices.len());
-        if device == MAX_DEVICES {
-            contents.remove(position);
-            return self.plan(series, contents, now);
-        } else if device == card.devices.len() {
-            let new =
-                Device { instance: instance.into(), profile: profile.into(), ..Device::default() };
-            contents.room.take(new.bytes(), self.max_bytes, now)?;
-            card.devices.push(new);
-        }
-        let (card, serial, device, figure) =
-            (position as u32, card.serial, device as u8, figure as u8);
-        Some(Route::Device(Target { card, serial, device, field, figure }))
-    }
-
-    /// The position of a series' card, which is added if it is new.
-    fn card(
+    fn plan(
         &self,
-        uuid: Arc<str>,
         series: SeriesView<'_>,
+        point: Point<'_>,
+        sampled: Timestamp,
         contents: &mut Contents,
         now: Seconds,
-    ) -> Option<usize> {
-        let [node, index, model] = ["node", "gpu", "model"].map(|key| clip(series.label(key)));
-        if let Some(&position) = contents.by_uuid.get(&uuid) {
-            // A rented card may come back in another machine.
-            let card = &mut contents.cards[position];
-            for (known, new) in
-                [(&mut card.node, node), (&mut card.index, index), (&mut card.model, model)]
-            {
-                if !new.is_empty() && **known != *new {
-                    *known = new.into();
-                }
-            }
-            return Some(position);
-        }
-        contents.serial = contents.serial.wrapping_add(1);
-        let card = Card {
-            serial: contents.serial,
-            uuid: uuid.clone(),
-            node: node.into(),
-            index: index.into(),
-            model: model.into(),
-            is_simulated: series.label("simulated") == "true",
-            devices: vec![Device::default()],
-            seen: now,
+    ) -> Result<Option<Route>, NoRoom> {
+        let name = series.metric.name.as_str();
+        let mut fields = READING_FIELDS.into_iter().chain(INFO_FIELDS).enumerate();
+        let Some((reading, field)) = fields.find(|(_, field)| field.row().name == name) else {
+            return Ok(Some(match UsageKind::of(series) {
+                Some(kind) if self.has_accounting => Route::Usage(kind),
+                _ => Route::Ignored,
+            }));
         };
-        // The last quarter is for the holders and verdicts of the cards that are shown.
-        contents.room.take(card.bytes(), self.max_bytes / 4 * 3, now)?;
-        let position = contents.cards.insert(card);
-        contents.by_uuid.insert(uuid, position);
-        Some(position)
+
+        let card_name;
+        let key = match CardKey::of(series) {
+            Ok(key) if CardTable::<Card>::max_bytes_for(&key) <= MAX_KEY_BYTES => key,
+            Err(Unplaced::NoCardLabel) => return Ok(Some(Route::Ignored)),
+            Ok(_) | Err(Unplaced::NoNodeLabel) => {
+                card_name = fallback_name(series);
+                CardKey::named(&card_name)
+            }
+        };
+        let found = self.find_card(&key, series, point, sampled, contents, now)?;
+        let Some(card_ref) = found else { return Ok(None) };
+        let Some(card) = contents.cards.get_mut(card_ref) else { return Ok(None) };
+        card.note_series(series, &self.pipeline);
+
+        let is_per_device = field.row().scope == Scope::Device || field == Field::KernelActive;
+        let instance = if is_per_device { clip(series.label("gpu_instance")) } else { "" };
+        let profile = clip(series.label("mig_profile"));
+        let known_device = card.devices.iter().position(|device| {
+            *device.instance == *instance && (instance.is_empty() || *device.profile == *profile)
+        });
+        let device = match known_device {
+            Some(position) => position,
+            None if card.devices.len() == MAX_DEVICES => {
+                contents.cards.remove(card_ref);
+                return self.plan(series, point, sampled, contents, now);
+            }
+            None => {
+                let device = Device {
+                    instance: instance.into(),
+                    profile: profile.into(),
+                    ..Device::default()
+                };
+                contents.card_memory.take(device.bytes(), self.max_card_bytes, now)?;
+                card.devices.push(device);
+                card.devices.len() - 1
+            }
+        };
+        let target = Target { card: card_ref, device: device as u8, field, reading: reading as u8 };
+        Ok(Some(Route::Device(target)))
     }
 
-    /// `None` if there is no room.
+    /// Finds a series' card, or adds it. `None` if the match is provisional, or if the card is unknown
+    /// and `point` is a stale marker, which is no sign of a card.
+    fn find_card(
+        &self,
+        key: &CardKey<'_>,
+        series: SeriesView<'_>,
+        point: Point<'_>,
+        sampled: Timestamp,
+        contents: &mut Contents,
+        now: Seconds,
+    ) -> Result<Option<CardRef>, NoRoom> {
+        let Contents { cards, card_memory, .. } = contents;
+        if point.is_stale() && !cards.contains(key) {
+            return Ok(None);
+        }
+        // The table copies a key's labels for a new card, and for a known card's new location.
+        let mut key_bytes = 0;
+        if !cards.has_seen(key) {
+            key_bytes = CardTable::<Card>::max_bytes_for(key);
+            card_memory.check(key_bytes, self.max_card_bytes, now)?;
+        }
+        let found = cards.find_or_insert(key, sampled, |_| {
+            if point.is_stale() {
+                return None;
+            }
+            let card = Card::new(series, now);
+            let bytes = card.heap_bytes() + CardTable::<Card>::max_bytes_for(key);
+            // The last quarter is kept for the holders and verdicts of the cards that are shown.
+            card_memory.take(bytes, self.max_card_bytes / 4 * 3, now).ok()?;
+            key_bytes = 0;
+            Some(card)
+        });
+        let Some(found) = found else {
+            return if point.is_stale() { Ok(None) } else { Err(NoRoom) };
+        };
+        card_memory.bytes += key_bytes;
+        Ok(if found.is_provisional { None } else { Some(found.card) })
+    }
+
+    /// Stores one point where its `route` says.
     #[inline]
     fn apply(
         &self,
         route: Route,
         point: Point<'_>,
+        sampled: Timestamp,
         store: &Store,
-        Contents { cards, books, room, book_room, .. }: &mut Contents,
+        contents: &mut Contents,
         now: Seconds,
-    ) -> Option<()> {
-        match route {
-            Route::Ignored => Some(()),
-            Route::Refused(_) => None,
-            Route::Usage(item) => {
-                let book = books.entry(self.book.clone()?).or_insert_with(|| Book::new(now));
-                let counter = (item, store.view(point.series), &*self.tenant_label);
-                let take_room = |bytes| book_room.take(bytes, self.max_book_bytes, now);
-                book.observe(counter, point.number(), now, take_room)
-            }
-            Route::Device(Target { card, device, field, figure, .. }) => {
-                let card = &mut cards[card as usize];
-                let device = &mut card.devices[usize::from(device)];
-                let value = point.number().and_then(|value| field.row().accept(value));
-                if value.is_some() {
-                    card.seen = now;
-                }
-                let Some(reading) = device.readings.get_mut(usize::from(figure)) else {
-                    let value = value.filter(|&value| value > 0.0);
-                    let take_room = |bytes| room.take(bytes, self.max_bytes, now);
-                    return self.note(
-                        &mut device.facts,
-                        (field, point, value),
-                        store,
-                        now,
-                        take_room,
-                    );
-                };
-                *reading = value.map_or((0.0, 0), |value| (value as f32, now));
-                Some(())
-            }
+    ) -> Result<(), NoRoom> {
+        let target = match route {
+            Route::Ignored => return Ok(()),
+            Route::Refused { .. } => return Err(NoRoom),
+            Route::Usage(kind) => return self.add_usage(kind, point, store, contents, now),
+            Route::Device(target) => target,
+        };
+        let Some(card) = contents.cards.sampled(target.card, sampled) else { return Ok(()) };
+        let value = point.number().and_then(|value| target.field.row().accept(value));
+        if value.is_some() {
+            card.last_seen = now;
         }
+        let device = &mut card.devices[usize::from(target.device)];
+        if let Some(reading) = device.readings.get_mut(usize::from(target.reading)) {
+            *reading = match value {
+                Some(value) => Reading { value: value as f32, last_seen: now },
+                None => Reading::default(),
+            };
+            return Ok(());
+        }
+
+        let Some(value) = value.filter(|&value| value > 0.0) else {
+            end_info_series(device, point);
+            return Ok(());
+        };
+        if let Some(info) = device.info.iter_mut().find(|info| info.series == point.series) {
+            info.value = value;
+            info.last_seen = now;
+            info.has_ended = false;
+            return Ok(());
+        }
+        let Target { field, .. } = target;
+        let labels = InfoSeries::kept_labels(field, store.view(point.series), &self.tenant_label);
+        let new = InfoSeries {
+            field,
+            series: point.series,
+            labels,
+            value,
+            last_seen: now,
+            has_ended: false,
+        };
+        add_info_series(device, new, |bytes| {
+            contents.card_memory.take(bytes, self.max_card_bytes, now)
+        })
     }
 
-    /// Renews, adds or ends a fact. Two pipelines, or two sources, may give the same one.
-    fn note(
+    /// Adds a point of a usage counter to the pipeline's totals.
+    fn add_usage(
         &self,
-        facts: &mut Vec<Fact>,
-        (field, point, value): (Field, Point<'_>, Option<f64>),
+        kind: UsageKind,
+        point: Point<'_>,
         store: &Store,
-        seen: Seconds,
-        take_room: impl FnOnce(usize) -> Option<()>,
-    ) -> Option<()> {
-        let series = point.series;
-        let Some(value) = value else {
-            facts.retain_mut(|fact| {
-                fact.has_ended |= fact.series == series;
-                fact.series != series || fact.is_fault() && point.is_stale()
-            });
-            return Some(());
-        };
-        if let Some(fact) = facts.iter_mut().find(|fact| fact.series == series) {
-            (fact.value, fact.seen, fact.has_ended) = (value, seen, false);
-            return Some(());
-        }
-        let labels = Fact::labels(field, store.view(series), &self.tenant_label);
-        let new = Fact { field, series, labels, value, seen, has_ended: false };
-        match facts.iter().position(|fact| fact.field == field && fact.labels == new.labels) {
-            Some(at) => facts[at] = new,
-            None => {
-                (facts.len() < MAX_FACTS).then(|| take_room(new.bytes()))??;
-                facts.reserve_exact(1);
-                facts.push(new);
-            }
-        }
-        Some(())
+        contents: &mut Contents,
+        now: Seconds,
+    ) -> Result<(), NoRoom> {
+        let totals = contents.usage.entry(self.pipeline.clone());
+        let totals = totals.or_insert_with(|| UsageTotals::new(now));
+        let series = store.view(point.series);
+        totals.observe(kind, series, &self.tenant_label, point.number(), now, |bytes| {
+            contents.usage_memory.take(bytes, self.max_usage_bytes, now)
+        })
     }
+}
+
+/// Ends the allocation, verdict or XID count of a point that has no value above 0. A fault that is
+/// ended by a stale marker is kept, in case its whole card has fallen silent.
+fn end_info_series(device: &mut Device, point: Point<'_>) {
+    device.info.retain_mut(|info| {
+        if info.series != point.series {
+            return true;
+        }
+        info.has_ended = true;
+        info.is_fault() && point.is_stale()
+    });
+}
+
+/// Adds an allocation, verdict or XID count to a device. It replaces a series with the same kept
+/// labels, since two pipelines or two sources may report the same thing.
+fn add_info_series(
+    device: &mut Device,
+    new: InfoSeries,
+    take_memory: impl FnOnce(usize) -> Result<(), NoRoom>,
+) -> Result<(), NoRoom> {
+    let is_same = |info: &&mut InfoSeries| info.field == new.field && info.labels == new.labels;
+    if let Some(same) = device.info.iter_mut().find(is_same) {
+        *same = new;
+        return Ok(());
+    }
+    if device.info.len() >= MAX_INFO_SERIES {
+        return Err(NoRoom);
+    }
+    take_memory(new.bytes())?;
+    device.info.reserve_exact(1);
+    device.info.push(new);
+    Ok(())
 }

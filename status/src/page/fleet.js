@@ -46,8 +46,10 @@ const maps = [
   return { signal, canvas, mean, box: h("div", h("div.row", h("h2", title), mean), h("p.soft.small", note), canvas) };
 });
 
+/** The legend's range for a working GPU, which starts at the configured `idle_below`. */
+const workingRange = document.createTextNode("");
 const legend = h("div.legend",
-  h("span", dot("scale"), "Working, 5 to 100%"),
+  h("span", dot("scale"), workingRange),
   Object.entries(STATES).slice(1).map(([state, title]) => h("span", dot(state), state === "down" ? "Down or faulty" : title)));
 const middle = h("div.fleet",
   h("div.stack", h("section.card.stack", h("div.maps", maps.map((map) => map.box)), h("div.row.wrap", legend, filter), tip), below),
@@ -179,6 +181,7 @@ export function show(main, fleet, address) {
   if (!middle.isConnected) main.replaceChildren(top, middle);
   update(top, [shortOfMemory(fleet.partial), unprofiled(), tiles()]);
   update(below, [holders()]);
+  workingRange.data = `Working, ${number(100 * fleet.idle_below, 1)} to 100%`;
 
   const selected = address.get("gpu");
   const query = address.get("q") ?? "";
@@ -189,7 +192,7 @@ export function show(main, fleet, address) {
   shown.layout = arrange(fleet.gpus, maps[0].box.clientWidth);
   for (const { signal, canvas, mean } of maps) {
     mean.textContent = percent(fleet.totals[signal]);
-    paint(canvas, shown.layout, { signal, selected, matches });
+    paint(canvas, shown.layout, { signal, selected, matches, idleBelow: fleet.idle_below });
   }
   if (!selected) return update(panel, findings(fleet.gpus.filter(matches)));
   get(`gpu?${new URLSearchParams({ uuid: selected })}`).then(

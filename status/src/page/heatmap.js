@@ -74,9 +74,9 @@ function fitted(context, text) {
 /**
  * Paints the map of one signal. GPUs that do not match the filter are faded.
  * @param {HTMLCanvasElement} canvas @param {Layout} layout
- * @param {{signal: "activity" | "kernel", selected: ?string, matches: (gpu: Gpu) => boolean}} options
+ * @param {{signal: "activity" | "kernel", selected: ?string, matches: (gpu: Gpu) => boolean, idleBelow: number}} options
  */
-export function paint(canvas, { pitch, width, height, cells, labels }, { signal, selected, matches }) {
+export function paint(canvas, { pitch, width, height, cells, labels }, { signal, selected, matches, idleBelow }) {
   [canvas.width, canvas.height] = [width, height].map((size) => Math.round(size * devicePixelRatio));
   canvas.style.cssText = `width: ${width}px; height: ${height}px`;
   const context = canvas.getContext("2d");
@@ -95,7 +95,7 @@ export function paint(canvas, { pitch, width, height, cells, labels }, { signal,
   for (const { gpu, x, y } of cells) {
     // The map of kernel activity colours a GPU only by what nvidia-smi would show, and not by its state.
     const value = gpu[signal];
-    const plain = gpu.state === "down" ? "down" : value == null ? "unknown" : value < 0.05 ? "free" : "working";
+    const plain = gpu.state === "down" ? "down" : value == null ? "unknown" : value < idleBelow ? "free" : "working";
     const state = signal === "activity" ? gpu.state : plain;
     context.globalAlpha = matches(gpu) ? 1 : 0.13;
     context.fillStyle = state === "working" ? colours.scale[Math.round(20 * (value ?? 0))] : colours[state];

@@ -1,31 +1,35 @@
-//! Each tenant against its budget, from the budget's own metrics.
+//! `/api/v1/cardinality`: each tenant's series against its limit, from the `budget` processors' metrics.
 
 use std::collections::BTreeMap;
 
 use gpupipe_pipeline::metrics::{Reading, Registry};
 use serde_json::{Value, json};
 
-use super::named;
-use crate::{Layout, Part};
+use super::values::{readings_of, value_of};
+use crate::layout::{Layout, Part};
 
+/// Describes every budget of the running config.
 pub(crate) fn of(layout: &Layout, registry: &Registry) -> Value {
     let readings = registry.read();
-    let parts = layout.pipelines.iter().flat_map(|own| &own.processors);
+    let parts = layout.pipelines.iter().flat_map(|pipeline| &pipeline.processors);
     // The copies of one budget in several pipelines share their metrics.
     let budgets: BTreeMap<_, _> =
         parts.filter(|part| part.kind == "budget").map(|part| (&part.name, part)).collect();
     json!({
         "configured": !budgets.is_empty(),
         "simulated": layout.is_simulated(),
-        "active_series": named(&readings, "gpupipe_active_series").first().map(|own| own.value),
+        "active_series": value_of(&readings, "gpupipe_active_series"),
         "budgets": budgets.values().map(|part| budget(part, &readings)).collect::<Vec<_>>(),
     })
 }
 
+/// Describes one budget: its limits, its tenants, and the metrics that exceed the limits.
 fn budget(part: &Part, readings: &[Reading]) -> Value {
-    let own = |name| named(readings, name).iter().filter(|own| own.label("processor") == part.name);
-    let by = |name, key| -> BTreeMap<_, _> {
-        own(name).map(|own| (own.label(key), own.value)).collect()
+    let metric = |name| {
+        readings_of(readings, name).iter().filter(|reading| reading.label("processor") == part.name)
+    };
+    let by_label = |name, key| -> BTreeMap<_, _> {
+        metric(name).map(|reading| (reading.label(key), reading.value)).collect()
     };
     let mut tenants = BTreeMap::<_, Value>::new();
     for (key, name) in [
@@ -34,23 +38,27 @@ fn budget(part: &Part, readings: &[Reading]) -> Value {
         ("folded_series", "gpupipe_budget_tenant_folded_series"),
         ("points_per_second", "gpupipe_budget_tenant_points_per_second"),
     ] {
-        for (tenant, value) in by(name, "tenant") {
+        for (tenant, value) in by_label(name, "tenant") {
             tenants.entry(tenant).or_default()[key] = value.into();
         }
     }
-    let mut blamed: Vec<_> = own("gpupipe_budget_overflow_points_total").collect();
+    let mut blamed: Vec<_> = metric("gpupipe_budget_overflow_points_total").collect();
     blamed.sort_by(|a, b| b.value.total_cmp(&a.value));
-    let blame = |own: &Reading| {
-        let [tenant, metric, label] = ["tenant", "metric", "label"].map(|key| own.label(key));
-        json!({ "tenant": tenant, "metric": metric, "label": label, "points": own.value })
+    let blame = |reading: &Reading| {
+        json!({
+            "tenant": reading.label("tenant"),
+            "metric": reading.label("metric"),
+            "label": reading.label("label"),
+            "points": reading.value,
+        })
     };
     json!({
         "name": part.name,
         "tenant_label": part.limits.tenant_label,
         "overflow": part.limits.overflow.as_deref().unwrap_or("fold"),
         "max_series": part.limits.max_series,
-        "series": by("gpupipe_budget_series", "pool"),
-        "points": by("gpupipe_budget_points_total", "fate"),
+        "series": by_label("gpupipe_budget_series", "pool"),
+        "points": by_label("gpupipe_budget_points_total", "fate"),
         "tenants": tenants,
         "blame": blamed.into_iter().map(blame).collect::<Vec<_>>(),
     })

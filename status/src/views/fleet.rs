@@ -1,44 +1,50 @@
-//! Every GPU in a few words, and their sums.
+//! `/api/v1/fleet`: a summary of every GPU, with sums for each tenant and for the whole fleet.
 
 use std::collections::BTreeMap;
 
 use ahash::HashMap;
+use gpupipe_gpu::activity::{Signal, Thresholds};
 use gpupipe_gpu::catalogue::Field;
 use serde::Serialize;
 
-use super::short;
-use crate::Board;
-use crate::board::{self, Seconds};
-use crate::card::{Card, Slice, State};
+use super::values::rounded;
+use crate::card::{Card, Slice, dominant_state};
+use crate::clock::{self, Seconds};
+use crate::device::State;
+use crate::fleet_state::Board;
 
 /// The body of `/api/v1/fleet`: every GPU, and sums by tenant.
 #[derive(Serialize)]
 pub struct Fleet {
-    /// Some pipeline is tapped.
+    /// Some pipeline is known to carry GPU series.
     configured: bool,
     simulated: bool,
-    /// Some of the fleet is missing, for want of memory.
+    /// Some of the fleet is missing, for lack of memory.
     partial: bool,
+    /// The activity under which a card is idle. Where pipelines differ, this is the lowest of their
+    /// thresholds. `None` while there is no card.
+    idle_below: Option<f64>,
     /// The symbol written before a cost.
     pub currency: String,
     /// The sums over the whole fleet.
     pub totals: Sums,
     /// The sums for each tenant, by name.
     pub tenants: BTreeMap<String, Sums>,
-    /// By node and index.
+    /// Every card, sorted by node and index.
     pub gpus: Vec<Gpu>,
 }
 
 /// One card in the fleet view.
 #[derive(Serialize)]
 pub struct Gpu {
+    /// The card's id in the table of cards: its UUID, unless that is missing or shared.
     uuid: String,
     /// The name of the card's node.
     pub node: String,
     /// The card's index on its node.
     pub index: String,
     model: String,
-    /// For a partitioned card, that of most of its instances, by share.
+    /// The card's state. For a partitioned card, the state that the largest share of the card is in.
     state: State,
     /// The card's activity from 0 to 1, by the best signal that it has.
     pub activity: Option<f64>,
@@ -46,6 +52,7 @@ pub struct Gpu {
     pub kernel: Option<f64>,
     /// The tenants that hold the card.
     pub tenants: Vec<String>,
+    /// What is wrong with the card's hardware, if anything is.
     alarm: Option<String>,
 }
 
@@ -56,7 +63,7 @@ impl Gpu {
     }
 }
 
-/// A mean of those that have a reading, weighted by share.
+/// A mean over the devices that have a reading, weighted by each device's share of its card.
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(into = "Option<f64>")]
 pub struct Mean {
@@ -67,18 +74,20 @@ pub struct Mean {
 impl Mean {
     fn add(&mut self, value: Option<f64>, share: f64) {
         if let Some(value) = value {
-            (self.sum, self.weight) = (self.sum + value * share, self.weight + share);
+            self.sum += value * share;
+            self.weight += share;
         }
     }
 }
 
 impl From<Mean> for Option<f64> {
     fn from(mean: Mean) -> Self {
-        (mean.weight > 0.0).then(|| short(mean.sum / mean.weight))
+        (mean.weight > 0.0).then(|| rounded(mean.sum / mean.weight))
     }
 }
 
-/// Counts are in cards, so a part of one counts by its share. The states add up to `gpus`.
+/// Sums over one tenant's GPUs, or over the whole fleet. Counts are in cards, so part of a card counts
+/// by its share. The counts of the six states add up to `gpus`.
 #[derive(Default, Serialize)]
 pub struct Sums {
     /// The number of cards.
@@ -92,8 +101,9 @@ pub struct Sums {
     unknown: f64,
     /// Cards that are down.
     pub down: f64,
-    /// Those whose `activity` is SM activity, and those that have only a lesser signal.
+    /// Cards whose `activity` is SM activity.
     profiled: f64,
+    /// Cards that have only engine or kernel activity.
     unprofiled: f64,
     /// The cards' mean activity.
     pub activity: Mean,
@@ -101,28 +111,32 @@ pub struct Sums {
     pub kernel: Mean,
     /// The cards' total power draw.
     pub watts: f64,
-    /// What those that have a price cost, of the idle and of those that only look busy.
+    /// The hourly cost of the idle cards. Cards with no price are left out.
     pub idle_cost_per_hour: Option<f64>,
+    /// The hourly cost of the cards that only look busy. Cards with no price are left out.
     looks_busy_cost_per_hour: Option<f64>,
 }
 
 impl Sums {
+    /// Adds `share` of a card, which is all or part of `slice`. `price` is the whole card's for an hour.
     fn add(&mut self, slice: &Slice<'_>, share: f64, price: Option<f64>, now: Seconds) {
         self.gpus += share;
-        *match slice.state {
-            State::Working => &mut self.working,
-            State::LooksBusy => &mut self.looks_busy,
-            State::Idle => &mut self.idle,
-            State::Free => &mut self.free,
-            State::Unknown => &mut self.unknown,
-            State::Down => &mut self.down,
-        } += share;
-        let activity = slice.device.activity(now);
-        if let Some((_, signal)) = activity {
-            *if signal == "sm" { &mut self.profiled } else { &mut self.unprofiled } += share;
+        match slice.state {
+            State::Working => self.working += share,
+            State::LooksBusy => self.looks_busy += share,
+            State::Idle => self.idle += share,
+            State::Free => self.free += share,
+            State::Unknown => self.unknown += share,
+            State::Down => self.down += share,
         }
-        self.activity.add(activity.map(|(value, _)| value), share);
-        self.kernel.add(slice.device.kernel(now), share);
+        let activity = slice.device.activity(now);
+        match activity.best() {
+            Some((_, Signal::Sm)) => self.profiled += share,
+            Some(_) => self.unprofiled += share,
+            None => {}
+        }
+        self.activity.add(activity.best().map(|(ratio, _)| ratio), share);
+        self.kernel.add(activity.kernel(), share);
         let Some(price) = price else { return };
         let cost = |state| if slice.state == state { price * share } else { 0.0 };
         *self.idle_cost_per_hour.get_or_insert(0.0) += cost(State::Idle);
@@ -131,71 +145,92 @@ impl Sums {
 }
 
 impl Fleet {
-    /// Summarises the cards that are on `board` now.
-    pub fn of(board: &Board) -> Self {
-        let (layout, now) = (board.layout(), board::now());
-        let contents = board.contents(now);
+    /// Summarises the cards that are in `fleet_state` now.
+    pub fn of(fleet_state: &Board) -> Self {
+        let layout = fleet_state.layout();
+        let now = clock::now();
+        let contents = fleet_state.contents(now);
         let mut fleet = Self {
-            configured: layout.pipelines.iter().any(|own| own.watched_at().is_some()),
+            configured: layout.pipelines.iter().any(|pipeline| pipeline.tap_position().is_some()),
             simulated: false,
-            partial: contents.room.is_short(now),
+            partial: contents.card_memory.has_refused_lately(now),
+            idle_below: None,
             currency: layout.settings.currency.clone(),
             totals: Sums::default(),
             tenants: BTreeMap::new(),
             gpus: Vec::with_capacity(contents.cards.len()),
         };
         let mut prices = HashMap::default();
-        for (_, card) in &contents.cards {
-            let price = prices.entry(card.model.clone());
-            fleet.add(card, *price.or_insert_with(|| layout.settings.price(&card.model)), now);
+        for (id, _, card) in contents.cards.iter() {
+            let price =
+                *prices.entry(&card.model).or_insert_with(|| layout.settings.price(&card.model));
+            fleet.add(id, card, &layout.thresholds(&card.pipelines), price, now);
         }
         drop(contents);
-        // Shorter first, so that `node-9` comes before `node-10`.
-        let order = |own: &Gpu| {
-            (stem(&own.node), own.node.len(), own.node.clone(), own.index.len(), own.index.clone())
-        };
-        fleet.gpus.sort_by_cached_key(order);
+        // Shorter names sort first, so that `node-9` comes before `node-10`.
+        fleet.gpus.sort_by_cached_key(|gpu| {
+            let node_order = (without_number(&gpu.node), gpu.node.len(), gpu.node.clone());
+            (node_order, gpu.index.len(), gpu.index.clone())
+        });
         fleet
     }
 
-    fn add(&mut self, card: &Card, price: Option<f64>, now: Seconds) {
-        let (slices, watts) = (card.slices(now), card.devices[0].reading(Field::Power, now));
-        let (mut activity, mut kernel, mut tenants) = (Mean::default(), Mean::default(), vec![]);
+    /// Adds one card to the list of GPUs, to the totals and to its holders' sums.
+    fn add(
+        &mut self,
+        id: &str,
+        card: &Card,
+        thresholds: &Thresholds,
+        price: Option<f64>,
+        now: Seconds,
+    ) {
+        let slices = card.slices(thresholds, now);
+        let watts = card.whole().reading(Field::Power, now).unwrap_or_default();
+        let mut card_sums = Sums::default();
+        let mut tenants = Vec::new();
         for slice in &slices {
             self.totals.add(slice, slice.share, price, now);
-            activity.add(slice.device.activity(now).map(|(value, _)| value), slice.share);
-            kernel.add(slice.device.kernel(now), slice.share);
-            // A holder's own share is of the card, and the holders of a device split it equally.
+            card_sums.add(slice, slice.share, price, now);
+            // The holders of a device split the device's share of the card equally.
             let share = slice.share / slice.device.holders(now).count() as f64;
             for holder in slice.device.holders(now) {
-                tenants.push(holder.label("tenant").to_owned());
-                let sums = self.tenants.entry(holder.label("tenant").into()).or_default();
+                let tenant = holder.label("tenant");
+                tenants.push(tenant.to_owned());
+                let sums = self.tenants.entry(tenant.into()).or_default();
                 sums.add(slice, share, price, now);
-                sums.watts += watts.unwrap_or_default() * share;
+                sums.watts += watts * share;
             }
         }
-        let unused = unpartitioned(&slices);
-        for (own, all) in
-            [(&mut activity, &mut self.totals.activity), (&mut kernel, &mut self.totals.kernel)]
-        {
-            let none = (own.weight > 0.0).then_some(0.0);
-            own.add(none, unused);
-            all.add(none, unused);
-        }
+
+        // The part of the card that is in no partition is free. If the partitions have readings, that
+        // part counts in the means with an activity of 0.
+        let unused = unpartitioned_share(&slices);
         self.totals.gpus += unused;
         self.totals.free += unused;
-        self.totals.watts += watts.unwrap_or_default();
+        if card_sums.activity.weight > 0.0 {
+            card_sums.activity.add(Some(0.0), unused);
+            self.totals.activity.add(Some(0.0), unused);
+        }
+        if card_sums.kernel.weight > 0.0 {
+            card_sums.kernel.add(Some(0.0), unused);
+            self.totals.kernel.add(Some(0.0), unused);
+        }
+
+        self.totals.watts += watts;
         self.simulated |= card.is_simulated;
+        if self.idle_below.is_none_or(|lowest| thresholds.idle_below < lowest) {
+            self.idle_below = Some(thresholds.idle_below);
+        }
         tenants.sort();
         tenants.dedup();
         self.gpus.push(Gpu {
-            uuid: card.uuid.to_string(),
+            uuid: id.into(),
             node: card.node.to_string(),
             index: card.index.to_string(),
             model: card.model.to_string(),
-            state: chief_state(&slices),
-            activity: activity.into(),
-            kernel: kernel.into(),
+            state: dominant_state(&slices),
+            activity: card_sums.activity.into(),
+            kernel: card_sums.kernel.into(),
             tenants,
             alarm: card.alarm(now).map(Into::into),
         });
@@ -203,22 +238,12 @@ impl Fleet {
 }
 
 /// A name without the number at its end.
-fn stem(name: &str) -> String {
+fn without_number(name: &str) -> String {
     name.trim_end_matches(|c: char| c.is_ascii_digit()).into()
 }
 
-/// The share of a card that is in no instance, and so is free.
-fn unpartitioned(slices: &[Slice<'_>]) -> f64 {
-    Some(1.0 - slices.iter().map(|own| own.share).sum::<f64>())
-        .filter(|&rest| rest > 1e-9)
-        .unwrap_or(0.0)
-}
-
-/// The state that the largest share of the slices is in.
-pub(super) fn chief_state(slices: &[Slice<'_>]) -> State {
-    let share = |state: State| -> f64 {
-        slices.iter().filter(|own| own.state == state).map(|own| own.share).sum()
-    };
-    let states = slices.iter().map(|own| own.state);
-    states.max_by(|&a, &b| share(a).total_cmp(&share(b))).unwrap_or(State::Unknown)
+/// The share of a card that is in none of its `slices`. A rounding error counts as 0.
+fn unpartitioned_share(slices: &[Slice<'_>]) -> f64 {
+    let rest = 1.0 - slices.iter().map(|slice| slice.share).sum::<f64>();
+    if rest > 1e-9 { rest } else { 0.0 }
 }

@@ -1,15 +1,16 @@
-//! The graph, with each component's counts. Rates are for the reader to work out from two answers.
+//! `/api/v1/pipeline`: the pipelines, with each component's counters. A client works out rates from
+//! two responses.
 
 use gpupipe_model::Timestamp;
 use gpupipe_pipeline::metrics::{Reading, Registry, Role};
 use serde_json::{Value, json};
 
-use super::named;
+use super::values::{readings_of, value_of};
 use crate::last_errors::last_error;
-use crate::{Layout, Outline, Part};
+use crate::layout::{Layout, Outline, Part};
 
-/// The reasons for a drop that the config asks for, or whose data goes on in another form. The alert
-/// `GpupipeLosingPoints` has the same list.
+/// The drop reasons that are no loss: the config asks for the drop, or the data goes on in another
+/// form. The alert `GpupipeLosingPoints` has the same list.
 const INTENDED: [&str; 11] = [
     "relabel",
     "merged",
@@ -24,18 +25,19 @@ const INTENDED: [&str; 11] = [
     "filtered",
 ];
 
+/// Describes the process and every pipeline of the running config.
 pub(crate) fn of(layout: &Layout, registry: &Registry) -> Value {
     let readings = registry.read();
-    let value = |name| named(&readings, name).first().map(|own| own.value);
+    let value = |name| value_of(&readings, name);
     let parts = |role, parts: &[Part]| -> Vec<_> {
         parts.iter().map(|part| component(role, part, &readings)).collect()
     };
-    let pipeline = |own: &Outline| {
+    let pipeline = |outline: &Outline| {
         json!({
-            "name": own.name,
-            "receivers": parts(Role::Receiver, &own.receivers),
-            "processors": parts(Role::Processor, &own.processors),
-            "exporters": parts(Role::Exporter, &own.exporters),
+            "name": outline.name,
+            "receivers": parts(Role::Receiver, &outline.receivers),
+            "processors": parts(Role::Processor, &outline.processors),
+            "exporters": parts(Role::Exporter, &outline.exporters),
         })
     };
     json!({
@@ -50,19 +52,22 @@ pub(crate) fn of(layout: &Layout, registry: &Registry) -> Value {
     })
 }
 
+/// Describes one component: its points, drops, queue and last error.
 fn component(role: Role, part: &Part, readings: &[Reading]) -> Value {
-    // A sharded exporter has a queue for each replica.
+    // A metric can have several series for one component: a sharded exporter has a queue per replica.
     let values = |name| {
-        let own = named(readings, name).iter().filter(|own| own.label(role.word()) == part.name);
-        own.map(|own| own.value)
+        let all = readings_of(readings, name).iter();
+        all.filter(|reading| reading.label(role.word()) == part.name).map(|reading| reading.value)
     };
     let sum = |name| values(name).reduce(|a, b| a + b);
-    let dropped = named(readings, "gpupipe_points_dropped_total").iter().filter(|own| {
-        own.value > 0.0 && own.label("component") == part.name && own.label("kind") == role.word()
+    let dropped = readings_of(readings, "gpupipe_points_dropped_total").iter().filter(|reading| {
+        reading.value > 0.0
+            && reading.label("component") == part.name
+            && reading.label("kind") == role.word()
     });
-    let drop = |own: &Reading| {
-        let reason = own.label("reason");
-        json!({ "reason": reason, "points": own.value, "intended": INTENDED.contains(&reason) })
+    let describe_drop = |reading: &Reading| {
+        let reason = reading.label("reason");
+        json!({ "reason": reason, "points": reading.value, "intended": INTENDED.contains(&reason) })
     };
     let queue = |points| {
         json!({
@@ -81,7 +86,7 @@ fn component(role: Role, part: &Part, readings: &[Reading]) -> Value {
         "name": part.name,
         "type": part.kind,
         "points": points.unwrap_or_default(),
-        "dropped": dropped.map(drop).collect::<Vec<_>>(),
+        "dropped": dropped.map(describe_drop).collect::<Vec<_>>(),
         "queue": sum("gpupipe_queue_points").map(queue),
         "last_error": last_error(role, &part.name),
     })

@@ -1,35 +1,42 @@
-//! Each tenant's GPU-hours since the process started, and their cost.
+//! `/api/v1/tenants`: each tenant's GPU-hours since the process started, and their cost.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::book::{Amounts, Item, raise};
-use crate::{Board, board};
+use crate::clock;
+use crate::fleet_state::Board;
+use crate::usage::{Account, UsageKind, add_optional};
 
+/// The body of `/api/v1/tenants`.
 #[derive(Serialize)]
 pub(crate) struct Tenants {
+    /// Some pipeline has `gpu_accounting`.
     configured: bool,
     simulated: bool,
+    /// Some usage is missing, for lack of memory.
     partial: bool,
     currency: String,
     pipelines: Vec<Pipeline>,
 }
 
+/// The usage that one pipeline has counted.
 #[derive(Serialize)]
 struct Pipeline {
     name: String,
     tenant_label: String,
-    /// For how long it has counted.
+    /// For how long the pipeline's usage has been counted.
     seconds: u32,
     totals: Usage,
-    /// Time with no tenant is under the empty name.
+    /// Usage by tenant name. Time with no tenant is under the empty name.
     tenants: BTreeMap<String, Usage>,
 }
 
+/// The GPU-hours, energy and costs of one tenant, or of all tenants together.
 #[derive(Default, Serialize)]
 struct Usage {
-    /// The next three together. Unknown time with no tenant is left out: it may have been free.
+    /// Busy, idle and unknown hours together. Unknown hours with no tenant are left out, since the
+    /// GPU may have been free.
     allocated_hours: f64,
     busy_hours: f64,
     idle_hours: f64,
@@ -38,7 +45,7 @@ struct Usage {
     kernel_hours: Option<f64>,
     sm_hours: Option<f64>,
     kilowatt_hours: Option<f64>,
-    /// Of the allocated hours, and of the idle and the unallocated ones.
+    /// The cost of the allocated hours.
     cost: Option<f64>,
     idle_cost: Option<f64>,
     unallocated_cost: Option<f64>,
@@ -47,51 +54,66 @@ struct Usage {
 }
 
 impl Usage {
-    fn add(&mut self, amounts: &Amounts, has_tenant: bool, price: Option<f64>) {
-        let hours = |item: Item| amounts[item as usize].map(|seconds| seconds / 3600.0);
-        let [busy, idle, unknown, unallocated] =
-            [Item::Busy, Item::Idle, Item::Unknown, Item::Unallocated]
-                .map(|item| hours(item).unwrap_or_default());
+    /// Adds the usage of one GPU model, whose hourly price is `price`.
+    fn add(&mut self, account: &Account, has_tenant: bool, price: Option<f64>) {
+        let hours = |kind| account.amount(kind).map(|seconds| seconds / 3600.0);
+        let busy = hours(UsageKind::Busy).unwrap_or_default();
+        let idle = hours(UsageKind::Idle).unwrap_or_default();
+        let unknown = hours(UsageKind::Unknown).unwrap_or_default();
+        let unallocated = hours(UsageKind::Unallocated).unwrap_or_default();
         let allocated = busy + idle + if has_tenant { unknown } else { 0.0 };
         self.allocated_hours += allocated;
         self.busy_hours += busy;
         self.idle_hours += idle;
         self.unknown_hours += unknown;
         self.unallocated_hours += unallocated;
-        raise(&mut self.kernel_hours, hours(Item::Kernel));
-        raise(&mut self.sm_hours, hours(Item::Sm));
-        raise(&mut self.kilowatt_hours, hours(Item::Joules).map(|watt_hours| watt_hours / 1e3));
-        raise(&mut self.cost, price.map(|price| price * allocated));
-        raise(&mut self.idle_cost, price.map(|price| price * idle));
-        raise(&mut self.unallocated_cost, price.map(|price| price * unallocated));
-        self.unpriced_hours += if price.is_none() { allocated + unallocated } else { 0.0 };
+        add_optional(&mut self.kernel_hours, hours(UsageKind::Kernel));
+        add_optional(&mut self.sm_hours, hours(UsageKind::Sm));
+        let joules = account.amount(UsageKind::Joules);
+        add_optional(&mut self.kilowatt_hours, joules.map(|joules| joules / 3.6e6));
+        add_optional(&mut self.cost, price.map(|price| price * allocated));
+        add_optional(&mut self.idle_cost, price.map(|price| price * idle));
+        add_optional(&mut self.unallocated_cost, price.map(|price| price * unallocated));
+        if price.is_none() {
+            self.unpriced_hours += allocated + unallocated;
+        }
     }
 }
 
-pub(crate) fn of(board: &Board) -> Tenants {
-    let (layout, now) = (board.layout(), board::now());
+/// Describes the usage that each pipeline with `gpu_accounting` has counted.
+pub(crate) fn of(fleet_state: &Board) -> Tenants {
+    let layout = fleet_state.layout();
+    let now = clock::now();
     let mut view = Tenants {
         configured: layout.has("gpu_accounting"),
         simulated: false,
-        partial: board.contents(now).book_room.is_short(now),
+        partial: fleet_state.contents(now).usage_memory.has_refused_lately(now),
         currency: layout.settings.currency.clone(),
         pipelines: Vec::new(),
     };
     for outline in &layout.pipelines {
-        let contents = board.contents(now);
-        let Some(book) = contents.books.get(&outline.name) else { continue };
-        let (accounts, seconds) = (book.accounts.clone(), now.saturating_sub(book.opened));
-        view.simulated |= book.is_simulated;
+        // The accounts are copied, so that taps do not wait while prices are looked up.
+        let contents = fleet_state.contents(now);
+        let Some(totals) = contents.usage.get(outline.name.as_str()) else { continue };
+        let accounts = totals.accounts.clone();
+        let seconds = now.saturating_sub(totals.started);
+        view.simulated |= totals.is_simulated;
         drop(contents);
-        let (mut totals, mut tenants) = (Usage::default(), BTreeMap::<_, Usage>::new());
-        for ((tenant, model), (amounts, _)) in accounts {
-            let price = layout.settings.price(&model);
-            let has_tenant = !tenant.is_empty();
-            totals.add(&amounts, has_tenant, price);
-            tenants.entry(tenant).or_default().add(&amounts, has_tenant, price);
+
+        let mut pipeline = Pipeline {
+            name: outline.name.clone(),
+            tenant_label: outline.tenant_label().into(),
+            seconds,
+            totals: Usage::default(),
+            tenants: BTreeMap::new(),
+        };
+        for (key, account) in accounts {
+            let price = layout.settings.price(&key.model);
+            let has_tenant = !key.tenant.is_empty();
+            pipeline.totals.add(&account, has_tenant, price);
+            pipeline.tenants.entry(key.tenant).or_default().add(&account, has_tenant, price);
         }
-        let (name, tenant_label) = (outline.name.clone(), outline.tenant_label().into());
-        view.pipelines.push(Pipeline { name, tenant_label, seconds, totals, tenants });
+        view.pipelines.push(pipeline);
     }
     view
 }
