@@ -1,33 +1,34 @@
-//! Whether a device is working. Accounting, verdicts and the status page all ask here, so that they
-//! agree.
+//! Decides whether a device is working. Accounting, verdicts and the status page all use this
+//! module, so that they agree.
 
 use gpupipe_pipeline::config::ConfigError;
 
 /// A GPU whose kernels run for this share of the time cannot have an SM activity of exactly 0.
-const SURELY_ACTIVE: f64 = 0.5;
+const SILENT_MIN_KERNEL_ACTIVITY: f64 = 0.5;
 
-/// For how many readings in a row profiling must be [silent](is_silent) before that is reported. A
+/// How many readings in a row must show [silent](is_silent) profiling before gpupipe reports it. A
 /// job that has just begun looks silent once, because the signals cover different spans of time.
 pub const SILENT_READINGS: u32 = 3;
 
-/// Allows for ratios that were kept in single precision, where 0.05 may become 0.049999997.
+/// The tolerance when a ratio is compared with a threshold. In single precision, 0.05 may become
+/// 0.049999997.
 const ROUNDING: f64 = 1e-6;
 
 /// Whether the profiling counters have stopped without an error: they read exactly 0 while kernels
 /// run. Passed on, those zeros would make a busy GPU look idle.
 pub fn is_silent(kernel: Option<f64>, engine: Option<f64>, sm: Option<f64>) -> bool {
     let highest = engine.into_iter().chain(sm).reduce(f64::max);
-    highest == Some(0.0) && kernel.is_some_and(|kernel| kernel >= SURELY_ACTIVE)
+    highest == Some(0.0) && kernel.is_some_and(|kernel| kernel >= SILENT_MIN_KERNEL_ACTIVITY)
 }
 
-/// The ratios that divide the [`State`]s.
+/// The activity ratios that decide whether a device is idle, only looks busy, or is working.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Thresholds {
-    /// A device is idle while its best signal is under this.
+    /// A device is idle while its best activity signal is under this ratio.
     pub idle_below: f64,
-    /// A device only looks busy if its kernel activity is at least this…
+    /// The least kernel activity of a device that only looks busy.
     pub kernel_busy_above: f64,
-    /// …and its SM activity is under this.
+    /// A device only looks busy while its SM activity is under this ratio.
     pub sm_idle_below: f64,
 }
 
@@ -38,7 +39,8 @@ impl Default for Thresholds {
 }
 
 impl Thresholds {
-    /// Refuses a threshold that is not a ratio. Config keys have the names of the fields.
+    /// Returns an error for a threshold that is not from 0 to 1. The config keys have the same
+    /// names as the fields.
     pub fn check(&self) -> Result<(), ConfigError> {
         check_ratio("idle_below", self.idle_below)?;
         check_ratio("kernel_busy_above", self.kernel_busy_above)?;
@@ -46,7 +48,7 @@ impl Thresholds {
     }
 }
 
-/// Refuses the value of the config key `key` unless it is from 0 to 1.
+/// Returns an error for the config key `key` unless `ratio` is from 0 to 1.
 pub fn check_ratio(key: &'static str, ratio: f64) -> Result<(), ConfigError> {
     if (0.0..=1.0).contains(&ratio) {
         return Ok(());
@@ -58,23 +60,24 @@ pub fn check_ratio(key: &'static str, ratio: f64) -> Result<(), ConfigError> {
 /// What a device is doing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
-    /// Next to nothing runs.
+    /// Almost nothing runs on the device.
     Idle,
     /// Kernels run nearly all the time and use almost none of the device, as in a hung collective.
-    /// It is billed as idle.
+    /// Accounting bills this state as idle.
     LooksBusy,
-    /// It does real work.
+    /// The device does real work.
     Working,
 }
 
 /// A measure of a device's activity.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Signal {
-    /// The share of the multiprocessors that have work. It says the most.
+    /// The share of the multiprocessors that have work. This is the most informative signal.
     Sm,
     /// The share of the time in which the graphics and compute engine has work.
     Engine,
-    /// The share of the time in which any kernel runs, however small. It says the least.
+    /// The share of the time in which any kernel runs, however small. This is the least informative
+    /// signal.
     Kernel,
 }
 
@@ -118,7 +121,8 @@ impl Activity {
         sm.or(engine).or(self.kernel.map(|ratio| (ratio, Signal::Kernel)))
     }
 
-    /// What the device is doing. `None` if it has no signal.
+    /// Classifies the device as idle, only looking busy, or working. `None` if it has no activity
+    /// signal.
     #[inline]
     pub fn classify(self, thresholds: &Thresholds) -> Option<State> {
         let (best, _) = self.best()?;

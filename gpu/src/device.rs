@@ -1,24 +1,26 @@
+//! The labels of a physical GPU, and the reporting of catalogue fields under those labels.
+
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Attribute, Batch, Labels, Point, Timestamp};
 
 use crate::catalogue::Field;
 
-/// What identifies a physical GPU. Its holders are no part of this, so that pod churn doesn't
-/// multiply the device's series.
+/// The identity of a physical GPU. It does not include the GPU's holders, so that pod churn does
+/// not multiply the device's series.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Card {
-    /// The machine that it is in.
+    /// The name of the machine that the card is installed in.
     pub node: String,
-    /// Its index on that machine.
+    /// The card's index on its machine.
     pub index: u32,
-    /// Its UUID, with the vendor's prefix.
+    /// The card's UUID, with the vendor's prefix.
     pub uuid: String,
-    /// Its product name.
+    /// The card's product name.
     pub model: String,
 }
 
 impl Card {
-    /// The device labels.
+    /// The labels that identify the card: `gpu`, `gpu_uuid`, `model` and `node`.
     pub fn labels(&self) -> Labels {
         let index = self.index.to_string();
         Labels::from_pairs([
@@ -29,7 +31,7 @@ impl Card {
         ])
     }
 
-    /// The subject with just the device labels.
+    /// A [`Subject`] that reports under the card's identifying labels alone.
     pub fn subject(&self) -> Subject {
         Subject { labels: self.labels(), series: Vec::new() }
     }
@@ -44,7 +46,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// A subject with these labels too. Empty values are left out.
+    /// A new subject with this subject's labels and `more`. Labels with empty values are left out.
     pub fn with(&self, more: &[(&str, &str)]) -> Self {
         let more = more.iter().filter(|(_, value)| !value.is_empty());
         let more = more.map(|&(key, value)| Attribute::text(key, value));
@@ -52,7 +54,8 @@ impl Subject {
         Self { labels, series: Vec::new() }
     }
 
-    /// Adds a reading to `batch`. False if it is outside the field's range, and so left out.
+    /// Adds a reading to `batch`. Returns false, and adds nothing, if the value is outside the
+    /// field's valid range.
     pub fn report(
         &mut self,
         field: Field,
@@ -65,14 +68,17 @@ impl Subject {
             return false;
         }
         let known = self.series.iter().find(|(known, _)| *known == field).map(|&(_, id)| id);
-        let series = known.filter(|&id| store.renew(id)).unwrap_or_else(|| {
-            let key = store
-                .plain_key(field.row().metric(), self.with(field.row().label.as_slice()).labels);
-            let id = store.series(key);
-            self.series.retain(|(known, _)| *known != field);
-            self.series.push((field, id));
-            id
-        });
+        let series = match known {
+            Some(series) if store.renew(series) => series,
+            _ => {
+                let labels = self.with(field.row().label.as_slice()).labels;
+                let key = store.plain_key(field.row().metric(), labels);
+                let series = store.series(key);
+                self.series.retain(|(known, _)| *known != field);
+                self.series.push((field, series));
+                series
+            }
+        };
         batch.push(Point::sample(series, time, value));
         true
     }

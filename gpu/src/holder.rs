@@ -2,11 +2,11 @@
 
 use gpupipe_pipeline::config::ConfigError;
 
-/// What names a card, and then what a MIG instance adds.
+/// The labels that identify a device: four for the card, and two more for a MIG instance.
 pub const DEVICE_LABELS: [&str; 6] =
     ["node", "gpu", "gpu_uuid", "model", "gpu_instance", "mig_profile"];
 
-/// What names a holder. Chosen pod labels come on top.
+/// The labels that identify a holder. A config can add pod labels to these.
 pub const OWNER_LABELS: [&str; 4] = ["namespace", "pod", "container", "hpc_job"];
 
 /// The label that says how a device is held.
@@ -15,20 +15,20 @@ pub const SHARING_LABEL: &str = "sharing";
 /// How a device is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sharing {
-    /// A whole card, by one holder.
+    /// One holder has the whole card.
     Exclusive,
-    /// A hardware partition, by one holder.
+    /// One holder has a hardware partition of the card.
     Mig,
-    /// By several in turn.
+    /// Several holders use the device in turn.
     TimeSliced,
-    /// By several at once, through NVIDIA's Multi-Process Service.
+    /// Several holders use the device at once, through NVIDIA's Multi-Process Service.
     Mps,
-    /// It may be held or free: there is no telling. Such a series names no holder.
+    /// Whether the device is held or free is not known. Such a series names no holder.
     Unknown,
 }
 
 impl Sharing {
-    /// The value of its label.
+    /// The value of the `sharing` label.
     pub fn word(self) -> &'static str {
         match self {
             Self::Exclusive => "exclusive",
@@ -45,7 +45,8 @@ pub fn is_job_id(id: &str) -> bool {
     id.chars().any(|c| c != '0')
 }
 
-/// Why `name` cannot be one more label of a holder, if it cannot.
+/// The reason why `name` cannot be used as an extra label of a holder. `None` if the name is
+/// allowed.
 pub fn refuse_label(name: &str) -> Option<&'static str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
     if !name.chars().all(is_plain)
@@ -60,13 +61,15 @@ pub fn refuse_label(name: &str) -> Option<&'static str> {
     }
 }
 
-/// Refuses names, under `key` in a config, that a holder's labels cannot have.
+/// Returns an error for the config key `key` if any of `names` cannot be a label of a holder.
 pub fn check_labels<'a>(
     key: &'static str,
     names: impl IntoIterator<Item = &'a String>,
 ) -> Result<(), ConfigError> {
-    match names.into_iter().find_map(|name| Some((name, refuse_label(name)?))) {
-        Some((name, why)) => Err(ConfigError::new(key, format!("`{name}` {why}"), "rename it")),
-        None => Ok(()),
+    for name in names {
+        if let Some(reason) = refuse_label(name) {
+            return Err(ConfigError::new(key, format!("`{name}` {reason}"), "rename it"));
+        }
     }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! How much of a card a hardware partition is.
 
-/// A card's compute slices: its most MIG instances, in NVIDIA's guide.
+/// The number of compute slices of a card model. This is the model's maximum number of MIG
+/// instances in NVIDIA's guide.
 fn card_slices(model: &str) -> f64 {
     let words: Vec<_> = model.split([' ', '-']).collect();
     match words.iter().position(|&word| word == "PRO").and_then(|at| words.get(at + 1)) {
@@ -17,8 +18,9 @@ fn cpx_partitions(model: &str) -> Option<u32> {
     known.iter().find(|(name, _)| model.contains(name)).map(|&(_, count)| count)
 }
 
-/// As [`share`], for a card on which partitions with these `ids` have been seen. In AMD's `cpx` mode
-/// their number differs by model, and an exporter often gives the model only as a part number.
+/// A partition's [`share`] of a card on which partitions with these `ids` have been seen. In AMD's
+/// `cpx` mode the number of partitions differs by model, and an exporter often gives the model only
+/// as a part number.
 pub fn share_among<'a>(
     model: &str,
     profile: &str,
@@ -43,13 +45,16 @@ pub fn share(model: &str, profile: &str) -> Option<f64> {
         "cpx" => cpx_partitions(model).unwrap_or(8).into(),
         _ => {
             let slices: u8 = profile.split('.').next()?.strip_suffix(['g', 'c'])?.parse().ok()?;
-            return (slices > 0).then(|| (f64::from(slices) / card_slices(model)).min(1.0));
+            if slices == 0 {
+                return None;
+            }
+            return Some((f64::from(slices) / card_slices(model)).min(1.0));
         }
     };
     Some(1.0 / parts)
 }
 
-/// Whether this is NVIDIA's kind, under which a card's own kernel activity means nothing.
+/// Whether `profile` is an NVIDIA MIG profile. Under MIG, the card's kernel activity means nothing.
 pub fn is_mig(profile: &str) -> bool {
     profile.starts_with(|first: char| first.is_ascii_digit())
 }

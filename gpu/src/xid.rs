@@ -1,20 +1,21 @@
 //! NVIDIA's XID error codes: what each means, how bad it is, and what to do first.
 
-/// The codes after which a GPU always needs a reset or a repair. Their counters exist at 0 from
+/// The XID codes after which a GPU always needs a reset or a repair. Their counters exist at 0 from
 /// the start, or `increase()` could miss the first event.
 pub const CRITICAL: [u32; 13] = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143];
 
-/// A double-bit memory error.
+/// The XID code for a double-bit memory error.
 pub const DOUBLE_BIT_ECC: u32 = 48;
-/// The GPU has fallen off the bus.
+/// The XID code for a GPU that has fallen off the bus.
 pub const FELL_OFF_BUS: u32 = 79;
-/// The driver's recovery action changed. Unless it names one, it is as bad as its cause.
+/// The XID code for a change of the driver's recovery action. Unless its message names an action,
+/// it is as severe as the error that caused it.
 pub const RECOVERY_ACTION: u32 = 154;
 
 /// How bad an XID is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
-    /// Nothing to do.
+    /// The XID needs no action.
     Info,
     /// An application's fault, or an early sign. The GPU goes on working.
     Warning,
@@ -33,7 +34,7 @@ impl Severity {
     }
 }
 
-/// What is known about a code.
+/// The severity and meaning of an XID code, and the first thing to do about it.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Xid {
@@ -42,12 +43,13 @@ pub struct Xid {
     pub action: &'static str,
 }
 
-/// Whether only its line in the kernel log tells how bad it is.
+/// Whether the severity of this XID code can only be read from its line in the kernel log.
 pub fn is_graded_in_log(code: u32) -> bool {
     matches!(code, 144..=150 | RECOVERY_ACTION)
 }
 
-/// How bad such a code is, by the `message` that follows it there.
+/// The severity of an XID, from the `message` that follows its code in the kernel log. `None` if
+/// the message does not change the code's usual severity.
 pub fn grade(code: u32, message: &str) -> Option<Severity> {
     let action = message.rsplit_once(" to ").map_or("", |(_, action)| action);
     match code {
@@ -60,7 +62,7 @@ pub fn grade(code: u32, message: &str) -> Option<Severity> {
     }
 }
 
-/// Describes any code. One that is not known is a warning.
+/// Describes an XID code. An unknown code is a warning.
 pub fn describe(code: u32) -> Xid {
     use Severity::{Critical, Info, Warning};
     const APPLICATION: &str =

@@ -87,7 +87,8 @@ pub(super) struct Location {
 }
 
 impl Location {
-    /// Whether both are on one machine, which may be named with and without its domain.
+    /// Whether two locations are on the same machine, which may be named with or without its
+    /// domain.
     pub(super) fn is_on_machine_of(&self, other: &Self) -> bool {
         let has_domain_added = |long: &str, short: &str| {
             long.strip_prefix(short).is_some_and(|domain| domain.starts_with('.'))
@@ -104,7 +105,8 @@ impl Location {
     }
 }
 
-/// Who reports a card. Two reports of one UUID are told apart by this.
+/// The exporter that reports a card. It helps to decide whether two reports of one UUID are about
+/// the same card.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Reporter {
     /// A hash that is equal for exporters of one kind, which name machines in one way.
@@ -122,7 +124,7 @@ impl Reporter {
         let names_its_pod = machine.contains("exporter");
         Self {
             kind: hasher.hash_one((job, names_its_pod)),
-            target: (!target.is_empty()).then(|| hasher.hash_one(target)),
+            target: if target.is_empty() { None } else { Some(hasher.hash_one(target)) },
         }
     }
 }
@@ -160,7 +162,7 @@ impl<'a> CardKey<'a> {
         Ok(Self { uuid, location, reporter: Reporter::of(series, machine) })
     }
 
-    /// A key that is just a name, for a component that also follows series with no card labels.
+    /// Makes a key from a name alone, for a component that also follows series with no card labels.
     pub fn named(name: &'a str) -> Self {
         Self { uuid: Some(name), location: None, reporter: Reporter { kind: 0, target: None } }
     }

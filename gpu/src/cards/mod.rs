@@ -1,6 +1,7 @@
 //! Which physical card a series is about: [`CardKey`] reads that from its labels, and a
 //! [`CardTable`] keeps one entry for each card, however many sources report it.
 
+mod entry;
 mod key;
 mod table;
 #[cfg(test)]

@@ -7,23 +7,20 @@
 //!
 //! A UUID also changes location when a card is moved, or when an exporter that gives its pod's name
 //! as the machine's is restarted. That differs from sharing only in whether the old location goes
-//! on reporting, so for [`PROBATION`] a new location's match is provisional.
+//! on reporting, so for a minute a new location's match is provisional.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
-use gpupipe_model::time::LOOKBACK;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::key::{CardKey, Location, Reporter};
+use super::entry::{Entry, Relation, Sighting};
+use super::key::{CardKey, Location};
 
-/// How long a UUID must be seen only at its new location before it is taken to have moved there.
-const PROBATION: Duration = Duration::from_secs(60);
-
-/// The most locations that are remembered for one card. Past it, the longest silent is forgotten.
+/// The most locations that are remembered for one card. Past this limit, the location that has been
+/// silent longest is forgotten.
 const MAX_SIGHTINGS: usize = 8;
 
 /// A handle to a card, which a component keeps for each series so that a sample needs no look-up by
@@ -39,97 +36,17 @@ pub struct CardRef {
 /// The card that a key belongs to.
 #[derive(Clone, Copy, Debug)]
 pub struct Match {
-    /// The card.
+    /// The handle to the matching card.
     pub card: CardRef,
     /// The series may yet turn out to be about another card with the same UUID. The handle must
     /// then not be kept: look the series up again with its next sample.
     pub is_provisional: bool,
 }
 
-/// One location at which one reporter has shown a card.
-struct Sighting {
-    location: Location,
-    reporter: Reporter,
-    /// The times of the reporter's first sample and its newest.
-    first: Timestamp,
-    last: Timestamp,
-    is_provisional: bool,
-}
-
-impl Sighting {
-    /// Whether this could not be the same card as the one at `location`, if both were reported at
-    /// once. Two targets on one machine can give one card different indices, as sidecars do.
-    fn contradicts(&self, location: &Location, reporter: Reporter) -> bool {
-        if self.reporter.kind != reporter.kind || self.is_provisional {
-            return false;
-        }
-        if self.location.is_on_machine_of(location) {
-            self.location.index != location.index && self.reporter.target == reporter.target
-        } else {
-            true
-        }
-    }
-}
-
 /// The memory of one sighting. Its location is stored twice: in the sighting, and in an index.
 fn sighting_bytes(location: &Location) -> usize {
     let label_bytes = location.cluster.len() + location.machine.len() + location.index.len();
     size_of::<Sighting>() + size_of::<(Location, usize)>() + 2 * label_bytes
-}
-
-struct Entry<T> {
-    /// The card's UUID; with its location added if that is shared; or else a stand-in for a UUID.
-    id: Arc<str>,
-    has_uuid: bool,
-    /// Other cards have this card's UUID too.
-    is_uuid_shared: bool,
-    generation: u32,
-    sightings: SmallVec<[Sighting; 1]>,
-    value: T,
-}
-
-/// What a report of a card's UUID at some location means.
-enum Relation {
-    SameCard,
-    /// The card has left the location of the sighting at this position.
-    Moved(usize),
-    Undecided,
-    /// It is another card than that of the sighting at this position.
-    OtherCard(usize),
-}
-
-impl<T> Entry<T> {
-    fn relation(&self, key: &CardKey<'_>, location: &Location, time: Timestamp) -> Relation {
-        let here = self.sightings.iter().find(|sighting| {
-            sighting.location == *location && sighting.reporter.kind == key.reporter.kind
-        });
-        if here.is_some_and(|sighting| !sighting.is_provisional) {
-            return Relation::SameCard;
-        }
-        let first = here.map(|sighting| sighting.first).filter(|&first| first > Timestamp(0));
-        let first = first.unwrap_or(time);
-        let rivals = self.sightings.iter().enumerate();
-        let rivals = rivals.filter(|(_, sighting)| sighting.contradicts(location, key.reporter));
-        let Some((position, rival)) = rivals.max_by_key(|(_, sighting)| sighting.last) else {
-            return Relation::SameCard;
-        };
-        if first == Timestamp(0) {
-            // A stale marker does not show that a card is at its location.
-            return Relation::Undecided;
-        }
-        if key.has_trusted_uuid() {
-            // Only one page or reading has the same timestamp at both locations.
-            let is_one_reading = rival.last == time || rival.first == time;
-            return if is_one_reading { Relation::OtherCard(position) } else { Relation::SameCard };
-        }
-        if rival.last >= first {
-            Relation::OtherCard(position)
-        } else if first.since(rival.last) > LOOKBACK || time.since(first) >= PROBATION {
-            Relation::Moved(position)
-        } else {
-            Relation::Undecided
-        }
-    }
 }
 
 /// A component's state for each card. Components do not share a table, because they sit at
@@ -184,13 +101,13 @@ impl<T> CardTable<T> {
                 self.insert_entry(&id, key.uuid.is_some(), value)
             }
         };
-        let sighting = self.note_sighting(position, key, time, is_provisional);
+        let sighting = self.record_sighting(position, key, time, is_provisional);
         let generation = self.entries[position].generation;
         let card = CardRef { position: position as u32, generation, sighting };
         Some(Match { card, is_provisional })
     }
 
-    /// The position of the card with this id, or else the id back.
+    /// The position of the card with this id. If there is no such card, the error returns the id.
     fn find_by_id(&self, id: String) -> Result<usize, String> {
         self.by_id.get(id.as_str()).copied().ok_or(id)
     }
@@ -222,9 +139,9 @@ impl<T> CardTable<T> {
             // If the old location reports again after all, its series are looked up anew, and the
             // UUID is then found to be shared.
             Relation::Moved(old) => self.retain_sightings(position, |nth| nth != old),
-            Relation::OtherCard(rival) => {
+            Relation::OtherCard(conflicting) => {
                 self.entries[position].is_uuid_shared = true;
-                self.retain_sightings(position, |nth| nth == rival);
+                self.retain_sightings(position, |nth| nth == conflicting);
                 return Err(located_id);
             }
         }
@@ -266,7 +183,7 @@ impl<T> CardTable<T> {
 
     /// Records that the card was reported at the key's location. Returns the sighting's position,
     /// which is past the end if the key has no location.
-    fn note_sighting(
+    fn record_sighting(
         &mut self,
         position: usize,
         key: &CardKey<'_>,
@@ -279,7 +196,8 @@ impl<T> CardTable<T> {
             && other != position
             && !self.entries[other].has_uuid
         {
-            // That entry was this card all along, so its series must come here.
+            // The entry with no UUID was this card all along, so its series must be looked up
+            // again.
             self.renew_generation(other);
         }
         let sightings = &self.entries[position].sightings;
@@ -326,6 +244,7 @@ impl<T> CardTable<T> {
         position
     }
 
+    /// Invalidates every existing handle to the card at `position`.
     fn renew_generation(&mut self, position: usize) {
         self.generation = self.generation.wrapping_add(1);
         self.entries[position].generation = self.generation;
@@ -339,7 +258,7 @@ impl<T> CardTable<T> {
         }
     }
 
-    /// Whether a handle still works.
+    /// Whether a handle to a card still works.
     #[inline]
     pub fn is_current(&self, card: CardRef) -> bool {
         let entry = self.entries.get(card.position as usize);
@@ -350,11 +269,15 @@ impl<T> CardTable<T> {
     #[inline]
     pub fn get_mut(&mut self, card: CardRef) -> Option<&mut T> {
         let entry = self.entries.get_mut(card.position as usize)?;
-        (entry.generation == card.generation).then_some(&mut entry.value)
+        if entry.generation != card.generation {
+            return None;
+        }
+        Some(&mut entry.value)
     }
 
-    /// As [`get_mut`](Self::get_mut), for a series that has a value at `time`. The table needs these
-    /// times to tell a shared UUID from one that has moved. A stale marker is no value.
+    /// Returns a card's state, and records that one of its series has a value at `time`. The table
+    /// needs these times to tell a shared UUID from a UUID that has moved. Pass 0 for a stale
+    /// marker.
     #[inline]
     pub fn sampled(&mut self, card: CardRef, time: Timestamp) -> Option<&mut T> {
         let entry = self.entries.get_mut(card.position as usize)?;
@@ -372,7 +295,8 @@ impl<T> CardTable<T> {
         Some(&self.entries[*self.by_id.get(id)?].value)
     }
 
-    /// Whether a card with this key is in the table. It changes nothing, unlike a look-up.
+    /// Whether a card with this key is in the table. Unlike
+    /// [`find_or_insert`](Self::find_or_insert), this records nothing.
     pub fn contains(&self, key: &CardKey<'_>) -> bool {
         key.uuid.is_some_and(|uuid| self.by_id.contains_key(uuid))
             || key.location.as_ref().is_some_and(|location| self.by_location.contains_key(location))
@@ -425,8 +349,9 @@ impl<T> CardTable<T> {
         2 * (size_of::<Entry<T>>() + size_of::<(Arc<str>, usize)>()) + id_bytes
     }
 
-    /// Makes the handles stop working of each card for which `is_changed` returns true, so that its
-    /// series are planned again. This is for a change of the positions that their plans hold.
+    /// Invalidates the handles to each card for which `is_changed` returns true, so that the card's
+    /// series are looked up again. Use this after moving anything in a card's state whose position
+    /// is cached for a series.
     pub fn invalidate(&mut self, mut is_changed: impl FnMut(&mut T) -> bool) {
         for (_, entry) in &mut self.entries {
             if is_changed(&mut entry.value) {

@@ -1,3 +1,5 @@
+//! Tests of which reports the table of cards takes to be about the same card.
+
 use std::time::Duration;
 
 use gpupipe_model::store::Store;
@@ -7,7 +9,7 @@ use super::*;
 
 const UUID: &str = "GPU-12345678-1234-4123-8123-123456789abc";
 
-/// Numbers the cards in the order in which they are first seen.
+/// A table that numbers the cards in the order in which they are first seen.
 struct Fleet {
     store: Store,
     cards: CardTable<usize>,
@@ -35,6 +37,7 @@ impl Fleet {
     }
 }
 
+/// The card number for each report of labels at a second. `$` in the labels stands for [`UUID`].
 fn cards_of(reports: &[(&str, u64)]) -> String {
     let mut fleet = Fleet::new();
     let numbers = reports.iter().map(|&(labels, at)| fleet.see(&labels.replace('$', UUID), at));

@@ -1,6 +1,6 @@
 //! The facts about a card that are text, and so are labels of `gpu_info`.
 
-/// One such label. DCGM's names lack their `DCGM_FI_`.
+/// A label of `gpu_info`, and its names in other dialects. DCGM's names are without `DCGM_FI_`.
 #[derive(Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Detail {
@@ -8,7 +8,7 @@ pub struct Detail {
     pub dcgm_id: u16,
     pub dcgm_classic: &'static str,
     pub dcgm_new: &'static str,
-    /// Its attribute in OpenTelemetry's conventions.
+    /// The label's attribute name in OpenTelemetry's conventions.
     pub otel: Option<&'static str>,
 }
 
@@ -22,7 +22,7 @@ const fn detail(
     Detail { label, dcgm_id, dcgm_classic, dcgm_new, otel }
 }
 
-/// Every one that has a name in another dialect.
+/// Every label of `gpu_info` that has a name in another dialect.
 #[rustfmt::skip]
 pub static DETAILS: &[Detail] = &[
     detail("gpu_uuid", 54, "DEV_UUID", "DEV_GPU_UUID", Some("hw.id")),

@@ -1,7 +1,7 @@
-//! The portable schema: one row for each GPU figure, whatever its source. Units are base units.
+//! The portable schema: one row for each GPU metric, whatever its source. Units are base units.
 
 mod details;
-mod row;
+pub(crate) mod row;
 mod rows;
 
 pub use details::{DETAILS, Detail};
@@ -10,27 +10,8 @@ pub use rows::{Field, ROWS};
 
 use crate::dcgm::{self, Meaning};
 
-impl Field {
-    /// Its row.
-    pub fn row(self) -> &'static Row {
-        &ROWS[self as usize]
-    }
-
-    /// The field of a series with this portable name. `label` gives its labels' values.
-    pub fn of_series<'a>(name: &str, label: impl Fn(&str) -> &'a str) -> Option<Self> {
-        let fits =
-            |row: &Row| row.name == name && row.label.is_none_or(|(key, is)| label(key) == is);
-        Self::ALL.iter().copied().find(|field| fits(field.row()))
-    }
-
-    /// The field that DCGM has under this classic id.
-    pub(crate) fn of_dcgm_id(id: u16) -> Option<Self> {
-        Self::ALL.iter().copied().find(|field| field.row().dcgm.is_some_and(|dcgm| dcgm.id == id))
-    }
-}
-
-/// A row of the metric `name`, in the portable schema, DCGM or OpenTelemetry. Rows that share a name
-/// agree on their kind and their fold.
+/// Finds a catalogue row by a metric's name in the portable schema, DCGM or OpenTelemetry. Rows
+/// that share a name agree on their kind and their fold.
 pub fn row_of(name: &str) -> Option<&'static Row> {
     match dcgm::meaning(name) {
         Some(Meaning::Figure(field, _)) => Some(field.row()),
@@ -38,7 +19,7 @@ pub fn row_of(name: &str) -> Option<&'static Row> {
     }
 }
 
-/// How health signals that have no row begin, in other exporters' names.
+/// The name prefixes of other exporters' health signals that have no row in the catalogue.
 const FOREIGN_HEALTH_PREFIXES: [&str; 7] = [
     "DCGM_EXP_XID_",
     "DCGM_EXP_GPU_HEALTH_",
@@ -65,14 +46,13 @@ pub fn is_up_signal(name: &str) -> bool {
 
 /// Whether this one value of the metric `name` says that something has failed.
 pub fn is_alarm(name: &str, value: f64) -> bool {
-    let rows = [Field::XidErrors, Field::LastXid, Field::RemapFailed, Field::HealthStatus];
-    let is_fault =
-        row_of(name).is_some_and(|row| rows.iter().any(|own| own.row().name == row.name));
     if is_up_signal(name) {
-        value == 0.0
-    } else {
-        value > 0.0 && (is_fault || name.starts_with("DCGM_EXP_") && is_health_signal(name))
+        return value == 0.0;
     }
+    let faults = [Field::XidErrors, Field::LastXid, Field::RemapFailed, Field::HealthStatus];
+    let is_fault =
+        row_of(name).is_some_and(|row| faults.iter().any(|fault| fault.row().name == row.name));
+    value > 0.0 && (is_fault || name.starts_with("DCGM_EXP_") && is_health_signal(name))
 }
 
 #[cfg(test)]

@@ -1,14 +1,14 @@
-//! What a row of the catalogue holds, and the words that the table is written in.
+//! A row of the catalogue of GPU metrics, and the builder methods that the table is written with.
 
 use std::ops::RangeInclusive;
 
 use gpupipe_model::{FamilyType, Kind, Metric, Temporality};
 
-/// Profiling ratios come from two counters that are not read at the same instant, so a full load
-/// can read a little over 1.
+/// The limit under which a profiling ratio over 1 is read as 1. Such ratios come from two counters
+/// that are not read at the same instant, so a full load can read a little over 1.
 const OVERSHOOT: f64 = 1.01;
 
-/// What a figure belongs to.
+/// The part of a GPU that a metric describes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     /// The whole card, however it is partitioned.
@@ -18,7 +18,8 @@ pub enum Scope {
 }
 
 impl Scope {
-    /// Whether a card, or else one of its instances, has such a figure.
+    /// Whether a metric of this scope is reported for a device, which is a card or one of its
+    /// instances.
     pub fn covers(self, is_instance: bool, card_has_instances: bool) -> bool {
         match self {
             Self::Card => !is_instance,
@@ -27,7 +28,7 @@ impl Scope {
     }
 }
 
-/// How several series of a figure combine into one.
+/// How several series of a metric combine into one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Fold {
@@ -38,11 +39,11 @@ pub enum Fold {
     Union,
 }
 
-/// The unit of a foreign figure, as a multiple of the base unit.
+/// The unit of another exporter's metric, as a multiple of the base unit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Scale {
-    /// The base unit, with fractions. All the others are whole numbers.
+    /// The base unit, with fractional values. Values in every other scale are whole numbers.
     Base,
     Whole,
     Percent,
@@ -56,7 +57,8 @@ pub enum Scale {
 }
 
 impl Scale {
-    /// A fraction, since 57 / 100 is nearer to 0.57 than 57 × 0.01 is.
+    /// The size of this unit as a numerator and a denominator. Dividing is more exact: 57 / 100 is
+    /// nearer to 0.57 than 57 × 0.01 is.
     fn fraction(self) -> (f64, f64) {
         match self {
             Self::Base | Self::Whole => (1.0, 1.0),
@@ -70,39 +72,45 @@ impl Scale {
         }
     }
 
-    /// `value` of these units, in the base unit.
+    /// Converts `value` from this unit to the base unit.
     pub fn to_base(self, value: f64) -> f64 {
         let (times, over) = self.fraction();
         value * times / over
     }
 
-    /// `base` in these units. As in DCGM, a part of a large unit is cut off.
+    /// Converts a value from the base unit to this unit. As in DCGM, a fraction of a large unit is
+    /// cut off.
     pub fn in_units(self, base: f64) -> f64 {
-        match (self, self.fraction()) {
-            (Self::Base, _) => base,
-            (_, (times, _)) if times > 1.0 => (base / times).floor(),
-            (_, (_, over)) => (base * over).round(),
+        if self == Self::Base {
+            return base;
         }
+        let (times, over) = self.fraction();
+        if times > 1.0 { (base / times).floor() } else { (base * over).round() }
     }
 }
 
-/// A figure in DCGM. Names lack their `DCGM_FI_`.
+/// A metric's id, names and units in DCGM. The names are without `DCGM_FI_`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dcgm {
     /// The classic id, which every DCGM since 3.3 serves in the classic unit.
     pub id: u16,
     /// The name and unit up to dcgm-exporter 4.8.
     pub classic: (&'static str, Scale),
-    /// The name and unit from 4.9 on.
+    /// The name and unit from dcgm-exporter 4.9 on.
     pub new: (&'static str, Scale),
 }
 
-/// A figure in OpenTelemetry's hardware conventions, whose units are the base units too.
+/// Whether the DCGM field with this id needs the profiling counters.
+pub fn is_profiling(id: u16) -> bool {
+    (1001..1100).contains(&id)
+}
+
+/// A metric's form in OpenTelemetry's hardware conventions, which also use base units.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Otel {
     pub name: &'static str,
-    /// In UCUM.
+    /// The unit, in UCUM notation.
     pub unit: &'static str,
     pub kind: Kind,
     pub attributes: &'static [(&'static str, &'static str)],
@@ -114,70 +122,82 @@ pub(super) const COUNTER: Kind =
 pub(super) const UP_DOWN: Kind =
     Kind::Sum { temporality: Temporality::CUMULATIVE, monotonic: false };
 
-/// One figure of the portable schema.
+/// One metric of the portable schema.
 #[derive(Debug)]
 pub struct Row {
-    /// Its name. One that ends in `_total` is a counter.
+    /// The metric's name. A name that ends in `_total` is a counter's.
     pub name: &'static str,
-    /// What tells it from the other rows of that name.
+    /// The label and value that distinguish this row from other rows with the same name.
     pub label: Option<(&'static str, &'static str)>,
-    /// Its unit, as Prometheus spells it.
+    /// The metric's unit, as Prometheus spells it.
     pub unit: &'static str,
-    /// A reading outside this range is a driver's blank or a fault, not a measurement.
+    /// The range of valid readings. A value outside it is a driver's placeholder or a fault.
     pub valid: RangeInclusive<f64>,
-    /// What it belongs to.
+    /// Whether the metric describes the whole card or each device.
     pub scope: Scope,
-    /// How it combines.
+    /// How several series of the metric combine into one.
     pub fold: Fold,
-    /// Whether it tells of a failing GPU, and so must get past a full budget.
+    /// Whether the metric signals a failing GPU, and so must get past a full budget.
     pub health: bool,
-    /// What it means.
+    /// The metric's help text.
     pub help: &'static str,
-    /// Its form in DCGM.
+    /// The metric's form in DCGM, if DCGM has it.
     pub dcgm: Option<Dcgm>,
-    /// Its form in OpenTelemetry.
+    /// The metric's form in OpenTelemetry, if the conventions have it.
     pub otel: Option<Otel>,
 }
 
 impl Row {
-    /// Whether it only rises, until the driver or gpupipe starts again.
+    /// Whether the metric is a counter, which only increases until the driver or gpupipe restarts.
     pub fn is_counter(&self) -> bool {
         self.name.ends_with("_total")
     }
 
-    /// Whether it comes from the profiling counters.
+    /// Whether the metric comes from the profiling counters.
     pub fn is_profiling(&self) -> bool {
-        self.dcgm.is_some_and(|dcgm| crate::dcgm::is_profiling(dcgm.id))
+        self.dcgm.is_some_and(|dcgm| is_profiling(dcgm.id))
     }
 
-    /// `value`, if it can be a measurement.
+    /// Returns `value` if it is a valid reading. A profiling ratio slightly over 1 becomes 1.
     pub fn accept(&self, value: f64) -> Option<f64> {
         if self.valid.contains(&value) {
             return Some(value);
         }
-        (self.is_profiling() && (1.0..OVERSHOOT).contains(&value)).then_some(1.0)
+        if self.is_profiling() && (1.0..OVERSHOOT).contains(&value) {
+            return Some(1.0);
+        }
+        None
     }
 
-    /// Its Prometheus type.
+    /// The metric's Prometheus type.
     pub fn family(&self) -> FamilyType {
         if self.is_counter() { FamilyType::Counter } else { FamilyType::Gauge }
     }
 
-    /// The metric that it describes.
+    /// The row's name, type, unit and help text as a [`Metric`].
     pub fn metric(&self) -> Metric {
         let metric = Metric::prometheus(self.name, self.family());
         Metric { description: self.help.into(), unit: self.unit.into(), ..metric }
     }
 
-    /// A kind of quantity, for rows to start from.
+    /// An unnamed row for a kind of quantity, such as watts, which the table's rows start from.
     pub(super) const fn quantity(
         unit: &'static str,
         valid: RangeInclusive<f64>,
         fold: Fold,
     ) -> Self {
-        let (label, dcgm, otel) = (None, None, None);
-        let scope = Scope::Card;
-        Self { name: "", label, unit, valid, scope, fold, health: false, help: "", dcgm, otel }
+        Self {
+            name: "",
+            label: None,
+            unit,
+            valid,
+            scope: Scope::Card,
+            fold,
+            health: false,
+            help: "",
+            dcgm: None,
+            otel: None,
+        }
     }
 
     pub(super) const fn named(self, name: &'static str, help: &'static str) -> Self {
@@ -196,7 +216,7 @@ impl Row {
         Self { health: true, ..self }
     }
 
-    /// DCGM has it in one unit, under two names or the same one twice.
+    /// Adds the row's DCGM form, for a field whose classic and new names have the same unit.
     pub(super) const fn dcgm(
         self,
         id: u16,
@@ -207,7 +227,8 @@ impl Row {
         Self { dcgm: Some(Dcgm { id, classic: (classic, scale), new: (new, scale) }), ..self }
     }
 
-    /// DCGM's new name for it is in the base unit.
+    /// Adds the row's DCGM form, for a field whose classic name is in `scale` and whose new name is
+    /// in the base unit.
     pub(super) const fn dcgm_rebased(
         self,
         id: u16,

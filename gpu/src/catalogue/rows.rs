@@ -1,28 +1,31 @@
-//! The table. A row starts from a quantity, or from a family whose rows differ in one label.
+//! The catalogue's table of GPU metrics. A row starts from a kind of quantity, or from a family
+//! whose rows differ in one label.
 
 use super::row::Fold::{Max, Mean, Sum, Union};
 use super::row::Scale::{Base, Kibi, Mebi, Mega, Milli, Nano, Percent, ThousandKibi, Whole};
 use super::row::{COUNTER, GAUGE, Row, UP_DOWN};
 
-/// Below DCGM's blank for doubles, 2^47.
-const MOST: f64 = 1e14;
+/// The largest valid reading of an unbounded quantity. It is below 2^47, which DCGM gives for a
+/// missing floating-point value.
+const MAX_READING: f64 = 1e14;
 
 const RATIO: Row = Row::quantity("ratio", 0.0..=1.0, Mean);
-const BYTES: Row = Row::quantity("bytes", 0.0..=MOST, Sum);
-const RATE: Row = Row::quantity("bytes_per_second", 0.0..=MOST, Sum);
+const BYTES: Row = Row::quantity("bytes", 0.0..=MAX_READING, Sum);
+const RATE: Row = Row::quantity("bytes_per_second", 0.0..=MAX_READING, Sum);
 const WATTS: Row = Row::quantity("watts", 0.0..=10_000.0, Sum);
-/// Cards with no memory sensor report 0.
+/// A temperature. The range excludes 0, which cards with no memory sensor report.
 const CELSIUS: Row = Row::quantity("celsius", 1.0..=200.0, Max);
 const HERTZ: Row = Row::quantity("hertz", 0.0..=1e11, Mean);
-const EVENTS: Row = Row::quantity("", 0.0..=MOST, Sum);
-/// 0 or 1, so that a sum counts the cards.
+const EVENTS: Row = Row::quantity("", 0.0..=MAX_READING, Sum);
+/// A flag that is 0 or 1. Flags fold by sum, which counts the cards that have the flag set.
 const FLAG: Row = Row::quantity("", 0.0..=1.0, Sum);
 
-const fn code(most: f64) -> Row {
-    Row::quantity("", 0.0..=most, Max)
+/// A numeric code from 0 to `max`, such as an XID or a performance state.
+const fn code(max: f64) -> Row {
+    Row::quantity("", 0.0..=max, Max)
 }
 
-const THROTTLE: Row = Row::quantity("seconds", 0.0..=MOST, Sum)
+const THROTTLE: Row = Row::quantity("seconds", 0.0..=MAX_READING, Sum)
     .named("gpu_throttle_seconds_total", "Time for which clocks were held down, by reason.");
 const ECC: Row = EVENTS
     .named("gpu_ecc_errors_total", "Memory errors since the driver was loaded, by type.")
@@ -58,6 +61,25 @@ macro_rules! catalogue {
         /// Every row, in the order of [`Field`].
         pub static ROWS: &[Row] = &[$($row,)*];
     };
+}
+
+impl Field {
+    /// The field's row in the catalogue.
+    pub fn row(self) -> &'static Row {
+        &ROWS[self as usize]
+    }
+
+    /// The field of a series with this portable name. `label` gives its labels' values.
+    pub fn of_series<'a>(name: &str, label: impl Fn(&str) -> &'a str) -> Option<Self> {
+        let fits =
+            |row: &Row| row.name == name && row.label.is_none_or(|(key, is)| label(key) == is);
+        Self::ALL.iter().copied().find(|field| fits(field.row()))
+    }
+
+    /// The field that DCGM has under this classic id.
+    pub(crate) fn of_dcgm_id(id: u16) -> Option<Self> {
+        Self::ALL.iter().copied().find(|field| field.row().dcgm.is_some_and(|dcgm| dcgm.id == id))
+    }
 }
 
 catalogue! {
@@ -166,7 +188,7 @@ catalogue! {
         .dcgm(164, Base, "DEV_ENFORCED_POWER_LIMIT", "DEV_BOARD_POWER_LIMIT_ENFORCED_WATTS");
     PowerLimitRequested = WATTS.named("gpu_power_limit_requested_watts", "The power limit that was set.")
         .dcgm(160, Base, "DEV_POWER_MGMT_LIMIT", "DEV_BOARD_POWER_LIMIT_REQUESTED_WATTS");
-    Energy = Row::quantity("joules", 0.0..=MOST, Sum)
+    Energy = Row::quantity("joules", 0.0..=MAX_READING, Sum)
         .named("gpu_energy_joules_total", "Energy drawn by the card since the driver was loaded.")
         .dcgm_rebased(156, Milli, "DEV_TOTAL_ENERGY_CONSUMPTION", "DEV_GPU_ENERGY_JOULES_TOTAL")
         .otel("hw.energy", "J", COUNTER, &[("hw.type", "gpu")]);

@@ -7,11 +7,11 @@ use gpupipe_pipeline::config::{ConfigError, FileCache};
 
 use super::{Meaning, PREFIX, meaning, suggest};
 
-/// How the fields of switches, CPUs, network cards and single links can be told.
+/// Parts of the names of DCGM fields that describe switches, CPUs, network cards or single links.
 const NOT_OF_A_GPU: [&str; 7] =
     ["_NVSWITCH_", "_SXID_", "_DEV_CPU_", "_SYSIO_", "_MODULE_POWER_", "_CONNECTX_", "_PER_LINK"];
 
-/// What a row asks for.
+/// Whether a row of a counters file asks for a metric or for a label.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     /// A metric of this type.
@@ -20,11 +20,11 @@ pub enum Role {
     Label,
 }
 
-/// One row.
+/// One row of a counters file.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Counter {
-    /// As written, which is how dcgm-exporter serves it.
+    /// The field's name as the file spells it, which is the name that dcgm-exporter serves.
     pub name: String,
     pub meaning: Meaning,
     pub role: Role,
@@ -32,27 +32,27 @@ pub struct Counter {
 }
 
 impl Counter {
-    /// The metric that it asks for, unless it is a label.
+    /// The metric that the row asks for. `None` if the row asks for a label.
     pub fn metric(&self) -> Option<Metric> {
         let Role::Metric(family) = self.role else { return None };
         Some(Metric { description: self.help.clone(), ..Metric::prometheus(&self.name, family) })
     }
 }
 
-/// A counters file.
+/// The contents of a dcgm-exporter counters file.
 #[derive(Debug, Default)]
 pub struct Counters {
-    /// Its rows. Of two with the same name, the first.
+    /// The file's rows. Of two rows with the same name, only the first is kept.
     pub rows: Vec<Counter>,
-    /// The names in it that belong to other hardware than GPUs.
+    /// The field names that were left out because they describe hardware other than GPUs.
     pub skipped: Vec<String>,
 }
 
 impl Counters {
     /// Reads the file that a component's `counters` key names.
-    pub fn load(path: &Path, texts: &FileCache) -> Result<Self, ConfigError> {
+    pub fn load(path: &Path, files: &FileCache) -> Result<Self, ConfigError> {
         let shown = path.display();
-        let text = texts.read(path).map_err(|error| {
+        let text = files.read(path).map_err(|error| {
             let fix = "give the path of a dcgm-exporter counters file, or leave the key out";
             ConfigError::new("counters", format!("cannot read {shown}: {error}"), fix)
         })?;
@@ -61,7 +61,7 @@ impl Counters {
         })
     }
 
-    /// Reads such a file's text. The error is a line number, a cause and a fix.
+    /// Parses the text of a counters file. The error is a line number, a cause and a fix.
     pub fn parse(text: &str) -> Result<Self, (usize, String, String)> {
         let mut counters = Self::default();
         for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
@@ -78,8 +78,9 @@ impl Counters {
         Ok(counters)
     }
 
+    /// Parses one row and adds it. The error is a cause and a fix.
     fn add(&mut self, line: &str) -> Result<(), (String, String)> {
-        // dcgm-exporter refuses a comma in the help unless it is quoted; there is no need to.
+        // A comma in the help text is allowed here, although dcgm-exporter needs it to be quoted.
         let cells: Vec<_> = line.splitn(3, ',').map(unquote).collect();
         let Ok([name, kind, help]) = <[String; 3]>::try_from(cells) else {
             let fix = "write a field, its type and its help, with commas between them";
@@ -88,7 +89,7 @@ impl Counters {
         let role = match kind.as_str() {
             "gauge" => Role::Metric(FamilyType::Gauge),
             "counter" => Role::Metric(FamilyType::Counter),
-            // dcgm-exporter takes these, though it serves one number all the same.
+            // dcgm-exporter accepts these types, but still serves a single number for them.
             "histogram" | "summary" | "untyped" => Role::Metric(FamilyType::Unknown),
             "label" => Role::Label,
             _ => {

@@ -7,16 +7,17 @@ use std::sync::LazyLock;
 
 pub use counters::{Counter, Counters, Role};
 
+pub use crate::catalogue::row::is_profiling;
 use crate::catalogue::{DETAILS, Detail, Field, Scale};
 
-/// What the name of every DCGM field begins with.
+/// The prefix of every DCGM field's name.
 pub const PREFIX: &str = "DCGM_FI_";
 
 /// A pod's labels, and dcgm-exporter 1.x's names for them.
 pub const OLD_POD_LABELS: [(&str, &str); 3] =
     [("namespace", "pod_namespace"), ("pod", "pod_name"), ("container", "container_name")];
 
-/// What a name stands for.
+/// What a DCGM or dcgm-exporter metric name refers to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {
     /// A row of the catalogue, in this unit.
@@ -25,7 +26,7 @@ pub enum Meaning {
     Detail(&'static Detail),
     /// A field that the catalogue lacks, by id. It passes through under the name that was used.
     Other(u16),
-    /// A series that dcgm-exporter works out.
+    /// A series that dcgm-exporter computes from other fields.
     Computed(Computed),
 }
 
@@ -42,7 +43,7 @@ pub enum Computed {
 }
 
 impl Computed {
-    /// Each, with its name and help.
+    /// Every computed series, with its name and help text.
     #[rustfmt::skip]
     pub const ALL: [(Self, &str, &str); 6] = [
         (Self::XidCount, "DCGM_EXP_XID_ERRORS_COUNT", "XID errors in the window, by code."),
@@ -53,7 +54,7 @@ impl Computed {
         (Self::PeerStatus, "DCGM_EXP_P2P_STATUS", "0 if the GPU can reach this peer over NVLink."),
     ];
 
-    /// The figure that it is made from.
+    /// The catalogue field that this series is computed from.
     pub fn source(self) -> Field {
         match self {
             Self::XidCount | Self::XidTotal => Field::XidErrors,
@@ -65,7 +66,7 @@ impl Computed {
 }
 
 impl Meaning {
-    /// The id under which DCGM serves it.
+    /// The DCGM field id. `None` for a series that dcgm-exporter computes.
     pub fn id(self) -> Option<u16> {
         match self {
             Self::Figure(field, _) => field.row().dcgm.map(|dcgm| dcgm.id),
@@ -76,32 +77,34 @@ impl Meaning {
     }
 
     fn of_id(id: u16) -> Self {
-        let figure = |field: Field| Some(Self::Figure(field, field.row().dcgm?.classic.1));
-        let detail = || DETAILS.iter().find(|detail| detail.dcgm_id == id).map(Self::Detail);
-        Field::of_dcgm_id(id).and_then(figure).or_else(detail).unwrap_or(Self::Other(id))
+        if let Some(field) = Field::of_dcgm_id(id)
+            && let Some(dcgm) = field.row().dcgm
+        {
+            return Self::Figure(field, dcgm.classic.1);
+        }
+        match DETAILS.iter().find(|detail| detail.dcgm_id == id) {
+            Some(detail) => Self::Detail(detail),
+            None => Self::Other(id),
+        }
     }
 }
 
-/// Whether the field with this id needs the profiling counters.
-pub fn is_profiling(id: u16) -> bool {
-    (1001..1100).contains(&id)
-}
-
-/// The first of the four values that DCGM gives in place of a reading, in each type of field.
+/// The first of four consecutive "blank" values that DCGM gives in place of a reading in a 32-bit
+/// field.
 pub const BLANK_32: i64 = 0x7fff_fff0;
-/// See [`BLANK_32`].
+/// The first of DCGM's four blank values for a 64-bit field.
 pub const BLANK_64: i64 = 0x7fff_ffff_ffff_fff0;
-/// See [`BLANK_32`].
+/// The first of DCGM's four blank values for a floating-point field.
 pub const BLANK_DOUBLE: f64 = (1u64 << 47) as f64;
 
-/// Whether a value of unknown type is one. Real counters pass the two lower ones, so there only an
-/// exact match is.
+/// Whether a value of unknown type is one of DCGM's blanks, which stand for a missing reading. Real
+/// counters grow past the 32-bit and floating-point blanks, so those must match exactly.
 pub fn is_blank(value: f64) -> bool {
     let is_one_of = |first: f64| (first..first + 4.0).contains(&value);
     value >= BLANK_64 as f64 || is_one_of(BLANK_32 as f64) || is_one_of(BLANK_DOUBLE)
 }
 
-/// By name, without [`PREFIX`].
+/// The meaning of every DCGM field, by its name without [`PREFIX`].
 static FIELDS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {
     let mut fields = HashMap::new();
     for line in include_str!("fields.txt").lines() {
@@ -111,30 +114,34 @@ static FIELDS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {
             fields.extend(words.map(|name| (name, meaning)));
         }
     }
-    // The catalogue has the last word: DCGM 4.6 gave `DEV_GPU_UTIL_RATIO` in percent, but no
-    // exporter's counters file meant that.
+    // The catalogue's units override the list's: DCGM 4.6 gave `DEV_GPU_UTIL_RATIO` in percent, but
+    // no exporter's counters file meant that.
     for &field in Field::ALL {
-        let new = field.row().dcgm.map(|dcgm| dcgm.new);
-        fields.extend(new.map(|(name, scale)| (name, Meaning::Figure(field, scale))));
+        if let Some(dcgm) = field.row().dcgm {
+            let (name, scale) = dcgm.new;
+            fields.insert(name, Meaning::Figure(field, scale));
+        }
     }
     fields
 });
 
-/// The names from dcgm-exporter 1.x have no prefix.
+/// Whether `name` is from dcgm-exporter 1.x, whose names do not have [`PREFIX`].
 fn is_legacy(name: &str) -> bool {
     name.starts_with("dcgm_")
 }
 
-/// What `name` stands for, if it is a real name.
+/// Looks up a DCGM or dcgm-exporter metric name. `None` if no version has that name.
 pub fn meaning(name: &str) -> Option<Meaning> {
-    let key = name.strip_prefix(PREFIX).filter(|key| !is_legacy(key));
-    match key.or(is_legacy(name).then_some(name)) {
-        Some(key) => FIELDS.get(key).copied(),
-        None => {
-            let found = Computed::ALL.iter().find(|(_, known, _)| *known == name);
-            found.map(|&(computed, ..)| Meaning::Computed(computed))
-        }
+    if is_legacy(name) {
+        return FIELDS.get(name).copied();
     }
+    if let Some(key) = name.strip_prefix(PREFIX)
+        && !is_legacy(key)
+    {
+        return FIELDS.get(key).copied();
+    }
+    let (computed, ..) = Computed::ALL.iter().find(|(_, known, _)| *known == name)?;
+    Some(Meaning::Computed(*computed))
 }
 
 /// Names that published guides give and DCGM does not have, with what was meant.
@@ -150,7 +157,7 @@ const MISPRINTS: [(&str, &str); 6] = [
     ("DEV_NVLINK_TX", "`DCGM_FI_PROF_NVLINK_TX_BYTES`, in bytes a second"),
 ];
 
-/// The real name that is nearest to `wrong`, as a question.
+/// A "did you mean" hint with the real DCGM name that is nearest to `wrong`.
 fn suggest(wrong: &str) -> String {
     let upper: String = wrong.chars().take(80).collect::<String>().to_uppercase();
     let bare = upper.strip_prefix(PREFIX).unwrap_or(&upper);
@@ -161,9 +168,10 @@ fn suggest(wrong: &str) -> String {
         |key: &&str| if is_legacy(key) { key.to_string() } else { format!("{PREFIX}{key}") };
     let names = FIELDS.keys().map(whole).chain(Computed::ALL.map(|(_, name, _)| name.into()));
     let distance = |name: &String| {
-        let (other_era, name) = (is_legacy(name) != is_legacy(wrong), name.to_uppercase());
-        let apart = strsim::osa_distance(bare, name.strip_prefix(PREFIX).unwrap_or(&name));
-        (apart, other_era)
+        let is_other_generation = is_legacy(name) != is_legacy(wrong);
+        let name = name.to_uppercase();
+        let edits = strsim::osa_distance(bare, name.strip_prefix(PREFIX).unwrap_or(&name));
+        (edits, is_other_generation)
     };
     let nearest = names.min_by_key(|name| (distance(name), name.clone()));
     format!("did you mean `{}`?", nearest.unwrap_or_default())
