@@ -1,17 +1,19 @@
-//! What the processors that follow cards ask of a shard.
+//! Checks that sharding keeps each card's series together, for the processors that need whole
+//! cards.
 
 use gpupipe_gpu::holder::{OWNER_LABELS, SHARING_LABEL};
 use gpupipe_model::NAME_LABEL;
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::shard::Shard;
 
-/// Refuses a key that is known to differ among one card's series. `of_holders` are more such labels.
+/// Returns an error if the shard key has a label that is known to differ among one card's series.
+/// `holder_labels` are further such labels, from the processor's config.
 pub(crate) fn require_whole<'a>(
     shard: &Shard,
-    of_holders: impl IntoIterator<Item = &'a String>,
+    holder_labels: impl IntoIterator<Item = &'a String>,
 ) -> Result<(), ConfigError> {
     let mut labels = vec![NAME_LABEL, SHARING_LABEL, "gpu_instance", "mig_profile"];
-    labels.extend(OWNER_LABELS.into_iter().chain(of_holders.into_iter().map(String::as_str)));
+    labels.extend(OWNER_LABELS.into_iter().chain(holder_labels.into_iter().map(String::as_str)));
     let Some(label) = shard.key.iter().find(|label| labels.contains(&label.as_str())) else {
         return Ok(());
     };

@@ -1,4 +1,4 @@
-//! The counters that go out, by tenant.
+//! The `gpu_usage_*` counters of each account, and how they are published.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,12 @@ use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
 
 /// An account's labels: the tenant's, if it has one, and those of `by`.
-pub(super) type Name = Arc<Labels>;
+pub(super) type AccountLabels = Arc<Labels>;
 
-/// A counter of an account. Checkpoints have them by these numbers.
+/// The kinds of counter that an account has. Checkpoints store these numbers, so they must not
+/// change.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Item {
+pub(super) enum Usage {
     Busy = 0,
     Idle = 1,
     Unknown = 2,
@@ -25,17 +26,31 @@ pub(super) enum Item {
     Energy = 7,
 }
 
-/// A name, unit and help text.
-type Family = (&'static str, &'static str, &'static str);
+/// The name, unit and help text of a usage metric.
+#[derive(Clone, Copy)]
+struct Family {
+    name: &'static str,
+    unit: &'static str,
+    help: &'static str,
+}
 
-const SECONDS: Family =
-    ("gpu_usage_seconds_total", "seconds", "Card time by state. It adds up to cards × time.");
-const ACTIVE: Family =
-    ("gpu_usage_active_seconds_total", "seconds", "Card time, weighted by this activity signal.");
-const ENERGY: Family =
-    ("gpu_usage_energy_joules_total", "joules", "The cards' energy, split by share while held.");
+const SECONDS: Family = Family {
+    name: "gpu_usage_seconds_total",
+    unit: "seconds",
+    help: "Card time by state. It adds up to cards × time.",
+};
+const ACTIVE: Family = Family {
+    name: "gpu_usage_active_seconds_total",
+    unit: "seconds",
+    help: "Card time, weighted by this activity signal.",
+};
+const ENERGY: Family = Family {
+    name: "gpu_usage_energy_joules_total",
+    unit: "joules",
+    help: "The cards' energy, split by share while held.",
+};
 
-/// By [`Item`].
+/// The metric and the distinguishing label of each kind of counter, in the order of [`Usage`].
 const SERIES: [(Family, (&str, &str)); 8] = [
     (SECONDS, ("state", "busy")),
     (SECONDS, ("state", "idle")),
@@ -47,18 +62,21 @@ const SERIES: [(Family, (&str, &str)); 8] = [
     (ENERGY, ("", "")),
 ];
 
+/// One counter of one account.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Total {
     pub value: f64,
-    /// What goes out next: the value at the last checkpoint.
+    /// The value to publish next, which is the counter's value at the last checkpoint.
     pub settled: Option<f64>,
-    /// The time of its first point, a 0. Itself 0 before that.
+    /// The time of the counter's first point, whose value is 0. `Timestamp(0)` until the counter is
+    /// first settled.
     pub start: Timestamp,
     pub series: Option<SeriesId>,
-    /// An earlier process has sent its 0.
+    /// The counter came from a checkpoint, so an earlier process has already sent its leading 0.
     pub is_restored: bool,
 }
 
+/// The usage counters of one tenant and one combination of the `by` labels.
 #[derive(Default)]
 pub(super) struct Account {
     pub counters: [Option<Total>; SERIES.len()],
@@ -66,24 +84,27 @@ pub(super) struct Account {
     pub updated: Timestamp,
 }
 
+/// All accounts of one processor.
 #[derive(Default)]
 pub(super) struct Accounts {
-    pub all: HashMap<Name, Account>,
+    pub all: HashMap<AccountLabels, Account>,
+    /// The clock's time at the current tick or settlement.
     pub now: Timestamp,
-    /// Of the last points.
+    /// The timestamp of the points that were published last.
     pub published: Timestamp,
-    /// What is settled is forgotten when it would go out.
+    /// While this is set, the accounts are discarded when they would have been published.
     pub is_withholding: bool,
 }
 
 impl Accounts {
-    pub(super) fn add(&mut self, name: &Name, item: Item, amount: f64) {
+    /// Adds `amount` to one of an account's counters. A missing account or counter is created.
+    pub(super) fn add(&mut self, name: &AccountLabels, usage: Usage, amount: f64) {
         let account = self.all.entry(name.clone()).or_default();
-        account.counters[item as usize].get_or_insert_default().value += amount;
+        account.counters[usage as usize].get_or_insert_default().value += amount;
         account.updated = self.now;
     }
 
-    /// Fixes the values that go out next.
+    /// Takes a snapshot of every counter's value, to be published next.
     pub(super) fn settle(&mut self) {
         let start = self.now.max(self.published + MILLISECOND);
         for counter in
@@ -96,6 +117,8 @@ impl Accounts {
         }
     }
 
+    /// Writes every settled value to `out`. An account that has counted nothing for `expire_after`
+    /// gets stale markers and is removed.
     pub(super) fn publish(
         &mut self,
         expire_after: Duration,
@@ -103,12 +126,13 @@ impl Accounts {
         out: &mut Batch,
         store: &mut Store,
     ) {
-        let (now, last) = (self.now, self.published);
-        // A counter's leading 0 bears its start, which is no later than this.
-        let time = now.max(last + MILLISECOND) + MILLISECOND;
+        let now = self.now;
+        // This is later than any counter's start, which is the time of the counter's leading 0.
+        let time = now.max(self.published + MILLISECOND) + MILLISECOND;
         self.published = time;
         if self.is_withholding {
-            return self.all.clear();
+            self.all.clear();
+            return;
         }
         self.all.retain(|name, account| {
             let is_live = now.since(account.updated) < expire_after;
@@ -128,27 +152,31 @@ impl Accounts {
                 });
                 let point =
                     |time, value| Point { start: *start, ..Point::sample(series, time, value) };
-                // Without it, `increase()` would miss the first amount.
-                out.extend(is_first.then(|| point(*start, 0.0)));
+                if is_first {
+                    // Without a leading 0, `increase()` would miss the counter's first amount.
+                    out.push(point(*start, 0.0));
+                }
                 out.push(if is_live { point(time, *value) } else { Point::stale(series, time) });
             }
             is_live
         });
     }
 
+    /// Passes each counter's series to `keep`, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         let counters = self.all.values().flat_map(|account| account.counters.iter().flatten());
         counters.filter_map(|counter| counter.series).for_each(keep);
     }
 }
 
+/// Interns the series of a usage counter, with the account's labels and `more`.
 fn intern(
     account: &Labels,
     family: Family,
     more: [(&str, &str); 2],
     store: &mut Store,
 ) -> SeriesId {
-    let (name, unit, help) = family;
+    let Family { name, unit, help } = family;
     let metric = Metric::prometheus(name, FamilyType::Counter);
     let metric = Metric { description: help.into(), unit: unit.into(), ..metric };
     let labels = account.pairs().chain(more);

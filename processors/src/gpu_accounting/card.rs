@@ -1,188 +1,122 @@
 //! One card's history. Samples wait in a buffer, and are then taken in the order of their times.
 //!
-//! Between two samples nothing changes: a reading or an allocation stands until its next sample or
-//! its marker. If that is over `max_gap` away, it does not stand at all.
+//! A reading or an allocation keeps its value until its next sample or its stale marker. Time that
+//! ends more than `max_gap` after the sample is counted as if there had been no value.
 
-use gpupipe_gpu::catalogue::Field;
 use std::time::Duration;
 
-use gpupipe_gpu::activity::{Activity, State, is_silent};
+use gpupipe_gpu::activity::State;
+use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::{Labels, Timestamp};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
-use super::accounts::{Accounts, Item, Name};
+use super::accounts::{AccountLabels, Accounts, Usage};
+use super::device::{Device, ENERGY, Reading, Span};
 use super::energy::{CounterValue, Energy};
+use super::load::CardLoad;
 use super::settings::Settings;
 
-/// What is read of a device. Checkpoints have them by their positions here.
-pub(super) const FIELDS: [Field; 8] = [
-    Field::KernelActive,
-    Field::EngineActive,
-    Field::SmActive,
-    Field::TensorActive,
-    Field::Power,
-    Field::Energy,
-    Field::Up,
-    Field::Info,
-];
-
-/// The position of the energy counter in [`FIELDS`].
-pub(super) const ENERGY: usize = 5;
-
-/// Shares that were printed with six decimals need this much.
+/// The tolerance when shares are added up. Shares that were printed with six decimals need it.
 const ROUNDING: f64 = 1e-4;
 
-/// The last sample of a series.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Reading {
-    pub time: Timestamp,
-    /// `None` once it has ended.
-    pub value: Option<f64>,
-}
-
-impl Reading {
-    /// The time of the sample, or 0 if it has no value.
-    pub(super) fn time_of_value(self) -> Timestamp {
-        if self.value.is_some() { self.time } else { Timestamp(0) }
-    }
-
-    /// False if it is no news. At one time, a value counts over another series' marker.
-    fn update(&mut self, new: Self) -> bool {
-        let is_news = (new.time, new.value.is_some()) > (self.time, self.value.is_some());
-        if is_news {
-            *self = new;
-        }
-        is_news
-    }
-}
-
-/// The card itself, which comes first, or one of its instances.
-#[derive(Default)]
-pub(super) struct Device {
-    pub instance: String,
-    /// Its share of the card.
-    pub size: f64,
-    /// The card's own activity says nothing about it.
-    pub is_mig: bool,
-    pub readings: [Reading; FIELDS.len()],
-}
-
-impl Device {
-    fn reading(&self, field: Field) -> Reading {
-        FIELDS
-            .iter()
-            .position(|&known| known == field)
-            .map(|at| self.readings[at])
-            .unwrap_or_default()
-    }
-}
-
+/// A pod or job that holds a share of a card.
 pub(super) struct Holder {
-    /// Of its allocation.
+    /// The labels of the holder's allocation series.
     pub labels: Labels,
+    /// The position of the held device among the card's devices.
     pub device: usize,
+    /// The allocation only says that the device's holder is not known.
     pub is_unknown: bool,
     pub share: Reading,
-    pub account: Name,
+    pub account: AccountLabels,
     pub series: Option<SeriesId>,
 }
 
+/// Which part of a card's state a sample updates.
 #[derive(Clone, Copy)]
 pub(super) enum Input {
-    /// Positions of the device, and in [`FIELDS`].
-    Figure(u16, u8),
+    /// A device's reading: the device's position, and the field's position in
+    /// [`FIELDS`](super::device::FIELDS).
+    Reading(u16, u8),
+    /// The share of the holder at this position.
     Share(u16),
     /// The energy counter, from the series whose labels have this hash.
     Energy(u32),
 }
 
+/// A sample that waits in its card's buffer.
 #[derive(Clone, Copy)]
 pub(super) struct Event {
     pub input: Input,
     pub reading: Reading,
 }
 
-/// A device's activity ratios in one span of time, and what they make of it.
-#[derive(Clone, Copy, Default)]
-struct Load {
-    kernel: Option<f64>,
-    sm: Option<f64>,
-    tensor: Option<f64>,
-    activity: Activity,
+/// How many of the samples that a card took from its buffer had a fault.
+#[derive(Default)]
+pub(super) struct FaultySamples {
+    /// Samples that came after their time had already been counted.
+    pub late: u64,
+    /// Readings of the energy counter that were implausible.
+    pub invalid: u64,
 }
 
-impl Load {
-    /// The load of a whole card, from each of its instances' load and share of the card.
-    fn of_instances(instances: impl Iterator<Item = (Self, f64)> + Clone) -> Self {
-        let sum = |ratio: fn(Self) -> Option<f64>| {
-            let weighted = instances.clone().filter_map(|(load, size)| Some(ratio(load)? * size));
-            weighted.reduce(|sum, ratio| sum + ratio)
-        };
-        let kernel = sum(|load| load.kernel);
-        let sm = sum(|load| load.sm);
-        let best = sum(|load| load.activity.best().map(|(ratio, _)| ratio));
-        let activity = Activity::new(kernel, best, sm.and(best), false);
-        Self { kernel, sm, tensor: sum(|load| load.tensor), activity }
-    }
-
-    fn book(self, name: &Name, seconds: f64, accounts: &mut Accounts) {
-        for (item, ratio) in
-            [(Item::Kernel, self.kernel), (Item::Sm, self.sm), (Item::Tensor, self.tensor)]
-        {
-            ratio.into_iter().for_each(|ratio| accounts.add(name, item, ratio * seconds));
-        }
-    }
-}
-
-/// The stretch of time that ends at `end`.
+/// A current holder's share of a card.
 #[derive(Clone, Copy)]
-struct Span<'a> {
-    end: Timestamp,
-    settings: &'a Settings,
+struct Share {
+    /// The holder's position among the card's holders.
+    holder: usize,
+    ratio: f64,
 }
 
-impl Span<'_> {
-    fn value(self, reading: Reading) -> Option<f64> {
-        reading.value.filter(|_| self.end.since(reading.time) <= self.settings.max_gap)
+/// How much of a card or a device has been given to holders so far.
+#[derive(Clone, Copy, Default)]
+struct Occupancy {
+    used: f64,
+    /// The time of the newest allocation that is part of `used`.
+    newest: Timestamp,
+}
+
+impl Occupancy {
+    /// Whether newer allocations have left no room, out of `size`, for a share reported at `time`.
+    fn displaces(self, ratio: f64, time: Timestamp, size: f64) -> bool {
+        time < self.newest && self.used + ratio > size + ROUNDING
     }
 
-    fn figure(self, device: &Device, field: Field) -> Option<f64> {
-        self.value(device.reading(field))
-    }
-
-    fn load(self, device: &Device) -> Load {
-        let [kernel, engine, sm, tensor] = [0, 1, 2, 3].map(|at| self.value(device.readings[at]));
-        let activity = Activity::new(kernel, engine, sm, device.is_mig);
-        let is_profiling_silent = !device.is_mig && is_silent(kernel, engine, sm);
-        let tensor = if is_profiling_silent { None } else { tensor };
-        Load { kernel: activity.kernel(), sm: activity.sm(), tensor, activity }
+    fn add(&mut self, ratio: f64, time: Timestamp) {
+        self.used += ratio;
+        self.newest = self.newest.max(time);
     }
 }
 
+/// What accounting knows about one physical card.
 pub(super) struct Card {
-    /// The account of whatever has no tenant.
-    pub account: Name,
+    /// The account for the card's time and energy that belong to no tenant.
+    pub account: AccountLabels,
+    /// The whole card first, and then its partitions.
     pub devices: Vec<Device>,
     pub holders: Vec<Holder>,
     pub energy: Energy,
-    /// All time up to this has been counted.
+    /// The time up to which the card has been counted.
     pub cursor: Option<Timestamp>,
+    /// The samples that have not been counted yet.
     pub events: Vec<Event>,
-    /// The time of its newest sample at the last settlement.
+    /// The time of the card's newest sample at the last settlement.
     pub horizon: Timestamp,
-    /// When it last had a sample, by the clock.
+    /// When the card last had a sample, by the clock.
     pub updated: Timestamp,
-    /// Held, so that the store's limit bounds the cards too.
+    /// One of the card's series, which is kept in the store so that the store's limit also bounds
+    /// the number of cards.
     pub series: Option<SeriesId>,
-    /// Some samples may or may not be this card's, so its time is not counted until that is known.
+    /// Some waiting samples may belong to this card or to another with the same UUID. The card's
+    /// time is not counted until that is known.
     pub is_on_hold: bool,
 }
 
 impl Card {
     pub(super) fn new(now: Timestamp) -> Self {
         Self {
-            account: Name::default(),
+            account: AccountLabels::default(),
             devices: vec![Device { size: 1.0, ..Device::default() }],
             holders: Vec::new(),
             energy: Energy::default(),
@@ -195,18 +129,18 @@ impl Card {
         }
     }
 
-    /// Takes the samples up to `limit`. Returns how many were too late for their time, and how
-    /// many were not believed.
+    /// Takes the buffered samples up to the time `limit`, in order, and charges the time between
+    /// them to the accounts.
     pub(super) fn advance(
         &mut self,
         limit: Timestamp,
         settings: &Settings,
         accounts: &mut Accounts,
-    ) -> (u64, u64) {
+    ) -> FaultySamples {
         let mut events = std::mem::take(&mut self.events);
         events.sort_by_key(|event| event.reading.time);
         let due = events.partition_point(|event| event.reading.time <= limit);
-        let (mut late, mut invalid) = (0, 0);
+        let mut faulty = FaultySamples::default();
         for Event { input, reading } in events.drain(..due) {
             let cursor = *self.cursor.get_or_insert(reading.time);
             if reading.time > cursor {
@@ -214,174 +148,192 @@ impl Card {
                 self.cursor = Some(reading.time);
             }
             let slot = match input {
-                Input::Figure(device, at) => {
+                Input::Reading(device, at) => {
                     &mut self.devices[usize::from(device)].readings[usize::from(at)]
                 }
                 Input::Share(holder) => &mut self.holders[usize::from(holder)].share,
                 Input::Energy(_) => &mut self.devices[0].readings[ENERGY],
             };
-            if slot.update(reading) {
-                late += u64::from(reading.time < cursor);
-                if let (Input::Energy(source), Some(joules)) = (input, reading.value) {
-                    let value = CounterValue { joules, time: reading.time };
-                    invalid += u64::from(!self.energy.read(source, value, accounts));
-                }
+            if !slot.update(reading) {
+                continue;
+            }
+            if reading.time < cursor {
+                faulty.late += 1;
+            }
+            if let Input::Energy(source) = input
+                && let Some(joules) = reading.value
+                && !self.energy.read(source, CounterValue { joules, time: reading.time }, accounts)
+            {
+                faulty.invalid += 1;
             }
         }
-        // A backlog's buffer is not kept.
+        // Free the large buffer that a backlog leaves behind.
         events.shrink_to(2 * (events.len() + due).min(64));
         self.events = events;
-        (late, invalid)
+        faulty
     }
 
-    /// The holders that stand, with their shares. An agent that was down during a handover sends no
-    /// marker, so a holder whose place a newer one has taken has ended.
-    fn shares(&mut self, span: Span<'_>) -> SmallVec<[(usize, f64); 8]> {
-        let live = self.holders.iter().enumerate();
-        let live = live.filter_map(|(at, holder)| Some((at, span.value(holder.share)?)));
-        let mut shares: SmallVec<[_; 8]> = live.filter(|&(_, share)| share > 0.0).collect();
-        shares.sort_by_key(|&(at, _)| std::cmp::Reverse(self.holders[at].share.time));
-        let mut taken: SmallVec<[(f64, Timestamp); 8]> =
-            self.devices.iter().map(|_| Default::default()).collect();
-        let (mut total, mut newest) = (0.0, Timestamp(0));
-        shares.retain(|&mut (at, share)| {
-            let Holder { device, share: Reading { time, value }, .. } = &mut self.holders[at];
-            let (used, device_newest) = &mut taken[*device];
-            let size = Some(self.devices[*device].size).filter(|&size| size > 0.0).unwrap_or(1.0);
-            if *time < *device_newest && *used + share > size + ROUNDING
-                || *time < newest && total + share > 1.0 + ROUNDING
+    /// The shares of the card's current holders, which add up to at most 1. An agent that was down
+    /// when a device changed hands sends no stale marker, so a holder also ends when a newer holder
+    /// has taken its place.
+    fn shares(&mut self, span: Span<'_>) -> SmallVec<[Share; 8]> {
+        let mut shares = SmallVec::<[Share; 8]>::new();
+        for (position, holder) in self.holders.iter().enumerate() {
+            if let Some(ratio) = span.value(holder.share)
+                && ratio > 0.0
             {
-                *value = None;
+                shares.push(Share { holder: position, ratio });
+            }
+        }
+        shares.sort_by_key(|share| std::cmp::Reverse(self.holders[share.holder].share.time));
+
+        let mut card = Occupancy::default();
+        let mut devices: SmallVec<[_; 8]> = smallvec![Occupancy::default(); self.devices.len()];
+        shares.retain(|share| {
+            let holder = &mut self.holders[share.holder];
+            let time = holder.share.time;
+            let device = &mut devices[holder.device];
+            let size = self.devices[holder.device].size;
+            let size = if size > 0.0 { size } else { 1.0 };
+            if device.displaces(share.ratio, time, size) || card.displaces(share.ratio, time, 1.0) {
+                holder.share.value = None;
                 return false;
             }
-            (*used, *device_newest) = (*used + share, (*time).max(*device_newest));
-            (total, newest) = (total + share, newest.max(*time));
+            device.add(share.ratio, time);
+            card.add(share.ratio, time);
             true
         });
-        shares.iter_mut().for_each(|(_, share)| *share /= f64::max(total, 1.0));
+        for share in &mut shares {
+            share.ratio /= card.used.max(1.0);
+        }
         shares
     }
 
-    /// Each device's activity, and whether the instances' own make up the card's.
-    fn loads(&self, span: Span<'_>) -> (SmallVec<[Load; 8]>, bool) {
-        let mut all: SmallVec<[_; 8]> =
-            self.devices.iter().map(|device| span.load(device)).collect();
-        let is_split = all[1..].iter().any(|load| load.activity.best().is_some());
-        if is_split {
-            let instances = all.iter().zip(&self.devices).skip(1);
-            all[0] = Load::of_instances(instances.map(|(&load, device)| (load, device.size)));
+    /// Whether the energy counter has been missing or stuck for too long at the time `start`. With
+    /// no power reading to fall back on, the counter is waited for much longer.
+    fn is_energy_counter_lost(
+        &self,
+        start: Timestamp,
+        has_power: bool,
+        settings: &Settings,
+    ) -> bool {
+        if has_power {
+            let unread = start.since(self.devices[0].reading(Field::Energy).time);
+            return unread > settings.max_gap || self.energy.is_stuck();
         }
-        for at in (1..all.len()).filter(|&at| !is_split && !self.devices[at].is_mig) {
-            all[at] = all[0];
-        }
-        (all, is_split)
+        let unmoved = self.energy.last.map_or(Duration::ZERO, |last| start.since(last.time));
+        unmoved > settings.expire_after
     }
 
-    /// Counts the time from `start` to the end of `span`.
+    /// Charges the card's time from `start` to the end of `span` to the accounts.
     fn count(&mut self, start: Timestamp, span: Span<'_>, accounts: &mut Accounts) {
-        let (elapsed, settings) = (span.end.since(start), span.settings);
+        let settings = span.settings;
+        let elapsed = span.end.since(start);
         let seconds = elapsed.as_secs_f64();
         if elapsed > settings.expire_after {
-            // It had left the fleet, as a rented node does.
-            return self.energy.add_time(&self.account, seconds, None, accounts);
+            // The card was out of the fleet, as on a rented node, so no card time is counted.
+            self.energy.add_time(&self.account, seconds, None, accounts);
+            return;
         }
         let shares = self.shares(span);
-        let (loads, is_split) = self.loads(span);
-        let card = &self.devices[0];
-        let watts = span.figure(card, Field::Power);
-        // Without power to go by, the counter is waited for much longer.
-        let unread = start.since(card.reading(Field::Energy).time);
-        let unmoved = self.energy.last.map_or(Duration::ZERO, |last| start.since(last.time));
-        let is_counter_lost = match watts {
-            Some(_) => unread > settings.max_gap || self.energy.is_stuck(),
-            None => unmoved > settings.expire_after,
-        };
-        if is_counter_lost {
+        let load = CardLoad::of(&self.devices, span);
+        let watts = span.field(&self.devices[0], Field::Power);
+        if self.is_energy_counter_lost(start, watts.is_some(), settings) {
             self.energy.fall_back_to_power(watts, accounts);
         }
-        let mut book = |name: &Name, item, share: f64, accounts: &mut Accounts| {
-            accounts.add(name, item, share * seconds);
-            self.energy.add_time(name, share * seconds, watts, accounts);
-        };
-        for &(at, share) in &shares {
-            let Holder { account, device, is_unknown, .. } = &self.holders[at];
-            let item = match loads[*device].activity.classify(&settings.thresholds) {
-                _ if *is_unknown => Item::Unknown,
-                None => Item::Unknown,
-                Some(State::Idle | State::LooksBusy) => Item::Idle,
-                Some(State::Working) => Item::Busy,
+        for share in &shares {
+            let Holder { account, device, is_unknown, .. } = &self.holders[share.holder];
+            let device_load = load.devices[*device];
+            let usage = match device_load.activity.classify(&settings.thresholds) {
+                _ if *is_unknown => Usage::Unknown,
+                None => Usage::Unknown,
+                Some(State::Idle | State::LooksBusy) => Usage::Idle,
+                Some(State::Working) => Usage::Busy,
             };
-            book(account, item, share, accounts);
-            loads[*device].book(account, share * seconds, accounts);
+            let held_seconds = share.ratio * seconds;
+            accounts.add(account, usage, held_seconds);
+            self.energy.add_time(account, held_seconds, watts, accounts);
+            device_load.charge(account, held_seconds, accounts);
         }
 
-        let free = 1.0 - shares.iter().map(|(_, share)| share).sum::<f64>();
+        let free = 1.0 - shares.iter().map(|share| share.ratio).sum::<f64>();
         if free < 1e-12 {
             return;
         }
         let mut readings = self.devices.iter().flat_map(|device| device.readings);
-        let is_heard = !shares.is_empty() || readings.any(|reading| span.value(reading).is_some());
-        let is_there = is_heard && span.figure(card, Field::Up) != Some(0.0);
-        book(
-            &self.account,
-            if is_there { Item::Unallocated } else { Item::Unknown },
-            free,
-            accounts,
-        );
-        let held = |device| -> f64 {
-            shares
-                .iter()
-                .filter(|&&(at, _)| self.holders[at].device == device)
-                .map(|own| own.1)
-                .sum()
-        };
-        for (at, device) in self.devices.iter().enumerate().filter(|&(at, _)| (at > 0) == is_split)
-        {
-            let unheld = (device.size - held(at)).min(free);
+        let is_reported =
+            !shares.is_empty() || readings.any(|reading| span.value(reading).is_some());
+        let is_up = is_reported && span.field(&self.devices[0], Field::Up) != Some(0.0);
+        let usage = if is_up { Usage::Unallocated } else { Usage::Unknown };
+        accounts.add(&self.account, usage, free * seconds);
+        self.energy.add_time(&self.account, free * seconds, watts, accounts);
+
+        // Activity on a device that nobody holds goes to the account with no tenant.
+        let measured = if load.is_per_partition { 1..self.devices.len() } else { 0..1 };
+        for device in measured {
+            let held = shares.iter().filter(|share| self.holders[share.holder].device == device);
+            let held: f64 = held.map(|share| share.ratio).sum();
+            let unheld = (self.devices[device].size - held).min(free);
             if unheld > ROUNDING {
-                loads[at].book(&self.account, unheld * seconds, accounts);
+                load.devices[device].charge(&self.account, unheld * seconds, accounts);
             }
         }
     }
 
-    /// Forgets the holders and instances that have ended. False if there were none.
+    /// Forgets the holders and partitions that have ended. Returns whether there were any, in which
+    /// case the positions of the others have changed.
     pub(super) fn prune(&mut self, settings: &Settings) -> bool {
         let Some(cursor) = self.cursor else { return false };
-        // An ended one stays a while, so that its samples are known if they are sent again.
+        // An ended holder or partition is kept for `max_gap`, to recognise samples that are resent.
         let is_recent = |reading: &Reading| {
             reading.time > Timestamp(0) && cursor.since(reading.time) <= settings.max_gap
         };
-        let mut holders: SmallVec<[bool; 16]> =
+        let mut keep_holders: SmallVec<[bool; 16]> =
             self.holders.iter().map(|holder| is_recent(&holder.share)).collect();
-        let mut devices: SmallVec<[bool; 16]> =
+        let mut keep_devices: SmallVec<[bool; 16]> =
             self.devices.iter().map(|device| device.readings.iter().any(is_recent)).collect();
-        devices[0] = true;
+        keep_devices[0] = true;
         for event in &self.events {
             match event.input {
-                Input::Figure(device, _) => devices[usize::from(device)] = true,
-                Input::Share(holder) => holders[usize::from(holder)] = true,
+                Input::Reading(device, _) => keep_devices[usize::from(device)] = true,
+                Input::Share(holder) => keep_holders[usize::from(holder)] = true,
                 Input::Energy(_) => {}
             }
         }
-        self.holders
-            .iter()
-            .zip(&holders)
-            .for_each(|(holder, &stays)| devices[holder.device] |= stays);
-        if holders.iter().chain(&devices).all(|&stays| stays) {
+        for (holder, &is_kept) in self.holders.iter().zip(&keep_holders) {
+            keep_devices[holder.device] |= is_kept;
+        }
+        if !keep_holders.contains(&false) && !keep_devices.contains(&false) {
             return false;
         }
-        let moved = |stays: &[bool], at: usize| stays[..at].iter().filter(|&&stays| stays).count();
+
         for event in &mut self.events {
             match &mut event.input {
-                Input::Figure(device, _) => *device = moved(&devices, usize::from(*device)) as u16,
-                Input::Share(holder) => *holder = moved(&holders, usize::from(*holder)) as u16,
+                Input::Reading(device, _) => {
+                    *device = position_after_removal(&keep_devices, usize::from(*device)) as u16;
+                }
+                Input::Share(holder) => {
+                    *holder = position_after_removal(&keep_holders, usize::from(*holder)) as u16;
+                }
                 Input::Energy(_) => {}
             }
         }
-        let mut stays = holders.iter().chain(&devices);
-        self.holders.retain(|_| stays.next() == Some(&true));
-        self.devices.retain(|_| stays.next() == Some(&true));
-        self.holders.iter_mut().for_each(|holder| holder.device = moved(&devices, holder.device));
+        retain_marked(&mut self.holders, &keep_holders);
+        retain_marked(&mut self.devices, &keep_devices);
+        for holder in &mut self.holders {
+            holder.device = position_after_removal(&keep_devices, holder.device);
+        }
         true
     }
+}
+
+/// Removes the items whose flag in `keep` is false.
+fn retain_marked<T>(items: &mut Vec<T>, keep: &[bool]) {
+    let mut keep = keep.iter();
+    items.retain(|_| keep.next() == Some(&true));
+}
+
+/// The new position of the item at `position`, once the items not marked in `keep` are removed.
+fn position_after_removal(keep: &[bool], position: usize) -> usize {
+    keep[..position].iter().filter(|&&is_kept| is_kept).count()
 }

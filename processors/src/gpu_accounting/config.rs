@@ -1,3 +1,5 @@
+//! The config of the `gpu_accounting` processor, and its checks.
+
 use gpupipe_gpu::activity::Thresholds;
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::{ConfigError, Period};
@@ -14,10 +16,10 @@ use super::settings::Settings;
 pub struct Config {
     /// The label of an allocation that names its tenant.
     tenant_label: String,
-    /// The time between points. A sample waits one to two intervals for earlier ones, and the
-    /// counters are that far behind.
+    /// The time between the counters' points. A sample waits one to two intervals for earlier
+    /// samples to arrive, so the counters are that far behind.
     interval: Period,
-    /// A device that is held is idle while its best activity signal is under this.
+    /// A held device counts as idle while its best activity signal is under this ratio.
     idle_below: f64,
     /// A device only looks busy, and counts as idle, while its kernel activity is at least this and
     /// its SM activity is under `sm_idle_below`.
@@ -27,10 +29,10 @@ pub struct Config {
     /// The other labels to keep, of the card or of the holder. `simulated` is always kept. Agents
     /// that each account for their own cards need `node`.
     by: Vec<String>,
-    /// The longest that a reading or an allocation stands without another.
+    /// How long a reading or an allocation stays valid when no newer sample of it arrives.
     max_gap: Period,
-    /// A card that is silent for this long has left the fleet, and a counter with nothing to count
-    /// ends.
+    /// A card that is silent for this long has left the fleet, and a counter that has had nothing
+    /// to count for this long ends.
     expire_after: Period,
     /// Allows counters that span shards, and labels them with `replica`.
     partial: bool,
@@ -63,41 +65,42 @@ impl component::Config<dyn Processor> for Config {
             sm_idle_below: self.sm_idle_below,
         };
         thresholds.check()?;
-        let is_taken = |label: &String| ["", "__name__", "state", "signal"].contains(&&**label);
-        let taken = |key| {
+        let is_reserved = |label: &String| ["", "__name__", "state", "signal"].contains(&&**label);
+        let reserved_error = |key| {
             let cause =
                 "the counters cannot keep `state`, `signal`, `__name__` or a label with no name";
-            Err(ConfigError::new(key, cause, "choose another label"))
+            ConfigError::new(key, cause, "choose another label")
         };
-        if is_taken(&tenant_label) {
-            return taken("tenant_label");
-        } else if by.iter().any(is_taken) {
-            return taken("by");
-        } else if expire_after.0 < max_gap.0.max(2 * interval.0) {
+        if is_reserved(&tenant_label) {
+            return Err(reserved_error("tenant_label"));
+        }
+        if by.iter().any(is_reserved) {
+            return Err(reserved_error("by"));
+        }
+        if expire_after.0 < max_gap.0.max(2 * interval.0) {
             let cause = "cards would be forgotten between their samples";
             let fix = "make `expire_after` at least `max_gap`, and twice `interval`";
             return Err(ConfigError::new("expire_after", cause, fix));
         }
         let shard = &context.shard;
         // A label that the counters keep for each card, such as a cluster's, can name tenants too.
-        let of_holders = Some(&tenant_label).filter(|label| !by.contains(label));
-        crate::cards::require_whole(shard, of_holders)?;
-        let is_whole = |label: &str| partial || by.iter().any(|own| own == label);
+        let holder_labels = Some(&tenant_label).filter(|label| !by.contains(label));
+        crate::cards::require_whole(shard, holder_labels)?;
+        let is_whole = |label: &str| partial || by.iter().any(|kept| kept == label);
         let what = ("by", "each shard has only a part of the counters");
         shard.require_exact(what, is_whole, "add `{}` to `by`")?;
         let replica = (partial || shard.can_lose_keys()).then(|| shard.replica());
         by.retain(|label| replica.is_none() || label != REPLICA_LABEL);
-        // Made-up figures must never pass for real ones.
+        // Usage from simulated GPUs must never pass for real usage.
         by.push("simulated".into());
         by.retain(|label| *label != tenant_label);
-        let (interval, max_gap, expire_after) = (interval.0, max_gap.0, expire_after.0);
         let settings = Settings {
             tenant_label,
-            interval,
+            interval: interval.0,
             thresholds,
             by,
-            max_gap,
-            expire_after,
+            max_gap: max_gap.0,
+            expire_after: expire_after.0,
             replica,
             is_replayed: shard.is_replayed,
         };

@@ -13,7 +13,7 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Timestamp;
 use smallvec::SmallVec;
 
-use super::accounts::{Accounts, Item, Name};
+use super::accounts::{AccountLabels, Accounts, Usage};
 
 /// How much older than its sample's timestamp a reading may be, because the exporter caches it.
 const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
@@ -21,22 +21,23 @@ const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
 /// How long a counter may stand still on a card that draws power before it is taken to be stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(90);
 
-/// The most sources that are remembered for one card. Past it, the longest silent is forgotten.
+/// The most sources of the energy counter that are remembered for one card. Past this limit, the
+/// source that has been silent longest is forgotten.
 const MAX_SOURCES: usize = 8;
 
 /// The source of a reading that was restored from a checkpoint, which does not keep sources.
 pub(super) const UNKNOWN_SOURCE: u32 = 0;
 
-/// A value of the counter, and when it was first read.
+/// A value of a card's energy counter, and when that value was first read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct CounterValue {
     pub joules: f64,
     pub time: Timestamp,
 }
 
-/// What one account has held of the card since the counter last moved.
+/// How much of a card one account has held since the card's energy counter last moved.
 pub(super) struct Weight {
-    pub account: Name,
+    pub account: AccountLabels,
     /// The account's share of the card × seconds.
     pub seconds: f64,
     /// The part of `seconds` in which the card's power was known, and the energy by that power.
@@ -44,15 +45,24 @@ pub(super) struct Weight {
     pub metered_joules: f64,
 }
 
-/// One series that reports the counter.
+/// One series that reports a card's energy counter.
 struct Source {
     id: u32,
-    /// Its newest reading.
+    /// The source's newest reading.
     last: CounterValue,
-    /// It has appeared, or its own value has fallen, since the leading source's last reading.
+    /// The source has appeared, or its value has fallen, since the leading source's last reading.
     may_have_reset: bool,
 }
 
+/// What a reading of the energy counter shows about the source that gave it.
+struct SourceChange {
+    /// The source is new, or its value has changed.
+    has_moved: bool,
+    /// The source may have seen a reset that the leading source has not.
+    may_have_reset: bool,
+}
+
+/// The state that turns one card's energy counter, or its power, into joules for accounts.
 #[derive(Default)]
 pub(super) struct Energy {
     /// The value up to which energy has been counted. `None` while power × time is used.
@@ -64,7 +74,7 @@ pub(super) struct Energy {
     /// The weights have been used for an increase, and are kept only for a reading that comes late.
     pub is_spent: bool,
     sources: SmallVec<[Source; 1]>,
-    /// The source that gave `last`.
+    /// The leading source, which gave the value in `last`.
     leader: Option<u32>,
     /// When the counter was last reset.
     reset_at: Timestamp,
@@ -80,16 +90,16 @@ fn max_joules(span: Duration) -> f64 {
 /// The increase from `earlier` to `reading`, if a card could have drawn that much.
 fn plausible_increase(earlier: CounterValue, reading: CounterValue) -> Option<f64> {
     let increase = reading.joules - earlier.joules;
-    let most = max_joules(reading.time.since(earlier.time) + MAX_CACHE_AGE);
-    (0.0..=most).contains(&increase).then_some(increase)
+    let limit = max_joules(reading.time.since(earlier.time) + MAX_CACHE_AGE);
+    (0.0..=limit).contains(&increase).then_some(increase)
 }
 
 impl Energy {
-    /// Notes that `account` has held the card for `seconds`, times its share. Without a working
-    /// counter, the account is charged at once by `watts`.
+    /// Records that `account` has held the card for `seconds`, which are already weighted by its
+    /// share. Without a working energy counter, the account is charged at once by `watts`.
     pub(super) fn add_time(
         &mut self,
-        account: &Name,
+        account: &AccountLabels,
         seconds: f64,
         watts: Option<f64>,
         accounts: &mut Accounts,
@@ -99,7 +109,7 @@ impl Energy {
         }
         if self.last.is_none() {
             if let Some(watts) = watts {
-                accounts.add(account, Item::Energy, watts * seconds);
+                accounts.add(account, Usage::Energy, watts * seconds);
             }
             return;
         }
@@ -122,16 +132,16 @@ impl Energy {
         }
     }
 
-    /// Takes a reading from the series `source`, and charges the increase to the accounts. Returns
-    /// false if the reading was not believed.
+    /// Takes a reading of the energy counter from the series `source`, and charges the increase to
+    /// the accounts. Returns false if the reading is implausible.
     pub(super) fn read(
         &mut self,
         source: u32,
         reading: CounterValue,
         accounts: &mut Accounts,
     ) -> bool {
-        let (has_moved, may_have_reset) = self.note_source(source, reading);
-        let new_leader = (source != UNKNOWN_SOURCE).then_some(source);
+        let SourceChange { has_moved, may_have_reset } = self.record_source(source, reading);
+        let new_leader = if source == UNKNOWN_SOURCE { None } else { Some(source) };
         let Some(last) = self.last else {
             if has_moved && reading.joules > 0.0 {
                 self.last = Some(reading);
@@ -156,27 +166,27 @@ impl Energy {
         let total: f64 = self.weights.iter().map(|weight| weight.seconds).sum();
         if total > 0.0 {
             for weight in &self.weights {
-                accounts.add(&weight.account, Item::Energy, increase * (weight.seconds / total));
+                accounts.add(&weight.account, Usage::Energy, increase * (weight.seconds / total));
             }
         }
         self.is_spent = true;
         true
     }
 
-    /// Remembers a source's reading. Returns whether the source is new or its value has changed,
-    /// and whether it may have seen a reset that the leader has not.
-    fn note_source(&mut self, id: u32, reading: CounterValue) -> (bool, bool) {
+    /// Remembers a source's newest reading, and compares it with the source's previous reading.
+    fn record_source(&mut self, id: u32, reading: CounterValue) -> SourceChange {
         if let Some(source) = self.sources.iter_mut().find(|source| source.id == id) {
             let previous = std::mem::replace(&mut source.last, reading);
             source.may_have_reset |= reading.joules < previous.joules;
-            return (reading.joules != previous.joules, source.may_have_reset);
+            let has_moved = reading.joules != previous.joules;
+            return SourceChange { has_moved, may_have_reset: source.may_have_reset };
         }
         if self.sources.len() == MAX_SOURCES {
             self.sources.sort_by_key(|source| source.last.time);
             self.sources.remove(0);
         }
         self.sources.push(Source { id, last: reading, may_have_reset: true });
-        (true, true)
+        SourceChange { has_moved: true, may_have_reset: true }
     }
 
     /// Whether a source other than the leader is to be followed from this reading on.
@@ -189,8 +199,8 @@ impl Energy {
         reading.joules > last.joules && reading.time.since(self.reset_at) > MAX_CACHE_AGE
     }
 
-    /// Moves on from `last` to a different value, and returns the energy that was drawn in between.
-    /// `None` for a value that cannot follow from the last.
+    /// Advances the counter from `last` to a different value, and returns the energy that was drawn
+    /// in between. `None` if the new value cannot follow from `last`.
     fn increase(
         &mut self,
         last: CounterValue,
@@ -203,7 +213,8 @@ impl Energy {
             && (direct.is_none() || last.joules < before.joules)
             && let Some(increase) = plausible_increase(before, reading)
         {
-            // The jump was a bad reading. If it passed for a reset, that much has been counted.
+            // The jump was a bad reading. If it was taken for a reset, its value has already been
+            // charged.
             self.before_jump = None;
             let counted = if last.joules < before.joules { last.joules } else { 0.0 };
             let is_counted = counted <= max_joules(last.time.since(before.time) + MAX_CACHE_AGE);
@@ -217,13 +228,13 @@ impl Energy {
         // Soon after the last reading, a slight fall is more likely an older value than a reset.
         let is_clear_fall = reading.joules < last.joules / 2.0
             || reading.joules < last.joules && elapsed > MAX_CACHE_AGE;
-        let most = max_joules(elapsed + MAX_CACHE_AGE);
-        if may_have_reset && is_clear_fall && reading.joules <= most {
+        let limit = max_joules(elapsed + MAX_CACHE_AGE);
+        if may_have_reset && is_clear_fall && reading.joules <= limit {
             self.before_jump.get_or_insert(last);
             self.reset_at = reading.time;
             Some(reading.joules)
-        } else if (0.0..=most).contains(&(last.joules - reading.joules)) {
-            // An older reading.
+        } else if (0.0..=limit).contains(&(last.joules - reading.joules)) {
+            // The lower value is an older reading, so the counter stays where it was.
             self.last = Some(last);
             Some(0.0)
         } else {
@@ -237,8 +248,9 @@ impl Energy {
         self.is_stuck
     }
 
-    /// Gives up on the counter until it moves again. The time since it last moved is charged by the
-    /// power that was read then, and by `watts` where none was.
+    /// Stops using the energy counter until it moves again. The time since the counter last moved
+    /// is charged by the power that was read during that time, and by `watts` where no power was
+    /// read.
     pub(super) fn fall_back_to_power(&mut self, watts: Option<f64>, accounts: &mut Accounts) {
         self.last = None;
         self.before_jump = None;
@@ -248,7 +260,7 @@ impl Energy {
         for weight in self.weights.drain(..) {
             if !is_spent && (watts.is_some() || weight.metered_seconds > 0.0) {
                 let unmetered = (weight.seconds - weight.metered_seconds) * watts.unwrap_or(0.0);
-                accounts.add(&weight.account, Item::Energy, weight.metered_joules + unmetered);
+                accounts.add(&weight.account, Usage::Energy, weight.metered_joules + unmetered);
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Random histories of a small fleet, against books kept from the truth.
+//! A property test: accounting's counters for random histories of a small fleet must equal totals
+//! that are computed directly from those histories.
 
 use std::collections::BTreeMap;
 
@@ -21,13 +22,13 @@ type Holder = (usize, u8);
 
 /// What a card does from one of its samples to the next.
 #[derive(Clone, Debug)]
-struct Stretch {
+struct Period {
     is_mig: bool,
     /// For each device: its SM activity if that is read, and its holders.
     devices: [(Option<f64>, Vec<Holder>); 3],
     is_owner_unknown: bool,
     watts: u32,
-    /// The driver is reloaded as it begins.
+    /// The driver is reloaded at the start of this period, which resets the energy counter.
     resets: bool,
 }
 
@@ -35,23 +36,23 @@ struct Stretch {
 enum Restart {
     No,
     Clean,
-    /// What came after the checkpoint is sent again.
+    /// The process crashes, and the samples since its last checkpoint are sent again.
     Crash,
-    /// It is lost.
+    /// The process crashes, and the samples since its last checkpoint are lost.
     Loss,
 }
 
 #[derive(Clone, Debug)]
 struct Step {
     seconds: i64,
-    cards: [Stretch; 2],
-    /// Its samples are held back, and go with the next step's.
+    cards: [Period; 2],
+    /// This step's samples are held back, and sent with the next step's.
     is_delayed: bool,
     restart: Restart,
     shuffle: u64,
 }
 
-fn stretch() -> impl Strategy<Value = Stretch> {
+fn period() -> impl Strategy<Value = Period> {
     let activity = prop::option::weighted(0.9, prop::sample::select(vec![0.0, 0.01, 0.5, 1.0]));
     let holders =
         prop::collection::btree_set((0..TENANTS.len(), 0..2u8), 0..4).prop_map(Vec::from_iter);
@@ -63,7 +64,7 @@ fn stretch() -> impl Strategy<Value = Stretch> {
         1..700u32,
         rare(),
     )
-        .prop_map(|(is_mig, devices, is_owner_unknown, watts, resets)| Stretch {
+        .prop_map(|(is_mig, devices, is_owner_unknown, watts, resets)| Period {
             is_mig,
             devices,
             is_owner_unknown,
@@ -75,7 +76,7 @@ fn stretch() -> impl Strategy<Value = Stretch> {
 fn step() -> impl Strategy<Value = Step> {
     let seconds = prop_oneof![8 => 1..40i64, 1 => MAX_GAP - 1..MAX_GAP + 2, 1 => 200..600i64];
     let restart = prop_oneof![16 => Just(Restart::No), 1 => Just(Restart::Clean), 1 => Just(Restart::Crash), 1 => Just(Restart::Loss)];
-    (seconds, prop::array::uniform2(stretch()), prop::bool::weighted(0.2), restart, any::<u64>())
+    (seconds, prop::array::uniform2(period()), prop::bool::weighted(0.2), restart, any::<u64>())
         .prop_map(|(seconds, cards, is_delayed, restart, shuffle)| Step {
             seconds,
             cards,
@@ -85,7 +86,7 @@ fn step() -> impl Strategy<Value = Step> {
         })
 }
 
-impl Stretch {
+impl Period {
     /// Each device's labels, share of the card, activity and holders.
     fn layout(&self) -> impl Iterator<Item = (&'static str, f64, Option<f64>, &[Holder])> {
         let sizes = if self.is_mig { &MIG[..] } else { &[("", 7.0)] };
@@ -96,17 +97,20 @@ impl Stretch {
     }
 
     fn series(&self, card: usize, joules: f64) -> Vec<(String, f64)> {
-        let own = format!("gpu_uuid=U{card} node=n model=H100");
-        let mut series = vec![(format!("gpu_energy_joules_total {own}"), joules)];
+        let card_labels = format!("gpu_uuid=U{card} node=n model=H100");
+        let mut series = vec![(format!("gpu_energy_joules_total {card_labels}"), joules)];
         for (labels, size, sm, holders) in self.layout() {
-            series.extend(sm.map(|sm| (format!("gpu_sm_active_ratio {own}{labels}"), sm)));
+            series.extend(sm.map(|sm| (format!("gpu_sm_active_ratio {card_labels}{labels}"), sm)));
             if self.is_owner_unknown {
-                series.push((format!("gpu_allocation_ratio {own}{labels} sharing=unknown"), size));
+                series.push((
+                    format!("gpu_allocation_ratio {card_labels}{labels} sharing=unknown"),
+                    size,
+                ));
                 continue;
             }
             for (tenant, pod) in holders {
                 let name = format!(
-                    "gpu_allocation_ratio {own}{labels} namespace={} pod={pod}",
+                    "gpu_allocation_ratio {card_labels}{labels} namespace={} pod={pod}",
                     TENANTS[*tenant]
                 );
                 series.push((name, size / holders.len() as f64));
@@ -115,8 +119,8 @@ impl Stretch {
         series
     }
 
-    /// Adds what is due for `seconds` of it, by `tenant item`.
-    fn book(&self, seconds: i64, truth: &mut BTreeMap<String, f64>) {
+    /// Adds the usage for `seconds` of this period to `truth`, whose keys are `tenant item`.
+    fn add_usage(&self, seconds: i64, truth: &mut BTreeMap<String, f64>) {
         let mut add = |tenant: &str, state: &str, share: f64| {
             *truth.entry(format!("{tenant} {state}")).or_default() += share * seconds as f64;
             *truth.entry(format!("{tenant} energy")).or_default() +=
@@ -140,9 +144,9 @@ impl Stretch {
     }
 }
 
-/// What the counters say, by `tenant item`.
+/// The last value of each published counter, by `tenant item`.
 fn counted(out: &Stored) -> BTreeMap<String, f64> {
-    let mut books = BTreeMap::new();
+    let mut totals = BTreeMap::new();
     for (series, points) in out.0.iter().filter(|(series, _)| !series.contains("signal=")) {
         let label = |key| series.split(' ').find_map(|word| word.strip_prefix(key));
         let name = format!(
@@ -150,25 +154,39 @@ fn counted(out: &Stored) -> BTreeMap<String, f64> {
             label("namespace=").unwrap_or(""),
             label("state=").unwrap_or("energy")
         );
-        books.insert(name, points.last().unwrap().1.unwrap());
+        totals.insert(name, points.last().unwrap().1.unwrap());
     }
-    books
+    totals
 }
 
 proptest! {
     #[test]
     fn time_and_energy_add_up(steps in prop::collection::vec(step(), 2..25)) {
         let start = || Rig::new::<Config>("expire_after = '24h'");
-        let (mut rig, mut out, mut truth) = (start(), Stored::default(), BTreeMap::new());
-        let (mut time, mut joules, mut rise) = (0, [9e9, 8e9], 0.0);
-        let (mut live, mut unsent, mut state) = (Vec::<String>::new(), Vec::new(), None);
-        let (mut unstored, mut has_lost, mut has_begun) = (Vec::new(), false, false);
+        let mut rig = start();
+        let mut out = Stored::default();
+        let mut truth = BTreeMap::new();
+        let mut time = 0;
+        let mut joules = [9e9, 8e9];
+        let mut joules_drawn = 0.0;
+        let mut live = Vec::<String>::new();
+        let mut unsent = Vec::new();
+        let mut state = None;
+        let mut unstored = Vec::new();
+        let mut has_lost = false;
+        let mut has_begun = false;
         for (nth, step) in steps.iter().enumerate() {
             let is_last = nth + 1 == steps.len();
             let series: Vec<_> = (0..2).flat_map(|card| step.cards[card].series(card, joules[card])).collect();
-            let before = std::mem::replace(&mut live, series.iter().map(|own| own.0.clone()).collect());
-            unsent.extend(before.into_iter().filter(|own| !live.contains(own)).map(|own| (own, time, STALE)));
-            unsent.extend(series.into_iter().map(|(own, value)| (own, time, value)));
+            let before = std::mem::replace(&mut live, series.iter().map(|(name, _)| name.clone()).collect());
+            for name in before {
+                if !live.contains(&name) {
+                    unsent.push((name, time, STALE));
+                }
+            }
+            for (name, value) in series {
+                unsent.push((name, time, value));
+            }
             if !step.is_delayed || is_last {
                 let hasher = ahash::RandomState::with_seeds(step.shuffle, 0, 0, 0);
                 unsent.sort_by_key(|sample| hasher.hash_one(&sample.0));
@@ -183,12 +201,14 @@ proptest! {
             out.add(rig.tick(time));
             if let Some(new) = rig.checkpoint() {
                 has_begun |= !unstored.is_empty();
-                (state, unstored) = (Some(new), Vec::new());
+                state = Some(new);
+                unstored.clear();
             }
             rig.sweep();
             if step.restart == Restart::Clean {
                 out.add(rig.flush(time));
-                (state, unstored) = (rig.checkpoint(), Vec::new());
+                state = rig.checkpoint();
+                unstored.clear();
             }
             if step.restart != Restart::No {
                 rig = start();
@@ -198,12 +218,12 @@ proptest! {
                 }
                 rig.submit(time, false, &unstored);
             }
-            for (card, stretch) in step.cards.iter().enumerate() {
-                stretch.book(step.seconds, &mut truth);
-                let used = (step.seconds * i64::from(stretch.watts)) as f64;
+            for (card, period) in step.cards.iter().enumerate() {
+                period.add_usage(step.seconds, &mut truth);
+                let used = (step.seconds * i64::from(period.watts)) as f64;
                 // The reset of a counter that is still small looks like an older reading.
-                joules[card] = if stretch.resets && joules[card] > 1e6 { used } else { joules[card] + used };
-                rise += used;
+                joules[card] = if period.resets && joules[card] > 1e6 { used } else { joules[card] + used };
+                joules_drawn += used;
             }
             time += step.seconds;
         }
@@ -212,19 +232,21 @@ proptest! {
         for (series, points) in &out.0 {
             prop_assert!(points.is_sorted_by_key(|point| point.1), "{series} falls: {points:?}");
         }
-        let (seconds, energy) = (out.sum("gpu_usage_seconds_total"), out.sum("gpu_usage_energy_joules_total"));
+        let seconds = out.sum("gpu_usage_seconds_total");
+        let energy = out.sum("gpu_usage_energy_joules_total");
         let is_near = |a: f64, b: f64| (a - b).abs() < 1e-3;
         prop_assert!(is_near(seconds, 2.0 * time as f64), "{seconds} s in {time} s");
-        // Lost samples cost no time, and no energy but that before a reset. Whose it was is less sure.
+        // Lost samples lose no card time, and no energy except what was drawn before a reset. They
+        // can change which tenant is charged.
         if has_lost {
             let has_reset = steps.iter().flat_map(|step| &step.cards).any(|card| card.resets);
-            prop_assert!(is_near(energy, rise) || has_reset && energy < rise, "{energy} J for {rise} J");
+            prop_assert!(is_near(energy, joules_drawn) || has_reset && energy < joules_drawn, "{energy} J for {joules_drawn} J");
             return Ok(());
         }
-        prop_assert!(is_near(energy, rise), "{energy} J for {rise} J");
+        prop_assert!(is_near(energy, joules_drawn), "{energy} J for {joules_drawn} J");
         let counted = counted(&out);
         for name in truth.keys().chain(counted.keys()) {
-            let [truth, counted] = [&truth, &counted].map(|books| books.get(name).copied().unwrap_or(0.0));
+            let [truth, counted] = [&truth, &counted].map(|totals| totals.get(name).copied().unwrap_or(0.0));
             prop_assert!(is_near(truth, counted), "{name}: {counted} for {truth}");
         }
     }

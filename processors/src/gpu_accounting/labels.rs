@@ -8,19 +8,22 @@ use gpupipe_gpu::partition;
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
 
-use super::accounts::Name;
-use super::card::{Card, Device, Holder, Reading};
+use super::accounts::AccountLabels;
+use super::card::{Card, Holder};
+use super::device::{Device, Reading};
 use super::settings::Settings;
 
-/// Of one card, those that have lately gone included.
+/// The most devices of one card, including partitions that have recently gone.
 const MAX_DEVICES: usize = 64;
 
+/// Whether an allocation's labels say that the device's holder is not known.
 fn is_unknown(allocation: &Labels) -> bool {
     allocation.get(SHARING_LABEL) == Some(Sharing::Unknown.word())
 }
 
 impl Card {
-    /// The position of the device that a series is about, which is added if it is new.
+    /// The position of the device that a series is about. A new device is added to the card. `None`
+    /// if the card has no room for another device.
     pub(super) fn place(&mut self, view: SeriesView<'_>, field: Field) -> Option<usize> {
         let (id, profile) = (view.label("gpu_instance"), view.label("mig_profile"));
         if id.is_empty() || field.row().scope == Scope::Card && field != Field::KernelActive {
@@ -47,20 +50,21 @@ impl Card {
         Some(self.devices.len() - 1)
     }
 
-    /// Takes the card's labels of `by` from one of its series. An allocation has its holder's too,
-    /// so it gives only those that are surely the card's, and only if no reading has.
+    /// Updates the card's `by` labels from one of its series. An allocation also has its holder's
+    /// labels, so it gives only labels that surely describe the card, and only those that no
+    /// reading has given.
     pub(super) fn describe(
         &mut self,
         view: SeriesView<'_>,
         is_allocation: bool,
         settings: &Settings,
     ) {
-        const OWN: [&str; 5] = ["node", "gpu", "gpu_uuid", "model", "simulated"];
-        let is_taken = |key: &&String| match key.as_str() {
-            key if is_allocation => OWN.contains(&key) && self.account.get(key).is_none(),
+        const CARD_LABELS: [&str; 5] = ["node", "gpu", "gpu_uuid", "model", "simulated"];
+        let is_used = |key: &&String| match key.as_str() {
+            key if is_allocation => CARD_LABELS.contains(&key) && self.account.get(key).is_none(),
             key => !["gpu_instance", "mig_profile"].contains(&key) && !OWNER_LABELS.contains(&key),
         };
-        let new = settings.by.iter().filter(is_taken).map(|key| (&**key, view.label(key)));
+        let new = settings.by.iter().filter(is_used).map(|key| (&**key, view.label(key)));
         let known = self.account.pairs();
         let account = Labels::from_pairs(known.chain(new));
         if account != *self.account {
@@ -71,19 +75,25 @@ impl Card {
         }
     }
 
-    /// A holder's account has its own tenant, and for `by` its own labels before the card's. The
-    /// tenant is never the card's: on a scraped page that would be the exporter's namespace.
-    fn account_of(&self, holder: &Labels, settings: &Settings) -> Name {
-        let kept = settings.by.iter().chain([&settings.tenant_label]);
-        let own =
-            kept.filter_map(|key| Some((&**key, holder.get(key).filter(|_| !is_unknown(holder))?)));
-        let card = self.account.pairs();
-        Arc::new(Labels::from_pairs(card.chain(own)))
+    /// The account of a holder. For each `by` label, the holder's value takes precedence over the
+    /// card's. The tenant never comes from the card: on a scraped page, that would be the
+    /// exporter's namespace.
+    fn account_of(&self, holder: &Labels, settings: &Settings) -> AccountLabels {
+        let mut pairs: Vec<_> = self.account.pairs().collect();
+        if !is_unknown(holder) {
+            for key in settings.by.iter().chain([&settings.tenant_label]) {
+                if let Some(value) = holder.get(key) {
+                    pairs.push((key, value));
+                }
+            }
+        }
+        Arc::new(Labels::from_pairs(pairs))
     }
 
-    /// A holder that has had no sample yet.
+    /// Makes a holder of one of this card's devices, with no sample yet.
     pub(super) fn holder(&self, labels: Labels, device: usize, settings: &Settings) -> Holder {
-        let (is_unknown, account) = (is_unknown(&labels), self.account_of(&labels, settings));
+        let is_unknown = is_unknown(&labels);
+        let account = self.account_of(&labels, settings);
         Holder { labels, device, is_unknown, share: Reading::default(), account, series: None }
     }
 }

@@ -2,21 +2,25 @@
 //!
 //! Invariants:
 //! - Each moment between a card's first sample and its last is counted once, in shares that add up
-//!   to 1, and each joule of its counter's rise likewise.
-//! - Time is the samples' own. The clock only says when to settle, and what to forget.
-//! - A value goes out one tick after it was settled, by when its checkpoint is on the disk. So no
-//!   restart makes a counter fall.
+//!   to 1. So is each joule by which the card's energy counter increases.
+//! - Time is measured by the samples' timestamps. The clock only decides when to settle the
+//!   accounts, and what to forget.
+//! - A counter's value is published one tick after it was settled, when its checkpoint is already on
+//!   the disk. So no restart makes a counter fall.
 
 mod accounts;
 mod card;
 mod config;
+mod device;
 mod energy;
 #[cfg(test)]
 mod histories;
 mod labels;
+mod load;
 mod processor;
 #[cfg(test)]
 mod relabelling;
+mod route;
 mod settings;
 mod stored;
 #[cfg(test)]

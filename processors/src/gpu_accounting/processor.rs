@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use gpupipe_gpu::cards::{CardKey, CardRef, CardTable, Match, Unplaced, UnplacedCounter};
+use gpupipe_gpu::cards::{CardKey, CardRef, CardTable, Match, UnplacedCounter};
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_gpu::holder::is_job_id;
 use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_model::time::{LOOKBACK, MAX_AHEAD};
 use gpupipe_model::{Batch, Labels, Timestamp};
@@ -12,33 +11,20 @@ use gpupipe_pipeline::component::{Processor, Stateful};
 use gpupipe_pipeline::metrics::{Counter, Gauge, Meter};
 
 use super::accounts::Accounts;
-use super::card::{Card, Event, FIELDS, Input, Reading};
+use super::card::{Card, Event, Input};
+use super::device::Reading;
+use super::route::{NoRoute, Route, input_of};
 use super::settings::Settings;
 use super::stored;
 
 /// The most holders of one card, counting those that ended in the last `max_gap`.
 const MAX_HOLDERS: usize = 1024;
 
-/// What is done with the samples of one series.
-#[derive(Clone, Copy)]
-enum Route {
-    Ignore,
-    Unplaced(Unplaced),
-    Card { card: CardRef, field: Field, input: Input },
-}
-
-/// Why a series has no route yet.
-enum NoRoute {
-    NoRoom,
-    /// Its card is not known yet, because its UUID may be shared by several.
-    Undecided(Field),
-}
-
 /// A sample that waits until its card is known.
 struct Deferred {
     series: SeriesId,
     reading: Reading,
-    /// When it came, by the clock.
+    /// When the sample arrived, by the clock.
     arrived: Timestamp,
 }
 
@@ -52,6 +38,7 @@ struct SampleCounters {
     unplaced: UnplacedCounter,
 }
 
+/// The `gpu_accounting` processor.
 pub(super) struct Accounting {
     settings: Settings,
     routes: SeriesMap<Route>,
@@ -62,7 +49,9 @@ pub(super) struct Accounting {
     accounts: Accounts,
     /// When the accounts were last settled, by the clock.
     settled: Option<Timestamp>,
+    /// The accounts have been settled since they were last published.
     is_unpublished: bool,
+    /// The state has changed since the last checkpoint.
     is_unstored: bool,
     samples: SampleCounters,
     /// The number of cards. Copies of the processor share this gauge, and each adds its own cards.
@@ -74,18 +63,6 @@ impl Drop for Accounting {
     fn drop(&mut self) {
         self.card_gauge.subtract(self.cards_in_gauge);
     }
-}
-
-/// The field of a series that accounting reads, and its position in [`FIELDS`].
-fn input_of(series: SeriesView<'_>) -> Option<(usize, Field)> {
-    let mut fields = FIELDS.into_iter().chain([Field::Allocation]).enumerate();
-    let (position, field) = fields.find(|(_, field)| field.row().name == series.metric.name)?;
-    let job = series.label("hpc_job");
-    let marks_free_gpu = !job.is_empty() && !is_job_id(job) && series.label("pod").is_empty();
-    if field == Field::Allocation && marks_free_gpu {
-        return None;
-    }
-    Some((position, field))
 }
 
 /// The time by which half of a card's waiting samples were taken.
@@ -102,7 +79,7 @@ impl Processor for Accounting {
         let mut taken = 0;
         for point in batch.iter() {
             let is_too_far_ahead = point.time > now + MAX_AHEAD;
-            // Only a value that is believed shows that a card was at its location at that time.
+            // Only a real value with a plausible timestamp shows that a card was at its location.
             let seen = if point.is_stale() || is_too_far_ahead { Timestamp(0) } else { point.time };
             let route = self.route(point.series, seen, store, now, seen == Timestamp(0));
             let field = match route {
@@ -122,7 +99,9 @@ impl Processor for Accounting {
                 continue;
             }
             let value = point.number().filter(|value| field.row().valid.contains(value));
-            self.samples.invalid.add(u64::from(value.is_none() && !point.is_stale()));
+            if value.is_none() && !point.is_stale() {
+                self.samples.invalid.add(1);
+            }
             let reading = Reading { time: point.time, value };
             match route {
                 Ok(Route::Card { card, input, .. }) => self.push(card, input, reading, now),
@@ -150,7 +129,8 @@ impl Processor for Accounting {
         self.settled = Some(now);
         self.place_deferred(store, now, LOOKBACK);
         let Settings { interval, is_replayed, .. } = self.settings;
-        // Up to the newest sample of an interval ago, so that earlier ones have had time to come.
+        // Each card is counted up to its newest sample of an interval ago, so that earlier samples
+        // have had time to arrive.
         self.advance(now, |card| {
             if card.is_on_hold {
                 return Timestamp(0);
@@ -171,7 +151,7 @@ impl Processor for Accounting {
         self.place_deferred(store, now, Duration::ZERO);
         self.advance(now, |_| Timestamp(u64::MAX));
         self.accounts.settle();
-        // Shutting down ends no series.
+        // Nothing expires here, because a shutdown must not write stale markers.
         self.accounts.publish(Duration::MAX, self.settings.replica.as_deref(), out, store);
         self.is_unstored = true;
     }
@@ -229,7 +209,10 @@ impl Stateful for Accounting {
     }
 
     fn checkpoint(&mut self) -> Option<Vec<u8>> {
-        std::mem::take(&mut self.is_unstored).then(|| stored::encode(&self.accounts, &self.cards))
+        if !std::mem::take(&mut self.is_unstored) {
+            return None;
+        }
+        Some(stored::encode(&self.accounts, &self.cards))
     }
 }
 
@@ -265,7 +248,7 @@ impl Accounting {
         let Some(last) = self.settled else { return true };
         let interval = self.settings.interval;
         if self.settings.is_replayed {
-            // A replay must settle at the same moments as the first reading did.
+            // A replay must settle at the same moments as the first pass over the input did.
             let nanos = interval.as_nanos() as u64;
             return now.0 / nanos != last.0 / nanos;
         }
@@ -310,9 +293,9 @@ impl Accounting {
         self.waiting = 0;
         for card in self.cards.values_mut() {
             let limit = limit(card);
-            let (late, invalid) = card.advance(limit, &self.settings, &mut self.accounts);
-            self.samples.late.add(late);
-            self.samples.invalid.add(invalid);
+            let faulty = card.advance(limit, &self.settings, &mut self.accounts);
+            self.samples.late.add(faulty.late);
+            self.samples.invalid.add(faulty.invalid);
             self.waiting += card.events.len();
         }
     }
@@ -399,7 +382,7 @@ impl Accounting {
             Field::Energy => {
                 Input::Energy(ahash::RandomState::with_seeds(1, 2, 3, 4).hash_one(labels()) as u32)
             }
-            _ => Input::Figure(device as u16, position as u8),
+            _ => Input::Reading(device as u16, position as u8),
         };
         let route = Route::Card { card: handle, field, input };
         if !is_provisional {

@@ -1,5 +1,6 @@
-//! Exporters' pages through `gpu_normalize` and accounting, as real scrapers and exporters label
-//! them. The pages under `pages/` have the shapes of public reports, with made-up names and values.
+//! Tests that run exporters' pages through `gpu_normalize` and accounting, labelled as real
+//! scrapers and exporters label them. The pages under `pages/` have the shapes of public reports,
+//! with made-up names and values.
 
 use proptest::prelude::*;
 
@@ -10,6 +11,7 @@ use crate::testing::{Rig, Stored};
 /// A line as [`Rig`] takes it, and its value.
 type Line = (String, f64);
 
+/// `gpu_normalize` followed by accounting, and the output of each.
 struct Pipeline {
     normalize: Rig,
     accounting: Rig,
@@ -64,6 +66,7 @@ impl Pipeline {
     }
 }
 
+/// Converts a line of a Prometheus page to the test harness's notation.
 fn parse(line: &str) -> Line {
     let (name, rest) = line.split_once('{').unwrap();
     let (labels, value) = rest.split_once("} ").unwrap();
@@ -152,10 +155,12 @@ enum Uuid {
     SharedInMachine,
 }
 
+/// One way in which a fleet's series may be labelled and scraped.
 #[derive(Clone, Debug)]
 struct Relabelling {
     uuid: Uuid,
-    /// The label that names the machine. It may go if the UUIDs or the targets tell cards apart.
+    /// The label that names the machine. It can be missing if the UUIDs or the scrape targets tell
+    /// cards apart.
     machine: Option<&'static str>,
     has_target: bool,
     /// The seconds between two machines' scrapes.

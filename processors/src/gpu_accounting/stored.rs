@@ -6,8 +6,9 @@ use gpupipe_gpu::cards::CardTable;
 use gpupipe_model::{Labels, Timestamp};
 use prost::Message;
 
-use super::accounts::{self, Accounts, Name};
-use super::card::{self, ENERGY, Event, Input};
+use super::accounts::{self, AccountLabels, Accounts};
+use super::card::{self, Event, Input};
+use super::device::{self, ENERGY};
 use super::energy::{self, CounterValue};
 use super::settings::Settings;
 use crate::spelling::{flatten, labels};
@@ -22,15 +23,15 @@ pub(super) struct State {
 
 #[derive(Message)]
 struct Account {
-    /// Keys and values in turn, as are all labels here.
+    /// The account's labels. Like all labels in the checkpoint, they are keys and values in turn.
     #[prost(string, repeated, tag = 1)]
     labels: Vec<String>,
-    /// Each with its start as its time.
+    /// The account's counters. Each entry's time is the counter's start time.
     #[prost(message, repeated, tag = 2)]
     counters: Vec<Entry>,
 }
 
-/// One place of a fixed array.
+/// One element of a fixed-size array: its position, a time and a value.
 #[derive(Message)]
 struct Entry {
     #[prost(uint32, tag = 1)]
@@ -43,10 +44,10 @@ struct Entry {
 
 #[derive(Message)]
 struct Card {
-    /// Its id in the table of cards.
+    /// The card's id in the table of cards.
     #[prost(string, tag = 1)]
     id: String,
-    /// The id is made from its location, for want of a UUID.
+    /// The card has no UUID, so its id is made from its location.
     #[prost(bool, tag = 14)]
     has_no_uuid: bool,
     #[prost(string, repeated, tag = 2)]
@@ -69,11 +70,12 @@ struct Card {
     weights: Vec<Weight>,
     #[prost(bool, tag = 10)]
     weights_are_spent: bool,
-    /// The samples that wait. A position is a holder's, or a device's × 256 + a field's.
+    /// The card's buffered samples. A share's position is its holder's. A reading's position is its
+    /// device's × 256 + its field's.
     #[prost(message, repeated, tag = 11)]
     waiting_shares: Vec<Entry>,
     #[prost(message, repeated, tag = 12)]
-    waiting_figures: Vec<Entry>,
+    waiting_readings: Vec<Entry>,
 }
 
 #[derive(Message)]
@@ -92,7 +94,7 @@ struct Device {
 struct Holder {
     #[prost(string, repeated, tag = 1)]
     labels: Vec<String>,
-    /// Its position is the device's.
+    /// The holder's last share. The entry's position is that of the held device.
     #[prost(message, required, tag = 2)]
     share: Entry,
 }
@@ -109,25 +111,28 @@ struct Weight {
     metered_joules: f64,
 }
 
-fn name(flat: &[String]) -> Name {
+fn name(flat: &[String]) -> AccountLabels {
     Arc::new(labels(flat))
 }
 
 impl Entry {
-    fn of(position: usize, card::Reading { time, value }: card::Reading) -> Self {
+    fn of(position: usize, device::Reading { time, value }: device::Reading) -> Self {
         Self { position: position as u32, time: time.0, value }
     }
 
-    fn reading(&self) -> card::Reading {
-        card::Reading { time: Timestamp(self.time), value: self.value }
+    fn reading(&self) -> device::Reading {
+        device::Reading { time: Timestamp(self.time), value: self.value }
     }
 }
 
 impl Card {
     fn of(id: &str, has_uuid: bool, card: &card::Card) -> Self {
-        let device = |device: &card::Device| {
-            let readings =
-                device.readings.iter().enumerate().filter(|(_, own)| own.time > Timestamp(0));
+        let device = |device: &device::Device| {
+            let readings = device
+                .readings
+                .iter()
+                .enumerate()
+                .filter(|(_, reading)| reading.time > Timestamp(0));
             let readings = readings.map(|(at, &reading)| Entry::of(at, reading)).collect();
             Device {
                 instance: device.instance.clone(),
@@ -136,9 +141,9 @@ impl Card {
                 readings,
             }
         };
-        let holder = |own: &card::Holder| Holder {
-            labels: flatten(&own.labels),
-            share: Entry::of(own.device, own.share),
+        let holder = |holder: &card::Holder| Holder {
+            labels: flatten(&holder.labels),
+            share: Entry::of(holder.device, holder.share),
         };
         let weight = |weight: &energy::Weight| Weight {
             account: flatten(&weight.account),
@@ -146,18 +151,18 @@ impl Card {
             metered_seconds: weight.metered_seconds,
             metered_joules: weight.metered_joules,
         };
-        let (mut waiting_shares, mut waiting_figures) = (Vec::new(), Vec::new());
+        let (mut waiting_shares, mut waiting_readings) = (Vec::new(), Vec::new());
         for &Event { input, reading } in &card.events {
             match input {
                 Input::Share(holder) => waiting_shares.push(Entry::of(holder.into(), reading)),
-                Input::Energy(_) => waiting_figures.push(Entry::of(ENERGY, reading)),
-                Input::Figure(device, at) => waiting_figures
+                Input::Energy(_) => waiting_readings.push(Entry::of(ENERGY, reading)),
+                Input::Reading(device, at) => waiting_readings
                     .push(Entry::of(usize::from(device) << 8 | usize::from(at), reading)),
             }
         }
         Self {
             waiting_shares,
-            waiting_figures,
+            waiting_readings,
             id: id.into(),
             has_no_uuid: !has_uuid,
             account: flatten(&card.account),
@@ -173,7 +178,7 @@ impl Card {
         }
     }
 
-    /// Its holders' accounts follow today's config.
+    /// Rebuilds the card. Its holders' accounts follow the current config.
     fn restore(&self, settings: &Settings, now: Timestamp) -> Option<card::Card> {
         let mut card = card::Card::new(now);
         let kept = labels(&self.account);
@@ -182,7 +187,7 @@ impl Card {
             (Arc::new(Labels::from_pairs(kept)), self.cursor.map(Timestamp));
         card.devices.clear();
         for Device { instance, size, is_mig, readings } in &self.devices {
-            let mut device = card::Device {
+            let mut device = device::Device {
                 instance: instance.clone(),
                 size: *size,
                 is_mig: *is_mig,
@@ -205,14 +210,14 @@ impl Card {
                 .filter(|&at| usize::from(at) < card.holders.len())?;
             card.events.push(Event { input: Input::Share(holder), reading: entry.reading() });
         }
-        for entry in &self.waiting_figures {
+        for entry in &self.waiting_readings {
             let (device, at) = (u16::try_from(entry.position >> 8).ok()?, entry.position as u8);
             card.devices.get(usize::from(device))?.readings.get(usize::from(at))?;
             let is_energy = entry.position as usize == ENERGY;
             let input = if is_energy {
                 Input::Energy(energy::UNKNOWN_SOURCE)
             } else {
-                Input::Figure(device, at)
+                Input::Reading(device, at)
             };
             card.events.push(Event { input, reading: entry.reading() });
         }
@@ -233,7 +238,7 @@ impl Card {
 }
 
 impl Account {
-    fn of((name, account): (&Name, &accounts::Account)) -> Self {
+    fn of((name, account): (&AccountLabels, &accounts::Account)) -> Self {
         let entry = |(position, counter): (usize, &Option<accounts::Total>)| {
             let accounts::Total { value, start, .. } = (*counter)?;
             Some(Entry { position: position as u32, time: start.0, value: Some(value) })
@@ -244,7 +249,7 @@ impl Account {
         }
     }
 
-    fn restore(&self, now: Timestamp) -> Option<(Name, accounts::Account)> {
+    fn restore(&self, now: Timestamp) -> Option<(AccountLabels, accounts::Account)> {
         let mut account = accounts::Account { updated: now, ..Default::default() };
         for Entry { position, time, value } in &self.counters {
             let (value, start) = ((*value)?, Timestamp(*time));
@@ -267,7 +272,7 @@ pub(super) fn encode(accounts: &Accounts, cards: &CardTable<card::Card>) -> Vec<
     bytes
 }
 
-/// The accounts, and the cards. `None` if it is no such state.
+/// Decodes the accounts and the cards. `None` if the bytes are not an accounting checkpoint.
 pub(super) fn decode(
     bytes: &[u8],
     settings: &Settings,

@@ -1,3 +1,5 @@
+//! Tests of accounting for one card, from series in the portable schema.
+
 use std::ops::RangeInclusive;
 
 use super::Config;
@@ -5,26 +7,29 @@ use crate::testing::{Rig, STALE, Stored};
 
 const CARD: &str = "gpu=0 gpu_uuid=U model=H100 node=n";
 
-struct Books {
+/// An accounting processor for one card, and the counters that it has published.
+struct Billing {
     rig: Rig,
     out: Stored,
 }
 
-impl Books {
+impl Billing {
     fn new(config: &str) -> Self {
         Self { rig: Rig::new::<Config>(config), out: Stored::default() }
     }
 
+    /// Sends samples of the card that have the timestamp `time` and arrive at `now`.
     fn send(&mut self, now: i64, time: i64, samples: &[(&str, f64)]) {
         let sample = |&(series, value): &(&str, f64)| {
-            let (name, own) = series.split_once(' ').unwrap_or((series, "gpu=0"));
-            (format!("{name} {CARD} {own}"), time, value)
+            let (name, labels) = series.split_once(' ').unwrap_or((series, "gpu=0"));
+            (format!("{name} {CARD} {labels}"), time, value)
         };
         let samples: Vec<_> = samples.iter().map(sample).collect();
         assert_eq!(self.rig.submit(now, false, &samples).len(), samples.len(), "the input goes on");
     }
 
-    /// The same samples every ten seconds, on time, beside an energy counter that rises by 400 W.
+    /// Sends the same samples on time every ten seconds, with an energy counter that increases at
+    /// 400 W.
     fn run(&mut self, times: RangeInclusive<i64>, samples: &[(&str, f64)]) {
         for time in times.step_by(10) {
             self.send(
@@ -37,7 +42,7 @@ impl Books {
         }
     }
 
-    fn close(&mut self, now: i64) -> &Self {
+    fn flush(&mut self, now: i64) -> &Self {
         self.out.add(self.rig.flush(now));
         self
     }
@@ -62,22 +67,22 @@ const BUSY: (&str, f64) = ("gpu_sm_active_ratio", 0.5);
 #[test]
 fn four_quarter_card_pods_make_one_gpu_hour() {
     let pods = ["a", "b", "c", "d"]
-        .map(|own| format!("gpu_allocation_ratio namespace={own} sharing=time_sliced"));
+        .map(|tenant| format!("gpu_allocation_ratio namespace={tenant} sharing=time_sliced"));
     let samples: Vec<_> = pods.iter().map(|pod| (&**pod, 0.25)).chain([BUSY]).collect();
-    let mut books = Books::new("");
-    books.run(0..=3600, &samples);
+    let mut billing = Billing::new("");
+    billing.run(0..=3600, &samples);
     assert_eq!(
-        books.close(3601).seconds(),
+        billing.flush(3601).seconds(),
         ["a busy 900", "b busy 900", "c busy 900", "d busy 900"]
     );
-    assert_eq!(books.out.sum("gpu_usage_energy_joules_total") / 3600.0, 400.0);
+    assert_eq!(billing.out.sum("gpu_usage_energy_joules_total") / 3600.0, 400.0);
     assert!(
-        books
+        billing
             .out
             .0
             .contains_key("gpu_usage_seconds_total model=H100 namespace=a node=n state=busy")
     );
-    assert!(books.out.0.values().all(|points| points[0].1 == Some(0.0)), "each begins at 0");
+    assert!(billing.out.0.values().all(|points| points[0].1 == Some(0.0)), "each begins at 0");
 }
 
 #[test]
@@ -96,31 +101,31 @@ fn a_holder_is_idle_by_the_best_signal_that_there_is() {
         (&[(kernel, f64::NAN)], "unknown"),
         (&[], "unknown"),
     ] {
-        let mut books = Books::new("");
-        books.run(0..=100, &[signals, &[(A, 1.0)]].concat());
-        assert_eq!(books.close(101).seconds(), [format!("a {state} 100")], "{signals:?}");
+        let mut billing = Billing::new("");
+        billing.run(0..=100, &[signals, &[(A, 1.0)]].concat());
+        assert_eq!(billing.flush(101).seconds(), [format!("a {state} 100")], "{signals:?}");
     }
 }
 
 #[test]
-fn a_lease_is_charged_only_for_the_rise_while_it_lasted() {
-    let mut books = Books::new("");
-    books.run(0..=90, &[BUSY]);
-    books.run(100..=120, &[BUSY, (A, 1.0)]);
-    // Between two readings of the counter.
-    books.send(125, 125, &[(A, STALE), (B, 1.0)]);
-    books.run(130..=130, &[BUSY, (B, STALE)]);
-    books.run(140..=200, &[BUSY]);
-    assert_eq!(books.close(201).seconds(), ["a busy 25", "b busy 5", "unallocated 170"]);
-    assert_eq!(books.energy(), ["68000", "a 10000", "b 2000"]);
-    assert_eq!(books.active(), ["a sm 12.5", "b sm 2.5", "sm 85"]);
+fn a_holder_is_charged_only_for_the_energy_drawn_while_it_held_the_card() {
+    let mut billing = Billing::new("");
+    billing.run(0..=90, &[BUSY]);
+    billing.run(100..=120, &[BUSY, (A, 1.0)]);
+    // The card changes hands between two readings of the energy counter.
+    billing.send(125, 125, &[(A, STALE), (B, 1.0)]);
+    billing.run(130..=130, &[BUSY, (B, STALE)]);
+    billing.run(140..=200, &[BUSY]);
+    assert_eq!(billing.flush(201).seconds(), ["a busy 25", "b busy 5", "unallocated 170"]);
+    assert_eq!(billing.energy(), ["68000", "a 10000", "b 2000"]);
+    assert_eq!(billing.active(), ["a sm 12.5", "b sm 2.5", "sm 85"]);
 }
 
 #[test]
 fn mig_instances_are_weighted_by_size_and_the_cards_zero_is_ignored() {
     let [big, small, free] =
         ["1 mig_profile=3g.40gb", "9 mig_profile=1g.10gb", "10 mig_profile=1g.10gb"]
-            .map(|own| format!("gpu_instance={own}"));
+            .map(|labels| format!("gpu_instance={labels}"));
     let samples = [
         ("gpu_kernel_active_ratio".into(), 0.0),
         (format!("gpu_engine_active_ratio {big}"), 1.0),
@@ -129,96 +134,100 @@ fn mig_instances_are_weighted_by_size_and_the_cards_zero_is_ignored() {
         (format!("gpu_allocation_ratio namespace=a {big}"), 3.0 / 7.0),
         (format!("gpu_allocation_ratio namespace=b {small}"), 1.0 / 7.0),
     ];
-    let mut books = Books::new("");
-    books.run(0..=70, &samples.each_ref().map(|(series, value)| (&**series, *value)));
-    assert_eq!(books.close(71).seconds(), ["a busy 30", "b idle 10", "unallocated 30"]);
-    assert_eq!(books.active(), ["a kernel 30", "b kernel 0", "kernel 5"]);
-    assert_eq!(books.energy(), ["12000", "a 12000", "b 4000"]);
+    let mut billing = Billing::new("");
+    billing.run(0..=70, &samples.each_ref().map(|(series, value)| (&**series, *value)));
+    assert_eq!(billing.flush(71).seconds(), ["a busy 30", "b idle 10", "unallocated 30"]);
+    assert_eq!(billing.active(), ["a kernel 30", "b kernel 0", "kernel 5"]);
+    assert_eq!(billing.energy(), ["12000", "a 12000", "b 4000"]);
 }
 
 #[test]
 fn what_is_not_known_is_neither_free_nor_anyones() {
-    let mut books = Books::new("");
-    books.run(0..=10, &[BUSY, (A, 1.0)]);
-    // The agent is away; then the kubelet is; then the card is lost.
-    books.run(610..=620, &[BUSY, ("gpu_allocation_ratio sharing=unknown namespace=mon", 1.0)]);
-    books.run(
+    let mut billing = Billing::new("");
+    billing.run(0..=10, &[BUSY, (A, 1.0)]);
+    // First the agent is down, then the kubelet is down, and then the card is lost.
+    billing.run(610..=620, &[BUSY, ("gpu_allocation_ratio sharing=unknown namespace=mon", 1.0)]);
+    billing.run(
         630..=630,
         &[("gpu_allocation_ratio sharing=unknown namespace=mon", STALE), ("gpu_up", 0.0)],
     );
-    books.run(640..=640, &[("gpu_up", 0.0)]);
-    assert_eq!(books.close(641).seconds(), ["a busy 10", "unknown 630"]);
-    assert_eq!(books.energy(), ["252000", "a 4000"]);
+    billing.run(640..=640, &[("gpu_up", 0.0)]);
+    assert_eq!(billing.flush(641).seconds(), ["a busy 10", "unknown 630"]);
+    assert_eq!(billing.energy(), ["252000", "a 4000"]);
 }
 
 #[test]
 fn a_holder_that_got_no_marker_ends_when_its_successor_begins() {
-    let mut books = Books::new("");
-    books.run(0..=20, &[BUSY, (A, 1.0)]);
-    books.run(30..=40, &[BUSY, (B, 1.0)]);
-    books.run(50..=60, &[BUSY, (B, STALE)]);
-    assert_eq!(books.close(61).seconds(), ["a busy 30", "b busy 20", "unallocated 10"]);
+    let mut billing = Billing::new("");
+    billing.run(0..=20, &[BUSY, (A, 1.0)]);
+    billing.run(30..=40, &[BUSY, (B, 1.0)]);
+    billing.run(50..=60, &[BUSY, (B, STALE)]);
+    assert_eq!(billing.flush(61).seconds(), ["a busy 30", "b busy 20", "unallocated 10"]);
 }
 
 #[test]
 fn a_backlog_counts_by_its_own_time_in_whatever_order_its_series_come() {
-    let mut books = Books::new("");
+    let mut billing = Billing::new("");
     for (series, from, to) in [(BUSY.0, 0, 3000), (B, 1000, 3000), (A, 0, 990), (A, 0, 990)] {
-        (from..=to).step_by(10).for_each(|time| books.send(5000, time, &[(series, 1.0)]));
-        books.out.add(books.rig.tick(5000));
+        for time in (from..=to).step_by(10) {
+            billing.send(5000, time, &[(series, 1.0)]);
+        }
+        billing.out.add(billing.rig.tick(5000));
     }
-    (5001..5040).for_each(|now| books.out.add(books.rig.tick(now)));
-    assert_eq!(books.seconds(), ["a busy 1000", "b busy 2000"]);
+    for now in 5001..5040 {
+        billing.out.add(billing.rig.tick(now));
+    }
+    assert_eq!(billing.seconds(), ["a busy 1000", "b busy 2000"]);
 }
 
 #[test]
 fn only_a_real_reset_of_the_energy_counter_is_taken_for_one() {
-    for (readings, rise) in [
+    for (readings, increase) in [
         (&[9e9, 9e9 + 100.0, 50.0, 150.0][..], 250.0),
         (&[9e9, 9e9 + 100.0, 9e9 + 90.0, 9e9 + 300.0], 300.0),
         (&[3e5, 3e5 - 100.0, 3e5 + 200.0, 3e5 + 100.0, 3e5 + 400.0], 400.0),
         (&[9e9, 0.0, 0.0, 9e9 + 200.0, 9e9 + 300.0], 300.0),
         (&[9e9, 7.0, 9e9 + 200.0], 200.0),
-        // Until the counter has left 0, its 9 W count.
+        // Until the energy counter has left 0, the card's power of 9 W is charged.
         (&[0.0, 9e9, 9e9 + 100.0], 190.0),
         (&[9e9, 4e9, 9e9 + 100.0], 100.0),
         (&[9e9, 9e10, 9e9 + 100.0], 100.0),
         (&[9e9, 5e9, 5e9 + 100.0, f64::INFINITY], 100.0),
     ] {
-        let mut books = Books::new("");
+        let mut billing = Billing::new("");
         for (time, joules) in (0..).step_by(10).zip(readings.iter().copied()) {
-            books.send(
+            billing.send(
                 time,
                 time,
                 &[(A, 1.0), ("gpu_energy_joules_total", joules), ("gpu_power_watts", 9.0)],
             );
         }
-        assert_eq!(books.close(50).energy(), [format!("a {rise}")], "{readings:?}");
+        assert_eq!(billing.flush(50).energy(), [format!("a {increase}")], "{readings:?}");
     }
-    let mut books = Books::new("");
-    [0, 10]
-        .into_iter()
-        .for_each(|time| books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]));
-    assert_eq!(books.close(11).energy(), ["a 4000"], "with no counter, its power is used");
+    let mut billing = Billing::new("");
+    for time in [0, 10] {
+        billing.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]);
+    }
+    assert_eq!(billing.flush(11).energy(), ["a 4000"], "with no counter, its power is used");
 
-    let mut books = Books::new("");
-    books.run(0..=10, &[(A, 1.0)]);
-    (20..=1000)
-        .step_by(10)
-        .for_each(|time| books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]));
-    books.run(1010..=1020, &[(A, 1.0)]);
-    assert_eq!(books.close(1021).energy(), ["a 408000"], "and likewise while it is away");
+    let mut billing = Billing::new("");
+    billing.run(0..=10, &[(A, 1.0)]);
+    for time in (20..=1000).step_by(10) {
+        billing.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]);
+    }
+    billing.run(1010..=1020, &[(A, 1.0)]);
+    assert_eq!(billing.flush(1021).energy(), ["a 408000"], "and likewise while it is away");
 }
 
 #[test]
 fn a_stuck_energy_counter_gives_way_to_power_and_its_catching_up_is_not_counted() {
-    let mut books = Books::new("");
+    let mut billing = Billing::new("");
     for time in (0..=900).step_by(10) {
         let counted_until = if (100..600).contains(&time) { 100 } else { time };
         let energy = ("gpu_energy_joules_total", 9e9 + 400.0 * counted_until as f64);
-        books.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0), energy]);
+        billing.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0), energy]);
     }
-    assert_eq!(books.close(901).energy(), ["a 360000"]);
+    assert_eq!(billing.flush(901).energy(), ["a 360000"]);
 }
 
 #[test]
@@ -231,18 +240,22 @@ fn a_second_source_that_lags_never_adds_energy() {
             }
             let joules =
                 |time: i64| 700.0 * (if time < reset { time } else { time - reset }) as f64;
-            let mut books = Books::new("");
+            let mut billing = Billing::new("");
             for time in 10..=300 {
                 if time % 10 == 0 {
-                    books.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total", joules(time))]);
+                    billing.send(
+                        time,
+                        time,
+                        &[(A, 1.0), ("gpu_energy_joules_total", joules(time))],
+                    );
                 } else if time % 15 == 14 {
-                    books.send(time, time, &[(second, joules((time - 1) / 30 * 30 + 1))]);
+                    billing.send(time, time, &[(second, joules((time - 1) / 30 * 30 + 1))]);
                 }
             }
             // What was drawn between the last reading and a reset is in no counter.
             let seconds = if reset < 300 { 285 } else { 290 };
             assert_eq!(
-                books.close(301).energy(),
+                billing.flush(301).energy(),
                 [format!("a {}", 700 * seconds)],
                 "{second} {reset}"
             );
@@ -252,9 +265,9 @@ fn a_second_source_that_lags_never_adds_energy() {
 
 #[test]
 fn the_tenant_can_be_any_label_and_is_never_the_exporters() {
-    let mut books = Books::new("tenant_label = 'team'\nby = ['cluster', 'pod']");
+    let mut billing = Billing::new("tenant_label = 'team'\nby = ['cluster', 'pod']");
     let common = "cluster=c team=monitoring pod=exporter simulated=true";
-    books.run(
+    billing.run(
         0..=10,
         &[
             (&format!("gpu_sm_active_ratio {common}"), 1.0),
@@ -262,7 +275,7 @@ fn the_tenant_can_be_any_label_and_is_never_the_exporters() {
         ],
     );
     let names: Vec<_> =
-        books.close(11).out.select("gpu_usage_seconds_total").map(|(series, _)| series).collect();
+        billing.flush(11).out.select("gpu_usage_seconds_total").map(|(series, _)| series).collect();
     assert_eq!(
         names,
         [
@@ -274,30 +287,32 @@ fn the_tenant_can_be_any_label_and_is_never_the_exporters() {
 
 #[test]
 fn what_has_gone_ends_and_is_forgotten() {
-    let mut books = Books::new("");
-    books.run(0..=100, &[BUSY, (A, 1.0)]);
-    books.send(100, 900_000, &[BUSY]);
-    (101..4000).step_by(5).for_each(|now| books.out.add(books.rig.tick(now)));
-    assert!(books.out.history("state=busy").contains(" 100@"));
-    assert!(books.out.0.values().all(|points| points.last().unwrap().1.is_none()));
-    books.rig.sweep();
-    assert_eq!(books.rig.store.interned_series(), 0);
-    assert_eq!(books.rig.metric("gpupipe_accounting_samples_total", "too_far_ahead"), 1.0);
+    let mut billing = Billing::new("");
+    billing.run(0..=100, &[BUSY, (A, 1.0)]);
+    billing.send(100, 900_000, &[BUSY]);
+    for now in (101..4000).step_by(5) {
+        billing.out.add(billing.rig.tick(now));
+    }
+    assert!(billing.out.history("state=busy").contains(" 100@"));
+    assert!(billing.out.0.values().all(|points| points.last().unwrap().1.is_none()));
+    billing.rig.sweep();
+    assert_eq!(billing.rig.store.interned_series(), 0);
+    assert_eq!(billing.rig.metric("gpupipe_accounting_samples_total", "too_far_ahead"), 1.0);
 }
 
 #[test]
 fn state_that_makes_no_sense_is_refused() {
-    let mut books = Books::new("");
-    books.run(0..=100, &[BUSY, (A, 1.0)]);
-    let state = books.rig.checkpoint().unwrap();
+    let mut billing = Billing::new("");
+    billing.run(0..=100, &[BUSY, (A, 1.0)]);
+    let state = billing.rig.checkpoint().unwrap();
     for at in 0..state.len() {
         let mut damaged = state.clone();
         damaged[at] ^= 0x15;
-        let mut next = Books::new("");
+        let mut next = Billing::new("");
         if next.rig.restore(&damaged, 200).is_ok() {
             next.send(200, 200, &[BUSY, (A, 1.0)]);
             next.rig.flush(201);
         }
     }
-    assert!(Books::new("").rig.restore(&state[..state.len() - 1], 200).is_err());
+    assert!(Billing::new("").rig.restore(&state[..state.len() - 1], 200).is_err());
 }

@@ -1,3 +1,5 @@
+//! The config of the `gpu_diagnose` processor, and its checks.
+
 use std::time::Duration;
 
 use gpupipe_gpu::activity::{Thresholds, check_ratio};
@@ -11,29 +13,33 @@ use serde::Deserialize;
 pub struct Config {
     /// How far back a verdict looks.
     pub(super) window: Period,
-    /// A verdict that holds is kept until its ratios are this share past their thresholds.
+    /// Hysteresis: a verdict that holds is kept until its ratios are past their thresholds by this
+    /// share of the threshold.
     pub(super) margin: f64,
-    /// `idle`: the device's best activity signal is under this.
+    /// A device is `idle` while its best activity signal is under this ratio.
     pub(super) idle_below: f64,
-    /// `looks_busy` needs this much kernel activity.
+    /// The least kernel activity for the `looks_busy` verdict.
     pub(super) kernel_busy_above: f64,
-    /// `looks_busy` needs SM activity under this.
+    /// The `looks_busy` verdict needs SM activity under this ratio.
     pub(super) sm_idle_below: f64,
-    /// `memory_bound`: DRAM activity is at least this, and the tensor cores are not busy.
+    /// A device is `memory_bound` when its DRAM activity is at least this ratio and its tensor
+    /// cores are not busy.
     pub(super) dram_busy_above: f64,
-    /// This much tensor activity is `compute_bound`.
+    /// A device with at least this much tensor activity is `compute_bound`.
     pub(super) tensor_busy_above: f64,
-    /// This much SM activity is `compute_bound`.
+    /// A device with at least this much SM activity is `compute_bound`.
     pub(super) sm_busy_above: f64,
-    /// `tensor_cores_unused` needs this much SM activity.
+    /// The least SM activity for the `tensor_cores_unused` verdict.
     pub(super) sm_working_above: f64,
-    /// `tensor_cores_unused` needs tensor activity under this.
+    /// The `tensor_cores_unused` verdict needs tensor activity under this ratio.
     pub(super) tensor_idle_below: f64,
-    /// `thermal_throttling` and `hardware_throttling`: for at least this share of the time.
+    /// The least share of the time that a device must be throttled for `thermal_throttling` or
+    /// `hardware_throttling`.
     pub(super) throttled_above: f64,
-    /// `power_capped`: for at least this share of the time.
+    /// The least share of the time that a device must be held at its power limit for
+    /// `power_capped`.
     pub(super) power_capped_above: f64,
-    /// `ecc_errors_rising`: at least this many correctable errors in the window.
+    /// The least number of correctable errors in the window for `ecc_errors_rising`.
     pub(super) ecc_errors: u32,
     /// How long `critical_xid` lasts after the event.
     pub(super) xid_hold: Period,
@@ -71,7 +77,7 @@ impl Config {
         }
     }
 
-    /// Refuses values that are out of range.
+    /// Returns an error for the first config value that is out of range.
     pub(super) fn check(&self) -> Result<(), ConfigError> {
         self.thresholds().check()?;
         let ratios = [

@@ -1,7 +1,7 @@
 //! What is known of one card or MIG instance, and the verdicts that it has.
 //!
-//! Three things keep verdicts from flapping. They are of means over a window; a threshold gives way
-//! to a verdict that holds; and a change must last before it is shown.
+//! Three things keep verdicts from flapping: they are based on means over a window, the thresholds
+//! are relaxed for a verdict that already holds, and a change must last before it is shown.
 
 use std::time::Duration;
 
@@ -12,20 +12,30 @@ use gpupipe_model::{Timestamp, counter};
 use smallvec::SmallVec;
 
 use super::config::Config;
-use super::verdict::{Judge, Means, Verdict};
+use super::verdict::{Hysteresis, Means, Verdict};
 use super::window::{Window, bucket};
 
-/// What a series tells.
+/// The activity ratios that verdicts depend on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ratio {
+    Kernel,
+    Engine,
+    Sm,
+    Tensor,
+    Dram,
+}
+
+/// What a series measures about its device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Signal {
-    /// Kernel, engine, SM, tensor or DRAM activity, by number.
-    Activity(u8),
+    Activity(Ratio),
     ThrottleReasons,
     ThermalSeconds,
     PowerSeconds,
     CorrectableErrors,
     RemapFailed,
     CriticalXids,
+    /// `gpu_profiling_up`, which is 0 while the profiling counters are silent.
     Silence,
 }
 
@@ -35,6 +45,7 @@ const MAX_COUNTERS: usize = 128;
 /// How long a source of a counter may be silent before another takes over.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 
+/// The verdicts about a device's health. A device can have any number of them at once.
 const HEALTH: [Verdict; 7] = [
     Verdict::ThermalThrottling,
     Verdict::HardwareThrottling,
@@ -45,40 +56,62 @@ const HEALTH: [Verdict; 7] = [
     Verdict::ProfilingSilent,
 ];
 
-/// The last sample of one counter series.
-struct LastSample {
-    series: SeriesId,
-    signal: Signal,
-    time: Timestamp,
-    value: f64,
+/// One value of one of a device's series.
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    pub series: SeriesId,
+    pub signal: Signal,
+    pub time: Timestamp,
+    pub value: f64,
 }
 
+/// How much a counter has increased since its previous sample.
+struct Increase {
+    amount: f64,
+    /// The time since the previous sample. It is zero for a counter's first sample.
+    elapsed: Duration,
+}
+
+/// The times of the first and the newest of a device's activity samples since its last long gap.
+#[derive(Clone, Copy)]
+struct ActivityRun {
+    first: Timestamp,
+    last: Timestamp,
+}
+
+/// The recent readings and the current verdicts of one card or partition.
 #[derive(Default)]
 pub(super) struct Device {
+    /// A window for each [`Ratio`].
     activity: [Window; 5],
-    /// When the present run of activity samples began, and its last.
-    activity_span: Option<(Timestamp, Timestamp)>,
-    /// The share of readings with heat, hardware and the power cap among their reasons.
-    reasons: [Window; 3],
+    run: Option<ActivityRun>,
+    /// The shares of the readings that had heat, hardware or the power cap as a throttle reason.
+    heat_reason: Window,
+    hardware_reason: Window,
+    power_cap_reason: Window,
     thermal_seconds: Window,
     power_seconds: Window,
     errors: Window,
-    counters: Vec<LastSample>,
-    /// When each of [`HEALTH`] was last found.
+    /// The last sample of each counter series, in the order in which the series appeared.
+    counters: Vec<Sample>,
+    /// When the condition of each verdict in [`HEALTH`] was last met. `None` unless the verdict holds.
     found: [Option<Timestamp>; HEALTH.len()],
     workload: Option<Verdict>,
-    /// Since when something else has fitted.
-    misfit: Option<Timestamp>,
-    /// The start of the run that it was reached in. A run's first verdict need not wait.
-    judged_since: Option<Timestamp>,
-    /// The times of its first sample and its newest.
+    /// Since when the readings have not fitted the current workload verdict.
+    mismatch_since: Option<Timestamp>,
+    /// The start of the activity run in which the workload verdict was reached. The first verdict of
+    /// a new run is shown without the usual delay.
+    judged_run: Option<Timestamp>,
+    /// The time of the device's first sample.
     first: Option<Timestamp>,
+    /// The time of the device's newest sample.
     pub time: Timestamp,
 }
 
 impl Device {
-    /// A counter's increase, and the seconds that it took. Its first sample has taken none.
-    fn increase(&mut self, sample: LastSample) -> Option<(f64, f64)> {
+    /// Records a counter's sample, and returns the increase. A first sample's increase is its whole
+    /// value. `None` if the device has no room for another counter.
+    fn increase(&mut self, sample: Sample) -> Option<Increase> {
         let Some(last) = self.counters.iter_mut().find(|last| last.series == sample.series) else {
             if self.counters.len() >= MAX_COUNTERS {
                 self.counters.retain(|last| sample.time.since(last.time) <= LOOKBACK);
@@ -86,139 +119,180 @@ impl Device {
             if self.counters.len() >= MAX_COUNTERS {
                 return None;
             }
-            let value = sample.value;
             self.counters.push(sample);
-            return Some((value, 0.0));
+            return Some(Increase { amount: sample.value, elapsed: Duration::ZERO });
         };
         if sample.time <= last.time {
-            return Some((0.0, 0.0));
+            return Some(Increase { amount: 0.0, elapsed: Duration::ZERO });
         }
-        let increase = counter::increase(last.value, sample.value);
-        let seconds = sample.time.since(last.time).as_secs_f64();
+        let amount = counter::increase(last.value, sample.value);
+        let elapsed = sample.time.since(last.time);
         *last = sample;
-        Some((increase, seconds))
+        Some(Increase { amount, elapsed })
     }
 
-    /// Whether `series` is the oldest source of `signal` that still reports. Only that one counts,
-    /// so that two sources do not double a card's errors.
-    fn is_leading(&self, series: SeriesId, signal: Signal, time: Timestamp) -> bool {
-        let is_live =
-            |last: &&LastSample| last.signal == signal && time.since(last.time) <= MAX_SILENCE;
-        self.counters.iter().find(is_live).is_none_or(|last| last.series == series)
+    /// Whether a sample is from the oldest source of its signal that still reports. Only that source
+    /// counts, so that two sources do not double a card's errors.
+    fn is_leading(&self, sample: Sample) -> bool {
+        let is_live = |last: &&Sample| {
+            last.signal == sample.signal && sample.time.since(last.time) <= MAX_SILENCE
+        };
+        self.counters.iter().find(is_live).is_none_or(|last| last.series == sample.series)
     }
 
-    /// True if a verdict should go out without waiting for the window to move. `source_since` is
-    /// the time of the first sample that the series' source gave for this device.
+    /// Records a sample. Returns true if it raises a verdict that must be shown without waiting for
+    /// the window to move. `source_since` is the time of the first sample that the series' source
+    /// gave for this device.
     pub(super) fn observe(
         &mut self,
-        signal: Signal,
-        series: SeriesId,
-        time: Timestamp,
-        value: f64,
+        sample: Sample,
         source_since: Timestamp,
         config: &Config,
     ) -> bool {
-        let (window, at) = (config.window.0, bucket(time, config.window.0));
+        let Sample { signal, time, value, .. } = sample;
+        let at = bucket(time, config.window.0);
         self.first.get_or_insert(time);
         self.time = self.time.max(time);
-        let mut urgent = None;
         match signal {
-            Signal::Activity(nth) => {
-                self.activity[usize::from(nth)].add(at, value, 1.0);
-                let run = self.activity_span.filter(|&(_, last)| time.since(last) <= window);
-                self.workload = self.workload.filter(|_| run.is_some());
-                self.activity_span =
-                    Some(run.map_or((time, time), |(first, last)| (first, last.max(time))));
+            Signal::Activity(ratio) => {
+                self.activity[ratio as usize].add(at, value, 1.0);
+                self.extend_run(time, config.window.0);
+                false
             }
             Signal::ThrottleReasons => {
                 let mask = Throttling(value as u64);
-                let reasons = [mask.by_heat(), mask.by_hardware(), mask.by_power_cap()];
-                self.reasons
-                    .iter_mut()
-                    .zip(reasons)
-                    .for_each(|(own, is)| own.add(at, is.into(), 1.0));
+                self.heat_reason.add(at, mask.by_heat().into(), 1.0);
+                self.hardware_reason.add(at, mask.by_hardware().into(), 1.0);
+                self.power_cap_reason.add(at, mask.by_power_cap().into(), 1.0);
+                false
             }
             Signal::ThermalSeconds | Signal::PowerSeconds | Signal::CorrectableErrors => {
-                // A first value is the card's past.
-                if let Some((rise, seconds)) = self
-                    .increase(LastSample { series, signal, time, value })
-                    .filter(|&(_, seconds)| seconds > 0.0)
-                    && self.is_leading(series, signal, time)
-                {
-                    match signal {
-                        Signal::ThermalSeconds => self.thermal_seconds.add(at, rise, seconds),
-                        Signal::PowerSeconds => self.power_seconds.add(at, rise, seconds),
-                        _ => self.errors.add(at, rise, seconds),
-                    }
-                }
+                self.add_increase(sample, at);
+                false
             }
-            Signal::RemapFailed => urgent = (value > 0.0).then_some(Verdict::RemapFailed),
-            Signal::Silence => urgent = (value == 0.0).then_some(Verdict::ProfilingSilent),
-            // What a device has when it is first seen may be weeks old, and a reset ago.
+            Signal::RemapFailed => value > 0.0 && self.raise(Verdict::RemapFailed),
+            Signal::Silence => value == 0.0 && self.raise(Verdict::ProfilingSilent),
             Signal::CriticalXids => {
-                let increase = self.increase(LastSample { series, signal, time, value });
-                let is_new = |(increase, seconds): (f64, f64)| {
-                    increase > 0.0 && (seconds > 0.0 || source_since < time)
-                };
-                urgent = increase.is_some_and(is_new).then_some(Verdict::CriticalXid);
+                let Some(increase) = self.increase(sample) else { return false };
+                // The XID counts in a source's first report may be weeks old, and from before a reset.
+                let is_recent = !increase.elapsed.is_zero() || source_since < time;
+                increase.amount > 0.0 && is_recent && self.raise(Verdict::CriticalXid)
             }
         }
-        let found = HEALTH.iter().zip(&mut self.found).find(|(own, _)| Some(**own) == urgent);
-        found.is_some_and(|(_, found)| found.replace(self.time).is_none())
     }
 
-    /// The verdicts at its newest sample.
-    pub(super) fn judge(&mut self, config: &Config) -> SmallVec<[Verdict; 4]> {
-        let (time, window) = (self.time, config.window.0);
-        let at = bucket(time, window);
-        let [kernel, engine, sm, tensor, dram] = self.activity.each_ref().map(|own| own.mean(at));
-        let means = Means { kernel, engine, sm, tensor, dram };
-        // A mean over a moment says little.
-        let is_ripe = |first: Timestamp| time.since(first) >= window / 2;
-        let is_active = self
-            .activity_span
-            .is_some_and(|(first, last)| is_ripe(first) && time.since(last) <= window / 2);
-        let fitting = means.workload(self.workload, config).filter(|_| is_active);
-        self.misfit = (fitting != self.workload).then(|| self.misfit.unwrap_or(time));
-        let is_first =
-            self.activity_span.is_some_and(|(first, _)| self.judged_since != Some(first));
-        if is_active && is_first || self.misfit.is_some_and(|since| time.since(since) >= window / 5)
+    /// Adds an activity sample's time to the current run. After a gap of more than `window`, a new
+    /// run starts with no workload verdict.
+    fn extend_run(&mut self, time: Timestamp, window: Duration) {
+        if let Some(run) = &mut self.run
+            && time.since(run.last) <= window
         {
-            (self.workload, self.misfit) = (fitting, None);
-            self.judged_since = self.activity_span.map(|(first, _)| first).filter(|_| is_active);
+            run.last = run.last.max(time);
+            return;
         }
+        self.run = Some(ActivityRun { first: time, last: time });
+        self.workload = None;
+    }
 
-        let has_run = self.first.is_some_and(is_ripe);
-        let share = |own: &Window| own.mean(at).filter(|_| has_run);
-        let [heat, hardware, power_cap] = self.reasons.each_ref().map(share);
-        let either = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(f64::max);
+    /// Adds the increase of a throttling or error counter to the bucket `at` of the counter's window.
+    fn add_increase(&mut self, sample: Sample, at: u64) {
+        let Some(Increase { amount, elapsed }) = self.increase(sample) else { return };
+        // A counter's first value is the card's whole past, and so is not counted.
+        if elapsed.is_zero() || !self.is_leading(sample) {
+            return;
+        }
+        let window = match sample.signal {
+            Signal::ThermalSeconds => &mut self.thermal_seconds,
+            Signal::PowerSeconds => &mut self.power_seconds,
+            _ => &mut self.errors,
+        };
+        window.add(at, amount, elapsed.as_secs_f64());
+    }
+
+    /// Starts or renews a health verdict. Returns true if the verdict did not hold before.
+    fn raise(&mut self, verdict: Verdict) -> bool {
+        let Some(position) = HEALTH.iter().position(|&known| known == verdict) else {
+            return false;
+        };
+        self.found[position].replace(self.time).is_none()
+    }
+
+    /// Updates and returns the device's verdicts, as of its newest sample.
+    pub(super) fn judge(&mut self, config: &Config) -> SmallVec<[Verdict; 4]> {
+        let time = self.time;
+        let window = config.window.0;
+        let at = bucket(time, window);
+        let [kernel, engine, sm, tensor, dram] =
+            self.activity.each_ref().map(|ratios| ratios.mean(at));
+        let means = Means { kernel, engine, sm, tensor, dram };
+        // A mean over less than half a window says too little to be used.
+        let is_long_enough = |first: Timestamp| time.since(first) >= window / 2;
+        let is_active = self
+            .run
+            .is_some_and(|run| is_long_enough(run.first) && time.since(run.last) <= window / 2);
+        self.update_workload(means, is_active, config);
+
+        let has_history = self.first.is_some_and(is_long_enough);
+        let share = |readings: &Window| if has_history { readings.mean(at) } else { None };
         let mut verdicts: SmallVec<_> = self.workload.into_iter().collect();
         for (verdict, found) in HEALTH.into_iter().zip(&mut self.found) {
-            let judge = Judge::new(found.is_some(), config);
+            let hysteresis = Hysteresis::new(found.is_some(), config);
             let is_found = match verdict {
                 Verdict::ThermalThrottling => {
-                    judge.above(either(heat, share(&self.thermal_seconds)), config.throttled_above)
+                    hysteresis.above(share(&self.heat_reason), config.throttled_above)
+                        || hysteresis.above(share(&self.thermal_seconds), config.throttled_above)
                 }
-                Verdict::HardwareThrottling => judge.above(hardware, config.throttled_above),
-                Verdict::PowerCapped => judge.above(
-                    either(power_cap, share(&self.power_seconds)),
-                    config.power_capped_above,
-                ),
+                Verdict::HardwareThrottling => {
+                    hysteresis.above(share(&self.hardware_reason), config.throttled_above)
+                }
+                Verdict::PowerCapped => {
+                    hysteresis.above(share(&self.power_cap_reason), config.power_capped_above)
+                        || hysteresis.above(share(&self.power_seconds), config.power_capped_above)
+                }
                 Verdict::EccErrorsRising => {
-                    judge.above(Some(self.errors.sums(at)[0]), config.ecc_errors.into())
+                    hysteresis.above(Some(self.errors.total(at)), config.ecc_errors.into())
                 }
                 Verdict::ProfilingSilent => is_active && means.are_silent(),
                 _ => false,
             };
             let hold = if verdict == Verdict::CriticalXid { config.xid_hold.0 } else { window };
-            *found =
-                if is_found { Some(time) } else { found.filter(|&then| time.since(then) < hold) };
-            verdicts.extend(found.map(|_| verdict));
+            if is_found {
+                *found = Some(time);
+            } else if found.is_some_and(|then| time.since(then) >= hold) {
+                *found = None;
+            }
+            if found.is_some() {
+                verdicts.push(verdict);
+            }
         }
         verdicts
     }
 
+    /// Changes the workload verdict once another has fitted for a fifth of the window, or at once
+    /// for the first verdict of an activity run. A device that is not `is_active` has too few recent
+    /// activity samples, and no workload verdict fits it.
+    fn update_workload(&mut self, means: Means, is_active: bool, config: &Config) {
+        let fitting = if is_active { means.workload(self.workload, config) } else { None };
+        if fitting == self.workload {
+            self.mismatch_since = None;
+        } else {
+            self.mismatch_since.get_or_insert(self.time);
+        }
+        let run_start = if is_active { self.run.map(|run| run.first) } else { None };
+        let is_first_of_run = is_active && self.judged_run != run_start;
+        let has_lasted =
+            self.mismatch_since.is_some_and(|since| self.time.since(since) >= config.window.0 / 5);
+        if is_first_of_run || has_lasted {
+            self.workload = fitting;
+            self.mismatch_since = None;
+            self.judged_run = run_start;
+        }
+    }
+
+    /// Passes each counter's series to `keep`, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.counters.iter().for_each(|last| keep(last.series));
+        for last in &self.counters {
+            keep(last.series);
+        }
     }
 }

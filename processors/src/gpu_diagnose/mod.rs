@@ -1,10 +1,15 @@
-//! Says what each GPU is doing and what is wrong with it, as `gpu_verdict`, by the samples' time.
+//! The `gpu_diagnose` processor, which says what each GPU is doing and what is wrong with it, as
+//! `gpu_verdict` series. It measures time by the samples' timestamps.
 //!
-//! A verdict has a series only while it holds, so a healthy, busy GPU costs one.
+//! A verdict has a series only while it holds, so a healthy, busy GPU adds one series.
 
+#[cfg(test)]
+mod agreement_tests;
 mod config;
 mod device;
 mod processor;
+#[cfg(test)]
+mod source_tests;
 mod subject;
 #[cfg(test)]
 mod tests;

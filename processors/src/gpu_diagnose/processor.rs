@@ -13,7 +13,7 @@ use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::Counter;
 
 use super::config::Config;
-use super::device::Signal;
+use super::device::{Ratio, Sample, Signal};
 use super::subject::Subject;
 use crate::sample_time::sort_rows;
 
@@ -35,9 +35,10 @@ struct Route {
     signal: Signal,
 }
 
+/// The `gpu_diagnose` processor.
 struct Diagnoser {
     config: Config,
-    /// `None` for a series that no verdict depends on.
+    /// Each series' route, which is `None` for a series that no verdict depends on.
     routes: SeriesMap<Option<Route>>,
     cards: CardTable<Vec<Subject>>,
     /// When silent devices were last looked for.
@@ -73,11 +74,11 @@ fn signal(series: SeriesView<'_>) -> Option<(Field, Signal)> {
     let signal = match field {
         // A MIG instance's kernel activity is 0 whatever runs.
         Field::KernelActive if partition::is_mig(series.label("mig_profile")) => return None,
-        Field::KernelActive => Signal::Activity(0),
-        Field::EngineActive => Signal::Activity(1),
-        Field::SmActive => Signal::Activity(2),
-        Field::TensorActive => Signal::Activity(3),
-        Field::DramActive => Signal::Activity(4),
+        Field::KernelActive => Signal::Activity(Ratio::Kernel),
+        Field::EngineActive => Signal::Activity(Ratio::Engine),
+        Field::SmActive => Signal::Activity(Ratio::Sm),
+        Field::TensorActive => Signal::Activity(Ratio::Tensor),
+        Field::DramActive => Signal::Activity(Ratio::Dram),
         Field::ThrottleReasons => Signal::ThrottleReasons,
         Field::ThrottleThermal => Signal::ThermalSeconds,
         Field::ThrottlePower => Signal::PowerSeconds,
@@ -120,7 +121,8 @@ impl Processor for Diagnoser {
     }
 
     fn tick(&mut self, out: &mut Batch, _: &mut Store, now: Timestamp) {
-        // As long as a change of verdict must last, so that one failed scrape ends nothing.
+        // Verdicts outlast a stale marker by the time that a change of verdict takes, so that one
+        // failed scrape does not end them.
         let grace = (self.config.window.0 / 5).min(LOOKBACK);
         if now.since(self.swept) < grace / 4 {
             return;
@@ -164,23 +166,24 @@ impl Diagnoser {
     /// Gives a sample to its device.
     #[inline]
     fn observe(&mut self, route: Route, point: Point<'_>, store: &mut Store, now: Timestamp) {
-        let is_believed = point.time <= now + MAX_AHEAD;
+        let is_time_plausible = point.time <= now + MAX_AHEAD;
         let value = point.number().and_then(|value| route.field.row().accept(value));
-        let value = value.filter(|_| is_believed);
+        let value = value.filter(|_| is_time_plausible);
         let seen = if value.is_some() { point.time } else { Timestamp(0) };
         let Some(subjects) = self.cards.sampled(route.card, seen) else { return };
         let subject = &mut subjects[usize::from(route.subject)];
-        // All samples of the previous time have come, so that time can be judged.
-        if point.time > subject.device.time && is_believed {
+        // All samples of the device's previous timestamp have arrived, so that moment can be
+        // judged.
+        if point.time > subject.device.time && is_time_plausible {
             subject.show_if_due(&self.config, &mut self.out, store);
         }
         if let Some(value) = value {
             subject.updated = now;
             subject.has_ended = false;
-            let since = subject.note_source(route.anchor, point.time);
-            let Point { series, time, .. } = point;
-            subject.is_urgent |=
-                subject.device.observe(route.signal, series, time, value, since, &self.config);
+            let source_since = subject.record_source(route.anchor, point.time);
+            let sample =
+                Sample { series: point.series, signal: route.signal, time: point.time, value };
+            subject.is_urgent |= subject.device.observe(sample, source_since, &self.config);
         } else if point.is_stale() {
             subject.has_ended |= point.time > subject.device.time;
         } else {
@@ -188,6 +191,7 @@ impl Diagnoser {
         }
     }
 
+    /// The route of a point's series, from the cache if that is still valid.
     #[inline]
     fn route(&mut self, point: Point<'_>, store: &mut Store, now: Timestamp) -> Option<Route> {
         match self.routes.get(point.series) {

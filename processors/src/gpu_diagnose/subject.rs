@@ -16,12 +16,14 @@ use super::window::{BUCKETS, bucket};
 /// Verdicts are repeated at least this often, however long the window.
 const REPEAT: Duration = Duration::from_secs(30);
 
-/// The most sources of one device. Past it, the longest silent is replaced.
+/// The most sources of one device. Past this limit, the source that has been silent longest is
+/// replaced.
 const MAX_SOURCES: usize = 4;
 
 /// One label set under which a device is reported.
 struct Source {
-    /// A series with just those labels, which no point ever has.
+    /// A series with just the source's labels, from which verdict series are made. It never has
+    /// points.
     anchor: SeriesId,
     /// The times of the source's first sample and its newest.
     first: Timestamp,
@@ -34,7 +36,7 @@ pub(super) struct Subject {
     /// The partition's id and profile. Empty for the card itself.
     pub instance: Box<str>,
     pub device: Device,
-    /// The verdicts have the labels of the first of these.
+    /// The device's sources, oldest first. The verdicts have the labels of the first source.
     sources: SmallVec<[Source; 1]>,
     shown: Vec<(Verdict, SeriesId)>,
     /// The anchor from which the series in `shown` were made.
@@ -45,7 +47,7 @@ pub(super) struct Subject {
     judged: Timestamp,
     /// A verdict must go out without waiting for the window to move.
     pub is_urgent: bool,
-    /// When it last had a value, by the clock.
+    /// When the device last had a value, by the clock.
     pub updated: Timestamp,
     /// A stale marker has come since the last value.
     pub has_ended: bool,
@@ -56,9 +58,10 @@ impl Subject {
         Self { instance: instance.into(), updated: now, ..Self::default() }
     }
 
-    /// Notes a value from the source with this anchor. Returns the time of that source's first.
+    /// Records a value from the source with this anchor. Returns the time of that source's first
+    /// value.
     #[inline]
-    pub(super) fn note_source(&mut self, anchor: SeriesId, time: Timestamp) -> Timestamp {
+    pub(super) fn record_source(&mut self, anchor: SeriesId, time: Timestamp) -> Timestamp {
         if let Some(source) = self.sources.iter_mut().find(|source| source.anchor == anchor) {
             source.last = source.last.max(time);
             return source.first;
@@ -108,7 +111,7 @@ impl Subject {
         }
     }
 
-    /// Names the series whose ids it keeps.
+    /// Calls `keep` with each series that the device uses, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
         let anchors = self.sources.iter().map(|source| source.anchor).chain(self.shown_anchor);
         for series in self.shown.iter().map(|&(_, series)| series).chain(anchors) {

@@ -1,3 +1,5 @@
+//! Tests of the verdicts for one card, from series in the portable schema.
+
 use std::ops::Range;
 
 use super::Config;
@@ -6,12 +8,13 @@ use crate::testing::{Rig, STALE, Stored};
 const CARD: &str = "gpu=0 gpu_uuid=U job=j";
 const NONE: [&str; 0] = [];
 
-struct Clinic {
+/// A `gpu_diagnose` processor, and the verdicts that it has written.
+struct Diagnosis {
     rig: Rig,
     out: Stored,
 }
 
-/// Kernel, SM, tensor and DRAM activity.
+/// The samples for a device with these kernel, SM, tensor and DRAM activity ratios.
 fn load([kernel, sm, tensor, dram]: [f64; 4]) -> Vec<(&'static str, f64)> {
     vec![
         ("gpu_kernel_active_ratio", kernel),
@@ -23,7 +26,7 @@ fn load([kernel, sm, tensor, dram]: [f64; 4]) -> Vec<(&'static str, f64)> {
 
 const TRAINING: [f64; 4] = [1.0, 0.9, 0.6, 0.5];
 
-impl Clinic {
+impl Diagnosis {
     fn new(config: &str) -> Self {
         Self { rig: Rig::new::<Config>(config), out: Stored::default() }
     }
@@ -37,7 +40,7 @@ impl Clinic {
         for time in times.step_by(10) {
             let samples: Vec<_> = samples(time)
                 .into_iter()
-                .map(|(own, value)| (format!("{own} {CARD}"), time, value))
+                .map(|(series, value)| (format!("{series} {CARD}"), time, value))
                 .collect();
             let lines = self.rig.submit(time, false, &samples).split_off(samples.len());
             self.out.add([lines, self.rig.tick(time)].concat());
@@ -46,12 +49,12 @@ impl Clinic {
         self.out
             .live("gpu_verdict", "gpu_instance verdict")
             .iter()
-            .map(|own| own.replace(" 1", ""))
+            .map(|line| line.replace(" 1", ""))
             .collect()
     }
 
     /// How many times a verdict has begun.
-    fn beginnings(&self) -> usize {
+    fn verdict_starts(&self) -> usize {
         let begins = |points: &Vec<(f64, Option<f64>)>| {
             points.split(|point| point.1.is_none()).filter(|run| !run.is_empty()).count()
         };
@@ -65,22 +68,27 @@ fn each_kind_of_workload_gets_its_verdict() {
         ([0.0, 0.0, 0.0, 0.0], &["idle"][..]),
         ([1.0, 0.01, 0.0, 0.0], &["looks_busy"]),
         (TRAINING, &["compute_bound"]),
-        // LLM decoding.
+        // These ratios are typical of LLM decoding.
         ([1.0, 0.9, 0.01, 0.9], &["memory_bound"]),
         ([1.0, 0.9, 0.0, 0.3], &["tensor_cores_unused"]),
         ([0.5, 0.3, 0.1, 0.2], &[]),
         ([1.0, 0.0, 0.0, 0.0], &["profiling_silent"]),
     ] {
-        let mut clinic = Clinic::new("");
-        assert_eq!(clinic.run(0..140, |_| load(activity)), NONE, "it is too early");
-        assert_eq!(clinic.run(140..200, |_| load(activity)), expected, "{activity:?}");
+        let mut diagnosis = Diagnosis::new("");
+        assert_eq!(diagnosis.run(0..140, |_| load(activity)), NONE, "it is too early");
+        assert_eq!(diagnosis.run(140..200, |_| load(activity)), expected, "{activity:?}");
         assert!(
-            clinic.out.0.keys().all(|series| series.contains("action=") && series.contains(CARD))
+            diagnosis
+                .out
+                .0
+                .keys()
+                .all(|series| series.contains("action=") && series.contains(CARD))
         );
     }
-    assert_eq!(Clinic::new("").run(0..300, |_| vec![("gpu_kernel_active_ratio", 1.0)]), NONE);
+    assert_eq!(Diagnosis::new("").run(0..300, |_| vec![("gpu_kernel_active_ratio", 1.0)]), NONE);
     assert_eq!(
-        Clinic::new("idle_below = 0.6\nwindow = '1m'").run(0..60, |_| load([0.5, 0.3, 0.1, 0.2])),
+        Diagnosis::new("idle_below = 0.6\nwindow = '1m'")
+            .run(0..60, |_| load([0.5, 0.3, 0.1, 0.2])),
         ["idle"]
     );
 }
@@ -93,50 +101,50 @@ fn each_mig_instance_has_its_own() {
             ("gpu_tensor_active_ratio gpu_instance=9", 0.7),
         ]
     };
-    assert_eq!(Clinic::new("").run(0..300, samples), ["2 idle", "9 compute_bound"]);
+    assert_eq!(Diagnosis::new("").run(0..300, samples), ["2 idle", "9 compute_bound"]);
 }
 
 #[test]
 fn verdicts_do_not_flap() {
-    // It drifts across its threshold, slower than the window moves.
-    let mut clinic = Clinic::new("");
-    clinic.run(0..7200, |time| load([1.0, 0.6, 0.1, 0.85 + 0.04 * (time as f64 / 300.0).cos()]));
-    assert_eq!(clinic.beginnings(), 1);
+    // DRAM activity drifts across its threshold, more slowly than the window moves.
+    let mut diagnosis = Diagnosis::new("");
+    diagnosis.run(0..7200, |time| load([1.0, 0.6, 0.1, 0.85 + 0.04 * (time as f64 / 300.0).cos()]));
+    assert_eq!(diagnosis.verdict_starts(), 1);
 
-    // It pauses to save its state.
-    let mut clinic = Clinic::new("");
-    clinic.run(0..7200, |time| load(if time % 600 >= 540 { [0.0; 4] } else { TRAINING }));
-    assert_eq!(clinic.beginnings(), 1);
+    // A training job pauses for one minute in ten to save its state.
+    let mut diagnosis = Diagnosis::new("");
+    diagnosis.run(0..7200, |time| load(if time % 600 >= 540 { [0.0; 4] } else { TRAINING }));
+    assert_eq!(diagnosis.verdict_starts(), 1);
 
-    // It overheats every few minutes.
-    let mut clinic = Clinic::new("");
-    clinic.run(0..7200, |time| {
+    // The card overheats every few minutes.
+    let mut diagnosis = Diagnosis::new("");
+    diagnosis.run(0..7200, |time| {
         vec![("gpu_throttle_reasons", if time % 500 < 30 { 64.0 } else { 0.0 })]
     });
-    assert_eq!(clinic.beginnings(), 1);
+    assert_eq!(diagnosis.verdict_starts(), 1);
 }
 
 #[test]
 fn a_verdict_follows_a_lasting_change_and_ends_with_its_device() {
-    let mut clinic = Clinic::new("");
-    assert_eq!(clinic.run(0..600, |_| load(TRAINING)), ["compute_bound"]);
-    assert_eq!(clinic.run(600..1020, |_| load([0.0; 4])), ["idle"]);
-    // One failed scrape.
-    clinic.run(1020..1030, |_| load([STALE; 4]));
-    assert_eq!(clinic.run(1030..1100, |_| load([0.0; 4])), ["idle"]);
-    assert_eq!(clinic.beginnings(), 2);
-    clinic.run(1100..1110, |_| load([STALE; 4]));
-    assert_eq!(clinic.run(1110..1200, |_| Vec::new()), NONE);
-    clinic.run(1200..2200, |_| Vec::new());
-    assert_eq!(clinic.rig.store.interned_series(), 0);
+    let mut diagnosis = Diagnosis::new("");
+    assert_eq!(diagnosis.run(0..600, |_| load(TRAINING)), ["compute_bound"]);
+    assert_eq!(diagnosis.run(600..1020, |_| load([0.0; 4])), ["idle"]);
+    // One failed scrape does not end the verdict.
+    diagnosis.run(1020..1030, |_| load([STALE; 4]));
+    assert_eq!(diagnosis.run(1030..1100, |_| load([0.0; 4])), ["idle"]);
+    assert_eq!(diagnosis.verdict_starts(), 2);
+    diagnosis.run(1100..1110, |_| load([STALE; 4]));
+    assert_eq!(diagnosis.run(1110..1200, |_| Vec::new()), NONE);
+    diagnosis.run(1200..2200, |_| Vec::new());
+    assert_eq!(diagnosis.rig.store.interned_series(), 0);
 }
 
 #[test]
 fn a_verdict_does_not_come_back_after_a_gap() {
-    let mut clinic = Clinic::new("");
-    clinic.run(0..400, |_| load([0.0; 4]));
-    clinic.run(400..1000, |_| Vec::new());
-    assert_eq!(clinic.run(1000..1020, |_| load(TRAINING)), NONE);
+    let mut diagnosis = Diagnosis::new("");
+    diagnosis.run(0..400, |_| load([0.0; 4]));
+    diagnosis.run(400..1000, |_| Vec::new());
+    assert_eq!(diagnosis.run(1000..1020, |_| load(TRAINING)), NONE);
 }
 
 #[test]
@@ -162,32 +170,33 @@ fn each_fault_gets_its_verdict_and_loses_it() {
         ("gpu_profiling_up reason=paused", |_| 0.0, &[]),
     ];
     for (series, value, expected) in cases {
-        let mut clinic = Clinic::new("");
+        let mut diagnosis = Diagnosis::new("");
         assert_eq!(
-            clinic.run(0..300, |time| vec![(series, value(time as f64))]),
+            diagnosis.run(0..300, |time| vec![(series, value(time as f64))]),
             expected,
             "{series}"
         );
         let calm = if series.contains("_total") { value(290.0) } else { 0.0 };
-        assert_eq!(clinic.run(300..1000, |_| vec![(series, calm)]), NONE, "{series}");
+        assert_eq!(diagnosis.run(300..1000, |_| vec![(series, calm)]), NONE, "{series}");
     }
     assert_eq!(
-        Clinic::new("").run(0..10, |_| vec![("gpu_profiling_up reason=silent", 0.0)]),
+        Diagnosis::new("").run(0..10, |_| vec![("gpu_profiling_up reason=silent", 0.0)]),
         ["profiling_silent"]
     );
 }
 
 #[test]
 fn a_critical_xid_is_shown_at_once_and_for_its_hold() {
-    let (mut clinic, xid) = (Clinic::new(""), "gpu_xid_errors_total xid=79 severity=critical");
-    assert_eq!(clinic.run(0..100, |_| vec![(xid, 0.0)]), NONE);
-    assert_eq!(clinic.run(100..110, |_| vec![(xid, 1.0)]), ["critical_xid"]);
-    assert_eq!(clinic.run(110..3700, |_| vec![(xid, 1.0)]), ["critical_xid"]);
-    assert_eq!(clinic.run(3700..3740, |_| vec![(xid, 1.0)]), NONE);
+    let mut diagnosis = Diagnosis::new("");
+    let xid = "gpu_xid_errors_total xid=79 severity=critical";
+    assert_eq!(diagnosis.run(0..100, |_| vec![(xid, 0.0)]), NONE);
+    assert_eq!(diagnosis.run(100..110, |_| vec![(xid, 1.0)]), ["critical_xid"]);
+    assert_eq!(diagnosis.run(110..3700, |_| vec![(xid, 1.0)]), ["critical_xid"]);
+    assert_eq!(diagnosis.run(3700..3740, |_| vec![(xid, 1.0)]), NONE);
     let rare = "gpu_xid_errors_total xid=171 severity=critical";
-    assert_eq!(clinic.run(3740..3750, |_| vec![(rare, 1.0)]), ["critical_xid"]);
+    assert_eq!(diagnosis.run(3740..3750, |_| vec![(rare, 1.0)]), ["critical_xid"]);
     assert_eq!(
-        Clinic::new("").run(0..100, |_| vec![(xid, 1.0)]),
+        Diagnosis::new("").run(0..100, |_| vec![(xid, 1.0)]),
         NONE,
         "a restart raises no old one"
     );
@@ -196,7 +205,8 @@ fn a_critical_xid_is_shown_at_once_and_for_its_hold() {
 #[test]
 fn a_backlog_gets_the_verdicts_that_it_would_have_had() {
     let activity = |time| load(if time < 900 { TRAINING } else { [0.0; 4] });
-    let (mut live, mut late) = (Clinic::new(""), Clinic::new(""));
+    let mut live = Diagnosis::new("");
+    let mut late = Diagnosis::new("");
     live.run(0..1800, activity);
     let series = |nth: usize| {
         (0..1800).step_by(10).map(move |time| {
@@ -205,5 +215,5 @@ fn a_backlog_gets_the_verdicts_that_it_would_have_had() {
     };
     let backlog: Vec<_> = (0..4).flat_map(series).collect();
     late.out.add(late.rig.submit(1800, false, &backlog).split_off(backlog.len()));
-    assert_eq!((&late.out.0, late.beginnings()), (&live.out.0, 2));
+    assert_eq!((&late.out.0, late.verdict_starts()), (&live.out.0, 2));
 }

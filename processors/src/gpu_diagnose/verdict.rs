@@ -1,9 +1,10 @@
-//! The verdicts, what to do about each, and how a workload's is reached.
+//! The verdicts, the advice for each, and the rules that choose a device's workload verdict.
 
 use gpupipe_gpu::activity::{Activity, State, Thresholds, is_silent};
 
 use super::config::Config;
 
+/// A finding about a device's workload or health.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Verdict {
     Idle,
@@ -21,7 +22,7 @@ pub(super) enum Verdict {
 }
 
 impl Verdict {
-    /// A device has one of these at most: the first that fits.
+    /// The verdicts about a device's workload. A device has at most one of them at a time.
     const WORKLOAD: [Self; 5] = [
         Self::Idle,
         Self::LooksBusy,
@@ -30,7 +31,7 @@ impl Verdict {
         Self::ComputeBound,
     ];
 
-    /// Its `verdict`, `kind` and `action` labels.
+    /// The `verdict`, `kind` and `action` labels of this verdict's series.
     pub(super) fn labels(self) -> [(&'static str, &'static str); 3] {
         let (name, action) = match self {
             Self::Idle => ("idle", "If it is held, ask its holder to release it."),
@@ -77,26 +78,30 @@ impl Verdict {
     }
 }
 
-/// Compares with thresholds, which give way to a verdict that already holds.
+/// Compares ratios with thresholds, which are relaxed by a margin for a verdict that already holds.
 #[derive(Clone, Copy)]
-pub(super) struct Judge(f64);
+pub(super) struct Hysteresis {
+    margin: f64,
+}
 
-impl Judge {
+impl Hysteresis {
     pub(super) fn new(holds: bool, config: &Config) -> Self {
-        Self(if holds { config.margin } else { 0.0 })
+        Self { margin: if holds { config.margin } else { 0.0 } }
     }
 
+    /// Whether `ratio` is known, is not 0, and reaches the relaxed threshold.
     pub(super) fn above(self, ratio: Option<f64>, threshold: f64) -> bool {
-        // Windows keep their sums in single precision.
-        ratio.is_some_and(|ratio| ratio > 0.0 && ratio + 1e-6 >= threshold * (1.0 - self.0))
+        // The tolerance is needed because windows keep their sums in single precision.
+        ratio.is_some_and(|ratio| ratio > 0.0 && ratio + 1e-6 >= threshold * (1.0 - self.margin))
     }
 
+    /// Whether `ratio` is known and is under the relaxed threshold.
     fn below(self, ratio: Option<f64>, threshold: f64) -> bool {
-        ratio.is_some_and(|ratio| ratio + 1e-6 < threshold * (1.0 + self.0))
+        ratio.is_some_and(|ratio| ratio + 1e-6 < threshold * (1.0 + self.margin))
     }
 }
 
-/// A device's mean activities.
+/// A device's mean activity ratios over the window.
 #[derive(Clone, Copy)]
 pub(super) struct Means {
     pub kernel: Option<f64>,
@@ -107,11 +112,13 @@ pub(super) struct Means {
 }
 
 impl Means {
+    /// Whether the profiling counters read 0 although kernels run.
     pub(super) fn are_silent(self) -> bool {
         is_silent(self.kernel, self.engine, self.sm)
     }
 
-    /// The first workload verdict that fits. The thresholds give way to the `current` one.
+    /// The first workload verdict that fits these means. The thresholds of the `current` verdict
+    /// are relaxed by the margin.
     pub(super) fn workload(self, current: Option<Verdict>, config: &Config) -> Option<Verdict> {
         if self.are_silent() {
             return None;
@@ -130,22 +137,22 @@ impl Means {
             Some(State::Working) | None => {}
         }
 
-        let judge = |verdict| Judge::new(current == Some(verdict), config);
-        let memory = judge(Verdict::MemoryBound);
+        let hysteresis = |verdict| Hysteresis::new(current == Some(verdict), config);
+        let memory = hysteresis(Verdict::MemoryBound);
         if memory.above(dram, config.dram_busy_above)
             && memory.below(tensor.or(Some(0.0)), config.tensor_busy_above)
         {
             return Some(Verdict::MemoryBound);
         }
-        let unused = judge(Verdict::TensorCoresUnused);
+        let unused = hysteresis(Verdict::TensorCoresUnused);
         if unused.above(sm, config.sm_working_above)
             && unused.below(tensor, config.tensor_idle_below)
         {
             return Some(Verdict::TensorCoresUnused);
         }
-        let compute = judge(Verdict::ComputeBound);
+        let compute = hysteresis(Verdict::ComputeBound);
         let is_compute_bound = compute.above(tensor, config.tensor_busy_above)
             || compute.above(sm, config.sm_busy_above);
-        is_compute_bound.then_some(Verdict::ComputeBound)
+        if is_compute_bound { Some(Verdict::ComputeBound) } else { None }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 
-/// The window moves by a bucket at a time.
+/// The number of buckets in a window. The window moves by one bucket at a time.
 pub(super) const BUCKETS: u32 = 10;
 
 /// The number of the bucket that `time` is in.
@@ -12,39 +12,53 @@ pub(super) fn bucket(time: Timestamp, window: Duration) -> u64 {
     time.0 / (window / BUCKETS).as_nanos().max(1) as u64
 }
 
-/// Sums of amounts, and of the weights that they are measured against.
+/// The totals of one bucket, in single precision to keep each device small.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    amount: f32,
+    weight: f32,
+}
+
+/// A sliding window of amounts and their weights, such as throttled seconds and elapsed seconds.
 #[derive(Clone, Default)]
 pub(super) struct Window {
-    /// By bucket number, modulo their count. The newest is still filling.
-    sums: [[f32; 2]; BUCKETS as usize + 1],
+    /// Each bucket's sums, at the bucket's number modulo the array's length. The newest bucket is
+    /// still filling.
+    sums: [Sums; BUCKETS as usize + 1],
+    /// The number of the newest bucket.
     newest: u64,
 }
 
 impl Window {
     const LENGTH: u64 = BUCKETS as u64 + 1;
 
+    /// Adds an amount and its weight to a bucket. A bucket that has left the window is ignored.
     pub(super) fn add(&mut self, bucket: u64, amount: f64, weight: f64) {
         for passed in (self.newest + 1..=bucket).take(Self::LENGTH as usize) {
-            self.sums[(passed % Self::LENGTH) as usize] = [0.0; 2];
+            self.sums[(passed % Self::LENGTH) as usize] = Sums::default();
         }
         self.newest = self.newest.max(bucket);
         if self.newest - bucket < Self::LENGTH {
-            let [sum, total] = &mut self.sums[(bucket % Self::LENGTH) as usize];
-            (*sum, *total) = (*sum + amount as f32, *total + weight as f32);
+            let sums = &mut self.sums[(bucket % Self::LENGTH) as usize];
+            sums.amount += amount as f32;
+            sums.weight += weight as f32;
         }
     }
 
-    /// Of the window that ends in `bucket`.
-    pub(super) fn sums(&self, bucket: u64) -> [f64; 2] {
+    /// The buckets of the window that ends in `bucket`.
+    fn buckets(&self, bucket: u64) -> impl Iterator<Item = Sums> {
         let first = bucket.max(self.newest).saturating_sub(BUCKETS.into());
-        let buckets =
-            (first..=self.newest).map(|number| self.sums[(number % Self::LENGTH) as usize]);
-        buckets.fold([0.0; 2], |[sum, total], [a, b]| [sum + f64::from(a), total + f64::from(b)])
+        (first..=self.newest).map(|number| self.sums[(number % Self::LENGTH) as usize])
     }
 
-    /// `None` if it is empty.
+    /// The total amount in the window that ends in `bucket`.
+    pub(super) fn total(&self, bucket: u64) -> f64 {
+        self.buckets(bucket).map(|sums| f64::from(sums.amount)).sum()
+    }
+
+    /// The amount per unit of weight in the window that ends in `bucket`. `None` for an empty window.
     pub(super) fn mean(&self, bucket: u64) -> Option<f64> {
-        let [sum, total] = self.sums(bucket);
-        (total > 0.0).then(|| sum / total)
+        let weight: f64 = self.buckets(bucket).map(|sums| f64::from(sums.weight)).sum();
+        if weight > 0.0 { Some(self.total(bucket) / weight) } else { None }
     }
 }

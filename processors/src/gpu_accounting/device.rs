@@ -1,0 +1,91 @@
+//! The last readings of a card or a partition, and how long they stay valid.
+
+use gpupipe_gpu::catalogue::Field;
+use gpupipe_model::Timestamp;
+
+use super::settings::Settings;
+
+/// The fields that accounting reads for a device. Checkpoints store positions in this list, so the
+/// order must not change.
+pub(super) const FIELDS: [Field; 8] = [
+    Field::KernelActive,
+    Field::EngineActive,
+    Field::SmActive,
+    Field::TensorActive,
+    Field::Power,
+    Field::Energy,
+    Field::Up,
+    Field::Info,
+];
+
+/// The position of the energy counter in [`FIELDS`].
+pub(super) const ENERGY: usize = 5;
+
+/// The last sample of a series.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reading {
+    pub time: Timestamp,
+    /// The sample's value. `None` once the series has ended.
+    pub value: Option<f64>,
+}
+
+impl Reading {
+    /// The time of the sample, or 0 if the sample has no value.
+    pub(super) fn time_of_value(self) -> Timestamp {
+        if self.value.is_some() { self.time } else { Timestamp(0) }
+    }
+
+    /// Replaces this reading with `new` if `new` is later, and returns whether it did. At equal
+    /// times, a value replaces another series' stale marker.
+    pub(super) fn update(&mut self, new: Self) -> bool {
+        let is_newer = (new.time, new.value.is_some()) > (self.time, self.value.is_some());
+        if is_newer {
+            *self = new;
+        }
+        is_newer
+    }
+}
+
+/// A whole card, or one of its partitions.
+#[derive(Default)]
+pub(super) struct Device {
+    /// The partition's id and profile. Empty for the whole card.
+    pub instance: String,
+    /// The device's share of the card.
+    pub size: f64,
+    /// The device is a MIG instance, about which the whole card's activity says nothing.
+    pub is_mig: bool,
+    pub readings: [Reading; FIELDS.len()],
+}
+
+impl Device {
+    /// The device's last reading of `field`.
+    #[inline]
+    pub(super) fn reading(&self, field: Field) -> Reading {
+        match FIELDS.iter().position(|&known| known == field) {
+            Some(position) => self.readings[position],
+            None => Reading::default(),
+        }
+    }
+}
+
+/// The time between two of a card's samples, which ends at `end`.
+#[derive(Clone, Copy)]
+pub(super) struct Span<'a> {
+    pub end: Timestamp,
+    pub settings: &'a Settings,
+}
+
+impl Span<'_> {
+    /// A reading's value during this span. `None` if the span ends over `max_gap` after the reading.
+    #[inline]
+    pub(super) fn value(self, reading: Reading) -> Option<f64> {
+        reading.value.filter(|_| self.end.since(reading.time) <= self.settings.max_gap)
+    }
+
+    /// The value of one of a device's fields during this span.
+    #[inline]
+    pub(super) fn field(self, device: &Device, field: Field) -> Option<f64> {
+        self.value(device.reading(field))
+    }
+}

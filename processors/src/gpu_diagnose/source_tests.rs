@@ -1,0 +1,108 @@
+//! Tests of how verdicts identify a card that has several sources, or no UUID.
+
+use std::ops::Range;
+
+use super::Config;
+use crate::testing::{Rig, Stored};
+
+const AGENT: &str = "gpu=0 gpu_uuid=U node=n job=agent";
+const SCRAPED: &str = "gpu=0 gpu_uuid=U node=n job=dcgm";
+const KERNEL: &str = "gpu_kernel_active_ratio";
+const ECC: &str = "gpu_ecc_errors_total type=correctable";
+const XID: &str = "gpu_xid_errors_total xid=79 severity=critical";
+
+/// A `gpu_diagnose` processor that is fed by several sources, and the verdicts that it has written.
+struct Sources {
+    rig: Rig,
+    out: Stored,
+}
+
+impl Sources {
+    fn new(config: &str) -> Self {
+        Self { rig: Rig::new::<Config>(config), out: Stored::default() }
+    }
+
+    /// Sends one sample of `metric`, with the labels of `source`.
+    fn send(&mut self, time: i64, source: &str, metric: &str, value: f64) {
+        let sample = (format!("{metric} {source}"), time, value);
+        self.out.add(self.rig.submit(time, false, &[sample]).split_off(1));
+        self.out.add(self.rig.tick(time));
+        self.rig.sweep();
+    }
+
+    /// Has each of `sources` report `metric` every ten seconds, with the `value` for that time.
+    fn run(&mut self, times: Range<i64>, sources: &[&str], metric: &str, value: fn(f64) -> f64) {
+        for time in times.step_by(10) {
+            for source in sources {
+                self.send(time, source, metric, value(time as f64));
+            }
+        }
+    }
+
+    /// The verdicts that hold, each after its values of the labels `keys`.
+    fn verdicts(&self, keys: &str) -> Vec<String> {
+        let lines = self.out.live("gpu_verdict", &format!("{keys} verdict"));
+        lines.iter().map(|line| line.strip_suffix(" 1").unwrap().to_owned()).collect()
+    }
+}
+
+#[test]
+fn two_sources_of_one_card_give_one_verdict() {
+    let mut sources = Sources::new("");
+    sources.run(0..400, &[AGENT, SCRAPED], KERNEL, |_| 0.0);
+    assert_eq!(sources.verdicts("job"), ["agent idle"]);
+    assert_eq!(sources.out.0.len(), 1);
+}
+
+#[test]
+fn two_sources_of_one_card_do_not_double_its_ecc_errors() {
+    // One error every ten seconds is 30 to 33 in a window.
+    for (threshold, expected) in [(40, &[][..]), (25, &["agent ecc_errors_rising"])] {
+        let mut sources = Sources::new(&format!("ecc_errors = {threshold}"));
+        sources.run(0..600, &[AGENT, SCRAPED], ECC, |time| time / 10.0);
+        assert_eq!(sources.verdicts("job"), expected);
+    }
+}
+
+#[test]
+fn a_second_sources_old_xid_count_raises_nothing() {
+    let mut sources = Sources::new("");
+    sources.run(0..100, &[AGENT], XID, |_| 0.0);
+    for time in (100..200).step_by(10) {
+        sources.send(time, AGENT, XID, 0.0);
+        sources.send(time, SCRAPED, XID, 3.0);
+    }
+    assert!(sources.out.0.is_empty());
+    sources.send(200, SCRAPED, XID, 4.0);
+    assert_eq!(sources.verdicts("job"), ["agent critical_xid"], "a new XID still counts");
+}
+
+#[test]
+fn verdicts_move_to_the_next_sources_labels_when_the_first_has_gone() {
+    let mut sources = Sources::new("");
+    sources.run(0..300, &[AGENT, SCRAPED], KERNEL, |_| 0.0);
+    sources.run(300..400, &[SCRAPED], KERNEL, |_| 0.0);
+    assert_eq!(sources.verdicts("job"), ["agent idle"], "a short silence changes nothing");
+    sources.run(400..500, &[SCRAPED], KERNEL, |_| 0.0);
+    assert_eq!(sources.verdicts("job"), ["dcgm idle"]);
+    sources.run(500..700, &[AGENT, SCRAPED], KERNEL, |_| 0.0);
+    assert_eq!(sources.verdicts("job"), ["dcgm idle"], "the verdict does not move back");
+}
+
+#[test]
+fn a_card_with_no_uuid_is_known_by_its_node_and_index() {
+    for uuid in ["", " gpu_uuid=00000000"] {
+        let mut sources = Sources::new("");
+        for time in (0..300).step_by(10) {
+            for (labels, kernel) in [
+                ("node=a gpu=0 job=agent", 0.0),
+                ("node=a gpu=0 job=dcgm", 0.0),
+                ("node=a gpu=1 job=agent", 1.0),
+                ("node=b gpu=0 job=dcgm", 0.0),
+            ] {
+                sources.send(time, &format!("{labels}{uuid}"), KERNEL, kernel);
+            }
+        }
+        assert_eq!(sources.verdicts("node gpu job"), ["a 0 agent idle", "b 0 dcgm idle"]);
+    }
+}
