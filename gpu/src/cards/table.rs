@@ -98,6 +98,11 @@ impl<T> CardTable<T> {
             Ok(position) => position,
             Err(id) => {
                 let value = new(&id)?;
+                // The new card may have replaced another. Series with no UUID must then follow it.
+                let location = key.location.as_ref();
+                if let Some(&previous) = location.and_then(|at| self.by_location.get(at)) {
+                    self.renew_generation(previous);
+                }
                 self.insert_entry(&id, key.uuid.is_some(), value)
             }
         };
@@ -191,14 +196,8 @@ impl<T> CardTable<T> {
         is_provisional: bool,
     ) -> u8 {
         let Some(location) = &key.location else { return u8::MAX };
-        if !is_provisional
-            && let Some(other) = self.by_location.insert(location.clone(), position)
-            && other != position
-            && !self.entries[other].has_uuid
-        {
-            // The entry with no UUID was this card all along, so its series must be looked up
-            // again.
-            self.renew_generation(other);
+        if !is_provisional {
+            self.claim_location(position, location, time);
         }
         let sightings = &self.entries[position].sightings;
         let known = sightings.iter().position(|sighting| {
@@ -227,6 +226,22 @@ impl<T> CardTable<T> {
         sighting.last = sighting.last.max(time);
         sighting.is_provisional = is_provisional;
         nth as u8
+    }
+
+    /// Makes the card at `position` the card that series with no UUID at `location` are about.
+    fn claim_location(&mut self, position: usize, location: &Location, time: Timestamp) {
+        if let Some(&other) = self.by_location.get(location)
+            && other != position
+        {
+            if !self.entries[other].has_uuid {
+                // The entry with no UUID was this card all along, so its series must come here.
+                self.renew_generation(other);
+            } else if time == Timestamp(0) {
+                // A replaced card's stale markers must not take the location from its successor.
+                return;
+            }
+        }
+        self.by_location.insert(location.clone(), position);
     }
 
     fn insert_entry(&mut self, id: &str, has_uuid: bool, value: T) -> usize {

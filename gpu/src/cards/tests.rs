@@ -110,3 +110,24 @@ fn sources_that_name_a_location_differently_report_one_card() {
         assert_eq!(cards_of(&[(one, 0), (other, second), (one, 10)]), "0 0 0", "{other}");
     }
 }
+
+#[test]
+fn a_source_with_no_uuid_follows_a_replaced_card() {
+    let mut store = Store::new(1 << 20);
+    let mut cards = CardTable::default();
+    let mut find = |cards: &mut CardTable<String>, uuid: &str, time: u64| {
+        let labels = Labels::from_pairs([("node", "a"), ("gpu", "0"), ("gpu_uuid", uuid)]);
+        let key = store.plain_key(Metric::default(), labels);
+        let series = store.series(key);
+        let key = CardKey::of(store.view(series)).unwrap();
+        cards.find_or_insert(&key, Timestamp(time), |id| Some(id.into())).unwrap().card
+    };
+    find(&mut cards, "old", 1);
+    let without_uuid = find(&mut cards, "", 1);
+    find(&mut cards, "new", 2);
+    assert!(!cards.is_current(without_uuid), "the series must be looked up again");
+    // The old card's stale marker does not take the location back.
+    find(&mut cards, "old", 0);
+    let without_uuid = find(&mut cards, "", 3);
+    assert_eq!(cards.get_mut(without_uuid).unwrap(), "new");
+}
