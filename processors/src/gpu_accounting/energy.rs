@@ -163,6 +163,10 @@ impl Energy {
         }
         self.is_stuck = false;
         let Some(increase) = self.increase(last, reading, may_have_reset) else { return false };
+        if self.last.is_some_and(|current| current.joules == last.joules) {
+            // An older reading has not moved the counter, so the time since it moved is still owed.
+            return true;
+        }
         let total: f64 = self.weights.iter().map(|weight| weight.seconds).sum();
         if total > 0.0 {
             for weight in &self.weights {
@@ -236,6 +240,7 @@ impl Energy {
         } else if (0.0..=limit).contains(&(last.joules - reading.joules)) {
             // The lower value is an older reading, so the counter stays where it was.
             self.last = Some(last);
+            self.is_stuck = elapsed >= STUCK_AFTER;
             Some(0.0)
         } else {
             self.before_jump.get_or_insert(last);

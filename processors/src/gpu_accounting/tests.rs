@@ -231,6 +231,22 @@ fn a_stuck_energy_counter_gives_way_to_power_and_its_catching_up_is_not_counted(
 }
 
 #[test]
+fn a_counter_that_is_stuck_below_its_highest_value_gives_way_to_power() {
+    let mut billing = Billing::new("");
+    for time in (0..=900).step_by(10) {
+        billing.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0)]);
+        // The working source goes away, and leaves a source whose value never changes.
+        if time <= 100 {
+            billing.send(time, time, &[("gpu_energy_joules_total", 9e9 + 400.0 * time as f64)]);
+        }
+        if time < 900 {
+            billing.send(time + 5, time + 5, &[("gpu_energy_joules_total job=dcgm", 9e9)]);
+        }
+    }
+    assert_eq!(billing.flush(901).energy(), ["a 360000"]);
+}
+
+#[test]
 fn a_second_source_that_lags_never_adds_energy() {
     // The counter began at second 0, and begins again at `reset`. One source caches it for 30 s.
     for second in ["gpu_energy_joules_total job=dcgm", "gpu_energy_joules_total"] {
