@@ -132,10 +132,12 @@ impl Device {
     }
 
     /// Whether a sample is from the oldest source of its signal that still reports. Only that source
-    /// counts, so that two sources do not double a card's errors.
-    fn is_leading(&self, sample: Sample) -> bool {
+    /// counts, so that two sources do not double a card's errors. `interval` is the time since the
+    /// series' previous sample: a source that has reported within it is live, however long it is.
+    fn is_leading(&self, sample: Sample, interval: Duration) -> bool {
+        let max_silence = MAX_SILENCE.max(interval);
         let is_live = |last: &&Sample| {
-            last.signal == sample.signal && sample.time.since(last.time) <= MAX_SILENCE
+            last.signal == sample.signal && sample.time.since(last.time) <= max_silence
         };
         self.counters.iter().find(is_live).is_none_or(|last| last.series == sample.series)
     }
@@ -198,7 +200,7 @@ impl Device {
     fn add_increase(&mut self, sample: Sample, at: u64) {
         let Some(Increase { amount, elapsed }) = self.increase(sample) else { return };
         // A counter's first value is the card's whole past, and so is not counted.
-        if elapsed.is_zero() || !self.is_leading(sample) {
+        if elapsed.is_zero() || !self.is_leading(sample, elapsed) {
             return;
         }
         let window = match sample.signal {

@@ -10,6 +10,7 @@ const SCRAPED: &str = "gpu=0 gpu_uuid=U node=n job=dcgm";
 const KERNEL: &str = "gpu_kernel_active_ratio";
 const ECC: &str = "gpu_ecc_errors_total type=correctable";
 const XID: &str = "gpu_xid_errors_total xid=79 severity=critical";
+const NONE: [&str; 0] = [];
 
 /// A `gpu_diagnose` processor that is fed by several sources, and the verdicts that it has written.
 struct Sources {
@@ -105,4 +106,14 @@ fn a_card_with_no_uuid_is_known_by_its_node_and_index() {
         }
         assert_eq!(sources.verdicts("node gpu job"), ["a 0 agent idle", "b 0 dcgm idle"]);
     }
+}
+
+#[test]
+fn sources_that_report_every_two_minutes_do_not_double_ecc_errors() {
+    let mut sources = Sources::new("ecc_errors = 40");
+    for time in (0..1200).step_by(120) {
+        sources.send(time, AGENT, ECC, time as f64 / 10.0);
+        sources.send(time + 90, SCRAPED, ECC, (time + 90) as f64 / 10.0);
+    }
+    assert_eq!(sources.verdicts("job"), NONE);
 }
