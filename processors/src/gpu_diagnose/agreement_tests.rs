@@ -8,8 +8,12 @@ use crate::gpu_accounting;
 use crate::testing::{Rig, Stored};
 
 /// The labels that make a device a whole card, a MIG instance or an AMD partition.
-const DEVICES: &[&str] =
-    &["", " gpu_instance=1 mig_profile=3g.40gb", " gpu_instance=1 mig_profile=dpx"];
+const DEVICES: &[&str] = &[
+    "",
+    " gpu_instance=1 mig_profile=3g.40gb",
+    " gpu_instance=1 mig_profile=dpx",
+    " gpu_instance=1",
+];
 
 /// A ratio in whole percent. A few values are common, so that readings often equal thresholds.
 fn ratio() -> impl Strategy<Value = f64> {

@@ -68,12 +68,22 @@ impl component::Config<dyn Processor> for Config {
     }
 }
 
+/// Whether a series is about a MIG instance. As in accounting, a partition with no profile is taken
+/// to be a MIG instance.
+fn is_mig_instance(series: SeriesView<'_>) -> bool {
+    let profile = series.label("mig_profile");
+    if profile.is_empty() {
+        return !series.label("gpu_instance").is_empty();
+    }
+    partition::is_mig(profile)
+}
+
 /// What a series tells about its device. `None` if no verdict depends on it.
 fn signal(series: SeriesView<'_>) -> Option<(Field, Signal)> {
     let field = Field::of_series(&series.metric.name, |key| series.label(key))?;
     let signal = match field {
         // A MIG instance's kernel activity is 0 whatever runs.
-        Field::KernelActive if partition::is_mig(series.label("mig_profile")) => return None,
+        Field::KernelActive if is_mig_instance(series) => return None,
         Field::KernelActive => Signal::Activity(Ratio::Kernel),
         Field::EngineActive => Signal::Activity(Ratio::Engine),
         Field::SmActive => Signal::Activity(Ratio::Sm),
