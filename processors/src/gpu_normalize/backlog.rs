@@ -1,6 +1,8 @@
-//! After an outage, each of a sender's shards replays its own series, and one may be done before
-//! another begins. A card that is known has its holders already. One that is first seen in a backlog
-//! would be given to whichever came first, so its lines wait until all shards have had time.
+//! Holds back the points of a card that is first seen while a sender catches up after an outage.
+//!
+//! Each of a sender's shards replays its own series, and one shard may finish before another
+//! begins. A known card has its holders already. A new card would be credited to whichever holder's
+//! lines came first, so its points wait until every shard has had time to send.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,55 +11,64 @@ use ahash::HashMap;
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::{Point, Timestamp};
 
-use super::WAITS;
+use super::scrape::LONG_WAIT;
 
-/// A line that is older than this when it comes is part of one.
-const AGE: Duration = Duration::from_secs(30);
+/// A point that is at least this old when it arrives is taken to be part of a sender's backlog.
+const MIN_AGE: Duration = Duration::from_secs(30);
 
+/// The old points of new cards, waiting to be converted in the order of their timestamps.
 #[derive(Default)]
 pub(super) struct Backlog {
-    /// By their card's anchor.
-    lines: HashMap<SeriesId, Vec<Point<'static>>>,
-    /// The cards, and since when they wait, oldest first.
-    order: VecDeque<(SeriesId, Timestamp)>,
-    count: usize,
-    /// Some line has come after a newer one of its card.
-    pub has_lagged: bool,
+    /// The waiting points, by their card's `gpu_up` series.
+    points: HashMap<SeriesId, Vec<Point<'static>>>,
+    /// The waiting cards, each with the time when it began to wait. The oldest is first.
+    queue: VecDeque<(SeriesId, Timestamp)>,
+    point_count: usize,
+    /// Whether any point has arrived after a newer point of the same card.
+    pub has_seen_late_lines: bool,
 }
 
 impl Backlog {
-    /// Offers a line of a card that has had no round yet. True if it is kept.
-    pub(super) fn keep(&mut self, card: SeriesId, line: Point<'_>, now: Timestamp) -> bool {
-        if !self.lines.contains_key(&card) {
-            if now.since(line.time) < AGE {
+    /// Keeps a point of a card that has had no scrape yet, if the point is old or the card is
+    /// already waiting. Returns whether the point was kept.
+    pub(super) fn try_add(&mut self, card: SeriesId, point: Point<'_>, now: Timestamp) -> bool {
+        if !self.points.contains_key(&card) {
+            if now.since(point.time) < MIN_AGE {
                 return false;
             }
-            self.order.push_back((card, now));
+            self.queue.push_back((card, now));
         }
-        let Point { series, time, start, .. } = line;
-        let own = line
-            .number()
-            .map_or(Point::stale(series, time), |value| Point::sample(series, time, value));
-        let lines = self.lines.entry(card).or_default();
-        self.has_lagged |= lines.last().is_some_and(|last| time < last.time);
-        lines.push(Point { start, ..own });
-        self.count += 1;
+        let copy = match point.number() {
+            Some(value) => Point::sample(point.series, point.time, value),
+            None => Point::stale(point.series, point.time),
+        };
+        let points = self.points.entry(card).or_default();
+        self.has_seen_late_lines |= points.last().is_some_and(|last| point.time < last.time);
+        points.push(Point { start: point.start, ..copy });
+        self.point_count += 1;
         true
     }
 
-    /// The lines of a card that has waited long enough, or of any while they take over `max_bytes`,
-    /// oldest first.
-    pub(super) fn next(&mut self, now: Timestamp, max_bytes: usize) -> Option<Vec<Point<'static>>> {
-        let is_full = self.count * size_of::<Point<'_>>() > max_bytes;
+    /// Removes the points of the card that has waited longest, and returns them oldest first.
+    /// `None` if that card must still wait, which no card does while the backlog exceeds `max_bytes`.
+    pub(super) fn pop_due(
+        &mut self,
+        now: Timestamp,
+        max_bytes: usize,
+    ) -> Option<Vec<Point<'static>>> {
+        let is_full = self.point_count * size_of::<Point<'_>>() > max_bytes;
         let (card, _) =
-            self.order.pop_front_if(|(_, since)| is_full || now.since(*since) >= WAITS[1])?;
-        let mut lines = self.lines.remove(&card)?;
-        self.count -= lines.len();
-        lines.sort_by_key(|line| line.time);
-        Some(lines)
+            self.queue.pop_front_if(|(_, since)| is_full || now.since(*since) >= LONG_WAIT)?;
+        let mut points = self.points.remove(&card)?;
+        self.point_count -= points.len();
+        points.sort_by_key(|point| point.time);
+        Some(points)
     }
 
+    /// Calls `keep` with the series of every waiting point, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.lines.values().flatten().for_each(|line| keep(line.series));
+        for point in self.points.values().flatten() {
+            keep(point.series);
+        }
     }
 }

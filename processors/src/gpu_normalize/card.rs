@@ -1,350 +1,353 @@
-//! One card on one page. Its lines of one time are a round, which a sender may split over requests.
-//! What takes a whole round to tell goes out when the round closes.
+//! The state of one card on one page: its outputs, partitions and holders. A point whose value
+//! depends on the card's other lines is held here until the card's scrape closes.
 
 use std::time::Duration;
 
 use gpupipe_gpu::activity::is_silent;
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::store::SeriesId;
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Timestamp};
 
 use super::derived::Derived;
-use super::figure::{Fate, Figure, Offer, PARTS, is_per_process};
-use super::line::Instance;
-use super::owner::Owner;
+use super::holder::{Holder, Partition, Usage, usage_index};
+use super::mapping::Vendor;
+use super::output::{Candidate, Outcome, Output};
 use super::presence::Presence;
-use super::vocabulary::Vendor;
+use super::scrape::Scrape;
 use super::xids::Xids;
 
-pub(super) struct Partition {
-    pub instance: Instance,
-    pub presence: Presence,
-}
-
-pub(super) struct Holder {
-    pub owner: Owner,
-    pub partition: Option<usize>,
-    pub presence: Presence,
-    /// Its lines' last values of [`PARTS`], each with the figure's position.
-    pub parts: [Option<(usize, Timestamp, f64)>; 2],
-    /// Of its allocation and its parts, with the `sharing` that they have.
-    pub series: [Option<(&'static str, SeriesId)>; 3],
-}
-
-impl Holder {
-    pub(super) fn new(owner: Owner, partition: Option<usize>) -> Self {
-        let (presence, parts, series) = Default::default();
-        Self { owner, partition, presence, parts, series }
-    }
-}
-
-/// Positions in a card of what a line is about.
+/// The positions in a [`Card`] of the output, partition and holder that a line belongs to.
 #[derive(Clone, Copy)]
-pub(super) struct Target {
-    pub figure: u16,
+pub(super) struct Positions {
+    pub output: u16,
     pub partition: Option<u8>,
     pub holder: Option<u16>,
 }
 
-#[derive(Default)]
-pub(super) struct Round {
-    pub time: Timestamp,
-    previous: Timestamp,
-    /// Lines with a value, in this round and the last.
-    lines: [u32; 2],
-    /// It is the first, or has had a marker or a line that the last had not.
-    has_changed: bool,
-    /// It was closed for want of more lines.
-    pub timed_out: bool,
-}
-
+/// One GPU, as one exporter reports it.
 pub(super) struct Card {
-    /// Its `gpu_up`, whose labels all of its series start from.
-    pub anchor: SeriesId,
+    /// The card's `gpu_up` series. It identifies the card, and every other series of the card has
+    /// its labels.
+    pub up_series: SeriesId,
     pub vendor: Vendor,
-    pub family: u64,
-    /// `None` while all of its lines are of metrics that the catalogue lacks. Those may have labels
-    /// of their own, and so make many such cards.
+    /// The key that this card shares with any other card that is the same GPU under other labels.
+    pub variants_key: u64,
+    /// The key of the card's page. `None` while the card has only metrics that the catalogue lacks.
+    /// Such metrics may have extra labels, and so one GPU can give many cards without a page.
     pub page: Option<u64>,
-    pub figures: Vec<Figure>,
+    pub outputs: Vec<Output>,
     pub partitions: Vec<Partition>,
     pub holders: Vec<Holder>,
     pub xids: Xids,
     pub derived: Derived,
-    pub round: Round,
-    /// How far behind the newest its lines have lately been.
+    pub scrape: Scrape,
+    /// How far the card's slowest line has lately been behind the card's newest scrape.
     lag: Duration,
-    pub silent_rounds: u32,
-    /// Since when it has had lines that no closing has seen, by the clock.
+    /// The number of scrapes in a row whose profiling metrics read 0 although the card was busy.
+    pub silent_scrapes: u32,
+    /// The wall-clock time of the first line since a scrape was last closed. `None` if no line has
+    /// arrived since then.
     pub open_since: Option<Timestamp>,
-    /// It has had a line in the batch at hand.
+    /// Whether the card has had a line in the current batch.
     pub is_touched: bool,
-    /// When it last had a line, by the clock.
+    /// The wall-clock time of the card's last line.
     pub updated: Timestamp,
-    /// Changes when positions do, which outdates its routes.
-    pub serial: u32,
+    /// A number that changes whenever the card's outputs, partitions or holders move. That voids
+    /// the cached routes, which hold their [`Positions`].
+    pub generation: u32,
 }
 
 impl Card {
     pub(super) fn new(
-        anchor: SeriesId,
+        up_series: SeriesId,
         vendor: Vendor,
-        family: u64,
-        serial: u32,
+        variants_key: u64,
+        generation: u32,
         now: Timestamp,
     ) -> Self {
-        let (page, figures, partitions, holders, derived, round, silent_rounds, open_since) =
-            Default::default();
-        let xids =
-            if vendor == Vendor::Nvidia { Xids::with_critical_codes() } else { Xids::default() };
         Self {
-            anchor,
+            up_series,
             vendor,
-            family,
-            page,
-            figures,
-            partitions,
-            holders,
-            xids,
-            derived,
-            round,
+            variants_key,
+            page: None,
+            outputs: Vec::new(),
+            partitions: Vec::new(),
+            holders: Vec::new(),
+            xids: match vendor {
+                Vendor::Nvidia => Xids::with_critical_codes(),
+                Vendor::Amd => Xids::default(),
+            },
+            derived: Derived::default(),
+            scrape: Scrape::default(),
             lag: Duration::ZERO,
-            silent_rounds,
-            open_since,
+            silent_scrapes: 0,
+            open_since: None,
             is_touched: false,
             updated: now,
-            serial,
+            generation,
         }
     }
 
-    /// Whether it has a holder, or will when its first round closes.
+    /// Whether the card has a holder. A holder that is planned and has had no point yet counts too.
     pub(super) fn is_held(&self) -> bool {
-        let is_new = |own: &Presence| own.seen == Timestamp(0);
-        self.holders.iter().any(|own| is_new(&own.presence) || self.stands(&own.presence))
+        self.holders.iter().any(|holder| {
+            holder.presence.last_seen == Timestamp(0) || self.is_present(&holder.presence)
+        })
     }
 
-    /// The last round must have been closed.
-    pub(super) fn begin(&mut self, time: Timestamp) {
-        let Round { time: previous, lines: [lines, _], .. } = self.round;
-        self.round = Round { time, previous, lines: [0, lines], ..Round::default() };
-    }
-
-    /// Whether the round has had just the lines that the last one had.
-    pub(super) fn is_complete(&self) -> bool {
-        !self.round.has_changed && self.round.lines[0] >= self.round.lines[1]
-    }
-
-    /// Notes that a line has come, whose point before was at `last`. `has_value` is false for a
-    /// marker.
-    pub(super) fn attend(
+    /// Records that a line has a point at `time`, and updates the presence of the line's partition
+    /// and holder. `last_time` is the timestamp of the line's previous point, and `has_value` is
+    /// false for a stale marker.
+    pub(super) fn record_line(
         &mut self,
-        target: Target,
+        positions: Positions,
         time: Timestamp,
-        last: Timestamp,
+        last_time: Timestamp,
         has_value: bool,
     ) {
-        let round = &mut self.round;
-        if time == round.time && time > last {
-            round.lines[0] += u32::from(has_value);
-            round.has_changed |= !has_value || round.lines[1] == 0 || last != round.previous;
-        }
-        self.lag = self.lag.max(self.round.time.since(time));
-        // The others come and go by themselves, as an XID's does with its code.
-        let field = self.figures[usize::from(target.figure)].field;
+        self.scrape.count_line(time, last_time, has_value);
+        self.lag = self.lag.max(self.scrape.time.since(time));
+        // The end of a health line or of an unknown metric says nothing about its holder. Such lines
+        // come and go by themselves: for example, the XID line changes its labels with each code.
+        let field = self.outputs[usize::from(positions.output)].field;
         let is_steady = field.is_some_and(|field| !field.row().health);
-        let place = target.partition.map(usize::from);
-        if let Some(presence) = place.map(|at| &mut self.partitions[at].presence) {
-            match has_value {
-                true => presence.see(time),
-                // It may be only the last holder's marker.
-                false if is_steady => presence.presume_gone(time),
-                false => {}
+        let partition = positions.partition.map(usize::from);
+        if let Some(partition) = partition {
+            let presence = &mut self.partitions[partition].presence;
+            if has_value {
+                presence.mark_seen(time);
+            } else if is_steady {
+                // The stale marker may mean only that the partition's last holder has left.
+                presence.presume_gone(time);
             }
         }
-        match target.holder {
-            Some(at) if has_value => self.holders[usize::from(at)].presence.see(time),
-            Some(at) if is_steady => self.holders[usize::from(at)].presence.end(time),
-            // Only a free device has such a line.
-            None if has_value && is_steady && !is_per_process(field) => {
-                let holders = self.holders.iter_mut().filter(|holder| holder.partition == place);
-                holders.for_each(|holder| holder.presence.end(time));
+        if let Some(holder) = positions.holder {
+            let presence = &mut self.holders[usize::from(holder)].presence;
+            if has_value {
+                presence.mark_seen(time);
+            } else if is_steady {
+                presence.mark_ended(time);
             }
-            _ => {}
+        } else if has_value && is_steady && usage_index(field).is_none() {
+            // Only a free device reports this field without a holder's labels.
+            for holder in &mut self.holders {
+                if holder.partition == partition {
+                    holder.presence.mark_ended(time);
+                }
+            }
         }
     }
 
-    pub(super) fn offer(&mut self, target: Target, offer: Offer, out: &mut Batch) -> Fate {
-        let at = usize::from(target.figure);
-        if self.figures[at].pending.is_some_and(|pending| pending.time < offer.time) {
-            self.release(at, self.is_silent(), out);
-        }
-        if let Some((holder, value)) = target.holder.zip(offer.value)
-            && let Some(part) =
-                PARTS.iter().position(|&(own, _)| Some(own) == self.figures[at].field)
+    /// Gives a line's value to its output, and records the value as its holder's usage.
+    pub(super) fn add_candidate(
+        &mut self,
+        positions: Positions,
+        candidate: Candidate,
+        out: &mut Batch,
+    ) -> Outcome {
+        let output = usize::from(positions.output);
+        self.emit_pending_before(output, candidate.time, out);
+        if let Some(holder) = positions.holder
+            && let Some(value) = candidate.value
+            && let Some(index) = usage_index(self.outputs[output].field)
         {
-            self.holders[usize::from(holder)].parts[part] = Some((at, offer.time, value));
+            self.holders[usize::from(holder)].usage[index] =
+                Some(Usage { output, time: candidate.time, value });
         }
-        self.figures[at].offer(offer, out)
+        self.outputs[output].add_candidate(candidate, out)
     }
 
-    /// Gives the figure at this position one of the values whose mean it is.
-    pub(super) fn offer_to_mean(&mut self, figure: u16, offer: Offer, out: &mut Batch) {
-        let at = usize::from(figure);
-        if self.figures[at].pending.is_some_and(|pending| pending.time < offer.time) {
-            self.release(at, self.is_silent(), out);
+    /// Gives a line's value to an output that is the mean of several lines.
+    pub(super) fn add_to_mean(&mut self, output: u16, candidate: Candidate, out: &mut Batch) {
+        let output = usize::from(output);
+        self.emit_pending_before(output, candidate.time, out);
+        self.outputs[output].add_to_mean(candidate);
+    }
+
+    /// Emits an output's pending point, if that point is older than `time`.
+    #[inline]
+    fn emit_pending_before(&mut self, output: usize, time: Timestamp, out: &mut Batch) {
+        if self.outputs[output].pending.is_some_and(|pending| pending.time < time) {
+            self.emit_pending(output, self.is_profiling_silent(), out);
         }
-        self.figures[at].offer_to_mean(offer);
     }
 
-    pub(super) fn stands(&self, presence: &Presence) -> bool {
-        presence.stands(self.round.time, LOOKBACK + self.lag)
+    /// How long a holder, a partition or an output may go without a line before it counts as gone.
+    fn absence_timeout(&self) -> Duration {
+        LOOKBACK + self.lag
     }
 
-    /// Whether so many of its figures have come that what has not is gone, and not just late.
-    fn is_full(&self) -> bool {
-        let time = self.round.time;
-        let known =
-            self.figures.iter().filter(|own| own.offered == time || own.value(time).is_some());
-        let (came, all) = known
-            .fold((0, 0), |(came, all), own| (came + usize::from(own.offered >= time), all + 1));
-        4 * came >= 3 * all
+    fn is_present(&self, presence: &Presence) -> bool {
+        presence.is_present(self.scrape.time, self.absence_timeout())
     }
 
-    fn is_silent(&self) -> bool {
-        let value = |field| {
-            let own =
-                self.figures.iter().find(|own| own.field == Some(field) && !own.is_of_instance);
-            own?.value(self.round.time)
+    /// Whether three quarters of the card's live outputs have a value from the newest scrape. A
+    /// line that is still missing is then taken to be gone, and not just late.
+    fn has_most_outputs(&self) -> bool {
+        let time = self.scrape.time;
+        let mut expected = 0_usize;
+        let mut arrived = 0_usize;
+        for output in &self.outputs {
+            if output.last_value_time == time || output.value(time).is_some() {
+                expected += 1;
+                arrived += usize::from(output.last_value_time >= time);
+            }
+        }
+        4 * arrived >= 3 * expected
+    }
+
+    /// Whether the card's profiling metrics read 0 although its kernel activity shows work.
+    fn is_profiling_silent(&self) -> bool {
+        let card_value = |field| {
+            let mut outputs = self.outputs.iter();
+            let output =
+                outputs.find(|output| output.field == Some(field) && !output.is_of_instance);
+            output?.value(self.scrape.time)
         };
-        // A line that lags is judged as its round was.
-        let [engine, sm] = [Field::EngineActive, Field::SmActive].map(value);
-        let has_no_news = engine.or(sm).is_none() && self.silent_rounds > 0;
-        has_no_news || is_silent(value(Field::KernelActive).filter(|_| !self.has_mig()), engine, sm)
+        let engine = card_value(Field::EngineActive);
+        let sm = card_value(Field::SmActive);
+        // Without a new profiling value the last result holds, so that a line that arrives late is
+        // treated like the rest of its scrape.
+        if engine.is_none() && sm.is_none() && self.silent_scrapes > 0 {
+            return true;
+        }
+        is_silent(card_value(Field::KernelActive).filter(|_| !self.has_mig()), engine, sm)
     }
 
     fn has_mig(&self) -> bool {
         self.vendor == Vendor::Nvidia
-            && self.partitions.iter().any(|own| self.stands(&own.presence))
+            && self.partitions.iter().any(|partition| self.is_present(&partition.presence))
     }
 
-    fn release(&mut self, at: usize, is_silent: bool, out: &mut Batch) {
-        let (Figure { field, is_of_instance, .. }, time) = (&self.figures[at], self.round.time);
-        let is_void = field.is_some_and(|field| match field.row() {
-            row if row.is_profiling() && is_silent => true,
-            // Under MIG it is 0 or missing, whatever runs.
-            _ if field == Field::KernelActive => self.has_mig(),
-            // The instances' own add up to it.
-            row if row.scope == Scope::Device && !is_of_instance && !self.partitions.is_empty() => {
-                let mut others = self.figures.iter().filter(|other| other.is_of_instance);
-                others.any(|other| other.field == Some(field) && other.value(time).is_some())
-            }
-            _ => false,
-        });
-        self.figures[at].release(is_void, out);
-    }
-
-    /// For senders with no markers. `is_prompt` if no line has ever come late.
-    fn review_presences(&mut self, is_prompt: bool) {
-        let (time, patience) = (self.round.time, LOOKBACK + self.lag);
-        let presences = self.holders.iter().map(|own| &own.presence);
-        let mut presences = presences.chain(self.partitions.iter().map(|own| &own.presence));
-        if is_prompt && presences.any(|own| own.is_live && own.seen < time) && self.is_full() {
-            self.holders.iter_mut().for_each(|own| own.presence.presume_gone(time));
-            self.partitions.iter_mut().for_each(|own| own.presence.presume_gone(time));
+    /// Whether an output's value would mislead, given the card's other lines.
+    fn is_suppressed(&self, output: &Output, is_profiling_silent: bool) -> bool {
+        let Some(field) = output.field else { return false };
+        let row = field.row();
+        if row.is_profiling() && is_profiling_silent {
+            return true;
         }
-        for at in 0..self.holders.len() {
-            let Holder { owner, partition, presence, .. } = &self.holders[at];
-            // A device that is not shared has passed to a new holder.
-            if !owner.is_shared && !presence.is_live && self.stands(presence) {
-                let (place, since) = (*partition, presence.seen);
-                let rivals = self
-                    .holders
-                    .iter_mut()
-                    .filter(|own| own.partition == place && own.presence.is_live);
-                rivals.for_each(|own| own.presence.presume_gone(since));
-            }
+        // Under MIG, kernel activity is 0 or missing, whatever runs.
+        if field == Field::KernelActive {
+            return self.has_mig();
         }
-        self.holders.iter_mut().for_each(|own| own.presence.review(time, patience));
-        self.partitions.iter_mut().for_each(|own| own.presence.review(time, patience));
+        // The card's value is left out if its instances have values, or a sum would count twice.
+        if row.scope != Scope::Device || output.is_of_instance || self.partitions.is_empty() {
+            return false;
+        }
+        self.outputs.iter().any(|other| {
+            other.is_of_instance
+                && other.field == Some(field)
+                && other.value(self.scrape.time).is_some()
+        })
     }
 
-    /// Puts out what has waited. It may be called again if more lines come.
-    pub(super) fn close(
-        &mut self,
-        is_native: bool,
-        is_prompt: bool,
-        out: &mut Batch,
-        store: &mut Store,
-    ) {
-        self.review_presences(is_prompt);
-        let (time, is_silent) = (self.round.time, self.is_silent());
-        let is_profiled = |own: &Figure| {
-            own.offered == time && own.field.is_some_and(|field| field.row().is_profiling())
-        };
-        let has_profiling = self.figures.iter().any(is_profiled);
+    fn emit_pending(&mut self, output: usize, is_profiling_silent: bool, out: &mut Batch) {
+        let is_suppressed = self.is_suppressed(&self.outputs[output], is_profiling_silent);
+        self.outputs[output].emit_pending(is_suppressed, out);
+    }
+
+    /// Decides which holders and partitions are live. Not every sender sends stale markers, so this
+    /// also infers from the card's other lines that a holder or a partition has gone.
+    fn update_presences(&mut self, has_seen_late_lines: bool) {
+        let time = self.scrape.time;
+        let is_missing = |presence: &Presence| presence.is_live && presence.last_seen < time;
+        let is_any_missing = self.holders.iter().any(|holder| is_missing(&holder.presence))
+            || self.partitions.iter().any(|partition| is_missing(&partition.presence));
+        if !has_seen_late_lines && is_any_missing && self.has_most_outputs() {
+            for presence in self.presences_mut() {
+                presence.presume_gone(time);
+            }
+        }
+        // A new holder of a device that is not shared replaces the device's earlier holders.
+        for position in 0..self.holders.len() {
+            let holder = &self.holders[position];
+            if holder.owner.is_shared
+                || holder.presence.is_live
+                || !self.is_present(&holder.presence)
+            {
+                continue;
+            }
+            let partition = holder.partition;
+            let since = holder.presence.last_seen;
+            for earlier in &mut self.holders {
+                if earlier.partition == partition && earlier.presence.is_live {
+                    earlier.presence.presume_gone(since);
+                }
+            }
+        }
+        let timeout = self.absence_timeout();
+        for presence in self.presences_mut() {
+            presence.update(time, timeout);
+        }
+    }
+
+    fn presences_mut(&mut self) -> impl Iterator<Item = &mut Presence> {
+        let holders = self.holders.iter_mut().map(|holder| &mut holder.presence);
+        holders.chain(self.partitions.iter_mut().map(|partition| &mut partition.presence))
+    }
+
+    /// Emits the points that have waited for the rest of the card's scrape. The same scrape is
+    /// closed again if more of its lines arrive.
+    pub(super) fn close_scrape(&mut self, has_seen_late_lines: bool, out: &mut Batch) {
+        self.update_presences(has_seen_late_lines);
+        let time = self.scrape.time;
+        let is_silent = self.is_profiling_silent();
         if time > self.derived.time {
-            self.silent_rounds =
-                if is_silent && has_profiling { self.silent_rounds.saturating_add(1) } else { 0 };
+            let has_profiling = self
+                .outputs
+                .iter()
+                .any(|output| output.last_value_time == time && output.is_profiling());
+            self.silent_scrapes =
+                if is_silent && has_profiling { self.silent_scrapes.saturating_add(1) } else { 0 };
         }
-        for at in 0..self.figures.len() {
-            if self.figures[at].pending.is_some() {
-                self.release(at, is_silent, out);
+        for output in 0..self.outputs.len() {
+            if self.outputs[output].pending.is_some() {
+                self.emit_pending(output, is_silent, out);
             }
         }
-        if self.round.lines[0] > 0 {
+        if self.scrape.has_lines() {
             self.xids.confirm_absences();
         }
         self.open_since = None;
-        if self.page.is_some() {
-            self.derive(is_native, out, store);
-        }
     }
 
-    /// Forgets what has not been on the page for a while. False if there was nothing.
+    /// Forgets the outputs, holders and partitions that have left the page. Returns whether any
+    /// were forgotten, in which case the positions of the others may have changed.
     pub(super) fn prune(&mut self) -> bool {
-        let (time, before) =
-            (self.round.time, self.figures.len() + self.holders.len() + self.partitions.len());
-        let patience = LOOKBACK + self.lag;
+        let count = |card: &Self| card.outputs.len() + card.holders.len() + card.partitions.len();
+        let before = count(self);
+        let time = self.scrape.time;
+        let timeout = self.absence_timeout();
+        let is_recent = |seen: Timestamp| time.since(seen) <= timeout;
         self.lag /= 2;
-        let is_recent = |seen: Timestamp| time.since(seen) <= patience;
-        self.figures.retain(|own| own.pending.is_some() || is_recent(own.listed));
+        self.outputs.retain(|output| output.pending.is_some() || is_recent(output.last_line_time));
         self.holders.retain(|holder| holder.presence.is_live);
-        let stays = |at: usize| is_recent(self.partitions[at].presence.seen);
+        // No partition is removed while a holder refers to a partition that has left.
+        let stays = |position: usize| is_recent(self.partitions[position].presence.last_seen);
         if self.holders.iter().all(|holder| holder.partition.is_none_or(stays)) {
-            let moved = |at: usize| (0..at).filter(|&at| stays(at)).count();
-            self.holders
-                .iter_mut()
-                .for_each(|holder| holder.partition = holder.partition.map(moved));
-            self.partitions.retain(|own| is_recent(own.presence.seen));
+            let new_position = |old: usize| (0..old).filter(|&earlier| stays(earlier)).count();
+            for holder in &mut self.holders {
+                holder.partition = holder.partition.map(new_position);
+            }
+            self.partitions.retain(|partition| is_recent(partition.presence.last_seen));
         }
-        let is_pruned = self.figures.len() + self.holders.len() + self.partitions.len() < before;
-        if is_pruned {
-            self.holders.iter_mut().for_each(|holder| holder.parts = Default::default());
+        if count(self) == before {
+            return false;
         }
-        is_pruned
+        // A holder's usage refers to an output by its position.
+        for holder in &mut self.holders {
+            holder.usage = [None; 2];
+        }
+        true
     }
 
+    /// Calls `keep` with every series of the card, so that the store does not evict them.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        let holders = self
-            .holders
-            .iter()
-            .flat_map(|holder| holder.series)
-            .flatten()
-            .map(|(_, series)| series);
-        let xids = self.xids.tallies.values().filter_map(|tally| tally.series);
-        let own = self.figures.iter().map(|figure| figure.series).chain([self.anchor]);
-        own.chain(holders).chain(xids).chain(self.derived.series()).for_each(keep);
-    }
-}
-
-impl Round {
-    pub(super) fn has_lines(&self) -> bool {
-        self.lines[0] > 0
-    }
-
-    /// Whether the card has had one before it.
-    pub(super) fn is_later(&self) -> bool {
-        self.previous > Timestamp(0)
+        let outputs = self.outputs.iter().map(|output| output.series).chain([self.up_series]);
+        let allocations = self.holders.iter().flat_map(|holder| holder.series).flatten();
+        let allocations = allocations.map(|allocation| allocation.series);
+        let xids = self.xids.counters.values().filter_map(|counter| counter.series);
+        outputs.chain(allocations).chain(xids).chain(self.derived.series()).for_each(keep);
     }
 }

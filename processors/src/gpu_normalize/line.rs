@@ -1,5 +1,5 @@
-//! Sorts the labels of an exporter's line into its device's, its holder's, its card's details, and
-//! the rest, which pass through.
+//! Sorts the labels of an exporter's line into four groups: the device's labels, the holder's
+//! labels, the details for `gpu_info`, and the context labels, which pass through.
 
 use std::collections::BTreeSet;
 
@@ -9,13 +9,14 @@ use gpupipe_gpu::dcgm::{self, Meaning};
 use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_gpu::partition;
 use gpupipe_model::store::SeriesView;
-use gpupipe_model::{Attribute, Labels, Origin};
+use gpupipe_model::{Labels, Origin};
 
+use super::labels::{self, first_value};
+use super::mapping::{Mapping, Vendor};
 use super::owner;
-use super::vocabulary::{Sense, Vendor};
 
-/// An exporter's labels that the device labels replace.
-const REPLACED: [&str; 20] = [
+/// The exporters' labels that are dropped, because the portable device labels replace them.
+const REPLACED_LABELS: [&str; 20] = [
     "model_name",
     "UUID",
     "uuid",
@@ -38,8 +39,8 @@ const REPLACED: [&str; 20] = [
     "deployment_mode",
 ];
 
-/// An exporter's labels that go to `gpu_info`, and their names there.
-const DETAILS: [(&str, &str); 7] = [
+/// The exporters' labels that move to `gpu_info`, each with its name on `gpu_info`.
+const DETAIL_LABELS: [(&str, &str); 7] = [
     ("pci_bus_id", "pci_bus_id"),
     ("serial_number", "serial"),
     ("SERIAL_NUMBER", "serial"),
@@ -56,52 +57,50 @@ pub(super) struct Instance {
     pub profile: String,
 }
 
+impl Instance {
+    /// The portable labels that identify the instance within its card.
+    pub(super) fn labels(&self) -> [(&str, &str); 2] {
+        [("gpu_instance", &self.id), ("mig_profile", &self.profile)]
+    }
+}
+
+/// The labels of an exporter's line, other than the holder's labels, sorted by what they describe.
 pub(super) struct Line {
-    /// The card's device labels.
+    /// The portable labels that identify the card: `gpu`, `gpu_uuid`, `model` and `node`.
     pub device: Labels,
     pub instance: Option<Instance>,
-    /// It is one of AMD's later partitions, which repeat the card's figures as 0.
-    pub is_echo: bool,
+    /// Whether the line is a whole-card metric on an AMD partition other than the first. AMD's
+    /// exporter gives 0 for such a line.
+    pub is_partition_placeholder: bool,
+    /// The labels for the card's `gpu_info`.
     pub details: Labels,
-    /// The point attributes that pass through.
+    /// The point attributes that pass through to the card's series.
     pub context: Labels,
-    /// With the resource attributes that pass through.
+    /// The line's origin, with only the resource attributes that pass through.
     pub origin: Origin,
 }
 
-pub(super) fn first<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
-    keys.iter().map(|key| series.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
-}
-
-/// A `node` label comes from service discovery. `Hostname` is often just the exporter's pod.
-pub(super) fn node<'a>(series: SeriesView<'a>) -> &'a str {
-    first(series, &["node", "Hostname", "hostname", "HOSTNAME"])
+/// How a line identifies its device, whichever vendor's labels it has.
+struct Device {
+    /// The card's index on its machine.
+    index: String,
+    /// The card's UUID, or a substitute. Empty if the labels are not enough to make a substitute.
+    uuid: String,
+    instance: Option<Instance>,
 }
 
 /// Whether a label says nothing about the device or its holder, and so passes through.
 pub(super) fn is_context(key: &str, owner_labels: &BTreeSet<String>) -> bool {
     !(DEVICE_LABELS.contains(&key)
-        || REPLACED.contains(&key)
-        || DETAILS.iter().any(|(known, _)| *known == key)
+        || REPLACED_LABELS.contains(&key)
+        || DETAIL_LABELS.iter().any(|(known, _)| *known == key)
         || key.starts_with(dcgm::PREFIX)
-        || owner::is_label(key)
+        || owner::is_holder_label(key)
         || owner_labels.contains(key))
 }
 
-/// A series' point attributes and origin, with only the labels that `keeps`.
-pub(super) fn keeping(series: SeriesView<'_>, keeps: impl Fn(&str) -> bool) -> (Labels, Origin) {
-    let kept = |labels: &Labels| -> Labels {
-        labels.as_received().filter(|label| keeps(label.key)).map(Attribute::from).collect()
-    };
-    let mut origin = series.origin.clone();
-    if let Some(resource) = &mut origin.resource {
-        resource.attributes = kept(&resource.attributes);
-    }
-    (kept(series.attrs), origin)
-}
-
 impl Line {
-    /// Why the line's labels do not tell its card from all others, if they do not.
+    /// Why the line's labels do not tell its card from all other cards. `None` if they do.
     pub(super) fn unplaced(&self) -> Option<Unplaced> {
         if self.device.get("gpu_uuid").is_some() {
             None
@@ -112,92 +111,100 @@ impl Line {
         }
     }
 
+    /// Sorts a series' labels. `owner_labels` names more labels that belong to a holder.
     pub(super) fn read(
         series: SeriesView<'_>,
-        sense: &Sense,
+        mapping: &Mapping,
         owner_labels: &BTreeSet<String>,
     ) -> Self {
-        let keeps = |key: &str| is_context(key, owner_labels) && !sense.consumed.contains(&key);
-        let (context, origin) = keeping(series, keeps);
-        let (index, uuid, instance) = match sense.vendor {
+        let keep = |key: &str| is_context(key, owner_labels) && !mapping.consumed.contains(&key);
+        let (context, origin) = labels::filtered(series, keep);
+        let Device { index, uuid, instance } = match mapping.vendor {
             Vendor::Nvidia => nvidia_device(series),
             Vendor::Amd => amd_device(series),
         };
-        let model = first(
+        let model = first_value(
             series,
             &["modelName", "model_name", "card_series", "card_model", "CARD_MODEL", "model"],
         );
-        let is_cards = sense
+        let is_card_metric = mapping
             .field
             .is_some_and(|field| field.row().scope == Scope::Card && !field.row().health);
-        let is_later = |own: &Instance| sense.vendor == Vendor::Amd && own.id != "0";
+        let is_later_partition = mapping.vendor == Vendor::Amd
+            && instance.as_ref().is_some_and(|instance| instance.id != "0");
         Self {
             device: Labels::from_pairs([
                 ("gpu", &*index),
                 ("gpu_uuid", &uuid),
                 ("model", model),
-                ("node", node(series)),
+                ("node", labels::node(series)),
             ]),
-            is_echo: is_cards && instance.as_ref().is_some_and(is_later),
+            is_partition_placeholder: is_card_metric && is_later_partition,
             instance,
-            details: details(series, sense.vendor),
+            details: details(series, mapping.vendor),
             context,
             origin,
         }
     }
 }
 
+/// The labels that a line contributes to its card's `gpu_info`.
 fn details(series: SeriesView<'_>, vendor: Vendor) -> Labels {
-    let detail = |key: &str, value: &str| match (
-        DETAILS.iter().find(|(known, _)| *known == key),
-        dcgm::meaning(key),
-    ) {
-        // As the kernel writes them.
-        (Some((_, own)), _) if own.ends_with("_partition") => {
-            Some((own.to_string(), value.to_uppercase()))
+    let mut found: Vec<(&str, String)> = Vec::new();
+    for label in series.labels() {
+        // DCGM writes `<<<NULL>>>` and the like for a text that it could not read.
+        if label.value.starts_with("<<<") {
+            continue;
         }
-        (Some((_, own)), _) => Some((own.to_string(), value.into())),
-        (_, Some(Meaning::Detail(detail))) => {
-            (!DEVICE_LABELS.contains(&detail.label)).then(|| (detail.label.into(), value.into()))
+        if let Some(&(_, name)) = DETAIL_LABELS.iter().find(|(key, _)| *key == label.key) {
+            // Partition modes are put in upper case, as the kernel writes them.
+            let is_mode = name.ends_with("_partition");
+            found.push((
+                name,
+                if is_mode { label.value.to_uppercase() } else { label.value.into() },
+            ));
+        } else if let Some(Meaning::Detail(detail)) = dcgm::meaning(label.key) {
+            if !DEVICE_LABELS.contains(&detail.label) {
+                found.push((detail.label, label.value.into()));
+            }
+        } else if label.key.starts_with(dcgm::PREFIX) {
+            found.push((label.key, label.value.into()));
         }
-        _ => key.starts_with(dcgm::PREFIX).then(|| (key.into(), value.into())),
-    };
-    let found: Vec<(String, String)> =
-        series.labels().filter_map(|label| detail(label.key, label.value)).collect();
+    }
     let vendor = if vendor == Vendor::Amd { "amd" } else { "nvidia" };
-    let found = found.iter().filter(|(_, value)| !value.starts_with("<<<"));
-    Labels::from_pairs(found.map(|(key, value)| (&**key, &**value)).chain([("vendor", vendor)]))
+    let found = found.iter().map(|(key, value)| (*key, value.as_str()));
+    Labels::from_pairs(found.chain([("vendor", vendor)]))
 }
 
-fn nvidia_device(series: SeriesView<'_>) -> (String, String, Option<Instance>) {
-    let (id, profile) = (series.label("GPU_I_ID"), series.label("GPU_I_PROFILE"));
+fn nvidia_device(series: SeriesView<'_>) -> Device {
+    let id = series.label("GPU_I_ID");
+    let profile = series.label("GPU_I_PROFILE");
     let instance = (!id.is_empty()).then(|| Instance { id: id.into(), profile: profile.into() });
     let machine = cards::machine(series);
-    let slot = first(series, &["gpu", "pci_bus_id", "device"]);
+    let slot = first_value(series, &["gpu", "pci_bus_id", "device"]);
     let uuid = match usable_uuid(series) {
         Some(uuid) => uuid.into(),
         None if machine.is_empty() || slot.is_empty() => String::new(),
         None => stand_in_uuid(machine, slot),
     };
-    (series.label("gpu").into(), uuid, instance)
+    Device { index: series.label("gpu").into(), uuid, instance }
 }
 
-/// AMD's exporter gives a UUID only if asked to, and numbers each partition as a GPU of its own.
-fn amd_device(series: SeriesView<'_>) -> (String, String, Option<Instance>) {
-    let (id, mode) = (
-        series.label("gpu_partition_id"),
-        series.label("gpu_compute_partition_type").to_lowercase(),
-    );
+/// Identifies the device of a line from AMD's exporter. That exporter gives a UUID only if it is
+/// asked to, and numbers each partition as a separate GPU.
+fn amd_device(series: SeriesView<'_>) -> Device {
+    let id = series.label("gpu_partition_id");
+    let mode = series.label("gpu_compute_partition_type").to_lowercase();
     let partition = id.parse::<u32>().ok().filter(|_| partition::share("", &mode).is_some());
-    let own_index = first(series, &["gpu_id", "GPU_ID"]);
-    let card_index =
-        own_index.parse::<u32>().ok().zip(partition).and_then(|(own, nth)| own.checked_sub(nth));
-    let index = card_index.map_or(own_index.into(), |index| index.to_string());
-    let serial = first(series, &["serial_number", "SERIAL_NUMBER"]);
-    let uuid = match first(series, &["gpu_uuid", "GPU_UUID"]) {
+    // A card's index is the `gpu_id` of its first partition.
+    let gpu_id = first_value(series, &["gpu_id", "GPU_ID"]);
+    let card_index = partition.and_then(|nth| gpu_id.parse::<u32>().ok()?.checked_sub(nth));
+    let index = card_index.map_or(gpu_id.into(), |index| index.to_string());
+    let serial = first_value(series, &["serial_number", "SERIAL_NUMBER"]);
+    let uuid = match first_value(series, &["gpu_uuid", "GPU_UUID"]) {
         uuid if is_usable_uuid(uuid) && partition.is_none() => uuid.into(),
         _ if serial.contains(|c: char| matches!(c, '1'..='9')) => format!("GPU-{serial}"),
         _ => stand_in_uuid(cards::machine(series), &index),
     };
-    (index, uuid, partition.map(|_| Instance { id: id.into(), profile: mode }))
+    Device { index, uuid, instance: partition.map(|_| Instance { id: id.into(), profile: mode }) }
 }

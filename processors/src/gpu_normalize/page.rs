@@ -1,4 +1,4 @@
-//! One exporter: what all cards that were scraped together have in common.
+//! What the cards of one exporter have in common, and the detection of a card that leaves its page.
 
 use std::time::Duration;
 
@@ -9,27 +9,33 @@ use slab::Slab;
 use super::card::Card;
 use super::owner::Pod;
 
-/// More than a machine has. Lines that cannot be told to be of different machines make such a page.
+/// The most cards that a page may have for lost cards to be detected. No machine has more, so a
+/// larger page is really several machines that their labels do not tell apart.
 const MAX_CARDS: usize = 128;
 
-/// How long a lost card is shown. Not every page can tell that it has been replaced.
-const SHOWN: Duration = Duration::from_hours(24);
+/// How long a lost card is reported with `gpu_up` 0. There is a limit because not every page shows
+/// when a card has been replaced.
+const LOST_CARD_RETENTION: Duration = Duration::from_hours(24);
 
+/// One exporter, whose cards are scraped together.
 #[derive(Default)]
 pub(super) struct Page {
+    /// The positions of the page's cards among the processor's cards.
     pub cards: Vec<usize>,
-    /// The exporter's own.
-    pub pod: Option<Pod>,
-    /// It has portable series too, and so is a gpupipe's.
+    /// The pod that runs the exporter, once that is known.
+    pub exporter_pod: Option<Pod>,
+    /// Whether a gpupipe serves the page, which then has portable series too.
     pub is_native: bool,
-    /// The times of its last two scrapes that worked, the newer first.
-    scrapes: [Timestamp; 2],
+    /// The timestamp of the page's last successful scrape.
+    last_scrape: Timestamp,
+    /// The timestamp of the successful scrape before `last_scrape`.
+    previous_scrape: Timestamp,
 }
 
 impl Page {
-    /// A card has just closed a round. One that has left a page that goes on is lost, unless it has
-    /// come back under other labels or another has taken its place.
-    pub(super) fn review(
+    /// Reports the page's lost cards, after the card at `closed` has closed a scrape. A card is lost
+    /// if it has left a page that still works, and no card on the page replaces it.
+    pub(super) fn detect_lost_cards(
         &mut self,
         closed: usize,
         cards: &mut Slab<Card>,
@@ -37,34 +43,45 @@ impl Page {
         out: &mut Batch,
         store: &Store,
     ) {
-        let (time, is_there) = (cards[closed].round.time, cards[closed].derived.gone.is_none());
-        if time <= self.scrapes[0] || self.cards.len() > MAX_CARDS || self.is_native {
+        let time = cards[closed].scrape.time;
+        if time <= self.last_scrape || self.cards.len() > MAX_CARDS || self.is_native {
             return;
-        } else if is_there {
-            self.scrapes = [time, self.scrapes[0]];
         }
-        for &at in &self.cards {
-            let own = &cards[at];
-            let is_back = own.open_since.is_some() && own.round.has_lines();
-            let Some(gone) = own.derived.gone.filter(|_| !is_back) else { continue };
-            let replaces = |other: &Card| {
-                let uuid = |card: &Card| store.view(card.anchor).label("gpu_uuid");
-                let (place, other_place) = (own.derived.address(), other.derived.address());
-                other.derived.gone.is_none()
-                    && (uuid(other) == uuid(own) || place.is_some() && place == other_place)
-            };
-            // After a failed scrape the cards come back one by one, so it takes a second.
-            let is_lost = is_there
-                && gone <= self.scrapes[1]
-                && time.since(gone) < SHOWN
-                && !self.cards.iter().any(|&other| replaces(&cards[other]));
-            let card = &mut cards[at];
+        let is_page_up = cards[closed].derived.gone_since.is_none();
+        if is_page_up {
+            self.previous_scrape = self.last_scrape;
+            self.last_scrape = time;
+        }
+        for &position in &self.cards {
+            let card = &cards[position];
+            let Some(gone_since) = card.derived.gone_since else { continue };
+            let is_back = card.open_since.is_some() && card.scrape.has_lines();
+            if is_back {
+                continue;
+            }
+            // After a failed scrape the cards come back one by one, so a card counts as lost only
+            // when a second successful scrape lacks it.
+            let is_lost = is_page_up
+                && gone_since <= self.previous_scrape
+                && time.since(gone_since) < LOST_CARD_RETENTION
+                && !self.cards.iter().any(|&other| replaces(&cards[other], card, store));
+            let card = &mut cards[position];
             if is_lost {
                 card.updated = now;
-                card.show_as_lost(time, out);
+                card.emit_lost(time, out);
             } else if card.derived.is_live() {
-                card.derived.update(time, &[], out);
+                card.derived.emit(time, &[], out);
             }
         }
     }
+}
+
+/// Whether `card` is on the page in place of `missing`: as the same GPU under other labels, or as
+/// another GPU at the same PCI address.
+fn replaces(card: &Card, missing: &Card, store: &Store) -> bool {
+    let uuid = |card: &Card| store.view(card.up_series).label("gpu_uuid");
+    let address = missing.derived.pci_address();
+    card.derived.gone_since.is_none()
+        && (uuid(card) == uuid(missing)
+            || address.is_some() && address == card.derived.pci_address())
 }

@@ -1,92 +1,106 @@
-//! Finds in a card the figure, instance and holder that a line is about.
+//! Finds or adds, within a card, the output, partition and holder that a line belongs to.
 
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_model::store::{SeriesId, Store};
 
-use super::card::{Card, Holder, Partition, Target};
-use super::figure::Figure;
+use super::card::{Card, Positions};
+use super::holder::{Holder, Partition};
 use super::line::Line;
+use super::mapping::{Mapping, Secondary, Vendor};
+use super::output::Output;
 use super::owner::Owner;
-use super::vocabulary::{Secondary, Sense, Vendor};
+use super::presence::Presence;
 
-/// Of one card.
-const MAX_FIGURES: usize = 4096;
+/// The most output series that one card can have.
+const MAX_OUTPUTS: usize = 4096;
+/// The most holders that one card can have.
 const MAX_HOLDERS: usize = 1024;
+/// The most partitions that one card can have.
 const MAX_PARTITIONS: usize = 64;
 
 impl Card {
-    /// Finds or adds what a line is about, and the second figure that it gives.
+    /// Finds or adds a line's output, partition and holder. Returns their positions, and the
+    /// position of the second output that some lines feed. `None` if there is no room for the line.
     pub(super) fn place(
         &mut self,
         input: SeriesId,
         line: &Line,
-        sense: &Sense,
+        mapping: &Mapping,
         owner: Option<Owner>,
         store: &mut Store,
-    ) -> Option<(Target, Option<(u16, Secondary)>)> {
-        let partition = match &line.instance {
-            None => None,
-            Some(instance) => {
-                let is_it = |known: &Partition| known.instance == *instance;
-                let new = || Partition { instance: instance.clone(), presence: Default::default() };
-                Some(find_or_add(&mut self.partitions, MAX_PARTITIONS, is_it, new)?)
-            }
-        };
-        let mut figure = |field: Option<Field>, is_of_instance: bool, tags: &[(&str, String)]| {
-            let instance = line.instance.as_ref().filter(|_| is_of_instance);
-            let metric = field
-                .map_or_else(|| store.view(input).metric.clone(), |field| field.row().metric());
-            let tags = tags.iter().map(|(key, value)| (*key, value.as_str()));
-            let labels = tags
+    ) -> Option<(Positions, Option<(u16, Secondary)>)> {
+        let mut partition = None;
+        if let Some(instance) = &line.instance {
+            let matches = |known: &Partition| known.instance == *instance;
+            let new = || Partition { instance: instance.clone(), presence: Presence::default() };
+            partition = Some(find_or_add(&mut self.partitions, MAX_PARTITIONS, matches, new)?);
+        }
+
+        let mut find_output = |field: Option<Field>,
+                               per_instance: bool,
+                               extra: &[(&str, String)]| {
+            let instance = line.instance.as_ref().filter(|_| per_instance);
+            let metric = match field {
+                Some(field) => field.row().metric(),
+                None => store.view(input).metric.clone(),
+            };
+            let labels = extra
+                .iter()
+                .map(|(key, value)| (*key, value.as_str()))
                 .chain(field.and_then(|field| field.row().label))
-                .chain(instance.into_iter().flat_map(|own| own.labels()));
-            let series = store.extend(self.anchor, metric, labels);
+                .chain(instance.into_iter().flat_map(|instance| instance.labels()));
+            let series = store.extend(self.up_series, metric, labels);
             let new =
-                || Figure::new(series, field, instance.is_some(), sense.vendor == Vendor::Amd);
-            let most = if store.has_room() { MAX_FIGURES } else { 0 };
-            find_or_add(&mut self.figures, most, |known| known.series == series, new)
-                .map(|at| at as u16)
+                || Output::new(series, field, instance.is_some(), mapping.vendor == Vendor::Amd);
+            let limit = if store.has_room() { MAX_OUTPUTS } else { 0 };
+            find_or_add(&mut self.outputs, limit, |known| known.series == series, new)
+                .map(|position| position as u16)
         };
-        let is_of_instance = sense.field.is_none_or(|field| field.row().scope == Scope::Device);
-        let main = figure(sense.field, is_of_instance, &sense.tags)?;
-        let secondary = match sense.secondary {
-            // A whole card's activity has a line of its own.
+        let per_instance = mapping.field.is_none_or(|field| field.row().scope == Scope::Device);
+        let output = find_output(mapping.field, per_instance, &mapping.extra_labels)?;
+        let secondary = match mapping.secondary {
+            // A card without partitions has a separate line for its activity, so no mean is needed.
             Some(Secondary::DieActivity) if partition.is_none() => None,
             Some(kind) => {
-                let is_of_instance = kind == Secondary::DieActivity;
-                figure(Some(kind.field()), is_of_instance, &[]).map(|position| (position, kind))
+                let per_instance = kind == Secondary::DieActivity;
+                find_output(Some(kind.field()), per_instance, &[]).map(|position| (position, kind))
             }
             None => None,
         };
-        let holder = match owner.filter(|_| self.page.is_some()) {
-            None => None,
-            Some(owner) => {
-                let labels = owner.labels.clone();
-                let is_it =
-                    |known: &Holder| known.partition == partition && known.owner.labels == labels;
-                Some(find_or_add(&mut self.holders, MAX_HOLDERS, is_it, || {
-                    Holder::new(owner, partition)
-                })? as u16)
-            }
-        };
-        Some((Target { figure: main, partition: partition.map(|at| at as u8), holder }, secondary))
+
+        let mut holder = None;
+        if let Some(owner) = owner
+            && self.page.is_some()
+        {
+            let labels = owner.labels.clone();
+            let matches =
+                |known: &Holder| known.partition == partition && known.owner.labels == labels;
+            let new = || Holder::new(owner, partition);
+            holder = Some(find_or_add(&mut self.holders, MAX_HOLDERS, matches, new)? as u16);
+        }
+        let partition = partition.map(|position| position as u8);
+        Some((Positions { output, partition, holder }, secondary))
     }
 }
 
+/// The position of the first item that `matches`, or else of a `new` item that is added at the end.
+/// `None` if no item matches and there are already `limit` items.
 fn find_or_add<T>(
     items: &mut Vec<T>,
-    most: usize,
-    is_it: impl Fn(&T) -> bool,
+    limit: usize,
+    matches: impl Fn(&T) -> bool,
     new: impl FnOnce() -> T,
 ) -> Option<usize> {
-    items.iter().position(is_it).or_else(|| {
-        (items.len() < most).then(|| {
-            // A fleet has many cards, so doubling would waste much.
-            if items.len() == items.capacity() {
-                items.reserve_exact(items.len() / 4 + 1);
-            }
-            items.push(new());
-            items.len() - 1
-        })
-    })
+    if let Some(position) = items.iter().position(matches) {
+        return Some(position);
+    }
+    if items.len() >= limit {
+        return None;
+    }
+    // The vector grows by a quarter. A fleet has many cards, so doubling would waste much memory.
+    if items.len() == items.capacity() {
+        items.reserve_exact(items.len() / 4 + 1);
+    }
+    items.push(new());
+    Some(items.len() - 1)
 }

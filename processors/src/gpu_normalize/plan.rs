@@ -1,153 +1,162 @@
-//! Decides once for each series where its points go.
+//! Works out the route of a new input series, and caches it for the series' later points.
 
 use std::collections::BTreeSet;
 
-use gpupipe_gpu::cards::{self, Unplaced};
+use gpupipe_gpu::cards;
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
-use gpupipe_model::{Attribute, Labels, Point, Timestamp};
+use gpupipe_model::store::{SeriesKey, SeriesView, Store};
+use gpupipe_model::{Attribute, Labels, Point, Timestamp, Value};
 
-use super::card::{Card, Target};
+use super::card::Card;
 use super::line::{self, Line};
+use super::mapping::{self, Vendor};
 use super::owner::{self, Owner, Pod};
-use super::vocabulary::{self, Secondary, Sense, Unit, Vendor};
-use super::xids::Witness;
-use super::{Normalizer, portable};
-
-#[derive(Clone, Copy)]
-pub(super) struct LineRoute {
-    pub card: u32,
-    pub serial: u32,
-    pub target: Target,
-    /// The position of a second figure that it gives, and how.
-    pub secondary: Option<(u16, Secondary)>,
-    /// Why its labels do not tell its card from all others, if they do not.
-    pub unplaced: Option<Unplaced>,
-    pub unit: Unit,
-    pub preference: u8,
-    pub xids: Option<Witness>,
-    /// The time of its last point.
-    pub last: Timestamp,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Route {
-    Pass,
-    /// A figure of some GPU that names no card. It passes, and is counted.
-    Unplaced(Unplaced),
-    /// A scraper's `up`, which passes, and has the labels of this page's exporter.
-    Up(u64),
-    /// `gpu_up`, which passes, and shows that this page is a gpupipe's.
-    Native(u64),
-    Renamed(SeriesId),
-    /// A later partition's 0 for a figure of the card.
-    Echo,
-    Line(LineRoute),
-}
+use super::route::{LineRoute, Route};
+use super::state::Normalizer;
+use super::{labels, portable};
 
 impl Normalizer {
-    /// `None` if there is no room for it.
+    /// The route of a point's series. The route is planned if the cache has no valid route.
+    #[inline]
+    pub(super) fn route(&mut self, point: Point<'_>, store: &mut Store, now: Timestamp) -> Route {
+        if !matches!(point.value, Value::Number(_) | Value::None) {
+            return Route::Pass;
+        }
+        if let Some(route) = self.routes.get(point.series) {
+            let is_valid = match route {
+                Route::Line(line) => {
+                    let card = self.cards.get(line.card as usize);
+                    card.is_some_and(|card| card.generation == line.generation)
+                }
+                Route::Renamed(output) => store.renew(output),
+                Route::Pass
+                | Route::Unplaced(_)
+                | Route::Up(_)
+                | Route::Native(_)
+                | Route::PartitionPlaceholder => true,
+            };
+            if is_valid {
+                return route;
+            }
+        }
+        let Some(route) = self.plan(point, store, now) else {
+            self.routes.remove(point.series);
+            self.metrics.skipped.add(1);
+            return Route::Pass;
+        };
+        self.routes.insert(point.series, route);
+        route
+    }
+
+    /// Decides where a series' points go. `None` if there is no room to track the series.
     #[cold]
-    pub(super) fn plan(
-        &mut self,
-        point: Point<'_>,
-        store: &mut Store,
-        now: Timestamp,
-    ) -> Option<Route> {
+    fn plan(&mut self, point: Point<'_>, store: &mut Store, now: Timestamp) -> Option<Route> {
         let view = store.view(point.series);
         match view.metric.name.as_str() {
-            "up" => return Some(Route::Up(self.page_of(view, &[], &self.owner_labels))),
-            "gpu_up" => return Some(Route::Native(self.page_of(view, &[], &self.owner_labels))),
-            _ if portable::names_holders(view) => {
-                return Some(Route::Renamed(portable::repair(point.series, store)));
-            }
+            "up" => return Some(Route::Up(self.page_key(view, &[], &self.owner_labels))),
+            "gpu_up" => return Some(Route::Native(self.page_key(view, &[], &self.owner_labels))),
             _ => {}
         }
-        let Some(sense) = vocabulary::sense(view) else {
-            return Some(vocabulary::unplaced(view).map_or(Route::Pass, Route::Unplaced));
-        };
-        let mut line = Line::read(view, &sense, &self.owner_labels);
-        if line.is_echo {
-            return Some(Route::Echo);
+        if portable::names_holders(view) {
+            return Some(Route::Renamed(portable::restore_holder_labels(point.series, store)));
         }
-        let family = self.hasher.hash_one((
+        let Some(mapping) = mapping::lookup(view) else {
+            return Some(mapping::unplaced(view).map_or(Route::Pass, Route::Unplaced));
+        };
+        let mut line = Line::read(view, &mapping, &self.owner_labels);
+        if line.is_partition_placeholder {
+            return Some(Route::PartitionPlaceholder);
+        }
+
+        // Comparing the line with the GPU's known cards may show that more labels are a holder's.
+        let variants_key = self.hasher.hash_one((
             view.label("job"),
             view.label("instance"),
             cards::machine(view),
             &line.device,
             &line.origin,
         ));
-        if let Some(known) = self.families.get_mut(&family) {
-            if let Some(learnt) = &known.owner_labels {
-                line = Line::read(view, &sense, learnt);
+        if let Some(variants) = self.variants.get_mut(&variants_key) {
+            let configured = &self.owner_labels;
+            if let Some(learnt) = &variants.owner_labels {
+                line = Line::read(view, &mapping, learnt);
             }
-            let labels = known.owner_labels.as_ref().unwrap_or(&self.owner_labels);
-            let holder = Owner::of(view, None, labels).map(|owner| owner.labels);
-            if sense.field.is_some()
-                && let Some(split) =
-                    known.learn(&line, holder.as_ref(), &self.owner_labels, &self.cards, store)
+            let owner = Owner::of(view, None, variants.owner_labels_or(configured));
+            let holder = owner.as_ref().map(|owner| &owner.labels);
+            if mapping.field.is_some()
+                && let Some(ended) = variants.learn(&line, holder, configured, &self.cards, store)
             {
-                self.split.extend(split.into_iter().map(|anchor| (anchor, point.time)));
-                line = Line::read(
-                    view,
-                    &sense,
-                    known.owner_labels.as_ref().unwrap_or(&self.owner_labels),
-                );
+                self.superseded.extend(ended.into_iter().map(|card| (card, point.time)));
+                line = Line::read(view, &mapping, variants.owner_labels_or(configured));
             }
         }
-        let learnt = self.families.get(&family).and_then(|known| known.owner_labels.as_ref());
-        let labels = learnt.unwrap_or(&self.owner_labels);
-        let page = sense.field.map(|_| self.page_of(view, sense.consumed, labels));
-        let exporter = owner::exporter(view);
-        // A line with labels of its own does not hash to its page, but its card's other lines do.
-        let cards = self.families.get(&family).into_iter().flat_map(|known| &known.cards);
-        let known = page.or_else(|| cards.filter_map(|&card| self.cards[card].page).next());
-        let known = known.and_then(|page| self.pages.get(&page)?.pod.as_ref());
-        let owner = Owner::of(view, exporter.as_ref().or(known), labels);
-        let position = self.card_of(&line, sense.vendor, family, store, now)?;
-        if let Some(page) = page {
+        let variants = self.variants.get(&variants_key);
+        let owner_labels = match variants {
+            Some(variants) => variants.owner_labels_or(&self.owner_labels),
+            None => &self.owner_labels,
+        };
+
+        // A metric that the catalogue lacks may have extra labels, which would hash to another page.
+        // Such a line uses the page of the GPU's other lines to find the exporter's pod.
+        let page_key = mapping.field.map(|_| self.page_key(view, mapping.consumed, owner_labels));
+        let known_pod = page_key
+            .or_else(|| variants?.cards.iter().find_map(|&card| self.cards[card].page))
+            .and_then(|key| self.pages.get(&key)?.exporter_pod.as_ref());
+        let exporter_pod = owner::exporter_pod(view);
+        let owner = Owner::of(view, exporter_pod.as_ref().or(known_pod), owner_labels);
+
+        let position = self.find_or_add_card(&line, mapping.vendor, variants_key, store, now)?;
+        if let Some(page_key) = page_key {
             if self.cards[position].page.is_none() {
-                self.cards[position].page = Some(page);
-                self.pages.entry(page).or_default().cards.push(position);
+                self.cards[position].page = Some(page_key);
+                self.pages.entry(page_key).or_default().cards.push(position);
             }
-            exporter.into_iter().for_each(|pod| self.learn_exporter(page, pod));
+            if let Some(pod) = exporter_pod {
+                self.set_exporter_pod(page_key, pod);
+            }
         }
         let card = &mut self.cards[position];
         if !point.is_stale() {
-            card.derived.describe(&line.details);
+            card.derived.add_details(&line.details);
         }
-        let (target, secondary) = card.place(point.series, &line, &sense, owner, store)?;
-        let Sense { unit, preference, xids, .. } = sense;
+        let (positions, secondary) = card.place(point.series, &line, &mapping, owner, store)?;
         Some(Route::Line(LineRoute {
             card: position as u32,
-            serial: card.serial,
-            target,
+            generation: card.generation,
+            positions,
             secondary,
             unplaced: line.unplaced(),
-            unit,
-            preference,
-            xids,
-            last: Timestamp(0),
+            unit: mapping.unit,
+            preference: mapping.preference,
+            xid_source: mapping.xid_source,
+            last_time: Timestamp(0),
         }))
     }
 
-    /// A page is known by the labels that its scraper gave it, or else by its node.
-    fn page_of(&self, view: SeriesView<'_>, own: &[&str], owner_labels: &BTreeSet<String>) -> u64 {
-        let is_context = |key: &str| line::is_context(key, owner_labels) && !own.contains(&key);
-        let labels = view
+    /// A hash that identifies a series' page: of the labels that the scraper added, and also of the
+    /// node if those labels name no target. The `consumed` labels are the metric's, and are left out.
+    fn page_key(
+        &self,
+        view: SeriesView<'_>,
+        consumed: &[&str],
+        owner_labels: &BTreeSet<String>,
+    ) -> u64 {
+        let context = view
             .labels()
-            .filter(|label| is_context(label.key))
+            .filter(|label| line::is_context(label.key, owner_labels))
+            .filter(|label| !consumed.contains(&label.key))
             .map(|label| (label.key, label.value));
-        let has_target = !line::first(view, &["instance", "service.instance.id"]).is_empty();
-        let node = if has_target { "" } else { line::node(view) };
-        self.hasher.hash_one((Labels::from_pairs(labels), node))
+        let target = labels::first_value(view, &["instance", "service.instance.id"]);
+        let node = if target.is_empty() { labels::node(view) } else { "" };
+        self.hasher.hash_one((Labels::from_pairs(context), node))
     }
 
-    fn card_of(
+    /// The position of a line's card. `None` if the card is new and the store is full.
+    fn find_or_add_card(
         &mut self,
         line: &Line,
         vendor: Vendor,
-        family: u64,
+        variants_key: u64,
         store: &mut Store,
         now: Timestamp,
     ) -> Option<usize> {
@@ -158,31 +167,31 @@ impl Normalizer {
             origin: store.origins.intern(line.origin.clone()),
             attrs: store.attrs.intern(labels),
         };
-        let anchor = store.series(key);
-        if !self.by_anchor.contains_key(&anchor) && store.has_room() {
-            let serial = self.next_serial();
-            let position = self.cards.insert(Card::new(anchor, vendor, family, serial, now));
-            self.by_anchor.insert(anchor, position);
-            self.families.entry(family).or_default().cards.push(position);
+        let up_series = store.series(key);
+        if !self.by_up_series.contains_key(&up_series) && store.has_room() {
+            let generation = self.generations.allocate();
+            let card = Card::new(up_series, vendor, variants_key, generation, now);
+            let position = self.cards.insert(card);
+            self.by_up_series.insert(up_series, position);
+            self.variants.entry(variants_key).or_default().cards.push(position);
         }
-        self.by_anchor.get(&anchor).copied()
+        self.by_up_series.get(&up_series).copied()
     }
 
-    /// Allocations that were credited to the exporter's pod end.
-    pub(super) fn learn_exporter(&mut self, page: u64, pod: Pod) {
-        let Some(page) = self.pages.get_mut(&page).filter(|page| page.pod.as_ref() != Some(&pod))
-        else {
+    /// Records which pod serves a page, and ends any allocation that was credited to that pod.
+    pub(super) fn set_exporter_pod(&mut self, page_key: u64, pod: Pod) {
+        let Some(page) = self.pages.get_mut(&page_key) else { return };
+        if page.exporter_pod.as_ref() == Some(&pod) {
             return;
-        };
+        }
         for &position in &page.cards {
             let card = &mut self.cards[position];
             let before = card.holders.len();
-            card.holders.retain(|holder| holder.owner.unproven.as_ref() != Some(&pod));
+            card.holders.retain(|holder| holder.owner.unconfirmed_pod.as_ref() != Some(&pod));
             if card.holders.len() < before {
-                self.serials = self.serials.wrapping_add(1);
-                card.serial = self.serials;
+                card.generation = self.generations.allocate();
             }
         }
-        page.pod = Some(pod);
+        page.exporter_pod = Some(pod);
     }
 }

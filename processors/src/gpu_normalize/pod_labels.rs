@@ -1,80 +1,112 @@
-//! dcgm-exporter can add a pod's own labels to its lines, under any name. Taken for a scraper's,
-//! they would make each pod's lines a card of their own, and a shared card would count twice.
+//! Learns which unknown labels on a card's lines are pod labels, and so belong to a holder.
 //!
-//! A scraper's labels do not change with the holder, so one that does is the holder's. That is
-//! learnt for each card alone: no tenant's choice of labels reaches another card's series.
+//! dcgm-exporter can add a pod's Kubernetes labels to its lines, under any name. If those were taken
+//! for a scraper's labels, each pod's lines would be a separate card, and a shared card would count
+//! twice.
+//!
+//! A scraper's labels do not change with the holder, so a label that does change is the holder's.
+//! That is learnt for each GPU alone, so no tenant's choice of labels affects another GPU's series.
 
 use std::collections::BTreeSet;
 
 use gpupipe_model::Labels;
 use gpupipe_model::store::{SeriesId, Store};
+use slab::Slab;
 use smallvec::SmallVec;
 
 use super::card::Card;
 use super::line::Line;
 
-/// Those of one card. Past it, a pod's lines stay a card of their own.
+/// The most holder labels for one GPU. The lines of a pod with further labels stay a separate card.
 const MAX_LABELS: usize = 256;
 
-/// The cards that are one GPU of one target, under different labels.
+/// The cards that are the same GPU of the same scrape target, under different labels.
 #[derive(Default)]
-pub(super) struct Family {
+pub(super) struct CardVariants {
+    /// The positions of the variants among the processor's cards.
     pub cards: SmallVec<[usize; 1]>,
-    /// The config's owner labels and those learnt, once there are any.
+    /// The configured holder labels and the learnt holder labels. `None` until any is learnt.
     pub owner_labels: Option<BTreeSet<String>>,
 }
 
-/// The labels of a line with this `holder` that are some holder's, by comparison with the `known`
-/// cards of its family.
-fn differences<'a>(
+impl CardVariants {
+    /// The holder labels for this GPU, which are the `configured` labels until more are learnt.
+    pub(super) fn owner_labels_or<'a>(
+        &'a self,
+        configured: &'a BTreeSet<String>,
+    ) -> &'a BTreeSet<String> {
+        self.owner_labels.as_ref().unwrap_or(configured)
+    }
+
+    /// Learns holder labels by comparing a line with the GPU's known cards. Returns `None` if the
+    /// line shows no new label. Otherwise returns the `gpu_up` series of the cards that have a
+    /// holder's label, and so must end.
+    pub(super) fn learn(
+        &mut self,
+        line: &Line,
+        holder: Option<&Labels>,
+        configured: &BTreeSet<String>,
+        cards: &Slab<Card>,
+        store: &Store,
+    ) -> Option<Vec<SeriesId>> {
+        let variants = self.cards.iter().map(|&position| &cards[position]);
+        let with_page = variants.clone().filter(|card| card.page.is_some());
+        let found = find_holder_labels(line, holder, with_page, store);
+        if found.is_empty() {
+            return None;
+        }
+        let labels = self.owner_labels.get_or_insert_with(|| configured.clone());
+        labels.extend(found.into_iter().take(MAX_LABELS.saturating_sub(labels.len())));
+        let has_holder_label = |card: &&Card| {
+            store.view(card.up_series).attrs.pairs().any(|(key, _)| labels.contains(key))
+        };
+        Some(variants.filter(has_holder_label).map(|card| card.up_series).collect())
+    }
+}
+
+/// The names of the labels that change with the holder, between a line that has this `holder` and
+/// the `known` cards of the same GPU.
+fn find_holder_labels<'a>(
     line: &Line,
     holder: Option<&Labels>,
     known: impl Iterator<Item = &'a Card> + Clone,
     store: &Store,
 ) -> BTreeSet<String> {
     let context = |card: &Card| -> Labels {
-        let all = store.view(card.anchor).attrs.pairs();
+        let all = store.view(card.up_series).attrs.pairs();
         Labels::from_pairs(all.filter(|(key, _)| line.device.get(key).is_none()))
     };
-    let has_holder = |card: &Card| card.holders.iter().any(|own| Some(&own.owner.labels) == holder);
+    let has_same_holder =
+        |card: &Card| card.holders.iter().any(|known| Some(&known.owner.labels) == holder);
     let mut found = BTreeSet::new();
-    // With the same holder, it is a second scraper's line, or the scraper's labels have changed.
-    if known.clone().any(|card| context(card) == line.context || has_holder(card)) {
+    // Other labels with the same holder mean a second scraper, or a change of the scraper's labels.
+    if known.clone().any(|card| context(card) == line.context || has_same_holder(card)) {
         return found;
     }
     for card in known {
-        let sides = [(&line.context, holder.is_some()), (&context(card), card.is_held())];
-        for [(one, is_held), (other, is_other_held)] in [sides, [sides[1], sides[0]]] {
-            // One that a free GPU's line has is the scraper's, though a pod may override it.
-            let is_own = |&(key, value): &(&str, &str)| match other.get(key) {
-                Some(theirs) => is_held && is_other_held && theirs != value,
-                None => is_held,
-            };
-            found.extend(one.pairs().filter(is_own).map(|(key, _)| key.to_owned()));
+        let card_context = context(card);
+        if holder.is_some() {
+            add_differences(&line.context, &card_context, card.is_held(), &mut found);
+        }
+        if card.is_held() {
+            add_differences(&card_context, &line.context, holder.is_some(), &mut found);
         }
     }
     found
 }
 
-impl Family {
-    /// `None` if it has learnt nothing from this line. Otherwise, the anchors of the cards that
-    /// have such a label, and so must end.
-    pub(super) fn learn(
-        &mut self,
-        line: &Line,
-        holder: Option<&Labels>,
-        configured: &BTreeSet<String>,
-        cards: &slab::Slab<Card>,
-        store: &Store,
-    ) -> Option<Vec<SeriesId>> {
-        let own = self.cards.iter().map(|&position| &cards[position]);
-        let new = differences(line, holder, own.clone().filter(|card| card.page.is_some()), store);
-        new.first()?;
-        let labels = self.owner_labels.get_or_insert_with(|| configured.clone());
-        labels.extend(new.into_iter().take(MAX_LABELS.saturating_sub(labels.len())));
-        let is_split = |card: &&Card| {
-            store.view(card.anchor).attrs.pairs().any(|(key, _)| labels.contains(key))
-        };
-        Some(own.filter(is_split).map(|card| card.anchor).collect())
+/// Adds to `found` the labels of a `held` GPU that its holder must have put there, judging by the
+/// `other` labels of the same GPU.
+fn add_differences(
+    held: &Labels,
+    other: &Labels,
+    is_other_held: bool,
+    found: &mut BTreeSet<String>,
+) {
+    for (key, value) in held.pairs() {
+        // A label that a free GPU's line has is the scraper's, even if a pod overrides its value.
+        if other.get(key).is_none_or(|other_value| is_other_held && other_value != value) {
+            found.insert(key.to_owned());
+        }
     }
 }

@@ -1,45 +1,48 @@
-//! Whether a holder or an instance is still on the page.
+//! Tracks whether a holder or a partition is still on its exporter's page.
 //!
-//! A sender with a backlog can have some of a card's lines many scrapes ahead of the others, so a
-//! round without its lines does not show that it has gone.
+//! A sender with a backlog can have some of a card's lines many scrapes ahead of the others. So one
+//! scrape without a holder's lines does not show that the holder has gone.
 
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 
+/// The evidence for whether one holder or partition still exists.
 #[derive(Default)]
 pub(super) struct Presence {
-    /// As of the last [`review`](Self::review).
+    /// Whether the holder or partition was present at the last call of [`update`](Self::update).
     pub is_live: bool,
-    /// When one of its lines last had a value.
-    pub seen: Timestamp,
-    /// When a marker, or a line that could not be there beside it, last showed that it had gone.
+    /// The newest timestamp at which a line of the holder or partition had a value.
+    pub last_seen: Timestamp,
+    /// The newest timestamp at which the holder had certainly gone, as shown by a stale marker or
+    /// by a line that only a free device has.
     ended: Timestamp,
-    /// It only seemed to have gone, which any line of its own undoes.
+    /// Whether the holder or partition only seems to have gone. Any value from its lines undoes that.
     is_presumed_gone: bool,
 }
 
 impl Presence {
-    pub(super) fn see(&mut self, time: Timestamp) {
-        (self.seen, self.is_presumed_gone) = (self.seen.max(time), false);
+    pub(super) fn mark_seen(&mut self, time: Timestamp) {
+        self.last_seen = self.last_seen.max(time);
+        self.is_presumed_gone = false;
     }
 
-    pub(super) fn end(&mut self, time: Timestamp) {
+    pub(super) fn mark_ended(&mut self, time: Timestamp) {
         self.ended = self.ended.max(time);
     }
 
-    /// Unless it has been seen at `time`.
+    /// Presumes that the holder or partition has gone, unless it has been seen at `time` or later.
     pub(super) fn presume_gone(&mut self, time: Timestamp) {
-        self.is_presumed_gone |= self.seen < time;
+        self.is_presumed_gone |= self.last_seen < time;
     }
 
-    /// Whether it is there at `time`, if that may be `patience` after its last line.
-    pub(super) fn stands(&self, time: Timestamp, patience: Duration) -> bool {
-        let is_known = self.seen > Timestamp(0) && time.since(self.seen) <= patience;
-        is_known && self.seen >= self.ended && !self.is_presumed_gone
+    /// Whether the holder or partition exists at `time`, at most `timeout` after its last line.
+    pub(super) fn is_present(&self, time: Timestamp, timeout: Duration) -> bool {
+        let is_recent = self.last_seen > Timestamp(0) && time.since(self.last_seen) <= timeout;
+        is_recent && self.last_seen >= self.ended && !self.is_presumed_gone
     }
 
-    pub(super) fn review(&mut self, time: Timestamp, patience: Duration) {
-        self.is_live = self.stands(time, patience);
+    pub(super) fn update(&mut self, time: Timestamp, timeout: Duration) {
+        self.is_live = self.is_present(time, timeout);
     }
 }

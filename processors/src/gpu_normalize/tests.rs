@@ -1,3 +1,5 @@
+//! Tests of `gpu_normalize`, which feed it exporters' pages and check what a backend would store.
+
 use proptest::prelude::*;
 
 use super::Config;
@@ -6,7 +8,8 @@ use crate::testing::{Rig, STALE, Stored};
 const CARD: &str = "gpu=0 UUID=U modelName=H100 Hostname=n";
 const NONE: [&str; 0] = [];
 
-/// A scraper and a backend. Like a scraper, it sends a marker for each line that has left the page.
+/// The processor between a scraper and a backend. Like Prometheus, the scraper sends a stale marker
+/// for each line that has left the page.
 struct Scraper {
     rig: Rig,
     out: Stored,
@@ -23,15 +26,18 @@ impl Scraper {
         Self { rig: Rig::new::<Config>(config), out: Stored::default(), last: Vec::new(), time: 0 }
     }
 
-    /// Lines are `name key=value… number`. A name in capitals lacks its `DCGM_FI_`.
+    /// The samples of the next scrape, 10 s after the last. Each line of `page` is
+    /// `name key=value… number`, and gets the `common` labels. Names that begin with `DEV_` or `PROF_`
+    /// get the prefix `DCGM_FI_`.
     fn samples(&mut self, common: &str, page: &str) -> Vec<(String, i64, f64)> {
         self.time += 10;
         let sample = |line: &str| {
             let (series, value) = line.trim().rsplit_once(' ')?;
-            let (name, own) = series.split_once(' ').unwrap_or((series, ""));
+            let (name, labels) = series.split_once(' ').unwrap_or((series, ""));
             let prefix =
                 if name.starts_with("DEV_") || name.starts_with("PROF_") { "DCGM_FI_" } else { "" };
-            let words: Vec<_> = [common, own].into_iter().flat_map(str::split_whitespace).collect();
+            let words: Vec<_> =
+                [common, labels].into_iter().flat_map(str::split_whitespace).collect();
             Some((
                 format!("{prefix}{name} {}", words.join(" ")).trim().to_owned(),
                 self.time,
@@ -39,8 +45,10 @@ impl Scraper {
             ))
         };
         let values: Vec<_> = page.lines().filter_map(sample).collect();
-        let last =
-            std::mem::replace(&mut self.last, values.iter().map(|own| own.0.clone()).collect());
+        let last = std::mem::replace(
+            &mut self.last,
+            values.iter().map(|(series, ..)| series.clone()).collect(),
+        );
         let ended = last.into_iter().filter(|series| !self.last.contains(series));
         ended.map(|series| (series, self.time, STALE)).chain(values).collect()
     }
@@ -48,7 +56,7 @@ impl Scraper {
     fn scrape(&mut self, common: &str, page: &str) -> &Stored {
         let samples = self.samples(common, page);
         self.out.add(self.rig.submit(self.time, true, &samples));
-        // Every third page finds its lines forgotten.
+        // The store is swept after every third scrape, so the next scrape's series are planned again.
         if self.time % 30 == 20 {
             self.rig.sweep();
         }
@@ -63,6 +71,7 @@ impl Scraper {
     }
 }
 
+/// The lines of a card that these pods share by time-slicing.
 fn shared(pods: &[&str]) -> String {
     let lines = |(nth, pod): (usize, &&str)| {
         let owner = format!("namespace=t{nth} pod={pod} container=c vgpu={nth}");
@@ -80,13 +89,13 @@ fn a_card_that_four_pods_share_is_counted_once() {
     assert_eq!(out.history("gpu_kernel_active_ratio"), "0.8@10");
     assert_eq!(
         page.holders(),
-        ["t0 a", "t1 b", "t2 c", "t3 d"].map(|own| format!("0 {own} c time_sliced 0.25"))
+        ["t0 a", "t1 b", "t2 c", "t3 d"].map(|holder| format!("0 {holder} c time_sliced 0.25"))
     );
     assert_eq!(page.rig.dropped("repeated"), 9.0);
 }
 
 #[test]
-fn the_device_line_is_the_device_and_the_pods_lines_are_their_parts() {
+fn the_device_line_is_the_device_and_the_pods_lines_are_their_usage() {
     let pods = "DEV_GPU_UTIL pod=a vgpu=0 50\nDEV_GPU_UTIL pod=b vgpu=1 20\nDEV_GPU_UTIL pod=c vgpu=2 0\n\
                 DEV_GPU_UTIL pod=d vgpu=3 10\nDEV_FB_USED pod=a vgpu=0 1\n";
     let device = "DEV_GPU_UTIL 80\nDEV_FB_USED 3\n";
@@ -104,7 +113,7 @@ fn the_device_line_is_the_device_and_the_pods_lines_are_their_parts() {
 }
 
 #[test]
-fn mig_instances_give_the_cards_figures_once_and_count_by_their_slices() {
+fn mig_instances_give_the_cards_readings_once_and_count_by_their_slices() {
     let lines = |instance: &str, sm| {
         format!(
             "DEV_POWER_USAGE {instance} 300\nDEV_SM_CLOCK {instance} 1410\nDEV_GPU_UTIL {instance} 0\nPROF_SM_ACTIVE {instance} {sm}\n"
@@ -126,7 +135,7 @@ fn mig_instances_give_the_cards_figures_once_and_count_by_their_slices() {
 }
 
 #[test]
-fn a_handover_ends_one_allocation_as_the_next_begins_and_no_device_series() {
+fn a_change_of_holder_ends_one_allocation_as_the_next_begins_and_no_device_series() {
     let mut page = Scraper::new();
     for owner in ["", "pod=a", "pod=b", ""] {
         page.scrape(CARD, &format!("DEV_POWER_USAGE {owner} 400\nDEV_GPU_UTIL {owner} 50"));
@@ -156,7 +165,7 @@ fn a_sender_with_no_markers_and_a_backlog_gives_the_same() {
 fn a_free_gpu_is_never_credited_to_the_exporters_pod() {
     let held = "DEV_GPU_TEMP gpu=1 UUID=V exported_namespace=ml exported_pod=train exported_container=main 50";
     for (target, more, expected) in [
-        // Each way of telling it: another line, `up`, its name, and its host name.
+        // The exporter's pod is recognised from another line, from `up`, by its name, or by `Hostname`.
         ("namespace=mon pod=x1 container=e", held, &["1 ml train main exclusive 1"][..]),
         (
             "namespace=mon",
@@ -193,12 +202,12 @@ fn a_free_gpu_is_never_credited_to_the_exporters_pod() {
 #[test]
 fn a_gpupipes_own_page_gets_its_holders_back_and_nothing_twice() {
     let mut page = Scraper::new();
-    let own = "gpu=0 gpu_uuid=U model=H100 node=n";
+    let device = "gpu=0 gpu_uuid=U model=H100 node=n";
     let out = page.scrape(
         "job=j instance=i namespace=mon pod=gpupipe-x",
         &format!(
-            "DEV_POWER_USAGE {CARD} exported_namespace=ml exported_pod=a 400\ngpu_up {own} 1\ngpu_info {own} vendor=nvidia 1\n\
-             gpu_allocation_ratio {own} exported_namespace=ml exported_pod=a sharing=exclusive 1\n\
+            "DEV_POWER_USAGE {CARD} exported_namespace=ml exported_pod=a 400\ngpu_up {device} 1\ngpu_info {device} vendor=nvidia 1\n\
+             gpu_allocation_ratio {device} exported_namespace=ml exported_pod=a sharing=exclusive 1\n\
              gpu_allocation_ratio gpu=1 gpu_uuid=V sharing=unknown 1\n\
              gpu_allocation_ratio gpu=2 gpu_uuid=W hpc_job=7 sharing=exclusive 1\n\
              gpu_usage_energy_joules_total exported_namespace=ml 5\ngpu_usage_energy_joules_total 6"
@@ -223,7 +232,7 @@ fn another_programs_series_of_a_portable_name_are_left_alone() {
 #[test]
 fn pods_own_labels_go_with_their_holders() {
     let [a, b] = ["pod=a app=x", "pod=b app=y"]
-        .map(|own| format!("DEV_POWER_USAGE {own} 400\nDEV_GPU_TEMP {own} 50\n"));
+        .map(|holder| format!("DEV_POWER_USAGE {holder} 400\nDEV_GPU_TEMP {holder} 50\n"));
     let (both, free) = (a.clone() + &b, "DEV_POWER_USAGE 400");
     for pages in [&[&*both][..], &[&a, &both], &[&b, &a, &both], &[free, &a, &both]] {
         let mut page = Scraper::new();
@@ -243,14 +252,14 @@ fn a_scrapers_label_is_not_taken_for_a_pods() {
     let mut page = Scraper::new();
     let others =
         "DEV_POWER_USAGE UUID=V pod=a replica=1 1\nDEV_POWER_USAGE UUID=V pod=a replica=2 2";
-    for own in ["replica=1", "replica=pods-own pod=b", "replica=1"] {
-        page.scrape("instance=i", &format!("DEV_POWER_USAGE UUID=U {own} 3\n{others}"));
+    for labels in ["replica=1", "replica=pods-own pod=b", "replica=1"] {
+        page.scrape("instance=i", &format!("DEV_POWER_USAGE UUID=U {labels} 3\n{others}"));
     }
     assert_eq!(page.out.live("gpu_power_watts", "gpu_uuid replica"), ["U 1 3", "V 1 1", "V 2 2"]);
 }
 
 #[test]
-fn every_generation_gives_the_same_series() {
+fn every_exporter_version_gives_the_same_series() {
     let outputs = [
         ("gpu=0 UUID=U Hostname=n namespace=ml pod=a", "DEV_GPU_UTIL 57\nDEV_FB_USED 2\nDEV_TOTAL_ENERGY_CONSUMPTION 1500\nDEV_SM_CLOCK 1980\nDEV_XID_ERRORS 48\nDEV_CLOCK_THROTTLE_REASONS 4"),
         ("gpu=0 UUID=U hostname=n namespace=ml pod=a", "DEV_GPU_UTIL_RATIO 0.57\nDEV_FB_USED_BYTES 2097152\nDEV_GPU_ENERGY_JOULES_TOTAL 1.5\nDEV_SM_CLOCK_HERTZ 1980000000\nDEV_XID_ERROR err_code=48 err_msg=x 48\nDEV_CLOCKS_EVENT_REASONS 4"),
@@ -290,7 +299,8 @@ fn a_copy_that_was_read_earlier_is_no_reset() {
     assert_eq!(out.history("gpu_energy_joules_total"), "9@10 9@20 1@30");
 }
 
-/// The history of one code's counter, with times left out, over pages with these XID lines.
+/// The values of one XID code's counter, after scraping pages that have these XID lines. The page
+/// `down` is a failed scrape.
 fn xid_counts(code: u32, pages: &[&str]) -> String {
     let mut page = Scraper::new();
     for lines in pages {
@@ -371,11 +381,11 @@ fn details_go_to_gpu_info_and_what_is_unknown_passes() {
     );
     let text = "DEV_GPU_TEMP 50\nDEV_PCIE_LINK_GEN 5\nDCGM_EXP_GPU_HEALTH_STATUS health_watch=PCIE health_error_code=DCGM_FR_OK 10\nhttp_requests_total 3";
     let out = page.scrape(&labels, text);
-    let own = "gpu=0 gpu_uuid=U model=H100 node=n";
+    let device = "gpu=0 gpu_uuid=U model=H100 node=n";
     for series in [
-        format!("gpu_info driver_version=580 {own} pci_bus_id=P rack=r vendor=nvidia"),
-        format!("DCGM_FI_DEV_PCIE_LINK_GEN {own} rack=r"),
-        format!("gpu_health_status {own} rack=r watch=pcie"),
+        format!("gpu_info driver_version=580 {device} pci_bus_id=P rack=r vendor=nvidia"),
+        format!("DCGM_FI_DEV_PCIE_LINK_GEN {device} rack=r"),
+        format!("gpu_health_status {device} rack=r watch=pcie"),
     ] {
         assert!(out.0.contains_key(&series), "{series} is not in {:#?}", out.0.keys());
     }
@@ -436,7 +446,7 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series_and_no_memory() {
 }
 
 #[test]
-fn a_sample_from_next_week_holds_up_no_other() {
+fn a_sample_from_next_week_does_not_block_later_samples() {
     let (mut rig, line) = (Rig::new::<Config>(""), format!("DCGM_FI_DEV_GPU_TEMP {CARD}"));
     let mut out = Stored::default();
     out.add(rig.submit(10, true, &[(&line, 700_000, 1.0)]));
@@ -453,22 +463,22 @@ proptest! {
     fn shards_that_lag_take_no_holder_away(seed: u64, lags in prop::array::uniform4(0..5usize)) {
         let mut page = Scraper::new();
         let instance = |id, pod| format!("DEV_POWER_USAGE UUID=V GPU_I_ID={id} GPU_I_PROFILE=3g.40gb pod={pod} 300\n");
-        let parts = "DEV_FB_USED 9\nDEV_FB_USED namespace=t0 pod=a container=c vgpu=0 1\n";
-        let text = shared(&["a", "b", "c", "d"]) + parts + &instance(1, "e") + &instance(2, "f");
+        let usage = "DEV_FB_USED 9\nDEV_FB_USED namespace=t0 pod=a container=c vgpu=0 1\n";
+        let text = shared(&["a", "b", "c", "d"]) + usage + &instance(1, "e") + &instance(2, "f");
         let scrapes: Vec<_> = (0..40).map(|_| page.samples(CARD, &text)).collect();
         let hasher = ahash::RandomState::with_seeds(seed, 0, 0, 0);
         for step in 0..45usize {
             for (shard, lag) in lags.into_iter().enumerate() {
                 let scrape = step.checked_sub(lag).and_then(|nth| scrapes.get(nth)).into_iter().flatten();
-                let own: Vec<_> = scrape.filter(|own| hasher.hash_one(&own.0) as usize % 4 == shard).cloned().collect();
-                page.out.add(page.rig.submit(500 + step as i64, false, &own));
+                let request: Vec<_> = scrape.filter(|sample| hasher.hash_one(&sample.0) as usize % 4 == shard).cloned().collect();
+                page.out.add(page.rig.submit(500 + step as i64, false, &request));
             }
             page.out.add(page.rig.tick(500 + step as i64));
         }
         page.out.add(page.rig.flush(600));
         let from = |selector: &str| -> Vec<_> {
             let points = page.out.select(selector).flat_map(|(_, points)| points);
-            points.map(|own| own.1.map(|value| (value * 1e3).round() / 1e3)).collect()
+            points.map(|(_, value)| value.map(|value| (value * 1e3).round() / 1e3)).collect()
         };
         for (selector, value) in [("pod=a", 0.25), ("pod=b", 0.25), ("pod=d", 0.25), ("pod=e", 0.429), ("pod=f", 0.429)] {
             prop_assert_eq!(from(&format!("gpu_allocation_ratio {selector}")), [Some(value); 40], "{}", selector);
@@ -479,19 +489,19 @@ proptest! {
     /// Prometheus spreads a page's lines over requests, in no order.
     #[test]
     fn how_a_page_is_split_changes_nothing(
-        has_parts: bool,
-        rounds in prop::collection::vec((0..16u8, any::<u64>(), 1..6usize), 1..8),
+        has_usage_lines: bool,
+        scrapes in prop::collection::vec((0..16u8, any::<u64>(), 1..6usize), 1..8),
     ) {
         let (mut whole, mut split) = (Scraper::new(), Scraper::new());
-        for (pods, seed, requests) in rounds {
+        for (pods, seed, requests) in scrapes {
             let pods: Vec<_> = ["a", "b", "c", "d"].into_iter().enumerate().filter(|(bit, _)| pods >> bit & 1 == 1).collect();
             let lines = |(nth, pod): &(usize, &str)| {
-                let util = if has_parts { 10 * nth } else { 80 };
+                let util = if has_usage_lines { 10 * nth } else { 80 };
                 format!("DEV_POWER_USAGE pod={pod} vgpu={nth} 400\nDEV_GPU_UTIL pod={pod} vgpu={nth} {util}\nPROF_SM_ACTIVE pod={pod} vgpu={nth} 0.5\n")
             };
-            let own = if pods.is_empty() { "DEV_POWER_USAGE 400\nPROF_SM_ACTIVE 0.5\n" } else { "" };
-            let device = if has_parts || pods.is_empty() { "DEV_GPU_UTIL 80\n" } else { "" };
-            let text = pods.iter().map(lines).collect::<String>() + own + device;
+            let free = if pods.is_empty() { "DEV_POWER_USAGE 400\nPROF_SM_ACTIVE 0.5\n" } else { "" };
+            let device = if has_usage_lines || pods.is_empty() { "DEV_GPU_UTIL 80\n" } else { "" };
+            let text = pods.iter().map(lines).collect::<String>() + free + device;
             whole.scrape(CARD, &text);
 
             let mut samples = split.samples(CARD, &text);
@@ -507,9 +517,9 @@ proptest! {
             prop_assert_eq!(whole.out.live("gpu_kernel_active_ratio", ""), ["0.8"]);
             prop_assert_eq!(whole.holders().len(), pods.len());
             prop_assert_eq!(split.holders(), whole.holders());
-            let parts = |out: &Stored| out.live("gpu_allocation_kernel_active_ratio", "pod");
-            prop_assert_eq!(parts(&whole.out).len(), if has_parts { pods.len() } else { 0 });
-            prop_assert_eq!(parts(&split.out), parts(&whole.out));
+            let usage = |out: &Stored| out.live("gpu_allocation_kernel_active_ratio", "pod");
+            prop_assert_eq!(usage(&whole.out).len(), if has_usage_lines { pods.len() } else { 0 });
+            prop_assert_eq!(usage(&split.out), usage(&whole.out));
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Counts a card's XIDs from what a page shows of them.
+//! Counts a card's XID errors from the lines that dcgm-exporter has about them.
 //!
-//! Each kind of line misses some events and none makes any up, so a code's count is the most that
-//! any one kind has seen.
+//! Each kind of line misses some events, and no kind invents any. So the count of a code is the
+//! highest count that any one kind of line has shown.
 
 use std::collections::BTreeMap;
 
@@ -10,106 +10,140 @@ use gpupipe_model::store::SeriesId;
 use gpupipe_model::{Timestamp, counter};
 use smallvec::SmallVec;
 
+/// The most XID codes that are counted for one card.
 const MAX_CODES: usize = 128;
 
+/// A kind of line that reports XID errors.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Witness {
-    /// The gauge of the last code. It stays until the next, so only a change is an event.
+pub(super) enum XidSource {
+    /// The gauge of the last XID code. It keeps its value until the next XID, so only a change of
+    /// value is an event.
     LastCode,
-    /// The exporter's own counter of this code.
+    /// The exporter's counter of the XIDs with this code.
     Total(u16),
-    /// Its count of this code in a sliding window.
+    /// The exporter's count of the XIDs with this code in a sliding window.
     Window(u16),
 }
 
+/// What one of the exporter's two counting metrics has shown for one XID code.
 #[derive(Default)]
-pub(super) struct Tally {
-    /// By kind of witness.
-    seen: [f64; 3],
-    /// The last values of the two that count, and their times.
-    last: [(f64, Timestamp); 2],
-    /// Whether each has had a marker since.
-    has_left: [bool; 2],
+struct ExporterCount {
+    /// The number of events that the metric has shown so far.
+    events: f64,
+    last_value: f64,
+    last_time: Timestamp,
+    /// Whether the metric has had a stale marker since its last value.
+    is_stale: bool,
+}
+
+/// The number of XID errors with one code on one card.
+#[derive(Default)]
+pub(super) struct XidCounter {
+    /// How often the gauge of the last XID code has changed to this code.
+    gauge_changes: f64,
+    total: ExporterCount,
+    window: ExporterCount,
+    /// The code's `gpu_xid_errors_total` series, once it has been emitted.
     pub series: Option<SeriesId>,
 }
 
-impl Tally {
+impl XidCounter {
     pub(super) fn count(&self) -> f64 {
-        self.seen.into_iter().fold(0.0, f64::max)
+        self.gauge_changes.max(self.total.events).max(self.window.events)
     }
 }
 
+/// The XID counters of one card.
 #[derive(Default)]
 pub(super) struct Xids {
-    pub tallies: BTreeMap<u16, Tally>,
-    /// The codes on the page at `time`, and at the time before. MIG instances each have a line.
-    codes: [SmallVec<[u16; 4]>; 2],
-    time: Timestamp,
-    /// The gauge has had a marker since its last value.
-    has_left: bool,
+    /// A counter for each XID code.
+    pub counters: BTreeMap<u16, XidCounter>,
+    /// The values of the last-XID gauge at `gauge_time`. Each MIG instance has a line of that gauge.
+    codes: SmallVec<[u16; 4]>,
+    /// The values of the last-XID gauge in the scrape before `gauge_time`.
+    previous_codes: SmallVec<[u16; 4]>,
+    gauge_time: Timestamp,
+    /// Whether the last-XID gauge has had a stale marker since its last value.
+    is_gauge_stale: bool,
 }
 
 impl Xids {
+    /// Starts a counter at 0 for each critical XID code, so that a query sees the first increase.
     pub(super) fn with_critical_codes() -> Self {
-        let tallies = xid::CRITICAL.into_iter().map(|code| (code as u16, Tally::default()));
-        Self { tallies: tallies.collect(), ..Self::default() }
+        let counters = xid::CRITICAL.into_iter().map(|code| (code as u16, XidCounter::default()));
+        Self { counters: counters.collect(), ..Self::default() }
     }
 
-    fn tally(&mut self, code: u16) -> Option<&mut Tally> {
-        let fits = self.tallies.len() < MAX_CODES || self.tallies.contains_key(&code);
-        (code > 0 && fits).then(|| self.tallies.entry(code).or_default())
-    }
-
-    /// `raw` is `None` for a marker or a blank.
-    pub(super) fn observe(&mut self, witness: Witness, time: Timestamp, raw: Option<f64>) {
-        let (kind, code) = match witness {
-            Witness::LastCode => return self.observe_code(time, raw),
-            Witness::Total(code) => (0, code),
-            Witness::Window(code) => (1, code),
-        };
-        let Some(tally) = self.tally(code) else { return };
-        let (last, then) = &mut tally.last[kind];
-        match raw {
-            // Lines of one time are copies, for holders or instances.
-            Some(value) if time > *then || time == *then && value > *last => {
-                tally.seen[kind + 1] += match witness {
-                    Witness::Total(_) => counter::increase(*last, value),
-                    // A count in a window falls as events leave it, which is no reset.
-                    _ => (value - *last).max(0.0),
-                };
-                (*last, *then, tally.has_left[kind]) = (value, time, false);
-            }
-            Some(_) => {}
-            None => tally.has_left[kind] |= time > *then,
+    /// Finds or adds a code's counter. `None` for 0, which is no XID, and past [`MAX_CODES`].
+    fn counter(&mut self, code: u16) -> Option<&mut XidCounter> {
+        let fits = self.counters.len() < MAX_CODES || self.counters.contains_key(&code);
+        if code == 0 || !fits {
+            return None;
         }
+        Some(self.counters.entry(code).or_default())
     }
 
-    fn observe_code(&mut self, time: Timestamp, raw: Option<f64>) {
-        let Some(code) = raw else {
-            self.has_left |= time > self.time;
+    /// Counts the XIDs that one point shows. `value` is `None` for a stale marker or a placeholder.
+    pub(super) fn observe(&mut self, source: XidSource, time: Timestamp, value: Option<f64>) {
+        let count = match source {
+            XidSource::LastCode => return self.observe_last_code(time, value),
+            XidSource::Total(code) => self.counter(code).map(|counter| &mut counter.total),
+            XidSource::Window(code) => self.counter(code).map(|counter| &mut counter.window),
+        };
+        let Some(count) = count else { return };
+        let Some(value) = value else {
+            count.is_stale |= time > count.last_time;
             return;
         };
-        if time > self.time {
-            (self.time, self.has_left) = (time, false);
-            self.codes = [SmallVec::new(), std::mem::take(&mut self.codes[0])];
-        }
-        let code = code as u16;
-        if time == self.time && !self.codes[0].contains(&code) && self.codes[0].len() < MAX_CODES {
-            self.codes[0].push(code);
-            let is_new = !self.codes[1].contains(&code);
-            self.tally(code).into_iter().for_each(|tally| tally.seen[0] += f64::from(is_new));
+        // Points with one timestamp are copies for holders or MIG instances, so the highest counts.
+        if time > count.last_time || time == count.last_time && value > count.last_value {
+            count.events += match source {
+                XidSource::Total(_) => counter::increase(count.last_value, value),
+                // A count in a window falls as events leave the window, which is no reset.
+                _ => (value - count.last_value).max(0.0),
+            };
+            count.last_value = value;
+            count.last_time = time;
+            count.is_stale = false;
         }
     }
 
-    /// The card's other lines have come, so what has left the page did not just miss a scrape. If
-    /// it comes back with the same value, that is a new event.
-    pub(super) fn confirm_absences(&mut self) {
-        if std::mem::take(&mut self.has_left) {
-            self.codes[0].clear();
+    fn observe_last_code(&mut self, time: Timestamp, value: Option<f64>) {
+        let Some(code) = value else {
+            self.is_gauge_stale |= time > self.gauge_time;
+            return;
+        };
+        if time > self.gauge_time {
+            self.gauge_time = time;
+            self.is_gauge_stale = false;
+            self.previous_codes = std::mem::take(&mut self.codes);
         }
-        for tally in self.tallies.values_mut() {
-            let left = tally.last.iter_mut().zip(std::mem::take(&mut tally.has_left));
-            left.filter(|(_, has_left)| *has_left).for_each(|((last, _), _)| *last = 0.0);
+        let code = code as u16;
+        if time < self.gauge_time || self.codes.contains(&code) || self.codes.len() >= MAX_CODES {
+            return;
+        }
+        self.codes.push(code);
+        let is_new = !self.previous_codes.contains(&code);
+        if let Some(counter) = self.counter(code)
+            && is_new
+        {
+            counter.gauge_changes += 1.0;
+        }
+    }
+
+    /// Forgets the last values of XID lines that have gone stale, so that a line that returns with
+    /// the same value is a new event. Call this only when the card's other lines have arrived, which
+    /// shows that the XID lines did not just miss a scrape.
+    pub(super) fn confirm_absences(&mut self) {
+        if std::mem::take(&mut self.is_gauge_stale) {
+            self.codes.clear();
+        }
+        for counter in self.counters.values_mut() {
+            for count in [&mut counter.total, &mut counter.window] {
+                if std::mem::take(&mut count.is_stale) {
+                    count.last_value = 0.0;
+                }
+            }
         }
     }
 }

@@ -1,0 +1,50 @@
+//! The decision that `gpu_normalize` caches for each input series: where its points go.
+
+use gpupipe_gpu::cards::Unplaced;
+use gpupipe_model::Timestamp;
+use gpupipe_model::store::SeriesId;
+
+use super::card::Positions;
+use super::mapping::{Secondary, Unit};
+use super::xids::XidSource;
+
+/// Where the points of an exporter's line go, and how their values are converted.
+#[derive(Clone, Copy)]
+pub(super) struct LineRoute {
+    /// The card's position among the processor's cards.
+    pub card: u32,
+    /// The card's generation when this route was planned. Any other generation voids the route.
+    pub generation: u32,
+    pub positions: Positions,
+    /// The position of a second output that the line feeds, and how the line contributes to it.
+    pub secondary: Option<(u16, Secondary)>,
+    /// Why the line's labels do not tell its card from all other cards. `None` if they do.
+    pub unplaced: Option<Unplaced>,
+    pub unit: Unit,
+    pub preference: u8,
+    pub xid_source: Option<XidSource>,
+    /// The timestamp of the line's previous point.
+    pub last_time: Timestamp,
+}
+
+/// What happens to the points of one input series.
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    /// The series is not a GPU exporter's, and passes unchanged.
+    Pass,
+    /// A GPU metric whose labels name no card. Its points pass unchanged, and are counted.
+    Unplaced(Unplaced),
+    /// A scraper's `up` series for the page with this key. The series passes unchanged, and its
+    /// labels show which pod is the exporter's.
+    Up(u64),
+    /// A `gpu_up` series on the page with this key. The series passes unchanged, and shows that a
+    /// gpupipe serves the page.
+    Native(u64),
+    /// A portable series that becomes this series, with its displaced holder labels put back.
+    Renamed(SeriesId),
+    /// The 0 that AMD's exporter gives for a whole-card metric on each partition but the first.
+    /// Its points are dropped.
+    PartitionPlaceholder,
+    /// An exporter's line, which is converted.
+    Line(LineRoute),
+}
