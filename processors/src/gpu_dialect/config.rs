@@ -1,3 +1,5 @@
+//! The settings of `gpu_dialect`, and how the processor is built from them.
+
 use std::path::PathBuf;
 
 use gpupipe_gpu::dcgm::Counters;
@@ -6,12 +8,16 @@ use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::dcgm::{Dcgm, Style};
+use super::dcgm::{Dcgm, default_counters};
+use super::dcgm_labels::LabelStyle;
+use super::dialect::Dialect;
+use super::holders::Join;
 use super::otel::Otel;
-use super::owners::Join;
-use super::{Dialect, Translator};
+use super::processor::DialectProcessor;
+use super::translator::Translator;
 
-const WINDOW: Period = Period::seconds(300);
+/// The default length of the windows in which XID errors and clock events are counted.
+const DEFAULT_WINDOW: Period = Period::seconds(300);
 
 #[derive(Clone, Copy, Deserialize, PartialEq, JsonSchema)]
 #[schemars(inline)]
@@ -28,34 +34,36 @@ enum To {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// `dcgm`: dcgm-exporter's names, labels and units up to 4.8. `dcgm-4.9`: its new names, base
-    /// units and `hostname`. `otel`: OpenTelemetry's `hw.*` conventions, version 1.44.
+    /// The dialect to write. `dcgm`: dcgm-exporter's names, labels and units up to version 4.8.
+    /// `dcgm-4.9`: dcgm-exporter's new names, with base units and `hostname`. `otel`: OpenTelemetry's
+    /// `hw.*` conventions, version 1.44.
     to: To,
     /// Puts each holder's labels from `gpu_allocation_ratio` on its device's series. A device with
-    /// several holders gets a copy for each, except of the figures that add up (power, energy,
-    /// memory, traffic and counts), which stay single and have no holder.
+    /// several holders gets a copy of each series for each holder. Metrics that add up (power, energy,
+    /// memory, traffic and counts) are the exception: they stay one series, without holder labels.
     #[schemars(extend("default" = true))]
     owners: Option<Flag>,
-    /// With `owners`, copies the figures that add up too, as dcgm-exporter does. Sums are then too high.
+    /// With `owners`, also copies the metrics that add up for each holder, as dcgm-exporter does. Sums
+    /// are then too high.
     #[schemars(extend("default" = false))]
     repeat_shared: Option<Flag>,
-    /// A dcgm-exporter counters file. Only its fields go out, with its names, types, help and
-    /// labels. By default every field does.
+    /// A dcgm-exporter counters file. Only the fields in the file are emitted, with the file's names,
+    /// types, help texts and labels. By default every field is emitted.
     counters: Option<PathBuf>,
-    /// Leaves out `Hostname`.
+    /// Leaves out the `Hostname` label.
     #[schemars(extend("default" = false))]
     no_hostname: Option<Flag>,
-    /// Writes `uuid` for `UUID`, as dcgm-exporter 1.x did.
+    /// Names the UUID label `uuid` instead of `UUID`, as dcgm-exporter 1.x did.
     #[schemars(extend("default" = false))]
     old_labels: Option<Flag>,
-    /// Writes `NVIDIA-L4` for `NVIDIA L4`.
+    /// Replaces blanks in the model's name with hyphens: `NVIDIA L4` becomes `NVIDIA-L4`.
     #[schemars(extend("default" = false))]
     replace_blanks_in_model: Option<Flag>,
-    /// The window of `DCGM_EXP_XID_ERRORS_COUNT`.
-    #[schemars(extend("default" = WINDOW))]
+    /// The window in which `DCGM_EXP_XID_ERRORS_COUNT` counts XID errors.
+    #[schemars(extend("default" = DEFAULT_WINDOW))]
     xid_window: Option<Period>,
-    /// The window of `DCGM_EXP_CLOCK_EVENTS_COUNT`.
-    #[schemars(extend("default" = WINDOW))]
+    /// The window in which `DCGM_EXP_CLOCK_EVENTS_COUNT` counts clock events.
+    #[schemars(extend("default" = DEFAULT_WINDOW))]
     clock_events_window: Option<Period>,
 }
 
@@ -78,21 +86,19 @@ impl Config {
             };
         }
         let is_set = |flag: Option<Flag>| flag.is_some_and(|flag| flag.0);
-        let window = |window: Option<Period>| window.unwrap_or(WINDOW).0;
-        let is_new = self.to == To::NewDcgm;
-        let style = Style {
-            uuid: if is_set(self.old_labels) { "uuid" } else { "UUID" },
-            host: (!is_set(self.no_hostname)).then_some(if is_new {
-                "hostname"
-            } else {
-                "Hostname"
-            }),
-            hyphens: is_set(self.replace_blanks_in_model),
+        let window = |window: Option<Period>| window.unwrap_or(DEFAULT_WINDOW).0;
+        let has_new_names = self.to == To::NewDcgm;
+        let host_label = if has_new_names { "hostname" } else { "Hostname" };
+        let style = LabelStyle {
+            has_old_names: is_set(self.old_labels),
+            host_label: if is_set(self.no_hostname) { None } else { Some(host_label) },
+            hyphenates_model: is_set(self.replace_blanks_in_model),
         };
         let counters = self.counters.and_then(|path| context.resolve_unless_empty(&path));
         let counters = counters.map(|path| Counters::load(&path, &context.files)).transpose()?;
         Ok(Box::new(Dcgm {
-            rows: counters.map_or_else(|| super::dcgm::every_row(is_new), |counters| counters.rows),
+            rows: counters
+                .map_or_else(|| default_counters(has_new_names), |counters| counters.rows),
             style,
             xid_window: window(self.xid_window),
             clock_events_window: window(self.clock_events_window),
@@ -106,25 +112,12 @@ impl component::Config<dyn Processor> for Config {
     }
 
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
-        let (routes, plans, cards, touched, out, swept) = Default::default();
-        let (dropped, produced) = (context.meter.dropped("dialect"), context.meter.produced());
         let join = match (self.owners, self.repeat_shared) {
             (Some(Flag(false)), _) => Join::None,
             (_, Some(Flag(true))) => Join::Repeating,
             _ => Join::KeepingSums,
         };
-        let dialect = self.dialect(context)?;
-        Ok(Box::new(Translator {
-            dialect,
-            join,
-            routes,
-            plans,
-            cards,
-            touched,
-            out,
-            swept,
-            dropped,
-            produced,
-        }))
+        let translator = Translator::new(self.dialect(context)?, join);
+        Ok(Box::new(DialectProcessor::new(translator, &context.meter)))
     }
 }

@@ -1,4 +1,5 @@
-//! dcgm-exporter's names and labels. A counters file, given or made up, says what goes out.
+//! The dialect of dcgm-exporter. The rows of a counters file say which metrics are emitted, and
+//! under which names. Without such a file, the whole catalogue is emitted.
 
 use std::time::Duration;
 
@@ -8,10 +9,12 @@ use gpupipe_gpu::xid;
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{FamilyType, Labels, Metric};
 
+use super::dcgm_labels::LabelStyle;
+use super::dialect::Dialect;
 use super::events::Events;
-use super::{Convert, Dialect, Input, Target};
+use super::series::{Conversion, Input, OutputSpec};
 
-/// By `dcgmNvLinkGpuP2PStatus_t`.
+/// The values of the `link_status` label, indexed by DCGM's `dcgmNvLinkGpuP2PStatus_t`.
 const PEER_STATUSES: [&str; 6] = [
     "OK",
     "ChipsetNotSupported",
@@ -21,42 +24,13 @@ const PEER_STATUSES: [&str; 6] = [
     "NotSupported",
 ];
 
-/// How a device's labels are written.
-#[derive(Clone, Copy)]
-pub(super) struct Style {
-    pub uuid: &'static str,
-    pub host: Option<&'static str>,
-    pub hyphens: bool,
-}
-
-impl Style {
-    pub(super) fn labels(
-        self,
-        input: Input<'_>,
-        consumed: &[&str],
-        more: &[(&str, &str)],
-    ) -> Labels {
-        let label = |key| input.series.label(key);
-        let words: Vec<_> = label("model").split_whitespace().collect();
-        let model = if self.hyphens { words.join("-") } else { label("model").into() };
-        let mut own = vec![
-            ("gpu", label("gpu")),
-            (self.uuid, label("gpu_uuid")),
-            ("pci_bus_id", label("pci_bus_id")),
-            ("modelName", &model),
-            ("GPU_I_PROFILE", label("mig_profile")),
-            ("GPU_I_ID", label("gpu_instance")),
-        ];
-        own.extend(self.host.map(|key| (key, label("node"))));
-        input.labels(consumed, &[&own, more].concat())
-    }
-}
-
-/// A counters file with the whole catalogue, and the one label that dcgm-exporter's own has.
-pub(super) fn every_row(is_new: bool) -> Vec<Counter> {
-    let figure = |&field: &Field| {
-        let (row, dcgm) = (field.row(), field.row().dcgm?);
-        let (name, scale) = if is_new { dcgm.new } else { dcgm.classic };
+/// The rows that are used when there is no counters file: the whole catalogue, and the driver version,
+/// which is the only label in dcgm-exporter's default file. `has_new_names` selects the names of 4.9.
+pub(super) fn default_counters(has_new_names: bool) -> Vec<Counter> {
+    let field_counter = |&field: &Field| {
+        let row = field.row();
+        let dcgm = row.dcgm?;
+        let (name, scale) = if has_new_names { dcgm.new } else { dcgm.classic };
         let unit = match scale {
             Scale::Base | Scale::Whole => "",
             Scale::Percent => " In %.",
@@ -67,11 +41,10 @@ pub(super) fn every_row(is_new: bool) -> Vec<Counter> {
             Scale::Mebi => " In MiB.",
             Scale::ThousandKibi => " In thousands of KiB a second.",
         };
-        let (meaning, role) = (Meaning::Figure(field, scale), Role::Metric(row.family()));
         Some(Counter {
             name: format!("{PREFIX}{name}"),
-            meaning,
-            role,
+            meaning: Meaning::Figure(field, scale),
+            role: Role::Metric(row.family()),
             help: format!("{}{unit}", row.help),
         })
     };
@@ -85,21 +58,26 @@ pub(super) fn every_row(is_new: bool) -> Vec<Counter> {
         }
     });
     let driver = DETAILS.iter().filter(|detail| detail.label == "driver_version").map(|detail| {
-        let name =
-            format!("{PREFIX}{}", if is_new { detail.dcgm_new } else { detail.dcgm_classic });
+        let name = format!(
+            "{PREFIX}{}",
+            if has_new_names { detail.dcgm_new } else { detail.dcgm_classic }
+        );
         Counter { name, meaning: Meaning::Detail(detail), role: Role::Label, help: String::new() }
     });
-    Field::ALL.iter().filter_map(figure).chain(computed).chain(driver).collect()
+    Field::ALL.iter().filter_map(field_counter).chain(computed).chain(driver).collect()
 }
 
+/// The `dcgm` and `dcgm-4.9` dialects.
 pub(super) struct Dcgm {
+    /// The rows of the counters file.
     pub rows: Vec<Counter>,
-    pub style: Style,
+    pub style: LabelStyle,
     pub xid_window: Duration,
     pub clock_events_window: Duration,
 }
 
 impl Dcgm {
+    /// The metric for one of dcgm-exporter's computed values. `None` if no row asks for that value.
     fn metric(&self, computed: Computed) -> Option<Metric> {
         self.rows.iter().find(|row| row.meaning == Meaning::Computed(computed))?.metric()
     }
@@ -110,7 +88,7 @@ impl Dialect for Dcgm {
         match field {
             Some(field) => {
                 field.row().dcgm.is_some()
-                    || Computed::ALL.iter().any(|(c, ..)| c.source() == field)
+                    || Computed::ALL.iter().any(|(computed, ..)| computed.source() == field)
             }
             None => dcgm::meaning(name).is_some(),
         }
@@ -131,54 +109,61 @@ impl Dialect for Dcgm {
         )
     }
 
-    fn owner_label<'a>(&self, key: &'a str) -> &'a str {
-        let old = OLD_POD_LABELS.iter().find(|(new, _)| *new == key && self.style.uuid == "uuid");
-        old.map_or(key, |(_, old)| old)
+    fn holder_label<'a>(&self, key: &'a str) -> &'a str {
+        if !self.style.has_old_names {
+            return key;
+        }
+        OLD_POD_LABELS.iter().find(|(new, _)| *new == key).map_or(key, |(_, old)| old)
     }
 
-    fn targets(&self, input: Input<'_>, value: Option<f64>) -> Vec<Target> {
+    fn outputs(&self, input: Input<'_>, value: Option<f64>) -> Vec<OutputSpec> {
         let label = |key| input.series.label(key);
         let labels =
-            |consumed: &[&str], more: &[(&str, &str)]| self.style.labels(input, consumed, more);
-        let unchanged = Convert::Scale(Scale::Base);
+            |consumed: &[&str], added: &[(&str, &str)]| self.style.labels(input, consumed, added);
         let Some(field) = input.field else {
-            let (metric, labels) = (input.series.metric.clone(), labels(&[], &[]));
-            return vec![Target { metric, labels, origin: None, convert: unchanged }];
+            // A DCGM field that the catalogue lacks keeps its name and its unit.
+            let metric = input.series.metric.clone();
+            let labels = labels(&[], &[]);
+            return vec![OutputSpec {
+                metric,
+                labels,
+                origin: None,
+                conversion: Conversion::UNCHANGED,
+            }];
         };
         let code = value.unwrap_or_default() as u32;
-        let target = |row: &Counter| {
-            let (labels, convert) = match row.meaning {
+        let output = |row: &Counter| {
+            let (labels, conversion) = match row.meaning {
                 Meaning::Figure(Field::LastXid, _) if field == Field::LastXid => {
-                    let more = [
+                    let added = [
                         ("err_code", &*code.to_string()),
                         ("err_msg", xid::describe(code).meaning),
                     ];
-                    (labels(&[], &more), unchanged)
+                    (labels(&[], &added), Conversion::UNCHANGED)
                 }
-                Meaning::Figure(own, scale) if own == field => {
-                    (labels(&[], &[]), Convert::Scale(scale))
+                Meaning::Figure(listed, scale) if listed == field => {
+                    (labels(&[], &[]), Conversion::Scale(scale))
                 }
                 Meaning::Computed(computed) if computed.source() != field => return None,
-                Meaning::Computed(Computed::XidTotal) => (labels(&[], &[]), unchanged),
+                Meaning::Computed(Computed::XidTotal) => (labels(&[], &[]), Conversion::UNCHANGED),
                 Meaning::Computed(Computed::Health) => {
-                    let error =
-                        Some(label("error")).filter(|error| !error.is_empty()).unwrap_or("ok");
+                    let error = if label("error").is_empty() { "ok" } else { label("error") };
                     let error = format!("DCGM_FR_{}", error.to_uppercase());
-                    let more = [
+                    let added = [
                         ("health_watch", &*label("watch").to_uppercase()),
                         ("health_error_code", &error),
                     ];
-                    (labels(&["watch", "error"], &more), Convert::Times(10.0))
+                    (labels(&["watch", "error"], &added), Conversion::Multiply(10.0))
                 }
                 Meaning::Computed(Computed::PeerStatus) => {
                     let status = PEER_STATUSES.get(code as usize).unwrap_or(&"Unknown");
-                    (labels(&[], &[("link_status", status)]), unchanged)
+                    (labels(&[], &[("link_status", status)]), Conversion::UNCHANGED)
                 }
                 _ => return None,
             };
-            Some(Target { metric: row.metric()?, labels, origin: None, convert })
+            Some(OutputSpec { metric: row.metric()?, labels, origin: None, conversion })
         };
-        self.rows.iter().filter_map(target).collect()
+        self.rows.iter().filter_map(output).collect()
     }
 
     fn events(&self, field: Field) -> Option<Events> {
@@ -191,7 +176,9 @@ impl Dialect for Dcgm {
             ),
             _ => return None,
         };
-        (count.is_some() || total.is_some())
-            .then(|| Events::new(field, self.style, window, count, total))
+        if count.is_none() && total.is_none() {
+            return None;
+        }
+        Some(Events::new(field, self.style, window, count, total))
     }
 }

@@ -1,5 +1,7 @@
-//! dcgm-exporter's counts of one card's XIDs or clock events. As there, a card with none in the
-//! window has a single 0, without the label that names the event.
+//! Counts one card's XID errors or clock events, as dcgm-exporter's `DCGM_EXP_*` metrics do.
+//!
+//! As in dcgm-exporter, a card with no event in the window has a single series with the value 0,
+//! without the label that names the event.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -9,10 +11,10 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::store::{SeriesId, SeriesKey, Store};
 use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp, counter};
 
-use super::Input;
-use super::dcgm::Style;
+use super::dcgm_labels::LabelStyle;
+use super::series::Input;
 
-/// By bit.
+/// dcgm-exporter's names for the clock events, indexed by their bit in the mask of throttle reasons.
 const CLOCK_EVENTS: [&str; 11] = [
     "gpu_idle",
     "clocks_setting",
@@ -26,171 +28,248 @@ const CLOCK_EVENTS: [&str; 11] = [
     "board_limit",
     "reliability",
 ];
-/// Past this, the two oldest times of an event become the later of them. It then leaves the window
-/// late, and is never lost.
-const MAX_TIMES: usize = 1024;
 
-/// An input's XID code, and its last value.
+/// The most timestamps that are kept for one kind of event. Past the limit, the oldest count is
+/// added to the next oldest. That count then leaves the window late, but is never lost.
+const MAX_OCCURRENCES: usize = 1024;
+
+/// An input series that events are counted from.
 #[derive(Default)]
 struct Source {
-    code: String,
-    last: Option<f64>,
+    /// The series' `xid` label. Empty for a mask of throttle reasons.
+    xid_code: String,
+    last_value: Option<f64>,
 }
 
-/// Whether it is the running total, and the event.
-type Output = (bool, String);
+/// A number of events of one kind at one time.
+struct Occurrence {
+    time: Timestamp,
+    count: f64,
+}
 
+/// What an output series counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Statistic {
+    /// The events in the sliding window.
+    InWindow,
+    /// Every time that the event has begun.
+    Total,
+}
+
+/// Identifies one output series of a card.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct OutputKey {
+    statistic: Statistic,
+    /// The XID code or the name of the clock event. Empty for the 0 of a card with no events.
+    event: String,
+}
+
+/// An output series that has been emitted and not yet marked stale.
+struct LiveOutput {
+    series: SeriesId,
+    /// Whether the card's labels have changed since the series was made.
+    is_outdated: bool,
+}
+
+/// The counts of one card's XID errors, or of its clock events.
 pub(super) struct Events {
-    is_xid: bool,
-    style: Style,
+    /// The field that the events are read from: the XID counters, or the mask of throttle reasons.
+    pub field: Field,
+    style: LabelStyle,
     window: Duration,
-    /// The count in the window, and the running total.
-    metrics: [Option<Metric>; 2],
-    device: (Labels, Origin),
+    /// The metric for the count in the window. `None` if the counters file leaves it out.
+    window_metric: Option<Metric>,
+    /// The metric for the running total. `None` if there is no such output.
+    total_metric: Option<Metric>,
+    /// The card's labels, which every output series has.
+    labels: Labels,
+    origin: Origin,
     sources: HashMap<SeriesId, Source>,
-    recent: BTreeMap<String, VecDeque<(Timestamp, f64)>>,
+    /// The occurrences in the window, oldest first, by the name of the event.
+    recent: BTreeMap<String, VecDeque<Occurrence>>,
     totals: BTreeMap<String, f64>,
-    /// With whether each still has the present device labels.
-    outputs: BTreeMap<Output, (SeriesId, bool)>,
-    /// Of the newest input, and of the last outputs.
-    newest: Timestamp,
-    emitted: Timestamp,
+    outputs: BTreeMap<OutputKey, LiveOutput>,
+    /// The timestamp of the newest input point.
+    newest_input: Timestamp,
+    /// The timestamp of the output points that were last emitted.
+    last_emitted: Timestamp,
 }
 
 impl Events {
     pub(super) fn new(
         field: Field,
-        style: Style,
+        style: LabelStyle,
         window: Duration,
-        count: Option<Metric>,
-        total: Option<Metric>,
+        window_metric: Option<Metric>,
+        total_metric: Option<Metric>,
     ) -> Self {
-        let (device, sources, recent, totals, outputs, newest, emitted) = Default::default();
-        let (is_xid, metrics) = (field == Field::XidErrors, [count, total]);
         Self {
-            is_xid,
+            field,
             style,
             window,
-            metrics,
-            device,
-            sources,
-            recent,
-            totals,
-            outputs,
-            newest,
-            emitted,
+            window_metric,
+            total_metric,
+            labels: Labels::default(),
+            origin: Origin::default(),
+            sources: HashMap::default(),
+            recent: BTreeMap::new(),
+            totals: BTreeMap::new(),
+            outputs: BTreeMap::new(),
+            newest_input: Timestamp(0),
+            last_emitted: Timestamp(0),
         }
     }
 
-    /// Takes a series as an input, and its device labels as the outputs'.
-    pub(super) fn follow(&mut self, series: SeriesId, input: Input<'_>) {
-        self.sources.entry(series).or_default().code = input.series.label("xid").into();
-        let device =
-            (self.style.labels(input, &["xid", "severity"], &[]), input.series.origin.clone());
-        if device != self.device {
-            self.device = device;
-            self.outputs.values_mut().for_each(|(_, is_current)| *is_current = false);
+    /// Starts to count the events of an input series. The outputs take that series' device labels.
+    pub(super) fn add_source(&mut self, series: SeriesId, input: Input<'_>) {
+        self.sources.entry(series).or_default().xid_code = input.series.label("xid").into();
+        let labels = self.style.labels(input, &["xid", "severity"], &[]);
+        if labels != self.labels || *input.series.origin != self.origin {
+            self.labels = labels;
+            self.origin = input.series.origin.clone();
+            for output in self.outputs.values_mut() {
+                output.is_outdated = true;
+            }
         }
     }
 
-    /// `None` ends the input. True if the outputs have now become due.
+    /// Counts the events in one point of an input series. A `value` of `None` ends that input.
+    /// Returns true for the first new timestamp since [`emit`](Self::emit) was last called.
     pub(super) fn observe(
         &mut self,
         series: SeriesId,
         time: Timestamp,
         value: Option<f64>,
     ) -> bool {
-        let was_due = self.newest > self.emitted;
-        self.newest = self.newest.max(time);
-        match (self.sources.get_mut(&series), value) {
-            (Some(source), Some(value)) if self.is_xid && value.is_finite() => {
-                // The first value is a baseline, and a lower one follows a restart.
-                let rise = source.last.replace(value).map(|last| counter::increase(last, value));
-                if let Some(rise) = rise.filter(|&rise| rise > 0.0) {
-                    let code = source.code.clone();
-                    self.note(code, time, rise);
-                }
+        let was_due = self.newest_input > self.last_emitted;
+        self.newest_input = self.newest_input.max(time);
+        match value {
+            None => {
+                self.sources.remove(&series);
             }
-            (Some(source), Some(mask)) if mask.is_finite() => {
-                let before = source.last.replace(mask).map(|before| before as u64);
-                let set =
-                    CLOCK_EVENTS.iter().enumerate().filter(|(bit, _)| mask as u64 >> bit & 1 == 1);
-                for (bit, &event) in set {
-                    self.note(event.into(), time, 1.0);
-                    *self.totals.entry(event.into()).or_default() +=
-                        f64::from(before.is_some_and(|before| before >> bit & 1 == 0));
-                }
-            }
-            (_, None) => drop(self.sources.remove(&series)),
-            _ => {}
+            Some(value) if !value.is_finite() => {}
+            Some(count) if self.field == Field::XidErrors => self.observe_xids(series, time, count),
+            Some(mask) => self.observe_clock_events(series, time, mask),
         }
-        !was_due && self.newest > self.emitted
+        !was_due && self.newest_input > self.last_emitted
     }
 
-    fn note(&mut self, event: String, time: Timestamp, mut count: f64) {
-        let times = self.recent.entry(event).or_default();
-        if times.len() == MAX_TIMES {
-            let oldest = times.pop_front().unwrap_or_default().1;
-            *times.front_mut().map_or(&mut count, |(_, count)| count) += oldest;
+    /// Records the increase of an XID counter. The counter's first value is only a baseline.
+    fn observe_xids(&mut self, series: SeriesId, time: Timestamp, value: f64) {
+        let Some(source) = self.sources.get_mut(&series) else { return };
+        let Some(last) = source.last_value.replace(value) else { return };
+        let increase = counter::increase(last, value);
+        if increase > 0.0 {
+            let code = source.xid_code.clone();
+            self.record(code, time, increase);
         }
-        times.push_back((time, count));
     }
 
+    /// Records the clock events in a mask of throttle reasons. The window counts every reading in
+    /// which an event's bit is set, and the total counts only a change of the bit from 0 to 1.
+    fn observe_clock_events(&mut self, series: SeriesId, time: Timestamp, mask: f64) {
+        let Some(source) = self.sources.get_mut(&series) else { return };
+        let previous_mask = source.last_value.replace(mask);
+        for (bit, &event) in CLOCK_EVENTS.iter().enumerate() {
+            let is_set = |mask: f64| (mask as u64 >> bit) & 1 == 1;
+            if !is_set(mask) {
+                continue;
+            }
+            self.record(event.into(), time, 1.0);
+            let total = self.totals.entry(event.into()).or_default();
+            if previous_mask.is_some_and(|previous| !is_set(previous)) {
+                *total += 1.0;
+            }
+        }
+    }
+
+    fn record(&mut self, event: String, time: Timestamp, count: f64) {
+        let occurrences = self.recent.entry(event).or_default();
+        if occurrences.len() == MAX_OCCURRENCES
+            && let Some(oldest) = occurrences.pop_front()
+        {
+            occurrences[0].count += oldest.count;
+        }
+        occurrences.push_back(Occurrence { time, count });
+    }
+
+    /// Emits the counts at the timestamp of the newest input, unless that has been done already.
+    /// Each output series that no longer has a count gets a stale marker.
     pub(super) fn emit(&mut self, out: &mut Batch, store: &mut Store) {
-        let time = self.newest;
-        if std::mem::replace(&mut self.emitted, time) == time {
+        let time = self.newest_input;
+        if self.last_emitted == time {
             return;
         }
-        self.recent.retain(|_, times| {
-            times.retain(|&(then, _)| time.since(then) < self.window);
-            !times.is_empty()
+        self.last_emitted = time;
+        self.recent.retain(|_, occurrences| {
+            occurrences.retain(|occurrence| time.since(occurrence.time) < self.window);
+            !occurrences.is_empty()
         });
-        let counts = self
-            .recent
-            .iter()
-            .map(|(event, times)| (event.clone(), times.iter().map(|t| t.1).sum()));
-        let counts = counts.chain(self.recent.is_empty().then_some((String::new(), 0.0)));
-        let totals = self.totals.iter().map(|(event, &total)| ((true, event.clone()), total));
-        let values: Vec<_> =
-            counts.map(|(event, count)| ((false, event), count)).chain(totals).collect();
-
-        let mut old = std::mem::take(&mut self.outputs);
-        for (output, value) in values.into_iter().filter(|_| !self.sources.is_empty()) {
-            let kept =
-                old.get(&output).filter(|(_, is_current)| *is_current).map(|&(series, _)| series);
-            if let Some(series) = kept.or_else(|| self.intern(&output, store)) {
-                old.retain(|_, (known, _)| *known != series);
-                out.push(Point::sample(series, time, value));
-                self.outputs.insert(output, (series, true));
-            }
+        let mut ended = std::mem::take(&mut self.outputs);
+        for (key, value) in self.counts() {
+            let series = match ended.get(&key) {
+                Some(output) if !output.is_outdated => Some(output.series),
+                _ => self.intern(&key, store),
+            };
+            let Some(series) = series else { continue };
+            ended.retain(|_, output| output.series != series);
+            out.push(Point::sample(series, time, value));
+            self.outputs.insert(key, LiveOutput { series, is_outdated: false });
         }
-        out.extend(old.into_values().map(|(series, _)| Point::stale(series, time)));
+        out.extend(ended.into_values().map(|output| Point::stale(output.series, time)));
     }
 
-    fn intern(&self, (is_total, event): &Output, store: &mut Store) -> Option<SeriesId> {
-        let metric = self.metrics[usize::from(*is_total)].clone()?;
-        let window = if *is_total { String::new() } else { self.window.as_millis().to_string() };
-        let own = [
-            (if self.is_xid { "xid" } else { "clock_event" }, event),
-            ("window_size_in_ms", &window),
-        ];
-        let own = own.into_iter().filter(|(_, value)| !value.is_empty());
-        let own = own.map(|(key, value)| Attribute::text(key, value));
+    /// The current value of each output. Empty once every input series has ended.
+    fn counts(&self) -> Vec<(OutputKey, f64)> {
+        let mut counts = Vec::new();
+        if self.sources.is_empty() {
+            return counts;
+        }
+        let key = |statistic, event: &str| OutputKey { statistic, event: event.into() };
+        for (event, occurrences) in &self.recent {
+            let count = occurrences.iter().map(|occurrence| occurrence.count).sum();
+            counts.push((key(Statistic::InWindow, event), count));
+        }
+        if self.recent.is_empty() {
+            counts.push((key(Statistic::InWindow, ""), 0.0));
+        }
+        for (event, &total) in &self.totals {
+            counts.push((key(Statistic::Total, event), total));
+        }
+        counts
+    }
+
+    /// Finds or adds an output's series in the store. `None` if the output's metric is not wanted.
+    fn intern(&self, output: &OutputKey, store: &mut Store) -> Option<SeriesId> {
+        let (metric, window) = match output.statistic {
+            Statistic::InWindow => {
+                (self.window_metric.clone()?, self.window.as_millis().to_string())
+            }
+            Statistic::Total => (self.total_metric.clone()?, String::new()),
+        };
+        let event_label = if self.field == Field::XidErrors { "xid" } else { "clock_event" };
+        let added = [(event_label, &output.event), ("window_size_in_ms", &window)]
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(key, value)| Attribute::text(key, value));
+        let labels = self.labels.iter().map(Attribute::from).chain(added).collect();
         let key = SeriesKey {
             metric: store.describe(metric),
-            origin: store.origins.intern(self.device.1.clone()),
-            attrs: store
-                .attrs
-                .intern(self.device.0.iter().map(Attribute::from).chain(own).collect()),
+            origin: store.origins.intern(self.origin.clone()),
+            attrs: store.attrs.intern(labels),
         };
         Some(store.series(key))
     }
 
-    pub(super) fn retain(&mut self, is_live: impl Fn(SeriesId) -> bool) {
+    /// Forgets the input series for which `is_live` is false.
+    pub(super) fn retain_sources(&mut self, is_live: impl Fn(SeriesId) -> bool) {
         self.sources.retain(|&series, _| is_live(series));
     }
 
+    /// Calls `keep` with each live output series, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.outputs.values().for_each(|&(series, _)| keep(series));
+        for output in self.outputs.values() {
+            keep(output.series);
+        }
     }
 }

@@ -1,11 +1,14 @@
-//! OpenTelemetry's hardware conventions, version 1.44. They are still marked as in development.
+//! The dialect of OpenTelemetry's semantic conventions for hardware, version 1.44. Those conventions
+//! are still marked as in development.
 
-use gpupipe_gpu::catalogue::{DETAILS, Field, Scale};
+use gpupipe_gpu::catalogue::{DETAILS, Field};
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{Attribute, Labels, Metric};
 
-use super::{Convert, Dialect, Input, Target};
+use super::dialect::Dialect;
+use super::series::{Conversion, Input, OutputSpec};
 
+/// The `otel` dialect, which gives the `hw.*` metrics.
 pub(super) struct Otel;
 
 impl Dialect for Otel {
@@ -14,13 +17,13 @@ impl Dialect for Otel {
     }
 
     fn details(&self, info: SeriesView<'_>) -> Labels {
-        // An instance's id is its own, not its card's.
+        // The UUID is left out here, because a MIG instance's `hw.id` differs from its card's.
         let details = DETAILS.iter().filter(|detail| detail.label != "gpu_uuid");
         let details = details.filter_map(|detail| Some((detail.otel?, info.label(detail.label))));
         Labels::from_pairs(details.chain([("hw.vendor", info.label("vendor"))]))
     }
 
-    fn owner_label<'a>(&self, key: &'a str) -> &'a str {
+    fn holder_label<'a>(&self, key: &'a str) -> &'a str {
         match key {
             "namespace" => "k8s.namespace.name",
             "pod" => "k8s.pod.name",
@@ -29,27 +32,28 @@ impl Dialect for Otel {
         }
     }
 
-    fn targets(&self, input: Input<'_>, _: Option<f64>) -> Vec<Target> {
-        let Some((field, otel)) = input.field.and_then(|field| Some((field, field.row().otel?)))
-        else {
+    fn outputs(&self, input: Input<'_>, _: Option<f64>) -> Vec<OutputSpec> {
+        let Some(otel) = input.field.and_then(|field| field.row().otel) else {
             return Vec::new();
         };
         let label = |key| input.series.label(key);
-        let name = format!("gpu{}", label("gpu"));
+        let mut name = format!("gpu{}", label("gpu"));
         // `hw.id` is required, and a GPU that was lost before its first reading has no UUID.
-        let card = Some(label("gpu_uuid")).filter(|uuid| !uuid.is_empty()).unwrap_or(&name);
-        let (id, name, parent) = match label("gpu_instance") {
-            "" => (card.to_owned(), name.clone(), ""),
-            instance => (
-                format!("{card}/{instance}"),
-                format!("{name}/{instance} {}", label("mig_profile")),
-                card,
-            ),
+        let mut id = match label("gpu_uuid") {
+            "" => name.clone(),
+            uuid => uuid.to_owned(),
         };
+        let mut parent = String::new();
+        let instance = label("gpu_instance");
+        if !instance.is_empty() {
+            parent = id;
+            id = format!("{parent}/{instance}");
+            name = format!("{name}/{instance} {}", label("mig_profile"));
+        }
         let device = [
             ("hw.id", &*id),
             ("hw.name", &name),
-            ("hw.parent", parent),
+            ("hw.parent", &parent),
             ("hw.model", label("model")),
         ];
 
@@ -66,17 +70,17 @@ impl Dialect for Otel {
             unit: otel.unit.into(),
             ..Metric::default()
         };
-        let same = Convert::Scale(Scale::Base);
-        let states = match field {
-            Field::Up => &[("ok", same), ("failed", Convert::Complement)][..],
-            _ => &[("", same)],
-        };
-        let target = |&(state, convert): &(&str, Convert)| Target {
+        let output = |state: &str, conversion| OutputSpec {
             metric: metric.clone(),
-            labels: input.labels(&[], &[&device, otel.attributes, &[("hw.state", state)]].concat()),
+            labels: input
+                .output_labels(&[], &[&device, otel.attributes, &[("hw.state", state)]].concat()),
             origin: Some(origin.clone()),
-            convert,
+            conversion,
         };
-        states.iter().map(target).collect()
+        if input.field == Some(Field::Up) {
+            vec![output("ok", Conversion::UNCHANGED), output("failed", Conversion::Complement)]
+        } else {
+            vec![output("", Conversion::UNCHANGED)]
+        }
     }
 }

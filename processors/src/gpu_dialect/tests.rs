@@ -1,3 +1,5 @@
+//! Tests of `gpu_dialect`, which send it the portable series of one card.
+
 use gpupipe_model::Point;
 
 use super::Config;
@@ -8,8 +10,8 @@ const INFO: &str = "gpu_info vendor=nvidia pci_bus_id=P driver_version=580";
 const AS_DCGM: &str =
     " DCGM_FI_DRIVER_VERSION=580 Hostname=n UUID=U device=nvidia0 gpu=0 modelName=M pci_bus_id=P";
 
-/// Sends series of the one card, and gives `series value` for what comes out but `gpu_info`.
-fn round(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+/// Sends samples of the test card, and returns each output point but `gpu_info` as `series value`.
+fn send(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     let mut point = |&(series, value): &(&str, f64)| {
         Point::sample(rig.series(&format!("{series} {CARD}")), at(time), value)
     };
@@ -25,8 +27,9 @@ fn round(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     lines
 }
 
-/// As [`round`], with `gpu_info` last, and without the labels that every series has.
-fn dcgm_round(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+/// Sends samples of the test card followed by its `gpu_info`, and returns the output points without
+/// the DCGM labels that every series has.
+fn send_dcgm(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     let brief = |line: String| {
         let words =
             line.split(' ').filter(|word| !AS_DCGM.split(' ').any(|common| common == *word));
@@ -34,10 +37,10 @@ fn dcgm_round(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> 
         assert_eq!(words.len() + 7, line.split(' ').count(), "{line}");
         words.join(" ")
     };
-    round(rig, time, &[samples, &[(INFO, 1.0)]].concat()).into_iter().map(brief).collect()
+    send(rig, time, &[samples, &[(INFO, 1.0)]].concat()).into_iter().map(brief).collect()
 }
 
-const FIGURES: [(&str, f64); 4] = [
+const READINGS: [(&str, f64); 4] = [
     ("gpu_kernel_active_ratio", 0.57),
     ("gpu_memory_used_bytes gpu_instance=7 mig_profile=1g.5gb", 7_340_031.0),
     ("gpu_energy_joules_total", 6890.956),
@@ -47,7 +50,7 @@ const FIGURES: [(&str, f64); 4] = [
 #[test]
 fn the_classic_names_have_the_classic_units() {
     assert_eq!(
-        dcgm_round(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &FIGURES),
+        send_dcgm(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &READINGS),
         [
             "DCGM_FI_DEV_GPU_UTIL 57",
             "DCGM_FI_DEV_FB_USED GPU_I_ID=7 GPU_I_PROFILE=1g.5gb 6",
@@ -58,11 +61,11 @@ fn the_classic_names_have_the_classic_units() {
 }
 
 #[test]
-fn the_new_names_have_base_units_and_a_small_hostname() {
-    let lines = round(
+fn the_new_names_have_base_units_and_a_lower_case_hostname() {
+    let lines = send(
         &mut Rig::new::<Config>("to = 'dcgm-4.9'"),
         1,
-        &[(INFO, 1.0), FIGURES[0], FIGURES[3]],
+        &[(INFO, 1.0), READINGS[0], READINGS[3]],
     );
     let labels = "DCGM_FI_SYSTEM_DRIVER_VERSION=580 UUID=U device=nvidia0 gpu=0 hostname=n modelName=M pci_bus_id=P";
     assert_eq!(
@@ -77,7 +80,7 @@ fn the_new_names_have_base_units_and_a_small_hostname() {
 #[test]
 fn opentelemetry_gets_its_conventions_and_the_rest_passes() {
     let more = [(INFO, 1.0), ("gpu_up", 0.0), ("gpu_ecc_errors_total type=uncorrectable", 2.0)];
-    let lines = round(&mut Rig::new::<Config>("to = 'otel'"), 1, &[&more, &FIGURES[..]].concat());
+    let lines = send(&mut Rig::new::<Config>("to = 'otel'"), 1, &[&more, &READINGS[..]].concat());
     let card = "hw.id=U hw.model=M hw.name=gpu0";
     let expected = [
         format!("hw.status {card} hw.state=ok hw.type=gpu 0"),
@@ -99,11 +102,11 @@ fn opentelemetry_gets_its_conventions_and_the_rest_passes() {
 }
 
 #[test]
-fn a_series_ends_when_a_label_that_it_borrowed_changes() {
+fn a_series_ends_when_a_label_from_its_value_or_from_gpu_info_changes() {
     let mut rig = Rig::new::<Config>("to = 'dcgm'");
-    dcgm_round(&mut rig, 1, &[("gpu_power_watts", 1.0), ("gpu_last_xid", 13.0)]);
+    send_dcgm(&mut rig, 1, &[("gpu_power_watts", 1.0), ("gpu_last_xid", 13.0)]);
     assert_eq!(
-        dcgm_round(&mut rig, 2, &[("gpu_last_xid", 31.0)]),
+        send_dcgm(&mut rig, 2, &[("gpu_last_xid", 31.0)]),
         [
             "DCGM_FI_DEV_XID_ERRORS err_code=13 err_msg=engine exception stale",
             "DCGM_FI_DEV_XID_ERRORS err_code=31 err_msg=page fault 31",
@@ -111,7 +114,7 @@ fn a_series_ends_when_a_label_that_it_borrowed_changes() {
     );
     let upgraded = [(INFO, STALE), (&*INFO.replace("580", "590"), 1.0), ("gpu_power_watts", 2.0)];
     assert_eq!(
-        round(&mut rig, 3, &upgraded),
+        send(&mut rig, 3, &upgraded),
         [
             format!("DCGM_FI_DEV_POWER_USAGE{AS_DCGM} stale"),
             format!("DCGM_FI_DEV_POWER_USAGE{} 2", AS_DCGM.replace("580", "590")),
@@ -125,7 +128,7 @@ fn xids_are_counted_in_a_window() {
     let mut rig = Rig::new::<Config>("to = 'dcgm'\nxid_window = '30s'");
     let mut counts = |time, value| {
         let lines =
-            dcgm_round(&mut rig, time, &[("gpu_xid_errors_total xid=79 severity=critical", value)]);
+            send_dcgm(&mut rig, time, &[("gpu_xid_errors_total xid=79 severity=critical", value)]);
         let prefix = "DCGM_EXP_XID_ERRORS_COUNT window_size_in_ms=30000 ";
         lines.iter().filter_map(|line| line.strip_prefix(prefix)).collect::<Vec<_>>().join(", ")
     };
@@ -140,9 +143,9 @@ fn xids_are_counted_in_a_window() {
 #[test]
 fn clock_events_are_counted_by_reading_and_by_beginning() {
     let mut rig = Rig::new::<Config>("to = 'dcgm'");
-    let rounds = (1..).zip([1.0, 4.0, 4.0, 0.0, 68.0]);
+    let readings = (1..).zip([1.0, 4.0, 4.0, 0.0, 68.0]);
     let last =
-        rounds.map(|(time, mask)| dcgm_round(&mut rig, time, &[("gpu_throttle_reasons", mask)]));
+        readings.map(|(time, mask)| send_dcgm(&mut rig, time, &[("gpu_throttle_reasons", mask)]));
     assert_eq!(
         last.collect::<Vec<_>>()[4],
         [
@@ -158,11 +161,11 @@ fn clock_events_are_counted_by_reading_and_by_beginning() {
 }
 
 #[test]
-fn what_is_not_a_gpus_passes_and_what_has_gone_is_forgotten() {
+fn other_series_pass_and_expired_series_are_forgotten() {
     let mut rig = Rig::new::<Config>("to = 'dcgm'");
     let foreign = ["gpu_power_watts rack=1", "DCGM_FI_DEV_GPU_TEMP UUID=U gpu=0", "up job=x"];
     assert_eq!(rig.send(1, &foreign.map(|series| (series, 1.0))), foreign);
-    dcgm_round(&mut rig, 1, &[("gpu_throttle_reasons", 4.0)]);
+    send_dcgm(&mut rig, 1, &[("gpu_throttle_reasons", 4.0)]);
     assert!(rig.store.interned_series() > 0);
     rig.tick(1000);
     rig.sweep();
@@ -176,18 +179,19 @@ const SHARED: [(&str, f64); 4] = [
     ("gpu_allocation_ratio hpc_job=7 sharing=time_sliced", 0.5),
 ];
 
-/// As [`round`], with only the holders' labels, and without the allocations.
-fn owners(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+/// Sends samples of the test card, and returns the output points with only their holders' labels.
+/// The allocation series are left out.
+fn send_holders(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     let brief = |line: String| {
         let is_kept = |word: &&str| {
             !word.contains('=')
-                || ["name", "pod", "team", "job"].iter().any(|own| word.contains(own))
+                || ["name", "pod", "team", "job"].iter().any(|name| word.contains(name))
                     && !word.to_lowercase().starts_with("host")
                     && !word.starts_with("hw.")
         };
         line.split(' ').filter(is_kept).collect::<Vec<_>>().join(" ").replace("DCGM_FI_DEV_", "")
     };
-    round(rig, time, samples)
+    send(rig, time, samples)
         .into_iter()
         .filter(|line| !line.starts_with("gpu_allocation"))
         .map(brief)
@@ -196,7 +200,7 @@ fn owners(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
 
 #[test]
 fn holders_are_joined_back_on_and_sums_stay_right() {
-    let joined = |config: &str| owners(&mut Rig::new::<Config>(config), 1, &SHARED);
+    let joined = |config: &str| send_holders(&mut Rig::new::<Config>(config), 1, &SHARED);
     let copies = ["GPU_UTIL namespace=a pod=p team=t 80", "GPU_UTIL hpc_job=7 80"];
     assert_eq!(joined("to = 'dcgm'"), [copies[0], copies[1], "POWER_USAGE 400"]);
     assert_eq!(
@@ -215,17 +219,24 @@ fn holders_are_joined_back_on_and_sums_stay_right() {
 }
 
 #[test]
-fn a_handover_ends_the_old_holders_series() {
+fn a_change_of_holder_ends_the_old_holders_series() {
     let mut rig = Rig::new::<Config>("to = 'dcgm'");
     let [a, b] = ["a", "b"].map(|pod| format!("gpu_allocation_ratio pod={pod} sharing=exclusive"));
     let (power, unknown) =
         (("gpu_power_watts", 1.0), ("gpu_allocation_ratio sharing=unknown", 1.0));
-    assert_eq!(owners(&mut rig, 1, &[power, (&a, 1.0)]), ["POWER_USAGE pod=a 1"]);
-    owners(&mut rig, 3, &[(&a, STALE), (&b, 1.0)]);
-    assert_eq!(owners(&mut rig, 2, &[power]), ["POWER_USAGE pod=a 1"], "it was read before that");
-    assert_eq!(owners(&mut rig, 4, &[power]), ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]);
+    assert_eq!(send_holders(&mut rig, 1, &[power, (&a, 1.0)]), ["POWER_USAGE pod=a 1"]);
+    send_holders(&mut rig, 3, &[(&a, STALE), (&b, 1.0)]);
     assert_eq!(
-        owners(&mut rig, 5, &[power, (&b, STALE), unknown]),
+        send_holders(&mut rig, 2, &[power]),
+        ["POWER_USAGE pod=a 1"],
+        "it was read before that"
+    );
+    assert_eq!(
+        send_holders(&mut rig, 4, &[power]),
+        ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]
+    );
+    assert_eq!(
+        send_holders(&mut rig, 5, &[power, (&b, STALE), unknown]),
         ["POWER_USAGE pod=b stale", "POWER_USAGE 1"]
     );
 }
@@ -234,14 +245,14 @@ fn a_handover_ends_the_old_holders_series() {
 fn a_new_exclusive_holder_ends_one_that_got_no_marker() {
     let mut rig = Rig::new::<Config>("to = 'dcgm'");
     let power = ("gpu_power_watts", 1.0);
-    owners(&mut rig, 1, &[power, ("gpu_allocation_ratio pod=a sharing=exclusive", 1.0)]);
+    send_holders(&mut rig, 1, &[power, ("gpu_allocation_ratio pod=a sharing=exclusive", 1.0)]);
     let lines =
-        owners(&mut rig, 2, &[power, ("gpu_allocation_ratio pod=b sharing=exclusive", 1.0)]);
+        send_holders(&mut rig, 2, &[power, ("gpu_allocation_ratio pod=b sharing=exclusive", 1.0)]);
     assert_eq!(lines, ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]);
 }
 
 #[test]
-fn an_instances_holder_gets_its_figures_and_not_the_cards() {
+fn an_instances_holder_gets_its_readings_and_not_the_cards() {
     let samples = [
         ("gpu_allocation_ratio gpu_instance=1 pod=a sharing=mig", 0.4),
         ("gpu_memory_used_bytes gpu_instance=1", 0.0),
@@ -249,7 +260,7 @@ fn an_instances_holder_gets_its_figures_and_not_the_cards() {
         ("gpu_power_watts", 1.0),
     ];
     assert_eq!(
-        owners(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &samples),
+        send_holders(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &samples),
         ["FB_USED pod=a 0", "FB_USED 0", "POWER_USAGE 1"]
     );
 }

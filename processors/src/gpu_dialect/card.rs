@@ -1,0 +1,48 @@
+//! What `gpu_dialect` remembers about each card, and how it finds the card of a series.
+
+use gpupipe_gpu::cards::{CardKey, CardTable, Match};
+use gpupipe_model::store::Store;
+use gpupipe_model::{Labels, Point, Timestamp};
+
+use super::events::Events;
+use super::holders::Holders;
+
+/// The state that all series of one card share.
+#[derive(Default)]
+pub(super) struct Card {
+    /// The labels that the card's output series take from its `gpu_info`.
+    pub details: Labels,
+    /// A number that changes whenever `details` does.
+    pub revision: u32,
+    /// The card's event counters, at most one for each field.
+    pub events: Vec<Events>,
+    pub holders: Holders,
+    /// The timestamp of the card's newest sample.
+    pub newest: Timestamp,
+    /// The wall-clock time of the card's last sample.
+    pub updated: Timestamp,
+}
+
+/// Finds or adds the card of a point's series. `None` if the card is new and the store is full.
+pub(super) fn find_card(
+    cards: &mut CardTable<Card>,
+    point: Point<'_>,
+    store: &Store,
+) -> Option<Match> {
+    let series = store.view(point.series);
+    // A series that does not say which machine it is from is still translated.
+    let name;
+    let key = match CardKey::of(series) {
+        Ok(key) => key,
+        Err(_) => {
+            name = ["gpu", "pci_bus_id"].map(|key| series.label(key)).join(" ");
+            CardKey::named(&name)
+        }
+    };
+    cards.find_or_insert(&key, time_of_value(point), |_| store.has_room().then(Card::default))
+}
+
+/// The timestamp of a point, or 0 for a stale marker, as the table of cards expects it.
+pub(super) fn time_of_value(point: Point<'_>) -> Timestamp {
+    if point.is_stale() { Timestamp(0) } else { point.time }
+}
