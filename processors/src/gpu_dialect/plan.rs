@@ -1,8 +1,9 @@
-//! The output series that `gpu_dialect` has worked out for one input series.
+//! The output series that `gpu_dialect` has worked out for each input series.
 
 use gpupipe_gpu::cards::CardRef;
-use gpupipe_model::store::SeriesView;
+use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView};
 use gpupipe_model::{Batch, Point, Timestamp};
+use slab::Slab;
 
 use super::series::Output;
 
@@ -56,5 +57,59 @@ impl Plan {
             }
         }
         self.outputs = outputs;
+    }
+}
+
+/// The plan of each input series. Finding a known series costs two array look-ups.
+#[derive(Default)]
+pub(super) struct Plans {
+    /// Each input series' position in `entries`.
+    positions: SeriesMap<u32>,
+    entries: Slab<(SeriesId, Plan)>,
+}
+
+impl Plans {
+    #[inline]
+    pub(super) fn get_mut(&mut self, input: SeriesId) -> Option<&mut Plan> {
+        let position = self.positions.get(input)?;
+        Some(&mut self.entries[position as usize].1)
+    }
+
+    pub(super) fn contains(&self, input: SeriesId) -> bool {
+        self.positions.get(input).is_some()
+    }
+
+    /// Adds the plan of an input series that has no plan yet.
+    pub(super) fn insert(&mut self, input: SeriesId, plan: Plan) {
+        let position = self.entries.insert((input, plan));
+        self.positions.insert(input, position as u32);
+    }
+
+    pub(super) fn remove(&mut self, input: SeriesId) {
+        if let Some(position) = self.positions.get(input) {
+            self.positions.remove(input);
+            self.entries.remove(position as usize);
+        }
+    }
+
+    /// Removes the plans for which `keep` is false.
+    pub(super) fn retain(&mut self, keep: impl Fn(&Plan) -> bool) {
+        self.entries.retain(|_, (input, plan)| {
+            let is_kept = keep(plan);
+            if !is_kept {
+                self.positions.remove(*input);
+            }
+            is_kept
+        });
+    }
+
+    /// Calls `keep` with every planned input and output series, so that the store does not evict them.
+    pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        for (_, (input, plan)) in &self.entries {
+            keep(*input);
+            for output in &plan.outputs {
+                keep(output.series);
+            }
+        }
     }
 }

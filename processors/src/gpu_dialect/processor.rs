@@ -1,6 +1,5 @@
 //! The entry points of `gpu_dialect`: what happens to a batch, and on a tick.
 
-use ahash::HashMap;
 use gpupipe_gpu::cards::CardRef;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
@@ -11,7 +10,7 @@ use gpupipe_pipeline::metrics::{Counter, Meter};
 
 use super::card::{find_card, time_of_value};
 use super::holders::Join;
-use super::plan::Plan;
+use super::plan::{Plan, Plans};
 use super::translator::Translator;
 
 /// What happens to the points of one input series.
@@ -33,7 +32,7 @@ enum Route {
 pub(super) struct DialectProcessor {
     translator: Translator,
     routes: SeriesMap<Route>,
-    plans: HashMap<SeriesId, Plan>,
+    plans: Plans,
     /// When expired plans and cards were last removed.
     last_sweep: Timestamp,
     /// Input points that gave no output point, as when a counters file leaves their field out.
@@ -81,12 +80,12 @@ impl Processor for DialectProcessor {
             return;
         }
         self.last_sweep = now;
-        self.plans.retain(|_, plan| now.since(plan.updated) < EXPIRY);
+        self.plans.retain(|plan| now.since(plan.updated) < EXPIRY);
         self.translator.cards.retain(|card| now.since(card.updated) < EXPIRY);
         for card in self.translator.cards.values_mut() {
             card.holders.prune(card.newest);
             for events in &mut card.events {
-                events.retain_sources(|series| self.plans.contains_key(&series));
+                events.retain_sources(|series| self.plans.contains(series));
             }
         }
     }
@@ -102,12 +101,7 @@ impl Processor for DialectProcessor {
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        for (&input, plan) in &self.plans {
-            keep(input);
-            for output in &plan.outputs {
-                keep(output.series);
-            }
-        }
+        self.plans.holds(keep);
         for card in self.translator.cards.values() {
             for events in &card.events {
                 events.holds(keep);
@@ -122,7 +116,7 @@ impl DialectProcessor {
         Self {
             translator,
             routes: SeriesMap::default(),
-            plans: HashMap::default(),
+            plans: Plans::default(),
             last_sweep: Timestamp(0),
             dropped: meter.dropped("dialect"),
             produced: meter.produced(),
@@ -220,10 +214,17 @@ impl DialectProcessor {
         store: &mut Store,
         now: Timestamp,
     ) -> bool {
-        let known = self.plans.remove(&point.series);
+        if let Some(plan) = self.plans.get_mut(point.series) {
+            self.translator.translate(plan, true, point, field, store, now);
+            let has_outputs = !plan.outputs.is_empty();
+            if point.is_stale() {
+                self.plans.remove(point.series);
+            }
+            return has_outputs;
+        }
         // When the store is full, a new series is still translated, but its plan is not kept.
-        let is_tracked = known.is_some() || store.has_room();
-        let mut plan = known.unwrap_or_else(|| Plan::new(store.view(point.series), now));
+        let is_tracked = store.has_room();
+        let mut plan = Plan::new(store.view(point.series), now);
         self.translator.translate(&mut plan, is_tracked, point, field, store, now);
         let has_outputs = !plan.outputs.is_empty();
         if is_tracked && !point.is_stale() {
