@@ -247,7 +247,8 @@ fn amd(series: SeriesView<'_>, is_certainly_amd: bool) -> Option<Mapping> {
         "gpu_used_vram" => of(Field::MemoryUsed, Scaled(Mebi)),
         "gpu_free_vram" => of(Field::MemoryFree, Scaled(Mebi)),
         "gpu_edge_temperature" => of(Field::Temperature, NonZero(Whole)),
-        // MI300 has no edge sensor, so the junction temperature serves for both, as in the `amd` receiver.
+        // MI300 has no edge sensor, so the junction temperature serves for both, as it does in
+        // the `amd` receiver.
         "gpu_junction_temperature" => Mapping {
             secondary: Some(Secondary::Temperature),
             ..of(Field::HotspotTemperature, NonZero(Whole))
