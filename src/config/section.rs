@@ -15,7 +15,7 @@ use super::component_type::{Built, ComponentType};
 use super::diagnostic::{Diagnostic, suggest};
 use super::source::Source;
 use super::value::{Names, Value};
-use super::variables;
+use super::{thresholds, variables};
 
 /// One component's table in the config, such as `[receivers.scrape]`.
 struct Entry<'a, C: ?Sized + 'static> {
@@ -80,6 +80,9 @@ impl<'a, C: ?Sized> Section<'a, C> {
             let table = Spanned::new(name.span(), DeValue::Table(table));
             entries.push(Entry { name: name.into_inner(), kind, table, used: false });
         }
+        let mut tables: Vec<_> =
+            entries.iter_mut().map(|entry| (entry.kind.name, &mut entry.table)).collect();
+        thresholds::share(&mut tables, &source.text);
         Ok(Self { role, entries, source, signatures: Vec::new() })
     }
 
@@ -136,7 +139,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
     /// Reads the limits of the processor `name`, for the status page and `preview`. The values are
     /// validated only when the processor is built.
     pub(super) fn limits(&self, name: &str) -> Result<Limits, Diagnostic> {
-        let Some(("budget" | "gpu_accounting", table)) = self.find(name) else {
+        let Some(("budget" | "gpu_accounting" | "gpu_diagnose", table)) = self.find(name) else {
             return Ok(Limits::default());
         };
         let mut table = table.clone();

@@ -24,7 +24,7 @@ fn a_program_with_components_of_its_own_has_them_and_all_the_rest() {
     custom.process.write("coolant.txt", "r1 warm");
     becomes(racks, [0.0; 3]);
     assert!(custom.own("gpupipe_read_failures_total") >= 1.0);
-    assert_contains(&custom.process.log(), &["invalid float"]);
+    assert_contains(&custom.process.log(), &["receiver{component=\"coolant\"}: invalid float"]);
     custom.process.write("coolant.txt", "r1 20");
     becomes(racks, [20.0, 0.0, 0.0]);
     // Simulate a read that hangs: opening a pipe with no writer never returns.

@@ -86,6 +86,7 @@ impl Collisions {
         self.is_published = false;
         if route.mode != CollisionMode::Merged && self.log.allows() {
             tracing::warn!(
+                target: "gpupipe::relabel_collision",
                 parent: &self.span,
                 "the rules make several series into {}, so only one gets through. Keep a label \
                  that tells them apart, set `on_collision`, or use `aggregate`",

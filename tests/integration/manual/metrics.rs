@@ -62,6 +62,7 @@ fn names_in_source() -> BTreeSet<String> {
         "processors",
         "exporters",
         "wire",
+        "gpu",
         "model",
         "net",
         "status",
