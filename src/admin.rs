@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpupipe_net::http::{
-    Headers, ListenerConfig, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
-    text_reply,
+    Headers, ListenerAuth, ListenerConfig, Purpose, Request, Response, Server, ServerTls, header,
+    reply, text_reply,
 };
 use gpupipe_pipeline::component::{Context, StartError, Stop};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
@@ -47,7 +47,7 @@ pub(crate) struct Tls(Option<ServerTls>);
 #[derive(Default, serde::Deserialize, JsonSchema)]
 #[serde(transparent)]
 #[schemars(inline)]
-pub(crate) struct Auth(Option<Senders>);
+pub(crate) struct Auth(Option<ListenerAuth>);
 
 /// The admin server's validated settings.
 pub(crate) struct AdminConfig {

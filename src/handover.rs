@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use gpupipe_net::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
+use gpupipe_net::http::{Client, ClientSettings, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::{Listen, Period};
 use gpupipe_pipeline::metrics::{Registry, Role};
-use gpupipe_receivers::control::PATIENCE;
+use gpupipe_receivers::control::REPLY_TIMEOUT;
 use gpupipe_terminal::Failure;
 use http::{HeaderMap, HeaderValue, Method};
 use rustix::process::{Pid, Signal, kill_process};
@@ -67,7 +67,7 @@ impl Agent {
         format!("{}://{address}", if self.ca_file.is_some() { "https" } else { "http" }).parse()
     }
 
-    fn access(self) -> Result<Access, Failure> {
+    fn client_settings(self) -> Result<ClientSettings, Failure> {
         let tls = ClientTls {
             ca_file: self.ca_file.unwrap_or_default(),
             cert_file: self.cert_file.unwrap_or_default(),
@@ -78,7 +78,7 @@ impl Agent {
         let auth = Credentials::of_token_file(self.token_file.unwrap_or_default());
         let meter = Registry::default().meter(Role::Exporter, "--admin");
         let context = Context::new(meter, Path::new(""));
-        Access::new(Headers::default(), tls, auth, Proxy::default(), &context)
+        ClientSettings::new(Headers::default(), tls, auth, Proxy::default(), &context)
             .map_err(|error| Failure::Usage(format!("error: {}; {}", error.cause, error.fix)))
     }
 }
@@ -156,9 +156,10 @@ impl Admin {
                 return Err(Failure::Usage(format!("error: cannot read --{flag}-file: {error}")));
             }
         }
-        let timeout = PATIENCE + Duration::from_secs(5);
+        let timeout = REPLY_TIMEOUT + Duration::from_secs(5);
         Ok(Self {
-            client: Client::new([&url], &agent.access()?, timeout, false).map_err(failed)?,
+            client: Client::new([&url], &agent.client_settings()?, timeout, false)
+                .map_err(failed)?,
             url,
             resource,
             verb,

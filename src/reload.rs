@@ -130,9 +130,10 @@ impl Reloader {
             self.last_tried = signature::of_files(&files);
             self.files = files;
         }
-        let Plan { graph, layout, service_keys, .. } = plan.map_err(ReloadError::Invalid)?;
+        let Plan { graph, config_outline, service_keys, .. } =
+            plan.map_err(ReloadError::Invalid)?;
         engine.apply(graph).await.map_err(|error| ReloadError::StartFailed(error.0))?;
-        self.process_state.board.set_layout(layout);
+        self.process_state.fleet_state.set_layout(config_outline);
         if service_keys != self.service_keys {
             tracing::warn!("[service] has changed, which takes effect only at a restart");
         }

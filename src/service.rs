@@ -76,8 +76,14 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     let mut signals = Signals::new().map_err(runtime_failed)?;
     let mut hangup = signal(SignalKind::hangup()).map_err(runtime_failed)?;
     let mut reloader = source.map(|source| Reloader::new(source, &plan));
-    let Plan { service, graph, process_state: ProcessState { registry, board }, layout, .. } = plan;
-    board.set_layout(layout);
+    let Plan {
+        service,
+        graph,
+        process_state: ProcessState { registry, fleet_state },
+        config_outline,
+        ..
+    } = plan;
+    fleet_state.set_layout(config_outline);
     let server = service.admin.open().map_err(start_failed)?;
     let stop_telemetry = Stop::new();
     let telemetry = match service.telemetry {
@@ -95,7 +101,7 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     tracing::info!("ready; admin server on {}", server.url());
     let is_degraded =
         reloader.as_ref().map(|reloader| reloader.is_degraded.clone()).unwrap_or_default();
-    let status = Status::new(board, registry.clone());
+    let status = Status::new(fleet_state, registry.clone());
     let control = engine.shared().get();
     let admin = Admin { registry, status, control, draining: draining.clone(), is_degraded };
     tokio::spawn(admin.serve(server));

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use gpupipe_model::Timestamp;
 use gpupipe_net::http::ClientTls;
-use gpupipe_net::kafka::{self, Complaints, Keys, SENDER_HEADER, Sasl, THROUGH_HEADER};
+use gpupipe_net::kafka::{self, ErrorReporter, Keys, SENDER_HEADER, Sasl, WATERMARK_HEADER};
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Size};
 use gpupipe_wire::compress::Compression;
@@ -122,13 +122,13 @@ impl component::Config<dyn Exporter> for Config {
             ("message.timeout.ms", &timeout),
         ];
         let connection = self.keys().build(&[("request.required.acks", "all")], &fixed, context)?;
-        let complaints = Complaints::new(&context.meter);
+        let error_reporter = ErrorReporter::new(&context.meter);
         let mut headers = self.headers;
         headers.insert(SENDER_HEADER.into(), format!("{:016x}", fastrand::u64(..)));
         let connect = move || {
             Ok(Topic {
-                producer: connection.open(complaints.clone())?,
-                complaints: complaints.clone(),
+                producer: connection.open(error_reporter.clone())?,
+                error_reporter: error_reporter.clone(),
                 name: self.topic.clone(),
                 key: self.shard_by.clone(),
                 headers: headers.clone(),
@@ -145,8 +145,8 @@ impl component::Config<dyn Exporter> for Config {
 
 /// The transport to a Kafka topic, which sends a request as one or more messages for each key.
 struct Topic {
-    producer: FutureProducer<Complaints>,
-    complaints: Complaints,
+    producer: FutureProducer<ErrorReporter>,
+    error_reporter: ErrorReporter,
     name: String,
     key: ShardKey,
     headers: BTreeMap<String, String>,
@@ -232,7 +232,7 @@ impl Topic {
             for (name, value) in &self.headers {
                 headers = headers.insert(Header { key: name, value: Some(value) });
             }
-            headers = headers.insert(Header { key: THROUGH_HEADER, value: Some(watermark) });
+            headers = headers.insert(Header { key: WATERMARK_HEADER, value: Some(watermark) });
             let record = FutureRecord::to(&self.name).key(key).payload(&chunks[0].bytes);
             if let Err((error, _)) =
                 self.producer.send(record.headers(headers), Duration::ZERO).await
@@ -277,7 +277,7 @@ impl Transport for Topic {
             return Outcome::Accepted { rejected: messages.rejected, message: messages.cause };
         }
         let topic = &self.name;
-        let earlier = self.complaints.take_last();
+        let earlier = self.error_reporter.take_last();
         let cause = format!("cannot write to the topic `{topic}`: {}. {earlier}", messages.cause);
         self.unfinished = Some(messages);
         Outcome::retry(cause.trim_end_matches(['.', ' ']))

@@ -8,7 +8,7 @@
 /// | `timeout` | `timeout` | |
 /// | `queue` | `max_queue_size`, `on_full`, `max_queue_age`, `fsync` | `queue_settings()` |
 /// | `retry` (needs `queue`) | `concurrency`, `give_up_after` | `delivery_settings()` |
-/// | `client` (must be last) | those of [`gpupipe_net::with_client_keys`] | `access(context)` |
+/// | `client` (must be last) | those of [`gpupipe_net::with_client_keys`] | `client_settings(context)` |
 ///
 /// `#[serde(flatten)]` cannot do this: it disables `deny_unknown_fields`, and loses the line
 /// numbers of errors. Each rule below appends one group, and passes on the remaining groups.

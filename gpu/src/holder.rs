@@ -29,7 +29,7 @@ pub enum Sharing {
 
 impl Sharing {
     /// The value of the `sharing` label.
-    pub fn word(self) -> &'static str {
+    pub fn label_value(self) -> &'static str {
         match self {
             Self::Exclusive => "exclusive",
             Self::Mig => "mig",
@@ -47,7 +47,7 @@ pub fn is_job_id(id: &str) -> bool {
 
 /// The reason why `name` cannot be used as an extra label of a holder. `None` if the name is
 /// allowed.
-pub fn refuse_label(name: &str) -> Option<&'static str> {
+pub fn label_name_problem(name: &str) -> Option<&'static str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
     if !name.chars().all(is_plain)
         || name.starts_with("__")
@@ -67,7 +67,7 @@ pub fn check_labels<'a>(
     names: impl IntoIterator<Item = &'a String>,
 ) -> Result<(), ConfigError> {
     for name in names {
-        if let Some(reason) = refuse_label(name) {
+        if let Some(reason) = label_name_problem(name) {
             return Err(ConfigError::new(key, format!("`{name}` {reason}"), "rename it"));
         }
     }

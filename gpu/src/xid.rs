@@ -25,7 +25,7 @@ pub enum Severity {
 
 impl Severity {
     /// The value of the `severity` label.
-    pub fn word(self) -> &'static str {
+    pub fn label_value(self) -> &'static str {
         match self {
             Self::Info => "info",
             Self::Warning => "warning",

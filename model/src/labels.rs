@@ -60,13 +60,13 @@ impl Typed {
     }
 
     /// The bytes that the value takes, on the heap and in place.
-    fn weight(&self) -> usize {
+    fn total_bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
                 Self::String(text) => text.len(),
                 Self::Bytes(bytes) => bytes.len(),
-                Self::Array(items) => items.iter().map(Self::weight).sum(),
-                Self::Map(pairs) => pairs.iter().map(|(k, v)| 24 + k.len() + v.weight()).sum(),
+                Self::Array(items) => items.iter().map(Self::total_bytes).sum(),
+                Self::Map(pairs) => pairs.iter().map(|(k, v)| 24 + k.len() + v.total_bytes()).sum(),
                 _ => 0,
             }
     }
@@ -217,9 +217,9 @@ impl Labels {
     }
 
     /// The bytes that the set takes on the heap.
-    pub fn weight(&self) -> usize {
+    pub fn heap_bytes(&self) -> usize {
         let detail = self.otlp.as_ref().map_or(0, |detail| {
-            let typed: usize = detail.typed.iter().map(|(_, value)| value.weight()).sum();
+            let typed: usize = detail.typed.iter().map(|(_, value)| value.total_bytes()).sum();
             size_of::<OtlpDetail>() + typed + size_of_val(&*detail.arrival)
         });
         self.text.len() + size_of_val(&*self.ends) + detail

@@ -34,7 +34,6 @@ mod series_id;
 mod text_value;
 
 pub use batch::Batch;
-pub use identity::fingerprint;
 pub use labels::{Attribute, Label, Labels, RepeatedLabel, Typed};
 pub use metric::{
     FamilyType, Kind, Metric, PROMETHEUS_NATIVE_KEY, PROMETHEUS_TYPE_KEY, Temporality,

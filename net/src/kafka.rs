@@ -21,7 +21,7 @@ use crate::http::ClientTls;
 pub const SENDER_HEADER: &str = "gpupipe-sender";
 /// The message header with the sender's watermark: it will send no more samples from before this
 /// time. The value is milliseconds since 1970, in decimal.
-pub const THROUGH_HEADER: &str = "gpupipe-through";
+pub const WATERMARK_HEADER: &str = "gpupipe-through";
 
 /// The default topic, which is the OpenTelemetry Collector's default too.
 pub fn default_topic() -> String {
@@ -217,7 +217,7 @@ impl Connection {
 
 /// Counts a Kafka client's errors, and logs at most one a minute.
 #[derive(Clone)]
-pub struct Complaints(Arc<ErrorState>);
+pub struct ErrorReporter(Arc<ErrorState>);
 
 struct ErrorState {
     meter: Meter,
@@ -226,7 +226,7 @@ struct ErrorState {
     last: Mutex<String>,
 }
 
-impl Complaints {
+impl ErrorReporter {
     /// Reports errors in the name of the component that has `meter`.
     pub fn new(meter: &Meter) -> Self {
         let help = "Failed connections, reads and commits.";
@@ -254,7 +254,7 @@ impl Complaints {
     }
 }
 
-impl ClientContext for Complaints {
+impl ClientContext for ErrorReporter {
     /// Discards librdkafka's log, because every line that matters also arrives as an error.
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 

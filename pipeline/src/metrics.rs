@@ -11,7 +11,7 @@ use gpupipe_model::FamilyType;
 use parking_lot::Mutex;
 use tracing::{Span, error_span};
 
-/// A metric that only rises.
+/// A metric that only increases.
 #[derive(Clone, Debug, Default)]
 pub struct Counter(Arc<AtomicU64>);
 
@@ -30,7 +30,7 @@ impl Counter {
     }
 }
 
-/// A metric that rises and falls.
+/// A metric that can go up and down.
 #[derive(Clone, Debug, Default)]
 pub struct Gauge(Arc<AtomicU64>);
 

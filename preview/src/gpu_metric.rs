@@ -35,7 +35,7 @@ impl GpuMetric {
     pub(crate) fn of(series: SeriesView<'_>) -> Option<Self> {
         let name = series.metric.name.as_str();
         let (dcgm_field, scale) = match dcgm::meaning(name) {
-            Some(Meaning::Figure(field, scale)) => (Some(field), scale),
+            Some(Meaning::Field(field, scale)) => (Some(field), scale),
             _ => (None, Scale::Base),
         };
         // A budget's folded sum may be far outside the range that `Reading` accepts for one card.

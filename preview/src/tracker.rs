@@ -2,7 +2,8 @@
 
 use ahash::HashMap;
 use gpupipe_model::counter::increase;
-use gpupipe_model::store::{Identities, SeriesId, SeriesView, Store};
+use gpupipe_model::identity::Identities;
+use gpupipe_model::store::{SeriesId, SeriesView, Store};
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Point, Timestamp, Value};
 

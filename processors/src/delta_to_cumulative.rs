@@ -152,26 +152,26 @@ impl Processor for DeltaToCumulative {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{Rig, at};
+    use crate::testing::{Harness, at};
 
     #[test]
     fn deltas_become_totals_and_the_rest_pass() {
         for (config, last, restarts) in [("", 4.0, 1.0), ("on_gap = 'continue'", 7.0, 0.0)] {
-            let mut rig = Rig::new::<Config>(config);
+            let mut harness = Harness::new::<Config>(config);
             let kind = Kind::Sum { temporality: Temporality::DELTA, monotonic: true };
-            let (tokens, plain) = (rig.series_of("tokens", kind), rig.series("plain"));
+            let (tokens, plain) = (harness.series_of("tokens", kind), harness.series("plain"));
             let mut values = Vec::new();
             for (start, time, value) in [(0, 1, 1.0), (1, 2, 2.0), (1, 2, 2.0), (5, 6, 4.0)] {
                 let delta = Point { start: at(start), ..Point::sample(tokens, at(time), value) };
-                let batch = rig.process(time, [delta, Point::sample(plain, at(time), 9.0)]);
+                let batch = harness.process(time, [delta, Point::sample(plain, at(time), 9.0)]);
                 assert!(
-                    batch.series().iter().all(|&id| !rig.store.view(id).metric.kind.is_delta())
+                    batch.series().iter().all(|&id| !harness.store.view(id).metric.kind.is_delta())
                 );
                 values.extend(batch.iter().filter_map(|point| point.number()));
             }
             assert_eq!(values, [1.0, 9.0, 3.0, 9.0, 9.0, last, 9.0]);
-            assert_eq!(rig.dropped("repeated"), 1.0);
-            assert_eq!(rig.metric("gpupipe_delta_restarts_total", "test"), restarts);
+            assert_eq!(harness.dropped("repeated"), 1.0);
+            assert_eq!(harness.metric("gpupipe_delta_restarts_total", "test"), restarts);
         }
     }
 }

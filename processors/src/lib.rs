@@ -13,8 +13,8 @@ pub mod relabel;
 
 mod cards;
 mod handover;
-mod nature;
 mod sample_time;
-mod spelling;
+mod series_text;
 #[cfg(test)]
 mod testing;
+mod value_type;

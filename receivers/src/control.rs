@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 const MAX_LEASES: usize = 64;
 /// How long to wait for the receivers to carry out a request. Loading a driver is the slow part.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a lease takes away from the receivers: the profiling counters, or the whole driver.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -134,7 +134,7 @@ impl Control {
         if receivers.is_empty() {
             return Err("this gpupipe reads no GPU: it has no nvml, dcgm or amd receiver".into());
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + REPLY_TIMEOUT;
         let mut lines = Vec::new();
         for (name, mut replies) in receivers {
             let replied =

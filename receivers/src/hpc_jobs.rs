@@ -82,7 +82,7 @@ impl Source for Jobs {
         let mut reading =
             unfinished.unwrap_or_else(|| tokio::task::spawn_blocking(move || read(&directory)));
         match tokio::time::timeout(TIMEOUT, &mut reading).await {
-            Ok(Ok(Ok(claims))) => Answer::Said(claims.into()),
+            Ok(Ok(Ok(claims))) => Answer::Known(claims.into()),
             Ok(Ok(Err(cause))) => Answer::Failed(cause),
             _ => {
                 self.reading = Some(reading);
@@ -142,7 +142,7 @@ fn parse_job(line: &str) -> Option<Holder> {
     for word in line.split(|c: char| c.is_whitespace() || c.is_control()).filter(|w| !w.is_empty())
     {
         match word.split_once('=') {
-            Some((name, value)) if !id.is_empty() && holder::refuse_label(name).is_none() => {
+            Some((name, value)) if !id.is_empty() && holder::label_name_problem(name).is_none() => {
                 if !value.is_empty() {
                     holder.insert(name.into(), value.into());
                 }
@@ -168,7 +168,7 @@ impl crate::Checks {
         for found in &jobs {
             let mut line = found[JOB_LABEL].clone();
             for (name, value) in found {
-                assert_eq!(holder::refuse_label(name), None);
+                assert_eq!(holder::label_name_problem(name), None);
                 assert!(!value.is_empty() && !value.contains(char::is_control));
                 if name != JOB_LABEL {
                     line += &format!(" {name}={value}");

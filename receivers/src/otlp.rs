@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpupipe_net::http::{
-    Headers, Request, Response, Senders, Server, ServerTls, grpc, header, reply,
+    Headers, ListenerAuth, Request, Response, Server, ServerTls, grpc, header, reply,
 };
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen};
@@ -37,7 +37,7 @@ pub struct Config {
     /// Turns TLS on: the server's certificate, and the client certificates to ask for.
     tls: Option<ServerTls>,
     /// The credentials that may send, and the tenant of each.
-    auth: Option<Senders>,
+    auth: Option<ListenerAuth>,
     /// The label that is set to the sender's tenant on each of the sender's series.
     tenant_label: Option<String>,
     /// Headers to add to every response.
@@ -167,7 +167,7 @@ async fn receive_http(
     media_type: &str,
 ) -> Result<otlp::Response, Refusal> {
     let (head, body) = request.into_parts();
-    let mut charge = ingest.allowance.charge();
+    let mut charge = ingest.body_budget.charge();
     let body = charge.read(body).await?;
     expect_post(&head, otlp::HTTP_PATH)?;
     if ![PROTOBUF, JSON].contains(&media_type) {
@@ -189,7 +189,7 @@ async fn receive_http(
 /// Reads an OTLP/gRPC request, and submits its points.
 async fn receive_grpc(ingest: &Ingest, request: Request) -> Result<otlp::Response, Refusal> {
     let (head, body) = request.into_parts();
-    let mut charge = ingest.allowance.charge();
+    let mut charge = ingest.body_budget.charge();
     let body = charge.read(body).await?;
     expect_post(&head, otlp::GRPC_PATH)?;
     let (compressed, message) = grpc::unframe(&body)?;

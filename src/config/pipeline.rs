@@ -4,7 +4,7 @@ use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::engine::Chain;
 use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::{KeyLabels, Shard};
-use gpupipe_status::Watch;
+use gpupipe_status::TapConfig;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
@@ -37,22 +37,22 @@ impl PipelineTable {
         Shard { key: self.sharded_by.clone().unwrap_or_default().0, name, is_replayed: false }
     }
 
-    /// Builds the pipeline's processors, with the status page's tap among them if there is a `watch`.
+    /// Builds the pipeline's processors, with the status page's tap among them if there is a `tap_config`.
     pub(super) fn build_chain(
         &self,
         pipeline: &str,
         section: &mut Section<'_, dyn Processor>,
         shard: &Shard,
         registry: &Registry,
-        watch: Option<&Watch>,
+        tap_config: Option<&TapConfig>,
     ) -> Result<Chain, Diagnostic> {
         let mut chain = Chain::default();
         for processor in &self.processors {
             let meter = registry.meter(Role::Processor, processor.get_ref()).within(pipeline);
             chain.push(section.build(processor, meter.clone(), shard)?, &meter);
         }
-        if let Some(watch) = watch {
-            chain.insert_observer(watch.place, watch.tap());
+        if let Some(tap_config) = tap_config {
+            chain.insert_observer(tap_config.position, tap_config.tap());
         }
         Ok(chain)
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::engine::{Graph, Pipeline};
 use gpupipe_pipeline::metrics::{Registry, Role};
-use gpupipe_status::{Board, Layout, Outline};
+use gpupipe_status::{ConfigOutline, FleetState, PipelineOutline};
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
 use toml::Spanned;
@@ -39,7 +39,7 @@ struct File {
 #[derive(Clone, Default)]
 pub(crate) struct ProcessState {
     pub registry: Registry,
-    pub board: Board,
+    pub fleet_state: FleetState,
 }
 
 /// Everything that a config describes, built and not started.
@@ -47,7 +47,7 @@ pub(crate) struct Plan {
     pub service: Service,
     pub graph: Graph,
     pub process_state: ProcessState,
-    pub layout: Layout,
+    pub config_outline: ConfigOutline,
     /// A hash of the `[service]` table, by which a reload notices a change that needs a restart.
     pub service_keys: u64,
 }
@@ -81,22 +81,24 @@ fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnosti
     status.check().map_err(|error| Diagnostic::in_table(error, table))?;
 
     let mut graph = Graph::default();
-    let mut layout = Layout::new(status);
+    let mut config_outline = ConfigOutline::new(status);
     for (name, table) in &pipelines {
         let shard = table.shard(service.replica.clone());
-        let outline = Outline {
+        let outline = PipelineOutline {
             name: name.clone(),
             receivers: receivers.outline(table.receivers.get_ref()),
             processors: processors.outline(&table.processors),
             exporters: exporters.outline(table.exporters.get_ref()),
         };
-        let watch = layout.add(outline, &process_state.board, registry, service.memory_limit);
-        let chain = table.build_chain(name, &mut processors, &shard, registry, watch.as_ref())?;
+        let tap_config =
+            config_outline.add(outline, &process_state.fleet_state, registry, service.memory_limit);
+        let chain =
+            table.build_chain(name, &mut processors, &shard, registry, tap_config.as_ref())?;
         graph.pipelines.push(Pipeline {
             name: name.clone(),
             receivers: receivers.build_shared(&table.receivers, &mut graph.receivers, registry)?,
             chain,
-            blueprint: Some(shards::chain_factory(source, name, table, registry, watch)),
+            chain_factory: Some(shards::chain_factory(source, name, table, registry, tap_config)),
             exporters: exporters.build_shared(&table.exporters, &mut graph.exporters, registry)?,
         });
     }
@@ -126,7 +128,7 @@ fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnosti
     shards::restart_partitions_on_change(&mut graph, &tables);
     let service_keys =
         rest.get_ref().get("service").map_or(0, |table| signature::of_table(table, ()));
-    Ok(Plan { service, graph, process_state, layout, service_keys })
+    Ok(Plan { service, graph, process_state, config_outline, service_keys })
 }
 
 /// Refuses a config in which two receivers that merge their points share only some pipelines. Each

@@ -5,7 +5,7 @@ use gpupipe_pipeline::engine::Signature;
 use gpupipe_pipeline::metrics::{Meter, Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use gpupipe_processors::limits::Limits;
-use gpupipe_status::Part;
+use gpupipe_status::ComponentOutline;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
@@ -149,12 +149,12 @@ impl<'a, C: ?Sized> Section<'a, C> {
 
     /// Describes the named components for the status page. A missing or invalid component is skipped
     /// here, since building the pipeline refuses that component with a better message.
-    pub(super) fn outline(&self, names: &[Spanned<String>]) -> Vec<Part> {
+    pub(super) fn outline(&self, names: &[Spanned<String>]) -> Vec<ComponentOutline> {
         let mut parts = Vec::new();
         for name in names.iter().map(Spanned::get_ref) {
             if let Some((kind, _)) = self.find(name) {
                 let limits = self.limits(name).unwrap_or_default();
-                parts.push(Part { name: name.clone(), kind, limits });
+                parts.push(ComponentOutline { name: name.clone(), kind, limits });
             }
         }
         parts

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use gpupipe_pipeline::engine::{Blueprint, Chain, Graph};
+use gpupipe_pipeline::engine::{Chain, ChainFactory, Graph};
 use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::Shard;
-use gpupipe_status::Watch;
+use gpupipe_status::TapConfig;
 use toml::de::DeTable;
 
 use super::diagnostic::Diagnostic;
@@ -22,8 +22,8 @@ pub(super) fn chain_factory(
     name: &str,
     table: &PipelineTable,
     registry: &Registry,
-    watch: Option<Watch>,
-) -> Blueprint {
+    tap_config: Option<TapConfig>,
+) -> ChainFactory {
     let source = source.clone();
     let name = name.to_owned();
     let table = table.clone();
@@ -39,7 +39,7 @@ pub(super) fn chain_factory(
                 &source,
             )?;
             let shard = Shard { is_replayed: true, ..table.shard(Some(partition.into())) };
-            table.build_chain(&name, &mut section, &shard, &registry, watch.as_ref())
+            table.build_chain(&name, &mut section, &shard, &registry, tap_config.as_ref())
         };
         build().map_err(|diagnostic| diagnostic.render(&source))
     })

@@ -105,8 +105,12 @@ pub(crate) fn plan(options: &Options) -> Result<Plan, String> {
         .replace("@backends@", &backends.names);
     let mut plan = config::plan(&Source::new("demo.toml", text + &backends.tables))?;
 
-    let narrator =
-        Narrator { board: plan.process_state.board.clone(), admin, listen, nodes: options.nodes };
+    let narrator = Narrator {
+        fleet_state: plan.process_state.fleet_state.clone(),
+        admin,
+        listen,
+        nodes: options.nodes,
+    };
     let graph = &mut plan.graph;
     if let Some(pipeline) = graph.pipelines.iter_mut().find(|pipeline| pipeline.name == "demo") {
         pipeline.exporters.push(graph.exporters.len());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpupipe_gpu::xid;
 use gpupipe_pipeline::config::Listen;
-use gpupipe_status::{Board, Fleet};
+use gpupipe_status::{Fleet, FleetState};
 use gpupipe_terminal::{grouped, paragraph, print, table};
 use parking_lot::Mutex;
 
@@ -18,7 +18,7 @@ const HOURS_IN_A_MONTH: f64 = 730.0;
 
 #[derive(Clone)]
 pub(super) struct Narrator {
-    pub board: Board,
+    pub fleet_state: FleetState,
     pub admin: Listen,
     pub listen: Listen,
     pub nodes: u32,
@@ -49,20 +49,23 @@ fn percent(ratio: impl Into<Option<f64>>) -> String {
 
 impl Narrator {
     pub(super) async fn tell(self, observations: Arc<Mutex<Observations>>) {
-        let Self { board, admin, listen, nodes } = self;
+        let Self { fleet_state, admin, listen, nodes } = self;
         let addresses =
             format!("  Status page   http://{admin}/\n  Metrics       http://{listen}/metrics\n\n");
         // This wait lets the start-up log lines come before the commentary.
         tokio::time::sleep(POLL_INTERVAL).await;
         say(&format!("{addresses}The story takes 40 seconds. Ctrl-C stops the demo.\n"));
         let has_every_gpu = |fleet: &Fleet| fleet.gpus.len() >= 8 * nodes as usize;
-        let fleet = wait_for(|| Some(Fleet::of(&board)).filter(has_every_gpu)).await;
+        let fleet = wait_for(|| Some(Fleet::of(&fleet_state)).filter(has_every_gpu)).await;
         say(&summary(&fleet));
 
         tokio::time::sleep(PAUSE).await;
-        say(&paragraph("1. Idle cards   ", &wait_for(|| idle(&Fleet::of(&board))).await));
+        say(&paragraph("1. Idle cards   ", &wait_for(|| idle(&Fleet::of(&fleet_state))).await));
         tokio::time::sleep(PAUSE).await;
-        say(&paragraph("2. Looks busy   ", &wait_for(|| looks_busy(&Fleet::of(&board))).await));
+        say(&paragraph(
+            "2. Looks busy   ",
+            &wait_for(|| looks_busy(&Fleet::of(&fleet_state))).await,
+        ));
         say(&paragraph("3. A flood      ", &wait_for(|| flood(&observations.lock())).await));
         let GpuLocation { node, index: gpu } =
             wait_for(|| observations.lock().failed_gpu.clone()).await;
@@ -73,7 +76,7 @@ impl Narrator {
         );
         say(&paragraph("4. XID 79       ", &text));
         tokio::time::sleep(PAUSE).await;
-        let fleet = Fleet::of(&board);
+        let fleet = Fleet::of(&fleet_state);
         say(&format!("{}\n{addresses}The fleet runs on until Ctrl-C.\n", summary(&fleet)));
     }
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpupipe_model::Labels;
-use gpupipe_net::http::{Access, Client, ClientTls, Credentials, Headers, Proxy, Url};
+use gpupipe_net::http::{Client, ClientSettings, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::{Context, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::metrics::Meter;
@@ -63,7 +63,7 @@ pub(crate) struct Telemetry {
     protocol: Protocol,
     interval: Duration,
     identity: Labels,
-    access: Access,
+    client_settings: ClientSettings,
     meter: Meter,
 }
 
@@ -74,7 +74,13 @@ impl Config {
             protocol: self.protocol,
             interval: self.interval.unwrap_or(INTERVAL).0,
             identity: identity(&self.labels)?,
-            access: Access::new(self.headers, self.tls, self.auth, self.proxy, context)?,
+            client_settings: ClientSettings::new(
+                self.headers,
+                self.tls,
+                self.auth,
+                self.proxy,
+                context,
+            )?,
             meter: context.meter.clone(),
         })
     }
@@ -83,8 +89,8 @@ impl Config {
 impl Telemetry {
     /// Returns the task that pushes at each interval. After `stop`, the task pushes once more and ends.
     pub(crate) fn start(self, stop: Stop) -> Result<Task, StartError> {
-        let Self { url, protocol, interval, identity, access, meter } = self;
-        let client = Client::new([&url], &access, TIMEOUT, protocol == Protocol::Grpc)?;
+        let Self { url, protocol, interval, identity, client_settings, meter } = self;
+        let client = Client::new([&url], &client_settings, TIMEOUT, protocol == Protocol::Grpc)?;
         // Every setting is explicit, so that no `OTEL_*` variable meant for a workload has any effect.
         let exporter = MetricExporter::builder()
             .with_http()

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gpupipe_net::http::{Answer, Client, Url, grpc, header};
+use gpupipe_net::http::{Client, ClientResponse, Url, grpc, header};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_terminal::harmless;
@@ -58,12 +58,12 @@ impl Protocol {
     }
 
     /// Returns the protobuf message of a successful answer, or else why the request was refused.
-    fn message(self, answer: Answer) -> Result<Bytes, String> {
-        let is_page = header(&answer.headers, CONTENT_TYPE).starts_with("text/html");
-        match (self, grpc::status(&answer.headers)) {
-            (Self::Http, _) if answer.status.is_success() && !is_page => Ok(answer.body),
+    fn message(self, response: ClientResponse) -> Result<Bytes, String> {
+        let is_page = header(&response.headers, CONTENT_TYPE).starts_with("text/html");
+        match (self, grpc::status(&response.headers)) {
+            (Self::Http, _) if response.status.is_success() && !is_page => Ok(response.body),
             (Self::Grpc, Some(status)) if i32::from(status.code()) == 0 => {
-                let message = grpc::unframe(&answer.body).and_then(|(gzip, message)| {
+                let message = grpc::unframe(&response.body).and_then(|(gzip, message)| {
                     if gzip { Compression::Gzip.decompress(message) } else { Ok(message) }
                 });
                 Ok(message.unwrap_or_default())
@@ -71,7 +71,7 @@ impl Protocol {
             (Self::Grpc, Some(status)) => {
                 Err(format!("gRPC {:?}: {:.300}", status.code(), status.message()))
             }
-            _ => Err(answer.summary()),
+            _ => Err(response.summary()),
         }
     }
 }
@@ -97,9 +97,9 @@ impl Transport {
             Protocol::Grpc => grpc::frame(true, |out| out.extend(gzipped)).into(),
             Protocol::Http => gzipped,
         };
-        let answer =
+        let response =
             self.client.send(Method::POST, &self.url, &self.protocol.headers(), body).await;
-        let message = self.protocol.message(answer.map_err(|error| error.to_string())?)?;
+        let message = self.protocol.message(response.map_err(|error| error.to_string())?)?;
         match otlp::Response::decode(&message).unwrap_or_default() {
             otlp::Response { rejected_points: 0, .. } => Ok(()),
             partly => Err(format!(

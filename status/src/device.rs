@@ -101,7 +101,7 @@ impl InfoSeries {
 
     /// An estimate of the memory that the series takes in its device.
     pub(crate) fn bytes(&self) -> usize {
-        2 * size_of::<Self>() + self.labels.weight()
+        2 * size_of::<Self>() + self.labels.heap_bytes()
     }
 }
 
@@ -147,7 +147,7 @@ impl Device {
     /// The device's live allocations that name a holder.
     pub(crate) fn holders(&self, now: Seconds) -> impl Iterator<Item = &InfoSeries> {
         self.live(Field::Allocation, now)
-            .filter(|allocation| allocation.label(SHARING_LABEL) != Sharing::Unknown.word())
+            .filter(|allocation| allocation.label(SHARING_LABEL) != Sharing::Unknown.label_value())
     }
 
     /// The device's latest activity ratios. As in `gpu_accounting`, a partition with no profile is

@@ -12,8 +12,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::card::Card;
 use crate::clock::Seconds;
-use crate::layout::Layout;
 use crate::memory::MemoryUse;
+use crate::outline::ConfigOutline;
 use crate::usage::UsageTotals;
 
 /// How often expired data is removed from the fleet state, and its memory is counted again.
@@ -21,26 +21,26 @@ const SWEEP_EVERY: Seconds = 30;
 
 /// A shared handle to the data that the status page shows. The data outlasts reloads.
 #[derive(Clone, Default)]
-pub struct Board {
+pub struct FleetState {
     contents: Arc<Mutex<Contents>>,
-    layout: Arc<Mutex<Arc<Layout>>>,
+    config_outline: Arc<Mutex<Arc<ConfigOutline>>>,
 }
 
-impl Board {
+impl FleetState {
     /// Installs the layout of a new config, and forgets the usage of pipelines that no longer
     /// have `gpu_accounting`.
-    pub fn set_layout(&self, layout: Layout) {
+    pub fn set_layout(&self, config_outline: ConfigOutline) {
         let has_accounting = |name: &str| {
-            let mut pipelines = layout.pipelines.iter();
+            let mut pipelines = config_outline.pipelines.iter();
             pipelines.any(|pipeline| pipeline.name == name && pipeline.has("gpu_accounting"))
         };
         self.contents.lock().usage.retain(|name, _| has_accounting(name));
-        *self.layout.lock() = Arc::new(layout);
+        *self.config_outline.lock() = Arc::new(config_outline);
     }
 
     /// The layout of the running config.
-    pub(crate) fn layout(&self) -> Arc<Layout> {
-        self.layout.lock().clone()
+    pub(crate) fn config_outline(&self) -> Arc<ConfigOutline> {
+        self.config_outline.lock().clone()
     }
 
     /// Locks the cards and the usage totals, after removing expired data if a sweep is due.

@@ -11,7 +11,7 @@ use http::{HeaderValue, StatusCode, Uri};
 use serde::Serialize;
 use tokio::sync::Mutex;
 
-use crate::fleet_state::Board;
+use crate::fleet_state::FleetState;
 use crate::views;
 use crate::views::fleet::Fleet;
 
@@ -43,17 +43,17 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const CACHE_TIME: Duration = Duration::from_millis(500);
 
 /// Renders one view as JSON.
-type Render = fn(&Board, &Registry) -> Bytes;
+type Render = fn(&FleetState, &Registry) -> Bytes;
 
 /// The path of each cached view, and the function that renders it.
 const VIEWS: [(&str, Render); 4] = [
     ("/api/v1/fleet", |fleet_state, _| json(&Fleet::of(fleet_state))),
     ("/api/v1/tenants", |fleet_state, _| json(&views::tenants::of(fleet_state))),
     ("/api/v1/cardinality", |fleet_state, registry| {
-        json(&views::cardinality::of(&fleet_state.layout(), registry))
+        json(&views::cardinality::of(&fleet_state.config_outline(), registry))
     }),
     ("/api/v1/pipeline", |fleet_state, registry| {
-        json(&views::pipeline::of(&fleet_state.layout(), registry))
+        json(&views::pipeline::of(&fleet_state.config_outline(), registry))
     }),
 ];
 
@@ -69,7 +69,7 @@ struct CachedView {
 
 /// Serves the status page and its JSON API.
 pub struct Status {
-    fleet_state: Board,
+    fleet_state: FleetState,
     registry: Registry,
     /// The last rendering of each of [`VIEWS`], in that order.
     cache: [Arc<Mutex<Option<CachedView>>>; VIEWS.len()],
@@ -77,13 +77,13 @@ pub struct Status {
 
 impl Status {
     /// Makes a server whose views read `fleet_state` and `registry`.
-    pub fn new(fleet_state: Board, registry: Registry) -> Self {
+    pub fn new(fleet_state: FleetState, registry: Registry) -> Self {
         Self { fleet_state, registry, cache: Default::default() }
     }
 
     /// Answers a request for `uri`. `None` if the page is disabled or has no such path.
     pub async fn answer(&self, uri: &Uri) -> Option<Response> {
-        if !self.fleet_state.layout().settings.enabled.0 {
+        if !self.fleet_state.config_outline().settings.enabled.0 {
             return None;
         }
         let mut response = if uri.path() == "/api/v1/gpu" {

@@ -14,9 +14,9 @@ use gpupipe_pipeline::metrics::{Counter, Registry};
 use crate::card::Card;
 use crate::clock::{self, Seconds};
 use crate::device::{Device, INFO_FIELDS, InfoSeries, READING_FIELDS, Reading};
-use crate::fleet_state::{Board, Contents};
-use crate::layout::{Layout, Outline};
+use crate::fleet_state::{Contents, FleetState};
 use crate::memory::{NoRoom, clip};
+use crate::outline::{ConfigOutline, PipelineOutline};
 use crate::usage::{UsageKind, UsageTotals};
 
 /// The fleet state may take `memory_limit` divided by this number.
@@ -32,10 +32,10 @@ const MAX_KEY_BYTES: usize = 2048;
 
 /// The settings of one pipeline's tap.
 #[derive(Clone)]
-pub struct Watch {
+pub struct TapConfig {
     /// How many of the pipeline's processors come before the tap.
-    pub place: usize,
-    fleet_state: Board,
+    pub position: usize,
+    fleet_state: FleetState,
     /// The pipeline's name.
     pipeline: Arc<str>,
     has_accounting: bool,
@@ -45,36 +45,36 @@ pub struct Watch {
     skipped: Counter,
 }
 
-impl Layout {
+impl ConfigOutline {
     /// Adds a pipeline, and returns the settings of its tap. `None` if the page is disabled, or if the
     /// pipeline is not known to carry GPU series.
     pub fn add(
         &mut self,
-        outline: Outline,
-        fleet_state: &Board,
+        outline: PipelineOutline,
+        fleet_state: &FleetState,
         registry: &Registry,
         memory_limit: usize,
-    ) -> Option<Watch> {
+    ) -> Option<TapConfig> {
         let mut tap = None;
         if self.settings.enabled.0 {
-            tap = Watch::new(&outline, fleet_state, registry, memory_limit / MEMORY_DIVISOR);
+            tap = TapConfig::new(&outline, fleet_state, registry, memory_limit / MEMORY_DIVISOR);
         }
         self.pipelines.push(outline);
         tap
     }
 }
 
-impl Watch {
+impl TapConfig {
     fn new(
-        outline: &Outline,
-        fleet_state: &Board,
+        outline: &PipelineOutline,
+        fleet_state: &FleetState,
         registry: &Registry,
         max_bytes: usize,
     ) -> Option<Self> {
-        let place = outline.tap_position()?;
+        let position = outline.tap_position()?;
         let help = "Points that the status page had no room for. They are passed on all the same.";
         Some(Self {
-            place,
+            position,
             fleet_state: fleet_state.clone(),
             pipeline: outline.name.as_str().into(),
             has_accounting: outline.has("gpu_accounting"),
@@ -128,7 +128,7 @@ struct Target {
 }
 
 struct Tap {
-    config: Watch,
+    config: TapConfig,
     routes: SeriesMap<Route>,
 }
 
@@ -174,7 +174,7 @@ fn fallback_name(series: SeriesView<'_>) -> String {
     }
 }
 
-impl Watch {
+impl TapConfig {
     /// Works out a series' route, and adds its card and device if they are new. `None` if `point` does
     /// not settle which card the series is about, so that the next point must be planned too.
     #[cold]

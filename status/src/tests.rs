@@ -6,33 +6,34 @@ use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::metrics::Registry;
 use serde_json::{Value, json};
 
-use crate::{Board, Fleet, Layout, Outline, Part, clock, views};
+use crate::{ComponentOutline, ConfigOutline, Fleet, FleetState, PipelineOutline, clock, views};
 
 /// The `memory_limit` of the tests, which gives the fleet state 1 MiB.
 const MEMORY_LIMIT: usize = 16 << 20;
 
 /// Installs a config whose one pipeline has these `gpu_accounting` and `gpu_diagnose` tables, and
 /// returns the pipeline's tap.
-fn configure(fleet_state: &Board, accounting: &str, diagnose: &str) -> Box<dyn Processor> {
-    let part = |kind: &'static str, table| Part {
+fn configure(fleet_state: &FleetState, accounting: &str, diagnose: &str) -> Box<dyn Processor> {
+    let part = |kind: &'static str, table| ComponentOutline {
         name: kind.into(),
         kind,
         limits: toml::from_str(table).unwrap(),
     };
-    let outline = Outline {
+    let outline = PipelineOutline {
         name: "main".into(),
         receivers: Vec::new(),
         processors: vec![part("gpu_diagnose", diagnose), part("gpu_accounting", accounting)],
         exporters: Vec::new(),
     };
-    let mut layout = Layout::default();
-    let config = layout.add(outline, fleet_state, &Registry::default(), MEMORY_LIMIT).unwrap();
-    fleet_state.set_layout(layout);
+    let mut config_outline = ConfigOutline::default();
+    let config =
+        config_outline.add(outline, fleet_state, &Registry::default(), MEMORY_LIMIT).unwrap();
+    fleet_state.set_layout(config_outline);
     config.tap()
 }
 
 struct Harness {
-    fleet_state: Board,
+    fleet_state: FleetState,
     tap: Box<dyn Processor>,
     store: Store,
     /// The timestamp of every point.
@@ -41,7 +42,7 @@ struct Harness {
 
 impl Harness {
     fn new(accounting: &str) -> Self {
-        let fleet_state = Board::default();
+        let fleet_state = FleetState::default();
         let tap = configure(&fleet_state, accounting, "");
         Self { fleet_state, tap, store: Store::new(1 << 30), time: Timestamp::now() }
     }

@@ -131,5 +131,5 @@ fn cards_that_come_sleep_hang_and_go_are_followed() {
     let pipe = sysfs.join("card3/device/gpu_metrics");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
     agent.shows("gpu_up", keys, &["0 GPU-a1 0", "1 GPU-a2 1", "2 GPU-a3 0"]);
-    agent.goes_on("gpu_up gpu=1", 3);
+    agent.wait_for_more_points("gpu_up gpu=1", 3);
 }

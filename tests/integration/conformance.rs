@@ -35,7 +35,7 @@ fn scrape(server: &Backend, cases: &BTreeMap<String, String>) -> Gpupipe {
     let receiver = format!("type = 'scrape'\ninterval = '1h'\ntargets = {targets:?}");
     let gpupipe = Gpupipe::run(&relay(&receiver, &server.remote_write()));
     becomes(|| server.samples().select("up").count(), cases.len());
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     gpupipe
 }
 
@@ -57,9 +57,12 @@ fn every_valid_openmetrics_case_parses() {
     let gpupipe = scrape(&server, &cases);
 
     assert_eq!(server.samples().history("up"), "1");
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=malformed"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total reason=malformed"), 0.0);
     let lines = cases.values().flat_map(|input| sample_lines(input)).count();
-    assert_eq!(gpupipe.own("gpupipe_points_received_total") as usize, lines + 5 * cases.len());
+    assert_eq!(
+        gpupipe.self_metric("gpupipe_points_received_total") as usize,
+        lines + 5 * cases.len()
+    );
 }
 
 #[test]
@@ -96,7 +99,9 @@ fn valid_openmetrics_cases_give_the_samples_that_prometheus_stores() {
 fn invalid_openmetrics_cases_are_survived_and_accounted_for() {
     let server = Backend::start();
     let Some(cases) = serve_cases(&server, false) else { return };
-    assert!(scrape(&server, &cases).own("gpupipe_points_dropped_total reason=malformed") > 0.0);
+    assert!(
+        scrape(&server, &cases).self_metric("gpupipe_points_dropped_total reason=malformed") > 0.0
+    );
 }
 
 #[test]

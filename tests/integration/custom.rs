@@ -20,10 +20,10 @@ fn a_program_with_components_of_its_own_has_them_and_all_the_rest() {
     let racks =
         || ["r1", "r2", "r3"].map(|rack| parse_page(&custom.page()).sum(&format!("rack={rack}")));
     becomes(racks, [30.0, 29.5, 0.0]);
-    assert!(custom.own("gpupipe_points_dropped_total reason=filtered") >= 1.0);
+    assert!(custom.self_metric("gpupipe_points_dropped_total reason=filtered") >= 1.0);
     custom.process.write("coolant.txt", "r1 warm");
     becomes(racks, [0.0; 3]);
-    assert!(custom.own("gpupipe_read_failures_total") >= 1.0);
+    assert!(custom.self_metric("gpupipe_read_failures_total") >= 1.0);
     assert_contains(&custom.process.log(), &["receiver{component=\"coolant\"}: invalid float"]);
     custom.process.write("coolant.txt", "r1 20");
     becomes(racks, [20.0, 0.0, 0.0]);
@@ -31,7 +31,7 @@ fn a_program_with_components_of_its_own_has_them_and_all_the_rest() {
     assert!(Command::new("mkfifo").arg(custom.process.path("pipe")).status().unwrap().success());
     std::fs::rename(custom.process.path("pipe"), custom.process.path("coolant.txt")).unwrap();
     becomes(racks, [0.0; 3]);
-    custom.assert_ledger_balances();
+    custom.assert_drained();
 
     let mut explain = start(&["explain", "rack_coolant_celsius{rack=\"r2\"}"], &config);
     assert_eq!(explain.exit_code(), Some(0));

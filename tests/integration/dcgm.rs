@@ -35,7 +35,7 @@ fn it_reads_what_nvml_does_and_the_health_watches() {
     agent.shows("gpu_health_status gpu=3 watch=mem", "error", &["row_remap_failure 2"]);
     agent.shows("gpu_health_status gpu=3 watch=all", "error", &["9999 1"]);
     agent.shows("gpu_link_bytes_per_second gpu=3", "", &["36864000000"]);
-    agent.gpupipe.assert_ledger_balances();
+    agent.gpupipe.assert_drained();
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn beside_nvml_each_series_goes_out_once() {
     agent.change(&gpus(h100(3).with("memory_used_bytes", 1_048_577)));
     agent.shows("gpu_memory_used_bytes gpu=3", "", &["1048577"]);
     agent.backend.clear();
-    agent.goes_on("gpu_health_status gpu=3 watch=all", 3);
+    agent.wait_for_more_points("gpu_health_status gpu=3 watch=all", 3);
     assert_eq!(agent.history("gpu_memory_used_bytes gpu=3"), "1048577");
     agent.change(&format!("error = 9\n{}", gpus(h100(3).with("memory_used_bytes", 1_048_577))));
     agent.shows("gpu_source_up", "source", &["dcgm 1", "nvml 0"]);
@@ -64,7 +64,7 @@ fn beside_nvml_each_series_goes_out_once() {
 fn dcgm_does_not_overrule_a_gpu_that_needs_a_reset() {
     let agent =
         Agent::start(&[&nvml(), &dcgm()], &node([h100(0).with("milliwatts", "{ error = 16 }")]));
-    agent.goes_on("gpu_health_status watch=all", 2);
+    agent.wait_for_more_points("gpu_health_status watch=all", 2);
     agent.shows("gpu_up", "", &["0"]);
 }
 
@@ -117,7 +117,7 @@ fn blanks_give_no_series() {
         assert_eq!(agent.history(&format!("gpu_{name} gpu=0")), "", "{name}");
     }
     assert_eq!(agent.history("gpu_up"), "1");
-    assert!(agent.gpupipe.own("gpupipe_readings_missing_total reason=no_permission") > 0.0);
+    assert!(agent.gpupipe.self_metric("gpupipe_readings_missing_total reason=no_permission") > 0.0);
 }
 
 #[test]
@@ -203,7 +203,7 @@ fn a_call_that_hangs_for_one_gpu_holds_up_no_other() {
     agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
     agent.change(&node([a100(0).with("hang", true), a100(1)]));
     agent.shows("gpu_up", "gpu", &["0 0", "1 1"]);
-    agent.goes_on("gpu_sm_active_ratio gpu=1", 3);
+    agent.wait_for_more_points("gpu_sm_active_ratio gpu=1", 3);
 }
 
 #[test]
@@ -215,7 +215,7 @@ fn while_another_profiler_has_the_counters_the_rest_goes_on_and_they_come_back()
         agent.change(&taken);
         agent.shows("gpu_profiling_up", "reason", &["in_use 0"]);
         agent.shows("gpu_sm_active_ratio", "", &[]);
-        agent.goes_on("gpu_power_watts", 2);
+        agent.wait_for_more_points("gpu_power_watts", 2);
         agent.change(&node([a100(0)]));
         agent.shows("gpu_profiling_up", "reason", &["1"]);
     }

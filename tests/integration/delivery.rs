@@ -29,13 +29,13 @@ fn an_outage_pushes_back_and_loses_nothing_acknowledged() {
     let statuses = (0..1000).map(|n| (n * 100, write(&url, &numbered(n * 100..n * 100 + 100))));
     let (acknowledged, status) = statuses.into_iter().find(|&(_, status)| status != 204).unwrap();
     assert!(status == 503 && acknowledged > 100);
-    assert_eq!(gpupipe.own("gpupipe_queue_points"), acknowledged as f64);
-    assert!(gpupipe.own("gpupipe_queue_age_seconds") > 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_queue_points"), acknowledged as f64);
+    assert!(gpupipe.self_metric("gpupipe_queue_age_seconds") > 0.0);
 
     let backend = Backend::start_at(&address);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(write(&url, &numbered(acknowledged..acknowledged + 100)), 204);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert!(backend.samples().0 == numbered(0..acknowledged + 100));
 }
 
@@ -49,9 +49,9 @@ fn pushing_back_works_across_grpc() {
         format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url());
     let agent = Gpupipe::run(&relay(REMOTE_WRITE_IN, &exporter));
     write(&agent.remote_write_url(), &numbered(1..3));
-    agent.assert_ledger_balances();
+    agent.assert_drained();
     write(&agent.remote_write_url(), &numbered(3..5));
-    becomes(|| agent.own("gpupipe_send_retries_total") > 0.0, true);
+    becomes(|| agent.self_metric("gpupipe_send_retries_total") > 0.0, true);
     let refusal = send_grpc(&gateway.otlp_grpc_url(), &Export::default()).unwrap_err();
     assert_eq!(refusal.code(), tonic::Code::Unavailable);
 
@@ -78,11 +78,11 @@ fn each_protocol_retries_what_it_should() {
         write(&gpupipe.remote_write_url(), &numbered(1..4));
         gpupipe.process.logged(&format!("HTTP {status}"));
         backend.refuse_with(None);
-        gpupipe.assert_ledger_balances();
+        gpupipe.assert_drained();
         let outcomes =
             ["gpupipe_points_sent_total", "gpupipe_points_dropped_total reason=rejected"];
         assert_eq!(
-            outcomes.map(|metric| gpupipe.own(metric)),
+            outcomes.map(|metric| gpupipe.self_metric(metric)),
             if kept { [3.0, 0.0] } else { [0.0, 3.0] },
             "{status}"
         );
@@ -118,9 +118,10 @@ fn pipelines_share_a_receiver_and_a_dead_backend_need_not_hold_up_another() {
         assert_eq!(write(&gpupipe.remote_write_url(), &numbered(n..n + 1)), 204);
     }
     becomes(|| backend.samples().0, numbered(0..20));
-    let dropped = gpupipe.own("gpupipe_points_dropped_total component=dead reason=queue_full");
+    let dropped =
+        gpupipe.self_metric("gpupipe_points_dropped_total component=dead reason=queue_full");
     assert!(dropped >= 18.0);
-    assert_eq!(dropped + gpupipe.own("gpupipe_queue_points exporter=dead"), 20.0);
+    assert_eq!(dropped + gpupipe.self_metric("gpupipe_queue_points exporter=dead"), 20.0);
 }
 
 #[test]
@@ -173,7 +174,7 @@ fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
 
     gpupipe.process.signal("TERM");
     // The last flush queues two points: the aggregate and its completeness ratio.
-    becomes(|| gpupipe.own("gpupipe_queue_points"), 2.0);
+    becomes(|| gpupipe.self_metric("gpupipe_queue_points"), 2.0);
     slow.write_all(&body).unwrap();
     assert_contains(&BufReader::new(slow).lines().next().unwrap().unwrap(), &["503"]);
 }

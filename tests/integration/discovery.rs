@@ -48,7 +48,7 @@ fn live_instances(backend: &Backend) -> String {
 /// the fault.
 fn wait_for_failures(gpupipe: &Gpupipe, mechanism: &str) {
     let failures =
-        || gpupipe.own(&format!("gpupipe_discovery_failures_total mechanism={mechanism}"));
+        || gpupipe.self_metric(&format!("gpupipe_discovery_failures_total mechanism={mechanism}"));
     let before = failures();
     becomes(|| failures() >= before + 2.0, true);
 }
@@ -100,8 +100,9 @@ fn files_give_the_series_that_prometheus_stores() {
         let expected = comparable(oracle.query("{__name__=~'.+'}"));
         assert_eq!(expected.len(), 5);
         becomes(|| comparable(sink.samples().current("")), expected);
-        let skipped =
-            |reason| gpupipe.own(&format!("gpupipe_scrape_targets_skipped reason={reason}"));
+        let skipped = |reason| {
+            gpupipe.self_metric(&format!("gpupipe_scrape_targets_skipped reason={reason}"))
+        };
         assert_eq!(["duplicate", "invalid"].map(skipped), [2.0, 1.0]);
     }
 }
@@ -116,7 +117,7 @@ fn targets_follow_their_file_and_outlast_a_broken_one() {
 
     gpupipe.process.write("t.json", "[\n{\"targets\": [");
     wait_for_failures(&gpupipe, "file");
-    assert_eq!(gpupipe.own("gpupipe_scrape_targets"), 3.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_scrape_targets"), 3.0);
     let log = gpupipe.process.log();
     assert_contains(&log, &["t.json, so its targets stay as they were", "at line 2"]);
     assert_eq!(log.matches("t.json").count(), 1);
@@ -133,8 +134,8 @@ fn targets_follow_their_file_and_outlast_a_broken_one() {
     assert_eq!(samples.history("a instance=x"), "1 stale 1 stale");
     assert_eq!(samples.history("up instance=y"), "1 stale");
     assert_in_order(&samples);
-    assert_eq!(gpupipe.own("gpupipe_active_series"), 6.0);
-    gpupipe.assert_ledger_balances();
+    assert_eq!(gpupipe.self_metric("gpupipe_active_series"), 6.0);
+    gpupipe.assert_drained();
 }
 
 /// The file is replaced by swapping a symbolic link, which is how the kubelet updates a ConfigMap.
@@ -166,7 +167,8 @@ fn at_the_limit_established_targets_keep_their_place() {
     let keys = "file_sd = ['*.json']\nmax_targets = 2";
     let gpupipe =
         Gpupipe::run_with(&config(&backend, keys), &[("t.json", &listing(&address, "y z"))]);
-    let skipped = |reason| gpupipe.own(&format!("gpupipe_scrape_targets_skipped reason={reason}"));
+    let skipped =
+        |reason| gpupipe.self_metric(&format!("gpupipe_scrape_targets_skipped reason={reason}"));
     becomes(|| live_instances(&backend), "y z");
     gpupipe.process.write("t.json", &listing(&address, "w x y z"));
     gpupipe.process.write("u.json", &listing("127.0.0.1:1", "z"));
@@ -205,7 +207,7 @@ fn targets_follow_dns_and_outlast_a_failed_look_up() {
         for _ in 0..3 {
             wait_for_failures(&gpupipe, "dns");
         }
-        assert_eq!(gpupipe.own("gpupipe_scrape_targets"), 3.0);
+        assert_eq!(gpupipe.self_metric("gpupipe_scrape_targets"), 3.0);
     }
     gpupipe.process.logged("cannot look up gpus.");
     *zone.lock() = Ok(vec![v4.clone()]);

@@ -282,7 +282,7 @@ fn it_has_the_computed_series_the_health_route_and_the_variables() {
         (200, "OK\n".into())
     );
     assert_contains(&drop_in.gpupipe.process.log(), &["dcgmConnect \"engine:5555\""]);
-    drop_in.gpupipe.assert_ledger_balances();
+    drop_in.gpupipe.assert_drained();
 }
 
 #[test]

@@ -140,9 +140,9 @@ fn real_dcgm_exporter_pages_arrive_with_the_values_that_prometheus_computes() {
         |output| format!("DCGM_FI_DEV_POWER_USAGE:{output}{{instance='{h100}', model='H100'}}");
     let found = ["count", "sum", "max"].map(|output| backends.prometheus.values(&power(output))[0]);
     assert_eq!(found.map(|value| format!("{value:.6}")), ["8.000000", "583.767000", "113.611000"]);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=receiver"), 0.0);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=exporter"), 0.0);
-    assert!(gpupipe.own("gpupipe_points_dropped_total reason=max_series_per_tenant") > 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total kind=receiver"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total kind=exporter"), 0.0);
+    assert!(gpupipe.self_metric("gpupipe_points_dropped_total reason=max_series_per_tenant") > 0.0);
 }
 
 const NODE_PROCESSORS: &str = r#"

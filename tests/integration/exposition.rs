@@ -39,8 +39,8 @@ fn fed_with_every_type(exporter: &str) -> Gpupipe {
         post(&gpupipe.otlp_http_url(), &JSON, every_type_json(now_millis()).as_bytes()).0,
         200
     );
-    gpupipe.assert_ledger_balances();
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=unsupported"), 1.0);
+    gpupipe.assert_drained();
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total reason=unsupported"), 1.0);
     gpupipe
 }
 

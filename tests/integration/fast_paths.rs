@@ -3,7 +3,7 @@
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_wire::compress::Compression::Snappy;
-use gpupipe_wire::remote_write::{self, Extras, RemoteWriteEncoder, Review};
+use gpupipe_wire::remote_write::{self, Extras, Recompressor, RemoteWriteEncoder};
 use gpupipe_wire::text::{self, Format, TargetLabels};
 use gpupipe_wire::translate::{Options, ResourceAttributes};
 use gpupipe_wire::{Encoder, otlp};
@@ -20,7 +20,7 @@ struct EncoderPair {
     direct: RemoteWriteEncoder,
     /// Writes uncompressed protobuf.
     plain: RemoteWriteEncoder,
-    review: Review,
+    recompressor: Recompressor,
 }
 
 impl EncoderPair {
@@ -33,7 +33,7 @@ impl EncoderPair {
         Self {
             direct: RemoteWriteEncoder::with_extras(options, extras),
             plain: RemoteWriteEncoder::with_extras(options, extras),
-            review: Review::default(),
+            recompressor: Recompressor::default(),
         }
     }
 
@@ -47,7 +47,7 @@ impl EncoderPair {
         let refused = self.direct.encode_snappy(batch, store, &mut |part, points| {
             let mut body = Vec::new();
             Snappy.join([&part].into_iter(), &mut body);
-            direct_size += self.review.of(part, points).size();
+            direct_size += self.recompressor.of(part, points).size();
             unpacked.push((snap::raw::Decoder::new().decompress_vec(&body).unwrap(), points));
         });
         let rejections = self.plain.encode(batch, store, &mut |chunk| {
@@ -244,7 +244,7 @@ fn writing_snappy_directly_costs_little_in_size() {
         },
         &|n| format!("up{{instance=\"{n}.workers.eu-west.internal.example.org:9100\"}} 1\n"),
     ];
-    // One exporter encodes all the orders in turn, so `Review` must tell the batches apart.
+    // One exporter encodes all the orders in turn, so `Recompressor` must tell the batches apart.
     let mut store = Store::new(1 << 30);
     let mut encoders = EncoderPair::new(false);
     let batches =

@@ -40,7 +40,7 @@ fn a_pause_ends_with_resume_or_by_itself_or_with_the_agent() {
     assert_contains(&agent.gpupipe.process.log(), &["dcgmProfPause"]);
     agent.shows("gpu_profiling_up", "gpu reason", PAUSED);
     agent.shows("gpu_sm_active_ratio", "gpu", &["1 0.82"]);
-    agent.goes_on("gpu_power_watts gpu=0", 2);
+    agent.wait_for_more_points("gpu_power_watts gpu=0", 2);
     run_command(&agent, "profiling resume");
     agent.shows("gpu_sm_active_ratio", "gpu", &["0 0.82", "1 0.82"]);
 
@@ -125,7 +125,7 @@ fn a_driver_that_cannot_be_let_go_is_reported_and_read_again() {
     assert_eq!(exec.exit_code(), Some(1));
     assert_contains(&exec.log(), &["has not returned"]);
     assert!(!exec.path("ran").exists());
-    agent.goes_on("gpu_power_watts gpu=1", 3);
+    agent.wait_for_more_points("gpu_power_watts gpu=1", 3);
 }
 
 #[test]

@@ -29,10 +29,10 @@ fn a_flood_that_fills_the_store_costs_no_established_series_and_no_alarm() {
         assert_eq!(write(&url, &flood.collect::<Vec<_>>()), 204);
     }
     write(&url, &[Sample::new("gpu_xid_errors_total xid=79", now, 1.0)]);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(["t=good", "xid=79"].map(|series| backend.samples().sum(series)), [10.0, 1.0]);
-    assert!(gpupipe.own("gpupipe_aggregate_samples_total fate=store_full") > 0.0);
-    assert!(gpupipe.own("gpupipe_store_bytes") < 1e6);
+    assert!(gpupipe.self_metric("gpupipe_aggregate_samples_total fate=store_full") > 0.0);
+    assert!(gpupipe.self_metric("gpupipe_store_bytes") < 1e6);
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_pod_takes_over_the_slot_of_the_one_that_it_replaces() {
     becomes(|| backend.samples().history("m"), "1");
     backend.serve("/metrics", TEXT, "m{pod=\"new\"} 2\n");
     becomes(|| backend.samples().history("m"), "1 stale 2");
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 0.0);
 }
 
 #[test]
@@ -94,6 +94,6 @@ fn the_page_has_a_size_and_is_not_frozen_by_a_sample_from_the_future() {
     write(&url, &[Sample::new("first", now, 2.0)]);
     assert!(gpupipe.page().len() < 600_000);
     assert_eq!(parse_page(&gpupipe.page()).sum("first"), 2.0);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=store_full"), 29.0);
-    gpupipe.assert_ledger_balances();
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total reason=store_full"), 29.0);
+    gpupipe.assert_drained();
 }

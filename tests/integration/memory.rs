@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use crate::durability::dead;
+use crate::durability::unreachable_exporter;
 use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, TEXT, relay};
 use crate::support::otlp::PROTOBUF;
 use crate::support::process::Gpupipe;
@@ -24,7 +24,7 @@ fn noise(seed: u64) -> Vec<u8> {
 
 #[test]
 fn many_senders_and_a_dead_backend_are_pushed_back_within_the_limit() {
-    let exporter = dead() + "max_queue_size = '8GiB'";
+    let exporter = unreachable_exporter() + "max_queue_size = '8GiB'";
     let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &exporter)));
     let url = &gpupipe.remote_write_url();
     let acknowledged: usize = std::thread::scope(|scope| {
@@ -42,12 +42,12 @@ fn many_senders_and_a_dead_backend_are_pushed_back_within_the_limit() {
         senders.into_iter().map(|sender| sender.join().unwrap()).sum()
     });
     assert!((10..96).contains(&acknowledged), "{acknowledged}");
-    gpupipe.assert_ledger_adds_up(Some(250.0 * acknowledged as f64));
+    gpupipe.assert_points_add_up(Some(250.0 * acknowledged as f64));
     assert!(gpupipe.process.peak_memory() <= 90, "{}", gpupipe.process.peak_memory());
 
     let backend = Backend::start();
     assert!(gpupipe.reload(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &backend.remote_write()))));
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(write(url, &[Sample::new("m", 2, 0.0)]), 204);
 }
 
@@ -69,7 +69,8 @@ fn a_body_that_is_too_large_for_the_limit_is_refused_by_name() {
 
 #[test]
 fn a_small_body_of_too_many_points_for_the_limit_is_refused_by_name() {
-    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &dead())));
+    let gpupipe =
+        Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &unreachable_exporter())));
     let series = |samples: usize| {
         let mut request = Vec::new();
         let name = b"\x0a\x0d\x0a\x08__name__\x12\x01m";
@@ -93,10 +94,12 @@ fn targets_do_not_pile_up_their_pages_behind_a_full_queue() {
     }
     let targets = (0..60).map(|nth| format!("{}/{nth}", backend.url)).collect::<Vec<_>>();
     let receiver = format!("type = 'scrape'\ninterval = '2s'\ntargets = {targets:?}");
-    let gpupipe =
-        Gpupipe::run(&format!("{LIMIT}{}", relay(&receiver, &(dead() + "max_queue_size = 1"))));
-    becomes(|| gpupipe.own("gpupipe_send_retries_total") > 4.0, true);
-    becomes(|| gpupipe.own("gpupipe_memory_used_bytes") < 12e6, true);
+    let gpupipe = Gpupipe::run(&format!(
+        "{LIMIT}{}",
+        relay(&receiver, &(unreachable_exporter() + "max_queue_size = 1"))
+    ));
+    becomes(|| gpupipe.self_metric("gpupipe_send_retries_total") > 4.0, true);
+    becomes(|| gpupipe.self_metric("gpupipe_memory_used_bytes") < 12e6, true);
     assert!(gpupipe.process.peak_memory() < 96, "{}", gpupipe.process.peak_memory());
 }
 
@@ -120,7 +123,8 @@ fn a_page_that_is_too_large_for_the_limit_with_its_targets_labels_is_a_failed_sc
 
 #[test]
 fn a_sender_that_writes_all_before_it_reads_learns_why_it_is_refused() {
-    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &dead())));
+    let gpupipe =
+        Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &unreachable_exporter())));
     let (status, answer) = post(&gpupipe.remote_write_url(), &HEADERS, &vec![0; 13 << 20]);
     assert_eq!(status, 413);
     assert_contains(&String::from_utf8_lossy(&answer), &["12 MiB"]);

@@ -146,7 +146,7 @@ fn ask_gpupipe(rules: &[Value], series: impl Iterator<Item = Labels>) -> Vec<Opt
     let sample = |(labels, nth)| Sample { labels, millis: nth, value: nth as f64 };
     let samples: Vec<_> = series.zip(0..).map(sample).collect();
     assert_eq!(prompb::write(&gpupipe.remote_write_url(), &samples), 204);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     let mut found = vec![None; samples.len()];
     for sample in backend.samples().0 {
         found[sample.value as usize] = Some(sample.labels);

@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::durability::{State, dead, round, rounds, send};
+use crate::durability::{StateDir, samples_at, samples_during, send, unreachable_exporter};
 use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, TEXT, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process, SERVICE};
 use crate::support::prompb::write;
@@ -33,7 +33,7 @@ fn rollup(window: &str, rules: &[&str]) -> String {
 
 #[test]
 fn a_stream_goes_on_through_many_reloads_with_no_refusal_loss_or_repeat() {
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
     let is_done = AtomicBool::new(false);
     let config = |nth: u32| {
@@ -60,19 +60,20 @@ fn a_stream_goes_on_through_many_reloads_with_no_refusal_loss_or_repeat() {
         sender.join().unwrap()
     });
     send(&gpupipe, sent + 1..sent + 2, 5);
-    gpupipe.assert_ledger_balances();
-    assert!(backend.samples().0 == rounds(1..sent + 2, 5));
+    gpupipe.assert_drained();
+    assert!(backend.samples().0 == samples_during(1..sent + 2, 5));
     assert_eq!(backend.requests().pop().unwrap().headers["nth"], "10");
 }
 
 #[test]
 fn a_queue_in_memory_follows_its_exporter_to_another_url() {
-    let (backend, gpupipe) = (Backend::start(), Gpupipe::run(&relay(REMOTE_WRITE_IN, &dead())));
+    let (backend, gpupipe) =
+        (Backend::start(), Gpupipe::run(&relay(REMOTE_WRITE_IN, &unreachable_exporter())));
     send(&gpupipe, 1..4, 2);
-    becomes(|| gpupipe.own("gpupipe_send_retries_total") > 0.0, true);
+    becomes(|| gpupipe.self_metric("gpupipe_send_retries_total") > 0.0, true);
     assert!(gpupipe.reload(&relay(REMOTE_WRITE_IN, &backend.remote_write())));
-    gpupipe.assert_ledger_balances();
-    assert!(backend.samples().0 == rounds(1..4, 2));
+    gpupipe.assert_drained();
+    assert!(backend.samples().0 == samples_during(1..4, 2));
 }
 
 #[test]
@@ -96,7 +97,7 @@ fn a_bad_config_says_why_and_leaves_the_old_one_running() {
     ] {
         assert!(!gpupipe.reload(&bad));
         gpupipe.process.logged(why);
-        assert_eq!(gpupipe.own("gpupipe_config_current"), 0.0);
+        assert_eq!(gpupipe.self_metric("gpupipe_config_current"), 0.0);
     }
     eventually(|| std::net::TcpStream::connect(&address));
     send(&gpupipe, 1..2, 1);
@@ -104,7 +105,7 @@ fn a_bad_config_says_why_and_leaves_the_old_one_running() {
     assert!(gpupipe.reload(&config(&address, &page, "new")));
     send(&gpupipe, 2..3, 1);
     becomes(|| ["tag=old", "tag=new"].map(|tag| backend.samples().history(tag)), ["1 stale", "2"]);
-    assert_eq!(gpupipe.own("gpupipe_config_current"), 1.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_config_current"), 1.0);
 }
 
 #[test]
@@ -152,9 +153,9 @@ fn mending_a_file_that_a_refused_config_names_is_seen() {
     let gpupipe = Gpupipe::run(&watching("type = 'relabel'\nrules = []"));
     let next = watching("type = 'relabel'\nfile = 'rules.yml'");
     gpupipe.process.write("config.toml", &format!("{SERVICE}{next}"));
-    becomes(|| gpupipe.own("gpupipe_config_current"), 0.0);
+    becomes(|| gpupipe.self_metric("gpupipe_config_current"), 0.0);
     gpupipe.process.write("rules.yml", "[]");
-    becomes(|| gpupipe.own("gpupipe_config_current"), 1.0);
+    becomes(|| gpupipe.self_metric("gpupipe_config_current"), 1.0);
 }
 
 #[test]
@@ -175,7 +176,7 @@ fn editing_a_scrape_ends_only_the_targets_that_it_removes() {
     becomes(histories, ["1", "1", ""]);
     assert!(gpupipe.reload(&config(&["a", "c"])));
     becomes(histories, ["1", "1 stale", "1"]);
-    gpupipe.assert_ledger_adds_up(None);
+    gpupipe.assert_points_add_up(None);
 }
 
 #[test]
@@ -252,7 +253,7 @@ fn a_config_map_swap_of_the_config_or_of_a_file_that_it_names_is_seen() {
     let gpupipe = Gpupipe::once_ready(Process::start(&mut command, &[]));
     for (nth, tag) in [(1, "b"), (2, "c")] {
         publish("type = 'relabel'\nfile = 'rules.yml'", tag);
-        becomes(|| gpupipe.own("gpupipe_config_reloads_total result=applied"), nth as f64);
+        becomes(|| gpupipe.self_metric("gpupipe_config_reloads_total result=applied"), nth as f64);
         send(&gpupipe, nth..nth + 1, 1);
         becomes(|| backend.samples().history(&format!("tag={tag}")), nth.to_string());
     }
@@ -276,8 +277,8 @@ fn series_that_relabelling_no_longer_gives_are_ended() {
     let live_series: [&[&str]; 5] = [&["1"], &["a 2"], &["b 3"], &["4"], &[]];
     for (nth, (config, live)) in (1..).zip(configs.iter().zip(live_series)) {
         assert!(gpupipe.reload(config));
-        write(&gpupipe.remote_write_url(), &round(nth, 1));
-        gpupipe.assert_ledger_balances();
+        write(&gpupipe.remote_write_url(), &samples_at(nth, 1));
+        gpupipe.assert_drained();
         assert_eq!(backend.samples().lines("m", "tag"), live);
     }
 }
@@ -316,12 +317,12 @@ fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_remo
             .any(|sample| 0.0 < sample.value && sample.value < 1.0)
     };
     assert_eq!([1, 2].map(is_short), [false, true]);
-    assert!(gpupipe.own("gpupipe_aggregate_series") <= 1.0);
+    assert!(gpupipe.self_metric("gpupipe_aggregate_series") <= 1.0);
 }
 
 #[test]
 fn a_new_window_length_flushes_the_open_windows() {
-    let (state, backend) = (State::new(), Backend::start());
+    let (state, backend) = (StateDir::new(), Backend::start());
     let config = |window| {
         format!(
             "{}processors = ['p']\n[processors.p]\n{}",
@@ -330,7 +331,7 @@ fn a_new_window_length_flushes_the_open_windows() {
         )
     };
     let gpupipe = Gpupipe::run(&config("4m"));
-    write(&gpupipe.remote_write_url(), &round(now_millis(), 7));
+    write(&gpupipe.remote_write_url(), &samples_at(now_millis(), 7));
     assert!(gpupipe.reload(&config("3m")));
     becomes(|| backend.samples().history("m:samples"), "7 stale");
 }
@@ -342,15 +343,18 @@ fn a_changed_budget_keeps_its_slots() {
         through(&backend, &format!("type = 'budget'\noverflow = 'drop'\nmax_series = {limit}"))
     };
     let (gpupipe, now) = (Gpupipe::run(&config(2)), now_millis());
-    write(&gpupipe.remote_write_url(), &round(now, 5));
+    write(&gpupipe.remote_write_url(), &samples_at(now, 5));
     assert!(gpupipe.reload(&config(3)));
-    write(&gpupipe.remote_write_url(), &round(now + 1, 5).into_iter().rev().collect::<Vec<_>>());
-    gpupipe.assert_ledger_balances();
+    write(
+        &gpupipe.remote_write_url(),
+        &samples_at(now + 1, 5).into_iter().rev().collect::<Vec<_>>(),
+    );
+    gpupipe.assert_drained();
     assert_eq!(
         backend.samples().select("m").map(|sample| &*sample.labels["n"]).collect::<String>(),
         "01410"
     );
-    assert_eq!(gpupipe.own("gpupipe_budget_series"), 3.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_budget_series"), 3.0);
 }
 
 #[test]
@@ -378,5 +382,5 @@ fn a_removed_receivers_series_end_and_an_untouched_one_goes_on() {
     becomes(|| backend.samples().current("").len(), 0);
     assert!(gpupipe.reload(&config("'nvml'")));
     becomes(histories, ["1 stale", "1 stale 1"]);
-    gpupipe.assert_ledger_adds_up(None);
+    gpupipe.assert_points_add_up(None);
 }

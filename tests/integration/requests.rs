@@ -33,14 +33,14 @@ fn remote_write_refuses_what_it_cannot_read() {
         assert_eq!(post(&url, &headers, &body).0, status, "{}", body.escape_ascii());
     }
     assert_eq!((get(&url).0, post(&format!("{url}x"), &HEADERS, &snappy(&plain)).0), (405, 404));
-    assert_eq!(gpupipe.own("gpupipe_requests_refused_total"), 7.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_requests_refused_total"), 7.0);
 
     // Invalid series are dropped, and the valid series in the same request is delivered.
     let mixed = [Sample::new("no=name", 1, 1.0), good[0].clone(), Sample::new("old", -1, 1.0)];
     assert_eq!(prompb::write(&url, &mixed), 400);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(backend.samples().0, good);
-    assert_eq!(gpupipe.own("gpupipe_points_received_total"), 3.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_received_total"), 3.0);
 }
 
 #[test]
@@ -86,6 +86,6 @@ fn otlp_reports_points_that_it_left_out() {
     let response = send_grpc(&gpupipe.otlp_grpc_url(), &Export::decode(&*protobuf).unwrap());
     let partial = response.unwrap().partial_success.unwrap();
     assert_eq!((partial.rejected_data_points, &*partial.error_message), (2, "a point has no time"));
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(gpupipe.process.read("stdout").matches("hw.energy").count(), 2);
 }

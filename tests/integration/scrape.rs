@@ -34,8 +34,8 @@ fn series_end_when_they_leave_the_page_or_the_target_fails() {
     assert_eq!(samples.history("up"), "1 0 1");
     assert_eq!(samples.history("scrape_samples_scraped"), "2 1 0 1");
     assert_eq!(samples.0[0].labels, labels("a job=gpu instance=n1"));
-    assert_eq!(gpupipe.own("gpupipe_active_series"), 6.0);
-    gpupipe.assert_ledger_balances();
+    assert_eq!(gpupipe.self_metric("gpupipe_active_series"), 6.0);
+    gpupipe.assert_drained();
 }
 
 #[test]
@@ -53,10 +53,13 @@ fn only_a_broken_line_is_dropped_and_a_bom_or_crlf_is_accepted() {
     becomes(|| backend.samples().history("up"), "1 0");
     let scrapes = backend.samples().sum("up");
     for reason in ["malformed", "duplicate"] {
-        assert_eq!(gpupipe.own(&format!("gpupipe_points_dropped_total reason={reason}")), scrapes);
+        assert_eq!(
+            gpupipe.self_metric(&format!("gpupipe_points_dropped_total reason={reason}")),
+            scrapes
+        );
     }
     gpupipe.process.logged("line 2: a quote is not");
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
 }
 
 #[test]

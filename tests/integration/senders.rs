@@ -42,7 +42,7 @@ fn prometheus_sends_samples_stale_markers_and_metadata() {
         })
     };
     becomes(is_described, true);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 0.0);
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn the_receiver_gives_every_metric_with_its_type() {
     let backend = Backend::start();
     let gpupipe = Gpupipe::run(&relay(RECEIVER, &backend.otlp()));
     assert_typed(&gpupipe, &backend);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn prometheus_keeps_two_processes_on_one_host_apart() {
     let increasing = "count by (instance) (rate(gpupipe_points_sent_total{job='gpupipe'}[1m]) > 0)";
     becomes(|| prometheus.values(increasing), [1.0, 1.0]);
     assert_eq!(
-        both.each_ref().map(|gpupipe| gpupipe.own("gpupipe_points_dropped_total")),
+        both.each_ref().map(|gpupipe| gpupipe.self_metric("gpupipe_points_dropped_total")),
         [0.0; 2]
     );
 }
@@ -120,7 +120,7 @@ fn the_collector_takes_direct_pushes_over_both_protocols() {
         assert_typed(&gpupipe, &backend);
         let resource = format!("{:?}", backend.export().resource_metrics[0].resource);
         assert_contains(&resource, &["service.name", "service.instance.id", "\"a\"", "zone"]);
-        assert_eq!(gpupipe.own("gpupipe_telemetry_failures_total"), 0.0);
+        assert_eq!(gpupipe.self_metric("gpupipe_telemetry_failures_total"), 0.0);
         gpupipe.process.signal("TERM");
         assert_eq!(gpupipe.process.exit_code(), Some(0));
         backend.clear();
@@ -146,7 +146,7 @@ fn direct_pushes_go_on_while_a_queue_is_full_and_after_an_outage() {
         503,
     );
     backend.clear();
-    let received = gpupipe.own("gpupipe_points_received_total");
+    let received = gpupipe.self_metric("gpupipe_points_received_total");
     let pushed = |selector| numbers(&backend.export()).current(selector).into_values().sum::<f64>();
     becomes(|| pushed("gpupipe_points_received_total receiver=in"), received);
     assert!(pushed("gpupipe_telemetry_failures_total") > 0.0 && received > 0.0);

@@ -29,7 +29,7 @@ fn counts(agent: &Agent, expected: &[&str]) {
         lines
     };
     becomes(nonzero, expected);
-    agent.goes_on("gpu_source_up", 6);
+    agent.wait_for_more_points("gpu_source_up", 6);
     assert_eq!(nonzero(), expected);
 }
 
@@ -42,7 +42,7 @@ fn each_event_counts_once_whichever_sources_see_it() {
         let agent = Agent::start_with(receivers, &files);
         agent.shows("gpu_xid_errors_total xid=48", "gpu", &["0 0", "1 0"]);
         agent.shows("gpu_source_up", "", &["1"; 2][..receivers.len()]);
-        agent.goes_on("gpu_up", 6);
+        agent.wait_for_more_points("gpu_up", 6);
         assert_eq!(agent.history("gpu_last_xid"), "");
 
         agent.change(&gpus("[48, 13, 13, 94, 74]"));
@@ -98,7 +98,7 @@ fn the_kernel_log_has_what_nvml_misses() {
 #[test]
 fn with_nothing_to_see_xids_there_is_no_zero() {
     let agent = Agent::start_with(&[&nvml()], &[(FILE, &node([h100(0).with("events_error", 4)]))]);
-    agent.goes_on("gpu_up", 2);
+    agent.wait_for_more_points("gpu_up", 2);
     assert_eq!(agent.history("gpu_xid_errors_total"), "");
     assert_contains(&agent.gpupipe.process.log(), &["cannot read", KERNEL_LOG, "CAP_SYSLOG"]);
 }

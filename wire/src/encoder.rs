@@ -22,7 +22,7 @@ pub trait Encoder: Send {
     fn encode(&mut self, batch: &Batch, store: &Store, emit: &mut dyn FnMut(Chunk)) -> Rejections;
 
     /// Like [`encode`](Self::encode), but emits each chunk already compressed by snappy, with its
-    /// number of points. Pass each part through a [`Review`](crate::remote_write::Review).
+    /// number of points. Pass each part through a [`Recompressor`](crate::remote_write::Recompressor).
     ///
     /// Returns `None`, and emits nothing, if encoding and then compressing would be no slower.
     fn encode_snappy(

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::component::{
-    Deferred, Exporter, ExporterContext, Leftovers, Receipt, StartError, Stop, Task,
+    Deferred, Exporter, ExporterContext, Receipt, StartError, Stop, Task, Undelivered,
 };
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::{Compression, Part};
-use gpupipe_wire::remote_write::Review;
+use gpupipe_wire::remote_write::Recompressor;
 use parking_lot::Mutex;
 
 use super::block::{Block, Packing};
@@ -30,7 +30,7 @@ const MAX_DEFERRED: usize = 8;
 pub(crate) struct Delivery<C> {
     /// The encoder is shared so that a successor can take over its running totals of deltas.
     encoder: Arc<Mutex<Box<dyn Encoder>>>,
-    review: Arc<Review>,
+    recompressor: Arc<Recompressor>,
     config: DeliveryConfig,
     connect: C,
     /// The shard that the queue belongs to, if this is part of a sharded exporter.
@@ -63,7 +63,7 @@ impl<C> Delivery<C> {
     ) -> Self {
         Self {
             encoder: Arc::new(Mutex::new((config.encoder)())),
-            review: Arc::default(),
+            recompressor: Arc::default(),
             config,
             connect,
             shard,
@@ -160,9 +160,9 @@ where
         };
         let mut put_part = |part: Part, points| {
             let reservation = queue.reserve(points, part.size());
-            let review = self.review.clone();
+            let recompressor = self.recompressor.clone();
             let block = move || Block {
-                part: Arc::new(review.of(part, points)),
+                part: Arc::new(recompressor.of(part, points)),
                 packing,
                 points,
                 time: now,
@@ -196,10 +196,10 @@ where
         Some(self.handle()?.queue.delivery())
     }
 
-    fn close(&mut self) -> Leftovers {
+    fn close(&mut self) -> Undelivered {
         match self.handle.take() {
             Some((handle, _)) if !self.retired.is_cancelled() => handle.close(&self.meter),
-            _ => Leftovers::default(),
+            _ => Undelivered::default(),
         }
     }
 

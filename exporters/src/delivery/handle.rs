@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use gpupipe_pipeline::component::{ExporterContext, Leftovers, StartError, Stop};
+use gpupipe_pipeline::component::{ExporterContext, StartError, Stop, Undelivered};
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
@@ -157,9 +157,9 @@ impl QueueHandle {
     }
 
     /// Closes the queue at shutdown, and logs and returns the points that are still undelivered.
-    pub(super) fn close(&self, meter: &Meter) -> Leftovers {
+    pub(super) fn close(&self, meter: &Meter) -> Undelivered {
         self.owner.lock().take();
-        let Leftovers { points, lost } = self.queue.close();
+        let Undelivered { points, lost } = self.queue.close();
         if lost > 0 {
             tracing::error!(parent: meter.span(), "stopping with {lost} points undelivered");
         }
@@ -173,7 +173,7 @@ impl QueueHandle {
                 directory.path().display()
             );
         }
-        Leftovers { points, lost }
+        Undelivered { points, lost }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use gpupipe_net::http::{Answer, header};
+use gpupipe_net::http::{ClientResponse, header};
 use http::StatusCode;
 
 /// The result of one attempt to send a request. The strings are for the log.
@@ -42,9 +42,9 @@ impl Outcome {
 
     /// A retry, if a successful response is an HTML page. A proxy's login form answers like that,
     /// and has stored nothing.
-    pub(crate) fn of_web_page(answer: &Answer) -> Option<Self> {
-        let html = header(&answer.headers, http::header::CONTENT_TYPE).starts_with("text/html");
-        (html && answer.status.is_success() && answer.body.trim_ascii_start().starts_with(b"<"))
+    pub(crate) fn of_web_page(response: &ClientResponse) -> Option<Self> {
+        let html = header(&response.headers, http::header::CONTENT_TYPE).starts_with("text/html");
+        (html && response.status.is_success() && response.body.trim_ascii_start().starts_with(b"<"))
             .then(|| Self::retry("a web page answered, not a backend. Check the URL and the login"))
     }
 
@@ -52,26 +52,26 @@ impl Outcome {
     ///
     /// The OTLP and remote-write specifications drop data on a wrong token, address or compression.
     /// Here such data is retried, since it was acknowledged and an operator can fix the cause.
-    pub(crate) fn of_failure(answer: &Answer, retryable: bool) -> Self {
-        let fixable = answer.status.is_redirection()
-            || matches!(answer.status.as_u16(), 401 | 403 | 404 | 405 | 407 | 408 | 415 | 429);
-        if answer.status == StatusCode::PAYLOAD_TOO_LARGE {
-            return Self::TooLarge(answer.summary());
+    pub(crate) fn of_failure(response: &ClientResponse, retryable: bool) -> Self {
+        let fixable = response.status.is_redirection()
+            || matches!(response.status.as_u16(), 401 | 403 | 404 | 405 | 407 | 408 | 415 | 429);
+        if response.status == StatusCode::PAYLOAD_TOO_LARGE {
+            return Self::TooLarge(response.summary());
         }
         if !retryable && !fixable {
-            return Self::Rejected(answer.summary());
+            return Self::Rejected(response.summary());
         }
-        let after = retry_after(answer);
-        match (after, answer.status.as_u16()) {
-            (None, 500..=502 | 504..) => Self::Failed(answer.summary()),
-            _ => Self::Retry { after, cause: answer.summary() },
+        let after = retry_after(response);
+        match (after, response.status.as_u16()) {
+            (None, 500..=502 | 504..) => Self::Failed(response.summary()),
+            _ => Self::Retry { after, cause: response.summary() },
         }
     }
 }
 
 /// The wait that a `Retry-After` header asks for, as seconds or as a date.
-fn retry_after(answer: &Answer) -> Option<Duration> {
-    let text = header(&answer.headers, http::header::RETRY_AFTER).trim();
+fn retry_after(response: &ClientResponse) -> Option<Duration> {
+    let text = header(&response.headers, http::header::RETRY_AFTER).trim();
     if let Ok(seconds) = text.parse() {
         return Some(Duration::from_secs(seconds));
     }

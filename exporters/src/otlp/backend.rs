@@ -1,7 +1,7 @@
 //! Sends a request to an OTLP backend, and classifies the response.
 
 use bytes::Bytes;
-use gpupipe_net::http::{Answer, Client, Url, grpc, header};
+use gpupipe_net::http::{Client, ClientResponse, Url, grpc, header};
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp;
 use http::{HeaderMap, Method};
@@ -31,12 +31,12 @@ impl Transport for Backend {
 
     async fn send(&mut self, body: Bytes) -> Outcome {
         match (self.client.send(Method::POST, &self.url, &self.fixed, body).await, self.protocol) {
-            (Ok(answer), Protocol::Grpc) => grpc_outcome(answer),
-            (Ok(answer), Protocol::Http) if answer.status.is_success() => {
-                Outcome::of_web_page(&answer).unwrap_or_else(|| accepted(&answer.body))
+            (Ok(response), Protocol::Grpc) => grpc_outcome(response),
+            (Ok(response), Protocol::Http) if response.status.is_success() => {
+                Outcome::of_web_page(&response).unwrap_or_else(|| accepted(&response.body))
             }
-            (Ok(answer), Protocol::Http) => {
-                Outcome::of_failure(&answer, matches!(answer.status.as_u16(), 502..=504))
+            (Ok(response), Protocol::Http) => {
+                Outcome::of_failure(&response, matches!(response.status.as_u16(), 502..=504))
             }
             (Err(error), protocol) => {
                 let server = self.url.host_and_port();
@@ -61,10 +61,10 @@ fn accepted(body: &[u8]) -> Outcome {
     Outcome::Accepted { rejected: rejected_points, message }
 }
 
-fn grpc_outcome(answer: Answer) -> Outcome {
-    let Some(status) = grpc::status(&answer.headers) else {
+fn grpc_outcome(response: ClientResponse) -> Outcome {
+    let Some(status) = grpc::status(&response.headers) else {
         // A proxy answered, or a server that does not speak gRPC, so the data is not at fault.
-        return Outcome::of_failure(&answer, true);
+        return Outcome::of_failure(&response, true);
     };
     let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
@@ -79,8 +79,8 @@ fn grpc_outcome(answer: Answer) -> Outcome {
     );
     match status.code() {
         Code::Ok => {
-            let message = grpc::unframe(&answer.body).and_then(|(is_compressed, message)| {
-                let named = Compression::parse(header(&answer.headers, grpc::ENCODING));
+            let message = grpc::unframe(&response.body).and_then(|(is_compressed, message)| {
+                let named = Compression::parse(header(&response.headers, grpc::ENCODING));
                 named.filter(|_| is_compressed).unwrap_or(Compression::None).decompress(message)
             });
             accepted(&message.unwrap_or_default())

@@ -124,7 +124,7 @@ fn listed_replicas(urls: &[Url], protocol: Protocol) -> Result<Source, ConfigErr
 impl component::Config<dyn Exporter> for Config {
     fn build(mut self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
         let target = self.target()?;
-        let access = self.access(context)?;
+        let client_settings = self.client_settings(context)?;
         let settings = self.delivery_settings()?;
         let Self { protocol, timeout, .. } = self;
         let compression = match self.compression {
@@ -133,7 +133,8 @@ impl component::Config<dyn Exporter> for Config {
             Codec::None => Compression::None,
         };
         let connect = move |urls: &[Url]| {
-            let client = Client::new(urls, &access, timeout.0, protocol == Protocol::Grpc)?;
+            let client =
+                Client::new(urls, &client_settings, timeout.0, protocol == Protocol::Grpc)?;
             let fixed = protocol.headers(compression);
             let dial: Dial<Backend> = Arc::new(move |url| Backend {
                 client: client.clone(),

@@ -15,8 +15,8 @@ use bytes::Bytes;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_net::http::{
-    Headers, ListenerConfig, Purpose, Request, Response, Senders, Server, ServerTls, header, reply,
-    text_reply,
+    Headers, ListenerAuth, ListenerConfig, Purpose, Request, Response, Server, ServerTls, header,
+    reply, text_reply,
 };
 use gpupipe_pipeline::component::{self, Context, Deferred, Exporter, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
@@ -54,7 +54,7 @@ with_shared_keys! {
         /// The certificate to present, and the client certificates to require.
         tls: Option<ServerTls>,
         /// The credentials that may read the page.
-        auth: Option<Senders>,
+        auth: Option<ListenerAuth>,
         /// HTTP headers to add to every response.
         headers: Headers,
         /// How long a series stays on the page with no new point. A stale marker removes it at

@@ -162,7 +162,7 @@ impl Row {
             let name = [&info.family, info.suffix, part.suffix()];
             write::sample(out, &name, &[&labels.text, bound], number);
             if keep == Keep::History {
-                write::stamp(out, self.time);
+                write::timestamp(out, self.time);
             }
         }
     }

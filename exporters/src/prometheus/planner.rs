@@ -62,7 +62,7 @@ impl Planner {
         let info = info.clone()?;
         let labels =
             self.labels.get((key.origin, key.attrs, info.style, info.split), store, || {
-                (Arc::new(RowLabels::new(&view, &info, options)), 2 * view.attrs.weight())
+                (Arc::new(RowLabels::new(&view, &info, options)), 2 * view.attrs.heap_bytes())
             });
         Ok(Row::new(info, labels.clone()))
     }

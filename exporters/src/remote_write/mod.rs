@@ -39,7 +39,7 @@ with_shared_keys! {
 
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
-        let access = self.access(context)?;
+        let client_settings = self.client_settings(context)?;
         let settings = self.delivery_settings()?;
         let options = self.translation_options();
         let Self { url, timeout, version, metadata, exemplars, native_histograms, .. } = self;
@@ -47,7 +47,7 @@ impl component::Config<dyn Exporter> for Config {
         let encoder = move || backend::encoder(content, options);
         let span = context.meter.span().clone();
         let connect = move || {
-            let client = Client::new([&url], &access, timeout.0, false)?;
+            let client = Client::new([&url], &client_settings, timeout.0, false)?;
             Ok(Backend::new(client, url.clone(), content, span.clone()))
         };
         let packing = Packing { format: Format::RemoteWrite, compression: Compression::Snappy };

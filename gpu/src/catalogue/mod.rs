@@ -14,7 +14,7 @@ use crate::dcgm::{self, Meaning};
 /// that share a name agree on their kind and their fold.
 pub fn row_of(name: &str) -> Option<&'static Row> {
     match dcgm::meaning(name) {
-        Some(Meaning::Figure(field, _)) => Some(field.row()),
+        Some(Meaning::Field(field, _)) => Some(field.row()),
         _ => ROWS.iter().find(|row| row.name == name || row.otel.is_some_and(|o| o.name == name)),
     }
 }

@@ -21,7 +21,7 @@ pub const OLD_POD_LABELS: [(&str, &str); 3] =
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {
     /// A row of the catalogue, in this unit.
-    Figure(Field, Scale),
+    Field(Field, Scale),
     /// A label of `gpu_info`.
     Detail(&'static Detail),
     /// A field that the catalogue lacks, by id. It passes through under the name that was used.
@@ -69,7 +69,7 @@ impl Meaning {
     /// The DCGM field id. `None` for a series that dcgm-exporter computes.
     pub fn id(self) -> Option<u16> {
         match self {
-            Self::Figure(field, _) => field.row().dcgm.map(|dcgm| dcgm.id),
+            Self::Field(field, _) => field.row().dcgm.map(|dcgm| dcgm.id),
             Self::Detail(detail) => Some(detail.dcgm_id),
             Self::Other(id) => Some(id),
             Self::Computed(_) => None,
@@ -80,7 +80,7 @@ impl Meaning {
         if let Some(field) = Field::of_dcgm_id(id)
             && let Some(dcgm) = field.row().dcgm
         {
-            return Self::Figure(field, dcgm.classic.1);
+            return Self::Field(field, dcgm.classic.1);
         }
         match DETAILS.iter().find(|detail| detail.dcgm_id == id) {
             Some(detail) => Self::Detail(detail),
@@ -119,7 +119,7 @@ static FIELDS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {
     for &field in Field::ALL {
         if let Some(dcgm) = field.row().dcgm {
             let (name, scale) = dcgm.new;
-            fields.insert(name, Meaning::Figure(field, scale));
+            fields.insert(name, Meaning::Field(field, scale));
         }
     }
     fields
@@ -186,7 +186,7 @@ mod tests {
         let named = |name: &str| meaning(&format!("{PREFIX}{name}"));
         for &field in Field::ALL {
             for (name, scale) in field.row().dcgm.iter().flat_map(|dcgm| [dcgm.classic, dcgm.new]) {
-                assert_eq!(named(name), Some(Meaning::Figure(field, scale)), "{name}");
+                assert_eq!(named(name), Some(Meaning::Field(field, scale)), "{name}");
             }
         }
         for detail in DETAILS {
@@ -202,7 +202,7 @@ mod tests {
             ("DCGM_FI_DEV_GPU_UTIL_RATIO", Field::KernelActive, Scale::Base),
             ("DCGM_FI_DEV_NVLINK_THROUGHPUT_TOTAL", Field::Link, Scale::ThousandKibi),
         ] {
-            assert_eq!(meaning(name), Some(Meaning::Figure(field, scale)));
+            assert_eq!(meaning(name), Some(Meaning::Field(field, scale)));
         }
         assert_eq!(meaning("DCGM_FI_DEV_PCIE_LINK_GEN"), Some(Meaning::Other(237)));
         assert_eq!(meaning("DEV_GPU_TEMP"), None);

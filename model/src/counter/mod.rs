@@ -77,7 +77,7 @@ impl Increase {
 
     /// The most heap bytes that a total with these buckets can take, together with one pending
     /// increase of the same size. Adding to the total does not change this.
-    pub fn most_bytes(&self) -> usize {
+    pub fn max_heap_bytes(&self) -> usize {
         2 * self.distribution.as_deref().map_or(0, Distribution::max_bytes)
     }
 
@@ -166,7 +166,7 @@ impl CounterState {
 
     /// Records a point without working out an increase, as for a gauge.
     #[inline]
-    pub fn note(&mut self, time: Timestamp, value: f64) {
+    pub fn record(&mut self, time: Timestamp, value: f64) {
         self.time = time.0;
         self.value = value;
     }
@@ -209,7 +209,7 @@ impl CounterState {
         let is_baseline = is_first && !has_new_start;
 
         let previous = self.value;
-        self.note(point.time, whole.number);
+        self.record(point.time, whole.number);
         let Some(distribution) = &whole.distribution else {
             let number = if is_baseline {
                 0.0

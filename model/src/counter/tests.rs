@@ -185,7 +185,7 @@ proptest! {
             counter.increase(&point(Some(0), time, value), at(-1)).unwrap().add_to(&mut total);
         }
         let total = total.unwrap();
-        prop_assert!(2 * total.heap_bytes() <= total.most_bytes());
+        prop_assert!(2 * total.heap_bytes() <= total.max_heap_bytes());
         let restored = Increase::decode(&*total.encode_to_vec()).unwrap();
         let (before, after) = (shown(&total), shown(&restored));
         prop_assert_eq!(before.get(0).value, after.get(0).value);

@@ -19,7 +19,7 @@
 //! exporter's settings, and to take two series for one would lose the samples of one of them.
 
 mod backend;
-pub mod fingerprint;
+mod fingerprint;
 mod ids;
 #[cfg(test)]
 mod tests;

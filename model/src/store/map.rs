@@ -43,7 +43,7 @@ impl<T: Copy> SeriesMap<T> {
 
     /// Prefetches the entries of `series`, so that their cache misses overlap.
     #[inline]
-    pub fn expect(&self, series: impl Iterator<Item = SeriesId>) {
+    pub fn prefetch(&self, series: impl Iterator<Item = SeriesId>) {
         std::hint::black_box(series.filter(|&id| self.get(id).is_some()).count());
     }
 

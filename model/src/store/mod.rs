@@ -24,7 +24,6 @@ pub use pressure::{Pressure, growth};
 use series::SeriesTable;
 pub use table::{Entry, Handle, Syntax, Table};
 
-pub use crate::identity::Identities;
 pub use crate::series_id::SeriesId;
 use crate::{Attribute, Batch, FamilyType, Kind, Labels, Metric, Origin};
 
@@ -295,13 +294,13 @@ impl Store {
 
 impl Entry for Labels {
     fn heap_bytes(&self) -> usize {
-        self.weight()
+        Labels::heap_bytes(self)
     }
 }
 
 impl Entry for Metric {
     fn heap_bytes(&self) -> usize {
-        self.name.len() + self.description.len() + self.unit.len() + self.metadata.weight()
+        self.name.len() + self.description.len() + self.unit.len() + self.metadata.heap_bytes()
     }
 }
 
@@ -313,10 +312,10 @@ impl Entry for Origin {
                 let keys = entity.id_keys.iter().chain(&entity.description_keys);
                 keys.chain([&entity.schema_url, &entity.kind])
             });
-            resource.attributes.weight() + entities.map(text).sum::<usize>()
+            resource.attributes.heap_bytes() + entities.map(text).sum::<usize>()
         });
         let scope = self.scope.as_ref();
-        let scope = scope.map_or(0, |s| s.name.len() + s.version.len() + s.attributes.weight());
+        let scope = scope.map_or(0, |s| s.name.len() + s.version.len() + s.attributes.heap_bytes());
         resource + scope + self.resource_schema_url.len() + self.scope_schema_url.len()
     }
 }

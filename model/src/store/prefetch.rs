@@ -16,7 +16,7 @@ const NEAR: usize = 64;
 impl Table<Labels> {
     /// Interns each label set in `scratch`, and returns the handles in order. A new set gives `None`
     /// unless its keys are sorted and all of it is UTF-8.
-    pub fn drafted(&mut self, scratch: &LabelScratch) -> Vec<Option<AttrsId>> {
+    pub fn intern_scratch(&mut self, scratch: &LabelScratch) -> Vec<Option<AttrsId>> {
         let hashes: Vec<_> = scratch.iter().map(|set| self.hash(set)).collect();
         let likely: Vec<_> = hashes.iter().filter_map(|&hash| self.likely(hash)).collect();
         self.prefetch(&likely);
@@ -36,7 +36,7 @@ impl Table<Labels> {
 
 impl Store {
     /// Prefetches what is needed to intern these keys, in this order.
-    pub fn expect_keys(&self, keys: impl Iterator<Item = SeriesKey>) {
+    pub fn prefetch_keys(&self, keys: impl Iterator<Item = SeriesKey>) {
         self.series.prefetch(keys);
     }
 
@@ -47,7 +47,7 @@ impl Store {
     }
 
     /// Prefetches the labels of these series.
-    pub fn expect_views(&self, series: &[SeriesId]) {
+    pub fn prefetch_views(&self, series: &[SeriesId]) {
         if Self::are_scattered(series) {
             let attrs: Vec<_> = series.iter().map(|&id| self.series.parts(id)[2]).collect();
             self.attrs.prefetch(&attrs);

@@ -131,7 +131,7 @@ impl<T: Entry> Table<T> {
     /// Interns the value that `bytes` encode. `parse` runs only the first time that these bytes are
     /// seen, so its result must depend on nothing but `syntax` and `bytes`.
     #[inline]
-    pub fn spelled<E>(
+    pub fn intern_bytes<E>(
         &mut self,
         syntax: Syntax,
         bytes: &[u8],

@@ -92,7 +92,7 @@ proptest! {
         for (name, pod, action) in steps {
             let name = ["a", "b", "c"][name];
             let labels = || Ok::<_, ()>(Labels::from_pairs([("pod", pod.to_string().as_str())]));
-            let attrs = store.attrs.spelled(Syntax(0), &[pod as u8], labels).unwrap();
+            let attrs = store.attrs.intern_bytes(Syntax(0), &[pod as u8], labels).unwrap();
             let key = SeriesKey { attrs, ..key(&mut store, name, 0) };
             let id = store.series(key);
             let view = store.view(id);

@@ -44,9 +44,9 @@ impl BodyError {
 
 /// The memory budget that all request bodies in flight share.
 #[derive(Clone)]
-pub struct Allowance(Memory);
+pub struct BodyBudget(Memory);
 
-impl Allowance {
+impl BodyBudget {
     /// The budget of the receiver that writes to `appender`.
     pub fn new(appender: &Appender) -> Self {
         Self(appender.memory().clone())
@@ -58,7 +58,7 @@ impl Allowance {
     }
 }
 
-/// The memory that one request holds. Dropping the charge returns it to the [`Allowance`].
+/// The memory that one request holds. Dropping the charge returns it to the [`BodyBudget`].
 pub struct Charge {
     held: memory::Charge,
     /// The largest body allowed, both before and after decompression.

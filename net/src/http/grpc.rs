@@ -14,7 +14,7 @@ use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::{Code, Status};
 
-use super::client::Answer;
+use super::client::ClientResponse;
 use super::message::{Response, header, reply};
 
 /// The content type of gRPC requests and responses.
@@ -92,11 +92,12 @@ pub async fn call_socket(socket: &Path, method: &str, message: &[u8]) -> Result<
             .header(http::header::CONTENT_TYPE, CONTENT_TYPE)
             .header(http::header::TE, "trailers")
             .body(Full::new(Bytes::from(frame(false, |out| out.extend(message)))))?;
-        let answer = Answer::read(sender.send_request(request).await?, true, &mut |_| true).await?;
-        match status(&answer.headers) {
-            Some(status) if status.code() == Code::Ok => Ok(unframe(&answer.body)?.1),
+        let response =
+            ClientResponse::read(sender.send_request(request).await?, true, &mut |_| true).await?;
+        match status(&response.headers) {
+            Some(status) if status.code() == Code::Ok => Ok(unframe(&response.body)?.1),
             Some(status) => Err(format!("{:?}: {}", status.code(), status.message()).into()),
-            None => Err(format!("HTTP {} with no gRPC status", answer.status).into()),
+            None => Err(format!("HTTP {} with no gRPC status", response.status).into()),
         }
     };
     call.await.map_err(|error: Box<dyn std::error::Error + Send + Sync>| {

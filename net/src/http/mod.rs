@@ -13,10 +13,10 @@ mod server;
 mod tests;
 mod url;
 
-pub use body::{Allowance, BodyError, Charge};
-pub use client::{Access, Allow, Answer, Client, ClientError, ClientTls, Proxy};
+pub use body::{BodyBudget, BodyError, Charge};
+pub use client::{Allow, Client, ClientError, ClientResponse, ClientSettings, ClientTls, Proxy};
 pub use credentials::Credentials;
 pub use headers::Headers;
 pub use message::{Request, Response, discard, header, reply, text_reply};
-pub use server::{Denied, ListenerConfig, Purpose, Senders, Server, ServerTls, Tenant};
+pub use server::{AuthError, ListenerAuth, ListenerConfig, Purpose, Server, ServerTls, Tenant};
 pub use url::Url;

@@ -58,18 +58,18 @@ async fn each_step_of_a_request_is_logged_in_its_components_span_with_no_secret(
     let url = format!("http://me:secret-password@{}/write?key=secret-query", server.address());
     let url: Url = url.parse().unwrap();
     tokio::spawn(server.serve(Stop::new(), move |request| {
-        let status = listener.admit(&request).map_or_else(Denied::status, |_| StatusCode::OK);
+        let status = listener.admit(&request).map_or_else(AuthError::status, |_| StatusCode::OK);
         async move { text_reply(status, "secret-response") }
     }));
 
-    let access = Access::new(
+    let settings = ClientSettings::new(
         table("x-key", "secret-header"),
         ClientTls::default(),
         table("bearer_token", "secret-token"),
         Proxy::default(),
         &context(Role::Exporter),
     );
-    let client = Client::new([&url], &access.unwrap(), Duration::from_secs(30), false).unwrap();
+    let client = Client::new([&url], &settings.unwrap(), Duration::from_secs(30), false).unwrap();
     client.send(Method::POST, &url, &HeaderMap::new(), "secret-body".into()).await.unwrap();
 
     let lines = lines.0.lock();

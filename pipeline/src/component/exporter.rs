@@ -46,7 +46,7 @@ impl ExporterContext {
 
 /// Counts of the points that an exporter had not delivered when it was closed.
 #[derive(Default)]
-pub struct Leftovers {
+pub struct Undelivered {
     /// All undelivered points.
     pub points: u64,
     /// The undelivered points that are not on the disk either.
@@ -98,8 +98,8 @@ pub trait Exporter: Send {
     }
 
     /// Closes the exporter and reports the undelivered points. Called once its task has ended.
-    fn close(&mut self) -> Leftovers {
-        Leftovers::default()
+    fn close(&mut self) -> Undelivered {
+        Undelivered::default()
     }
 
     /// Frees the cached data that has not been used lately. Called before each sweep of the store.

@@ -43,11 +43,11 @@ pub trait Processor: Send {
     fn withhold_totals(&mut self, _is_on: bool) {}
 
     /// Tells the processor that a reload has added it, so that it has missed earlier samples.
-    fn join_late(&mut self) {}
+    fn added_by_reload(&mut self) {}
 
     /// A hash of the settings that the processor's state depends on. A reload passes the old
     /// processor's state to the changed one only if their hashes are equal.
-    fn lineage(&self) -> u64 {
+    fn state_compatibility(&self) -> u64 {
         0
     }
 

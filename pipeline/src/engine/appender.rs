@@ -137,7 +137,7 @@ impl Appender {
     }
 
     /// Submits points that the receiver generated, waiting as long as it takes for room.
-    pub async fn submit_own(&self, fill: impl FnOnce(&mut Batch, &mut Store)) {
+    pub async fn submit_generated(&self, fill: impl FnOnce(&mut Batch, &mut Store)) {
         let fill = |batch: &mut Batch, core: &mut Core| {
             fill(batch, &mut core.store);
             core.generated.entry(self.receiver).or_default().record(batch.iter());

@@ -148,7 +148,10 @@ impl Chain {
                         has_old_state[index] = true;
                         continue;
                     }
-                    ConfigChange::Keys if new.processor.lineage() == old.processor.lineage() => {
+                    ConfigChange::Keys
+                        if new.processor.state_compatibility()
+                            == old.processor.state_compatibility() =>
+                    {
                         new.inherit_state(old, out, store, now);
                         has_old_state[index] = true;
                         continue;
@@ -167,7 +170,7 @@ impl Chain {
             if has_old_state {
                 continue;
             }
-            link.processor.join_late();
+            link.processor.added_by_reload();
             if link.processor.renames() {
                 // The new processor may be a removed one under another name, so it takes on the
                 // removed processor's output series, and ends only those that it does not give.

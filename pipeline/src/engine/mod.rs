@@ -32,7 +32,7 @@ use gpupipe_model::time::SWEEP_INTERVAL;
 pub use graph::{Graph, Signature};
 use parking_lot::Mutex;
 pub use partition::{Output, Partition};
-pub use pipeline::{Blueprint, Pipeline};
+pub use pipeline::{ChainFactory, Pipeline};
 pub use snapshot::Snapshot;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout_at};

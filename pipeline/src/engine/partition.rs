@@ -35,15 +35,15 @@ pub struct Partition {
 impl Appender {
     /// Creates the partition `name`, with a new copy of the processors of the receiver's pipelines.
     pub fn partition(&self, name: &str) -> Result<Partition, StartError> {
-        let blueprints: Vec<_> = {
+        let chain_factories: Vec<_> = {
             let core = self.core.lock();
             core.fed_by(self.receiver)
-                .map(|pipeline| (pipeline.name.clone(), pipeline.blueprint.clone()))
+                .map(|pipeline| (pipeline.name.clone(), pipeline.chain_factory.clone()))
                 .collect()
         };
         let mut copies = Vec::new();
-        for (pipeline, blueprint) in blueprints {
-            let chain = match blueprint {
+        for (pipeline, chain_factory) in chain_factories {
+            let chain = match chain_factory {
                 Some(build) => build(name).map_err(StartError)?,
                 None => Chain::default(),
             };

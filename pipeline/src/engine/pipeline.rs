@@ -6,7 +6,7 @@ use super::chain::Chain;
 
 /// Builds another copy of a pipeline's processors, for the [`Partition`](super::Partition) with
 /// the given name.
-pub type Blueprint = Arc<dyn Fn(&str) -> Result<Chain, String> + Send + Sync>;
+pub type ChainFactory = Arc<dyn Fn(&str) -> Result<Chain, String> + Send + Sync>;
 
 /// A chain of processors, with the receivers that feed it and the exporters that it feeds.
 pub struct Pipeline {
@@ -18,7 +18,7 @@ pub struct Pipeline {
     /// The pipeline's processors.
     pub chain: Chain,
     /// Builds copies of the processors for a receiver whose input is partitioned.
-    pub blueprint: Option<Blueprint>,
+    pub chain_factory: Option<ChainFactory>,
     /// The pipeline's exporters, as positions in the [`Graph`](super::Graph).
     pub exporters: Vec<usize>,
 }

@@ -39,7 +39,7 @@ impl Core {
         running.chain.links.iter().any(|old| {
             !old.is_internal
                 && old.meter.name() == new.meter.name()
-                && old.processor.lineage() == new.processor.lineage()
+                && old.processor.state_compatibility() == new.processor.state_compatibility()
         })
     }
 
@@ -171,7 +171,7 @@ impl Core {
         for (pipeline, old_clock) in pipelines.iter_mut().zip(&clocks) {
             if is_reload && old_clock.is_none() {
                 for link in &mut pipeline.chain.links {
-                    link.processor.join_late();
+                    link.processor.added_by_reload();
                 }
             }
         }

@@ -199,7 +199,7 @@ fn scale_to_base(input: MetricKey<'_>, counterpart: &Counterpart<'_>) -> f64 {
     if counterpart.is_rollup
         && input.field.is_some()
         && counterpart.name.starts_with(input.name)
-        && let Some(Meaning::Figure(_, scale)) = dcgm::meaning(input.name)
+        && let Some(Meaning::Field(_, scale)) = dcgm::meaning(input.name)
     {
         return scale.to_base(1.0);
     }

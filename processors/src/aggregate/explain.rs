@@ -4,7 +4,7 @@ use gpupipe_model::store::SeriesView;
 
 use super::group_spec::GroupSpec;
 use super::rule::Rule;
-use crate::spelling::spell;
+use crate::series_text::format_labelled;
 
 /// Returns a sentence for each rule, and one more if the series would not be passed on.
 pub(super) fn explain(series: &SeriesView<'_>, rules: &[Rule], keep_input: bool) -> Vec<String> {
@@ -34,7 +34,7 @@ fn output_series(specs: &[GroupSpec]) -> Vec<String> {
     let mut series = Vec::new();
     for spec in specs {
         for name in &spec.names {
-            series.push(spell(name, spec.labels.pairs()));
+            series.push(format_labelled(name, spec.labels.pairs()));
         }
     }
     series

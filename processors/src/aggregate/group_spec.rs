@@ -5,7 +5,7 @@ use gpupipe_model::{FamilyType, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Tempo
 
 use super::output::{InputKind, Output};
 use super::rule::Rule;
-use crate::nature::{BOUND_LABEL, Nature, histogram_line};
+use crate::value_type::{BOUND_LABEL, ValueType, split_histogram_suffix};
 
 /// The data model of a group's input, which its results use too. Checkpoints store these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
@@ -53,27 +53,27 @@ impl GroupSpec {
         let has_outputs = |input_kind| rule.outputs_of(input_kind).next().is_some();
         // For the `histogram` output alone, a classic histogram is also matched by its family's
         // name: `match = "latency"` takes `latency_bucket`, `latency_sum` and `latency_count`.
-        let classic_histogram = histogram_line(&metric.name).filter(|(family, _)| {
+        let classic_histogram = split_histogram_suffix(&metric.name).filter(|(family, _)| {
             has_outputs(InputKind::Buckets)
                 && (matches_by_name || rule.selector.matches_as(family, series))
-                && Nature::of(metric) == Nature::HistogramLine
+                && ValueType::of(metric) == ValueType::HistogramPart
         });
         if !matches_by_name && classic_histogram.is_none() {
             return None;
         }
 
-        let metric_type = Nature::of(metric);
+        let metric_type = ValueType::of(metric);
         let is_number = matches_by_name && metric_type.is_number();
         let is_delta = metric.kind.is_delta();
         let may_decrease = is_delta && matches!(metric.kind, Kind::Sum { monotonic: false, .. });
-        let may_be_counter = metric_type.rises() || metric_type == Nature::Unknown;
+        let may_be_counter = metric_type.sums_increases() || metric_type == ValueType::Unknown;
         let mut specs = Vec::new();
         for input_kind in InputKind::ALL {
             let applies = match input_kind {
                 InputKind::Values => is_number && !is_delta,
                 InputKind::Increases => is_number && may_be_counter && !may_decrease,
                 InputKind::Buckets => {
-                    metric_type == Nature::Histogram || classic_histogram.is_some()
+                    metric_type == ValueType::Histogram || classic_histogram.is_some()
                 }
             };
             if !applies || !has_outputs(input_kind) {

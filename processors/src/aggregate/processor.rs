@@ -149,11 +149,11 @@ impl Processor for Aggregate {
         self.groups.withholds_totals = is_on;
     }
 
-    fn join_late(&mut self) {
+    fn added_by_reload(&mut self) {
         self.has_missed_samples = true;
     }
 
-    fn lineage(&self) -> u64 {
+    fn state_compatibility(&self) -> u64 {
         self.windows.length().as_nanos() as u64
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
-use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::Store;
 use gpupipe_model::time::MAX_CHECKPOINT_AGE;
 use prost::Message;
@@ -13,7 +13,7 @@ use super::group_spec::GroupSpec;
 use super::output::InputKind;
 use super::state::Aggregate;
 use super::stored::{self, State};
-use crate::spelling::labels;
+use crate::series_text::unflatten;
 
 /// A checkpoint that is more than this many windows old is not used, because closing each of those
 /// windows takes a walk over all series.
@@ -120,7 +120,7 @@ impl Aggregate {
             rule,
             input_kind: *InputKind::ALL.get(stored.input_kind as usize)?,
             format: stored.format(),
-            labels: labels(&stored.labels),
+            labels: unflatten(&stored.labels),
             unit: stored.unit,
             names: stored.names,
         };

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_model::counter::CounterState;
-use gpupipe_model::fingerprint::Fingerprints;
-use gpupipe_model::store::{Identities, SeriesId, SeriesMap, Store, growth};
+use gpupipe_model::identity::Fingerprints;
+use gpupipe_model::identity::Identities;
+use gpupipe_model::store::{SeriesId, SeriesMap, Store, growth};
 use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::metrics::Gauge;

@@ -11,7 +11,7 @@ use super::accumulator::{self, EarlySeries, LiveSpan, SamplesAtEnd, WeightedSum}
 use super::group;
 use super::group_spec::Format;
 use super::member::{self, IncreaseTracker, RunningMean};
-use crate::spelling::flatten;
+use crate::series_text::flatten;
 
 #[derive(Message)]
 pub(super) struct State {

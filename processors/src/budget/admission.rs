@@ -13,7 +13,7 @@ use super::plan::Plan;
 use super::slot::{Charge, Slot};
 use super::state::Budget;
 use super::tenant::Pool;
-use crate::nature::Nature;
+use crate::value_type::ValueType;
 
 /// The room that some series need, counted in series as Prometheus stores them.
 #[derive(Clone, Copy)]
@@ -251,7 +251,7 @@ impl Budget {
         let metric = store.view(candidates.first().point.series).metric;
         let is_returning_counter = pool == Pool::Regular
             && candidates.all.iter().any(Candidate::was_folded)
-            && Nature::of(metric).rises();
+            && ValueType::of(metric).sums_increases();
         let collides_with_fold = |candidate: &Candidate<'_>| {
             self.folds.collides_with(&store.view(candidate.point.series))
         };

@@ -4,10 +4,10 @@
 use std::collections::BTreeSet;
 
 use ahash::HashMap;
-use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::SeriesView;
 
-use crate::nature::{BOUND_LABEL, Nature, histogram_line};
+use crate::value_type::{BOUND_LABEL, ValueType, split_histogram_suffix};
 
 /// The histogram key of a series that is not part of a classic histogram.
 pub(super) const NO_HISTOGRAM: u64 = 0;
@@ -16,8 +16,8 @@ const MAX_SIZES: usize = 4096;
 
 /// The name of the classic histogram that `series` is part of: `latency` for `latency_bucket`.
 pub(super) fn histogram_name<'a>(series: &SeriesView<'a>) -> Option<&'a str> {
-    let (name, _) = histogram_line(&series.metric.name)?;
-    if Nature::of(series.metric) == Nature::HistogramLine { Some(name) } else { None }
+    let (name, _) = split_histogram_suffix(&series.metric.name)?;
+    if ValueType::of(series.metric) == ValueType::HistogramPart { Some(name) } else { None }
 }
 
 /// A hash that is equal for all series of one classic histogram, and [`NO_HISTOGRAM`] for a series

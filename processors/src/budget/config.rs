@@ -13,7 +13,7 @@ use gpupipe_pipeline::shard::{REPLICA_LABEL, Shard};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::nature::{Method, Nature};
+use crate::value_type::{MergeMethod, ValueType};
 
 /// The default number of series in the budget's reserve for health signals.
 pub const HEALTH_RESERVE: u64 = 100_000;
@@ -88,7 +88,7 @@ pub(super) struct FoldRule {
     pub selector: Selector,
     /// How the values of several series are combined into one.
     #[serde(rename = "as")]
-    pub method: Method,
+    pub method: MergeMethod,
 }
 
 impl Default for Config {
@@ -159,9 +159,9 @@ impl Config {
 
     /// The method of the first rule in `folds` that matches the series, which is then folded as a
     /// gauge. The rules do not apply to deltas, or to OTLP histograms and summaries.
-    pub(super) fn configured_method(&self, series: &SeriesView<'_>) -> Option<Method> {
+    pub(super) fn configured_method(&self, series: &SeriesView<'_>) -> Option<MergeMethod> {
         let rule = self.folds.iter().find(|rule| rule.selector.matches(series))?;
-        if !Nature::of(series.metric).is_number() || series.metric.kind.is_delta() {
+        if !ValueType::of(series.metric).is_number() || series.metric.kind.is_delta() {
             return None;
         }
         Some(rule.method)

@@ -4,8 +4,8 @@ use gpupipe_model::store::SeriesView;
 
 use super::config::{Config, Overflow};
 use super::shed::FoldLabels;
-use crate::nature::{Method, Nature};
-use crate::spelling::spell;
+use crate::series_text::format_labelled;
+use crate::value_type::{MergeMethod, ValueType};
 
 /// Returns sentences that say which limits apply to the series, and what happens past them.
 pub(super) fn explain(series: &SeriesView<'_>, config: &Config) -> Vec<String> {
@@ -59,21 +59,21 @@ fn describe_overflow(series: &SeriesView<'_>, config: &Config) -> Vec<String> {
     let has_reserve = live_limits.iter().flatten().all(|&limit| config.fold_reserve_of(limit) > 0);
     let configured_method = config.configured_method(series);
     let metric_type = match configured_method {
-        Some(_) => Nature::Gauge,
-        None => Nature::of_series(series),
+        Some(_) => ValueType::Gauge,
+        None => ValueType::of_series(series),
     };
-    if config.overflow == Overflow::Drop || metric_type == Nature::Quantile || !has_reserve {
+    if config.overflow == Overflow::Drop || metric_type == ValueType::Quantile || !has_reserve {
         return vec!["with no slot, it is dropped".into()];
     }
 
     let name = &series.metric.name;
-    let method = if metric_type.rises() {
+    let method = if metric_type.sums_increases() {
         "its rises"
     } else {
-        configured_method.unwrap_or_else(|| Method::of(name)).word()
+        configured_method.unwrap_or_else(|| MergeMethod::of(name)).word()
     };
     let mut folds: Vec<_> = (0..=config.last_level())
-        .map(|level| spell(name, FoldLabels::at_level(series, level, config).pairs()))
+        .map(|level| format_labelled(name, FoldLabels::at_level(series, level, config).pairs()))
         .collect();
     folds.dedup();
     let mut lines = vec![format!("with no slot, it is folded by {method} into {}", folds[0])];

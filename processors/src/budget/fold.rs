@@ -5,12 +5,12 @@ use gpupipe_model::store::SeriesId;
 use gpupipe_model::time::MILLISECOND;
 use gpupipe_model::{Batch, Metric, Point, Timestamp};
 
-use crate::nature::{Blend, Method, Nature};
+use crate::value_type::{GaugeMerger, MergeMethod, ValueType};
 
 /// How a fold computes its value from its members, the input series that it combines.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum FoldKind {
-    /// The fold combines its members' last values by a [`Method`], such as their sum or maximum.
+    /// The fold combines its members' last values by a [`MergeMethod`], such as their sum or maximum.
     Gauge,
     /// The fold is a counter or a histogram that starts at 0, and adds up its members' increases.
     Cumulative,
@@ -20,7 +20,7 @@ pub(super) enum FoldKind {
 
 impl FoldKind {
     pub(super) fn of(metric: &Metric) -> Self {
-        if !Nature::of(metric).rises() {
+        if !ValueType::of(metric).sums_increases() {
             Self::Gauge
         } else if metric.kind.is_delta() {
             Self::Delta
@@ -37,7 +37,7 @@ pub(super) struct MemberStats {
     /// The number of members that have had a point in the last five minutes.
     pub live: u32,
     /// The live members' last values, combined by the fold's method.
-    pub combined: Blend,
+    pub combined: GaugeMerger,
 }
 
 /// An output series that combines input series with no slot.
@@ -51,7 +51,7 @@ pub(super) struct Fold {
     /// The number of series that Prometheus stores for the fold.
     pub cost: u32,
     pub kind: FoldKind,
-    pub method: Method,
+    pub method: MergeMethod,
     /// Whether a rule in `folds` makes the fold a gauge, whatever its metric's type.
     pub is_forced_gauge: bool,
     /// The value of the fold's last point. A histogram has the buckets of the fold's first member.

@@ -66,7 +66,7 @@ impl Budget {
         }
         if fold.kind == FoldKind::Gauge {
             if is_newest {
-                member.counter.note(point.time, point.number().unwrap_or(f64::NAN));
+                member.counter.record(point.time, point.number().unwrap_or(f64::NAN));
             }
             return Outcome::Folded;
         }

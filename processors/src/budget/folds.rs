@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use ahash::{HashMap, HashSet};
 use gpupipe_model::counter::Increase;
-use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::{SeriesId, SeriesView, Store};
 use gpupipe_model::{Metric, Timestamp};
 use slab::Slab;
@@ -23,7 +23,7 @@ use super::outcome::Outcome;
 use super::quota::Quotas;
 use super::shed::{FoldLabels, OVERFLOW_LABEL, OVERFLOW_VALUE, Shape};
 use super::tenant::Pool;
-use crate::nature::Method;
+use crate::value_type::MergeMethod;
 
 /// All folds of one tenant's metric.
 pub(super) struct FoldSet {
@@ -46,7 +46,7 @@ pub(super) struct FoldRequest {
     pub series: SeriesId,
     /// The number of series that Prometheus would store for a new fold.
     pub cost: u32,
-    pub method: Method,
+    pub method: MergeMethod,
     pub is_forced_gauge: bool,
     /// The total that a new fold would start with, which also sets a histogram's buckets.
     pub initial_total: Increase,
@@ -205,7 +205,7 @@ impl Folds {
                 let target = self.target(request.series, level, store);
                 if !self.by_key.contains_key(&target.key) {
                     new_cost += u64::from(request.cost);
-                    new_bytes += request.initial_total.most_bytes();
+                    new_bytes += request.initial_total.max_heap_bytes();
                 }
                 targets.push(target);
             }
@@ -345,7 +345,7 @@ impl Folds {
         }
         let tenant = self.sets[set as usize].tenant;
         quotas.charge(tenant, Pool::Fold, request.cost.into());
-        quotas.resize_memory(tenant, 0, request.initial_total.most_bytes());
+        quotas.resize_memory(tenant, 0, request.initial_total.max_heap_bytes());
         let kind = if request.is_forced_gauge { FoldKind::Gauge } else { FoldKind::of(&metric) };
         let index = self.all.insert(Fold {
             series: labels.intern(metric, store),
@@ -375,7 +375,7 @@ impl Folds {
     /// Removes a fold that has ended, and to which no member refers any longer.
     pub(super) fn remove(&mut self, index: u32, quotas: &mut Quotas) {
         let fold = self.all.remove(index as usize);
-        quotas.resize_memory(fold.tenant, fold.total.most_bytes(), 0);
+        quotas.resize_memory(fold.tenant, fold.total.max_heap_bytes(), 0);
         self.by_key.remove(&fold.key);
         if fold.merged_into.is_some() {
             self.sets[fold.set as usize].merged -= 1;

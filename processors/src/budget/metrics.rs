@@ -11,7 +11,7 @@ use super::outcome::Outcome;
 use super::overflow_stats::OverflowStats;
 use super::quota::Quotas;
 use super::tenant::{PointsAt, Tenant};
-use crate::spelling::{OTHER, clip};
+use crate::series_text::{OTHER, clip};
 
 /// The most tenants that the budget's metrics name. The rest are added up under `(other)`.
 const MAX_NAMED_TENANTS: usize = 500;

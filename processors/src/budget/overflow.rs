@@ -14,7 +14,7 @@ use super::overflow_stats::StatsId;
 use super::plan::Plan;
 use super::shed::{Shape, fold_set_key};
 use super::state::Budget;
-use crate::nature::{Method, Nature};
+use crate::value_type::{MergeMethod, ValueType};
 
 /// The number of series that Prometheus stores for a folded summary: its count and its sum.
 const FOLDED_SUMMARY_COST: u32 = 2;
@@ -139,9 +139,9 @@ fn displacement_marker<'a>(candidate: &Candidate<'a>, now: Timestamp) -> Point<'
 fn fold_request(point: &Point<'_>, config: &Config, store: &Store) -> Option<FoldRequest> {
     let view = store.view(point.series);
     let configured_method = config.configured_method(&view);
-    let initial_total = match Nature::of_series(&view) {
-        Nature::Quantile if configured_method.is_none() => return None,
-        Nature::Histogram | Nature::Summary => Increase::of(point)?.zero(),
+    let initial_total = match ValueType::of_series(&view) {
+        ValueType::Quantile if configured_method.is_none() => return None,
+        ValueType::Histogram | ValueType::Summary => Increase::of(point)?.zero(),
         _ => Increase::default(),
     };
     let cost = match point.value {
@@ -151,7 +151,7 @@ fn fold_request(point: &Point<'_>, config: &Config, store: &Store) -> Option<Fol
     Some(FoldRequest {
         series: point.series,
         cost,
-        method: configured_method.unwrap_or_else(|| Method::of(&view.metric.name)),
+        method: configured_method.unwrap_or_else(|| MergeMethod::of(&view.metric.name)),
         is_forced_gauge: configured_method.is_some(),
         initial_total,
     })

@@ -12,8 +12,8 @@ use slab::Slab;
 
 use super::classic_histograms::histogram_name;
 use super::config::Config;
-use crate::nature::BOUND_LABEL;
-use crate::spelling::{OTHER, clip};
+use crate::series_text::{OTHER, clip};
+use crate::value_type::BOUND_LABEL;
 
 /// Once a tenant has this many entries, its further metrics share one entry, named `(other)`.
 const MAX_METRICS_PER_TENANT: usize = 128;

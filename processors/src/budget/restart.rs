@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use ahash::HashMap;
-use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::{MAX_CHECKPOINT_AGE, MILLISECOND};
 use gpupipe_model::{Batch, Point, Timestamp};
@@ -28,10 +28,11 @@ use super::slot::{Charge, RestoredSlot};
 use super::state::{AbandonedFold, Budget};
 use super::stored::{self, State};
 use super::tenant::{ChurnMinute, Pool};
-use crate::nature::Method;
-use crate::spelling::labels;
+use crate::series_text::unflatten;
+use crate::value_type::MergeMethod;
 
-const METHODS: [Method; 5] = [Method::Sum, Method::Avg, Method::Min, Method::Max, Method::Union];
+const METHODS: [MergeMethod; 5] =
+    [MergeMethod::Sum, MergeMethod::Avg, MergeMethod::Min, MergeMethod::Max, MergeMethod::Union];
 /// The shortest time between interim checkpoints. The time grows with their cost, by a millisecond
 /// for each slot: a budget with 30,000 slots writes one every 30 s.
 const MIN_INTERIM_INTERVAL: Duration = Duration::from_secs(10);
@@ -249,7 +250,7 @@ impl Budget {
         let method = METHODS.into_iter().find(|method| method.word() == stored.method)?;
         let metric = stored.metric()?;
         let labels =
-            FoldLabels { resource: labels(&stored.resource), attrs: labels(&stored.attrs) };
+            FoldLabels { resource: unflatten(&stored.resource), attrs: unflatten(&stored.attrs) };
         let has_room =
             |&tenant: &u32| self.quotas.check_room(tenant, Pool::Fold, stored.cost.into()).is_ok();
         let Some(tenant) = tenant.filter(has_room) else {

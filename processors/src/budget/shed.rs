@@ -6,14 +6,14 @@
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::DEVICE_LABELS;
-use gpupipe_model::fingerprint::Fingerprints;
+use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
 use gpupipe_model::{Kind, Labels, Metric, Origin, Resource, Temporality};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
 use gpupipe_wire::translate::{self, Options, ResourceAttributes};
 
 use super::config::Config;
-use crate::nature::{BOUND_LABEL, histogram_line};
+use crate::value_type::{BOUND_LABEL, split_histogram_suffix};
 
 /// The label that marks a series as a fold. OpenTelemetry's SDKs use the same label for overflow.
 pub(super) const OVERFLOW_LABEL: &str = "otel_metric_overflow";
@@ -77,7 +77,7 @@ fn fold_name(metric: &Metric) -> String {
 pub(super) fn fold_set_key(metric: &Metric, tenant: &str, fingerprints: Fingerprints) -> u64 {
     let name = fold_name(metric);
     match Shape::of(metric) {
-        Shape::Number => match histogram_line(&name) {
+        Shape::Number => match split_histogram_suffix(&name) {
             Some((family, _)) => fingerprints.of_words([tenant, family, "lines"]),
             None => fingerprints.of_words([tenant, &name]),
         },

@@ -10,7 +10,7 @@ use super::outcome::Outcome;
 use super::plan::Plan;
 use super::slot::{Charge, Slot};
 use super::state::{Budget, DelayedRefund};
-use crate::nature::Nature;
+use crate::value_type::ValueType;
 
 impl Budget {
     /// Stores a slot whose room has been charged already, and returns the slot's index.
@@ -31,8 +31,8 @@ impl Budget {
     /// point with a slot. A query needs both to see the increase: an error count that goes from 0
     /// to 1 would otherwise show only as a new series with the value 1.
     pub(super) fn insert_baseline(&mut self, next: &Point<'_>, last: LastSample, store: &Store) {
-        let is_counter =
-            Nature::of(store.view(next.series).metric).rises() && next.number().is_some();
+        let is_counter = ValueType::of(store.view(next.series).metric).sums_increases()
+            && next.number().is_some();
         let is_earlier = last.time.millis() > 0 && last.time.millis() < next.time.millis();
         if is_counter && is_earlier && last.value.is_finite() {
             let baseline = Point::sample(next.series, last.time, last.value);

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_model::counter::Increase;
-use gpupipe_model::store::{Identities, SeriesId, SeriesMap};
+use gpupipe_model::identity::Identities;
+use gpupipe_model::store::{SeriesId, SeriesMap};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_pipeline::metrics::Meter;
 use slab::Slab;

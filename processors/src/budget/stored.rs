@@ -11,7 +11,7 @@ use super::folds::FoldSet;
 use super::slot::Charge;
 use super::tenant::{self, Pool};
 use super::{fold, member};
-use crate::spelling::{flatten, labels};
+use crate::series_text::{flatten, unflatten};
 
 #[derive(Message)]
 pub(super) struct State {
@@ -240,6 +240,6 @@ impl Fold {
             Some((_, otlp_kind)) => otlp_kind,
             None => Kind::Prometheus(FamilyType::parse(&kind)?),
         };
-        Some(Metric { name, kind, description, unit, metadata: labels(&self.metadata) })
+        Some(Metric { name, kind, description, unit, metadata: unflatten(&self.metadata) })
     }
 }

@@ -6,7 +6,7 @@ use tracing::Span;
 
 use super::config::{Config, Overflow};
 use super::outcome::Outcome;
-use crate::spelling::spell_series;
+use crate::series_text::format_series;
 
 /// The log target of the overflow warnings. Offline commands such as `preview` silence this target,
 /// since their reports already show what is over the budget.
@@ -39,7 +39,7 @@ impl Warnings {
                 target: TARGET,
                 parent: &self.span,
                 "there is no room for health signals such as {}. Raise `health_reserve`",
-                spell_series(series)
+                format_series(series)
             );
         }
         if reason == Outcome::Folded || !self.limit_reached.allows() {
@@ -79,7 +79,7 @@ impl Warnings {
                 parent: &self.span,
                 "the {resource} for folded series is full, so totals lack series such as {}. \
                  Raise `{setting}`",
-                spell_series(series)
+                format_series(series)
             );
         }
     }

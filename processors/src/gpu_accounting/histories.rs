@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::Config;
-use crate::testing::{Rig, STALE, Stored};
+use crate::testing::{FakeBackend, Harness, STALE};
 
 const MAX_GAP: i64 = 150;
 const TENANTS: [&str; 3] = ["a", "b", "c"];
@@ -145,7 +145,7 @@ impl Period {
 }
 
 /// The last value of each published counter, by `tenant item`.
-fn counted(out: &Stored) -> BTreeMap<String, f64> {
+fn counted(out: &FakeBackend) -> BTreeMap<String, f64> {
     let mut totals = BTreeMap::new();
     for (series, points) in out.0.iter().filter(|(series, _)| !series.contains("signal=")) {
         let label = |key| series.split(' ').find_map(|word| word.strip_prefix(key));
@@ -162,9 +162,9 @@ fn counted(out: &Stored) -> BTreeMap<String, f64> {
 proptest! {
     #[test]
     fn time_and_energy_add_up(steps in prop::collection::vec(step(), 2..25)) {
-        let start = || Rig::new::<Config>("expire_after = '24h'");
-        let mut rig = start();
-        let mut out = Stored::default();
+        let start = || Harness::new::<Config>("expire_after = '24h'");
+        let mut harness = start();
+        let mut out = FakeBackend::default();
         let mut truth = BTreeMap::new();
         let mut time = 0;
         let mut joules = [9e9, 8e9];
@@ -191,32 +191,32 @@ proptest! {
                 let hasher = ahash::RandomState::with_seeds(step.shuffle, 0, 0, 0);
                 unsent.sort_by_key(|sample| hasher.hash_one(&sample.0));
                 for request in unsent.chunks(5) {
-                    rig.submit(time, false, request);
+                    harness.submit(time, false, request);
                 }
                 unstored.append(&mut unsent);
             }
             if is_last {
                 break;
             }
-            out.add(rig.tick(time));
-            if let Some(new) = rig.checkpoint() {
+            out.add(harness.tick(time));
+            if let Some(new) = harness.checkpoint() {
                 has_begun |= !unstored.is_empty();
                 state = Some(new);
                 unstored.clear();
             }
-            rig.sweep();
+            harness.sweep();
             if step.restart == Restart::Clean {
-                out.add(rig.flush(time));
-                state = rig.checkpoint();
+                out.add(harness.flush(time));
+                state = harness.checkpoint();
                 unstored.clear();
             }
             if step.restart != Restart::No {
-                rig = start();
-                rig.restore(state.as_ref().unwrap(), time).unwrap();
+                harness = start();
+                harness.restore(state.as_ref().unwrap(), time).unwrap();
                 if step.restart == Restart::Loss && has_begun {
                     has_lost |= !std::mem::take(&mut unstored).is_empty();
                 }
-                rig.submit(time, false, &unstored);
+                harness.submit(time, false, &unstored);
             }
             for (card, period) in step.cards.iter().enumerate() {
                 period.add_usage(step.seconds, &mut truth);
@@ -227,7 +227,7 @@ proptest! {
             }
             time += step.seconds;
         }
-        out.add(rig.flush(time + 1));
+        out.add(harness.flush(time + 1));
 
         for (series, points) in &out.0 {
             prop_assert!(points.is_sorted_by_key(|point| point.1), "{series} falls: {points:?}");

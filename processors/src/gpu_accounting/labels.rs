@@ -18,7 +18,7 @@ const MAX_DEVICES: usize = 64;
 
 /// Whether an allocation's labels say that the device's holder is not known.
 fn is_unknown(allocation: &Labels) -> bool {
-    allocation.get(SHARING_LABEL) == Some(Sharing::Unknown.word())
+    allocation.get(SHARING_LABEL) == Some(Sharing::Unknown.label_value())
 }
 
 impl Card {

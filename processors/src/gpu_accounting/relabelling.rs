@@ -6,26 +6,26 @@ use proptest::prelude::*;
 
 use super::Config;
 use crate::gpu_normalize;
-use crate::testing::{Rig, Stored};
+use crate::testing::{FakeBackend, Harness};
 
-/// A line as [`Rig`] takes it, and its value.
+/// A line as [`Harness`] takes it, and its value.
 type Line = (String, f64);
 
 /// `gpu_normalize` followed by accounting, and the output of each.
 struct Pipeline {
-    normalize: Rig,
-    accounting: Rig,
-    normalized: Stored,
-    usage: Stored,
+    normalize: Harness,
+    accounting: Harness,
+    normalized: FakeBackend,
+    usage: FakeBackend,
 }
 
 impl Pipeline {
     fn new() -> Self {
         Self {
-            normalize: Rig::new::<gpu_normalize::Config>(""),
-            accounting: Rig::new::<Config>(""),
-            normalized: Stored::default(),
-            usage: Stored::default(),
+            normalize: Harness::new::<gpu_normalize::Config>(""),
+            accounting: Harness::new::<Config>(""),
+            normalized: FakeBackend::default(),
+            usage: FakeBackend::default(),
         }
     }
 

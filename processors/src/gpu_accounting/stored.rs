@@ -11,7 +11,7 @@ use super::card::{self, Event, Input};
 use super::device::{self, ENERGY};
 use super::energy::{self, CounterValue};
 use super::settings::Settings;
-use crate::spelling::{flatten, labels};
+use crate::series_text::{flatten, unflatten};
 
 #[derive(Message)]
 pub(super) struct State {
@@ -112,7 +112,7 @@ struct Weight {
 }
 
 fn name(flat: &[String]) -> AccountLabels {
-    Arc::new(labels(flat))
+    Arc::new(unflatten(flat))
 }
 
 impl Entry {
@@ -181,7 +181,7 @@ impl Card {
     /// Rebuilds the card. Its holders' accounts follow the current config.
     fn restore(&self, settings: &Settings, now: Timestamp) -> Option<card::Card> {
         let mut card = card::Card::new(now);
-        let kept = labels(&self.account);
+        let kept = unflatten(&self.account);
         let kept = settings.by.iter().filter_map(|key| Some((&**key, kept.get(key)?)));
         (card.account, card.cursor) =
             (Arc::new(Labels::from_pairs(kept)), self.cursor.map(Timestamp));
@@ -201,7 +201,7 @@ impl Card {
         card.devices.first()?;
         for Holder { labels: flat, share } in &self.holders {
             let device = Some(share.position as usize).filter(|&at| at < card.devices.len())?;
-            let holder = card.holder(labels(flat), device, settings);
+            let holder = card.holder(unflatten(flat), device, settings);
             card.holders.push(card::Holder { share: share.reading(), ..holder });
         }
         for entry in &self.waiting_shares {

@@ -3,19 +3,19 @@
 use std::ops::RangeInclusive;
 
 use super::Config;
-use crate::testing::{Rig, STALE, Stored};
+use crate::testing::{FakeBackend, Harness, STALE};
 
 const CARD: &str = "gpu=0 gpu_uuid=U model=H100 node=n";
 
 /// An accounting processor for one card, and the counters that it has published.
 struct Billing {
-    rig: Rig,
-    out: Stored,
+    harness: Harness,
+    out: FakeBackend,
 }
 
 impl Billing {
     fn new(config: &str) -> Self {
-        Self { rig: Rig::new::<Config>(config), out: Stored::default() }
+        Self { harness: Harness::new::<Config>(config), out: FakeBackend::default() }
     }
 
     /// Sends samples of the card that have the timestamp `time` and arrive at `now`.
@@ -25,7 +25,11 @@ impl Billing {
             (format!("{name} {CARD} {labels}"), time, value)
         };
         let samples: Vec<_> = samples.iter().map(sample).collect();
-        assert_eq!(self.rig.submit(now, false, &samples).len(), samples.len(), "the input goes on");
+        assert_eq!(
+            self.harness.submit(now, false, &samples).len(),
+            samples.len(),
+            "the input goes on"
+        );
     }
 
     /// Sends the same samples on time every ten seconds, with an energy counter that increases at
@@ -37,13 +41,13 @@ impl Billing {
                 time,
                 &[samples, &[("gpu_energy_joules_total", 9e9 + 400.0 * time as f64)]].concat(),
             );
-            self.out.add(self.rig.tick(time));
-            self.rig.sweep();
+            self.out.add(self.harness.tick(time));
+            self.harness.sweep();
         }
     }
 
     fn flush(&mut self, now: i64) -> &Self {
-        self.out.add(self.rig.flush(now));
+        self.out.add(self.harness.flush(now));
         self
     }
 
@@ -172,10 +176,10 @@ fn a_backlog_counts_by_its_own_time_in_whatever_order_its_series_come() {
         for time in (from..=to).step_by(10) {
             billing.send(5000, time, &[(series, 1.0)]);
         }
-        billing.out.add(billing.rig.tick(5000));
+        billing.out.add(billing.harness.tick(5000));
     }
     for now in 5001..5040 {
-        billing.out.add(billing.rig.tick(now));
+        billing.out.add(billing.harness.tick(now));
     }
     assert_eq!(billing.seconds(), ["a busy 1000", "b busy 2000"]);
 }
@@ -307,28 +311,28 @@ fn what_has_gone_ends_and_is_forgotten() {
     billing.run(0..=100, &[BUSY, (A, 1.0)]);
     billing.send(100, 900_000, &[BUSY]);
     for now in (101..4000).step_by(5) {
-        billing.out.add(billing.rig.tick(now));
+        billing.out.add(billing.harness.tick(now));
     }
     assert!(billing.out.history("state=busy").contains(" 100@"));
     assert!(billing.out.0.values().all(|points| points.last().unwrap().1.is_none()));
-    billing.rig.sweep();
-    assert_eq!(billing.rig.store.interned_series(), 0);
-    assert_eq!(billing.rig.metric("gpupipe_accounting_samples_total", "too_far_ahead"), 1.0);
+    billing.harness.sweep();
+    assert_eq!(billing.harness.store.interned_series(), 0);
+    assert_eq!(billing.harness.metric("gpupipe_accounting_samples_total", "too_far_ahead"), 1.0);
 }
 
 #[test]
 fn state_that_makes_no_sense_is_refused() {
     let mut billing = Billing::new("");
     billing.run(0..=100, &[BUSY, (A, 1.0)]);
-    let state = billing.rig.checkpoint().unwrap();
+    let state = billing.harness.checkpoint().unwrap();
     for at in 0..state.len() {
         let mut damaged = state.clone();
         damaged[at] ^= 0x15;
         let mut next = Billing::new("");
-        if next.rig.restore(&damaged, 200).is_ok() {
+        if next.harness.restore(&damaged, 200).is_ok() {
             next.send(200, 200, &[BUSY, (A, 1.0)]);
-            next.rig.flush(201);
+            next.harness.flush(201);
         }
     }
-    assert!(Billing::new("").rig.restore(&state[..state.len() - 1], 200).is_err());
+    assert!(Billing::new("").harness.restore(&state[..state.len() - 1], 200).is_err());
 }

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::Config;
 use crate::gpu_accounting;
-use crate::testing::{Rig, Stored};
+use crate::testing::{FakeBackend, Harness};
 
 /// The labels that make a device a whole card, a MIG instance or an AMD partition.
 const DEVICES: &[&str] = &[
@@ -34,9 +34,9 @@ proptest! {
             "idle_below = {idle_below:?}\nkernel_busy_above = {kernel_busy_above:?}\n\
              sm_idle_below = {sm_idle_below:?}"
         );
-        let mut diagnose = Rig::new::<Config>(&format!("window = '1m'\n{thresholds}"));
-        let mut accounting = Rig::new::<gpu_accounting::Config>(&thresholds);
-        let mut out = Stored::default();
+        let mut diagnose = Harness::new::<Config>(&format!("window = '1m'\n{thresholds}"));
+        let mut accounting = Harness::new::<gpu_accounting::Config>(&thresholds);
+        let mut out = FakeBackend::default();
         for time in (0..=120).step_by(10) {
             let mut samples = Vec::new();
             for (metric, value) in [

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Config;
-use crate::testing::{Rig, Stored};
+use crate::testing::{FakeBackend, Harness};
 
 const AGENT: &str = "gpu=0 gpu_uuid=U node=n job=agent";
 const SCRAPED: &str = "gpu=0 gpu_uuid=U node=n job=dcgm";
@@ -14,21 +14,21 @@ const NONE: [&str; 0] = [];
 
 /// A `gpu_diagnose` processor that is fed by several sources, and the verdicts that it has written.
 struct Sources {
-    rig: Rig,
-    out: Stored,
+    harness: Harness,
+    out: FakeBackend,
 }
 
 impl Sources {
     fn new(config: &str) -> Self {
-        Self { rig: Rig::new::<Config>(config), out: Stored::default() }
+        Self { harness: Harness::new::<Config>(config), out: FakeBackend::default() }
     }
 
     /// Sends one sample of `metric`, with the labels of `source`.
     fn send(&mut self, time: i64, source: &str, metric: &str, value: f64) {
         let sample = (format!("{metric} {source}"), time, value);
-        self.out.add(self.rig.submit(time, false, &[sample]).split_off(1));
-        self.out.add(self.rig.tick(time));
-        self.rig.sweep();
+        self.out.add(self.harness.submit(time, false, &[sample]).split_off(1));
+        self.out.add(self.harness.tick(time));
+        self.harness.sweep();
     }
 
     /// Has each of `sources` report `metric` every ten seconds, with the `value` for that time.

@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::Config;
-use crate::testing::{Rig, STALE, Stored};
+use crate::testing::{FakeBackend, Harness, STALE};
 
 const CARD: &str = "gpu=0 gpu_uuid=U job=j";
 const NONE: [&str; 0] = [];
 
 /// A `gpu_diagnose` processor, and the verdicts that it has written.
 struct Diagnosis {
-    rig: Rig,
-    out: Stored,
+    harness: Harness,
+    out: FakeBackend,
 }
 
 /// The samples for a device with these kernel, SM, tensor and DRAM activity ratios.
@@ -28,7 +28,7 @@ const TRAINING: [f64; 4] = [1.0, 0.9, 0.6, 0.5];
 
 impl Diagnosis {
     fn new(config: &str) -> Self {
-        Self { rig: Rig::new::<Config>(config), out: Stored::default() }
+        Self { harness: Harness::new::<Config>(config), out: FakeBackend::default() }
     }
 
     /// Sends samples every ten seconds, and gives the verdicts at the end.
@@ -42,9 +42,9 @@ impl Diagnosis {
                 .into_iter()
                 .map(|(series, value)| (format!("{series} {CARD}"), time, value))
                 .collect();
-            let lines = self.rig.submit(time, false, &samples).split_off(samples.len());
-            self.out.add([lines, self.rig.tick(time)].concat());
-            self.rig.sweep();
+            let lines = self.harness.submit(time, false, &samples).split_off(samples.len());
+            self.out.add([lines, self.harness.tick(time)].concat());
+            self.harness.sweep();
         }
         self.out
             .live("gpu_verdict", "gpu_instance verdict")
@@ -136,7 +136,7 @@ fn a_verdict_follows_a_lasting_change_and_ends_with_its_device() {
     diagnosis.run(1100..1110, |_| load([STALE; 4]));
     assert_eq!(diagnosis.run(1110..1200, |_| Vec::new()), NONE);
     diagnosis.run(1200..2200, |_| Vec::new());
-    assert_eq!(diagnosis.rig.store.interned_series(), 0);
+    assert_eq!(diagnosis.harness.store.interned_series(), 0);
 }
 
 #[test]
@@ -214,6 +214,6 @@ fn a_backlog_gets_the_verdicts_that_it_would_have_had() {
         })
     };
     let backlog: Vec<_> = (0..4).flat_map(series).collect();
-    late.out.add(late.rig.submit(1800, false, &backlog).split_off(backlog.len()));
+    late.out.add(late.harness.submit(1800, false, &backlog).split_off(backlog.len()));
     assert_eq!((&late.out.0, late.verdict_starts()), (&live.out.0, 2));
 }

@@ -43,7 +43,7 @@ pub(super) fn default_counters(has_new_names: bool) -> Vec<Counter> {
         };
         Some(Counter {
             name: format!("{PREFIX}{name}"),
-            meaning: Meaning::Figure(field, scale),
+            meaning: Meaning::Field(field, scale),
             role: Role::Metric(row.family()),
             help: format!("{}{unit}", row.help),
         })
@@ -134,14 +134,14 @@ impl Dialect for Dcgm {
         let code = value.unwrap_or_default() as u32;
         let output = |row: &Counter| {
             let (labels, conversion) = match row.meaning {
-                Meaning::Figure(Field::LastXid, _) if field == Field::LastXid => {
+                Meaning::Field(Field::LastXid, _) if field == Field::LastXid => {
                     let added = [
                         ("err_code", &*code.to_string()),
                         ("err_msg", xid::describe(code).meaning),
                     ];
                     (labels(&[], &added), Conversion::UNCHANGED)
                 }
-                Meaning::Figure(listed, scale) if listed == field => {
+                Meaning::Field(listed, scale) if listed == field => {
                     (labels(&[], &[]), Conversion::Scale(scale))
                 }
                 Meaning::Computed(computed) if computed.source() != field => return None,

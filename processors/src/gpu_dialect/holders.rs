@@ -50,12 +50,15 @@ impl Holders {
             return;
         }
         let sharing = allocation.label(SHARING_LABEL);
-        if point.is_stale() || self.0.len() >= MAX_HOLDERS || sharing == Sharing::Unknown.word() {
+        if point.is_stale()
+            || self.0.len() >= MAX_HOLDERS
+            || sharing == Sharing::Unknown.label_value()
+        {
             return;
         }
         let instance = allocation.label("gpu_instance");
         // A sole holder ends the device's earlier holders, whose stale markers may never come.
-        if sharing == Sharing::Exclusive.word() || sharing == Sharing::Mig.word() {
+        if sharing == Sharing::Exclusive.label_value() || sharing == Sharing::Mig.label_value() {
             for earlier in &mut self.0 {
                 if earlier.instance == instance && earlier.until < until {
                     earlier.until = earlier.until.min(point.time);

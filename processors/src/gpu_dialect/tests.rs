@@ -3,7 +3,7 @@
 use gpupipe_model::Point;
 
 use super::Config;
-use crate::testing::{Rig, STALE, at};
+use crate::testing::{Harness, STALE, at};
 
 const CARD: &str = "gpu=0 gpu_uuid=U model=M node=n";
 const INFO: &str = "gpu_info vendor=nvidia pci_bus_id=P driver_version=580";
@@ -11,25 +11,25 @@ const AS_DCGM: &str =
     " DCGM_FI_DRIVER_VERSION=580 Hostname=n UUID=U device=nvidia0 gpu=0 modelName=M pci_bus_id=P";
 
 /// Sends samples of the test card, and returns each output point but `gpu_info` as `series value`.
-fn send(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+fn send(harness: &mut Harness, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     let mut point = |&(series, value): &(&str, f64)| {
-        Point::sample(rig.series(&format!("{series} {CARD}")), at(time), value)
+        Point::sample(harness.series(&format!("{series} {CARD}")), at(time), value)
     };
     let points: Vec<_> = samples.iter().map(&mut point).collect();
-    let batch = rig.process(time, points);
+    let batch = harness.process(time, points);
     let line = |point: Point<'_>| {
         let value = point.number().map_or("stale".into(), |value| value.to_string());
-        format!("{} {value}", rig.spell(point.series))
+        format!("{} {value}", harness.series_text(point.series))
     };
     let lines: Vec<_> =
         batch.iter().map(line).filter(|line| !line.starts_with("gpu_info")).collect();
-    rig.sweep();
+    harness.sweep();
     lines
 }
 
 /// Sends samples of the test card followed by its `gpu_info`, and returns the output points without
 /// the DCGM labels that every series has.
-fn send_dcgm(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+fn send_dcgm(harness: &mut Harness, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     let brief = |line: String| {
         let words =
             line.split(' ').filter(|word| !AS_DCGM.split(' ').any(|common| common == *word));
@@ -37,7 +37,7 @@ fn send_dcgm(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
         assert_eq!(words.len() + 7, line.split(' ').count(), "{line}");
         words.join(" ")
     };
-    send(rig, time, &[samples, &[(INFO, 1.0)]].concat()).into_iter().map(brief).collect()
+    send(harness, time, &[samples, &[(INFO, 1.0)]].concat()).into_iter().map(brief).collect()
 }
 
 const READINGS: [(&str, f64); 4] = [
@@ -50,7 +50,7 @@ const READINGS: [(&str, f64); 4] = [
 #[test]
 fn the_classic_names_have_the_classic_units() {
     assert_eq!(
-        send_dcgm(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &READINGS),
+        send_dcgm(&mut Harness::new::<Config>("to = 'dcgm'"), 1, &READINGS),
         [
             "DCGM_FI_DEV_GPU_UTIL 57",
             "DCGM_FI_DEV_FB_USED GPU_I_ID=7 GPU_I_PROFILE=1g.5gb 6",
@@ -63,7 +63,7 @@ fn the_classic_names_have_the_classic_units() {
 #[test]
 fn the_new_names_have_base_units_and_a_lower_case_hostname() {
     let lines = send(
-        &mut Rig::new::<Config>("to = 'dcgm-4.9'"),
+        &mut Harness::new::<Config>("to = 'dcgm-4.9'"),
         1,
         &[(INFO, 1.0), READINGS[0], READINGS[3]],
     );
@@ -80,7 +80,8 @@ fn the_new_names_have_base_units_and_a_lower_case_hostname() {
 #[test]
 fn opentelemetry_gets_its_conventions_and_the_rest_passes() {
     let more = [(INFO, 1.0), ("gpu_up", 0.0), ("gpu_ecc_errors_total type=uncorrectable", 2.0)];
-    let lines = send(&mut Rig::new::<Config>("to = 'otel'"), 1, &[&more, &READINGS[..]].concat());
+    let lines =
+        send(&mut Harness::new::<Config>("to = 'otel'"), 1, &[&more, &READINGS[..]].concat());
     let card = "hw.id=U hw.model=M hw.name=gpu0";
     let expected = [
         format!("hw.status {card} hw.state=ok hw.type=gpu 0"),
@@ -103,10 +104,10 @@ fn opentelemetry_gets_its_conventions_and_the_rest_passes() {
 
 #[test]
 fn a_series_ends_when_a_label_from_its_value_or_from_gpu_info_changes() {
-    let mut rig = Rig::new::<Config>("to = 'dcgm'");
-    send_dcgm(&mut rig, 1, &[("gpu_power_watts", 1.0), ("gpu_last_xid", 13.0)]);
+    let mut harness = Harness::new::<Config>("to = 'dcgm'");
+    send_dcgm(&mut harness, 1, &[("gpu_power_watts", 1.0), ("gpu_last_xid", 13.0)]);
     assert_eq!(
-        send_dcgm(&mut rig, 2, &[("gpu_last_xid", 31.0)]),
+        send_dcgm(&mut harness, 2, &[("gpu_last_xid", 31.0)]),
         [
             "DCGM_FI_DEV_XID_ERRORS err_code=13 err_msg=engine exception stale",
             "DCGM_FI_DEV_XID_ERRORS err_code=31 err_msg=page fault 31",
@@ -114,21 +115,24 @@ fn a_series_ends_when_a_label_from_its_value_or_from_gpu_info_changes() {
     );
     let upgraded = [(INFO, STALE), (&*INFO.replace("580", "590"), 1.0), ("gpu_power_watts", 2.0)];
     assert_eq!(
-        send(&mut rig, 3, &upgraded),
+        send(&mut harness, 3, &upgraded),
         [
             format!("DCGM_FI_DEV_POWER_USAGE{AS_DCGM} stale"),
             format!("DCGM_FI_DEV_POWER_USAGE{} 2", AS_DCGM.replace("580", "590")),
         ]
     );
-    assert_eq!(rig.metric("gpupipe_points_produced_total", "test"), 2.0);
+    assert_eq!(harness.metric("gpupipe_points_produced_total", "test"), 2.0);
 }
 
 #[test]
 fn xids_are_counted_in_a_window() {
-    let mut rig = Rig::new::<Config>("to = 'dcgm'\nxid_window = '30s'");
+    let mut harness = Harness::new::<Config>("to = 'dcgm'\nxid_window = '30s'");
     let mut counts = |time, value| {
-        let lines =
-            send_dcgm(&mut rig, time, &[("gpu_xid_errors_total xid=79 severity=critical", value)]);
+        let lines = send_dcgm(
+            &mut harness,
+            time,
+            &[("gpu_xid_errors_total xid=79 severity=critical", value)],
+        );
         let prefix = "DCGM_EXP_XID_ERRORS_COUNT window_size_in_ms=30000 ";
         lines.iter().filter_map(|line| line.strip_prefix(prefix)).collect::<Vec<_>>().join(", ")
     };
@@ -142,10 +146,10 @@ fn xids_are_counted_in_a_window() {
 
 #[test]
 fn clock_events_are_counted_by_reading_and_by_beginning() {
-    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let mut harness = Harness::new::<Config>("to = 'dcgm'");
     let readings = (1..).zip([1.0, 4.0, 4.0, 0.0, 68.0]);
-    let last =
-        readings.map(|(time, mask)| send_dcgm(&mut rig, time, &[("gpu_throttle_reasons", mask)]));
+    let last = readings
+        .map(|(time, mask)| send_dcgm(&mut harness, time, &[("gpu_throttle_reasons", mask)]));
     assert_eq!(
         last.collect::<Vec<_>>()[4],
         [
@@ -162,14 +166,14 @@ fn clock_events_are_counted_by_reading_and_by_beginning() {
 
 #[test]
 fn other_series_pass_and_expired_series_are_forgotten() {
-    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let mut harness = Harness::new::<Config>("to = 'dcgm'");
     let foreign = ["gpu_power_watts rack=1", "DCGM_FI_DEV_GPU_TEMP UUID=U gpu=0", "up job=x"];
-    assert_eq!(rig.send(1, &foreign.map(|series| (series, 1.0))), foreign);
-    send_dcgm(&mut rig, 1, &[("gpu_throttle_reasons", 4.0)]);
-    assert!(rig.store.interned_series() > 0);
-    rig.tick(1000);
-    rig.sweep();
-    assert_eq!(rig.store.interned_series(), 0);
+    assert_eq!(harness.send(1, &foreign.map(|series| (series, 1.0))), foreign);
+    send_dcgm(&mut harness, 1, &[("gpu_throttle_reasons", 4.0)]);
+    assert!(harness.store.interned_series() > 0);
+    harness.tick(1000);
+    harness.sweep();
+    assert_eq!(harness.store.interned_series(), 0);
 }
 
 const SHARED: [(&str, f64); 4] = [
@@ -181,7 +185,7 @@ const SHARED: [(&str, f64); 4] = [
 
 /// Sends samples of the test card, and returns the output points with only their holders' labels.
 /// The allocation series are left out.
-fn send_holders(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
+fn send_holders(harness: &mut Harness, time: i64, samples: &[(&str, f64)]) -> Vec<String> {
     let brief = |line: String| {
         let is_kept = |word: &&str| {
             !word.contains('=')
@@ -191,7 +195,7 @@ fn send_holders(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String
         };
         line.split(' ').filter(is_kept).collect::<Vec<_>>().join(" ").replace("DCGM_FI_DEV_", "")
     };
-    send(rig, time, samples)
+    send(harness, time, samples)
         .into_iter()
         .filter(|line| !line.starts_with("gpu_allocation"))
         .map(brief)
@@ -200,7 +204,7 @@ fn send_holders(rig: &mut Rig, time: i64, samples: &[(&str, f64)]) -> Vec<String
 
 #[test]
 fn holders_are_joined_back_on_and_sums_stay_right() {
-    let joined = |config: &str| send_holders(&mut Rig::new::<Config>(config), 1, &SHARED);
+    let joined = |config: &str| send_holders(&mut Harness::new::<Config>(config), 1, &SHARED);
     let copies = ["GPU_UTIL namespace=a pod=p team=t 80", "GPU_UTIL hpc_job=7 80"];
     assert_eq!(joined("to = 'dcgm'"), [copies[0], copies[1], "POWER_USAGE 400"]);
     assert_eq!(
@@ -220,34 +224,37 @@ fn holders_are_joined_back_on_and_sums_stay_right() {
 
 #[test]
 fn a_change_of_holder_ends_the_old_holders_series() {
-    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let mut harness = Harness::new::<Config>("to = 'dcgm'");
     let [a, b] = ["a", "b"].map(|pod| format!("gpu_allocation_ratio pod={pod} sharing=exclusive"));
     let (power, unknown) =
         (("gpu_power_watts", 1.0), ("gpu_allocation_ratio sharing=unknown", 1.0));
-    assert_eq!(send_holders(&mut rig, 1, &[power, (&a, 1.0)]), ["POWER_USAGE pod=a 1"]);
-    send_holders(&mut rig, 3, &[(&a, STALE), (&b, 1.0)]);
+    assert_eq!(send_holders(&mut harness, 1, &[power, (&a, 1.0)]), ["POWER_USAGE pod=a 1"]);
+    send_holders(&mut harness, 3, &[(&a, STALE), (&b, 1.0)]);
     assert_eq!(
-        send_holders(&mut rig, 2, &[power]),
+        send_holders(&mut harness, 2, &[power]),
         ["POWER_USAGE pod=a 1"],
         "it was read before that"
     );
     assert_eq!(
-        send_holders(&mut rig, 4, &[power]),
+        send_holders(&mut harness, 4, &[power]),
         ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]
     );
     assert_eq!(
-        send_holders(&mut rig, 5, &[power, (&b, STALE), unknown]),
+        send_holders(&mut harness, 5, &[power, (&b, STALE), unknown]),
         ["POWER_USAGE pod=b stale", "POWER_USAGE 1"]
     );
 }
 
 #[test]
 fn a_new_exclusive_holder_ends_one_that_got_no_marker() {
-    let mut rig = Rig::new::<Config>("to = 'dcgm'");
+    let mut harness = Harness::new::<Config>("to = 'dcgm'");
     let power = ("gpu_power_watts", 1.0);
-    send_holders(&mut rig, 1, &[power, ("gpu_allocation_ratio pod=a sharing=exclusive", 1.0)]);
-    let lines =
-        send_holders(&mut rig, 2, &[power, ("gpu_allocation_ratio pod=b sharing=exclusive", 1.0)]);
+    send_holders(&mut harness, 1, &[power, ("gpu_allocation_ratio pod=a sharing=exclusive", 1.0)]);
+    let lines = send_holders(
+        &mut harness,
+        2,
+        &[power, ("gpu_allocation_ratio pod=b sharing=exclusive", 1.0)],
+    );
     assert_eq!(lines, ["POWER_USAGE pod=a stale", "POWER_USAGE pod=b 1"]);
 }
 
@@ -260,7 +267,7 @@ fn an_instances_holder_gets_its_readings_and_not_the_cards() {
         ("gpu_power_watts", 1.0),
     ];
     assert_eq!(
-        send_holders(&mut Rig::new::<Config>("to = 'dcgm'"), 1, &samples),
+        send_holders(&mut Harness::new::<Config>("to = 'dcgm'"), 1, &samples),
         ["FB_USED pod=a 0", "FB_USED 0", "POWER_USAGE 1"]
     );
 }

@@ -98,7 +98,7 @@ impl Card {
         store: &mut Store,
     ) -> SeriesId {
         let holder = &mut self.holders[position];
-        let sharing = sharing.word();
+        let sharing = sharing.label_value();
         if let Some(cached) = holder.series[slot]
             && cached.sharing == sharing
         {

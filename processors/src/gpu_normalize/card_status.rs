@@ -90,7 +90,7 @@ impl Card {
             let series = *counter.series.get_or_insert_with(|| {
                 let labels = [
                     ("xid", &*code.to_string()),
-                    ("severity", xid::describe(code.into()).severity.word()),
+                    ("severity", xid::describe(code.into()).severity.label_value()),
                 ];
                 let series = store.extend(self.up_series, Field::XidErrors.row().metric(), labels);
                 if count > 0.0 && self.scrape.has_previous() {

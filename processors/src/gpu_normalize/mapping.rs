@@ -176,12 +176,12 @@ fn nvidia(series: SeriesView<'_>) -> Mapping {
     let of = |field, unit| Mapping::of(Vendor::Nvidia, field, unit);
     let unchanged = Unit::Scaled(Scale::Base);
     match meaning {
-        Some(Meaning::Figure(Field::LastXid, _)) => Mapping {
+        Some(Meaning::Field(Field::LastXid, _)) => Mapping {
             consumed: &["err_code", "err_msg"],
             xid_source: Some(XidSource::LastCode),
             ..of(Some(Field::LastXid), Unit::NonZero(Scale::Whole))
         },
-        Some(Meaning::Figure(field, scale)) => of(Some(field), Unit::Scaled(scale)),
+        Some(Meaning::Field(field, scale)) => of(Some(field), Unit::Scaled(scale)),
         Some(Meaning::Computed(Computed::Health)) => {
             let error = label("health_error_code").trim_start_matches("DCGM_FR_").to_lowercase();
             let error = if error == "ok" { String::new() } else { error };

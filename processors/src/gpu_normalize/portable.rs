@@ -23,7 +23,7 @@ pub(super) fn names_holders(series: SeriesView<'_>) -> bool {
 pub(super) fn restore_holder_labels(series: SeriesId, store: &mut Store) -> SeriesId {
     let view = store.view(series);
     let is_usage = view.metric.name.starts_with("gpu_usage_");
-    let has_no_holder = view.label(SHARING_LABEL) == Sharing::Unknown.word()
+    let has_no_holder = view.label(SHARING_LABEL) == Sharing::Unknown.label_value()
         || view.label("state") == "unallocated";
     // Usage series and Slurm allocations need no pod, so a pod called gpupipe is the scraped agent.
     let has_agents_pod =

@@ -69,7 +69,7 @@ pub(super) struct Claims {
 impl Claims {
     /// Prefetches the claims on `outputs`.
     pub(super) fn prefetch(&self, outputs: impl Iterator<Item = SeriesId>) {
-        self.claims.expect(outputs);
+        self.claims.prefetch(outputs);
     }
 
     /// Decides which points of `batch` may go out, and records the others in `collisions`.

@@ -9,7 +9,7 @@ use gpupipe_pipeline::metrics::{Counter, Meter, Table};
 use gpupipe_pipeline::throttle::Throttle;
 use tracing::Span;
 
-use crate::spelling::{OTHER, clip, spell_series};
+use crate::series_text::{OTHER, clip, format_series};
 
 /// How many metrics get their own series in `gpupipe_relabel_collisions_total`.
 const MAX_METRICS: usize = 100;
@@ -90,7 +90,7 @@ impl Collisions {
                 parent: &self.span,
                 "the rules make several series into {}, so only one gets through. Keep a label \
                  that tells them apart, set `on_collision`, or use `aggregate`",
-                spell_series(&output)
+                format_series(&output)
             );
         }
     }

@@ -13,8 +13,8 @@ use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
 use gpupipe_model::{Batch, Point, Timestamp};
 
 use super::collisions::{CollisionMode, Collisions, Route};
-use crate::nature::{Blend, Method, Nature};
 use crate::sample_time::sort_rows;
+use crate::value_type::{GaugeMerger, MergeMethod, ValueType};
 
 /// How long a merge waits for its other inputs. A sender delivers all of one scrape in less time.
 const MAX_WAIT: Duration = Duration::from_secs(5);
@@ -91,23 +91,23 @@ impl Merge {
     }
 
     /// Emits the pending point, if there is one. It is a stale marker if no input is left.
-    fn emit(&mut self, method: Method, store: &Store, out: &mut Batch) {
+    fn emit(&mut self, method: MergeMethod, store: &Store, out: &mut Batch) {
         if self.pending.take().is_none() {
             return;
         }
         self.inputs.retain(|_, input| self.newest.since(input.counter.time()) < LOOKBACK);
-        let mut blend = Blend::default();
+        let mut merger = GaugeMerger::default();
         for input in self.inputs.values_mut() {
             input.is_fresh = false;
-            blend.add(method, input.counter.value);
+            merger.add(method, input.counter.value);
         }
         self.fresh_inputs = 0;
         // If the other inputs came in a later request, the first went out alone at this time.
         self.sent = self.newest.max(self.sent + MILLISECOND);
 
-        let merged = blend.result(method);
-        let sums_increases =
-            method == Method::Sum && Nature::of(store.view(self.series).metric).rises();
+        let merged = merger.result(method);
+        let sums_increases = method == MergeMethod::Sum
+            && ValueType::of(store.view(self.series).metric).sums_increases();
         if !sums_increases {
             self.total = merged.unwrap_or_default();
         }
@@ -125,7 +125,7 @@ impl Merge {
         &mut self,
         series: SeriesId,
         point: &Point<'_>,
-        method: Method,
+        method: MergeMethod,
         store: &Store,
         out: &mut Batch,
         now: Timestamp,
@@ -155,14 +155,14 @@ impl Merge {
             // as an increase that never happened.
             Ok(_) if is_new && self.sent.0 == 0 => self.total += input.counter.value,
             Ok(increase) => self.total += increase.number,
-            Err(_) => input.counter.note(point.time, f64::NAN),
+            Err(_) => input.counter.record(point.time, f64::NAN),
         }
     }
 }
 
 /// The state of every output series whose inputs are to be merged.
 pub(super) struct Merges {
-    pub method: Method,
+    pub method: MergeMethod,
     /// The outputs that have one input.
     singles: SeriesMap<SingleInput>,
     /// The outputs that have several inputs.
@@ -172,7 +172,7 @@ pub(super) struct Merges {
 }
 
 impl Merges {
-    pub(super) fn new(method: Method) -> Self {
+    pub(super) fn new(method: MergeMethod) -> Self {
         Self { method, singles: SeriesMap::default(), merges: HashMap::default(), batch: 0 }
     }
 

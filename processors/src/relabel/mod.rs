@@ -20,7 +20,8 @@ use std::path::{Path, PathBuf};
 
 use claims::Claims;
 use collisions::{CollisionMode, Collisions, Route};
-use gpupipe_model::store::{Identities, MetricId, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::identity::Identities;
+use gpupipe_model::store::{MetricId, SeriesId, SeriesMap, SeriesView, Store};
 use gpupipe_model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
@@ -33,8 +34,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::Span;
 
-use crate::nature::{Method, Nature};
-use crate::spelling::spell;
+use crate::series_text::format_labelled;
+use crate::value_type::{MergeMethod, ValueType};
 
 /// `type = "relabel"`
 #[derive(Deserialize, JsonSchema)]
@@ -80,10 +81,10 @@ impl component::Config<dyn Processor> for Config {
         };
         let method = match self.on_collision {
             OnCollision::Refuse => None,
-            OnCollision::Sum => Some(Method::Sum),
-            OnCollision::Avg => Some(Method::Avg),
-            OnCollision::Min => Some(Method::Min),
-            OnCollision::Max => Some(Method::Max),
+            OnCollision::Sum => Some(MergeMethod::Sum),
+            OnCollision::Avg => Some(MergeMethod::Avg),
+            OnCollision::Min => Some(MergeMethod::Min),
+            OnCollision::Max => Some(MergeMethod::Max),
         };
         Ok(Box::new(Relabel {
             may_collide: rules.iter().any(Rule::changes_labels),
@@ -136,7 +137,7 @@ impl Processor for Relabel {
         }
         if Store::are_scattered(batch.series()) {
             let inputs = batch.series().iter().copied();
-            self.plans.expect(inputs.clone());
+            self.plans.prefetch(inputs.clone());
             self.claims.prefetch(inputs.filter_map(|input| self.plans.get(input)?));
         }
         self.routes.clear();
@@ -214,7 +215,7 @@ impl Processor for Relabel {
             };
             lines.push(format!(
                 "if other series become {} too, {outcome}",
-                spell(name, pairs.into_iter())
+                format_labelled(name, pairs.into_iter())
             ));
         }
         lines
@@ -247,7 +248,7 @@ impl Relabel {
         let metric = store.view(output?).metric;
         if metric.kind.is_delta() {
             self.modes.insert(series, CollisionMode::Delta);
-        } else if self.merges.is_some() && Nature::of(metric).is_number() {
+        } else if self.merges.is_some() && ValueType::of(metric).is_number() {
             self.modes.insert(series, CollisionMode::Merged);
         } else {
             self.modes.remove(series);

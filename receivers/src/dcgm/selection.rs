@@ -89,7 +89,7 @@ impl Selection {
                     self.details.push((id, row.name.clone().into()));
                 }
             }
-            (Meaning::Figure(field, _), _) => self.add(field, true),
+            (Meaning::Field(field, _), _) => self.add(field, true),
             (Meaning::Computed(computed), _) => self.add(computed.source(), true),
             (Meaning::Other(id), Some(metric)) => {
                 // Profiling fields from id 1040 on describe NVLinks, which belong to the card.

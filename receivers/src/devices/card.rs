@@ -197,7 +197,7 @@ impl Card {
         }
         for (&(code, severity), &count) in &self.xids.counts {
             let key = Key::from(Field::XidErrors).tagged("xid", code);
-            series.push((key.tagged("severity", severity.word()), count as f64));
+            series.push((key.tagged("severity", severity.label_value()), count as f64));
         }
         if let Some(code) = self.xids.last {
             series.push((Field::LastXid.into(), code.into()));

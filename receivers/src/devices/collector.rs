@@ -154,7 +154,7 @@ impl Collector {
             }
             points = out.batch.len();
         };
-        self.appender.submit_own(fill).await;
+        self.appender.submit_generated(fill).await;
         tracing::debug!(parent: &self.span, points, "submitted points");
     }
 

@@ -61,7 +61,7 @@ impl Hardware {
     }
 
     /// Lists every known card once. Returns `None` if the config has no GPU receiver.
-    pub(crate) fn census(&self) -> Option<CardList> {
+    pub(crate) fn list_cards(&self) -> Option<CardList> {
         let groups = self.groups.lock();
         if groups.is_empty() {
             return None;

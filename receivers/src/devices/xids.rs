@@ -174,7 +174,11 @@ mod tests {
             counts
                 .record(XidEvent { code, from: at(from), to: at(to), log_severity: None }, source);
         }
-        counts.counts.iter().map(|(&(code, severity), &n)| (code, severity.word(), n)).collect()
+        counts
+            .counts
+            .iter()
+            .map(|(&(code, severity), &n)| (code, severity.label_value(), n))
+            .collect()
     }
 
     #[test]

@@ -10,8 +10,8 @@ use std::net::SocketAddr;
 use gpupipe_model::Batch;
 use gpupipe_model::store::Store;
 use gpupipe_net::http::{
-    Allowance, Headers, ListenerConfig, Purpose, Request, Senders, ServerTls, Tenant, discard,
-    header,
+    BodyBudget, Headers, ListenerAuth, ListenerConfig, Purpose, Request, ServerTls, Tenant,
+    discard, header,
 };
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::ConfigError;
@@ -64,7 +64,7 @@ impl PushConfig {
     /// Validates the keys. `tenant_label` must be set exactly when some credential has a tenant.
     pub(crate) fn new(
         tls: Option<ServerTls>,
-        auth: Option<Senders>,
+        auth: Option<ListenerAuth>,
         headers: Headers,
         tenant_label: Option<String>,
         context: &Context<'_>,
@@ -88,7 +88,7 @@ impl PushConfig {
 pub(crate) struct Ingest {
     pub appender: Appender,
     /// Bounds the memory that request bodies take.
-    pub allowance: Allowance,
+    pub body_budget: BodyBudget,
     /// Authenticates requests. `None` for a receiver that fetches its input.
     listener: Option<ListenerConfig>,
     /// Sets the tenant label on series. This mutex is only ever taken under the engine's lock.
@@ -101,7 +101,7 @@ impl Ingest {
     /// Creates the ingest path of a receiver that fetches its input, and so authenticates nobody.
     pub(crate) fn new(appender: Appender) -> Self {
         Self {
-            allowance: Allowance::new(&appender),
+            body_budget: BodyBudget::new(&appender),
             appender,
             listener: None,
             tenant_binder: None,

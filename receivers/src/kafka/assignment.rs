@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use gpupipe_model::Timestamp;
-use gpupipe_net::kafka::Complaints;
+use gpupipe_net::kafka::ErrorReporter;
 use gpupipe_pipeline::component::Receipt;
 use gpupipe_pipeline::engine::Appender;
 use gpupipe_pipeline::metrics::{Counter, Gauge, Meter};
@@ -90,13 +90,13 @@ pub(super) struct Assignment {
     /// again.
     pub must_rejoin: bool,
     sender_hasher: ahash::RandomState,
-    errors: Complaints,
+    errors: ErrorReporter,
     invalid_log: Throttle,
     metrics: Metrics,
 }
 
 impl Assignment {
-    pub(super) fn new(settings: Settings, appender: Appender, errors: Complaints) -> Self {
+    pub(super) fn new(settings: Settings, appender: Appender, errors: ErrorReporter) -> Self {
         Self {
             settings,
             metrics: Metrics::new(appender.meter()),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpupipe_net::kafka::Complaints;
+use gpupipe_net::kafka::ErrorReporter;
 use gpupipe_pipeline::component::{StartError, Stop};
 use gpupipe_pipeline::engine::Appender;
 use parking_lot::Mutex;
@@ -31,7 +31,7 @@ pub(super) struct Member {
 
 /// What librdkafka calls during a poll, to report errors and rebalances.
 struct Callbacks {
-    errors: Complaints,
+    errors: ErrorReporter,
     assignment: Mutex<Assignment>,
 }
 
@@ -89,7 +89,7 @@ fn is_cooperative(client: &Client) -> bool {
 impl Member {
     /// Creates the Kafka client. The member joins its group only in [`run`](Self::run).
     pub(super) fn open(settings: Settings, appender: Appender) -> Result<Self, StartError> {
-        let errors = Complaints::new(appender.meter());
+        let errors = ErrorReporter::new(appender.meter());
         let assignment = Assignment::new(settings.clone(), appender.clone(), errors.clone());
         let callbacks = Callbacks { errors, assignment: Mutex::new(assignment) };
         Ok(Self { client: settings.connection.open(callbacks)?, settings, appender })

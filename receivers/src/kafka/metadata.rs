@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use gpupipe_model::{Batch, Timestamp};
-use gpupipe_net::kafka::{SENDER_HEADER, THROUGH_HEADER};
+use gpupipe_net::kafka::{SENDER_HEADER, WATERMARK_HEADER};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
@@ -40,7 +40,7 @@ pub(super) fn message_times(
     let written = message.timestamp().to_millis().filter(|&millis| millis > 0);
     let written = written.and_then(Timestamp::from_millis).map_or(now, |time| time.min(now));
     let newest = batch.iter().map(|point| point.time).max().unwrap_or_default().min(written);
-    let through = header(message, THROUGH_HEADER).and_then(parse_millis);
+    let through = header(message, WATERMARK_HEADER).and_then(parse_millis);
     let through = through.map_or(newest, |time| time.min(written));
     let sender = header(message, SENDER_HEADER).map_or(0, |name| sender_hasher.hash_one(name));
     MessageTimes { sender, written, newest, through }

@@ -224,7 +224,7 @@ fn plugin_claims(
     let Some(facts) = facts else {
         // Without the pod's annotations, a token can be resolved only on a node with one GPU.
         let only_gpu = shared_claim(&device.id, Ok(DeviceId::whole(CardId::Only)));
-        return vec![Claim { lack: Some(Unresolved::NeedsApiServer), ..only_gpu }];
+        return vec![Claim { root_cause: Some(Unresolved::NeedsApiServer), ..only_gpu }];
     };
     let Some(assigned) = &facts.assigned_gpus else {
         // Neither HAMi nor Volcano scheduled the pod, so the GPU in the id is the real one.

@@ -229,7 +229,7 @@ impl Source for Kubelet {
             None if shared_claims(&claims).next().is_some() => self.api_server.sharing().await,
             given => given,
         };
-        Answer::Said(Statement {
+        Answer::Known(Statement {
             claims,
             shared_by: shared_by.unwrap_or(Sharing::TimeSliced),
             usages,
@@ -251,18 +251,18 @@ impl Kubelet {
     /// is shared, or if the GPUs or the API server's pods are unknown.
     async fn usages(&mut self, claims: &[Claim], hardware: &Hardware) -> Vec<Usage> {
         let holders: BTreeSet<_> = shared_claims(claims).map(|claim| &claim.holder).collect();
-        let census = hardware.census().filter(|_| !holders.is_empty());
-        let pods = if census.is_some() { self.api_server.pods().await } else { None };
+        let list_cards = hardware.list_cards().filter(|_| !holders.is_empty());
+        let pods = if list_cards.is_some() { self.api_server.pods().await } else { None };
         hardware.want_processes(pods.is_some());
-        let (Some(census), Some(pods)) = (census, pods) else {
+        let (Some(list_cards), Some(pods)) = (list_cards, pods) else {
             self.unplaced.set(0);
             return Vec::new();
         };
         let proc = self.proc.clone();
-        let cards = census.cards.clone();
+        let cards = list_cards.cards.clone();
         let locations = tokio::task::spawn_blocking(move || processes::locate(&proc, &cards)).await;
         let (usages, unplaced) = processes::usages(
-            &census.cards,
+            &list_cards.cards,
             &locations.unwrap_or_default(),
             &pods,
             holders.iter().copied(),

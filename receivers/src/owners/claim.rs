@@ -74,12 +74,12 @@ pub(crate) struct Claim {
     /// if it matches no GPU.
     pub is_gpu: bool,
     /// The reason to report if the claim stays unresolved, when the source knows the root cause.
-    pub lack: Option<Unresolved>,
+    pub root_cause: Option<Unresolved>,
 }
 
 impl Claim {
     pub(crate) fn new(holder: Holder, id: &str, device: Result<DeviceId, Unresolved>) -> Self {
-        Self { holder, id: id.into(), device, is_shared: false, is_gpu: true, lack: None }
+        Self { holder, id: id.into(), device, is_shared: false, is_gpu: true, root_cause: None }
     }
 }
 

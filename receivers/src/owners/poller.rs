@@ -84,7 +84,7 @@ impl Poller {
             let answer = source.ask(&self.hardware).await;
             self.log_look_up(&answer, started.elapsed());
             let update = match answer {
-                Answer::Said(statement) => {
+                Answer::Known(statement) => {
                     self.set_failure(None);
                     last_answered = Some(Instant::now());
                     Update::Replace(statement)
@@ -112,7 +112,7 @@ impl Poller {
 
     fn log_look_up(&self, answer: &Answer, duration: Duration) {
         match answer {
-            Answer::Said(statement) => tracing::debug!(
+            Answer::Known(statement) => tracing::debug!(
                 parent: self.span(),
                 claims = statement.claims.len(),
                 usages = statement.usages.len(),
@@ -137,7 +137,7 @@ impl Poller {
             table.emit(Some(self.number), &self.hardware, out);
             points = out.batch.len();
         };
-        self.appender.submit_own(fill).await;
+        self.appender.submit_generated(fill).await;
         tracing::debug!(parent: self.span(), points, "submitted the allocations");
     }
 

@@ -205,7 +205,7 @@ pub(super) fn resolve(statements: &[Option<&Statement>], cards: &[Layout]) -> Re
                 }
                 Err(_) if !claim.is_gpu => {}
                 Err(NoMatch { reason, candidates }) => {
-                    let reason = claim.lack.unwrap_or(reason);
+                    let reason = claim.root_cause.unwrap_or(reason);
                     unresolved.push(UnresolvedClaim { source, claim: claim.clone(), reason });
                     uncertain.extend(candidates);
                 }

@@ -16,7 +16,7 @@ pub(crate) const HOLD: Duration = Duration::from_secs(30);
 
 /// The result of one look-up of the owners.
 pub(crate) enum Answer {
-    Said(Statement),
+    Known(Statement),
     /// The source answered, but its answer cannot be trusted yet, as just after a kubelet restart.
     Unsure,
     /// The look-up failed. The text says what is wrong and what to do.
@@ -48,6 +48,6 @@ pub(crate) struct Fixed(pub Holder);
 impl Source for Fixed {
     async fn ask(&mut self, _: &Hardware) -> Answer {
         let claim = Claim::new(self.0.clone(), "all", Ok(DeviceId::whole(CardId::Every)));
-        Answer::Said(vec![Claim { is_gpu: false, ..claim }].into())
+        Answer::Known(vec![Claim { is_gpu: false, ..claim }].into())
     }
 }

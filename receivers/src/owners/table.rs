@@ -131,7 +131,7 @@ impl AllocationTable {
             return;
         }
         let CardList { cards, is_complete } =
-            hardware.census().unwrap_or_else(|| self.cards_from_claims());
+            hardware.list_cards().unwrap_or_else(|| self.cards_from_claims());
         let due = reporter.map_or(Due::IfChanged, Due::From);
         let statements: Vec<_> =
             self.sources.iter().map(|state| state.statement.as_ref()).collect();
@@ -219,7 +219,11 @@ fn allocation_series(
     ];
     values.into_iter().filter_map(move |(field, value)| {
         let key = with_holder(Key::on(field, instance.as_ref()), holder);
-        Some(WantedSeries { key: key.tagged(SHARING_LABEL, sharing.word()), value: value?, due })
+        Some(WantedSeries {
+            key: key.tagged(SHARING_LABEL, sharing.label_value()),
+            value: value?,
+            due,
+        })
     })
 }
 

@@ -4,7 +4,7 @@ mod request;
 
 use std::sync::Arc;
 
-use gpupipe_net::http::{Headers, Senders, Server, ServerTls};
+use gpupipe_net::http::{Headers, ListenerAuth, Server, ServerTls};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Listen};
 use gpupipe_pipeline::engine::Appender;
@@ -25,7 +25,7 @@ pub struct Config {
     /// Turns TLS on: the server's certificate, and the client certificates to ask for.
     tls: Option<ServerTls>,
     /// The credentials that may send, and the tenant of each.
-    auth: Option<Senders>,
+    auth: Option<ListenerAuth>,
     /// The label that is set to the sender's tenant on each of the sender's series.
     tenant_label: Option<String>,
     /// Headers to add to every response.

@@ -6,7 +6,7 @@ use gpupipe_net::http::{Request, Response, header, text_reply};
 use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_wire::Rejections;
 use gpupipe_wire::compress::Compression;
-use gpupipe_wire::remote_write::{self, Counts, MESSAGE_V2, Taken};
+use gpupipe_wire::remote_write::{self, Accepted, Counts, MESSAGE_V2};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
@@ -79,7 +79,7 @@ pub(super) async fn handle(ingest: Arc<Ingest>, request: Request) -> Response {
         }
     };
     if version == Some(Version::Two) {
-        written.announce(response.headers_mut());
+        written.write_headers(response.headers_mut());
     }
     response
 }
@@ -114,7 +114,7 @@ async fn receive(
     let (head, body) = request.into_parts();
     // Read the body before any check: a response over an unread body resets the sender's
     // connection.
-    let mut charge = ingest.allowance.charge();
+    let mut charge = ingest.body_budget.charge();
     let body = charge.read(body).await?;
     expect_post(&head, PATH)?;
     let unsupported = |message| Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message);
@@ -130,7 +130,7 @@ async fn receive(
         Version::One => remote_write::decode(&body, &mut batch)?,
         Version::Two => remote_write::decode_v2(&body, &mut batch)?,
     };
-    let mut taken = Taken::default();
+    let mut taken = Accepted::default();
     let intern = |batch: &mut _, store: &mut _| {
         let (rejections, counted) = decoded.intern_counting(batch, store);
         taken = counted;

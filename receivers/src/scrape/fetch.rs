@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use gpupipe_net::http::{Access, Allow, Client, Url, header};
+use gpupipe_net::http::{Allow, Client, ClientSettings, Url, header};
 use gpupipe_pipeline::component::StartError;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::text::Format;
@@ -20,7 +20,7 @@ const MAX_REDIRECTS: usize = 5;
 
 /// Fetches a metrics page once, as a scrape of `url` would. Returns the page and its format.
 pub async fn fetch_once(url: &Url, timeout: Duration) -> Result<(Bytes, Format), String> {
-    let fetcher = Fetcher::new([url], &Access::default(), timeout, Span::current());
+    let fetcher = Fetcher::new([url], &ClientSettings::default(), timeout, Span::current());
     let fetcher = fetcher.map_err(|error| error.0)?;
     fetcher.fetch(&with_default_path(url), &mut |_| true).await
 }
@@ -44,7 +44,7 @@ pub(super) struct Fetcher {
 impl Fetcher {
     pub(super) fn new<'a>(
         urls: impl IntoIterator<Item = &'a Url>,
-        access: &Access,
+        client_settings: &ClientSettings,
         timeout: Duration,
         span: Span,
     ) -> Result<Self, StartError> {
@@ -54,7 +54,7 @@ impl Fetcher {
         if let Ok(seconds) = timeout.as_secs_f64().to_string().try_into() {
             headers.insert("x-prometheus-scrape-timeout-seconds", seconds);
         }
-        Ok(Self { client: Client::new(urls, access, timeout, false)?, headers, span })
+        Ok(Self { client: Client::new(urls, client_settings, timeout, false)?, headers, span })
     }
 
     /// Fetches and decompresses a page, following redirects on the same server. `allow` is asked

@@ -24,7 +24,7 @@ use discovery::Discovery;
 pub use fetch::fetch_once;
 use fetch::{Fetcher, with_default_path};
 use gpupipe_model::{Labels, NAME_LABEL};
-use gpupipe_net::http::{Access, ClientTls, Credentials, Headers, Proxy, Url};
+use gpupipe_net::http::{ClientSettings, ClientTls, Credentials, Headers, Proxy, Url};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Appender;
@@ -119,7 +119,8 @@ impl component::Config<dyn Receiver> for Config {
         }
         let interval = self.interval.0;
         let timeout = self.timeout.map_or(interval.min(Duration::from_secs(10)), |given| given.0);
-        let access = Access::new(self.headers, self.tls, self.auth, self.proxy, context)?;
+        let client_settings =
+            ClientSettings::new(self.headers, self.tls, self.auth, self.proxy, context)?;
         let settings = Settings {
             static_targets,
             default_labels: defaults,
@@ -127,7 +128,7 @@ impl component::Config<dyn Receiver> for Config {
             honor_labels: self.honor_labels.is_some_and(|given| given.0),
             interval,
         };
-        Ok(Box::new(Scraper { settings, discovery, access, timeout }))
+        Ok(Box::new(Scraper { settings, discovery, client_settings, timeout }))
     }
 }
 
@@ -171,18 +172,19 @@ fn instances(urls: &[Url]) -> Vec<String> {
 struct Scraper {
     settings: Settings,
     discovery: Discovery,
-    access: Access,
+    client_settings: ClientSettings,
     timeout: Duration,
 }
 
 impl Receiver for Scraper {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
-        let Self { settings, discovery, access, timeout } = *self;
+        let Self { settings, discovery, client_settings, timeout } = *self;
         // The client is told the URLs so that it can object to `tls` with plain `http://` targets.
         // Discovered targets may need `tls`, so with discovery the plain URLs are left out.
         let urls = settings.static_targets.iter().map(|target| &target.url);
         let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
-        let fetcher = Fetcher::new(urls, &access, timeout, appender.meter().span().clone())?;
+        let fetcher =
+            Fetcher::new(urls, &client_settings, timeout, appender.meter().span().clone())?;
         let updates = discovery.start(settings.interval, &appender)?;
         let mut pool = Pool::new(settings, ScrapeContext::new(appender, fetcher));
         Ok(Box::pin(async move {

@@ -6,25 +6,25 @@ use gpupipe_pipeline::metrics::{Reading, Registry};
 use serde_json::{Value, json};
 
 use super::values::{readings_of, value_of};
-use crate::layout::{Layout, Part};
+use crate::outline::{ComponentOutline, ConfigOutline};
 
 /// Describes every budget of the running config.
-pub(crate) fn of(layout: &Layout, registry: &Registry) -> Value {
+pub(crate) fn of(config_outline: &ConfigOutline, registry: &Registry) -> Value {
     let readings = registry.read();
-    let parts = layout.pipelines.iter().flat_map(|pipeline| &pipeline.processors);
+    let parts = config_outline.pipelines.iter().flat_map(|pipeline| &pipeline.processors);
     // The copies of one budget in several pipelines share their metrics.
     let budgets: BTreeMap<_, _> =
         parts.filter(|part| part.kind == "budget").map(|part| (&part.name, part)).collect();
     json!({
         "configured": !budgets.is_empty(),
-        "simulated": layout.is_simulated(),
+        "simulated": config_outline.is_simulated(),
         "active_series": value_of(&readings, "gpupipe_active_series"),
         "budgets": budgets.values().map(|part| budget(part, &readings)).collect::<Vec<_>>(),
     })
 }
 
 /// Describes one budget: its limits, its tenants, and the metrics that exceed the limits.
-fn budget(part: &Part, readings: &[Reading]) -> Value {
+fn budget(part: &ComponentOutline, readings: &[Reading]) -> Value {
     let metric = |name| {
         readings_of(readings, name).iter().filter(|reading| reading.label("processor") == part.name)
     };

@@ -11,7 +11,7 @@ use super::values::rounded;
 use crate::card::{Card, Slice, dominant_state};
 use crate::clock::{self, Seconds};
 use crate::device::State;
-use crate::fleet_state::Board;
+use crate::fleet_state::FleetState;
 
 /// The body of `/api/v1/fleet`: every GPU, and sums by tenant.
 #[derive(Serialize)]
@@ -146,25 +146,29 @@ impl Sums {
 
 impl Fleet {
     /// Summarises the cards that are in `fleet_state` now.
-    pub fn of(fleet_state: &Board) -> Self {
-        let layout = fleet_state.layout();
+    pub fn of(fleet_state: &FleetState) -> Self {
+        let config_outline = fleet_state.config_outline();
         let now = clock::now();
         let contents = fleet_state.contents(now);
         let mut fleet = Self {
-            configured: layout.pipelines.iter().any(|pipeline| pipeline.tap_position().is_some()),
+            configured: config_outline
+                .pipelines
+                .iter()
+                .any(|pipeline| pipeline.tap_position().is_some()),
             simulated: false,
             partial: contents.card_memory.has_refused_lately(now),
             idle_below: None,
-            currency: layout.settings.currency.clone(),
+            currency: config_outline.settings.currency.clone(),
             totals: Sums::default(),
             tenants: BTreeMap::new(),
             gpus: Vec::with_capacity(contents.cards.len()),
         };
         let mut prices = HashMap::default();
         for (id, _, card) in contents.cards.iter() {
-            let price =
-                *prices.entry(&card.model).or_insert_with(|| layout.settings.price(&card.model));
-            fleet.add(id, card, &layout.thresholds(&card.pipelines), price, now);
+            let price = *prices
+                .entry(&card.model)
+                .or_insert_with(|| config_outline.settings.price(&card.model));
+            fleet.add(id, card, &config_outline.thresholds(&card.pipelines), price, now);
         }
         drop(contents);
         // Shorter names sort first, so that `node-9` comes before `node-10`.

@@ -9,15 +9,15 @@ use super::values::rounded;
 use crate::card::{Slice, dominant_state};
 use crate::clock::{self, Seconds};
 use crate::device::InfoSeries;
-use crate::fleet_state::Board;
+use crate::fleet_state::FleetState;
 
 /// Describes the card that has this `id` in the table of cards. `None` if there is no such card.
-pub(crate) fn of(fleet_state: &Board, id: &str) -> Option<Value> {
-    let layout = fleet_state.layout();
+pub(crate) fn of(fleet_state: &FleetState, id: &str) -> Option<Value> {
+    let config_outline = fleet_state.config_outline();
     let now = clock::now();
     let contents = fleet_state.contents(now);
     let card = contents.cards.get_by_id(id)?;
-    let slices = card.slices(&layout.thresholds(&card.pipelines), now);
+    let slices = card.slices(&config_outline.thresholds(&card.pipelines), now);
     let health = card.faults(Field::Verdict, now).map(labels);
     Some(json!({
         "uuid": id,
@@ -29,7 +29,7 @@ pub(crate) fn of(fleet_state: &Board, id: &str) -> Option<Value> {
         "seconds_since_reading": now.saturating_sub(card.last_seen),
         "watts": card.whole().reading(Field::Power, now).map(rounded),
         "celsius": card.whole().reading(Field::Temperature, now).map(rounded),
-        "diagnosed": layout.has("gpu_diagnose"),
+        "diagnosed": config_outline.has("gpu_diagnose"),
         "health": health.collect::<Vec<_>>(),
         "xids": card.faults(Field::XidErrors, now).map(xid).collect::<Vec<_>>(),
         "devices": slices.iter().map(|slice| device(slice, now)).collect::<Vec<_>>(),

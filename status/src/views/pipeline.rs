@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::values::{readings_of, value_of};
 use crate::last_errors::last_error;
-use crate::layout::{Layout, Outline, Part};
+use crate::outline::{ComponentOutline, ConfigOutline, PipelineOutline};
 
 /// The drop reasons that are no loss: the config asks for the drop, or the data goes on in another
 /// form. The alert `GpupipeLosingPoints` has the same list.
@@ -26,13 +26,13 @@ const INTENDED: [&str; 11] = [
 ];
 
 /// Describes the process and every pipeline of the running config.
-pub(crate) fn of(layout: &Layout, registry: &Registry) -> Value {
+pub(crate) fn of(config_outline: &ConfigOutline, registry: &Registry) -> Value {
     let readings = registry.read();
     let value = |name| value_of(&readings, name);
-    let parts = |role, parts: &[Part]| -> Vec<_> {
+    let parts = |role, parts: &[ComponentOutline]| -> Vec<_> {
         parts.iter().map(|part| component(role, part, &readings)).collect()
     };
-    let pipeline = |outline: &Outline| {
+    let pipeline = |outline: &PipelineOutline| {
         json!({
             "name": outline.name,
             "receivers": parts(Role::Receiver, &outline.receivers),
@@ -43,17 +43,17 @@ pub(crate) fn of(layout: &Layout, registry: &Registry) -> Value {
     json!({
         "time": Timestamp::now().millis(),
         "version": env!("CARGO_PKG_VERSION"),
-        "simulated": layout.is_simulated(),
+        "simulated": config_outline.is_simulated(),
         "config_current": value("gpupipe_config_current") != Some(0.0),
         "memory_used_bytes": value("gpupipe_memory_used_bytes"),
         "memory_limit_bytes": value("gpupipe_memory_limit_bytes"),
         "active_series": value("gpupipe_active_series"),
-        "pipelines": layout.pipelines.iter().map(pipeline).collect::<Vec<_>>(),
+        "pipelines": config_outline.pipelines.iter().map(pipeline).collect::<Vec<_>>(),
     })
 }
 
 /// Describes one component: its points, drops, queue and last error.
-fn component(role: Role, part: &Part, readings: &[Reading]) -> Value {
+fn component(role: Role, part: &ComponentOutline, readings: &[Reading]) -> Value {
     // A metric can have several series for one component: a sharded exporter has a queue per replica.
     let values = |name| {
         let all = readings_of(readings, name).iter();

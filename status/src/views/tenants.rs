@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::clock;
-use crate::fleet_state::Board;
+use crate::fleet_state::FleetState;
 use crate::usage::{Account, UsageKind, add_optional};
 
 /// The body of `/api/v1/tenants`.
@@ -81,17 +81,17 @@ impl Usage {
 }
 
 /// Describes the usage that each pipeline with `gpu_accounting` has counted.
-pub(crate) fn of(fleet_state: &Board) -> Tenants {
-    let layout = fleet_state.layout();
+pub(crate) fn of(fleet_state: &FleetState) -> Tenants {
+    let config_outline = fleet_state.config_outline();
     let now = clock::now();
     let mut view = Tenants {
-        configured: layout.has("gpu_accounting"),
+        configured: config_outline.has("gpu_accounting"),
         simulated: false,
         partial: fleet_state.contents(now).usage_memory.has_refused_lately(now),
-        currency: layout.settings.currency.clone(),
+        currency: config_outline.settings.currency.clone(),
         pipelines: Vec::new(),
     };
-    for outline in &layout.pipelines {
+    for outline in &config_outline.pipelines {
         // The accounts are copied, so that taps do not wait while prices are looked up.
         let contents = fleet_state.contents(now);
         let Some(totals) = contents.usage.get(outline.name.as_str()) else { continue };
@@ -108,7 +108,7 @@ pub(crate) fn of(fleet_state: &Board) -> Tenants {
             tenants: BTreeMap::new(),
         };
         for (key, account) in accounts {
-            let price = layout.settings.price(&key.model);
+            let price = config_outline.settings.price(&key.model);
             let has_tenant = !key.tenant.is_empty();
             pipeline.totals.add(&account, has_tenant, price);
             pipeline.tenants.entry(key.tenant).or_default().add(&account, has_tenant, price);

@@ -127,7 +127,7 @@ fn a_hundred_thousand_pods_take_little_memory() {
         || ["gpu_queue_pending_gpus", "gpu_node_free_gpus"].map(|name| total(&backend, name)),
         [20_000.0, 10_000.0],
     );
-    assert_eq!(gpupipe.own("gpupipe_api_server_errors_total"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_api_server_errors_total"), 0.0);
     let peak = gpupipe.process.peak_memory();
     eprintln!("peak: {peak} MiB");
     assert!(peak < 100, "{peak} MiB");
@@ -139,7 +139,7 @@ fn one_replica_watches_and_another_takes_over_from_it() {
     let backends = [(); 3].map(|()| Backend::start());
     let start =
         |at: usize| server.watcher("interval = '200ms'\nlease_duration = '4s'", &backends[at]);
-    let is_leader = |replica: &Gpupipe| replica.own("gpupipe_kubernetes_leader") == 1.0;
+    let is_leader = |replica: &Gpupipe| replica.self_metric("gpupipe_kubernetes_leader") == 1.0;
     let first = start(0);
     becomes(|| total(&backends[0], "gpu_queue_pending_gpus"), 2.0);
     let mut second = start(1);

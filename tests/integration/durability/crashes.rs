@@ -18,10 +18,10 @@ use crate::support::{assert_contains, becomes, eventually, now_millis};
 fn prometheus_stores_every_acknowledged_sample_after_kills_and_a_long_outage() {
     const STEP: i64 = 180_000;
     let Some(prometheus) = Prometheus::start("") else { return };
-    let state = State::new();
+    let state = StateDir::new();
     let start = now_millis() - 121 * STEP;
     for part in [0..60, 60..120] {
-        let gpupipe = state.run(&dead());
+        let gpupipe = state.run(&unreachable_exporter());
         for nth in part {
             assert_eq!(
                 write(&gpupipe.remote_write_url(), &padded(start + nth * STEP, 200, 1000)),
@@ -33,39 +33,45 @@ fn prometheus_stores_every_acknowledged_sample_after_kills_and_a_long_outage() {
     for _ in 0..3 {
         let gpupipe = state.run(&exporter);
         let sent = "gpupipe_points_sent_total";
-        becomes(|| gpupipe.own(sent) > 0.0 || gpupipe.own("gpupipe_queue_points") == 0.0, true);
+        becomes(
+            || {
+                gpupipe.self_metric(sent) > 0.0
+                    || gpupipe.self_metric("gpupipe_queue_points") == 0.0
+            },
+            true,
+        );
     }
     let gpupipe = state.run(&exporter);
     assert_eq!(write(&gpupipe.remote_write_url(), &padded(start + 120 * STEP, 200, 1000)), 204);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(prometheus.values("count_over_time(m[7h])"), [121.0; 200]);
 }
 
 #[test]
 fn a_stop_keeps_the_queue_and_is_no_failure() {
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
-    let mut gpupipe = state.run(&(dead() + "fsync = true"));
+    let mut gpupipe = state.run(&(unreachable_exporter() + "fsync = true"));
     send(&gpupipe, 1..6, 3);
-    gpupipe.assert_ledger_adds_up(Some(15.0));
+    gpupipe.assert_points_add_up(Some(15.0));
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(0));
     assert_contains(&gpupipe.process.log(), &["15 points wait in"]);
 
     let mut gpupipe = state.run(&backend.remote_write());
     send(&gpupipe, 6..8, 3);
-    gpupipe.assert_ledger_balances();
-    assert_eq!(gpupipe.own("gpupipe_points_recovered_total"), 15.0);
+    gpupipe.assert_drained();
+    assert_eq!(gpupipe.self_metric("gpupipe_points_recovered_total"), 15.0);
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(0));
-    assert!(backend.samples().0 == rounds(1..8, 3) && state.files().is_empty());
+    assert!(backend.samples().0 == samples_during(1..8, 3) && state.files().is_empty());
 }
 
 #[test]
 fn a_second_process_is_kept_out() {
-    let state = State::new();
-    let first = state.run(&dead());
-    let mut second = Gpupipe::start(&state.config(&dead()), &[]);
+    let state = StateDir::new();
+    let first = state.run(&unreachable_exporter());
+    let mut second = Gpupipe::start(&state.config(&unreachable_exporter()), &[]);
     assert_eq!(second.exit_code(), Some(1));
     assert_contains(&second.log(), &["another gpupipe holds the lock", "`state_dir`"]);
     send(&first, 1..2, 1);
@@ -73,9 +79,9 @@ fn a_second_process_is_kept_out() {
 
 #[test]
 fn damage_costs_only_its_records_and_is_counted() {
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
-    send(&state.run(&dead()), 1000..1010, 50);
+    send(&state.run(&unreachable_exporter()), 1000..1010, 50);
     let segment = state.files().pop_first().unwrap();
     let mut bytes = std::fs::read(&segment).unwrap();
     let size = bytes.len();
@@ -84,11 +90,11 @@ fn damage_costs_only_its_records_and_is_counted() {
 
     let gpupipe = state.run(&backend.remote_write());
     send(&gpupipe, 1010..1011, 50);
-    gpupipe.assert_ledger_balances();
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=damaged"), 100.0);
+    gpupipe.assert_drained();
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total reason=damaged"), 100.0);
     assert!(
         backend.samples().0
-            == [1000..1003, 1004..1009, 1010..1011].map(|times| rounds(times, 50)).concat()
+            == [1000..1003, 1004..1009, 1010..1011].map(|times| samples_during(times, 50)).concat()
     );
 }
 
@@ -103,21 +109,21 @@ fn fill(gpupipe: &Gpupipe, bytes: usize) -> i64 {
 
 #[test]
 fn the_files_keep_to_the_size() {
-    let on_disk = |state: &State| -> u64 {
+    let on_disk = |state: &StateDir| -> u64 {
         state.files().iter().map(|file| file.metadata().unwrap().blocks() * 512).sum()
     };
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
     backend.refuse_with(Some(503));
     let gpupipe = state.run(&(backend.remote_write() + "max_queue_size = '512KiB'"));
     let refused = fill(&gpupipe, 1000);
     assert!((400 << 10..=512 << 10).contains(&on_disk(&state)));
-    gpupipe.assert_ledger_adds_up(Some(10.0 * (refused - 1) as f64));
+    gpupipe.assert_points_add_up(Some(10.0 * (refused - 1) as f64));
     backend.refuse_with(None);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_series(&backend.samples(), 10, 1..refused);
 
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
     backend.refuse_with(Some(503));
     let gpupipe =
@@ -128,10 +134,10 @@ fn the_files_keep_to_the_size() {
     assert!(on_disk(&state) <= 512 << 10);
     // The batch being sent is dropped only when a retry finds that all of it has been evicted from
     // the queue, so wait for retries.
-    let retries = gpupipe.own("gpupipe_send_retries_total");
-    becomes(|| gpupipe.own("gpupipe_send_retries_total") >= retries + 2.0, true);
+    let retries = gpupipe.self_metric("gpupipe_send_retries_total");
+    becomes(|| gpupipe.self_metric("gpupipe_send_retries_total") >= retries + 2.0, true);
     backend.refuse_with(None);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     let samples = backend.samples();
     assert!((100..170).contains(&samples.0[0].millis));
     assert_series(&samples, 10, samples.0[0].millis..200);
@@ -141,7 +147,7 @@ fn the_files_keep_to_the_size() {
 /// in no file.
 #[test]
 fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
     backend.refuse_with(Some(503));
     let config = format!("{SERVICE}{}", state.config(&backend.remote_write()));
@@ -153,13 +159,13 @@ fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
         assert_eq!(write(&url, &padded(nth, 10, 1000)), 204);
     }
     assert_eq!([6, 7].map(|nth| write(&url, &padded(nth, 10, 5000))), [503; 2]);
-    assert!(gpupipe.own("gpupipe_queue_disk_errors_total") > 0.0);
-    gpupipe.assert_ledger_adds_up(Some(60.0));
+    assert!(gpupipe.self_metric("gpupipe_queue_disk_errors_total") > 0.0);
+    gpupipe.assert_points_add_up(Some(60.0));
 
     // With the backend up, a request that the disk cannot hold is acknowledged once the backend has
     // it.
     backend.refuse_with(None);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(write(&url, &padded(7, 10, 5000)), 204);
     assert_series(&backend.samples(), 10, 1..8);
 }
@@ -170,27 +176,27 @@ fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
 fn a_queue_of_version_1_opens_whole_for_any_exporter() {
     let sample = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/samples/queue-v1");
     for keys in [None, Some("compression = 'zstd'"), Some("compression = 'gzip'")] {
-        let state = State::new();
+        let state = StateDir::new();
         let backend = Backend::start();
         std::fs::create_dir_all(state.queue()).unwrap();
         for file in std::fs::read_dir(&sample).unwrap().flatten() {
             std::fs::copy(file.path(), state.queue().join(file.file_name())).unwrap();
         }
         let gpupipe = state.run(&keys.map_or(backend.remote_write(), |keys| backend.otlp() + keys));
-        gpupipe.assert_ledger_balances();
+        gpupipe.assert_drained();
         let mut samples =
             if keys.is_some() { numbers(&backend.export()) } else { backend.samples() };
         for sample in &samples.0 {
             assert_eq!(sample.value, sample.millis as f64);
         }
         samples.0.sort_by_key(|sample| sample.millis);
-        assert!(samples.0 == rounds(2..7, 3), "{samples:?}");
+        assert!(samples.0 == samples_during(2..7, 3), "{samples:?}");
     }
 }
 
 #[test]
 fn after_a_kill_no_increase_counts_twice_and_the_short_window_says_so() {
-    let state = State::new();
+    let state = StateDir::new();
     let backend = Backend::start();
     let config = format!(
         "{}processors = ['aggregate']\n[processors.aggregate]\nwindow = '1s'\ngrace = '2s'\n\
@@ -223,5 +229,5 @@ fn after_a_kill_no_increase_counts_twice_and_the_short_window_says_so() {
     let totals: Vec<_> = all.select("m:sum_total").map(|sample| sample.value).collect();
     let increases = totals.windows(2).map(|pair| counter_increase(pair[0], pair[1]));
     assert!((1.0..value - 1e6).contains(&(totals[0] + increases.sum::<f64>())), "{totals:?}");
-    gpupipe.assert_ledger_adds_up(None);
+    gpupipe.assert_points_add_up(None);
 }

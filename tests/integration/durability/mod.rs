@@ -15,9 +15,9 @@ use crate::support::prompb::write;
 use crate::support::sample::{Sample, Samples};
 
 /// A temporary `state_dir` that several gpupipe processes use one after another.
-pub(crate) struct State(tempfile::TempDir);
+pub(crate) struct StateDir(tempfile::TempDir);
 
-impl State {
+impl StateDir {
     pub(crate) fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -50,18 +50,18 @@ pub(crate) fn remote_write_to(url: &str) -> String {
 }
 
 /// The config of an exporter `out` whose backend is down.
-pub(crate) fn dead() -> String {
+pub(crate) fn unreachable_exporter() -> String {
     remote_write_to(&format!("http://{}", free_address()))
 }
 
 /// One sample for each of `series` series, with `millis` as both its timestamp and its value.
-pub(crate) fn round(millis: i64, series: usize) -> Vec<Sample> {
+pub(crate) fn samples_at(millis: i64, series: usize) -> Vec<Sample> {
     (0..series).map(|n| Sample::new(&format!("m n={n}"), millis, millis as f64)).collect()
 }
 
-/// The samples of [`round`] for each timestamp in `times`.
-pub(crate) fn rounds(times: Range<i64>, series: usize) -> Vec<Sample> {
-    times.flat_map(|millis| round(millis, series)).collect()
+/// The samples of [`samples_at`] for each timestamp in `times`.
+pub(crate) fn samples_during(times: Range<i64>, series: usize) -> Vec<Sample> {
+    times.flat_map(|millis| samples_at(millis, series)).collect()
 }
 
 /// Sends one request for each timestamp in `times`, and asserts that each request is acknowledged.
@@ -69,13 +69,13 @@ pub(crate) fn rounds(times: Range<i64>, series: usize) -> Vec<Sample> {
 pub(crate) fn send(gpupipe: &Gpupipe, times: Range<i64>, series: usize) {
     let url = gpupipe.remote_write_url();
     for millis in times {
-        assert_eq!(write(&url, &round(millis, series)), 204);
+        assert_eq!(write(&url, &samples_at(millis, series)), 204);
     }
 }
 
-/// The samples of [`round`], each with a label of `bytes` random characters, which compress poorly.
+/// The samples of [`samples_at`], each with a label of `bytes` random characters, which compress poorly.
 fn padded(nth: i64, series: usize, bytes: usize) -> Vec<Sample> {
-    let mut samples = round(nth, series);
+    let mut samples = samples_at(nth, series);
     for (sample, seed) in samples.iter_mut().zip(0..) {
         let mut random = fastrand::Rng::with_seed(seed);
         sample.labels.insert("pad".into(), (0..bytes).map(|_| random.alphanumeric()).collect());

@@ -23,7 +23,8 @@ fn a_missing_reading_is_absent_and_counted_and_never_zero() {
     assert_eq!(ratios, ["", "1", ""]);
     for reason in ["unsupported", "failed", "out_of_range", "no_permission"] {
         assert!(
-            agent.gpupipe.own(&format!("gpupipe_readings_missing_total reason={reason}")) > 0.0
+            agent.gpupipe.self_metric(&format!("gpupipe_readings_missing_total reason={reason}"))
+                > 0.0
         );
     }
 }
@@ -75,7 +76,7 @@ fn a_reloaded_driver_is_picked_up_and_a_gpu_that_it_no_longer_lists_stays_down()
     let keys = "gpu_uuid gpu driver_version";
     agent.shows("gpu_up", keys, &["GPU-0 0 1", "GPU-1 1 0", "GPU-2 1 1"]);
     agent.shows("gpu_info", keys, &["GPU-0 0 590 1", "GPU-1 1 580.105.08 1", "GPU-2 1 590 1"]);
-    agent.goes_on("gpu_up gpu_uuid=GPU-1", 2);
+    agent.wait_for_more_points("gpu_up gpu_uuid=GPU-1", 2);
 
     // A new card at the missing card's PCI address ends the missing card's series.
     agent.change(&node_with(
@@ -93,20 +94,20 @@ fn a_driver_that_comes_late_hangs_and_goes_is_followed() {
     agent.shows("gpu_source_up", "", &["0"]);
     agent.change("hang = true");
     agent.gpupipe.process.logged("a call into the driver has not returned");
-    agent.goes_on("gpu_source_up", 3);
+    agent.wait_for_more_points("gpu_source_up", 3);
     agent.change(&node([h100(0)]));
     agent.shows("gpu_up", "", &["1"]);
     agent.change("error = 9");
     agent.shows("gpu_up", "", &["0"]);
     becomes(|| agent.history("gpu_source_up"), "0 1 0");
-    assert_eq!(agent.gpupipe.own("gpupipe_driver_up"), 0.0);
+    assert_eq!(agent.gpupipe.self_metric("gpupipe_driver_up"), 0.0);
 }
 
 #[test]
 fn the_other_gpus_do_not_wait_for_one_that_hangs() {
     let agent =
         Agent::start(&[&(nvml() + "timeout = '1h'")], &node([h100(0).with("hang", true), h100(1)]));
-    agent.goes_on("gpu_power_watts gpu=1", 5);
+    agent.wait_for_more_points("gpu_power_watts gpu=1", 5);
     assert_eq!(agent.history("gpu=0"), "");
 }
 
@@ -117,7 +118,7 @@ fn a_hang_repeats_no_old_value_piles_up_no_threads_and_does_not_block_shutdown()
     agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
     agent.change(&hung);
     agent.shows("gpu_up", "gpu", &["0 0", "1 1"]);
-    agent.goes_on("gpu_up gpu=0", 5);
+    agent.wait_for_more_points("gpu_up gpu=0", 5);
     assert_eq!(agent.history("gpu_power_watts gpu=0"), "100.125 stale");
     assert_eq!(
         agent.gpupipe.process.threads().iter().filter(|name| name.starts_with("gpu-")).count(),

@@ -52,11 +52,11 @@ fn every_reading_has_its_portable_name_and_base_unit() {
     let agent = Agent::start(&[&nvml()], &node((0..8).map(h100)));
     becomes(|| agent.current("gpu=3"), expected_of_h100());
     becomes(
-        || agent.gpupipe.own("gpupipe_active_series") as usize,
+        || agent.gpupipe.self_metric("gpupipe_active_series") as usize,
         8 * expected_of_h100().len() + 1,
     );
     agent.shows("gpu_source_up", "node source", &["n1 nvml 1"]);
-    agent.gpupipe.assert_ledger_balances();
+    agent.gpupipe.assert_drained();
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn cards_that_report_a_shared_or_zero_uuid_stay_separate_cards() {
 
         // Only live series are compared, because the card that answers first may use the shared
         // UUID until the other card answers.
-        agent.goes_on("gpu_power_watts gpu=1", 3);
+        agent.wait_for_more_points("gpu_power_watts gpu=1", 3);
         let live = agent.current("gpu_power_watts");
         let uuids: BTreeSet<_> = live.keys().map(|labels| &labels["gpu_uuid"]).collect();
         assert_eq!(live.len(), 2, "{live:?}");
@@ -157,12 +157,15 @@ fn processes_come_and_go_and_are_bounded() {
         || agent.current("gpu_process_memory_bytes").into_values().sum::<f64>(),
         f64::from((144..400).sum::<u32>()),
     );
-    assert!(agent.gpupipe.own("gpupipe_readings_missing_total reason=over_limit") >= 44.0);
+    assert!(agent.gpupipe.self_metric("gpupipe_readings_missing_total reason=over_limit") >= 44.0);
 
     agent.change(&running(""));
-    becomes(|| agent.gpupipe.own("gpupipe_active_series") as usize, expected_of_h100().len() + 1);
+    becomes(
+        || agent.gpupipe.self_metric("gpupipe_active_series") as usize,
+        expected_of_h100().len() + 1,
+    );
 
     let quiet = Agent::start(&[&nvml()], &two);
-    quiet.goes_on("gpu_up", 2);
+    quiet.wait_for_more_points("gpu_up", 2);
     assert_eq!(quiet.history("pid=7"), "");
 }

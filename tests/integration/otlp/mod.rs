@@ -154,7 +154,7 @@ fn the_binary_changes_nothing() {
             Ok(())
         });
     outcome.unwrap();
-    agent.assert_ledger_balances();
+    agent.assert_drained();
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn the_collector_reads_the_file_exporters_lines() {
     let gpupipe =
         Gpupipe::run(&relay(OTLP_IN, "[exporters.out]\ntype = 'file'\npath = 'out.jsonl'"));
     send_http(&gpupipe.otlp_http_url(), &expected);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     for line in gpupipe.process.read("out.jsonl").lines() {
         assert_eq!(post(&url, &JSON, line.as_bytes()).0, 200);
     }

@@ -94,7 +94,7 @@ fn a_disk_that_hangs_holds_up_only_the_counters() {
     // A named pipe in place of the checkpoint's temporary file blocks the write until it is read.
     let temporary_file = state.path().join(format!("{FILE}.new%"));
     eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU));
-    becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
+    becomes(|| gpupipe.self_metric("gpupipe_checkpoint_errors_total"), 1.0);
     send(&gpupipe, [0, 70].into_iter());
     // `gpu_normalize` emits this sample only at a tick, so its arrival shows that ticks still run.
     prompb::write(

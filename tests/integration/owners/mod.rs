@@ -79,13 +79,13 @@ fn pods_are_attributed_as_they_come_and_go() {
     kubelet.list(&["ml/e GPU-0", "ai/c GPU-1::1", "ai/d MIG-2-3g.40gb", "ml/f GPU-7"]);
     agent.shows(ALLOCATION, KEYS, &["0 ml e exclusive 1", "1 ai c time_sliced 1", &slice]);
     agent.shows("gpu_allocation_unresolved", "pod device_id reason", &["f GPU-7 not_found 1"]);
-    assert_eq!(agent.gpupipe.own("gpupipe_owners_unresolved"), 1.0);
+    assert_eq!(agent.gpupipe.self_metric("gpupipe_owners_unresolved"), 1.0);
     assert_contains(&agent.gpupipe.process.log(), &["cannot resolve \"GPU-7\""]);
 
     // A pod goes on holding a GPU that has fallen off the bus.
     agent.change(&scenario().replacen("[[gpus]]", "[[gpus]]\nerror = 15", 1));
     agent.shows("gpu_up gpu=0", "", &["0"]);
-    agent.goes_on(&format!("{ALLOCATION} pod=e"), 3);
+    agent.wait_for_more_points(&format!("{ALLOCATION} pod=e"), 3);
 
     let samples = agent.backend.samples();
     assert_eq!(samples.history("pod=a"), "1 stale");
@@ -147,12 +147,12 @@ fn while_the_kubelet_fails_the_mapping_is_kept_and_then_the_owner_is_unknown() {
         }
         short_hold.shows(ALLOCATION, KEYS, &["0 unknown 1", "1 unknown 1"]);
         long_hold.shows("gpu_source_up source=kubelet", "", &["0"]);
-        long_hold.goes_on("gpu_power_watts", 4);
+        long_hold.wait_for_more_points("gpu_power_watts", 4);
 
         // The kubelet restarts, and at first lists no pods.
         kubelet.list(&[]);
         kubelet.restart();
-        long_hold.goes_on(ALLOCATION, 3);
+        long_hold.wait_for_more_points(ALLOCATION, 3);
         kubelet.list(&["ml/a GPU-0"]);
     }
     assert_eq!(long_hold.history(ALLOCATION), "1");
@@ -185,7 +185,7 @@ fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
         rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU)
     });
     kubelet.list(&["ml/a GPU-0"]);
-    becomes(|| gpupipe.own("gpupipe_checkpoint_errors_total"), 1.0);
+    becomes(|| gpupipe.self_metric("gpupipe_checkpoint_errors_total"), 1.0);
     gpupipe.process.signal("TERM");
     let ready = || crate::support::get(&format!("{}/readyz", gpupipe.admin)).0;
     for _ in 0..20 {
@@ -257,7 +257,7 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
         let all = agent.backend.samples().0.into_iter().map(|sample| sample.labels);
         all.filter(|labels| labels["__name__"] != ALLOCATION).collect()
     };
-    agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
+    agent.wait_for_more_points("gpu_sm_active_ratio gpu_instance=9", 3);
     let before = device_series();
     let mut seen = BTreeSet::new();
     for n in 0..100 {
@@ -269,7 +269,7 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series() {
         becomes(|| agent.current(&format!("pod=p{n}-3")).is_empty(), false);
         seen.extend(device_series());
     }
-    agent.goes_on("gpu_sm_active_ratio gpu_instance=9", 3);
+    agent.wait_for_more_points("gpu_sm_active_ratio gpu_instance=9", 3);
     seen.extend(device_series());
     assert_eq!(seen, before);
     assert_eq!(agent.current(ALLOCATION).len(), 4);

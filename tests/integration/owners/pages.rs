@@ -29,7 +29,7 @@ fn scraping(name: &str, more: &str) -> Option<(Agent, String)> {
     let receiver = format!("type = 'scrape'\ninterval = '100ms'\ntargets = ['{}']", backend.url);
     let agent =
         Agent { gpupipe: Gpupipe::run(&config(&receiver, more, &backend.remote_write())), backend };
-    agent.goes_on("up", 2);
+    agent.wait_for_more_points("up", 2);
     Some((agent, page))
 }
 
@@ -114,7 +114,7 @@ fn real_pages_become_the_portable_schema() {
             "{name}"
         );
         agent.assert_in_order();
-        agent.gpupipe.assert_ledger_balances();
+        agent.gpupipe.assert_drained();
     }
 }
 

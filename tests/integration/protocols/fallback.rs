@@ -51,10 +51,10 @@ fn deliver(mut script: impl FnMut(bool, &str) -> Answer + Send + 'static) -> (Ve
     let body =
         reference::write_v2(&[Series::sample("a", 1, 1.0), Series::sample("b", 1, 1.0), native]);
     assert_eq!(post(&gpupipe.remote_write_url(), &V2, &snappy(&body)).0, 204);
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     server.unblock();
     let log = log.lock().clone();
-    (log, gpupipe.own("gpupipe_points_dropped_total"))
+    (log, gpupipe.self_metric("gpupipe_points_dropped_total"))
 }
 
 #[test]

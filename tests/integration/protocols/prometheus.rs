@@ -23,7 +23,7 @@ fn start_and_send(prometheus: &Prometheus, keys: &str, requests: &[String]) -> G
     for request in requests {
         assert_eq!(post(&gpupipe.otlp_http_url(), &JSON, request.as_bytes()).0, 200);
     }
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     gpupipe
 }
 
@@ -39,7 +39,7 @@ fn prometheus_stores_native_histograms_and_exemplars_in_either_version() {
         let now = now_millis();
         let gpupipe =
             start_and_send(&prometheus, keys, &[now - 2000, now - 1000].map(every_type_json));
-        assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
+        assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 0.0);
         assert_eq!(gpupipe.process.log().contains("1.0 is sent"), flags.len() == 2);
         assert_eq!(prometheus.values("count_over_time(hw_power_watts[1m])"), [2.0]);
         let stored = prometheus.api("query?query=token_duration_seconds");
@@ -63,10 +63,10 @@ fn native_histograms_hold_up_no_sample_where_they_are_switched_off() {
     let now = now_millis();
     let gpupipe = start_and_send(&prometheus, "version = '2.0'", &[every_type_json(now - 2000)]);
     post(&gpupipe.otlp_http_url(), &JSON, every_type_json(now - 1000).as_bytes());
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(prometheus.values("count_over_time(hw_power_watts[1m])"), [2.0]);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 2.0);
-    assert_eq!(gpupipe.own("gpupipe_send_retries_total"), 3.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 2.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_send_retries_total"), 3.0);
     assert_contains(&gpupipe.process.log(), &["native_histograms = false"]);
 }
 
@@ -95,11 +95,11 @@ fn deltas_add_up_in_prometheus_and_on_the_page() {
         let lines = [format!("\ntokens_total {total}\n"), format!("le=\"1\"}} {total}\n")];
         assert_contains(&page.page(), &[&lines[0], &lines[1]]);
     }
-    assert_eq!(page.own("gpupipe_points_dropped_total reason=repeated"), 2.0);
+    assert_eq!(page.self_metric("gpupipe_points_dropped_total reason=repeated"), 2.0);
 
     let Some(prometheus) = Prometheus::start("") else { return };
     let gpupipe = start_and_send(&prometheus, "", &deltas);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 2.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 2.0);
     for name in ["tokens_total", "step_count"] {
         assert_eq!(prometheus.values(name), [12.0]);
         assert_eq!(prometheus.values(&format!("resets({name}[1m])")), [1.0]);
@@ -172,5 +172,5 @@ fn what_prometheus_sends_in_v2_reaches_another_and_the_collector() {
         metrics(&export).filter_map(line).collect::<BTreeSet<_>>()
     };
     becomes(|| [native, "wait Waits. [1, 2]"].map(|line| histograms().contains(line)), [true; 2]);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 0.0);
 }

@@ -61,10 +61,10 @@ fn every_answer_to_v2_has_the_counts() {
     ] {
         assert_eq!(send(&url, headers, &body), expected);
     }
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     assert_eq!(backend.samples().sum("m"), 5.0);
-    assert_eq!(gpupipe.own("gpupipe_points_sent_total"), 10.0);
-    assert_eq!(gpupipe.own("gpupipe_exemplars_dropped_total"), 5.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_sent_total"), 10.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_exemplars_dropped_total"), 5.0);
 }
 
 #[test]
@@ -92,8 +92,9 @@ fn a_histogram_that_cannot_be_held_costs_only_itself() {
     ];
     let body = reference::write_v2(&all.map(|histogram| Series::native("h", histogram)));
     assert_eq!(send(&gpupipe.remote_write_url(), V2, &snappy(&body)), "400 0 2 0");
-    gpupipe.assert_ledger_balances();
-    let dropped = |reason| gpupipe.own(&format!("gpupipe_points_dropped_total reason={reason}"));
+    gpupipe.assert_drained();
+    let dropped =
+        |reason| gpupipe.self_metric(&format!("gpupipe_points_dropped_total reason={reason}"));
     assert_eq!(["unsupported", "malformed"].map(dropped), [4.0, 6.0]);
 }
 

@@ -29,7 +29,10 @@ fn three_gateways_give_each_tenant_what_one_does() {
         stop(fleet);
         assert_same(&one, &three, until, is_comparable);
         if sharding.key == "namespace" {
-            assert!(single.own("gpupipe_points_dropped_total reason=max_series_per_tenant") > 0.0);
+            assert!(
+                single.self_metric("gpupipe_points_dropped_total reason=max_series_per_tenant")
+                    > 0.0
+            );
         }
         shards.into_iter().chain([single]).for_each(stop);
         if sharding.key == "node" {
@@ -238,7 +241,7 @@ fn a_removed_replicas_backlog_is_routed_again_and_nothing_else_moves() {
     let waiting = fixture.send();
     let others = first.values().filter(|&&owner| owner != 2).count();
     becomes(|| fixture.owners(waiting).len(), others);
-    gpupipe.assert_ledger_adds_up(Some(2.0 * (KEYS - others) as f64));
+    gpupipe.assert_points_add_up(Some(2.0 * (KEYS - others) as f64));
 
     assert!(gpupipe.reload(&fixture.over(&[1, 0])));
     let request = fixture.send();
@@ -247,11 +250,11 @@ fn a_removed_replicas_backlog_is_routed_again_and_nothing_else_moves() {
     assert_eq!(fixture.wait_for_owners(waiting), second);
 
     assert!(gpupipe.reload(&fixture.over(&[0, 1, 3])));
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     let request = fixture.send();
     assert_only_moved(&fixture.wait_for_owners(request), &second, 3);
     fixture.assert_all_delivered();
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
     // There is a queue for each of the three members, and one from before the first member list.
     becomes(|| std::fs::read_dir(fixture.state.path().join("queues")).unwrap().count(), 4);
 }
@@ -269,10 +272,10 @@ fn queues_outlast_a_crash_and_a_change_of_members() {
     // While one backend refuses its part of a request, the other parts arrive, exactly once.
     fixture.backends[0].refuse_with(None);
     let sharded = Gpupipe::run(&fixture.over(&[0, 1]));
-    becomes(|| sharded.own("gpupipe_send_retries_total") >= 2.0, true);
+    becomes(|| sharded.self_metric("gpupipe_send_retries_total") >= 2.0, true);
     assert!((1..KEYS).contains(&fixture.owners(request).len()));
     fixture.backends[1].refuse_with(None);
-    sharded.assert_ledger_balances();
+    sharded.assert_drained();
     for backend in &fixture.backends {
         backend.refuse_with(Some(503));
     }
@@ -286,7 +289,7 @@ fn queues_outlast_a_crash_and_a_change_of_members() {
     }
     fixture.assert_all_delivered();
     assert!(fixture.wait_for_owners(waiting).values().all(|&owner| owner >= 2));
-    moved.assert_ledger_balances();
+    moved.assert_drained();
 }
 
 fn record(backend: &Backend) -> RData {
@@ -310,8 +313,8 @@ fn members_follow_dns() {
     let first = fixture.wait_for_owners(request);
 
     *zone.lock() = Err(ResponseCode::ServFail);
-    let failures = gpupipe.own("gpupipe_shard_lookup_failures_total");
-    becomes(|| gpupipe.own("gpupipe_shard_lookup_failures_total") > failures + 15.0, true);
+    let failures = gpupipe.self_metric("gpupipe_shard_lookup_failures_total");
+    becomes(|| gpupipe.self_metric("gpupipe_shard_lookup_failures_total") > failures + 15.0, true);
     let request = fixture.send();
     assert_eq!(fixture.wait_for_owners(request), first);
 
@@ -320,7 +323,7 @@ fn members_follow_dns() {
     *zone.lock() = Ok(records[..2].to_vec());
     assert_only_moved(&first, &fixture.wait_for_owners(request), 2);
     fixture.assert_all_delivered();
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
 }
 
 #[test]

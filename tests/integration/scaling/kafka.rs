@@ -29,7 +29,7 @@ fn three_gateways_give_each_tenant_what_one_does() {
     });
     let runs = runs.each_ref().map(|(sharding, one, three, topic, members)| {
         becomes(
-            || members.each_ref().map(|member| member.own("gpupipe_kafka_partitions")),
+            || members.each_ref().map(|member| member.self_metric("gpupipe_kafka_partitions")),
             [2.0; 3],
         );
         let single = sharding.gateway(one);
@@ -62,8 +62,8 @@ fn a_message_is_plain_otlp_with_one_key() {
     let samples: Vec<_> = (0..4000).map(sample).collect();
     let huge = Sample::new(&format!("a node=n0 pod={}", "x".repeat(20_000)), 1, 0.0);
     assert_eq!(prompb::write(&gpupipe.remote_write_url(), &[&samples[..], &[huge]].concat()), 204);
-    gpupipe.assert_ledger_balances();
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total reason=rejected"), 1.0);
+    gpupipe.assert_drained();
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total reason=rejected"), 1.0);
 
     let mut partitions = BTreeMap::new();
     let mut found = Vec::new();
@@ -95,16 +95,16 @@ fn other_programs_messages_are_read_and_every_type_gets_through() {
     let sender = Gpupipe::run(&relay(OTLP_IN, &both).replace("['out']", "['out', 'kafka']"));
     let reader = Gpupipe::run(&relay(&topic.receiver("3s"), &backend.otlp()));
     post(&sender.otlp_http_url(), &otlp::JSON, every_type_json(now_millis()).as_bytes());
-    becomes(|| sender.own("gpupipe_queue_points"), 0.0);
+    becomes(|| sender.self_metric("gpupipe_queue_points"), 0.0);
     let export = direct.export();
     becomes(|| flatten(&backend.export()), flatten(&export));
 
     backend.clear();
     topic.write(&[b"{\"resourceMetrics\":[]}".to_vec(), Vec::new(), export.encode_to_vec()]);
     becomes(|| flatten(&backend.export()), flatten(&export));
-    assert_eq!(reader.own("gpupipe_kafka_invalid_messages_total"), 1.0);
+    assert_eq!(reader.self_metric("gpupipe_kafka_invalid_messages_total"), 1.0);
     becomes(|| topic.committed(), topic.read().len() as i64);
-    reader.assert_ledger_balances();
+    reader.assert_drained();
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn an_offset_waits_for_its_window_and_for_the_backend() {
         format!("state_dir = 'state'\n{}", sharding.config(&topic.receiver("2s"), &backend));
     let reader = Gpupipe::run(&config);
     let sender = Gpupipe::run(&sender(&topic, ""));
-    becomes(|| reader.own("gpupipe_kafka_partitions"), 1.0);
+    becomes(|| reader.self_metric("gpupipe_kafka_partitions"), 1.0);
     backend.refuse_with(Some(503));
     let send = |millis| {
         assert_eq!(
@@ -128,7 +128,7 @@ fn an_offset_waits_for_its_window_and_for_the_backend() {
     };
     let old = now_millis() - 100_000;
     send(old);
-    becomes(|| reader.own("gpupipe_send_retries_total") >= 4.0, true);
+    becomes(|| reader.self_metric("gpupipe_send_retries_total") >= 4.0, true);
     assert_eq!(topic.committed(), 0, "its result is only on the disk");
 
     let new = now_millis();

@@ -39,12 +39,15 @@ impl Fixture {
         let single = BY_NODE.gateway(&undisturbed);
         let members = [(); 2].map(|()| Gpupipe::run(&config));
         becomes(
-            || members.each_ref().map(|member| member.own("gpupipe_kafka_partitions")),
+            || members.each_ref().map(|member| member.self_metric("gpupipe_kafka_partitions")),
             [1.0; 2],
         );
         let fleets =
             [1, 3].map(|seed| fleet(seed, NODES / 2, &[to_one(&single), topic.exporter("node")]));
-        becomes(|| members.each_ref().map(|member| member.own("gpupipe_kafka_senders")), [2.0; 2]);
+        becomes(
+            || members.each_ref().map(|member| member.self_metric("gpupipe_kafka_senders")),
+            [2.0; 2],
+        );
         wait_for_window(&backend, 4000);
         Self { topic, undisturbed, backend, single, config, members: members.into(), fleets }
     }
@@ -94,7 +97,7 @@ impl Fixture {
         becomes(|| nodes().len(), NODES as usize);
         let found = seconds(backend);
         assert!((least..=expected * (1.0 + 1e-9)).contains(&found), "{found} for {expected}");
-        self.members.iter().for_each(Gpupipe::assert_ledger_balances);
+        self.members.iter().for_each(Gpupipe::assert_drained);
     }
 }
 
@@ -103,8 +106,11 @@ fn a_gateway_is_killed_in_the_middle_of_a_window() {
     let mut fixture = Fixture::start("3s");
     sleep(Duration::from_millis((3000 - now_millis() % 2000) as u64));
     drop(fixture.members.remove(0));
-    becomes(|| fixture.members[0].own("gpupipe_kafka_partitions"), 2.0);
-    becomes(|| fixture.members[0].own("gpupipe_points_dropped_total reason=replayed") > 0.0, true);
+    becomes(|| fixture.members[0].self_metric("gpupipe_kafka_partitions"), 2.0);
+    becomes(
+        || fixture.members[0].self_metric("gpupipe_points_dropped_total reason=replayed") > 0.0,
+        true,
+    );
     fixture.assert_undisturbed(2);
 }
 
@@ -123,7 +129,7 @@ fn gateways_that_come_go_and_reload_lose_nothing() {
             fixture
                 .members
                 .iter()
-                .map(|member| member.own("gpupipe_kafka_partitions"))
+                .map(|member| member.self_metric("gpupipe_kafka_partitions"))
                 .collect::<Vec<_>>()
         },
         [1.0; 2],

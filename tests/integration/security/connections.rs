@@ -29,7 +29,7 @@ fn past_the_limit_a_client_is_told_so_and_those_inside_go_on() {
     let refusal = send_grpc(&url, &Export::default()).unwrap_err();
     assert_eq!(refusal.code(), tonic::Code::Unavailable);
     assert_contains(refusal.message(), &[limit]);
-    assert_eq!(gpupipe.own("gpupipe_connections_refused_total reason=limit"), 2.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_connections_refused_total reason=limit"), 2.0);
     assert_eq!(status(ask(&mut connected[0], "GET /", &[])), 404);
 
     connected.pop();
@@ -59,7 +59,7 @@ fn a_client_that_never_finishes_a_request_is_closed_and_one_that_did_is_not() {
     }
     for (gateway, count, cause) in [(&plain, 3.0, "no request within"), (&secure, 2.0, "handshake")]
     {
-        becomes(|| gateway.own("gpupipe_connections_refused_total reason=slow"), count);
+        becomes(|| gateway.self_metric("gpupipe_connections_refused_total reason=slow"), count);
         logs(gateway, &[cause]);
     }
     assert_eq!(status(ask(&mut used, "GET /", &[])), 404);
@@ -74,7 +74,7 @@ fn headers_have_a_limit_that_a_large_token_is_under() {
     // Only the counter is checked for 200 KiB of headers. The server never reads the rest of the
     // request, so a TCP reset may discard its response.
     send(&[&token(200)]).ok();
-    becomes(|| gateway.own("gpupipe_connections_refused_total reason=headers"), 2.0);
+    becomes(|| gateway.self_metric("gpupipe_connections_refused_total reason=headers"), 2.0);
     logs(&gateway, &["over the limit of 64 KiB"]);
 }
 
@@ -121,5 +121,5 @@ fn an_endless_response_to_a_push_is_cut_off_and_its_status_is_used() {
     stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
     let mebibytes = (0..64).take_while(|_| stream.write_all(&vec![0; 1 << 20]).is_ok()).count();
     assert!(mebibytes < 64);
-    becomes(|| sender.own("gpupipe_points_sent_total"), 1.0);
+    becomes(|| sender.self_metric("gpupipe_points_sent_total"), 1.0);
 }

@@ -31,7 +31,7 @@ fn a_fixed_token_file_ends_a_run_of_refusals_with_nothing_lost() {
     for (name, _) in &senders {
         shows(&gateway, &format!("{name} 1"));
     }
-    assert!(gateway.own("gpupipe_requests_refused_total status=401") >= 3.0);
+    assert!(gateway.self_metric("gpupipe_requests_refused_total status=401") >= 3.0);
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_header_follows_its_file() {
     let last = || backend.requests().last().map(|request| request.headers["x-key"].clone());
     becomes(last, Some("one".to_owned()));
     sender.process.write("k", "two");
-    becomes(|| sender.own("gpupipe_secret_changes_total result=used"), 1.0);
+    becomes(|| sender.self_metric("gpupipe_secret_changes_total result=used"), 1.0);
     write_as(&sender.remote_write_url(), "", &["n"]);
     becomes(last, Some("two".to_owned()));
 }

@@ -72,7 +72,7 @@ fn a_guarded_prometheus_is_written_to_and_scraped() {
     // A Go server answers plain HTTP on a TLS port with 400. The data is fine, so it must be kept.
     let mistaken = sender("kept", &keys.replace("https:", "http:"), &[]);
     logs(&mistaken, &["check the URL's scheme"]);
-    assert_eq!(mistaken.own("gpupipe_points_dropped_total"), 0.0);
+    assert_eq!(mistaken.self_metric("gpupipe_points_dropped_total"), 0.0);
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn one_sender_cannot_spend_anothers_budget() {
     let modest: Vec<_> = (0..10).map(|n| format!("modest n={n}")).collect();
     write_as(&url, "Bearer b", &modest);
     write_as(&url, "Bearer fleet", &["trusted team=gamma"]);
-    gateway.assert_ledger_balances();
+    gateway.assert_drained();
 
     let samples = backend.samples();
     let sums = ["flood team=alpha", "modest team=beta", "trusted team=gamma", ""];

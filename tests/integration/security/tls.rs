@@ -16,7 +16,7 @@ fn a_sender_without_a_trusted_certificate_keeps_its_data_until_it_has_one() {
         protocols.map(|(name, keys)| (name, sender(name, &(keys + &client.tls(CLIENT)), &[])));
     for receiver in ["write", "otlp"] {
         let refused = format!("gpupipe_connections_refused_total reason=tls receiver={receiver}");
-        becomes(|| gateway.own(&refused) > 1.0, true);
+        becomes(|| gateway.self_metric(&refused) > 1.0, true);
     }
     logs(&gateway, &["TLS failed: invalid peer certificate"]);
     assert!(ask(&mut pki.connect(&gateway.remote_write_url(), None), "GET /", &[]).is_err());
@@ -25,7 +25,7 @@ fn a_sender_without_a_trusted_certificate_keeps_its_data_until_it_has_one() {
     client.swap(&pki);
     for (name, sender) in senders {
         shows(&gateway, &format!("{name} 1"));
-        sender.assert_ledger_balances();
+        sender.assert_drained();
     }
 }
 
@@ -69,7 +69,7 @@ fn a_sender_that_forgot_https_is_told_so_and_loses_nothing() {
     for (name, keys) in push_protocols(&gateway, "https") {
         let sender = sender(name, &(keys.replace("https:", "http:") + &server.tls(CLIENT)), &[]);
         logs(&sender, &["this port speaks TLS", "`tls` has no effect"]);
-        assert_eq!(sender.own("gpupipe_points_dropped_total"), 0.0);
+        assert_eq!(sender.self_metric("gpupipe_points_dropped_total"), 0.0);
     }
 }
 
@@ -80,7 +80,8 @@ fn a_listener_follows_its_files_and_keeps_the_old_pair_while_the_new_is_broken()
     let gpupipe = Gpupipe::run(&relay(OTLP_IN, &format!("{PAGE}{}", mount.tls(MUTUAL))));
     let url = gpupipe.process.logged("serving ");
     let page = |server: &Pki, client| ask(&mut server.connect(&url, client), "GET /metrics", &[]);
-    let changes = |result| gpupipe.own(&format!("gpupipe_secret_changes_total result={result}"));
+    let changes =
+        |result| gpupipe.self_metric(&format!("gpupipe_secret_changes_total result={result}"));
     assert_eq!((status(page(&old, Some(&old))), status(page(&old, None))), (200, 403));
     assert_eq!(status(ask(&mut old.connect(&url, None), "GET /health", &[])), 200);
 

@@ -95,13 +95,13 @@ fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_add
     check(4.0);
     let blamed =
         "gpupipe_budget_overflow_points_total tenant=loud metric=DCGM_FI_DEV_POWER_USAGE label=pod";
-    becomes(|| gpupipe.own(blamed) > 0.0, true);
-    assert_eq!(gpupipe.own("gpupipe_budget_tenant_series tenant=late"), 6.0);
+    becomes(|| gpupipe.self_metric(blamed) > 0.0, true);
+    assert_eq!(gpupipe.self_metric("gpupipe_budget_tenant_series tenant=late"), 6.0);
     assert_eq!(
-        gpupipe.own("gpupipe_points_dropped_total"),
-        gpupipe.own("gpupipe_points_dropped_total reason=folded")
+        gpupipe.self_metric("gpupipe_points_dropped_total"),
+        gpupipe.self_metric("gpupipe_points_dropped_total reason=folded")
     );
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
 
     // After a restart, the budget does not give out a slot a second time, so nothing is counted
     // twice.
@@ -112,7 +112,7 @@ fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_add
         send(&gpupipe, step);
     }
     check(8.0);
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=exporter"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total kind=exporter"), 0.0);
 }
 
 #[test]
@@ -131,9 +131,12 @@ fn series_that_a_rule_makes_identical_cost_prometheus_no_request() {
             );
         }
         becomes(|| prometheus.values(name), [expected]);
-        gpupipe.assert_ledger_balances();
-        assert_eq!(gpupipe.own("gpupipe_points_dropped_total kind=exporter"), 0.0);
-        assert_eq!(gpupipe.own(&format!("gpupipe_relabel_collisions_total metric={name}")), 1.0);
+        gpupipe.assert_drained();
+        assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total kind=exporter"), 0.0);
+        assert_eq!(
+            gpupipe.self_metric(&format!("gpupipe_relabel_collisions_total metric={name}")),
+            1.0
+        );
         gpupipe.process.signal("TERM");
         assert_eq!(gpupipe.process.exit_code(), Some(0));
     }

@@ -136,5 +136,5 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
             ["steady", "wild"].map(increases)
         );
     }
-    assert_eq!(gpupipe.own("gpupipe_points_dropped_total"), 0.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_points_dropped_total"), 0.0);
 }

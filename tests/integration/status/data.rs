@@ -69,7 +69,7 @@ fn every_view_has_the_fleets_values() {
         "exporters": [{ "name": "out", "queue": { "points": 0 } }],
     });
     answers(&gpupipe, "pipeline", json!({ "pipelines": [pipeline] }));
-    gpupipe.assert_ledger_balances();
+    gpupipe.assert_drained();
 }
 
 #[test]
@@ -79,8 +79,11 @@ fn a_reload_keeps_the_values_and_stale_markers_end_them() {
     let batch = |usage| json!({ "pipelines": [{ "tenants": { "batch": usage } }] });
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": null })));
     assert!(gpupipe.reload(&config("prices = { '*' = 10 }", ALL).replace("200ms", "300ms")));
-    let sent = gpupipe.own("gpupipe_points_sent_total");
-    crate::support::becomes(|| gpupipe.own("gpupipe_points_sent_total") > sent + 100.0, true);
+    let sent = gpupipe.self_metric("gpupipe_points_sent_total");
+    crate::support::becomes(
+        || gpupipe.self_metric("gpupipe_points_sent_total") > sent + 100.0,
+        true,
+    );
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": 1.5 })));
 
     // The holders of the idle card leave, and the free one stops answering.
@@ -121,8 +124,8 @@ fn a_fleet_too_large_for_the_page_still_passes_whole() {
     let fleet = api(&gpupipe, "fleet");
     let shown = fleet["gpus"].as_array().unwrap().len() as f64;
     assert!(fleet["partial"] == true && shown > 1000.0, "{shown}");
-    assert_eq!(gpupipe.own("gpupipe_status_skipped_total"), 10_000.0 - shown);
-    crate::support::becomes(|| gpupipe.own("gpupipe_points_sent_total"), 10_000.0);
+    assert_eq!(gpupipe.self_metric("gpupipe_status_skipped_total"), 10_000.0 - shown);
+    crate::support::becomes(|| gpupipe.self_metric("gpupipe_points_sent_total"), 10_000.0);
 }
 
 #[test]

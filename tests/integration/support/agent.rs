@@ -63,7 +63,7 @@ impl Agent {
 
     /// Waits until `points` more samples match `selector`, not counting stale markers.
     #[track_caller]
-    pub(crate) fn goes_on(&self, selector: &str, points: usize) {
+    pub(crate) fn wait_for_more_points(&self, selector: &str, points: usize) {
         let count = || self.backend.samples().select(selector).filter(|s| !s.is_stale()).count();
         let goal = count() + points;
         eventually(|| if count() >= goal { Ok(()) } else { Err(selector) });

@@ -125,7 +125,7 @@ impl Backend {
 
     /// Sets a rule that returns, for each push, the HTTP status with which to refuse it, or 0 to
     /// accept it.
-    pub(crate) fn judge(&self, rule: impl FnMut(&Received) -> u16 + Send + 'static) {
+    pub(crate) fn refuse_by_rule(&self, rule: impl FnMut(&Received) -> u16 + Send + 'static) {
         *self.state.refusal_rule.lock() = Some(Box::new(rule));
     }
 

@@ -40,9 +40,9 @@ pub(crate) fn send_grpc(url: &str, export: &Export) -> Result<ExportResponse, to
 /// One point with its resource, scope and metric. Equality compares the encoded bytes, so that a
 /// NaN equals itself.
 #[derive(Debug)]
-pub(crate) struct Flat(pub ResourceMetrics);
+pub(crate) struct FlatPoint(pub ResourceMetrics);
 
-impl PartialEq for Flat {
+impl PartialEq for FlatPoint {
     fn eq(&self, other: &Self) -> bool {
         self.0.encode_to_vec() == other.0.encode_to_vec()
     }
@@ -77,7 +77,7 @@ fn split(mut metric: Metric) -> Vec<Metric> {
 
 /// Lists every point of a request in a fixed order, for comparison. OTLP gives no meaning to the
 /// grouping of points, nor to the order of a series' attributes.
-pub(crate) fn flatten(export: &Export) -> Vec<Flat> {
+pub(crate) fn flatten(export: &Export) -> Vec<FlatPoint> {
     let mut points = Vec::new();
     for mut resource in export.resource_metrics.clone() {
         if let Some(resource) = &mut resource.resource {
@@ -89,7 +89,7 @@ pub(crate) fn flatten(export: &Export) -> Vec<Flat> {
             }
             for metric in std::mem::take(&mut scope.metrics).into_iter().flat_map(split) {
                 let scope_metrics = vec![ScopeMetrics { metrics: vec![metric], ..scope.clone() }];
-                points.push(Flat(ResourceMetrics { scope_metrics, ..resource.clone() }));
+                points.push(FlatPoint(ResourceMetrics { scope_metrics, ..resource.clone() }));
             }
         }
     }

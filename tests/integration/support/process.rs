@@ -151,21 +151,21 @@ impl Gpupipe {
     }
 
     /// The sum of gpupipe's self-metrics that match `selector`; see [`Samples::select`].
-    pub(crate) fn own(&self, selector: &str) -> f64 {
+    pub(crate) fn self_metric(&self, selector: &str) -> f64 {
         parse_page(&get(&format!("{}/metrics", self.admin)).1).sum(selector)
     }
 
     /// Waits until every point that gpupipe took in is counted as sent or dropped, and nothing is
     /// queued. Holds only for a config in which each point goes to one exporter.
     #[track_caller]
-    pub(crate) fn assert_ledger_balances(&self) {
-        self.assert_ledger_adds_up(Some(0.0));
+    pub(crate) fn assert_drained(&self) {
+        self.assert_points_add_up(Some(0.0));
     }
 
     /// Waits until every point that gpupipe took in is counted as sent, dropped or queued.
     /// `expected` is the number of queued points to require, or `None` for any number.
     #[track_caller]
-    pub(crate) fn assert_ledger_adds_up(&self, expected: Option<f64>) {
+    pub(crate) fn assert_points_add_up(&self, expected: Option<f64>) {
         eventually(|| {
             let metrics: Samples = parse_page(&get(&format!("{}/metrics", self.admin)).1);
             let points = |outcome| metrics.sum(&format!("gpupipe_points_{outcome}_total"));
@@ -181,8 +181,9 @@ impl Gpupipe {
     /// was applied.
     pub(crate) fn reload(&self, config: &str) -> bool {
         let count = || {
-            ["applied", "refused"]
-                .map(|result| self.own(&format!("gpupipe_config_reloads_total result={result}")))
+            ["applied", "refused"].map(|result| {
+                self.self_metric(&format!("gpupipe_config_reloads_total result={result}"))
+            })
         };
         let before = count();
         self.process.write("config.toml", &format!("{SERVICE}{config}"));

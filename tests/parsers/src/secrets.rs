@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use gpupipe::fuzzing::redact;
-use gpupipe_net::http::{Headers, ListenerConfig, Purpose, Senders};
+use gpupipe_net::http::{Headers, ListenerAuth, ListenerConfig, Purpose};
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::metrics::{Registry, Role};
 
@@ -25,7 +25,7 @@ pub(crate) const PARSERS: &[Parser] = &[
 static LISTENER: LazyLock<ListenerConfig> = LazyLock::new(|| {
     let senders = "auth = [{ bearer_token = 't0ken', tenant = 'a' }, \
                    { username = 'me', password = 'pass', tenant = 'b' }]";
-    let mut table: BTreeMap<String, Senders> = toml::from_str(senders).unwrap();
+    let mut table: BTreeMap<String, ListenerAuth> = toml::from_str(senders).unwrap();
     let context = Context::new(Registry::default().meter(Role::Receiver, "in"), "".as_ref());
     ListenerConfig::new(Purpose::Receiver, None, table.remove("auth"), Headers::default(), &context)
         .unwrap()

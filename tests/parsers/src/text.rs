@@ -43,7 +43,7 @@ fn write_page(points: &Points) -> String {
         let labels = series.attrs.pairs().map(label).collect::<Vec<_>>().join(",");
         let name = quoted(&series.metric.name);
         write::sample(&mut out, &[], &[&name, &labels], point.number().unwrap());
-        write::stamp(&mut out, point.time);
+        write::timestamp(&mut out, point.time);
     }
     out
 }

@@ -237,10 +237,10 @@ impl Request<'_> {
                 origin.take_if(|(range, _)| **range != run.origin);
                 let (_, origin) = origin.get_or_insert_with(|| {
                     let bytes = &raw_keys[run.origin.clone()];
-                    (&run.origin, store.origins.spelled(syntax, bytes, || read_origin(bytes)))
+                    (&run.origin, store.origins.intern_bytes(syntax, bytes, || read_origin(bytes)))
                 });
                 let bytes = &raw_keys[run.metric.clone()];
-                let metric = store.metrics.spelled(syntax, bytes, || read_metric(bytes));
+                let metric = store.metrics.intern_bytes(syntax, bytes, || read_metric(bytes));
                 current = Some((origin.clone().and_then(|o| Ok((o, metric?))), run.point_kind));
                 left = run.points;
             }
@@ -255,7 +255,11 @@ impl Request<'_> {
             // which differs wherever the field number does.
             let read = || Attributes::read_all(bytes, point_kind.field_numbers().attributes);
             let key = parts.clone().and_then(|(origin, metric)| {
-                Ok(SeriesKey { metric, origin, attrs: store.attrs.spelled(syntax, bytes, read)? })
+                Ok(SeriesKey {
+                    metric,
+                    origin,
+                    attrs: store.attrs.intern_bytes(syntax, bytes, read)?,
+                })
             });
             let key = key.map_err(|error| rejections.add("malformed", 1, error)).ok()?;
             found[set as usize] = Some(key.attrs);

@@ -20,7 +20,7 @@ impl Counts {
     /// Reads what a 2.0 response says was written, from its headers' lower-case names and values.
     ///
     /// A count whose header is missing or not a number is 0. Returns `None` if all three are so.
-    pub fn of_answer(
+    pub fn from_headers(
         headers: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<[u8]>)> + Copy,
     ) -> Option<Self> {
         let count = |wanted: &str| {
@@ -39,7 +39,7 @@ impl Counts {
     ///
     /// The map is generic so that this crate needs no HTTP library. The `FromIterator` bound lets
     /// the compiler infer the name type of an `http::HeaderMap`, which has two `Extend` impls.
-    pub fn announce<Map, Name, Value>(self, headers: &mut Map)
+    pub fn write_headers<Map, Name, Value>(self, headers: &mut Map)
     where
         Map: Extend<(Name, Value)> + FromIterator<(Name, Value)>,
         Name: FromStr,
@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn a_missing_count_is_zero_unless_all_are_missing() {
         let headers = [("server", "7"), (SAMPLES_HEADER, "3"), (EXEMPLARS_HEADER, "many")];
-        assert_eq!(Counts::of_answer(headers), Some(Counts { samples: 3, ..Counts::default() }));
-        assert_eq!(Counts::of_answer([("server", "7"), (SAMPLES_HEADER, "")]), None);
+        assert_eq!(Counts::from_headers(headers), Some(Counts { samples: 3, ..Counts::default() }));
+        assert_eq!(Counts::from_headers([("server", "7"), (SAMPLES_HEADER, "")]), None);
     }
 }

@@ -46,7 +46,7 @@ mod protocol;
 mod queued;
 
 pub use counts::Counts;
-pub use decode::{Request, Taken, decode, decode_v2};
-pub use encode::{Extras, RemoteWriteEncoder, Review};
+pub use decode::{Accepted, Request, decode, decode_v2};
+pub use encode::{Extras, Recompressor, RemoteWriteEncoder};
 pub use protocol::MESSAGE_V2;
 pub use queued::{Downgrade, Split, split_native, to_v2};

@@ -225,7 +225,7 @@ impl<'a> Page<'a> {
     fn metric(&self, name: &str, store: &mut Store) -> (MetricId, RawKeyKind) {
         let Family { kind, help, unit } = self.family_of(name);
         let untyped = || Ok::<_, Infallible>(Metric::prometheus(name, FamilyType::Unknown));
-        let Ok(id) = store.metrics.spelled(RawKeyKind::Text.into(), name.as_bytes(), untyped);
+        let Ok(id) = store.metrics.intern_bytes(RawKeyKind::Text.into(), name.as_bytes(), untyped);
         let known = &store.metrics[id];
         if kind != FamilyType::Unknown && known.kind != Kind::Prometheus(kind)
             || !help.is_empty() && known.description.is_empty()
@@ -271,7 +271,7 @@ impl<'a> Page<'a> {
             bytes.push(u8::from(*name_inside));
             bytes.extend_from_slice(labels.as_bytes());
             let is_overfull = store.is_overfull();
-            let attrs = store.attrs.spelled(key_kind.into(), &bytes, || {
+            let attrs = store.attrs.intern_bytes(key_kind.into(), &bytes, || {
                 if is_overfull {
                     return Err(LabelsError::StoreFull);
                 }

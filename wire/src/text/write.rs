@@ -62,7 +62,7 @@ pub fn sample(out: &mut String, name: &[&str], labels: &[&str], value: f64) {
 }
 
 /// Adds a timestamp to the [`sample`] that `out` ends with.
-pub fn stamp(out: &mut String, time: Timestamp) {
+pub fn timestamp(out: &mut String, time: Timestamp) {
     out.pop();
     let _infallible = writeln!(out, " {}", time.millis());
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 pub(super) use folder::{Directory, Folder};
 use gpupipe_model::Timestamp;
-use gpupipe_pipeline::component::{Leftovers, Receipt};
+use gpupipe_pipeline::component::{Receipt, Undelivered};
 use gpupipe_pipeline::memory::Memory;
 use gpupipe_pipeline::metrics::Meter;
 pub(super) use metrics::QUEUE_FULL;
@@ -305,10 +305,10 @@ impl Queue {
 
     /// Saves the queue for the next process. Returns how many points are queued, and how many of
     /// those are lost because they are only in memory.
-    pub(super) fn close(&self) -> Leftovers {
+    pub(super) fn close(&self) -> Undelivered {
         self.change(|Inner { state, .. }| {
             state.close();
-            Leftovers { points: state.points(), lost: state.unsaved_points() }
+            Undelivered { points: state.points(), lost: state.unsaved_points() }
         })
     }
 }

@@ -24,7 +24,7 @@ use gpupipe_model::store::{SeriesMap, Store};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_net::http::Url;
 use gpupipe_pipeline::component::{
-    Deferred, Exporter, ExporterContext, Leftovers, Receipt, StartError, Stop, Task,
+    Deferred, Exporter, ExporterContext, Receipt, StartError, Stop, Task, Undelivered,
 };
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
@@ -358,10 +358,10 @@ where
         self.join_receipts(Delivery::delivery)
     }
 
-    fn close(&mut self) -> Leftovers {
-        let mut total = Leftovers::default();
+    fn close(&mut self) -> Undelivered {
+        let mut total = Undelivered::default();
         for shard_queue in self.shard_queues.values_mut() {
-            let Leftovers { points, lost } = shard_queue.delivery.close();
+            let Undelivered { points, lost } = shard_queue.delivery.close();
             total.points += points;
             total.lost += lost;
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use gpupipe_net::http::{Answer, Client, Url};
+use gpupipe_net::http::{Client, ClientResponse, Url};
 use gpupipe_wire::compress::Compression::Snappy;
 use gpupipe_wire::remote_write::{self, Counts, Downgrade};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
@@ -34,15 +34,15 @@ impl From<Outcome> for Reply {
     }
 }
 
-impl From<&Answer> for Reply {
-    fn from(answer: &Answer) -> Self {
-        let outcome = if answer.status.is_success() {
-            Outcome::of_web_page(answer).unwrap_or(Outcome::ACCEPTED)
+impl From<&ClientResponse> for Reply {
+    fn from(response: &ClientResponse) -> Self {
+        let outcome = if response.status.is_success() {
+            Outcome::of_web_page(response).unwrap_or(Outcome::ACCEPTED)
         } else {
-            Outcome::of_failure(answer, answer.status.is_server_error())
+            Outcome::of_failure(response, response.status.is_server_error())
         };
-        let is_internal = answer.status == StatusCode::INTERNAL_SERVER_ERROR;
-        Self { outcome, internal_error: is_internal.then(|| answer.summary()) }
+        let is_internal = response.status == StatusCode::INTERNAL_SERVER_ERROR;
+        Self { outcome, internal_error: is_internal.then(|| response.summary()) }
     }
 }
 
@@ -107,19 +107,21 @@ impl Negotiator {
     /// Sends a body of queued blocks, converted to the version that the backend accepts.
     pub(super) async fn send(&mut self, body: Bytes) -> Reply {
         let reply = match self.state {
-            State::One => self.post(Version::One, body).await.map(|answer| (&answer).into()),
+            State::One => self.post(Version::One, body).await.map(|response| (&response).into()),
             _ => self.negotiate(body).await,
         };
         reply.unwrap_or_else(Reply::from)
     }
 
-    async fn post(&self, version: Version, body: Bytes) -> Result<Answer, Outcome> {
+    async fn post(&self, version: Version, body: Bytes) -> Result<ClientResponse, Outcome> {
         let headers = match version {
             Version::One => &self.v1_headers,
             Version::Two => &self.v2_headers,
         };
-        let answer = self.client.send(Method::POST, &self.url, headers, body);
-        answer.await.map_err(|error| Outcome::Failed(format!("cannot reach {}: {error}", self.url)))
+        let response = self.client.send(Method::POST, &self.url, headers, body);
+        response
+            .await
+            .map_err(|error| Outcome::Failed(format!("cannot reach {}: {error}", self.url)))
     }
 
     /// Sends a body as 2.0 unless the backend is known, or found, to accept only 1.0.
@@ -130,9 +132,9 @@ impl Negotiator {
         if self.state == State::Untried {
             // Prometheus stores a request that it refuses with 415, and would then refuse the same
             // samples in 1.0 as out of order. So the version is tried with an empty request.
-            let answer = self.post(Version::Two, Bytes::from_static(EMPTY_V2)).await?;
-            match (answer.status, Reply::from(&answer)) {
-                (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
+            let response = self.post(Version::Two, Bytes::from_static(EMPTY_V2)).await?;
+            match (response.status, Reply::from(&response)) {
+                (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&response),
                 (StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT, reply)
                 | (_, reply @ Reply { outcome: Outcome::Retry { .. }, internal_error: None }) => {
                     return Ok(reply);
@@ -146,20 +148,20 @@ impl Negotiator {
         }
 
         let (request, sent) = remote_write::to_v2(&queued).map_err(unreadable)?;
-        let answer =
+        let response =
             self.post(Version::Two, Snappy.body(request).map_err(unreadable)?.into()).await?;
-        let reply = Reply::from(&answer);
+        let reply = Reply::from(&response);
         let is_success = matches!(reply.outcome, Outcome::Accepted { .. });
-        match (answer.status, Counts::of_answer(&answer.headers)) {
-            (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&answer),
+        match (response.status, Counts::from_headers(&response.headers)) {
+            (StatusCode::UNSUPPORTED_MEDIA_TYPE, _) => self.fall_back(&response),
             // A success with no written counts means that the backend read the 2.0 request as an
             // empty 1.0 request, unless the request had nothing to count.
-            (_, None) if is_success && sent != Counts::default() => self.fall_back(&answer),
+            (_, None) if is_success && sent != Counts::default() => self.fall_back(&response),
             // Either the version or the data is at fault, and resending as 1.0 shows which.
             (StatusCode::BAD_REQUEST, None) => {
                 let again = self.send_as_v1(&queued).await?;
                 if matches!(again.outcome, Outcome::Accepted { .. }) {
-                    self.fall_back(&answer);
+                    self.fall_back(&response);
                 }
                 return Ok(again);
             }
@@ -170,7 +172,7 @@ impl Negotiator {
             {
                 let rejected = sent.samples.saturating_sub(written.samples)
                     + sent.histograms.saturating_sub(written.histograms);
-                let message = format!("the backend did not write them all: {}", answer.summary());
+                let message = format!("the backend did not write them all: {}", response.summary());
                 return Ok(Outcome::Accepted { rejected, message }.into());
             }
             _ => return Ok(reply),
@@ -188,13 +190,13 @@ impl Negotiator {
         Ok((&self.post(Version::One, body.into()).await?).into())
     }
 
-    fn fall_back(&mut self, answer: &Answer) {
+    fn fall_back(&mut self, response: &ClientResponse) {
         self.state = State::FallenBack { until: Instant::now() + FALLBACK_PERIOD };
         if !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!(
                 parent: &self.span,
                 "the backend does not take remote write 2.0 (it answered {}), so 1.0 is sent",
-                answer.status
+                response.status
             );
         }
     }

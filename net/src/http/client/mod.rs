@@ -8,19 +8,17 @@
 //!
 //! The client follows no redirect, so credentials reach only the server that they were given for.
 
-mod access;
-mod answer;
 mod connect;
 mod error;
 mod proxy;
 mod redact;
+mod response;
+mod settings;
 mod tls;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use access::Access;
-pub use answer::{Allow, Answer};
 use bytes::Bytes;
 use connect::Connector;
 pub use error::ClientError;
@@ -34,6 +32,8 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 pub use proxy::Proxy;
 use redact::Redactor;
+pub use response::{Allow, ClientResponse};
+pub use settings::ClientSettings;
 use tls::Certificates;
 pub use tls::ClientTls;
 
@@ -47,7 +47,7 @@ type Pool = legacy::Client<HttpsConnector<Connector>, Full<Bytes>>;
 /// Makes HTTP requests, and keeps connections open between them.
 #[derive(Clone)]
 pub struct Client {
-    access: Access,
+    settings: ClientSettings,
     plain: Pool,
     /// The pool of TLS connections, with the certificates that it uses. It is built for the first
     /// `https` URL and rebuilt when a certificate changes, so no connection outlives its
@@ -64,16 +64,16 @@ impl Client {
     /// missing root certificates are reported now.
     pub fn new<'a>(
         urls: impl IntoIterator<Item = &'a Url>,
-        access: &Access,
+        settings: &ClientSettings,
         timeout: Duration,
         http2_only: bool,
     ) -> Result<Self, StartError> {
-        let access::Parts { files, tls_settings, .. } = &*access.0;
+        let settings::Parts { files, tls_settings, .. } = &*settings.0;
         files.start()?;
         let plain =
-            pool(access, &tls_settings.certificates(), false, http2_only).map_err(StartError)?;
+            pool(settings, &tls_settings.certificates(), false, http2_only).map_err(StartError)?;
         let secure = Arc::default();
-        let client = Self { access: access.clone(), plain, secure, timeout, http2_only };
+        let client = Self { settings: settings.clone(), plain, secure, timeout, http2_only };
         match urls.into_iter().max_by_key(|url| url.is_secure()) {
             Some(url) if url.is_secure() => drop(client.secure_pool().map_err(StartError)?),
             Some(url) if tls_settings.expects_tls() => {
@@ -90,13 +90,13 @@ impl Client {
     /// The pool for `https` URLs, rebuilt first if a certificate has changed.
     fn secure_pool(&self) -> Result<Pool, String> {
         let mut secure = self.secure.lock();
-        let certificates = self.access.0.tls_settings.certificates();
+        let certificates = self.settings.0.tls_settings.certificates();
         if let Some((built_with, pool)) = &*secure
             && *built_with == certificates
         {
             return Ok(pool.clone());
         }
-        let new = pool(&self.access, &certificates, true, self.http2_only)?;
+        let new = pool(&self.settings, &certificates, true, self.http2_only)?;
         *secure = Some((certificates, new.clone()));
         Ok(new)
     }
@@ -107,7 +107,7 @@ impl Client {
         url: &Url,
         fixed: &HeaderMap,
         allow: &mut Allow<'_>,
-    ) -> Result<Answer, ClientError> {
+    ) -> Result<ClientResponse, ClientError> {
         self.exchange(Method::GET, url, fixed, Bytes::new(), allow).await
     }
 
@@ -119,7 +119,7 @@ impl Client {
         url: &Url,
         fixed: &HeaderMap,
         body: Bytes,
-    ) -> Result<Answer, ClientError> {
+    ) -> Result<ClientResponse, ClientError> {
         self.exchange(method, url, fixed, body, &mut |_| true).await
     }
 
@@ -131,19 +131,19 @@ impl Client {
         fixed: &HeaderMap,
         body: Bytes,
         allow: &mut Allow<'_>,
-    ) -> Result<Answer, ClientError> {
+    ) -> Result<ClientResponse, ClientError> {
         // `Url` displays neither its credentials nor its query.
-        let span = self.access.0.files.span();
+        let span = self.settings.0.files.span();
         tracing::debug!(parent: span, %method, %url, bytes = body.len(), "HTTP request sent");
         let started = Instant::now();
         let result = self.round_trip(method, url, fixed, body, allow).await;
         let duration = started.elapsed();
         match &result {
-            Ok(answer) => tracing::debug!(
+            Ok(response) => tracing::debug!(
                 parent: span,
                 %url,
-                status = answer.status.as_u16(),
-                bytes = answer.body.len(),
+                status = response.status.as_u16(),
+                bytes = response.body.len(),
                 ?duration,
                 "HTTP response received"
             ),
@@ -161,16 +161,16 @@ impl Client {
         fixed: &HeaderMap,
         body: Bytes,
         allow: &mut Allow<'_>,
-    ) -> Result<Answer, ClientError> {
+    ) -> Result<ClientResponse, ClientError> {
         let secure =
             if url.is_secure() { Some(self.secure_pool().map_err(ClientError)?) } else { None };
-        let proxy = self.access.0.proxy_selector.select(&url.uri);
+        let proxy = self.settings.0.proxy_selector.select(&url.uri);
         let proxy_secret = proxy.and_then(|proxy| proxy.authorization);
         let mut configured = HeaderMap::new();
         if let Some(value) = &url.authorization {
             configured.insert(AUTHORIZATION, value.clone());
         }
-        configured.extend(self.access.0.headers.get());
+        configured.extend(self.settings.0.headers.get());
         // Inside a tunnel, the proxy's secret would reach the server.
         if let Some(value) = &proxy_secret
             && connect::is_forwarded(&url.uri, self.http2_only)
@@ -190,31 +190,31 @@ impl Client {
         let exchange = async {
             let response = secure.as_ref().unwrap_or(&self.plain).request(request).await;
             let response = response.map_err(|error| ClientError::of(&error).with_tls_advice())?;
-            Answer::read(response, wants_page, allow).await
+            ClientResponse::read(response, wants_page, allow).await
         };
         let late = |_| ClientError(format!("no answer within {:?}", self.timeout));
-        let mut answer = tokio::time::timeout(self.timeout, exchange).await.map_err(late)??;
-        if let Some(message) = answer.tls_mismatch() {
+        let mut response = tokio::time::timeout(self.timeout, exchange).await.map_err(late)??;
+        if let Some(message) = response.tls_mismatch() {
             return Err(ClientError(format!("{message} (check the URL's scheme, and `tls`)")));
         }
-        let has_text = !answer.body.is_empty() || answer.headers.contains_key("grpc-message");
-        if has_text && !(wants_page && answer.status.is_success()) {
+        let has_text = !response.body.is_empty() || response.headers.contains_key("grpc-message");
+        if has_text && !(wants_page && response.status.is_success()) {
             let query = url.query().unwrap_or_default();
             Redactor::of(configured.values().chain(&proxy_secret), query)
-                .redact_response(&mut answer);
+                .redact_response(&mut response);
         }
-        Ok(answer)
+        Ok(response)
     }
 }
 
 /// Builds a connection pool for `https` URLs if `is_secure`, and otherwise for `http` URLs.
 fn pool(
-    access: &Access,
+    settings: &ClientSettings,
     certificates: &Certificates,
     is_secure: bool,
     http2_only: bool,
 ) -> Result<Pool, String> {
-    let access::Parts { tls_settings, proxy_selector, .. } = &*access.0;
+    let settings::Parts { tls_settings, proxy_selector, .. } = &*settings.0;
     let tls = tls_settings.config(certificates, is_secure)?;
     let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     if let Some(name) = &tls_settings.server_name {

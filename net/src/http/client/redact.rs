@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
 use tonic::Status;
 
-use super::answer::Answer;
+use super::response::ClientResponse;
 use crate::http::credentials::Authorization;
 
 /// The length of the fragments of a secret that are searched for. Shorter fragments, and shorter
@@ -70,10 +70,10 @@ impl Redactor {
         clean
     }
 
-    pub(super) fn redact_response(&self, answer: &mut Answer) {
+    pub(super) fn redact_response(&self, response: &mut ClientResponse) {
         if !self.pieces.is_empty() {
-            answer.body = self.redact(&answer.body).into();
-            self.redact_grpc_message(&mut answer.headers);
+            response.body = self.redact(&response.body).into();
+            self.redact_grpc_message(&mut response.headers);
         }
     }
 

@@ -18,34 +18,34 @@ use crate::http::credentials::{Authorization, SecretSource};
 use crate::http::files::{KeyPath, Reloadable, Watcher};
 
 /// The `auth` key of a listener: one table of credentials, or a list of them.
-pub struct Senders {
+pub struct ListenerAuth {
     tables: Vec<Credentials>,
     is_list: bool,
 }
 
-gpupipe_model::schema!(Senders, |of| {
+gpupipe_model::schema!(ListenerAuth, |of| {
     "anyOf": [of.subschema_for::<Credentials>(), of.subschema_for::<Vec<Credentials>>()]
 });
 
-impl<'de> Deserialize<'de> for Senders {
+impl<'de> Deserialize<'de> for ListenerAuth {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either;
 
         impl<'de> de::Visitor<'de> for Either {
-            type Value = Senders;
+            type Value = ListenerAuth;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a table such as { bearer_token_file = \"…\" }, or a list of them")
             }
 
-            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Senders, A::Error> {
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<ListenerAuth, A::Error> {
                 let table = Credentials::deserialize(MapAccessDeserializer::new(map))?;
-                Ok(Senders { tables: vec![table], is_list: false })
+                Ok(ListenerAuth { tables: vec![table], is_list: false })
             }
 
-            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Senders, A::Error> {
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<ListenerAuth, A::Error> {
                 let tables = Vec::deserialize(SeqAccessDeserializer::new(list))?;
-                Ok(Senders { tables, is_list: true })
+                Ok(ListenerAuth { tables, is_list: true })
             }
         }
 
@@ -65,7 +65,7 @@ pub struct Tenant {
 /// Why a request failed authentication.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[allow(missing_docs)]
-pub enum Denied {
+pub enum AuthError {
     #[error("a bearer token or a password is required")]
     Missing,
     #[error("the token or password is wrong")]
@@ -76,7 +76,7 @@ pub enum Denied {
     Uncertified,
 }
 
-impl Denied {
+impl AuthError {
     /// The HTTP status of the refusal.
     pub fn status(self) -> StatusCode {
         match self {
@@ -118,7 +118,7 @@ pub(super) struct Authenticator {
 
 impl Authenticator {
     pub(super) fn new(
-        Senders { tables, is_list }: Senders,
+        ListenerAuth { tables, is_list }: ListenerAuth,
         key_path: &KeyPath,
         files: &Watcher,
         takes_tenants: bool,
@@ -184,11 +184,11 @@ impl Authenticator {
 
     /// Finds the entry that matches an `Authorization` header. Returns `None` if there are no
     /// entries, so that no credential is needed.
-    pub(super) fn admit(&self, authorization: &str) -> Result<Option<&Entry>, Denied> {
+    pub(super) fn admit(&self, authorization: &str) -> Result<Option<&Entry>, AuthError> {
         if self.is_empty() {
             return Ok(None);
         }
-        let presented = digest(&Authorization::parse(authorization).ok_or(Denied::Missing)?);
+        let presented = digest(&Authorization::parse(authorization).ok_or(AuthError::Missing)?);
         let mut matched: Option<&Entry> = None;
         let mut is_ambiguous = false;
         for entry in &self.entries {
@@ -201,8 +201,8 @@ impl Authenticator {
             }
         }
         match matched {
-            None => Err(Denied::Wrong),
-            Some(_) if is_ambiguous => Err(Denied::Ambiguous),
+            None => Err(AuthError::Wrong),
+            Some(_) if is_ambiguous => Err(AuthError::Ambiguous),
             Some(entry) => Ok(Some(entry)),
         }
     }

@@ -14,7 +14,7 @@ use http::header::{
     WWW_AUTHENTICATE,
 };
 
-use super::auth::{Authenticator, Denied, Senders, Tenant};
+use super::auth::{AuthError, Authenticator, ListenerAuth, Tenant};
 use super::tls::{HandshakeConfig, ServerTls};
 use crate::http::files::{KeyPath, Reloadable, Watcher};
 use crate::http::headers::{Headers, ReloadableHeaders};
@@ -54,7 +54,7 @@ impl ListenerConfig {
     pub fn new(
         purpose: Purpose,
         tls: Option<ServerTls>,
-        auth: Option<Senders>,
+        auth: Option<ListenerAuth>,
         headers: Headers,
         context: &Context<'_>,
     ) -> Result<Self, ConfigError> {
@@ -96,10 +96,10 @@ impl ListenerConfig {
 
     /// Authenticates a request, without reading its body. Returns the tenant that the request's
     /// credential is bound to, if any.
-    pub fn admit<B>(&self, request: &http::Request<B>) -> Result<Option<&Tenant>, Denied> {
+    pub fn admit<B>(&self, request: &http::Request<B>) -> Result<Option<&Tenant>, AuthError> {
         let has_certificate = request.extensions().get::<VerifiedCertificate>().is_some();
         let result = if self.0.is_mutual && !has_certificate {
-            Err(Denied::Uncertified)
+            Err(AuthError::Uncertified)
         } else {
             self.0.authenticator.admit(header(request.headers(), AUTHORIZATION))
         };

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use auth::{Denied, Senders, Tenant};
+pub use auth::{AuthError, ListenerAuth, Tenant};
 pub use config::{ListenerConfig, Purpose};
 use connection::{Connection, Shared};
 use gpupipe_pipeline::component::{StartError, Stop};

@@ -4,91 +4,95 @@ use gpupipe_model::{FamilyType, Histogram, Kind, Metric, Point, Stats, Temporali
 use proptest::prelude::*;
 
 use super::{Config, config, results, sample_count};
-use crate::testing::{Rig, STALE, Stored, at};
+use crate::testing::{FakeBackend, Harness, STALE, at};
 
 const DELTA: Temporality = Temporality(1);
 
-fn rig(metric: &str, outputs: &str) -> Rig {
-    Rig::new::<Config>(&config(metric, outputs))
+fn harness(metric: &str, outputs: &str) -> Harness {
+    Harness::new::<Config>(&config(metric, outputs))
 }
 
 #[test]
 fn a_total_adds_increases_and_a_new_pods_lifetime_value_is_no_spike() {
-    let mut rig = rig("e_total", "'total', 'rate'");
-    rig.send(10, &[("e_total t=a pod=old", 1e9)]);
-    rig.send(40, &[("e_total t=a pod=old", 1e9 + 60.0)]);
-    assert_eq!(results(rig.tick(70)), ["e:sum_total t=a @60 60", "e_total:rate t=a @60 1"]);
-    rig.send(70, &[("e_total t=a pod=old", STALE), ("e_total t=a pod=new", 2e9)]);
-    rig.send(100, &[("e_total t=a pod=new", 2e9 + 25.0)]);
-    rig.send(110, &[("e_total t=a pod=new", 5.0)]);
-    rig.send(120, &[("e_total t=a pod=new", STALE)]);
-    assert_eq!(results(rig.tick(130)), ["e:sum_total t=a @120 90", "e_total:rate t=a @120 0.5"]);
+    let mut harness = harness("e_total", "'total', 'rate'");
+    harness.send(10, &[("e_total t=a pod=old", 1e9)]);
+    harness.send(40, &[("e_total t=a pod=old", 1e9 + 60.0)]);
+    assert_eq!(results(harness.tick(70)), ["e:sum_total t=a @60 60", "e_total:rate t=a @60 1"]);
+    harness.send(70, &[("e_total t=a pod=old", STALE), ("e_total t=a pod=new", 2e9)]);
+    harness.send(100, &[("e_total t=a pod=new", 2e9 + 25.0)]);
+    harness.send(110, &[("e_total t=a pod=new", 5.0)]);
+    harness.send(120, &[("e_total t=a pod=new", STALE)]);
     assert_eq!(
-        results(rig.tick(190)),
+        results(harness.tick(130)),
+        ["e:sum_total t=a @120 90", "e_total:rate t=a @120 0.5"]
+    );
+    assert_eq!(
+        results(harness.tick(190)),
         ["e:sum_total t=a @180 stale", "e_total:rate t=a @180 stale"]
     );
-    rig.tick(2000);
-    rig.sweep();
-    assert_eq!(rig.store.interned_series(), 0);
+    harness.tick(2000);
+    harness.sweep();
+    assert_eq!(harness.store.interned_series(), 0);
 }
 
 #[test]
 fn short_lived_pods_count_in_full_if_they_say_when_they_began() {
-    let mut rig = rig("jobs", "'total'");
-    let mut out = Stored::default();
+    let mut harness = harness("jobs", "'total'");
+    let mut out = FakeBackend::default();
     let kind = Kind::Sum { temporality: Temporality::CUMULATIVE, monotonic: true };
-    rig.tick(0);
+    harness.tick(0);
     for pod in 1..=20 {
-        let series = rig.series_of(&format!("jobs t=a pod={pod}"), kind);
+        let series = harness.series_of(&format!("jobs t=a pod={pod}"), kind);
         let only = Point { start: at(pod * 10 - 5), ..Point::sample(series, at(pod * 10), 3.0) };
         // A sender's retry delivers the pod's only sample again, after the pod's stale marker.
-        rig.process(pod * 10, [only, Point::stale(series, at(pod * 10 + 1)), only]);
-        out.add(results(rig.tick(pod * 10)));
+        harness.process(pod * 10, [only, Point::stale(series, at(pod * 10 + 1)), only]);
+        out.add(results(harness.tick(pod * 10)));
     }
-    out.add(results(rig.tick(250)));
+    out.add(results(harness.tick(250)));
     assert_eq!(out.history("jobs:sum_total"), "18@60 36@120 54@180 60@240");
 }
 
 #[test]
 fn a_late_increase_carries_into_the_next_window() {
-    let mut rig = rig("e_total", "'total'");
-    rig.send(10, &[("e_total t=a", 5.0)]);
-    assert_eq!(results(rig.tick(70)), ["e:sum_total t=a @60 0"]);
-    rig.send_at(75, 50, &[("e_total t=a", 12.0)]);
-    assert_eq!(results(rig.tick(130)), ["e:sum_total t=a @120 7"]);
-    assert_eq!(sample_count(&rig, "late"), 1.0);
+    let mut harness = harness("e_total", "'total'");
+    harness.send(10, &[("e_total t=a", 5.0)]);
+    assert_eq!(results(harness.tick(70)), ["e:sum_total t=a @60 0"]);
+    harness.send_at(75, 50, &[("e_total t=a", 12.0)]);
+    assert_eq!(results(harness.tick(130)), ["e:sum_total t=a @120 7"]);
+    assert_eq!(sample_count(&harness, "late"), 1.0);
 }
 
 #[test]
 fn a_gauge_has_no_total_and_an_untyped_series_has_what_the_rule_asks_for() {
-    let mut rig = Rig::new::<Config>("rules = [{ match = '{t=\"a\"}', outputs = ['total'] }]");
-    rig.store.describe(Metric::prometheus("memory_total", FamilyType::Gauge));
+    let mut harness =
+        Harness::new::<Config>("rules = [{ match = '{t=\"a\"}', outputs = ['total'] }]");
+    harness.store.describe(Metric::prometheus("memory_total", FamilyType::Gauge));
     for (time, value) in [(10, 1.0), (20, 3.0)] {
         let names = ["memory_total", "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "requests"];
         for name in names {
-            rig.send(time, &[(&format!("{name} t=a"), value)]);
+            harness.send(time, &[(&format!("{name} t=a"), value)]);
         }
     }
-    assert_eq!(results(rig.tick(70)), ["requests:sum_total @60 2"]);
-    assert_eq!(sample_count(&rig, "unsupported"), 4.0);
+    assert_eq!(results(harness.tick(70)), ["requests:sum_total @60 2"]);
+    assert_eq!(sample_count(&harness, "unsupported"), 4.0);
 }
 
 #[test]
 fn deltas_count_once_whatever_their_order_and_have_no_max() {
-    let mut rig = rig("jobs", "'total', 'max'");
-    let series = rig.series_of("jobs t=a", Kind::Sum { temporality: DELTA, monotonic: true });
+    let mut harness = harness("jobs", "'total', 'max'");
+    let series = harness.series_of("jobs t=a", Kind::Sum { temporality: DELTA, monotonic: true });
     let points = [(30, 1.0), (10, 2.0), (30, 1.0), (10, 2.0), (40, f64::NAN), (50, 4.0)];
-    rig.process(50, points.map(|(time, value)| Point::sample(series, at(time), value)));
-    assert_eq!(results(rig.tick(70)), ["jobs:sum_total t=a @60 7"]);
+    harness.process(50, points.map(|(time, value)| Point::sample(series, at(time), value)));
+    assert_eq!(results(harness.tick(70)), ["jobs:sum_total t=a @60 7"]);
     assert_eq!(
-        ["aggregated", "repeated", "not_finite"].map(|outcome| sample_count(&rig, outcome)),
+        ["aggregated", "repeated", "not_finite"].map(|outcome| sample_count(&harness, outcome)),
         [3.0, 2.0, 1.0]
     );
 }
 
 #[test]
 fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
-    let mut rig = rig("h", "'histogram'");
+    let mut harness = harness("h", "'histogram'");
     for (time, pod, below, all) in
         [(10, 1, 5.0, 9.0), (10, 2, 0.0, 0.0), (20, 1, 6.0, 12.0), (20, 2, 2.0, 2.0)]
     {
@@ -99,11 +103,11 @@ fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
             ("h_sum", all / 2.0),
         ];
         for (line, value) in lines {
-            rig.send(time, &[(&format!("{line} t=a pod={pod}"), value)]);
+            harness.send(time, &[(&format!("{line} t=a pod={pod}"), value)]);
         }
     }
     assert_eq!(
-        results(rig.tick(70)),
+        results(harness.tick(70)),
         [
             "h:histogram_bucket le=1 t=a @60 3",
             "h:histogram_bucket le=+Inf t=a @60 5",
@@ -115,10 +119,10 @@ fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
 
 #[test]
 fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
-    let mut rig = rig("h", "'histogram'");
-    let mut out = Stored::default();
-    let cumulative = rig.series_of("h t=a pod=1", Kind::Histogram(Temporality::CUMULATIVE));
-    let delta = rig.series_of("h t=a pod=2", Kind::Histogram(DELTA));
+    let mut harness = harness("h", "'histogram'");
+    let mut out = FakeBackend::default();
+    let cumulative = harness.series_of("h t=a pod=1", Kind::Histogram(Temporality::CUMULATIVE));
+    let delta = harness.series_of("h t=a pod=2", Kind::Histogram(DELTA));
     for (series, time, counts, sum) in [
         (cumulative, 10, [50, 50], 1.0),
         (cumulative, 20, [51, 52], 3.0),
@@ -127,9 +131,9 @@ fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
     ] {
         let stats = Stats { count: counts.iter().sum(), sum: Some(sum), ..Stats::default() };
         let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &counts });
-        rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
+        harness.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
     }
-    out.add(results(rig.tick(130)));
+    out.add(results(harness.tick(130)));
     let parts = ["le=1", "le=inf", "h:histogram_count", "h:histogram_sum"];
     assert_eq!(
         parts.map(|part| out.history(part)),
@@ -139,21 +143,21 @@ fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
 
 #[test]
 fn histograms_are_refused_once_their_memory_is_full() {
-    let mut rig = rig("h", "'histogram'");
-    rig.store = gpupipe_model::store::Store::new(4 << 20);
+    let mut harness = harness("h", "'histogram'");
+    harness.store = gpupipe_model::store::Store::new(4 << 20);
     let value = Value::Histogram(Histogram {
         bounds: &[1.0; 1000],
         counts: &[0; 1001],
         ..Histogram::default()
     });
     for (time, tenant) in (0..100).map(|tenant| (1, tenant)).chain([(2, 0)]) {
-        let series = rig.series_of(&format!("h t={tenant}"), Kind::Histogram(DELTA));
-        rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
+        let series = harness.series_of(&format!("h t={tenant}"), Kind::Histogram(DELTA));
+        harness.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
     }
     // New histograms may take 768 KiB, which is room for 19 at 40 kB each. The twentieth sample
     // that counts is the second point of the first histogram.
     assert_eq!(
-        ["aggregated", "store_full"].map(|outcome| sample_count(&rig, outcome)),
+        ["aggregated", "store_full"].map(|outcome| sample_count(&harness, outcome)),
         [20.0, 81.0]
     );
 }
@@ -208,14 +212,14 @@ proptest! {
         }
 
         let config = config("e_total", "'total', 'rate'");
-        let mut rig = Rig::new::<Config>(&config);
-        let mut out = Stored::default();
+        let mut harness = Harness::new::<Config>(&config);
+        let mut out = FakeBackend::default();
         for now in 0..1300 {
             for sample in deliveries.iter().filter(|sample| sample.arrives_at == now) {
                 let series = format!("e_total t=a pod={}", sample.pod);
-                rig.send_at(now, sample.time, &[(&series, sample.value)]);
+                harness.send_at(now, sample.time, &[(&series, sample.value)]);
             }
-            out.add(if now == restart { rig.restart::<Config>(&config, now) } else { rig.tick(now) });
+            out.add(if now == restart { harness.restart::<Config>(&config, now) } else { harness.tick(now) });
         }
         let values = |name| out.select(name).flat_map(|(_, points)| points).filter_map(|&(_, value)| value);
         prop_assert!(values("e:sum_total").is_sorted());

@@ -6,7 +6,7 @@ mod reference;
 mod restarts;
 
 use super::Config;
-use crate::testing::Rig;
+use crate::testing::Harness;
 
 /// A config with one-minute windows, 10 s of grace, and one rule that groups `metric` by `t`.
 fn config(metric: &str, outputs: &str) -> String {
@@ -16,13 +16,13 @@ fn config(metric: &str, outputs: &str) -> String {
 }
 
 /// A processor with the [`config`] for the metric `w`.
-fn rig(outputs: &str) -> Rig {
-    Rig::new::<Config>(&config("w", outputs))
+fn harness(outputs: &str) -> Harness {
+    Harness::new::<Config>(&config("w", outputs))
 }
 
 /// The number of matched samples that had `outcome`, as the processor's own metric reports it.
-fn sample_count(rig: &Rig, outcome: &str) -> f64 {
-    rig.metric("gpupipe_aggregate_samples_total", outcome)
+fn sample_count(harness: &Harness, outcome: &str) -> f64 {
+    harness.metric("gpupipe_aggregate_samples_total", outcome)
 }
 
 /// The output lines without those of the completeness ratio.

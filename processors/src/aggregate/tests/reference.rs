@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::{Config, config};
-use crate::testing::{Rig, STALE, at};
+use crate::testing::{Harness, STALE, at};
 
 const WINDOW: i64 = 60;
 
@@ -108,24 +108,24 @@ proptest! {
         restart in 1..400i64,
     ) {
         let config = config("w", "'sum', 'avg', 'min', 'max', 'count', 'p75'");
-        let mut rig = Rig::new::<Config>(&config);
+        let mut harness = Harness::new::<Config>(&config);
         let mut results = BTreeMap::<_, Vec<f64>>::new();
         for now in 0..1100 {
             for (index, Series { tenant, points }) in input.iter().enumerate() {
                 let time = if index % 2 == 1 { now - delay } else { now };
                 if let Some(value) = points.get(&time) {
-                    rig.send_at(now, time, &[(&format!("w t={tenant} n={index}"), value.unwrap_or(STALE))]);
+                    harness.send_at(now, time, &[(&format!("w t={tenant} n={index}"), value.unwrap_or(STALE))]);
                 }
             }
-            for point in rig.tick_batch(now).iter().filter(|point| !point.is_stale()) {
-                let Ok(tenant) = rig.store.view(point.series).label("t").parse::<u8>() else { continue };
+            for point in harness.tick_batch(now).iter().filter(|point| !point.is_stale()) {
+                let Ok(tenant) = harness.store.view(point.series).label("t").parse::<u8>() else { continue };
                 results.entry((tenant, point.time)).or_default().push(point.number().unwrap());
             }
             if now == restart {
-                prop_assert_eq!(rig.restart::<Config>(&config, now), [""; 0]);
+                prop_assert_eq!(harness.restart::<Config>(&config, now), [""; 0]);
             }
             if now % 97 == 0 {
-                rig.sweep();
+                harness.sweep();
             }
         }
         for tenant in 0..2 {

@@ -5,35 +5,36 @@ use gpupipe_model::{
 };
 
 use super::{Config, config, results};
-use crate::testing::{Rig, Stored, at};
+use crate::testing::{FakeBackend, Harness, at};
 
 #[test]
 fn what_senders_kept_during_a_restart_is_not_late() {
     let config = config("w", "'sum'");
-    let mut rig = Rig::new::<Config>(&config);
-    rig.send(10, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
-    rig.send(40, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
-    assert_eq!(rig.restart::<Config>(&config, 50), [""; 0]);
-    assert_eq!(rig.tick(135), [""; 0]);
+    let mut harness = Harness::new::<Config>(&config);
+    harness.send(10, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
+    harness.send(40, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
+    assert_eq!(harness.restart::<Config>(&config, 50), [""; 0]);
+    assert_eq!(harness.tick(135), [""; 0]);
     for time in [70, 100, 130] {
-        rig.send_at(140, time, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
+        harness.send_at(140, time, &[("w t=a node=1", 1.0), ("w t=a node=2", 10.0)]);
     }
-    assert_eq!(results(rig.tick(145)), ["w:sum t=a @60 11", "w:sum t=a @120 11"]);
+    assert_eq!(results(harness.tick(145)), ["w:sum t=a @60 11", "w:sum t=a @120 11"]);
 }
 
 #[test]
 fn a_rule_that_is_unchanged_goes_on_beside_a_new_one() {
     let old = "{ match = 'e_total', outputs = ['total', 'count'] }";
-    let mut rig =
-        Rig::new::<Config>(&format!("rules = [{{ match = 'e_total', outputs = ['min'] }}, {old}]"));
-    rig.send(10, &[("e_total", 5.0)]);
-    rig.restart::<Config>(
+    let mut harness = Harness::new::<Config>(&format!(
+        "rules = [{{ match = 'e_total', outputs = ['min'] }}, {old}]"
+    ));
+    harness.send(10, &[("e_total", 5.0)]);
+    harness.restart::<Config>(
         &format!("rules = [{old}, {{ match = 'e_total', outputs = ['max'] }}]"),
         15,
     );
-    rig.send(20, &[("e_total", 8.0)]);
+    harness.send(20, &[("e_total", 8.0)]);
     assert_eq!(
-        results(rig.tick(70)),
+        results(harness.tick(70)),
         ["e_total:count @60 1", "e:sum_total @60 3", "e_total:max @60 8"]
     );
 }
@@ -42,12 +43,12 @@ fn a_rule_that_is_unchanged_goes_on_beside_a_new_one() {
 fn a_checkpoint_is_not_used_for_another_window_or_after_hours() {
     for (next, now) in [("window = '30s'", 20), ("", 7220)] {
         let rules = "rules = [{ match = 'e_total', outputs = ['total'] }]";
-        let mut rig = Rig::new::<Config>(rules);
-        let mut out = Stored::default();
-        rig.send(10, &[("e_total", 5.0)]);
-        rig.restart::<Config>(&format!("{next}\n{rules}"), 15);
-        rig.send(now, &[("e_total", 1000.0)]);
-        out.add(rig.tick(now + 50));
+        let mut harness = Harness::new::<Config>(rules);
+        let mut out = FakeBackend::default();
+        harness.send(10, &[("e_total", 5.0)]);
+        harness.restart::<Config>(&format!("{next}\n{rules}"), 15);
+        harness.send(now, &[("e_total", 1000.0)]);
+        out.add(harness.tick(now + 50));
         assert_eq!(out.select("e:sum_total").next().unwrap().1[0].1, Some(0.0));
     }
 }
@@ -55,30 +56,30 @@ fn a_checkpoint_is_not_used_for_another_window_or_after_hours() {
 #[test]
 fn with_no_checkpoint_a_restart_is_a_reset_and_no_spike() {
     let config = config("e_total", "'total'");
-    let mut out = Stored::default();
-    let mut rig = Rig::new::<Config>(&config);
+    let mut out = FakeBackend::default();
+    let mut harness = Harness::new::<Config>(&config);
     for second in (10..=240).step_by(10) {
-        rig.send(second, &[("e_total t=a", 1e9 + second as f64)]);
-        out.add(rig.tick(second));
+        harness.send(second, &[("e_total t=a", 1e9 + second as f64)]);
+        out.add(harness.tick(second));
         if second == 150 {
-            out.add(rig.flush(second + 1));
-            rig = Rig::new::<Config>(&config);
+            out.add(harness.flush(second + 1));
+            harness = Harness::new::<Config>(&config);
         }
     }
-    out.add(rig.tick(250));
+    out.add(harness.tick(250));
     assert_eq!(out.history("e:sum_total"), "50@60 110@120 140@151 20@180 80@240");
 }
 
 #[test]
 fn a_histogram_that_has_its_prometheus_name_is_known_again() {
     let config = config("h", "'histogram'");
-    let mut rig = Rig::new::<Config>(&config);
-    let mut out = Stored::default();
-    rig.tick(0);
+    let mut harness = Harness::new::<Config>(&config);
+    let mut out = FakeBackend::default();
+    harness.tick(0);
     for (time, count) in [(10, 100), (20, 110)] {
         let metadata = Labels::from_pairs([(PROMETHEUS_TYPE_KEY, "histogram")]);
         let kind = Kind::Histogram(Temporality::CUMULATIVE);
-        let key = rig.store.plain_key(
+        let key = harness.store.plain_key(
             Metric { name: "h".into(), kind, metadata, ..Metric::default() },
             Labels::default(),
         );
@@ -86,13 +87,16 @@ fn a_histogram_that_has_its_prometheus_name_is_known_again() {
             stats: Stats { count, ..Stats::default() },
             ..Histogram::default()
         });
-        let point =
-            Point { start: at(5), value, ..Point::sample(rig.store.series(key), at(time), 0.0) };
-        rig.process(time, [point]);
-        rig.restart::<Config>(&config, time + 1);
-        out.add(rig.tick(time + 1));
+        let point = Point {
+            start: at(5),
+            value,
+            ..Point::sample(harness.store.series(key), at(time), 0.0)
+        };
+        harness.process(time, [point]);
+        harness.restart::<Config>(&config, time + 1);
+        out.add(harness.tick(time + 1));
     }
-    out.add(rig.tick(70));
+    out.add(harness.tick(70));
     assert_eq!(out.history("h:histogram_count"), "110@60");
 }
 
@@ -100,23 +104,24 @@ const SAMPLE_CONFIG: &str = "rules = [{ match = 'w', by = ['t'], outputs = ['sum
     { match = 'e_total', outputs = ['total'] }, { match = 'h', outputs = ['histogram'] }]";
 
 /// Sends one scrape of the series that the stored checkpoint `aggregate-v1` was made from.
-fn send_scrape(rig: &mut Rig, time: i64) {
+fn send_scrape(harness: &mut Harness, time: i64) {
     let count = time as u64 / 10;
-    rig.send(time, &[("w t=a n=1", 1.0), ("w t=a n=2", time as f64), ("e_total", count as f64)]);
-    let series = rig.series_of("h", Kind::Histogram(Temporality::CUMULATIVE));
+    harness
+        .send(time, &[("w t=a n=1", 1.0), ("w t=a n=2", time as f64), ("e_total", count as f64)]);
+    let series = harness.series_of("h", Kind::Histogram(Temporality::CUMULATIVE));
     let stats = Stats { count: 3 * count, sum: Some(time as f64), ..Stats::default() };
     let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &[count, 2 * count] });
-    rig.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
+    harness.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
 }
 
 /// The stored checkpoint was written at second 75, after scrapes at seconds 10, 40 and 70.
 #[test]
 fn a_checkpoint_of_version_1_opens() {
-    let mut rig = Rig::new::<Config>(SAMPLE_CONFIG);
-    rig.restore(&include_bytes!("../../../../tests/samples/aggregate-v1")[5..], 80).unwrap();
-    rig.checkpoint();
-    send_scrape(&mut rig, 100);
-    let values = results(rig.tick(130)).into_iter().map(|line| line.replace(" @120", ""));
+    let mut harness = Harness::new::<Config>(SAMPLE_CONFIG);
+    harness.restore(&include_bytes!("../../../../tests/samples/aggregate-v1")[5..], 80).unwrap();
+    harness.checkpoint();
+    send_scrape(&mut harness, 100);
+    let values = results(harness.tick(130)).into_iter().map(|line| line.replace(" @120", ""));
     assert_eq!(
         values.collect::<Vec<_>>(),
         [

@@ -8,7 +8,7 @@ use gpupipe_model::{Batch, Histogram, Kind, Point, Stats, Temporality, Value};
 use proptest::prelude::*;
 
 use crate::budget::Config;
-use crate::testing::{Rig, STALE, Stored, at};
+use crate::testing::{FakeBackend, Harness, STALE, at};
 
 /// The number of scrapes in a run. They are ten seconds apart.
 const SCRAPES: i64 = 12;
@@ -135,12 +135,12 @@ fn scrape(pods: &[Pod], number: i64) -> Vec<Sample> {
     samples
 }
 
-fn to_batch(rig: &mut Rig, samples: &[Sample]) -> Batch {
+fn to_batch(harness: &mut Harness, samples: &[Sample]) -> Batch {
     let mut batch = Batch::default();
     for &Sample { ref series, time, value } in samples {
         let (name, _) = series.split_once(' ').unwrap();
         if name == OTLP_HISTOGRAM {
-            let series = rig.series_of(series, Kind::Histogram(Temporality::CUMULATIVE));
+            let series = harness.series_of(series, Kind::Histogram(Temporality::CUMULATIVE));
             let counts = [value as u64; 2];
             let stats =
                 Stats { count: counts[0] * 2, sum: Some(counts[0] as f64), ..Stats::default() };
@@ -148,9 +148,9 @@ fn to_batch(rig: &mut Rig, samples: &[Sample]) -> Batch {
             batch.push(Point { value: histogram, ..Point::sample(series, at(time), value) });
         } else if name == DELTA {
             let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
-            batch.push(Point::sample(rig.series_of(series, kind), at(time), value));
+            batch.push(Point::sample(harness.series_of(series, kind), at(time), value));
         } else {
-            batch.push(Point::sample(rig.series(series), at(time), value));
+            batch.push(Point::sample(harness.series(series), at(time), value));
         }
     }
     batch
@@ -158,7 +158,7 @@ fn to_batch(rig: &mut Rig, samples: &[Sample]) -> Batch {
 
 /// Stores the points that are newer than their series' last point, and ignores the rest, as a
 /// backend does.
-fn store_newer(backend: &mut Stored, lines: Vec<String>) {
+fn store_newer(backend: &mut FakeBackend, lines: Vec<String>) {
     for line in lines {
         let (series, point) = line.rsplit_once(" @").unwrap();
         let time: f64 = point.split_once(' ').unwrap().0.parse().unwrap();
@@ -169,7 +169,7 @@ fn store_newer(backend: &mut Stored, lines: Vec<String>) {
 }
 
 /// The labels of the live series that match `selector`, leaving out the folds.
-fn admitted_pods(backend: &Stored, selector: &str) -> BTreeSet<String> {
+fn admitted_pods(backend: &FakeBackend, selector: &str) -> BTreeSet<String> {
     let mut pods = BTreeSet::new();
     for line in backend.live(selector, "t gpu pod otel_metric_overflow") {
         let (labels, _value) = line.rsplit_once(' ').unwrap();
@@ -180,7 +180,7 @@ fn admitted_pods(backend: &Stored, selector: &str) -> BTreeSet<String> {
     pods
 }
 
-fn sum_of_deltas(backend: &Stored) -> f64 {
+fn sum_of_deltas(backend: &FakeBackend) -> f64 {
     backend.select(DELTA).flat_map(|(_, points)| points).filter_map(|&(_, value)| value).sum()
 }
 
@@ -206,10 +206,10 @@ proptest! {
              fold_reserve = 0.{reserve_percent}\nfold_interval = '10s'\n{}",
             churn.map_or(String::new(), |churn| format!("max_new_per_hour = {churn}")),
         );
-        let mut rig = Rig::new::<Config>(&config);
-        let mut with_budget = Stored::default();
-        let mut without_budget = Stored::default();
-        let check_limits = |backend: &Stored| {
+        let mut harness = Harness::new::<Config>(&config);
+        let mut with_budget = FakeBackend::default();
+        let mut without_budget = FakeBackend::default();
+        let check_limits = |backend: &FakeBackend| {
             let live = backend.0.values().filter(|points| points.last().unwrap().1.is_some());
             assert!(live.count() <= total as usize);
             for tenant in TENANTS {
@@ -223,17 +223,17 @@ proptest! {
         for (number, delivery) in (0..).zip(deliveries) {
             let now = number * 10 + 1;
             let mut send = |samples: &[Sample], is_repeat: bool| {
-                let input = to_batch(&mut rig, samples);
-                let output = rig.process(now, input.iter());
-                store_newer(&mut without_budget, rig.lines(&input));
+                let input = to_batch(&mut harness, samples);
+                let output = harness.process(now, input.iter());
+                store_newer(&mut without_budget, harness.lines(&input));
                 if is_repeat {
-                    store_newer(&mut with_budget, rig.lines(&output));
+                    store_newer(&mut with_budget, harness.lines(&output));
                 } else {
-                    with_budget.add(rig.lines(&output));
+                    with_budget.add(harness.lines(&output));
                 }
                 check_limits(&with_budget);
                 if delivery.sweeps_store {
-                    rig.sweep();
+                    harness.sweep();
                 }
             };
             let mut samples = scrape(&pods, number);
@@ -247,10 +247,10 @@ proptest! {
             send(&repeated, true);
 
             if delivery.restarts {
-                with_budget.add(rig.restart::<Config>(&config, now + 1));
-                with_budget.add(rig.tick(now + 2));
+                with_budget.add(harness.restart::<Config>(&config, now + 1));
+                with_budget.add(harness.tick(now + 2));
             }
-            for line in rig.tick(now + 9) {
+            for line in harness.tick(now + 9) {
                 with_budget.add(vec![line]);
                 check_limits(&with_budget);
             }
@@ -266,7 +266,7 @@ proptest! {
                 }
             }
         }
-        with_budget.add(rig.flush(SCRAPES * 10 + 5));
+        with_budget.add(harness.flush(SCRAPES * 10 + 5));
         if !has_totals {
             return Ok(());
         }

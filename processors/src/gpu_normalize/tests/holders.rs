@@ -2,7 +2,7 @@
 
 use super::scraper::{CARD, Scraper, shared};
 use crate::gpu_normalize::Config;
-use crate::testing::{Rig, Stored};
+use crate::testing::{FakeBackend, Harness};
 
 #[test]
 fn a_card_that_four_pods_share_is_counted_once() {
@@ -15,7 +15,7 @@ fn a_card_that_four_pods_share_is_counted_once() {
         page.holders(),
         ["t0 a", "t1 b", "t2 c", "t3 d"].map(|holder| format!("0 {holder} c time_sliced 0.25"))
     );
-    assert_eq!(page.rig.dropped("repeated"), 9.0);
+    assert_eq!(page.harness.dropped("repeated"), 9.0);
 }
 
 #[test]
@@ -75,11 +75,15 @@ fn a_change_of_holder_ends_one_allocation_as_the_next_begins_and_no_device_serie
 
 #[test]
 fn a_sender_with_no_markers_and_a_backlog_gives_the_same() {
-    let (mut rig, mut out) = (Rig::new::<Config>(""), Stored::default());
+    let (mut harness, mut out) = (Harness::new::<Config>(""), FakeBackend::default());
     let line =
         |pod: &str, time| (format!("DCGM_FI_DEV_POWER_USAGE {CARD} pod={pod}"), time, time as f64);
-    out.add(rig.submit(100, false, &[line("b", 30), line("b", 40), line("a", 10), line("a", 20)]));
-    out.add([rig.tick(106), rig.tick(107)].concat());
+    out.add(harness.submit(
+        100,
+        false,
+        &[line("b", 30), line("b", 40), line("a", 10), line("a", 20)],
+    ));
+    out.add([harness.tick(106), harness.tick(107)].concat());
     assert_eq!(out.history("gpu_power_watts"), "10@10 20@20 30@30 40@40");
     assert_eq!(out.history("pod=a"), "1@10 1@20 stale@30");
     assert_eq!(out.history("pod=b"), "1@30 1@40");

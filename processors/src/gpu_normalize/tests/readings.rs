@@ -2,7 +2,7 @@
 
 use super::scraper::{CARD, NONE, Scraper, shared};
 use crate::gpu_normalize::Config;
-use crate::testing::{Rig, Stored};
+use crate::testing::{FakeBackend, Harness};
 
 #[test]
 fn every_exporter_version_gives_the_same_series() {
@@ -32,15 +32,15 @@ fn blanks_and_impossible_values_end_a_series() {
     let names = out.0.keys().map(|series| series.split(' ').next().unwrap());
     assert_eq!(names.filter(|name| *name != "gpu_xid_errors_total").count(), 6, "{:#?}", out.0);
     assert_eq!(out.history("gpu_sm_active_ratio"), "1@20");
-    assert_eq!(page.rig.dropped("blank"), 7.0);
+    assert_eq!(page.harness.dropped("blank"), 7.0);
 }
 
 #[test]
 fn a_copy_that_was_read_earlier_is_no_reset() {
-    let (mut rig, mut out) = (Rig::new::<Config>(""), Stored::default());
+    let (mut harness, mut out) = (Harness::new::<Config>(""), FakeBackend::default());
     for (time, pod, millijoules) in [(10, "a", 9000.0), (20, "b", 8000.0), (30, "c", 1000.0)] {
         let line = format!("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION {CARD} pod={pod}");
-        out.add(rig.submit(time, true, &[(line, time, millijoules)]));
+        out.add(harness.submit(time, true, &[(line, time, millijoules)]));
     }
     assert_eq!(out.history("gpu_energy_joules_total"), "9@10 9@20 1@30");
 }
@@ -177,28 +177,28 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series_and_no_memory() {
     for generation in 0..=100 {
         let pods = ["a", "b", "c", "d"].map(|pod| format!("{pod}{generation}"));
         page.scrape(CARD, &shared(&pods.each_ref().map(String::as_str)));
-        assert_eq!(page.rig.tick(page.time), NONE);
-        page.rig.sweep();
+        assert_eq!(page.harness.tick(page.time), NONE);
+        page.harness.sweep();
         let devices =
             page.out.0.keys().filter(|series| !series.starts_with("gpu_allocation_ratio"));
-        sizes.push((devices.count(), page.rig.store.interned_series()));
+        sizes.push((devices.count(), page.harness.store.interned_series()));
         assert_eq!(page.holders().len(), 4);
     }
     assert_eq!(sizes[100].0, sizes[0].0);
     assert!(sizes.iter().all(|size| size.1 <= sizes[0].1 + 4 * 6), "{sizes:?}");
-    page.rig.tick(page.time + 1000);
-    page.rig.sweep();
-    assert_eq!(page.rig.store.interned_series(), 0);
+    page.harness.tick(page.time + 1000);
+    page.harness.sweep();
+    assert_eq!(page.harness.store.interned_series(), 0);
 }
 
 #[test]
 fn a_sample_from_next_week_does_not_block_later_samples() {
-    let (mut rig, line) = (Rig::new::<Config>(""), format!("DCGM_FI_DEV_GPU_TEMP {CARD}"));
-    let mut out = Stored::default();
-    out.add(rig.submit(10, true, &[(&line, 700_000, 1.0)]));
-    out.add(rig.submit(20, true, &[(&line, 20, 2.0)]));
+    let (mut harness, line) = (Harness::new::<Config>(""), format!("DCGM_FI_DEV_GPU_TEMP {CARD}"));
+    let mut out = FakeBackend::default();
+    out.add(harness.submit(10, true, &[(&line, 700_000, 1.0)]));
+    out.add(harness.submit(20, true, &[(&line, 20, 2.0)]));
     assert_eq!(
-        (out.history("gpu_temperature_celsius"), rig.dropped("too_far_ahead")),
+        (out.history("gpu_temperature_celsius"), harness.dropped("too_far_ahead")),
         ("2@20".into(), 1.0)
     );
 }

@@ -1,7 +1,7 @@
 //! A simulated scraper and backend for the tests of `gpu_normalize`.
 
 use crate::gpu_normalize::Config;
-use crate::testing::{Rig, STALE, Stored};
+use crate::testing::{FakeBackend, Harness, STALE};
 
 pub(super) const CARD: &str = "gpu=0 UUID=U modelName=H100 Hostname=n";
 pub(super) const NONE: [&str; 0] = [];
@@ -9,8 +9,8 @@ pub(super) const NONE: [&str; 0] = [];
 /// The processor between a scraper and a backend. Like Prometheus, the scraper sends a stale marker
 /// for each line that has left the page.
 pub(super) struct Scraper {
-    pub rig: Rig,
-    pub out: Stored,
+    pub harness: Harness,
+    pub out: FakeBackend,
     last: Vec<String>,
     pub time: i64,
 }
@@ -21,7 +21,12 @@ impl Scraper {
     }
 
     pub(super) fn with(config: &str) -> Self {
-        Self { rig: Rig::new::<Config>(config), out: Stored::default(), last: Vec::new(), time: 0 }
+        Self {
+            harness: Harness::new::<Config>(config),
+            out: FakeBackend::default(),
+            last: Vec::new(),
+            time: 0,
+        }
     }
 
     /// The samples of the next scrape, 10 s after the last. Each line of `page` is
@@ -51,12 +56,12 @@ impl Scraper {
         ended.map(|series| (series, self.time, STALE)).chain(values).collect()
     }
 
-    pub(super) fn scrape(&mut self, common: &str, page: &str) -> &Stored {
+    pub(super) fn scrape(&mut self, common: &str, page: &str) -> &FakeBackend {
         let samples = self.samples(common, page);
-        self.out.add(self.rig.submit(self.time, true, &samples));
+        self.out.add(self.harness.submit(self.time, true, &samples));
         // The store is swept after every third scrape, so the next scrape's series are planned again.
         if self.time % 30 == 20 {
-            self.rig.sweep();
+            self.harness.sweep();
         }
         &self.out
     }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::scraper::{CARD, Scraper, shared};
-use crate::testing::Stored;
+use crate::testing::FakeBackend;
 
 proptest! {
     /// With a backlog, each of Prometheus's shards goes at its own pace.
@@ -19,11 +19,11 @@ proptest! {
             for (shard, lag) in lags.into_iter().enumerate() {
                 let scrape = step.checked_sub(lag).and_then(|nth| scrapes.get(nth)).into_iter().flatten();
                 let request: Vec<_> = scrape.filter(|sample| hasher.hash_one(&sample.0) as usize % 4 == shard).cloned().collect();
-                page.out.add(page.rig.submit(500 + step as i64, false, &request));
+                page.out.add(page.harness.submit(500 + step as i64, false, &request));
             }
-            page.out.add(page.rig.tick(500 + step as i64));
+            page.out.add(page.harness.tick(500 + step as i64));
         }
-        page.out.add(page.rig.flush(600));
+        page.out.add(page.harness.flush(600));
         let from = |selector: &str| -> Vec<_> {
             let points = page.out.select(selector).flat_map(|(_, points)| points);
             points.map(|(_, value)| value.map(|value| (value * 1e3).round() / 1e3)).collect()
@@ -56,16 +56,16 @@ proptest! {
             let hasher = ahash::RandomState::with_seeds(seed, 0, 0, 0);
             samples.sort_by_key(|sample| hasher.hash_one(&sample.0));
             for request in samples.chunks(samples.len().div_ceil(requests)) {
-                split.out.add(split.rig.submit(split.time, false, request));
+                split.out.add(split.harness.submit(split.time, false, request));
             }
-            split.out.add(split.rig.tick(split.time + 9));
+            split.out.add(split.harness.tick(split.time + 9));
             for name in ["gpu_power_watts", "gpu_kernel_active_ratio", "gpu_sm_active_ratio"] {
                 prop_assert_eq!(split.out.history(name), whole.out.history(name));
             }
             prop_assert_eq!(whole.out.live("gpu_kernel_active_ratio", ""), ["0.8"]);
             prop_assert_eq!(whole.holders().len(), pods.len());
             prop_assert_eq!(split.holders(), whole.holders());
-            let usage = |out: &Stored| out.live("gpu_allocation_kernel_active_ratio", "pod");
+            let usage = |out: &FakeBackend| out.live("gpu_allocation_kernel_active_ratio", "pod");
             prop_assert_eq!(usage(&whole.out).len(), if has_usage_lines { pods.len() } else { 0 });
             prop_assert_eq!(usage(&split.out), usage(&whole.out));
         }

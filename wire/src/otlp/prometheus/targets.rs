@@ -26,7 +26,7 @@ pub(super) struct Targets {
 }
 
 fn size(labels: &Labels) -> usize {
-    labels.weight() + ENTRY_OVERHEAD
+    labels.heap_bytes() + ENTRY_OVERHEAD
 }
 
 impl Targets {

@@ -13,6 +13,6 @@ mod time;
 mod v1;
 mod v2;
 
-pub use request::{Request, Taken};
+pub use request::{Accepted, Request};
 pub use v1::decode;
 pub use v2::decode_v2;

@@ -17,7 +17,7 @@ use crate::remote_write::counts::Counts;
 
 /// What was accepted of a request, counted as the protocol's response counts it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Taken {
+pub struct Accepted {
     /// The samples, histograms and exemplars that were accepted.
     pub written: Counts,
     /// Exemplars that were invalid, over the limit, or of a series that has no point in the
@@ -158,7 +158,7 @@ impl Request<'_> {
     }
 
     /// Like [`intern`](Self::intern), and also counts what was accepted.
-    pub fn intern_counting(self, batch: &mut Batch, store: &mut Store) -> (Rejections, Taken) {
+    pub fn intern_counting(self, batch: &mut Batch, store: &mut Store) -> (Rejections, Accepted) {
         let Self { runs, parts, symbols, metadata, exemplars, mut rejections, .. } = self;
         // Malformed metadata rejects no sample: the family just stays untyped.
         each_field(metadata, 3, |family| {
@@ -182,10 +182,10 @@ impl Request<'_> {
             };
             let plain = runs.iter().filter(|run| run.point_kind == PointKind::Sample);
             let keys: Vec<_> = plain.filter_map(key).collect();
-            store.expect_keys(keys.into_iter());
+            store.prefetch_keys(keys.into_iter());
         }
         let mut runs = runs.iter();
-        let mut taken = Taken::default();
+        let mut taken = Accepted::default();
         let mut current = None;
         let mut left = 0;
         batch.assign(|| {

@@ -51,7 +51,7 @@ impl<'a> SeriesResolver<'a> {
                     numbers.push(number);
                 }
             }
-            for (number, found) in numbers.drain(..).zip(store.attrs.drafted(&scratch)) {
+            for (number, found) in numbers.drain(..).zip(store.attrs.intern_scratch(&scratch)) {
                 self.attrs[number] = found;
             }
         }
@@ -113,7 +113,7 @@ impl<'a> SeriesResolver<'a> {
                 raw_key.extend_from_slice(piece);
             }
             let syntax = RawKeyKind::RemoteWriteV1.into();
-            return store.attrs.spelled(syntax, raw_key, || labels_from_v1_key(raw_key));
+            return store.attrs.intern_bytes(syntax, raw_key, || labels_from_v1_key(raw_key));
         };
         let mut is_named = false;
         symbols.each_label(series.labels[0], |key, value| {
@@ -127,7 +127,7 @@ impl<'a> SeriesResolver<'a> {
             Ok(())
         })?;
         let syntax = RawKeyKind::RemoteWriteV2.into();
-        store.attrs.spelled(syntax, raw_key, || labels_from_v2_key(raw_key))
+        store.attrs.intern_bytes(syntax, raw_key, || labels_from_v2_key(raw_key))
     }
 
     /// Interns the metric of a float sample, and applies any new 2.0 metadata to it.
@@ -135,9 +135,14 @@ impl<'a> SeriesResolver<'a> {
     fn sample_metric(&self, series: &RawSeries<'a>, store: &mut Store) -> Result<MetricId> {
         let untyped = || Ok(Metric::prometheus(self.name(series)?, FamilyType::Unknown));
         let Some(symbols) = &self.symbols else {
-            return store.metrics.spelled(RawKeyKind::RemoteWriteV1.into(), series.name, untyped);
+            return store.metrics.intern_bytes(
+                RawKeyKind::RemoteWriteV1.into(),
+                series.name,
+                untyped,
+            );
         };
-        let id = store.metrics.spelled(RawKeyKind::RemoteWriteV2.into(), series.name, untyped)?;
+        let id =
+            store.metrics.intern_bytes(RawKeyKind::RemoteWriteV2.into(), series.name, untyped)?;
         let metadata = symbols.metadata(series.labels[1]);
         let known = &store.metrics[id];
         let has_new_metadata = metadata.family != FamilyType::Unknown
@@ -164,7 +169,7 @@ impl<'a> SeriesResolver<'a> {
             None => {
                 let line = || Ok(Metric::prometheus(format!("{name}_count"), FamilyType::Unknown));
                 let id: Result<_> =
-                    store.metrics.spelled(RawKeyKind::CountOf.into(), name.as_bytes(), line);
+                    store.metrics.intern_bytes(RawKeyKind::CountOf.into(), name.as_bytes(), line);
                 let Metric { description, unit, .. } = &store.metrics[id?];
                 Metadata::new(FamilyType::Histogram, description, unit)
             }
@@ -179,12 +184,12 @@ impl<'a> SeriesResolver<'a> {
         // A stale marker ends the custom-bounds metric if the store has it, or else the exponential
         // one.
         if point_kind == PointKind::StaleMarker {
-            if let Ok(custom) = store.metrics.spelled(syntax, raw_key, || Err(())) {
+            if let Ok(custom) = store.metrics.intern_bytes(syntax, raw_key, || Err(())) {
                 return Ok(custom);
             }
             raw_key[1] = 0;
         }
-        store.metrics.spelled(syntax, raw_key, || native_metric_from_key(raw_key))
+        store.metrics.intern_bytes(syntax, raw_key, || native_metric_from_key(raw_key))
     }
 }
 

@@ -6,7 +6,7 @@ mod fragment;
 mod metric;
 mod native;
 mod output;
-mod review;
+mod recompress;
 mod series;
 mod snappy_output;
 
@@ -20,7 +20,7 @@ use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Sto
 use gpupipe_model::{Batch, NAME_LABEL, Point, Timestamp};
 use metric::MetricEncoding;
 use output::{Output, Sample, SeriesLabels};
-pub use review::Review;
+pub use recompress::Recompressor;
 use series::Writer;
 use snappy_output::SnappyOutput;
 
@@ -172,7 +172,7 @@ impl RemoteWriteEncoder {
         let mut last_target_info = None;
         for (row, point) in batch.iter().enumerate() {
             if row % PREFETCH_SERIES == 0 {
-                store.expect_views(&batch.series()[row..batch.len().min(row + PREFETCH_SERIES)]);
+                store.prefetch_views(&batch.series()[row..batch.len().min(row + PREFETCH_SERIES)]);
             }
             if out.plain_size() >= CHUNK_BYTES {
                 emit(out, std::mem::take(&mut points));

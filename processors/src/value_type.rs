@@ -12,7 +12,7 @@ const HISTOGRAM_SUFFIXES: [&str; 3] = ["_bucket", "_sum", "_count"];
 
 /// The type of a series' values, which decides how several series can be merged.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Nature {
+pub(crate) enum ValueType {
     /// A value that can go up and down.
     Gauge,
     /// A number that nothing identifies as a gauge or as a counter.
@@ -20,7 +20,7 @@ pub(crate) enum Nature {
     /// A value that only increases, or a series of deltas.
     Counter,
     /// The `_bucket`, `_sum` or `_count` series of a classic Prometheus histogram.
-    HistogramLine,
+    HistogramPart,
     /// An OTLP histogram, of either kind.
     Histogram,
     /// An OTLP summary.
@@ -29,12 +29,12 @@ pub(crate) enum Nature {
     Quantile,
 }
 
-impl Nature {
+impl ValueType {
     /// The type of a metric. The GPU catalogue decides first, since dcgm-exporter's own types are often
     /// wrong; then the type that the sender declared; then the name's suffix.
     pub(crate) fn of(metric: &Metric) -> Self {
         let name = &*metric.name;
-        let is_line = histogram_line(name).is_some();
+        let is_histogram_part = split_histogram_suffix(name).is_some();
         match (metric.kind, catalogue::row_of(name)) {
             (Kind::Histogram(_) | Kind::ExponentialHistogram(_), _) => Self::Histogram,
             (Kind::Summary, _) => Self::Summary,
@@ -43,8 +43,10 @@ impl Nature {
             (_, Some(_)) | (Kind::Gauge | Kind::Sum { monotonic: false, .. }, _) => Self::Gauge,
             (Kind::Sum { .. }, _) => Self::Counter,
             (Kind::Prometheus(family), _) => match family {
-                FamilyType::Histogram | FamilyType::Unknown if is_line => Self::HistogramLine,
-                FamilyType::Summary if !is_line => Self::Quantile,
+                FamilyType::Histogram | FamilyType::Unknown if is_histogram_part => {
+                    Self::HistogramPart
+                }
+                FamilyType::Summary if !is_histogram_part => Self::Quantile,
                 FamilyType::Counter | FamilyType::Histogram | FamilyType::Summary => Self::Counter,
                 FamilyType::Unknown if name.ends_with("_total") => Self::Counter,
                 FamilyType::Unknown => Self::Unknown,
@@ -58,7 +60,7 @@ impl Nature {
     pub(crate) fn of_series(series: &SeriesView<'_>) -> Self {
         match Self::of(series.metric) {
             Self::Unknown if !series.label("quantile").is_empty() => Self::Quantile,
-            nature => nature,
+            value_type => value_type,
         }
     }
 
@@ -68,13 +70,13 @@ impl Nature {
     }
 
     /// Whether series of this type are summed by their increases, and not by their values.
-    pub(crate) fn rises(self) -> bool {
+    pub(crate) fn sums_increases(self) -> bool {
         !matches!(self, Self::Gauge | Self::Unknown | Self::Quantile)
     }
 }
 
 /// Splits a name that ends in `_bucket`, `_sum` or `_count` into the histogram's name and the suffix.
-pub(crate) fn histogram_line(name: &str) -> Option<(&str, &'static str)> {
+pub(crate) fn split_histogram_suffix(name: &str) -> Option<(&str, &'static str)> {
     HISTOGRAM_SUFFIXES.into_iter().find_map(|suffix| Some((name.strip_suffix(suffix)?, suffix)))
 }
 
@@ -82,7 +84,7 @@ pub(crate) fn histogram_line(name: &str) -> Option<(&str, &'static str)> {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[schemars(inline)]
-pub(crate) enum Method {
+pub(crate) enum MergeMethod {
     Sum,
     Avg,
     Min,
@@ -92,7 +94,7 @@ pub(crate) enum Method {
     Union,
 }
 
-impl Method {
+impl MergeMethod {
     /// The method that suits the gauge `name`. A name from `aggregate` says so by its suffix, such as `:max`.
     pub(crate) fn of(name: &str) -> Self {
         let is_percentile = |word: &str| {
@@ -125,30 +127,30 @@ impl Method {
 
 /// Merges the values of several gauges into one. NaN and the infinities are left out.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Blend {
+pub(crate) struct GaugeMerger {
     value: f64,
     count: u32,
 }
 
-impl Blend {
+impl GaugeMerger {
     #[inline]
-    pub(crate) fn add(&mut self, method: Method, value: f64) {
+    pub(crate) fn add(&mut self, method: MergeMethod, value: f64) {
         if !value.is_finite() {
             return;
         }
         self.value = match method {
             _ if self.count == 0 => value,
-            Method::Sum | Method::Avg => self.value + value,
-            Method::Min => self.value.min(value),
-            Method::Max => self.value.max(value),
-            Method::Union => (self.value as u64 | value as u64) as f64,
+            MergeMethod::Sum | MergeMethod::Avg => self.value + value,
+            MergeMethod::Min => self.value.min(value),
+            MergeMethod::Max => self.value.max(value),
+            MergeMethod::Union => (self.value as u64 | value as u64) as f64,
         };
         self.count += 1;
     }
 
     /// The merged value. `None` if no finite value was added.
-    pub(crate) fn result(self, method: Method) -> Option<f64> {
-        let divisor = if method == Method::Avg { self.count.into() } else { 1.0 };
+    pub(crate) fn result(self, method: MergeMethod) -> Option<f64> {
+        let divisor = if method == MergeMethod::Avg { self.count.into() } else { 1.0 };
         (self.count > 0).then_some(self.value / divisor)
     }
 }
@@ -161,18 +163,18 @@ mod tests {
     fn the_catalogue_comes_before_metadata_and_metadata_before_the_suffix() {
         use FamilyType as Declared;
         for (name, declared, expected) in [
-            ("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", Declared::Counter, Nature::Gauge),
-            ("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", Declared::Unknown, Nature::Counter),
-            ("DCGM_FI_DEV_ECC_SBE_VOL_TOTAL", Declared::Gauge, Nature::Counter),
-            ("memory_total", Declared::Gauge, Nature::Gauge),
-            ("requests", Declared::Counter, Nature::Counter),
-            ("requests_total", Declared::Unknown, Nature::Counter),
-            ("wait_bucket", Declared::Unknown, Nature::HistogramLine),
-            ("wait_count", Declared::Summary, Nature::Counter),
-            ("wait", Declared::Summary, Nature::Quantile),
-            ("wait", Declared::Unknown, Nature::Unknown),
+            ("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", Declared::Counter, ValueType::Gauge),
+            ("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", Declared::Unknown, ValueType::Counter),
+            ("DCGM_FI_DEV_ECC_SBE_VOL_TOTAL", Declared::Gauge, ValueType::Counter),
+            ("memory_total", Declared::Gauge, ValueType::Gauge),
+            ("requests", Declared::Counter, ValueType::Counter),
+            ("requests_total", Declared::Unknown, ValueType::Counter),
+            ("wait_bucket", Declared::Unknown, ValueType::HistogramPart),
+            ("wait_count", Declared::Summary, ValueType::Counter),
+            ("wait", Declared::Summary, ValueType::Quantile),
+            ("wait", Declared::Unknown, ValueType::Unknown),
         ] {
-            assert_eq!(Nature::of(&Metric::prometheus(name, declared)), expected, "{name}");
+            assert_eq!(ValueType::of(&Metric::prometheus(name, declared)), expected, "{name}");
         }
     }
 }

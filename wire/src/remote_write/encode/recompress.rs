@@ -18,9 +18,9 @@ const SKIPPED_CHECKS: u8 = 31;
 ///
 /// It holds the number of checks still to skip, by uncompressed and compressed size class.
 #[derive(Default)]
-pub struct Review([[AtomicU8; SIZE_CLASSES]; SIZE_CLASSES]);
+pub struct Recompressor([[AtomicU8; SIZE_CLASSES]; SIZE_CLASSES]);
 
-impl Review {
+impl Recompressor {
     /// Returns `part`, which holds `points` points, or a smaller part with the same contents.
     pub fn of(&self, part: Part, points: u64) -> Part {
         let class = |size: usize, width: usize| {

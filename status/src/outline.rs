@@ -11,7 +11,7 @@ use crate::settings::Settings;
 const THRESHOLD_SOURCES: [&str; 2] = ["gpu_accounting", "gpu_diagnose"];
 
 /// A component of a pipeline.
-pub struct Part {
+pub struct ComponentOutline {
     /// The name of the component's table in the config.
     pub name: String,
     /// The component's `type`.
@@ -21,20 +21,20 @@ pub struct Part {
 }
 
 /// The components of one pipeline.
-pub struct Outline {
+pub struct PipelineOutline {
     /// The pipeline's name.
     pub name: String,
     /// The receivers that feed the pipeline.
-    pub receivers: Vec<Part>,
+    pub receivers: Vec<ComponentOutline>,
     /// The pipeline's processors, in order.
-    pub processors: Vec<Part>,
+    pub processors: Vec<ComponentOutline>,
     /// The exporters that the pipeline feeds.
-    pub exporters: Vec<Part>,
+    pub exporters: Vec<ComponentOutline>,
 }
 
-impl Outline {
+impl PipelineOutline {
     /// The pipeline's first processor of the type `kind`.
-    fn processor(&self, kind: &str) -> Option<&Part> {
+    fn processor(&self, kind: &str) -> Option<&ComponentOutline> {
         self.processors.iter().find(|processor| processor.kind == kind)
     }
 
@@ -70,26 +70,27 @@ impl Outline {
     /// complete: after the processors that add series, and so before a rollup, a budget or a dialect
     /// takes any away. `None` if the pipeline is not known to carry GPU series.
     pub(crate) fn tap_position(&self) -> Option<usize> {
-        let adds_gpu_series = |processor: &Part| {
+        let adds_gpu_series = |processor: &ComponentOutline| {
             matches!(processor.kind, "gpu_normalize" | "gpu_accounting" | "gpu_diagnose")
         };
         if let Some(last) = self.processors.iter().rposition(adds_gpu_series) {
             return Some(last + 1);
         }
-        let reads_gpus =
-            |receiver: &Part| matches!(receiver.kind, "nvml" | "dcgm" | "amd" | "simulator");
+        let reads_gpus = |receiver: &ComponentOutline| {
+            matches!(receiver.kind, "nvml" | "dcgm" | "amd" | "simulator")
+        };
         if self.receivers.iter().any(reads_gpus) { Some(0) } else { None }
     }
 }
 
 /// The `[status]` table and the pipelines of the running config.
 #[derive(Default)]
-pub struct Layout {
+pub struct ConfigOutline {
     pub(crate) settings: Settings,
-    pub(crate) pipelines: Vec<Outline>,
+    pub(crate) pipelines: Vec<PipelineOutline>,
 }
 
-impl Layout {
+impl ConfigOutline {
     /// Makes a layout with no pipelines.
     pub fn new(settings: Settings) -> Self {
         Self { settings, pipelines: Vec::new() }

@@ -15,7 +15,7 @@ use crate::http::headers::ReloadableHeaders;
 use crate::http::{Credentials, Headers};
 
 /// Declares a config struct with the HTTP client keys `headers`, `tls`, `auth` and `proxy` after
-/// its own fields, and a method `access(&self, context)` that validates them into an [`Access`].
+/// its own fields, and a method `client_settings(&self, context)` that validates them into a [`ClientSettings`].
 ///
 /// `#[serde(flatten)]` cannot do this: it disables `deny_unknown_fields`, and loses the line
 /// numbers of errors.
@@ -52,11 +52,11 @@ macro_rules! with_client_keys {
 
         impl $name {
             /// Validates the keys `headers`, `tls`, `auth` and `proxy`.
-            fn access(
+            fn client_settings(
                 &self,
                 context: &::gpupipe_pipeline::component::Context<'_>,
-            ) -> Result<$crate::http::Access, ::gpupipe_pipeline::config::ConfigError> {
-                $crate::http::Access::new(
+            ) -> Result<$crate::http::ClientSettings, ::gpupipe_pipeline::config::ConfigError> {
+                $crate::http::ClientSettings::new(
                     self.headers.clone(),
                     self.tls.clone(),
                     self.auth.clone(),
@@ -70,7 +70,7 @@ macro_rules! with_client_keys {
 
 /// A client's validated `headers`, `tls`, `auth` and `proxy`, kept up to date with their files.
 #[derive(Clone)]
-pub struct Access(pub(super) Arc<Parts>);
+pub struct ClientSettings(pub(super) Arc<Parts>);
 
 pub(super) struct Parts {
     pub files: Watcher,
@@ -80,7 +80,7 @@ pub(super) struct Parts {
     pub proxy_selector: Arc<ProxySelector>,
 }
 
-impl Access {
+impl ClientSettings {
     /// Validates the keys `headers`, `tls`, `auth` and `proxy`, without using the network.
     pub fn new(
         headers: Headers,
@@ -109,7 +109,7 @@ impl Access {
     }
 }
 
-impl Default for Access {
+impl Default for ClientSettings {
     fn default() -> Self {
         let meter = Registry::default().meter(Role::Exporter, "");
         let files = Watcher::new(&Context::new(meter, Path::new("")));

@@ -13,12 +13,15 @@ pub(crate) fn clip(name: &str) -> &str {
 }
 
 /// Formats a series as PromQL does: `name{key="value"}`.
-pub(crate) fn spell_series(series: &SeriesView<'_>) -> String {
-    spell(&series.metric.name, series.labels().map(|label| (label.key, label.value)))
+pub(crate) fn format_series(series: &SeriesView<'_>) -> String {
+    format_labelled(&series.metric.name, series.labels().map(|label| (label.key, label.value)))
 }
 
 /// Formats a name and labels as PromQL does: `name{key="value"}`.
-pub(crate) fn spell<'a>(name: &str, labels: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+pub(crate) fn format_labelled<'a>(
+    name: &str,
+    labels: impl Iterator<Item = (&'a str, &'a str)>,
+) -> String {
     let labels: Vec<_> = labels.map(|(key, value)| format!("{key}={value:?}")).collect();
     if labels.is_empty() { name.into() } else { format!("{name}{{{}}}", labels.join(",")) }
 }
@@ -29,6 +32,6 @@ pub(crate) fn flatten(labels: &Labels) -> Vec<String> {
 }
 
 /// Rebuilds labels from the list that [`flatten`] made.
-pub(crate) fn labels(flat: &[String]) -> Labels {
+pub(crate) fn unflatten(flat: &[String]) -> Labels {
     Labels::from_pairs(flat.as_chunks().0.iter().map(|[key, value]| (&**key, &**value)))
 }

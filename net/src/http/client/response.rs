@@ -26,7 +26,7 @@ pub type Allow<'a> = dyn FnMut(usize) -> bool + Send + 'a;
 
 /// An HTTP response that has been read into memory.
 #[derive(Debug)]
-pub struct Answer {
+pub struct ClientResponse {
     /// The HTTP status.
     pub status: StatusCode,
     /// The headers and the trailers together.
@@ -36,7 +36,7 @@ pub struct Answer {
     pub body: Bytes,
 }
 
-impl Answer {
+impl ClientResponse {
     /// Reads a response's body and trailers.
     ///
     /// With `wants_page`, a successful body over the limit is an error. Any other body is
