@@ -42,7 +42,8 @@ impl Query {
     /// `port` overrides the ports of SRV records. If `name_server` is empty, the servers in
     /// `/etc/resolv.conf` are asked.
     pub fn new(
-        (key, name): (&'static str, &str),
+        key: &'static str,
+        name: &str,
         kind: Kind,
         port: Option<u16>,
         name_server: &str,

@@ -57,16 +57,17 @@ impl Shard {
 
     /// Returns a config error unless `keeps` is true for every label of the shard key.
     ///
-    /// The error points at the config key `key`, and `what` says what would go wrong. `remedy` tells
-    /// the user how to keep the label, with `{}` in place of the label's name.
+    /// The error points at the config key `key`, and `consequence` says what would go wrong.
+    /// `remedy` tells the user how to keep the label, with `{}` in place of the label's name.
     pub fn require_exact(
         &self,
-        (key, what): (&'static str, &str),
+        key: &'static str,
+        consequence: &str,
         keeps: impl Fn(&str) -> bool,
         remedy: &str,
     ) -> Result<(), ConfigError> {
         let Some(label) = self.key.iter().find(|label| !keeps(label)) else { return Ok(()) };
-        let cause = format!("the input is sharded by `{label}`, so {what}");
+        let cause = format!("the input is sharded by `{label}`, so {consequence}");
         let fix = format!(
             "{}\nor set partial = true, which labels each shard's results with `{REPLICA_LABEL}`",
             remedy.replace("{}", label)

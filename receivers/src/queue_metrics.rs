@@ -78,14 +78,26 @@ pub(crate) struct Page(Vec<Sample>);
 impl Page {
     /// Adds a gauge's sample.
     pub(crate) fn gauge(&mut self, family: &'static Family, labels: &Labels, value: u64) {
-        self.counter((family, ""), labels.clone(), value, false);
+        self.counter(family, labels.clone(), value, false);
     }
 
     /// Adds a counter's sample. A series that `is_new` gets a 0 just before its first value, or
     /// `increase()` would miss its first events.
     pub(crate) fn counter(
         &mut self,
-        (family, suffix): (&'static Family, &'static str),
+        family: &'static Family,
+        labels: Labels,
+        value: u64,
+        is_new: bool,
+    ) {
+        self.suffixed_counter(family, "", labels, value, is_new);
+    }
+
+    /// Adds a counter's sample under the family's name plus `suffix`, such as a histogram's `_sum`.
+    fn suffixed_counter(
+        &mut self,
+        family: &'static Family,
+        suffix: &'static str,
         labels: Labels,
         value: u64,
         is_new: bool,
@@ -148,9 +160,9 @@ impl Histogram {
         let bounds = BOUNDS.iter().map(|bound| format!("{bound}.0")).chain(["+Inf".into()]);
         for (bound, count) in bounds.zip(self.buckets.into_iter().chain([self.count])) {
             let labels = Labels::from_pairs(labels.pairs().chain([("le", &*bound)]));
-            page.counter((family, "_bucket"), labels, count, is_new);
+            page.suffixed_counter(family, "_bucket", labels, count, is_new);
         }
-        page.counter((family, "_sum"), labels.clone(), self.sum, is_new);
-        page.counter((family, "_count"), labels.clone(), self.count, is_new);
+        page.suffixed_counter(family, "_sum", labels.clone(), self.sum, is_new);
+        page.suffixed_counter(family, "_count", labels.clone(), self.count, is_new);
     }
 }

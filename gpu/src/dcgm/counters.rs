@@ -48,6 +48,23 @@ pub struct Counters {
     pub skipped: Vec<String>,
 }
 
+/// What is wrong with a counters file.
+#[derive(Debug, PartialEq)]
+pub struct CountersError {
+    /// The number of the line at fault, counted from 1.
+    pub line: usize,
+    /// What is wrong with the line.
+    pub cause: String,
+    /// How the user can correct the line.
+    pub fix: String,
+}
+
+impl CountersError {
+    fn new(line: usize, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { line, cause: cause.into(), fix: fix.into() }
+    }
+}
+
 impl Counters {
     /// Reads the file that a component's `counters` key names.
     pub fn load(path: &Path, files: &FileCache) -> Result<Self, ConfigError> {
@@ -56,35 +73,35 @@ impl Counters {
             let fix = "give the path of a dcgm-exporter counters file, or leave the key out";
             ConfigError::new("counters", format!("cannot read {shown}: {error}"), fix)
         })?;
-        Self::parse(&text).map_err(|(line, cause, fix)| {
+        Self::parse(&text).map_err(|CountersError { line, cause, fix }| {
             ConfigError::new("counters", format!("{shown}:{line}: {cause}"), fix)
         })
     }
 
-    /// Parses the text of a counters file. The error is a line number, a cause and a fix.
-    pub fn parse(text: &str) -> Result<Self, (usize, String, String)> {
+    /// Parses the text of a counters file.
+    pub fn parse(text: &str) -> Result<Self, CountersError> {
         let mut counters = Self::default();
         for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
             // A spreadsheet saves a comment in quotes, and an empty row as commas.
             let content = line.trim_start_matches(['"', ',', ' ']);
             if !content.is_empty() && !content.starts_with('#') {
-                counters.add(line).map_err(|(cause, fix)| (number, cause, fix))?;
+                counters.add(number, line)?;
             }
         }
         if counters.rows.iter().all(|row| row.role == Role::Label) {
             let fix = "add a row such as `DCGM_FI_DEV_GPU_TEMP, gauge, Temperature.`";
-            return Err((1, "the file names no GPU metric".into(), fix.into()));
+            return Err(CountersError::new(1, "the file names no GPU metric", fix));
         }
         Ok(counters)
     }
 
-    /// Parses one row and adds it. The error is a cause and a fix.
-    fn add(&mut self, line: &str) -> Result<(), (String, String)> {
+    /// Parses the row on line `number`, and adds the row.
+    fn add(&mut self, number: usize, line: &str) -> Result<(), CountersError> {
         // A comma in the help text is allowed here, although dcgm-exporter needs it to be quoted.
         let cells: Vec<_> = line.splitn(3, ',').map(unquote).collect();
         let Ok([name, kind, help]) = <[String; 3]>::try_from(cells) else {
             let fix = "write a field, its type and its help, with commas between them";
-            return Err(("this row has fewer than three columns".into(), fix.into()));
+            return Err(CountersError::new(number, "this row has fewer than three columns", fix));
         };
         let role = match kind.as_str() {
             "gauge" => Role::Metric(FamilyType::Gauge),
@@ -94,7 +111,7 @@ impl Counters {
             "label" => Role::Label,
             _ => {
                 let fix = "choose from `gauge`, `counter` and `label`";
-                return Err((format!("unknown type {kind:?}"), fix.into()));
+                return Err(CountersError::new(number, format!("unknown type {kind:?}"), fix));
             }
         };
         match meaning(&name) {
@@ -105,7 +122,7 @@ impl Counters {
             }
             None => {
                 let cause = format!("DCGM has no field `{}`", name.escape_debug());
-                return Err((cause, suggest(&name)));
+                return Err(CountersError::new(number, cause, suggest(&name)));
             }
         }
         Ok(())
@@ -161,8 +178,8 @@ mod tests {
             ("DCGM_FI_DEV_GPU_TEMP, guage, x", "`gauge`"),
             ("DCGM_FI_DEV_GPU_TEMP; gauge; x", "commas"),
         ] {
-            let (line, _, given) = Counters::parse(&format!("# first\n{row}")).unwrap_err();
-            assert!(line == 2 && given.contains(fix), "{row}: {given}");
+            let error = Counters::parse(&format!("# first\n{row}")).unwrap_err();
+            assert!(error.line == 2 && error.fix.contains(fix), "{row}: {error:?}");
         }
         assert!(Counters::parse("# nothing\nDCGM_FI_DRIVER_VERSION, label, x").is_err());
     }

@@ -5,7 +5,7 @@ mod counters;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub use counters::{Counter, Counters, Role};
+pub use counters::{Counter, Counters, CountersError, Role};
 
 pub use crate::catalogue::row::is_profiling;
 use crate::catalogue::{DETAILS, Detail, Field, Scale};

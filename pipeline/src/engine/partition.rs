@@ -82,7 +82,8 @@ impl Partition {
     pub fn submit<R>(
         &self,
         mut batch: Batch,
-        (now, output): (Timestamp, Output),
+        now: Timestamp,
+        output: Output,
         fill: impl FnOnce(&mut Batch, &mut Store) -> R,
     ) -> R {
         let prepare = |core: &mut Core, batch: &mut Batch| {

@@ -100,7 +100,7 @@ impl Rule {
             None => ("by", "add `{}` to `by`"),
         };
         let cause = "each shard has only a part of this rule's groups";
-        shard.require_exact((key, cause), may_shard_by, remedy)
+        shard.require_exact(key, cause, may_shard_by, remedy)
     }
 
     /// The metric name of one output for the input `metric`, such as `gpu_power_watts:max`.

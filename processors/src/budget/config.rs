@@ -234,7 +234,7 @@ impl Config {
             |label: &str| self.partial || self.tenant_label.as_deref() == Some(label);
         let cause = "each shard would grant a tenant its whole limit";
         let remedy = "shard by the tenant's label alone";
-        shard.require_exact(("tenant_label", cause), may_shard_by, remedy)?;
+        shard.require_exact("tenant_label", cause, may_shard_by, remedy)?;
         self.partial |= shard.can_lose_keys();
         Ok(())
     }

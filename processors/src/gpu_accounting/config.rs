@@ -87,8 +87,8 @@ impl component::Config<dyn Processor> for Config {
         let holder_labels = Some(&tenant_label).filter(|label| !by.contains(label));
         crate::cards::require_whole(shard, holder_labels)?;
         let is_whole = |label: &str| partial || by.iter().any(|kept| kept == label);
-        let what = ("by", "each shard has only a part of the counters");
-        shard.require_exact(what, is_whole, "add `{}` to `by`")?;
+        let cause = "each shard has only a part of the counters";
+        shard.require_exact("by", cause, is_whole, "add `{}` to `by`")?;
         let replica = (partial || shard.can_lose_keys()).then(|| shard.replica());
         by.retain(|label| replica.is_none() || label != REPLICA_LABEL);
         // Usage from simulated GPUs must never pass for real usage.

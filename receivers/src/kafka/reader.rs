@@ -134,7 +134,7 @@ impl Reader {
         self.end_replay_if_reached(offset);
         let output = if self.is_replaying() { Output::Discarded } else { Output::Exported };
         let now = times.newest.max(self.position.time);
-        let result = self.processors.submit(batch, (now, output), intern);
+        let result = self.processors.submit(batch, now, output, intern);
         if let Some(clock) = &mut self.clock {
             clock.observe(times);
             self.index.record(offset, clock.newest());

@@ -55,7 +55,7 @@ impl Totals {
             entry.starts.report(&metrics::START, labels, is_new, page);
             for (result, count) in [("failed", entry.failed), ("succeeded", entry.succeeded)] {
                 let labels = Labels::from_pairs(labels.pairs().chain([("result", result)]));
-                page.counter((&metrics::FINISHED, ""), labels, count, is_new);
+                page.counter(&metrics::FINISHED, labels, count, is_new);
             }
         }
     }

@@ -35,7 +35,7 @@ impl Config {
     /// Validates the entry, and returns the query to make.
     pub(super) fn build(&self) -> Result<Query, ConfigError> {
         let port = self.port.map(NonZeroU16::get);
-        let query = Query::new(("name", &self.name), self.kind, port, &self.name_server)?;
+        let query = Query::new("name", &self.name, self.kind, port, &self.name_server)?;
         match (self.kind, port) {
             (Kind::Srv, Some(_)) => {
                 let fix = "leave it out, or set type = \"A\"";

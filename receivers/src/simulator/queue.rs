@@ -79,7 +79,7 @@ impl Queue {
             queue.starts.report(&metrics::START, &labels(&[tenant]), false, &mut page);
             for (result, count) in [("succeeded", queue.succeeded), ("failed", queue.failed)] {
                 page.counter(
-                    (&metrics::FINISHED, ""),
+                    &metrics::FINISHED,
                     labels(&[tenant, ("result", result)]),
                     count,
                     false,

@@ -103,8 +103,8 @@ fn counters(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
     match Counters::parse(&text).map(write) {
         Ok(file) => assert_eq!(Counters::parse(&file).map(write), Ok(file)),
-        Err((line, ..)) => {
-            assert!((1..=text.split(['\n', '\r']).count()).contains(&line));
+        Err(error) => {
+            assert!((1..=text.split(['\n', '\r']).count()).contains(&error.line));
             return false;
         }
     }

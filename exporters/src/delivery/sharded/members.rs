@@ -88,7 +88,7 @@ impl Discover {
         // name has a record for every port of the Service, so the port comes from the URL.
         let uses_record_ports = self.kind == Kind::Srv && host.starts_with('_');
         let port = if uses_record_ports { None } else { Some(endpoint.port()) };
-        let query = Query::new(("endpoint", host), self.kind, port, &self.name_server);
+        let query = Query::new("endpoint", host, self.kind, port, &self.name_server);
         let query = query.map_err(|mut error| {
             if error.path == [Step::Key("name_server")] {
                 error.path.insert(0, Step::Key("discover"));
