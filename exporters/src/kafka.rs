@@ -9,8 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use gpupipe_model::Timestamp;
-use gpupipe_net::http::ClientTls;
-use gpupipe_net::kafka::{self, ErrorReporter, Keys, SENDER_HEADER, Sasl, WATERMARK_HEADER};
+use gpupipe_net::kafka::{ErrorReporter, SENDER_HEADER, WATERMARK_HEADER};
 use gpupipe_pipeline::component::{self, Context, Exporter};
 use gpupipe_pipeline::config::{ConfigError, Size};
 use gpupipe_wire::compress::Compression;
@@ -34,16 +33,11 @@ const QUEUED: Compression = Compression::Zstd;
 const OVERHEAD: usize = 8 << 10;
 
 with_shared_keys! {
-    [timeout, queue]
+    [timeout, queue, kafka]
     /// `type = "kafka"`
     #[derive(Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
     pub struct Config {
-        /// Some of the cluster's brokers, as `host:port`.
-        brokers: Vec<String>,
-        /// The topic to write to.
-        #[serde(default = "kafka::default_topic")]
-        topic: String,
         /// The labels that make a message's key, as in `cluster=a,node=n1`. A key gets the same
         /// partition as Kafka's Java clients would give it.
         shard_by: ShardKey,
@@ -56,14 +50,6 @@ with_shared_keys! {
         /// Kafka headers to add to every message.
         #[serde(default)]
         headers: BTreeMap<String, String>,
-        /// Turns TLS on, with the certificate authorities to trust and the certificate to present.
-        tls: Option<ClientTls>,
-        /// The SASL mechanism, user and password.
-        #[serde(default)]
-        auth: Sasl,
-        /// Further client settings, by librdkafka's names.
-        #[serde(default)]
-        properties: BTreeMap<String, String>,
     }
 }
 
@@ -82,13 +68,6 @@ enum Codec {
     Snappy,
     Gzip,
     None,
-}
-
-impl Config {
-    fn keys(&self) -> Keys<'_> {
-        let Self { brokers, topic, tls, auth, properties, .. } = self;
-        Keys { brokers, topic, tls: tls.as_ref(), auth, properties }
-    }
 }
 
 impl component::Config<dyn Exporter> for Config {

@@ -9,6 +9,7 @@
 /// | `queue` | `max_queue_size`, `on_full`, `max_queue_age`, `fsync` | `queue_settings()` |
 /// | `retry` (needs `queue`) | `concurrency`, `give_up_after` | `delivery_settings()` |
 /// | `client` (must be last) | those of [`gpupipe_net::with_client_keys`] | `client_settings(context)` |
+/// | `kafka` (must be last) | those of [`gpupipe_net::with_kafka_keys`] | `keys()` |
 ///
 /// `#[serde(flatten)]` cannot do this: it disables `deny_unknown_fields`, and loses the line
 /// numbers of errors. Each rule below appends one group, and passes on the remaining groups.
@@ -16,6 +17,8 @@ macro_rules! with_shared_keys {
     ([] $($item:tt)*) => { $($item)* };
 
     ([client] $($item:tt)*) => { gpupipe_net::with_client_keys! { $($item)* } };
+
+    ([kafka] $($item:tt)*) => { gpupipe_net::with_kafka_keys! { $($item)* } };
 
     ([translation $(, $rest:ident)*] $(#[$meta:meta])* pub struct $name:ident { $($fields:tt)* }) => {
         with_shared_keys! {

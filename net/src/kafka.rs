@@ -55,6 +55,41 @@ enum Mechanism {
     Scram512,
 }
 
+/// Declares a config struct with the Kafka connection keys around its own fields: `brokers` and
+/// `topic` before them, and `tls`, `auth` and `properties` after them. The struct also gets a method
+/// `keys(&self)` that returns the connection keys as [`Keys`].
+///
+/// See [`with_client_keys`](crate::with_client_keys) for why this is a macro.
+#[macro_export]
+macro_rules! with_kafka_keys {
+    ($(#[$attribute:meta])* $visibility:vis struct $name:ident { $($fields:tt)* }) => {
+        $(#[$attribute])*
+        $visibility struct $name {
+            /// Some of the cluster's brokers, as `host:port`.
+            brokers: Vec<String>,
+            /// The topic that carries the metrics.
+            #[serde(default = "gpupipe_net::kafka::default_topic")]
+            topic: String,
+            $($fields)*
+            /// Turns TLS on, with the certificate authorities to trust and the certificate to present.
+            tls: Option<$crate::http::ClientTls>,
+            /// The SASL mechanism, user and password.
+            #[serde(default)]
+            auth: $crate::kafka::Sasl,
+            /// Further client settings, by librdkafka's names.
+            #[serde(default)]
+            properties: ::std::collections::BTreeMap<String, String>,
+        }
+
+        impl $name {
+            fn keys(&self) -> $crate::kafka::Keys<'_> {
+                let Self { brokers, topic, tls, auth, properties, .. } = self;
+                $crate::kafka::Keys { brokers, topic, tls: tls.as_ref(), auth, properties }
+            }
+        }
+    };
+}
+
 /// The config keys that both the Kafka exporter and the Kafka receiver have.
 #[allow(missing_docs)]
 pub struct Keys<'a> {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpupipe_model::Labels;
-use gpupipe_net::http::{Client, ClientSettings, ClientTls, Credentials, Headers, Proxy, Url};
+use gpupipe_net::http::{Client, ClientSettings, Url};
 use gpupipe_pipeline::component::{Context, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::metrics::Meter;
@@ -26,35 +26,24 @@ use transport::{Protocol, Transport};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "service.telemetry")]
-pub(crate) struct Config {
-    /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
-    endpoint: Url,
-    /// The OTLP transport. HTTP sends protobuf.
-    #[serde(default)]
-    protocol: Protocol,
-    /// The time between two pushes. Each push may take 10 seconds.
-    #[schemars(extend("default" = INTERVAL))]
-    interval: Option<Period>,
-    /// The resource's attributes. `job` is sent as `service.name`, and `instance` as
-    /// `service.instance.id`.
-    #[serde(default)]
-    labels: BTreeMap<String, String>,
-    /// Headers to send with every request.
-    #[serde(default)]
-    headers: Headers,
-    /// The certificates to trust and to show.
-    #[serde(default)]
-    tls: ClientTls,
-    /// The token, or the user and password.
-    #[serde(default)]
-    auth: Credentials,
-    /// The proxy: an `http://` URL, or `"environment"` for `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and
-    /// `NO_PROXY`, which are otherwise ignored.
-    #[serde(default)]
-    proxy: Proxy,
+gpupipe_net::with_client_keys! {
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    #[schemars(rename = "service.telemetry")]
+    pub(crate) struct Config {
+        /// The backend's URL. For HTTP, `/v1/metrics` is added unless the path ends with it.
+        endpoint: Url,
+        /// The OTLP transport. HTTP sends protobuf.
+        #[serde(default)]
+        protocol: Protocol,
+        /// The time between two pushes. Each push may take 10 seconds.
+        #[schemars(extend("default" = INTERVAL))]
+        interval: Option<Period>,
+        /// The resource's attributes. `job` is sent as `service.name`, and `instance` as
+        /// `service.instance.id`.
+        #[serde(default)]
+        labels: BTreeMap<String, String>,
+    }
 }
 
 /// The validated settings of `[service.telemetry]`.
@@ -74,13 +63,7 @@ impl Config {
             protocol: self.protocol,
             interval: self.interval.unwrap_or(INTERVAL).0,
             identity: identity(&self.labels)?,
-            client_settings: ClientSettings::new(
-                self.headers,
-                self.tls,
-                self.auth,
-                self.proxy,
-                context,
-            )?,
+            client_settings: self.client_settings(context)?,
             meter: context.meter.clone(),
         })
     }

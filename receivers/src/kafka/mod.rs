@@ -18,12 +18,9 @@ mod progress;
 mod reader;
 mod settings;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use gpupipe_net::http::ClientTls;
-use gpupipe_net::kafka::{self, Keys, Sasl};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Period};
 use gpupipe_pipeline::engine::Appender;
@@ -32,33 +29,22 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use settings::{Settings, Start};
 
-/// `type = "kafka"`
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Config {
-    /// Some of the cluster's brokers, as `host:port`.
-    brokers: Vec<String>,
-    /// The topic to read.
-    #[serde(default = "kafka::default_topic")]
-    topic: String,
-    /// The consumer group, whose members share the partitions.
-    #[serde(default = "default_group")]
-    group: String,
-    /// Where reading begins in a partition for which the group has no committed offset.
-    #[serde(default)]
-    start: Start,
-    /// How long windows wait for a sender that has fallen silent. Set several times the senders'
-    /// interval, and well above their `timeout`.
-    #[serde(default = "default_sender_timeout")]
-    sender_timeout: Period,
-    /// Turns TLS on, with the certificates to trust and the client certificate to present.
-    tls: Option<ClientTls>,
-    /// SASL's mechanism, user and password.
-    #[serde(default)]
-    auth: Sasl,
-    /// More settings of the Kafka client, by librdkafka's names.
-    #[serde(default)]
-    properties: BTreeMap<String, String>,
+gpupipe_net::with_kafka_keys! {
+    /// `type = "kafka"`
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Config {
+        /// The consumer group, whose members share the partitions.
+        #[serde(default = "default_group")]
+        group: String,
+        /// Where reading begins in a partition for which the group has no committed offset.
+        #[serde(default)]
+        start: Start,
+        /// How long windows wait for a sender that has fallen silent. Set several times the senders'
+        /// interval, and well above their `timeout`.
+        #[serde(default = "default_sender_timeout")]
+        sender_timeout: Period,
+    }
 }
 
 fn default_group() -> String {
@@ -67,13 +53,6 @@ fn default_group() -> String {
 
 fn default_sender_timeout() -> Period {
     Period::seconds(60)
-}
-
-impl Config {
-    fn keys(&self) -> Keys<'_> {
-        let Self { brokers, topic, tls, auth, properties, .. } = self;
-        Keys { brokers, topic, tls: tls.as_ref(), auth, properties }
-    }
 }
 
 impl component::Config<dyn Receiver> for Config {

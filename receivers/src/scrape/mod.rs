@@ -24,7 +24,7 @@ use discovery::Discovery;
 pub use fetch::fetch_once;
 use fetch::{Fetcher, with_default_path};
 use gpupipe_model::{Labels, NAME_LABEL};
-use gpupipe_net::http::{ClientSettings, ClientTls, Credentials, Headers, Proxy, Url};
+use gpupipe_net::http::{ClientSettings, Url};
 use gpupipe_pipeline::component::{self, Context, Receiver, StartError, Stop, Task};
 use gpupipe_pipeline::config::{ConfigError, Flag, Period};
 use gpupipe_pipeline::engine::Appender;
@@ -36,47 +36,36 @@ use target::ScrapeContext;
 
 const MAX_TARGETS: usize = 10_000;
 
-/// `type = "scrape"`
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Config {
-    /// The URLs of the pages to scrape. A URL with no path gets `/metrics`.
-    #[serde(default)]
-    targets: Vec<Url>,
-    /// Patterns for files that list more targets, in the format of Prometheus's `file_sd`.
-    #[serde(default)]
-    file_sd: Vec<String>,
-    /// DNS names whose records are more targets.
-    #[serde(default)]
-    dns_sd: Vec<dns::Config>,
-    /// The most targets that are taken from files and DNS.
-    #[schemars(extend("default" = MAX_TARGETS))]
-    max_targets: Option<NonZeroUsize>,
-    /// Keeps a page's label where the target has a label of the same name.
-    #[schemars(extend("default" = false))]
-    honor_labels: Option<Flag>,
-    /// The time between two scrapes of a target.
-    #[serde(default = "default_interval")]
-    interval: Period,
-    /// The longest that a scrape may take. By default the interval, up to ten seconds.
-    timeout: Option<Period>,
-    /// Labels to add to every series. They can replace `job`, and also `instance` if `targets` has
-    /// a single URL.
-    #[serde(default)]
-    labels: BTreeMap<String, String>,
-    /// Headers to send with every request.
-    #[serde(default)]
-    headers: Headers,
-    /// The server certificates to trust, and the client certificate to present.
-    #[serde(default)]
-    tls: ClientTls,
-    /// The credentials to send: a token, or a user and password.
-    #[serde(default)]
-    auth: Credentials,
-    /// The proxy to scrape through: an `http://` URL, or `"environment"` for `HTTP_PROXY`,
-    /// `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`, which are otherwise ignored.
-    #[serde(default)]
-    proxy: Proxy,
+gpupipe_net::with_client_keys! {
+    /// `type = "scrape"`
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Config {
+        /// The URLs of the pages to scrape. A URL with no path gets `/metrics`.
+        #[serde(default)]
+        targets: Vec<Url>,
+        /// Patterns for files that list more targets, in the format of Prometheus's `file_sd`.
+        #[serde(default)]
+        file_sd: Vec<String>,
+        /// DNS names whose records are more targets.
+        #[serde(default)]
+        dns_sd: Vec<dns::Config>,
+        /// The most targets that are taken from files and DNS.
+        #[schemars(extend("default" = MAX_TARGETS))]
+        max_targets: Option<NonZeroUsize>,
+        /// Keeps a page's label where the target has a label of the same name.
+        #[schemars(extend("default" = false))]
+        honor_labels: Option<Flag>,
+        /// The time between two scrapes of a target.
+        #[serde(default = "default_interval")]
+        interval: Period,
+        /// The longest that a scrape may take. By default the interval, up to ten seconds.
+        timeout: Option<Period>,
+        /// Labels to add to every series. They can replace `job`, and also `instance` if `targets` has
+        /// a single URL.
+        #[serde(default)]
+        labels: BTreeMap<String, String>,
+    }
 }
 
 fn default_interval() -> Period {
@@ -95,7 +84,7 @@ impl component::Config<dyn Receiver> for Config {
             let cause = "a label's name is empty, or is `__name__`";
             return Err(ConfigError::new("labels", cause, "give it another name"));
         }
-        let mut defaults = self.labels;
+        let mut defaults = self.labels.clone();
         defaults.retain(|_, value| !value.is_empty());
         defaults.entry("job".into()).or_insert_with(|| context.meter.name().into());
         if !discovery.is_empty() {
@@ -119,8 +108,7 @@ impl component::Config<dyn Receiver> for Config {
         }
         let interval = self.interval.0;
         let timeout = self.timeout.map_or(interval.min(Duration::from_secs(10)), |given| given.0);
-        let client_settings =
-            ClientSettings::new(self.headers, self.tls, self.auth, self.proxy, context)?;
+        let client_settings = self.client_settings(context)?;
         let settings = Settings {
             static_targets,
             default_labels: defaults,
