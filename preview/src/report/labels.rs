@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use ahash::{HashMap, RandomState};
+use gpupipe_model::identity::BackendSeries;
 use gpupipe_model::store::SeriesView;
 use serde::Serialize;
 
@@ -54,11 +55,11 @@ fn hash(value: impl Hash) -> u64 {
     RandomState::with_seeds(1, 2, 3, 4).hash_one(value)
 }
 
-/// Hashes a series as the sum of the hashes of its name and labels, so that the hash of the series
-/// without some label can be had by subtraction.
+/// Hashes a series as the sum of the hashes of each label and of the rest of its identity, so that
+/// the hash of the series without some label can be had by subtraction.
 fn additive_hash(series: SeriesView<'_>) -> u64 {
     let labels = series.labels().map(|label| hash((label.key, label.value)));
-    labels.fold(hash(&series.metric.name), u64::wrapping_add)
+    labels.fold(hash(BackendSeries::of(&series).without_labels()), u64::wrapping_add)
 }
 
 /// Measures how many series a group of labels adds. `hashes` has the additive hash of each series.
