@@ -1,7 +1,7 @@
 //! PCI addresses, by which drivers, the kernel log and device plugins name a card.
 
 /// A GPU's PCI address, parsed so that different spellings compare equal.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct PciAddress {
     pub domain: u32,
     pub bus: u32,
@@ -30,15 +30,6 @@ impl PciAddress {
     pub(crate) fn sysfs_name(self) -> String {
         let Self { domain, bus, device, function } = self;
         format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}")
-    }
-}
-
-impl std::fmt::Debug for PciAddress {
-    /// Writes the address as a short list of numbers, without a function of 0.
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let numbers = [self.domain, self.bus, self.device, self.function];
-        let shown = if self.function == 0 { &numbers[..3] } else { &numbers[..] };
-        write!(f, "PciAddress({shown:?})")
     }
 }
 
