@@ -1,6 +1,9 @@
 //! Counts the points that are left out of a request, while the rest of it goes on.
 use std::fmt::Display;
 
+/// The `reason` label of points that break their protocol's rules.
+pub(crate) const MALFORMED: &str = "malformed";
+
 /// The number of points that were left out, by the `reason` label that they are counted under.
 #[derive(Debug, Default)]
 pub struct Rejections {
@@ -31,6 +34,11 @@ impl Rejections {
         &self.counts
     }
 
+    /// Whether some points were rejected, and all of them for breaking their protocol's rules.
+    pub fn are_all_malformed(&self) -> bool {
+        matches!(self.counts[..], [(MALFORMED, _)])
+    }
+
     /// The number of rejected points, over all reasons.
     pub fn total(&self) -> u64 {
         self.counts.iter().map(|(_, count)| count).sum()
@@ -54,7 +62,7 @@ pub(crate) struct PointError {
 impl PointError {
     /// The error for a point that breaks its protocol's rules.
     pub(crate) const fn malformed(detail: &'static str) -> Self {
-        Self { reason: "malformed", detail }
+        Self { reason: MALFORMED, detail }
     }
 
     /// The error for a valid point that the data model cannot hold.

@@ -183,12 +183,10 @@ impl Target {
                 let outcome = page.and_then(|page| {
                     let rejections = page.intern(&self.labels, batch, store);
                     context.ingest.record_rejections(&rejections, &self.url);
-                    match rejections.counts() {
-                        [("malformed", _)] if batch.is_empty() => {
-                            Err(format!("it is not a metrics page: {}", rejections.example()))
-                        }
-                        _ => Ok(()),
+                    if batch.is_empty() && rejections.are_all_malformed() {
+                        return Err(format!("it is not a metrics page: {}", rejections.example()));
                     }
+                    Ok(())
                 });
                 if outcome.is_err() {
                     batch.clear();

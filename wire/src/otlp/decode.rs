@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::limits::Cost;
 use crate::proto::{Field, Fields, Put, each_field};
 use crate::raw_key::RawKeyKind;
-use crate::rejections::{PointError, Rejections};
+use crate::rejections::{MALFORMED, PointError, Rejections};
 
 /// Consecutive points of one metric. The ranges locate its cache keys in `Request::raw_keys`.
 struct Run {
@@ -261,7 +261,7 @@ impl Request<'_> {
                     attrs: store.attrs.intern_bytes(syntax, bytes, read)?,
                 })
             });
-            let key = key.map_err(|error| rejections.add("malformed", 1, error)).ok()?;
+            let key = key.map_err(|error| rejections.add(MALFORMED, 1, error)).ok()?;
             found[set as usize] = Some(key.attrs);
             Some(store.series(key))
         });

@@ -12,6 +12,7 @@ use super::skipped::SkippedLines;
 use super::{BYTE_ORDER_MARK, TargetLabels, from_hex, line};
 use crate::limits::Cost;
 use crate::raw_key::RawKeyKind;
+use crate::rejections::MALFORMED;
 use crate::{DecodeError, Rejections};
 
 /// The format of a page. To this lenient reader, the formats differ mainly in the unit of a
@@ -143,7 +144,7 @@ pub(super) fn read_lines<'a, E>(
             (_, Err(_)) => Err("it is not UTF-8"),
         };
         if let Err(cause) = outcome {
-            page.skipped.add("malformed", number, cause);
+            page.skipped.add(MALFORMED, number, cause);
         }
     }
     Ok(page)
@@ -280,7 +281,7 @@ impl<'a> Page<'a> {
             let attrs = match attrs {
                 Ok(attrs) => attrs,
                 Err(LabelsError::Malformed(cause)) => {
-                    skipped.add("malformed", *number, cause);
+                    skipped.add(MALFORMED, *number, cause);
                     return None;
                 }
                 Err(LabelsError::StoreFull) => {

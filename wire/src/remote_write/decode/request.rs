@@ -13,6 +13,7 @@ use crate::Rejections;
 use crate::error::Result;
 use crate::limits::Cost;
 use crate::proto::{Fields, each_field};
+use crate::rejections::MALFORMED;
 use crate::remote_write::counts::Counts;
 
 /// What was accepted of a request, counted as the protocol's response counts it.
@@ -144,7 +145,7 @@ impl<'a> Request<'a> {
             }
         }
         if points > 0 {
-            self.rejections.add("malformed", points, cause);
+            self.rejections.add(MALFORMED, points, cause);
         }
         Ok(())
     }
@@ -200,7 +201,7 @@ impl Request<'_> {
                         Some(store.series(SeriesKey { metric, origin, attrs }))
                     }
                     Err(error) => {
-                        rejections.add("malformed", left.into(), error);
+                        rejections.add(MALFORMED, left.into(), error);
                         None
                     }
                 };
