@@ -37,7 +37,8 @@ impl PipelineTable {
         Shard { key: self.sharded_by.clone().unwrap_or_default().0, name, is_replayed: false }
     }
 
-    /// Builds the pipeline's processors, with the status page's tap among them if there is a `tap_config`.
+    /// Builds the pipeline's processors, with the status page's tap among them if there is a
+    /// `tap_config`.
     pub(super) fn build_chain(
         &self,
         pipeline: &str,

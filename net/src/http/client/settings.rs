@@ -15,7 +15,8 @@ use crate::http::headers::ReloadableHeaders;
 use crate::http::{Credentials, Headers};
 
 /// Declares a config struct with the HTTP client keys `headers`, `tls`, `auth` and `proxy` after
-/// its own fields, and a method `client_settings(&self, context)` that validates them into a [`ClientSettings`].
+/// its own fields, and a method `client_settings(&self, context)` that validates them into a
+/// [`ClientSettings`].
 ///
 /// `#[serde(flatten)]` cannot do this: it disables `deny_unknown_fields`, and loses the line
 /// numbers of errors.
