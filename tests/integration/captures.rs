@@ -110,6 +110,8 @@ fn scenario(capture: &str) -> String {
             device.0.insert(key.into(), value);
         }
     }
+    // The captures have zeros in place of the card's UUID, which gpupipe would replace.
+    gpu = gpu.with_text("uuid", "GPU-12345678-0000-4000-8000-000000000000");
     let running = |device: Gpu| {
         let entries = processes
             .get(device.0.get("id").map_or("", String::as_str))

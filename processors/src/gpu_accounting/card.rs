@@ -154,7 +154,9 @@ impl Card {
                 Input::Share(holder) => &mut self.holders[usize::from(holder)].share,
                 Input::Energy(_) => &mut self.devices[0].readings[ENERGY],
             };
-            if !slot.update(reading) {
+            // Two sources of the energy counter may report at the same moment, and both are read.
+            let is_simultaneous = matches!(input, Input::Energy(_)) && reading.time == slot.time;
+            if !slot.update(reading) && !is_simultaneous {
                 continue;
             }
             if reading.time < cursor {

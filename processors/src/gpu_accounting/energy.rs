@@ -60,6 +60,8 @@ struct SourceChange {
     has_moved: bool,
     /// The source may have seen a reset that the leading source has not.
     may_have_reset: bool,
+    /// The mean power since the source's previous reading, if its value has risen since.
+    watts: Option<f64>,
 }
 
 /// The state that turns one card's energy counter, or its power, into joules for accounts.
@@ -76,6 +78,8 @@ pub(super) struct Energy {
     sources: SmallVec<[Source; 1]>,
     /// The leading source, which gave the value in `last`.
     leader: Option<u32>,
+    /// When the counter's first value was read, until a second source has been compared with it.
+    unchecked_baseline: Option<Timestamp>,
     /// When the counter was last reset.
     reset_at: Timestamp,
     /// The leader's newest reading shows that the counter has stood still for [`STUCK_AFTER`].
@@ -140,10 +144,11 @@ impl Energy {
         reading: CounterValue,
         accounts: &mut Accounts,
     ) -> bool {
-        let SourceChange { has_moved, may_have_reset } = self.record_source(source, reading);
+        let SourceChange { has_moved, may_have_reset, watts } = self.record_source(source, reading);
         let new_leader = if source == UNKNOWN_SOURCE { None } else { Some(source) };
         let Some(last) = self.last else {
-            if has_moved && reading.joules > 0.0 {
+            if has_moved {
+                self.unchecked_baseline = Some(reading.time);
                 self.last = Some(reading);
                 self.leader = new_leader;
             }
@@ -153,12 +158,25 @@ impl Energy {
         if !is_leader && !self.can_take_lead(last, reading) {
             return true;
         }
+        // If the first value came from a source that lags, the step to a fresher source includes
+        // energy from before the card was first seen. The fresher source's own rate limits that step.
+        let mut limit = f64::INFINITY;
+        let is_young = |baseline| reading.time.since(baseline) <= 2 * MAX_CACHE_AGE;
+        if !is_leader
+            && reading.joules > last.joules
+            && self.unchecked_baseline.is_some_and(is_young)
+        {
+            let Some(watts) = watts else { return true };
+            limit = watts * reading.time.since(last.time).as_secs_f64();
+            self.unchecked_baseline = None;
+        }
         self.leader = new_leader;
         for source in &mut self.sources {
             source.may_have_reset = false;
         }
         if reading.joules == last.joules {
-            self.is_stuck = reading.time.since(last.time) >= STUCK_AFTER;
+            // A counter that stays at 0 is dead, so there is no need to wait.
+            self.is_stuck = reading.joules == 0.0 || reading.time.since(last.time) >= STUCK_AFTER;
             return true;
         }
         self.is_stuck = false;
@@ -167,6 +185,7 @@ impl Energy {
             // An older reading has not moved the counter, so the time since it moved is still owed.
             return true;
         }
+        let increase = increase.min(limit);
         let total: f64 = self.weights.iter().map(|weight| weight.seconds).sum();
         if total > 0.0 {
             for weight in &self.weights {
@@ -183,14 +202,17 @@ impl Energy {
             let previous = std::mem::replace(&mut source.last, reading);
             source.may_have_reset |= reading.joules < previous.joules;
             let has_moved = reading.joules != previous.joules;
-            return SourceChange { has_moved, may_have_reset: source.may_have_reset };
+            let seconds = reading.time.since(previous.time).as_secs_f64();
+            let has_risen = reading.joules > previous.joules && seconds > 0.0;
+            let watts = has_risen.then(|| (reading.joules - previous.joules) / seconds);
+            return SourceChange { has_moved, may_have_reset: source.may_have_reset, watts };
         }
         if self.sources.len() == MAX_SOURCES {
             self.sources.sort_by_key(|source| source.last.time);
             self.sources.remove(0);
         }
         self.sources.push(Source { id, last: reading, may_have_reset: true });
-        SourceChange { has_moved: true, may_have_reset: true }
+        SourceChange { has_moved: true, may_have_reset: true, watts: None }
     }
 
     /// Whether a source other than the leader is to be followed from this reading on.

@@ -251,6 +251,32 @@ fn a_counter_that_is_stuck_below_its_highest_value_gives_way_to_power() {
 }
 
 #[test]
+fn a_first_reading_that_lags_adds_no_energy_from_before_it() {
+    let mut billing = Billing::new("");
+    for time in 20..=300 {
+        if time % 15 == 5 {
+            let cached = 9e9 + 700.0 * ((time - 20) / 30 * 30) as f64;
+            billing.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total job=dcgm", cached)]);
+        }
+        if time % 10 == 0 && time > 20 {
+            let fresh = 9e9 + 700.0 * time as f64;
+            billing.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total", fresh)]);
+        }
+    }
+    assert_eq!(billing.flush(301).energy(), [format!("a {}", 700 * 280)]);
+}
+
+#[test]
+fn a_counter_counts_from_zero_and_beside_a_dead_one() {
+    let mut billing = Billing::new("");
+    for time in (0..=100).step_by(10) {
+        let live = ("gpu_energy_joules_total", 400.0 * time as f64);
+        billing.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total job=dead", 0.0), live]);
+    }
+    assert_eq!(billing.flush(101).energy(), ["a 40000"]);
+}
+
+#[test]
 fn a_second_source_that_lags_never_adds_energy() {
     // The counter began at second 0, and begins again at `reset`. One source caches it for 30 s.
     for second in ["gpu_energy_joules_total job=dcgm", "gpu_energy_joules_total"] {

@@ -1,7 +1,7 @@
 //! What `gpu_dialect` remembers about each card, and how it finds the card of a series.
 
 use gpupipe_gpu::cards::{CardKey, CardTable, Match};
-use gpupipe_model::store::Store;
+use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Labels, Point, Timestamp};
 
 use super::events::Events;
@@ -12,6 +12,8 @@ use super::holders::Holders;
 pub(super) struct Card {
     /// The labels that the card's output series take from its `gpu_info`.
     pub details: Labels,
+    /// The `gpu_info` series from which `details` was last read.
+    pub details_from: Option<SeriesId>,
     /// A number that changes whenever `details` does.
     pub revision: u32,
     /// The card's event counters, at most one for each field.

@@ -183,10 +183,12 @@ impl DialectProcessor {
     ) {
         let Some(card) = self.card_of(point, cached, Route::Info, store) else { return };
         let Some(card) = self.translator.cards.sampled(card, point.time) else { return };
-        let details = self.translator.dialect.details(store.view(point.series));
-        if card.details != details {
-            card.revision = card.revision.wrapping_add(1);
-            card.details = details;
+        if card.details_from.replace(point.series) != Some(point.series) {
+            let details = self.translator.dialect.details(store.view(point.series));
+            if card.details != details {
+                card.revision = card.revision.wrapping_add(1);
+                card.details = details;
+            }
         }
         card.updated = now;
     }
