@@ -175,8 +175,9 @@ impl Energy {
             source.may_have_reset = false;
         }
         if reading.joules == last.joules {
-            // A counter that stays at 0 is dead, so there is no need to wait.
-            self.is_stuck = reading.joules == 0.0 || reading.time.since(last.time) >= STUCK_AFTER;
+            // A counter that has never left 0 is dead, so there is no need to wait.
+            let is_dead = reading.joules == 0.0 && self.before_jump.is_none();
+            self.is_stuck = is_dead || reading.time.since(last.time) >= STUCK_AFTER;
             return true;
         }
         self.is_stuck = false;

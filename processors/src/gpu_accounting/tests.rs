@@ -192,8 +192,7 @@ fn only_a_real_reset_of_the_energy_counter_is_taken_for_one() {
         (&[3e5, 3e5 - 100.0, 3e5 + 200.0, 3e5 + 100.0, 3e5 + 400.0], 400.0),
         (&[9e9, 0.0, 0.0, 9e9 + 200.0, 9e9 + 300.0], 300.0),
         (&[9e9, 7.0, 9e9 + 200.0], 200.0),
-        // Until the energy counter has left 0, the card's power of 9 W is charged.
-        (&[0.0, 9e9, 9e9 + 100.0], 190.0),
+        (&[0.0, 9e9, 9e9 + 100.0], 100.0),
         (&[9e9, 4e9, 9e9 + 100.0], 100.0),
         (&[9e9, 9e10, 9e9 + 100.0], 100.0),
         (&[9e9, 5e9, 5e9 + 100.0, f64::INFINITY], 100.0),

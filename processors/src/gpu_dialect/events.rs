@@ -205,6 +205,10 @@ impl Events {
             occurrences.retain(|occurrence| time.since(occurrence.time) < self.window);
             !occurrences.is_empty()
         });
+        if let Some(series) = self.unchanged_zero() {
+            out.push(Point::sample(series, time, 0.0));
+            return;
+        }
         let mut ended = std::mem::take(&mut self.outputs);
         for (key, value) in self.counts() {
             let series = match ended.get(&key) {
@@ -217,6 +221,15 @@ impl Events {
             self.outputs.insert(key, LiveOutput { series, is_outdated: false });
         }
         out.extend(ended.into_values().map(|output| Point::stale(output.series, time)));
+    }
+
+    /// The series of the single 0 that a card with no events has, if that is all that went out last
+    /// time too. Most cards are in this state, which needs no allocation.
+    fn unchanged_zero(&self) -> Option<SeriesId> {
+        let is_quiet = self.recent.is_empty() && self.totals.is_empty() && !self.sources.is_empty();
+        let (key, output) = self.outputs.first_key_value()?;
+        let is_only_zero = self.outputs.len() == 1 && key.event.is_empty() && !output.is_outdated;
+        (is_quiet && is_only_zero).then_some(output.series)
     }
 
     /// The current value of each output. Empty once every input series has ended.
