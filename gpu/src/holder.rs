@@ -42,7 +42,7 @@ impl Sharing {
 
 /// Whether `id` names a batch job. Sites write 0 to mark a free GPU, and Slurm never gives that id.
 pub fn is_job_id(id: &str) -> bool {
-    id.chars().any(|c| c != '0')
+    id.trim().parse::<f64>().map_or(!id.trim().is_empty(), |number| number != 0.0)
 }
 
 /// The reason why `name` cannot be used as an extra label of a holder. `None` if the name is

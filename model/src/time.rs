@@ -10,6 +10,10 @@ pub const LOOKBACK: Duration = Duration::from_secs(300);
 /// than [`LOOKBACK`] because each output arrives a little late.
 pub const MAX_OUTPUT_INTERVAL: Duration = Duration::from_secs(240);
 
+/// How long a GPU reading stays valid without a newer one. Two minutes is the longest scrape interval
+/// in use.
+pub const MAX_SCRAPE_GAP: Duration = Duration::from_secs(150);
+
 /// How far a sample may be ahead of gpupipe's clock. One further ahead is taken to come from a
 /// wrong clock, since believing it would put all later samples in the past.
 pub const MAX_AHEAD: Duration = Duration::from_secs(600);

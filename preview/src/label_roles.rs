@@ -1,20 +1,11 @@
 //! Recognises the labels that name a node, a card, a MIG instance or a holder, in any dialect.
 
+use gpupipe_gpu::cards::{self, MACHINE_LABELS, UUID_LABELS};
 use gpupipe_model::store::SeriesView;
 use gpupipe_processors::gpu_normalize::Reading;
 
-/// The labels that name a node, in order of preference.
-const NODE_LABELS: [&str; 8] = [
-    "node",
-    "Hostname",
-    "hostname",
-    "HOSTNAME",
-    "k8s.node.name",
-    "host.name",
-    "instance",
-    "service.instance.id",
-];
-const CARD_LABELS: [&str; 6] = ["gpu_uuid", "UUID", "uuid", "GPU_UUID", "hw.id", "serial_number"];
+/// The labels that name a card, beside those for its UUID.
+const OTHER_CARD_LABELS: [&str; 2] = ["hw.id", "serial_number"];
 const INSTANCE_LABELS: [&str; 4] = ["gpu_instance", "mig_profile", "GPU_I_ID", "GPU_I_PROFILE"];
 const OTEL_HOLDER_PREFIXES: [&str; 3] = ["k8s.pod.", "k8s.container.", "k8s.namespace."];
 
@@ -25,16 +16,16 @@ pub(crate) fn first_value<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str 
 
 /// The name of a series' node. Empty if no label names a node.
 pub(crate) fn node(series: SeriesView<'_>) -> &str {
-    first_value(series, &NODE_LABELS)
+    cards::machine(series)
 }
 
 /// The UUID or serial number of a series' card. Empty if no label names a card.
 pub(crate) fn card(series: SeriesView<'_>) -> &str {
-    first_value(series, &CARD_LABELS)
+    cards::usable_uuid(series).unwrap_or_else(|| first_value(series, &OTHER_CARD_LABELS))
 }
 
 pub(crate) fn names_node_or_card(key: &str) -> bool {
-    NODE_LABELS.contains(&key) || CARD_LABELS.contains(&key)
+    MACHINE_LABELS.contains(&key) || UUID_LABELS.contains(&key) || OTHER_CARD_LABELS.contains(&key)
 }
 
 /// Whether a label says which MIG instance a series is about.

@@ -14,8 +14,9 @@ use toml::de::{DeTable, DeValue};
 use super::component_type::{Built, ComponentType};
 use super::diagnostic::{Diagnostic, suggest};
 use super::source::Source;
+use super::thresholds::{self, ProcessorTable};
 use super::value::{Names, Value};
-use super::{thresholds, variables};
+use super::variables;
 
 /// One component's table in the config, such as `[receivers.scrape]`.
 struct Entry<'a, C: ?Sized + 'static> {
@@ -80,9 +81,14 @@ impl<'a, C: ?Sized> Section<'a, C> {
             let table = Spanned::new(name.span(), DeValue::Table(table));
             entries.push(Entry { name: name.into_inner(), kind, table, used: false });
         }
-        let mut tables: Vec<_> =
-            entries.iter_mut().map(|entry| (entry.kind.name, &mut entry.table)).collect();
-        thresholds::share(&mut tables, &source.text);
+        if role == Role::Processor {
+            let tables = entries.iter_mut().map(|entry| ProcessorTable {
+                name: &entry.name,
+                kind: entry.kind.name,
+                table: &mut entry.table,
+            });
+            thresholds::share(&mut tables.collect::<Vec<_>>(), root);
+        }
         Ok(Self { role, entries, source, signatures: Vec::new() })
     }
 

@@ -1,33 +1,59 @@
-//! Makes `gpu_accounting` and `gpu_diagnose` agree on when a device is working.
+//! Makes a pipeline's `gpu_accounting` and `gpu_diagnose` agree on when a device is working.
 
-use toml::de::DeValue;
+use toml::de::{DeTable, DeValue};
 
 use super::value::Value;
 
 /// The keys of [`gpupipe_gpu::activity::Thresholds`].
 const KEYS: [&str; 3] = ["idle_below", "kernel_busy_above", "sm_idle_below"];
 
-/// Copies each threshold that one of the two types of processor sets into the tables of the other
-/// type that leave it out. `tables` has each processor's type and table, and `text` is the config.
-/// Nothing is copied from a type whose processors set different values.
-pub(super) fn share(tables: &mut [(&str, &mut Value<'_>)], text: &str) {
+/// One processor of the config.
+pub(super) struct ProcessorTable<'t, 'a> {
+    pub name: &'t str,
+    /// The processor's `type`.
+    pub kind: &'t str,
+    pub table: &'t mut Value<'a>,
+}
+
+/// Within each pipeline of `root`, copies each threshold that one of the two types of processor sets
+/// into the tables of the other type that leave it out. Without pipelines, as `preview` allows, all
+/// processors count as one pipeline.
+pub(super) fn share(processors: &mut [ProcessorTable<'_, '_>], root: &DeTable<'_>) {
+    let mut pipelines = processor_lists(root);
+    if pipelines.is_empty() {
+        pipelines.push(processors.iter().map(|processor| processor.name).collect());
+    }
     let mut copies = Vec::new();
-    for (from, to) in [("gpu_accounting", "gpu_diagnose"), ("gpu_diagnose", "gpu_accounting")] {
-        for key in KEYS {
-            let sources = tables.iter().filter(|(kind, _)| *kind == from);
-            let mut entries =
-                sources.filter_map(|(_, table)| table.get_ref().as_table()?.get_key_value(key));
-            let Some((name, value)) = entries.next() else { continue };
-            if entries.all(|(_, other)| text.get(other.span()) == text.get(value.span())) {
-                copies.push((to, name.clone(), value.clone()));
+    for names in &pipelines {
+        for (from, to) in [("gpu_accounting", "gpu_diagnose"), ("gpu_diagnose", "gpu_accounting")] {
+            for key in KEYS {
+                let sources =
+                    processors.iter().filter(|p| p.kind == from && names.contains(&p.name));
+                let mut entries = sources
+                    .filter_map(|source| source.table.get_ref().as_table()?.get_key_value(key));
+                if let Some((key, value)) = entries.next() {
+                    copies.push((names, to, key.clone(), value.clone()));
+                }
             }
         }
     }
-    for (to, name, value) in copies {
-        for (_, table) in tables.iter_mut().filter(|(kind, _)| *kind == to) {
-            if let DeValue::Table(table) = table.get_mut() {
-                table.entry(name.clone()).or_insert(value.clone());
+    for (names, to, key, value) in copies {
+        for target in processors.iter_mut().filter(|p| p.kind == to && names.contains(&p.name)) {
+            if let DeValue::Table(table) = target.table.get_mut() {
+                table.entry(key.clone()).or_insert(value.clone());
             }
         }
     }
+}
+
+/// The names of each pipeline's processors. A malformed pipeline is skipped here, and refused later.
+fn processor_lists<'t>(root: &'t DeTable<'_>) -> Vec<Vec<&'t str>> {
+    let Some(pipelines) = root.get("pipelines").and_then(|value| value.get_ref().as_table()) else {
+        return Vec::new();
+    };
+    let lists = pipelines.values().filter_map(|pipeline| {
+        let names = pipeline.get_ref().get("processors")?.get_ref().as_array()?;
+        Some(names.iter().filter_map(|name| name.get_ref().as_str()).collect())
+    });
+    lists.collect()
 }

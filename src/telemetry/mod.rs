@@ -8,6 +8,7 @@ mod transport;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpupipe_exporters::otlp::Protocol;
 use gpupipe_model::Labels;
 use gpupipe_net::http::{Client, ClientSettings, Url};
 use gpupipe_pipeline::component::{Context, StartError, Stop, Task};
@@ -22,7 +23,7 @@ use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::MissedTickBehavior;
-use transport::{Protocol, Transport};
+use transport::Transport;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -59,7 +60,7 @@ pub(crate) struct Telemetry {
 impl Config {
     pub(crate) fn build(self, context: &Context<'_>) -> Result<Telemetry, ConfigError> {
         Ok(Telemetry {
-            url: self.protocol.url(&self.endpoint)?,
+            url: self.protocol.url("endpoint", &self.endpoint)?,
             protocol: self.protocol,
             interval: self.interval.unwrap_or(INTERVAL).0,
             identity: identity(&self.labels)?,

@@ -4,75 +4,31 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use gpupipe_exporters::otlp::Protocol;
 use gpupipe_net::http::{Client, ClientResponse, Url, grpc, header};
-use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_terminal::harmless;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp;
-use http::header::{CONTENT_TYPE, HeaderName};
-use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use http::header::CONTENT_TYPE;
+use http::{Method, Request, Response};
 use opentelemetry_http::{Bytes, HttpClient, HttpError};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[schemars(inline)]
-pub(super) enum Protocol {
-    #[default]
-    Grpc,
-    Http,
-}
-
-impl Protocol {
-    pub(super) fn url(self, endpoint: &Url) -> Result<Url, ConfigError> {
-        match (self, endpoint.path().trim_end_matches('/')) {
-            (Self::Grpc, "") => Ok(endpoint.with_path(otlp::GRPC_PATH)),
-            (Self::Grpc, _) => {
-                let fix = "remove the path, or set protocol = \"http\"";
-                Err(ConfigError::new("endpoint", "a gRPC endpoint has no path", fix))
-            }
-            (Self::Http, path) => {
-                let base = path.strip_suffix(otlp::HTTP_PATH).unwrap_or(path);
-                Ok(endpoint.with_path(&format!("{base}{}", otlp::HTTP_PATH)))
-            }
+/// Returns the protobuf message of a successful answer, or else why the request was refused.
+fn message(protocol: Protocol, response: ClientResponse) -> Result<Bytes, String> {
+    let is_page = header(&response.headers, CONTENT_TYPE).starts_with("text/html");
+    match (protocol, grpc::status(&response.headers)) {
+        (Protocol::Http, _) if response.status.is_success() && !is_page => Ok(response.body),
+        (Protocol::Grpc, Some(status)) if i32::from(status.code()) == 0 => {
+            let message = grpc::unframe(&response.body).and_then(|(gzip, message)| {
+                if gzip { Compression::Gzip.decompress(message) } else { Ok(message) }
+            });
+            Ok(message.unwrap_or_default())
         }
-    }
-
-    fn headers(self) -> HeaderMap {
-        let pairs: &[_] = match self {
-            Self::Grpc => &[
-                ("content-type", grpc::CONTENT_TYPE),
-                (grpc::ENCODING, "gzip"),
-                ("te", "trailers"),
-            ],
-            Self::Http => {
-                &[("content-type", "application/x-protobuf"), ("content-encoding", "gzip")]
-            }
-        };
-        pairs
-            .iter()
-            .map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)))
-            .collect()
-    }
-
-    /// Returns the protobuf message of a successful answer, or else why the request was refused.
-    fn message(self, response: ClientResponse) -> Result<Bytes, String> {
-        let is_page = header(&response.headers, CONTENT_TYPE).starts_with("text/html");
-        match (self, grpc::status(&response.headers)) {
-            (Self::Http, _) if response.status.is_success() && !is_page => Ok(response.body),
-            (Self::Grpc, Some(status)) if i32::from(status.code()) == 0 => {
-                let message = grpc::unframe(&response.body).and_then(|(gzip, message)| {
-                    if gzip { Compression::Gzip.decompress(message) } else { Ok(message) }
-                });
-                Ok(message.unwrap_or_default())
-            }
-            (Self::Grpc, Some(status)) => {
-                Err(format!("gRPC {:?}: {:.300}", status.code(), status.message()))
-            }
-            _ => Err(response.summary()),
+        (Protocol::Grpc, Some(status)) => {
+            Err(format!("gRPC {:?}: {:.300}", status.code(), status.message()))
         }
+        _ => Err(response.summary()),
     }
 }
 
@@ -97,9 +53,11 @@ impl Transport {
             Protocol::Grpc => grpc::frame(true, |out| out.extend(gzipped)).into(),
             Protocol::Http => gzipped,
         };
-        let response =
-            self.client.send(Method::POST, &self.url, &self.protocol.headers(), body).await;
-        let message = self.protocol.message(response.map_err(|error| error.to_string())?)?;
+        let response = self
+            .client
+            .send(Method::POST, &self.url, &self.protocol.headers(Compression::Gzip), body)
+            .await;
+        let message = message(self.protocol, response.map_err(|error| error.to_string())?)?;
         match otlp::Response::decode(&message).unwrap_or_default() {
             otlp::Response { rejected_points: 0, .. } => Ok(()),
             partly => Err(format!(

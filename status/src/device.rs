@@ -11,8 +11,8 @@ use serde::Serialize;
 use crate::clock::Seconds;
 use crate::memory::clip;
 
-/// How long a series' last value is shown. Two minutes is the longest scrape interval in use.
-const MAX_AGE: Seconds = 150;
+/// How long a series' last value is shown.
+const MAX_AGE: Seconds = gpupipe_model::time::MAX_SCRAPE_GAP.as_secs() as Seconds;
 
 /// The metrics of which a device keeps only the latest value.
 pub(crate) const READING_FIELDS: [Field; 11] = [

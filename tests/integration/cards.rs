@@ -30,11 +30,16 @@ fn preview(page: &str, accounting: &str, diagnose: &str, flags: &[&str]) -> (Str
 fn a_threshold_that_one_processor_sets_applies_to_the_bill_and_the_verdict() {
     let page = "DCGM_FI_DEV_GPU_UTIL{gpu=\"0\",Hostname=\"a\",namespace=\"red\",pod=\"p\"} 10\n";
     let high = "idle_below = 0.2";
+    let apart = format!(
+        "{high}\n[pipelines]\nmain.processors = ['gpu_normalize', 'gpu_accounting']\n\
+         other.processors = ['gpu_diagnose']"
+    );
     for (accounting, diagnose, is_billed_idle, has_idle_verdict) in [
         ("", "", false, false),
         (high, "", true, true),
         ("", high, true, true),
         (high, "idle_below = 0.05", true, false),
+        ("", &apart, false, false),
     ] {
         let (samples, _) = preview(page, accounting, diagnose, &["--print"]);
         let found = ["state=\"idle\"", "verdict=\"idle\""].map(|label| samples.contains(label));

@@ -13,7 +13,7 @@ use gpupipe_pipeline::config::ConfigError;
 use gpupipe_wire::Encoder;
 use gpupipe_wire::compress::Compression;
 use gpupipe_wire::otlp::{OtlpEncoder, TranslatingEncoder};
-use protocol::Protocol;
+pub use protocol::Protocol;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -9,10 +9,12 @@ use http::{HeaderMap, HeaderValue};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// The transport of OTLP.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[schemars(inline)]
-pub(super) enum Protocol {
+#[allow(missing_docs, reason = "doc comments would change the config's schema")]
+pub enum Protocol {
     #[default]
     Grpc,
     Http,
@@ -20,7 +22,7 @@ pub(super) enum Protocol {
 
 impl Protocol {
     /// The URL of the export call at `endpoint`. `key` is the endpoint's config key, for errors.
-    pub(super) fn url(self, key: &'static str, endpoint: &Url) -> Result<Url, ConfigError> {
+    pub fn url(self, key: &'static str, endpoint: &Url) -> Result<Url, ConfigError> {
         let base = endpoint.path().trim_end_matches('/');
         match self {
             Self::Grpc if !base.is_empty() => {
@@ -35,7 +37,8 @@ impl Protocol {
         }
     }
 
-    pub(super) fn headers(self, compression: Compression) -> HeaderMap {
+    /// The headers that every export request has.
+    pub fn headers(self, compression: Compression) -> HeaderMap {
         let mut fixed = HeaderMap::new();
         let (content_type, encoding_header) = match self {
             Self::Grpc => {

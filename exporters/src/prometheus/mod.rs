@@ -70,7 +70,7 @@ impl Default for Config {
             tls: None,
             auth: None,
             headers: Headers::default(),
-            expire_after: Period::seconds(300),
+            expire_after: Period(gpupipe_model::time::LOOKBACK),
             suffixes: default_suffixes(),
             scope_labels: false,
             resource_attributes: ResourceAttributes::default(),

@@ -4,13 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
-use gpupipe_model::time::LOOKBACK;
+use gpupipe_model::time::{LOOKBACK, MAX_SCRAPE_GAP};
 use smallvec::SmallVec;
 
 use super::key::{CardKey, Location, Reporter};
 
 /// How long a UUID must be seen only at its new location before it is taken to have moved there.
-const PROBATION: Duration = Duration::from_secs(60);
+const MOVED_AFTER: Duration = Duration::from_secs(60);
+
+/// How long a UUID must be seen at two locations before it is taken to be shared. An exporter and
+/// its replacement can run side by side for a moment.
+const SHARED_AFTER: Duration = Duration::from_secs(45);
 
 /// One location at which one reporter has shown a card.
 pub(super) struct Sighting {
@@ -26,15 +30,17 @@ pub(super) struct Sighting {
 impl Sighting {
     /// Whether this sighting and a simultaneous report at `location` must be of different cards.
     /// Two scrape targets on one machine can give the same card different indices, as sidecars do.
-    fn contradicts(&self, location: &Location, reporter: Reporter) -> bool {
-        if self.reporter.kind != reporter.kind || self.is_provisional {
+    fn contradicts(&self, location: &Location, key: &CardKey<'_>) -> bool {
+        if self.reporter.kind != key.reporter.kind || self.is_provisional {
             return false;
         }
         if self.location.is_on_machine_of(location) {
-            self.location.index != location.index && self.reporter.target == reporter.target
-        } else {
-            true
+            return self.location.index != location.index
+                && self.reporter.target == key.reporter.target;
         }
+        // Two addresses or pods may be on one machine, so NVIDIA's UUID counts for more than those.
+        let names_two_machines = self.reporter.names_machine && key.reporter.names_machine;
+        names_two_machines || !key.has_nvidia_uuid()
     }
 }
 
@@ -80,8 +86,7 @@ impl<T> Entry<T> {
         let first = here.map(|sighting| sighting.first).filter(|&first| first > Timestamp(0));
         let first = first.unwrap_or(time);
         let conflicts = self.sightings.iter().enumerate();
-        let conflicts =
-            conflicts.filter(|(_, sighting)| sighting.contradicts(location, key.reporter));
+        let conflicts = conflicts.filter(|(_, sighting)| sighting.contradicts(location, key));
         let Some((position, conflicting)) = conflicts.max_by_key(|(_, sighting)| sighting.last)
         else {
             return Relation::SameCard;
@@ -90,17 +95,28 @@ impl<T> Entry<T> {
             // A stale marker does not show that a card is at its location.
             return Relation::Undecided;
         }
-        if key.has_trusted_uuid() {
-            // Only one page or reading has the same timestamp at both locations.
-            let is_one_reading = conflicting.last == time || conflicting.first == time;
-            return if is_one_reading { Relation::OtherCard(position) } else { Relation::SameCard };
+        // Only one page or reading has the same timestamp at both locations.
+        let is_one_reading = conflicting.last == time || conflicting.first == first;
+        if is_one_reading {
+            return Relation::OtherCard(position);
         }
-        if conflicting.last >= first {
-            Relation::OtherCard(position)
-        } else if first.since(conflicting.last) > LOOKBACK || time.since(first) >= PROBATION {
-            Relation::Moved(position)
+        // One target's card is the same card, whatever a scraper's rules now call its machine.
+        let is_renamed = key.reporter.target.is_some()
+            && key.reporter.target == conflicting.reporter.target
+            && location.index == conflicting.location.index;
+        // An agent that pushes has read the UUID from NVIDIA's driver.
+        let is_from_driver = key.reporter.target.is_none() && key.has_nvidia_uuid();
+        if is_from_driver || is_renamed {
+            return Relation::SameCard;
+        }
+        if conflicting.last >= first.max(conflicting.first) + SHARED_AFTER {
+            return Relation::OtherCard(position);
+        }
+        let has_moved = if conflicting.last >= first {
+            time.since(conflicting.last) > MAX_SCRAPE_GAP
         } else {
-            Relation::Undecided
-        }
+            first.since(conflicting.last) > LOOKBACK || time.since(first) >= MOVED_AFTER
+        };
+        if has_moved { Relation::Moved(position) } else { Relation::Undecided }
     }
 }

@@ -5,11 +5,11 @@ use gpupipe_model::store::SeriesView;
 use super::unplaced::Unplaced;
 
 /// The labels under which gpupipe and the GPU exporters put a card's UUID.
-const UUID_LABELS: [&str; 4] = ["UUID", "uuid", "gpu_uuid", "GPU_UUID"];
+pub const UUID_LABELS: [&str; 4] = ["UUID", "uuid", "gpu_uuid", "GPU_UUID"];
 
 /// The labels that name a machine, the most reliable first. A scrape target's address is the last
 /// resort, because it changes when an exporter's pod is replaced.
-const MACHINE_LABELS: [&str; 13] = [
+pub const MACHINE_LABELS: [&str; 13] = [
     "node",
     "Hostname",
     "hostname",
@@ -67,6 +67,17 @@ pub fn machine(series: SeriesView<'_>) -> &str {
     names.find(|name| !name.starts_with("localhost")).unwrap_or(first)
 }
 
+/// The name of the cluster that a series is from. Empty if no label gives one.
+pub fn cluster(series: SeriesView<'_>) -> &str {
+    first_label(series, &["cluster", "k8s.cluster.name", "k8s_cluster_name"])
+}
+
+/// Whether a machine's name is really that of an exporter's pod, which dcgm-exporter gives when it
+/// has no `NODE_NAME`.
+pub fn is_exporter_pod(machine: &str) -> bool {
+    machine.contains("exporter")
+}
+
 /// The `gpu_uuid` that is given to a card with no usable UUID, so that queries can join on it.
 pub fn stand_in_uuid(machine: &str, index: &str) -> String {
     format!("GPU-{machine}-{index}")
@@ -93,9 +104,20 @@ impl Location {
         let has_domain_added = |long: &str, short: &str| {
             long.strip_prefix(short).is_some_and(|domain| domain.starts_with('.'))
         };
+        let both_name_a_cluster = !self.cluster.is_empty() && !other.cluster.is_empty();
+        if both_name_a_cluster && self.cluster != other.cluster {
+            return false;
+        }
         self.machine.eq_ignore_ascii_case(&other.machine)
             || has_domain_added(&self.machine, &other.machine)
             || has_domain_added(&other.machine, &self.machine)
+    }
+
+    /// The same location with the machine's name cut before its domain. `None` if it has no domain.
+    pub(super) fn without_domain(&self) -> Option<Self> {
+        let (host, _) = self.machine.split_once('.')?;
+        let is_address = host.parse::<u8>().is_ok();
+        (!is_address).then(|| Self { machine: host.into(), ..self.clone() })
     }
 
     /// The id of a card that is known only by this location.
@@ -113,6 +135,9 @@ pub(super) struct Reporter {
     pub kind: u64,
     /// A hash of the scrape target's address. `None` for series that were pushed by their source.
     pub target: Option<u64>,
+    /// The machine's name is its own, and not that of the exporter's pod or address, of which one
+    /// machine can have several.
+    pub names_machine: bool,
 }
 
 impl Reporter {
@@ -120,10 +145,10 @@ impl Reporter {
         let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
         let job = first_label(series, &["job", "service.name"]);
         let target = first_label(series, &["instance", "service.instance.id"]);
-        // Without `NODE_NAME`, dcgm-exporter gives its own pod's name as the machine's.
-        let names_its_pod = machine.contains("exporter");
+        let is_address = machine == target && machine.contains(':');
         Self {
-            kind: hasher.hash_one((job, names_its_pod)),
+            kind: hasher.hash_one((job, is_exporter_pod(machine))),
+            names_machine: !is_address && !is_exporter_pod(machine),
             target: if target.is_empty() { None } else { Some(hasher.hash_one(target)) },
         }
     }
@@ -146,7 +171,7 @@ impl<'a> CardKey<'a> {
         let mut location = None;
         if !machine.is_empty() && !index.is_empty() {
             uuid = uuid.filter(|&uuid| uuid != stand_in_uuid(machine, index));
-            let cluster = first_label(series, &["cluster", "k8s.cluster.name", "k8s_cluster_name"]);
+            let cluster = cluster(series);
             location = Some(Location {
                 cluster: cluster.into(),
                 machine: machine.into(),
@@ -164,11 +189,15 @@ impl<'a> CardKey<'a> {
 
     /// Makes a key from a name alone, for a component that also follows series with no card labels.
     pub fn named(name: &'a str) -> Self {
-        Self { uuid: Some(name), location: None, reporter: Reporter { kind: 0, target: None } }
+        Self {
+            uuid: Some(name),
+            location: None,
+            reporter: Reporter { kind: 0, target: None, names_machine: false },
+        }
     }
 
-    /// Whether the UUID was most likely read from NVIDIA's driver by a gpupipe, and so is unique.
-    pub(super) fn has_trusted_uuid(&self) -> bool {
-        self.reporter.target.is_none() && self.uuid.is_some_and(has_nvidia_form)
+    /// Whether the UUID has NVIDIA's form. Such a UUID is unique unless a rule has overwritten it.
+    pub(super) fn has_nvidia_uuid(&self) -> bool {
+        self.uuid.is_some_and(has_nvidia_form)
     }
 }

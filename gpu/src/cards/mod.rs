@@ -3,11 +3,15 @@
 
 mod entry;
 mod key;
+mod shared;
 mod table;
 #[cfg(test)]
 mod tests;
 mod unplaced;
 
-pub use key::{CardKey, is_usable_uuid, machine, stand_in_uuid, usable_uuid};
+pub use key::{
+    CardKey, MACHINE_LABELS, UUID_LABELS, cluster, is_exporter_pod, is_usable_uuid, machine,
+    stand_in_uuid, usable_uuid,
+};
 pub use table::{CardRef, CardTable, Match};
 pub use unplaced::{Unplaced, UnplacedCounter};

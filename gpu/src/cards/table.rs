@@ -3,7 +3,7 @@
 //! - Series with the same UUID are one card, whatever their other labels.
 //! - A series with no usable UUID is about the card at its location: cluster, machine and index.
 //! - A UUID that one kind of exporter reports at two locations at once is shared by several cards.
-//!   From then on, the cards with that UUID are told apart by location.
+//!   While that lasts, the cards with that UUID are told apart by location.
 //!
 //! A UUID also changes location when a card is moved, or when an exporter that gives its pod's name
 //! as the machine's is restarted. That differs from sharing only in whether the old location goes
@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 
 use super::entry::{Entry, Relation, Sighting};
 use super::key::{CardKey, Location};
+use super::shared::{self, Reunion};
 
 /// The most locations that are remembered for one card. Past this limit, the location that has been
 /// silent longest is forgotten.
@@ -88,8 +89,8 @@ impl<T> CardTable<T> {
                 self.find_by_both(key, uuid, location, time, &mut is_provisional)
             }
             (Some(uuid), None) => self.find_by_id(uuid.into()),
-            (None, Some(location)) => match self.by_location.get(location) {
-                Some(&position) => Ok(position),
+            (None, Some(location)) => match self.find_by_location(location) {
+                Some(position) => Ok(position),
                 None => self.find_by_id(location.id()),
             },
             (None, None) => return None,
@@ -115,6 +116,17 @@ impl<T> CardTable<T> {
     /// The position of the card with this id. If there is no such card, the error returns the id.
     fn find_by_id(&self, id: String) -> Result<usize, String> {
         self.by_id.get(id.as_str()).copied().ok_or(id)
+    }
+
+    /// The position of the card at `location`, whether or not its machine was named with a domain.
+    fn find_by_location(&self, location: &Location) -> Option<usize> {
+        if let Some(&position) = self.by_location.get(location) {
+            return Some(position);
+        }
+        let position = *self.by_location.get(&location.without_domain()?)?;
+        let mut sightings = self.entries[position].sightings.iter();
+        // `a.rack1` and `a.rack2` have the same short name, and are different machines.
+        sightings.all(|sighting| sighting.location.is_on_machine_of(location)).then_some(position)
     }
 
     /// The position of the card with this UUID and location, or else the id for a new card.
@@ -145,6 +157,12 @@ impl<T> CardTable<T> {
             // UUID is then found to be shared.
             Relation::Moved(old) => self.retain_sightings(position, |nth| nth != old),
             Relation::OtherCard(conflicting) => {
+                tracing::warn!(
+                    uuid,
+                    machine = &*location.machine,
+                    gpu = &*location.index,
+                    "a UUID is reported at two places at once, so each is counted as its own card"
+                );
                 self.entries[position].is_uuid_shared = true;
                 self.retain_sightings(position, |nth| nth == conflicting);
                 return Err(located_id);
@@ -155,16 +173,12 @@ impl<T> CardTable<T> {
 
     /// Gives `uuid` to the card at `location`, if that has been known only by its location.
     fn adopt(&mut self, uuid: &str, location: &Location) -> Option<usize> {
-        let known = self.by_location.get(location);
-        let position = *known.or_else(|| self.by_id.get(location.id().as_str()))?;
-        let entry = &mut self.entries[position];
-        if entry.has_uuid {
+        let known = self.find_by_location(location);
+        let position = known.or_else(|| self.by_id.get(location.id().as_str()).copied())?;
+        if self.entries[position].has_uuid {
             return None;
         }
-        self.by_id.remove(&entry.id);
-        entry.id = uuid.into();
-        entry.has_uuid = true;
-        self.by_id.insert(entry.id.clone(), position);
+        self.rename(position, uuid);
         Some(position)
     }
 
@@ -242,6 +256,9 @@ impl<T> CardTable<T> {
             }
         }
         self.by_location.insert(location.clone(), position);
+        if let Some(short) = location.without_domain() {
+            self.by_location.entry(short).or_insert(position);
+        }
     }
 
     fn insert_entry(&mut self, id: &str, has_uuid: bool, value: T) -> usize {
@@ -385,7 +402,8 @@ impl<T> CardTable<T> {
         }
     }
 
-    /// Removes the cards for which `keep` returns false.
+    /// Removes the cards for which `keep` returns false. Also joins the entries of a UUID that has
+    /// turned out not to be shared.
     pub fn retain(&mut self, mut keep: impl FnMut(&mut T) -> bool) {
         let before = self.entries.len();
         self.entries.retain(|_, entry| keep(&mut entry.value));
@@ -393,6 +411,34 @@ impl<T> CardTable<T> {
             self.by_id.retain(|_, position| self.entries.contains(*position));
             self.by_location.retain(|_, position| self.entries.contains(*position));
         }
+        for reunion in shared::find_reunions(&self.entries) {
+            self.reunite(reunion);
+        }
+    }
+
+    /// Sends all series of a UUID to one entry. The other entries get ids that no series leads to,
+    /// and so expire.
+    fn reunite(&mut self, Reunion { uuid, survivor, others }: Reunion) {
+        self.by_location.retain(|_, position| !others.contains(position));
+        for position in others {
+            self.renew_generation(position);
+            let id = format!("{uuid}#{}", self.generation);
+            self.entries[position].sightings.clear();
+            self.rename(position, &id);
+        }
+        self.rename(survivor, &uuid);
+    }
+
+    /// Gives the card at `position` a new id, made from a UUID that is its alone.
+    fn rename(&mut self, position: usize, id: &str) {
+        let entry = &mut self.entries[position];
+        if self.by_id.get(&entry.id) == Some(&position) {
+            self.by_id.remove(&entry.id);
+        }
+        entry.id = id.into();
+        entry.has_uuid = true;
+        entry.is_uuid_shared = false;
+        self.by_id.insert(entry.id.clone(), position);
     }
 
     /// Each card's id, whether that is made from a real UUID, and the card's state. Ids are unique.

@@ -85,10 +85,15 @@ const ON_B: &str = "gpu_uuid=$ node=b gpu=0 job=dcgm instance=b";
 #[test]
 fn a_uuid_at_two_locations_at_once_is_two_cards() {
     assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 0)]), "0 1");
-    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 7), (ON_A, 15), (ON_B, 22)]), "0 0? 0 1");
+    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 7), (ON_A, 60), (ON_B, 67)]), "0 0? 0 1");
+    let in_cluster = ["cluster=x", "cluster=y"].map(|cluster| format!("{ON_A} {cluster}"));
+    assert_eq!(cards_of(&[(&in_cluster[0], 0), (&in_cluster[1], 0)]), "0 1");
     assert_eq!(cards_of(&[("gpu_uuid=$ node=a gpu=0", 0), ("gpu_uuid=$ node=a gpu=1", 0)]), "0 1");
     // One machine's backlog comes whole before the other's.
-    assert_eq!(cards_of(&[(ON_A, 0), (ON_B, 7), (ON_B, 99), (ON_A, 15), (ON_B, 99)]), "0 0? 0 1 0");
+    assert_eq!(
+        cards_of(&[(ON_A, 0), (ON_B, 7), (ON_B, 99), (ON_A, 15), (ON_B, 114)]),
+        "0 0? 0 1 0"
+    );
 }
 
 #[test]
@@ -103,6 +108,9 @@ fn sources_that_name_a_location_differently_report_one_card() {
         (ON_A, "gpu_uuid=$ node=b gpu=1", 0),
         ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=a.example.com gpu=0", 0),
         ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=dcgm-exporter-x7 gpu=0", 0),
+        // One exporter that is scraped at two addresses, and two exporters on one machine.
+        ("gpu_uuid=$ gpu=0 instance=a:9400", "gpu_uuid=$ gpu=0 instance=10.0.0.1:9400", 0),
+        ("gpu_uuid=$ gpu=0 node=exporter-x", "gpu_uuid=$ gpu=0 node=exporter-y", 0),
         // Sidecars each number the cards that they can see.
         (ON_A, "gpu_uuid=$ node=a gpu=1 job=dcgm instance=c", 0),
         ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=a gpu=1", 3),
@@ -130,4 +138,43 @@ fn a_source_with_no_uuid_follows_a_replaced_card() {
     find(&mut cards, "old", 0);
     let without_uuid = find(&mut cards, "", 3);
     assert_eq!(cards.get_mut(without_uuid).unwrap(), "new");
+}
+
+#[test]
+fn an_exporter_and_its_replacement_may_overlap() {
+    assert_eq!(
+        cards_of(&[(ON_A, 0), (ON_B, 7), (ON_A, 30), (ON_B, 37), (ON_B, 200)]),
+        "0 0? 0 0? 0"
+    );
+    let pods =
+        ["x", "y"].map(|pod| format!("gpu_uuid=$ node=dcgm-exporter-{pod} gpu=0 instance={pod}"));
+    assert_eq!(
+        cards_of(&[(&pods[0], 0), (&pods[1], 7), (&pods[0], 900), (&pods[1], 907)]),
+        "0 0 0 0"
+    );
+}
+
+#[test]
+fn a_card_that_was_split_by_a_long_overlap_becomes_one_again() {
+    let mut fleet = Fleet::new();
+    let mut round = |reports: &[&str], second| {
+        fleet.cards.retain(|_| true);
+        let seen =
+            (second..).zip(reports).map(|(at, labels)| fleet.see(&labels.replace('$', UUID), at));
+        seen.collect::<Vec<_>>().join(" ")
+    };
+    let agent = "gpu_uuid=$ node=n gpu=0";
+    assert_eq!(round(&[agent, ON_A, ON_B], 0), "0 0 0?");
+    assert_eq!(round(&[ON_A, ON_B, agent], 100), "0 1 2");
+    assert_eq!(round(&[ON_A, ON_B, agent], 200), "0 1 2");
+    assert_eq!(round(&[ON_B, agent], 400), "1 2");
+    assert_eq!(round(&[ON_B, agent], 415), "1 1");
+}
+
+#[test]
+fn a_machine_is_the_same_with_and_without_its_domain() {
+    let [short, long, other] =
+        ["node=a gpu=0", "node=a.rack1 gpu=0", "node=a.rack2 gpu=0"].map(|at| (at, 0));
+    assert_eq!(cards_of(&[short, long]), "0 0");
+    assert_eq!(cards_of(&[long, other, short]), "0 1 0");
 }

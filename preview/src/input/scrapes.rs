@@ -56,7 +56,13 @@ impl Targets {
         for &id in series {
             let card = label_roles::card(store.view(id));
             if !card.is_empty() {
-                cards.insert(CardMetric { card: card.into(), metric: store.key(id).metric });
+                // Cards on different machines may share a UUID, but an exporter's pod is no machine.
+                let node = label_roles::node(store.view(id));
+                let node = if gpupipe_gpu::cards::is_exporter_pod(node) { "" } else { node };
+                cards.insert(CardMetric {
+                    card: format!("{card} {node}"),
+                    metric: store.key(id).metric,
+                });
             }
         }
         let known = if cards.is_empty() {

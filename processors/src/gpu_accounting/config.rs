@@ -48,8 +48,7 @@ impl Default for Config {
             kernel_busy_above: thresholds.kernel_busy_above,
             sm_idle_below: thresholds.sm_idle_below,
             by: vec!["node".into(), "model".into()],
-            // Two minutes is the longest scrape interval in use.
-            max_gap: Period::seconds(150),
+            max_gap: Period(gpupipe_model::time::MAX_SCRAPE_GAP),
             expire_after: Period::seconds(3600),
             partial: false,
         }

@@ -48,6 +48,10 @@ pub(super) struct Weight {
 /// One series that reports a card's energy counter.
 struct Source {
     id: u32,
+    /// The time of the source's first reading.
+    first: Timestamp,
+    /// The source has been followed before, so its values are in line with `Energy::last`.
+    has_led: bool,
     /// The source's newest reading.
     last: CounterValue,
     /// The source has appeared, or its value has fallen, since the leading source's last reading.
@@ -78,8 +82,8 @@ pub(super) struct Energy {
     sources: SmallVec<[Source; 1]>,
     /// The leading source, which gave the value in `last`.
     leader: Option<u32>,
-    /// When the counter's first value was read, until a second source has been compared with it.
-    unchecked_baseline: Option<Timestamp>,
+    /// When the value was read from which the counter has been followed.
+    baseline_at: Timestamp,
     /// When the counter was last reset.
     reset_at: Timestamp,
     /// The leader's newest reading shows that the counter has stood still for [`STUCK_AFTER`].
@@ -148,7 +152,7 @@ impl Energy {
         let new_leader = if source == UNKNOWN_SOURCE { None } else { Some(source) };
         let Some(last) = self.last else {
             if has_moved {
-                self.unchecked_baseline = Some(reading.time);
+                self.baseline_at = reading.time;
                 self.last = Some(reading);
                 self.leader = new_leader;
             }
@@ -158,21 +162,18 @@ impl Energy {
         if !is_leader && !self.can_take_lead(last, reading) {
             return true;
         }
-        // If the first value came from a source that lags, the step to a fresher source includes
-        // energy from before the card was first seen. The fresher source's own rate limits that step.
         let mut limit = f64::INFINITY;
-        let is_young = |baseline| reading.time.since(baseline) <= 2 * MAX_CACHE_AGE;
-        if !is_leader
-            && reading.joules > last.joules
-            && self.unchecked_baseline.is_some_and(is_young)
-        {
+        if !is_leader && reading.joules > last.joules && self.may_be_offset(source, reading.time) {
+            // The source's own rate limits the step to it. That takes a second reading.
             let Some(watts) = watts else { return true };
-            limit = watts * reading.time.since(last.time).as_secs_f64();
-            self.unchecked_baseline = None;
+            if self.has_overlapped_leader(source, reading.time) {
+                limit = watts * reading.time.since(last.time).as_secs_f64();
+            }
         }
         self.leader = new_leader;
-        for source in &mut self.sources {
-            source.may_have_reset = false;
+        for known in &mut self.sources {
+            known.may_have_reset = false;
+            known.has_led |= known.id == source;
         }
         if reading.joules == last.joules {
             // A counter that has never left 0 is dead, so there is no need to wait.
@@ -186,7 +187,13 @@ impl Energy {
             // An older reading has not moved the counter, so the time since it moved is still owed.
             return true;
         }
-        let increase = increase.min(limit);
+        let mut increase = increase.min(limit);
+        // The counter has stood still for less than `STUCK_AFTER`, and has not caught up.
+        let metered: f64 = self.weights.iter().map(|weight| weight.metered_joules).sum();
+        let has_paused = reading.time.since(last.time) > MAX_CACHE_AGE && !self.is_spent;
+        if has_paused && increase < metered / 2.0 {
+            increase = metered;
+        }
         let total: f64 = self.weights.iter().map(|weight| weight.seconds).sum();
         if total > 0.0 {
             for weight in &self.weights {
@@ -212,14 +219,43 @@ impl Energy {
             self.sources.sort_by_key(|source| source.last.time);
             self.sources.remove(0);
         }
-        self.sources.push(Source { id, last: reading, may_have_reset: true });
+        self.sources.push(Source {
+            id,
+            first: reading.time,
+            has_led: false,
+            last: reading,
+            may_have_reset: true,
+        });
         SourceChange { has_moved: true, may_have_reset: true, watts: None }
+    }
+
+    fn source(&self, id: u32) -> Option<&Source> {
+        self.sources.iter().find(|source| source.id == id)
+    }
+
+    /// The leading source, unless it has fallen silent by `time`.
+    fn live_leader(&self, time: Timestamp) -> Option<&Source> {
+        self.source(self.leader?).filter(|leader| time.since(leader.last.time) <= MAX_CACHE_AGE)
+    }
+
+    /// Whether a source's values may be above the leader's by energy that is not to be charged: the
+    /// leader may have lagged from the start, or the two may count from different moments.
+    fn may_be_offset(&self, id: u32, time: Timestamp) -> bool {
+        self.live_leader(time).is_some() && self.source(id).is_some_and(|source| !source.has_led)
+    }
+
+    /// Whether a source runs beside the leader, and is not its successor under new labels. Soon after
+    /// the baseline it is taken to, because a slow leader may not have reported again yet.
+    fn has_overlapped_leader(&self, id: u32, time: Timestamp) -> bool {
+        let (Some(leader), Some(source)) = (self.live_leader(time), self.source(id)) else {
+            return false;
+        };
+        leader.last.time >= source.first || time.since(self.baseline_at) <= 2 * MAX_CACHE_AGE
     }
 
     /// Whether a source other than the leader is to be followed from this reading on.
     fn can_take_lead(&self, last: CounterValue, reading: CounterValue) -> bool {
-        let leader = self.sources.iter().find(|source| Some(source.id) == self.leader);
-        if leader.is_none_or(|leader| reading.time.since(leader.last.time) > MAX_CACHE_AGE) {
+        if self.live_leader(reading.time).is_none() {
             return true;
         }
         // Just after a reset, a higher value is one that was cached before it.

@@ -135,10 +135,27 @@ fn any_number_of_partitions_makes_one_card() {
 }
 
 #[test]
+fn machines_of_one_name_in_two_clusters_are_two_machines() {
+    let page = r#"DCGM_FI_DEV_GPU_UTIL{gpu="0",Hostname="a",cluster="x",namespace="red",pod="p"} 80
+DCGM_FI_DEV_GPU_UTIL{gpu="0",Hostname="a",cluster="y",namespace="blue",pod="p"} 80"#;
+    assert_eq!(Pipeline::of_page(page).seconds(), ["blue busy 600", "red busy 600"]);
+}
+
+#[test]
+fn partitions_whose_mode_is_dropped_are_still_one_card() {
+    let page = include_str!("pages/amd-mi308x-partition-share.prom");
+    let pipeline = Pipeline::of_page(&page.replace("gpu_compute_partition_type=\"cpx\",", ""));
+    assert_eq!(pipeline.seconds(), ["red busy 600"]);
+    assert_eq!(pipeline.normalized.select("gpu_memory_used_bytes").count(), 4);
+}
+
+#[test]
 fn series_that_name_no_card_are_counted_with_the_reason() {
     let metric = "gpupipe_gpu_unplaced_points_total";
     let no_card = Pipeline::of_page("DCGM_FI_DEV_GPU_UTIL{Hostname=\"a\"} 80");
     assert_eq!(no_card.normalize.metric(metric, "no_card_label"), 41.0);
+    let amd = Pipeline::of_page("gpu_gfx_activity{gpu_id=\"0\",card_model=\"x\"} 80");
+    assert_eq!(amd.normalize.metric(metric, "no_node_label"), 41.0);
     let no_node = Pipeline::of_page("DCGM_FI_DEV_GPU_UTIL{gpu=\"0\"} 80");
     assert_eq!(no_node.normalize.metric(metric, "no_node_label"), 41.0);
     assert!(no_node.accounting.metric(metric, "no_node_label") >= 41.0);
@@ -209,6 +226,10 @@ fn relabelling() -> impl Strategy<Value = Relabelling> {
     (uuid, prop::option::of(machine), any::<bool>(), 0..5i64).prop_map(
         |(uuid, machine, has_target, stagger)| {
             let is_unique = matches!(uuid, Uuid::Kept | Uuid::Renamed(_) | Uuid::Copied(_));
+            // Two addresses may be one exporter, so they cannot tell apart cards with a real UUID.
+            let is_real_and_shared =
+                matches!(uuid, Uuid::Constant(value) if value.contains("-4000-"));
+            let machine = machine.or(is_real_and_shared.then_some("Hostname"));
             let has_target = has_target || machine.is_none() && !is_unique;
             // Saved pages have no target, and all have the same times.
             Relabelling { uuid, machine, has_target, stagger: if has_target { stagger } else { 0 } }

@@ -250,6 +250,30 @@ fn a_counter_that_is_stuck_below_its_highest_value_gives_way_to_power() {
 }
 
 #[test]
+fn a_counter_that_pauses_and_does_not_catch_up_gives_way_to_power() {
+    let mut billing = Billing::new("");
+    for time in (0..=300).step_by(10) {
+        let counted = time - (time - 100).clamp(0, 70);
+        let energy = ("gpu_energy_joules_total", 9e9 + 400.0 * counted as f64);
+        billing.send(time, time, &[(A, 1.0), ("gpu_power_watts", 400.0), energy]);
+    }
+    assert_eq!(billing.flush(301).energy(), ["a 120000"]);
+}
+
+#[test]
+fn a_source_that_counts_from_another_moment_adds_no_energy() {
+    let mut billing = Billing::new("");
+    for time in (0..=600).step_by(10) {
+        let joules = 1e5 + 300.0 * time as f64;
+        billing.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total", joules)]);
+        if time >= 300 {
+            billing.send(time, time, &[("gpu_energy_joules_total job=dcgm", joules + 2e5)]);
+        }
+    }
+    assert_eq!(billing.flush(601).energy(), ["a 180000"]);
+}
+
+#[test]
 fn a_first_reading_that_lags_adds_no_energy_from_before_it() {
     let mut billing = Billing::new("");
     for time in 20..=300 {

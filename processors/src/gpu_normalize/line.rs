@@ -117,7 +117,10 @@ impl Line {
         mapping: &Mapping,
         owner_labels: &BTreeSet<String>,
     ) -> Self {
-        let keep = |key: &str| is_context(key, owner_labels) && !mapping.consumed.contains(&key);
+        let keep = |key: &str| match key {
+            "gpu_partition_id" => partition_without_mode(series).is_some(),
+            _ => is_context(key, owner_labels) && !mapping.consumed.contains(&key),
+        };
         let (context, origin) = labels::filtered(series, keep);
         let Device { index, uuid, instance } = match mapping.vendor {
             Vendor::Nvidia => nvidia_device(series),
@@ -190,6 +193,15 @@ fn nvidia_device(series: SeriesView<'_>) -> Device {
     Device { index: series.label("gpu").into(), uuid, instance }
 }
 
+/// The number of an AMD card's later partition, if the line does not give the partition mode. Such a
+/// line is its card's, and keeps `gpu_partition_id` so that it stays a series of its own.
+fn partition_without_mode(series: SeriesView<'_>) -> Option<u32> {
+    let nth = series.label("gpu_partition_id").parse::<u8>().ok().filter(|&nth| nth > 0)?;
+    let mode = series.label("gpu_compute_partition_type").to_lowercase();
+    let has_mode = matches!(&*mode, "spx" | "none") || partition::share("", &mode).is_some();
+    (!has_mode).then_some(nth.into())
+}
+
 /// Identifies the device of a line from AMD's exporter. That exporter gives a UUID only if it is
 /// asked to, and numbers each partition as a separate GPU.
 fn amd_device(series: SeriesView<'_>) -> Device {
@@ -198,12 +210,14 @@ fn amd_device(series: SeriesView<'_>) -> Device {
     let partition = id.parse::<u32>().ok().filter(|_| partition::share("", &mode).is_some());
     // A card's index is the `gpu_id` of its first partition.
     let gpu_id = first_value(series, &["gpu_id", "GPU_ID"]);
-    let card_index = partition.and_then(|nth| gpu_id.parse::<u32>().ok()?.checked_sub(nth));
+    let nth = partition.or_else(|| partition_without_mode(series));
+    let card_index = nth.and_then(|nth| gpu_id.parse::<u32>().ok()?.checked_sub(nth));
     let index = card_index.map_or(gpu_id.into(), |index| index.to_string());
     let serial = first_value(series, &["serial_number", "SERIAL_NUMBER"]);
     let uuid = match first_value(series, &["gpu_uuid", "GPU_UUID"]) {
         uuid if is_usable_uuid(uuid) && partition.is_none() => uuid.into(),
         _ if serial.contains(|c: char| matches!(c, '1'..='9')) => format!("GPU-{serial}"),
+        _ if cards::machine(series).is_empty() => String::new(),
         _ => stand_in_uuid(cards::machine(series), &index),
     };
     Device { index, uuid, instance: partition.map(|_| Instance { id: id.into(), profile: mode }) }

@@ -72,7 +72,9 @@ impl Normalizer {
         let variants_key = self.hasher.hash_one((
             view.label("job"),
             view.label("instance"),
+            cards::cluster(view),
             cards::machine(view),
+            view.label("gpu_partition_id").parse::<u8>().ok().filter(|_| line.instance.is_none()),
             &line.device,
             &line.origin,
         ));

@@ -343,7 +343,12 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let queue = &*self.queue;
         let block = self.block.take();
+        let size = block.as_ref().map(|block| (block.points, block.part.size()));
+        let mut span = None;
         let needs_disk_work = queue.change(|Inner { state, metrics, waiting, oldest, .. }| {
+            if tracing::enabled!(tracing::Level::DEBUG) {
+                span = Some(metrics.span.clone());
+            }
             let more = block.as_ref().map_or(0, |block| block.part.plain_size());
             match waiting {
                 Waiting::Nothing => *waiting = Waiting::Fresh(more),
@@ -352,13 +357,6 @@ impl Drop for Reservation {
             }
             if let Some(block) = &block {
                 oldest.get_or_insert(block.time);
-                tracing::debug!(
-                    parent: &metrics.span,
-                    points = block.points,
-                    bytes = block.part.size(),
-                    queued_points = state.points(),
-                    "block queued"
-                );
             }
             let spare = queue.spare(state);
             state.fill(self.position, block, spare);
@@ -367,6 +365,10 @@ impl Drop for Reservation {
         queue.changed.notify_one();
         if needs_disk_work {
             queue.written.notify_one();
+        }
+        // Logged outside the queue's lock, since a write to standard error can block.
+        if let (Some(span), Some((points, bytes))) = (span, size) {
+            tracing::debug!(parent: &span, points, bytes, "block queued");
         }
     }
 }
