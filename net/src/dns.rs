@@ -76,7 +76,8 @@ impl Query {
                 (ResolverConfig::from_name_servers(vec![server]), ResolverOpts::default())
             }
         };
-        // A cached "no such name" would hide a new service for as long as its zone says.
+        // Turn the resolver's cache off. A cached "no such name" would hide a new service until the
+        // answer expired, which takes as long as the DNS zone chooses.
         options.cache_size = 0;
         options.positive_max_ttl = Some(Duration::ZERO);
         options.negative_max_ttl = Some(Duration::ZERO);

@@ -166,7 +166,8 @@ impl<'a> Keys<'a> {
         let mut unreadable_file = None;
         let mut read = |key: &str, path: &Path| {
             let text = context.files.read(&context.resolve_unless_empty(path)?);
-            // The error omits the path, which may be the secret itself under the wrong key.
+            // The error omits the file's path, because a user may have written the secret itself
+            // where its path belongs.
             if let Err(error) = &text {
                 unreadable_file = Some(format!("cannot read the file that `{key}` names: {error}"));
             }
@@ -218,7 +219,8 @@ impl<'a> Keys<'a> {
                 let cause = format!("gpupipe depends on its own setting of `{key}`");
                 return Err(ConfigError::new("properties", cause, "remove it"));
             } else if ClientConfig::new().set(key, value).create_native_config().is_err() {
-                // librdkafka's own message would quote the value, which may be a secret.
+                // The error does not include librdkafka's own message, which would quote the
+                // property's value, and that may be a secret.
                 let cause = format!("librdkafka has no property `{key}`, or not with this value");
                 return Err(ConfigError::new("properties", cause, "see its CONFIGURATION.md"));
             }
@@ -262,7 +264,8 @@ struct ErrorState {
 }
 
 impl ErrorReporter {
-    /// Reports errors in the name of the component that has `meter`.
+    /// Makes an error reporter that counts and logs under the name of the component that owns
+    /// `meter`.
     pub fn new(meter: &Meter) -> Self {
         let help = "Failed connections, reads and commits.";
         Self(Arc::new(ErrorState {
@@ -294,7 +297,8 @@ impl ClientContext for ErrorReporter {
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 
     fn error(&self, error: KafkaError, reason: &str) {
-        // "All brokers down" follows each broker's own error, and says less.
+        // Ignore the error "all brokers down". It follows each broker's own error, which gives more
+        // detail.
         if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
             self.add(reason);
         }

@@ -14,7 +14,7 @@ struct Cached<K, V> {
     key: K,
     value: V,
     bytes: u32,
-    /// Sweeps since the entry was last used.
+    /// The number of sweeps of the cache since the entry was last used.
     idle: u8,
 }
 

@@ -13,7 +13,8 @@ use crate::proto::{Fields, Put};
 use crate::scratch::Scratch;
 use crate::{DecodeError, MAX_BODY_BYTES, snappy};
 
-/// A low level, because on metrics higher ones cost several times the CPU to save a few per cent.
+/// The gzip compression level. It is low, because on metrics higher levels cost several times the
+/// CPU to save a few per cent.
 const GZIP_LEVEL: u32 = 2;
 const ZSTD_LEVEL: i32 = 1;
 /// The largest zstd window accepted: 16 MiB, twice what HTTP lets a sender ask for.
@@ -94,9 +95,9 @@ fn snap_elements(plain: &[u8]) -> io::Result<Vec<u8>> {
 /// Compresses to deflate blocks that end in a flush and refer to no earlier data, so that they can
 /// be joined.
 fn deflate(plain: &[u8]) -> io::Result<Vec<u8>> {
-    // Compressors are pooled. Each is an aligned 350 KB, and glibc does not fit a new one into the
-    // hole that the last has left, so making one for each batch would grow an agent by a megabyte a
-    // second.
+    // Compressors are reused from a pool. Each needs an aligned allocation of 350 KB, which glibc
+    // does not fit into the space that the previous one freed. Making one for each batch would
+    // therefore grow an agent's memory by a megabyte a second.
     static IDLE: Mutex<Vec<Compress>> = Mutex::new(Vec::new());
     let idle = IDLE.lock().pop();
     let mut compressor =
@@ -232,8 +233,8 @@ impl Compression {
                     |cause| DecodeError::malformed(format_args!("not a snappy block: {cause}"));
                 let mut elements = Fields(&body);
                 let size = elements.varint().ok().and_then(|size| usize::try_from(size).ok());
-                // A snappy element of three bytes expands to 64 at most, so a larger claim is
-                // false.
+                // Refuse a block that declares an impossible uncompressed size. At best, three
+                // bytes of snappy expand to 64.
                 let size = size.filter(|size| size / 22 <= body.len());
                 let size = size.ok_or_else(|| malformed("its length is false"))?;
                 allow(size)?;
@@ -245,7 +246,8 @@ impl Compression {
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {
-                // The zstd crate gives no error code, only the library's text for it.
+                // A zstd window that is too large is recognised by the error's text, because the
+                // zstd crate gives no error code.
                 let malformed = |error: io::Error| match error.to_string() {
                     cause if cause.contains("too much memory") => DecodeError::malformed(
                         "the zstd window is over the limit of 16 MiB; use a lower level",

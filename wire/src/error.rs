@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-/// The result of decoding.
+/// A decoded value, or the reason why the whole request is refused.
 pub(crate) type Result<T> = std::result::Result<T, DecodeError>;
 
 /// The size limit of a request or scraped page, both before and after decompression.

@@ -6,8 +6,8 @@ use crate::error::DecodeError;
 /// The most points that one request may have.
 const MAX_POINTS: usize = 2_000_000;
 
-/// A request may have one point for every this many bytes of `memory_limit`. A decoded point takes
-/// about half as many.
+/// The bytes of `memory_limit` that are needed for each point of a request, which limits how many
+/// points a request may have. A decoded point takes about half this many bytes.
 const BYTES_PER_POINT: usize = 512;
 
 /// The most labels in one label set. Each value nested in an OTLP attribute counts as a label.

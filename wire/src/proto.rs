@@ -188,7 +188,8 @@ pub(crate) trait Put {
     /// Writes a length-delimited field that holds whatever `fill` appends.
     #[inline]
     fn put_nested<R>(&mut self, number: u8, fill: impl FnOnce(&mut Self) -> R) -> R {
-        // The guess is the usual size of a series or a point, with its labels.
+        // Guess that the content takes 300 bytes, the usual size of a series or a point with its
+        // labels. The guess decides how much room is reserved for the field's length.
         self.put_like(number, &Cell::new(300), fill)
     }
 
@@ -258,8 +259,8 @@ impl Put for Vec<u8> {
         last: &Cell<usize>,
         fill: impl FnOnce(&mut Self) -> R,
     ) -> R {
-        // The length is not known yet, so reserve the bytes that the last length took. If the real
-        // length takes more or fewer, the content is moved.
+        // The content's length comes before it, but is not known yet. Reserve as many bytes for it
+        // as the previous length took, and move the content if the real length takes more or fewer.
         let header = self.len() + 1;
         let room = varint_size(last.get() as u64).min(3);
         self.extend_from_slice(&[number << 3 | BYTES, 0, 0, 0]);

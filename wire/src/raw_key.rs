@@ -21,7 +21,7 @@ pub(crate) enum RawKeyKind {
     RemoteWriteV2,
     /// A native histogram's kind, name, help and unit.
     NativeHistogram,
-    /// A histogram's name, as the key of its `_count` metric.
+    /// The key is a histogram's name, and the cached value is that histogram's `_count` metric.
     CountOf,
 }
 

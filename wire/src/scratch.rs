@@ -8,8 +8,9 @@ const MAX_POOLED_BYTES: usize = 4 << 20;
 
 struct Pool {
     idle: Vec<Vec<u8>>,
-    /// The number of pooled buffers in use. They count against [`MAX_POOLED`] too, because a small
-    /// request may hold a large buffer, which is more memory than the request is charged for.
+    /// The number of pooled buffers in use. They count against [`MAX_POOLED`] like idle ones,
+    /// because a small request may get a large buffer, and so hold more memory than the memory
+    /// limit counts for it.
     in_use: usize,
 }
 

@@ -19,7 +19,7 @@ struct Envelope {
 struct Item<'a> {
     /// The encoded field, with its tag and length.
     field: &'a [u8],
-    /// The indexes of the enclosing envelopes, from the outside in.
+    /// The indexes of the protobuf messages that enclose this item, from the outside in.
     path: [u32; OTLP_DEPTH],
     /// A hash of the item's labels.
     series: u32,
@@ -30,7 +30,7 @@ struct Item<'a> {
 pub struct Items<'a> {
     items: Vec<Item<'a>>,
     envelopes: Vec<Envelope>,
-    /// The number of envelopes around each item.
+    /// The number of protobuf messages that enclose each item of the request.
     depth: usize,
 }
 

@@ -45,7 +45,8 @@ struct Card {
     /// The encoded labels that sort after `__name__`, without the last five bytes of the pod's
     /// name.
     labels_after: Box<[u8]>,
-    /// The seed of the pod that holds the card. A pod's cards share it, and `phase` and `load` too.
+    /// The random seed of the pod that holds the card. All cards of one pod have the same seed,
+    /// `phase` and `load`.
     pod: u64,
     /// A number from 0 to 1 that staggers the pod's replacement and its counters' first values.
     phase: f64,
@@ -53,7 +54,7 @@ struct Card {
     load: f64,
 }
 
-/// What a request repeats for each sample of a metric.
+/// The encoded labels and the rounding that are the same for every sample of one metric.
 struct MetricFields {
     /// The encoded `__name__` label.
     name: Vec<u8>,

@@ -34,8 +34,8 @@ pub(crate) struct Plan {
     /// The number of connections. A node always uses the same connection, unless the fleet is
     /// shuffled.
     connections: usize,
-    /// Samples a second. Without a rate, all requests are built first, and then sent as fast as
-    /// they are accepted.
+    /// The rate at which to send, in samples a second. Without a rate, all requests are built
+    /// first, and then sent as fast as they are accepted.
     rate: Option<f64>,
 }
 

@@ -47,7 +47,7 @@ impl BodyError {
 pub struct BodyBudget(Memory);
 
 impl BodyBudget {
-    /// The budget of the receiver that writes to `appender`.
+    /// Makes the memory budget for the request bodies of the receiver that writes to `appender`.
     pub fn new(appender: &Appender) -> Self {
         Self(appender.memory().clone())
     }
@@ -79,7 +79,8 @@ impl Charge {
         ))))
     }
 
-    /// Returns a callback that charges each part of one body, and fails at either limit.
+    /// Returns a callback that counts each piece of one request body against the memory budget. The
+    /// callback fails if the body is too large, or if the budget has no room.
     fn byte_counter(&mut self) -> impl FnMut(usize) -> Result<(), BodyError> {
         let mut bytes = 0usize;
         move |more| {

@@ -114,9 +114,10 @@ impl<T> Reloadable<T> {
     }
 }
 
-/// Parses a group's file contents, and stores the new value.
+/// A callback that parses the contents of related files, such as a certificate and its key, and
+/// stores the value that they make.
 type Apply = Box<dyn Fn(&[String], &[File]) -> Result<(), ConfigError> + Send>;
-/// The contents of a group's files, or why they could not be read.
+/// The contents of related files, such as a certificate and its key, or why they could not be read.
 type Reading = Result<Vec<String>, String>;
 
 /// Why a group of files gave no value.
@@ -129,7 +130,7 @@ enum LoadError {
 struct Group {
     files: Vec<File>,
     apply: Apply,
-    /// The last contents that were applied or refused.
+    /// The contents that the files had when they were last applied, or refused as invalid.
     processed: Option<Reading>,
     /// Changed contents that have been read once, and wait for a second read to confirm them.
     pending: Option<Reading>,

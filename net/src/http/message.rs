@@ -42,7 +42,8 @@ pub fn text_reply(status: StatusCode, line: impl std::fmt::Display) -> Response 
 ///
 /// Responding over an unread body resets the connection, and the sender would never see the reason.
 pub async fn discard(request: Request) {
-    // With `Expect: 100-continue`, the sender sends no body until it is asked to.
+    // With `Expect: 100-continue`, the sender sends no body until it is asked to, so there is
+    // nothing to discard.
     if request.headers().contains_key(EXPECT) {
         return;
     }

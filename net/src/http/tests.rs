@@ -42,8 +42,9 @@ fn table<T: for<'a> Deserialize<'a>>(key: &str, value: &str) -> T {
 #[tokio::test]
 async fn each_step_of_a_request_is_logged_in_its_components_span_with_no_secret() {
     let lines = Lines::default();
-    // With a single subscriber, `tracing` lets whichever thread first reaches a log statement
-    // decide whether it is enabled, and other tests' threads have no subscriber.
+    // Register a second subscriber, so that this test misses no log line. With only one, `tracing`
+    // lets the first thread to reach a log statement decide whether it is enabled, and that may be
+    // another test's thread, which has no subscriber.
     let _second = tracing::Dispatch::new(tracing_subscriber::registry());
     let _guard =
         tracing::subscriber::set_default(tracing_subscriber::registry().with(lines.clone()));

@@ -108,8 +108,8 @@ impl<'a> RequestReader<'a, '_> {
             }
         }
         let origin = start..raw_keys.len();
-        // A resource is copied for each of its scopes, so each scope counts towards the request's
-        // size.
+        // Count the origin towards the request's size limit once for each scope, because the
+        // resource is copied for each of its scopes.
         self.request.cost.add(4 * origin.len())?;
         each_message(scope_metrics, 2, |metric| self.metric(origin.clone(), metric))
     }
@@ -202,7 +202,7 @@ impl<'a> RequestReader<'a, '_> {
     }
 }
 
-/// Why `point` must be rejected, if it must.
+/// Returns the reason to reject `point`, or `None` if it is valid.
 #[inline]
 fn point_error(point: &Point<'_>) -> Option<PointError> {
     match point.value {
@@ -251,8 +251,9 @@ impl Request<'_> {
                 return Some(store.series(SeriesKey { metric, origin, attrs }));
             }
             let bytes = sets.get(set).bytes;
-            // The key needs no mark of the point's kind: its bytes begin with the attributes' tag,
-            // which differs wherever the field number does.
+            // The raw attribute bytes are enough as a cache key. Kinds of point keep their
+            // attributes in different field numbers, but the bytes begin with a tag that includes
+            // that number.
             let read = || Attributes::read_all(bytes, point_kind.field_numbers().attributes);
             let key = parts.clone().and_then(|(origin, metric)| {
                 Ok(SeriesKey {

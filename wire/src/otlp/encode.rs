@@ -52,7 +52,8 @@ struct Row {
 pub struct OtlpEncoder {
     fragments: Fragments,
     rows: Vec<Row>,
-    /// The first row of each origin (`None`), and of each metric within an origin.
+    /// The index of the batch's first row for each origin, and for each metric within an origin. An
+    /// origin's own entry has `None` for the metric.
     ranks: ahash::HashMap<(OriginId, Option<MetricId>), u32>,
     /// The size of the last chunk, as a guess at the next.
     capacity: usize,
@@ -136,7 +137,7 @@ impl MetricFields {
 fn sum_monotonicity(family: FamilyType, name: &str) -> Option<bool> {
     match family {
         FamilyType::Counter => Some(true),
-        // A sum of observations falls when one of them is negative.
+        // `_sum` is not monotonic, because it falls when an observation is negative.
         FamilyType::Histogram | FamilyType::Summary if name.ends_with("_sum") => Some(false),
         FamilyType::Histogram => Some(true),
         FamilyType::Summary if name.ends_with("_count") => Some(true),

@@ -6,7 +6,7 @@ use gpupipe_model::Kind;
 pub(super) struct FieldNumbers {
     pub attributes: u8,
     pub flags: u8,
-    /// `None` for a summary, which has no exemplars.
+    /// The field number of the point's exemplars. It is `None` for a summary, which has none.
     pub exemplars: Option<u8>,
 }
 

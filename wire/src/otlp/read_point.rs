@@ -149,8 +149,8 @@ impl PointReader {
             }
         }
         if point_kind == PointKind::Exponential {
-            // Charge for each bucket: it can be one byte on the wire, but takes eight here and more
-            // as JSON.
+            // Count each bucket towards the request's size limit. A bucket can be one byte on the
+            // wire, but takes eight in memory and more as JSON.
             cost.expand(32 * (self.counts[0].len() + self.counts[1].len()))?;
         }
         let point = Point {

@@ -78,7 +78,7 @@ impl<'a> Symbols<'a> {
         counts: &mut Counts,
     ) -> Result<()> {
         let mut start = 0;
-        // The series from its first field that is not a label.
+        // `rest` will hold the series' bytes from the first field that is not a label.
         let mut rest = None;
         let mut fields = Fields(series);
         out.put_nested(1, |out| {

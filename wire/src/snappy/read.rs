@@ -5,7 +5,7 @@
 
 use super::{MAX_COPY, SHORT_LITERAL};
 
-/// The size of the fixed move for a short literal or a short copy.
+/// The number of bytes that are always copied for a short snappy element, whatever its real length.
 const SMALL: usize = 16;
 
 /// The sizes of one decoded element.
@@ -81,7 +81,8 @@ fn decode_element(elements: &[u8], out: &mut [u8], at: usize) -> Option<Decoded>
     };
     let from = at.checked_sub(offset).filter(|_| offset > 0)?;
     let span = out.get_mut(from..at + length)?;
-    // Byte by byte, because a copy may overlap its own output, which repeats a pattern.
+    // Copy one byte at a time, because a snappy copy may overlap its own output in order to repeat
+    // a pattern.
     for index in 0..length {
         span[offset + index] = span[index];
     }
@@ -95,7 +96,8 @@ mod tests {
     use super::*;
     use crate::proto::Put;
 
-    /// Generates any element, with its uncompressed size. Many of the copies reach back too far.
+    /// Generates a random snappy element, with its uncompressed size. Many of the copy elements are
+    /// invalid, because they reach back too far.
     fn element() -> impl Strategy<Value = (Vec<u8>, usize)> {
         let literal =
             (prop::collection::vec(any::<u8>(), 1..90), 0..5usize).prop_map(|(bytes, size)| {

@@ -23,8 +23,8 @@ pub enum Format {
     Text,
     /// OpenMetrics, with timestamps in seconds.
     OpenMetrics,
-    /// An excerpt in either format. A timestamp from 1e9 to 1e10 is in seconds, since only that
-    /// puts it near the present. Any other is in milliseconds.
+    /// An excerpt of a page that may be in either format. A timestamp from 1e9 to 1e10 is read as
+    /// seconds, since only that puts it near the present. Any other is read as milliseconds.
     Either,
 }
 
@@ -138,7 +138,8 @@ pub(super) fn read_lines<'a, E>(
                 page.read_comment(text.map_or("", |text| &text[1..]));
                 Ok(())
             }
-            // With neither a newline nor `# EOF`, the value may have lost its last digits.
+            // Skip the last line of an OpenMetrics page that ends with neither a newline nor
+            // `# EOF`. The page was cut short, so the value may have lost its last digits.
             _ if end == body.len() && format == Format::OpenMetrics => Err("the page is cut short"),
             (_, Ok(text)) => page.add(number, text, format, now, batch),
             (_, Err(_)) => Err("it is not UTF-8"),

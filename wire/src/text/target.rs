@@ -14,8 +14,8 @@ pub struct TargetLabels {
     labels: Labels,
     /// Whether the page's label wins a conflict, as with Prometheus's `honor_labels`.
     honors_page: bool,
-    /// The encoded labels. They begin each series' raw-bytes cache key, since its labels depend on
-    /// both the target and the line.
+    /// The target's labels, encoded. They begin the key under which the store caches each line's
+    /// parsed labels, since a series' labels depend on both the target and the line.
     pub(super) key_prefix: Vec<u8>,
 }
 

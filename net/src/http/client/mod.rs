@@ -132,7 +132,7 @@ impl Client {
         body: Bytes,
         allow: &mut Allow<'_>,
     ) -> Result<ClientResponse, ClientError> {
-        // `Url` displays neither its credentials nor its query.
+        // The URL is safe to log, because `Url` displays neither its credentials nor its query.
         let span = self.settings.0.files.span();
         tracing::debug!(parent: span, %method, %url, bytes = body.len(), "HTTP request sent");
         let started = Instant::now();
@@ -171,7 +171,8 @@ impl Client {
             configured.insert(AUTHORIZATION, value.clone());
         }
         configured.extend(self.settings.0.headers.get());
-        // Inside a tunnel, the proxy's secret would reach the server.
+        // Add the proxy's credentials only if the proxy itself reads and forwards the request.
+        // Inside a CONNECT tunnel, the header would pass through to the server.
         if let Some(value) = &proxy_secret
             && connect::is_forwarded(&url.uri, self.http2_only)
         {

@@ -15,7 +15,8 @@ use crate::http::credentials::Authorization;
 /// The length of the fragments of a secret that are searched for. Shorter fragments, and shorter
 /// header or query values, would match ordinary words.
 const PIECE: usize = 8;
-/// A value that is known to be a password or token is redacted even if it is this short.
+/// The shortest password or token that is redacted, in bytes. A header or query value that is not
+/// known to be a secret is redacted only if it has at least [`PIECE`] bytes.
 const SHORTEST: usize = 4;
 
 /// The fragments of one request's secrets, to search its response for.

@@ -123,7 +123,8 @@ impl Authenticator {
         files: &Watcher,
         takes_tenants: bool,
     ) -> Result<Self, ConfigError> {
-        // An `auth` that is empty by mistake, as from an unset variable, must not admit everyone.
+        // An empty `auth` is a config error. It may be empty by mistake, as from an unset variable,
+        // and must not then admit everyone.
         let empty = |key_path: &KeyPath| {
             let fix = "give a token, or a user and a password; to let everyone in, remove the key";
             key_path.error("there is no secret to ask for", fix)

@@ -27,7 +27,8 @@ pub enum Purpose {
     Receiver,
     /// The listener serves pages, and health probes that must work without a credential.
     Pages,
-    /// Like `Pages`, but configured by the keys `admin_tls` and `admin_auth`.
+    /// The listener is the admin server. It serves pages and health probes, and is configured by
+    /// the keys `admin_tls` and `admin_auth`.
     Admin,
 }
 

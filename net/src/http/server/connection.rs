@@ -40,10 +40,11 @@ pub(super) struct Shared<H> {
     pub handler: H,
 }
 
-/// The result of a TLS handshake.
+/// Whether a TLS handshake succeeded, failed or was never begun by the client.
 enum Handshake {
     Done(Box<TlsStream<TcpStream>>),
-    /// The client sent nothing. A check that the port is open does so, and is no failure.
+    /// The client sent nothing. This is not counted as a failure, because a check that the port is
+    /// open behaves this way.
     Silent,
     /// The client's first byte was not TLS.
     Plaintext(TcpStream),
@@ -116,7 +117,9 @@ where
             }
             Ok(Handshake::Failed(error, mut stream)) => {
                 shared.refusals.add(Reason::Tls, self.peer, format_args!("TLS failed: {error}"));
-                // Closing with unread bytes would reset the connection, and lose the TLS alert.
+                // Read and discard what the client still sends. Closing with unread bytes would
+                // reset the connection, and the client would lose the TLS alert that says why it
+                // failed.
                 stream.shutdown().await.ok();
                 let mut sink = tokio::io::sink();
                 timeout(limits::CLOSE_TIMEOUT, tokio::io::copy(&mut stream, &mut sink)).await.ok();
@@ -138,7 +141,7 @@ where
     /// Answers one request. Cancelling `close` shuts the connection down after the response.
     async fn answer(self: Arc<Self>, mut request: Request, close: Stop) -> Response {
         let started = Instant::now();
-        // The query is left out, because it may hold a secret.
+        // The log leaves out the URL's query, because it may hold a secret.
         tracing::debug!(
             peer = %self.peer,
             method = %request.method(),
@@ -146,7 +149,9 @@ where
             version = ?request.version(),
             "request received"
         );
-        // A connection must not outlive the trust in its client's certificate.
+        // If the listener's trusted authorities have changed since the handshake, close the
+        // connection after this response. Also refuse this request if the client's certificate is
+        // no longer trusted.
         let mut revoked = None;
         if let Some(current) = self.changed_handshake_config() {
             close.cancel();

@@ -74,7 +74,8 @@ impl ServerTls {
         files: &Watcher,
         has_probes: bool,
     ) -> Result<Reloadable<HandshakeConfig>, ConfigError> {
-        // A path that is empty by mistake, as from an unset variable, must not turn a check off.
+        // An empty path is a config error. It may be empty by mistake, as from an unset variable,
+        // and must not then turn a TLS check off.
         let file = |key, path: &PathBuf| {
             let empty =
                 || key_path.key(key).error("the path is empty", "give one, or remove the key");

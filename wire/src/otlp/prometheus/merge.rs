@@ -10,7 +10,7 @@ use gpupipe_model::{Batch, Exemplar, Histogram, Point, Stats, Summary, Timestamp
 
 use crate::translate::Part;
 
-/// Identifies the lines that make one point. Lines are sorted by this.
+/// The sort key that brings together the samples that make one histogram or summary point.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Group {
     /// The first row in the batch of the same histogram or summary.
@@ -41,20 +41,21 @@ impl Line {
     }
 }
 
-/// How many lines of a histogram or summary have arrived lately.
+/// How many samples of one classic histogram or summary arrived for its last two timestamps.
 #[derive(Clone, Copy, Default)]
 struct Arrivals {
-    /// The newest timestamp so far.
+    /// The newest timestamp among the samples of this histogram or summary.
     time: Timestamp,
-    /// The number of lines with the newest timestamp.
+    /// The number of the histogram's or summary's samples that have the newest timestamp.
     lines: u32,
-    /// The number of lines with the timestamp before the newest.
+    /// The number of the histogram's or summary's samples that had the timestamp before the newest.
     previous_lines: u32,
-    /// Whether the lines with the newest timestamp were merged.
+    /// Whether the samples with the newest timestamp were merged into one OTLP point.
     was_merged: bool,
 }
 
-/// Merges lines into points. Each point borrows its lists from the merger.
+/// Merges the samples of classic histograms and summaries into OTLP points. Each point borrows its
+/// buckets, quantiles and exemplars from the merger.
 #[derive(Default)]
 pub(super) struct Merger {
     arrivals: SeriesMap<Arrivals>,
@@ -70,8 +71,8 @@ fn whole_number(value: f64) -> Option<u64> {
 }
 
 impl Merger {
-    /// Groups `lines` by series and timestamp. A series' groups are oldest first, and a group's
-    /// bounds rise.
+    /// Groups histogram and summary samples by their merged series and timestamp. A series' groups
+    /// come oldest first, and a group's buckets or quantiles are in rising order.
     pub(super) fn groups<'a>(
         &mut self,
         lines: &'a mut [Line],
@@ -86,8 +87,8 @@ impl Merger {
         lines.chunk_by(|a, b| a.group == b.group)
     }
 
-    /// Merges a group of lines into one point. Returns `None` if some lines may be missing, or if
-    /// they contradict each other.
+    /// Merges the samples that a histogram or summary has for one timestamp into one point. Returns
+    /// `None` if some samples may be missing, or if they contradict each other.
     pub(super) fn merge<'a>(
         &'a mut self,
         group: &[Line],
@@ -109,7 +110,7 @@ impl Merger {
         let looks_complete = has(Part::Sum) && (is_summary || has(Part::Bucket(f64::INFINITY)));
         let is_complete = if *time < arrivals.time || arrivals.was_merged && lines == arrivals.lines
         {
-            // These lines are a retry, or have arrived late.
+            // These samples were sent again in a retry, or have arrived after newer ones.
             lines >= arrivals.lines.max(arrivals.previous_lines)
                 && (looks_complete || arrivals.was_merged)
         } else {
@@ -146,7 +147,8 @@ impl Merger {
         })
     }
 
-    /// Reads a group's buckets, quantiles and exemplars into the lists. Returns its sum and count.
+    /// Reads the buckets, quantiles and exemplars of one point's samples into the merger's buffers.
+    /// Returns the point's sum and count.
     fn read(&mut self, group: &[Line], batch: &Batch) -> Option<(Option<f64>, u64)> {
         self.bounds.clear();
         self.counts.clear();

@@ -145,8 +145,8 @@ impl Work {
         }
         self.lines = lines;
 
-        // An absorbed row counts towards the point that carries its data. With none, it is sent
-        // itself.
+        // A `target_info` or `_created` sample is counted as part of the output point that carries
+        // its data. If there is no such point, the sample is sent as a point of its own.
         for nth in 0..self.absorbed.len() {
             let row = self.absorbed[nth];
             let plan = self.plans[row];

@@ -16,7 +16,7 @@ const SCOPE_PREFIX: &str = "otel_scope_";
 /// What a Prometheus series contributes to the OTLP output.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
-    /// A point of its own.
+    /// Each sample of the series becomes an OTLP point of its own.
     Plain,
     /// A counter's point, which may take its start time from a `_created` sample.
     Counter,
@@ -50,7 +50,8 @@ pub(super) struct Plan {
 pub(super) struct Planner {
     plans: SeriesMap<Plan>,
     targets: Targets,
-    /// A keyed hasher, so that no sender can make two hashes collide.
+    /// The hasher for targets and families. Its key is random, so that no sender can make two
+    /// hashes collide.
     hasher: std::hash::RandomState,
 }
 
@@ -115,8 +116,8 @@ fn origin(series: &SeriesView<'_>, info: Option<&Labels>) -> Origin {
     let known = series.origin.attributes().into_iter().flat_map(Labels::iter);
     let identity = [(SERVICE_NAME, job), (SERVICE_INSTANCE, instance)];
     let identity = identity.into_iter().filter(|(_, value)| !value.is_empty());
-    // Of two equal keys the later wins. `job` and `instance` come last, since they tell targets
-    // apart.
+    // If two attributes have the same key, the later one wins. Those made from `job` and `instance`
+    // come last, since they tell targets apart.
     let attributes = (server(instance).into_iter().flatten())
         .chain(info.into_iter().flat_map(point_labels).chain(known).map(Attribute::from))
         .chain(identity.map(|(key, value)| Attribute::text(key, value)));
@@ -212,8 +213,8 @@ impl Planner {
             let mut labels = without(None);
             let typed = |word| Labels::from_pairs([(PROMETHEUS_TYPE_KEY, word)]);
             if metric.is_native() {
-                // Drop the mark of a native histogram, since the labels are no longer the ones
-                // received.
+                // Replace the metadata that marks the metric as a native histogram received from
+                // Prometheus, since translation changes the labels that it was received with.
                 metric.metadata = typed(FamilyType::Histogram.word());
             } else if let Some(FamilyPart { stem, bound_label, part }) = family_part(series) {
                 let (kind, word) = if is_summary {

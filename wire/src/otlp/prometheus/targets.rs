@@ -11,7 +11,7 @@ const ENTRY_OVERHEAD: usize = 128;
 
 struct Target {
     labels: Labels,
-    /// A number that no other set of labels has had.
+    /// The version of the target's labels: a number that no other set of labels has had.
     version: u64,
     updated: Timestamp,
 }
@@ -21,7 +21,7 @@ struct Target {
 pub(super) struct Targets {
     known: ahash::HashMap<u64, Target>,
     bytes: usize,
-    /// The last version given out.
+    /// The highest version number that any target's labels have been given.
     last_version: u64,
 }
 

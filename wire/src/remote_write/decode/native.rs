@@ -76,8 +76,8 @@ impl Scalars {
 }
 
 impl Side {
-    /// Reads one of the side's fields. `role` is 0 for a span, 1 for integer deltas and 2 for float
-    /// counts.
+    /// Reads one protobuf field of a histogram's positive or negative buckets. `role` is 0 for a
+    /// span, 1 for integer deltas and 2 for float counts.
     fn read(&mut self, role: u64, field: Field<'_>, scalars: &mut Scalars) -> Result<()> {
         match role {
             0 => push_bucket(&mut self.spans, read_span(field.bytes()?)?),
@@ -96,8 +96,9 @@ impl Side {
         }
     }
 
-    /// Fills `dense`, starting at the bucket index `first`, or at the first span if that is `None`.
-    /// Returns the index at which `dense` starts.
+    /// Expands the sparse bucket counts into `dense`, which includes the empty buckets. It starts
+    /// at the bucket index `first`, or at the first span if that is `None`. Returns the index at
+    /// which `dense` starts.
     fn make_dense(
         &mut self,
         mut first: Option<i64>,

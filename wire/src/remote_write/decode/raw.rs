@@ -6,10 +6,12 @@ pub(super) const NO_NAME: &str = "a series has no __name__";
 /// A series' name and labels, as they were sent.
 #[derive(Clone, Copy)]
 pub(super) struct RawSeries<'a> {
-    /// In 1.0, the content of the `__name__` label. In 2.0, the name itself.
+    /// The series' metric name. In remote write 1.0 this is the whole encoded `__name__` label, and
+    /// in 2.0 the name itself.
     pub name: &'a [u8],
-    /// In 1.0, the label fields before and after the name, which are the same for all of a GPU's
-    /// metrics. In 2.0, the fields with the label references, and the metadata.
+    /// The series' labels, in two pieces. In remote write 1.0, they are the label fields before and
+    /// after the name, which are the same for all of a GPU's metrics. In 2.0, they are the fields
+    /// with the label references, and the metadata.
     pub labels: [&'a [u8]; 2],
 }
 

@@ -39,7 +39,8 @@ impl<'a> SeriesResolver<'a> {
         Self { symbols, parts, metrics, attrs, raw_key: Vec::new() }
     }
 
-    /// Looks up in groups the 1.0 label sets that are encoded in the usual way.
+    /// Looks up a remote write 1.0 request's label sets in the store, several at a time. Only those
+    /// that can be copied without a full parse are looked up here.
     pub(super) fn find_usual_labels(&mut self, store: &mut Store) {
         let mut scratch = LabelScratch::default();
         let mut numbers = Vec::new();
@@ -57,7 +58,8 @@ impl<'a> SeriesResolver<'a> {
         }
     }
 
-    /// Returns the metric and the label set of a run's series.
+    /// Returns the metric and the label set of the series that the consecutive points in `run`
+    /// belong to.
     #[inline]
     pub(super) fn resolve(&mut self, run: &Run, store: &mut Store) -> Result<(MetricId, AttrsId)> {
         let known =
@@ -68,8 +70,8 @@ impl<'a> SeriesResolver<'a> {
         }
     }
 
-    /// Looks up in the store what `resolve` has not found before. `metric` is the metric if it is
-    /// known.
+    /// Looks up a series' metric and label set in the store, unless this request has already
+    /// resolved them. `metric` is the metric if it is known.
     fn look_up(
         &mut self,
         &Run { series, point_kind, .. }: &Run,
@@ -82,7 +84,8 @@ impl<'a> SeriesResolver<'a> {
             (None, PointKind::Sample) => self.sample_metric(&raw, store)?,
             (None, point_kind) => self.native_metric(&raw, point_kind, store)?,
         };
-        // The metric is not remembered in 2.0, where any series may carry new metadata for it.
+        // Remember the metric for the rest of the request only in remote write 1.0. In 2.0, any
+        // later series may carry new metadata for it.
         if point_kind == PointKind::Sample && self.symbols.is_none() {
             self.metrics[series.name as usize] = Some(metric);
         }
@@ -117,7 +120,8 @@ impl<'a> SeriesResolver<'a> {
         };
         let mut is_named = false;
         symbols.each_label(series.labels[0], |key, value| {
-            // A second `__name__` stays in the key, so that parsing the key refuses it.
+            // Leave the first `__name__` label out of the cache key. A second one stays in, so that
+            // the series is rejected when the key is parsed.
             if key == NAME_LABEL.as_bytes() && !is_named {
                 is_named = true;
             } else {
@@ -181,8 +185,8 @@ impl<'a> SeriesResolver<'a> {
             raw_key.put_bytes(2, piece);
         }
         let syntax = RawKeyKind::NativeHistogram.into();
-        // A stale marker ends the custom-bounds metric if the store has it, or else the exponential
-        // one.
+        // A stale marker does not say which kind of buckets its histogram has. Use the metric with
+        // custom bounds if the store has it, or else the exponential one.
         if point_kind == PointKind::StaleMarker {
             if let Ok(custom) = store.metrics.intern_bytes(syntax, raw_key, || Err(())) {
                 return Ok(custom);

@@ -98,7 +98,8 @@ fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch
             _ => {}
         }
     }
-    // The labels are complete only now, since they may also follow the samples.
+    // The series' labels are used only after all its fields have been read, since labels may also
+    // come after the samples.
     let (name, all) = name.zip(labels).unwrap_or_default();
     let pieces = [&bytes[all.start..name.range.start], &bytes[name.range.end..all.end]];
     let series = RawSeries { name: name.content, labels: pieces };

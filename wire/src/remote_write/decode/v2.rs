@@ -37,7 +37,8 @@ fn read_series<'a>(bytes: &'a [u8], request: &mut Request<'a>, batch: &mut Batch
         return request.reject_series(bytes, NO_NAME);
     };
     let Metadata { help, unit, .. } = symbols.metadata(metadata);
-    // The symbol references count towards the size too, since they are read again for each run.
+    // The series' symbol references count towards the request's size limit too, since they are read
+    // again each time that a series is looked up in the store.
     let mut size = labels.len() + metadata.len() + help.len() + unit.len();
     let mut name = None;
     let labels = &bytes[labels];

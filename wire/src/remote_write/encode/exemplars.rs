@@ -27,13 +27,13 @@ struct Entry {
     index: usize,
 }
 
-/// The index of an exemplar that has been written.
+/// A placeholder that replaces an exemplar's index once the exemplar has been written.
 const WRITTEN: usize = usize::MAX;
 
 /// Writes a point's exemplars, each in the series of the sample that it belongs to.
 #[derive(Default)]
 pub(super) struct Exemplars {
-    /// Sorted by bound, and then by time.
+    /// The point's exemplars, sorted by the upper bound of their bucket, and then by time.
     order: Vec<Entry>,
 }
 

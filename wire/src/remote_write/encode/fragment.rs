@@ -25,22 +25,23 @@ pub(super) struct Fragment<F = Box<[u8]>, M = LastWrite> {
     pub last_write: M,
 }
 
-/// A fragment whose fields are a range of the buffer in [`ChunkLabels`].
+/// An encoded label set whose bytes are a range of the buffer in [`ChunkLabels`].
 type ChunkFragment = Fragment<Range<usize>>;
 
-/// A borrowed fragment, as it is passed to the output.
+/// A borrowed view of an encoded label set, as it is passed to the encoder's output.
 pub(super) type FragmentRef<'a> = Fragment<&'a [u8], &'a LastWrite>;
 
 /// Where a label set was last written in the snappy output, and what was written around it.
 #[derive(Default)]
 pub(super) struct LastWrite {
-    /// The positions of the label set's three pieces: before the name, between the name and the
-    /// bound, and after the bound.
+    /// The output positions of the label set's three pieces: the labels before `__name__`, those
+    /// between it and the `le` or `quantile` label, and those after that.
     pub pieces: [Cell<Position>; 3],
     /// The size of the series that last had these labels. It is written just before the first
     /// piece.
     pub size: Cell<usize>,
-    /// The framing and value of the sample that followed the last piece, or 0 if none did.
+    /// The protobuf framing and the value of the sample that was last written right after these
+    /// labels, or 0 if none was.
     pub sample_prefix: Cell<u128>,
     /// The time of the sample that last followed these labels.
     pub millis: Cell<u64>,
@@ -65,7 +66,8 @@ pub(super) fn put_label(out: &mut Vec<u8>, name: &str, value: &[&str]) {
     }
 }
 
-/// Appends sorted labels as fields. Returns the offsets at which the name and the bound belong.
+/// Appends sorted labels as protobuf fields. Returns the offsets at which `__name__` and the `le`
+/// or `quantile` label belong.
 #[inline]
 fn put_labels<'a>(
     out: &mut Vec<u8>,
@@ -75,7 +77,8 @@ fn put_labels<'a>(
     let start = out.len();
     let mut name_at = 0;
     let mut bound_at = 0;
-    // Compare the first bytes first: they nearly always decide, which saves a call to `memcmp`.
+    // Compare two label names by their first bytes before comparing them whole. That nearly always
+    // decides the order, and saves a call to `memcmp`.
     let precedes = |a: &str, b: &str| match a.bytes().next().cmp(&b.bytes().next()) {
         std::cmp::Ordering::Equal => a < b,
         order => order.is_lt(),
@@ -92,8 +95,9 @@ fn put_labels<'a>(
     (name_at, bound_at)
 }
 
-/// The encoded label sets of the current chunk that need no translation. They are quick to encode
-/// again, and keeping them longer would take a tenth of a series' memory.
+/// A cache of the encoded label sets that need no translation from OTLP. It lasts for one chunk
+/// only: they are quick to encode again, and keeping them longer would take a tenth of the memory
+/// that a series uses.
 #[derive(Default)]
 pub(super) struct ChunkLabels {
     fields: Vec<u8>,
@@ -180,8 +184,8 @@ impl<'a> FragmentRef<'a> {
         self.fields.len()
     }
 
-    /// Splits the fields in three: before the name, between the name and the bound, and after the
-    /// bound.
+    /// Splits the encoded labels in three: those before `__name__`, those between it and the `le`
+    /// or `quantile` label, and those after that.
     #[inline(always)]
     pub(super) fn pieces(&self) -> [&'a [u8]; 3] {
         let (front, after) = self.fields.split_at(self.bound_at as usize);

@@ -19,7 +19,7 @@ pub(super) struct MetricEncoding {
     pub text: String,
     /// The encoded `__name__` label.
     field: Vec<u8>,
-    /// Where `field` was last written in the snappy output.
+    /// Where the encoded `__name__` label was last written in the snappy output.
     written_at: Cell<Position>,
     pub style: LabelStyle,
     pub is_delta: bool,
@@ -30,7 +30,8 @@ pub(super) struct MetricEncoding {
     pub series_metadata: Vec<u8>,
     /// For 1.0: the metadata, encoded as a field of the request.
     request_metadata: Vec<u8>,
-    /// The encoder's number of sweeps when `request_metadata` was last written.
+    /// How many times the encoder's caches had been swept when this metric's 1.0 metadata was last
+    /// written. The metadata is written again after each sweep.
     metadata_sweep: Option<u32>,
 }
 
@@ -40,8 +41,9 @@ impl MetricEncoding {
         options: Options,
         extras: Extras,
     ) -> Result<Self, Unsupported> {
-        // Custom bounds are native only in 2.0. A 1.0 receiver may not support them, and a classic
-        // histogram carries the same data.
+        // A histogram with custom bucket bounds is written as a native histogram only in remote
+        // write 2.0. A 1.0 receiver may not support that, and a classic histogram carries the same
+        // data.
         let is_native = extras.native_histograms
             && (matches!(metric.kind, Kind::ExponentialHistogram(_))
                 || metric.is_native() && extras.for_v2);

@@ -35,7 +35,8 @@ const PREFETCH_SERIES: usize = 128;
 
 /// A resource's `target_info` series.
 struct TargetInfo {
-    /// `None` if the resource needs no `target_info`.
+    /// The encoded labels of the `target_info` series, or `None` if the resource needs no such
+    /// series.
     labels: Option<Fragment>,
     /// The time of the series' last sample.
     written: Timestamp,
@@ -113,8 +114,9 @@ impl RemoteWriteEncoder {
         if encoding.is_delta {
             let Added { point: total, restarted_after } = totals.add(point, store, now)?;
             if let Some(last) = restarted_after {
-                // Try the total on a scratch buffer first, so that no 0 is written for a total that
-                // is then rejected.
+                // The running total of this delta series has restarted, so a 0 is written before it
+                // to mark the reset. Encode the total to a scratch buffer first, so that no 0 is
+                // written for a total that is then rejected.
                 writer.put(&mut Vec::new(), &total, encoding, labels)?;
                 writer.put_zero(out, &total, last, encoding, labels)?;
             }
@@ -216,7 +218,8 @@ impl Encoder for RemoteWriteEncoder {
         store: &Store,
         emit: &mut dyn FnMut(Part, u64),
     ) -> Option<Rejections> {
-        // 2.0 repeats the help text in each series, which this output would not compress.
+        // Do not write snappy directly for remote write 2.0. Its chunks repeat the help text in
+        // each series, and the direct snappy writer would not compress that.
         if self.extras.for_v2 {
             return None;
         }

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crate::compress::Part;
 
-/// The number of size classes. Two parts are similar if their bytes for each point fall in the same
-/// class, both before and after compression.
+/// The number of classes into which compressed parts are sorted by their bytes per point. Two parts
+/// count as similar if they fall in the same class both before and after compression.
 const SIZE_CLASSES: usize = 16;
-/// The number of parts that are not checked, after a similar part was found small enough.
+/// After one part is found to need no second compression, this many similar parts are sent without
+/// being checked.
 const SKIPPED_CHECKS: u8 = 31;
 
 /// Decides which parts to compress again. Any thread may use it, outside the engine's lock.

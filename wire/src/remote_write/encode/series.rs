@@ -120,9 +120,9 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes a 0 between `last`, the time of the old total's last point, and the restarted
-    /// `total`. Without the 0, Prometheus would miss the reset whenever the new total is no less
-    /// than the old.
+    /// Writes a sample of 0 to mark that a delta series' running total has restarted. It goes
+    /// between `last`, the time of the old total's last point, and the new `total`. Without the 0,
+    /// Prometheus would miss the reset whenever the new total is no less than the old.
     #[cold]
     pub(super) fn put_zero(
         &mut self,

@@ -38,7 +38,8 @@ pub(super) struct SnappyOutput {
     last_millis: u64,
     /// The position of the last sample's time field.
     last_time_at: Position,
-    /// A copy of each label that this part has written on its own, to compare matches against.
+    /// The bytes of each label that was written singly in the current compressed part. A match in
+    /// the hash tables is verified against these bytes.
     labels: Vec<u8>,
     /// The last label written for each hash of a whole label. A match is verified by comparing its
     /// bytes, so a weak hash will do.
@@ -99,9 +100,10 @@ fn tagged(tag: u8, value: u64) -> (u128, usize) {
 struct CopyJoiner<'a> {
     elements: &'a mut Elements,
     fields: &'a [u8],
-    /// The offset of the last copy, which is not yet written, since the next may extend it.
+    /// How far back the pending snappy copy reaches. That copy is not yet written, since the next
+    /// one may extend it.
     pending_offset: u16,
-    /// The part of `fields` that the last copy covers.
+    /// The range of the label bytes in `fields` that the pending snappy copy covers.
     pending: Range<usize>,
 }
 
@@ -140,7 +142,8 @@ impl SnappyOutput {
         Elements::offset(last_position.replace(here), here)
     }
 
-    /// Writes `fields` as one copy if they were last written within reach, at `last_position`.
+    /// Writes encoded labels. They become one snappy copy if their previous occurrence, at
+    /// `last_position`, is near enough to refer back to.
     #[inline(always)]
     fn put_piece(&mut self, fields: &[u8], last_position: &Cell<Position>) {
         match self.update_position(last_position) {
