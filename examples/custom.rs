@@ -39,7 +39,7 @@ struct Calibrate {
 }
 
 impl Processor for Calibrate {
-    /// The offset of the series' sensor.
+    /// The correction, in degrees, that is added to each reading of the series' sensor.
     type Plan = f64;
 
     fn plan(&self, series: &Series<'_>) -> Option<f64> {

@@ -109,7 +109,8 @@ impl Admin {
 
     async fn answer(self: Arc<Self>, listener: ListenerConfig, request: Request) -> Response {
         let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
-        // A wrong secret is refused even from this machine, so that the mistake shows.
+        // A local command needs no credential, but one that it does send is checked. A wrong secret
+        // is thus refused even from this machine, so that the user notices the mistake.
         let has_secret =
             listener.asks_for_secret() && request.headers().contains_key(AUTHORIZATION);
         let is_operator = !has_secret && is_local_operator(&request);

@@ -39,7 +39,8 @@ pub(crate) async fn plan() -> Result<Plan, Failure> {
              `gpupipe doctor` says more, `gpupipe demo` needs no GPU, and `gpupipe run -c FILE` runs a config"
         )));
     }
-    // The socket's directory shows that there is a kubelet, even while a restart has removed the socket.
+    // Look for the directory of the kubelet's socket, and not for the socket itself, which is
+    // missing while the kubelet restarts.
     if std::path::Path::new(kubelet::SOCKET).parent().is_some_and(|directory| directory.exists()) {
         receivers.push(("kubelet", String::new()));
     }

@@ -39,7 +39,7 @@ pub(crate) struct Options {
 #[derive(Clone, Copy, PartialEq)]
 enum Severity {
     Ok,
-    /// The thing is absent, and is not needed.
+    /// What the check looked for is absent, and this machine does not need it.
     None,
     /// Some metrics will be missing, or something needs attention.
     Gap,
@@ -104,7 +104,8 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
             findings.add(Severity::Ok, "AMD", format!("amdgpu in {}", options.sysfs.display()));
             check_gpus(gpus, &mut findings);
         }
-        // Missing AMD GPUs are never a failure: with no GPU at all, the NVIDIA check has failed.
+        // Finding no AMD GPU is never reported as a failure. If the machine has no GPU at all, the
+        // NVIDIA check has already reported one.
         Err(cause) => findings.add(Severity::None, "AMD", trim_advice(cause, Severity::None)),
     }
     check_kubelet(&options.kubelet_socket, &mut findings).await;

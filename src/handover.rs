@@ -216,7 +216,8 @@ impl Admin {
         let renew = async {
             loop {
                 tokio::time::sleep(EXEC_LEASE / 3).await;
-                // The agent may be restarting; the next renewal takes the lease again.
+                // A failed renewal is only logged: the running gpupipe may be restarting, and the
+                // next renewal takes the lease again.
                 if let Err(cause) = self.send_command(self.verb, &lease).await {
                     tracing::warn!("{cause}");
                 }

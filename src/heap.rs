@@ -18,7 +18,8 @@ const MAX_FRAGMENTATION: usize = 4 << 20;
 /// The system allocator, with a count of the bytes allocated. It never refuses an allocation.
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
-/// The resident bytes beyond the allocations that count against the limit.
+/// The memory that is resident but not allocated, in bytes, as far as it counts against
+/// `memory_limit`.
 static OVERHEAD: AtomicUsize = AtomicUsize::new(0);
 
 /// Returns the bytes that count against `memory_limit`.

@@ -42,7 +42,8 @@ pub(crate) fn block_on(work: impl Future<Output = Result<(), Failure>>) -> Resul
     };
     let runtime = builder.enable_all().build().map_err(runtime_failed)?;
     let outcome = runtime.block_on(work);
-    // A write to a stuck pipe or disk must not keep the process alive.
+    // Do not wait for the runtime's blocking tasks, or a write to a stuck pipe or disk would keep
+    // the process alive.
     runtime.shutdown_background();
     outcome
 }

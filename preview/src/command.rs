@@ -86,7 +86,8 @@ fn render_samples(renderer: TextRenderer, has_history: bool, progress: &Progress
         progress.note(format_args!("left out {points} that text cannot carry: {example}"));
     }
     let text = if has_history { renderer.history() } else { renderer.latest() };
-    // Prometheus text cannot escape control characters, so they are replaced only for a terminal.
+    // Prometheus text has no escape for control characters, and replacing them alters the labels.
+    // So they are replaced only when the output goes to a terminal, which they could control.
     if std::io::stdout().is_terminal() { harmless_lines(&text) } else { text }
 }
 

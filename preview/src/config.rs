@@ -29,7 +29,7 @@ pub struct OfflinePipeline {
     pub name: Option<String>,
     /// The processors, in order.
     pub stages: Vec<Stage>,
-    /// The registry that holds the own metrics of just these processors.
+    /// The registry in which this pipeline's processors, and no others, keep their metrics.
     pub registry: Registry,
     /// The names of all processors in the file, whether or not this pipeline uses them.
     pub defined_processors: Vec<String>,
@@ -45,7 +45,7 @@ pub struct Stage {
     pub limits: Limits,
     /// The processor, which has seen no data yet.
     pub processor: Box<dyn Processor>,
-    /// The meter that the processor was built with.
+    /// The handle through which the processor records its metrics, such as dropped points.
     pub meter: Meter,
 }
 

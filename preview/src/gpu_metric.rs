@@ -38,7 +38,8 @@ impl GpuMetric {
             Some(Meaning::Field(field, scale)) => (Some(field), scale),
             _ => (None, Scale::Base),
         };
-        // A budget's folded sum may be far outside the range that `Reading` accepts for one card.
+        // A DCGM series that a budget has folded is not parsed with `Reading`. It is a sum over
+        // many cards, and may be far outside the range that `Reading` accepts for one card.
         let is_folded_dcgm = dcgm_field.is_some() && label_roles::is_folded(series);
         if !is_folded_dcgm && let Some(reading) = Reading::of(series) {
             return Some(Self {

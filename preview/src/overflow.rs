@@ -20,7 +20,7 @@ pub(crate) struct Overflow {
     pub processor: String,
     pub tenant: String,
     pub metric: String,
-    /// The label that the budget blames for the metric's many series.
+    /// The label that the budget reports as the cause of the metric's many series.
     pub label: String,
     pub points: u64,
 }
@@ -34,7 +34,7 @@ struct Key {
 
 #[derive(Default)]
 struct Total {
-    /// The label that the budget blamed most recently.
+    /// The label that the budget last reported as the cause of the metric's many series.
     label: String,
     points: f64,
     /// The budget's counter at the previous reading, or 0 if the counter was absent.

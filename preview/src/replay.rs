@@ -51,7 +51,9 @@ impl Replay {
     ) -> Result<(), Failure> {
         while let Some(mut slice) = stream.next(store, progress)? {
             if self.clock.advance(&slice, stream) {
-                // Ticks stop just short of the slice, whose time may be the very end of a window.
+                // The processors are ticked only up to a millisecond before the new samples. Their
+                // time may be the very end of an aggregation window, which must not close before
+                // they are in it.
                 self.tick_until(slice.first - MILLISECOND, chain, store);
             }
             let now = self.clock.now(stream);
@@ -86,8 +88,8 @@ impl Replay {
         self.last_tick = Some(time);
     }
 
-    /// Ends silent series, and reads the overflow counters. Input and output are swept together, or
-    /// a series could be live on only one side.
+    /// Ends silent series, and reads the budgets' overflow counters. The series of the input and of
+    /// the output are ended at the same moment, or one could count as live on only one side.
     fn sweep(&mut self, now: Timestamp) {
         self.last_sweep = now;
         self.before.sweep(now);

@@ -151,10 +151,12 @@ impl SeriesTracker {
             *self.repeats.entry(series.id).or_default() += 1;
             return;
         }
-        // One sample from a clock that was ahead must not make all later samples look out of order.
+        // A point older than the series' newest sample is out of order, unless that sample is far
+        // ahead of the replay's clock. Otherwise one sample from a wrong clock would make all later
+        // samples look out of order.
         let is_newest_plausible = series.time <= now + LOOKBACK;
         if point.time < series.time && is_newest_plausible {
-            // A delta counts in whatever order it arrives.
+            // A point with delta temporality adds to the increase even if it arrives out of order.
             if series.is_delta && !point.is_stale() {
                 let newest = series.time;
                 series.record(point);

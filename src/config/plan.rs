@@ -118,8 +118,9 @@ fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnosti
     }
     graph.signatures.extend([receivers.signatures, exporters.signatures].concat());
     for (name, copy) in processors.signatures {
-        // A processor is built once for each pipeline, and its shard may differ between them. The
-        // processor's signature covers all of those copies.
+        // A processor is built once for each pipeline, and each copy may see a different shard of
+        // the input. Combine the hashes of the copies' configs, so that a reload notices a change
+        // to any of them.
         let merged = graph.signatures.entry(name).or_insert(copy);
         if merged.keys != copy.keys {
             merged.keys = signature::mix(merged.keys, copy.keys);

@@ -32,7 +32,8 @@ pub(super) struct Section<'a, C: ?Sized + 'static> {
     role: Role,
     entries: Vec<Entry<'a, C>>,
     source: &'a Source,
-    /// The signature of each component that has been built from this section.
+    /// A hash of the config of each component built from this section, by which a reload tells
+    /// whether the component has changed.
     pub signatures: Vec<((Role, String), Signature)>,
 }
 

@@ -15,9 +15,9 @@ pub(super) struct ProcessorTable<'t, 'a> {
     pub table: &'t mut Value<'a>,
 }
 
-/// Within each pipeline of `root`, copies each threshold that one of the two types of processor sets
-/// into the tables of the other type that leave it out. Without pipelines, as `preview` allows, all
-/// processors count as one pipeline.
+/// Copies each activity threshold that a pipeline's `gpu_accounting` sets to the pipeline's
+/// `gpu_diagnose` if that leaves it out, and the other way round. If the config `root` has no
+/// pipelines, as `preview` allows, all processors count as one pipeline.
 pub(super) fn share(processors: &mut [ProcessorTable<'_, '_>], root: &DeTable<'_>) {
     let mut pipelines = processor_lists(root);
     if pipelines.is_empty() {

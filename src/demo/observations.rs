@@ -14,16 +14,18 @@ pub(super) struct GpuLocation {
     pub index: String,
 }
 
-/// What the demo's pipeline has exported about the cardinality flood and the failed GPU.
+/// What the demo's pipeline has exported about two simulated incidents: a metric with a flood of
+/// series, and a failed GPU.
 #[derive(Default)]
 pub(super) struct Observations {
-    /// The latest value of each series of the flood that is exported after the budget.
+    /// The latest value of each series of the flooding metric that the budget lets out.
     pub flood_after_budget: HashMap<SeriesId, f64>,
-    /// The number of the flood's series before the budget, from the latest rollup.
+    /// How many series the flooding metric has before the budget, as `aggregate` last counted.
     pub series_before_budget: f64,
-    /// The sum of the flood's series before the budget, from the latest rollup.
+    /// The sum of the flooding metric's series before the budget, as `aggregate` last gave it.
     pub sum_before_budget: f64,
-    /// How many rollup windows of the flood have closed. The first window is only partly filled.
+    /// How many aggregation windows of the flooding metric have closed. The first window is only
+    /// partly filled.
     pub windows: u32,
     /// The first GPU that has fallen off the bus.
     pub failed_gpu: Option<GpuLocation>,

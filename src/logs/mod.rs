@@ -71,7 +71,8 @@ impl From<Level> for tracing::Level {
 impl Options {
     /// Installs the process's log. `is_offline` is true for `preview` and `explain`.
     pub(crate) fn install(self, is_offline: bool) {
-        // Reporting a failed write to standard error would fail too, and panic.
+        // A failed write to standard error is not reported, since writing the report there would
+        // fail too, and panic.
         let output = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .log_internal_errors(false);
@@ -97,7 +98,8 @@ impl Options {
 
     /// Chooses the events that are recorded at all.
     fn targets(self, is_offline: bool) -> Targets {
-        // `kube` logs each failed request in full; gpupipe's receivers give a message with a fix.
+        // The `kube` crate's log is turned off. It logs each failed request in full, while
+        // gpupipe's receivers already report the failure with advice on fixing it.
         let mut targets =
             Targets::new().with_default(LevelFilter::INFO).with_target("kube", LevelFilter::OFF);
         if self.log_level == Level::Debug {

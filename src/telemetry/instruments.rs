@@ -49,8 +49,9 @@ impl Instruments {
         }
     }
 
-    /// Converts `readings` to the SDK's metrics. A new metric's instrument is created first, so the
-    /// metric is already in this push.
+    /// Converts readings of gpupipe's own metrics to the OpenTelemetry SDK's form. The SDK reports
+    /// only metrics that have an instrument, so one is first created for each metric not seen
+    /// before, and the result includes the new metrics too.
     pub(super) fn collect(&mut self, readings: Vec<Reading>) -> &ResourceMetrics {
         for &Reading { name, help, family, .. } in &readings {
             if self.names.insert(name) {

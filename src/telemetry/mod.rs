@@ -97,7 +97,8 @@ impl Telemetry {
             while stop.run_until_cancelled(ticks.tick()).await.is_some() {
                 stop.run_until_cancelled(push()).await;
             }
-            // Two pushes in one millisecond would give one timestamp two values.
+            // Wait a millisecond before the final push. In the same millisecond as the previous
+            // push, it would give a series two values for one timestamp.
             tokio::time::sleep(Duration::from_millis(1)).await;
             push().await;
         }))

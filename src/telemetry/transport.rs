@@ -1,5 +1,6 @@
-//! Carries the SDK's requests over gpupipe's own client, so that `tls`, `auth`, `headers` and `proxy`
-//! mean what they do everywhere else. gRPC is the same message in a frame.
+//! Sends the OpenTelemetry SDK's requests with gpupipe's own HTTP client, so that the keys `tls`,
+//! `auth`, `headers` and `proxy` mean what they do everywhere else. For gRPC, the same protobuf
+//! message is wrapped in a gRPC frame.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -11,8 +11,9 @@ use crate::clock::Seconds;
 use crate::device::{Device, InfoSeries, State};
 use crate::memory::clip;
 
-/// A fault that was reported at most this long before its card's last sample counts as having lasted
-/// until then. Verdicts come every 30 s.
+/// When a card falls silent, the page keeps showing the faults that were reported at most this long
+/// before the card's last sample. The margin is needed because `gpu_diagnose` reports its verdicts
+/// only every 30 s.
 const FINAL_FAULT_WINDOW: Seconds = 60;
 
 /// Whether `info` is a fault that lasted until its card's last sample.
@@ -84,7 +85,8 @@ impl Card {
 
     /// An estimate of the memory that the card takes outside the table of cards.
     pub(crate) fn heap_bytes(&self) -> usize {
-        /// The allocator's overhead for the names, and the list of pipelines.
+        /// An allowance in bytes for the allocator's overhead on a card's names, and for the card's
+        /// list of pipelines.
         const OVERHEAD: usize = 128;
         let device_bytes: usize = self.devices.iter().map(Device::bytes).sum();
         OVERHEAD + self.node.len() + self.index.len() + self.model.len() + device_bytes
@@ -102,8 +104,9 @@ impl Card {
         }
     }
 
-    /// The card's XIDs or its verdicts on health, as `field` says. A card that falls silent keeps its
-    /// last faults. Otherwise a machine that dies of a fault would clear its alarm by dying.
+    /// The card's faults of one kind: its XIDs or its health verdicts, as `field` says. A card that
+    /// falls silent keeps its last faults, or the alarm would vanish when a fault kills the
+    /// machine.
     pub(crate) fn faults(&self, field: Field, now: Seconds) -> impl Iterator<Item = &InfoSeries> {
         let is_silent = !self.devices.iter().any(|device| device.has_readings(now));
         let is_shown = move |fault: &&InfoSeries| {
@@ -134,8 +137,8 @@ impl Card {
             let share = self.partition_share(device).unwrap_or(equal_share);
             slices.push(Slice { device, share, state: device.state(thresholds, now) });
         }
-        // Just after a card is partitioned anew, the old partitions' readings are still recent, and
-        // the shares add up to more than 1.
+        // Scale the partitions' shares down if they add up to more than 1. That happens just after
+        // a card is partitioned anew, while the old partitions' readings are still recent.
         let total = slices.iter().map(|slice| slice.share).sum::<f64>().max(1.0);
         for slice in &mut slices {
             slice.share /= total;

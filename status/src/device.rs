@@ -64,8 +64,8 @@ pub(crate) struct InfoSeries {
     pub labels: Labels,
     pub value: f64,
     pub last_seen: Seconds,
-    /// A stale marker has ended the series. Only a fault is kept after its marker, in case the whole
-    /// card has fallen silent.
+    /// Whether a stale marker has ended the series. Only a series that reports a fault is kept
+    /// after its marker, so that the fault can still be shown if the whole card has fallen silent.
     pub has_ended: bool,
 }
 

@@ -27,8 +27,8 @@ pub struct FleetState {
 }
 
 impl FleetState {
-    /// Installs the layout of a new config, and forgets the usage of pipelines that no longer
-    /// have `gpu_accounting`.
+    /// Installs the outline of a new config's pipelines, and forgets the usage of pipelines that no
+    /// longer have `gpu_accounting`.
     pub fn set_layout(&self, config_outline: ConfigOutline) {
         let has_accounting = |name: &str| {
             let mut pipelines = config_outline.pipelines.iter();
@@ -38,7 +38,7 @@ impl FleetState {
         *self.config_outline.lock() = Arc::new(config_outline);
     }
 
-    /// The layout of the running config.
+    /// The outline of the running config: its pipelines and their components.
     pub(crate) fn config_outline(&self) -> Arc<ConfigOutline> {
         self.config_outline.lock().clone()
     }
@@ -59,7 +59,8 @@ pub(crate) struct Contents {
     pub cards: CardTable<Card>,
     /// Usage totals by pipeline name, since two pipelines may account for the same cards.
     pub usage: BTreeMap<Arc<str>, UsageTotals>,
-    /// Cards and usage totals have separate memory limits, so that neither crowds out the other.
+    /// The memory that the cards take. It is limited apart from that of the usage totals, so that
+    /// neither crowds out the other.
     pub card_memory: MemoryUse,
     pub usage_memory: MemoryUse,
     pub last_sweep: Seconds,

@@ -91,7 +91,7 @@ pub struct ConfigOutline {
 }
 
 impl ConfigOutline {
-    /// Makes a layout with no pipelines.
+    /// Makes the outline of a config that has these `[status]` settings and no pipelines yet.
     pub fn new(settings: Settings) -> Self {
         Self { settings, pipelines: Vec::new() }
     }

@@ -21,13 +21,13 @@ use crate::usage::{UsageKind, UsageTotals};
 
 /// The fleet state may take `memory_limit` divided by this number.
 const MEMORY_DIVISOR: usize = 16;
-/// The most devices of one card, with the partitions that have gone. A card that needs more is
-/// removed and learnt anew.
+/// The most devices that the status page keeps for one card, including partitions that no longer
+/// exist. A card that needs more is removed, and rebuilt from the series that arrive next.
 const MAX_DEVICES: usize = 32;
 /// The most allocations, verdicts and XID counts of one device.
 const MAX_INFO_SERIES: usize = 128;
-/// The most memory that the table of cards may spend on one key. A card with longer labels is known
-/// by a clipped name.
+/// The most memory that the table of cards may spend on the labels that identify one card. A card
+/// with longer labels is identified by a shortened name.
 const MAX_KEY_BYTES: usize = 2048;
 
 /// The settings of one pipeline's tap.
@@ -98,7 +98,8 @@ enum Route {
     Ignored,
     Usage(UsageKind),
     Device(Target),
-    /// There was no room for the series. It is tried again after the next sweep.
+    /// The status page had no room for the series. It is tried again once expired data has next
+    /// been removed.
     Refused {
         last_sweep: Seconds,
     },
@@ -123,7 +124,8 @@ struct Target {
     /// The device's position among the card's devices.
     device: u8,
     field: Field,
-    /// The field's position in [`READING_FIELDS`]. For one of [`INFO_FIELDS`], it is past the end.
+    /// The position of the series' metric in [`READING_FIELDS`]. For a metric of [`INFO_FIELDS`],
+    /// the position is past the end of that list.
     reading: u8,
 }
 
@@ -143,7 +145,8 @@ impl Processor for Tap {
                 continue;
             }
             let point = batch.get(row);
-            // The table of cards takes the time 0 for a point that does not show where a card is.
+            // A stale marker, or a point from a clock that is far ahead, is no evidence of where a
+            // card is now. The table of cards is told so by being given the time 0.
             let shows_card = !point.is_stale() && point.time <= newest_believed;
             let sampled = if shows_card { point.time } else { Timestamp(0) };
             let route = match known_route {
@@ -236,8 +239,9 @@ impl TapConfig {
         Ok(Some(Route::Device(target)))
     }
 
-    /// Finds a series' card, or adds it. `None` if the match is provisional, or if the card is unknown
-    /// and `point` is a stale marker, which is no sign of a card.
+    /// Finds a series' card, or adds it. Returns `None` if the series may yet turn out to be about
+    /// another card with the same UUID, or if the card is unknown and `point` is a stale marker,
+    /// which does not show that the card exists.
     fn find_card(
         &self,
         key: &CardKey<'_>,
@@ -251,7 +255,8 @@ impl TapConfig {
         if point.is_stale() && !cards.contains(key) {
             return Ok(None);
         }
-        // The table copies a key's labels for a new card, and for a known card's new location.
+        // Check that there is memory for the labels that identify the card. The table of cards
+        // copies them for a new card, and for a known card that appears in a new location.
         let mut key_bytes = 0;
         if !cards.has_seen(key) {
             key_bytes = CardTable::<Card>::max_bytes_for(key);
@@ -263,7 +268,8 @@ impl TapConfig {
             }
             let card = Card::new(series, now);
             let bytes = card.heap_bytes() + CardTable::<Card>::max_bytes_for(key);
-            // The last quarter is kept for the holders and verdicts of the cards that are shown.
+            // New cards may fill only three quarters of the memory limit for cards. The rest is
+            // kept for the holders and verdicts of the cards that are already shown.
             card_memory.take(bytes, self.max_card_bytes / 4 * 3, now).ok()?;
             key_bytes = 0;
             Some(card)

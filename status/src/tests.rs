@@ -150,7 +150,8 @@ fn long_labels_and_many_locations_stay_within_the_memory_limit() {
         }
     }
     assert_eq!(harness.fleet()["partial"], true);
-    // A later time brings on a sweep, which counts the memory that is really held.
+    // Asking for the contents a minute later makes the fleet state remove expired data, and count
+    // the memory that it really holds.
     let contents = harness.fleet_state.contents(clock::now() + 60);
     assert!(contents.cards.len() > 100);
     assert!(contents.card_memory.bytes <= MEMORY_LIMIT / 16 / 4 * 3);

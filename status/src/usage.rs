@@ -12,7 +12,8 @@ use crate::memory::{NoRoom, clip};
 
 /// How long a silent counter's last value is kept. This is longer than any interval between points.
 const COUNTER_EXPIRY: Seconds = 3600;
-/// With more accounts than this, the silent accounts are merged into one for each GPU model.
+/// When there are more accounts (pairs of a tenant and a GPU model) than this, those that have had
+/// no usage reported lately are merged into one for each GPU model.
 const MERGE_ABOVE_ACCOUNTS: usize = 1000;
 /// How long an account must have been silent before it may be merged.
 const MERGE_AFTER: Seconds = 600;

@@ -117,7 +117,8 @@ impl Trace<'_> {
         if was_dropped || candidates.is_empty() { None } else { Some(0) }
     }
 
-    /// Runs the sample and the byproducts through one processor, and explains the result.
+    /// Runs the traced sample through one processor, along with the series that earlier processors
+    /// produced (the byproducts), and explains the result.
     fn run_stage(&mut self, stage: Stage) {
         for &series in self.sample.series() {
             for sentence in stage.processor.explain(self.store.view(series)) {
@@ -125,9 +126,11 @@ impl Trace<'_> {
             }
         }
 
-        // The sample and the byproducts are processed apart, so that the drop counters show which of
-        // them was dropped. GPU processors must first see a card's `gpu_info` and allocations, which
-        // are byproducts. In a budget, the sample has first claim to a slot.
+        // The traced sample and the byproducts (the series that earlier processors produced) go in
+        // separate batches, so that the drop counters show which of them was dropped. A GPU
+        // processor gets the byproducts first, since it needs a card's `gpu_info` and allocations
+        // from them. Any other processor gets the sample first, so that byproducts cannot use up a
+        // budget's room before the sample arrives.
         let byproducts_go_first = stage.kind.starts_with("gpu_");
         let mut chain = Stage::chain([stage]);
         let sample = last_of_each_series(self.sample.iter());

@@ -1,7 +1,9 @@
-//! The replay's clock, whose time is that of the newest sample with a plausible timestamp.
+//! The clock by which `preview` replays its input. Its time is that of the newest sample with a
+//! plausible timestamp.
 //!
-//! A jump of over ten minutes is either a gap in the input, or a sender whose clock is ahead. The
-//! clock tells which from the slices that come after the jump.
+//! The input arrives in slices, which are groups of samples less than a second apart. A jump of
+//! over ten minutes is either a gap in the input, or a sender whose clock is ahead. The clock tells
+//! which from the slices that come after the jump.
 
 use std::time::Duration;
 
@@ -13,8 +15,9 @@ use gpupipe_model::time::MAX_AHEAD;
 use super::slice::Slice;
 use super::stream::Stream;
 
-/// How many further slices a rejected jump applies to, so that the lookahead is not searched again
-/// for each slice in a long run from a wrong clock.
+/// Once a jump in time has been put down to a sender's wrong clock, this many more slices of input
+/// that are as far ahead are rejected with no check. That avoids searching the upcoming input again
+/// for each slice in a long run from that sender.
 const REJECTION_SLICES: u32 = 32;
 
 const DAY: Duration = Duration::from_hours(24);
@@ -28,7 +31,8 @@ struct Span {
 
 /// A jump in time that was taken to come from a wrong clock.
 struct Rejection {
-    /// Slices at or after this time are rejected too.
+    /// The time that the input jumped to. Samples at or after it are also taken to come from the
+    /// wrong clock.
     time: Timestamp,
     slices_left: u32,
 }
@@ -47,7 +51,8 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    /// The current time. Until a slice has been accepted, it is the earliest time in the lookahead.
+    /// The replay's current time. Until any samples have been accepted, it is the earliest time in
+    /// the input that has been read ahead.
     pub(crate) fn now(&self, stream: &Stream) -> Timestamp {
         match self.span {
             Some(span) => span.now,
@@ -81,7 +86,8 @@ impl Clock {
         true
     }
 
-    /// Whether a jump to `slice` comes from a wrong clock. A recent rejection is reused.
+    /// Whether the jump in time to `slice` comes from a sender's wrong clock. If a jump to the same
+    /// or an earlier time was rejected recently, the answer is yes with no further check.
     fn rejects_jump(&mut self, slice: &Slice, stream: &Stream) -> bool {
         if let Some(rejection) = &mut self.rejection
             && rejection.slices_left > 0
@@ -109,13 +115,15 @@ impl Clock {
                 others.push(next);
             }
         }
-        // If a third of the coming slices or points are from before the jump, time has not jumped.
+        // The jump is not a real gap if at least a third of the upcoming input, counted in slices
+        // or in points, still has timestamps from before the jump.
         let points = |slices: &[&Slice]| slices.iter().map(|next| next.batch.len()).sum::<usize>();
         if 2 * before_jump.len() >= others.len() || 2 * points(&before_jump) >= points(&others) {
             return false;
         }
         let Some(span) = self.span else { return true };
-        // A jump of over a day from a steady clock needs a second slice to confirm it.
+        // If time has been advancing in short steps, a jump of over a day is not believed when only
+        // one slice of the input shows it.
         if self.is_steady && slice.first > span.now + DAY && others.len() == 1 {
             return false;
         }
@@ -129,7 +137,8 @@ impl Clock {
         }
         let most_series_resume = 2 * resumed_series.len() > self.recent_series.len();
         let input_continues_after_jump = before_jump.is_empty() && stream.has_unread_requests();
-        // A stray first sample with an old timestamp must not make all the rest seem ahead.
+        // The jump is also believed if the input seems to have begun with a stray old sample.
+        // Otherwise all the rest of the input would seem to come from a clock that is ahead.
         let began_with_a_stray = span.start == span.now
             && points_near_jump > 4 * self.recent_series.len()
             && slice.first <= Timestamp::now() + MAX_AHEAD;

@@ -56,7 +56,8 @@ pub(super) fn read(
     let ends = starts.iter().skip(1).map(|start| start.offset).chain([body.len()]);
     for (start, end) in starts.iter().zip(ends) {
         let page_text = &body[start.offset..end];
-        // A saved page without `# EOF` may still be OpenMetrics that was cut short.
+        // A saved page without `# EOF` may still be OpenMetrics that was cut short, so it is parsed
+        // in a way that accepts both that format and Prometheus text.
         let format = input.format.unwrap_or_else(|| match Format::of("", page_text) {
             Format::Text => Format::Either,
             detected => detected,

@@ -31,7 +31,9 @@ fn is_shell_command(line: &[u8]) -> bool {
     let line = String::from_utf8_lossy(line);
     let mut words = line.split_whitespace();
     let is_program = |word: &str| ["curl", "curl.exe", "wget", "kubectl"].contains(&word);
-    // A metric may be called `curl`, and a label's value may mention such a program.
+    // The word `curl` alone does not make a line a command: it may be a metric's name, or be in a
+    // label's value. So comments, lines with labels, and lines where a number follows the word do
+    // not count.
     !line.starts_with('#')
         && !line.contains("=\"")
         && words.any(is_program)

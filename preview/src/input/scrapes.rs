@@ -56,7 +56,9 @@ impl Targets {
         for &id in series {
             let card = label_roles::card(store.view(id));
             if !card.is_empty() {
-                // Cards on different machines may share a UUID, but an exporter's pod is no machine.
+                // A card is identified by its node too, since cards on different machines may share
+                // a UUID. A node name that is really the name of an exporter's pod is ignored,
+                // since it does not identify a machine.
                 let node = label_roles::node(store.view(id));
                 let node = if gpupipe_gpu::cards::is_exporter_pod(node) { "" } else { node };
                 cards.insert(CardMetric {

@@ -45,8 +45,9 @@ impl Source {
         Ok(())
     }
 
-    /// When the source's next slice arrives. A slice from a clock that is far ahead arrives with
-    /// the slices that follow it in the recording.
+    /// The time by which this input's next slice of samples is ordered among the other inputs. That
+    /// is the slice's own time, unless it is far ahead of the slices that follow it. Such a slice
+    /// comes from a wrong clock, and takes the earliest time of those slices.
     fn next_arrival(&self) -> Option<Timestamp> {
         let first = self.slices.front()?.first;
         let times = self.slices.iter().take(INPUT_BUFFER_SLICES).map(|slice| slice.first);

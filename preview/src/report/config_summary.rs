@@ -57,7 +57,8 @@ impl ConfigSummary {
         if self.tenant_label != DEFAULT_TENANT_LABEL {
             return series.label(&self.tenant_label);
         }
-        // A scraper may move the namespace to `exported_namespace`, and `gpu_normalize` moves it back.
+        // `exported_namespace` is tried first, since a scraper may have moved the workload's
+        // namespace there. `gpu_normalize` moves it back, so the input and the output then agree.
         label_roles::first_value(series, &["exported_namespace", "namespace", "k8s.namespace.name"])
     }
 }

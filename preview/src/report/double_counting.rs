@@ -21,7 +21,8 @@ pub(super) struct DoubleCount {
     pub sum: f64,
     /// The sum with each device counted once.
     pub actual: f64,
-    /// Both sums in a sentence.
+    /// A sentence for the user that gives the sum over all series, and the sum with each device
+    /// counted once.
     pub text: String,
     #[serde(skip)]
     pub field: Field,
@@ -86,10 +87,12 @@ fn compare_sums(metric: &str, field: Field, devices: SeriesByDevice<'_>) -> Opti
     let mut actual_increase = 0.0;
     let mut causes = BTreeSet::new();
     for mut copies in devices.into_values() {
-        // Only the newest series count, since a pod that has left is not a copy of its successor.
+        // Of a device's series, only those with the newest timestamp count. An older one may be
+        // that of a pod that has left, which does not duplicate the series of the next pod.
         let newest = copies.iter().map(|copy| copy.stats.time).max();
         copies.retain(|copy| Some(copy.stats.time) == newest);
-        // As in `gpu_normalize`, the original is the series with no holder, or else the first.
+        // Choose the one series that counts for the device, as `gpu_normalize` does: the one that
+        // names no holder, or else the first.
         let without_holder = copies.iter().find(|copy| copy.holder.is_empty());
         let Some(original) = without_holder.or(copies.first()) else { continue };
         actual += original.stats.value.unwrap_or_default();

@@ -109,7 +109,9 @@ impl Projection<'_> {
     /// multiply it.
     fn is_fleet_wide(&self, series: SeriesView<'_>) -> bool {
         let name = series.metric.name.as_str();
-        // With a `relabel` processor, a name that the input lacks may be just a renamed metric.
+        // A metric name that the input lacks normally means that a processor made the series. A
+        // `relabel` processor may just have renamed a metric, so with one in the pipeline the name
+        // must also look like those that gpupipe generates.
         let has_generated_name =
             name.contains(':') || name.starts_with("gpu_usage_") || name.starts_with("gpupipe_");
         let is_new_metric =
@@ -138,7 +140,8 @@ impl Projection<'_> {
             }
         }
 
-        // Health series that do not fit in their reserve count against `max_series` like any other.
+        // A budget has extra room for series about hardware health, set by `health_reserve`. Those
+        // that do not fit there count against `max_series` like any other series.
         let reserved = health.capped(budget.health_reserve, None);
         let mut total = Load {
             live: health.live - reserved.live,

@@ -47,7 +47,8 @@ impl InputSummary {
     pub(crate) fn of(stream: &Stream, replay: &Replay, skipped_lines: u64, store: &Store) -> Self {
         let mut nodes = count_names(&replay.before, store, label_roles::node);
         let cards = count_names(&replay.before, store, label_roles::card);
-        // Labels undercount pages that name no node, since the first target gets no `instance` label.
+        // If the labels name no node or no card, count at least one node for each scrape target.
+        // Counting by labels would miss the first target, which gets no `instance` label.
         if nodes == 0 || cards == 0 {
             nodes = nodes.max(stream.targets).max(1);
         }

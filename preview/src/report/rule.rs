@@ -12,14 +12,14 @@ pub(super) enum Rule {
     /// Drop the metric.
     Drop {
         processor_name: &'static str,
-        /// What such metrics are, to end the sentence "Drop …".
+        /// A description of the dropped metrics, which follows the word "Drop" in the suggestion.
         description: &'static str,
     },
     /// Merge the copies of a device's reading, by removing these labels.
     OncePerDevice(Vec<String>),
     /// Roll the devices of each node up into one series.
     PerNode,
-    /// Roll up over these labels.
+    /// Aggregate the series that differ only in these labels into one series.
     Without(Vec<String>),
 }
 

@@ -22,7 +22,7 @@ pub(super) struct SeriesCount {
     pub after: u64,
 }
 
-/// The row that a series is counted in.
+/// Identifies the row of the report that a series is counted in: a metric's or a tenant's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Group<'a> {
     name: &'a str,

@@ -144,8 +144,8 @@ fn propose(series: &[TrackedSeries<'_>], config: &ConfigSummary) -> Option<Propo
     if let Some(gpu) = &first.stats.gpu {
         return propose_for_gpu_metric(series, gpu, output);
     }
-    // An exporter may repeat an unknown metric for each holder of a card, which a sum would count
-    // twice.
+    // No rule is proposed for a card's metric that the GPU catalogue lacks. An exporter may repeat
+    // such a metric for each holder of the card, and a sum would then count the card twice.
     if !label_roles::card(first.view).is_empty() {
         return None;
     }
@@ -255,7 +255,8 @@ fn measure_saving(
         if !candidates.iter().any(|candidate| candidate.metric == series.name()) {
             continue;
         }
-        // A rollup would leave out NaN and infinities, and so seem to save their series.
+        // NaN and infinities are replaced with 0 for this trial of the rule. `aggregate` would
+        // leave them out, and their series would wrongly count as saved.
         if point.number().is_some_and(|value| !value.is_finite()) {
             batch.push(Point::sample(point.series, now, 0.0));
         } else {

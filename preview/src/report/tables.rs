@@ -71,7 +71,8 @@ pub(super) fn truncated_table<T, const N: usize>(
 pub(super) fn series_count_table(heading: &str, counts: &[SeriesCount], max_rows: usize) -> String {
     let mut shown: Vec<usize> = (0..counts.len()).collect();
     let mut hidden = Vec::new();
-    // A single row over the limit is shown, since summing it up would take a row too.
+    // A table that is just one row over the limit is shown in full, since the row that sums up the
+    // rest would take as much room.
     if counts.len() > max_rows + 1 {
         shown[max_rows / 2..]
             .sort_by_key(|&index| Reverse(counts[index].before.abs_diff(counts[index].after)));

@@ -51,7 +51,8 @@ pub(super) struct ChangedTotal {
     pub corrected: bool,
 }
 
-/// What is summed together: the series of one metric name that measure the same GPU field, if any.
+/// Identifies the series that are summed together: those with one metric name and, for a GPU
+/// metric, one field of the catalogue.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct MetricKey<'a> {
     name: &'a str,
@@ -139,7 +140,8 @@ fn sums<'a>(tracker: &'a SeriesTracker, store: &'a Store) -> BTreeMap<MetricKey<
 struct Counterpart<'a> {
     name: &'a str,
     sum: Sum,
-    /// Whether it is a sum made by `aggregate`, rather than the same series.
+    /// Whether the output's metric is a sum that `aggregate` made of the input's series, rather
+    /// than those series themselves.
     is_rollup: bool,
 }
 
@@ -174,7 +176,8 @@ impl<'a> Output<'a> {
             return Some(rollup);
         }
         let row = input.field()?.row();
-        // A field that shares its catalogue name with others has no rollup of its own.
+        // Some GPU fields share one metric name, and differ by a label. A sum under that name is
+        // not the sum of any one of them, so it cannot be compared with the input.
         if row.label.is_some() {
             return None;
         }
@@ -219,7 +222,8 @@ pub(super) fn find(
         let is_counter = input.is_counter;
         let measure = |sum: Sum| if is_counter { sum.increase } else { sum.value };
         let before = measure(input);
-        // An input of one moment shows no increase to compare with.
+        // Counters are compared by their increase. Skip one that has none because the input covers
+        // only one moment.
         if is_counter && !has_history && before == 0.0 {
             continue;
         }
@@ -227,7 +231,8 @@ pub(super) fn find(
         let mut after = 0.0;
         let mut tolerance = 0.0;
         if let Some(counterpart) = &counterpart {
-            // A gauge's rollup is a mean over its window, which the gauge's last value need not equal.
+            // If the input spans time, skip a gauge that `aggregate` has summed. That result is a
+            // mean over a window, and need not equal the sum of the last values.
             if counterpart.is_rollup && !is_counter && has_history {
                 continue;
             }

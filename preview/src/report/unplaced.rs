@@ -15,7 +15,7 @@ pub(super) struct Unplaced {
     /// The `reason` label of the processor's counter: `no_card_label` or `no_node_label`.
     pub reason: String,
     pub points: u64,
-    /// The same facts in words, with the labels to keep.
+    /// An explanation for the user of why the samples' card is unknown, and which labels to keep.
     pub text: String,
 }
 

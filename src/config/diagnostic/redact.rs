@@ -11,7 +11,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 const SECRET_WORDS: [&str; 7] = ["auth", "credential", "header", "key", "pass", "secret", "token"];
-/// A length above that of any real key under `auth`. A longer key there may be a misplaced secret.
+/// The longest key that an error message shows under a table that sounds secret, such as `auth`.
+/// Every real key there is shorter, so a longer one may be a misplaced secret.
 const MAX_KEY_LENGTH: usize = 20;
 
 /// A config's text, and the position and cause of an error in the text, with secrets hidden.
@@ -134,7 +135,8 @@ impl Redactor<'_> {
             let sections = ["service", "receivers", "processors", "exporters", "pipelines"];
             let is_header = line.trim_start().starts_with('[')
                 && sections.iter().any(|section| name.starts_with(section));
-            // A base64 secret also ends with `=`, so a key must have a value after its equals sign.
+            // A line counts as `key = value` only if something follows the equals sign. Otherwise a
+            // base64 secret, which also ends with `=`, would be shown as if it were a key.
             let is_pair = rest.starts_with('=') && rest.contains(|c: char| c.is_alphanumeric());
             let plain = if is_header || is_pair { line.len() - rest.len() } else { 0 };
             for (at, character) in line.char_indices() {
@@ -173,7 +175,8 @@ fn without_secrets(cause: &str, hides_fault: bool) -> String {
     };
     let quoted = cause.get(open + 1..close).unwrap_or_default();
     let mut parts: Vec<_> = url_secrets(quoted).filter(|_| quoted.contains(':')).collect();
-    // gpupipe's own messages quote no secret, but serde's quote whatever they are given.
+    // If the value at fault is hidden, also hide whatever serde's messages quote, since they may
+    // quote that value. gpupipe's own messages never quote a secret.
     if hides_fault && ["unexpected ", "unknown "].iter().any(|start| cause.starts_with(start)) {
         parts.push(0..quoted.len());
     }

@@ -14,7 +14,8 @@ function budgetSection({ name, tenant_label, overflow, max_series, series, point
   const rows = Object.entries(tenants);
   rows.sort(([, a], [, b]) => (b.folded_series ?? 0) - (a.folded_series ?? 0) || fullness(b) - fullness(a) || b.series - a.series);
   const blamed = new Set(blame.map((entry) => entry.tenant));
-  // With `overflow = "drop"` no series is folded, so only the blame list shows which tenants are over their limits.
+  // With `overflow = "drop"` no series is folded, so a tenant counts as over its limit if the
+  // response lists one of its metrics as exceeding a limit (in `blame`).
   const isOver = ([tenant, usage]) => usage.folded_series > 0 || (overflow === "drop" && blamed.has(tenant));
   const folded = rows.reduce((sum, [, usage]) => sum + (usage.folded_series ?? 0), 0);
   const lost = Object.entries(points).reduce((sum, [outcome, count]) => sum + (["passed", "folded"].includes(outcome) ? 0 : count), 0);

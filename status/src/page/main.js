@@ -74,7 +74,7 @@ function setTheme(choice) {
     if (choice) localStorage.setItem("theme", choice);
     choice ??= localStorage.getItem("theme");
   } catch {
-    // Storage is turned off, so the choice lasts until the page is closed.
+    // The browser's local storage is turned off, so the chosen theme is applied but not saved.
   }
   const isDark = choice ? choice === "dark" : prefersDark.matches;
   document.documentElement.dataset.theme = isDark ? "dark" : "light";

@@ -12,7 +12,8 @@ use crate::outline::{ComponentOutline, ConfigOutline};
 pub(crate) fn of(config_outline: &ConfigOutline, registry: &Registry) -> Value {
     let readings = registry.read();
     let parts = config_outline.pipelines.iter().flat_map(|pipeline| &pipeline.processors);
-    // The copies of one budget in several pipelines share their metrics.
+    // List each budget once, even if several pipelines use it, since its copies share their
+    // metrics.
     let budgets: BTreeMap<_, _> =
         parts.filter(|part| part.kind == "budget").map(|part| (&part.name, part)).collect();
     json!({

@@ -16,10 +16,11 @@ use crate::fleet_state::FleetState;
 /// The body of `/api/v1/fleet`: every GPU, and sums by tenant.
 #[derive(Serialize)]
 pub struct Fleet {
-    /// Some pipeline is known to carry GPU series.
+    /// Whether any pipeline is known to carry GPU series.
     configured: bool,
     simulated: bool,
-    /// Some of the fleet is missing, for lack of memory.
+    /// Whether some of the fleet is missing from the view, because the status page ran out of
+    /// memory.
     partial: bool,
     /// The activity under which a card is idle. Where pipelines differ, this is the lowest of their
     /// thresholds. `None` while there is no card.
@@ -101,9 +102,9 @@ pub struct Sums {
     unknown: f64,
     /// Cards that are down.
     pub down: f64,
-    /// Cards whose `activity` is SM activity.
+    /// The number of cards whose activity is measured on their streaming multiprocessors (SMs).
     profiled: f64,
-    /// Cards that have only engine or kernel activity.
+    /// The number of cards that report only engine or kernel activity, and no SM activity.
     unprofiled: f64,
     /// The cards' mean activity.
     pub activity: Mean,
@@ -118,7 +119,8 @@ pub struct Sums {
 }
 
 impl Sums {
-    /// Adds `share` of a card, which is all or part of `slice`. `price` is the whole card's for an hour.
+    /// Adds a device's state and readings to the sums. `share` is the fraction of a card to count,
+    /// which is all or part of the device `slice`. `price` is the hourly price of the whole card.
     fn add(&mut self, slice: &Slice<'_>, share: f64, price: Option<f64>, now: Seconds) {
         self.gpus += share;
         match slice.state {

@@ -73,7 +73,7 @@ fn signal_name(signal: Signal) -> &'static str {
     }
 }
 
-/// The kept labels of an allocation or a verdict, as a JSON object.
+/// The labels that the status page stores of an allocation or a verdict, as a JSON object.
 fn labels(info: &InfoSeries) -> Map<String, Value> {
     info.labels.pairs().map(|(key, value)| (key.into(), value.into())).collect()
 }

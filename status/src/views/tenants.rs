@@ -11,10 +11,10 @@ use crate::usage::{Account, UsageKind, add_optional};
 /// The body of `/api/v1/tenants`.
 #[derive(Serialize)]
 pub(crate) struct Tenants {
-    /// Some pipeline has `gpu_accounting`.
+    /// Whether any pipeline has a `gpu_accounting` processor.
     configured: bool,
     simulated: bool,
-    /// Some usage is missing, for lack of memory.
+    /// Whether some usage is missing from the view, because the status page ran out of memory.
     partial: bool,
     currency: String,
     pipelines: Vec<Pipeline>,
