@@ -239,7 +239,8 @@ impl Transport for Topic {
             Ok(messages) => messages,
             Err(error) => return Outcome::Rejected(format!("it cannot be divided: {error}")),
         };
-        // The watermark advances only to this request's oldest sample, because a consumer may read
+        // The watermark header tells consumers the time up to which this sender has sent
+        // everything. It advances only to this request's oldest sample, because a consumer may read
         // the request's keys in any order.
         let watermark = self.watermark.max(messages.oldest).millis().to_string();
         let sends =

@@ -118,7 +118,8 @@ fn read(directory: &Path) -> Result<Vec<Claim>, String> {
             _ => Err(ErrorKind::FileTooLarge.into()),
         });
         let text = match text {
-            // An epilog has just removed it.
+            // Skip a file that has gone since the directory was listed: the scheduler's epilog
+            // script removes it when a job ends.
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             text => text.map_err(|error| failed(&path, error))?,
         };

@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The result of reading one GPU.
+/// What one reading found out about a GPU: its identity, its metrics, and why any are missing.
 #[derive(Debug, Default)]
 #[allow(missing_docs)]
 pub struct Gpu {

@@ -66,8 +66,8 @@ impl Receiver for Telemetry {
         let mut schedule = Schedule::new(self.interval, Duration::ZERO, stop.clone());
         Ok(Box::pin(async move {
             while let Some(now) = schedule.next().await {
-                // Read the metrics first: their probes take the engine's lock, which is held while
-                // the batch is filled.
+                // Read the metrics before submitting. Reading some of them takes the engine's lock,
+                // which is already held while the batch is filled.
                 let readings = appender.meter().registry().read();
                 let submitted =
                     appender.submit_snapshot(0, now, appender.batch(), |batch, store, _| {
@@ -85,7 +85,8 @@ impl Telemetry {
     /// Adds one of gpupipe's own metrics to `batch`, as a point at `now`.
     fn add(&self, reading: &Reading, now: Timestamp, batch: &mut Batch, store: &mut Store) {
         let metric = Metric::prometheus(reading.name, reading.family);
-        // The reading's labels win over the process's, or two series could become one.
+        // If a metric has a label of the same name as one that identifies the process, the metric's
+        // value wins. Otherwise two series could become one.
         let reading_labels = reading.labels.iter().map(|(name, value)| (*name, &**value));
         let labels = Labels::from_pairs(self.identity.pairs().chain(reading_labels));
         let key = store.plain_key(Metric { description: reading.help.into(), ..metric }, labels);

@@ -144,7 +144,8 @@ impl Block {
         let (batch, store) = self.decode()?;
         let mut chunks = Vec::new();
         encoder().encode(&batch, &store, &mut |chunk| chunks.push(chunk));
-        // A histogram comes back from remote write as many samples, and was counted as one point.
+        // The new blocks must not count more points than the old block did. They could, because a
+        // histogram that was queued as one point is decoded from remote write as many samples.
         let mut left = self.points;
         let block = |chunk: Chunk| {
             let points = chunk.points.min(left);

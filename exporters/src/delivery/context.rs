@@ -28,7 +28,7 @@ pub(super) struct SenderContext {
     pub meter: Meter,
     retries: Counter,
     retry_log: Throttle,
-    /// A failure has been logged, so the next success is logged too.
+    /// Whether a failed request has been logged. If so, the next successful request is logged too.
     has_logged_failure: AtomicBool,
 }
 

@@ -28,7 +28,8 @@ const MAX_DEFERRED: usize = 8;
 
 /// An exporter made of an encoder, a queue and a transport. `C` opens the transport.
 pub(crate) struct Delivery<C> {
-    /// The encoder is shared so that a successor can take over its running totals of deltas.
+    /// The encoder. It is shared so that the exporter which replaces this one at a reload can take
+    /// over the running totals of delta series.
     encoder: Arc<Mutex<Box<dyn Encoder>>>,
     recompressor: Arc<Recompressor>,
     config: DeliveryConfig,
@@ -37,7 +38,7 @@ pub(crate) struct Delivery<C> {
     shard: Option<u64>,
     /// The queue, once the exporter has been opened.
     handle: Option<(Arc<QueueHandle>, ExporterContext)>,
-    /// Cancelled when a successor takes over the queue.
+    /// Cancelled when a reload replaces this exporter, and the new exporter takes over the queue.
     pub(super) retired: Stop,
     meter: Meter,
     losses: Losses,

@@ -36,8 +36,9 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    /// Retires this exporter, and gives its running totals of deltas to `successor`. Totals that
-    /// restarted from zero would hide part of the next delta from PromQL's `increase()`.
+    /// Stops this exporter, and gives the running totals of its delta series to `successor`, which
+    /// replaces it at a reload. Totals that restarted from zero would hide part of the next delta
+    /// from PromQL's `increase()`.
     fn hand_over_to(&self, successor: &Self) {
         self.retired.cancel();
         if let Some(old_totals) = self.encoder.lock().totals()
@@ -52,9 +53,9 @@ impl Owner {
 struct QueueRegistry(Mutex<HashMap<String, Weak<QueueHandle>>>);
 
 impl QueueHandle {
-    /// Finds the queue for an exporter: its running queue, or else its predecessor's, or else a
-    /// queue opened from the disk. The queue is not yet [taken over](Self::take_over), so the
-    /// reload can still fail.
+    /// Finds the queue for an exporter: its running queue, or else that of the exporter which it
+    /// replaces, or else a queue opened from the disk. The queue is not yet [taken
+    /// over](Self::take_over), so the reload can still fail.
     pub(super) fn find(
         context: &ExporterContext,
         name: &str,
@@ -67,7 +68,9 @@ impl QueueHandle {
         if let Some(handle) = running(name) {
             return Ok(handle);
         }
-        // A `file` exporter that is added to look at the data must not inherit a backend's backlog.
+        // Inherit the replaced exporter's queue only if both exporters write to a file, or neither
+        // does. A `file` exporter that is added to look at the data must not take the points that
+        // are waiting for a backend.
         if let Some(predecessor) = &context.predecessor
             && !path.as_deref().is_some_and(has_files)
             && let Some(handle) = running(predecessor)

@@ -18,8 +18,8 @@ use super::probe::{self, ProbeResults};
 use super::queue::QUEUE_FULL;
 use super::transport::Transport;
 
-/// After this many parts of one request have been refused in a row, blocks are no longer split.
-/// That bounds the cost of a backend that refuses everything.
+/// A lane stops splitting blocks once the backend has refused this many parts of one request in a
+/// row. That bounds the number of requests sent to a backend that refuses everything.
 const MAX_REFUSALS: u32 = 64;
 /// The limit on refusals in a row for a window that is resent after a restart. It is higher because
 /// the backend may already have much of that window.
@@ -76,10 +76,12 @@ pub(super) struct Lane<T> {
     streak: FailureStreak,
     /// The requests of this window that have been refused since the last accepted request.
     refusals: u32,
-    /// Until this time a failure is probed at once, without waiting for `give_up_after`, because
-    /// the data caused the last failure.
+    /// Until this time, a failed request is followed at once by probes (test requests that any
+    /// working backend accepts), without waiting for `give_up_after`. It is set when a probe works,
+    /// which suggests that the data caused the last failure.
     probe_until: Option<Instant>,
-    /// The lane has dropped data as faulty, and has seen no sign of an outage since.
+    /// Whether the lane has dropped data that the backend kept failing on, and has seen no sign of
+    /// an outage since.
     has_dropped: bool,
 }
 
@@ -185,8 +187,9 @@ impl<T: Transport> Lane<T> {
                     return;
                 }
                 if !self.streak.probe_results.is_conclusive() {
-                    // The pause gives a busy backend time to recover. Once data has been dropped
-                    // there is no pause, since more faulty samples are likely and would each wait.
+                    // Pause before the next attempt, to give a busy backend time to recover. Skip
+                    // the pause if the lane has just dropped faulty data: more faulty samples are
+                    // then likely, and pausing for each would hold up the queue.
                     let pause = if self.has_dropped { Duration::ZERO } else { probe::PAUSE };
                     return tokio::time::sleep(pause).await;
                 }
@@ -224,7 +227,8 @@ impl<T: Transport> Lane<T> {
         self.has_stalled(context) || self.probe_until.is_some_and(|until| Instant::now() < until)
     }
 
-    /// Sends probes after `request` has failed. Returns false if a probe fails too.
+    /// Tests whether the backend works after `request` has failed, by sending probes, which are
+    /// requests that any working backend accepts. Returns false if a probe fails too.
     async fn send_probes(&mut self, request: &[Block], context: &SenderContext) -> bool {
         for _ in 0..self.streak.probe_results.note_failure() {
             let Ok(probe) = probe::block(&request[0], (context.config.encoder)()) else {
@@ -253,7 +257,8 @@ impl<T: Transport> Lane<T> {
         context: &SenderContext,
     ) {
         context.count_retry(cause);
-        // This looks like an outage, so the earlier probes no longer say anything about the data.
+        // The failure looks like an outage of the backend, so forget the earlier test requests
+        // (probes) that suggested that the data was at fault.
         self.streak.probe_results = ProbeResults::default();
         self.probe_until = None;
         self.has_dropped = false;

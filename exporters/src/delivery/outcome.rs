@@ -40,8 +40,8 @@ impl Outcome {
         }
     }
 
-    /// A retry, if a successful response is an HTML page. A proxy's login form answers like that,
-    /// and has stored nothing.
+    /// Returns an outcome that retries the request, if a successful response is an HTML page. A
+    /// proxy's login form answers like that, and has stored nothing.
     pub(crate) fn of_web_page(response: &ClientResponse) -> Option<Self> {
         let html = header(&response.headers, http::header::CONTENT_TYPE).starts_with("text/html");
         (html && response.status.is_success() && response.body.trim_ascii_start().starts_with(b"<"))

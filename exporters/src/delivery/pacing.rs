@@ -6,16 +6,16 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 /// The longest `Retry-After` that is obeyed.
 const MAX_REQUESTED_WAIT: Duration = Duration::from_secs(300);
-/// The requests that must be accepted before twice the size is tried. The number doubles after each
-/// failed trial, up to [`MAX_SUCCESSES_TO_GROW`].
+/// How many requests the backend must accept before requests of twice the size are tried. The
+/// number doubles each time that the larger size fails, up to [`MAX_SUCCESSES_TO_GROW`].
 const FIRST_SUCCESSES_TO_GROW: u32 = 16;
 const MAX_SUCCESSES_TO_GROW: u32 = 1024;
 
 /// The wait before a retry, in two parts.
 pub(super) struct Backoff {
-    /// The part that is waited even during shutdown.
+    /// The part of the wait before a retry that applies even during shutdown.
     pub least: Duration,
-    /// The part that shutdown skips.
+    /// The rest of the wait before a retry, which is skipped during shutdown.
     pub rest: Duration,
 }
 
@@ -43,7 +43,7 @@ pub(super) struct RequestSize {
     accepted: u32,
     /// The accepted requests after which the size doubles.
     successes_to_grow: u32,
-    /// The size has just doubled, and is not yet known to work.
+    /// Whether the request size has just doubled, and is not yet known to work.
     is_on_trial: bool,
 }
 
@@ -87,8 +87,8 @@ impl RequestSize {
         self.accepted = 0;
     }
 
-    /// Returns to the full size, once the failures prove to be due to one item, or not to size at
-    /// all.
+    /// Restores the largest request size. It is called once the failures that lowered the size
+    /// prove to be due to a single item, or not to be due to size at all.
     pub(super) fn reset(&mut self) {
         *self = Self::new(self.ceiling);
     }

@@ -12,10 +12,10 @@ use gpupipe_wire::Encoder;
 
 use super::block::Block;
 
-/// The pause between two attempts of a request whose data is suspected.
+/// The pause between two attempts of a request whose data is suspected of making the backend fail.
 pub(super) const PAUSE: Duration = Duration::from_millis(200);
-/// A request is dropped once it has failed this many times while as many probes worked, and no
-/// probe failed.
+/// How many times a request must fail, and how many probes (test requests) must work in between,
+/// before the request is dropped. A failed probe restarts both counts.
 const CONCLUSIVE: u32 = 16;
 
 /// Counts one request's failures, and the probes that worked between them.
@@ -26,10 +26,11 @@ pub(super) struct ProbeResults {
 }
 
 impl ProbeResults {
-    /// Counts a failure, and returns how many probes to send now.
+    /// Counts a failure of the request, and returns how many probes (test requests) to send now.
     ///
-    /// The number is random, and is 0 at least once. Otherwise a round-robin load balancer could
-    /// send every probe to a healthy replica and every attempt to a dead one.
+    /// The number is random, and is 0 at least once for each request. With a fixed pattern, a
+    /// round-robin load balancer could send every probe to a healthy replica and every real request
+    /// to a dead one.
     pub(super) fn note_failure(&mut self) -> u32 {
         self.failures += 1;
         if self.failures == CONCLUSIVE / 2 { 0 } else { fastrand::u32(..3) }
@@ -39,7 +40,8 @@ impl ProbeResults {
         self.probes += 1;
     }
 
-    /// Whether any probe has worked. That justifies halving the request, which loses no data.
+    /// Whether the backend has answered any probe (test request). If so, the failing request may be
+    /// halved, since halving loses no data.
     pub(super) fn has_working_probe(&self) -> bool {
         self.probes > 0
     }

@@ -25,7 +25,7 @@ const LINGER: Duration = Duration::from_millis(200);
 pub(super) struct SendWindow {
     /// The requests of each lane. No two lanes have a series in common.
     lanes: Vec<VecDeque<Request>>,
-    /// The window may already have reached the backend before a restart.
+    /// Whether the window may already have reached the backend before a restart.
     is_replay: bool,
 }
 
@@ -57,7 +57,8 @@ fn reencode(blocks: Vec<Block>, context: &SenderContext) -> Vec<Block> {
 /// Dividing means compressing again, so it is done only to get through a backlog.
 fn partition(blocks: Vec<Block>, max_lanes: usize, request_bytes: usize) -> Vec<VecDeque<Request>> {
     let plain = plain_size(&blocks);
-    // A window is taken as soon as it exceeds one request, so a small excess is not a backlog.
+    // Use several lanes only if the window is over one and a half requests. A window is taken as
+    // soon as it exceeds one request, so a small excess does not mean that there is a backlog.
     let is_backlog = 2 * plain > 3 * request_bytes;
     let lanes = max_lanes.min(plain.div_ceil(request_bytes));
     if !is_backlog || lanes <= 1 {
@@ -84,7 +85,8 @@ pub(super) async fn run<T: Transport>(
 ) {
     let queue = &context.queue;
     let mut lanes: Vec<_> = transports.into_iter().map(Lane::new).collect();
-    // A window that was inherited at a reload may have more lanes, or another protocol.
+    // Adapt a send window that was inherited at a reload: it may have more lanes than this sender,
+    // or be encoded for another protocol.
     while window.lanes.len() > lanes.len() {
         let last = window.lanes.pop().unwrap_or_default();
         window.lanes[0].extend(last);
@@ -102,7 +104,8 @@ pub(super) async fn run<T: Transport>(
         queue.settle();
         let is_stopping = context.stop.is_cancelled();
         let request_bytes = context.max_request_bytes();
-        // With several lanes, each request aims at 7/8 of its limit, since series divide unevenly.
+        // With several lanes, size the window to fill each lane's request to only 7/8 of its limit,
+        // because the series do not divide evenly among the lanes.
         let window_bytes =
             if lanes.len() > 1 { request_bytes / 8 * 7 * lanes.len() } else { request_bytes };
         let linger = if is_stopping { Duration::ZERO } else { LINGER };
@@ -112,7 +115,8 @@ pub(super) async fn run<T: Transport>(
                 let blocks = reencode(blocks, &context);
                 *window =
                     SendWindow { lanes: partition(blocks, lanes.len(), request_bytes), is_replay };
-                // A window that is dropped unsent never awaits, and must not hog the thread.
+                // Let other tasks run. If window after window is dropped without being sent,
+                // nothing else in this loop waits, and the loop would hog the thread.
                 tokio::task::yield_now().await;
             }
             Next::Wait(_) if is_stopping && queue.points() == 0 => return,

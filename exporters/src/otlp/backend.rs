@@ -63,12 +63,14 @@ fn accepted(body: &[u8]) -> Outcome {
 
 fn grpc_outcome(response: ClientResponse) -> Outcome {
     let Some(status) = grpc::status(&response.headers) else {
-        // A proxy answered, or a server that does not speak gRPC, so the data is not at fault.
+        // A response with no gRPC status comes from a proxy, or from a server that does not speak
+        // gRPC, so the data is not at fault.
         return Outcome::of_failure(&response, true);
     };
     let after = status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     let cause = format!("gRPC {:?}: {:.300}", status.code(), status.message());
-    // OTLP says to retry these codes, but they do not tell whether the data caused the failure.
+    // OTLP says to retry the gRPC status codes below, but they do not tell whether an outage or the
+    // data caused the failure.
     let is_vague = matches!(
         status.code(),
         Code::Cancelled

@@ -39,8 +39,8 @@ use crate::shared_keys::{default_suffixes, with_shared_keys};
 
 /// The most scrapes that are rendered at once. Each holds a copy of the page's rows.
 const CONCURRENT_SCRAPES: usize = 2;
-/// The total size of rendered pages that clients have yet to read. One page counts for at most
-/// half.
+/// The limit on the total size of rendered pages that clients have yet to read. However large one
+/// page is, it counts for at most half of the limit.
 const UNREAD_BYTES: usize = 256 << 20;
 
 with_shared_keys! {

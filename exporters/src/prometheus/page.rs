@@ -52,7 +52,8 @@ impl FamilyInfo {
         if style == LabelStyle::Verbatim && has_parts(kind) {
             let fits = |suffix: &&str| family.len() > suffix.len() && family.ends_with(suffix);
             suffix = kind.suffixes().iter().copied().rfind(fits);
-            // A relabel rule can give a bucket any name. With no known suffix, it is untyped.
+            // A sample of a histogram or summary is written as untyped if its name has no known
+            // suffix, such as `_bucket`. That happens when a relabel rule renames it.
             if suffix.is_none() {
                 kind = FamilyType::Unknown;
             }

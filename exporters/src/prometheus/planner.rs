@@ -23,8 +23,9 @@ pub(super) struct Planner {
 
 impl Planner {
     pub(super) fn new(options: Options) -> Self {
-        // A total continues across a gap in its deltas. The page has no start times, so a scraper
-        // could mistake a total that restarted for a small increase.
+        // Keep a delta series' running total across a gap in its deltas, instead of restarting it.
+        // The page has no start times, so a scraper could mistake a total that restarted for a
+        // small increase.
         let totals = Accumulator::new(OnGap::Continue);
         Self { options, families: Cache::default(), labels: Cache::default(), totals }
     }
@@ -79,8 +80,9 @@ impl Planner {
         let revision = store.metrics.revision(store.key(point.series).metric);
         let (mut row, is_new) = match rows.take(point.series) {
             Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
-                // A late value is superseded by the newer one, so nothing is lost. A late delta is
-                // missing from the total, so it counts as dropped.
+                // Ignore a point that is older than the one on the page. For an ordinary value
+                // nothing is lost, since the newer value supersedes it. A delta is then missing
+                // from the running total, so it counts as dropped.
                 let result = if row.info.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
                 rows.put(point.series, row);
                 return result;

@@ -51,7 +51,8 @@ impl TenantLabel {
     /// Refuses a label whose value a sender could set indirectly, through other labels.
     pub(super) fn new(key: String) -> Result<Self, ConfigError> {
         let flat = flattened(&key);
-        // Translation and `gpu_normalize` derive these labels from others, or rename them.
+        // These labels cannot hold the tenant, because the translation to Prometheus's names or
+        // `gpu_normalize` derives them from other labels, or renames them.
         let is_derived = ["", "job", "instance", "le", "quantile"].contains(&flat.as_str())
             || DEVICE_LABELS.contains(&flat.as_str()) && flat != "node"
             || ["_", EXPORTED, "otel_"].iter().any(|prefix| flat.starts_with(prefix));
@@ -78,7 +79,8 @@ impl TenantLabel {
             if label.value.is_empty() {
                 continue;
             }
-            // Translation joins the values of names that flatten alike, so keep only one such name.
+            // Of the names that translate to the same Prometheus name, such as `a.b` and `a_b`,
+            // keep only one. The translation would otherwise join their values into one.
             if flat != self.flat && forced.insert(flat) {
                 out.push(Attribute::text(label.key, tenant));
             }

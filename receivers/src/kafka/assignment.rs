@@ -67,7 +67,7 @@ impl Metrics {
 
 /// Output that the exporters have been given, and have yet to deliver.
 struct PendingDelivery {
-    /// Each partition's position when the output was complete.
+    /// How far each partition had been processed when the exporters were asked to confirm delivery.
     positions: BTreeMap<i32, Position>,
     receipt: Receipt,
 }
@@ -86,8 +86,8 @@ pub(super) struct Assignment {
     last_commit_attempt: Instant,
     /// Whether the last commit failed. If so, the next commit waits for [`COMMIT_INTERVAL`].
     has_commit_failed: bool,
-    /// Whether the member has partitions that it cannot read on from, and must join the group
-    /// again.
+    /// Whether this member must leave the consumer group and join it again, because it cannot go on
+    /// reading some partition from its current position.
     pub must_rejoin: bool,
     sender_hasher: ahash::RandomState,
     errors: ErrorReporter,
@@ -193,8 +193,9 @@ impl Assignment {
         self.backlog.push_back(message);
     }
 
-    /// Does the work that follows each poll: processes waiting messages while there is room, and,
-    /// when a commit is due, commits and then closes the windows that the commit allows.
+    /// Does the work that follows each poll of Kafka. It processes waiting messages while there is
+    /// room. When a commit is due, it commits, and then ticks the processors up to the time that
+    /// the commit announced, which closes their aggregation windows.
     pub(super) fn step(
         &mut self,
         client: &BaseConsumer<impl ConsumerContext>,
@@ -317,7 +318,8 @@ impl Assignment {
             return false;
         };
         if !is_delivered {
-            // An exporter's queue was dropped with its points, so they must be read again.
+            // An exporter's queue was discarded before its points were delivered. Join the group
+            // again, so that their messages are read again from the last commit.
             self.must_rejoin = true;
             return false;
         }

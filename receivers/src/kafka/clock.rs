@@ -109,8 +109,8 @@ impl Clock {
     pub(super) fn advance(&mut self) {
         self.senders.retain(|_, sender| self.active_time - sender.last_seen < self.timeout);
         if self.active_time >= self.timeout {
-            // A sender that is already behind the partition's time is not waited for: its windows
-            // have closed, and its clock may be wrong by a year.
+            // Do not wait for a sender that is already behind the partition's time. The aggregation
+            // windows of its samples have closed, and its clock may be wrong by as much as a year.
             let times = self.senders.values().map(|sender| sender.through);
             if let Some(slowest) = times.filter(|&through| through >= self.time).min() {
                 self.time = slowest;

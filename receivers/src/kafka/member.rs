@@ -70,7 +70,8 @@ impl Callbacks {
         } else {
             client.assign(list)?;
         }
-        // A partition that was paused in an earlier assignment would still be paused.
+        // Resume the new partitions, because the client keeps a partition paused if it was paused
+        // in an earlier assignment.
         client.resume(list)
     }
 

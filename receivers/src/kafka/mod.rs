@@ -73,14 +73,16 @@ impl component::Config<dyn Receiver> for Config {
             return Err(ConfigError::new("sender_timeout", "it is too short", fix));
         }
         let defaults = [
-            // The other strategies revoke all partitions at each rebalance, forcing a replay of
-            // each.
+            // Move only the partitions that change owner. The other strategies revoke all
+            // partitions at each rebalance, and each partition's messages would then have to be
+            // replayed.
             ("partition.assignment.strategy", "cooperative-sticky"),
             // Keep librdkafka's buffers small, because they are outside `memory_limit`.
             ("queued.max.messages.kbytes", "8192"),
             ("fetch.max.bytes", "4194304"),
             ("fetch.queue.backoff.ms", "20"),
-            // Keep fetches short, because a look-up of end offsets waits behind an open fetch.
+            // Keep each fetch of messages short, because a request for the partitions' end offsets
+            // has to wait until the current fetch returns.
             ("fetch.wait.max.ms", "100"),
             ("topic.metadata.refresh.interval.ms", "30000"),
         ];

@@ -29,7 +29,7 @@ pub(super) struct Progress {
     pub replay: i64,
     /// The position up to which all output has been delivered.
     pub delivered: Position,
-    /// The time of the latest tick that the committing member may make before it commits again.
+    /// The time up to which the committing member may tick its processors before it commits again.
     pub promised: Timestamp,
 }
 
@@ -79,14 +79,15 @@ impl OffsetIndex {
     /// Records the message at `offset`. `newest` is the newest sample time in all messages so far.
     pub(super) fn record(&mut self, offset: i64, newest: Timestamp) {
         if !self.delay.is_zero() && self.marks.back().is_none_or(|mark| mark.newest < newest) {
-            // Each mark covers a stretch of time, so that even a long window needs few marks.
+            // Let each index entry cover a stretch of time, so that even a long aggregation window
+            // needs few entries.
             let step = (self.delay / 1024).max(Duration::from_secs(1));
             self.marks.push_back(Mark { newest: newest + step, offset });
         }
     }
 
-    /// Computes the progress to commit, and drops the marks that no replay will need. `delivered`
-    /// must be no earlier than in the previous call.
+    /// Computes the progress to commit, and drops the index entries that no replay will need.
+    /// `delivered` must be no earlier than in the previous call.
     pub(super) fn progress(&mut self, delivered: Position, promised: Timestamp) -> Progress {
         let open = delivered.time - self.delay;
         while self.marks.pop_front_if(|mark| mark.newest < open - LOOKBACK).is_some() {}
@@ -119,7 +120,8 @@ mod tests {
         assert_eq!(Progress::parse(93, sample), Some(progress));
         assert_eq!(Progress::parse(93, &format!("{sample} 7")), Some(progress));
         assert_eq!(progress.metadata(), sample);
-        // Commits whose offset an operator has moved, or whose metadata another program wrote.
+        // A commit is not parsed if an operator has moved its offset, or if another program wrote
+        // its metadata.
         for (closed, metadata) in
             [(5, sample), (101, sample), (93, ""), (93, "gpupipe/10 1 99 1 1")]
         {

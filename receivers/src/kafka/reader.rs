@@ -41,7 +41,8 @@ pub(super) enum Promise {
     Unchanged,
 }
 
-/// An unbroken run of end-offset look-ups that all found the partition read to the same end.
+/// A period in which the partition got no message: every look-up of its end offset gave the same
+/// offset, and the partition had been read up to that offset.
 struct Silence {
     since: Instant,
     end: i64,
@@ -172,8 +173,9 @@ impl Reader {
         self.promised = time;
     }
 
-    /// Forgets the previous owner's commit. This is for a partition whose offsets show that it is
-    /// not the log that the previous owner read, so that none of its messages has been delivered.
+    /// Forgets the previous owner's commit, so that nothing is treated as a replay. It is called
+    /// when the partition's offsets show that this is not the log which that owner read, in which
+    /// case none of its messages has been delivered.
     fn cancel_replay(&mut self) {
         self.inherited = None;
         self.withhold_totals_until = None;
@@ -194,8 +196,9 @@ impl Reader {
         self.release_totals_if_due();
     }
 
-    /// Lets running totals out again, once the ticks have passed all that the previous owner
-    /// promised.
+    /// Stops withholding running totals after a partition is taken over. That happens once the
+    /// replay has ended, and the processors have reached the last tick that the previous owner may
+    /// have made.
     fn release_totals_if_due(&mut self) {
         let Some(until) = self.withhold_totals_until else { return };
         if !self.is_replaying() && self.position.time >= until {
@@ -269,7 +272,8 @@ impl Reader {
     /// `end` is `None` if the broker did not answer. `read` is the Kafka client's position, which
     /// unlike the reader's also moves past transaction markers.
     pub(super) fn observe_end_offset(&mut self, end: Option<i64>, read: i64) {
-        // A long gap between two look-ups could hide an outage, which must not pass for silence.
+        // Two look-ups of the end offset show that senders were silent only if they are close
+        // together. In a longer gap, Kafka might have been down.
         let is_continuous = self.last_contact.elapsed() < self.sender_timeout * 3 / 4;
         self.last_contact = Instant::now();
         let previous = self.silence.take();

@@ -42,7 +42,8 @@ fn plugin_devices(container: &Container) -> Vec<PluginDevice> {
         let has_gpu_name = is_gpu_resource(&String::from_utf8_lossy(&devices.resource));
         for id in devices.ids.iter().map(|id| String::from_utf8_lossy(id)) {
             let is_gpu = has_gpu_name || id.starts_with("GPU-") || id.starts_with("MIG-");
-            // An id that names no particular card, such as `all`, counts only if it is a GPU's.
+            // Accept an id that names no particular card, such as `all`, only if the resource's
+            // name or the id's prefix shows that the device is a GPU.
             let parsed = DeviceId::parse(&id).filter(|(device, _)| {
                 is_gpu || !matches!(device.card, CardId::Only | CardId::Every)
             });
@@ -111,8 +112,9 @@ impl<'a> GpuPods<'a> {
         self.0.is_empty()
     }
 
-    /// Whether any device id is one of HAMi's or Volcano's tokens. A token may name another GPU
-    /// than the pod really has, so the pod's annotations are needed.
+    /// Whether any device id is a token: an id that the HAMi or Volcano scheduler uses for a share
+    /// of a GPU. A token may name another GPU than the pod really has, so the pod's annotations are
+    /// needed.
     pub(super) fn has_tokens(&self) -> bool {
         let mut devices = self.0.iter().flat_map(|pod| pod.plugin_devices.iter().flatten());
         devices.any(|device| matches!(device.parsed, Some((_, Form::Token))))
@@ -152,8 +154,9 @@ impl<'a> GpuPods<'a> {
                         Some(gpu) => Ok(gpu.clone()),
                         None => device.identify(slices),
                     };
-                    // The kubelet lists a claim's every device under each container that uses any
-                    // of them. So if several containers use the claim, only the pod is known.
+                    // Name the container only if it is the ResourceClaim's only user. The kubelet
+                    // lists all of a claim's devices under each container that uses any of them, so
+                    // with several users only the pod is known.
                     let container = if count_users(pod, claim) == 1 { &container.name } else { "" };
                     claims.push(Claim {
                         is_shared: !device.share_id.is_empty(),
@@ -222,7 +225,8 @@ fn plugin_claims(
         return vec![shared_claim(&device.id, Ok(gpu.clone()))];
     }
     let Some(facts) = facts else {
-        // Without the pod's annotations, a token can be resolved only on a node with one GPU.
+        // The id is one of HAMi's or Volcano's, which need not name the real GPU. Without the pod's
+        // annotations, the GPU is known only if the node has just one.
         let only_gpu = shared_claim(&device.id, Ok(DeviceId::whole(CardId::Only)));
         return vec![Claim { root_cause: Some(Unresolved::NeedsApiServer), ..only_gpu }];
     };

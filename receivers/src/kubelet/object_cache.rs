@@ -76,7 +76,8 @@ impl<T: Send + Sync + 'static> ObjectCache<T> {
                     events.back_off().await;
                     continue;
                 };
-                // A list can succeed where the watch after it fails, so only a change resets.
+                // Reset the backoff only when the watch reports a changed object. A successful list
+                // is not enough, because the watch that follows it may still fail.
                 if matches!(event, Event::Apply(_)) {
                     events.reset_backoff();
                 }

@@ -16,7 +16,7 @@ const FILL_TIME: Duration = Duration::from_secs(5);
 /// server lists nothing for much longer than [`FILL_TIME`].
 const EMPTY_LIST_GRACE: Duration = Duration::from_secs(300);
 
-/// What to make of one list of pods.
+/// Whether one of the kubelet's lists of pods can be trusted to be complete.
 #[derive(Debug, PartialEq)]
 pub(super) enum ListStatus {
     /// The list can be used.

@@ -189,8 +189,9 @@ impl ClusterCache {
         request
     }
 
-    /// Queues an event, unless an earlier holder of the Lease has counted it. If the event's object
-    /// `was_cached` without the event, nobody can have counted the event, however old its time is.
+    /// Queues an event to be counted, unless an earlier holder of the Lease has counted it.
+    /// `was_cached` says that this process had already seen the object without the event. The event
+    /// is then new, and is queued however old its time is.
     fn add_event(&mut self, event: PendingEvent, was_cached: bool) -> Result<(), CacheFull> {
         if !was_cached && event.time <= self.counted_until {
             return Ok(());

@@ -142,7 +142,8 @@ fn free_gpus(cache: &ClusterCache) -> (Pools<'_>, Vec<NodeGpus<'_>>) {
 
 /// Adds up the queued pods by tenant, model and resource, and records their demand in the `pools`.
 fn queues(mut workloads: Vec<Workload<'_>>, pools: &mut Pools<'_>) -> HashMap<Labels, Queue> {
-    // Sort, so that the same tenants are over `MAX_LABEL_SETS` at every interval.
+    // Sort the workloads, so that the tenants which exceed `MAX_LABEL_SETS`, and are merged into
+    // the overflow series, are the same at every interval.
     workloads.sort_by(|Workload { request: a, .. }, Workload { request: b, .. }| {
         a.tenant.pairs().cmp(b.tenant.pairs()).then(a.model().cmp(b.model()))
     });

@@ -205,7 +205,8 @@ impl Rules {
             let on_model = term.match_expressions.iter().find(|expression| {
                 expression.operator == "In" && self.model_labels.contains(&expression.key)
             });
-            // A node need match only one affinity term, so a term that names no model allows all.
+            // A node need match only one of the affinity's terms, so a term that names no GPU model
+            // lets the pod run on any model.
             let Some(expression) = on_model else { return Vec::new() };
             models.extend_from_slice(&expression.values);
         }

@@ -78,8 +78,8 @@ impl Replica {
 
     /// Runs until `stop`. A leader then publishes once more, and releases the Lease.
     pub(super) async fn run(mut self, stop: Stop) {
-        // Tick at least three times in each lease duration, and a whole number of times an
-        // interval.
+        // Choose a tick period that renews the Lease at least three times within its duration, and
+        // that divides the publishing interval evenly.
         let interval = self.settings.interval;
         let ticks_per_interval = interval.div_duration_f64(self.settings.lease.duration / 3).ceil();
         let period = interval / ticks_per_interval as u32;

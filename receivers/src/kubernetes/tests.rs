@@ -130,8 +130,9 @@ fn free_gpus_are_fragmented_only_if_gathering_them_would_help() {
     for (wanted, key, value, fragmented, blocked) in [
         (4, "nodeSelector", json!({PRODUCT: "H"}), "a=3 b=2 c=0 d=0", "=0 H=4"),
         (5, "affinity", affinity, "a=3 b=2 c=0 d=0", "=0 H=5"),
-        // No pod below is blocked. In order: the pod fits already, there are too few free GPUs in
-        // all, the pod can run on another model, and the pod is gated.
+        // None of the pods below counts as blocked by free GPUs being scattered over nodes. In
+        // order: the pod fits already, there are too few free GPUs in all, the pod can run on
+        // another model, and the pod has a scheduling gate.
         (3, "nodeSelector", json!({PRODUCT: "H"}), "a=0 b=0 c=0 d=0", "=0 H=0"),
         (6, "nodeSelector", json!({PRODUCT: "H"}), "a=0 b=0 c=0 d=0", "=0 H=0"),
         (4, "nodeSelector", json!({}), "a=0 b=0 c=0 d=0", "=0"),

@@ -49,7 +49,8 @@ impl Version {
     }
 }
 
-/// The result of a request whose points reached the pipelines, in whole or in part.
+/// What was written and what was rejected, of a request whose points reached the pipelines in whole
+/// or in part.
 struct Submitted {
     rejections: Rejections,
     written: Counts,

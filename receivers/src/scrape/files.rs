@@ -209,7 +209,8 @@ impl File {
 /// Reads a target file if its weighted size fits in `bytes_left`, and deducts that size.
 fn read_within_budget(path: &Path, bytes_left: &mut u64) -> std::io::Result<String> {
     let metadata = path.metadata()?;
-    // Opening a named pipe would block until something writes to it.
+    // Refuse anything but a plain file: opening a named pipe would block until something writes to
+    // it.
     if !metadata.is_file() {
         return Err(std::io::Error::other("it is not a plain file"));
     }

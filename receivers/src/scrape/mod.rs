@@ -167,8 +167,9 @@ struct Scraper {
 impl Receiver for Scraper {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         let Self { settings, discovery, client_settings, timeout } = *self;
-        // The client is told the URLs so that it can object to `tls` with plain `http://` targets.
-        // Discovered targets may need `tls`, so with discovery the plain URLs are left out.
+        // The HTTP client warns if `tls` is set and none of the URLs that it is given is `https`.
+        // With discovery, `tls` may be meant for the discovered targets, so the `http` URLs are
+        // left out to avoid that warning.
         let urls = settings.static_targets.iter().map(|target| &target.url);
         let urls = urls.filter(|url| url.is_secure() || discovery.is_empty());
         let fetcher =

@@ -64,7 +64,7 @@ struct Skipped {
     example: String,
 }
 
-/// The outcome of choosing among the listed targets.
+/// The targets that were chosen for scraping, and those that were skipped, by reason.
 #[derive(Default)]
 struct Selection {
     /// The targets to scrape, by their labels.

@@ -17,7 +17,8 @@ pub(super) struct TargetList {
 pub(super) trait Source: Send + 'static {
     /// The value of the `mechanism` label. With `_sd` appended, it is also the config key.
     const MECHANISM: &str;
-    /// The longest time between two polls. A shorter scrape interval is used instead.
+    /// The longest time between two polls of the source. If the scrape interval is shorter, the
+    /// source is polled at that interval.
     const MAX_REFRESH_INTERVAL: Duration;
 
     /// Polls the source, and returns all of its lists if any has changed. A file or name that

@@ -42,7 +42,7 @@ pub(super) struct ScrapeContext {
     log: Throttle,
 }
 
-/// The outcome of fetching a target's page.
+/// A target's page or the error from fetching it, and how long the fetch took.
 struct Fetched {
     page: Result<(Bytes, Format), String>,
     duration: Duration,
@@ -144,7 +144,8 @@ impl Target {
 
     /// Ends all of the target's series, `up` included, and releases them.
     pub(super) async fn emit_stale_markers(self, appender: &Appender) {
-        // Even a target that was never scraped may have series, taken over at a reload.
+        // Submit the stale markers even if the target was never scraped, since it may have taken
+        // over series from the previous receiver at a reload.
         let time = Timestamp::now().max(self.last_scrape.unwrap_or_default() + MILLISECOND);
         appender.submit_snapshot(self.snapshot_id, time, appender.batch(), |_, _, _| {}).await;
     }

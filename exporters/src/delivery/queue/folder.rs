@@ -67,7 +67,8 @@ impl Folder for Directory {
         options.read(true).write(create).create(create);
         let folder = self.0.lock();
         let file = options.open(folder.join(name)).or_else(|error| match error.kind() {
-            // Someone has removed the queue's folder, perhaps to discard a backlog.
+            // Create the queue's folder again if someone has removed it, perhaps to discard a
+            // backlog.
             io::ErrorKind::NotFound if create => {
                 make(&folder).and_then(|()| options.open(folder.join(name)))
             }
@@ -81,7 +82,7 @@ impl Folder for Directory {
     }
 
     fn sync(&self) -> io::Result<()> {
-        // The queue's own folder, and those above it up to `state_dir`, may be new too.
+        // Sync the folders above the queue's too, up to `state_dir`, since they may also be new.
         self.path().ancestors().take(3).try_for_each(|path| std::fs::File::open(path)?.sync_all())
     }
 }

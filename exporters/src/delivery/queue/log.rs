@@ -92,7 +92,8 @@ struct CachedRecord {
     offset: u64,
 }
 
-/// The result of reading the log's next record.
+/// What a read of the log found: the next record, a record that the caller does not want yet, or
+/// the end of the log.
 pub(super) enum ReadResult {
     /// The record's queue position, and its block.
     Block(u64, Block),
@@ -141,7 +142,8 @@ impl Log {
         let mut segments: Vec<_> =
             files.iter().filter_map(|(name, size)| Segment::named(name, *size)).collect();
         segments.sort_by_key(|segment| segment.start);
-        // On a full disk the cursor file may not open, and the queue must still be delivered.
+        // Carry on without the cursor file, which records how far delivery has got, if it cannot be
+        // opened. That can happen on a full disk, and the queue must still be delivered.
         let file = folder.open(CURSOR, true).ok();
         let stored = file.as_ref().and_then(|file| file.read(0, CURSOR_BYTES).ok());
         let stored = stored.and_then(|bytes| Cursor::decode(&bytes)).unwrap_or_default();
@@ -179,7 +181,8 @@ impl Log {
             unsynced: Vec::new(),
             has_new_file: false,
         };
-        // A segment that was created and never written would have the same start as the next one.
+        // Remove any segment file at the end that was created and never written, because it would
+        // begin at the same queue position as the next new segment.
         while let Some(last) = log.segments.pop_back_if(|last| last.start == end) {
             log.remove(&last);
         }
@@ -217,7 +220,8 @@ impl Log {
         if !self.is_open {
             self.write_to_new_segment(position, block)?;
         } else if let Err(error) = self.write(position, block) {
-            // The file may only have reached a size limit, so a new file is tried if it fits.
+            // The write may have failed only because this file reached a size limit. So try a new
+            // file, if the queue has room for the block.
             self.close_segment();
             if self.bytes + Self::cost(block) > max_bytes {
                 return Err(error);

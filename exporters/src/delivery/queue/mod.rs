@@ -40,7 +40,8 @@ use super::settings::{Limits, OnFull};
 
 /// How often a disk that has failed is tried again.
 const DISK_RETRY: Duration = Duration::from_secs(1);
-/// The longest that anyone waits for the delivery of a point in a `drop_oldest` queue.
+/// The longest that a caller waits to hear that a point in a `drop_oldest` queue was delivered.
+/// After this time the point is reported as delivered, so that it holds up no other exporter.
 const OVERDUE: Duration = Duration::from_secs(5);
 
 /// What is waiting for the next send window.
@@ -49,7 +50,8 @@ enum Waiting {
     Nothing,
     /// Blocks that have arrived since the last window was taken, with their uncompressed size.
     Fresh(usize),
-    /// Blocks that the last window, or an earlier process, may have left behind.
+    /// A backlog may be waiting: blocks that did not fit in the last send window, or that an
+    /// earlier process left.
     Backlog,
 }
 
@@ -288,7 +290,8 @@ impl Queue {
         loop {
             if let Some((sync, position)) = self.change(|inner| inner.state.begin_sync()) {
                 let queue = self.clone();
-                // The blocking task records its own result, since a reload may drop this future.
+                // The blocking task records the result of the sync itself, because a reload may
+                // cancel the future that waits for it.
                 let work = move || {
                     let outcome = sync();
                     queue.change(|inner| inner.state.end_sync(outcome, position));

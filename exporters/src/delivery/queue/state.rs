@@ -60,12 +60,14 @@ pub(super) struct State {
     settled: u64,
     /// The position at which the next send window begins.
     next: u64,
-    /// The end of the send window that an earlier process had in flight.
+    /// The position at which the send window ends that an earlier process was sending when it
+    /// stopped.
     replay: u64,
     /// The points of the current send window that are not yet delivered or dropped.
     in_window: u64,
     synced: u64,
-    /// The log's end when a sync last failed. A later sync does not make earlier points durable.
+    /// The position at which the queue's files ended when a sync last failed. Points before it may
+    /// never have reached the disk, even if a later sync succeeds.
     sync_failed_before: u64,
     end: u64,
     /// The most disk space that the blocks of one batch have taken.
@@ -74,7 +76,8 @@ pub(super) struct State {
     last_batch_time: Timestamp,
     /// The disk space that the last batch's blocks have taken so far.
     last_batch_bytes: u64,
-    /// `drop_oldest` has discarded the whole send window, though the sender still holds a copy.
+    /// Whether `drop_oldest` has discarded the whole send window, of which the sender still holds a
+    /// copy.
     pub is_overtaken: bool,
     pub events: Events,
 }
@@ -153,7 +156,8 @@ impl State {
         }
         let max_bytes = self.max_bytes();
         let Some(log) = &self.log else { return self.slot_bytes < max_bytes.min(spare) };
-        // The whole next batch should fit, or its acknowledgement would wait for the backend.
+        // Leave room on the disk for the whole of the next batch. A batch that did not fit could
+        // not be acknowledged until the backend had taken older data.
         let coming = self.slot_bytes + self.largest_batch_bytes.min(max_bytes / 4);
         !self.is_stuck() && (self.points() == 0 || log.bytes() + coming < max_bytes)
     }
@@ -241,7 +245,8 @@ impl State {
             self.last_batch_bytes = batch_bytes;
             if !self.limits.fsync {
                 self.synced = log.end();
-                // Without `fsync` the job is never run. Taking it releases the files that it holds.
+                // Without `fsync` the files are never synced. Take the sync job and drop it anyway,
+                // because the files that await a sync are kept open until then.
                 drop(log.sync());
             }
             self.remove_slot(0);

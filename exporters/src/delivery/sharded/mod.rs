@@ -46,13 +46,15 @@ use super::settings::{DeliveryConfig, Settings};
 use super::transport::Transport;
 use crate::shard_key::ShardKey;
 
-/// Receivers are paused, to let the queues drain for a new layout, only while no point has waited
-/// for longer than this.
+/// The age of queued points at which a change of members stops pausing the receivers. The pause
+/// lets the queues empty so that keys can be reassigned, and lasts only while no point has waited
+/// this long.
 const MAX_DRAIN: Duration = Duration::from_secs(2);
 /// At the start, receivers are paused for up to this long for the first DNS answer. Points that are
 /// queued before that answer share one queue, and would wait for any member that is down.
 const FIRST_ANSWER: Duration = Duration::from_millis(500);
-/// The wait before another try at a layout for which a queue could not be opened.
+/// The wait before trying again to assign keys to the current members, after a member's queue could
+/// not be opened.
 const LAYOUT_RETRY: Duration = Duration::from_secs(60);
 
 type Connect<T> = Box<dyn FnMut() -> Result<Router<T>, StartError> + Send>;
@@ -129,7 +131,8 @@ impl<C, T: Transport> Sharded<C, T> {
             .filter_map(|shard_queue| Some(&shard_queue.delivery.handle()?.queue))
     }
 
-    /// Opens a shard's queue and starts its sender. The caller must still commit the delivery.
+    /// Opens a shard's queue and starts its sender. The caller must still call `commit` on the
+    /// shard's `delivery`, which makes it the queue's owner.
     fn add_shard_queue(&mut self, shard: Option<u64>) -> Result<&mut ShardQueue<T>, StartError> {
         let (Some(context), Some(Running { dial, stop, tasks, .. })) =
             (&self.context, &self.running)
@@ -182,7 +185,8 @@ impl<C, T: Transport> Sharded<C, T> {
         stop.cancel();
         let task = Box::pin(async move {
             ended.cancelled().await;
-            // If the member has rejoined meanwhile, a new sender has taken over the queue.
+            // Close the queue and remove its folder, unless the member has rejoined meanwhile and a
+            // new sender has taken over the queue.
             if !delivery.retired.is_cancelled() {
                 delivery.close();
                 if let Some(folder) = folder {
@@ -219,7 +223,8 @@ impl<C, T: Transport> Sharded<C, T> {
         Queue::register_gauges(self.queues(), &self.meter);
     }
 
-    /// Joins the receipt of every queue into one receipt, which succeeds if they all do.
+    /// Combines the receipts of all queues into one that succeeds if they all do. A receipt is a
+    /// future that completes once a queue's points are stored or delivered.
     fn join_receipts(
         &self,
         receipt_of: impl Fn(&Delivery<Connect<T>>) -> Option<Receipt>,
@@ -277,7 +282,8 @@ where
         Ok(Box::pin(async move {
             let mut tasks = FuturesUnordered::new();
             let mut discovery = discovery;
-            // The unsharded queue's task runs until the exporter stops, and keeps this loop alive.
+            // The first task is the sender of the queue that belongs to no shard. It runs until the
+            // exporter stops, so the loop below does not end before then.
             tasks.extend(added.recv().await);
             while !tasks.is_empty() || !added.is_empty() {
                 tokio::select! {
@@ -289,7 +295,8 @@ where
         }))
     }
 
-    /// Takes over the predecessor's shard queues. Only at the commit is it certain which those are.
+    /// Takes over the shard queues of the exporter that this one replaces. The old exporter can add
+    /// and remove queues until the reload is committed, so they are listed only now.
     fn commit(&mut self) {
         for shard_queue in self.shard_queues.values_mut() {
             shard_queue.delivery.commit();
@@ -308,8 +315,9 @@ where
     }
 
     fn has_room(&self) -> bool {
-        // A new layout pauses the receivers, or under steady load the queues would never all be
-        // empty.
+        // When the members have changed, report no room until the queues are empty, which pauses
+        // the receivers. Keys can be reassigned only when every queue is empty, and under steady
+        // load that would never happen.
         let is_draining = self.wants_layout()
             && self.queues().any(|queue| queue.points() > 0)
             && self.queues().all(|queue| queue.age() < MAX_DRAIN);

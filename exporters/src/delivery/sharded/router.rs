@@ -91,8 +91,9 @@ impl<T: Transport> Router<T> {
                 failure => {
                     all.rest.extend(plain);
                     all.failure = Some(match failure {
-                        // `Failed` would trigger probes. A probe might reach a healthy member, and
-                        // the data would then be blamed for another member's outage.
+                        // Report a failure as a plain retry. After `Failed`, the lane would send a
+                        // test request, which might reach a healthy member. The lane would then
+                        // blame the data for another member's outage.
                         Outcome::Failed(cause) => Outcome::retry(cause),
                         other => other,
                     });

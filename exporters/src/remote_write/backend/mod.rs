@@ -31,7 +31,8 @@ pub(super) struct Content {
 }
 
 pub(super) fn encoder(content: Content, options: Options) -> Box<dyn Encoder> {
-    // Metadata, exemplars and native histograms are all outside the 1.0 specification.
+    // By default, metadata, exemplars and native histograms are sent only under remote write 2.0,
+    // because the 1.0 specification has none of them.
     let for_v2 = content.version == Version::Two;
     let extras = Extras {
         for_v2,
@@ -57,8 +58,9 @@ impl Parts {
         let Split { mut native, histograms, mut rest, has_samples } =
             split.filter(|split| split.histograms > 0)?;
         let pack = |plain| Snappy.body(plain).ok().map(Bytes::from);
-        // A backend that accepts metadata alone has not shown that it works, so metadata with no
-        // samples stays with the histograms.
+        // If the request has no ordinary samples, send its metadata together with the native
+        // histograms. A backend that accepted a request of metadata alone would not have shown that
+        // it can store samples.
         let rest = if has_samples {
             Some(pack(rest)?)
         } else {
@@ -80,15 +82,15 @@ pub(super) struct Backend {
     negotiator: Negotiator,
     /// The number of 500 responses in a row.
     failures: u32,
-    /// The backend has failed on native histograms while it accepted samples, and has accepted no
-    /// native histogram since.
+    /// Whether the backend has failed on native histograms while it accepted samples, and has
+    /// accepted no native histogram since.
     refuses_native: bool,
     /// The request whose samples must not be sent again when it is retried.
     half_done: Option<HalfDone>,
 }
 
 impl Backend {
-    /// `span` is the exporter's log span.
+    /// Creates the transport to the backend at `url`. `span` is the exporter's log span.
     pub(super) fn new(client: Client, url: Url, content: Content, span: Span) -> Self {
         let negotiator = Negotiator::new(client, url, content.version, span);
         Self { negotiator, failures: 0, refuses_native: false, half_done: None }
@@ -98,7 +100,9 @@ impl Backend {
     async fn send_apart(&mut self, body: Bytes, parts: Parts) -> Outcome {
         let mut lost = 0;
         let mut message = String::new();
-        // Unless samples were accepted just now, a 500 could equally be an outage.
+        // Tracks whether a 500 response can be blamed on the native histograms. It can if the
+        // backend is already known to refuse them, or accepts this request's samples. Otherwise the
+        // 500 could equally be an outage.
         let mut is_proved = self.refuses_native;
         if let Some(done) = self.half_done.take_if(|done| done.body == body) {
             lost = done.rejected;

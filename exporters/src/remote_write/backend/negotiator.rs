@@ -67,7 +67,7 @@ pub(super) struct Negotiator {
     v1_headers: HeaderMap,
     v2_headers: HeaderMap,
     state: State,
-    /// The fallback to 1.0 has been logged.
+    /// Whether the fallback to remote write 1.0 has been logged.
     has_warned: bool,
     downgrade: Downgrade,
     metadata_sent: Instant,
@@ -92,7 +92,8 @@ impl Negotiator {
             url,
             span,
             v1_headers: headers("application/x-protobuf", "0.1.0"),
-            // With a space after the semicolon, Prometheus answers 204 and stores nothing.
+            // The content type must have no space after its semicolon. With a space, Prometheus
+            // answers 204 and stores nothing.
             v2_headers: headers(
                 "application/x-protobuf;proto=io.prometheus.write.v2.Request",
                 "2.0.0",
@@ -157,7 +158,8 @@ impl Negotiator {
             // A success with no written counts means that the backend read the 2.0 request as an
             // empty 1.0 request, unless the request had nothing to count.
             (_, None) if is_success && sent != Counts::default() => self.fall_back(&response),
-            // Either the version or the data is at fault, and resending as 1.0 shows which.
+            // A 400 with no counts of written samples may mean that the backend cannot read 2.0, or
+            // that the data is bad. Resending the request as 1.0 shows which.
             (StatusCode::BAD_REQUEST, None) => {
                 let again = self.send_as_v1(&queued).await?;
                 if matches!(again.outcome, Outcome::Accepted { .. }) {

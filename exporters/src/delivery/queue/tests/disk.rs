@@ -76,7 +76,8 @@ impl Folder for Disk {
 
     fn remove(&self, name: &str) -> io::Result<()> {
         let mut disk = self.0.lock();
-        // A full disk still removes files.
+        // Removing a file fails only after a simulated crash, since even a full disk can remove
+        // files.
         if let Err(error) = disk.change()
             && disk.has_crashed()
         {

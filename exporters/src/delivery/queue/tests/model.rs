@@ -67,7 +67,8 @@ impl Model {
 
     fn fill(&mut self, at: usize) {
         let (number, position) = self.unfilled.remove(at);
-        // Some records are read from memory, and some from the disk.
+        // Give every third block no memory to be cached in, so that the test reads some records
+        // from the disk and some from memory.
         let spare = if number % 3 == 0 { 0 } else { u64::MAX };
         self.state.fill(position, Some(self.blocks[number].clone()), spare);
     }
