@@ -23,7 +23,8 @@ static PARSERS: LazyLock<&[Parser]> = LazyLock::new(|| {
 
 /// Writes each parser's seeds to the corpus, behind the byte that selects that parser.
 fn write_seeds() {
-    // Resolved first, so that the targets are listed even when there is no corpus.
+    // Look up the parsers before the corpus folder, because that lookup prints the targets' names
+    // when no target is chosen, and must do so even with no corpus.
     let parsers = *PARSERS;
     let Some(corpus) = std::env::var_os("FUZZ_CORPUS") else { return };
     for (number, parser) in (0..).zip(parsers) {

@@ -79,8 +79,9 @@ fn known_cards_allocate_nothing_per_sample() {
             n / 8
         )
     };
-    // A card with no memory temperature sensor reports 0, which means no reading. The last scrape
-    // follows a sweep, which must not forget these series.
+    // Add memory temperatures of 0, which a card without that sensor reports and which mean no
+    // reading. `gpu_normalize` clears out unused state once a minute, and so before the last
+    // scrape. It must keep these series then, or it would allocate for them again.
     let blanks = (0..CARDS).map(|n| line("DEV_MEMORY_TEMP", n).replace("} 1", "} 0"));
     let lines = names.into_iter().flat_map(|name| (0..CARDS).map(move |n| line(name, n)));
     let page: String = lines.chain(blanks).collect();
@@ -107,7 +108,8 @@ fn known_cards_allocate_nothing_per_sample() {
     assert!(counts[0] > CARDS && counts[7] < CARDS / 10, "{counts:?}");
 }
 
-/// Each scraped page passes through every decoder and encoder, and the shaping processors.
+/// Tests that a second scrape of the same page makes almost no allocations, while its samples pass
+/// through the text, remote write and OTLP codecs, and `relabel`, `aggregate` and `budget`.
 #[test]
 fn known_series_allocate_nothing_per_sample() {
     const SAMPLES: usize = 20_000;
@@ -154,8 +156,9 @@ fn known_series_allocate_nothing_per_sample() {
     assert!(steady < SAMPLES / 50, "{steady} allocations");
 }
 
-/// A gzip compressor is an aligned allocation, and making one for each batch fragments the heap:
-/// glibc does not reuse the hole that it leaves, once a small allocation lies beside the hole.
+/// Tests that gzip compressors are reused between batches. A compressor is an aligned allocation,
+/// and making one for each batch fragments the heap: glibc does not reuse the hole that it leaves,
+/// once a small allocation lies beside the hole.
 #[test]
 fn gzip_makes_no_compressor_for_each_batch() {
     let before = ALIGNED.get();

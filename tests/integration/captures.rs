@@ -125,8 +125,8 @@ fn scenario(capture: &str) -> String {
     node_with(&format!("driver_version = '{version}'"), [gpu])
 }
 
-/// Selectors, each with the series that it must match, written as `gpu_instance mig_profile pid
-/// value`.
+/// What a test expects of a capture: pairs of a selector and the series that it must match. Each
+/// series is written as its `gpu_instance`, `mig_profile` and `pid` labels, and then its value.
 type Expected<'a> = &'a [(&'a str, &'a [&'a str])];
 
 fn check(file: &str, expected: Expected<'_>) {

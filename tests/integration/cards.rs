@@ -1,4 +1,5 @@
-//! Accounting and verdicts, as `preview` runs them on a page that is scraped for ten minutes.
+//! Tests the `gpu_accounting` and `gpu_diagnose` processors, by running `gpupipe preview` on ten
+//! minutes of scrapes of one page.
 
 use std::process::Command;
 

@@ -210,7 +210,8 @@ fn a_call_that_hangs_for_one_gpu_holds_up_no_other() {
 fn while_another_profiler_has_the_counters_the_rest_goes_on_and_they_come_back() {
     let taken = node_with("dcgm.profiler = true", [a100(0)]);
     let agent = Agent::start(&[&dcgm()], &taken);
-    // The other profiler holds the counters first at startup, and then during a running watch.
+    // Let another program take the GPU's profiling counters twice: first before gpupipe starts, and
+    // then while gpupipe is reading them.
     for _ in 0..2 {
         agent.change(&taken);
         agent.shows("gpu_profiling_up", "reason", &["in_use 0"]);

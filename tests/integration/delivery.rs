@@ -173,7 +173,8 @@ fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
     write(&url, &samples);
 
     gpupipe.process.signal("TERM");
-    // The last flush queues two points: the aggregate and its completeness ratio.
+    // Wait for the flush at shutdown, which queues two points: the aggregate, and the ratio that
+    // says how complete its input was.
     becomes(|| gpupipe.self_metric("gpupipe_queue_points"), 2.0);
     slow.write_all(&body).unwrap();
     assert_contains(&BufReader::new(slow).lines().next().unwrap().unwrap(), &["503"]);

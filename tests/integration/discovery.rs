@@ -138,7 +138,8 @@ fn targets_follow_their_file_and_outlast_a_broken_one() {
     gpupipe.assert_drained();
 }
 
-/// The file is replaced by swapping a symbolic link, which is how the kubelet updates a ConfigMap.
+/// Tests that a target keeps its series when a new `file_sd` file changes its address. The file is
+/// replaced by swapping a symbolic link, which is how the kubelet updates a ConfigMap.
 #[test]
 fn a_swapped_link_is_seen_and_a_target_that_moves_keeps_its_series() {
     let (moved, new) = backend();

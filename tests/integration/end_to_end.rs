@@ -86,8 +86,9 @@ tenants = { runai-reservation = 3 }
 overflow = "drop"
 "#;
 
-/// The expected values come from a second Prometheus, which scrapes the same pages with the same
-/// relabel rules and does the aggregation in PromQL.
+/// Tests that real dcgm-exporter pages reach the backends with the right values after relabelling
+/// and aggregation. The expected values come from a second Prometheus, which scrapes the same pages
+/// with the same relabel rules and does the aggregation in PromQL.
 #[test]
 fn real_dcgm_exporter_pages_arrive_with_the_values_that_prometheus_computes() {
     let Some(folder) = needs::data("data/dcgm-exporter") else { return };
@@ -124,7 +125,8 @@ fn real_dcgm_exporter_pages_arrive_with_the_values_that_prometheus_computes() {
             expected.insert(labels, value);
         }
     }
-    // The limited tenant keeps its first three series, and its health signals on top of them.
+    // The tenant that is over its series budget keeps only its first three series. It also keeps
+    // its GPU health series, such as XID errors, which do not count against the limit.
     let before = expected.len();
     expected.retain(|labels, _| {
         let name = labels["__name__"].trim_start_matches("DCGM_FI_DEV_");
@@ -169,7 +171,8 @@ fn an_eight_gpu_node_arrives_with_the_right_values() {
     let Some(backends) = Backends::start() else { return };
     let config =
         format!("[receivers.in]\n{}\n{NODE_PROCESSORS}\n{}", nvidia::nvml(), backends.config());
-    // GPUs are read in parallel, so GPUs 5 to 7 hang until GPU 4 has taken team b's budget slots.
+    // Team b's series budget fits one GPU, which must be GPU 4. GPUs are read in parallel, so make
+    // GPUs 5 to 7 hang until GPU 4's series have been admitted.
     let node = |ready| nvidia::node((0..8).map(|n| nvidia::h100(n).with("hang", n >= ready)));
     let agent = Gpupipe::run_with(&config, &[(nvidia::FILE, &node(5))]);
     becomes(|| backends.prometheus.values("gpu_power_watts{gpu='4'}"), [300.125]);
@@ -180,7 +183,8 @@ fn an_eight_gpu_node_arrives_with_the_right_values() {
         let device = format!("node=n1 gpu={gpu} team={}", if gpu < 4 { "a" } else { "b" });
         let mut expect = |name, value| expected.insert(labels(&format!("{name} {device}")), value);
         expect("gpu_up", 1.0);
-        // Team b has room for one GPU. The rollups below still cover all eight.
+        // Team b's series budget admits the readings of only one of its GPUs. The aggregates still
+        // cover all eight GPUs of the node.
         if gpu <= 4 {
             expect("gpu_power_watts", 100.125 + 50.0 * f64::from(gpu));
             expect("gpu_kernel_active_ratio", f64::from(gpu) / 10.0);

@@ -16,9 +16,9 @@ use crate::otlp::generate;
 
 /// Two remote write encoders with the same options, whose outputs are compared.
 struct EncoderPair {
-    /// Writes snappy directly.
+    /// The encoder under test, which writes snappy-compressed output directly.
     direct: RemoteWriteEncoder,
-    /// Writes uncompressed protobuf.
+    /// The reference encoder, which writes uncompressed protobuf.
     plain: RemoteWriteEncoder,
     recompressor: Recompressor,
 }
@@ -180,7 +180,9 @@ proptest! {
         }
     }
 
-    /// The long labels fill chunks, and put earlier labels out of reach of snappy's copies.
+    /// Tests that encoding straight to snappy gives the same request as the plain encoder. Some
+    /// labels are long enough to fill a chunk, and to put earlier labels further back than snappy
+    /// can refer to.
     #[test]
     fn samples_written_straight_to_snappy_are_the_same(
         lines in vec((0..3, 0..4usize, select(&[0, 1, 9, 70, 300, 16_000][..]), select(&[0.0, 1.0, 3.0, 0.1][..]), 1..3u32), 0..200),
@@ -196,8 +198,9 @@ proptest! {
         encoders.agree(&batch, &store);
     }
 
-    /// The decoder guesses a series' labels from earlier series in the request. The reference sends
-    /// each series alone and puts each label's value first, so that every label is parsed in full.
+    /// Tests that the remote write decoder gives the same series when it guesses their labels from
+    /// earlier series in the request, as when it parses them. To force a full parse, the reference
+    /// sends each series alone and puts each label's value before its name.
     #[test]
     fn series_that_are_guessed_are_those_that_are_parsed(all in series()) {
         let write = |is_reversed| Vec::from_iter(all.iter().map(|pieces| {
@@ -244,7 +247,8 @@ fn writing_snappy_directly_costs_little_in_size() {
         },
         &|n| format!("up{{instance=\"{n}.workers.eu-west.internal.example.org:9100\"}} 1\n"),
     ];
-    // One exporter encodes all the orders in turn, so `Recompressor` must tell the batches apart.
+    // Encode all the batches with one pair of encoders, as one exporter would. `Recompressor` must
+    // then still notice each batch that compressed badly, even after others that compressed well.
     let mut store = Store::new(1 << 30);
     let mut encoders = EncoderPair::new(false);
     let batches =

@@ -22,7 +22,8 @@ pub(crate) fn run_command(agent: &Agent, words: &str) -> String {
     process.read("stdout")
 }
 
-/// Starts an agent with an A100 that DCGM profiles, and an H100 that NVML profiles by GPM.
+/// Starts an agent with an A100 that DCGM profiles, and an H100 that NVML profiles by its GPU
+/// performance monitoring (GPM) calls.
 fn profiled() -> Agent {
     let agent = Agent::start(&[&nvml(), &(dcgm() + "host = 'engine'")], &node([a100(0), h100(1)]));
     agent.shows("gpu_profiling_up", "gpu reason", RUNNING);
@@ -30,7 +31,8 @@ fn profiled() -> Agent {
 }
 
 const RUNNING: &[&str] = &["0 1", "1 1"];
-/// `gpu_profiling_up` during a pause. GPU 1 is profiled by GPM, which needs no pause.
+/// The expected `gpu_profiling_up` series while profiling is paused. GPU 1 stays up, because it is
+/// profiled by NVML's GPU performance monitoring (GPM), which needs no pause.
 const PAUSED: &[&str] = &["0 paused 0", "1 1"];
 
 #[test]

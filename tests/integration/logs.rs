@@ -1,4 +1,4 @@
-//! The log's formats and levels, and its guard against a flood.
+//! Tests the log's formats and levels, and its guard against a flood of lines.
 
 use std::net::TcpStream;
 use std::process::Command;

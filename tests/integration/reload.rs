@@ -86,7 +86,8 @@ fn a_bad_config_says_why_and_leaves_the_old_one_running() {
             + &format!("\n[exporters.prometheus]\nlisten = '{page}'")
     };
     let gpupipe = Gpupipe::run(&config(&address, &page, "old"));
-    // The second bad config is valid, and fails only after the old listeners have been closed.
+    // Try two reloads that must fail. The first config has a misspelt key. The second is valid but
+    // uses a port that is taken, so it fails only after the old listeners have been closed.
     let taken = backend.url.trim_start_matches("http://");
     for (bad, why) in [
         (
@@ -222,8 +223,8 @@ fn totals_of_deltas_go_on_when_their_exporter_is_edited() {
     becomes(|| backend.samples().history("d_total"), "1 3");
 }
 
-/// Updates the files as the kubelet does: they are symlinks through `..data`, and that link is
-/// replaced in one step.
+/// Tests that gpupipe reloads when its config or a rules file is updated as the kubelet updates a
+/// ConfigMap: the files are symlinks through `..data`, and that link is replaced in one step.
 #[test]
 fn a_config_map_swap_of_the_config_or_of_a_file_that_it_names_is_seen() {
     let (backend, folder) = (Backend::start(), tempfile::tempdir().unwrap());

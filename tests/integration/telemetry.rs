@@ -165,8 +165,9 @@ fn a_series_that_appears_later_is_pushed_too() {
     becomes(|| pushed("gpupipe_points_dropped_total reason=bad_timestamp").ends_with('1'), true);
 }
 
-/// The pushes go to a second gpupipe. A third gpupipe discovers the second's page in a file, and
-/// scrapes it.
+/// Tests that TLS and a bearer token work for pushes of gpupipe's own metrics, and for scrapes of
+/// discovered targets. The pushes go to a gateway that serves them on a page. Another gpupipe finds
+/// that page's address in a file, and scrapes it.
 #[test]
 fn direct_pushes_and_discovered_targets_use_tls_and_a_token() {
     let pki = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();

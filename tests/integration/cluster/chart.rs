@@ -161,8 +161,8 @@ fn usage_and_the_queue_reach_prometheus_through_a_rolling_restart() {
         assert_eq!(lab.increase(selector), expected, "{selector}");
     }
 
-    // Find the gateway that has the node now. The agent may have started with the other gateway,
-    // before DNS listed both.
+    // Find the gateway that receives the node's samples now. The agent may have sent to the other
+    // gateway at first, before DNS listed both.
     let owner = lab.query("topk(1, timestamp(gpu_up:count))")[0]["metric"]["replica"].clone();
     let readings = lab.points("gpu_power_watts{gpu='0'}");
     assert!(readings.windows(2).all(|pair| pair[1].0 - pair[0].0 < 2.5), "{readings:?}");

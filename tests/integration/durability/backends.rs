@@ -10,7 +10,8 @@ use crate::support::otlp::{Export, every_type_json, flatten, numbers};
 use crate::support::peers::Collector;
 use crate::support::{becomes, now_millis, post};
 
-/// A backlog from the disk goes out on four lanes, and a third of all requests fail.
+/// Tests that each series arrives in order when a backlog from the disk is sent on four lanes, and
+/// a third of all requests fail.
 #[test]
 fn series_stay_in_order_through_parallel_sending_retries_and_replay() {
     for is_otlp in [false, true] {

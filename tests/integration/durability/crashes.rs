@@ -11,9 +11,9 @@ use crate::support::process::{GPUPIPE, Process, SERVICE};
 use crate::support::sample::counter_increase;
 use crate::support::{assert_contains, becomes, eventually, now_millis};
 
-/// Six hours of samples wait in the queue. gpupipe is killed while they accumulate, and repeatedly
-/// while they are sent. Prometheus refuses samples that are out of order or an hour behind, so the
-/// backlog must be sent oldest first.
+/// Tests that Prometheus stores all of a six-hour backlog, although gpupipe is killed while the
+/// samples accumulate, and repeatedly while they are sent. Prometheus refuses samples that are out
+/// of order or an hour behind, so the backlog must be sent oldest first.
 #[test]
 fn prometheus_stores_every_acknowledged_sample_after_kills_and_a_long_outage() {
     const STEP: i64 = 180_000;
@@ -143,8 +143,9 @@ fn the_files_keep_to_the_size() {
     assert_series(&samples, 10, samples.0[0].millis..200);
 }
 
-/// `ulimit` caps each file at 16 KiB. Small records continue in new files, and a large record fits
-/// in no file.
+/// Tests that gpupipe refuses requests that it cannot write to the disk, and loses nothing.
+/// `ulimit` caps each file at 16 KiB, so small records continue in new files, and a large record
+/// fits in no file.
 #[test]
 fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
     let state = StateDir::new();
@@ -170,8 +171,9 @@ fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
     assert_series(&backend.samples(), 10, 1..8);
 }
 
-/// The stored queue has a record in each format and compression. Its first record had already been
-/// delivered.
+/// Tests that both the remote write and OTLP exporters can deliver the saved queue in
+/// `tests/samples/queue-v1`. It has a record in each format and compression, and its first record
+/// is marked as already delivered.
 #[test]
 fn a_queue_of_version_1_opens_whole_for_any_exporter() {
     let sample = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/samples/queue-v1");

@@ -69,8 +69,8 @@ fn cards_that_report_a_shared_or_zero_uuid_stay_separate_cards() {
         agent.shows("gpu_up", "gpu", &["0 1", "1 1"]);
         agent.shows("gpu_power_watts", "gpu", &["0 100.125", "1 150.125"]);
 
-        // Only live series are compared, because the card that answers first may use the shared
-        // UUID until the other card answers.
+        // Both cards report the same UUID, and the card that answers first may be labelled with it
+        // until the other card answers. So compare only the series that have not ended.
         agent.wait_for_more_points("gpu_power_watts gpu=1", 3);
         let live = agent.current("gpu_power_watts");
         let uuids: BTreeSet<_> = live.keys().map(|labels| &labels["gpu_uuid"]).collect();

@@ -52,7 +52,9 @@ fn every_type() -> Export {
 proptest! {
     #![proptest_config(Config { failure_persistence: None, ..Config::default() })]
 
-    /// Each request is sent twice. The second pass uses the caches, or runs after their eviction.
+    /// Tests that decoding and encoding leave an OTLP request unchanged, in protobuf and in JSON.
+    /// Each request is processed twice, so that the second pass finds its series cached, or in some
+    /// cases evicted from the cache.
     #[test]
     fn the_codec_changes_nothing(exports in prop::collection::vec(generate::export(), 1..3), evict: bool) {
         let mut store = Store::new(1 << 20);
@@ -121,8 +123,8 @@ fn a_large_request_is_split_and_keeps_each_series_in_order() {
     assert!(numbers(&decoded(&chunks)) == numbers(&export));
 }
 
-/// Requests go by HTTP or gRPC to an agent, by gRPC with gzip to a gateway, and by HTTP with gzip
-/// to the backend.
+/// Tests that OTLP requests are unchanged by two running gpupipes. Requests go by HTTP or gRPC to
+/// an agent, by gRPC with gzip to a gateway, and by HTTP with gzip to the backend.
 #[test]
 fn the_binary_changes_nothing() {
     let backend = Backend::start();

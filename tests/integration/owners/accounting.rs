@@ -45,7 +45,8 @@ fn send(gpupipe: &Gpupipe, seconds: impl Iterator<Item = i64>) {
     );
 }
 
-/// Waits until the usage counters have the values that `seconds` of the card in [`send`] give.
+/// Waits until the usage counters have the values expected after `seconds` seconds of the samples
+/// that [`send`] sends.
 #[track_caller]
 fn counts(backend: &Backend, seconds: f64) {
     let selectors = [
@@ -91,12 +92,14 @@ fn a_disk_that_hangs_holds_up_only_the_counters() {
     let config = config(state.path(), &backend)
         .replace("= ['gpu_accounting']", "= ['gpu_accounting', 'gpu_normalize']");
     let gpupipe = Gpupipe::run(&(config + "\n[processors.gpu_normalize]"));
-    // A named pipe in place of the checkpoint's temporary file blocks the write until it is read.
+    // Simulate a hung disk by putting a named pipe in place of the checkpoint's temporary file.
+    // Writing the checkpoint then blocks until the test reads the pipe.
     let temporary_file = state.path().join(format!("{FILE}.new%"));
     eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU));
     becomes(|| gpupipe.self_metric("gpupipe_checkpoint_errors_total"), 1.0);
     send(&gpupipe, [0, 70].into_iter());
-    // `gpu_normalize` emits this sample only at a tick, so its arrival shows that ticks still run.
+    // Check that the processors' periodic ticks still run while the checkpoint is blocked, by
+    // sending a sample that `gpu_normalize` passes on only at a tick.
     prompb::write(
         &gpupipe.remote_write_url(),
         &[Sample::new("DCGM_FI_DEV_FB_USED UUID=V", EPOCH, 1.0)],

@@ -179,7 +179,8 @@ fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
         kubelet.receiver(),
         backend.remote_write()
     ));
-    // A named pipe in place of the checkpoint's temporary file blocks the write until it is read.
+    // Simulate a hung disk by putting a named pipe in place of the checkpoint's temporary file.
+    // Writing the checkpoint then blocks until the pipe is read.
     let temporary_file = state.path().join("checkpoints/kubelet.new%");
     crate::support::eventually(|| {
         rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU)

@@ -159,8 +159,9 @@ fn shared_page(pods: &[&str]) -> String {
     held.chain([lines(1, "", 70)]).collect()
 }
 
-/// The fleet's existing Prometheus scrapes dcgm-exporter, adds the exporter's pod labels, and
-/// forwards each page to gpupipe in several requests.
+/// Tests that a shared card's power is counted once when its samples come through a Prometheus.
+/// That Prometheus scrapes dcgm-exporter, adds the exporter's own pod labels, and forwards each
+/// page to gpupipe in several requests.
 #[test]
 fn behind_a_prometheus_a_shared_card_sums_to_its_power() {
     let Some(backend) = Prometheus::start("") else { return };

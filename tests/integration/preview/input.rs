@@ -229,7 +229,8 @@ fn real_pages_are_read_whole_and_printed_as_valid_text() {
         let printed = std::fs::File::open(folder.0.path().join("printed")).unwrap();
         let check =
             Command::new(&promtool).args(["check", "metrics"]).stdin(printed).output().unwrap();
-        // promtool exits with 3 for advice on metric names, which gpupipe takes from the page.
+        // Accept promtool's exit code 3, which only criticises metric names. Those names come from
+        // the input page, and are not gpupipe's choice.
         assert!(matches!(check.status.code(), Some(0 | 3)), "{page:?}: {check:?}");
     }
 }

@@ -171,7 +171,8 @@ fn a_fleet_multiplies_what_belongs_to_a_node() {
     assert_eq!(fleet["new_series_per_hour"], json!({"before": 5500, "after": 1100}));
     assert_eq!(fleet["memory_bytes"]["before"], 3 * 5500 * 1024);
 
-    // The 1,100 XID series are health series, so they come on top of the tenants' limits.
+    // The 1,100 series of XID errors report GPU health, so the budget keeps them in addition to the
+    // tenants' limits.
     let fleet = &folder.json("-c budget --fleet 100 a")["fleet"];
     assert_eq!(
         (&fleet["live_series"]["after"], &fleet["limited"]),

@@ -127,7 +127,8 @@ fn plain(all: &[Series]) -> Vec<Series> {
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
-    /// Each request is decoded twice, so that the second pass uses the caches.
+    /// Tests that series keep their contents when they are converted between remote write 1.0 and
+    /// 2.0. Each request is decoded twice, so that the second pass uses the caches.
     #[test]
     fn everything_crosses_from_each_version_to_each(all in request()) {
         let mut codec = Codec::new(true);
@@ -143,8 +144,9 @@ proptest! {
         }
     }
 
-    /// Prometheus sends exemplars in separate entries, and the start time on the series and not the
-    /// sample. Both layouts must decode alike.
+    /// Tests that a request decodes alike in either of two layouts. Prometheus sends exemplars in
+    /// separate entries and puts the start time on the series. The other layout keeps exemplars
+    /// with their samples, and puts the start time on the sample.
     #[test]
     fn exemplars_and_start_times_are_found_in_either_place(all in request()) {
         let mut apart = plain(&all);
@@ -171,7 +173,8 @@ proptest! {
     }
 }
 
-/// These bytes are in the disk queue's stored format, so every release must read them the same way.
+/// Tests that a fixed remote write chunk is read and written as it always was. Such chunks are
+/// stored in the disk queue, so every release must read them the same way.
 #[test]
 fn a_queued_chunk_reads_the_same_in_every_release() {
     let queued =

@@ -167,7 +167,8 @@ fn samples(batch: &Batch, store: &Store) -> Vec<String> {
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
-    /// The helper `encode` also asserts that no point goes uncounted.
+    /// Tests that every sample of a page survives translation to OTLP and back, however the page is
+    /// split into two requests. It also asserts that each point is encoded or counted as rejected.
     #[test]
     fn every_sample_comes_back_wherever_the_requests_are_cut(
         cuts in prop::collection::vec(prop_oneof![any::<u16>(), Just(0)], 1..4),
@@ -181,8 +182,9 @@ proptest! {
             otlp::decode(&bytes, &mut back).unwrap().intern(&mut back, &mut store);
             let mut found = samples(&back, &store);
             let sent = translator.read(PAGE, second);
-            // Part of a histogram that is mistaken for the whole gets a `+Inf` bucket too, which
-            // duplicates the real one.
+            // Ignore duplicate samples. When a histogram is split across requests, the translator
+            // may take one part for the whole and give it a `+Inf` bucket, which duplicates the
+            // real one.
             found.dedup();
             prop_assert_eq!(found, samples(&sent, &translator.store));
         }

@@ -106,8 +106,9 @@ fn deltas_add_up_in_prometheus_and_on_the_page() {
     }
 }
 
-/// The sending Prometheus gets native histograms by scraping the self-metrics of the storing
-/// Prometheus.
+/// Tests that what a Prometheus sends by remote write 2.0 passes through gpupipe to a second
+/// Prometheus and a Collector. To have native histograms to send, the first Prometheus scrapes the
+/// second one's own metrics.
 #[test]
 fn what_prometheus_sends_in_v2_reaches_another_and_the_collector() {
     let Some(stored) = Prometheus::start_with("", &[FEATURES]) else { return };

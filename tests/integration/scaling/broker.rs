@@ -189,8 +189,8 @@ pub(super) fn add_tls_proxy(topic: &mut Topic, pki: &Pki) {
             let mut ask =
                 || write_frame(&mut broker, &request).and_then(|()| read_frame(&mut broker));
             let mut answer = match api {
-                // ApiVersions: add SaslHandshake (17) and SaslAuthenticate (36) to the broker's
-                // list.
+                // Forward an ApiVersions request, and add SaslHandshake (17) and SaslAuthenticate
+                // (36) to the list of supported calls in the broker's answer.
                 18 => {
                     let mut answer = ask()?;
                     let tags = if version >= 3 { &[0][..] } else { &[] };
@@ -203,9 +203,9 @@ pub(super) fn add_tls_proxy(topic: &mut Topic, pki: &Pki) {
                     }
                     answer
                 }
-                // SaslHandshake: offer only PLAIN.
+                // Answer a SaslHandshake request, offering PLAIN as the only login mechanism.
                 17 => [id, b"\0\0\0\0\0\x01\0\x05PLAIN"].concat(),
-                // SaslAuthenticate.
+                // Answer a SaslAuthenticate request, by checking its user and password.
                 36 => {
                     is_authenticated = request.ends_with(b"\0user\0password");
                     [

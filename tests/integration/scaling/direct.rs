@@ -64,8 +64,9 @@ fn a_key_that_moves_leaves_no_counter_with_two_writers() {
             std::thread::sleep(std::time::Duration::from_millis(250));
         }
     }
-    // The old gateway keeps sending its usage counter and its folded counter. Each input series
-    // grows by 1 with each step, except the step across the move, so by 14 in all.
+    // The node has moved to the new gateway, but the old one keeps sending its usage counter and
+    // its folded counter. Together the gateways must count an increase of 14 for each input series:
+    // it grew by 1 on each of 15 steps, and neither gateway saw the step across the move.
     let total_increase =
         |selector| increases(&backend, selector, start + 600_000).values().sum::<f64>();
     becomes(|| total_increase("gpu_usage_energy_joules_total"), 14.0);
@@ -115,8 +116,9 @@ fn the_second_tier_merges_partials_into_what_one_gateway_gives() {
         let variables = [fleet, backend, ("GPUPIPE_GRACE", "4s"), ("GPUPIPE_REPLICA", replica)];
         shipped(include_str!("../../../configs/shard.toml"), &variables)
     });
-    // Let the second tier run for one window first. It treats a partial total that began before its
-    // own start as only a baseline.
+    // Let the gateway that merges the shards' results run for one window before any data is sent.
+    // If a shard's running total began before that gateway started, the gateway would take its
+    // first value as a starting point, and not count it.
     std::thread::sleep(std::time::Duration::from_secs(2));
     let _fleet = fleet(1, 8, &[to_one(&single), to_shards(&shards, "node")]);
     let until = wait_for_window(&one, 5000);
@@ -255,7 +257,8 @@ fn a_removed_replicas_backlog_is_routed_again_and_nothing_else_moves() {
     assert_only_moved(&fixture.wait_for_owners(request), &second, 3);
     fixture.assert_all_delivered();
     gpupipe.assert_drained();
-    // There is a queue for each of the three members, and one from before the first member list.
+    // The exporter has a queue for each of the three backends that it shards over, and one for the
+    // data that arrived before it had discovered any backend.
     becomes(|| std::fs::read_dir(fixture.state.path().join("queues")).unwrap().count(), 4);
 }
 

@@ -44,7 +44,8 @@ fn three_gateways_give_each_tenant_what_one_does() {
     for (sharding, one, three, fleet, single) in runs {
         let until = wait_for_window(one, 4000);
         stop(fleet);
-        // The fleet has stopped, so the last windows must close without later data.
+        // The simulated nodes have stopped, so the gateways must finish their last aggregation
+        // windows without any later data arriving.
         assert_same(one, three, wait_for_window(one, -2000).max(until), is_comparable);
         stop(single);
         if sharding.key == "node" {

@@ -25,7 +25,7 @@ struct Sharding {
     processors: &'static str,
 }
 
-/// Shards by tenant, with a series budget that some tenants exceed.
+/// A gateway setup whose input is sharded by tenant, with a series budget that some tenants exceed.
 const BY_TENANT: Sharding = Sharding {
     key: "namespace",
     tables: "[processors.budget]\ntenant_label = 'namespace'\nmax_series_per_tenant = 6\noverflow = 'drop'

@@ -143,7 +143,7 @@ fn a_broker_stops_and_the_senders_come_back_one_by_one() {
     if !fixture.topic.set_running(false) {
         return;
     }
-    // Stay down for longer than the windows would wait for a silent sender.
+    // Keep the broker down for longer than an aggregation window would wait for a silent sender.
     sleep(Duration::from_secs(15));
     fixture.fleets[1].process.signal("STOP");
     fixture.topic.set_running(true);

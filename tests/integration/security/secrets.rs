@@ -16,7 +16,8 @@ const SECRET: &str = "S3CR3T";
 /// Asserts that `text` contains no secret, in plain or encoded form.
 #[track_caller]
 fn assert_clean(text: &str) {
-    // 73313373 is a password written as a number, and the last form is `me:S3CR3T` in base64.
+    // Besides the secret itself, search for 73313373, which is a password that a config writes as a
+    // number, and for `me:S3CR3T` in base64.
     for form in [SECRET, "73313373", "bWU6UzNDUjNU"] {
         assert!(!text.contains(form), "a secret is in:\n{text}");
     }

@@ -26,9 +26,10 @@ fn card(gpu: usize, tenant: &str, pod: usize, step: usize, time: i64) -> Vec<Sam
     .into()
 }
 
-/// Pods of the tenant `loud` come and go on six cards. Its earliest pods end at 0 W without a stale
-/// marker, and so fill its budget. Then the tenant `late` starts on the other two cards, and a card
-/// falls off the bus (XID 79).
+/// Tests that the budget keeps totals right, admits a new tenant and passes a GPU error on while
+/// pods come and go. The tenant `loud` has six cards, and its earliest pods end at 0 W without a
+/// stale marker, and so fill its budget. Then the tenant `late` starts on the other two cards, and
+/// a card falls off the bus (XID 79).
 #[test]
 fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_adds_up() {
     let Some(prometheus) = Prometheus::start("") else { return };
@@ -103,8 +104,8 @@ fn under_pod_churn_the_xid_is_stored_a_late_tenant_is_admitted_and_the_power_add
     );
     gpupipe.assert_drained();
 
-    // After a restart, the budget does not give out a slot a second time, so nothing is counted
-    // twice.
+    // Restart gpupipe. The budget must remember which series it had admitted, and not admit others
+    // in their place, so that nothing is counted twice.
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(0));
     let gpupipe = Gpupipe::run(&config);

@@ -86,7 +86,8 @@ fn a_reload_keeps_the_values_and_stale_markers_end_them() {
     );
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": 1.5 })));
 
-    // The holders of the idle card leave, and the free one stops answering.
+    // End the series of the idle card's holders and of the card that nobody holds, as if the
+    // holders had left and that second card had stopped answering.
     let ended = [11, 12, 13, 14].map(|at| {
         let (index, series, _) = FLEET[at];
         sample(index, series, STALE, now_millis())
@@ -94,7 +95,7 @@ fn a_reload_keeps_the_values_and_stale_markers_end_them() {
     send(&gpupipe, &ended);
     answers(&gpupipe, "fleet", json!({ "totals": { "idle": 0.25, "free": 1.25, "unknown": 1 } }));
 
-    // A machine that falls silent after a fault keeps its alarm.
+    // A card that reports a critical error and then stops reporting must still show that error.
     let fault = |value| {
         let series = [
             "gpu_up",

@@ -42,7 +42,8 @@ const FLEET: [(u32, &str, f64); 24] = [
     (3, "gpu_sm_active_ratio", 0.0),
     (4, "gpu_up", 0.0),
     (4, "gpu_xid_errors_total xid=79 severity=critical", 1.0),
-    // An A30 has four slices: two work, one is held and idle, and one is in no instance.
+    // Card 5 is an A30 with four MIG slices: two are working, one is held but idle, and one belongs
+    // to no MIG instance.
     (5, "gpu_sm_active_ratio model=A30 gpu_instance=1 mig_profile=2g.12gb", 0.6),
     (
         5,

@@ -167,7 +167,8 @@ fn ten_thousand_gpus_fit_on_a_screen_and_each_can_be_chosen() {
         ),
         true
     );
-    // Cells are four pixels apart, and nodes go down in the order of their numbers.
+    // Click GPU 3 of node 12 on the fleet map. Its cells are four pixels apart, with a row for each
+    // node in the order of the nodes' numbers.
     browser.click("canvas", (4 * 3 + 2, 4 * 12 + 2));
     browser.shows("aside", &["node-12 · GPU 3", "SM activity 99%"]);
     browser.assert_no_errors();

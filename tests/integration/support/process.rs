@@ -208,7 +208,7 @@ pub(crate) fn terminal() -> (File, JoinHandle<String>) {
         rustix::fs::open(path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
     let shown = std::thread::spawn(|| {
         let mut bytes = Vec::new();
-        // Closing a terminal gives its reader an error.
+        // Ignore the error, since reading from a terminal fails once the terminal is closed.
         File::from(screen).read_to_end(&mut bytes).ok();
         String::from_utf8_lossy(&bytes).into()
     });

@@ -36,7 +36,8 @@ fn url(bytes: &[u8]) -> bool {
     let Ok(url) = text.parse::<Url>() else { return false };
     let shown = url.to_string();
     assert!(!url.host_and_port().contains('@') && !shown.contains('?'));
-    // The `http` crate accepts brackets anywhere in a host, and then misplaces the port.
+    // Skip hosts with brackets: the `http` crate accepts brackets anywhere in a host, and then
+    // misplaces the port.
     if !url.host_and_port().contains(['[', ']']) {
         assert_eq!(
             shown.parse::<Url>().map(|again| again.to_string()),

@@ -29,8 +29,8 @@ fn newlines(bytes: &[u8]) -> usize {
     bytes.iter().filter(|&&byte| byte == b'\n').count()
 }
 
-/// The pages of a file begin in order and at the starts of lines, and only the lines that are
-/// reported as skipped are blanked.
+/// Checks the splitting of a file into Prometheus pages. The pages must begin in order and at the
+/// starts of lines, and only the lines that are reported as skipped may be blanked.
 fn pages(bytes: &[u8]) -> bool {
     let mut body = bytes.to_vec();
     let mut skipped = Vec::new();
@@ -54,8 +54,9 @@ fn pages(bytes: &[u8]) -> bool {
     starts.len() > 1
 }
 
-/// Each line of a recording with an opening brace is either in an object or reported as skipped.
-/// An object is not cut further when it is read alone, and a size limit only adds an error.
+/// Checks the splitting of a `file` exporter's output into JSON objects. Each line with an opening
+/// brace must be in an object or be reported as skipped. Splitting one object again must leave it
+/// whole, and a size limit may cause an error but must not change the objects.
 fn recording(bytes: &[u8]) -> bool {
     const SMALL_LIMIT: u64 = 40;
     let mut skipped = Vec::new();

@@ -87,7 +87,8 @@ fn split_remote_write(bytes: &[u8]) -> bool {
     items.series().len() > 0
 }
 
-/// The two parts of a split OTLP request have all its points, and each item keeps its series' number.
+/// Checks the splitting of a queued OTLP request in two. The parts together must have all its
+/// points, and the hash that identifies each point's series must not change.
 fn split_otlp(bytes: &[u8]) -> bool {
     if let Ok(items) = Items::of_otlp(bytes) {
         let again = parts(&items, bytes.len()).concat();

@@ -53,7 +53,8 @@ fn check_seeds_and_mutants(name: &str, parser: &Parser) {
             accepted += 1;
         }
     }
-    // Most properties apply only to accepted inputs, so a parser that refuses all is not tested.
+    // Require that the parser accepted some inputs. Most properties apply only to accepted inputs,
+    // so a parser that refused them all would go untested.
     assert!(accepted > MUTANTS / 100, "{name} accepts only {accepted}");
 }
 
