@@ -27,8 +27,10 @@ pub struct Limits {
     pub health_reserve: Option<u64>,
     /// The activity under which a device is idle.
     pub idle_below: Option<f64>,
-    /// The kernel activity that a device needs to look busy.
+    /// The kernel activity that a device must reach to be diagnosed as looking busy while doing
+    /// little work.
     pub kernel_busy_above: Option<f64>,
-    /// The SM activity under which a device that runs kernels only looks busy.
+    /// The activity of the streaming multiprocessors (SMs) under which a device that runs kernels
+    /// is diagnosed as looking busy while doing little work.
     pub sm_idle_below: Option<f64>,
 }

@@ -95,14 +95,15 @@ pub(crate) enum MergeMethod {
 }
 
 impl MergeMethod {
-    /// The method that suits the gauge `name`. A name from `aggregate` says so by its suffix, such as `:max`.
+    /// The method that suits the gauge `name`. A GPU metric's method comes from the catalogue. A
+    /// result of the `aggregate` processor gets its method from its name's suffix, such as `:max`.
     pub(crate) fn of(name: &str) -> Self {
         let is_percentile = |word: &str| {
             word.strip_prefix('p')
                 .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
         };
         match (catalogue::row_of(name).map(|row| row.fold), name.rsplit_once(':')) {
-            // A sum of `up` series would hide a target that is down.
+            // Take the minimum of `up` series, since their sum would hide a target that is down.
             _ if catalogue::is_up_signal(name) => Self::Min,
             (Some(Fold::Mean), _) | (_, Some((_, "avg"))) => Self::Avg,
             (Some(Fold::Max), _) | (_, Some((_, "max"))) => Self::Max,

@@ -9,11 +9,13 @@ use smallvec::SmallVec;
 use super::output::Output;
 use super::warm_up::WarmUp;
 
-/// Turns nanoseconds into a weight. A year weighs less than 1, so a value times its weight cannot
-/// overflow, and multiplying by a power of two rounds nothing.
+/// The factor that turns a duration in nanoseconds into a weight for a time-weighted mean. A year
+/// weighs less than 1, so a value times its weight cannot overflow. The factor is a power of two,
+/// so multiplying by it adds no rounding error.
 const WEIGHT_PER_NANO: f64 = 1.0 / (1u64 << 55) as f64;
-/// The most live spans that a group keeps for one window. With a 65th span, the shortest gap
-/// between two spans is counted as live time.
+/// The most separate spans of time that a group records for when its series were live in one
+/// window. When a 65th span is added, the two closest spans are joined, and the gap between them
+/// counts as live time.
 const MAX_SPANS: usize = 64;
 
 /// A weighted sum that carries its rounding errors along (compensated summation), so that the mean
@@ -51,15 +53,17 @@ pub(super) struct LiveSpan {
     pub end: u64,
 }
 
-/// The samples whose timestamp is exactly a window's end. They have no live time in the window, so
-/// they decide `sum` and `avg` only if no series of the group has any.
+/// The sum and count of the samples whose timestamp is exactly a window's end. Their series are
+/// live for no time in that window, so these samples decide `sum` and `avg` only if no other series
+/// of the group was live in it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SamplesAtEnd {
     pub sum: f64,
     pub count: u32,
 }
 
-/// A series that may have first appeared during its group's [`WarmUp`].
+/// A series that may have first appeared during its group's [`WarmUp`], the time just after the
+/// group's first sample. If it did, it is counted as live from the start of that time.
 #[derive(Clone, Copy)]
 pub(super) struct EarlySeries {
     pub first_time: Timestamp,
@@ -167,8 +171,8 @@ impl Accumulator {
     }
 
     pub(super) fn add_early_series(&mut self, series: EarlySeries) {
-        // A gateway's first window lists every series here, so the list grows by an eighth where
-        // `push` would double it.
+        // In the first window after a start, this list gets every series of the group. To save
+        // memory it grows by an eighth at a time, where `push` would double it.
         if self.early_series.len() == self.early_series.capacity() {
             self.early_series.reserve_exact(self.early_series.len() / 8 + 4);
         }

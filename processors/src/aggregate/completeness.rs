@@ -29,9 +29,10 @@ pub(super) struct RuleCompleteness {
     /// The rule's series in the closing window, by [`InputKind`]. The kinds are counted apart,
     /// because one series can be in a group of each kind.
     counts: [SeriesCounts; InputKind::ALL.len()],
-    /// Whether the last window gave a ratio, so that the ratio's series needs a marker to end.
+    /// Whether a completeness ratio was sent for the last window. If so, the ratio's series needs a
+    /// stale marker when it stops.
     pub is_emitting: bool,
-    /// The rule has missed the samples that arrived before this time.
+    /// The time since which the rule has seen all of its input. It missed any earlier samples.
     pub observed_since: Timestamp,
 }
 

@@ -246,10 +246,11 @@ impl Groups {
         if !group.sums_increases() {
             return;
         }
-        // The window starts with the total's bucket bounds, so that counts are moved to other
-        // bounds once at most.
+        // Start the window's histogram with the same bucket bounds as the group's running total.
+        // The counts then need no second conversion when the window is added to that total.
         let empty_total = group.total.as_ref().map(Increase::zero);
-        // A group's first window is copied to become its total, so its buckets count twice.
+        // A group with no running total yet will copy this window's histogram to start one, so the
+        // memory of the buckets is counted twice.
         let copies = if empty_total.is_none() { 2 } else { 1 };
         let sum = &mut group.accumulator(window_end).increase;
         let bytes_before = heap_bytes(sum);

@@ -7,7 +7,8 @@ use super::output::{InputKind, Output};
 use super::rule::Rule;
 use crate::value_type::{BOUND_LABEL, ValueType, split_histogram_suffix};
 
-/// The data model of a group's input, which its results use too. Checkpoints store these numbers.
+/// Whether a group's input is Prometheus series, OTLP numbers or one of OTLP's histograms. The
+/// group's results have the same form. Checkpoints store the variants' numbers.
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
 #[repr(i32)]
 pub(super) enum Format {

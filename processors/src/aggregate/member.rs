@@ -12,7 +12,8 @@ use super::group::Groups;
 use super::outcome::Outcome;
 use super::windows::Windows;
 
-/// Scales samples down so that their sum cannot overflow. As a power of two, it rounds nothing.
+/// The factor by which samples are scaled down before they are summed, so that the sum cannot
+/// overflow. It is a power of two, so it adds no rounding error.
 const SCALE: f64 = 1.0 / (1u64 << 34) as f64;
 const NO_GROUP: u32 = u32::MAX;
 
@@ -74,7 +75,8 @@ pub(super) struct Member {
     extra: Option<Box<Extra>>,
     /// The time of the series' newest sample or stale marker; 0 before the first.
     pub last_time: Timestamp,
-    /// The time of the series' first point. Reset to 0 once its first mean has been flushed.
+    /// The time of the series' first point. Reset to 0 once the series' mean for its first window
+    /// has been added to its groups.
     pub first_time: Timestamp,
     /// The series' newest value. NaN once the series has ended, or while its value is not finite.
     pub last_value: f64,
@@ -141,8 +143,9 @@ impl Member {
             group.members += 1;
             needs_increases |= group.sums_increases();
             if window_end.0 > 0 && !self.groups().contains(&index) {
-                // The new group will get the member's mean with all of its live time in this
-                // window, so the group must count as live for that time too.
+                // The series is joining this group in the middle of a window. Its mean will be
+                // weighted by all the time for which it has been live in the window, so record that
+                // the group was live for that time too.
                 let to = self.last_time.min(window_end);
                 let accumulator = group.accumulator(window_end);
                 accumulator.add_live_span(to - Duration::from_nanos(live_nanos), to);
@@ -198,7 +201,9 @@ impl Member {
                 groups.add_increase(index, window_end, increase);
             }
         }
-        // A histogram has no single value, so 0 stands in to keep the series live.
+        // The code that tracks when a series is live needs a number for each point, and treats a
+        // point without one as the series' end. A histogram has no single number, so it is given a
+        // placeholder of 0.
         let is_histogram = point.number().is_none() && !point.is_stale();
         if is_histogram && !matches!(increase, Err(NoIncrease::Unusable)) {
             value = Some(0.0);
@@ -231,8 +236,9 @@ impl Member {
             if is_late {
                 return Outcome::Late;
             }
-            // An out-of-order sample may be a repeat, so it is left out of the mean. A repeat does
-            // no harm to a minimum or a maximum.
+            // An out-of-order sample may be a duplicate, which would skew the mean, so it is left
+            // out of that. It still updates the minimum and maximum, which a duplicate cannot
+            // change.
             if let Some(value) = value {
                 for &index in self.groups() {
                     groups.get_mut(index).accumulator(window_end).update_min_max(value);
@@ -266,7 +272,8 @@ impl Member {
         Outcome::Aggregated
     }
 
-    /// Tells the groups of a series' first or second point, which may start or end their warm-up.
+    /// Reports a series' first or second point to its groups. The first point in a group starts the
+    /// group's warm-up period, and the first time that any series has a second point ends it.
     #[cold]
     fn record_for_warm_up(&mut self, time: Timestamp, groups: &mut Groups) {
         let is_first = self.last_time.0 == 0;
@@ -367,7 +374,8 @@ impl Member {
         if self.is_live() {
             let allowed_silence = Duration::from_millis(u64::from(self.interval_millis) * 3 / 2);
             let is_overdue = self.last_time + allowed_silence < until;
-            // A sender of deltas is silent when there is nothing to add, so it is never missing.
+            // A sender of deltas sends nothing when it has nothing to add, so a silent delta series
+            // is never counted as missing.
             let is_delta = self.increases().is_some_and(|tracker| tracker.is_delta);
             if self.last_time > windows.closed_until() || !is_overdue {
                 self.extend_live_time(until, true, windows, groups);

@@ -115,13 +115,14 @@ impl Processor for Aggregate {
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.catch_up(store, now);
         if self.handover.is_kept() {
-            // Even the windows that are due go into the checkpoint open, since senders may still
-            // have samples for them.
+            // Save every open window in the checkpoint, even those that are due to close, because
+            // senders may still deliver samples for them after the restart.
             self.handover.leave(self.encode_checkpoint(store));
             return;
         }
         if self.is_replayed {
-            // The next process to read the Kafka partition builds the open windows again.
+            // The input comes from Kafka, so the open windows need not be sent now. The next
+            // process to read the Kafka partition reads their samples again, and rebuilds them.
             return;
         }
         self.tick(out, store, now);

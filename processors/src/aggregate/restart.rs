@@ -73,7 +73,8 @@ impl Aggregate {
         self.windows.skip_to(closed_until);
         self.fingerprints = Fingerprints(first_key, second_key);
         self.started_at = Some(Timestamp(state.started_at));
-        // Senders get one grace period to deliver the samples that they kept during the restart.
+        // Close no window for the length of the `grace` setting, so that senders can first deliver
+        // the samples that they kept during the restart.
         self.paused_until = now + self.grace;
 
         let rule_indexes: Vec<_> = state.rules.iter().map(|rule| self.restore_rule(rule)).collect();

@@ -176,7 +176,8 @@ impl Rule {
             if label == NAME_LABEL {
                 match_different_metrics = true;
             } else if self.keeps(label) && other.keeps(label) {
-                // The rules match different values of a label that both keep in their results.
+                // The two rules match different values of a label that both keep in their results,
+                // so they can never produce the same series.
                 return None;
             }
         }

@@ -63,8 +63,9 @@ pub(super) struct Aggregate {
 
 impl Drop for Aggregate {
     fn drop(&mut self) {
-        // The gauge is shared with the processor's other copies, and with its successor after a
-        // reload, so only this copy's series are taken off.
+        // Subtract this processor's series from the gauge of series being aggregated. The gauge is
+        // not set to 0, because the processor's other copies and its successor after a reload count
+        // their series in it too.
         self.member_gauge.subtract(self.members.len() as u64);
     }
 }

@@ -1,4 +1,6 @@
-//! The warm-up of a new group, which keeps a restart from showing as a dip in every sum.
+//! Tracks a new group's warm-up: the first moments, in which only some of its series have reported.
+//! Series that appear in that time are counted from its start, so that a restart of gpupipe does
+//! not show as a dip in every sum.
 
 use gpupipe_model::Timestamp;
 

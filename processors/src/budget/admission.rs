@@ -1,4 +1,5 @@
-//! Decides whether a series with no plan gets a slot.
+//! Decides whether a series that the budget has not yet placed gets a slot, which is the right to
+//! pass unchanged.
 
 use ahash::{HashMap, HashSet};
 use gpupipe_gpu::catalogue::is_alarm;
@@ -93,7 +94,8 @@ impl Budget {
         }
     }
 
-    /// The rows after `row` at which the other unplaced series of a classic histogram first appear.
+    /// Finds the other series of a classic histogram that are neither admitted nor folded yet, and
+    /// returns the row after `row` at which each first appears in the batch.
     fn other_histogram_rows(
         &mut self,
         row: usize,
@@ -188,13 +190,16 @@ impl Budget {
         now: Timestamp,
     ) -> Result<Pool, Outcome> {
         let Candidates { tenant, histogram, .. } = *candidates;
-        // Only a histogram whose first series are in the health reserve adds more series there.
+        // The reserve for health signals is extra room on top of the limits. If some of this
+        // classic histogram's series are admitted already, the rest may use that reserve only if
+        // those did.
         let may_use_reserve = match self.histograms.slots(histogram).next() {
             Some(slot) => self.slots[slot as usize].charge.pool == Pool::Health,
             None => self.config.protects(series),
         };
 
-        // The first series of a classic histogram need room for those that are expected to follow.
+        // A classic histogram's series may arrive in several requests. Its first series are
+        // admitted only if there is also room for those that are expected to follow.
         let already_admitted = self.histograms.slots(histogram).len() as u64;
         let name_key = histogram_name(series)
             .map(|name| self.folds.fingerprints.of_words([self.config.tenant_of(series), name]));
@@ -246,8 +251,9 @@ impl Budget {
 
     /// Whether the candidates must be folded, although there is room for them in `pool`.
     fn belongs_in_fold(&self, candidates: &Candidates<'_>, pool: Pool, store: &Store) -> bool {
-        // A folded counter that is back after a gap has increased meanwhile, and only its fold can
-        // show that increase. A health signal is better off with its labels, so it takes the slot.
+        // A counter that was folded, ended and has come back may have increased in the gap. Only
+        // its fold can show that increase, so it is folded again. A health signal that fits in the
+        // health reserve is admitted instead, to keep its labels.
         let metric = store.view(candidates.first().point.series).metric;
         let is_returning_counter = pool == Pool::Regular
             && candidates.all.iter().any(Candidate::was_folded)

@@ -108,7 +108,8 @@ impl Budget {
             if fold.is_forced_gauge {
                 continue;
             }
-            // A gauge that becomes a counter goes on from its last value, and not from 0.
+            // If a fold has been sent as a gauge, give it a start time. Should its metric now turn
+            // out to be a counter, it goes on from its last value and not from 0.
             if fold.kind == FoldKind::Gauge && fold.is_emitting {
                 fold.start = self.folds_sent_at;
             }
@@ -132,8 +133,9 @@ impl Budget {
             member.fold = self.folds.resolve_merges(member.fold);
             let fold = &mut self.folds.all[member.fold as usize];
             fold.members.count += 1;
-            // A member must also be recent by its samples' timestamps. Otherwise a sender's backlog
-            // would bring back pods that are long gone.
+            // A folded series counts as live only if its last point arrived recently and also has a
+            // recent timestamp. Otherwise a sender's backlog of old samples would bring back pods
+            // that are long gone.
             let lag = fold.newest.min(now).since(member.counter.time());
             if silence < LOOKBACK && lag < LOOKBACK {
                 fold.members.live += 1;

@@ -32,8 +32,9 @@ pub(super) struct FoldSet {
     tenant: u32,
     /// The [shedding level](super::shed), which says how many labels these folds have lost.
     pub level: usize,
-    /// The shape of the set's first series. Series of another shape cannot be added to it, and
-    /// folds of their own would have the same names in Prometheus, so they are not folded at all.
+    /// Whether the set's first series was a number or one of OTLP's distributions. A series of
+    /// another shape is not folded at all: it cannot be added to these folds, and a fold of its own
+    /// would have the same name in Prometheus.
     pub shape: Shape,
     folds: HashSet<u32>,
     /// The number of folds that have been merged into others, and have yet to be ended. The set is
@@ -78,7 +79,8 @@ pub(super) struct Folds {
     /// The fold sets that still have a label to lose. Each is listed twice: in its tenant's
     /// ranking, and in the ranking of all sets.
     sets_by_size: BTreeSet<SetSize>,
-    /// The keys of new folds, until the budget has checked that no admitted series is the same.
+    /// The keys of the folds that were just created. Each stays here until the budget has checked
+    /// whether a series that passes unchanged has the same name and labels.
     pub new_keys: Vec<u64>,
 }
 
@@ -255,7 +257,8 @@ impl Folds {
             if quota.fits_in_fold_reserve(cost) {
                 continue;
             }
-            // The set that asks for room is ranked by the size that it would grow to.
+            // The set with the most folds must lose a label. In that comparison, the set that asks
+            // for room counts with the size that it would grow to.
             let grown = SetSize { tenant: ranking, folds: folds.len() + cost as usize, set };
             match self.largest_set(ranking) {
                 Some(largest) if !can_shrink || *largest > grown => return Some(largest.set),

@@ -130,7 +130,8 @@ fn displacement_marker<'a>(candidate: &Candidate<'a>, now: Timestamp) -> Point<'
     let point = candidate.point;
     let last_sent = candidate.ended.map_or(Timestamp(0), |ended| ended.last.time);
     let time = (point.time.min(now) - MILLISECOND).max(last_sent + MILLISECOND);
-    // The marker keeps the point's value, so that a histogram's marker ends every bucket.
+    // Copy the point's value into the stale marker. For a histogram the value lists the buckets,
+    // and each bucket is a series in the backend that must be ended.
     Point { value: point.value, ..Point::stale(point.series, time) }
 }
 

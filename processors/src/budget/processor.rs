@@ -18,7 +18,8 @@ use super::state::Budget;
 /// The longest time between searches for expired slots. With an `expire_after` under 200 s, the
 /// search runs every twentieth of `expire_after`.
 const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
-/// How long the room of an evicted classic histogram stays charged, so that its scrape is over.
+/// How long a classic histogram that has outgrown its limit and lost its slots still counts against
+/// that limit. The delay keeps other series of the same scrape from taking the room.
 const REFUND_DELAY: Duration = Duration::from_secs(10);
 /// How often the budget updates its metrics for each tenant.
 const METRICS_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,7 +40,8 @@ impl Budget {
             self.watched_since = Some(now);
             self.started_at = now;
             self.folds_sent_at = now;
-            // Using up the current period makes the folds wait for the next whole interval.
+            // Call the timer once and ignore the answer, so that it is not due again until the next
+            // `fold_interval` begins. The folds send their first points then.
             self.fold_timer.is_due(self.config.fold_interval.0, now);
             self.recently_ended.advance_to(now);
             if let Some(checkpoint) = self.handover.take() {
@@ -136,7 +138,8 @@ impl Processor for Budget {
         self.inserted.clear();
         self.inserted_before.clear();
 
-        // After a restart, the markers of abandoned folds go to the front of the first batch.
+        // After a restart, send stale markers for the previous process's folds that could not be
+        // restored. They go at the front of the first batch.
         let marker_count = self.end_abandoned_folds(batch);
         batch.rotate(marker_count);
         self.metrics.produced.add(marker_count as u64);
@@ -203,8 +206,9 @@ impl Processor for Budget {
 
     fn withhold_totals(&mut self, is_on: bool) {
         self.withholds_totals = is_on;
-        // A fold counts an increase when it arrives, whatever its timestamp. So an earlier process
-        // that read the same input may already have sent the increases that are pending here.
+        // Discard the increases that the folds have not sent yet. A fold counts an increase when it
+        // arrives, whatever its timestamp, so an earlier process that read the same input may have
+        // sent these already.
         for (_, fold) in &mut self.folds.all {
             fold.pending = None;
         }

@@ -13,14 +13,16 @@ use super::tenant::{PointsAt, Pool, Quota, Tenant};
 
 /// The most tenants with no live series that are remembered for their new series in the last hour.
 const MAX_IDLE_TENANTS: usize = 50_000;
-/// A tenant may hold as much of the health reserve as it leaves free. Of 90,000 series, the first
-/// tenant to flood the reserve gets 45,000, and the second 22,500.
+/// Limits a tenant's share of the extra room that is reserved for health signals: it may hold only
+/// as much as it leaves free. Of 90,000 series, the first tenant to flood the reserve gets 45,000,
+/// and the second 22,500.
 const TENANT_HEALTH_WEIGHT: u64 = 1;
-/// The series with no tenant describe the fleet's cards, so they may hold nine times as much of the
-/// health reserve as they leave free: 81,000 of 90,000.
+/// Limits the share of the reserve for health signals that goes to series with no tenant. They
+/// describe the fleet's cards, so they may hold nine times as much as they leave free: 81,000 of
+/// 90,000.
 const FLEET_HEALTH_WEIGHT: u64 = 9;
-/// A tenant may hold four times as much of the memory for folding as it leaves free. Of 100 MB, the
-/// first tenant to flood it gets 80 MB, and the second 16 MB.
+/// Limits a tenant's share of the memory for folding: it may hold four times as much as it leaves
+/// free. Of 100 MB, the first tenant to flood it gets 80 MB, and the second 16 MB.
 const MEMORY_WEIGHT: u64 = 4;
 
 /// The use of every limit, overall and by tenant. A tenant is named by its index in `tenants`.

@@ -121,8 +121,9 @@ impl Budget {
         self.refund(Charge { cost: charge.cost.saturating_sub(cost), ..charge });
         let mut point = candidate.point;
         if cost > charge.cost {
-            // The histogram has more buckets than before. Its slot starts with none recorded, so
-            // that the extra buckets are charged when the point passes through.
+            // The histogram has more buckets than it had before the restart. Create its slot with
+            // no buckets recorded, so that the extra buckets are counted against the limit when
+            // this point passes through the slot.
             point.value = Value::None;
         }
         charge.cost = charge.cost.min(cost);

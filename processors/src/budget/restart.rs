@@ -44,7 +44,9 @@ impl Budget {
     pub(super) fn write_interim_checkpoint(&mut self, store: &Store, now: Timestamp) {
         let interval = Duration::from_millis(self.slots.len() as u64)
             .clamp(MIN_INTERIM_INTERVAL, MAX_INTERIM_INTERVAL);
-        // Just after a restart, the series that were being folded may not have arrived yet.
+        // Series from the checkpoint that have not been seen again mean that gpupipe has only just
+        // restarted. Assume then that folding goes on, since the folded series may be yet to
+        // arrive.
         let may_fold = !self.members.all.is_empty() || !self.restored_slots.is_empty();
         let is_folding = self.config.overflow == Overflow::Fold && may_fold;
         let is_due = match self.interim_checkpoint_at {
@@ -109,7 +111,8 @@ impl Budget {
         for (_, slot) in &self.slots {
             append_slot(fingerprints.of(&store.view(slot.series)), Some(slot.charge), slot.last);
         }
-        // Under `report`, the series that would be folded have gone out, and their folds have not.
+        // With `overflow = "report"`, the series over the limit were passed on unchanged and no
+        // fold was sent. So store those series as having gone out, and store no folds.
         let sends_folds = !self.config.is_report_only();
         if !sends_folds {
             for (_, member) in &self.members.all {
@@ -124,7 +127,8 @@ impl Budget {
             for (id, fold) in &self.folds.all {
                 let mut fold =
                     stored::Fold::of(id, fold, &self.folds.sets[fold.set as usize], store);
-                // A fold may send its first point between an interim checkpoint and a crash.
+                // Store every fold in a periodic checkpoint as having sent a point, since it may
+                // send its first one before a crash. The next process then sends it a stale marker.
                 fold.is_emitting |= is_interim;
                 append(State { folds: vec![fold], ..State::default() });
             }
@@ -170,7 +174,8 @@ impl Budget {
 
         let signature = self.config_signature();
         let has_same_tenant_label = state.signature.first() == signature.first();
-        // Under other limits, the series that were folded are placed again, since they may fit now.
+        // Folds are restored only after a clean shutdown with the same settings. Under other
+        // limits, the series that were folded are decided afresh, since they may fit now.
         let continues_folds = !state.is_interim
             && state.signature == signature
             && self.config.overflow == Overflow::Fold;
@@ -226,8 +231,9 @@ impl Budget {
     fn charge_stored_slot(&mut self, slot: &stored::Slot, tenant: u32) -> Option<Charge> {
         let cost = u64::from(slot.cost);
         let pool = slot.pool();
-        // Fair shares of the health reserve depend on the order of arrival, which is not stored.
-        // So a stored health signal needs only free room.
+        // A tenant's share of the reserve for health signals depends on the order in which series
+        // arrived, which is not stored. So a stored health signal is restored if the reserve has
+        // free room, whatever its tenant's share.
         let fits = match self.quotas.free_in_health_reserve(pool) {
             Some(free) => cost <= free,
             None => self.quotas.check_room(tenant, pool, cost).is_ok(),
@@ -308,8 +314,9 @@ impl Budget {
     /// Sends a stale marker for each of the previous process's folds that was not restored, and
     /// returns the number of markers.
     pub(super) fn end_abandoned_folds(&mut self, out: &mut Batch) -> usize {
-        // The markers come straight after the folds' last points. An upstream budget may send the
-        // same series, and a later marker would put its points out of order.
+        // Stamp the stale markers just after the time at which the previous process stopped.
+        // Another budget, earlier in the data's path, may send a fold with the same name and
+        // labels, and a later marker would make the backend see that fold's points as out of order.
         let time = self.watched_since.unwrap_or_default() + 2 * MILLISECOND;
         let points_before = out.len();
         for fold in std::mem::take(&mut self.abandoned_folds) {

@@ -96,8 +96,9 @@ impl Budget {
         self.quotas.refund(charge.tenant, charge.pool, charge.cost.into());
     }
 
-    /// Takes the slot from any upstream budget's fold that is the same series as a new fold of this
-    /// budget. The upstream fold's next point then joins the new fold.
+    /// Ends the pass-through of any input series that has the same name and labels as a fold that
+    /// this budget has just created. Such a series is a fold made by an earlier budget. It loses
+    /// its slot, and its next point joins the new fold.
     pub(super) fn remove_colliding_slots(&mut self) {
         while let Some(key) = self.folds.new_keys.pop() {
             if let Some(identity) = self.upstream_folds.remove(&key)
@@ -133,8 +134,9 @@ impl Budget {
         for index in expired {
             let last_time = self.slots[index as usize].last.time;
             let slot = self.end_slot(index, last_time, store);
-            // Within five minutes of its last sample a series still shows in queries, which would
-            // count it beside the series that takes its slot.
+            // Queries show a series for five minutes after its last sample. If it has expired
+            // sooner, end it with a stale marker, or queries would count both it and the series
+            // that takes its slot.
             if expire_after < LOOKBACK {
                 slot.emit_stale_marker(out);
             }

@@ -41,8 +41,9 @@ impl Timer {
     }
 }
 
-/// The room of an evicted classic histogram's series, which stays charged for a few seconds. If
-/// another series of the same scrape took it, both would be live in the backend at that timestamp.
+/// The room of a classic histogram's series that has lost its slot, which still counts against the
+/// limit for a few seconds. If another series of the same scrape took the room at once, both would
+/// be live in the backend at that timestamp.
 pub(super) struct DelayedRefund {
     pub charge: Charge,
     pub evicted_at: Timestamp,
@@ -51,7 +52,8 @@ pub(super) struct DelayedRefund {
 /// A fold from a checkpoint that cannot be continued, and needs a stale marker.
 pub(super) struct AbandonedFold {
     pub series: SeriesId,
-    /// A zero with the fold's buckets, so that the marker ends every bucket.
+    /// A value of zero that has the fold's histogram buckets, if any. The stale marker is sent with
+    /// it, so that every bucket's series is ended.
     pub zero: Increase,
 }
 
@@ -99,7 +101,8 @@ pub(super) struct Budget {
 
     /// The outcome of each point in the current batch.
     pub outcomes: Vec<Outcome>,
-    /// The stale markers and counter baselines to insert into the current batch.
+    /// The extra points to insert into the current batch: stale markers, and the last folded sample
+    /// of a counter that has just been given a slot.
     pub inserted: Batch,
     /// For each point in `inserted`, the row of the current batch that it goes before.
     pub inserted_before: Vec<usize>,

@@ -58,7 +58,8 @@ pub(super) struct Tenant {
     pub id: u32,
     #[prost(string, tag = 2)]
     pub name: String,
-    /// The tenant's new series in the last hour: a minute and its count of series, in turn.
+    /// The tenant's new series in the last hour, as a flat list of pairs: a minute, and then the
+    /// number of series that were new in that minute.
     #[prost(uint64, repeated, tag = 3)]
     pub churn: Vec<u64>,
     #[prost(uint64, optional, tag = 4)]

@@ -10,14 +10,17 @@ use super::config::Config;
 /// The part of the budget that a live series is charged to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Pool {
-    /// The limits, less the fold reserve. Most series that pass unchanged are charged here.
+    /// The room within the series limits, apart from the share that is kept for folds. Most series
+    /// that pass unchanged are charged here.
     Regular,
-    /// Nine tenths of the health reserve, which is on top of the limits.
+    /// Extra room, on top of the limits, for health signals such as XID and ECC errors. It is nine
+    /// tenths of the `health_reserve` setting.
     Health,
-    /// The last tenth of the health reserve, which is kept for health signals that show a fault.
+    /// Extra room, on top of the limits, only for health signals whose value shows a fault. It is
+    /// one tenth of the `health_reserve` setting.
     Alarm,
-    /// The pool of folds, which have the fold reserve and may also use any other room in the
-    /// limits.
+    /// The room for folds: the share of the limits that `fold_reserve` keeps for them, and any
+    /// other room that is free within the limits.
     Fold,
 }
 
@@ -110,9 +113,9 @@ pub(super) struct Tenant {
     /// The value of the tenant label; empty for the series that have no tenant.
     pub name: Arc<str>,
     pub quota: Quota,
-    /// The tenant's live series in [`Pool::Health`].
+    /// The tenant's live series in [`Pool::Health`], the extra room for health signals.
     pub health: u64,
-    /// The tenant's live series in [`Pool::Alarm`].
+    /// The tenant's live series in [`Pool::Alarm`], the extra room for signals that show a fault.
     pub alarms: u64,
     pub churn: Churn,
     /// The number of the tenant's input series that are being folded.

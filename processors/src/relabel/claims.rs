@@ -49,8 +49,9 @@ struct Contender {
     is_counted: bool,
 }
 
-/// The time by which a point competes for its output: whole milliseconds, as Prometheus stores it.
-/// A time far in the future counts as `now`, so that a wrong clock cannot keep a successor out.
+/// The timestamp that decides which of several colliding inputs gets an output series. It is in
+/// whole milliseconds, as Prometheus stores it. A time far in the future counts as `now`, so that
+/// an input with a wrong clock cannot keep the next input out.
 #[inline]
 fn time_of(point: &Point<'_>, now: Timestamp) -> Timestamp {
     let time = if point.time > now + MAX_AHEAD { now } else { point.time };
@@ -103,8 +104,9 @@ impl Claims {
         if disputed_rows.is_empty() {
             return;
         }
-        // An output that had no owner before this batch goes to the earliest point, and not to the
-        // first row. So it is freed again, and all of its rows are disputed.
+        // If several inputs want an output series that had no owner before this batch, the one with
+        // the earliest point must get it, and not the one in the first row. So clear the owner that
+        // was just recorded, and decide all of that output's rows again in time order.
         let disputed: HashSet<_> = disputed_rows.iter().map(|&row| routes[row].output).collect();
         let unowned: HashSet<_> =
             new_outputs.into_iter().filter(|output| disputed.contains(output)).collect();
@@ -117,8 +119,9 @@ impl Claims {
         self.resolve_disputes(disputed_rows, batch, routes, collisions, store, now);
     }
 
-    /// Decides, in time order, the `rows` whose input does not own its output. The owners' points
-    /// have been recorded already, so a point that wins is moved to the end of the batch.
+    /// Decides, in time order, whether each of `rows` is refused or takes over its output series
+    /// from another input. A point that takes over is moved to the end of the batch, so that it
+    /// follows the points of the previous owner.
     #[cold]
     fn resolve_disputes(
         &mut self,
@@ -143,7 +146,8 @@ impl Claims {
                 continue;
             }
 
-            // A successor's first sample replaces the owner's stale marker of the same time.
+            // If the input that owned this output series ended at the very time of this sample,
+            // remove its stale marker, so that the sample can go out with that timestamp.
             let time = time_of(&point, now);
             let mut replaces_marker = false;
             if claim.has_ended()
@@ -193,7 +197,8 @@ impl Claims {
         markers
     }
 
-    /// Makes a contender of an owner that has lost its output without ending.
+    /// Records that an input has lost its output series to another input without having ended. It
+    /// must then wait like any refused input before it can take the output back.
     fn demote_owner(&mut self, claim: Claim) {
         let is_counted = self.contenders.get(claim.owner).is_some_and(|known| known.is_counted);
         self.contenders.insert(claim.owner, Contender { time: claim.time(), is_counted });

@@ -1,5 +1,6 @@
-//! What the two ways to handle a collision share: each point's route, the edits to the batch, and
-//! the counters. A collision is two input series that the rules turn into one output series.
+//! The code that is shared by the two ways to handle a collision, refusing and merging: each
+//! point's route, the edits to the batch, and the counters. A collision is two input series that
+//! the rules turn into one output series.
 
 use std::collections::BTreeMap;
 
@@ -45,7 +46,7 @@ pub(super) struct Collisions {
     pub produced: Counter,
     /// The number of colliding series, by the name of their output metric.
     by_metric: BTreeMap<String, u64>,
-    /// Whether `table` is up to date with `by_metric`.
+    /// Whether the published collision metric is up to date with the counts for each metric name.
     is_published: bool,
     table: Table,
     span: Span,

@@ -43,7 +43,7 @@ struct Input {
 struct Pending {
     /// When the first of its input points arrived, by gpupipe's clock.
     since: Timestamp,
-    /// Whether an input has joined the merge since then.
+    /// Whether a new input series has joined the merge while this point has been waiting.
     has_new_input: bool,
 }
 
@@ -102,7 +102,9 @@ impl Merge {
             merger.add(method, input.counter.value);
         }
         self.fresh_inputs = 0;
-        // If the other inputs came in a later request, the first went out alone at this time.
+        // Stamp the merged point at least a millisecond after the last point that went out. The
+        // first input's point may already have gone out unmerged with this timestamp, if the other
+        // inputs came in a later request.
         self.sent = self.newest.max(self.sent + MILLISECOND);
 
         let merged = merger.result(method);
@@ -151,8 +153,8 @@ impl Merge {
             self.fresh_inputs += 1;
         }
         match input.counter.increase(point, Timestamp(u64::MAX)) {
-            // A new input's whole value counts only before the first output. Later it would show
-            // as an increase that never happened.
+            // A new input counter's whole value is added to the total only if no point has gone out
+            // yet. Later it would show as an increase that never happened.
             Ok(_) if is_new && self.sent.0 == 0 => self.total += input.counter.value,
             Ok(increase) => self.total += increase.number,
             Err(_) => input.counter.record(point.time, f64::NAN),
@@ -199,8 +201,9 @@ impl Merges {
                 self.singles.insert(route.output, SingleInput { batch: self.batch, ..single });
                 continue;
             }
-            // An input that the store has evicted is not live: it may be this very series, back
-            // under a new id.
+            // Check whether the output's only input so far is still live. One that the store has
+            // evicted does not count, since the present series may be that same input under a new
+            // id.
             let is_live = !single.value.is_nan()
                 && point.time.since(single.time) < LOOKBACK
                 && store.renew(single.input);
@@ -242,7 +245,8 @@ impl Merges {
                     }
                     continue;
                 }
-                // This is a second input, and the store had no room to start a merge.
+                // The point is from a second input of this output series, and the store had no room
+                // to start merging the two, so the point is dropped.
                 Some(_) => collisions.no_room.add(1),
                 None if is_ahead => collisions.refused.add(1),
                 None => rows.push(row),
@@ -283,7 +287,9 @@ impl Merges {
         }
         for row in rows {
             let Some(merge) = self.merges.get_mut(&routes[row].output) else { continue };
-            // If an input has just joined, the sender's next request may bring more new inputs.
+            // If a new input has just joined the merge, hold the merged point back, because the
+            // sender's next request may bring more new inputs. A whole scraped page is complete, so
+            // it need not wait.
             let may_grow =
                 merge.pending.is_some_and(|pending| pending.has_new_input) && !batch.is_whole();
             if merge.fresh_inputs >= merge.inputs.len() && !may_grow {

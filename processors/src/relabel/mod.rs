@@ -117,7 +117,7 @@ struct Relabel {
     /// The route of each point of the current batch.
     routes: Vec<Route>,
     claims: Claims,
-    /// Present unless `on_collision` is `refuse`.
+    /// The state for merging colliding series. `None` if `on_collision` is `refuse`.
     merges: Option<Merges>,
     collisions: Collisions,
     /// Each renamed metric, before and after. A type or help text that arrives later for the old

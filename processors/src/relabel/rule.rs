@@ -155,7 +155,8 @@ impl TryFrom<Fields> for Rule {
 
 gpupipe_model::schema!(Rule, |of| { "allOf": [of.subschema_for::<Fields>()] });
 
-/// Validates inside the visitor, so that TOML and YAML both place an error at this rule.
+/// Parses and validates a rule. Validation happens inside serde's visitor, so that the TOML and
+/// YAML parsers both report an error at this rule's position in the file.
 impl<'de> Deserialize<'de> for Rule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Table;
@@ -250,7 +251,8 @@ fn lower(c: char) -> char {
 fn upper(c: char) -> char {
     let mut full = c.to_uppercase();
     let simple = match u32::from(c) {
-        // Only Greek letters with a subscript iota have both a long and a one-character mapping.
+        // Greek letters with a subscript iota are the only ones for which Rust gives several
+        // uppercase characters and Go gives one other character, so they are mapped by hand.
         code @ (0x1f80..=0x1f87 | 0x1f90..=0x1f97 | 0x1fa0..=0x1fa7) => char::from_u32(code + 8),
         code @ (0x1fb3 | 0x1fc3 | 0x1ff3) => char::from_u32(code + 9),
         _ if full.len() == 1 => full.next(),

@@ -154,8 +154,8 @@ fn histograms_are_refused_once_their_memory_is_full() {
         let series = harness.series_of(&format!("h t={tenant}"), Kind::Histogram(DELTA));
         harness.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
     }
-    // New histograms may take 768 KiB, which is room for 19 at 40 kB each. The twentieth sample
-    // that counts is the second point of the first histogram.
+    // New histograms may take 768 KiB, which is room for 19 of them at 40 kB each. So 20 samples
+    // are aggregated: one from each of those 19, and a second from the first histogram.
     assert_eq!(
         ["aggregated", "store_full"].map(|outcome| sample_count(&harness, outcome)),
         [20.0, 81.0]
@@ -178,9 +178,9 @@ const FAILED_SCRAPE: u8 = 2;
 const REPEAT: u8 = 3;
 
 proptest! {
-    /// Each generated pod has a start time and some steps. A step is the time since the last
-    /// sample, the counter's increase, and an event. The process restarts once, which must change
-    /// nothing.
+    /// Checks that the `total` output ends at the sum of all increases of some generated counters,
+    /// although the process restarts once. Each counter has a start time and some steps. A step is
+    /// the time since the last sample, the increase, and a number that picks an event.
     #[test]
     fn a_total_ends_at_the_sum_of_every_increase(
         pods in prop::collection::vec((0..200i64, prop::collection::vec((2..90i64, 0..50u32, 0..8u8), 1..10)), 1..6),

@@ -99,8 +99,9 @@ fn expected_outputs(group: &[&Series], end: i64) -> Vec<f64> {
 }
 
 proptest! {
-    /// The samples of every second series arrive `delay` seconds late, which is within the grace
-    /// period. The process restarts once, which must change nothing.
+    /// Checks that the gauge outputs equal those of the slow reference implementation, although the
+    /// process restarts once. The samples of every other series arrive `delay` seconds late, which
+    /// is within the grace period.
     #[test]
     fn outputs_equal_the_reference(
         input in prop::collection::vec(any_series(), 1..7),

@@ -316,8 +316,8 @@ fn with_the_health_reserve_full_an_alarm_still_goes_out_whole() {
     out.add(harness.submit(2, false, &[(xid(99), 2, 1.0), (xid(100), 2, 1.0), down(99), down(98)]));
     out.add(harness.tick(15));
     assert_eq!([99, 100].map(|gpu| out.history(&xid(gpu))), ["0@1 1@2", "1@2"]);
-    // Once the reserve for alarms is full too, the fold of `gpu_up` still shows that a card is
-    // down.
+    // Once even the room that is reserved for signals showing a fault is full, `gpu_up` is folded.
+    // Its fold still shows that a card is down.
     assert_eq!(
         ["gpu=99", "otel_metric_overflow=true"]
             .map(|label| out.history(&format!("gpu_up {label}"))),
@@ -339,7 +339,8 @@ fn a_health_counter_that_increases_across_a_failed_scrape_shows_that_in_order() 
             false,
             &(0..10).map(|gpu| (ecc(gpu), 1, 5.0)).collect::<Vec<_>>(),
         ));
-        // While the counter is away, another series takes whatever room the counter has freed.
+        // Between the counter's stale marker and its next sample, another series takes whatever
+        // room the counter has freed.
         out.add(harness.submit(
             2,
             false,

@@ -199,7 +199,8 @@ proptest! {
         let steady = Step { increase: 3, is_reset: false, is_failed: false };
         pods.insert(0, Pod { tenant: "quiet", gpu: 0, first_scrape: 5, steps: vec![steady; 5] });
         let total = if is_total_tight { limit * 5 / 4 } else { limit * 3 };
-        // A tight `max_series` may have too small a fold reserve for all three tenants' totals.
+        // Totals can be expected for all three tenants only if the share of `max_series` that is
+        // kept for folds has room for them.
         let has_totals = total * reserve_percent >= 100 * 3 * SERIES_FOR_TOTALS;
         let config = format!(
             "tenant_label = 't'\nmax_series_per_tenant = {limit}\nmax_series = {total}\nshed = {shed}\n\
