@@ -26,9 +26,11 @@ pub fn is_silent(kernel: Option<f64>, engine: Option<f64>, sm: Option<f64>) -> b
 pub struct Thresholds {
     /// A device is idle while its best activity signal is under this ratio.
     pub idle_below: f64,
-    /// The least kernel activity of a device that only looks busy.
+    /// A device can be classed as only looking busy when its kernel activity is at least this
+    /// ratio.
     pub kernel_busy_above: f64,
-    /// A device only looks busy while its SM activity is under this ratio.
+    /// A device can be classed as only looking busy when its SM (multiprocessor) activity is under
+    /// this ratio.
     pub sm_idle_below: f64,
 }
 
@@ -101,13 +103,15 @@ impl Activity {
         Self { kernel, engine, sm }
     }
 
-    /// The share of the time in which a kernel runs. Under MIG, the engine's activity gives it.
+    /// The share of the time in which a kernel runs. A MIG instance has no such reading, so the
+    /// activity of its graphics and compute engine is used instead.
     #[inline]
     pub fn kernel(self) -> Option<f64> {
         self.kernel.or(self.engine)
     }
 
-    /// The SM activity, if profiling works.
+    /// The share of the device's multiprocessors (SMs) that have work. `None` unless the profiling
+    /// counters work.
     #[inline]
     pub fn sm(self) -> Option<f64> {
         self.sm

@@ -18,9 +18,9 @@ fn cpx_partitions(model: &str) -> Option<u32> {
     known.iter().find(|(name, _)| model.contains(name)).map(|&(_, count)| count)
 }
 
-/// A partition's [`share`] of a card on which partitions with these `ids` have been seen. In AMD's
-/// `cpx` mode the number of partitions differs by model, and an exporter often gives the model only
-/// as a part number.
+/// The [`share`] of its card that a partition has, given the `ids` of the partitions seen on that
+/// card. The ids are needed in AMD's `cpx` mode, where the number of partitions differs by model,
+/// and an exporter often gives the model only as a part number.
 pub fn share_among<'a>(
     model: &str,
     profile: &str,

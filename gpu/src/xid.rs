@@ -1,7 +1,8 @@
 //! NVIDIA's XID error codes: what each means, how bad it is, and what to do first.
 
-/// The XID codes after which a GPU always needs a reset or a repair. Their counters exist at 0 from
-/// the start, or `increase()` could miss the first event.
+/// The XID codes after which a GPU always needs a reset or a repair. Their counters are reported as
+/// 0 before any error, since PromQL's `increase()` could miss the first error of a counter that
+/// began at 1.
 pub const CRITICAL: [u32; 13] = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143];
 
 /// The XID code for a double-bit memory error.

@@ -15,7 +15,7 @@ enum ValueKind {
     None,
     Double,
     Int,
-    /// An index into `Arenas::distributions`.
+    /// The point is a histogram or a summary, and `value` is its index in `Arenas::distributions`.
     Distribution,
 }
 

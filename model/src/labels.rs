@@ -10,13 +10,13 @@ use serde_json::Value as Json;
 /// An OTLP attribute value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Typed {
-    /// The attribute has no value field.
+    /// The OTLP attribute was sent with no `value` field.
     Missing,
-    /// The value field is there, with nothing set.
+    /// The OTLP attribute was sent with a `value` field that holds nothing.
     Empty,
-    /// Text.
+    /// A string value.
     String(String),
-    /// True or false.
+    /// A boolean value.
     Bool(bool),
     /// A whole number.
     Int(i64),
@@ -26,7 +26,7 @@ pub enum Typed {
     Bytes(Vec<u8>),
     /// A list of values.
     Array(Vec<Typed>),
-    /// Pairs, in the order given.
+    /// A map of keys to values, in the order in which the sender gave them.
     Map(Vec<(String, Typed)>),
 }
 

@@ -62,7 +62,8 @@ impl Point<'_> {
     #[inline]
     pub fn prometheus_series(&self) -> usize {
         match self.value {
-            // A bucket per bound, the `+Inf` bucket, `_count`, and `_sum` if there is one.
+            // Prometheus stores a histogram as one series for each bound, one for the `+Inf`
+            // bucket, one for `_count`, and one for `_sum` if there is a sum.
             Value::Histogram(h) => h.bounds.len() + 2 + usize::from(h.stats.sum.is_some()),
             Value::Summary(summary) => summary.quantiles.len() + 2,
             Value::None | Value::Number(_) | Value::Exponential(_) => 1,

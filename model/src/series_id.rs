@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-/// The bit of a tag that is set for a Prometheus series with no resource or scope.
+/// The flag in a [`SeriesId`] that is set for a Prometheus series with no resource or scope.
 pub(crate) const PLAIN_PROMETHEUS: u32 = 1 << 23;
 
 /// Names a series in a [`Store`](crate::store::Store). An id never names another series, even after

@@ -146,7 +146,8 @@ impl Registry {
 
     /// Reads every series, sorted by name.
     pub fn read(&self) -> Vec<Reading> {
-        // Probes take other locks, so they run on a copy, after the registry's lock is released.
+        // The functions that compute gauges take other locks, so the list of series is copied, and
+        // they run after the registry's lock is released.
         let series = self.series.lock().clone();
         let mut readings = Vec::with_capacity(series.len());
         for ((name, labels), Registered { help, family, source }) in series {

@@ -48,9 +48,10 @@ impl Shard {
         std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
     }
 
-    /// Whether a shard key can move to another process while this process runs. Output series that
-    /// outlive their input then need [`REPLICA_LABEL`], because two counters with the same labels
-    /// read as resets.
+    /// Whether some of this shard's input can move to another process while this process runs.
+    /// Output series that outlive their input then need [`REPLICA_LABEL`]. Without it, both
+    /// processes would send a counter with the same labels, and a backend would read the mixed
+    /// values as resets.
     pub fn can_lose_keys(&self) -> bool {
         !self.key.is_empty() && !self.is_replayed
     }

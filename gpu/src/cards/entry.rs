@@ -16,20 +16,23 @@ const MOVED_AFTER: Duration = Duration::from_secs(60);
 /// its replacement can run side by side for a moment.
 const SHARED_AFTER: Duration = Duration::from_secs(45);
 
-/// One location at which one reporter has shown a card.
+/// A record that one kind of exporter has reported a card at one location: a machine, and an index
+/// on it.
 pub(super) struct Sighting {
     pub location: Location,
     pub reporter: Reporter,
-    /// The times of the reporter's first sample and its newest.
+    /// The times of the first and the newest sample that reported the card at this location.
     pub first: Timestamp,
     pub last: Timestamp,
-    /// The sighting may still turn out to be of another card with the same UUID.
+    /// Whether it is still unknown if this location has the same card, or another card with the
+    /// same UUID.
     pub is_provisional: bool,
 }
 
 impl Sighting {
-    /// Whether this sighting and a simultaneous report at `location` must be of different cards.
-    /// Two scrape targets on one machine can give the same card different indices, as sidecars do.
+    /// Whether a report of the same UUID at `location`, made at the same time as this recorded one,
+    /// must be about a different card. Different indices on one machine prove that only within one
+    /// scrape target, since sidecar exporters each number the cards that they can see.
     fn contradicts(&self, location: &Location, key: &CardKey<'_>) -> bool {
         if self.reporter.kind != key.reporter.kind || self.is_provisional {
             return false;
@@ -38,7 +41,9 @@ impl Sighting {
             return self.location.index != location.index
                 && self.reporter.target == key.reporter.target;
         }
-        // Two addresses or pods may be on one machine, so NVIDIA's UUID counts for more than those.
+        // A machine that is named only by an exporter's address or pod can have several such names.
+        // So different names of that sort do not prove that there are two cards, if the UUID has
+        // NVIDIA's form, which is normally unique.
         let names_two_machines = self.reporter.names_machine && key.reporter.names_machine;
         names_two_machines || !key.has_nvidia_uuid()
     }
@@ -61,11 +66,12 @@ pub(super) struct Entry<T> {
 /// What a report of a card's UUID at some location means.
 pub(super) enum Relation {
     SameCard,
-    /// The card has left the location of the sighting at this position.
+    /// The card has moved, and has left the old location at this index of `Entry::sightings`.
     Moved(usize),
     /// It is too early to tell whether the card has moved or the UUID is shared.
     Undecided,
-    /// The report is about a different card from the sighting at this position.
+    /// The report is about another card with the same UUID. It conflicts with the location at this
+    /// index of `Entry::sightings`.
     OtherCard(usize),
 }
 
@@ -95,16 +101,19 @@ impl<T> Entry<T> {
             // A stale marker does not show that a card is at its location.
             return Relation::Undecided;
         }
-        // Only one page or reading has the same timestamp at both locations.
+        // If both locations have a sample with the same timestamp, they came from one page or
+        // reading. That lists each card once, so these are two cards.
         let is_one_reading = conflicting.last == time || conflicting.first == first;
         if is_one_reading {
             return Relation::OtherCard(position);
         }
-        // One target's card is the same card, whatever a scraper's rules now call its machine.
+        // The same scrape target and GPU index mean the same card, even if the scraper's
+        // relabelling rules have changed the machine's name.
         let is_renamed = key.reporter.target.is_some()
             && key.reporter.target == conflicting.reporter.target
             && location.index == conflicting.location.index;
-        // An agent that pushes has read the UUID from NVIDIA's driver.
+        // A series with no scrape target was pushed by an agent, which read the UUID from NVIDIA's
+        // driver. Such a UUID is trusted to be unique.
         let is_from_driver = key.reporter.target.is_none() && key.has_nvidia_uuid();
         if is_from_driver || is_renamed {
             return Relation::SameCard;

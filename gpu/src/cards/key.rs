@@ -33,7 +33,8 @@ const PLACEHOLDERS: [&str; 6] = ["n/a", "na", "none", "null", "unknown", "<<<nul
 pub fn is_usable_uuid(uuid: &str) -> bool {
     let bare = uuid.strip_prefix("GPU-").unwrap_or(uuid);
     let bare = bare.strip_prefix("0x").unwrap_or(bare);
-    // `GPU-0` is a name that someone chose, so a short value counts only without the prefix.
+    // A UUID of all zeros is a placeholder. But a short value with the `GPU-` prefix, such as
+    // `GPU-0`, is a name that someone chose, and is accepted.
     let is_long = bare.len() >= 8 || !uuid.starts_with("GPU-");
     let is_filled_with =
         |digit: char| is_long && bare.chars().all(|c| c == '-' || c.eq_ignore_ascii_case(&digit));
@@ -63,7 +64,8 @@ pub fn machine(series: SeriesView<'_>) -> &str {
     let names = MACHINE_LABELS.iter().map(|key| series.label(key));
     let mut names = names.filter(|name| !name.is_empty());
     let first = names.clone().next().unwrap_or_default();
-    // Any number of machines call themselves `localhost`.
+    // A name that starts with `localhost` is used only if there is no other, because many machines
+    // call themselves that.
     names.find(|name| !name.starts_with("localhost")).unwrap_or(first)
 }
 
@@ -135,8 +137,8 @@ pub(super) struct Reporter {
     pub kind: u64,
     /// A hash of the scrape target's address. `None` for series that were pushed by their source.
     pub target: Option<u64>,
-    /// The machine's name is its own, and not that of the exporter's pod or address, of which one
-    /// machine can have several.
+    /// Whether the series gives the machine's real name. If not, the machine is known only by an
+    /// exporter's pod name or address, and one machine can have several of those.
     pub names_machine: bool,
 }
 

@@ -9,18 +9,21 @@ use slab::Slab;
 
 use super::entry::{Entry, Sighting};
 
-/// The most entries that can be one card. A UUID with more entries is surely shared.
+/// The most table entries with one UUID that can be merged back into one card. With more entries
+/// than this, the UUID is taken to be really shared by several cards.
 const MAX_ENTRIES: usize = 8;
 
-/// The entries of one UUID, which no longer contradict each other.
+/// Table entries that have the same UUID and have turned out to be one card, and so are to be
+/// merged.
 pub(super) struct Reunion {
     pub uuid: String,
-    /// The position of the entry that goes on as the card.
+    /// The position in the table of the entry that is kept after the merge.
     pub survivor: usize,
     pub others: Vec<usize>,
 }
 
-/// Lists each UUID with several live entries, of which no two are in conflict any more.
+/// Finds the table entries to merge: those that have the same UUID, where several are still
+/// reported but no two by the same kind of exporter.
 pub(super) fn find_reunions<T>(entries: &Slab<Entry<T>>) -> Vec<Reunion> {
     let mut by_uuid = HashMap::<&str, Vec<usize>>::default();
     for (position, entry) in entries {
@@ -43,7 +46,8 @@ pub(super) fn find_reunions<T>(entries: &Slab<Entry<T>>) -> Vec<Reunion> {
         live.retain(|(_, sighting)| newest.since(sighting.last) <= MAX_SCRAPE_GAP);
         let Some(&(survivor, _)) = live.first() else { continue };
         let is_split = live.iter().any(|&(position, _)| position != survivor);
-        // Entries that one kind of reporter shows at the same time are different cards.
+        // If one kind of exporter still reports two entries with this UUID, they are different
+        // cards and must not be merged.
         let has_conflict = live.iter().any(|(position, sighting)| {
             live.iter().any(|(other_position, other)| {
                 position != other_position && sighting.reporter.kind == other.reporter.kind

@@ -30,11 +30,12 @@ const MAX_SIGHTINGS: usize = 8;
 pub struct CardRef {
     position: u32,
     generation: u32,
-    /// The position, among the card's sightings, of the one that the series belongs to.
+    /// Which of the card's recorded locations the series reports, as an index into
+    /// `Entry::sightings`.
     sighting: u8,
 }
 
-/// The card that a key belongs to.
+/// The card that the table found for a series' labels, and whether that answer is final.
 #[derive(Clone, Copy, Debug)]
 pub struct Match {
     /// The handle to the matching card.
@@ -44,7 +45,8 @@ pub struct Match {
     pub is_provisional: bool,
 }
 
-/// The memory of one sighting. Its location is stored twice: in the sighting, and in an index.
+/// The estimated memory for recording one location of a card. The location is stored twice: with
+/// the card, and in an index.
 fn sighting_bytes(location: &Location) -> usize {
     let label_bytes = location.cluster.len() + location.machine.len() + location.index.len();
     size_of::<Sighting>() + size_of::<(Location, usize)>() + 2 * label_bytes
@@ -57,7 +59,8 @@ pub struct CardTable<T> {
     by_id: HashMap<Arc<str>, usize>,
     /// The card that was last seen at each location.
     by_location: HashMap<Location, usize>,
-    /// The last generation that was given out.
+    /// The newest generation number given to a card. A handle works only while its generation
+    /// equals its card's.
     generation: u32,
 }
 
@@ -99,7 +102,9 @@ impl<T> CardTable<T> {
             Ok(position) => position,
             Err(id) => {
                 let value = new(&id)?;
-                // The new card may have replaced another. Series with no UUID must then follow it.
+                // The new card may have replaced another at the same location. The old card's
+                // handles are invalidated, so that series with no UUID are looked up again and find
+                // the new card.
                 let location = key.location.as_ref();
                 if let Some(&previous) = location.and_then(|at| self.by_location.get(at)) {
                     self.renew_generation(previous);
@@ -125,7 +130,8 @@ impl<T> CardTable<T> {
         }
         let position = *self.by_location.get(&location.without_domain()?)?;
         let mut sightings = self.entries[position].sightings.iter();
-        // `a.rack1` and `a.rack2` have the same short name, and are different machines.
+        // The machine was found by its name without the domain, so check the full name too:
+        // `a.rack1` and `a.rack2` are different machines.
         sightings.all(|sighting| sighting.location.is_on_machine_of(location)).then_some(position)
     }
 
@@ -153,8 +159,8 @@ impl<T> CardTable<T> {
         match entry.relation(key, location, time) {
             Relation::SameCard => {}
             Relation::Undecided => *is_provisional = true,
-            // If the old location reports again after all, its series are looked up anew, and the
-            // UUID is then found to be shared.
+            // The card has moved, so its old location is forgotten. If that location reports again
+            // after all, its series are looked up anew, and the UUID is then found to be shared.
             Relation::Moved(old) => self.retain_sightings(position, |nth| nth != old),
             Relation::OtherCard(conflicting) => {
                 tracing::warn!(
@@ -200,8 +206,8 @@ impl<T> CardTable<T> {
         self.renew_generation(position);
     }
 
-    /// Records that the card was reported at the key's location. Returns the sighting's position,
-    /// which is past the end if the key has no location.
+    /// Records that the card was reported at the key's location. Returns the index of that record
+    /// in the card's list of locations, or an index past the end if the key has no location.
     fn record_sighting(
         &mut self,
         position: usize,
@@ -248,10 +254,13 @@ impl<T> CardTable<T> {
             && other != position
         {
             if !self.entries[other].has_uuid {
-                // The entry with no UUID was this card all along, so its series must come here.
+                // The entry that was at this location has no UUID, so it was this same card. Its
+                // handles are invalidated, so that its series are looked up again and find this
+                // card.
                 self.renew_generation(other);
             } else if time == Timestamp(0) {
-                // A replaced card's stale markers must not take the location from its successor.
+                // A time of 0 means a stale marker. It may be from a card that has been replaced,
+                // so the location stays with the card that is there now.
                 return;
             }
         }
@@ -416,8 +425,9 @@ impl<T> CardTable<T> {
         }
     }
 
-    /// Sends all series of a UUID to one entry. The other entries get ids that no series leads to,
-    /// and so expire.
+    /// Merges entries that have turned out to be one card, so that all series with their UUID find
+    /// the one entry that is kept. The other entries get ids that no series can match, and so
+    /// expire.
     fn reunite(&mut self, Reunion { uuid, survivor, others }: Reunion) {
         self.by_location.retain(|_, position| !others.contains(position));
         for position in others {

@@ -37,7 +37,8 @@ impl Fleet {
     }
 }
 
-/// The card number for each report of labels at a second. `$` in the labels stands for [`UUID`].
+/// Looks up each report (labels, and a time in seconds) in a new table, and returns the numbers of
+/// the cards found. `$` in the labels stands for [`UUID`].
 fn cards_of(reports: &[(&str, u64)]) -> String {
     let mut fleet = Fleet::new();
     let numbers = reports.iter().map(|&(labels, at)| fleet.see(&labels.replace('$', UUID), at));
@@ -89,7 +90,8 @@ fn a_uuid_at_two_locations_at_once_is_two_cards() {
     let in_cluster = ["cluster=x", "cluster=y"].map(|cluster| format!("{ON_A} {cluster}"));
     assert_eq!(cards_of(&[(&in_cluster[0], 0), (&in_cluster[1], 0)]), "0 1");
     assert_eq!(cards_of(&[("gpu_uuid=$ node=a gpu=0", 0), ("gpu_uuid=$ node=a gpu=1", 0)]), "0 1");
-    // One machine's backlog comes whole before the other's.
+    // A shared UUID is also detected when one machine's buffered samples all arrive before the
+    // other machine's.
     assert_eq!(
         cards_of(&[(ON_A, 0), (ON_B, 7), (ON_B, 99), (ON_A, 15), (ON_B, 114)]),
         "0 0? 0 1 0"
@@ -108,10 +110,12 @@ fn sources_that_name_a_location_differently_report_one_card() {
         (ON_A, "gpu_uuid=$ node=b gpu=1", 0),
         ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=a.example.com gpu=0", 0),
         ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=dcgm-exporter-x7 gpu=0", 0),
-        // One exporter that is scraped at two addresses, and two exporters on one machine.
+        // The next two cases are each one card: one exporter that is scraped at two addresses, and
+        // two exporters on one machine.
         ("gpu_uuid=$ gpu=0 instance=a:9400", "gpu_uuid=$ gpu=0 instance=10.0.0.1:9400", 0),
         ("gpu_uuid=$ gpu=0 node=exporter-x", "gpu_uuid=$ gpu=0 node=exporter-y", 0),
-        // Sidecars each number the cards that they can see.
+        // One card can have two indices, because each sidecar exporter numbers only the cards that
+        // it can see.
         (ON_A, "gpu_uuid=$ node=a gpu=1 job=dcgm instance=c", 0),
         ("gpu_uuid=$ node=a gpu=0", "gpu_uuid=$ node=a gpu=1", 3),
     ] {
@@ -134,7 +138,8 @@ fn a_source_with_no_uuid_follows_a_replaced_card() {
     let without_uuid = find(&mut cards, "", 1);
     find(&mut cards, "new", 2);
     assert!(!cards.is_current(without_uuid), "the series must be looked up again");
-    // The old card's stale marker does not take the location back.
+    // A stale marker from the replaced card must not make series with no UUID match that card
+    // again.
     find(&mut cards, "old", 0);
     let without_uuid = find(&mut cards, "", 3);
     assert_eq!(cards.get_mut(without_uuid).unwrap(), "new");

@@ -10,8 +10,9 @@ pub use rows::{Field, ROWS};
 
 use crate::dcgm::{self, Meaning};
 
-/// Finds a catalogue row by a metric's name in the portable schema, DCGM or OpenTelemetry. Rows
-/// that share a name agree on their kind and their fold.
+/// Finds a catalogue row by a metric's name in the portable schema, DCGM or OpenTelemetry. If
+/// several rows share the name, the first is returned: they agree on the metric's type and on how
+/// its series are combined.
 pub fn row_of(name: &str) -> Option<&'static Row> {
     match dcgm::meaning(name) {
         Some(Meaning::Field(field, _)) => Some(field.row()),

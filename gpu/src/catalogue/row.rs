@@ -11,9 +11,10 @@ const OVERSHOOT: f64 = 1.01;
 /// The part of a GPU that a metric describes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
-    /// The whole card, however it is partitioned.
+    /// The metric describes the whole card, however the card is partitioned.
     Card,
-    /// Each MIG instance, or the card if it has none. Never both, so that sums are right.
+    /// The metric is reported for each MIG instance, or for the card if it has no instances. It is
+    /// never reported for both, so that a sum counts nothing twice.
     Device,
 }
 
@@ -35,7 +36,7 @@ pub enum Fold {
     Sum,
     Mean,
     Max,
-    /// Bitwise or.
+    /// The values are bit masks, and are combined with a bitwise or.
     Union,
 }
 
@@ -52,7 +53,7 @@ pub enum Scale {
     Mega,
     Kibi,
     Mebi,
-    /// DCGM's "MB" of NVLink traffic: NVML's KiB, divided by 1,000.
+    /// A unit of 1,000 KiB. DCGM gives NVLink traffic in this unit, and calls it "MB".
     ThousandKibi,
 }
 
@@ -92,7 +93,8 @@ impl Scale {
 /// A metric's id, names and units in DCGM. The names are without `DCGM_FI_`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dcgm {
-    /// The classic id, which every DCGM since 3.3 serves in the classic unit.
+    /// The field's original DCGM id. Every DCGM since 3.3 serves this id in the unit that `classic`
+    /// gives.
     pub id: u16,
     /// The name and unit up to dcgm-exporter 4.8.
     pub classic: (&'static str, Scale),
@@ -216,7 +218,8 @@ impl Row {
         Self { health: true, ..self }
     }
 
-    /// Adds the row's DCGM form, for a field whose classic and new names have the same unit.
+    /// Adds the row's DCGM id and names, for a field whose unit is the same under its old
+    /// (`classic`) name and its new name.
     pub(super) const fn dcgm(
         self,
         id: u16,
@@ -227,8 +230,8 @@ impl Row {
         Self { dcgm: Some(Dcgm { id, classic: (classic, scale), new: (new, scale) }), ..self }
     }
 
-    /// Adds the row's DCGM form, for a field whose classic name is in `scale` and whose new name is
-    /// in the base unit.
+    /// Adds the row's DCGM id and names, for a field whose unit is `scale` under its old
+    /// (`classic`) name, and the base unit under its new name.
     pub(super) const fn dcgm_rebased(
         self,
         id: u16,

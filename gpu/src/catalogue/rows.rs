@@ -17,7 +17,8 @@ const WATTS: Row = Row::quantity("watts", 0.0..=10_000.0, Sum);
 const CELSIUS: Row = Row::quantity("celsius", 1.0..=200.0, Max);
 const HERTZ: Row = Row::quantity("hertz", 0.0..=1e11, Mean);
 const EVENTS: Row = Row::quantity("", 0.0..=MAX_READING, Sum);
-/// A flag that is 0 or 1. Flags fold by sum, which counts the cards that have the flag set.
+/// The starting row for a metric that is 0 or 1. Its series are combined by adding them, which
+/// counts the cards that have the value 1.
 const FLAG: Row = Row::quantity("", 0.0..=1.0, Sum);
 
 /// A numeric code from 0 to `max`, such as an XID or a performance state.
@@ -54,7 +55,7 @@ macro_rules! catalogue {
         }
 
         impl Field {
-            /// Every field.
+            /// Every field of the catalogue, one for each row.
             pub const ALL: &[Self] = &[$(Self::$field,)*];
         }
 
@@ -83,7 +84,7 @@ impl Field {
 }
 
 catalogue! {
-    // Presence.
+    // Metrics that say which GPUs exist, who holds them, and whether they and their sources work.
     Up = FLAG.named("gpu_up", "1 if the GPU answers, 0 if it is lost or hangs.").health()
         .otel("hw.status", "1", UP_DOWN, &[("hw.type", "gpu")]);
     SourceUp = FLAG.named("gpu_source_up", "1 if this source of GPU readings works.").health();
@@ -101,7 +102,7 @@ catalogue! {
     Unresolved = FLAG.named("gpu_allocation_unresolved", "Always 1. This holder has a device that could not be identified.");
     Verdict = FLAG.named("gpu_verdict", "Always 1, for as long as the verdict holds.").per_device().health();
 
-    // Activity.
+    // Metrics of how busy a GPU is, which need no profiling counters.
     KernelActive = RATIO.named("gpu_kernel_active_ratio",
             "Share of time in which any kernel ran. Says little about how much of the GPU was used.")
         .dcgm_rebased(203, Percent, "DEV_GPU_UTIL", "DEV_GPU_UTIL_RATIO")
@@ -115,7 +116,7 @@ catalogue! {
         .dcgm_rebased(207, Percent, "DEV_DEC_UTIL", "DEV_DEC_UTIL_RATIO")
         .otel("hw.gpu.utilization", "1", GAUGE, &[("hw.gpu.task", "decoder")]);
 
-    // Profiling.
+    // Metrics that come from the GPU's profiling counters.
     EngineActive = RATIO.named("gpu_engine_active_ratio",
             "Share of time in which the graphics or compute engine was active.").per_device()
         .dcgm(1001, Base, "PROF_GR_ENGINE_ACTIVE", "PROF_GR_ENGINE_UTIL_RATIO");
@@ -148,7 +149,7 @@ catalogue! {
     LinkReceive = RATE.named("gpu_link_receive_bytes_per_second", "NVLink or XGMI traffic to the GPU.")
         .dcgm(1012, Whole, "PROF_NVLINK_RX_BYTES", "PROF_NVLINK_RX_BYTES");
 
-    // Traffic that needs no profiling.
+    // Metrics of NVLink and PCIe traffic that need no profiling counters.
     Link = RATE.named("gpu_link_bytes_per_second", "NVLink or XGMI traffic, both ways on all links.")
         .dcgm_rebased(449, ThousandKibi, "DEV_NVLINK_BANDWIDTH_TOTAL", "DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND");
     FirstLink = RATE.named("gpu_link_port_bytes_per_second", "NVLink traffic, both ways on one link.")
@@ -161,7 +162,7 @@ catalogue! {
             "PCIe traffic to the GPU, in a sample of 20 ms.")
         .dcgm(201, Kibi, "DEV_PCIE_RX_THROUGHPUT", "DEV_PCIE_RX_THROUGHPUT");
 
-    // Memory.
+    // Metrics of how much GPU memory is in use.
     MemoryUsed = BYTES.named("gpu_memory_used_bytes", "Memory allocated.").per_device()
         .dcgm_rebased(252, Mebi, "DEV_FB_USED", "DEV_FB_USED_BYTES")
         .otel("hw.gpu.memory.usage", "By", UP_DOWN, &[]);
@@ -178,7 +179,7 @@ catalogue! {
         .dcgm(254, Base, "DEV_FB_USED_PERCENT", "DEV_FB_USED_RATIO")
         .otel("hw.gpu.memory.utilization", "1", GAUGE, &[]);
 
-    // Power, heat and clocks.
+    // Metrics of a GPU's power, temperatures and clocks.
     Power = WATTS.named("gpu_power_watts", "Power drawn by the card.")
         .dcgm(155, Base, "DEV_POWER_USAGE", "DEV_BOARD_POWER_WATTS")
         .otel("hw.power", "W", GAUGE, &[("hw.type", "gpu")]);
@@ -211,7 +212,7 @@ catalogue! {
     PerformanceState = code(15.0).named("gpu_performance_state", "From 0, the fastest, to 15.")
         .dcgm(190, Whole, "DEV_PSTATE", "DEV_GPU_PSTATE");
 
-    // Throttling.
+    // Metrics of why, and for how long, a GPU's clocks are held down.
     ThrottleReasons = Row::quantity("", 0.0..=1e9, Union)
         .named("gpu_throttle_reasons", "Why clocks are held down now, as a bit mask.")
         .dcgm(112, Whole, "DEV_CLOCK_THROTTLE_REASONS", "DEV_CLOCKS_EVENT_REASONS");
@@ -228,7 +229,7 @@ catalogue! {
     ThrottleReliability = THROTTLE.labelled("reason", "reliability")
         .dcgm_rebased(245, Nano, "DEV_RELIABILITY_VIOLATION", "DEV_GPU_RELIABILITY_THROTTLE_SECONDS_TOTAL");
 
-    // Health.
+    // Metrics of a GPU's errors and health.
     XidErrors = EVENTS.named("gpu_xid_errors_total", "XID errors since gpupipe started, by code.").health();
     LastXid = code(65_535.0).named("gpu_last_xid", "The code of the last XID error.").health()
         .dcgm(230, Whole, "DEV_XID_ERRORS", "DEV_XID_ERROR");
@@ -262,7 +263,8 @@ catalogue! {
     PcieReplays = EVENTS.named("gpu_pcie_replays_total", "PCIe packets sent again.")
         .dcgm(202, Whole, "DEV_PCIE_REPLAY_COUNTER", "DEV_PCIE_REPLAY_TOTAL");
 
-    // NVLink errors: four before Hopper, three on it, and recoveries from Blackwell on.
+    // NVLink error counters. GPUs before Hopper report four types of error, Hopper reports three,
+    // and Blackwell and later report link recoveries.
     LinkFlitCrc = LINK_ERRORS.labelled("type", "flit_crc")
         .dcgm(409, Whole, "DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL", "DEV_NVLINK_CRC_FLIT_ERROR_TOTAL");
     LinkDataCrc = LINK_ERRORS.labelled("type", "data_crc")
@@ -289,7 +291,7 @@ catalogue! {
     VgpuLicensed = FLAG.named("gpu_vgpu_licensed", "1 if the GPU holds a vGPU licence.")
         .dcgm(526, Whole, "DEV_VGPU_LICENSE_STATUS", "DEV_VGPU_LICENSE_STATUS");
 
-    // Processes.
+    // Metrics of each process that uses a GPU.
     ProcessMemory = BYTES.named("gpu_process_memory_bytes", "Memory that this process has allocated.")
         .per_device();
     ProcessKernelActive = Row::quantity("ratio", 0.0..=1.0, Sum).named("gpu_process_kernel_active_ratio",

@@ -14,9 +14,9 @@ const NOT_OF_A_GPU: [&str; 7] =
 /// Whether a row of a counters file asks for a metric or for a label.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// A metric of this type.
+    /// The row asks for its field to be served as a metric of this type.
     Metric(FamilyType),
-    /// A label on every other metric.
+    /// The row asks for its field to be served as a label on every metric.
     Label,
 }
 
@@ -82,7 +82,8 @@ impl Counters {
     pub fn parse(text: &str) -> Result<Self, CountersError> {
         let mut counters = Self::default();
         for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
-            // A spreadsheet saves a comment in quotes, and an empty row as commas.
+            // Comments and empty rows are skipped. Leading quotes and commas are ignored for this,
+            // because a spreadsheet saves a comment in quotes, and an empty row as commas.
             let content = line.trim_start_matches(['"', ',', ' ']);
             if !content.is_empty() && !content.starts_with('#') {
                 counters.add(number, line)?;

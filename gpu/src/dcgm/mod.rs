@@ -20,7 +20,7 @@ pub const OLD_POD_LABELS: [(&str, &str); 3] =
 /// What a DCGM or dcgm-exporter metric name refers to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Meaning {
-    /// A row of the catalogue, in this unit.
+    /// The name refers to this row of the catalogue, and its values are in this unit.
     Field(Field, Scale),
     /// A label of `gpu_info`.
     Detail(&'static Detail),
@@ -30,7 +30,7 @@ pub enum Meaning {
     Computed(Computed),
 }
 
-/// The `DCGM_EXP_*` series.
+/// The series that dcgm-exporter computes itself, whose names start with `DCGM_EXP_`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Computed {
@@ -114,8 +114,9 @@ static FIELDS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {
             fields.extend(words.map(|name| (name, meaning)));
         }
     }
-    // The catalogue's units override the list's: DCGM 4.6 gave `DEV_GPU_UTIL_RATIO` in percent, but
-    // no exporter's counters file meant that.
+    // Where the catalogue and the list of DCGM's fields give a name different units, the catalogue
+    // wins. For example, DCGM 4.6 gave `DEV_GPU_UTIL_RATIO` in percent, but no exporter's counters
+    // file used the name for a percentage.
     for &field in Field::ALL {
         if let Some(dcgm) = field.row().dcgm {
             let (name, scale) = dcgm.new;

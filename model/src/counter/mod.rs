@@ -21,7 +21,8 @@ pub fn increase(previous: f64, current: f64) -> f64 {
 
 /// How many timestamps of a delta series are remembered, to recognize a point that is sent twice.
 const RECENT_DELTAS: usize = 16;
-/// The time that marks a state made by [`CounterState::seen_before`].
+/// A special timestamp in a counter's state. It says that the series has been counted elsewhere, so
+/// its first value here is only a baseline. See [`CounterState::seen_before`].
 const SEEN_BEFORE: u64 = 1;
 
 /// The increase of a counter, histogram or summary, or a sum of such increases.
@@ -203,7 +204,9 @@ impl CounterState {
         let whole = Increase::of(point).ok_or(NoIncrease::Unusable)?;
         let is_first = self.time <= SEEN_BEFORE;
         let counted_until = if is_first { watched_since } else { self.time() };
-        // A sender that doesn't know the start time gives the point's own time.
+        // A start time after the last counted point means that the counter began anew. A start
+        // equal to the point's own time does not, since that is what a sender gives when it doesn't
+        // know the start.
         let has_new_start =
             self.time != SEEN_BEFORE && counted_until < point.start && point.start < point.time;
         let is_baseline = is_first && !has_new_start;

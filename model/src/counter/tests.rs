@@ -137,7 +137,9 @@ fn buckets(measurements: &[i32], scale: i32) -> BTreeMap<i32, u64> {
 }
 
 proptest! {
-    /// Each sender reports all its measurements so far, at a scale that falls as an SDK's does.
+    /// Checks that adding up several senders' increases gives one histogram of all their
+    /// measurements. Each sender reports cumulative histograms, whose scale falls over time as an
+    /// OpenTelemetry SDK's does.
     #[test]
     fn exponential_increases_add_up_to_one_histogram_of_every_measurement(
         senders in prop::collection::vec(

@@ -46,7 +46,8 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Every refusal, so that `ALL[refusal as usize]` is `refusal`.
+    /// Every reason for refusing a delta, in the order of declaration, so that `refusal as usize`
+    /// is its index.
     pub const ALL: [Self; 4] = [Self::Repeated, Self::Old, Self::Unusable, Self::Full];
 
     /// The `reason` label under which the dropped point is counted.
@@ -126,7 +127,7 @@ fn known_start(delta: &Point<'_>) -> Option<Timestamp> {
     (delta.start.0 != 0 && delta.start < delta.time).then_some(delta.start)
 }
 
-/// The result of adding a delta.
+/// A series' running total after a delta has been added, and whether the delta restarted the total.
 pub struct Added<'a> {
     /// The total, with the delta's series, time, flags and exemplars.
     pub point: Point<'a>,
@@ -216,7 +217,9 @@ impl Accumulator {
         let mut restarted = new_total(total.bytes())?;
         let mut restarted_after = None;
         if delta.time > total.time {
-            // A delta that overlaps the old total could have the same start, and hide the reset.
+            // The new total starts no earlier than the old total's last point. Otherwise a delta
+            // that overlaps the old total could give both the same start time, and a backend would
+            // not see the reset.
             restarted.start = restarted.start.max(total.time);
             restarted.output_time = output_time(total.output_time, 2);
             restarted_after = Some(total.output_time);
@@ -249,8 +252,8 @@ impl Accumulator {
     }
 }
 
-/// Refuses a delta whose `time` is not after the `last` one. A total from a clock that was far
-/// ahead does not hold back a delta with a plausible time.
+/// Refuses a delta whose `time` is not after the `last` one. As an exception, if `last` is far in
+/// the future, and so came from a wrong clock, an earlier delta with a plausible time is accepted.
 fn check_order(time: Timestamp, last: Timestamp, now: Timestamp) -> Result<(), Refusal> {
     if time > last {
         return Ok(());

@@ -60,7 +60,8 @@ impl ExponentialBuckets {
         let negative = more.negative.unwrap_or_default();
         let (positive_range, negative_range) = (IndexRange::of(positive), IndexRange::of(negative));
 
-        // The scale of a histogram with no buckets means nothing.
+        // The scale of a histogram with no buckets is ignored, so that an empty histogram cannot
+        // lower the resolution of the sum.
         if self.len() == 0 {
             self.scale = more.scale;
         } else if positive_range.is_some() || negative_range.is_some() {

@@ -124,7 +124,8 @@ impl HistogramAccumulator {
             (Layout::Explicit(buckets), Layout::Explicit(more)) if !more.counts.is_empty() => {
                 buckets.merge(more);
             }
-            // With no explicit buckets to go by, all that is known is that they are below infinity.
+            // The other histogram has no explicit buckets, so all of its measurements go in the
+            // last bucket, which reaches to infinity.
             (Layout::Explicit(buckets), _) => buckets.add_at(f64::INFINITY, other.stats.count),
             (Layout::Exponential(buckets), Layout::Exponential(more)) => buckets.merge(more),
             (Layout::Exponential(_), Layout::Explicit(_)) => {}

@@ -53,19 +53,21 @@ impl<'a> BackendSeries<'a> {
         }
     }
 
-    /// The identity without its point and resource attributes. To find out what dropping a label
-    /// would merge, add a hash of each label to the hash of this, and subtract the dropped label's.
+    /// The identity without its point and resource attributes. A caller can add a hash of each
+    /// label to the hash of this value. Subtracting one label's hash then shows which series would
+    /// become the same if that label were dropped.
     pub fn without_labels(self) -> Self {
         Self { attrs: None, resource: None, ..self }
     }
 
-    /// A metric that has only the identifying parts.
+    /// Builds a [`Metric`] with only the fields that identify the series: the name, the kind and
+    /// the unit.
     pub(super) fn to_metric(self) -> Metric {
         let kind = self.kind.unwrap_or(Kind::Prometheus(FamilyType::Unknown));
         Metric { name: self.name.into(), kind, unit: self.unit.into(), ..Metric::default() }
     }
 
-    /// An origin that has only the identifying parts.
+    /// Builds an [`Origin`] with only the parts of the resource and scope that identify the series.
     pub(super) fn to_origin(self) -> Origin {
         Origin {
             resource: self

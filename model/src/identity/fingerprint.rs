@@ -19,7 +19,8 @@ use super::backend::BackendSeries;
 use crate::store::SeriesView;
 use crate::{Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Typed};
 
-/// The high 32 bits of the second half of every new key. The other 96 bits are random.
+/// A constant that marks a hash key as using the current form of hash input. It fills the high 32
+/// bits of the second half of every new key; the other 96 bits are random.
 const KEY_MARK: u64 = u32::from_be_bytes(*b"gpi2") as u64;
 
 /// Makes fingerprints under a secret key, which is its two fields. Senders choose the labels, and
@@ -69,7 +70,8 @@ impl Fingerprints {
     }
 }
 
-/// The name, kind and unit of a metric, as they are hashed under a key without the mark.
+/// The name, kind and unit of a metric, as earlier releases hashed them. This is used with a key
+/// from an old checkpoint, which lacks [`KEY_MARK`].
 fn unmarked_metric_words(metric: &Metric) -> [&str; 3] {
     let kind = match metric.kind {
         Kind::Histogram(_) => "histogram",
@@ -88,13 +90,14 @@ fn unmarked_metric_words(metric: &Metric) -> [&str; 3] {
 struct HashInput(SmallVec<[u8; 512]>);
 
 impl HashInput {
-    /// Appends a string and a terminator. UTF-8 never has the byte 0xff.
+    /// Appends a string, and ends it with the byte 0xff, which cannot occur in UTF-8 text.
     fn word(&mut self, word: &str) {
         self.0.extend_from_slice(word.as_bytes());
         self.0.push(0xff);
     }
 
-    /// Appends a letter that says what follows, and a number. UTF-8 never has the byte 0xfe.
+    /// Appends the byte 0xfe, a letter that says what follows, and a number. This cannot be
+    /// mistaken for a string, since 0xfe does not occur in UTF-8 text.
     fn tag(&mut self, letter: u8, number: u64) {
         self.0.extend_from_slice(&[0xfe, letter]);
         self.0.extend_from_slice(&number.to_le_bytes());

@@ -10,7 +10,8 @@ use crate::{
     Temporality, Typed,
 };
 
-/// A key without the mark, as the checkpoints of earlier releases have.
+/// A fingerprint key as the checkpoints of earlier releases have it. It lacks `KEY_MARK`, and so
+/// selects the old form of hash input.
 const UNMARKED_KEY: Fingerprints = Fingerprints(1, 2);
 
 #[derive(Clone, Debug, Default)]
@@ -156,8 +157,9 @@ proptest! {
         are_same(&changed(base.clone(), &first), &changed(base, &second));
     }
 
-    /// `aggregate` stores the fingerprint of the identity's series. Earlier releases gave that
-    /// series a bare metric and the whole origin.
+    /// Checks that the fingerprints in `aggregate`'s old checkpoints still match. `aggregate`
+    /// fingerprints the series that `Identities::of` returns, to which earlier releases gave only
+    /// the identifying parts of the metric, but the whole origin.
     #[test]
     fn stored_fingerprints_of_identities_still_match(changes in changes(6)) {
         let mut series = changed(Series::default(), &changes);

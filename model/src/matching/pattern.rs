@@ -21,7 +21,8 @@ impl FromStr for Pattern {
 
     fn from_str(source: &str) -> Result<Self, String> {
         let compiled = re2::translate(&format!("^(?s:{source})$")).and_then(|(text, names)| {
-            // Only the error's last line is shown. The others quote the translated expression.
+            // Only the last line of the `regex` crate's error is shown. The other lines quote the
+            // expression as translated from Go's syntax, which is not what the user wrote.
             let cause = |error: regex::Error| {
                 let text = error.to_string();
                 text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()

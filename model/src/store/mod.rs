@@ -52,7 +52,8 @@ pub struct Store {
     max_bytes: usize,
     /// The part of `max_bytes` that components use for their own state, in place of cached series.
     reserved: usize,
-    /// The size below which no full sweep is due. It keeps sweeps rare while held series fill the store.
+    /// The size that the store must pass before it is swept again for being full. This keeps such
+    /// sweeps rare while the store is full of series that components hold, which cannot be evicted.
     sweep_above: usize,
     /// Whether held series alone fill the store, so that components may hold no more.
     closed: bool,

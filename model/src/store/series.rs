@@ -94,8 +94,10 @@ fn parts_of(key: SeriesKey) -> [u32; 3] {
     [key.metric.index, key.origin.index, key.attrs.index]
 }
 
-/// Hashes a series' parts so that [`NEIGHBOURS`] consecutive metrics land in adjacent buckets. The hash
-/// table picks the bucket by the lowest bits and compares the highest seven, so the offset goes in both.
+/// Hashes a series' parts so that [`NEIGHBOURS`] consecutive metrics of one label set land in
+/// adjacent buckets. A metric's position in its group is added to the hash twice: to the lowest
+/// bits, by which the hash table picks a bucket, and to the highest seven, by which it tells
+/// entries apart.
 #[inline]
 fn hash(hasher: &ahash::RandomState, [metric, origin, attrs]: [u32; 3]) -> u64 {
     let shared = hasher.hash_one((u64::from(metric / NEIGHBOURS) << 32 | u64::from(origin), attrs));
@@ -113,8 +115,8 @@ impl SeriesTable {
     #[inline]
     pub(super) fn find(&mut self, key: SeriesKey) -> Option<SeriesId> {
         let parts = parts_of(key);
-        // Senders repeat their series in the same order, so the next slot is usually the one. That
-        // saves the cache misses of a hash look-up.
+        // Senders repeat their series in the same order, so the slot after the last one found is
+        // tried first. That usually saves the cache misses of a hash look-up.
         let next = self.last_found.wrapping_add(1);
         let index = match self.slots.get(next as usize) {
             Some(slot) if slot.parts == parts && slot.state & LIVE != 0 => next,

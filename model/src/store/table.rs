@@ -29,7 +29,8 @@ impl<T> Handle<T> {
     }
 }
 
-// These traits are implemented by hand because deriving them would require `T` to have them too.
+// The standard traits are implemented by hand for `Handle<T>`, because deriving them would require
+// `T` to have them too.
 impl<T> Clone for Handle<T> {
     fn clone(&self) -> Self {
         *self

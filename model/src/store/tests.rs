@@ -84,7 +84,8 @@ fn late_metadata_types_a_metric_without_splitting_it() {
 }
 
 proptest! {
-    /// Whatever is evicted, an id names one series for ever, and a live series has one id.
+    /// Checks that, whatever is evicted, an id never comes to name another series, and a series in
+    /// the store has only one id.
     #[test]
     fn ids_never_change_meaning(steps in prop::collection::vec((0..3usize, 0..12usize, 0..10u8), 1..300)) {
         let mut store = Store::new(3000);

@@ -7,7 +7,8 @@ pub trait Stateful: Send {
     /// Tells the component that its state will be stored. Called before any other method.
     fn attach(&mut self) {}
 
-    /// Tells the component that nothing will restore its state after all. Called before the flush.
+    /// Tells the component that a reload is removing it, so nothing will restore its state. Called
+    /// before the component's final flush.
     fn detach(&mut self) {}
 
     /// Loads the state that an earlier process stored. On an error the component must be unchanged.

@@ -244,7 +244,8 @@ impl Appender {
     ) -> Result<R, QueueFull> {
         let (result, deferred, receipts) = loop {
             {
-                // A receiver may submit from a task that it has spawned, outside its log span.
+                // The receiver's log span is entered here, because the receiver may submit from a
+                // task that it has spawned outside that span.
                 let _span = self.meter.span().enter();
                 // Room is checked under the same lock as the write, so that a refusal changes no
                 // state and a queue overshoots by one batch at most.

@@ -172,8 +172,9 @@ impl Chain {
             }
             link.processor.added_by_reload();
             if link.processor.renames() {
-                // The new processor may be a removed one under another name, so it takes on the
-                // removed processor's output series, and ends only those that it does not give.
+                // The new processor may be a removed one under another name. So it inherits the
+                // record of the removed processor's output series, and sends stale markers only for
+                // those that it does not produce itself.
                 let old = match placeholders.pop() {
                     Some(placeholder) => placeholder.link,
                     None => Link::pass_through(&link.meter),

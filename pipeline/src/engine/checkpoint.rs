@@ -147,8 +147,9 @@ impl Checkpoint {
             self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
         };
         if let Err(error) = write() {
-            // The old checkpoint is removed too. Restoring it would make counters fall part of the
-            // way, and a query would count their remaining value again. From 0, nothing counts twice.
+            // After a failed write, the old checkpoint is removed too. Restoring it would set
+            // counters back to older values, which a query would take for a reset, and count again
+            // in full. Counters that restart from 0 count nothing twice.
             for path in [&temporary, &self.path] {
                 std::fs::remove_file(path).ok();
             }

@@ -8,7 +8,8 @@ use gpupipe_model::Timestamp;
 /// aggregation windows that stay open after an outage.
 const MAX_LAG: Duration = Duration::from_secs(3600);
 
-/// The time by which a pipeline's windows close and its slots expire.
+/// The time that a pipeline's processors are given. It decides when aggregation windows close, and
+/// when a silent series loses its place in a budget.
 ///
 /// The clock pauses while a full queue turns senders away, and then runs at twice the speed until
 /// it has caught up. So the samples that the senders buffered meanwhile do not count as late.

@@ -178,8 +178,9 @@ impl Core {
     /// Returns futures that complete once `receiver`'s exporters have delivered all that they hold.
     pub(super) fn deliveries(&self, receiver: usize) -> Vec<Receipt> {
         if self.closed {
-            // A closed exporter discards points and reports none as pending, so it would wrongly
-            // confirm their delivery.
+            // During a shutdown, return a future that never completes. A closed exporter discards
+            // points and reports none as pending, so asking it would wrongly confirm their
+            // delivery.
             return vec![Box::pin(std::future::pending())];
         }
         self.exporters_of(receiver).filter_map(|exporter| exporter.delivery()).collect()
