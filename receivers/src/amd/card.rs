@@ -57,7 +57,8 @@ impl Probe for Gpu {
         if !asleep && self.identity.is_some() {
             self.fill(&directory, &mut report);
         }
-        // Memory use does not show that a GPU works: the kernel reports it even for a dead GPU.
+        // Activity, temperature and power show whether the GPU answers. Memory use is left out of
+        // this check, since the kernel reports it even for a dead GPU.
         let answers =
             [Field::KernelActive, Field::Temperature, Field::Power].map(|f| report.value(f));
         if !asleep

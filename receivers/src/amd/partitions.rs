@@ -27,7 +27,8 @@ pub(super) fn read(directory: &Path, address: &str, mode: &str) -> Vec<Part> {
         }
     }
     names.sort();
-    // A container may be unable to read the nodes of the partitions that it was not given.
+    // A container may be unable to read the topology nodes of partitions that it was not given. If
+    // the mode says how many partitions there are, add the missing ones without names.
     if let Some(count) = partitions_in_mode(mode)
         && (1..count).contains(&names.len())
     {
@@ -71,14 +72,15 @@ fn partition_names(node: &Path, drm: &Path, card: PciAddress) -> Option<Vec<Stri
         // The kernel puts a partition's number in the bits of the PCI function.
         function: location & 0x7,
     };
-    // A CPU's node has the location 0.
+    // Skip the topology nodes of other cards, and those of CPUs, which have the location 0.
     if location == 0 || !address.is_same_device(card) {
         return None;
     }
     let Some(minor) = number("drm_render_minor").filter(|&minor| minor > 0) else {
         return Some(Vec::new());
     };
-    // The first partition's device is the card, and each other partition's is `amdgpu_xcp_<n>`.
+    // In sysfs, the first partition's render device links to the card's PCI address, and each other
+    // partition's links to a device called `amdgpu_xcp_<n>`.
     let render = format!("renderD{minor}");
     let device = std::fs::read_link(drm.join(&render).join("device")).unwrap_or_default();
     let device: String = device.file_name().unwrap_or_default().to_string_lossy().into();

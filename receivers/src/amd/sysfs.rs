@@ -18,7 +18,8 @@ pub(super) fn bytes(path: &Path) -> Result<Vec<u8>, Missing> {
             ErrorKind::NotFound | ErrorKind::Unsupported | ErrorKind::InvalidInput => {
                 Missing::Unsupported
             }
-            // A GPU that is being reset gives EPERM or EBUSY.
+            // Any other error is a failed reading. That includes EPERM and EBUSY, which a GPU gives
+            // while it is being reset.
             _ => Missing::Failed,
         }),
     }

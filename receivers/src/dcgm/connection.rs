@@ -44,7 +44,8 @@ pub(super) struct XidCursor {
 }
 
 impl Default for XidCursor {
-    /// Starts at the present, so that XIDs that a host engine saw earlier are not counted.
+    /// Starts reading XIDs from the present time, so that XIDs that a host engine saw earlier are
+    /// not counted.
     fn default() -> Self {
         Self { micros: now_micros(), code: 0 }
     }

@@ -64,7 +64,7 @@ fn error_name(code: u32) -> String {
 /// The parts of a health incident that are reported.
 struct Finding {
     system: u32,
-    /// 0 for a pass, 10 for a warning, and 20 for a failure.
+    /// The incident's result: 0 for a pass, 10 for a warning, and 20 for a failure.
     health: u32,
     error: u32,
 }

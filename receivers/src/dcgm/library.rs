@@ -132,7 +132,7 @@ pub(super) struct Engine {
     _guard: DriverGuard,
 }
 
-/// As [`call`], with the engine's handle first.
+/// Calls a DCGM function through [`call`], with the engine's handle as the first argument.
 macro_rules! call_engine {
     ($engine:expr, $name:ident($($argument:expr => $kind:ty),*)) => {
         call!($engine.library, $name($engine.handle => usize $(, $argument => $kind)*))

@@ -36,7 +36,8 @@ impl Liveness {
             others_work = between(newest, newest_of_any) > interval;
             is_certain = true;
         } else {
-            // The other GPUs get two readings in which to show a fresh value.
+            // This GPU's values are blank. Before deciding that the whole host engine has stalled,
+            // wait two readings to see whether another GPU gets a fresh value.
             let since = *self.blank_since.get_or_insert_with(now_micros);
             others_work = newest_of_any > since;
             is_certain = between(since, now_micros()) > interval.mul_f64(1.5);

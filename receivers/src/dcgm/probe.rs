@@ -53,7 +53,7 @@ impl Probe for Gpu {
 
 impl Gpu {
     pub(super) fn new(connection: Arc<Connection>, id: u32) -> Self {
-        // XIDs count from now, unless an earlier connection was already counting.
+        // Count this GPU's XIDs from now on, or from where an earlier connection stopped reading.
         connection.settings.history.xids.lock().entry(id).or_default();
         Self {
             connection,

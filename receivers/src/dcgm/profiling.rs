@@ -40,8 +40,9 @@ fn begin(
 ) -> Result<Watch> {
     let offered = connection.engine.profiling_fields(gpu)?;
     ids.retain(|id| offered.contains(id));
-    // Fields are dropped from the end of the list: the floating-point pipes (1006 to 1008) first,
-    // and the SM fields last.
+    // If the GPU cannot sample all the fields together, they are dropped from the end of the list.
+    // Sort the list so that the floating-point pipes (1006 to 1008) are dropped first, and the SM
+    // fields last.
     ids.sort_by_key(|id| (1006..=1008).contains(id));
     while !ids.is_empty() {
         let fields = Arc::new(connection.engine.field_group(&ids)?);

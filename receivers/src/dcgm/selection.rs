@@ -27,7 +27,8 @@ impl SelectedField {
     fn known(field: Field, reported: bool) -> Option<Self> {
         let dcgm = field.row().dcgm?;
         let scope = field.row().scope;
-        // XIDs are events, and the `xids` module reads them.
+        // The last-XID field is not read as a gauge. XIDs are events, which the `xids` module
+        // reads.
         if field == Field::LastXid {
             return None;
         }
@@ -59,8 +60,8 @@ impl Selection {
                 selection.add_row(row);
             }
         } else {
-            // Peer status is left out by default, since its series grow with the square of the
-            // GPUs.
+            // The NVLink peer-to-peer status is left out by default, since it has a series for
+            // every pair of GPUs.
             for &field in Field::ALL.iter().filter(|&&field| field != Field::PeerStatus) {
                 selection.add(field, true);
             }

@@ -77,7 +77,8 @@ pub(crate) fn find(
 
 impl Driver for Dcgm {
     fn open(&mut self, guard: &DriverGuard, inbox: &XidInbox) -> Result<Box<dyn Session>, String> {
-        // A process can have only one embedded engine, and closing the old session later would stop
+        // Refuse to start an embedded host engine while a stuck call keeps the old session open. A
+        // process can have only one embedded engine, so closing the old session later would stop
         // the new session's engine too.
         if self.host.is_empty() && Arc::strong_count(guard) > 1 {
             return Err("a call into DCGM has not returned. Look for XIDs in `dmesg`".into());
@@ -119,7 +120,8 @@ impl Dcgm {
         let is_unknown = |code| [Code::BAD_PARAMETER, Code::UNKNOWN_FIELD].contains(&code);
         let ids = self.selection.ids(false);
         match groups(&ids) {
-            // An old engine refuses a whole field group if it does not know one of the fields.
+            // An old host engine refuses a whole group of fields if it does not know one of them.
+            // Find the unknown fields, and try again without them.
             Err(code) if is_unknown(code) => {
                 let (unknown, known): (Vec<u16>, _) =
                     ids.iter().partition(|&&id| engine.field_group(&[id]).is_err_and(is_unknown));
@@ -158,7 +160,8 @@ impl Session for DcgmSession {
             reconnections.fetch_add(1, Relaxed);
             return true;
         }
-        // A GPU that leaves the list keeps its probe, which reports it as lost.
+        // Only a new GPU needs a new session. A GPU that DCGM no longer lists keeps its probe,
+        // which reports the GPU as lost.
         let Ok(gpus) = engine.gpus() else { return true };
         let has_grown = gpus.iter().any(|id| !self.gpus.contains(id));
         *listed.lock() = gpus;

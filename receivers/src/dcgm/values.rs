@@ -37,8 +37,8 @@ pub(super) fn number(kind: u16, status: i32, bytes: &[u8; 4096]) -> Result<f64, 
     match (u8::try_from(kind), i64::from_ne_bytes(word), f64::from_ne_bytes(word)) {
         _ if status != 0 => Err(Code(status).into()),
         (Ok(b'i' | b't'), whole @ BLANK_64.., _) => Err(blank(whole - BLANK_64)),
-        // Real energy totals and byte rates can exceed the 32-bit blanks, so only an exact match
-        // counts as a blank.
+        // DCGM marks a missing 32-bit value with one of four numbers just under 2^31. Real energy
+        // totals and byte rates can be larger, so only those exact numbers mean "no reading".
         (Ok(b'i'), whole, _) if (BLANK_32..BLANK_32 + 4).contains(&whole) => {
             Err(blank(whole - BLANK_32))
         }

@@ -89,7 +89,8 @@ impl Watches {
         };
         let _basic =
             connection.basic.iter().map(|fields| watch(&group, fields)).collect::<Result<_>>()?;
-        // DCGM records an application's XID only on the application's compute instance.
+        // Watch the MIG compute instances for XIDs too, since DCGM records an XID that an
+        // application caused only on the compute instance that ran the application.
         let with_xids = match &layout.compute_instances[..] {
             [] => group.clone(),
             more => Arc::new(engine.group(&[&entities, more].concat())?),

@@ -49,7 +49,8 @@ pub(super) fn read(
         take(value.micros, number(value.kind, value.status, &value.bytes));
     });
     match status {
-        // Without the field's history, only the last XID of each interval can be read.
+        // This DCGM cannot list a field's past samples, so read the newest sample. Only the last
+        // XID of each interval is then seen.
         Err(Code::NOT_SUPPORTED) => {
             for value in connection.engine.latest(gpu, &[FIELD], false)? {
                 take(value.micros, value.number());

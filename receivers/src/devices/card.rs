@@ -34,7 +34,8 @@ pub(super) struct View {
     pub slot: Option<usize>,
     /// The card's identity, from the last report that had an identity.
     pub identity: Arc<Identity>,
-    /// False if the card was lost before its first reading, so that `identity` is only an index.
+    /// Whether the card's identity was ever read. False if the card was lost before its first
+    /// reading, in which case `identity` holds only an index.
     pub is_identified: bool,
     /// The card's partitions, from the last report that listed partitions.
     pub parts: Option<Vec<Part>>,
@@ -114,7 +115,9 @@ impl Card {
     /// Emits the readings that the receiver `reporter` has just made, and any other series of the
     /// card that has changed.
     pub(super) fn emit(&mut self, reporter: Option<usize>, out: &mut Output<'_>) {
-        // Series merged from all receivers get their points at the first working receiver's pace.
+        // Some series, such as `gpu_info`, are computed from the reports of all receivers. They get
+        // a point when the most preferred receiver that knows the card's state reports, and
+        // otherwise only when their value changes.
         let working = self.views.iter().find(|view| view.report.state != State::Unknown);
         let lead = working.or(self.views.first());
         let due = match reporter {

@@ -109,7 +109,7 @@ pub(crate) fn start(
         };
         stop.run_until_cancelled(work).await;
         lane.call(SHUTDOWN_TIMEOUT, Supervisor::finish).await;
-        // An empty update still submits the XIDs that the probes found since their last readings.
+        // Submit once more, to send the XIDs that the probes found since their last readings.
         let last_xids = collector.submit(Timestamp::now(), |_, _| {});
         tokio::time::timeout(SHUTDOWN_TIMEOUT, last_xids).await.ok();
     }))
@@ -139,7 +139,8 @@ fn endless_schedule(interval: Duration) -> Schedule {
 }
 
 impl Collector {
-    /// Runs `update` on the node, and submits the resulting points with any waiting XIDs.
+    /// Lets `update` change the table of cards that this receiver reports to, and submits the
+    /// points that result, together with any XIDs that the probes have queued.
     async fn submit(&self, time: Timestamp, update: impl FnOnce(&mut Node, &mut Output<'_>)) {
         let mut points = 0;
         let fill = |batch: &mut _, store: &mut _| {
@@ -182,7 +183,9 @@ impl Collector {
             probes.send_if_modified(|known| {
                 let is_new_session = known.session != status.probes.session;
                 *known = status.probes;
-                // A pause or resume makes every GPU be read at once, so even a short pause shows.
+                // Wake the GPUs' tasks for a new session, and also when profiling is paused or
+                // resumed. Every GPU is then read at once, so even a short pause shows in the
+                // metrics.
                 is_new_session || leases.paused != was_paused
             });
             was_paused = leases.paused;
@@ -243,8 +246,8 @@ impl Collector {
             let read = move |(): &mut ()| Some(probe.upgrade()?.lock().read());
             let report = match lane.call(timeout, read).await {
                 Some(Some(report)) => report,
-                // The session has closed. Wait for the check of the driver to say what became of
-                // the GPU, unless the check takes too long.
+                // The driver's session has closed. Wait, up to the timeout, for the task that
+                // checks the driver to find out whether this GPU is still there.
                 Some(None) => match tokio::time::timeout(self.timeout, probes.changed()).await {
                     Ok(_) => {
                         probes.mark_changed();
@@ -275,7 +278,8 @@ impl Collector {
             }
             was_known = is_known;
             let update = |node: &mut Node, out: &mut Output<'_>| {
-                // A report from a closed session must not undo a later check of the driver.
+                // Drop the report if the list of probes changed during the reading. The report may
+                // come from a closed session, and would overwrite the GPU's newer state.
                 if !probes.has_changed().unwrap_or(true) {
                     node.add_report(ProbeId { source: self.source, session, slot }, report, out);
                 }

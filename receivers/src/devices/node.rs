@@ -201,7 +201,8 @@ impl Node {
         series.update(Labels::from_pairs([("node", node.as_str())]), &[up], out);
 
         let state = match (driver, *kind) {
-            // GPUs go on working when DCGM is down, but not when NVML's or AMD's driver is.
+            // A released driver or an unreachable DCGM says nothing about the GPUs, which may still
+            // work. If NVML's or AMD's driver is down, the GPUs are down too.
             (DriverState::Released, _) | (DriverState::Down, Kind::Dcgm) => State::Unknown,
             _ => State::Down("the driver does not list it".into()),
         };
@@ -226,7 +227,8 @@ impl Node {
         if is_usable(identity) {
             return identity.uuid.clone();
         }
-        // Another receiver may be able to read the UUID of the card at the same address.
+        // This receiver has no usable UUID for the card. Use the UUID that another receiver has
+        // read from the card at the same PCI address, if there is one.
         let node = &self.sources[source].node;
         let address = identity.address();
         for card in &self.cards {
@@ -259,7 +261,8 @@ impl Node {
         };
         let Some(earlier) = card.views.iter().find(is_other_card) else { return };
         let substitute = earlier.identity.substitute_uuid(&card.node);
-        // Another receiver's view may be of a different card that has the same UUID.
+        // Keep only what receivers have reported about the earlier card. Another receiver's report
+        // may be about a different card that has the same UUID.
         card.views.retain(|view| view.identity.substitute_uuid(&card.node) == substitute);
         card.uuid = substitute;
         card.emit(None, out);
@@ -315,7 +318,7 @@ impl Node {
             pci_bus_id = identity.detail("pci_bus_id"),
             "identified a GPU"
         );
-        // The new card takes over the XIDs that the kernel log gave for its address.
+        // If the kernel log has already reported XIDs at this PCI address, the new card keeps them.
         let card = log_only.unwrap_or_default();
         self.cards.push(Card { node: node.clone(), uuid, log_only_address: None, ..card });
         self.cards.len() - 1

@@ -36,7 +36,8 @@ pub(crate) struct WantedSeries {
 }
 
 struct Live {
-    /// The series' id in the store. The id is not pinned, so the store may have swept the series.
+    /// The series' id in the store. Keeping the id here does not stop the store from removing an
+    /// idle series, so the id must be checked before use.
     id: SeriesId,
     value: f64,
     source: Option<usize>,
@@ -86,8 +87,9 @@ impl LiveSeries {
     /// Ends the series that are not `wanted`, and emits a point for each wanted series that is due.
     /// If two entries have the same key, the first entry counts.
     pub(crate) fn update(&mut self, labels: Labels, wanted: &[WantedSeries], out: &mut Output<'_>) {
-        // Receivers can submit in another order than they read, but a series' timestamps must
-        // increase. One millisecond is left free for a new counter's leading zero.
+        // Receivers can submit in a different order from the one in which they read, but a series'
+        // timestamps must increase. The step is at least 2 ms, since a new XID counter gets an
+        // extra point of 0 one millisecond before its first count.
         let time = out.time.max(self.last + 2 * MILLISECOND);
         self.last = time;
         let mut first = HashMap::with_capacity(wanted.len());
@@ -116,16 +118,17 @@ impl LiveSeries {
                 Entry::Occupied(live) => live.into_mut(),
                 Entry::Vacant(place) => {
                     let id = intern(key, &self.labels, out.store);
-                    // A new XID counter starts with a 0, so that a backend sees the increase. A
-                    // count that only moves to new labels is no new event, and gets no 0.
+                    // A new XID counter first gets a point of 0, so that a backend sees the
+                    // increase. If the counter is new only because the card's labels changed, no
+                    // XID has happened, so the 0 is left out.
                     if key.is(Field::XidErrors) && value > 0.0 && !relabelled {
                         out.batch.push(Point::sample(id, time - MILLISECOND, 0.0));
                     }
                     place.insert(Live { id, value, source })
                 }
             };
-            // A receiver that takes over a counter from another can have an older, lower value,
-            // which a backend would take for a reset.
+            // When a counter starts to come from a different receiver, that receiver's value can be
+            // older and lower. Skip such a point, since a backend would take it for a reset.
             let handed_over = std::mem::replace(&mut live.source, source) != source;
             if handed_over && value < live.value && key.row().is_some_and(|row| row.is_counter()) {
                 continue;

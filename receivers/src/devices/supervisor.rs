@@ -67,7 +67,8 @@ impl Supervisor {
         }
     }
 
-    /// Brings the driver into the state that `leases` ask for, and reopens a broken session.
+    /// Releases the driver or pauses profiling if an operator's current orders (`leases`) ask for
+    /// that, and otherwise keeps the driver open. Reopens a broken session.
     pub(crate) fn check(&mut self, leases: LeaseState) -> DriverStatus {
         let without_probes = |problem, driver| DriverStatus {
             probes: Probes::default(),
@@ -113,7 +114,8 @@ impl Supervisor {
         opened
     }
 
-    /// Pauses or resumes profiling if the leases have changed. Returns text for the operator.
+    /// Pauses or resumes profiling if the operator's orders (`leases`) have changed. Returns the
+    /// reply to show to the operator.
     fn apply_pause(
         &mut self,
         session: &mut dyn Session,

@@ -36,7 +36,8 @@ impl Machine {
         Self { node, session: 1, store: Store::new(usize::MAX / 2), batch: Batch::default() }
     }
 
-    /// Reports that a GPU draws 100 W more than its index.
+    /// Makes the receiver `source` report one GPU. The GPU's power is 100 W plus its index, so that
+    /// a test can tell the cards apart.
     fn read(&mut self, source: usize, gpu: &Arc<Identity>) {
         let mut report = Report { identity: Some(gpu.clone()), ..Report::of(State::Up) };
         report.add(Field::Power, Ok(100.0 + f64::from(gpu.index)));
@@ -84,7 +85,8 @@ fn cards_with_a_missing_zero_or_shared_uuid_are_named_by_address_in_any_order() 
                 gpu(2, "GPU-good", "00000000:1C:00.0"),
             ];
             let mut machine = Machine::new();
-            // DCGM starts with the card that NVML reads last.
+            // Before NVML reads anything, DCGM reports one of the two cards that have the same
+            // UUID.
             machine.read(DCGM, &gpus[1]);
             machine.read_twice(NVML, &order.map(|index| gpus[index].clone()));
             machine.read_twice(DCGM, &gpus);

@@ -13,7 +13,8 @@ use super::identity::Identity;
 
 /// The most XIDs that a card remembers, to match with other sources' reports of the same events.
 const MAX_RECENT: usize = 1024;
-/// The most XIDs that wait in an inbox: a full reading of each of 64 GPUs.
+/// The most XIDs that can wait in a receiver's inbox to be counted. This is enough for 64 GPUs that
+/// each deliver the most XIDs allowed in one reading.
 const MAX_WAITING: usize = 64 * XidInbox::MAX_PER_READING;
 /// The most XID counters of a card. Critical XIDs are counted even beyond this limit.
 const MAX_COUNTERS: usize = 128;
@@ -88,7 +89,7 @@ struct Counted {
     sources: Vec<XidSource>,
 }
 
-/// The result of recording an XID.
+/// Tells whether a reported XID was counted as a new event, and if not, why not.
 #[derive(Debug, PartialEq)]
 pub(super) enum Outcome {
     /// The event is new. `count` is the card's total for this code and severity.
@@ -143,7 +144,9 @@ impl XidCounts {
         Outcome::New { severity, count: *count }
     }
 
-    /// The severity of an XID. A recovery action is as severe as the worst XID around that time.
+    /// The severity of an XID. XID 154 only announces how the driver will recover from another
+    /// error, so unless the kernel log gives its severity, it is as severe as the worst XID near it
+    /// in time.
     fn severity(&self, event: &XidEvent) -> Severity {
         if let Some(severity) = event.log_severity {
             return severity;

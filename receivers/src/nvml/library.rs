@@ -39,7 +39,7 @@ impl From<Code> for Missing {
     fn from(code: Code) -> Self {
         match code {
             Code::NOT_SUPPORTED | Code::FUNCTION_NOT_FOUND | Code::DEPRECATED => Self::Unsupported,
-            // An old driver gives this code for a field that was added in a later driver.
+            // An old driver answers "invalid argument" for a field that a later driver added.
             Code::INVALID_ARGUMENT => Self::Unsupported,
             Code::NO_PERMISSION => Self::NoPermission,
             Code::GPU_LOST | Code::RESET_REQUIRED => Self::Lost,
@@ -67,7 +67,7 @@ macro_rules! call {
     };
 }
 
-/// As [`call`], for a function whose last argument receives the result.
+/// Calls an NVML function through [`call`], and returns what it writes to its last argument.
 macro_rules! get {
     ($library:expr, $name:ident($($argument:expr),*)) => {{
         let mut out = zeroed();
@@ -75,7 +75,8 @@ macro_rules! get {
     }};
 }
 
-/// As [`call`], for a function whose last arguments are a buffer for text and its size.
+/// Calls an NVML function through [`call`], and returns the text that it writes. The function's
+/// last two arguments must be a buffer and the buffer's size.
 macro_rules! text {
     ($library:expr, $name:ident($($argument:expr),*)) => {{
         let mut out = [0u8; 128];

@@ -118,7 +118,8 @@ impl Gpu {
                     return;
                 }
                 Err(_) => {
-                    // `fill` subscribes again once the GPU answers.
+                    // Drop the failed subscription to XIDs. A later reading subscribes again, once
+                    // the GPU answers.
                     self.xid_watch = None;
                     return;
                 }
@@ -132,7 +133,8 @@ impl Gpu {
             return Ok(known.clone());
         }
         if self.identity.is_some() {
-            // Another card has taken this index.
+            // A different card now has this GPU index, so forget the old card's XID subscription,
+            // profiling samples and NVLink totals.
             self.xid_watch = None;
             self.gpm = Gpm::default();
             self.links = Links::default();
@@ -172,7 +174,8 @@ impl Gpu {
         }
         let model = report.identity.as_ref().map_or("", |identity| &identity.model);
         let mut parts: Vec<_> = migs.iter().map(|mig| mig.part(model)).collect();
-        // A partitioned card whose instances this process may not see gets one part with no name.
+        // If the card is partitioned but this process may not see its MIG instances, list a single
+        // nameless partition that stands for the whole card.
         if migs.is_empty() && device.is_partitioned() == Ok(true) {
             parts.push(Part { share: 1.0, ..Part::default() });
         }

@@ -31,7 +31,8 @@ pub(crate) fn start(
     let tables = appender.shared().get::<AllocationTables>();
     let table = tables.0.lock().entry(appender.pipelines().to_vec()).or_default().clone();
     let number = table.lock().join(appender.meter(), &settings);
-    // The first source of a table subscribes the table to changes of cards, and checkpoints it.
+    // Several sources can share one allocation table. Only the first source to join makes the table
+    // update when the cards change, and registers the table for checkpoints.
     if number == 0 {
         let listening = table.clone();
         hardware.listen(

@@ -15,7 +15,7 @@ use crate::devices::{Instance, Layout, Part, PciAddress};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Device {
     card: usize,
-    /// 0 for a card that is not partitioned.
+    /// The partition's position among the card's partitions, or 0 if the card is not partitioned.
     part: usize,
 }
 
@@ -33,7 +33,7 @@ pub(super) struct Allocation {
 
 /// A claim that could not be matched to a device.
 pub(super) struct UnresolvedClaim {
-    /// The position of the claim's source in the list of statements.
+    /// Which source made the claim, as a position in the list of sources given to `resolve`.
     pub source: usize,
     pub claim: Claim,
     pub reason: Unresolved,
@@ -135,7 +135,8 @@ fn find_devices(id: &DeviceId, cards: &[Layout]) -> Result<Vec<Device>, NoMatch>
             Err(NoMatch { reason: Unresolved::NotFound, candidates })
         }
         (_, 0) => {
-            // A card whose MIG instances this user may not see looks like a card with no instances.
+            // No partition matched, but the id could still refer to a card with no known MIG
+            // instances, since this user may lack permission to see that card's instances.
             let candidates = matching(&|part| part.is_none_or(|part| part.instance.is_none()));
             Err(NoMatch { reason: Unresolved::NotFound, candidates })
         }
@@ -176,8 +177,9 @@ impl Holders<'_> {
     }
 }
 
-/// Resolves the claims of all sources. A statement is `None` if its source does not know the
-/// owners, and every device without a holder then has an unknown owner.
+/// Matches the claims of all sources to devices. `statements` has each source's latest report, or
+/// `None` if the source does not know the owners. In that case, every device without a holder has
+/// an unknown owner.
 pub(super) fn resolve(statements: &[Option<&Statement>], cards: &[Layout]) -> Resolution {
     let mut held = BTreeMap::<Device, Holders<'_>>::new();
     let mut unresolved = Vec::new();

@@ -1,4 +1,5 @@
-//! Keeps the last statement of each source of owners, and emits the allocation series that follow.
+//! Keeps the latest report from each source of owners, and emits the allocation series that follow
+//! from those reports.
 
 use std::collections::BTreeMap;
 
@@ -19,13 +20,14 @@ use crate::devices::{
     CardList, Due, Hardware, Key, Layout, LiveSeries, MAX_GPUS, Output, WantedSeries,
 };
 
-/// The most unresolved claims of one source that get a series. The gauge counts all such claims.
+/// The most series that one source gets for claims that match no device. The gauge
+/// `gpupipe_owners_unresolved` still counts every such claim.
 const MAX_UNRESOLVED_SERIES: usize = 64;
 
-/// What a look-up does to a source's last statement.
+/// Whether a look-up of the owners replaces, keeps or discards the source's previous report.
 pub(super) enum Update {
     Replace(Statement),
-    /// The source gave no usable answer, and its last statement still applies.
+    /// The source gave no usable answer, and its previous report still applies.
     Keep,
     /// The source has failed for too long, so its owners are now unknown.
     Forget,
@@ -88,7 +90,8 @@ impl AllocationTable {
         match update {
             Update::Replace(statement) => state.statement = Some(statement),
             Update::Keep => {
-                // Holders change slowly and can be kept, but an old usage reading must not repeat.
+                // Keep the previous holders, since holders change slowly. Drop their memory and
+                // activity readings, so that old values are not sent again as new points.
                 if let Some(statement) = &mut state.statement {
                     statement.usages.clear();
                 }
@@ -209,7 +212,8 @@ fn allocation_series(
             usage.uuid == card.uuid && usage.instance == *instance && usage.holder == *holder
         })
         .filter(|_| matches!(sharing, Sharing::TimeSliced | Sharing::Mps));
-    // Under MPS the driver may charge every client's kernels to the server's process.
+    // Leave out the holder's kernel activity under MPS, NVIDIA's Multi-Process Service, since the
+    // driver may attribute every client's kernels to the MPS server's process.
     let kernel_active =
         usage.and_then(|usage| usage.kernel_active).filter(|_| *sharing != Sharing::Mps);
     let values = [

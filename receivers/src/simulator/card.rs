@@ -19,7 +19,7 @@ const MIG_LAYOUT: [MigInstance; 4] = [
     MigInstance { id: "10", profile: "1g.10gb", compute_slices: 1.0, memory_slices: 1.0 },
 ];
 const TIME_SLICES: usize = 4;
-/// The chance that a device's slot gets a new pod when the previous pod ends.
+/// The chance that a new pod takes the place of a pod that has ended on a device.
 const DEMAND: f64 = 0.88;
 const FAULT_SECONDS: f64 = 300.0;
 

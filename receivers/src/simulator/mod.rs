@@ -81,7 +81,8 @@ impl Receiver for Config {
                 let started = Instant::now();
                 let mut points = 0;
                 fleet.step();
-                // Each node is submitted alone, so a large fleet holds the engine's lock briefly.
+                // Each node's points are submitted separately, so that even a large fleet holds the
+                // engine's lock only briefly at a time.
                 for (source, node) in fleet.cards.chunks_mut(GPUS_PER_NODE as usize).enumerate() {
                     let fill = |batch: &mut Batch, store: &mut Store, _: &_| {
                         report(node, now, batch, store);

@@ -9,7 +9,8 @@ use super::card::{Fault, SimulatedCard};
 use super::queue::Queue;
 use super::workload::Workload::{self, Idle, Spinning, Training};
 
-/// The holders of the first node's first cards. The last of these cards falls off the bus.
+/// The namespace and workload of the pod on each of the demo's first six cards. The last of these
+/// cards falls off the bus during the demo.
 const PINNED_HOLDERS: [(&str, Workload); 6] = [
     ("sandbox", Idle),
     ("sandbox", Idle),
@@ -22,10 +23,10 @@ const PINNED_HOLDERS: [(&str, Workload); 6] = [
 const FLOOD_AT: f64 = 12.0;
 const XID_AT: f64 = 36.0;
 const END: f64 = 60.0;
-/// The size of the flood of series: this many sessions for every 3,200 cards, rounded up.
+/// How many `llm_session_tokens` series the demo's flood adds for each 3,200 cards or part of that.
 const SESSIONS: usize = 20_000;
-/// The sessions submitted together as one source, so that the flood holds the engine's lock
-/// briefly.
+/// How many of the flood's series are submitted in one batch, so that the flood holds the engine's
+/// lock only briefly at a time.
 const SESSIONS_PER_BATCH: usize = 1000;
 
 struct Session {
@@ -70,8 +71,8 @@ impl DemoStory {
         self.queue.step(seconds, &mut self.rng);
     }
 
-    /// Submits the scheduler's metrics and the flood. Their source numbers start at the number of
-    /// cards, so they cannot clash with the nodes' source numbers.
+    /// Submits the simulated scheduler's metrics and the flood of session series. Each batch needs
+    /// a source number that no node uses, so these numbers start at the number of cards.
     pub(super) async fn submit(
         &mut self,
         cards: &[SimulatedCard],

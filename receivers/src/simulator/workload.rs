@@ -29,9 +29,9 @@ pub(super) enum Workload {
     Training,
     /// Token generation: the memory bus is full while the tensor cores mostly wait.
     Inference,
-    /// Holds memory and runs nothing.
+    /// A pod that holds GPU memory and runs nothing.
     Idle,
-    /// One small kernel runs all the time, so "utilisation" reads 100%.
+    /// A pod that runs one small kernel all the time, so that "utilisation" reads 100%.
     Spinning,
 }
 

@@ -83,7 +83,7 @@ pub(crate) struct Gpu {
 pub(crate) struct Process {
     pub pid: u32,
     pub used_bytes: u64,
-    /// Samples of SM, memory, encoder and decoder use.
+    /// The process's utilisation samples. Each has the SM, memory, encoder and decoder percentages.
     #[serde(default)]
     pub percents: Vec<[u32; 4]>,
 }

@@ -36,7 +36,7 @@ pub(super) fn value(scenario: &Scenario, index: u32, gpu: &Gpu, device: &Gpu, id
     match id {
         1 => Value::Text(Ok(scenario.driver_version.clone())),
         2 => Value::Text(Ok(format!("13.{}", scenario.driver_version))),
-        // An instance's name is its profile.
+        // Field 50 is the device's name. For a MIG instance, DCGM gives only the profile.
         50 => Value::Text(
             device.text("name").map(|name| name.rsplit("MIG ").next().unwrap_or_default().into()),
         ),

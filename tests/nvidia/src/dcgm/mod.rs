@@ -48,7 +48,7 @@ struct State {
     last_id: usize,
     connections: BTreeMap<usize, Connection>,
     paused: bool,
-    /// When the timestamps of each frozen GPU stopped.
+    /// For each GPU whose timestamps the scenario has frozen, the time at which they stopped.
     frozen: BTreeMap<u32, i64>,
 }
 

@@ -14,7 +14,8 @@ const XID: u64 = 8;
 /// A GPM sample: the time at which it was taken, and the sampled device's readings.
 pub struct Sample(Option<(Instant, Gpu)>);
 
-/// An event set: the registered GPU's handle, and how many of the GPU's XIDs are no longer new.
+/// An NVML event set. It holds the registered GPU's handle, and the position of the next XID to
+/// deliver in the scenario's list for that GPU.
 pub struct EventSet(Option<(Device, usize)>);
 
 #[repr(C)]
