@@ -9,7 +9,8 @@ use gpupipe_model::time::MILLISECOND;
 use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
 
-/// An account's labels: the tenant's, if it has one, and those of `by`.
+/// The labels that identify an account, which is one set of usage counters: the tenant's label, if
+/// there is a tenant, and the labels that the config lists in `by`.
 pub(super) type AccountLabels = Arc<Labels>;
 
 /// The kinds of counter that an account has. Checkpoints store these numbers, so they must not
@@ -68,8 +69,8 @@ pub(super) struct Total {
     pub value: f64,
     /// The value to publish next, which is the counter's value at the last checkpoint.
     pub settled: Option<f64>,
-    /// The time of the counter's first point, whose value is 0. `Timestamp(0)` until the counter is
-    /// first settled.
+    /// The time of the counter's first point, whose value is 0. It is `Timestamp(0)` until the
+    /// first snapshot of the counter's value is taken for publishing.
     pub start: Timestamp,
     pub series: Option<SeriesId>,
     /// The counter came from a checkpoint, so an earlier process has already sent its leading 0.
@@ -88,7 +89,7 @@ pub(super) struct Account {
 #[derive(Default)]
 pub(super) struct Accounts {
     pub all: HashMap<AccountLabels, Account>,
-    /// The clock's time at the current tick or settlement.
+    /// The clock's time when the current round of counting or publishing began.
     pub now: Timestamp,
     /// The timestamp of the points that were published last.
     pub published: Timestamp,
@@ -117,8 +118,8 @@ impl Accounts {
         }
     }
 
-    /// Writes every settled value to `out`. An account that has counted nothing for `expire_after`
-    /// gets stale markers and is removed.
+    /// Writes the last snapshot of every counter to `out`. An account that has counted nothing for
+    /// `expire_after` gets stale markers and is removed.
     pub(super) fn publish(
         &mut self,
         expire_after: Duration,
@@ -127,7 +128,8 @@ impl Accounts {
         store: &mut Store,
     ) {
         let now = self.now;
-        // This is later than any counter's start, which is the time of the counter's leading 0.
+        // A new counter starts with a point of value 0. The extra millisecond puts the points that
+        // are published now after that first point.
         let time = now.max(self.published + MILLISECOND) + MILLISECOND;
         self.published = time;
         if self.is_withholding {
@@ -153,7 +155,8 @@ impl Accounts {
                 let point =
                     |time, value| Point { start: *start, ..Point::sample(series, time, value) };
                 if is_first {
-                    // Without a leading 0, `increase()` would miss the counter's first amount.
+                    // A new counter starts with a point of value 0. Without that point, PromQL's
+                    // `increase()` would miss the counter's first amount.
                     out.push(point(*start, 0.0));
                 }
                 out.push(if is_live { point(time, *value) } else { Point::stale(series, time) });

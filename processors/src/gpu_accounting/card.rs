@@ -26,7 +26,8 @@ pub(super) struct Holder {
     pub labels: Labels,
     /// The position of the held device among the card's devices.
     pub device: usize,
-    /// The allocation only says that the device's holder is not known.
+    /// True for an allocation that names no pod or job, and only says that the device's holder is
+    /// not known.
     pub is_unknown: bool,
     pub share: Reading,
     pub account: AccountLabels,
@@ -41,7 +42,8 @@ pub(super) enum Input {
     Reading(u16, u8),
     /// The share of the holder at this position.
     Share(u16),
-    /// The energy counter, from the series whose labels have this hash.
+    /// A reading of the card's energy counter. The number is a hash of the labels of the series
+    /// that gave the reading.
     Energy(u32),
 }
 
@@ -73,12 +75,13 @@ struct Share {
 #[derive(Clone, Copy, Default)]
 struct Occupancy {
     used: f64,
-    /// The time of the newest allocation that is part of `used`.
+    /// The time of the newest allocation among those that have been added up so far.
     newest: Timestamp,
 }
 
 impl Occupancy {
-    /// Whether newer allocations have left no room, out of `size`, for a share reported at `time`.
+    /// Whether a holder's share, reported at `time`, no longer fits in a card or device of this
+    /// `size` because newer allocations have filled it.
     fn displaces(self, ratio: f64, time: Timestamp, size: f64) -> bool {
         time < self.newest && self.used + ratio > size + ROUNDING
     }
@@ -101,7 +104,7 @@ pub(super) struct Card {
     pub cursor: Option<Timestamp>,
     /// The samples that have not been counted yet.
     pub events: Vec<Event>,
-    /// The time of the card's newest sample at the last settlement.
+    /// The time of the newest sample that the card had when usage was last added up.
     pub horizon: Timestamp,
     /// When the card last had a sample, by the clock.
     pub updated: Timestamp,
@@ -233,7 +236,8 @@ impl Card {
         let elapsed = span.end.since(start);
         let seconds = elapsed.as_secs_f64();
         if elapsed > settings.expire_after {
-            // The card was out of the fleet, as on a rented node, so no card time is counted.
+            // The card was silent for so long that it had left the fleet, as a rented node may. The
+            // gap is therefore not counted as card time.
             self.energy.add_time(&self.account, seconds, None, accounts);
             return;
         }

@@ -82,7 +82,8 @@ impl component::Config<dyn Processor> for Config {
             return Err(ConfigError::new("expire_after", cause, fix));
         }
         let shard = &context.shard;
-        // A label that the counters keep for each card, such as a cluster's, can name tenants too.
+        // If `by` lists the tenant's label, that label may describe the card, as a cluster's name
+        // does. It is then not checked as a label that only holders have.
         let holder_labels = Some(&tenant_label).filter(|label| !by.contains(label));
         crate::cards::require_whole(shard, holder_labels)?;
         let is_whole = |label: &str| partial || by.iter().any(|kept| kept == label);
@@ -90,7 +91,8 @@ impl component::Config<dyn Processor> for Config {
         shard.require_exact("by", cause, is_whole, "add `{}` to `by`")?;
         let replica = (partial || shard.can_lose_keys()).then(|| shard.replica());
         by.retain(|label| replica.is_none() || label != REPLICA_LABEL);
-        // Usage from simulated GPUs must never pass for real usage.
+        // The `simulated` label is always kept, so that usage from simulated GPUs is never mistaken
+        // for real usage.
         by.push("simulated".into());
         by.retain(|label| *label != tenant_label);
         let settings = Settings {

@@ -53,7 +53,8 @@ pub(super) struct Device {
     pub instance: String,
     /// The device's share of the card.
     pub size: f64,
-    /// The device is a MIG instance, about which the whole card's activity says nothing.
+    /// Whether the device is a MIG instance. The whole card's activity cannot be used in place of a
+    /// MIG instance's own.
     pub is_mig: bool,
     pub readings: [Reading; FIELDS.len()],
 }

@@ -25,7 +25,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(90);
 /// source that has been silent longest is forgotten.
 const MAX_SOURCES: usize = 8;
 
-/// The source of a reading that was restored from a checkpoint, which does not keep sources.
+/// The id that stands for an unknown series of the energy counter. It is given to readings that are
+/// restored from a checkpoint, which does not record their series.
 pub(super) const UNKNOWN_SOURCE: u32 = 0;
 
 /// A value of a card's energy counter, and when that value was first read.
@@ -40,7 +41,8 @@ pub(super) struct Weight {
     pub account: AccountLabels,
     /// The account's share of the card × seconds.
     pub seconds: f64,
-    /// The part of `seconds` in which the card's power was known, and the energy by that power.
+    /// The part of `seconds` in which the card's power was known, and the joules that power × time
+    /// gives for that part.
     pub metered_seconds: f64,
     pub metered_joules: f64,
 }
@@ -50,11 +52,13 @@ struct Source {
     id: u32,
     /// The time of the source's first reading.
     first: Timestamp,
-    /// The source has been followed before, so its values are in line with `Energy::last`.
+    /// Whether energy has been counted from this series before. If so, its values can be compared
+    /// with the value up to which the card's energy has been counted.
     has_led: bool,
     /// The source's newest reading.
     last: CounterValue,
-    /// The source has appeared, or its value has fallen, since the leading source's last reading.
+    /// Whether this series has appeared, or its value has fallen, since the last reading of the
+    /// series from which the card's energy is counted.
     may_have_reset: bool,
 }
 
@@ -62,7 +66,8 @@ struct Source {
 struct SourceChange {
     /// The source is new, or its value has changed.
     has_moved: bool,
-    /// The source may have seen a reset that the leading source has not.
+    /// Whether this series may show a reset of the energy counter that the series from which energy
+    /// is counted has not shown yet.
     may_have_reset: bool,
     /// The mean power since the source's previous reading, if its value has risen since.
     watts: Option<f64>,
@@ -73,20 +78,25 @@ struct SourceChange {
 pub(super) struct Energy {
     /// The value up to which energy has been counted. `None` while power × time is used.
     pub last: Option<CounterValue>,
-    /// The value before a jump or reset that no ordinary increase has followed yet.
+    /// The energy counter's value just before it jumped or was reset, kept in case that was one bad
+    /// reading. It is cleared at the next ordinary increase.
     pub before_jump: Option<CounterValue>,
-    /// How the counter's next increase is to be split.
+    /// How long each account has held the card. The energy counter's next increase is split between
+    /// the accounts in proportion to these times.
     pub weights: Vec<Weight>,
-    /// The weights have been used for an increase, and are kept only for a reading that comes late.
+    /// Whether the accounts' times in `weights` have already been used to split an increase of the
+    /// energy counter. They are then kept only to split a reading that comes late.
     pub is_spent: bool,
     sources: SmallVec<[Source; 1]>,
-    /// The leading source, which gave the value in `last`.
+    /// The id of the leader: of the series that report the card's energy counter, the one from
+    /// which energy is counted.
     leader: Option<u32>,
-    /// When the value was read from which the counter has been followed.
+    /// The time of the reading at which counting from the energy counter began or resumed.
     baseline_at: Timestamp,
     /// When the counter was last reset.
     reset_at: Timestamp,
-    /// The leader's newest reading shows that the counter has stood still for [`STUCK_AFTER`].
+    /// Whether the newest reading shows that the energy counter has stood still for
+    /// [`STUCK_AFTER`]. Only the series from which energy is counted decides this.
     is_stuck: bool,
 }
 
@@ -164,7 +174,9 @@ impl Energy {
         }
         let mut limit = f64::INFINITY;
         if !is_leader && reading.joules > last.joules && self.may_be_offset(source, reading.time) {
-            // The source's own rate limits the step to it. That takes a second reading.
+            // Counting is about to switch to a series with a higher value, and the difference may
+            // not be real energy. The charge is limited by the power that this series shows, which
+            // is known only once the series has risen between two readings.
             let Some(watts) = watts else { return true };
             if self.has_overlapped_leader(source, reading.time) {
                 limit = watts * reading.time.since(last.time).as_secs_f64();
@@ -176,7 +188,8 @@ impl Energy {
             known.has_led |= known.id == source;
         }
         if reading.joules == last.joules {
-            // A counter that has never left 0 is dead, so there is no need to wait.
+            // An energy counter that has never left 0 does not work, so it counts as stuck at once,
+            // without the usual wait.
             let is_dead = reading.joules == 0.0 && self.before_jump.is_none();
             self.is_stuck = is_dead || reading.time.since(last.time) >= STUCK_AFTER;
             return true;
@@ -184,11 +197,14 @@ impl Energy {
         self.is_stuck = false;
         let Some(increase) = self.increase(last, reading, may_have_reset) else { return false };
         if self.last.is_some_and(|current| current.joules == last.joules) {
-            // An older reading has not moved the counter, so the time since it moved is still owed.
+            // The reading was an older value, so the counter has not moved. The accounts' times are
+            // kept, to split the counter's next real increase.
             return true;
         }
         let mut increase = increase.min(limit);
-        // The counter has stood still for less than `STUCK_AFTER`, and has not caught up.
+        // The energy counter may pause too briefly to count as stuck, and then resume without
+        // making up for the pause. If its increase is under half of power × time, power × time is
+        // charged instead.
         let metered: f64 = self.weights.iter().map(|weight| weight.metered_joules).sum();
         let has_paused = reading.time.since(last.time) > MAX_CACHE_AGE && !self.is_spent;
         if has_paused && increase < metered / 2.0 {
@@ -233,19 +249,22 @@ impl Energy {
         self.sources.iter().find(|source| source.id == id)
     }
 
-    /// The leading source, unless it has fallen silent by `time`.
+    /// The series from which the card's energy is counted. `None` if there is none, or if it has
+    /// fallen silent by `time`.
     fn live_leader(&self, time: Timestamp) -> Option<&Source> {
         self.source(self.leader?).filter(|leader| time.since(leader.last.time) <= MAX_CACHE_AGE)
     }
 
-    /// Whether a source's values may be above the leader's by energy that is not to be charged: the
-    /// leader may have lagged from the start, or the two may count from different moments.
+    /// Whether the series `id` may read higher than the leader (the series from which energy is
+    /// counted) by an amount that must not be charged. The leader may have lagged from the start,
+    /// or the two series may count from different moments.
     fn may_be_offset(&self, id: u32, time: Timestamp) -> bool {
         self.live_leader(time).is_some() && self.source(id).is_some_and(|source| !source.has_led)
     }
 
-    /// Whether a source runs beside the leader, and is not its successor under new labels. Soon after
-    /// the baseline it is taken to, because a slow leader may not have reported again yet.
+    /// Whether the series `id` reports at the same time as the leader (the series from which energy
+    /// is counted), and so is not just the leader under new labels. Soon after counting begins this
+    /// is assumed, because a slow leader may not have reported again yet.
     fn has_overlapped_leader(&self, id: u32, time: Timestamp) -> bool {
         let (Some(leader), Some(source)) = (self.live_leader(time), self.source(id)) else {
             return false;
@@ -253,12 +272,14 @@ impl Energy {
         leader.last.time >= source.first || time.since(self.baseline_at) <= 2 * MAX_CACHE_AGE
     }
 
-    /// Whether a source other than the leader is to be followed from this reading on.
+    /// Whether the card's energy is to be counted from the series that gave `reading`, in place of
+    /// the series that has been used so far.
     fn can_take_lead(&self, last: CounterValue, reading: CounterValue) -> bool {
         if self.live_leader(reading.time).is_none() {
             return true;
         }
-        // Just after a reset, a higher value is one that was cached before it.
+        // Just after a reset of the energy counter, a higher value from another series is ignored,
+        // because it was cached before the reset.
         reading.joules > last.joules && reading.time.since(self.reset_at) > MAX_CACHE_AGE
     }
 
@@ -276,8 +297,9 @@ impl Energy {
             && (direct.is_none() || last.joules < before.joules)
             && let Some(increase) = plausible_increase(before, reading)
         {
-            // The jump was a bad reading. If it was taken for a reset, its value has already been
-            // charged.
+            // The energy counter is back in line with its value before it jumped, so the jump was a
+            // bad reading. If that reading was mistaken for a reset, its value has already been
+            // charged, and is subtracted here.
             self.before_jump = None;
             let counted = if last.joules < before.joules { last.joules } else { 0.0 };
             let is_counted = counted <= max_joules(last.time.since(before.time) + MAX_CACHE_AGE);

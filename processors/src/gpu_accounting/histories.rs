@@ -10,14 +10,14 @@ use crate::testing::{FakeBackend, Harness, STALE};
 
 const MAX_GAP: i64 = 150;
 const TENANTS: [&str; 3] = ["a", "b", "c"];
-/// Each instance's labels and compute slices.
+/// The MIG instances of a test card: each one's labels, and its number of compute slices.
 const MIG: [(&str, f64); 3] = [
     (" gpu_instance=1 mig_profile=3g.40gb", 3.0),
     (" gpu_instance=5 mig_profile=2g.20gb", 2.0),
     (" gpu_instance=9 mig_profile=1g.10gb", 1.0),
 ];
 
-/// A tenant and a pod.
+/// A holder in the test, given as its tenant's index and its pod's number.
 type Holder = (usize, u8);
 
 /// What a card does from one of its samples to the next.
@@ -119,7 +119,8 @@ impl Period {
         series
     }
 
-    /// Adds the usage for `seconds` of this period to `truth`, whose keys are `tenant item`.
+    /// Adds the usage that is expected for `seconds` of this period to `truth`. Each key of `truth`
+    /// is a tenant and a kind of usage, separated by a space.
     fn add_usage(&self, seconds: i64, truth: &mut BTreeMap<String, f64>) {
         let mut add = |tenant: &str, state: &str, share: f64| {
             *truth.entry(format!("{tenant} {state}")).or_default() += share * seconds as f64;
@@ -144,7 +145,8 @@ impl Period {
     }
 }
 
-/// The last value of each published counter, by `tenant item`.
+/// The last value of each published counter. Each key is a tenant and a kind of usage, separated by
+/// a space.
 fn counted(out: &FakeBackend) -> BTreeMap<String, f64> {
     let mut totals = BTreeMap::new();
     for (series, points) in out.0.iter().filter(|(series, _)| !series.contains("signal=")) {
@@ -221,7 +223,8 @@ proptest! {
             for (card, period) in step.cards.iter().enumerate() {
                 period.add_usage(step.seconds, &mut truth);
                 let used = (step.seconds * i64::from(period.watts)) as f64;
-                // The reset of a counter that is still small looks like an older reading.
+                // The test resets only an energy counter that is already large, because accounting
+                // cannot tell the reset of a small one from an older reading.
                 joules[card] = if period.resets && joules[card] > 1e6 { used } else { joules[card] + used };
                 joules_drawn += used;
             }

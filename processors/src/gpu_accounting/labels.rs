@@ -38,7 +38,8 @@ impl Card {
         }
         let is_mig = profile.is_empty() || partition::is_mig(profile);
         self.devices.push(Device { instance, is_mig, ..Device::default() });
-        // A partition's size can depend on how many the card has, so its siblings' may change too.
+        // A partition's share of the card can depend on how many partitions the card has, so the
+        // share is worked out again for all partitions with this profile.
         let suffix = format!(" {profile}");
         let ids = self.devices.iter().filter_map(|device| device.instance.strip_suffix(&suffix));
         let size = partition::share_among(view.label("model"), profile, ids).unwrap_or_default();
@@ -50,9 +51,9 @@ impl Card {
         Some(self.devices.len() - 1)
     }
 
-    /// Updates the card's `by` labels from one of its series. An allocation also has its holder's
-    /// labels, so it gives only labels that surely describe the card, and only those that no
-    /// reading has given.
+    /// Copies the labels that the config lists in `by` from one of a card's series to the card's
+    /// account. An allocation series also has its holder's labels, so it gives only labels that
+    /// surely describe the card, and only those that no reading has given.
     pub(super) fn describe(
         &mut self,
         view: SeriesView<'_>,

@@ -28,7 +28,7 @@ struct Deferred {
     arrived: Timestamp,
 }
 
-/// Counts what became of the samples that accounting reads.
+/// The counters of what became of the samples that accounting reads.
 struct SampleCounters {
     taken: Counter,
     late: Counter,
@@ -47,9 +47,9 @@ pub(super) struct Accounting {
     /// The number of samples in all cards' buffers.
     waiting: usize,
     accounts: Accounts,
-    /// When the accounts were last settled, by the clock.
+    /// When usage was last added up and a snapshot of the counters taken, by the clock.
     settled: Option<Timestamp>,
-    /// The accounts have been settled since they were last published.
+    /// Whether a snapshot of the usage counters has been taken and not yet published.
     is_unpublished: bool,
     /// The state has changed since the last checkpoint.
     is_unstored: bool,
@@ -65,7 +65,7 @@ impl Drop for Accounting {
     }
 }
 
-/// The time by which half of a card's waiting samples were taken.
+/// The median timestamp of the samples in a card's buffer, or 0 if the buffer is empty.
 fn median_time(card: &mut Card) -> Timestamp {
     if card.events.is_empty() {
         return Timestamp(0);
@@ -79,7 +79,8 @@ impl Processor for Accounting {
         let mut taken = 0;
         for point in batch.iter() {
             let is_too_far_ahead = point.time > now + MAX_AHEAD;
-            // Only a real value with a plausible timestamp shows that a card was at its location.
+            // A stale marker, or a timestamp far in the future, is no evidence of where a card is
+            // installed. The table of cards is given the time 0 for such a sample.
             let seen = if point.is_stale() || is_too_far_ahead { Timestamp(0) } else { point.time };
             let route = self.route(point.series, seen, store, now, seen == Timestamp(0));
             let field = match route {
@@ -248,11 +249,13 @@ impl Accounting {
         let Some(last) = self.settled else { return true };
         let interval = self.settings.interval;
         if self.settings.is_replayed {
-            // A replay must settle at the same moments as the first pass over the input did.
+            // Usage is added up at fixed multiples of the interval, so that input that is read a
+            // second time is counted at the same moments as the first time.
             let nanos = interval.as_nanos() as u64;
             return now.0 / nanos != last.0 / nanos;
         }
-        // A clock that has been set back must not stop the counters.
+        // Usage is also added up if the clock has been set back. Otherwise the counters would stand
+        // still until the clock had caught up.
         now < last || now.since(last) >= interval
     }
 
@@ -312,8 +315,9 @@ impl Accounting {
         self.card_gauge.subtract(std::mem::replace(&mut self.cards_in_gauge, count));
     }
 
-    /// The route of a series that has a value at `seen`, which is 0 if the sample has none. With
-    /// `accepts_provisional`, a card is given even if the series may be another's.
+    /// Finds where a series' samples go. `seen` is the sample's time, or 0 if the sample has no
+    /// usable value. With `accepts_provisional`, a card is chosen even if the series may belong to
+    /// another card with the same UUID.
     #[inline]
     fn route(
         &mut self,
@@ -331,7 +335,8 @@ impl Accounting {
         self.plan(series, seen, store, now, accepts_provisional)
     }
 
-    /// Works out a series' route, and remembers it unless the card is provisional.
+    /// Works out where a series' samples go. The result is cached, unless it is still uncertain
+    /// which card the series belongs to.
     #[cold]
     fn plan(
         &mut self,

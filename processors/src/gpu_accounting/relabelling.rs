@@ -8,7 +8,7 @@ use super::Config;
 use crate::gpu_normalize;
 use crate::testing::{FakeBackend, Harness};
 
-/// A line as [`Harness`] takes it, and its value.
+/// One sample for a test: the series in the notation of [`Harness`], and its value.
 type Line = (String, f64);
 
 /// `gpu_normalize` followed by accounting, and the output of each.
@@ -226,12 +226,14 @@ fn relabelling() -> impl Strategy<Value = Relabelling> {
     (uuid, prop::option::of(machine), any::<bool>(), 0..5i64).prop_map(
         |(uuid, machine, has_target, stagger)| {
             let is_unique = matches!(uuid, Uuid::Kept | Uuid::Renamed(_) | Uuid::Copied(_));
-            // Two addresses may be one exporter, so they cannot tell apart cards with a real UUID.
+            // Cards that share a real-looking UUID are always given a machine label. Their scrape
+            // addresses cannot tell them apart, because two addresses may reach the same exporter.
             let is_real_and_shared =
                 matches!(uuid, Uuid::Constant(value) if value.contains("-4000-"));
             let machine = machine.or(is_real_and_shared.then_some("Hostname"));
             let has_target = has_target || machine.is_none() && !is_unique;
-            // Saved pages have no target, and all have the same times.
+            // A fleet with no scrape target stands for pages that were saved to files. Such pages
+            // all get the same timestamps, so their scrapes are not staggered.
             Relabelling { uuid, machine, has_target, stagger: if has_target { stagger } else { 0 } }
         },
     )

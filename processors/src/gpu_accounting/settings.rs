@@ -13,9 +13,10 @@ pub(super) struct Settings {
     pub by: Vec<String>,
     pub max_gap: Duration,
     pub expire_after: Duration,
-    /// The shard's name, if the counters are partial.
+    /// The value of the `replica` label, which names this shard. It is set if this shard may have
+    /// only a part of each usage counter.
     pub replica: Option<String>,
-    /// The input can be replayed, so the processor must settle the same samples at the same times
-    /// whenever it reads them.
+    /// Whether the same input may be read a second time. If so, the processor must count the same
+    /// samples at the same times whenever it reads them.
     pub is_replayed: bool,
 }

@@ -23,7 +23,8 @@ pub(super) struct State {
 
 #[derive(Message)]
 struct Account {
-    /// The account's labels. Like all labels in the checkpoint, they are keys and values in turn.
+    /// The account's labels. Like all labels in the checkpoint, they are stored as a flat list in
+    /// which keys and values alternate.
     #[prost(string, repeated, tag = 1)]
     labels: Vec<String>,
     /// The account's counters. Each entry's time is the counter's start time.
@@ -70,8 +71,9 @@ struct Card {
     weights: Vec<Weight>,
     #[prost(bool, tag = 10)]
     weights_are_spent: bool,
-    /// The card's buffered samples. A share's position is its holder's. A reading's position is its
-    /// device's × 256 + its field's.
+    /// The samples that the card has not counted yet, in two lists. For a holder's share, the
+    /// entry's position is the holder's index. For a reading, it is the device's index × 256 + the
+    /// field's index.
     #[prost(message, repeated, tag = 11)]
     waiting_shares: Vec<Entry>,
     #[prost(message, repeated, tag = 12)]
@@ -261,7 +263,8 @@ impl Account {
 }
 
 pub(super) fn encode(accounts: &Accounts, cards: &CardTable<card::Card>) -> Vec<u8> {
-    // Messages concatenate, so the whole state is never in memory twice.
+    // Each account and card is encoded separately, so that the whole state is never copied in
+    // memory. Protobuf reads messages that follow one another as one merged message.
     let mut bytes = Vec::new();
     for account in accounts.all.iter().map(Account::of) {
         bytes.extend(State { accounts: vec![account], cards: Vec::new() }.encode_to_vec());

@@ -100,7 +100,8 @@ fn a_holder_is_idle_by_the_best_signal_that_there_is() {
         (&[(kernel, 1.0), (engine, 1.0), (sm, 0.01)], "idle"),
         (&[(kernel, 1.0), (sm, 0.07)], "idle"),
         (&[(kernel, 0.5), (sm, 0.07)], "busy"),
-        // Profiling that has fallen silent.
+        // The profiling metrics read 0 although kernels run, so they are ignored and the card
+        // counts as busy.
         (&[(kernel, 1.0), (engine, 0.0), (sm, 0.0)], "busy"),
         (&[(kernel, f64::NAN)], "unknown"),
         (&[], "unknown"),
@@ -149,7 +150,8 @@ fn mig_instances_are_weighted_by_size_and_the_cards_zero_is_ignored() {
 fn what_is_not_known_is_neither_free_nor_anyones() {
     let mut billing = Billing::new("");
     billing.run(0..=10, &[BUSY, (A, 1.0)]);
-    // First the agent is down, then the kubelet is down, and then the card is lost.
+    // The card's holder is unknown for three reasons in turn: gpupipe on the node is down, then the
+    // kubelet is down, and then the card is lost.
     billing.run(610..=620, &[BUSY, ("gpu_allocation_ratio sharing=unknown namespace=mon", 1.0)]);
     billing.run(
         630..=630,
@@ -301,7 +303,8 @@ fn a_counter_counts_from_zero_and_beside_a_dead_one() {
 
 #[test]
 fn a_second_source_that_lags_never_adds_energy() {
-    // The counter began at second 0, and begins again at `reset`. One source caches it for 30 s.
+    // Two series report an energy counter that began at second 0 and restarts from 0 at second
+    // `reset`. The second series lags, because its exporter caches the value for 30 s.
     for second in ["gpu_energy_joules_total job=dcgm", "gpu_energy_joules_total"] {
         for reset in [1000, 155] {
             if reset < 300 && !second.contains("job") {
@@ -321,7 +324,8 @@ fn a_second_source_that_lags_never_adds_energy() {
                     billing.send(time, time, &[(second, joules((time - 1) / 30 * 30 + 1))]);
                 }
             }
-            // What was drawn between the last reading and a reset is in no counter.
+            // The energy that was drawn between the last reading and a reset appears in no reading,
+            // so less energy is expected when the counter is reset.
             let seconds = if reset < 300 { 285 } else { 290 };
             assert_eq!(
                 billing.flush(301).energy(),

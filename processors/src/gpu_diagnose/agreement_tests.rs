@@ -28,7 +28,8 @@ proptest! {
         [idle_below, kernel_busy_above, sm_idle_below] in prop::array::uniform3(ratio()),
         device in prop::sample::select(DEVICES),
     ) {
-        // Silent profiling gets its own verdict in place of a workload verdict.
+        // Cases in which the profiling metrics read 0 although kernels run are skipped. Such a
+        // device gets the `profiling_silent` verdict in place of a verdict about its workload.
         prop_assume!(!is_silent(kernel, engine, sm));
         let thresholds = format!(
             "idle_below = {idle_below:?}\nkernel_busy_above = {kernel_busy_above:?}\n\

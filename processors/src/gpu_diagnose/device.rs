@@ -39,7 +39,8 @@ pub(super) enum Signal {
     Silence,
 }
 
-/// The most counter series of one device: more than there are critical XID codes, for two sources.
+/// The most counter series that are tracked for one device. It leaves room for two sources that
+/// each report every critical XID code.
 const MAX_COUNTERS: usize = 128;
 
 /// How long a source of a counter may be silent before another takes over.
@@ -99,8 +100,9 @@ pub(super) struct Device {
     workload: Option<Verdict>,
     /// Since when the readings have not fitted the current workload verdict.
     mismatch_since: Option<Timestamp>,
-    /// The start of the activity run in which the workload verdict was reached. The first verdict of
-    /// a new run is shown without the usual delay.
+    /// When the unbroken run of activity samples began in which the current workload verdict was
+    /// reached. It is kept so that the first verdict after a long gap is shown without the usual
+    /// delay.
     judged_run: Option<Timestamp>,
     /// The time of the device's first sample.
     first: Option<Timestamp>,
@@ -131,9 +133,10 @@ impl Device {
         Some(Increase { amount, elapsed })
     }
 
-    /// Whether a sample is from the oldest source of its signal that still reports. Only that source
-    /// counts, so that two sources do not double a card's errors. `interval` is the time since the
-    /// series' previous sample: a source that has reported within it is live, however long it is.
+    /// Whether a counter's sample is to be counted. When several series report the same counter,
+    /// only the oldest that still reports is counted, so that a card's errors are not doubled. A
+    /// series that has reported within `interval`, the time since this series' previous sample,
+    /// counts as still reporting, however long that interval is.
     fn is_leading(&self, sample: Sample, interval: Duration) -> bool {
         let max_silence = MAX_SILENCE.max(interval);
         let is_live = |last: &&Sample| {
@@ -176,15 +179,16 @@ impl Device {
             Signal::Silence => value == 0.0 && self.raise(Verdict::ProfilingSilent),
             Signal::CriticalXids => {
                 let Some(increase) = self.increase(sample) else { return false };
-                // The XID counts in a source's first report may be weeks old, and from before a reset.
+                // The XID counts in a source's first report raise no verdict, because those errors
+                // may be weeks old, and the GPU may have been reset since.
                 let is_recent = !increase.elapsed.is_zero() || source_since < time;
                 increase.amount > 0.0 && is_recent && self.raise(Verdict::CriticalXid)
             }
         }
     }
 
-    /// Adds an activity sample's time to the current run. After a gap of more than `window`, a new
-    /// run starts with no workload verdict.
+    /// Extends the device's unbroken run of activity samples to `time`. After a gap of more than
+    /// `window`, a new run starts with no workload verdict.
     fn extend_run(&mut self, time: Timestamp, window: Duration) {
         if let Some(run) = &mut self.run
             && time.since(run.last) <= window

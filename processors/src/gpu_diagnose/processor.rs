@@ -27,9 +27,10 @@ const MAX_SUBJECTS: usize = 128;
 #[derive(Clone, Copy)]
 struct Route {
     card: CardRef,
-    /// The device's position among the card's.
+    /// The device's position in its card's list of devices.
     subject: u8,
-    /// A series with the labels of the device, as this series' source gives them.
+    /// A series that has only the device's labels, as the input series gives them. The device's
+    /// verdict series are made from it.
     anchor: SeriesId,
     field: Field,
     signal: Signal,
@@ -82,7 +83,7 @@ fn is_mig_instance(series: SeriesView<'_>) -> bool {
 fn signal(series: SeriesView<'_>) -> Option<(Field, Signal)> {
     let field = Field::of_series(&series.metric.name, |key| series.label(key))?;
     let signal = match field {
-        // A MIG instance's kernel activity is 0 whatever runs.
+        // A MIG instance's kernel activity is ignored, because it reads 0 whatever runs.
         Field::KernelActive if is_mig_instance(series) => return None,
         Field::KernelActive => Signal::Activity(Ratio::Kernel),
         Field::EngineActive => Signal::Activity(Ratio::Engine),
@@ -131,8 +132,9 @@ impl Processor for Diagnoser {
     }
 
     fn tick(&mut self, out: &mut Batch, _: &mut Store, now: Timestamp) {
-        // Verdicts outlast a stale marker by the time that a change of verdict takes, so that one
-        // failed scrape does not end them.
+        // After a stale marker, a device keeps its verdicts for a grace period, so that one failed
+        // scrape does not end them. The period is a fifth of the window, like the delay before a
+        // verdict changes, and at most `LOOKBACK`.
         let grace = (self.config.window.0 / 5).min(LOOKBACK);
         if now.since(self.swept) < grace / 4 {
             return;

@@ -40,7 +40,8 @@ impl Sources {
         }
     }
 
-    /// The verdicts that hold, each after its values of the labels `keys`.
+    /// The verdicts that currently hold. Each is a line with the values of the labels `keys`,
+    /// followed by the verdict's name.
     fn verdicts(&self, keys: &str) -> Vec<String> {
         let lines = self.out.live("gpu_verdict", &format!("{keys} verdict"));
         lines.iter().map(|line| line.strip_suffix(" 1").unwrap().to_owned()).collect()
@@ -57,7 +58,8 @@ fn two_sources_of_one_card_give_one_verdict() {
 
 #[test]
 fn two_sources_of_one_card_do_not_double_its_ecc_errors() {
-    // One error every ten seconds is 30 to 33 in a window.
+    // Each source reports one error every ten seconds, which makes 30 to 33 errors in a window. The
+    // threshold of 40 is reached only if both sources are counted.
     for (threshold, expected) in [(40, &[][..]), (25, &["agent ecc_errors_rising"])] {
         let mut sources = Sources::new(&format!("ecc_errors = {threshold}"));
         sources.run(0..600, &[AGENT, SCRAPED], ECC, |time| time / 10.0);

@@ -39,7 +39,7 @@ pub(super) struct Subject {
     /// The device's sources, oldest first. The verdicts have the labels of the first source.
     sources: SmallVec<[Source; 1]>,
     shown: Vec<(Verdict, SeriesId)>,
-    /// The anchor from which the series in `shown` were made.
+    /// The series whose labels were copied to make the verdict series that are now shown.
     shown_anchor: Option<SeriesId>,
     /// The time of the last points that went out.
     emitted: Timestamp,
@@ -49,7 +49,7 @@ pub(super) struct Subject {
     pub is_urgent: bool,
     /// When the device last had a value, by the clock.
     pub updated: Timestamp,
-    /// A stale marker has come since the last value.
+    /// Whether a stale marker has arrived for the device since its last value.
     pub has_ended: bool,
 }
 
@@ -58,8 +58,8 @@ impl Subject {
         Self { instance: instance.into(), updated: now, ..Self::default() }
     }
 
-    /// Records a value from the source with this anchor. Returns the time of that source's first
-    /// value.
+    /// Records that a source has reported a value for the device at `time`. `anchor` is the series
+    /// that has the source's labels. Returns the time of that source's first value.
     #[inline]
     pub(super) fn record_source(&mut self, anchor: SeriesId, time: Timestamp) -> Timestamp {
         if let Some(source) = self.sources.iter_mut().find(|source| source.anchor == anchor) {
@@ -83,7 +83,8 @@ impl Subject {
         if !std::mem::take(&mut self.is_urgent) && !has_moved {
             return;
         }
-        // Once a source has gone, the verdicts take the labels of the next.
+        // Sources that have stopped reporting the device are forgotten. The verdicts take the
+        // labels of the oldest source that remains.
         self.sources.retain(|source| time.since(source.last) <= LOOKBACK / 2);
         let Some(anchor) = self.sources.first().map(|source| source.anchor) else { return };
         let is_relabelled = self.shown_anchor.replace(anchor) != Some(anchor);

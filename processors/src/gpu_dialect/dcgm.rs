@@ -77,7 +77,8 @@ pub(super) struct Dcgm {
 }
 
 impl Dcgm {
-    /// The metric for one of dcgm-exporter's computed values. `None` if no row asks for that value.
+    /// The output metric for a value that dcgm-exporter computes itself instead of reading it from
+    /// DCGM. `None` if no row of the counters file asks for that value.
     fn metric(&self, computed: Computed) -> Option<Metric> {
         self.rows.iter().find(|row| row.meaning == Meaning::Computed(computed))?.metric()
     }

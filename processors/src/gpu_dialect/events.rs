@@ -52,7 +52,7 @@ struct Occurrence {
 enum Statistic {
     /// The events in the sliding window.
     InWindow,
-    /// Every time that the event has begun.
+    /// The running total of the times that the event has begun.
     Total,
 }
 
@@ -60,7 +60,8 @@ enum Statistic {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct OutputKey {
     statistic: Statistic,
-    /// The XID code or the name of the clock event. Empty for the 0 of a card with no events.
+    /// The XID code or the name of the clock event. Empty for the series with the value 0 that a
+    /// card has while it has no events.
     event: String,
 }
 
@@ -223,8 +224,9 @@ impl Events {
         out.extend(ended.into_values().map(|output| Point::stale(output.series, time)));
     }
 
-    /// The series of the single 0 that a card with no events has, if that is all that went out last
-    /// time too. Most cards are in this state, which needs no allocation.
+    /// A shortcut for a card with no events, whose only output is one series with the value 0.
+    /// Returns that series if it was also the only output last time. Most cards are in this state,
+    /// and the shortcut saves allocating memory for them.
     fn unchanged_zero(&self) -> Option<SeriesId> {
         let is_quiet = self.recent.is_empty() && self.totals.is_empty() && !self.sources.is_empty();
         let (key, output) = self.outputs.first_key_value()?;

@@ -57,7 +57,8 @@ impl Holders {
             return;
         }
         let instance = allocation.label("gpu_instance");
-        // A sole holder ends the device's earlier holders, whose stale markers may never come.
+        // A holder that has the device to itself ends the periods of the device's earlier holders,
+        // because their stale markers may never come.
         if sharing == Sharing::Exclusive.label_value() || sharing == Sharing::Mig.label_value() {
             for earlier in &mut self.0 {
                 if earlier.instance == instance && earlier.until < until {

@@ -11,7 +11,7 @@ use super::series::Output;
 /// changes, the outputs are worked out again.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Dependencies {
-    /// The revision of the card's details.
+    /// A number that changes whenever the labels that are taken from the card's `gpu_info` change.
     pub revision: u32,
     /// A hash of the device's holders.
     pub holders: u64,

@@ -43,7 +43,8 @@ pub(super) struct DialectProcessor {
 
 impl Processor for DialectProcessor {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
-        // Details and holders are read first, because they may come after a card's other series.
+        // The `gpu_info` and allocation series are read in a first pass. Translating a card's other
+        // series needs their labels, and they may come later in the batch.
         let mut has_work = false;
         for point in batch.iter() {
             match self.route(point.series, store) {

@@ -19,7 +19,8 @@ impl Input<'_> {
     /// Builds the labels of an output series: the input's point attributes without the device labels
     /// and the `consumed` labels, then the `added` labels that have a value, then the card's details.
     pub(super) fn output_labels(&self, consumed: &[&str], added: &[(&str, &str)]) -> Labels {
-        // A label such as `reason="thermal"` only selects the field, which the new name then implies.
+        // A label such as `reason="thermal"` only says which field of the catalogue a series is. It
+        // is dropped, because the output's name says the same.
         let field_label = self.field.and_then(|field| field.row().label).map(|(key, _)| key);
         let is_device = |key| DEVICE_LABELS.contains(&key) || key == "pci_bus_id";
         let is_kept = |key| !is_device(key) && !consumed.contains(&key) && Some(key) != field_label;
@@ -35,11 +36,11 @@ impl Input<'_> {
 /// How the value of an input series becomes the value of an output series.
 #[derive(Clone, Copy)]
 pub(super) enum Conversion {
-    /// From the base unit to this unit.
+    /// The value is converted from the portable schema's base unit to this unit.
     Scale(Scale),
-    /// Multiplied by this factor.
+    /// The value is multiplied by this factor.
     Multiply(f64),
-    /// Subtracted from 1.
+    /// The value is subtracted from 1.
     Complement,
 }
 

@@ -59,7 +59,8 @@ impl Translator {
             holders: card.holders.hash_at(&plan.instance, point.time),
             value: value.filter(|_| has_value_in_labels(field)).map(f64::to_bits),
         });
-        // A stale marker must end the outputs that the series has, so it changes no existing plan.
+        // The output series are worked out again if what they depend on has changed. That is
+        // skipped for a stale marker, which must end the outputs that the series already has.
         if plan.dependencies.is_none() || value.is_some() && plan.dependencies != dependencies {
             let input = Input { series: store.view(point.series), field, details: &card.details };
             let holders = card.holders.labels(&plan.instance, point.time, field, self.join);

@@ -78,7 +78,8 @@ impl Card {
             partition::share_among(model, profile, ids).unwrap_or(1.0 / live_count as f64)
         };
         let mut shares: SmallVec<[f64; 8]> = self.partitions.iter().map(share).collect();
-        // The shares add up to more than 1 only on a model that has more slices than gpupipe knows of.
+        // The partitions' shares are scaled down if they add up to more than 1. That happens only
+        // on a GPU model that has more compute slices than gpupipe knows of.
         let total: f64 = shares.iter().sum();
         if total > 1.001 {
             for share in &mut shares {

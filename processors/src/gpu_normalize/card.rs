@@ -118,7 +118,8 @@ impl Card {
             if has_value {
                 presence.mark_seen(time);
             } else if is_steady {
-                // The stale marker may mean only that the partition's last holder has left.
+                // The partition is only presumed to have gone, because a stale marker also comes
+                // when its last holder leaves and its lines change their labels.
                 presence.presume_gone(time);
             }
         }
@@ -130,7 +131,8 @@ impl Card {
                 presence.mark_ended(time);
             }
         } else if has_value && is_steady && usage_index(field).is_none() {
-            // Only a free device reports this field without a holder's labels.
+            // An exporter reports this field without a holder's labels only when the device is
+            // free, so the device's holders have ended.
             for holder in &mut self.holders {
                 if holder.partition == partition {
                     holder.presence.mark_ended(time);
@@ -227,7 +229,8 @@ impl Card {
         if row.is_profiling() && is_profiling_silent {
             return true;
         }
-        // Under MIG, kernel activity is 0 or missing, whatever runs.
+        // Kernel activity is left out for a card in MIG mode, because it is then 0 or missing
+        // whatever runs.
         if field == Field::KernelActive {
             return self.has_mig();
         }
@@ -323,7 +326,7 @@ impl Card {
         self.lag /= 2;
         self.outputs.retain(|output| output.pending.is_some() || is_recent(output.last_line_time));
         self.holders.retain(|holder| holder.presence.is_live);
-        // No partition is removed while a holder refers to a partition that has left.
+        // Partitions that have left the page are removed only once no holder refers to any of them.
         let stays = |position: usize| is_recent(self.partitions[position].presence.last_seen);
         if self.holders.iter().all(|holder| holder.partition.is_none_or(stays)) {
             let new_position = |old: usize| (0..old).filter(|&earlier| stays(earlier)).count();
@@ -335,7 +338,8 @@ impl Card {
         if count(self) == before {
             return false;
         }
-        // A holder's usage refers to an output by its position.
+        // The holders' recorded usage is cleared, because it refers to outputs by their positions,
+        // which may just have changed.
         for holder in &mut self.holders {
             holder.usage = [None; 2];
         }

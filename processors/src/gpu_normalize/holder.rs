@@ -45,7 +45,8 @@ pub(super) struct Usage {
 /// A cached `gpu_allocation_*` series of a holder.
 #[derive(Clone, Copy)]
 pub(super) struct AllocationSeries {
-    /// The value of the series' `sharing` label. Another kind of sharing needs another series.
+    /// The value of the series' `sharing` label. If the way in which the device is shared changes,
+    /// the cached series is replaced.
     pub sharing: &'static str,
     pub series: SeriesId,
 }

@@ -193,8 +193,9 @@ fn nvidia_device(series: SeriesView<'_>) -> Device {
     Device { index: series.label("gpu").into(), uuid, instance }
 }
 
-/// The number of an AMD card's later partition, if the line does not give the partition mode. Such a
-/// line is its card's, and keeps `gpu_partition_id` so that it stays a series of its own.
+/// The partition number of a line from AMD's exporter, if the number is above 0 and the line does
+/// not give the partition mode. Such a line is treated as describing the whole card, and keeps
+/// `gpu_partition_id` so that it stays a series of its own.
 fn partition_without_mode(series: SeriesView<'_>) -> Option<u32> {
     let nth = series.label("gpu_partition_id").parse::<u8>().ok().filter(|&nth| nth > 0)?;
     let mode = series.label("gpu_compute_partition_type").to_lowercase();

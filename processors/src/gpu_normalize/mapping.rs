@@ -156,12 +156,14 @@ pub(super) fn lookup(series: SeriesView<'_>) -> Option<Mapping> {
     if is_portable { None } else { Some(mapping) }
 }
 
-/// Why a GPU metric that [`lookup`] rejects has no card. `None` if the series is not a GPU metric.
+/// The reason to report for a GPU metric that [`lookup`] rejects because its labels name no card.
+/// `None` if the series is not a GPU metric.
 pub(super) fn unplaced(series: SeriesView<'_>) -> Option<Unplaced> {
     let is_gpu_metric = if has_dcgm_name(series) {
         !has_any(series, &["nvswitch", "nvlink", "cpu"]) && nvidia(series).field.is_some()
     } else {
-        // The portable schema shares some of AMD's names, so only the activity is a sure sign.
+        // The portable schema shares some metric names with AMD's exporter, so only
+        // `gpu_gfx_activity` is taken as proof that a series comes from that exporter.
         series.metric.name.ends_with("gpu_gfx_activity")
     };
     is_gpu_metric.then_some(Unplaced::NoCardLabel)

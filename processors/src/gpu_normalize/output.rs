@@ -66,9 +66,9 @@ pub(super) struct Output {
     pub last_value_time: Timestamp,
     /// The newest timestamp at which this output had a line, even a line without a value.
     pub last_line_time: Timestamp,
-    /// The current run of values from lines without a holder's labels.
+    /// The period in which lines without a holder's labels have given values without a break.
     device_run: Option<Run>,
-    /// The current run of values from lines with a holder's labels.
+    /// The period in which lines with a holder's labels have given values without a break.
     holder_run: Option<Run>,
     /// Whether the holders' lines give each holder's usage, and not copies of the device's value.
     /// That is so when the device has a separate line at the same time.
@@ -139,7 +139,9 @@ impl Output {
             }
             return;
         }
-        // Without stale markers, a run ends where the other kind of line has taken over.
+        // A device's readings come from lines with a holder's labels or from lines without. Some
+        // senders give no stale markers, so a run of values from one kind of line also ends if the
+        // other kind has begun since the run's last value.
         let is_interrupted = |run: &Run| {
             other_run.is_some_and(|other| run.last < other.first && other.first <= time)
         };

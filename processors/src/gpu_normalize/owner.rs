@@ -38,7 +38,8 @@ struct Workload<'a> {
 }
 
 impl<'a> Workload<'a> {
-    /// Calls `value` with each label's current name, and with its name in dcgm-exporter 1.x.
+    /// Reads a workload's namespace, pod and container. For each, `value` is called with the
+    /// label's current name and with its name in dcgm-exporter 1.x.
     fn read(value: impl Fn(&str, &str) -> &'a str) -> Self {
         let [namespace, pod, container] = OLD_POD_LABELS.map(|(key, old)| value(key, old));
         Self { namespace, pod, container }
@@ -48,8 +49,8 @@ impl<'a> Workload<'a> {
         !self.namespace.is_empty() || !self.pod.is_empty()
     }
 
-    /// Whether this is the pod that serves `line`. That shows in the `known` pod of the exporter, in
-    /// the pod's name, or in the line's host name.
+    /// Whether this pod is the exporter that serves `line`. It is if it is the `known` pod of the
+    /// exporter, if it has an exporter's usual name, or if its name is the line's host name.
     fn is_exporter(&self, line: SeriesView<'_>, known: Option<&Pod>) -> bool {
         let is_amd = !line.label("gpu_id").is_empty();
         let usual_name = if is_amd { "metrics-exporter" } else { "dcgm-exporter" };
@@ -112,7 +113,8 @@ fn plain_workload<'a>(line: SeriesView<'a>, exporter: Option<&Pod>) -> Option<Wo
     if is_holder(&old_style) {
         return Some(old_style);
     }
-    // dcgm-exporter 1.x, whose metric names are in lower case, never writes a `pod` label.
+    // dcgm-exporter 1.x, whose metric names are in lower case, never writes a `pod` label. On its
+    // lines that label is the scraper's, and names no holder.
     if line.metric.name.starts_with("dcgm_") {
         return None;
     }

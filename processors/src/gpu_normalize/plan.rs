@@ -135,8 +135,9 @@ impl Normalizer {
         }))
     }
 
-    /// A hash that identifies a series' page: of the labels that the scraper added, and also of the
-    /// node if those labels name no target. The `consumed` labels are the metric's, and are left out.
+    /// A hash that identifies the page that a series is on. It covers the labels that the scraper
+    /// added, and also the node if those labels name no scrape target. The `consumed` labels belong
+    /// to the metric, and are left out.
     fn page_key(
         &self,
         view: SeriesView<'_>,

@@ -23,7 +23,7 @@ const MAX_LABELS: usize = 256;
 /// The cards that are the same GPU of the same scrape target, under different labels.
 #[derive(Default)]
 pub(super) struct CardVariants {
-    /// The positions of the variants among the processor's cards.
+    /// The positions, in the processor's list of cards, of the cards that are this GPU.
     pub cards: SmallVec<[usize; 1]>,
     /// The configured holder labels and the learnt holder labels. `None` until any is learnt.
     pub owner_labels: Option<BTreeSet<String>>,
@@ -79,7 +79,9 @@ fn find_holder_labels<'a>(
     let has_same_holder =
         |card: &Card| card.holders.iter().any(|known| Some(&known.owner.labels) == holder);
     let mut found = BTreeSet::new();
-    // Other labels with the same holder mean a second scraper, or a change of the scraper's labels.
+    // Nothing is learnt if a known card has the line's labels or the line's holder. Labels that
+    // differ for the same holder come from a second scraper, or from a change of the scraper's
+    // labels.
     if known.clone().any(|card| context(card) == line.context || has_same_holder(card)) {
         return found;
     }

@@ -25,7 +25,8 @@ pub(super) fn restore_holder_labels(series: SeriesId, store: &mut Store) -> Seri
     let is_usage = view.metric.name.starts_with("gpu_usage_");
     let has_no_holder = view.label(SHARING_LABEL) == Sharing::Unknown.label_value()
         || view.label("state") == "unallocated";
-    // Usage series and Slurm allocations need no pod, so a pod called gpupipe is the scraped agent.
+    // Usage series and Slurm allocations need not have a `pod` label. If theirs has "gpupipe" in
+    // it, it names the gpupipe that was scraped, and not a holder.
     let has_agents_pod =
         view.label("pod").contains("gpupipe") && (is_usage || !view.label("hpc_job").is_empty());
     let is_pod_from_scraper = has_no_holder || has_agents_pod;

@@ -40,7 +40,8 @@ pub(super) enum Route {
     /// A `gpu_up` series on the page with this key. The series passes unchanged, and shows that a
     /// gpupipe serves the page.
     Native(u64),
-    /// A portable series that becomes this series, with its displaced holder labels put back.
+    /// A portable series whose holder labels a scraper has renamed. Its points move to the given
+    /// series, which has the original labels again.
     Renamed(SeriesId),
     /// The 0 that AMD's exporter gives for a whole-card metric on each partition but the first.
     /// Its points are dropped.

@@ -95,11 +95,13 @@ impl Xids {
             count.is_stale |= time > count.last_time;
             return;
         };
-        // Points with one timestamp are copies for holders or MIG instances, so the highest counts.
+        // Points with the same timestamp are copies of one count, made for each holder or MIG
+        // instance. Only the highest of them is used.
         if time > count.last_time || time == count.last_time && value > count.last_value {
             count.events += match source {
                 XidSource::Total(_) => counter::increase(count.last_value, value),
-                // A count in a window falls as events leave the window, which is no reset.
+                // The exporter's count of XIDs in a sliding window falls as events leave the
+                // window. Such a fall is not a counter reset, and adds no events.
                 _ => (value - count.last_value).max(0.0),
             };
             count.last_value = value;

@@ -6,7 +6,9 @@ use super::scraper::{CARD, Scraper, shared};
 use crate::testing::FakeBackend;
 
 proptest! {
-    /// With a backlog, each of Prometheus's shards goes at its own pace.
+    /// Checks that no holder's allocation is interrupted when parts of each scrape arrive several
+    /// scrapes late. That happens when Prometheus has a backlog, because each of its remote-write
+    /// queues then goes at its own pace.
     #[test]
     fn shards_that_lag_take_no_holder_away(seed: u64, lags in prop::array::uniform4(0..5usize)) {
         let mut page = Scraper::new();
@@ -34,7 +36,8 @@ proptest! {
         prop_assert_eq!(from("gpu_memory_used_bytes"), [Some(9437184.0); 40]);
     }
 
-    /// Prometheus spreads a page's lines over requests, in no order.
+    /// Checks that the output is the same whether a page arrives whole or is spread over several
+    /// requests in any order, as Prometheus sends it.
     #[test]
     fn how_a_page_is_split_changes_nothing(
         has_usage_lines: bool,
