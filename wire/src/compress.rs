@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::proto::{Fields, Put};
 use crate::scratch::Scratch;
-use crate::{DecodeError, MAX_BODY_BYTES, snappy};
+use crate::{DecodeError, MAX_BODY_BYTES};
 
 /// The gzip compression level. It is low, because on metrics higher levels cost several times the
 /// CPU to save a few per cent.
@@ -68,7 +68,9 @@ impl Part {
     /// Decompresses a snappy part, and compresses it again with the `snap` crate.
     pub(crate) fn recompress_snappy(&self) -> Option<Self> {
         let mut plain = Scratch::new(self.plain_size);
-        snappy::decompress(&self.bytes, plain.as_mut())?;
+        let mut block = Vec::new();
+        Compression::Snappy.join([self].into_iter(), &mut block);
+        snap::raw::Decoder::new().decompress(&block, plain.as_mut()).ok()?;
         Some(Self::stored(snap_elements(plain.as_ref()).ok()?, self.plain_size, 0))
     }
 
@@ -231,8 +233,7 @@ impl Compression {
             Self::Snappy => {
                 let malformed =
                     |cause| DecodeError::malformed(format_args!("not a snappy block: {cause}"));
-                let mut elements = Fields(&body);
-                let size = elements.varint().ok().and_then(|size| usize::try_from(size).ok());
+                let size = Fields(&body).varint().ok().and_then(|size| usize::try_from(size).ok());
                 // Refuse a block that declares an impossible uncompressed size. At best, three
                 // bytes of snappy expand to 64.
                 let size = size.filter(|size| size / 22 <= body.len());
@@ -241,8 +242,9 @@ impl Compression {
                 // Decompression fails unless it fills all of `size`, so an earlier request's bytes
                 // in the pooled buffer cannot show through.
                 let mut plain = Scratch::new(size);
-                snappy::decompress(elements.0, plain.as_mut())
-                    .ok_or_else(|| malformed("it is damaged"))?;
+                if snap::raw::Decoder::new().decompress(&body, plain.as_mut()) != Ok(size) {
+                    return Err(malformed("it is damaged").into());
+                }
                 Ok(bytes::Bytes::from_owner(plain))
             }
             Self::Gzip | Self::Zstd => {
