@@ -143,7 +143,13 @@ fn while_the_kubelet_fails_the_mapping_is_kept_and_then_the_owner_is_unknown() {
         }
         match fault {
             Some(reply) => kubelet.answer(reply),
-            None => kubelet.stop(),
+            None => {
+                kubelet.stop();
+                // An agent logs only the first error of an outage, and the stop can cut off a call
+                // of those that run. An agent that starts now is sure to have its connection refused.
+                let late = Agent::start(&[&nvml(), &kubelet.receiver()], &node([h100(0)]));
+                becomes(|| late.gpupipe.process.log().contains("cannot reach the kubelet"), true);
+            }
         }
         short_hold.shows(ALLOCATION, KEYS, &["0 unknown 1", "1 unknown 1"]);
         long_hold.shows("gpu_source_up source=kubelet", "", &["0"]);
@@ -158,12 +164,7 @@ fn while_the_kubelet_fails_the_mapping_is_kept_and_then_the_owner_is_unknown() {
     assert_eq!(long_hold.history(ALLOCATION), "1");
     assert_contains(
         &long_hold.gpupipe.process.log(),
-        &[
-            "cannot reach the kubelet",
-            "rejected by rate limit",
-            "not a list of pods",
-            "did not answer",
-        ],
+        &["rejected by rate limit", "not a list of pods", "did not answer"],
     );
     assert_shares_fit(&short_hold.backend.samples());
 }
