@@ -54,9 +54,10 @@ pub fn share(model: &str, profile: &str) -> Option<f64> {
     Some(1.0 / parts)
 }
 
-/// Whether `profile` is an NVIDIA MIG profile. Under MIG, the card's kernel activity means nothing.
+/// Whether a partition with this `profile` is an NVIDIA MIG instance, whose kernel activity means
+/// nothing. A partition with no profile is taken to be one.
 pub fn is_mig(profile: &str) -> bool {
-    profile.starts_with(|first: char| first.is_ascii_digit())
+    profile.chars().next().is_none_or(|first| first.is_ascii_digit())
 }
 
 #[cfg(test)]

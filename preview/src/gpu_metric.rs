@@ -56,7 +56,7 @@ impl GpuMetric {
         Some(Self {
             field,
             card: label_roles::card(series).into(),
-            instance: label_roles::first_value(series, &["gpu_instance", "GPU_I_ID"]).into(),
+            instance: series.first_label(&["gpu_instance", "GPU_I_ID"]).into(),
             scale,
             reading: None,
         })

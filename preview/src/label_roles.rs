@@ -9,11 +9,6 @@ const OTHER_CARD_LABELS: [&str; 2] = ["hw.id", "serial_number"];
 const INSTANCE_LABELS: [&str; 4] = ["gpu_instance", "mig_profile", "GPU_I_ID", "GPU_I_PROFILE"];
 const OTEL_HOLDER_PREFIXES: [&str; 3] = ["k8s.pod.", "k8s.container.", "k8s.namespace."];
 
-/// The value of the first label in `keys` that the series has. Empty if it has none of them.
-pub(crate) fn first_value<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
-    keys.iter().map(|key| series.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
-}
-
 /// The name of a series' node. Empty if no label names a node.
 pub(crate) fn node(series: SeriesView<'_>) -> &str {
     cards::machine(series)
@@ -21,7 +16,7 @@ pub(crate) fn node(series: SeriesView<'_>) -> &str {
 
 /// The UUID or serial number of a series' card. Empty if no label names a card.
 pub(crate) fn card(series: SeriesView<'_>) -> &str {
-    cards::usable_uuid(series).unwrap_or_else(|| first_value(series, &OTHER_CARD_LABELS))
+    cards::usable_uuid(series).unwrap_or_else(|| series.first_label(&OTHER_CARD_LABELS))
 }
 
 pub(crate) fn names_node_or_card(key: &str) -> bool {

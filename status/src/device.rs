@@ -153,8 +153,7 @@ impl Device {
     /// The device's latest activity ratios. As in `gpu_accounting`, a partition with no profile is
     /// taken for a MIG instance.
     pub(crate) fn activity(&self, now: Seconds) -> Activity {
-        let is_mig = !self.instance.is_empty()
-            && (self.profile.is_empty() || partition::is_mig(&self.profile));
+        let is_mig = !self.instance.is_empty() && partition::is_mig(&self.profile);
         Activity::new(
             self.reading(Field::KernelActive, now),
             self.reading(Field::EngineActive, now),

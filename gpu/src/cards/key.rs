@@ -71,7 +71,7 @@ pub fn machine(series: SeriesView<'_>) -> &str {
 
 /// The name of the cluster that a series is from. Empty if no label gives one.
 pub fn cluster(series: SeriesView<'_>) -> &str {
-    first_label(series, &["cluster", "k8s.cluster.name", "k8s_cluster_name"])
+    series.first_label(&["cluster", "k8s.cluster.name", "k8s_cluster_name"])
 }
 
 /// Whether a machine's name is really that of an exporter's pod, which dcgm-exporter gives when it
@@ -83,11 +83,6 @@ pub fn is_exporter_pod(machine: &str) -> bool {
 /// The `gpu_uuid` that is given to a card with no usable UUID, so that queries can join on it.
 pub fn stand_in_uuid(machine: &str, index: &str) -> String {
     format!("GPU-{machine}-{index}")
-}
-
-/// The value of the first of `keys` that a series has. Empty if it has none.
-fn first_label<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
-    keys.iter().map(|key| series.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
 }
 
 /// Where a card is installed.
@@ -145,8 +140,8 @@ pub(super) struct Reporter {
 impl Reporter {
     fn of(series: SeriesView<'_>, machine: &str) -> Self {
         let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
-        let job = first_label(series, &["job", "service.name"]);
-        let target = first_label(series, &["instance", "service.instance.id"]);
+        let job = series.first_label(&["job", "service.name"]);
+        let target = series.first_label(&["instance", "service.instance.id"]);
         let is_address = machine == target && machine.contains(':');
         Self {
             kind: hasher.hash_one((job, is_exporter_pod(machine))),
@@ -168,7 +163,7 @@ impl<'a> CardKey<'a> {
     /// Reads the key of a series in the portable schema.
     pub fn of(series: SeriesView<'a>) -> Result<Self, Unplaced> {
         let machine = machine(series);
-        let index = first_label(series, &["gpu", "pci_bus_id"]);
+        let index = series.first_label(&["gpu", "pci_bus_id"]);
         let mut uuid = usable_uuid(series);
         let mut location = None;
         if !machine.is_empty() && !index.is_empty() {

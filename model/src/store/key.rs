@@ -42,6 +42,11 @@ impl<'a> SeriesView<'a> {
         self.attrs.get(key).or_else(|| self.origin.attributes()?.get(key)).unwrap_or_default()
     }
 
+    /// The value of the first of `keys` that the series has. Empty if it has none of them.
+    pub fn first_label(&self, keys: &[&str]) -> &'a str {
+        keys.iter().map(|key| self.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
+    }
+
     /// The resource attributes that no point attribute hides, then the point attributes.
     #[inline]
     pub fn labels(&self) -> impl Iterator<Item = Label<'a>> + use<'a> {

@@ -5,7 +5,6 @@ use gpupipe_processors::budget;
 use gpupipe_processors::limits::Limits;
 
 use crate::config::OfflinePipeline;
-use crate::label_roles;
 
 const DEFAULT_TENANT_LABEL: &str = "namespace";
 
@@ -59,6 +58,6 @@ impl ConfigSummary {
         }
         // `exported_namespace` is tried first, since a scraper may have moved the workload's
         // namespace there. `gpu_normalize` moves it back, so the input and the output then agree.
-        label_roles::first_value(series, &["exported_namespace", "namespace", "k8s.namespace.name"])
+        series.first_label(&["exported_namespace", "namespace", "k8s.namespace.name"])
     }
 }

@@ -36,7 +36,7 @@ impl Card {
         if self.devices.len() >= MAX_DEVICES {
             return None;
         }
-        let is_mig = profile.is_empty() || partition::is_mig(profile);
+        let is_mig = partition::is_mig(profile);
         self.devices.push(Device { instance, is_mig, ..Device::default() });
         // A partition's share of the card can depend on how many partitions the card has, so the
         // share is worked out again for all partitions with this profile.

@@ -72,11 +72,8 @@ impl component::Config<dyn Processor> for Config {
 /// Whether a series is about a MIG instance. As in accounting, a partition with no profile is taken
 /// to be a MIG instance.
 fn is_mig_instance(series: SeriesView<'_>) -> bool {
-    let profile = series.label("mig_profile");
-    if profile.is_empty() {
-        return !series.label("gpu_instance").is_empty();
-    }
-    partition::is_mig(profile)
+    let is_partition = !series.first_label(&["gpu_instance", "mig_profile"]).is_empty();
+    is_partition && partition::is_mig(series.label("mig_profile"))
 }
 
 /// What a series tells about its device. `None` if no verdict depends on it.

@@ -3,20 +3,15 @@
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{Attribute, Labels, Origin};
 
-/// The value of the first of `keys` that a series has. Empty if the series has none of them.
-pub(super) fn first_value<'a>(series: SeriesView<'a>, keys: &[&str]) -> &'a str {
-    keys.iter().map(|key| series.label(key)).find(|value| !value.is_empty()).unwrap_or_default()
-}
-
 /// Whether a series has a value for any of `keys`.
 pub(super) fn has_any(series: SeriesView<'_>, keys: &[&str]) -> bool {
-    !first_value(series, keys).is_empty()
+    !series.first_label(keys).is_empty()
 }
 
 /// The name of a series' node. The `node` label is preferred because it comes from service
 /// discovery, while `Hostname` is often just the name of the exporter's pod.
 pub(super) fn node(series: SeriesView<'_>) -> &str {
-    first_value(series, &["node", "Hostname", "hostname", "HOSTNAME"])
+    series.first_label(&["node", "Hostname", "hostname", "HOSTNAME"])
 }
 
 /// Copies a series' point attributes and origin, with only the labels whose key passes `keep`.

@@ -11,7 +11,7 @@ use gpupipe_gpu::partition;
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{Labels, Origin};
 
-use super::labels::{self, first_value};
+use super::labels;
 use super::mapping::{Mapping, Vendor};
 use super::owner;
 
@@ -126,10 +126,14 @@ impl Line {
             Vendor::Nvidia => nvidia_device(series),
             Vendor::Amd => amd_device(series),
         };
-        let model = first_value(
-            series,
-            &["modelName", "model_name", "card_series", "card_model", "CARD_MODEL", "model"],
-        );
+        let model = series.first_label(&[
+            "modelName",
+            "model_name",
+            "card_series",
+            "card_model",
+            "CARD_MODEL",
+            "model",
+        ]);
         let is_card_metric = mapping
             .field
             .is_some_and(|field| field.row().scope == Scope::Card && !field.row().health);
@@ -184,7 +188,7 @@ fn nvidia_device(series: SeriesView<'_>) -> Device {
     let profile = series.label("GPU_I_PROFILE");
     let instance = (!id.is_empty()).then(|| Instance { id: id.into(), profile: profile.into() });
     let machine = cards::machine(series);
-    let slot = first_value(series, &["gpu", "pci_bus_id", "device"]);
+    let slot = series.first_label(&["gpu", "pci_bus_id", "device"]);
     let uuid = match usable_uuid(series) {
         Some(uuid) => uuid.into(),
         None if machine.is_empty() || slot.is_empty() => String::new(),
@@ -210,12 +214,12 @@ fn amd_device(series: SeriesView<'_>) -> Device {
     let mode = series.label("gpu_compute_partition_type").to_lowercase();
     let partition = id.parse::<u32>().ok().filter(|_| partition::share("", &mode).is_some());
     // A card's index is the `gpu_id` of its first partition.
-    let gpu_id = first_value(series, &["gpu_id", "GPU_ID"]);
+    let gpu_id = series.first_label(&["gpu_id", "GPU_ID"]);
     let nth = partition.or_else(|| partition_without_mode(series));
     let card_index = nth.and_then(|nth| gpu_id.parse::<u32>().ok()?.checked_sub(nth));
     let index = card_index.map_or(gpu_id.into(), |index| index.to_string());
-    let serial = first_value(series, &["serial_number", "SERIAL_NUMBER"]);
-    let uuid = match first_value(series, &["gpu_uuid", "GPU_UUID"]) {
+    let serial = series.first_label(&["serial_number", "SERIAL_NUMBER"]);
+    let uuid = match series.first_label(&["gpu_uuid", "GPU_UUID"]) {
         uuid if is_usable_uuid(uuid) && partition.is_none() => uuid.into(),
         _ if serial.contains(|c: char| matches!(c, '1'..='9')) => format!("GPU-{serial}"),
         _ if cards::machine(series).is_empty() => String::new(),

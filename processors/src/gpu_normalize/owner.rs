@@ -11,8 +11,6 @@ use gpupipe_gpu::holder::{OWNER_LABELS, is_job_id};
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
 
-use super::labels::first_value;
-
 /// The prefix that Prometheus gives to a scraped label whose name a target label has too.
 const EXPORTED: &str = "exported_";
 
@@ -56,7 +54,7 @@ impl<'a> Workload<'a> {
         let usual_name = if is_amd { "metrics-exporter" } else { "dcgm-exporter" };
         known.is_some_and(|known| *known == [self.namespace, self.pod])
             || self.pod.contains(usual_name)
-            || self.pod == first_value(line, &["Hostname", "hostname"])
+            || self.pod == line.first_label(&["Hostname", "hostname"])
     }
 }
 
@@ -72,12 +70,12 @@ pub(super) fn is_holder_label(key: &str) -> bool {
 
 /// The value of a label that a scraper has renamed `exported_*`. Federation can add the prefix twice.
 pub(super) fn exported<'a>(series: SeriesView<'a>, key: &str) -> &'a str {
-    first_value(series, &[&format!("{EXPORTED}{EXPORTED}{key}"), &format!("{EXPORTED}{key}")])
+    series.first_label(&[&format!("{EXPORTED}{EXPORTED}{key}"), &format!("{EXPORTED}{key}")])
 }
 
 /// The namespace and pod of a scrape target, read from the scraper's `up` series for that target.
 pub(super) fn target_pod(up: SeriesView<'_>) -> [&str; 2] {
-    let target = Workload::read(|key, old| first_value(up, &[key, old]));
+    let target = Workload::read(|key, old| up.first_label(&[key, old]));
     [target.namespace, target.pod]
 }
 
@@ -141,7 +139,7 @@ impl Owner {
     ) -> Option<Self> {
         let confirmed = exported_workload(line);
         let workload = confirmed.or_else(|| plain_workload(line, exporter)).unwrap_or_default();
-        let job = first_value(line, &["exported_hpc_job", "hpc_job", "job_id"]);
+        let job = line.first_label(&["exported_hpc_job", "hpc_job", "job_id"]);
         let job = if is_job_id(job) { job } else { "" };
         if !workload.is_named() && job.is_empty() {
             return None;

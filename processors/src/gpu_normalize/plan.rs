@@ -149,7 +149,7 @@ impl Normalizer {
             .filter(|label| line::is_context(label.key, owner_labels))
             .filter(|label| !consumed.contains(&label.key))
             .map(|label| (label.key, label.value));
-        let target = labels::first_value(view, &["instance", "service.instance.id"]);
+        let target = view.first_label(&["instance", "service.instance.id"]);
         let node = if target.is_empty() { labels::node(view) } else { "" };
         self.hasher.hash_one((Labels::from_pairs(context), node))
     }
