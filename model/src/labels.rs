@@ -5,10 +5,11 @@ use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 
 use base64::Engine as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value as Json;
 
 /// An OTLP attribute value.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub enum Typed {
     /// The OTLP attribute was sent with no `value` field.
     Missing,
@@ -287,6 +288,26 @@ impl Eq for Labels {}
 impl Hash for Labels {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.text.as_bytes(), self.ends.as_flattened(), self.typed()).hash(state);
+    }
+}
+
+/// A set is stored as its labels in order of arrival: each a key, a text and a typed value.
+impl Serialize for Labels {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer
+            .collect_seq(self.as_received().map(|label| (label.key, label.value, label.typed)))
+    }
+}
+
+impl<'de> Deserialize<'de> for Labels {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let labels = Vec::<(&str, &str, Option<Typed>)>::deserialize(deserializer)?;
+        let attribute = |(key, value, typed): (&'de str, &'de str, _)| Attribute {
+            key: key.into(),
+            value: value.into(),
+            typed,
+        };
+        Ok(labels.into_iter().map(attribute).collect())
     }
 }
 

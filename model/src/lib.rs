@@ -11,6 +11,7 @@
 //! | [`histogram`] | Adding and subtracting histograms, explicit and exponential |
 //! | [`cumulative`] | Running totals of delta series |
 //! | [`matching`] | PromQL selectors and RE2 regular expressions |
+//! | [`state`] | Storing components' state and batches, with the series that they name |
 //! | [`time`] | Timestamps, and the durations on which all components must agree |
 //!
 //! [`LabelScratch`] lets decoders find a known label set without allocating. [`from_text`] and
@@ -21,6 +22,7 @@ pub mod cumulative;
 pub mod histogram;
 pub mod identity;
 pub mod matching;
+pub mod state;
 pub mod store;
 pub mod time;
 

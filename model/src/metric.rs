@@ -2,6 +2,8 @@
 
 use std::hash::{Hash, Hasher};
 
+use serde::{Deserialize, Serialize};
+
 use crate::Labels;
 
 /// The OTLP metadata key that says a metric already has its Prometheus name.
@@ -11,7 +13,7 @@ pub const PROMETHEUS_TYPE_KEY: &str = "prometheus.type";
 pub const PROMETHEUS_NATIVE_KEY: &str = "prometheus.native";
 
 /// OTLP's aggregation temporality. It is an open enum, so unknown numbers pass through.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Temporality(pub i32);
 
 impl Temporality {
@@ -22,7 +24,7 @@ impl Temporality {
 }
 
 /// The type of the Prometheus family that a sample belongs to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub enum FamilyType {
     /// No type was declared.
     #[default]
@@ -83,7 +85,7 @@ impl FamilyType {
 }
 
 /// The data type of a metric: one of OTLP's, or Prometheus samples.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub enum Kind {
     /// An OTLP gauge.
     #[default]
@@ -127,7 +129,7 @@ impl Kind {
 ///
 /// A Prometheus metric is identified by its name alone: its type and help can arrive at any time,
 /// or never, and must not make a second series. An OTLP metric is identified by every field.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Metric {
     /// The name, as received.
     pub name: String,

@@ -1,10 +1,12 @@
 //! The resource and the instrumentation scope that a series comes from.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Labels;
 
 /// Where a series comes from: OTLP's resource and scope. Prometheus samples have the default,
 /// which is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Origin {
     /// The entity that was measured.
     pub resource: Option<Resource>,
@@ -24,7 +26,7 @@ impl Origin {
 }
 
 /// The entity that was measured, such as a host or a service. This is OTLP's `Resource`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Resource {
     /// The attributes that describe the resource.
     pub attributes: Labels,
@@ -35,7 +37,7 @@ pub struct Resource {
 }
 
 /// Says which of a resource's attributes belong to one entity. This is OTLP's `EntityRef`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct EntityRef {
     /// The schema that the entity follows.
     pub schema_url: String,
@@ -48,7 +50,7 @@ pub struct EntityRef {
 }
 
 /// The library that took a measurement. This is OTLP's `InstrumentationScope`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Scope {
     /// The library's name.
     pub name: String,

@@ -1,5 +1,7 @@
 //! One point, as a view into a [`Batch`](super::Batch). Field names follow OTLP's.
 
+use serde::{Deserialize, Serialize};
+
 use crate::series_id::SeriesId;
 use crate::{Labels, Timestamp};
 
@@ -10,7 +12,7 @@ pub const STALE_NAN: u64 = 0x7ff0_0000_0000_0002;
 const NO_RECORDED_VALUE: u32 = 1;
 
 /// One point of one series.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Point<'a> {
     /// The series that the point belongs to.
     pub series: SeriesId,
@@ -72,7 +74,7 @@ impl Point<'_> {
 }
 
 /// The value of a point.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Value<'a> {
     /// No value, as in a stale marker.
     None,
@@ -87,7 +89,7 @@ pub enum Value<'a> {
 }
 
 /// A double or an integer. OTLP keeps integers apart, since not all of them fit a double.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Number {
     /// A floating-point number.
     Double(f64),
@@ -107,7 +109,7 @@ impl Number {
 }
 
 /// The statistics that both kinds of histogram keep over all of their measurements.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Stats {
     /// The number of measurements.
     pub count: u64,
@@ -120,7 +122,7 @@ pub struct Stats {
 }
 
 /// A histogram with explicit bounds. There is one more count than bounds, or there are neither.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Histogram<'a> {
     /// The count, sum, minimum and maximum of the measurements.
     pub stats: Stats,
@@ -131,7 +133,7 @@ pub struct Histogram<'a> {
 }
 
 /// A histogram whose bounds are powers of 2^(2^-scale).
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct ExponentialHistogram<'a> {
     /// The count, sum, minimum and maximum of the measurements.
     pub stats: Stats,
@@ -148,7 +150,7 @@ pub struct ExponentialHistogram<'a> {
 }
 
 /// Consecutive buckets of an exponential histogram.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Buckets<'a> {
     /// The index of the first bucket.
     pub offset: i32,
@@ -164,7 +166,7 @@ impl Buckets<'_> {
 }
 
 /// A summary: quantiles that the sender has worked out, with a count and a sum.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Summary<'a> {
     /// The number of measurements.
     pub count: u64,
@@ -175,7 +177,7 @@ pub struct Summary<'a> {
 }
 
 /// One measurement, and the trace that it was made in.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Exemplar {
     /// When the measurement was made.
     pub time: Timestamp,

@@ -3,6 +3,8 @@
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 /// How long Prometheus shows a series that has had no new sample and no stale marker.
 pub const LOOKBACK: Duration = Duration::from_secs(300);
 
@@ -34,7 +36,9 @@ pub const MILLISECOND: Duration = Duration::from_millis(1);
 const NANOS_PER_MILLI: u64 = 1_000_000;
 
 /// Nanoseconds since 1970, as in OTLP. Arithmetic saturates, because senders choose the values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize,
+)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
@@ -89,5 +93,25 @@ impl Sub<Duration> for Timestamp {
     #[inline]
     fn sub(self, duration: Duration) -> Self {
         Self(self.0.saturating_sub(nanos(duration)))
+    }
+}
+
+/// The time during which a pipeline has been taking input: gpupipe's clock, less the time in which it
+/// was down or refusing. Measure with it how long something has been waited for, or been silent.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct ServiceClock {
+    paused: Duration,
+}
+
+impl ServiceClock {
+    /// Leaves `duration` out of the time.
+    pub fn pause(&mut self, duration: Duration) {
+        self.paused = self.paused.saturating_add(duration);
+    }
+
+    /// The service time when gpupipe's clock reads `now`. Compare it only with other service times.
+    #[inline]
+    pub fn at(&self, now: Timestamp) -> Timestamp {
+        now - self.paused
     }
 }

@@ -4,6 +4,8 @@ use prost::bytes::{Buf, BufMut};
 use prost::encoding::{DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
+use serde::{Deserialize, Serialize};
+
 use crate::histogram::{HistogramAccumulator, MAX_SPAN};
 use crate::{Buckets, ExponentialHistogram, Histogram, Stats, Summary, Value};
 
@@ -15,7 +17,7 @@ const RESERVED_BYTES_PER_BUCKET: usize = 20;
 
 /// A histogram or a summary, reduced to the parts that can be subtracted: the count, the sum and
 /// the buckets.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Distribution {
     pub histogram: HistogramAccumulator,
     /// Whether the series is a summary. Quantiles cannot be added, so a summary is kept as a

@@ -10,6 +10,8 @@ mod tests;
 use distribution::Distribution;
 use prost::Message;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Batch, Number, Point, Timestamp, Value};
 
 /// The increase of a counter from one value to the next. A fall is a reset, after which all of
@@ -28,7 +30,7 @@ const SEEN_BEFORE: u64 = 1;
 /// The increase of a counter, histogram or summary, or a sum of such increases.
 ///
 /// Checkpoints hold this type: fields may be added, and never changed or renumbered.
-#[derive(Clone, Message)]
+#[derive(Clone, Message, Deserialize, Serialize)]
 pub struct Increase {
     /// The increase of a counter. It is 0 for a histogram or a summary.
     #[prost(double, tag = 1)]
@@ -118,7 +120,7 @@ impl Increase {
 /// What must be remembered of one series to work out its next increase.
 ///
 /// Checkpoints hold this type: fields may be added, and never changed or renumbered.
-#[derive(Clone, Message)]
+#[derive(Clone, Message, Deserialize, Serialize)]
 pub struct CounterState {
     /// The time of the newest point that was counted; 0 before the first.
     #[prost(fixed64, tag = 1)]
@@ -131,7 +133,7 @@ pub struct CounterState {
 }
 
 /// The state that only histograms, summaries and deltas need. It is boxed to keep counters small.
-#[derive(Clone, Message)]
+#[derive(Clone, Message, Deserialize, Serialize)]
 struct ExtraState {
     /// The newest value of a cumulative histogram or summary.
     #[prost(message, optional, boxed, tag = 1)]

@@ -1,9 +1,11 @@
 //! Arithmetic on the buckets of a histogram with explicit bounds.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Histogram;
 
 /// The bounds and counts of a histogram with explicit bounds.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct ExplicitBuckets {
     /// The upper bound of each bucket but the last, which reaches to infinity.
     pub bounds: Box<[f64]>,

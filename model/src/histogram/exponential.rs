@@ -4,6 +4,8 @@
 //! index. No measurement ends up in a wrong bucket, so histograms of any two scales can be added at
 //! the lower one.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Buckets, ExponentialHistogram, Stats};
 
 /// The most buckets from the first to the last of one sign. The OpenTelemetry SDKs keep 160.
@@ -13,7 +15,7 @@ pub(crate) const MAX_SPAN: usize = 320;
 const MAX_STEPS: u32 = 31;
 
 /// The buckets of an exponential histogram, at most [`MAX_SPAN`] for each sign.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(super) struct ExponentialBuckets {
     scale: i32,
     zero_count: u64,
@@ -148,7 +150,7 @@ impl ExponentialBuckets {
 }
 
 /// The buckets of one sign. Neither the first count nor the last is 0.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 struct Side {
     /// The index of the first bucket.
     offset: i32,

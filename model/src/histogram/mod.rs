@@ -15,17 +15,19 @@ use explicit::ExplicitBuckets;
 use exponential::ExponentialBuckets;
 pub(crate) use exponential::MAX_SPAN;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ExponentialHistogram, Histogram, Stats, Value};
 
 /// A histogram that owns its buckets, and can be added to and subtracted from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct HistogramAccumulator {
     stats: Stats,
     layout: Layout,
 }
 
 /// The buckets of either kind of histogram.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 enum Layout {
     Explicit(ExplicitBuckets),
     Exponential(Box<ExponentialBuckets>),

@@ -15,6 +15,8 @@ use std::hash::{BuildHasher, RandomState};
 use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
 
+use serde::{Deserialize, Serialize};
+
 use super::backend::BackendSeries;
 use crate::store::SeriesView;
 use crate::{Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Typed};
@@ -25,7 +27,7 @@ const KEY_MARK: u64 = u32::from_be_bytes(*b"gpi2") as u64;
 
 /// Makes fingerprints under a secret key, which is its two fields. Senders choose the labels, and
 /// without the key they cannot choose two series that collide.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Fingerprints(pub u64, pub u64);
 
 /// Draws a new random key.

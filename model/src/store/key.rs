@@ -1,5 +1,7 @@
 //! The three parts of a series: as handles, and as references.
 
+use serde::{Deserialize, Serialize};
+
 use super::table::Handle;
 use crate::{Label, Labels, Metric, NAME_LABEL, Origin};
 
@@ -11,7 +13,7 @@ pub type OriginId = Handle<Origin>;
 pub type AttrsId = Handle<Labels>;
 
 /// The identity of a series as it was received. See [`identity`](crate::identity).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct SeriesKey {
     /// The metric's name and description.
     pub metric: MetricId,

@@ -2,6 +2,9 @@
 
 use std::num::NonZeroU32;
 
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use crate::series_id::SeriesId;
 
 /// The number of entries that are allocated together.
@@ -47,7 +50,8 @@ impl<T: Copy> SeriesMap<T> {
         std::hint::black_box(series.filter(|&id| self.get(id).is_some()).count());
     }
 
-    /// Every entry, including those of evicted series.
+    /// Every entry, including those of evicted series. The order is that of the ids, which differs
+    /// after a restart.
     pub fn iter(&self) -> impl Iterator<Item = (SeriesId, T)> {
         let pages =
             self.pages.iter().enumerate().filter_map(|(nth, page)| Some((nth, page.as_ref()?)));
@@ -90,5 +94,38 @@ impl<T: Copy> SeriesMap<T> {
             self.pages.resize(page + 1, None);
         }
         &mut self.pages[page].get_or_insert_with(|| Box::new([None; PAGE]))[series.index() % PAGE]
+    }
+}
+
+impl<T: Copy + Serialize> Serialize for SeriesMap<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+/// Reading leaves out the entries of series that had been evicted.
+impl<'de, T: Copy + Deserialize<'de>> Deserialize<'de> for SeriesMap<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Filler(Self::default()))
+    }
+}
+
+/// Fills a map with its stored entries.
+struct Filler<T>(SeriesMap<T>);
+
+impl<'de, T: Copy + Deserialize<'de>> Visitor<'de> for Filler<T> {
+    type Value = SeriesMap<T>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a map by series")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self::Value, A::Error> {
+        while let Some((series, value)) = entries.next_entry::<SeriesId, T>()? {
+            if !series.names_nothing() {
+                self.0.insert(series, value);
+            }
+        }
+        Ok(self.0)
     }
 }

@@ -21,6 +21,7 @@ mod tests;
 pub use key::{AttrsId, MetricId, OriginId, SeriesKey, SeriesView};
 pub use map::SeriesMap;
 pub use pressure::{Pressure, growth};
+use serde::{Deserialize, Serialize};
 use series::SeriesTable;
 pub use table::{Entry, Handle, Syntax, Table};
 
@@ -31,7 +32,7 @@ use crate::{Attribute, Batch, FamilyType, Kind, Labels, Metric, Origin};
 const IDLE_SWEEPS: u8 = 5;
 
 /// Why a sweep runs.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Sweep {
     /// The sweep interval has passed. Idle entries are evicted.
     Periodic,
@@ -62,6 +63,9 @@ pub struct Store {
     /// Whether the process is still short of memory under `pressure_limit`, so that components may hold
     /// no more series.
     is_starved: bool,
+    /// During a replay, whether the replayed process had room.
+    replayed_room: Option<bool>,
+    has_seen_deltas: bool,
 }
 
 impl Store {
@@ -78,6 +82,8 @@ impl Store {
             closed: false,
             pressure_limit: None,
             is_starved: false,
+            replayed_room: None,
+            has_seen_deltas: false,
         }
     }
 
@@ -91,12 +97,29 @@ impl Store {
     fn insert(&mut self, key: SeriesKey) -> SeriesId {
         let is_plain_prometheus = matches!(self.metrics[key.metric].kind, Kind::Prometheus(_))
             && self.origins[key.origin] == Origin::default();
+        self.has_seen_deltas |= self.metrics[key.metric].kind.is_delta();
         self.series.insert(key, is_plain_prometheus)
+    }
+
+    /// Whether the store has ever had a series with delta temporality.
+    pub fn has_seen_deltas(&self) -> bool {
+        self.has_seen_deltas
     }
 
     /// Whether a component may begin to hold another series.
     pub fn has_room(&self) -> bool {
-        !self.closed && !self.is_starved
+        self.replayed_room.unwrap_or(!self.closed && !self.is_starved)
+    }
+
+    /// Makes [`has_room`](Self::has_room) give the answer that it gave when the input that is being
+    /// replayed first came. `None` ends the replay.
+    pub fn replay_room(&mut self, has_room: Option<bool>) {
+        self.replayed_room = has_room;
+    }
+
+    /// Changes the store's size limit. A replay runs under the limit of the process that it replays.
+    pub fn set_max_bytes(&mut self, max_bytes: usize) {
+        self.max_bytes = max_bytes;
     }
 
     /// Interns a series that the caller will hold. A new one is refused while there is no room.
@@ -156,6 +179,11 @@ impl Store {
     /// Whether a remembered series is still in the store.
     pub fn contains(&self, series: SeriesId) -> bool {
         self.series.is_live(series)
+    }
+
+    /// The id of the series in `slot`, unless the slot is free.
+    pub(crate) fn series_in(&self, slot: u32) -> Option<SeriesId> {
+        self.series.id_in(slot as usize)
     }
 
     /// The id of every series in the store.
@@ -252,7 +280,11 @@ impl Store {
     pub fn sweep(&mut self, why: Sweep, holds: impl FnOnce(&mut dyn FnMut(SeriesId))) -> usize {
         let before = self.series.len();
         let mut held = vec![false; self.series.slots()];
-        holds(&mut |series| held[series.index()] |= self.series.is_live(series));
+        holds(&mut |series| {
+            if self.series.is_live(series) {
+                held[series.index()] = true;
+            }
+        });
 
         match why {
             Sweep::Periodic => {
@@ -294,18 +326,24 @@ impl Store {
 }
 
 impl Entry for Labels {
+    const ID_NAME: &'static str = "AttrsId";
+
     fn heap_bytes(&self) -> usize {
         Labels::heap_bytes(self)
     }
 }
 
 impl Entry for Metric {
+    const ID_NAME: &'static str = "MetricId";
+
     fn heap_bytes(&self) -> usize {
         self.name.len() + self.description.len() + self.unit.len() + self.metadata.heap_bytes()
     }
 }
 
 impl Entry for Origin {
+    const ID_NAME: &'static str = "OriginId";
+
     fn heap_bytes(&self) -> usize {
         let text = |text: &String| size_of::<String>() + text.len();
         let resource = self.resource.as_ref().map_or(0, |resource| {

@@ -6,7 +6,7 @@ use hashbrown::HashTable;
 
 use super::key::SeriesKey;
 use super::pressure::growth;
-use crate::series_id::{PLAIN_PROMETHEUS, SeriesId};
+use crate::series_id::{LIVE, PLAIN_PROMETHEUS, SeriesId};
 
 /// The estimated memory of a series: its slot, its index entry, and an allowance for the plans that
 /// components keep per series.
@@ -20,8 +20,6 @@ const NEIGHBOURS: u32 = 8;
 /// The bits of a slot's state that count how often the slot has been reused. That happens once in a
 /// sweep at most, so the generation lasts for eight million sweeps.
 const GENERATION: u32 = (1 << 23) - 1;
-/// The bit of a slot's state that is set while the slot holds a series.
-const LIVE: u32 = 1 << 24;
 /// The bits of a slot's state that a [`SeriesId`] carries.
 const TAG: u32 = GENERATION | PLAIN_PROMETHEUS | LIVE;
 /// The bit of a slot's state that is set once the series has had a second point.
@@ -187,6 +185,10 @@ impl SeriesTable {
         let state = &mut self.slots[id.index()].state;
         self.active = self.active + usize::from(active) - usize::from(*state & ACTIVE != 0);
         *state = *state & !(IDLE | ACTIVE) | if active { ACTIVE } else { 0 };
+    }
+
+    pub(super) fn id_in(&self, slot: usize) -> Option<SeriesId> {
+        self.slots.get(slot)?.id(slot)
     }
 
     pub(super) fn ids(&self) -> impl Iterator<Item = SeriesId> {

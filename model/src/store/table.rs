@@ -5,12 +5,18 @@ use std::marker::PhantomData;
 use std::ops::Index;
 
 use hashbrown::HashTable;
+use serde::de::Visitor;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Roughly the bytes that the allocator and the hash index add to each entry.
 const OVERHEAD: usize = 48;
 
 /// A value that a [`Table`] can intern.
 pub trait Entry: Eq + Hash + Default {
+    /// The name under which serde passes a [`Handle`] of this type, by which stored state recognises
+    /// one.
+    const ID_NAME: &'static str;
+
     /// The bytes that the value takes on the heap.
     fn heap_bytes(&self) -> usize;
 }
@@ -24,8 +30,19 @@ pub struct Handle<T> {
 
 impl<T> Handle<T> {
     #[inline]
-    fn bits(self) -> u64 {
+    pub(crate) fn bits(self) -> u64 {
         u64::from(self.generation) << 32 | u64::from(self.index)
+    }
+
+    #[inline]
+    pub(crate) fn slot(self) -> u32 {
+        self.index
+    }
+
+    /// The handle that stands for a stored handle whose entry had been evicted. No slot lasts long
+    /// enough to reach its generation.
+    pub(crate) fn evicted(index: u32, generation: u32) -> Self {
+        Self { index, generation: generation | 1 << 31, entry: PhantomData }
     }
 }
 
@@ -58,6 +75,32 @@ impl<T> Hash for Handle<T> {
 impl<T> std::fmt::Debug for Handle<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "#{}.{}", self.index, self.generation)
+    }
+}
+
+impl<T: Entry> Serialize for Handle<T> {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_newtype_struct(T::ID_NAME, &self.bits())
+    }
+}
+
+impl<'de, T: Entry> Deserialize<'de> for Handle<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Bits;
+        impl<'de> Visitor<'de> for Bits {
+            type Value = u64;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a handle")
+            }
+
+            fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<u64, D::Error> {
+                u64::deserialize(inner)
+            }
+        }
+        let bits = deserializer.deserialize_newtype_struct(T::ID_NAME, Bits)?;
+        Ok(Self { index: bits as u32, generation: (bits >> 32) as u32, entry: PhantomData })
     }
 }
 
@@ -165,7 +208,14 @@ impl<T: Entry> Table<T> {
 
     /// Whether the entry of a remembered handle is still in the table.
     pub fn contains(&self, handle: Handle<T>) -> bool {
-        self.slots[handle.index as usize].generation == handle.generation
+        self.slots
+            .get(handle.index as usize)
+            .is_some_and(|slot| slot.generation == handle.generation)
+    }
+
+    /// The handle of the entry in `slot`, unless the slot is free.
+    pub(crate) fn handle_in(&self, slot: u32) -> Option<Handle<T>> {
+        self.slots.get(slot as usize)?.idle.map(|_| self.handle(slot))
     }
 
     pub(super) fn find(&mut self, value: &T) -> Option<Handle<T>> {
@@ -214,7 +264,7 @@ impl<T: Entry> Table<T> {
         Handle { index, generation: self.slots[index as usize].generation, entry: PhantomData }
     }
 
-    pub(super) fn slots(&self) -> usize {
+    pub(crate) fn slots(&self) -> usize {
         self.slots.len()
     }
 
