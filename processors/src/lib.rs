@@ -15,6 +15,8 @@ mod cards;
 mod handover;
 mod sample_time;
 mod series_text;
+#[allow(dead_code)]
+mod sources;
 #[cfg(test)]
 mod testing;
 mod value_type;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use gpupipe_model::state::StateError;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 
@@ -53,6 +54,16 @@ pub struct Undelivered {
     pub lost: u64,
 }
 
+/// Names the event of the input log that an exporter's next batch results from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stamp {
+    /// The log's random id.
+    pub log: u64,
+    /// A number that rises with each batch that the log's events give an exporter. A replay gives the
+    /// same batch the same number.
+    pub sequence: u64,
+}
+
 /// A destination of points.
 ///
 /// Every point that an exporter is given must end up counted as
@@ -80,6 +91,48 @@ pub trait Exporter: Send {
     /// Whether the exporter can take another batch. False applies backpressure to the receivers.
     fn has_room(&self) -> bool {
         true
+    }
+
+    /// Whether the exporter pushes back when it is full, in place of dropping points.
+    fn blocks(&self) -> bool {
+        false
+    }
+
+    /// Whether the exporter's queue is synced before an acknowledgement. `None` if it has no queue.
+    fn syncs(&self) -> Option<bool> {
+        None
+    }
+
+    /// Takes a batch that results from a logged event, unless an earlier process has queued all of
+    /// that batch: it is then only [absorbed](Self::absorb). Nothing of the batch may reach the
+    /// queue's files or the backend until the returned work runs, which is once the log is durable.
+    fn write_logged(
+        &mut self,
+        batch: &Batch,
+        store: &Store,
+        now: Timestamp,
+        _stamp: Stamp,
+    ) -> Option<Deferred> {
+        self.write(batch, store, now)
+    }
+
+    /// Whether the exporter keeps running totals of delta series, which are state to be recovered.
+    fn keeps_totals(&self) -> bool {
+        false
+    }
+
+    /// Adds a replayed batch, which an earlier process has queued, to the running totals. Sends
+    /// nothing.
+    fn absorb(&mut self, _batch: &Batch, _store: &Store, _now: Timestamp) {}
+
+    /// Returns the running totals as stored state, or no bytes if there are none.
+    fn save_totals(&mut self, _store: &Store) -> Result<Vec<u8>, StateError> {
+        Ok(Vec::new())
+    }
+
+    /// Reads what an exporter of the same name, and perhaps of another type, has saved.
+    fn load_totals(&mut self, _saved: &[u8], _store: &mut Store) -> Result<(), StateError> {
+        Ok(())
     }
 
     /// Takes a batch of points. The sender is acknowledged only after the returned work has run.

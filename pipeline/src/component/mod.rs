@@ -11,7 +11,7 @@ mod stateful;
 mod task;
 
 pub use build::{Config, Context};
-pub use exporter::{Exporter, ExporterContext, Undelivered};
+pub use exporter::{Exporter, ExporterContext, Stamp, Undelivered};
 pub use processor::Processor;
 pub use receiver::Receiver;
 pub use stateful::Stateful;

@@ -1,7 +1,9 @@
 //! The trait of components that change points on their way through a pipeline.
 
+use std::any::Any;
 use std::time::Duration;
 
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesView, Store};
 use gpupipe_model::{Batch, Timestamp};
 
@@ -11,7 +13,13 @@ use super::stateful::Stateful;
 ///
 /// Every point that a processor removes must be counted with
 /// [`Meter::dropped`](crate::metrics::Meter::dropped).
-pub trait Processor: Send {
+///
+/// After a crash, the engine [loads](Self::load) a processor's last saved state and repeats every
+/// call since then. The processor must then reach the same state and output, bit for bit. So neither
+/// may depend on the order of series ids or of a hash map, on a random key that is not saved, on the
+/// size of the store, or on whether a series that the processor does not [hold](Self::holds) has
+/// been evicted.
+pub trait Processor: Any + Send {
     /// Changes, removes or adds points in `batch`. Added points must be counted with
     /// [`Meter::produced`](crate::metrics::Meter::produced).
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp);
@@ -19,7 +27,17 @@ pub trait Processor: Send {
     /// Adds to `out` the results that have become due. Called several times a second.
     fn tick(&mut self, _out: &mut Batch, _store: &mut Store, _now: Timestamp) {}
 
-    /// Adds to `out` the results that would be lost if the processor stopped now.
+    /// Tells the processor that its pipeline has taken no input for `duration`, because gpupipe was
+    /// down or refusing. That time must not count as waiting or as silence: pass it to a
+    /// [`ServiceClock`](gpupipe_model::time::ServiceClock).
+    fn pause(&mut self, _duration: Duration) {}
+
+    /// Adds to `out` the results that can be given early without changing any later result. Called
+    /// at a shutdown after which the next process goes on with the processor's state.
+    fn suspend(&mut self, _out: &mut Batch, _store: &mut Store, _now: Timestamp) {}
+
+    /// Adds to `out` all results that the processor still has. Called last of all, when its state is
+    /// about to be discarded: at a shutdown with no `state_dir`, or when a reload removes it.
     fn flush(&mut self, _out: &mut Batch, _store: &mut Store, _now: Timestamp) {}
 
     /// Calls `keep` with each series whose id the processor depends on, so that no sweep of the
@@ -42,7 +60,8 @@ pub trait Processor: Send {
     /// same input.
     fn withhold_totals(&mut self, _is_on: bool) {}
 
-    /// Tells the processor that a reload has added it, so that it has missed earlier samples.
+    /// Tells a new processor that it has missed earlier samples, because a reload has added it or
+    /// its state was lost.
     fn added_by_reload(&mut self) {}
 
     /// A hash of the settings that the processor's state depends on. A reload passes the old
@@ -68,6 +87,46 @@ pub trait Processor: Send {
     /// The output series that the processor last mapped the input `series` to.
     fn renamed(&self, _series: SeriesId) -> Option<SeriesId> {
         None
+    }
+
+    /// Whether the processor's results depend on earlier input, so that its pipeline must log its
+    /// input.
+    fn has_state(&self) -> bool {
+        false
+    }
+
+    /// Writes the processor's state.
+    fn save(&self, _state: &mut StateWriter) -> Result<(), StateError> {
+        Ok(())
+    }
+
+    /// Reads all that [`save`](Self::save) wrote. The processor is new, and has the same config as
+    /// the one that was saved.
+    fn load(&mut self, _state: &mut StateReader<'_>, _store: &mut Store) -> Result<(), StateError> {
+        Ok(())
+    }
+
+    /// Reads the payload of a checkpoint of version 1, the format before snapshots. The processor is
+    /// new, and its config may differ from that of the checkpoint's writer.
+    fn import_checkpoint(
+        &mut self,
+        _payload: &[u8],
+        _store: &mut Store,
+        _now: Timestamp,
+    ) -> Result<(), StateError> {
+        Ok(())
+    }
+
+    /// Takes over the state of `old`, which is of the same type and has other keys, so that no total
+    /// changes. Points that end what cannot be carried over go into `out`. The processor is new, and
+    /// `old` is dropped afterwards with no [`flush`](Self::flush).
+    fn inherit(
+        &mut self,
+        _old: &mut dyn Any,
+        _out: &mut Batch,
+        _store: &mut Store,
+        _now: Timestamp,
+    ) {
     }
 
     /// Returns the processor itself, if it has state to keep across a restart.

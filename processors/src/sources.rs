@@ -1,0 +1,218 @@
+//! Decides whether a sample that is missing may still arrive, so that a result should wait for it.
+//!
+//! A *source* is what sends its series together: a scrape target, a node or an OTLP resource. Each
+//! source has its own clock, the time of its newest sample. A missing sample is awaited
+//! - while its source is behind, until the source has used up `max_wait`. Time in which gpupipe was
+//!   down or refusing, or in which the source was catching up, does not count; or
+//! - for a while after its source has come back from a silence, since senders with parallel queues
+//!   deliver a backlog out of order.
+//!
+//! Otherwise the source has gone on without the series, which has stopped.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use ahash::HashMap;
+use gpupipe_model::Timestamp;
+use gpupipe_model::state::Slab;
+use gpupipe_model::store::SeriesView;
+use gpupipe_model::time::ServiceClock;
+use serde::{Deserialize, Serialize};
+
+/// The default of `max_wait`.
+pub(crate) const MAX_WAIT: Duration = Duration::from_secs(240);
+/// How long after the last sample of a backlog its gaps may still be filled. Each of vmagent's queues
+/// waits for up to a minute between attempts, while the others drain the backlog.
+const REORDER_WAIT: Duration = Duration::from_secs(75);
+/// The labels that tell sources apart, beside the OTLP resource.
+const SOURCE_LABELS: [&str; 4] = ["job", "instance", "node", "Hostname"];
+
+/// Names one of the [`Sources`], until a [sweep](Sources::sweep) finds it unused.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub(crate) struct SourceId(u32);
+
+/// The longest recent time in which a source sent nothing.
+#[derive(Default, Deserialize, Serialize)]
+struct Silence {
+    length: Duration,
+    /// When the source came back. Samples from before then are its backlog.
+    ended: Timestamp,
+    /// The service time at which a sample of the backlog last arrived.
+    backlog_at: Timestamp,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+struct Source {
+    key: u64,
+    /// The time of the last sample that was observed.
+    last: Timestamp,
+    newest: Timestamp,
+    /// When the newest sample arrived.
+    arrived: Timestamp,
+    /// The service time at which the newest sample arrived.
+    served: Timestamp,
+    /// How late the newest sample was, without the time that does not count against `max_wait`.
+    lag: Duration,
+    silence: Silence,
+}
+
+/// The sources of a processor's input.
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Sources {
+    all: Slab<Source>,
+    by_key: HashMap<u64, SourceId>,
+    /// The clock that leaves out the time in which gpupipe was down or refusing.
+    pub clock: ServiceClock,
+}
+
+impl Sources {
+    /// Finds or adds the source of a series. Call it once, when the series is planned.
+    pub(crate) fn of(&mut self, series: &SeriesView<'_>) -> SourceId {
+        let mut hasher = DefaultHasher::new();
+        SOURCE_LABELS.map(|label| series.label(label)).hash(&mut hasher);
+        series.origin.attributes().hash(&mut hasher);
+        let key = hasher.finish();
+        let add = || SourceId(self.all.insert(Source { key, ..Source::default() }) as u32);
+        *self.by_key.entry(key).or_insert_with(add)
+    }
+
+    /// Records that a sample or a stale marker of `time` has arrived from a source.
+    #[inline]
+    pub(crate) fn observe(&mut self, id: SourceId, time: Timestamp, now: Timestamp) {
+        if let Some(source) = self.all.get_mut(id.0 as usize)
+            && source.last != time
+        {
+            source.observe(time, now, self.clock.at(now));
+        }
+    }
+
+    /// Whether the sample that follows a series' sample at `last` may still arrive. `interval` is the
+    /// usual time between the series' samples, and `max_wait` how long past its due time a sample is
+    /// waited for. The sample may be missing from the end of the series, or from a gap in it.
+    pub(crate) fn is_awaited(
+        &self,
+        id: SourceId,
+        last: Timestamp,
+        interval: Duration,
+        max_wait: Duration,
+        now: Timestamp,
+    ) -> bool {
+        let Some(source) = self.all.get(id.0 as usize) else { return false };
+        let served = self.clock.at(now);
+        // A source has passed a sample only once it has sent the scrape after that sample's, since
+        // an outage can cut a scrape in two.
+        let has_passed = source.newest > last + interval + interval / 2;
+        if !has_passed {
+            return source.lag + served.since(source.served) <= interval + max_wait;
+        }
+        let Silence { length, ended, backlog_at } = source.silence;
+        length > interval + interval / 2
+            && last < ended
+            && served.since(backlog_at) <= REORDER_WAIT.min(max_wait)
+    }
+
+    /// Forgets the sources that `in_use` does not pass to the callback that it is given.
+    pub(crate) fn sweep(&mut self, in_use: impl FnOnce(&mut dyn FnMut(SourceId))) {
+        let mut is_used = vec![false; self.all.capacity()];
+        in_use(&mut |id| {
+            if let Some(is_used) = is_used.get_mut(id.0 as usize) {
+                *is_used = true;
+            }
+        });
+        self.all.retain(|position, _| is_used[position]);
+        self.by_key.retain(|_, id| is_used[id.0 as usize]);
+    }
+}
+
+impl Source {
+    fn observe(&mut self, time: Timestamp, now: Timestamp, served: Timestamp) {
+        self.last = time;
+        let is_recovering = served.since(self.silence.backlog_at) <= REORDER_WAIT;
+        if is_recovering && time < self.silence.ended {
+            self.silence.backlog_at = served;
+        }
+        if time <= self.newest {
+            return;
+        }
+        if self.newest == Timestamp(0) {
+            self.lag = Duration::ZERO;
+        } else {
+            let gained = time.since(self.newest);
+            let silence = gained.max(now.since(self.arrived));
+            if !is_recovering || silence > self.silence.length {
+                self.silence = Silence { length: silence, ended: now, backlog_at: served };
+            }
+            let elapsed = served.since(self.served);
+            self.lag += elapsed;
+            let is_catching_up = gained > elapsed + elapsed / 10;
+            if is_catching_up {
+                self.lag = self.lag.saturating_sub(gained);
+            }
+            self.lag = self.lag.min(now.since(time));
+        }
+        self.newest = time;
+        self.arrived = now;
+        self.served = served;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::at;
+
+    const INTERVAL: Duration = Duration::from_secs(10);
+
+    /// One source, whose samples at 0 s and 10 s have come on time.
+    fn sources() -> (Sources, SourceId) {
+        let mut sources = Sources::default();
+        let id = SourceId(sources.all.insert(Source::default()) as u32);
+        for time in [0, 10] {
+            sources.observe(id, at(time), at(time));
+        }
+        (sources, id)
+    }
+
+    fn is_awaited(sources: &Sources, last: i64, now: i64) -> bool {
+        sources.is_awaited(SourceId(0), at(last), INTERVAL, MAX_WAIT, at(now))
+    }
+
+    #[test]
+    fn a_silent_source_is_awaited_for_max_wait_of_service_time() {
+        let (mut sources, _) = sources();
+        assert!(is_awaited(&sources, 10, 260) && !is_awaited(&sources, 10, 261));
+        sources.clock.pause(Duration::from_secs(3000));
+        assert!(is_awaited(&sources, 10, 3260) && !is_awaited(&sources, 10, 3261));
+    }
+
+    #[test]
+    fn a_series_that_its_source_has_left_behind_is_not_awaited() {
+        let (mut sources, id) = sources();
+        sources.observe(id, at(20), at(20));
+        assert!(is_awaited(&sources, 10, 20));
+        sources.observe(id, at(30), at(30));
+        assert!(!is_awaited(&sources, 10, 30));
+    }
+
+    #[test]
+    fn after_an_outage_a_source_is_awaited_only_while_it_gains() {
+        for (seconds_for_a_scrape, is_expected) in [(5, true), (10, false)] {
+            let (mut sources, id) = sources();
+            sources.clock.pause(Duration::from_secs(3000));
+            for n in 1..=100 {
+                sources.observe(id, at(10 + 10 * n), at(3010 + seconds_for_a_scrape * n));
+            }
+            let now = 3011 + seconds_for_a_scrape * 100;
+            assert_eq!(is_awaited(&sources, 1010, now), is_expected);
+        }
+    }
+
+    #[test]
+    fn a_gap_in_a_backlog_is_awaited_for_a_while() {
+        let (mut sources, id) = sources();
+        for time in [90, 100] {
+            sources.observe(id, at(time), at(100));
+        }
+        assert!(is_awaited(&sources, 10, 175) && !is_awaited(&sources, 10, 176));
+    }
+}
