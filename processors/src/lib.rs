@@ -8,6 +8,7 @@ pub mod gpu_accounting;
 pub mod gpu_diagnose;
 pub mod gpu_dialect;
 pub mod gpu_normalize;
+pub mod intake;
 pub mod limits;
 pub mod relabel;
 
