@@ -2,6 +2,7 @@
 //! module, so that they agree.
 
 use gpupipe_pipeline::config::ConfigError;
+use serde::{Deserialize, Serialize};
 
 /// A GPU whose kernels run for this share of the time cannot have an SM activity of exactly 0.
 const SILENT_MIN_KERNEL_ACTIVITY: f64 = 0.5;
@@ -22,7 +23,7 @@ pub fn is_silent(kernel: Option<f64>, engine: Option<f64>, sm: Option<f64>) -> b
 }
 
 /// The activity ratios that decide whether a device is idle, only looks busy, or is working.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Thresholds {
     /// A device is idle while its best activity signal is under this ratio.
     pub idle_below: f64,
@@ -60,7 +61,7 @@ pub fn check_ratio(key: &'static str, ratio: f64) -> Result<(), ConfigError> {
 }
 
 /// What a device is doing.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum State {
     /// Almost nothing runs on the device.
     Idle,
@@ -72,7 +73,7 @@ pub enum State {
 }
 
 /// A measure of a device's activity.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Signal {
     /// The share of the multiprocessors that have work. This is the most informative signal.
     Sm,
@@ -84,7 +85,7 @@ pub enum Signal {
 }
 
 /// A device's activity ratios, at one moment or as means over a window.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Activity {
     kernel: Option<f64>,
     engine: Option<f64>,

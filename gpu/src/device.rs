@@ -2,12 +2,13 @@
 
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Attribute, Batch, Labels, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use crate::catalogue::Field;
 
 /// The identity of a physical GPU. It does not include the GPU's holders, so that pod churn does
 /// not multiply the device's series.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Card {
     /// The name of the machine that the card is installed in.
     pub node: String,
@@ -39,7 +40,7 @@ impl Card {
 
 /// A label set that catalogue fields are reported under. It remembers its series, so that
 /// reporting allocates nothing.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Subject {
     labels: Labels,
     series: Vec<(Field, SeriesId)>,

@@ -1,6 +1,7 @@
 //! The labels of `gpu_allocation_ratio`: those that name a device, and those that name its holder.
 
 use gpupipe_pipeline::config::ConfigError;
+use serde::{Deserialize, Serialize};
 
 /// The labels that identify a device: four for the card, and two more for a MIG instance.
 pub const DEVICE_LABELS: [&str; 6] =
@@ -13,7 +14,7 @@ pub const OWNER_LABELS: [&str; 4] = ["namespace", "pod", "container", "hpc_job"]
 pub const SHARING_LABEL: &str = "sharing";
 
 /// How a device is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Sharing {
     /// One holder has the whole card.
     Exclusive,

@@ -1,8 +1,10 @@
 //! Why a GPU's clocks are held down.
 
+use serde::{Deserialize, Serialize};
+
 /// A value of the `gpu_throttle_reasons` bit mask. The methods ignore the bits that only say that a
 /// GPU is idle or that its clocks were set by hand.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Throttling(pub u64);
 
 impl Throttling {

@@ -1,5 +1,7 @@
 //! NVIDIA's XID error codes: what each means, how bad it is, and what to do first.
 
+use serde::{Deserialize, Serialize};
+
 /// The XID codes after which a GPU always needs a reset or a repair. Their counters are reported as
 /// 0 before any error, since PromQL's `increase()` could miss the first error of a counter that
 /// began at 1.
@@ -14,7 +16,7 @@ pub const FELL_OFF_BUS: u32 = 79;
 pub const RECOVERY_ACTION: u32 = 154;
 
 /// How bad an XID is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Severity {
     /// The XID needs no action.
     Info,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 use gpupipe_model::time::{LOOKBACK, MAX_SCRAPE_GAP};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::key::{CardKey, Location, Reporter};
@@ -18,6 +19,7 @@ const SHARED_AFTER: Duration = Duration::from_secs(45);
 
 /// A record that one kind of exporter has reported a card at one location: a machine, and an index
 /// on it.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Sighting {
     pub location: Location,
     pub reporter: Reporter,
@@ -50,6 +52,7 @@ impl Sighting {
 }
 
 /// One card: its identity, where it has been seen, and a component's state for it.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Entry<T> {
     /// The card's unique id. This is its UUID, with its location added if the UUID is shared. A
     /// card with no UUID has an id made from its location.

@@ -1,6 +1,8 @@
 //! What a series' labels say about its card.
 
+use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::SeriesView;
+use serde::{Deserialize, Serialize};
 
 use super::unplaced::Unplaced;
 
@@ -86,7 +88,7 @@ pub fn stand_in_uuid(machine: &str, index: &str) -> String {
 }
 
 /// Where a card is installed.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(super) struct Location {
     pub cluster: Box<str>,
     pub machine: Box<str>,
@@ -126,7 +128,7 @@ impl Location {
 
 /// The exporter that reports a card. It helps to decide whether two reports of one UUID are about
 /// the same card.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) struct Reporter {
     /// A hash that is equal for exporters of one kind, which name machines in one way.
     pub kind: u64,
@@ -139,14 +141,16 @@ pub(super) struct Reporter {
 
 impl Reporter {
     fn of(series: SeriesView<'_>, machine: &str) -> Self {
-        let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
+        // The hashes are saved, so they must be the same in every process and release.
+        let hasher = Fingerprints(1, 2);
+        let naming = if is_exporter_pod(machine) { "pod" } else { "machine" };
         let job = series.first_label(&["job", "service.name"]);
         let target = series.first_label(&["instance", "service.instance.id"]);
         let is_address = machine == target && machine.contains(':');
         Self {
-            kind: hasher.hash_one((job, is_exporter_pod(machine))),
+            kind: hasher.of_words([job, naming]),
             names_machine: !is_address && !is_exporter_pod(machine),
-            target: if target.is_empty() { None } else { Some(hasher.hash_one(target)) },
+            target: if target.is_empty() { None } else { Some(hasher.of_words([target])) },
         }
     }
 }

@@ -3,9 +3,8 @@
 //! Two exporters of one kind that name a machine differently make its UUIDs look shared for as long
 //! as both run. Once one has stopped, the other must not stay apart from the card's other sources.
 
-use ahash::HashMap;
+use gpupipe_model::state::{OrderedMap, Slab};
 use gpupipe_model::time::MAX_SCRAPE_GAP;
-use slab::Slab;
 
 use super::entry::{Entry, Sighting};
 
@@ -25,8 +24,8 @@ pub(super) struct Reunion {
 /// Finds the table entries to merge: those that have the same UUID, where several are still
 /// reported but no two by the same kind of exporter.
 pub(super) fn find_reunions<T>(entries: &Slab<Entry<T>>) -> Vec<Reunion> {
-    let mut by_uuid = HashMap::<&str, Vec<usize>>::default();
-    for (position, entry) in entries {
+    let mut by_uuid = OrderedMap::<&str, Vec<usize>>::default();
+    for (position, entry) in entries.iter() {
         match entry.id.split_once('@') {
             Some((uuid, _)) if entry.has_uuid => by_uuid.entry(uuid).or_default().push(position),
             None if entry.is_uuid_shared => by_uuid.entry(&entry.id).or_default().push(position),

@@ -13,7 +13,8 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
-use slab::Slab;
+use gpupipe_model::state::Slab;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::entry::{Entry, Relation, Sighting};
@@ -26,7 +27,7 @@ const MAX_SIGHTINGS: usize = 8;
 
 /// A handle to a card, which a component keeps for each series so that a sample needs no look-up by
 /// name. It stops working when the card is removed or [invalidated](CardTable::invalidate).
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct CardRef {
     position: u32,
     generation: u32,
@@ -36,7 +37,7 @@ pub struct CardRef {
 }
 
 /// The card that the table found for a series' labels, and whether that answer is final.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Match {
     /// The handle to the matching card.
     pub card: CardRef,
@@ -54,6 +55,10 @@ fn sighting_bytes(location: &Location) -> usize {
 
 /// A component's state for each card. Components do not share a table, because they sit at
 /// different points of a pipeline and follow different clocks.
+///
+/// A saved table keeps its order, and its handles go on working. The table reads only the times of
+/// samples and expires nothing itself, so an outage does not change it.
+#[derive(Deserialize, Serialize)]
 pub struct CardTable<T> {
     entries: Slab<Entry<T>>,
     by_id: HashMap<Arc<str>, usize>,
@@ -376,7 +381,7 @@ impl<T> CardTable<T> {
     /// cards' states have on the heap.
     pub fn heap_bytes(&self) -> usize {
         let mut bytes = 0;
-        for (_, entry) in &self.entries {
+        for (_, entry) in self.entries.iter() {
             bytes += Self::entry_bytes(entry.id.len());
             for sighting in &entry.sightings {
                 bytes += sighting_bytes(&sighting.location);
@@ -394,7 +399,7 @@ impl<T> CardTable<T> {
     /// series are looked up again. Use this after moving anything in a card's state whose position
     /// is cached for a series.
     pub fn invalidate(&mut self, mut is_changed: impl FnMut(&mut T) -> bool) {
-        for (_, entry) in &mut self.entries {
+        for (_, entry) in self.entries.iter_mut() {
             if is_changed(&mut entry.value) {
                 self.generation = self.generation.wrapping_add(1);
                 entry.generation = self.generation;
@@ -404,9 +409,11 @@ impl<T> CardTable<T> {
 
     /// Removes one card.
     pub fn remove(&mut self, card: CardRef) {
-        if self.is_current(card) {
-            let position = card.position as usize;
-            self.by_id.remove(&self.entries.remove(position).id);
+        let position = card.position as usize;
+        if self.is_current(card)
+            && let Some(entry) = self.entries.remove(position)
+        {
+            self.by_id.remove(&entry.id);
             self.by_location.retain(|_, &mut known| known != position);
         }
     }

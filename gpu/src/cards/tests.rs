@@ -183,3 +183,15 @@ fn a_machine_is_the_same_with_and_without_its_domain() {
     assert_eq!(cards_of(&[short, long]), "0 0");
     assert_eq!(cards_of(&[long, other, short]), "0 1 0");
 }
+
+#[test]
+fn a_saved_table_remembers_a_shared_uuid() {
+    let mut fleet = Fleet::new();
+    assert_eq!(fleet.see("gpu_uuid=x node=a gpu=0", 0), "0");
+    assert_eq!(fleet.see("gpu_uuid=x node=b gpu=0", 0), "1");
+    let mut bytes = Vec::new();
+    gpupipe_model::state::write_plain(&fleet.cards, &mut bytes).unwrap();
+    fleet.cards = gpupipe_model::state::read_plain(&mut bytes.as_slice()).unwrap();
+    assert_eq!(fleet.see("gpu_uuid=x node=b gpu=0", 10), "1");
+    assert_eq!(fleet.see("node=a gpu=0", 10), "0");
+}

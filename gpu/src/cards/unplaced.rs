@@ -2,10 +2,11 @@
 
 use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_pipeline::throttle::Throttle;
+use serde::{Deserialize, Serialize};
 use tracing::Span;
 
 /// Why a GPU series cannot be placed on a card.
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error, Deserialize, Serialize)]
 pub enum Unplaced {
     /// No label tells a machine's cards apart.
     #[error("it has no usable UUID, GPU index or PCI address; keep the `UUID` or `gpu` label")]

@@ -1,5 +1,8 @@
 //! The facts about a card that are text, and so are labels of `gpu_info`.
 
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// A label of `gpu_info`, and its names in other dialects. DCGM's names are without `DCGM_FI_`.
 #[derive(Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -10,6 +13,21 @@ pub struct Detail {
     pub dcgm_new: &'static str,
     /// The label's attribute name in OpenTelemetry's conventions.
     pub otel: Option<&'static str>,
+}
+
+/// A detail is stored as its label.
+impl Serialize for Detail {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.label)
+    }
+}
+
+impl<'de> Deserialize<'de> for &'static Detail {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let label = String::deserialize(deserializer)?;
+        let detail = DETAILS.iter().find(|detail| detail.label == label);
+        detail.ok_or_else(|| D::Error::custom(format!("`{label}` is no label of `gpu_info`")))
+    }
 }
 
 const fn detail(

@@ -3,13 +3,14 @@
 use std::ops::RangeInclusive;
 
 use gpupipe_model::{FamilyType, Kind, Metric, Temporality};
+use serde::{Deserialize, Serialize};
 
 /// The limit under which a profiling ratio over 1 is read as 1. Such ratios come from two counters
 /// that are not read at the same instant, so a full load can read a little over 1.
 const OVERSHOOT: f64 = 1.01;
 
 /// The part of a GPU that a metric describes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Scope {
     /// The metric describes the whole card, however the card is partitioned.
     Card,
@@ -30,7 +31,7 @@ impl Scope {
 }
 
 /// How several series of a metric combine into one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[allow(missing_docs)]
 pub enum Fold {
     Sum,
@@ -41,7 +42,7 @@ pub enum Fold {
 }
 
 /// The unit of another exporter's metric, as a multiple of the base unit.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[allow(missing_docs)]
 pub enum Scale {
     /// The base unit, with fractional values. Values in every other scale are whole numbers.

@@ -1,6 +1,8 @@
 //! The catalogue's table of GPU metrics. A row starts from a kind of quantity, or from a family
 //! whose rows differ in one label.
 
+use serde::{Deserialize, Serialize};
+
 use super::row::Fold::{Max, Mean, Sum, Union};
 use super::row::Scale::{Base, Kibi, Mebi, Mega, Milli, Nano, Percent, ThousandKibi, Whole};
 use super::row::{COUNTER, GAUGE, Row, UP_DOWN};
@@ -47,8 +49,9 @@ const RECOVERIES: Row =
 
 macro_rules! catalogue {
     ($($field:ident = $row:expr;)*) => {
-        /// Names a row of the catalogue.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        /// Names a row of the catalogue. Saved state has a field by its variant's name, so a
+        /// variant that is renamed needs an alias.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
         #[allow(missing_docs, reason = "each row has its help text")]
         pub enum Field {
             $($field,)*

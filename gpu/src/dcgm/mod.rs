@@ -8,6 +8,8 @@ use std::sync::LazyLock;
 pub use counters::{Counter, Counters, CountersError, Role};
 
 pub use crate::catalogue::row::is_profiling;
+use serde::{Deserialize, Serialize};
+
 use crate::catalogue::{DETAILS, Detail, Field, Scale};
 
 /// The prefix of every DCGM field's name.
@@ -17,13 +19,16 @@ pub const PREFIX: &str = "DCGM_FI_";
 pub const OLD_POD_LABELS: [(&str, &str); 3] =
     [("namespace", "pod_namespace"), ("pod", "pod_name"), ("container", "container_name")];
 
+/// An alias that hides the reference from serde's derive, which would borrow it from the input.
+type StaticDetail = &'static Detail;
+
 /// What a DCGM or dcgm-exporter metric name refers to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Meaning {
     /// The name refers to this row of the catalogue, and its values are in this unit.
     Field(Field, Scale),
     /// A label of `gpu_info`.
-    Detail(&'static Detail),
+    Detail(StaticDetail),
     /// A field that the catalogue lacks, by id. It passes through under the name that was used.
     Other(u16),
     /// A series that dcgm-exporter computes from other fields.
@@ -31,7 +36,7 @@ pub enum Meaning {
 }
 
 /// The series that dcgm-exporter computes itself, whose names start with `DCGM_EXP_`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[allow(missing_docs)]
 pub enum Computed {
     XidCount,
