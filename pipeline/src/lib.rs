@@ -8,6 +8,7 @@
 
 pub mod component;
 pub mod config;
+pub mod disk;
 pub mod engine;
 pub mod memory;
 pub mod metrics;

@@ -8,11 +8,12 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use gpupipe_pipeline::component::{ExporterContext, StartError, Stop, Undelivered};
+use gpupipe_pipeline::disk::Folder;
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 
-use super::queue::{Directory, Folder, Queue};
+use super::queue::Queue;
 use super::sender::SendWindow;
 use super::settings::{DeliveryConfig, Limits};
 
@@ -21,7 +22,7 @@ pub(super) struct QueueHandle {
     pub queue: Arc<Queue>,
     /// The send window. The running sender holds this lock, so only one sender runs at a time.
     pub window: tokio::sync::Mutex<SendWindow>,
-    directory: Option<Arc<Directory>>,
+    directory: Option<Arc<dyn Folder>>,
     owner: Mutex<Option<Owner>>,
 }
 
@@ -72,7 +73,7 @@ impl QueueHandle {
         // does. A `file` exporter that is added to look at the data must not take the points that
         // are waiting for a backend.
         if let Some(predecessor) = &context.predecessor
-            && !path.as_deref().is_some_and(has_files)
+            && !path.as_deref().is_some_and(|path| has_files(context, path))
             && let Some(handle) = running(predecessor)
             && handle
                 .owner
@@ -83,8 +84,8 @@ impl QueueHandle {
             return Ok(handle);
         }
         let open = || {
-            let directory = path.clone().map(Directory::create).transpose()?.map(Arc::new);
-            let folder = directory.clone().map(|directory| directory as Arc<dyn Folder>);
+            let directory = path.as_deref().map(|path| context.disk.folder(path)).transpose()?;
+            let folder = directory.clone();
             let queue = Queue::open(config.settings.limits, folder, context.memory.clone(), meter)?;
             Ok(Arc::new(Self {
                 queue,
@@ -180,8 +181,8 @@ impl QueueHandle {
     }
 }
 
-fn has_files(folder: &Path) -> bool {
-    std::fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some())
+fn has_files(context: &ExporterContext, folder: &Path) -> bool {
+    !context.disk.entries(folder).is_empty()
 }
 
 /// Warns about shard queues on the disk, which an exporter that is no longer sharded does not
@@ -189,7 +190,7 @@ fn has_files(folder: &Path) -> bool {
 pub(super) fn warn_of_shard_queues(context: &ExporterContext, meter: &Meter) {
     for shard in context.stored_shards(meter.name()) {
         if let Some(path) = context.queue_dir(&ExporterContext::shard_queue(meter.name(), shard))
-            && has_files(&path)
+            && has_files(context, &path)
         {
             tracing::warn!(
                 parent: meter.span(),

@@ -1,12 +1,14 @@
 //! The trait of components that take points out of gpupipe.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use gpupipe_model::state::StateError;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 
 use super::task::{Deferred, Receipt, StartError, Stop, Task};
+use crate::disk::Disk;
 use crate::memory::Memory;
 use crate::shared::Shared;
 use crate::state_dir;
@@ -16,6 +18,8 @@ use crate::state_dir;
 pub struct ExporterContext {
     /// The folder for queues and other state that outlasts the process.
     pub state_dir: Option<PathBuf>,
+    /// The file system that holds `state_dir`.
+    pub disk: Arc<dyn Disk>,
     /// State that components share, and that outlasts a reload.
     pub shared: Shared,
     /// The process's memory limit and usage.

@@ -95,6 +95,7 @@ impl Engine {
         let mut engine = Self {
             context: ExporterContext {
                 state_dir,
+                disk: Arc::new(crate::disk::LocalDisk),
                 shared: Shared::default(),
                 memory,
                 predecessor: None,

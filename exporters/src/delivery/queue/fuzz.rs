@@ -1,9 +1,11 @@
 //! The fuzzer's entry point to the reader of a queue's files.
 
 use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder::{File, Folder};
+use gpupipe_pipeline::disk::{File, Folder};
+
 use super::state::State;
 use crate::delivery::settings::{Limits, OnFull};
 
@@ -11,6 +13,15 @@ use crate::delivery::settings::{Limits, OnFull};
 struct Fixed(Arc<Vec<u8>>);
 
 impl Folder for Fixed {
+    fn path(&self) -> PathBuf {
+        PathBuf::new()
+    }
+    fn rename_file(&self, _: &str, _: &str) -> io::Result<()> {
+        Ok(())
+    }
+    fn rename(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
         Ok(vec![("0000000000000000000-00000000.v1".into(), self.0.len() as u64)])
     }
@@ -26,6 +37,9 @@ impl Folder for Fixed {
 }
 
 impl File for Fixed {
+    fn is_linked(&self) -> io::Result<bool> {
+        Ok(true)
+    }
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
         let rest = self.0.get(offset as usize..).unwrap_or_default();
         Ok(rest[..size.min(rest.len())].to_vec())

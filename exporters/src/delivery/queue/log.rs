@@ -12,8 +12,8 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use gpupipe_model::Timestamp;
+use gpupipe_pipeline::disk::{File, Folder};
 
-use super::folder::{File, Folder};
 use super::record::{self, CURSOR_BYTES, Cursor, HEADER_BYTES, Header};
 use crate::delivery::block::Block;
 

@@ -8,7 +8,6 @@
 //!   block that cannot be written waits in memory, and the queue has no room meanwhile.
 //! - The files never exceed the queue's size.
 
-mod folder;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzz;
 mod log;
@@ -23,9 +22,9 @@ use std::ops::Add;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-pub(super) use folder::{Directory, Folder};
 use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::{Receipt, Undelivered};
+use gpupipe_pipeline::disk::Folder;
 use gpupipe_pipeline::memory::Memory;
 use gpupipe_pipeline::metrics::Meter;
 pub(super) use metrics::QUEUE_FULL;

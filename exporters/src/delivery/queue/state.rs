@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
+use gpupipe_pipeline::disk::Folder;
 
-use super::folder::Folder;
 use super::log::{Log, ReadResult, RecordFilter, SyncJob};
 use crate::delivery::block::Block;
 use crate::delivery::settings::{Limits, OnFull};

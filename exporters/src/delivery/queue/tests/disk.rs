@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use gpupipe_pipeline::disk::{File, Folder};
 use parking_lot::Mutex;
-
-use super::super::folder::{File, Folder};
 
 #[derive(Clone, Default)]
 pub(super) struct Stored {
@@ -57,6 +57,18 @@ impl DiskState {
 pub(super) struct Disk(pub Arc<Mutex<DiskState>>);
 
 impl Folder for Disk {
+    fn path(&self) -> PathBuf {
+        PathBuf::new()
+    }
+
+    fn rename_file(&self, _: &str, _: &str) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn rename(&self, _: &Path) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
         let disk = self.0.lock();
         Ok(disk.files.iter().map(|(name, file)| (name.clone(), file.bytes.len() as u64)).collect())
@@ -71,7 +83,7 @@ impl Folder for Disk {
             disk.change()?;
             disk.files.insert(name.into(), Stored::default());
         }
-        Ok(Arc::new((self.clone(), name.to_owned())))
+        Ok(Arc::new(OpenFile(self.clone(), name.to_owned())))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -96,7 +108,13 @@ impl Folder for Disk {
     }
 }
 
-impl File for (Disk, String) {
+struct OpenFile(Disk, String);
+
+impl File for OpenFile {
+    fn is_linked(&self) -> io::Result<bool> {
+        Ok(self.0.0.lock().files.contains_key(&self.1))
+    }
+
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
         let disk = self.0.0.lock();
         let file = disk.files.get(&self.1).ok_or(ErrorKind::NotFound)?;
