@@ -11,6 +11,7 @@ mod service;
 mod shards;
 pub(crate) mod signature;
 mod source;
+mod state_dir;
 mod thresholds;
 mod value;
 pub(crate) mod variables;

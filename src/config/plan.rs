@@ -75,7 +75,8 @@ fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnosti
         File::deserialize(rest.clone().into_deserializer())?;
     let context = Context::new(registry.meter(Role::Exporter, "telemetry"), source.directory());
     let table = rest.get_ref().get("service").unwrap_or(&rest);
-    let service = service.build(&context).map_err(|error| Diagnostic::in_table(error, table))?;
+    let service =
+        service.build(source, &context).map_err(|error| Diagnostic::in_table(error, table))?;
 
     let table = rest.get_ref().get("status").unwrap_or(&rest);
     status.check().map_err(|error| Diagnostic::in_table(error, table))?;

@@ -15,6 +15,11 @@ pub trait Receiver: Send {
         None
     }
 
+    /// Whether the receiver calls [`Appender::keep`], and so needs a `state_dir`.
+    fn has_state(&self) -> bool {
+        false
+    }
+
     /// Whether the receiver submits through [`Appender::partition`]. Such a receiver restarts when
     /// its pipelines change.
     fn is_partitioned(&self) -> bool {

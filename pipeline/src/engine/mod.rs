@@ -11,6 +11,7 @@ mod clock;
 mod core;
 mod graph;
 mod link;
+mod location;
 mod partition;
 mod pipeline;
 mod reload;
@@ -20,7 +21,6 @@ mod staleness;
 mod swap;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +30,7 @@ use gpupipe_model::Timestamp;
 use gpupipe_model::store::{Store, Sweep};
 use gpupipe_model::time::SWEEP_INTERVAL;
 pub use graph::{Graph, Signature};
+pub use location::StateDir;
 use parking_lot::Mutex;
 pub use partition::{Output, Partition};
 pub use pipeline::{ChainFactory, Pipeline};
@@ -79,9 +80,14 @@ impl Engine {
         graph: Graph,
         registry: &Registry,
         memory: Memory,
-        state_dir: Option<PathBuf>,
+        state_dir: StateDir,
         shutdown_timeout: Duration,
     ) -> Result<Self, StartError> {
+        let state_dir = match state_dir {
+            StateDir::Off => None,
+            StateDir::Chosen(folder) => Some(folder),
+            StateDir::Default(folder) => folder.ok(),
+        };
         let mut lock = None;
         if let Some(folder) = &state_dir {
             lock = Some(state_dir::lock(folder)?);

@@ -24,13 +24,21 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Starts `command` in a new folder that holds `files`.
+    /// Starts `command` in a new folder that holds `files`. gpupipe's default `state_dir` is under
+    /// that folder too, unless `command` sets the variables that name it.
     pub(crate) fn start(command: &mut Command, files: &[(&str, &str)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         for (name, text) in files {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
         let output = |name| File::create(folder.path().join(name)).unwrap();
+        let defaults =
+            [("XDG_STATE_HOME", folder.path().join("state-home")), ("STATE_DIRECTORY", "".into())];
+        for (name, value) in defaults {
+            if command.get_envs().all(|(set, _)| set != name) {
+                command.env(name, value);
+            }
+        }
         command.current_dir(&folder).stdin(Stdio::null());
         let child = command.stdout(output("stdout")).stderr(output("stderr")).spawn().unwrap();
         Self { child, folder }
