@@ -63,6 +63,10 @@ impl Receiver for Config {
         owners::start(Jobs { directory: self.directory, reading: None }, settings, appender, stop)
     }
 
+    fn has_state(&self) -> bool {
+        !self.directory.as_os_str().is_empty()
+    }
+
     fn reads(&self) -> Option<&'static str> {
         Some(owners::OWNERS)
     }

@@ -2,7 +2,9 @@
 
 use crate::handover::run_command;
 use crate::support::agent::Agent;
+use crate::support::backend::{Backend, relay};
 use crate::support::nvidia::{FILE, KERNEL_LOG, dcgm, h100, mig, node, nvml};
+use crate::support::process::Gpupipe;
 use crate::support::{assert_contains, becomes, needs};
 
 /// A kernel log line that reports an XID of the card on PCI bus `bus`.
@@ -93,6 +95,35 @@ fn the_kernel_log_has_what_nvml_misses() {
             "1 62 critical 1",
         ],
     );
+}
+
+#[test]
+fn counts_outlast_a_reload_and_a_crash_and_include_what_was_logged_meanwhile() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("kern.log");
+    let log_xids = |count| std::fs::write(&log, line("10", "62, halt").repeat(count)).unwrap();
+    let backend = Backend::start();
+    let receiver = nvml().replace(&format!("'{KERNEL_LOG}'"), &format!("{log:?}"));
+    let config = format!(
+        "state_dir = {:?}\n{}",
+        folder.path().join("state"),
+        relay(&receiver, &backend.remote_write())
+    );
+    let start = || Gpupipe::run_with(&config, &[(FILE, &node([h100(0)]))]);
+
+    log_xids(0);
+    let agent = Agent { gpupipe: start(), backend };
+    agent.shows("gpu_xid_errors_total xid=62", "", &["0"]);
+    log_xids(1);
+    counts(&agent, &["0 62 critical 1"]);
+    assert!(agent.gpupipe.reload(&config.replace("200ms", "100ms")));
+    agent.wait_for_more_points("gpu_up", 2);
+    counts(&agent, &["0 62 critical 1"]);
+
+    let Agent { gpupipe, backend } = agent;
+    drop(gpupipe);
+    log_xids(3);
+    counts(&Agent { gpupipe: start(), backend }, &["0 62 critical 3"]);
 }
 
 #[test]

@@ -64,7 +64,14 @@ impl Receiver for Config {
         let driver = Amd::new(sysfs, interval);
         devices::start(
             driver,
-            Settings { kind: Kind::Amd, interval, timeout, node, kernel_log: None },
+            Settings {
+                kind: Kind::Amd,
+                interval,
+                timeout,
+                node,
+                kernel_log: None,
+                allocations: None,
+            },
             appender,
             stop,
         )

@@ -101,7 +101,14 @@ impl component::Config<dyn Receiver> for Config {
             selection: Arc::new(Selection::of(counters.as_ref())),
             history: Arc::default(),
         };
-        let settings = Settings { kind: Kind::Dcgm, interval, timeout, node, kernel_log: None };
+        let settings = Settings {
+            kind: Kind::Dcgm,
+            interval,
+            timeout,
+            node,
+            kernel_log: None,
+            allocations: None,
+        };
         Ok(Box::new(Built { driver, settings }))
     }
 }
@@ -114,6 +121,10 @@ struct Built {
 impl Receiver for Built {
     fn start(self: Box<Self>, appender: Appender, stop: Stop) -> Result<Task, StartError> {
         devices::start(self.driver, self.settings, appender, stop)
+    }
+
+    fn has_state(&self) -> bool {
+        true
     }
 
     fn reads(&self) -> Option<&'static str> {

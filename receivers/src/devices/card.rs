@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use gpupipe_gpu::catalogue::Field;
+use gpupipe_gpu::xid::Severity;
 use gpupipe_model::Labels;
 
 use super::address::PciAddress;
@@ -11,6 +12,7 @@ use super::identity::{Identity, Tags};
 use super::layout::{Instance, Layout, Part};
 use super::report::{Key, Profiling, Report, State};
 use super::series::{Due, LiveSeries, Output, WantedSeries};
+use super::stored::StoredCard;
 use super::xids::XidCounts;
 
 /// Names the probe that made a report.
@@ -90,6 +92,19 @@ impl Card {
 
     fn log_only_address_text(&self) -> String {
         self.log_only_address.map(|address| address.to_string()).unwrap_or_default()
+    }
+
+    /// The name under which the card's XID counts are stored.
+    pub(super) fn stored_id(&self) -> String {
+        if self.uuid.is_empty() { self.log_only_address_text() } else { self.uuid.clone() }
+    }
+
+    /// Continues stored XID counts. `names` are those of the node's sources.
+    pub(super) fn restore_xids(&mut self, stored: StoredCard, names: &[String]) {
+        for counter in &stored.counts {
+            self.series.set_baseline(xid_key(counter.code, counter.severity), counter.count as f64);
+        }
+        self.xids.restore(stored, names);
     }
 
     /// The card's layout. `None` until the card has been identified and its partitions listed.
@@ -199,14 +214,17 @@ impl Card {
             });
         }
         for (&(code, severity), &count) in &self.xids.counts {
-            let key = Key::from(Field::XidErrors).tagged("xid", code);
-            series.push((key.tagged("severity", severity.label_value()), count as f64));
+            series.push((xid_key(code, severity), count as f64));
         }
         if let Some(code) = self.xids.last {
             series.push((Field::LastXid.into(), code.into()));
         }
         series
     }
+}
+
+fn xid_key(code: u32, severity: Severity) -> Key {
+    Key::from(Field::XidErrors).tagged("xid", code).tagged("severity", severity.label_value())
 }
 
 /// Fits a reading's key to the card's current MIG `instances`, or returns `None` if the reading no

@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tracing::Span;
 
 use super::card::ProbeId;
+use super::checkpoint::{self, SharedState};
 use super::driver::{Driver, Kind};
 use super::hardware::Hardware;
 use super::kernel_log::KernelLog;
@@ -32,6 +33,8 @@ use crate::schedule::Schedule;
 const FIRST_CALL_TIMEOUTS: u32 = 4;
 /// The longest time between two polls of the kernel log, however long the receiver's interval.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a resumed kernel log checks whether the cards have been identified.
+const CARDS_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long shutdown waits for the driver to close, and then for the last points to be accepted.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -44,6 +47,8 @@ pub(crate) struct Settings {
     /// The `node` label. By default `$NODE_NAME`, or else the host name.
     pub node: Option<String>,
     pub kernel_log: Option<PathBuf>,
+    /// The allocations of the receiver's own `owner`, which are stored with its XID counts.
+    pub allocations: Option<SharedState>,
 }
 
 /// The `node` label: the configured name, or else `$NODE_NAME`, or else the host name.
@@ -61,7 +66,7 @@ pub(crate) fn start(
     appender: Appender,
     stop: Stop,
 ) -> Result<Task, StartError> {
-    let Settings { kind, interval, timeout, node, kernel_log } = settings;
+    let Settings { kind, interval, timeout, node, kernel_log, allocations } = settings;
     let meter = appender.meter();
     let span = meter.span().clone();
     let inbox = XidInbox::default();
@@ -73,6 +78,10 @@ pub(crate) fn start(
     let node_label = node_name(node);
     let node = hardware.node(&appender, kind);
     let source = node.lock().join(meter.name().into(), span.clone(), kind, node_label);
+    // AMD's cards have no XIDs, and their driver keeps their counters.
+    if kind != Kind::Amd {
+        checkpoint::keep(&node, allocations, &appender)?;
+    }
     let help = "GPU readings that gave no point.";
     let missing = Missing::ALL.map(|why| {
         meter.counter("gpupipe_readings_missing_total", help, &[("reason", why.reason())])
@@ -295,20 +304,43 @@ impl Collector {
         Ok(log)
     }
 
+    /// Moves the log back to where it was last counted, and then waits for the first reading of each
+    /// card, so that the XIDs that were logged meanwhile count under the cards' own labels.
+    async fn resume_log(&self, log: &mut KernelLog) {
+        let cursor = self.node.lock().log_cursor(self.source);
+        if !cursor.is_some_and(|cursor| log.resume(&cursor)) {
+            return self.node.lock().set_log_cursor(self.source, log.cursor());
+        }
+        let deadline = Instant::now() + 2 * FIRST_CALL_TIMEOUTS * self.timeout;
+        while !self.node.lock().is_complete() && Instant::now() < deadline {
+            tokio::time::sleep(CARDS_POLL_INTERVAL).await;
+        }
+    }
+
     /// Submits the XIDs in the kernel log at `path`, and keeps trying to open a log that is not yet
     /// open. Never returns.
     async fn poll_log(&self, path: Option<PathBuf>, mut log: Option<KernelLog>) {
         let Some(path) = path else { return std::future::pending().await };
+        if let Some(log) = &mut log {
+            self.resume_log(log).await;
+        }
         let mut schedule = endless_schedule(self.interval.min(LOG_INTERVAL));
         let dropped = &self.missing[Missing::OverLimit as usize];
         while let Some(time) = schedule.next().await {
-            log = log.or_else(|| self.open_log(&path).ok());
+            if log.is_none()
+                && let Ok(mut opened) = self.open_log(&path)
+            {
+                self.node.lock().set_log_cursor(self.source, opened.cursor());
+                log = Some(opened);
+            }
             let Some(log) = &mut log else { continue };
             let found = log.poll();
             dropped.add(found.overruns);
             if !found.xids.is_empty() {
+                let cursor = log.cursor();
                 let update = |node: &mut Node, out: &mut Output<'_>| {
                     dropped.add(node.add_log_xids(self.source, found.xids, out));
+                    node.set_log_cursor(self.source, cursor);
                 };
                 self.submit(time, update).await;
             }

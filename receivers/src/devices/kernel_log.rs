@@ -1,10 +1,11 @@
 //! Reads XIDs from the kernel log: `/dev/kmsg`, or a text file that a logger appends to.
 //!
-//! Reading starts at the end, or each restart would report the machine's old XIDs again.
+//! Reading starts at the end, or the machine's old XIDs would be reported as new. A stored cursor
+//! moves it back to where an earlier reader stopped.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -12,6 +13,7 @@ use gpupipe_gpu::xid::{self, Severity};
 use rustix::fs::{Mode, OFlags};
 
 use super::address::PciAddress;
+use super::stored::{self, LogCursor, LogPosition};
 use super::xids::{XidEvent, XidInbox};
 
 /// The size of the read buffer, and the longest line kept. `/dev/kmsg` gives a whole record to each
@@ -19,6 +21,24 @@ use super::xids::{XidEvent, XidInbox};
 const RECORD: usize = 8192;
 /// A poll stops after this many reads, so that a flooded log cannot hold up the caller.
 const READS: usize = 4096;
+/// The most records of `/dev/kmsg` that are read to find its end. The largest ring buffer that a
+/// kernel can be built with holds as many.
+const MAX_RECORDS: usize = 1 << 20;
+
+/// The sequence number of a record of `/dev/kmsg`, which begins `priority,number,`.
+fn record_number(record: &[u8]) -> Option<u64> {
+    str::from_utf8(record.split(|&byte| byte == b',').nth(1)?).ok()?.parse().ok()
+}
+
+/// Whether `record` is the record numbered `next` or a later one. If so, moves `next` past it.
+fn is_unread(record: &[u8], next: &mut u64) -> bool {
+    match record_number(record) {
+        Some(number) if number < *next => return false,
+        Some(number) => *next = number.saturating_add(1),
+        None => {}
+    }
+    true
+}
 
 /// Parses `NVRM: Xid (PCI:0000:9b:00): 119, …` into the address, the code, and the severity if the
 /// line gives one. On a MIG instance, `GPU-I:05` follows the address.
@@ -78,12 +98,36 @@ pub(crate) struct KernelLog {
     partial: Vec<u8>,
     /// The time at which the log was last read to its end.
     drained: Instant,
+    /// The sequence number of the first unread record, if the log is `/dev/kmsg`.
+    next_record: Option<u64>,
 }
 
 fn open(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     if file.metadata()?.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { Ok(file) }
+}
+
+fn is_kmsg(file: &File) -> bool {
+    file.metadata().is_ok_and(|file| {
+        file.file_type().is_char_device() && file.rdev() == rustix::fs::makedev(1, 11)
+    })
+}
+
+/// Reads `/dev/kmsg` to its end, and returns the number of the next record. A seek would not tell.
+fn skip_records(file: &mut File) -> u64 {
+    let mut next = 0;
+    let mut buffer = [0; RECORD];
+    for _ in 0..MAX_RECORDS {
+        match file.read(&mut buffer) {
+            Ok(length @ 1..) => {
+                is_unread(&buffer[..length], &mut next);
+            }
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            _ => break,
+        }
+    }
+    next
 }
 
 impl KernelLog {
@@ -96,9 +140,64 @@ impl KernelLog {
                 path.display()
             )
         })?;
-        // Seeking fails on a pipe, which has no old lines to skip anyway.
-        file.seek(SeekFrom::End(0)).ok();
-        Ok(Self { path: path.into(), file, partial: Vec::new(), drained: Instant::now() })
+        let drained = Instant::now();
+        let mut next_record = None;
+        if is_kmsg(&file) {
+            next_record = Some(skip_records(&mut file));
+        } else {
+            // Seeking fails on a pipe, which has no old lines to skip anyway.
+            file.seek(SeekFrom::End(0)).ok();
+        }
+        Ok(Self { path: path.into(), file, partial: Vec::new(), drained, next_record })
+    }
+
+    /// The place that reading has reached. `None` for a log that cannot be read again, like a pipe.
+    pub(super) fn cursor(&mut self) -> Option<LogCursor> {
+        let position = match self.next_record {
+            Some(next) => {
+                let boot_id = Some(stored::boot_id()).filter(|id| !id.is_empty())?;
+                LogPosition::Record { boot_id, next }
+            }
+            None => {
+                let inode = self.file.metadata().ok().filter(|file| file.is_file())?.ino();
+                let offset = self.file.stream_position().ok()?;
+                LogPosition::Line {
+                    inode,
+                    offset: offset.saturating_sub(self.partial.len() as u64),
+                }
+            }
+        };
+        // A path that is not UTF-8 cannot be stored.
+        let path = self.path.to_str()?.into();
+        Some(LogCursor { path, position, time: stored::wall_time(self.drained) })
+    }
+
+    /// Moves a log that has just been opened back to `cursor`, or to its start if the machine has
+    /// booted or the file has been replaced since. Returns false if the cursor is of another log.
+    pub(super) fn resume(&mut self, cursor: &LogCursor) -> bool {
+        let Some(end) = self.cursor().filter(|end| end.path == cursor.path) else { return false };
+        let mut start = 0;
+        let mut next_record = None;
+        match (&cursor.position, end.position) {
+            (LogPosition::Record { boot_id, next }, LogPosition::Record { boot_id: now, .. }) => {
+                next_record = Some(if *boot_id == now { *next } else { 0 });
+            }
+            (
+                LogPosition::Line { inode, offset },
+                LogPosition::Line { inode: now, offset: size },
+            ) => {
+                if *inode == now && *offset <= size {
+                    start = *offset;
+                }
+            }
+            _ => return false,
+        }
+        if self.file.seek(SeekFrom::Start(start)).is_err() {
+            return false;
+        }
+        self.next_record = next_record;
+        self.drained = stored::instant(cursor.time);
+        true
     }
 
     /// Reads the XIDs that were written since the last poll.
@@ -109,7 +208,10 @@ impl KernelLog {
             let started = Instant::now();
             match self.file.read(&mut buffer) {
                 Ok(length @ 1..) => {
-                    scan(&mut self.partial, &buffer[..length], self.drained, &mut found.xids)
+                    let bytes = &buffer[..length];
+                    if self.next_record.as_mut().is_none_or(|next| is_unread(bytes, next)) {
+                        scan(&mut self.partial, bytes, self.drained, &mut found.xids);
+                    }
                 }
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => found.overruns += 1,
                 Ok(0) if self.follow_rotation().unwrap_or(false) => self.partial.clear(),
@@ -204,6 +306,41 @@ mod tests {
                 expected.map(|(code, log_severity)| (address, code, log_severity))
             );
         }
+    }
+
+    #[test]
+    fn records_before_the_cursor_are_skipped() {
+        let mut next = 901;
+        let unread = ["4,900,55,-;a, b", "4,901,56,-;a", "4,905,57,-;a", "4,905,57,-;a"]
+            .map(|record| is_unread(record.as_bytes(), &mut next));
+        assert_eq!((unread, next), ([false, true, true, false], 906));
+    }
+
+    #[test]
+    fn a_file_is_read_on_from_a_cursor_or_from_the_start_of_its_replacement() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("kern.log");
+        let line = |code| format!("NVRM: Xid (PCI:0000:9b:00): {code}, pid=1\n");
+        std::fs::write(&path, line(1)).unwrap();
+        let mut log = KernelLog::open(&path).unwrap();
+        std::fs::write(&path, line(1) + &line(2) + &line(3)[..10]).unwrap();
+        assert_eq!(log.poll().xids.len(), 1);
+        let cursor = log.cursor().unwrap();
+        let resumed = |path: &Path| {
+            let mut log = KernelLog::open(path).unwrap();
+            log.resume(&cursor);
+            log.poll().xids.iter().map(|(_, seen)| seen.code).collect::<Vec<_>>()
+        };
+
+        std::fs::write(&path, [1, 2, 3, 4].map(line).concat()).unwrap();
+        assert_eq!(resumed(&path), [3, 4]);
+        std::fs::write(&path, line(5)).unwrap();
+        assert_eq!(resumed(&path), [5]);
+        let other = folder.path().join("other");
+        std::fs::rename(&path, &other).unwrap();
+        std::fs::write(&path, [6, 7, 8].map(line).concat()).unwrap();
+        assert_eq!(resumed(&path), [6, 7, 8]);
+        assert_eq!(resumed(&other), [0; 0]);
     }
 
     #[test]

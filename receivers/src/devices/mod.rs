@@ -12,14 +12,18 @@
 //!   0, and never the old value.
 //! - Receivers that feed the same pipelines report to one node, so a metric or an XID that two
 //!   receivers see goes out once.
+//! - XID counts outlast a restart and a reload, and the kernel log is read on from the last XID that
+//!   was counted.
 //! - Each card of a machine gets a different `gpu_uuid`, whatever the driver reports.
 
 mod address;
 mod card;
+mod checkpoint;
 mod collector;
 mod driver;
 mod ffi;
 mod hardware;
+mod history;
 mod identity;
 mod kernel_log;
 mod lane;
@@ -30,12 +34,14 @@ mod report;
 mod series;
 mod silence;
 mod status_log;
+mod stored;
 mod supervisor;
 #[cfg(test)]
 mod tests;
 mod xids;
 
 pub(crate) use address::PciAddress;
+pub(crate) use checkpoint::SharedState;
 pub(crate) use collector::{Settings, node_name, start};
 pub(crate) use driver::{
     Driver, DriverGuard, Kind, MAX_GPUS, NVIDIA_GPUS, Probe, Session, SharedProbe,

@@ -15,10 +15,12 @@ use tracing::Span;
 use super::address::PciAddress;
 use super::card::{Card, ProbeId, View};
 use super::driver::{Kind, MAX_GPUS};
+use super::history::History;
 use super::identity::Identity;
 use super::layout::Layout;
 use super::report::{Key, Report, State};
 use super::series::{Due, LiveSeries, Output, WantedSeries};
+use super::stored::{LogCursor, StoredNode};
 use super::xids::{Outcome, XidEvent, XidInbox, XidSource};
 
 /// The most cards that are remembered although no probe reads them. The oldest is forgotten first.
@@ -36,7 +38,6 @@ pub(super) enum DriverState {
 /// A receiver that reports to the node.
 struct Source {
     kind: Kind,
-    name: String,
     span: Span,
     /// The receiver's `node` label.
     node: String,
@@ -50,7 +51,10 @@ struct Source {
 #[derive(Default)]
 pub(super) struct Node {
     sources: Vec<Source>,
+    /// The name of each of the `sources`.
+    names: Vec<String>,
     cards: Vec<Card>,
+    history: History,
     /// The UUIDs that a driver has reported for more than one card.
     shared_uuids: BTreeSet<String>,
     /// Whether a card has come, gone or been partitioned since the collector last cleared the flag.
@@ -61,7 +65,8 @@ impl Node {
     /// Adds a receiver, and returns its number as a source.
     pub(super) fn join(&mut self, name: String, span: Span, kind: Kind, node: String) -> usize {
         let series = LiveSeries::default();
-        self.sources.push(Source { kind, name, span, node, reads_log: false, gpus: None, series });
+        self.names.push(name);
+        self.sources.push(Source { kind, span, node, reads_log: false, gpus: None, series });
         self.sources.len() - 1
     }
 
@@ -83,6 +88,38 @@ impl Node {
         self.sources[source].reads_log = true;
     }
 
+    /// How far a receiver's kernel log has been counted.
+    pub(super) fn log_cursor(&self, source: usize) -> Option<LogCursor> {
+        self.history.log_cursors.get(&self.names[source]).cloned()
+    }
+
+    pub(super) fn set_log_cursor(&mut self, source: usize, cursor: Option<LogCursor>) {
+        let name = &self.names[source];
+        match cursor {
+            Some(cursor) => self.history.log_cursors.insert(name.clone(), cursor),
+            None => self.history.log_cursors.remove(name),
+        };
+        self.history.mark_changed();
+    }
+
+    /// A number that rises whenever [`Self::stored`] has changed.
+    pub(super) fn revision(&self) -> u64 {
+        self.history.revision
+    }
+
+    pub(super) fn stored(&self) -> StoredNode {
+        let reads_log = |name: &str| {
+            let mut sources = self.names.iter().zip(&self.sources);
+            sources.any(|(known, source)| known == name && source.reads_log)
+        };
+        self.history.stored(&self.cards, &self.names, reads_log)
+    }
+
+    /// Takes over the newest of the stored nodes that it is given before the first report.
+    pub(super) fn restore(&mut self, stored: StoredNode) {
+        self.history.restore(stored);
+    }
+
     /// Stores a probe's report, and emits the series of the probe's card.
     pub(super) fn add_report(&mut self, probe: ProbeId, report: Report, out: &mut Output<'_>) {
         let ProbeId { source, session, slot } = probe;
@@ -91,6 +128,7 @@ impl Node {
             None => self.place_unidentified(probe),
         };
         let card = &mut self.cards[position];
+        self.history.claim(card, &self.names);
         let old = card.views.extract_if(.., |view| view.source == source).next();
         let mut view = View {
             source,
@@ -147,6 +185,7 @@ impl Node {
             true
         });
         for position in changed {
+            self.history.mark_changed();
             self.cards[position].emit(None, out);
         }
         overflow + dropped
@@ -170,7 +209,10 @@ impl Node {
                 self.cards.push(Card { node: node.clone(), log_only_address, ..Card::default() });
                 self.cards.len() - 1
             });
-            if !count_xid(&mut self.cards[position], event, XidSource::Log(source), span) {
+            let card = &mut self.cards[position];
+            self.history.claim(card, &self.names);
+            self.history.mark_changed();
+            if !count_xid(card, event, XidSource::Log(source), span) {
                 dropped += 1;
             }
         }
@@ -191,8 +233,8 @@ impl Node {
         out: &mut Output<'_>,
     ) {
         self.has_changed |= self.sources[source].gpus.replace(gpus) != Some(gpus);
-        let Source { kind, name, node, reads_log, series, .. } = &mut self.sources[source];
-        let mut key = Key::from(Field::SourceUp).tagged("source", name);
+        let Source { kind, node, reads_log, series, .. } = &mut self.sources[source];
+        let mut key = Key::from(Field::SourceUp).tagged("source", &self.names[source]);
         if driver == DriverState::Released {
             key = key.tagged("reason", "released");
         }
@@ -265,6 +307,7 @@ impl Node {
         // may be about a different card that has the same UUID.
         card.views.retain(|view| view.identity.substitute_uuid(&card.node) == substitute);
         card.uuid = substitute;
+        self.history.claim(card, &self.names);
         card.emit(None, out);
         self.shared_uuids.insert(identity.uuid.clone());
         self.has_changed = true;

@@ -49,6 +49,8 @@ pub(crate) struct LiveSeries {
     /// The labels that all these series share.
     labels: Labels,
     live: HashMap<Key, Live>,
+    /// The values that restored XID counters had reached, until each gets its first point.
+    baselines: HashMap<Key, f64>,
     last: Timestamp,
 }
 
@@ -77,7 +79,12 @@ impl LiveSeries {
     /// a point or a stale marker.
     pub(crate) fn inherited(labels: Labels, keys: Vec<Key>) -> Self {
         let live = |key| (key, Live { id: SeriesId::PENDING, value: f64::NAN, source: None });
-        Self { labels, live: keys.into_iter().map(live).collect(), last: Timestamp(0) }
+        Self { labels, live: keys.into_iter().map(live).collect(), ..Self::default() }
+    }
+
+    /// Notes the value that an XID counter had reached before a restart or a reload.
+    pub(crate) fn set_baseline(&mut self, key: Key, value: f64) {
+        self.baselines.insert(key, value);
     }
 
     pub(crate) fn live(&self) -> (&Labels, impl Iterator<Item = &Key>) {
@@ -118,11 +125,12 @@ impl LiveSeries {
                 Entry::Occupied(live) => live.into_mut(),
                 Entry::Vacant(place) => {
                     let id = intern(key, &self.labels, out.store);
-                    // A new XID counter first gets a point of 0, so that a backend sees the
-                    // increase. If the counter is new only because the card's labels changed, no
-                    // XID has happened, so the 0 is left out.
-                    if key.is(Field::XidErrors) && value > 0.0 && !relabelled {
-                        out.batch.push(Point::sample(id, time - MILLISECOND, 0.0));
+                    // A new XID counter first gets a point of 0, or of its restored value, so that
+                    // a backend sees the increase. If the counter is new only because the card's
+                    // labels changed, no XID has happened, so that point is left out.
+                    let baseline = self.baselines.remove(key).unwrap_or(0.0);
+                    if key.is(Field::XidErrors) && value > baseline && !relabelled {
+                        out.batch.push(Point::sample(id, time - MILLISECOND, baseline));
                     }
                     place.insert(Live { id, value, source })
                 }

@@ -10,9 +10,12 @@ use gpupipe_gpu::xid::{self, Severity};
 use parking_lot::Mutex;
 
 use super::identity::Identity;
+use super::stored::{self, StoredCard, StoredCount, StoredEvent};
 
 /// The most XIDs that a card remembers, to match with other sources' reports of the same events.
 const MAX_RECENT: usize = 1024;
+/// How many of a card's remembered XIDs are stored.
+const MAX_STORED_RECENT: usize = 64;
 /// The most XIDs that can wait in a receiver's inbox to be counted. This is enough for 64 GPUs that
 /// each deliver the most XIDs allowed in one reading.
 const MAX_WAITING: usize = 64 * XidInbox::MAX_PER_READING;
@@ -89,6 +92,34 @@ struct Counted {
     sources: Vec<XidSource>,
 }
 
+impl Counted {
+    fn stored(&self, names: &[String]) -> StoredEvent {
+        let mut drivers = Vec::new();
+        let mut logs = Vec::new();
+        for source in &self.sources {
+            match *source {
+                XidSource::Driver(number) => drivers.push(names[number].clone()),
+                XidSource::Log(number) => logs.push(names[number].clone()),
+            }
+        }
+        let XidEvent { code, from, to, .. } = self.event;
+        let (from, to) = (stored::wall_time(from), stored::wall_time(to));
+        StoredEvent { code, severity: self.severity, from, to, drivers, logs }
+    }
+
+    fn restored(event: &StoredEvent, names: &[String]) -> Self {
+        let number = |name: &String| names.iter().position(|known| known == name);
+        let drivers = event.drivers.iter().filter_map(number).map(XidSource::Driver);
+        let logs = event.logs.iter().filter_map(number).map(XidSource::Log);
+        let (from, to) = (stored::instant(event.from), stored::instant(event.to));
+        Self {
+            event: XidEvent { code: event.code, from, to, log_severity: None },
+            severity: event.severity,
+            sources: drivers.chain(logs).collect(),
+        }
+    }
+}
+
 /// Tells whether a reported XID was counted as a new event, and if not, why not.
 #[derive(Debug, PartialEq)]
 pub(super) enum Outcome {
@@ -140,8 +171,37 @@ impl XidCounts {
         self.recent.push_back(Counted { event, severity, sources: vec![source] });
         self.last = Some(code);
         let count = self.counts.entry((code, severity)).or_default();
-        *count += 1;
+        *count = count.saturating_add(1);
         Outcome::New { severity, count: *count }
+    }
+
+    /// The stored form of the counters, or `None` if nothing has been counted. `names` are those of
+    /// the node's sources.
+    pub(super) fn stored(&self, id: String, names: &[String]) -> Option<StoredCard> {
+        let mut counts = Vec::new();
+        for (&(code, severity), &count) in &self.counts {
+            if count > 0 {
+                counts.push(StoredCount { code, severity, count });
+            }
+        }
+        if counts.is_empty() {
+            return None;
+        }
+        let newest = self.recent.iter().skip(self.recent.len().saturating_sub(MAX_STORED_RECENT));
+        let recent = newest.map(|counted| counted.stored(names)).collect();
+        Some(StoredCard { id, counts, last_xid: self.last, recent })
+    }
+
+    /// Adds stored counters, whose events happened before those that have been counted here.
+    pub(super) fn restore(&mut self, card: StoredCard, names: &[String]) {
+        for StoredCount { code, severity, count } in card.counts {
+            let total = self.counts.entry((code, severity)).or_default();
+            *total = total.saturating_add(count);
+        }
+        self.last = self.last.or(card.last_xid);
+        for event in card.recent.iter().rev().take(MAX_RECENT - self.recent.len()) {
+            self.recent.push_front(Counted::restored(event, names));
+        }
     }
 
     /// The severity of an XID. XID 154 only announces how the driver will recover from another

@@ -148,6 +148,10 @@ impl Receiver for Config {
         owners::start(kubelet, settings, appender, stop)
     }
 
+    fn has_state(&self) -> bool {
+        self.enabled.0
+    }
+
     fn reads(&self) -> Option<&'static str> {
         Some(owners::OWNERS)
     }

@@ -91,6 +91,7 @@ impl Receiver for Config {
         } = *self;
         let kernel_log = Some(kernel_log).filter(|path| !path.as_os_str().is_empty());
         let mut ownership = None;
+        let mut allocations = None;
         if !owner.is_empty() {
             let node = node_name(node.clone());
             let settings = owners::Settings {
@@ -100,11 +101,19 @@ impl Receiver for Config {
                 reports_health: false,
                 ends_at_exit: owner_ends_at_exit,
             };
-            ownership =
-                Some(owners::start(Fixed(owner), settings, appender.clone(), stop.clone())?);
+            let (task, table) =
+                owners::start_with_state(Fixed(owner), settings, appender.clone(), stop.clone());
+            ownership = Some(task);
+            allocations = table;
         }
-        let settings =
-            Settings { kind: Kind::Nvml, interval, timeout: timeout.0, node, kernel_log };
+        let settings = Settings {
+            kind: Kind::Nvml,
+            interval,
+            timeout: timeout.0,
+            node,
+            kernel_log,
+            allocations,
+        };
         let wants_processes = appender.shared().get::<Hardware>().wants_processes.clone();
         let driver = Nvml { library, interval, processes, wants_processes };
         let readings = devices::start(driver, settings, appender, stop)?;
@@ -114,6 +123,10 @@ impl Receiver for Config {
                 None => readings.await,
             }
         }))
+    }
+
+    fn has_state(&self) -> bool {
+        true
     }
 
     fn reads(&self) -> Option<&'static str> {

@@ -26,5 +26,5 @@ pub(crate) use claim::{
     Claim, Holder, JOB_LABEL, MAX_CLAIMS, Statement, Unresolved, Usage, remove_blank_labels,
 };
 pub(crate) use id::{CardId, DeviceId, Form, PartId};
-pub(crate) use poller::{disabled, start};
+pub(crate) use poller::{disabled, start, start_with_state};
 pub(crate) use source::{Answer, Fixed, HOLD, INTERVAL, OWNERS, Settings, Source};

@@ -13,7 +13,7 @@ use tracing::Span;
 
 use super::source::{Answer, Settings, Source};
 use super::table::{AllocationTable, Update};
-use crate::devices::{Hardware, Output};
+use crate::devices::{Hardware, Output, SharedState};
 use crate::schedule::Schedule;
 
 /// One allocation table for each set of pipelines that sources of owners feed.
@@ -27,19 +27,35 @@ pub(crate) fn start(
     appender: Appender,
     stop: Stop,
 ) -> Result<Task, StartError> {
+    let (task, state) = start_with_state(source, settings, appender.clone(), stop);
+    if let Some(state) = state {
+        appender.keep(state)?;
+    }
+    Ok(task)
+}
+
+/// Like [`start`], for a receiver that has more state of its own. Also returns the allocation
+/// table, if this source is the one that must store it.
+pub(crate) fn start_with_state(
+    source: impl Source,
+    settings: Settings,
+    appender: Appender,
+    stop: Stop,
+) -> (Task, Option<SharedState>) {
     let hardware = appender.shared().get::<Hardware>();
     let tables = appender.shared().get::<AllocationTables>();
     let table = tables.0.lock().entry(appender.pipelines().to_vec()).or_default().clone();
     let number = table.lock().join(appender.meter(), &settings);
     // Several sources can share one allocation table. Only the first source to join makes the table
-    // update when the cards change, and registers the table for checkpoints.
+    // update when the cards change, and stores the table.
+    let mut state: Option<SharedState> = None;
     if number == 0 {
         let listening = table.clone();
         hardware.listen(
             &appender,
             Arc::new(move |hardware, out| listening.lock().emit(None, hardware, out)),
         );
-        appender.keep(table.clone())?;
+        state = Some(table.clone());
     }
     let up = appender.meter().gauge(
         "gpupipe_owners_up",
@@ -47,12 +63,13 @@ pub(crate) fn start(
         &[],
     );
     let mut poller = Poller { settings, appender, hardware, table, number, up, is_failing: false };
-    Ok(Box::pin(async move {
+    let task = Box::pin(async move {
         stop.run_until_cancelled(poller.run(source, stop.clone())).await;
         if poller.settings.ends_at_exit {
             poller.submit(Update::Replace(Vec::new().into())).await;
         }
-    }))
+    });
+    (task, state)
 }
 
 /// The task of a receiver that its config turns off.
