@@ -74,6 +74,7 @@ AGGREGATE = """\
 type = "aggregate"
 window = "4s"
 grace = "3s"
+max_wait = "3s"
 rules = [
   { match = "fault_seq", by = [], outputs = ["samples"] },
   { match = "unrelated_{gen}", by = [], outputs = ["sum"] },

@@ -78,6 +78,7 @@ class Run:
         (self.work / "config").write_text(self.render(self.config))
         argv = [self.render(a) for a in shlex.split(self.cmd)]
         env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        env |= {"XDG_STATE_HOME": str(self.data), "STATE_DIRECTORY": ""}
         with open(self.work / "log.txt", "ab") as log:
             self.proc = subprocess.Popen(argv, cwd=self.work, env=env, stdout=log, stderr=log)
         resource.prlimit(self.proc.pid, resource.RLIMIT_CORE, (0, 0))

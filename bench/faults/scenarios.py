@@ -166,8 +166,10 @@ def aggregate(run: Run, sig: int) -> Result:
         run.reload_or_restart(sig)
     run.stream(WINDOW_S * 2)
     time.sleep(WINDOW_S * 3)
-    windows = [p for p in run.sink.points if p[0].startswith(METRIC) and p[0] != METRIC]
-    counts = [int(p[3]) for p in windows if p[3] == p[3]]
+    # Delivery is at least once, so a window may arrive again with the same value after a crash.
+    points = dict.fromkeys(p for p in run.sink.points if p[3] == p[3])
+    windows = [p for p in points if p[0].startswith(METRIC) and p[0] != METRIC]
+    counts = [int(p[3]) for p in windows]
     acked = len(run.acked) * SERIES
     return {
         "acked": acked, "lost": acked - sum(counts), "windows": counts, "refused": run.refusals,

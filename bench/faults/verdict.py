@@ -26,7 +26,7 @@ def guarantees(preset: str, name: str, result: Result) -> Iterator[tuple[str, bo
     lost, drops = result["lost"], result.get("drops", {})
     if name.startswith("agg_"):
         yield "no window has two values", result["same_timestamp_twice"] == 0
-        yield "each sample counts once", lost >= 0 if name == "agg_kill" else lost == 0
+        yield "each sample counts once", lost == 0
         return
     for fault in ("altered", "out_of_order", "bad_bodies"):
         yield f"no {fault}", result[fault] == 0

@@ -17,7 +17,7 @@ import grpc  # type: ignore[import-untyped]
 
 from fleet import GPUS, SERIES_PER_NODE, field
 from load import ROOT, admin_page, edited, start_harness
-from measure import Row, cpu_seconds, memory
+from measure import DURABILITY, Row, cpu_seconds, memory
 from sink import Sink
 
 AGENT_MIB = 20
@@ -81,12 +81,14 @@ def running_agent(args: argparse.Namespace, churns: bool) -> Iterator[tuple[int,
             "[receivers.kubelet]",
             '[receivers.kubelet]\ninterval = "1s"\nsocket = "kubelet.sock"\napi_server = false',
         )
+        keys = DURABILITY[args.durability]
+        config = edited(config, '"${GPUPIPE_STATE_DIR:-}"', keys["state_dir"])
+        config = edited(config, 'type = "otlp"', f'type = "otlp"\nfsync = {keys["fsync"]}')
         Path(folder, "agent.toml").write_text(config)
         Path(folder, "scenario.toml").write_text(scenario())
         variables = {
             "GPU_SCENARIO": "scenario.toml",
             "GPUPIPE_KUBELET": "true",
-            "GPUPIPE_STATE_DIR": "state",
             "GPUPIPE_GATEWAY": f"http://127.0.0.1:{port + 1}",
             "GPUPIPE_ADMIN": f"127.0.0.1:{port + 2}",
             "GPUPIPE_LISTEN": f"127.0.0.1:{port + 3}",

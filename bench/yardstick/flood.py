@@ -42,7 +42,8 @@ CARD = {
     "modelName": "NVIDIA H100 80GB HBM3",
 }
 CONFIG = """
-service = {{ admin = "127.0.0.1:0", memory_limit = "{memory}MiB" }}
+service = {{ admin = "127.0.0.1:0", memory_limit = "{memory}MiB", state_dir = "state" }}
+exporters.remote_write.fsync = false
 receivers.remote_write.listen = "127.0.0.1:0"
 exporters.remote_write.url = "http://127.0.0.1:{sink}/"
 [processors.budget]

@@ -99,7 +99,7 @@ def edited(config: str, old: str, new: str) -> str:
     return config.replace(old, new)
 
 
-def peer_settings(program: str, args: argparse.Namespace, memory_limit: str) -> Row:
+def peer_settings(program: str, args: argparse.Namespace, memory_limit: str, nodes: int) -> Row:
     """Returns the program's table from peers.toml, plus `gateway` and `rollup` for gpupipe."""
     peer: Row = tomllib.loads(args.peers.read_text())[program]
     if program != "gpupipe":
@@ -107,7 +107,6 @@ def peer_settings(program: str, args: argparse.Namespace, memory_limit: str) -> 
     gateway = (ROOT / "configs/gateway.toml").read_text()
     for variable, value in {
         "ADMIN": "127.0.0.1:$spare",
-        "STATE_DIR": "state",
         "OTLP_GRPC": "127.0.0.1:0",
         "OTLP_HTTP": "127.0.0.1:0",
         "REMOTE_WRITE": "127.0.0.1:$port",
@@ -115,6 +114,11 @@ def peer_settings(program: str, args: argparse.Namespace, memory_limit: str) -> 
     }.items():
         before, rest = gateway.split(f"${{GPUPIPE_{variable}:-")
         gateway = before + value + rest.partition("}")[2]
+    gateway = edited(gateway, '"${GPUPIPE_STATE_DIR:-}"', "$state_dir")
+    gateway = edited(gateway, "[exporters.backend]", "[exporters.backend]\nfsync = $fsync")
+    # The shipped budget is for about 1,000 nodes. The check of the output needs nothing folded.
+    for series in 2_000_000, 500_000, 50_000:
+        gateway = edited(gateway, f"= {series:_}\n", f"= {series * math.ceil(nodes / 1000)}\n")
     peer["gateway"] = {"config": gateway}
     # The `rollup` workload is w2 with the window and grace that a real fleet would use.
     peer["rollup"] = {
@@ -122,6 +126,7 @@ def peer_settings(program: str, args: argparse.Namespace, memory_limit: str) -> 
     }
     if memory_limit:
         limit = f'service = {{ memory_limit = "{memory_limit}",'
+        peer["gateway"]["config"] = edited(gateway, '"2GiB"', f'"{memory_limit}"')
         for name in "w1", "rollup":
             peer[name]["config"] = edited(peer[name]["config"], "service = {", limit)
     return peer
@@ -142,10 +147,15 @@ class Harness:
     generator: "subprocess.Popen[str]"
 
     def ask(self, command: Row | str) -> Row:
-        """Sends one JSON command to the load generator, and returns its answer."""
+        """Sends one JSON command to the load generator, and returns its answer.
+
+        Raises ConnectionError if the program refused a request, or did not answer.
+        """
         assert self.generator.stdin and self.generator.stdout
         print(json.dumps(command), file=self.generator.stdin, flush=True)
         answer: Row = json.loads(self.generator.stdout.readline())
+        if "error" in answer:
+            raise ConnectionError(answer["error"])
         return answer
 
     def send(self, rounds: int, rate: float | None, connections: int = 1) -> Row:
@@ -207,7 +217,12 @@ def start_harness(
     pipe = subprocess.PIPE
     with (
         subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as generator,
-        running(peer_settings(program, args, memory_limit), workload, shape["nodes"], args) as pid,
+        running(
+            peer_settings(program, args, memory_limit, shape["nodes"]),
+            workload,
+            shape["nodes"],
+            args,
+        ) as pid,
     ):
         os.sched_setaffinity(generator.pid, cores)
         harness = Harness(pid, workload, generator)

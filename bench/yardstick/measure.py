@@ -35,6 +35,23 @@ from sink import OTLP_SERVICE, Sink
 from workloads import WINDOW_S, WORKLOADS, Forwarded, Workload, series_limit
 
 Row = dict[str, Any]
+# gpupipe's `state_dir` and `fsync` in each mode. `unsynced` is the fair match for the peers, which
+# do not sync, and `synced` is gpupipe's default.
+DURABILITY = {
+    "memory": {"state_dir": "false", "fsync": "false"},
+    "unsynced": {"state_dir": '"state"', "fsync": "false"},
+    "synced": {"state_dir": '"state"', "fsync": "true"},
+}
+
+
+def add_durability_option(parser: argparse.ArgumentParser) -> None:
+    text = "of gpupipe, whose state goes under $TMPDIR (unsynced)"
+    parser.add_argument("--durability", choices=DURABILITY, default="unsynced", help=text)
+
+
+def private_environment(folder: str | Path) -> dict[str, str]:
+    """Returns the environment for a program whose default state folder must be under `folder`."""
+    return os.environ | {"XDG_STATE_HOME": str(folder), "STATE_DIRECTORY": ""}
 
 
 def cpu_seconds(pid: int) -> float:
@@ -74,6 +91,7 @@ def running(peer: Row, name: str, nodes: int, args: argparse.Namespace) -> Itera
         raise RuntimeError(f"port {args.port} is taken")
     names = {"bin": args.bin.resolve(), "limit": series_limit(nodes), "window": f"{WINDOW_S}s"}
     names |= {k: args.port + i for i, k in enumerate(("port", "sink", "sink_grpc", "spare"))}
+    names |= DURABILITY[args.durability]
     line = f"{peer['command']} {peer[name].get('args', '')}"
     command = [Template(word).safe_substitute(names) for word in shlex.split(line)]
     config = Template(peer.get("config", "") + peer[name].get("config", ""))
@@ -82,7 +100,11 @@ def running(peer: Row, name: str, nodes: int, args: argparse.Namespace) -> Itera
             config.safe_substitute(names)
         )
         process = subprocess.Popen(
-            ["taskset", "-c", str(args.core), *command], cwd=folder, stdout=log, stderr=log
+            ["taskset", "-c", str(args.core), *command],
+            cwd=folder,
+            env=private_environment(folder),
+            stdout=log,
+            stderr=log,
         )
         try:
             wait_until(lambda: process.poll() is not None or listening(args.port), 30)
@@ -247,6 +269,7 @@ def main() -> int:
     ):
         kind = Path if isinstance(default, Path) else int
         parser.add_argument(f"--{flag}", type=kind, default=default, help=f"{text} ({default})")
+    add_durability_option(parser)
     args = parser.parse_args()
     peers = tomllib.loads(args.peers.read_text())
     known = [f"{p}:{w}" for p in peers for w in WORKLOADS if w in peers[p]] + ["floor:w1"]

@@ -1,6 +1,6 @@
 """Cost beyond the yardstick's fleet: one JSON line per run; exit status 1 on bad output.
 
-    python scale.py --bin DIR growth hostile gateway cores latency million agent soak
+    python scale.py --bin DIR growth hostile gateway cores latency million recovery restart agent soak
 
 docs/performance.md says what each measures. `met` tells whether a run has reached its goal.
 """
@@ -15,9 +15,10 @@ from itertools import product
 from pathlib import Path
 
 import agent
+import recovery
 from fleet import SERIES_PER_NODE
 from load import start_harness
-from measure import Row, cpu_seconds, memory
+from measure import Row, add_durability_option, cpu_seconds, memory
 
 # Send rates in samples a second: measure.py's default, and a rate that only gpupipe sustains.
 BASE_RATE = 200_000
@@ -146,7 +147,18 @@ def million(args: argparse.Namespace) -> Iterator[Row]:
 
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterator[Row]]] = {
     benchmark.__name__: benchmark
-    for benchmark in (growth, hostile, gateway, cores, latency, million, agent.agent, agent.soak)
+    for benchmark in (
+        growth,
+        hostile,
+        gateway,
+        cores,
+        latency,
+        million,
+        recovery.recovery,
+        recovery.restart,
+        agent.agent,
+        agent.soak,
+    )
 }
 
 
@@ -157,11 +169,10 @@ def main() -> int:
     parser.add_argument("benchmarks", nargs="+", choices=BENCHMARKS)
     parser.add_argument("--bin", type=Path, default=Path("bin"), help="folder of the programs")
     parser.add_argument("--repeat", type=int, default=1, help="passes over all benchmarks (1)")
-    parser.add_argument(
-        "--port", type=int, default=21000, help="first of eight on loopback (21000)"
-    )
+    parser.add_argument("--port", type=int, default=21000, help="first of 24 on loopback (21000)")
     parser.add_argument("--gpus", type=int, default=1_000_000, help="of `million`")
     parser.add_argument("--minutes", type=int, default=20, help="of `soak` (20)")
+    add_durability_option(parser)
     args = parser.parse_args()
     args.peers, args.cores = Path(__file__).with_name("peers.toml"), os.sched_getaffinity(0)
     args.core = max(args.cores)

@@ -29,7 +29,8 @@ struct Setup {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Command {
-    /// Send rounds of samples, and report the times of their acknowledgements.
+    /// Send rounds of samples, and report the times of their acknowledgements, or else the first
+    /// `error`.
     Send(send::Plan),
     /// Report what has been sent and received so far, by metric.
     Tally,
@@ -45,7 +46,8 @@ fn main() -> io::Result<()> {
     println!("{{}}");
     for line in lines {
         let answer = match serde_json::from_str(&line?)? {
-            Command::Send(plan) => send::run(&plan, &mut fleet, setup.port, &sink)?,
+            Command::Send(plan) => send::run(&plan, &mut fleet, setup.port, &sink)
+                .unwrap_or_else(|error| json!({"error": error.to_string()})),
             Command::Tally => {
                 let (received, schemas) = sink.tally()?;
                 json!({"sent": fleet.sent(), "received": received, "schemas": schemas})
