@@ -9,9 +9,14 @@ RUN cargo build --release --locked --features kafka && strip target/release/gpup
 FROM debian:bookworm-slim
 RUN apt-get update \
  && apt-get install -y --no-install-recommends ca-certificates libssl3 \
- && rm -rf /var/lib/apt/lists/*
+ && rm -rf /var/lib/apt/lists/* \
+ && install -d -m 1777 /var/lib/gpupipe
 COPY --from=build /src/target/release/gpupipe /usr/local/bin/gpupipe
 COPY configs/ /usr/share/gpupipe/
+# Any user that the container runs as can create the state folder, which only that user can read. As
+# a volume, it is writable under a read-only root. Mount a named volume to keep it past the container.
+ENV STATE_DIRECTORY=/var/lib/gpupipe/state
+VOLUME /var/lib/gpupipe
 USER 65532:65532
 ENTRYPOINT ["gpupipe"]
 CMD ["--help"]

@@ -12,6 +12,9 @@ data:
   gpupipe.toml: |
     [service]
     memory_limit = "64MiB"
+    state_dir = "/var/lib/gpupipe/state"
+    # The queue ends with the pod, so deliver it for most of the pod's grace period.
+    shutdown_timeout = "25s"
 
     [receivers.nvml]
     kernel_log = ""
@@ -23,8 +26,6 @@ data:
     endpoint = "http://gpupipe-gateway.gpupipe.svc.cluster.local:4317"
     discover = {}
     shard_by = ["node"]
-    max_queue_size = "8MiB"
-    on_full = "drop_oldest"
 
     [pipelines.main]
     receivers = ["nvml"]
@@ -75,6 +76,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: gpupipe, mountPath: /etc/gpupipe, readOnly: true}
+            - {name: gpupipe-state, mountPath: /var/lib/gpupipe}
       containers:
         - name: main
           image: your-training-image:1
@@ -82,3 +84,4 @@ spec:
             claims: [{name: gpu}]
       volumes:
         - {name: gpupipe, configMap: {name: gpupipe-sidecar}}
+        - {name: gpupipe-state, emptyDir: {}}

@@ -29,6 +29,15 @@ groups:
         annotations:
           summary: "The queue of {{ $labels.exporter }} on {{ $labels.instance }} will soon push back, or drop its oldest points."
 
+      - alert: GpupipeStateFailing
+        # While the state cannot be written, senders are refused and no queue fills, so no other
+        # alert would fire.
+        expr: increase(gpupipe_state_errors_total[5m]) > 0 or increase(gpupipe_checkpoint_errors_total[5m]) > 0
+        for: 6m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to its state_dir. Its log says why."
+
       - alert: GpupipeShortOfMemory
         expr: gpupipe_memory_used_bytes / gpupipe_memory_limit_bytes > 0.7
         for: 10m

@@ -3,8 +3,8 @@
 use std::net::TcpListener;
 use std::process::Command;
 
-use crate::support::backend::relay;
-use crate::support::process::{GPUPIPE, Gpupipe, Process};
+use crate::support::backend::{REMOTE_WRITE_IN, relay};
+use crate::support::process::{GPUPIPE, Gpupipe, Process, STATE_HOME};
 use crate::support::{assert_contains, files_in};
 
 const VALID: &str = r#"[receivers.nvml]
@@ -97,6 +97,30 @@ fn shipped_configs_pass_with_no_variable_set() {
         let Output { status, stderr, .. } = gpupipe("check -c c.toml", &config);
         assert_eq!((status, &*stderr), (Some(0), ""));
     }
+}
+
+#[test]
+fn a_queue_goes_to_the_default_folder_unless_state_dir_is_false() {
+    let pipeline = relay(REMOTE_WRITE_IN, "[exporters.out]\ntype = 'file'");
+    for (key, folders) in
+        [("", 1), ("state_dir = ''", 1), ("state_dir = false", 0), ("state_dir = '${X:-false}'", 0)]
+    {
+        let gpupipe = Gpupipe::run(&format!("{key}\n{pipeline}"));
+        let entries = std::fs::read_dir(gpupipe.process.path(STATE_HOME).join("gpupipe"));
+        assert_eq!(entries.map_or(0, Iterator::count), folders, "{key}");
+    }
+    let Output { status, stderr, .. } =
+        gpupipe("check -c c.toml", &format!("[service]\nstate_dir = true\n{pipeline}"));
+    assert_eq!(status, Some(2));
+    assert_contains(&stderr, &["a folder in quotes, or false"]);
+}
+
+#[test]
+fn check_makes_no_state_folder() {
+    let mut command = Command::new(GPUPIPE);
+    let mut check = Process::start(command.args(["check", "-c", "c"]), &[("c", VALID)]);
+    assert_eq!(check.exit_code(), Some(0));
+    assert!(!check.path(STATE_HOME).exists());
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::backend::Backend;
 use crate::support::peers::Prometheus;
-use crate::support::process::{GPUPIPE, Process};
+use crate::support::process::{GPUPIPE, Process, STATE_HOME};
 use crate::support::sample::parse_page;
 use crate::support::{assert_contains, eventually, files_in, get};
 
@@ -45,6 +45,7 @@ fn the_demo_marks_all_that_it_pushes_as_simulated() {
     assert_eq!(backend.requests()[0].headers["x-team"], "a \"b\"");
     demo.signal("INT");
     assert_eq!(demo.exit_code(), Some(0));
+    assert!(!demo.path(STATE_HOME).exists());
 }
 
 #[test]

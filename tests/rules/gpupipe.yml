@@ -56,3 +56,16 @@ tests:
           - { value: 1, labels: 'ALERTS{alertname="GpupipeSkippingScrapes", instance="b", severity="warning", alertstate="firing"}' }
           - { value: 1, labels: 'ALERTS{alertname="GpupipeConfigRefused", instance="a", severity="warning", alertstate="firing"}' }
           - { value: 1, labels: 'ALERTS{alertname="GpupipeTenantOverBudget", tenant="t", severity="info", alertstate="firing"}' }
+
+  - name: a state_dir that goes on failing, but not one that is mended at once
+    input_series:
+      - { series: 'gpupipe_state_errors_total{instance="a"}', values: 0x4 1+1x20 }
+      - { series: 'gpupipe_state_errors_total{instance="b"}', values: 0x4 1x20 }
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 10m
+        exp_samples: []
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 12m
+        exp_samples:
+          - { value: 1, labels: 'ALERTS{alertname="GpupipeStateFailing", instance="a", severity="critical", alertstate="firing"}' }

@@ -48,7 +48,7 @@ agent:
   # The kubelet's folder on each node. Use /var/lib/k0s/kubelet on k0s, and
   # /var/snap/microk8s/common/var/lib/kubelet on MicroK8s.
   kubeletRoot: /var/lib/kubelet
-  # The folder on each node for the agent's queue. If empty, the queue is lost with the pod.
+  # The folder on each node for the agent's queue and state. If empty, they are lost with the pod.
   stateDir: /var/lib/gpupipe
   # Lets the agent read its node's pods from the API server. Needed for podLabels, HAMi, DRA and
   # MPS.
@@ -80,8 +80,8 @@ agent:
 
 gateway:
   replicas: 2
-  # The length of a rollup's window, and how long the rollup then waits for late samples. `grace`
-  # must cover the time that an agent takes to find a restarted gateway.
+  # The length of a rollup's window, and how long after its end it goes out. A window waits longer
+  # for a node that is behind.
   window: 1m
   grace: 1m
   # The series limits, which apply to each replica separately.
@@ -91,11 +91,13 @@ gateway:
   # pod.
   queueMetrics: true
   interval: 15s
+  # Each gateway's volume, for its queue, input log and snapshots. Kubernetes refuses a change to
+  # these values in an upgrade; docs/kubernetes.md says how to enlarge the volumes.
   persistence:
     enabled: true
     size: 2Gi
     storageClass: ""
-  # Keep maxQueueSize under persistence.size, and memoryLimit under resources.limits.memory.
+  # Keep maxQueueSize to half of persistence.size, and memoryLimit under resources.limits.memory.
   maxQueueSize: 1GiB
   memoryLimit: 2GiB
   resources:

@@ -71,6 +71,7 @@ impl Lab {
                 "securityContext": {"capabilities": {"drop": ["ALL"]}},
                 "env": [
                     {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+                    {"name": "STATE_DIRECTORY", "value": "/lab/state"},
                     {"name": "GPU_SCENARIO", "value": format!("/lab/{}", nvidia::FILE)},
                 ],
                 "volumeMounts": [{"name": "lab", "mountPath": "/lab"}, {"name": "sockets", "mountPath": sockets, "readOnly": true}],

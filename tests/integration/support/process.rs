@@ -18,6 +18,9 @@ pub(crate) const GPUPIPE: &str = env!("CARGO_BIN_EXE_gpupipe");
 
 pub(crate) const SERVICE: &str = "[service]\nadmin = '127.0.0.1:0'\n";
 
+/// The `XDG_STATE_HOME` of a process, inside its folder.
+pub(crate) const STATE_HOME: &str = "state-home";
+
 pub(crate) struct Process {
     child: Child,
     folder: TempDir,
@@ -33,7 +36,7 @@ impl Process {
         }
         let output = |name| File::create(folder.path().join(name)).unwrap();
         let defaults =
-            [("XDG_STATE_HOME", folder.path().join("state-home")), ("STATE_DIRECTORY", "".into())];
+            [("XDG_STATE_HOME", folder.path().join(STATE_HOME)), ("STATE_DIRECTORY", "".into())];
         for (name, value) in defaults {
             if command.get_envs().all(|(set, _)| set != name) {
                 command.env(name, value);

@@ -71,7 +71,7 @@ image: {{ printf "%s:%s" $image.repository ($image.tag | default $root.Chart.App
 imagePullPolicy: {{ $image.pullPolicy }}
 args: [run, --config, /etc/gpupipe/gpupipe.toml]
 resources: {{ toJson (get $root.Values (index . 1)).resources }}
-# The admin server answers once the queues and checkpoints are open, which can take a while.
+# The admin server answers once the queues are open and the state is recovered, which can take a while.
 startupProbe: {httpGet: {path: /healthz, port: admin}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
 livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failureThreshold: 6}
 readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 5, timeoutSeconds: 5}

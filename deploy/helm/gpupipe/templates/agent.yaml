@@ -53,6 +53,8 @@ spec:
             - {name: admin, containerPort: 8888}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            # The `state_dir` of a config that sets none.
+            - {name: STATE_DIRECTORY, value: /var/lib/gpupipe}
             {{- if eq $agent.receiver "nvml" }}
             # These variables make NVIDIA's runtime mount the driver's library without allocating a
             # GPU.

@@ -70,7 +70,10 @@ spec:
           ports:
             - {name: admin, containerPort: 8888}
             - {name: otlp, containerPort: 4317}
-          env: {{ toJson $gateway.env }}
+          env:
+            # The `state_dir` of a config that sets none.
+            - {name: STATE_DIRECTORY, value: /var/lib/gpupipe}
+            {{- with $gateway.env }}{{ toYaml . | nindent 12 }}{{ end }}
           volumeMounts:
             - {name: config, mountPath: /etc/gpupipe, readOnly: true}
             - {name: state, mountPath: /var/lib/gpupipe}
