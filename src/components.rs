@@ -54,6 +54,10 @@ const RECEIVERS: &[ComponentType<dyn Receiver>] = &[
     component_type::<_, receivers::telemetry::Config>("telemetry"),
 ];
 
+/// The stage that a pipeline gets without asking. No config can name its type.
+pub(crate) const INTAKE: ComponentType<dyn Processor> =
+    component_type::<_, processors::intake::Config>("(intake)");
+
 const PROCESSORS: &[ComponentType<dyn Processor>] = &[
     component_type::<_, processors::aggregate::Config>("aggregate"),
     component_type::<_, processors::budget::Config>("budget"),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use gpupipe_pipeline::component::{StartError, Stop};
-use gpupipe_pipeline::engine::Engine;
+use gpupipe_pipeline::engine::{Engine, Environment};
 use gpupipe_pipeline::memory::Memory;
 use gpupipe_status::Status;
 use gpupipe_terminal::Failure;
@@ -13,7 +13,7 @@ use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::admin::Admin;
-use crate::config::{Plan, ProcessState, Source};
+use crate::config::{self, Plan, ProcessState, Source};
 use crate::heap;
 use crate::reload::Reloader;
 
@@ -93,10 +93,10 @@ pub(crate) async fn run(plan: Plan, source: Option<Source>) -> Result<(), Failur
     };
     let memory = Memory::new(service.memory_limit, heap::used);
     tokio::spawn(heap::watch(memory.limit()));
-    let mut engine =
-        Engine::start(graph, &registry, memory, service.state_dir, service.shutdown_timeout)
-            .await
-            .map_err(start_failed)?;
+    let environment = Environment::real(config::build_from_recipe, memory, registry.clone());
+    let mut engine = Engine::start(graph, environment, service.state_dir, service.shutdown_timeout)
+        .await
+        .map_err(start_failed)?;
     let telemetry = telemetry.map(tokio::spawn);
     let draining = Stop::new();
     tracing::info!("ready; admin server on {}", server.url());

@@ -251,6 +251,11 @@ impl FileCache {
         self.0.lock().entry(path.into()).or_insert_with(read).clone()
     }
 
+    /// Makes [`read`](Self::read) give `text` for `path`.
+    pub fn insert(&self, path: PathBuf, text: Arc<str>) {
+        self.0.lock().insert(path, Ok(text));
+    }
+
     /// Lists the files that have been asked for, including those that could not be read.
     pub fn paths(&self) -> Vec<PathBuf> {
         self.0.lock().keys().cloned().collect()

@@ -17,6 +17,21 @@ pub trait Disk: Send + Sync {
     fn folder(&self, path: &Path) -> io::Result<Arc<dyn Folder>>;
     /// Lists the names of the files and folders in `path`. A folder that cannot be read has none.
     fn entries(&self, path: &Path) -> Vec<String>;
+
+    /// Starts `job`, which may block on this disk, where it holds nothing else up.
+    fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
+        tokio::task::spawn_blocking(job);
+    }
+}
+
+/// Runs `job` by [`Disk::spawn`], and gives its result. The job goes on if the future is dropped.
+pub async fn run<T: Send + 'static>(
+    disk: &dyn Disk,
+    job: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    disk.spawn(Box::new(move || drop(sender.send(job()))));
+    result.await.map_err(io::Error::other)
 }
 
 /// A folder of files.

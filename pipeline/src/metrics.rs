@@ -193,6 +193,21 @@ impl Registry {
         });
     }
 
+    /// Sets the counters of all components of a role to 0.
+    pub(crate) fn reset_counters(&self, role: Role) {
+        for ((_, labels), registered) in self.series.lock().iter() {
+            let is_of_role = |(key, value): &(_, String)| {
+                *key == role.word() || *key == "kind" && value == role.word()
+            };
+            if let Source::Atomic(value) = &registered.source
+                && registered.family == FamilyType::Counter
+                && labels.iter().any(is_of_role)
+            {
+                value.store(0, Relaxed);
+            }
+        }
+    }
+
     /// Registers a counter of the whole process, or finds the one with this name and labels.
     pub fn counter(&self, key: Key, help: &'static str) -> Counter {
         Counter(self.atomic(key, help, FamilyType::Counter))
@@ -299,6 +314,12 @@ impl Meter {
     /// The counter of points that this exporter's backend has accepted.
     pub fn sent(&self) -> Counter {
         self.counter("gpupipe_points_sent_total", "Points that a backend has accepted.", &[])
+    }
+
+    /// The counter of points that this exporter has taken up from an earlier process or exporter.
+    pub fn recovered(&self) -> Counter {
+        let help = "Points that a queue took up from an earlier process or exporter.";
+        self.counter("gpupipe_points_recovered_total", help, &[])
     }
 
     /// Registers a counter of this component. Its name must end in `_total`.

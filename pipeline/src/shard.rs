@@ -1,7 +1,7 @@
 //! The part of a pipeline's input that one copy of its processors sees.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::config::ConfigError;
 
@@ -28,7 +28,7 @@ impl TryFrom<Vec<String>> for KeyLabels {
 }
 
 /// How a pipeline's input is split, and which part is here.
-#[derive(Clone, Debug, Default, Hash)]
+#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
 pub struct Shard {
     /// The labels that choose a series' shard. Empty if the input is not sharded.
     pub key: Vec<String>,

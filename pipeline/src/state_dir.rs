@@ -1,14 +1,19 @@
-//! The folder in which queues and checkpoints are kept, by one process at a time.
+//! The folder in which queues and the processors' state are kept, by one process at a time.
 
-use std::fs::{DirEntry, File, TryLockError};
+use std::fs::{DirBuilder, DirEntry, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::component::StartError;
-
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
 const QUEUES: &str = "queues";
+const LOCK: &str = "lock";
+/// The folder that holds the snapshot and the input log.
+pub(crate) const RECOVERY: &str = "recovery";
+/// The folder in which releases before snapshots kept the processors' state.
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 
 /// Escapes a component's name for use as a file name.
 pub(crate) fn escape(name: &str) -> String {
@@ -40,20 +45,18 @@ fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> {
 
 /// Creates the folder and locks it against other processes, for as long as the returned file is
 /// open. The kernel frees the lock when the process ends, so a crash leaves no stale lock.
-pub(crate) fn lock(state_dir: &Path) -> Result<File, StartError> {
+pub(crate) fn lock(state_dir: &Path) -> io::Result<File> {
     let path = state_dir.display();
-    let open = || {
-        std::fs::create_dir_all(state_dir)?;
-        File::options().append(true).create(true).open(state_dir.join("lock"))
-    };
-    let file = open()
-        .map_err(|error| StartError(format!("cannot use {path} ({error}). Check `state_dir`")))?;
+    DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+    let file = File::options().append(true).create(true).mode(0o600).open(state_dir.join(LOCK))?;
+    make_private(state_dir);
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => {
-            return Err(StartError(format!(
+            let message = format!(
                 "another gpupipe holds the lock on {path}. Stop it, or give this one a `state_dir` of its own"
-            )));
+            );
+            return Err(io::Error::new(ErrorKind::WouldBlock, message));
         }
         Err(TryLockError::Error(error)) => {
             tracing::warn!(
@@ -62,6 +65,22 @@ pub(crate) fn lock(state_dir: &Path) -> Result<File, StartError> {
         }
     }
     Ok(file)
+}
+
+/// Closes gpupipe's files and folders in `state_dir` to all but their owner, and `state_dir` itself
+/// unless it holds something else too. Only an owner can, so each step may fail.
+fn make_private(state_dir: &Path) {
+    let names = [LOCK, QUEUES, RECOVERY, CHECKPOINTS];
+    let mut paths = Vec::from(names.map(|name| state_dir.join(name)));
+    if entries(state_dir).all(|entry| paths.contains(&entry.path())) {
+        paths.push(state_dir.into());
+    }
+    for path in paths {
+        if let Ok(metadata) = path.metadata() {
+            let mode = metadata.permissions().mode() & !0o077;
+            std::fs::set_permissions(path, Permissions::from_mode(mode)).ok();
+        }
+    }
 }
 
 /// Warns of each queue on the disk that belongs to no exporter, and so will not be delivered.

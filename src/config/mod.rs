@@ -2,9 +2,11 @@
 
 mod component_type;
 pub(crate) mod diagnostic;
+mod intake;
 mod offline;
 mod pipeline;
 mod plan;
+mod recipe;
 mod schema;
 mod section;
 mod service;
@@ -19,5 +21,6 @@ pub(crate) mod variables;
 pub(crate) use component_type::{ComponentType, component_type};
 pub(crate) use offline::load_processors;
 pub(crate) use plan::{Plan, ProcessState, plan, plan_with};
+pub(crate) use recipe::build_from_recipe;
 pub(crate) use schema::schema;
 pub(crate) use source::Source;

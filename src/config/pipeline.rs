@@ -10,6 +10,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::diagnostic::Diagnostic;
+use super::intake::Intake;
+use super::recipe::build_from_recipe;
 use super::section::Section;
 use super::value::Names;
 
@@ -37,23 +39,40 @@ impl PipelineTable {
         Shard { key: self.sharded_by.clone().unwrap_or_default().0, name, is_replayed: false }
     }
 
-    /// Builds the pipeline's processors, with the status page's tap among them if there is a
-    /// `tap_config`.
+    /// Builds the pipeline's processors, with `intake` among them if they need it, and the status
+    /// page's tap if there is a `tap_config`.
     pub(super) fn build_chain(
         &self,
         pipeline: &str,
         section: &mut Section<'_, dyn Processor>,
         shard: &Shard,
+        replica_labels: &[String],
         registry: &Registry,
         tap_config: Option<&TapConfig>,
     ) -> Result<Chain, Diagnostic> {
         let mut chain = Chain::default();
-        for processor in &self.processors {
-            let meter = registry.meter(Role::Processor, processor.get_ref()).within(pipeline);
-            chain.push(section.build(processor, meter.clone(), shard)?, &meter);
+        let meter = |name: &str| registry.meter(Role::Processor, name).within(pipeline);
+        let mut intake = Intake::plan(&self.processors, section, replica_labels, shard);
+        let mut tap_position = tap_config.map_or(0, |tap_config| tap_config.position);
+        for (position, name) in self.processors.iter().enumerate() {
+            if let Some(Intake { recipe, .. }) =
+                intake.take_if(|intake| intake.position == position)
+            {
+                let meter = meter("intake");
+                let stage = build_from_recipe(&recipe, meter.clone()).map_err(|cause| {
+                    Diagnostic::new(name.span(), cause, "check `replica_labels`")
+                })?;
+                chain.push_with_recipe(stage, &meter, recipe);
+                if position <= tap_position {
+                    tap_position += 1;
+                }
+            }
+            let meter = meter(name.get_ref());
+            let (processor, recipe) = section.build_with_recipe(name, meter.clone(), shard)?;
+            chain.push_with_recipe(processor, &meter, recipe);
         }
         if let Some(tap_config) = tap_config {
-            chain.insert_observer(tap_config.position, tap_config.tap());
+            chain.insert_observer(tap_position, tap_config.tap());
         }
         Ok(chain)
     }

@@ -93,15 +93,21 @@ fn build(source: &Source, process_state: ProcessState) -> Result<Plan, Diagnosti
         };
         let tap_config =
             config_outline.add(outline, &process_state.fleet_state, registry, service.memory_limit);
-        let chain =
-            table.build_chain(name, &mut processors, &shard, registry, tap_config.as_ref())?;
-        graph.pipelines.push(Pipeline {
-            name: name.clone(),
-            receivers: receivers.build_shared(&table.receivers, &mut graph.receivers, registry)?,
-            chain,
-            chain_factory: Some(shards::chain_factory(source, name, table, registry, tap_config)),
-            exporters: exporters.build_shared(&table.exporters, &mut graph.exporters, registry)?,
-        });
+        let replica_labels = &service.replica_labels;
+        let chain = table.build_chain(
+            name,
+            &mut processors,
+            &shard,
+            replica_labels,
+            registry,
+            tap_config.as_ref(),
+        )?;
+        let receivers = receivers.build_shared(&table.receivers, &mut graph.receivers, registry)?;
+        let exporters = exporters.build_shared(&table.exporters, &mut graph.exporters, registry)?;
+        let mut pipeline = Pipeline::new(name.clone(), receivers, chain, exporters);
+        pipeline.chain_factory =
+            Some(shards::chain_factory(source, name, table, replica_labels, registry, tap_config));
+        graph.pipelines.push(pipeline);
     }
     let tables: Vec<_> = pipelines.values().collect();
     check_merges(&graph, &tables)?;

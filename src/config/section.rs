@@ -1,7 +1,7 @@
 //! The `[receivers]`, `[processors]` and `[exporters]` tables, and the building of their entries.
 
 use gpupipe_pipeline::component::Context;
-use gpupipe_pipeline::engine::Signature;
+use gpupipe_pipeline::engine::{Recipe, Signature};
 use gpupipe_pipeline::metrics::{Meter, Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use gpupipe_processors::limits::Limits;
@@ -16,7 +16,7 @@ use super::diagnostic::{Diagnostic, suggest};
 use super::source::Source;
 use super::thresholds::{self, ProcessorTable};
 use super::value::{Names, Value};
-use super::variables;
+use super::{recipe, variables};
 
 /// One component's table in the config, such as `[receivers.scrape]`.
 struct Entry<'a, C: ?Sized + 'static> {
@@ -25,6 +25,14 @@ struct Entry<'a, C: ?Sized + 'static> {
     /// The component's keys, other than `type`.
     table: Value<'a>,
     used: bool,
+}
+
+impl<'a, C: ?Sized> Entry<'a, C> {
+    fn expanded_table(&self) -> Result<Value<'a>, Diagnostic> {
+        let mut table = self.table.clone();
+        variables::expand(&mut table, self.kind.literal_keys)?;
+        Ok(table)
+    }
 }
 
 /// The components of one role that a file defines.
@@ -101,7 +109,7 @@ impl<'a, C: ?Sized> Section<'a, C> {
     ) -> Result<Built<C>, Diagnostic> {
         let directory = self.source.directory();
         let files = self.source.files.clone();
-        (entry.kind.build)(entry.table.clone(), &Context { meter, directory, files, shard })
+        (entry.kind.build)(entry.expanded_table()?, &Context { meter, directory, files, shard })
     }
 
     /// Builds a new instance of the component that a pipeline names.
@@ -111,6 +119,27 @@ impl<'a, C: ?Sized> Section<'a, C> {
         meter: Meter,
         shard: &Shard,
     ) -> Result<Box<C>, Diagnostic> {
+        let index = self.position(name)?;
+        Ok(self.build_at(index, meter, shard)?.component)
+    }
+
+    /// Like [`build`](Self::build), and also returns the recipe by which to build the same again.
+    pub(super) fn build_with_recipe(
+        &mut self,
+        name: &Spanned<String>,
+        meter: Meter,
+        shard: &Shard,
+    ) -> Result<(Box<C>, Recipe), Diagnostic> {
+        let index = self.position(name)?;
+        let Built { component, files, .. } = self.build_at(index, meter, shard)?;
+        let entry = &self.entries[index];
+        let keys = recipe::keys_text(entry.expanded_table()?)?;
+        let shard = Shard { name: Some(shard.replica()), ..shard.clone() };
+        Ok((component, Recipe { kind: entry.kind.name.into(), keys, files, shard }))
+    }
+
+    /// The position in `entries` of the component that a pipeline names.
+    fn position(&self, name: &Spanned<String>) -> Result<usize, Diagnostic> {
         let word = self.role.word();
         let wanted = name.get_ref();
         let Some(index) = self.entries.iter().position(|entry| entry.name == *wanted) else {
@@ -119,12 +148,21 @@ impl<'a, C: ?Sized> Section<'a, C> {
             let fix = format!("{defined}\nto define it, add a table [{word}s.{wanted}]");
             return Err(Diagnostic::new(name.span(), cause, fix.trim()));
         };
+        Ok(index)
+    }
+
+    fn build_at(
+        &mut self,
+        index: usize,
+        meter: Meter,
+        shard: &Shard,
+    ) -> Result<Built<C>, Diagnostic> {
         self.entries[index].used = true;
-        let Built { component, config_hash } =
-            self.build_entry(&self.entries[index], meter, shard.clone())?;
-        let signature = Signature { kind: self.entries[index].kind.name, keys: config_hash };
-        self.signatures.push(((self.role, wanted.clone()), signature));
-        Ok(component)
+        let entry = &self.entries[index];
+        let built = self.build_entry(entry, meter, shard.clone())?;
+        let signature = Signature { kind: entry.kind.name, keys: built.config_hash };
+        self.signatures.push(((self.role, entry.name.clone()), signature));
+        Ok(built)
     }
 
     /// Lists the components' names, in the order written.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use gpupipe_pipeline::component::Context;
 use gpupipe_pipeline::config::{ConfigError, Flag, Listen, Period, Size, Step};
 use gpupipe_pipeline::engine::StateDir;
+use gpupipe_processors::intake::DEFAULT_REPLICA_LABELS;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -54,7 +55,7 @@ impl Default for ServiceTable {
             shutdown_timeout: Period::seconds(10),
             reload_on_change: Flag(true),
             replica: String::new(),
-            replica_labels: vec!["__replica__".into(), "prometheus_replica".into()],
+            replica_labels: DEFAULT_REPLICA_LABELS.map(String::from).into(),
             telemetry: None,
         }
     }

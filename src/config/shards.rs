@@ -21,12 +21,14 @@ pub(super) fn chain_factory(
     source: &Source,
     name: &str,
     table: &PipelineTable,
+    replica_labels: &[String],
     registry: &Registry,
     tap_config: Option<TapConfig>,
 ) -> ChainFactory {
     let source = source.clone();
     let name = name.to_owned();
     let table = table.clone();
+    let replica_labels = replica_labels.to_vec();
     let registry = registry.clone();
     Arc::new(move |partition| {
         let build = || -> Result<Chain, Diagnostic> {
@@ -39,7 +41,14 @@ pub(super) fn chain_factory(
                 &source,
             )?;
             let shard = Shard { is_replayed: true, ..table.shard(Some(partition.into())) };
-            table.build_chain(&name, &mut section, &shard, &registry, tap_config.as_ref())
+            table.build_chain(
+                &name,
+                &mut section,
+                &shard,
+                &replica_labels,
+                &registry,
+                tap_config.as_ref(),
+            )
         };
         build().map_err(|diagnostic| diagnostic.render(&source))
     })

@@ -120,6 +120,14 @@ pub trait Exporter: Send {
         self.write(batch, store, now)
     }
 
+    /// The stamp of the last batch that an earlier process has queued whole.
+    fn last_stamp(&self) -> Option<Stamp> {
+        None
+    }
+
+    /// Discards the running totals, which a failed recovery may have left out of date.
+    fn forget_totals(&mut self) {}
+
     /// Whether the exporter keeps running totals of delta series, which are state to be recovered.
     fn keeps_totals(&self) -> bool {
         false

@@ -9,8 +9,7 @@ use gpupipe_model::{Batch, Timestamp};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::checkpoint::Checkpoint;
-use super::core::{Core, ReceiverState, SourceId, run_deferred};
+use super::core::{Core, SourceId, run_deferred};
 use super::snapshot::Snapshot;
 use crate::component::{ExporterContext, Receipt, StartError, Stateful};
 use crate::memory::Memory;
@@ -28,7 +27,9 @@ const POOLED_BATCHES: usize = 4;
 /// The error that tells a sender to try again. Either there was no room, and no point was taken; or
 /// a queue could not make the points durable in time, and they may be delivered twice.
 #[derive(Debug, thiserror::Error)]
-#[error("an exporter's queue or disk is full, or gpupipe is shutting down; try again later")]
+#[error(
+    "an exporter's queue or disk is full, `state_dir` cannot be written, or gpupipe is shutting down; try again later"
+)]
 pub struct QueueFull;
 
 /// Takes one receiver's points to every pipeline that lists the receiver.
@@ -96,15 +97,12 @@ impl Appender {
         &self.meter
     }
 
-    /// Restores the receiver's `state` from its checkpoint, and checkpoints the state from now on.
-    /// Does nothing if there is no `state_dir`. The engine locks `state` while holding its own lock.
+    /// Restores the receiver's `state`, and keeps it across reloads and restarts from now on. The
+    /// engine locks `state` while holding its own lock.
     pub fn keep(&self, state: Arc<Mutex<dyn Stateful>>) -> Result<(), StartError> {
         let mut core = self.core.lock();
-        if let Some(state_dir) = &core.state_dir {
-            let file = Checkpoint::open(state_dir, None, &self.meter, &mut *state.lock())?;
-            let file = Arc::new(file);
-            core.receiver_states.push(ReceiverState { receiver: self.receiver, state, file });
-        }
+        let now = core.environment.now();
+        core.receiver_states.keep(self.receiver, &self.meter, state, now);
         Ok(())
     }
 
@@ -183,7 +181,8 @@ impl Appender {
     pub fn claim(&self, sources: &HashSet<usize>, is_complete: bool) {
         let mut core = self.core.lock();
         let is_gone = |source| is_complete && !sources.contains(&source);
-        let deferred = core.end_sources(self.receiver, is_gone, Timestamp::now());
+        let now = core.environment.now();
+        let deferred = core.end_sources(self.receiver, is_gone, now);
         for &source in sources {
             if let Some(snapshot) = core.snapshots.get_mut(&self.source_id(source)) {
                 snapshot.stopped_at = None;
@@ -250,17 +249,25 @@ impl Appender {
                 // Room is checked under the same lock as the write, so that a refusal changes no
                 // state and a queue overshoots by one batch at most.
                 let mut core = self.core.lock();
-                if core.has_room(self.receiver) {
+                let wants_acknowledgement = deadline.is_some();
+                if core.has_room(self.receiver)
+                    && (!wants_acknowledgement || core.can_acknowledge(self.receiver))
+                {
                     let result = fill(&mut batch, &mut core);
                     self.received.add(batch.len() as u64);
-                    let deferred = core.route(self.receiver, &mut batch, Timestamp::now());
-                    let receipts =
-                        if deadline.is_some() { core.receipts(self.receiver) } else { Vec::new() };
+                    let now = core.environment.now();
+                    let deferred = core.route(self.receiver, &mut batch, now);
+                    let receipts = if wants_acknowledgement {
+                        core.receipts(self.receiver)
+                    } else {
+                        Vec::new()
+                    };
                     break (result, deferred, receipts);
                 }
+                core.note_refusal(self.receiver);
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                tracing::debug!(parent: self.meter.span(), "refused a batch: an exporter has no room");
+                tracing::debug!(parent: self.meter.span(), "refused a batch: a queue or the log has no room");
                 return Err(QueueFull);
             }
             tokio::time::sleep(ROOM_POLL_INTERVAL).await;

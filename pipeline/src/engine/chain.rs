@@ -1,29 +1,22 @@
 //! A pipeline's processors in order, and how a reload passes their state to a new chain.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 
-use super::link::Link;
-use crate::component::{Deferred, Processor};
+use super::environment::Environment;
+use super::link::{Link, LinkKind};
+use super::recipe::{LinkRecipe, Recipe};
+use crate::component::Processor;
 use crate::metrics::{Meter, Registry, Role};
 
 /// A pipeline's processors, in order. Like a processor, a chain does no I/O and reads no clock.
 #[derive(Default)]
 pub struct Chain {
     pub(super) links: Vec<Link>,
-}
-
-/// How a reload has changed the config of the processor with some name.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum ConfigChange {
-    /// The processor's config is the same.
-    Unchanged,
-    /// The processor has the same type, and different keys.
-    Keys,
-    /// The processor has a different type, or is new, or is gone.
-    Replaced,
 }
 
 /// A placeholder for a removed processor that renamed series, and the position at which to insert
@@ -36,7 +29,85 @@ struct Placeholder {
 impl Chain {
     /// Adds a processor at the end of the chain.
     pub fn push(&mut self, processor: Box<dyn Processor>, meter: &Meter) {
-        self.links.push(Link::new(processor, meter));
+        self.links.push(Link::new(processor, meter, LinkKind::Configured(None)));
+    }
+
+    /// Adds a processor at the end of a chain whose state is to survive restarts and reloads.
+    pub fn push_with_recipe(
+        &mut self,
+        processor: Box<dyn Processor>,
+        meter: &Meter,
+        recipe: Recipe,
+    ) {
+        self.links.push(Link::new(processor, meter, LinkKind::Configured(Some(Arc::new(recipe)))));
+    }
+
+    /// Builds the chain of `pipeline` that `links` describe, with no state.
+    pub(super) fn build(
+        links: &[LinkRecipe],
+        pipeline: &str,
+        environment: &Environment,
+    ) -> Result<Self, StateError> {
+        let mut chain = Self::default();
+        for LinkRecipe { name, recipe, has_state } in links {
+            let meter = environment.registry.meter(Role::Processor, name).within(pipeline);
+            let built = recipe
+                .as_ref()
+                .map(|recipe| (environment.processor_factory)(recipe, meter.clone()));
+            chain.links.push(match built {
+                Some(Ok(processor)) => {
+                    Link::new(processor, &meter, LinkKind::Configured(recipe.clone()))
+                }
+                Some(Err(cause)) if *has_state => {
+                    return Err(StateError::invalid(format_args!("processor `{name}`: {cause}")));
+                }
+                // A processor with no state may be of a type that this program no longer has.
+                Some(Err(_)) | None => Link::pass_through(&meter),
+            });
+        }
+        Ok(chain)
+    }
+
+    /// Describes the chain, so that [`build`](Self::build) can make it again.
+    pub(super) fn describe(&self) -> Vec<LinkRecipe> {
+        self.saved_links().map(Link::describe).collect()
+    }
+
+    fn saved_links(&self) -> impl Iterator<Item = &Link> {
+        self.links.iter().filter(|link| link.kind != LinkKind::Observer)
+    }
+
+    /// Writes the state of every link.
+    pub(super) fn save_links(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        self.saved_links().try_for_each(|link| link.save(state))
+    }
+
+    /// Reads the state of every link, into a chain that was built from the saved one's description.
+    pub(super) fn load_links(
+        &mut self,
+        state: &mut StateReader<'_>,
+        store: &mut Store,
+    ) -> Result<(), StateError> {
+        self.links.iter_mut().try_for_each(|link| link.load(state, store))
+    }
+
+    /// Whether the results of any processor depend on earlier input.
+    pub fn has_state(&self) -> bool {
+        self.saved_links().any(|link| link.processor.has_state())
+    }
+
+    /// Tells the processors that their pipeline has taken no input for `duration`.
+    pub(super) fn pause(&mut self, duration: Duration) {
+        for link in &mut self.links {
+            link.processor.pause(duration);
+        }
+    }
+
+    /// Tells the new processors of this chain that they have missed earlier samples.
+    pub(super) fn note_missed_input(&mut self) {
+        for link in &mut self.links {
+            link.processor.added_by_reload();
+        }
     }
 
     /// Inserts an observer before the processor at `position`. An observer only reads points, and is
@@ -44,23 +115,18 @@ impl Chain {
     /// be ticked.
     pub fn insert_observer(&mut self, position: usize, observer: Box<dyn Processor>) {
         let meter = Registry::default().meter(Role::Processor, "(observer)");
-        let link = Link::internal(observer, &meter);
+        let link = Link::new(observer, &meter, LinkKind::Observer);
         self.links.insert(position.min(self.links.len()), link);
     }
 
     /// Whether the chain has no processor from the config.
     pub(super) fn is_empty(&self) -> bool {
-        self.links.iter().all(|link| link.is_internal)
+        !self.links.iter().any(Link::is_configured)
     }
 
     /// The longest time that a sample can wait in the chain's processors.
     pub fn delay(&self) -> Duration {
         self.links.iter().map(|link| link.processor.delay()).sum()
-    }
-
-    /// Returns the blocking writes of the processors' checkpoints that are due.
-    pub(super) fn due_checkpoints(&mut self) -> impl Iterator<Item = Deferred> {
-        self.links.iter_mut().filter_map(Link::due_checkpoint)
     }
 
     /// Puts a batch through every processor.
@@ -76,8 +142,12 @@ impl Chain {
         self.collect(out, store, now, Link::tick);
     }
 
-    /// Fills the empty batch `out` with all results that stopping would lose, after putting those
-    /// results through the later processors.
+    /// Like [`tick`](Self::tick), for the results that go out before a restart.
+    pub(super) fn suspend(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.collect(out, store, now, Link::suspend);
+    }
+
+    /// Like [`tick`](Self::tick), for all results that discarding the processors would lose.
     pub fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.collect(out, store, now, Link::flush);
     }
@@ -115,51 +185,38 @@ impl Chain {
     ///
     /// An unchanged processor moves into this chain as it is, and a changed processor is given the
     /// old processor's state. Any other old processor is flushed and its series are ended: those
-    /// points go through the rest of `old_chain` into `out`. Returns the writes of the removed
-    /// processors' last checkpoints.
+    /// points go through the rest of `old_chain` into `out`.
     pub(super) fn take_over(
         &mut self,
         old_chain: Chain,
-        change_of: impl Fn(&str) -> ConfigChange,
         out: &mut Batch,
         store: &mut Store,
         now: Timestamp,
-    ) -> Vec<Deferred> {
+    ) {
         let mut has_old_state = vec![false; self.links.len()];
-        let mut writes = Vec::new();
         let mut placeholders = Vec::new();
         let mut position = 0;
         for mut old in old_chain.links {
             if !out.is_empty() {
                 old.process(out, store, now);
             }
-            if old.is_internal {
+            if !old.is_configured() {
                 continue;
             }
-            let name = old.meter.name();
-            let same_name = (0..self.links.len())
-                .find(|&index| !has_old_state[index] && self.links[index].meter.name() == name);
-            if let Some(index) = same_name {
+            let successor = (0..self.links.len())
+                .find(|&index| !has_old_state[index] && self.links[index].succeeds(&old));
+            if let Some(index) = successor {
                 position = index + 1;
+                has_old_state[index] = true;
                 let new = &mut self.links[index];
-                match change_of(name) {
-                    ConfigChange::Unchanged => {
-                        *new = old;
-                        has_old_state[index] = true;
-                        continue;
-                    }
-                    ConfigChange::Keys
-                        if new.processor.state_compatibility()
-                            == old.processor.state_compatibility() =>
-                    {
-                        new.inherit_state(old, out, store, now);
-                        has_old_state[index] = true;
-                        continue;
-                    }
-                    ConfigChange::Keys | ConfigChange::Replaced => {}
+                if new.kind == old.kind {
+                    *new = old;
+                } else {
+                    new.inherit(old, out, store, now);
                 }
+                continue;
             }
-            writes.extend(old.remove(out, store, now));
+            old.remove(out, store, now);
             if old.processor.renames() {
                 let mut link = Link::pass_through(&old.meter);
                 link.remember_outputs_of(&old, store, now);
@@ -186,6 +243,5 @@ impl Chain {
         for placeholder in placeholders.into_iter().rev() {
             self.links.insert(placeholder.position, placeholder.link);
         }
-        writes
     }
 }

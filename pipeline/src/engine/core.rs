@@ -1,54 +1,34 @@
 //! The state behind the engine's lock, and the path of a batch through the pipelines.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpupipe_model::state::BatchReader;
 use gpupipe_model::store::{Pressure, Store, Sweep};
 use gpupipe_model::{Batch, Timestamp};
-use parking_lot::Mutex;
 use slab::Slab;
 
 use super::chain::Chain;
-use super::checkpoint::Checkpoint;
-use super::clock::Clock;
+use super::destination::{Destination, Outlet};
+use super::environment::Environment;
 use super::pipeline::Pipeline;
+use super::receiver_states::ReceiverStates;
+use super::recorder::Recorder;
+use super::recovery::event::{Event, Step};
+use super::recovery::journal::Journal;
 use super::snapshot::Snapshot;
 use super::staleness::StalenessTracker;
-use crate::component::{Deferred, Exporter, Receipt, Stateful};
-use crate::memory::Memory;
-use crate::metrics::{Counter, Meter, Registry};
+use crate::component::{Deferred, Exporter, Receipt};
+use crate::metrics::Counter;
 
 /// How long a receiver that a reload has restarted has to send the old receiver's series again.
 /// After this time, the missing series get stale markers.
 const RESTART_GRACE: Duration = Duration::from_secs(15);
 
-/// A running exporter.
-pub(super) struct Destination {
-    pub meter: Meter,
-    pub exporter: Box<dyn Exporter>,
-}
-
-impl Destination {
-    pub(super) fn name(&self) -> &str {
-        self.meter.name()
-    }
-}
-
-/// A receiver's state, and the checkpoint file in which the state is stored.
-pub(super) struct ReceiverState {
-    pub receiver: usize,
-    pub state: Arc<Mutex<dyn Stateful>>,
-    pub file: Arc<Checkpoint>,
-}
-
-impl ReceiverState {
-    /// Returns the blocking write of the receiver's state, if a checkpoint is due.
-    pub(super) fn due_checkpoint(&self) -> Option<Deferred> {
-        self.file.due_write(&mut *self.state.lock())
-    }
-}
+/// The longest that requests refused for lack of memory pause the pipelines. Paused processors forget
+/// nothing, and forgetting may be what frees the memory.
+const MAX_MEMORY_PAUSE: Duration = Duration::from_secs(600);
 
 /// One source that a receiver polls, such as a scrape target.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -66,8 +46,10 @@ pub(super) struct PartitionChain {
 
 /// Everything that the engine's lock protects.
 pub(super) struct Core {
-    pub state_dir: Option<PathBuf>,
-    pub receiver_states: Vec<ReceiverState>,
+    pub environment: Environment,
+    /// The input log. `None` while there is no `state_dir`.
+    pub recorder: Option<Recorder>,
+    pub receiver_states: ReceiverStates,
     pub store: Store,
     pub destinations: Vec<Destination>,
     /// The last reading of each polled source.
@@ -84,10 +66,9 @@ pub(super) struct Core {
     pub pipelines: Vec<Pipeline>,
     /// By partition id: a copy of the processors of each pipeline that the partition feeds.
     pub partitions: Slab<Vec<PartitionChain>>,
-    memory: Memory,
-    /// The clock of each pipeline, in the order of `pipelines`.
-    pub clocks: Vec<Clock>,
-    /// Whether a shutdown has flushed the processors, so that any further input would be lost.
+    /// Since when requests have been refused for lack of memory.
+    out_of_memory_since: Option<Timestamp>,
+    /// Whether a shutdown has begun, so that any further input would be lost.
     closed: bool,
     /// A reusable batch. It holds the output of a tick, or the copy of a batch that goes to more
     /// than one pipeline.
@@ -106,39 +87,41 @@ fn exporters_have_room(pipeline: &Pipeline, destinations: &[Destination]) -> boo
     pipeline.exporters.iter().all(|&index| destinations[index].exporter.has_room())
 }
 
-/// Writes a processed batch to each exporter of `pipeline`, and collects their `deferred` work.
+/// Writes a processed batch to each exporter of `pipeline`, which is at `position`, and returns their
+/// deferred work.
 pub(super) fn export(
     batch: &Batch,
-    pipeline: &Pipeline,
+    (position, pipeline): (usize, &Pipeline),
+    outlet: Outlet,
     destinations: &mut [Destination],
     store: &mut Store,
     now: Timestamp,
-    deferred: &mut Vec<Deferred>,
-) {
+) -> Vec<Deferred> {
+    let mut deferred = Vec::new();
     if batch.is_empty() {
-        return;
+        return deferred;
     }
     store.note_exported(batch);
     for &index in &pipeline.exporters {
-        let Destination { meter, exporter } = &mut destinations[index];
-        let _span = meter.span().enter();
+        let destination = &mut destinations[index];
+        let _span = destination.meter.span().clone().entered();
         tracing::debug!(pipeline = pipeline.name, points = batch.len(), "took a batch");
-        if let Some(work) = exporter.write(batch, store, now) {
-            deferred.push(work);
-        }
+        deferred.extend(destination.write(batch, position, outlet, store, now));
     }
+    deferred
 }
 
 impl Core {
-    pub(super) fn new(memory: Memory, registry: &Registry, state_dir: Option<PathBuf>) -> Self {
-        let evicted = registry.counter(
+    pub(super) fn new(environment: Environment) -> Self {
+        let evicted = environment.registry.counter(
             ("gpupipe_store_evictions_total", Vec::new()),
             "Series forgotten early because the store was full. This costs CPU, not data.",
         );
         Self {
-            state_dir,
-            receiver_states: Vec::new(),
-            store: Store::new(memory.store_bytes()),
+            store: Store::new(environment.memory.store_bytes()),
+            environment,
+            recorder: None,
+            receiver_states: ReceiverStates::default(),
             destinations: Vec::new(),
             snapshots: HashMap::new(),
             generated: HashMap::new(),
@@ -146,12 +129,40 @@ impl Core {
             received: HashMap::new(),
             pipelines: Vec::new(),
             partitions: Slab::new(),
-            memory,
-            clocks: Vec::new(),
+            out_of_memory_since: None,
             closed: false,
             scratch: Batch::default(),
             evicted,
         }
+    }
+
+    pub(super) fn journal(&self) -> Option<Arc<Journal>> {
+        self.recorder.as_ref().map(|recorder| recorder.journal.clone())
+    }
+
+    pub(super) fn is_snapshot_due(&self) -> bool {
+        let Environment { snapshot_interval, .. } = self.environment;
+        let is_due = |recorder: &Recorder| {
+            recorder.is_snapshot_due(self.environment.now(), snapshot_interval)
+        };
+        self.recorder.as_ref().is_some_and(is_due)
+    }
+
+    /// Whether an exporter of `pipeline` may be adding up delta series.
+    fn may_keep_totals(&self, pipeline: &Pipeline) -> bool {
+        self.store.has_seen_deltas()
+            && pipeline
+                .exporters
+                .iter()
+                .any(|&index| self.destinations[index].exporter.keeps_totals())
+    }
+
+    /// The journal, if `receiver`'s input may be logged.
+    fn journal_of(&self, receiver: usize) -> Option<&Journal> {
+        let journal = &self.recorder.as_ref()?.journal;
+        let is_logged =
+            |pipeline: &Pipeline| pipeline.chain.has_state() || self.may_keep_totals(pipeline);
+        self.fed_by(receiver).any(is_logged).then_some(journal)
     }
 
     pub(super) fn fed_by(&self, receiver: usize) -> impl Iterator<Item = &Pipeline> {
@@ -163,16 +174,37 @@ impl Core {
         positions.map(|&index| &*self.destinations[index].exporter)
     }
 
-    /// Whether `receiver` feeds a pipeline, and every exporter that it reaches can take a batch.
+    /// Whether `receiver` feeds a pipeline, and the log and every exporter that it reaches can take a
+    /// batch.
     pub(super) fn has_room(&self, receiver: usize) -> bool {
         !self.closed
             && self.fed_by(receiver).next().is_some()
             && self.exporters_of(receiver).all(|exporter| exporter.has_room())
+            && self.journal_of(receiver).is_none_or(Journal::has_room)
+    }
+
+    /// Whether a batch that `receiver` took now could be acknowledged to its sender.
+    pub(super) fn can_acknowledge(&self, receiver: usize) -> bool {
+        self.journal_of(receiver).is_none_or(Journal::has_snapshot)
+    }
+
+    /// Records that a sender has been refused, so that the time does not count against it.
+    pub(super) fn note_refusal(&mut self, receiver: usize) {
+        for pipeline in &mut self.pipelines {
+            pipeline.activity.has_refused |= pipeline.receivers.contains(&receiver);
+        }
     }
 
     /// Returns the futures that the acknowledgement of `receiver`'s last batch must wait for.
     pub(super) fn receipts(&self, receiver: usize) -> Vec<Receipt> {
-        self.exporters_of(receiver).filter_map(|exporter| exporter.receipt()).collect()
+        let mut receipts = Vec::from_iter(self.journal_of(receiver).map(Journal::receipt));
+        receipts.extend(self.exporters_of(receiver).filter_map(|exporter| exporter.receipt()));
+        receipts
+    }
+
+    /// Returns futures that complete once every queue durably has all output so far.
+    pub(super) fn all_receipts(&self) -> Vec<Receipt> {
+        self.destinations.iter().filter_map(|destination| destination.exporter.receipt()).collect()
     }
 
     /// Returns futures that complete once `receiver`'s exporters have delivered all that they hold.
@@ -193,25 +225,105 @@ impl Core {
         batch: &mut Batch,
         now: Timestamp,
     ) -> Vec<Deferred> {
-        let Self { store, destinations, pipelines, scratch, .. } = self;
-        let mut deferred = Vec::new();
-        let points_in = batch.len();
-        let fed = pipelines.iter_mut().filter(|pipeline| pipeline.receivers.contains(&receiver));
-        let mut fed = fed.peekable();
-        while let Some(pipeline) = fed.next() {
-            // Processors change a batch in place, so only the last pipeline gets the original.
-            let input = if fed.peek().is_some() { scratch.copy_of(batch) } else { &mut *batch };
-            pipeline.chain.process(input, store, now);
-            tracing::debug!(
-                pipeline = pipeline.name,
-                points_in,
-                points_out = input.len(),
-                "a batch passed through a pipeline"
-            );
-            export(input, pipeline, destinations, store, now, &mut deferred);
-        }
+        let is_fed = |&position: &usize| self.pipelines[position].receivers.contains(&receiver);
+        let fed = (0..self.pipelines.len()).filter(is_fed).collect();
+        let deferred = self.step(Step::Input, fed, batch, now);
         self.sweep_if_full(now);
         deferred
+    }
+
+    /// Makes the pipelines at `positions` take a step, after logging it for those that have state.
+    fn step(
+        &mut self,
+        step: Step,
+        positions: Vec<usize>,
+        batch: &mut Batch,
+        now: Timestamp,
+    ) -> Vec<Deferred> {
+        let has_deltas =
+            || batch.series().iter().any(|&series| self.store.view(series).metric.kind.is_delta());
+        let mut logged = positions.clone();
+        logged.retain(|&position| {
+            let pipeline = &self.pipelines[position];
+            pipeline.chain.has_state() || self.may_keep_totals(pipeline) && has_deltas()
+        });
+        for &position in &logged {
+            self.resume(position, now);
+        }
+        let mut outlet = Outlet::Direct;
+        if let Some(recorder) = &mut self.recorder
+            && !logged.is_empty()
+        {
+            outlet = recorder.log_step(step, logged.clone(), batch, &self.store, now);
+        }
+        let outlet_of = |position| if logged.contains(&position) { outlet } else { Outlet::Direct };
+        let targets = positions.into_iter().map(|position| (position, outlet_of(position)));
+        let mut output = Vec::new();
+        self.run_step(step, targets, batch, now, &mut output);
+
+        let has_logged_receiver = self.receiver_states.save_changes(self.recorder.as_mut());
+        match &mut self.recorder {
+            Some(recorder)
+                if outlet != Outlet::Direct && (step == Step::Input || !output.is_empty()) =>
+            {
+                recorder.release(output)
+            }
+            // A receiver's state only saves stale markers and counts, so a failed log holds up no
+            // pipeline for it.
+            Some(recorder) if has_logged_receiver && recorder.journal.has_room() => {
+                recorder.release(output)
+            }
+            _ => output,
+        }
+    }
+
+    /// Tells the processors of a pipeline that is about to take a step of any time that it was paused.
+    pub(super) fn resume(&mut self, position: usize, now: Timestamp) {
+        let pipeline = &mut self.pipelines[position];
+        let Some(duration) = pipeline.activity.resume(now) else { return };
+        if let Some(recorder) = &mut self.recorder {
+            recorder.log(&Event::Pause { pipeline: position, duration, now }, &[]);
+        }
+        pipeline.chain.pause(duration);
+        pipeline.activity.active_at = now;
+    }
+
+    /// Makes each of `targets`, a pipeline's position and the way out for its output, take a step. The
+    /// exporters' work is added to `output`.
+    pub(super) fn run_step(
+        &mut self,
+        step: Step,
+        targets: impl Iterator<Item = (usize, Outlet)>,
+        input: &mut Batch,
+        now: Timestamp,
+        output: &mut Vec<Deferred>,
+    ) {
+        let Self { store, destinations, pipelines, scratch, .. } = self;
+        let points_in = input.len();
+        let mut targets = targets.peekable();
+        while let Some((position, outlet)) = targets.next() {
+            // Processors change a batch in place, so only the last pipeline gets the original input.
+            let is_last = step == Step::Input && targets.peek().is_none();
+            let batch = if is_last { &mut *input } else { scratch.copy_of(input) };
+            let pipeline = &mut pipelines[position];
+            pipeline.activity.active_at = now;
+            match step {
+                Step::Input => {
+                    pipeline.chain.process(batch, store, now);
+                    let points_out = batch.len();
+                    tracing::debug!(
+                        pipeline = pipeline.name,
+                        points_in,
+                        points_out,
+                        "a batch passed through a pipeline"
+                    );
+                }
+                Step::Tick => pipeline.chain.tick(batch, store, now),
+                Step::Suspend => pipeline.chain.suspend(batch, store, now),
+                Step::Flush => pipeline.chain.flush(batch, store, now),
+            }
+            output.extend(export(batch, (position, pipeline), outlet, destinations, store, now));
+        }
     }
 
     pub(super) fn sweep_if_full(&mut self, now: Timestamp) {
@@ -223,16 +335,31 @@ impl Core {
     /// Whether the engine has no processor to tick, and memory to spare.
     pub(super) fn is_idle(&self) -> bool {
         self.pipelines.iter().all(|pipeline| pipeline.chain.is_empty())
-            && self.memory.pressure() == Pressure::None
+            && self.environment.memory.pressure() == Pressure::None
     }
 
     /// Exports the processors' due results, and ends the series of a receiver that a reload stopped
     /// a while ago. A pipeline with a full queue keeps its results until there is room.
     pub(super) fn tick(&mut self, now: Timestamp) -> Vec<Deferred> {
-        self.store.set_pressure(self.memory.pressure_without_requests());
+        let pressure = self.environment.memory.pressure_without_requests();
+        self.store.set_pressure(pressure);
         self.sweep_if_full(now);
-        let mut deferred =
-            self.export_results(now, |clock, has_room| clock.read(now, has_room), Chain::tick);
+        self.out_of_memory_since =
+            (pressure == Pressure::Full).then(|| self.out_of_memory_since.unwrap_or(now));
+        let is_refusing =
+            self.out_of_memory_since.is_some_and(|since| now.since(since) < MAX_MEMORY_PAUSE);
+        let log_has_room =
+            self.recorder.as_ref().is_none_or(|recorder| recorder.journal.has_room());
+        let mut ticked = Vec::new();
+        for (position, pipeline) in self.pipelines.iter_mut().enumerate() {
+            let has_room = exporters_have_room(pipeline, &self.destinations)
+                && (log_has_room || !pipeline.chain.has_state());
+            pipeline.activity.has_refused |= is_refusing || !has_room;
+            if has_room {
+                ticked.push(position);
+            }
+        }
+        let mut deferred = self.step(Step::Tick, ticked, &mut Batch::default(), now);
         let overdue = self.stopped.iter().find(|&(&receiver, &stopped_at)| {
             now.since(stopped_at) > RESTART_GRACE && self.has_room(receiver)
         });
@@ -242,50 +369,32 @@ impl Core {
         deferred
     }
 
-    /// Refuses all further input, and exports the results that the processors still hold.
-    pub(super) fn flush(&mut self, now: Timestamp) -> Vec<Deferred> {
+    /// Refuses all further input, and makes every pipeline take the last `step` of a shutdown.
+    pub(super) fn close(&mut self, step: Step) -> Vec<Deferred> {
         self.closed = true;
-        self.export_results(now, |_, _| Some(now), Chain::flush)
-    }
-
-    /// Returns the blocking writes of the checkpoints that are due. A receiver whose last checkpoint
-    /// is still being written is skipped, except at shutdown.
-    pub(super) fn due_checkpoints(&mut self) -> Vec<Deferred> {
-        let mut writes = Vec::new();
-        for pipeline in &mut self.pipelines {
-            writes.extend(pipeline.chain.due_checkpoints());
-        }
-        for receiver in &self.receiver_states {
-            if self.closed || !receiver.file.is_writing() {
-                writes.extend(receiver.due_checkpoint());
-            }
-        }
-        writes
-    }
-
-    /// Calls `produce` on each pipeline's processors, and exports the output. `pipeline_time` is
-    /// given the pipeline's clock and whether its exporters have room, and returns the time to tell
-    /// the processors, or `None` to skip the pipeline.
-    fn export_results(
-        &mut self,
-        now: Timestamp,
-        pipeline_time: impl Fn(&mut Clock, bool) -> Option<Timestamp>,
-        produce: fn(&mut Chain, &mut Batch, &mut Store, Timestamp),
-    ) -> Vec<Deferred> {
-        let Self { store, destinations, pipelines, clocks, scratch, .. } = self;
-        let mut deferred = Vec::new();
-        for (pipeline, clock) in pipelines.iter_mut().zip(clocks) {
-            if let Some(time) = pipeline_time(clock, exporters_have_room(pipeline, destinations)) {
-                scratch.clear();
-                produce(&mut pipeline.chain, scratch, store, time);
-                export(scratch, pipeline, destinations, store, now, &mut deferred);
-            }
-        }
-        deferred
+        let all = (0..self.pipelines.len()).collect();
+        self.step(step, all, &mut Batch::default(), self.environment.now())
     }
 
     /// Removes from the store the series that are out of use and that no component holds.
     pub(super) fn sweep(&mut self, reason: Sweep, now: Timestamp) {
+        let removed = self.sweep_holding(reason, now, None);
+        if reason == Sweep::Full {
+            self.evicted.add(removed as u64);
+        }
+        if let Some(recorder) = &mut self.recorder {
+            recorder.log_sweep(reason, &self.store, now);
+        }
+    }
+
+    /// Sweeps the store, and keeps the series of a log that is being replayed too. Returns the number
+    /// of series removed.
+    pub(super) fn sweep_holding(
+        &mut self,
+        reason: Sweep,
+        now: Timestamp,
+        log: Option<&BatchReader>,
+    ) -> usize {
         let mut chains: Vec<_> =
             self.pipelines.iter_mut().map(|pipeline| &mut pipeline.chain).collect();
         for (_, partition) in &mut self.partitions {
@@ -295,6 +404,9 @@ impl Core {
             destination.exporter.sweep(now);
         }
         let removed = self.store.sweep(reason, |keep| {
+            if let Some(log) = log {
+                log.holds(keep);
+            }
             for snapshot in self.snapshots.values() {
                 snapshot.holds(keep);
             }
@@ -311,11 +423,9 @@ impl Core {
         for tracker in self.generated.values_mut() {
             tracker.sweep(&self.store, now);
         }
-        if reason == Sweep::Full {
-            self.evicted.add(removed as u64);
-        }
         if self.scratch.is_oversized() {
             self.scratch = Batch::default();
         }
+        removed
     }
 }

@@ -44,6 +44,13 @@ impl Graph {
         (0..self.pipelines.len()).filter(feeds).collect()
     }
 
+    /// Whether any component has a queue or other state that a restart must not lose.
+    pub(super) fn has_state(&self) -> bool {
+        self.receivers.iter().any(|(_, receiver)| receiver.has_state())
+            || self.pipelines.iter().any(|pipeline| pipeline.chain.has_state())
+            || self.exporters.iter().any(|(_, exporter)| exporter.has_queue())
+    }
+
     pub(super) fn signature(&self, role: Role, name: &str) -> Option<Signature> {
         self.signatures.get(&(role, name.to_owned())).copied()
     }

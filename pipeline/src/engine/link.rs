@@ -1,27 +1,42 @@
-//! One processor in a chain, with its checkpoint file and the records that let a reload end the
-//! processor's series.
+//! One processor in a chain, with the records that let a reload end the processor's series.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use ahash::HashSet;
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesMap, Store};
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
-use super::checkpoint::Checkpoint;
+use super::recipe::{LinkRecipe, Recipe};
 use super::staleness::StalenessTracker;
-use crate::component::{Deferred, Processor, StartError};
+use crate::component::Processor;
 use crate::metrics::{Counter, Meter};
 
 /// A processor, and what the engine keeps beside the processor.
 pub(super) struct Link {
     pub processor: Box<dyn Processor>,
     pub meter: Meter,
-    /// Whether the processor is a [`PassThrough`] or an observer, and so is not in the config.
-    pub is_internal: bool,
+    pub kind: LinkKind,
     produced: Counter,
-    checkpoint: Option<Arc<Checkpoint>>,
+    records: Records,
+}
+
+/// Why a processor is in a chain.
+#[derive(Clone, PartialEq)]
+pub(super) enum LinkKind {
+    /// The processor is in the config. It has no recipe in a chain that no engine runs.
+    Configured(Option<Arc<Recipe>>),
+    /// The processor is a [`PassThrough`].
+    Placeholder,
+    /// The processor only reads points, and is neither saved nor replayed.
+    Observer,
+}
+
+/// What the engine remembers about a processor's output.
+#[derive(Default, Deserialize, Serialize)]
+struct Records {
     /// The series that the processor has emitted from its ticks and flushes.
     emitted: StalenessTracker,
     /// After a reload: the time of the old processor's last full output. Cleared once this
@@ -31,6 +46,7 @@ pub(super) struct Link {
 }
 
 /// How a renaming processor mapped series before a reload changed the processor.
+#[derive(Deserialize, Serialize)]
 struct OldOutputs {
     /// The old output series of each input series. An entry is removed when the input series has
     /// its first point after the reload.
@@ -62,43 +78,64 @@ impl Processor for PassThrough {
 }
 
 impl Link {
-    pub(super) fn new(processor: Box<dyn Processor>, meter: &Meter) -> Self {
+    pub(super) fn new(processor: Box<dyn Processor>, meter: &Meter, kind: LinkKind) -> Self {
         Self {
             processor,
             meter: meter.clone(),
-            is_internal: false,
+            kind,
             produced: meter.produced(),
-            checkpoint: None,
-            emitted: StalenessTracker::default(),
-            old_complete_at: None,
-            old_outputs: None,
+            records: Records::default(),
         }
     }
 
     /// Creates a [`PassThrough`] link whose stale markers are counted in `meter`.
     pub(super) fn pass_through(meter: &Meter) -> Self {
-        Self::internal(Box::new(PassThrough), meter)
+        Self::new(Box::new(PassThrough), meter, LinkKind::Placeholder)
     }
 
-    pub(super) fn internal(processor: Box<dyn Processor>, meter: &Meter) -> Self {
-        Self { is_internal: true, ..Self::new(processor, meter) }
+    pub(super) fn is_configured(&self) -> bool {
+        matches!(self.kind, LinkKind::Configured(_))
     }
 
-    /// Restores a stateful processor from its checkpoint under `state_dir`, and keeps the file for
-    /// later checkpoints.
-    pub(super) fn restore(&mut self, state_dir: &Path) -> Result<(), StartError> {
-        let meter = &self.meter;
-        if let Some(state) = self.processor.stateful() {
-            let file = Checkpoint::open(state_dir, Some(meter.pipeline()), meter, state)
-                .map_err(|error| error.in_component(meter))?;
-            self.checkpoint = Some(Arc::new(file));
+    /// The recipe of a processor from the config.
+    pub(super) fn recipe(&self) -> Option<&Arc<Recipe>> {
+        match &self.kind {
+            LinkKind::Configured(recipe) => recipe.as_ref(),
+            LinkKind::Placeholder | LinkKind::Observer => None,
         }
-        Ok(())
     }
 
-    /// Returns the blocking write of the processor's state, if a checkpoint is due.
-    pub(super) fn due_checkpoint(&mut self) -> Option<Deferred> {
-        self.checkpoint.as_ref()?.due_write(self.processor.stateful()?)
+    /// Whether this link's processor has the name and the type of `old`'s.
+    pub(super) fn succeeds(&self, old: &Link) -> bool {
+        let is_same_type =
+            self.recipe().zip(old.recipe()).is_some_and(|(new, old)| new.kind == old.kind);
+        is_same_type && self.meter.name() == old.meter.name()
+    }
+
+    /// Describes the link for a snapshot or the log.
+    pub(super) fn describe(&self) -> LinkRecipe {
+        LinkRecipe {
+            name: self.meter.name().to_owned(),
+            recipe: self.recipe().cloned(),
+            has_state: self.processor.has_state(),
+        }
+    }
+
+    pub(super) fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        state.write(&self.records)?;
+        let has_state = self.processor.has_state();
+        state.write(&has_state)?;
+        if has_state { self.processor.save(state) } else { Ok(()) }
+    }
+
+    pub(super) fn load(
+        &mut self,
+        state: &mut StateReader<'_>,
+        store: &mut Store,
+    ) -> Result<(), StateError> {
+        self.records = state.read()?;
+        let has_state = state.read()?;
+        if has_state { self.processor.load(state, store) } else { Ok(()) }
     }
 
     /// Records the output series that `old` gave for each input series. An old output series gets a
@@ -106,12 +143,13 @@ impl Link {
     pub(super) fn remember_outputs_of(&mut self, old: &Link, store: &Store, now: Timestamp) {
         let mut by_input = SeriesMap::default();
         for series in store.all_series() {
-            let earlier = old.old_outputs.as_ref().and_then(|outputs| outputs.by_input.get(series));
+            let earlier =
+                old.records.old_outputs.as_ref().and_then(|outputs| outputs.by_input.get(series));
             if let Some(output) = earlier.or_else(|| old.processor.renamed(series)) {
                 by_input.insert(series, output);
             }
         }
-        self.old_outputs = Some(OldOutputs { by_input, reloaded_at: now });
+        self.records.old_outputs = Some(OldOutputs { by_input, reloaded_at: now });
     }
 
     /// Puts a batch through the processor. After a reload, also adds stale markers for the output
@@ -119,7 +157,7 @@ impl Link {
     #[inline]
     pub(super) fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
         let _span = self.meter.span().enter();
-        let Some(old_outputs) = &mut self.old_outputs else {
+        let Some(old_outputs) = &mut self.records.old_outputs else {
             return self.processor.process(batch, store, now);
         };
         let mut first_points = Vec::new();
@@ -152,7 +190,7 @@ impl Link {
     /// Counts and tracks the points that this link has added to `out`, from row `first_row` on.
     fn record_output(&mut self, out: &Batch, first_row: usize) {
         self.produced.add((out.len() - first_row) as u64);
-        self.emitted.record((first_row..out.len()).map(|row| out.get(row)));
+        self.records.emitted.record((first_row..out.len()).map(|row| out.get(row)));
     }
 
     /// Adds to `out` a stale marker for each emitted series with no point since `silent_since`.
@@ -164,25 +202,28 @@ impl Link {
         now: Timestamp,
     ) {
         let first_row = out.len();
-        self.emitted.emit_stale_markers(silent_since, out, store, now);
+        self.records.emitted.emit_stale_markers(silent_since, out, store, now);
         self.record_output(out, first_row);
     }
 
     /// Adds the processor's due results to `out`. The first full output after a reload is followed
     /// by stale markers for the series that only the old processor made.
     pub(super) fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        if self.checkpoint.as_ref().is_some_and(|file| file.is_writing()) {
-            return;
-        }
         let first_row = out.len();
         self.meter.span().in_scope(|| self.processor.tick(out, store, now));
         self.record_output(out, first_row);
         if let Some(complete_at) = self.processor.complete_at()
-            && self.old_complete_at.is_some_and(|old| complete_at > old)
+            && self.records.old_complete_at.is_some_and(|old| complete_at > old)
         {
-            self.old_complete_at = None;
+            self.records.old_complete_at = None;
             self.end_series(complete_at, out, store, complete_at);
         }
+    }
+
+    pub(super) fn suspend(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        let first_row = out.len();
+        self.meter.span().in_scope(|| self.processor.suspend(out, store, now));
+        self.record_output(out, first_row);
     }
 
     pub(super) fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
@@ -192,58 +233,31 @@ impl Link {
     }
 
     pub(super) fn sweep(&mut self, store: &Store, now: Timestamp) {
-        self.emitted.sweep(store, now);
-        self.old_outputs.take_if(|outputs| now.since(outputs.reloaded_at) > LOOKBACK);
+        self.records.emitted.sweep(store, now);
+        self.records.old_outputs.take_if(|outputs| now.since(outputs.reloaded_at) > LOOKBACK);
     }
 
-    /// Flushes `old` into `out`, and gives its state to this link's processor. The state passes as
-    /// it would through a restart, but in memory.
-    pub(super) fn inherit_state(
+    /// Gives the state of `old`, whose keys a reload has changed, to this link's processor.
+    pub(super) fn inherit(
         &mut self,
         mut old: Link,
         out: &mut Batch,
         store: &mut Store,
         now: Timestamp,
     ) {
-        if let Some(stateful) = old.processor.stateful() {
-            stateful.attach();
-        }
-        old.flush(out, store, now);
-        let state = old.processor.stateful().and_then(|stateful| stateful.checkpoint());
-        if let Some(stateful) = self.processor.stateful() {
-            if let Err(cause) = stateful.restore(&state.unwrap_or_default(), now) {
-                let span = self.meter.span();
-                tracing::error!(parent: span, "starting afresh: {cause}");
-            }
-            if old.checkpoint.is_some() {
-                stateful.attach();
-            } else {
-                // Restoring can make a checkpoint due. With no checkpoint file the engine would
-                // never ask for that checkpoint, so it is taken and discarded here.
-                stateful.checkpoint();
-            }
-        }
         if self.processor.renames() {
             self.remember_outputs_of(&old, store, now);
         }
-        self.old_complete_at = old.processor.complete_at();
-        self.checkpoint = old.checkpoint;
-        self.emitted = old.emitted;
+        self.records.old_complete_at = old.processor.complete_at();
+        self.records.emitted = old.records.emitted;
+        let first_row = out.len();
+        self.meter.span().in_scope(|| self.processor.inherit(&mut *old.processor, out, store, now));
+        self.record_output(out, first_row);
     }
 
-    /// Flushes a processor that a reload has removed, and ends all of its series. Returns the write
-    /// of the processor's last checkpoint.
-    pub(super) fn remove(
-        &mut self,
-        out: &mut Batch,
-        store: &mut Store,
-        now: Timestamp,
-    ) -> Option<Deferred> {
-        if let Some(stateful) = self.processor.stateful() {
-            stateful.detach();
-        }
+    /// Flushes a processor that a reload has removed, and ends all of its series.
+    pub(super) fn remove(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
         self.flush(out, store, now);
         self.end_series(Timestamp(u64::MAX), out, store, now);
-        self.due_checkpoint()
     }
 }

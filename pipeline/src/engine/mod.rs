@@ -4,20 +4,27 @@
 //! walked before the lock is taken. Output is compressed after the lock is released, unless the
 //! encoder has already done so. All of this runs on the thread of the request.
 
+mod activity;
 mod appender;
 mod chain;
-mod checkpoint;
-mod clock;
 mod core;
+mod destination;
+mod environment;
 mod graph;
 mod link;
 mod location;
+mod maintenance;
 mod partition;
 mod pipeline;
+mod receiver_states;
+mod recipe;
+mod recorder;
+mod recovery;
 mod reload;
 mod running;
 mod snapshot;
 mod staleness;
+mod startup;
 mod swap;
 
 use std::collections::HashMap;
@@ -26,31 +33,26 @@ use std::time::Duration;
 
 pub use appender::{Appender, QueueFull};
 pub use chain::Chain;
-use gpupipe_model::Timestamp;
-use gpupipe_model::store::{Store, Sweep};
-use gpupipe_model::time::SWEEP_INTERVAL;
+pub use environment::{Clock, Environment};
+use gpupipe_model::store::Store;
 pub use graph::{Graph, Signature};
 pub use location::StateDir;
 use parking_lot::Mutex;
 pub use partition::{Output, Partition};
 pub use pipeline::{ChainFactory, Pipeline};
+pub use recipe::{ProcessorFactory, Recipe};
 pub use snapshot::Snapshot;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
 use self::core::{Core, run_deferred};
 use self::graph::CoupledReceiver;
+use self::recovery::event::Step;
 use self::running::Running;
-use crate::component::{Deferred, ExporterContext, StartError, Stop};
+use crate::component::{ExporterContext, StartError, Stop};
 use crate::memory::Memory;
 use crate::metrics::{Registry, Role};
 pub use crate::shared::Shared;
-use crate::{state_dir, ticker};
-
-/// How often processors are ticked.
-const TICK: Duration = Duration::from_millis(250);
-/// How often the engine wakes when it has no processor to tick and memory to spare.
-const IDLE_TICK: Duration = Duration::from_secs(1);
 
 /// Runs a [`Graph`], and replaces it with another on a reload.
 pub struct Engine {
@@ -69,44 +71,32 @@ pub struct Engine {
     exporters: Vec<Running>,
     /// The tasks that drain and close the exporters that a reload has removed.
     draining_exporters: JoinSet<()>,
-    tick_task: Running,
+    /// The periodic work. `None` until the first graph has been applied.
+    tick_task: Option<Running>,
     failed: Stop,
-    _state_dir_lock: Option<std::fs::File>,
+    state_dir: StateDir,
 }
 
 impl Engine {
     /// Starts every component of `graph`. A later shutdown may take up to `shutdown_timeout`.
     pub async fn start(
         graph: Graph,
-        registry: &Registry,
-        memory: Memory,
+        environment: Environment,
         state_dir: StateDir,
         shutdown_timeout: Duration,
     ) -> Result<Self, StartError> {
-        let state_dir = match state_dir {
-            StateDir::Off => None,
-            StateDir::Chosen(folder) => Some(folder),
-            StateDir::Default(folder) => folder.ok(),
-        };
-        let mut lock = None;
-        if let Some(folder) = &state_dir {
-            lock = Some(state_dir::lock(folder)?);
-            state_dir::report_orphans(folder, graph.exporters.iter().map(|(name, _)| &**name));
-        }
-        let core = Arc::new(Mutex::new(Core::new(memory.clone(), registry, state_dir.clone())));
-        register_gauges(&core, &memory, registry);
-        let stop = Stop::new();
-        let failed = Stop::new();
-        let ticks = Box::pin(tick_until_stopped(core.clone(), stop.clone()));
+        let Environment { disk, memory, registry, .. } = environment.clone();
+        let core = Arc::new(Mutex::new(Core::new(environment)));
+        register_gauges(&core, &memory, &registry);
         let mut engine = Self {
             context: ExporterContext {
-                state_dir,
-                disk: Arc::new(crate::disk::LocalDisk),
+                state_dir: None,
+                disk,
                 shared: Shared::default(),
                 memory,
                 predecessor: None,
             },
-            registry: registry.clone(),
+            registry,
             core,
             shutdown_timeout,
             signatures: HashMap::new(),
@@ -115,11 +105,15 @@ impl Engine {
             receivers: Vec::new(),
             exporters: Vec::new(),
             draining_exporters: JoinSet::new(),
-            tick_task: Running::spawn(String::new(), None, stop, ticks, failed.clone()),
-            failed,
-            _state_dir_lock: lock,
+            tick_task: None,
+            failed: Stop::new(),
+            state_dir,
         };
         engine.apply(graph).await?;
+        let stop = Stop::new();
+        let work = Box::pin(maintenance::run(engine.core.clone(), stop.clone()));
+        engine.tick_task =
+            Some(Running::spawn(String::new(), None, stop, work, engine.failed.clone()));
         Ok(engine)
     }
 
@@ -133,17 +127,14 @@ impl Engine {
         self.failed.cancelled().await;
     }
 
-    /// Stops the receivers, flushes the processors, and lets the exporters deliver their queues
+    /// Stops the receivers, saves or flushes the processors, and lets the exporters deliver their queues
     /// until the shutdown timeout. Returns how many points are neither delivered nor on the disk.
     pub async fn shut_down(mut self) -> u64 {
         let start = Instant::now();
         let timeout = self.shutdown_timeout;
-        self.receivers.push(self.tick_task);
+        self.receivers.extend(self.tick_task);
         Running::stop_all(self.receivers, start + timeout / 4).await;
-        let deferred = self.core.lock().flush(Timestamp::now());
-        let writes = self.core.lock().due_checkpoints();
-        write_checkpoints(writes, start + timeout / 2).await;
-        run_deferred(deferred);
+        close_pipelines(&self.core, start + timeout * 3 / 4).await;
         Running::stop_all(self.exporters, start + timeout).await;
         while self.draining_exporters.join_next().await.is_some() {}
         let mut core = self.core.lock();
@@ -151,38 +142,25 @@ impl Engine {
     }
 }
 
-/// Runs checkpoint writes in parallel, and waits for a slow disk only until `deadline`.
-async fn write_checkpoints(writes: Vec<Deferred>, deadline: Instant) {
-    let tasks: Vec<_> = writes.into_iter().map(spawn_blocking).collect();
-    for task in tasks {
-        timeout_at(deadline, task).await.ok();
-    }
-}
-
-/// Does the engine's periodic work: ticks the processors, writes checkpoints and sweeps the store.
-async fn tick_until_stopped(core: Arc<Mutex<Core>>, stop: Stop) {
-    let mut next_sweep = Instant::now() + SWEEP_INTERVAL;
-    let mut writing = JoinSet::new();
-    let mut period = TICK;
-    while stop.run_until_cancelled(ticker::next_aligned(period)).await.is_some() {
-        let (deferred, writes) = {
-            let mut core = core.lock();
-            period = if core.is_idle() { IDLE_TICK } else { TICK };
-            (core.tick(Timestamp::now()), core.due_checkpoints())
-        };
+/// Takes the last snapshot, and waits for a slow disk only until `deadline`. If the next process will
+/// find no state, flushes the processors instead.
+async fn close_pipelines(core: &Mutex<Core>, deadline: Instant) {
+    let journal = core.lock().journal();
+    if let Some(journal) = &journal {
+        let deferred = core.lock().close(Step::Suspend);
         run_deferred(deferred);
-        for write in writes {
-            writing.spawn_blocking(write);
-        }
-        while writing.try_join_next().is_some() {}
-        if Instant::now() >= next_sweep {
-            next_sweep = Instant::now() + SWEEP_INTERVAL;
-            core.lock().sweep(Sweep::Periodic, Timestamp::now());
+        // Without this snapshot, the next process replays the log to the same state.
+        timeout_at(deadline, maintenance::take_snapshot(core, true)).await.ok();
+        if journal.has_snapshot() || Instant::now() >= deadline {
+            return;
         }
     }
-    // Checkpoint writes in progress must finish before the shutdown goes on: a component whose
-    // state has not changed since its last checkpoint will not ask for another.
-    while writing.join_next().await.is_some() {}
+    let deferred = core.lock().close(Step::Flush);
+    run_deferred(deferred);
+    if let Some(journal) = journal {
+        let disk = core.lock().environment.disk.clone();
+        timeout_at(deadline, crate::disk::run(&*disk, move || journal.commit())).await.ok();
+    }
 }
 
 /// Registers the gauges of the process's memory and of the series store.

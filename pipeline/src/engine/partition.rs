@@ -11,6 +11,7 @@ use gpupipe_model::{Batch, Timestamp};
 use super::appender::Appender;
 use super::chain::Chain;
 use super::core::{Core, PartitionChain, export, run_deferred};
+use super::destination::Outlet;
 use crate::component::StartError;
 use crate::metrics::Counter;
 
@@ -123,16 +124,23 @@ impl Partition {
     ) -> R {
         let mut core = self.appender.core.lock();
         let mut deferred = Vec::new();
-        let now = Timestamp::now();
+        let now = core.environment.now();
         let result = prepare(&mut core, input);
         let Core { store, destinations, pipelines, partitions, scratch, .. } = &mut *core;
         let mut copies = partitions[self.id].iter_mut().peekable();
         while let Some(PartitionChain { pipeline: name, chain }) = copies.next() {
             let batch = if copies.peek().is_some() { scratch.copy_of(input) } else { &mut *input };
             step(chain, batch, store);
-            match pipelines.iter().find(|pipeline| pipeline.name == *name) {
+            match pipelines.iter().enumerate().find(|(_, pipeline)| pipeline.name == *name) {
                 Some(pipeline) if output == Output::Exported => {
-                    export(batch, pipeline, destinations, store, now, &mut deferred);
+                    deferred.extend(export(
+                        batch,
+                        pipeline,
+                        Outlet::Direct,
+                        destinations,
+                        store,
+                        now,
+                    ));
                 }
                 _ => self.discarded.add(batch.len() as u64),
             }

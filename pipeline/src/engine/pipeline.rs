@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::activity::Activity;
 use super::chain::Chain;
 
 /// Builds another copy of a pipeline's processors, for the [`Partition`](super::Partition) with
@@ -21,6 +22,21 @@ pub struct Pipeline {
     pub chain_factory: Option<ChainFactory>,
     /// The pipeline's exporters, as positions in the [`Graph`](super::Graph).
     pub exporters: Vec<usize>,
+    pub(super) activity: Activity,
+}
+
+impl Pipeline {
+    /// Creates a pipeline with no [`chain_factory`](Self::chain_factory).
+    pub fn new(name: String, receivers: Vec<usize>, chain: Chain, exporters: Vec<usize>) -> Self {
+        Self {
+            name,
+            receivers,
+            chain,
+            chain_factory: None,
+            exporters,
+            activity: Activity::default(),
+        }
+    }
 }
 
 /// Lists the names of the pipelines that `receiver` feeds.

@@ -6,18 +6,17 @@
 
 use std::collections::HashSet;
 
-use gpupipe_model::Timestamp;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::Engine;
 use super::appender::Appender;
-use super::chain::ConfigChange;
-use super::core::{Destination, run_deferred};
+use super::core::run_deferred;
+use super::destination::Destination;
 use super::graph::Graph;
 use super::pipeline::names_feeding;
 use super::running::Running;
 use super::swap::NextExporter;
-use super::{Engine, write_checkpoints};
 use crate::component::{ExporterContext, StartError, Stop, Task};
 use crate::metrics::{Meter, Role};
 use crate::shared::Shared;
@@ -45,20 +44,22 @@ impl Engine {
 
         let coupled_receivers = graph.coupled_receivers();
         let mut tasks = Vec::new();
-        let exporters = self.start_exporters(&mut graph, &mut tasks)?;
-        self.restore_processors(&mut graph)?;
+        let lock = self.lock_state_dir(&graph)?;
+        let mut exporters = self.start_exporters(&mut graph, &mut tasks)?;
+        let mut checkpoints = None;
+        if let Some(lock) = lock {
+            checkpoints = self.open_state(lock, &mut graph, &mut exporters)?;
+        }
         self.start_receivers(&mut graph, &mut tasks)?;
 
         let pipelines = std::mem::take(&mut graph.pipelines);
         let pipeline_count = pipelines.len();
-        let after = self.core.lock().swap(
-            pipelines,
-            exporters,
-            |name| self.processor_change(&graph, name),
-            Timestamp::now(),
-        );
-        write_checkpoints(after.checkpoint_writes, Instant::now() + self.shutdown_timeout / 4)
-            .await;
+        let after = {
+            let mut core = self.core.lock();
+            let now = core.environment.now();
+            core.receiver_states.saved.retain(|name, _| self.receiver_ids.contains_key(name));
+            core.swap(pipelines, exporters, now)
+        };
         run_deferred(after.deferred);
         for destination in after.removed_exporters {
             self.drain_exporter(destination);
@@ -67,6 +68,10 @@ impl Engine {
             if !graph.signatures.contains_key(key) {
                 self.registry.forget_gauges(*role, name);
             }
+        }
+
+        if self.tick_task.is_none() {
+            self.store_first_snapshot(checkpoints).await?;
         }
 
         // Tasks are spawned last, so that no request is acknowledged under a graph that then fails
@@ -117,8 +122,9 @@ impl Engine {
 
         let deadline = Instant::now() + self.shutdown_timeout / 4;
         Running::stop_all(stopping, deadline).await;
-        let writes = self.core.lock().mark_stopped(&receiver_ids, Timestamp::now());
-        write_checkpoints(writes, deadline + self.shutdown_timeout / 4).await;
+        let mut core = self.core.lock();
+        let now = core.environment.now();
+        core.mark_stopped(&receiver_ids, now);
     }
 
     /// Takes the exporters out of `graph`, and starts those that are new or changed.
@@ -173,35 +179,6 @@ impl Engine {
         removed
     }
 
-    /// Compares the config of the processor `name` in `graph` with its running config.
-    fn processor_change(&self, graph: &Graph, name: &str) -> ConfigChange {
-        let old = self.signatures.get(&(Role::Processor, name.to_owned())).copied();
-        match (old, graph.signature(Role::Processor, name)) {
-            (Some(old), Some(new)) if old == new => ConfigChange::Unchanged,
-            (Some(old), Some(new)) if old.kind == new.kind => ConfigChange::Keys,
-            _ => ConfigChange::Replaced,
-        }
-    }
-
-    /// Restores from the disk each processor of `graph` that cannot inherit its state from a
-    /// running processor.
-    fn restore_processors(&self, graph: &mut Graph) -> Result<(), StartError> {
-        let Some(state_dir) = &self.context.state_dir else { return Ok(()) };
-        let mut pipelines = std::mem::take(&mut graph.pipelines);
-        for pipeline in &mut pipelines {
-            for link in &mut pipeline.chain.links {
-                let change = self.processor_change(graph, link.meter.name());
-                let inherits = change != ConfigChange::Replaced
-                    && self.core.lock().has_state_for(&pipeline.name, link);
-                if !inherits {
-                    link.restore(state_dir)?;
-                }
-            }
-        }
-        graph.pipelines = pipelines;
-        Ok(())
-    }
-
     /// Takes the receivers out of `graph`, and starts those that are not running. The pipelines of
     /// `graph` then refer to receivers by id, in place of by position.
     fn start_receivers(
@@ -210,7 +187,7 @@ impl Engine {
         tasks: &mut Vec<PendingTask>,
     ) -> Result<(), StartError> {
         let shared = Shared::default();
-        let states_before = self.core.lock().receiver_states.len();
+        let states_before = self.core.lock().receiver_states.running.len();
         let mut ids = Vec::new();
         let receivers = std::mem::take(&mut graph.receivers);
         for (index, (name, receiver)) in receivers.into_iter().enumerate() {
@@ -233,7 +210,7 @@ impl Engine {
             match meter.span().in_scope(|| receiver.start(appender, stop.clone())) {
                 Ok(task) => tasks.push(PendingTask { meter, stop, task }),
                 Err(error) => {
-                    self.core.lock().receiver_states.truncate(states_before);
+                    self.core.lock().receiver_states.running.truncate(states_before);
                     return Err(error.in_component(&meter));
                 }
             }

@@ -3,15 +3,16 @@
 
 use std::time::Duration;
 
-use ahash::HashMap;
+use gpupipe_model::state::OrderedMap;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
 /// The time of the last point of each live series. Tracking a series does not keep the series in
 /// the store.
-#[derive(Default)]
-pub(super) struct StalenessTracker(HashMap<SeriesId, Timestamp>);
+#[derive(Default, Deserialize, Serialize)]
+pub(super) struct StalenessTracker(OrderedMap<SeriesId, Timestamp>);
 
 impl StalenessTracker {
     /// Records the times of `points`, and forgets the series that they end. Only series of plain
@@ -20,7 +21,7 @@ impl StalenessTracker {
         for point in points {
             match point.number() {
                 Some(_) => self.0.insert(point.series, point.time),
-                None => self.0.remove(&point.series),
+                None => self.0.swap_remove(&point.series),
             };
         }
     }
@@ -39,7 +40,7 @@ impl StalenessTracker {
         now: Timestamp,
     ) {
         self.sweep(store, now);
-        for (series, last) in self.0.extract_if(|_, last| *last < silent_since) {
+        for (series, last) in self.0.extract_if(.., |_, last| *last < silent_since) {
             out.push(Point::stale(series, now.max(last + Duration::from_millis(1))));
         }
     }

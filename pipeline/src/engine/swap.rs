@@ -4,12 +4,15 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use gpupipe_model::state::StateError;
 use gpupipe_model::{Batch, Timestamp};
 
-use super::chain::{Chain, ConfigChange};
-use super::core::{Core, Destination, export};
-use super::link::Link;
+use super::chain::Chain;
+use super::core::{Core, export};
+use super::destination::{Destination, Outlet};
 use super::pipeline::{Pipeline, names_fed_by};
+use super::recipe::PipelineRecipe;
+use super::recovery::event::Event;
 use crate::component::Deferred;
 
 /// An exporter of the graph that a reload is applying.
@@ -20,45 +23,34 @@ pub(super) enum NextExporter {
     Started(Destination),
 }
 
+impl NextExporter {
+    pub(super) fn name(&self) -> &str {
+        match self {
+            Self::Unchanged(name) => name,
+            Self::Started(destination) => destination.name(),
+        }
+    }
+}
+
 /// The work that remains after a swap, to be done once the engine's lock is released.
 pub(super) struct AfterSwap {
     /// The exporters' work on the last output of the old components.
     pub deferred: Vec<Deferred>,
-    /// The blocking writes of the checkpoints that are due, including those of removed processors.
-    pub checkpoint_writes: Vec<Deferred>,
     /// The exporters that the new graph does not use.
     pub removed_exporters: Vec<Destination>,
 }
 
 impl Core {
-    /// Whether the running `pipeline` has a processor whose state the processor `new` can inherit.
-    pub(super) fn has_state_for(&self, pipeline: &str, new: &Link) -> bool {
-        let Some(running) = self.pipelines.iter().find(|running| running.name == pipeline) else {
-            return false;
-        };
-        running.chain.links.iter().any(|old| {
-            !old.is_internal
-                && old.meter.name() == new.meter.name()
-                && old.processor.state_compatibility() == new.processor.state_compatibility()
-        })
-    }
-
-    /// Records that a reload has stopped `receivers`. Returns the writes of their last checkpoints.
-    pub(super) fn mark_stopped(
-        &mut self,
-        receivers: &HashSet<usize>,
-        now: Timestamp,
-    ) -> Vec<Deferred> {
+    /// Records that a reload has stopped `receivers`, and saves their last state.
+    pub(super) fn mark_stopped(&mut self, receivers: &HashSet<usize>, now: Timestamp) {
         self.stopped.extend(receivers.iter().map(|&receiver| (receiver, now)));
         for (source, snapshot) in &mut self.snapshots {
             if receivers.contains(&source.receiver) {
                 snapshot.stopped_at.get_or_insert(now);
             }
         }
-        self.receiver_states
-            .extract_if(.., |state| receivers.contains(&state.receiver))
-            .filter_map(|state| state.due_checkpoint())
-            .collect()
+        self.receiver_states.save_changes(self.recorder.as_mut());
+        self.receiver_states.running.retain(|kept| !receivers.contains(&kept.receiver));
     }
 
     /// Counts and routes stale markers as if `receiver` had submitted them.
@@ -138,59 +130,136 @@ impl Core {
         deferred
     }
 
-    /// Replaces the running pipelines and exporters. A new pipeline takes over the clock and the
-    /// processors' state of the old pipeline with the same name.
+    /// Replaces the running pipelines and exporters.
     pub(super) fn swap(
         &mut self,
-        mut pipelines: Vec<Pipeline>,
+        pipelines: Vec<Pipeline>,
         exporters: Vec<NextExporter>,
-        change_of: impl Fn(&str) -> ConfigChange,
         now: Timestamp,
     ) -> AfterSwap {
-        let is_reload = !self.pipelines.is_empty();
         let mut deferred = self.end_disconnected(&pipelines, now);
-        let mut checkpoint_writes = Vec::new();
-
-        let Self { store, destinations, scratch, .. } = self;
-        let mut clocks = vec![None; pipelines.len()];
-        for (mut old, clock) in self.pipelines.drain(..).zip(self.clocks.drain(..)) {
-            let mut empty_chain = Chain::default();
-            let new_chain = match pipelines.iter().position(|new| new.name == old.name) {
-                Some(index) => {
-                    clocks[index] = Some(clock);
-                    &mut pipelines[index].chain
-                }
-                None => &mut empty_chain,
-            };
-            let old_chain = std::mem::take(&mut old.chain);
-            scratch.clear();
-            checkpoint_writes
-                .extend(new_chain.take_over(old_chain, &change_of, scratch, store, now));
-            export(scratch, &old, destinations, store, now, &mut deferred);
-        }
-        for (pipeline, old_clock) in pipelines.iter_mut().zip(&clocks) {
-            if is_reload && old_clock.is_none() {
-                for link in &mut pipeline.chain.links {
-                    link.processor.added_by_reload();
-                }
+        for position in 0..self.pipelines.len() {
+            if self.pipelines[position].chain.has_state() {
+                self.resume(position, now);
             }
         }
+        let mut outlet = Outlet::Direct;
+        if let Some(recorder) = &mut self.recorder {
+            let event = Event::Reload {
+                pipelines: describe(&pipelines, |index| exporters[index].name()),
+                now,
+                store_has_room: self.store.has_room(),
+                max_store_bytes: self.store.max_bytes(),
+            };
+            outlet = recorder.log(&event, &[]);
+            // A reload reads caches that a snapshot leaves out, so its replay should be rare.
+            recorder.wants_snapshot = true;
+        }
+        let mut output = Vec::new();
+        self.replace_pipelines(pipelines, outlet, now, &mut output);
 
-        let mut old_exporters = std::mem::take(destinations);
+        let mut old_exporters = std::mem::take(&mut self.destinations);
         for exporter in exporters {
             match exporter {
                 NextExporter::Started(mut destination) => {
                     destination.exporter.commit();
-                    destinations.push(destination);
+                    self.destinations.push(destination);
                 }
                 NextExporter::Unchanged(name) => {
-                    destinations.extend(old_exporters.extract_if(.., |old| old.name() == name));
+                    self.destinations
+                        .extend(old_exporters.extract_if(.., |old| old.name() == name));
                 }
             }
         }
-        self.pipelines = pipelines;
-        self.clocks = clocks.into_iter().map(Option::unwrap_or_default).collect();
-        checkpoint_writes.extend(self.due_checkpoints());
-        AfterSwap { deferred, checkpoint_writes, removed_exporters: old_exporters }
+        self.set_log_policy();
+        match &mut self.recorder {
+            Some(recorder) => deferred.extend(recorder.release(output)),
+            None => deferred.extend(output),
+        }
+        AfterSwap { deferred, removed_exporters: old_exporters }
     }
+
+    /// Makes the log as durable as the queues that it feeds: it is synced unless they all have
+    /// `fsync = false`, and its failure holds up the output if any of them blocks.
+    fn set_log_policy(&self) {
+        let Some(recorder) = &self.recorder else { return };
+        let has_stateful_chain = self.pipelines.iter().any(|pipeline| pipeline.chain.has_state());
+        let logged = self
+            .pipelines
+            .iter()
+            .filter(|pipeline| pipeline.chain.has_state() || !has_stateful_chain);
+        let positions = logged.flat_map(|pipeline| &pipeline.exporters);
+        let exporters: Vec<_> =
+            positions.map(|&index| &self.destinations[index].exporter).collect();
+        let queues_sync = exporters.iter().filter_map(|exporter| exporter.syncs()).max();
+        let blocks = exporters.iter().any(|exporter| exporter.blocks());
+        recorder.journal.set_policy(queues_sync.unwrap_or(true), blocks);
+    }
+
+    /// Replaces the running pipelines. A new pipeline takes over the processors' state of the old one
+    /// with the same name. The old processors' last output goes to the old pipelines' exporters.
+    pub(super) fn replace_pipelines(
+        &mut self,
+        mut pipelines: Vec<Pipeline>,
+        outlet: Outlet,
+        now: Timestamp,
+        output: &mut Vec<Deferred>,
+    ) {
+        let Self { store, destinations, scratch, .. } = self;
+        for pipeline in &mut pipelines {
+            let is_added = self.pipelines.iter().all(|old| old.name != pipeline.name);
+            if is_added && !self.pipelines.is_empty() {
+                pipeline.chain.note_missed_input();
+            }
+            pipeline.activity.active_at = now;
+        }
+        for (position, mut old) in self.pipelines.drain(..).enumerate() {
+            let mut empty_chain = Chain::default();
+            let new = pipelines.iter_mut().find(|new| new.name == old.name);
+            let new_chain = new.map_or(&mut empty_chain, |new| &mut new.chain);
+            scratch.clear();
+            new_chain.take_over(std::mem::take(&mut old.chain), scratch, store, now);
+            output.extend(export(scratch, (position, &old), outlet, destinations, store, now));
+        }
+        self.pipelines = pipelines;
+    }
+
+    /// Describes the running pipelines, for a snapshot.
+    pub(super) fn recipes(&self) -> Vec<PipelineRecipe> {
+        describe(&self.pipelines, |index| self.destinations[index].name())
+    }
+
+    /// Builds the pipelines of a snapshot or of a logged reload, with no receivers. Each feeds those of
+    /// its exporters that are still in the config.
+    pub(super) fn build_pipelines(
+        &self,
+        recipes: &[PipelineRecipe],
+    ) -> Result<Vec<Pipeline>, StateError> {
+        let mut pipelines = Vec::new();
+        for PipelineRecipe { name, links, exporters } in recipes {
+            let chain = Chain::build(links, name, &self.environment)?;
+            let is_fed = |&index: &usize| {
+                exporters.iter().any(|name| name == self.destinations[index].name())
+            };
+            let exporters = (0..self.destinations.len()).filter(is_fed).collect();
+            let mut pipeline = Pipeline::new(name.clone(), Vec::new(), chain, exporters);
+            // The time until the start's own reload is a pause, however short.
+            pipeline.activity.has_refused = true;
+            pipelines.push(pipeline);
+        }
+        Ok(pipelines)
+    }
+}
+
+/// Describes `pipelines`. `exporter_name` gives the name of the exporter at a position.
+fn describe<'a>(
+    pipelines: &[Pipeline],
+    exporter_name: impl Fn(usize) -> &'a str,
+) -> Vec<PipelineRecipe> {
+    let recipe = |pipeline: &Pipeline| PipelineRecipe {
+        name: pipeline.name.clone(),
+        links: pipeline.chain.describe(),
+        exporters: pipeline.exporters.iter().map(|&index| exporter_name(index).into()).collect(),
+    };
+    pipelines.iter().map(recipe).collect()
 }

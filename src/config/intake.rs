@@ -1,0 +1,67 @@
+//! Where a pipeline gets its `intake` stage, which merges HA replicas and guards against wrong clocks.
+
+use std::collections::BTreeMap;
+
+use gpupipe_pipeline::component::Processor;
+use gpupipe_pipeline::engine::Recipe;
+use gpupipe_pipeline::shard::Shard;
+use toml::Spanned;
+use toml::de::DeValue;
+
+use super::section::Section;
+use crate::components::INTAKE;
+
+/// The types of processor whose results a second copy of a series, or a wrong clock, would spoil.
+const GUARDED: [&str; 5] =
+    ["gpu_normalize", "gpu_accounting", "gpu_diagnose", "aggregate", "budget"];
+/// The keys under which naming a label asks for it to be removed, and not for it to be told apart.
+const REMOVING_KEYS: [&str; 2] = ["without", "shed"];
+
+/// The `intake` stage of one pipeline.
+pub(super) struct Intake {
+    /// The position, among the pipeline's configured processors, of the one that it comes before.
+    pub position: usize,
+    pub recipe: Recipe,
+}
+
+impl Intake {
+    /// Plans the stage for a pipeline of these `processors`, if one of them needs it. A replica label
+    /// that a later processor uses is left alone.
+    pub(super) fn plan(
+        processors: &[Spanned<String>],
+        section: &Section<'_, dyn Processor>,
+        replica_labels: &[String],
+        shard: &Shard,
+    ) -> Option<Self> {
+        let found: Vec<_> = processors.iter().map(|name| section.find(name.get_ref())).collect();
+        let position = found
+            .iter()
+            .position(|found| found.is_some_and(|(kind, _)| GUARDED.contains(&kind)))?;
+        let later_tables = || found[position..].iter().flatten().map(|(_, table)| table.get_ref());
+        let mut labels = replica_labels.to_vec();
+        labels.retain(|label| !later_tables().any(|table| uses(table, label)));
+        let keys = format!("replica_labels = {}\n", toml::Value::from(labels));
+        let shard = Shard { name: Some(shard.replica()), ..shard.clone() };
+        let recipe = Recipe { kind: INTAKE.name.into(), keys, files: BTreeMap::new(), shard };
+        Some(Self { position, recipe })
+    }
+}
+
+/// Whether a value of a processor's table groups or selects by `label`.
+fn uses(value: &DeValue<'_>, label: &str) -> bool {
+    match value {
+        DeValue::String(text) => text
+            .split(|c: char| !c.is_alphanumeric() && c != '_' && c != '.')
+            .any(|word| word == label),
+        DeValue::Array(items) => items.iter().any(|item| uses(item.get_ref(), label)),
+        DeValue::Table(table) => {
+            let removes = |key: &str| REMOVING_KEYS.contains(&key);
+            let action = table.get("action").and_then(|action| action.get_ref().as_str());
+            action != Some("labeldrop")
+                && table
+                    .iter()
+                    .any(|(key, item)| !removes(key.get_ref()) && uses(item.get_ref(), label))
+        }
+        _ => false,
+    }
+}
