@@ -25,7 +25,7 @@ impl Default for Config {
 }
 
 impl component::Config<dyn Processor> for Config {
-    fn build(self, _context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
-        Ok(Box::new(Intake))
+    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+        Ok(Box::new(Intake::new(self.replica_labels, &context.meter)))
     }
 }

@@ -1,0 +1,188 @@
+//! Decides which waiting point a merged series forwards next, and when another replica takes over.
+
+use std::time::Duration;
+
+use gpupipe_model::Timestamp;
+use gpupipe_model::time::{LOOKBACK, MILLISECOND};
+
+use super::clocks::TOLERANCE;
+use super::copies::RETRY_WAIT;
+use super::routes::Replica;
+use super::series::{Call, MergedSeries, Role, Waiting};
+use super::target::{SPLIT_WAIT, Target, is_gap};
+
+/// How long a line is waited for while its sender's shards are catching up.
+const LAGGING_WAIT: Duration = Duration::from_secs(30);
+/// How long a new series is waited for after the leader has sent later scrapes without it.
+const PASSED_WAIT: Duration = Duration::from_secs(1);
+
+/// What a series does next.
+pub(super) enum Next {
+    /// Forwards the waiting point at this position.
+    Forward(usize),
+    /// Waits for time to pass, or for another point.
+    Wait,
+    /// Does nothing until another point comes.
+    Idle,
+}
+
+impl MergedSeries {
+    /// Finds the waiting point to forward. If it is not the expected replica's, that point's replica
+    /// becomes the target's leader.
+    pub(super) fn next(&mut self, target: &mut Target, call: &mut Call<'_>) -> Next {
+        let is_chosen = |w: &Waiting| self.is_chosen(w.replica, w.point.time, target, call);
+        let chosen = self.waiting.iter().position(is_chosen);
+        let mut position = match chosen {
+            Some(position) => position,
+            None => match self.failover(target, call) {
+                Next::Forward(position) => position,
+                other => return other,
+            },
+        };
+        let Waiting { replica, point, .. } = &self.waiting[position];
+        if let Some(missed) = self.missed_before(*replica, point.start, point.time) {
+            position = missed;
+        }
+        let (replica, time) = (self.waiting[position].replica, self.waiting[position].point.time);
+        if self.is_gap_awaited(replica, time, call)
+            && self.waited(call) < self.copies.max_silence() + RETRY_WAIT
+        {
+            return Next::Wait;
+        }
+        if chosen != Some(position) {
+            if chosen.is_none()
+                && let Some(expected) = self.expected(time, target, call)
+            {
+                self.copies.give_up_on(expected);
+            }
+            // Short-lived series that only one replica saw must not keep changing the leader.
+            let may_switch = call.served.since(target.switched) >= LOOKBACK;
+            if self.is_live || may_switch || target.is_leader_silent(call.served) {
+                call.has_switched |= target.switch_to(replica, call.served);
+            }
+        }
+        Next::Forward(position)
+    }
+
+    /// The time of the point after the last, less a margin for jitter.
+    fn next_due(&self) -> Timestamp {
+        let interval = self.copies.interval();
+        self.last + interval - interval / 50
+    }
+
+    /// How long a point has been due. The first call starts the wait.
+    fn waited(&mut self, call: &Call<'_>) -> Duration {
+        call.served.since(*self.blocked_since.get_or_insert(call.served))
+    }
+
+    /// The replica from which the point at `time` should come, unless none of those has a live copy.
+    fn expected(&self, time: Timestamp, target: &Target, call: &Call<'_>) -> Option<Replica> {
+        let replicas = [target.owner(time), self.replica, target.leader];
+        replicas.into_iter().find(|&replica| self.copies.is_live(replica, call.served))
+    }
+
+    /// Whether the point of `replica` at `time` is the one to forward.
+    pub(super) fn is_chosen(
+        &self,
+        replica: Replica,
+        time: Timestamp,
+        target: &Target,
+        call: &Call<'_>,
+    ) -> bool {
+        replica == target.owner(time)
+            || self.is_live && self.expected(time, target, call).unwrap_or(self.replica) == replica
+    }
+
+    /// Decides whether a replica that is not chosen takes over, because it has a point that the
+    /// chosen one should have sent by now.
+    fn failover(&mut self, target: &Target, call: &Call<'_>) -> Next {
+        let interval = self.copies.interval();
+        let due = if self.is_live { self.next_due() } else { Timestamp(0) };
+        let Some(overdue) = self.waiting.iter().find(|waiting| waiting.point.time >= due) else {
+            self.blocked_since = None;
+            return Next::Idle;
+        };
+        let (replica, time) = (overdue.replica, overdue.point.time);
+        let take_over = Next::Forward(self.first_of(replica));
+        if call.is_forced {
+            return take_over;
+        }
+        let is_lagging = target.has_lagging_lines(call.served);
+
+        if !self.is_live {
+            let waited = self.waited(call);
+            let has_passed =
+                !target.interval.is_zero() && target.newest() >= time + target.interval;
+            let wait = match (is_lagging, has_passed) {
+                (true, _) => target.interval + LAGGING_WAIT,
+                (false, true) => PASSED_WAIT,
+                (false, false) => target.interval + SPLIT_WAIT,
+            };
+            let is_due = waited >= wait || target.is_leader_silent(call.served);
+            return if is_due { take_over } else { Next::Wait };
+        }
+        if self.expected(time, target, call).is_none() {
+            // The rest of a new leader's page may still be on its way.
+            let is_leader_new = call.served.since(target.switched) < interval.min(SPLIT_WAIT);
+            return if is_leader_new { Next::Wait } else { take_over };
+        }
+        // A replica whose clock is ahead does not show that one which is on time has missed anything.
+        let present = call.now + TOLERANCE;
+        let is_evidence = |time: Timestamp| time <= present || self.last > present;
+        if !is_evidence(time) {
+            return Next::Wait;
+        }
+        let has_sent_other_lines = target.newest() > self.last + interval / 2;
+        let second = self.waiting.iter().find(|waiting| waiting.point.time >= due + interval);
+        if !has_sent_other_lines && second.is_some_and(|second| is_evidence(second.point.time)) {
+            return take_over;
+        }
+        let wait = if is_lagging { LAGGING_WAIT } else { interval.min(SPLIT_WAIT) };
+        if self.waited(call) >= wait { take_over } else { Next::Wait }
+    }
+
+    /// The position of the oldest waiting point of a replica that has one.
+    fn first_of(&self, replica: Replica) -> usize {
+        self.waiting.iter().position(|waiting| waiting.replica == replica).unwrap_or_default()
+    }
+
+    /// The position of another replica's waiting point, if that replica has what `replica` missed
+    /// before its point from `start` to `time`.
+    pub(super) fn missed_before(
+        &self,
+        replica: Replica,
+        start: Timestamp,
+        time: Timestamp,
+    ) -> Option<usize> {
+        let interval = self.copies.interval();
+        let missed = if !self.is_live {
+            Timestamp(0)..=time - interval - interval / 2
+        } else if self.role == Role::Delta && start != Timestamp(0) && start < time {
+            self.last..=start
+        } else if is_gap(self.last, time, interval) {
+            self.next_due()..=time - MILLISECOND
+        } else {
+            return None;
+        };
+        let is_missed = |w: &&Waiting| w.replica != replica && missed.contains(&w.point.time);
+        Some(self.first_of(self.waiting.iter().find(is_missed)?.replica))
+    }
+
+    /// Whether there is a gap before the point of `replica` at `time`, which another replica may
+    /// still fill because it is behind.
+    pub(super) fn is_gap_awaited(
+        &self,
+        replica: Replica,
+        time: Timestamp,
+        call: &Call<'_>,
+    ) -> bool {
+        let interval = self.copies.interval();
+        self.is_live
+            && !call.is_forced
+            && is_gap(self.last, time, interval)
+            && self
+                .copies
+                .live(call.served)
+                .any(|copy| copy.replica != replica && is_gap(copy.last, time, interval))
+    }
+}

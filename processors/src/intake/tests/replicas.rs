@@ -1,0 +1,192 @@
+//! HA pairs. Replica `a` scrapes at multiples of 15 s, and `b` 5 s later.
+
+use gpupipe_model::store::SeriesKey;
+use gpupipe_model::{Kind, Labels, Origin, Point, Resource, Temporality};
+
+use super::{Config, Run};
+use crate::testing::{STALE, at};
+
+const PAGE: [(&str, f64); 2] = [("x", 1.0), ("y", 1.0)];
+const MARKERS: [(&str, f64); 2] = [("x", STALE), ("y", STALE)];
+
+/// A pair that has scraped `page` twice, last at 15 s and 20 s.
+fn pair(page: &[(&str, f64)]) -> Run {
+    let mut run = Run::new();
+    for (replica, time) in [("a", 0), ("b", 5), ("a", 15), ("b", 20)] {
+        run.scrape(replica, time, page);
+    }
+    run
+}
+
+#[test]
+fn one_copy_is_forwarded_at_once() {
+    let mut run = pair(&PAGE);
+    assert_eq!(run.send(30, "a", 30, &PAGE), ["x @30 1", "y @30 1"]);
+    assert!(run.send(35, "b", 35, &PAGE).is_empty());
+    assert!(run.harness.tick(100).is_empty() && run.harness.flush(100).is_empty());
+    assert_eq!(run.harness.dropped("replica"), 6.0);
+}
+
+#[test]
+fn a_silent_leader_is_replaced_and_its_backlog_is_dropped() {
+    let mut run = pair(&PAGE);
+    run.scrape("b", 35, &PAGE[..1]);
+    run.tick(41);
+    assert_eq!(run.times("y"), [0, 15, 20]);
+    run.late(41, "b", 35, &PAGE[1..]);
+    run.scrape("b", 50, &PAGE);
+    for time in [30, 45, 60] {
+        run.late(60, "a", time, &PAGE);
+    }
+    run.scrape("b", 65, &PAGE);
+    assert_eq!(run.times("x"), [0, 15, 20, 35, 50, 65]);
+    assert_eq!(run.times("y"), run.times("x"));
+    assert_eq!(run.harness.metric("gpupipe_intake_failovers_total", "test"), 1.0);
+}
+
+#[test]
+fn a_failed_scrape_of_one_replica_ends_nothing() {
+    let page = [PAGE[0], PAGE[1], ("up", 1.0), ("duration", 1.0)];
+    let failed = [MARKERS[0], MARKERS[1], ("up", 0.0), ("duration", 9.0)];
+    let mut run = pair(&page);
+    run.scrape("a", 30, &failed);
+    run.scrape("b", 35, &page);
+    assert_eq!(run.backend.history("y"), "1@0 1@15 1@20 1@35");
+    run.scrape("a", 45, &failed[2..]);
+    run.scrape("b", 50, &failed);
+    assert_eq!(run.backend.history("y"), "1@0 1@15 1@20 1@35 stale@50");
+    assert_eq!(run.backend.history("up"), "1@0 1@15 1@35 0@50");
+}
+
+#[test]
+fn a_series_ends_when_every_live_replica_has_ended_it() {
+    let mut run = pair(&PAGE);
+    run.scrape("a", 30, &MARKERS);
+    run.scrape("b", 35, &MARKERS[..1]);
+    assert_eq!(run.backend.history("x"), "1@0 1@15 stale@30");
+    run.tick(89);
+    assert_eq!(run.backend.history("y"), "1@0 1@15");
+    run.tick(90);
+    assert_eq!(run.backend.history("y"), "1@0 1@15 stale@30");
+}
+
+#[test]
+fn what_only_one_replica_has_is_kept() {
+    let mut run = Run::new();
+    for time in (0..100).step_by(15) {
+        run.scrape("a", time, &[("x", 1.0), ("only_a", 1.0)]);
+        run.scrape("b", time + 5, &[("x", 1.0), ("only_b", 1.0), ("z instance=other", 1.0)]);
+    }
+    assert_eq!(run.times("only_a"), [0, 15, 30, 45, 60, 75, 90]);
+    assert_eq!(run.times("only_b"), [5, 20, 35, 50, 65, 80, 95]);
+    assert_eq!(run.times("z"), run.times("only_b"));
+    assert_eq!(run.times("x").len(), 8);
+}
+
+#[test]
+fn a_new_line_that_the_follower_sees_first_comes_with_the_leaders_page() {
+    let mut run = pair(&PAGE[..1]);
+    run.scrape("a", 30, &PAGE[..1]);
+    run.scrape("b", 35, &PAGE);
+    run.scrape("a", 45, &PAGE);
+    assert_eq!(run.times("y"), [45]);
+}
+
+#[test]
+fn a_gap_in_the_first_backlog_is_filled_from_the_second() {
+    // Either gpupipe was down, or the network was.
+    for (paused, back) in [(3000, 3030), (0, 400)] {
+        let mut run = pair(&PAGE);
+        run.scrape("a", 30, &PAGE);
+        run.harness.pause(paused);
+        run.late(back, "a", 45, &MARKERS);
+        for time in [90, 105] {
+            run.late(back, "a", time, &PAGE);
+        }
+        for time in [35, 50, 65, 80, 95, 110] {
+            run.late(back + 70, "b", time, &PAGE);
+        }
+        assert_eq!(run.times("x"), [0, 15, 30, 35, 50, 65, 80, 95, 110]);
+        assert_eq!(run.times("y"), run.times("x"));
+    }
+}
+
+#[test]
+fn scrapes_out_of_order_are_passed_on_once() {
+    let mut run = pair(&PAGE[..1]);
+    let mut output = Vec::new();
+    for (replica, times) in [("a", [75, 90]), ("b", [80, 95]), ("b", [35, 50]), ("a", [30, 45])] {
+        output.extend(times.iter().flat_map(|&time| run.send(100, replica, time, &PAGE[..1])));
+    }
+    output.extend(run.send(100, "a", 60, &PAGE[..1]));
+    output.extend(run.send(100, "b", 65, &PAGE[..1]));
+    assert_eq!(output, ["x @75 1", "x @90 1", "x @35 1", "x @50 1", "x @60 1"]);
+}
+
+#[test]
+fn a_counter_does_not_fall_at_a_failover_unless_it_was_reset() {
+    for name in ["x_total", "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"] {
+        let mut run = Run::new();
+        let values = [("a", 0, 100.0), ("b", 5, 95.0), ("a", 15, 115.0), ("b", 20, 110.0)];
+        for (replica, time, value) in values.into_iter().chain([("b", 35, 125.0), ("b", 50, 3.0)]) {
+            run.scrape(replica, time, &[(name, value)]);
+        }
+        assert_eq!(run.backend.history(name), "100@0 115@15 115@20 125@35 3@50");
+    }
+}
+
+#[test]
+fn a_follower_whose_clock_is_ahead_does_not_take_over() {
+    let mut run = Run::new();
+    for time in (0..600).step_by(15) {
+        run.scrape("a", time, &PAGE);
+        run.late(time + 5, "b", time + 125, &PAGE);
+    }
+    assert_eq!(run.times("x"), (0..600).step_by(15).collect::<Vec<_>>());
+}
+
+#[test]
+fn deltas_under_a_resource_label_count_once_across_a_failover() {
+    let mut run = Run::new();
+    let kind = Kind::Sum { temporality: Temporality::DELTA, monotonic: true };
+    let mut spans = Vec::new();
+    for (replica, time) in [("a", 15), ("b", 20), ("a", 30), ("b", 35), ("b", 50), ("b", 65)] {
+        let plain = run.harness.series_of("tokens", kind);
+        let attributes = Labels::from_pairs([("prometheus_replica", replica), ("host", "h")]);
+        let resource = Some(Resource { attributes, ..Resource::default() });
+        let store = &mut run.harness.store;
+        let origin = store.origins.intern(Origin { resource, ..Origin::default() });
+        let series = store.series(SeriesKey { origin, ..store.key(plain) });
+        let delta = Point { start: at(time - 15), ..Point::sample(series, at(time), 15.0) };
+        let batch = run.harness.process(time, [delta]);
+        spans.extend(batch.iter().map(|point| point.time.since(point.start).as_secs()));
+        run.backend.add(run.harness.lines(&batch));
+    }
+    assert_eq!(run.backend.history("tokens host=h"), "15@15 15@30 5@35 15@50 15@65");
+    assert_eq!(spans, [15, 15, 5, 15, 15]);
+}
+
+#[test]
+fn a_reload_keeps_the_leader_and_an_empty_list_merges_nothing() {
+    let mut run = pair(&PAGE[..1]);
+    run.harness.reload::<Config>("replica_labels = ['__replica__', 'other']", 21);
+    assert!(run.send(35, "b", 35, &PAGE[..1]).is_empty());
+    assert_eq!(run.send(35, "a", 30, &PAGE[..1]), ["x @30 1"]);
+    run.harness.reload::<Config>("replica_labels = []", 36);
+    assert_eq!(run.send(50, "b", 50, &PAGE[..1]), ["x __replica__=b @50 1"]);
+}
+
+#[test]
+fn series_with_no_room_follow_their_target_and_idle_series_expire() {
+    let mut run = Run::new();
+    run.harness.store.set_max_bytes(6000);
+    let names: Vec<_> = (0..30).map(|n| format!("x n={n}")).collect();
+    let page: Vec<_> = names.iter().map(|name| (name.as_str(), 1.0)).collect();
+    for (replica, time) in [("a", 0), ("b", 5), ("a", 15), ("b", 20), ("b", 35), ("b", 50)] {
+        run.scrape(replica, time, &page);
+    }
+    assert_eq!(run.times("n=29"), [0, 15, 50]);
+    assert_eq!(run.harness.metric("gpupipe_intake_merged_series", "test"), 10.0);
+    run.tick(1000);
+    assert_eq!(run.harness.metric("gpupipe_intake_merged_series", "test"), 0.0);
+}
