@@ -10,7 +10,7 @@ groups:
         # catches new series.
         expr: >-
           (increase(gpupipe_points_dropped_total[10m]) > 0 or (gpupipe_points_dropped_total > 0 unless gpupipe_points_dropped_total offset 10m))
-          and gpupipe_points_dropped_total{reason!~"relabel|merged|aggregated|folded|dialect|normalized|repeated|blank|rerouted|replayed|filtered"}
+          and gpupipe_points_dropped_total{reason!~"relabel|merged|aggregated|folded|dialect|normalized|repeated|blank|rerouted|replayed|filtered|replica|deferred"}
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.component }} on {{ $labels.instance }} drops points as {{ $labels.reason }}."

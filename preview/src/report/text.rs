@@ -221,9 +221,11 @@ fn explain_reason(reason: &str) -> &'static str {
         "merged" => "joined with the series that they became identical to",
         "collision" => "refused: rules made their series identical to another",
         "repeated" => "copies of a reading that is kept",
+        "replica" => "copies from another HA replica",
+        "deferred" => "not lost: held until their timestamp was confirmed or refuted",
         "blank" => "a driver's placeholder, or an impossible value",
         "late" => "their window had closed",
-        "too_far_ahead" => "over 10 minutes ahead of the rest of the input",
+        "too_far_ahead" => "stamped ahead of the rest of the input",
         _ => "",
     }
 }

@@ -11,7 +11,7 @@ use crate::outline::{ComponentOutline, ConfigOutline, PipelineOutline};
 
 /// The drop reasons that are no loss: the config asks for the drop, or the data goes on in another
 /// form. The alert `GpupipeLosingPoints` has the same list.
-const INTENDED: [&str; 11] = [
+const INTENDED: [&str; 13] = [
     "relabel",
     "merged",
     "aggregated",
@@ -23,6 +23,8 @@ const INTENDED: [&str; 11] = [
     "rerouted",
     "replayed",
     "filtered",
+    "replica",
+    "deferred",
 ];
 
 /// Describes the process and every pipeline of the running config.
