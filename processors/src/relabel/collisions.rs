@@ -15,12 +15,23 @@ use crate::series_text::{OTHER, clip, format_series};
 /// How many metrics get their own series in `gpupipe_relabel_collisions_total`.
 const MAX_METRICS: usize = 100;
 
-/// The backend identities of one point's series, before and after the rules.
+/// Where one point has come from and where it goes.
 #[derive(Clone, Copy)]
 pub(super) struct Route {
-    pub input: SeriesId,
-    pub output: SeriesId,
+    pub input_series: SeriesId,
+    /// The fingerprint of the input series.
+    pub input: u64,
+    /// The output's position in the table of claims or, for a merged input, in that of merges.
+    pub output: u32,
     pub mode: CollisionMode,
+}
+
+impl Route {
+    /// Whether `output` is a position in the table of claims.
+    #[inline]
+    pub(super) fn is_claimed(&self) -> bool {
+        matches!(self.mode, CollisionMode::Exclusive | CollisionMode::Delta)
+    }
 }
 
 /// How the points of an input series are treated if it collides with another.
@@ -32,6 +43,8 @@ pub(super) enum CollisionMode {
     Merged,
     /// Any input may write at a time that no other has used, since the backend adds deltas up.
     Delta,
+    /// The points pass, since the table has no room for the output.
+    Unchecked,
 }
 
 /// Collects the edits that collisions make to one batch, and counts and logs the collisions.
@@ -44,6 +57,8 @@ pub(super) struct Collisions {
     pub merged: Counter,
     pub no_room: Counter,
     pub produced: Counter,
+    pub unchecked: Counter,
+    pub unwaited: Counter,
     /// The number of colliding series, by the name of their output metric.
     by_metric: BTreeMap<String, u64>,
     /// Whether the published collision metric is up to date with the counts for each metric name.
@@ -64,6 +79,16 @@ impl Collisions {
             merged: meter.dropped("merged"),
             no_room: meter.dropped("store_full"),
             produced: meter.produced(),
+            unchecked: meter.counter(
+                "gpupipe_relabel_unchecked_points_total",
+                "Points that passed with no check for collisions, for lack of memory.",
+                &[],
+            ),
+            unwaited: meter.counter(
+                "gpupipe_relabel_early_merged_points_total",
+                "Points that were merged without waiting for other series, for lack of memory.",
+                &[],
+            ),
             by_metric: BTreeMap::new(),
             is_published: true,
             table: meter.table("gpupipe_relabel_collisions_total", help),
@@ -79,13 +104,13 @@ impl Collisions {
 
     /// Counts an input series that has collided with another, and warns unless the two are merged.
     #[cold]
-    pub(super) fn record(&mut self, route: Route, store: &Store) {
-        let output = store.view(route.output);
+    pub(super) fn record(&mut self, output: SeriesId, mode: CollisionMode, store: &Store) {
+        let output = store.view(output);
         let name = clip(&output.metric.name);
         let has_room = self.by_metric.len() < MAX_METRICS || self.by_metric.contains_key(name);
         *self.by_metric.entry(if has_room { name } else { OTHER }.into()).or_default() += 1;
         self.is_published = false;
-        if route.mode != CollisionMode::Merged && self.log.allows() {
+        if mode != CollisionMode::Merged && self.log.allows() {
             tracing::warn!(
                 target: "gpupipe::relabel_collision",
                 parent: &self.span,

@@ -10,24 +10,33 @@
 mod claims;
 mod collisions;
 mod label_set;
+mod merge;
 mod merges;
+mod outputs;
+#[cfg(test)]
+mod recovery_tests;
 mod rule;
 #[cfg(test)]
 mod tests;
 mod yaml;
 
+use std::any::Any;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use claims::Claims;
 use collisions::{CollisionMode, Collisions, Route};
-use gpupipe_model::identity::Identities;
+use gpupipe_model::identity::Fingerprints;
+use gpupipe_model::state::{OrderedSet, StateError, StateReader, StateWriter};
 use gpupipe_model::store::{MetricId, SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::time::SWEEP_INTERVAL;
 use gpupipe_model::{Attribute, Batch, Labels, Metric, NAME_LABEL, Timestamp};
 use gpupipe_pipeline::component::{self, Context, Processor};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::Counter;
 use gpupipe_pipeline::throttle::Throttle;
 use label_set::LabelSet;
+use merge::Wait;
 use merges::Merges;
 use rule::Rule;
 use schemars::JsonSchema;
@@ -89,13 +98,12 @@ impl component::Config<dyn Processor> for Config {
         Ok(Box::new(Relabel {
             may_collide: rules.iter().any(Rule::changes_labels),
             rules,
-            identities: Identities::default(),
+            method,
+            state: State::default(),
+            reserved: 0,
             routes: Vec::new(),
-            claims: Claims::default(),
-            merges: method.map(Merges::new),
             collisions: Collisions::new(&context.meter),
             plans: SeriesMap::default(),
-            modes: SeriesMap::default(),
             renames: Default::default(),
             revisions: 0,
             dropped: context.meter.dropped("relabel"),
@@ -105,24 +113,44 @@ impl component::Config<dyn Processor> for Config {
     }
 }
 
+/// What the rules make of one input series. It is packed, since every input has one.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
+struct Plan {
+    output: SeriesId,
+    /// These three are as in [`Route`].
+    input: u64,
+    position: u32,
+    mode: CollisionMode,
+}
+
+/// All that the processor saves.
+#[derive(Default, Deserialize, Serialize)]
+struct State {
+    fingerprints: Fingerprints,
+    claims: Claims,
+    merges: Merges,
+    /// The service time of the last sweep.
+    swept: Timestamp,
+}
+
 struct Relabel {
     rules: Vec<Rule>,
-    /// The output series of each input series; `None` if the rules drop it.
-    plans: SeriesMap<Option<SeriesId>>,
-    /// How each input series is treated in a collision. No entry means [`CollisionMode::Exclusive`].
-    modes: SeriesMap<CollisionMode>,
+    /// How colliding series are merged. `None` if `on_collision` is `refuse`.
+    method: Option<MergeMethod>,
     /// Whether any rule changes labels. If none does, collisions are not looked for.
     may_collide: bool,
-    identities: Identities,
+    state: State,
+    /// The bytes of `state` that the store has been told of.
+    reserved: usize,
+    /// The plan of each input series; `None` if the rules drop it.
+    plans: SeriesMap<Option<Plan>>,
     /// The route of each point of the current batch.
     routes: Vec<Route>,
-    claims: Claims,
-    /// The state for merging colliding series. `None` if `on_collision` is `refuse`.
-    merges: Option<Merges>,
     collisions: Collisions,
     /// Each renamed metric, before and after. A type or help text that arrives later for the old
     /// name is copied to the new one.
-    renames: ahash::HashSet<(MetricId, MetricId)>,
+    renames: OrderedSet<(MetricId, MetricId)>,
     /// The store's count of metric revisions when types and help texts were last copied.
     revisions: u64,
     dropped: Counter,
@@ -138,48 +166,105 @@ impl Processor for Relabel {
         if Store::are_scattered(batch.series()) {
             let inputs = batch.series().iter().copied();
             self.plans.prefetch(inputs.clone());
-            self.claims.prefetch(inputs.filter_map(|input| self.plans.get(input)?));
+            if self.may_collide {
+                let plans = inputs.filter_map(|input| self.plans.get(input)?);
+                self.state.claims.prefetch(plans.map(|plan| plan.position));
+            }
         }
         self.routes.clear();
         let dropped = batch.retain_map(|point| {
-            let output = match self.plans.get(point.series) {
+            let plan = match self.plans.get(point.series) {
                 Some(None) => return None,
-                Some(Some(output)) if store.renew(output) => output,
+                Some(Some(plan)) if store.renew(plan.output) => plan,
                 _ => self.plan(point.series, store)?,
             };
             if self.may_collide {
+                if plan.mode == CollisionMode::Unchecked {
+                    self.collisions.unchecked.add(1);
+                }
+                let Plan { input, position, mode, .. } = plan;
                 self.routes.push(Route {
-                    input: self.identities.of(point.series, store),
-                    output: self.identities.of(output, store),
-                    mode: self.modes.get(point.series).unwrap_or(CollisionMode::Exclusive),
+                    input_series: point.series,
+                    input,
+                    output: position,
+                    mode,
                 });
             }
-            Some(output)
+            Some(plan.output)
         });
         self.dropped.add(dropped);
-        self.claims.resolve(batch, &self.routes, &mut self.collisions, store, now);
-        if let Some(merges) = &mut self.merges {
-            merges.resolve(batch, &self.routes, &mut self.collisions, store, now);
+        let State { claims, merges, .. } = &mut self.state;
+        claims.resolve(batch, &self.routes, &mut self.collisions, store, now);
+        if let Some(method) = self.method {
+            merges.resolve(method, batch, &self.routes, &mut self.collisions, store, now);
         }
         self.collisions.apply(batch);
     }
 
     fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        if let Some(merges) = &mut self.merges {
-            merges.tick(false, out, store, now);
+        if let Some(method) = self.method {
+            self.state.merges.close_all(Wait::ForAll, method, out, store, now);
         }
+        let served = self.state.merges.sources.clock.at(now);
+        if served.since(self.state.swept) >= SWEEP_INTERVAL {
+            self.state.swept = served;
+            self.sweep();
+        }
+        self.reserve(store);
+    }
+
+    fn pause(&mut self, duration: Duration) {
+        self.state.merges.sources.clock.pause(duration);
     }
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        if let Some(merges) = &mut self.merges {
-            merges.tick(true, out, store, now);
+        if let Some(method) = self.method {
+            self.state.merges.close_all(Wait::Never, method, out, store, now);
         }
+        store.reserve(std::mem::take(&mut self.reserved), 0);
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        if let Some(merges) = &self.merges {
-            merges.holds(keep);
+        self.state.merges.holds(keep);
+    }
+
+    /// Only merges need a log. Claims decide nothing unless series collide, which is reported as a
+    /// fault in the rules. They are still saved when another processor gives the pipeline a log.
+    fn has_state(&self) -> bool {
+        self.may_collide && self.method.is_some()
+    }
+
+    fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        state.write(&self.state)
+    }
+
+    fn load(&mut self, state: &mut StateReader<'_>, store: &mut Store) -> Result<(), StateError> {
+        self.state = state.read()?;
+        self.state.claims.outputs.reindex();
+        self.state.merges.outputs.reindex();
+        self.reserve(store);
+        Ok(())
+    }
+
+    fn inherit(&mut self, old: &mut dyn Any, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        let Some(old) = old.downcast_mut::<Self>() else { return };
+        let mut state = std::mem::take(&mut old.state);
+        if let Some(old_method) = old.method {
+            let fingerprints = state.fingerprints;
+            if self.has_state() {
+                let output_of = |series, store: &mut Store| {
+                    let output = self.output(series, store)?;
+                    Some(fingerprints.of(&store.view(output)))
+                };
+                state.merges.move_inputs(old_method, output_of, out, store, now);
+            } else {
+                state.merges.close_all(Wait::Never, old_method, out, store, now);
+                let clock = std::mem::take(&mut state.merges).sources.clock;
+                state.merges.sources.clock = clock;
+            }
         }
+        self.state = state;
+        self.reserved = std::mem::take(&mut old.reserved);
     }
 
     fn renames(&self) -> bool {
@@ -187,7 +272,7 @@ impl Processor for Relabel {
     }
 
     fn renamed(&self, series: SeriesId) -> Option<SeriesId> {
-        self.plans.get(series)?
+        Some(self.plans.get(series)??.output)
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
@@ -209,8 +294,8 @@ impl Processor for Relabel {
         {
             let mut pairs: Vec<_> = labels.iter().filter(|(key, _)| *key != NAME_LABEL).collect();
             pairs.sort_unstable();
-            let outcome = match &self.merges {
-                Some(merges) => format!("they are merged by {}", merges.method.word()),
+            let outcome = match self.method {
+                Some(method) => format!("they are merged by {}", method.word()),
                 None => "only one gets through".into(),
             };
             lines.push(format!(
@@ -240,20 +325,56 @@ impl Relabel {
             .retain(|&(from, to)| store.metrics.contains(from) && store.metrics.contains(to));
     }
 
+    /// Forgets silent outputs, and the plans that lead to them or that found no room.
+    fn sweep(&mut self) {
+        let State { claims, merges, .. } = &mut self.state;
+        if !(claims.sweep() | merges.sweep()) {
+            return;
+        }
+        self.plans.retain(|plan| {
+            plan.is_none_or(|plan| match plan.mode {
+                CollisionMode::Unchecked => !self.may_collide,
+                CollisionMode::Merged => merges.outputs.get(plan.position).is_some(),
+                _ => claims.outputs.get(plan.position).is_some(),
+            })
+        });
+    }
+
+    /// Tells the store how much memory the state takes.
+    fn reserve(&mut self, store: &mut Store) {
+        let bytes = self.state.claims.bytes() + self.state.merges.bytes();
+        store.reserve(std::mem::replace(&mut self.reserved, bytes), bytes);
+    }
+
     /// Runs the rules on a new series, and remembers the result. `None` if the series is dropped.
     #[cold]
-    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<SeriesId> {
-        let output = self.output(series, store);
-        self.plans.insert(series, output);
-        let metric = store.view(output?).metric;
-        if metric.kind.is_delta() {
-            self.modes.insert(series, CollisionMode::Delta);
-        } else if self.merges.is_some() && ValueType::of(metric).is_number() {
-            self.modes.insert(series, CollisionMode::Merged);
-        } else {
-            self.modes.remove(series);
+    fn plan(&mut self, series: SeriesId, store: &mut Store) -> Option<Plan> {
+        let plan = self.output(series, store).map(|output| self.place(series, output, store));
+        self.plans.insert(series, plan);
+        plan
+    }
+
+    /// Finds or adds the state by which collisions at `output` are handled.
+    fn place(&mut self, input: SeriesId, output: SeriesId, store: &Store) -> Plan {
+        let unchecked = Plan { output, input: 0, position: 0, mode: CollisionMode::Unchecked };
+        if !self.may_collide {
+            return unchecked;
         }
-        output
+        let State { fingerprints, claims, merges, .. } = &mut self.state;
+        let view = store.view(output);
+        let mode = if view.metric.kind.is_delta() {
+            CollisionMode::Delta
+        } else if self.method.is_some() && ValueType::of(view.metric).is_number() {
+            CollisionMode::Merged
+        } else {
+            CollisionMode::Exclusive
+        };
+        let position = match mode {
+            CollisionMode::Merged => merges.outputs.find_or_insert(fingerprints.of(&view), store),
+            _ => claims.outputs.find_or_insert(fingerprints.of(&view), store),
+        };
+        let Some(position) = position else { return unchecked };
+        Plan { output, input: fingerprints.of(&store.view(input)), position, mode }
     }
 
     /// Interns the series that the rules make of `series`. `None` if they drop it.
