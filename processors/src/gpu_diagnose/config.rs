@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gpupipe_gpu::activity::{Thresholds, check_ratio};
+use gpupipe_model::time::LOOKBACK;
 use gpupipe_pipeline::config::{ConfigError, Period};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -75,6 +76,12 @@ impl Config {
             kernel_busy_above: self.kernel_busy_above,
             sm_idle_below: self.sm_idle_below,
         }
+    }
+
+    /// How long a device keeps its verdicts after a stale marker, so that one failed scrape does not
+    /// end them. It is a fifth of the window, like the delay before a verdict changes.
+    pub(super) fn grace(&self) -> Duration {
+        (self.window.0 / 5).min(LOOKBACK)
     }
 
     /// Returns an error for the first config value that is out of range.

@@ -6,47 +6,17 @@
 use std::time::Duration;
 
 use gpupipe_gpu::throttling::Throttling;
-use gpupipe_model::store::SeriesId;
-use gpupipe_model::time::LOOKBACK;
-use gpupipe_model::{Timestamp, counter};
+use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::config::Config;
+use super::input::Signal;
 use super::verdict::{Hysteresis, Means, Verdict};
 use super::window::{Window, bucket};
 
-/// The activity ratios that verdicts depend on.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Ratio {
-    Kernel,
-    Engine,
-    Sm,
-    Tensor,
-    Dram,
-}
-
-/// What a series measures about its device.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Signal {
-    Activity(Ratio),
-    ThrottleReasons,
-    ThermalSeconds,
-    PowerSeconds,
-    CorrectableErrors,
-    RemapFailed,
-    CriticalXids,
-    /// `gpu_profiling_up`, which is 0 while the profiling counters are silent.
-    Silence,
-}
-
-/// The most counter series that are tracked for one device. It leaves room for two sources that
-/// each report every critical XID code.
-const MAX_COUNTERS: usize = 128;
-
-/// How long a source of a counter may be silent before another takes over.
-const MAX_SILENCE: Duration = Duration::from_secs(60);
-
-/// The verdicts about a device's health. A device can have any number of them at once.
+/// The verdicts about a device's health. A device can have any number of them at once. Saved state
+/// has them in this order.
 const HEALTH: [Verdict; 7] = [
     Verdict::ThermalThrottling,
     Verdict::HardwareThrottling,
@@ -60,41 +30,42 @@ const HEALTH: [Verdict; 7] = [
 /// One value of one of a device's series.
 #[derive(Clone, Copy)]
 pub(super) struct Sample {
-    pub series: SeriesId,
     pub signal: Signal,
     pub time: Timestamp,
     pub value: f64,
-}
-
-/// How much a counter has increased since its previous sample.
-struct Increase {
-    amount: f64,
-    /// The time since the previous sample. It is zero for a counter's first sample.
-    elapsed: Duration,
+    /// How much a counter has increased since its previous sample, if that is to be counted.
+    pub increase: Option<f64>,
+    /// The time since the series' previous sample.
+    pub elapsed: Duration,
 }
 
 /// The times of the first and the newest of a device's activity samples since its last long gap.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 struct ActivityRun {
     first: Timestamp,
     last: Timestamp,
 }
 
 /// The recent readings and the current verdicts of one card or partition.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(super) struct Device {
-    /// A window for each [`Ratio`].
+    /// A window for each [`Ratio`](super::input::Ratio), in that order.
     activity: [Window; 5],
     run: Option<ActivityRun>,
     /// The shares of the readings that had heat, hardware or the power cap as a throttle reason.
+    #[serde(skip_serializing_if = "Window::is_unused")]
     heat_reason: Window,
+    #[serde(skip_serializing_if = "Window::is_unused")]
     hardware_reason: Window,
+    #[serde(skip_serializing_if = "Window::is_unused")]
     power_cap_reason: Window,
+    #[serde(skip_serializing_if = "Window::is_unused")]
     thermal_seconds: Window,
+    #[serde(skip_serializing_if = "Window::is_unused")]
     power_seconds: Window,
+    #[serde(skip_serializing_if = "Window::is_unused")]
     errors: Window,
-    /// The last sample of each counter series, in the order in which the series appeared.
-    counters: Vec<Sample>,
     /// When the condition of each verdict in [`HEALTH`] was last met. `None` unless the verdict holds.
     found: [Option<Timestamp>; HEALTH.len()],
     workload: Option<Verdict>,
@@ -111,49 +82,9 @@ pub(super) struct Device {
 }
 
 impl Device {
-    /// Records a counter's sample, and returns the increase. A first sample's increase is its whole
-    /// value. `None` if the device has no room for another counter.
-    fn increase(&mut self, sample: Sample) -> Option<Increase> {
-        let Some(last) = self.counters.iter_mut().find(|last| last.series == sample.series) else {
-            if self.counters.len() >= MAX_COUNTERS {
-                self.counters.retain(|last| sample.time.since(last.time) <= LOOKBACK);
-            }
-            if self.counters.len() >= MAX_COUNTERS {
-                return None;
-            }
-            self.counters.push(sample);
-            return Some(Increase { amount: sample.value, elapsed: Duration::ZERO });
-        };
-        if sample.time <= last.time {
-            return Some(Increase { amount: 0.0, elapsed: Duration::ZERO });
-        }
-        let amount = counter::increase(last.value, sample.value);
-        let elapsed = sample.time.since(last.time);
-        *last = sample;
-        Some(Increase { amount, elapsed })
-    }
-
-    /// Whether a counter's sample is to be counted. When several series report the same counter,
-    /// only the oldest that still reports is counted, so that a card's errors are not doubled. A
-    /// series that has reported within `interval`, the time since this series' previous sample,
-    /// counts as still reporting, however long that interval is.
-    fn is_leading(&self, sample: Sample, interval: Duration) -> bool {
-        let max_silence = MAX_SILENCE.max(interval);
-        let is_live = |last: &&Sample| {
-            last.signal == sample.signal && sample.time.since(last.time) <= max_silence
-        };
-        self.counters.iter().find(is_live).is_none_or(|last| last.series == sample.series)
-    }
-
     /// Records a sample. Returns true if it raises a verdict that must be shown without waiting for
-    /// the window to move. `source_since` is the time of the first sample that the series' source
-    /// gave for this device.
-    pub(super) fn observe(
-        &mut self,
-        sample: Sample,
-        source_since: Timestamp,
-        config: &Config,
-    ) -> bool {
+    /// the window to move.
+    pub(super) fn observe(&mut self, sample: Sample, config: &Config) -> bool {
         let Sample { signal, time, value, .. } = sample;
         let at = bucket(time, config.window.0);
         self.first.get_or_insert(time);
@@ -178,13 +109,43 @@ impl Device {
             Signal::RemapFailed => value > 0.0 && self.raise(Verdict::RemapFailed),
             Signal::Silence => value == 0.0 && self.raise(Verdict::ProfilingSilent),
             Signal::CriticalXids => {
-                let Some(increase) = self.increase(sample) else { return false };
-                // The XID counts in a source's first report raise no verdict, because those errors
-                // may be weeks old, and the GPU may have been reset since.
-                let is_recent = !increase.elapsed.is_zero() || source_since < time;
-                increase.amount > 0.0 && is_recent && self.raise(Verdict::CriticalXid)
+                sample.increase.is_some_and(|count| count > 0.0) && self.raise(Verdict::CriticalXid)
             }
+            Signal::Holder { .. } => false,
         }
+    }
+
+    /// Forgets the activity, which is the last holder's, because a new one has held the device from
+    /// `since` on. Returns true if that ends a verdict.
+    pub(super) fn change_holder(&mut self, since: Timestamp, config: &Config) -> bool {
+        let has_earlier_activity = self.run.is_some_and(|run| run.first < since);
+        if !has_earlier_activity || self.time.since(since) > config.window.0 {
+            return false;
+        }
+        self.activity = Default::default();
+        self.run = None;
+        self.mismatch_since = None;
+        self.workload.take().is_some()
+    }
+
+    /// Keeps the readings when a reload changes the length of the window from `old` to `new`.
+    pub(super) fn resize_windows(&mut self, old: Duration, new: Duration) {
+        let others = [
+            &mut self.heat_reason,
+            &mut self.hardware_reason,
+            &mut self.power_cap_reason,
+            &mut self.thermal_seconds,
+            &mut self.power_seconds,
+            &mut self.errors,
+        ];
+        for window in self.activity.iter_mut().chain(others) {
+            window.resize(old, new, self.time);
+        }
+    }
+
+    /// The health verdicts that hold.
+    pub(super) fn raised(&self) -> impl Iterator<Item = Verdict> {
+        HEALTH.into_iter().zip(self.found).filter_map(|(verdict, found)| found.and(Some(verdict)))
     }
 
     /// Extends the device's unbroken run of activity samples to `time`. After a gap of more than
@@ -202,17 +163,13 @@ impl Device {
 
     /// Adds the increase of a throttling or error counter to the bucket `at` of the counter's window.
     fn add_increase(&mut self, sample: Sample, at: u64) {
-        let Some(Increase { amount, elapsed }) = self.increase(sample) else { return };
-        // A counter's first value is the card's whole past, and so is not counted.
-        if elapsed.is_zero() || !self.is_leading(sample, elapsed) {
-            return;
-        }
+        let Some(amount) = sample.increase else { return };
         let window = match sample.signal {
             Signal::ThermalSeconds => &mut self.thermal_seconds,
             Signal::PowerSeconds => &mut self.power_seconds,
             _ => &mut self.errors,
         };
-        window.add(at, amount, elapsed.as_secs_f64());
+        window.add(at, amount, sample.elapsed.as_secs_f64());
     }
 
     /// Starts or renews a health verdict. Returns true if the verdict did not hold before.
@@ -233,9 +190,11 @@ impl Device {
         let means = Means { kernel, engine, sm, tensor, dram };
         // A mean over less than half a window says too little to be used.
         let is_long_enough = |first: Timestamp| time.since(first) >= window / 2;
-        let is_active = self
-            .run
-            .is_some_and(|run| is_long_enough(run.first) && time.since(run.last) <= window / 2);
+        // A run that has been judged stays long enough when a reload makes the window longer.
+        let is_active = self.run.is_some_and(|run| {
+            let has_enough = is_long_enough(run.first) || self.judged_run == Some(run.first);
+            has_enough && time.since(run.last) <= window / 2
+        });
         self.update_workload(means, is_active, config);
 
         let has_history = self.first.is_some_and(is_long_enough);
@@ -292,13 +251,6 @@ impl Device {
             self.workload = fitting;
             self.mismatch_since = None;
             self.judged_run = run_start;
-        }
-    }
-
-    /// Passes each counter's series to `keep`, so that the store does not evict it.
-    pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        for last in &self.counters {
-            keep(last.series);
         }
     }
 }

@@ -7,7 +7,11 @@
 mod agreement_tests;
 mod config;
 mod device;
+mod input;
 mod processor;
+#[cfg(test)]
+mod recovery_tests;
+mod shown;
 #[cfg(test)]
 mod source_tests;
 mod subject;

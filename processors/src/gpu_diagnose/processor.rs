@@ -1,21 +1,24 @@
 //! Routes samples to their devices, and ends the verdicts of devices that have gone.
 
+use std::any::Any;
 use std::time::Duration;
 
 use gpupipe_gpu::cards::{CardKey, CardRef, CardTable};
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_gpu::partition;
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
-use gpupipe_model::time::{EXPIRY, LOOKBACK, MAX_AHEAD};
+use gpupipe_model::time::MAX_AHEAD;
 use gpupipe_model::{Attribute, Batch, Labels, Point, Timestamp};
-use gpupipe_pipeline::component::{self, Context, Processor};
+use gpupipe_pipeline::component::{self, Processor};
 use gpupipe_pipeline::config::ConfigError;
 use gpupipe_pipeline::metrics::Counter;
+use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use super::device::{Ratio, Sample, Signal};
-use super::subject::Subject;
+use super::input::{Input, Reading, Signal};
+use super::subject::{Context, Subject};
 use crate::sample_time::sort_rows;
+use crate::sources::Sources;
 
 /// The labels that tell one signal of a device from another.
 const SIGNAL_LABELS: [&str; 4] = ["type", "reason", "xid", "severity"];
@@ -23,84 +26,83 @@ const SIGNAL_LABELS: [&str; 4] = ["type", "reason", "xid", "severity"];
 /// The most devices of one card: the card itself, and its partitions of the last quarter of an hour.
 const MAX_SUBJECTS: usize = 128;
 
+/// An estimate of the memory of one held sample.
+const HELD_SAMPLE_BYTES: usize = 48;
+/// Held samples may take one part in this many of the store's limit. Past that, none is waited for.
+const STORE_SHARE: usize = 4;
+
+/// How often the devices that wait for samples are looked at again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The shortest pause after which senders are taken to have a backlog.
+const MIN_OUTAGE: Duration = Duration::from_secs(5);
+
 /// Where the samples of one series go.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 struct Route {
     card: CardRef,
     /// The device's position in its card's list of devices.
     subject: u8,
-    /// A series that has only the device's labels, as the input series gives them. The device's
-    /// verdict series are made from it.
-    anchor: SeriesId,
-    field: Field,
-    signal: Signal,
+    /// The series' position among the device's inputs.
+    input: u8,
+}
+
+/// All that the processor saves, apart from its routes.
+#[derive(Default, Deserialize, Serialize)]
+struct State {
+    cards: CardTable<Vec<Subject>>,
+    sources: Sources,
+    /// The number of samples that the devices hold.
+    held: usize,
+    /// Whether any device may be waiting for a sample.
+    is_waiting: bool,
+    /// The service times at which waiting devices, and silent devices, were last looked for.
+    retried: Timestamp,
+    swept: Timestamp,
+    /// Whether an outage has just ended, and the time at which the last one did.
+    is_resuming: bool,
+    resumed: Timestamp,
 }
 
 /// The `gpu_diagnose` processor.
 struct Diagnoser {
     config: Config,
+    state: State,
     /// Each series' route, which is `None` for a series that no verdict depends on.
     routes: SeriesMap<Option<Route>>,
-    cards: CardTable<Vec<Subject>>,
-    /// When silent devices were last looked for.
-    swept: Timestamp,
+    /// The bytes of held samples that the store has been told of.
+    reserved: usize,
     /// Buffers for the batch at hand: the rows that verdicts depend on, and the verdicts.
     rows: Vec<usize>,
     out: Batch,
     produced: Counter,
     skipped: Counter,
+    unwaited: Counter,
 }
 
 impl component::Config<dyn Processor> for Config {
-    fn build(self, context: &Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
+    fn build(self, context: &component::Context<'_>) -> Result<Box<dyn Processor>, ConfigError> {
         self.check()?;
         crate::cards::require_whole(&context.shard, [])?;
-        let help = "Samples that no verdict could use: out of range, far ahead, or with no room in the store.";
+        let skipped = "Samples that no verdict could use: out of range, far ahead, or with no room in the store.";
+        let unwaited = "Samples that were judged without waiting for their device's other series, for lack of memory.";
         Ok(Box::new(Diagnoser {
             config: self,
+            state: State::default(),
             routes: SeriesMap::default(),
-            cards: CardTable::default(),
-            swept: Timestamp(0),
+            reserved: 0,
             rows: Vec::new(),
             out: Batch::default(),
             produced: context.meter.produced(),
-            skipped: context.meter.counter("gpupipe_diagnose_skipped_total", help, &[]),
+            skipped: context.meter.counter("gpupipe_diagnose_skipped_total", skipped, &[]),
+            unwaited: context.meter.counter("gpupipe_diagnose_early_samples_total", unwaited, &[]),
         }))
     }
 }
 
-/// Whether a series is about a MIG instance. As in accounting, a partition with no profile is taken
-/// to be a MIG instance.
-fn is_mig_instance(series: SeriesView<'_>) -> bool {
-    let is_partition = !series.first_label(&["gpu_instance", "mig_profile"]).is_empty();
-    is_partition && partition::is_mig(series.label("mig_profile"))
-}
-
-/// What a series tells about its device. `None` if no verdict depends on it.
-fn signal(series: SeriesView<'_>) -> Option<(Field, Signal)> {
-    let field = Field::of_series(&series.metric.name, |key| series.label(key))?;
-    let signal = match field {
-        // A MIG instance's kernel activity is ignored, because it reads 0 whatever runs.
-        Field::KernelActive if is_mig_instance(series) => return None,
-        Field::KernelActive => Signal::Activity(Ratio::Kernel),
-        Field::EngineActive => Signal::Activity(Ratio::Engine),
-        Field::SmActive => Signal::Activity(Ratio::Sm),
-        Field::TensorActive => Signal::Activity(Ratio::Tensor),
-        Field::DramActive => Signal::Activity(Ratio::Dram),
-        Field::ThrottleReasons => Signal::ThrottleReasons,
-        Field::ThrottleThermal => Signal::ThermalSeconds,
-        Field::ThrottlePower => Signal::PowerSeconds,
-        Field::EccCorrectable => Signal::CorrectableErrors,
-        Field::RemapFailed => Signal::RemapFailed,
-        Field::XidErrors if series.label("severity") == "critical" => Signal::CriticalXids,
-        Field::ProfilingUp if series.label("reason") == "silent" => Signal::Silence,
-        _ => return None,
-    };
-    Some((field, signal))
-}
-
 impl Processor for Diagnoser {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.state.resume(now);
         let mut rows = std::mem::take(&mut self.rows);
         for (row, &series) in batch.series().iter().enumerate() {
             if !matches!(self.routes.get(series), Some(None)) {
@@ -108,48 +110,63 @@ impl Processor for Diagnoser {
             }
         }
         sort_rows(&mut rows, batch);
-        for &row in &rows {
+        rows.retain(|&row| {
             let point = batch.get(row);
-            if let Some(route) = self.route(point, store, now) {
-                self.observe(route, point, store, now);
-            }
-        }
+            let Some(route) = self.route(point, store, now) else { return false };
+            self.receive(route, point, store, now);
+            true
+        });
+
+        let mut previous = None;
+        let State { cards, sources, held, is_waiting, resumed, .. } = &mut self.state;
+        let (config, out) = (&self.config, &mut self.out);
+        let mut context =
+            Context { config, sources, resumed: *resumed, now, waits: true, out, store };
         for row in rows.drain(..) {
             if let Some(Some(route)) = self.routes.get(batch.series()[row])
-                && let Some(subjects) = self.cards.get_mut(route.card)
+                && previous.replace((route.card, route.subject))
+                    != Some((route.card, route.subject))
+                && let Some(subjects) = cards.get_mut(route.card)
             {
                 let subject = &mut subjects[usize::from(route.subject)];
-                subject.show_if_due(&self.config, &mut self.out, store);
+                *held -= subject.held();
+                *is_waiting |= subject.settle(&mut context);
+                *held += subject.held();
             }
         }
+        if self.state.held * HELD_SAMPLE_BYTES > store.max_bytes() / STORE_SHARE {
+            self.unwaited.add(self.state.held as u64);
+            self.state.settle_all(&self.config, false, &mut self.out, store, now);
+        }
+        self.reserve(store);
         self.produced.add(self.out.len() as u64);
         batch.extend(self.out.iter());
         self.out.clear();
         self.rows = rows;
     }
 
-    fn tick(&mut self, out: &mut Batch, _: &mut Store, now: Timestamp) {
-        // After a stale marker, a device keeps its verdicts for a grace period, so that one failed
-        // scrape does not end them. The period is a fifth of the window, like the delay before a
-        // verdict changes, and at most `LOOKBACK`.
-        let grace = (self.config.window.0 / 5).min(LOOKBACK);
-        if now.since(self.swept) < grace / 4 {
-            return;
+    fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.state.resume(now);
+        let served = self.state.sources.clock.at(now);
+        if self.state.is_waiting && served.since(self.state.retried) >= RETRY_INTERVAL {
+            self.state.retried = served;
+            self.state.settle_all(&self.config, true, out, store, now);
+            self.reserve(store);
         }
-        self.swept = now;
-        let expiry = EXPIRY.max(self.config.window.0);
-        self.cards.invalidate(|subjects| {
-            let before = subjects.len();
-            subjects.retain_mut(|subject| {
-                let silence = now.since(subject.updated);
-                if subject.has_ended && silence >= grace || silence >= LOOKBACK {
-                    subject.end_verdicts(out);
-                }
-                silence < expiry
-            });
-            subjects.len() < before
-        });
-        self.cards.retain(|subjects| !subjects.is_empty());
+        if served.since(self.state.swept) >= self.config.grace() / 4 {
+            self.state.swept = served;
+            self.state.sweep(&self.config, out, served);
+        }
+    }
+
+    fn pause(&mut self, duration: Duration) {
+        self.state.sources.clock.pause(duration);
+        self.state.is_resuming |= duration >= MIN_OUTAGE;
+    }
+
+    fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.state.settle_all(&self.config, false, out, store, now);
+        self.reserve(store);
     }
 
     fn delay(&self) -> Duration {
@@ -157,7 +174,7 @@ impl Processor for Diagnoser {
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
-        let sentence = match signal(series) {
+        let sentence = match Signal::of(series) {
             Some(_) => "it is read for its device's gpu_verdict, which may take more samples",
             None => "no verdict depends on it",
         };
@@ -165,61 +182,148 @@ impl Processor for Diagnoser {
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        for subject in self.cards.values().flatten() {
+        for subject in self.state.cards.values().flatten() {
             subject.holds(keep);
+        }
+    }
+
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    /// The routes are saved too, because planning a series again would change the table of cards.
+    fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        state.write(&self.state)?;
+        let inputs = self.state.cards.values().flatten().flat_map(|subject| &subject.inputs);
+        let route_of = |input: &Input| Some((input.series, self.routes.get(input.series)??));
+        state.write(&inputs.filter_map(route_of).collect::<Vec<_>>())
+    }
+
+    fn load(&mut self, state: &mut StateReader<'_>, store: &mut Store) -> Result<(), StateError> {
+        self.state = state.read()?;
+        for (series, route) in state.read::<Vec<(SeriesId, Route)>>()? {
+            self.routes.insert(series, Some(route));
+        }
+        self.reserve(store);
+        Ok(())
+    }
+
+    fn inherit(&mut self, old: &mut dyn Any, _: &mut Batch, _: &mut Store, _: Timestamp) {
+        let Some(old) = old.downcast_mut::<Self>() else { return };
+        self.state = std::mem::take(&mut old.state);
+        self.routes = std::mem::take(&mut old.routes);
+        self.reserved = old.reserved;
+        let (old_window, window) = (old.config.window.0, self.config.window.0);
+        if window != old_window {
+            for subject in self.state.cards.values_mut().flatten() {
+                subject.device.resize_windows(old_window, window);
+            }
         }
     }
 }
 
+impl State {
+    /// Notes the time of the first call after an outage.
+    fn resume(&mut self, now: Timestamp) {
+        if std::mem::take(&mut self.is_resuming) {
+            self.resumed = now;
+        }
+    }
+
+    /// Lets every device go on as far as it can. Unless it `waits`, it reads all that it holds.
+    fn settle_all(
+        &mut self,
+        config: &Config,
+        waits: bool,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
+    ) {
+        let (sources, resumed) = (&self.sources, self.resumed);
+        let mut context = Context { config, sources, resumed, now, waits, out, store };
+        self.is_waiting = false;
+        self.held = 0;
+        for subject in self.cards.values_mut().flatten() {
+            if subject.settle(&mut context) {
+                subject.show_held_xid(&mut context);
+                self.is_waiting = true;
+                self.held += subject.held();
+            }
+        }
+    }
+
+    /// Ends the verdicts of silent devices, and forgets the devices that have long been silent.
+    fn sweep(&mut self, config: &Config, out: &mut Batch, served: Timestamp) {
+        self.cards.invalidate(|subjects| {
+            let before = subjects.len();
+            subjects.retain_mut(|subject| subject.sweep(served, config, out));
+            subjects.len() < before
+        });
+        self.cards.retain(|subjects| !subjects.is_empty());
+        self.sources.sweep(|keep| {
+            for input in self.cards.values().flatten().flat_map(|subject| &subject.inputs) {
+                keep(input.source);
+            }
+        });
+    }
+}
+
 impl Diagnoser {
+    /// Tells the store how much memory the held samples take.
+    fn reserve(&mut self, store: &mut Store) {
+        let bytes = self.state.held * HELD_SAMPLE_BYTES;
+        store.reserve(std::mem::replace(&mut self.reserved, bytes), bytes);
+    }
+
     /// Gives a sample to its device.
     #[inline]
-    fn observe(&mut self, route: Route, point: Point<'_>, store: &mut Store, now: Timestamp) {
-        let is_time_plausible = point.time <= now + MAX_AHEAD;
-        let value = point.number().and_then(|value| route.field.row().accept(value));
-        let value = value.filter(|_| is_time_plausible);
-        let seen = if value.is_some() { point.time } else { Timestamp(0) };
-        let Some(subjects) = self.cards.sampled(route.card, seen) else { return };
+    fn receive(&mut self, route: Route, point: Point<'_>, store: &mut Store, now: Timestamp) {
+        let State { cards, sources, held, is_waiting, resumed, .. } = &mut self.state;
+        let Some(subjects) = cards.sampled(route.card, time_of_value(point, now)) else { return };
         let subject = &mut subjects[usize::from(route.subject)];
-        // All samples of the device's previous timestamp have arrived, so that moment can be
-        // judged.
-        if point.time > subject.device.time && is_time_plausible {
-            subject.show_if_due(&self.config, &mut self.out, store);
+        let input = &subject.inputs[usize::from(route.input)];
+        if point.time > now + MAX_AHEAD {
+            return self.skipped.add(1);
         }
-        if let Some(value) = value {
-            subject.updated = now;
-            subject.has_ended = false;
-            let source_since = subject.record_source(route.anchor, point.time);
-            let sample =
-                Sample { series: point.series, signal: route.signal, time: point.time, value };
-            subject.is_urgent |= subject.device.observe(sample, source_since, &self.config);
-        } else if point.is_stale() {
-            subject.has_ended |= point.time > subject.device.time;
-        } else {
-            self.skipped.add(1);
-        }
+        let reading = match point.number().and_then(|value| input.field.row().accept(value)) {
+            Some(value) => Reading::Value(value),
+            None if point.is_stale() => Reading::Stale,
+            None => {
+                self.skipped.add(1);
+                Reading::Unusable
+            }
+        };
+        sources.observe(input.source, point.time, now);
+        let (config, out) = (&self.config, &mut self.out);
+        let mut context =
+            Context { config, sources, resumed: *resumed, now, waits: true, out, store };
+        *held -= subject.held();
+        subject.receive(route.input, point.time, reading, &mut context);
+        *held += subject.held();
+        *is_waiting |= subject.held() > 0;
     }
 
     /// The route of a point's series, from the cache if that is still valid.
     #[inline]
     fn route(&mut self, point: Point<'_>, store: &mut Store, now: Timestamp) -> Option<Route> {
-        match self.routes.get(point.series) {
-            Some(None) => None,
-            Some(Some(route))
-                if self.cards.is_current(route.card) && store.contains(route.anchor) =>
-            {
-                Some(route)
+        if let Some(route) = self.routes.get(point.series) {
+            let route = route?;
+            let subjects = self.state.cards.get_mut(route.card);
+            let inputs = subjects.map(|subjects| &subjects[usize::from(route.subject)].inputs);
+            let input = inputs.and_then(|inputs| inputs.get(usize::from(route.input)));
+            if input.is_some_and(|input| input.series == point.series) {
+                return Some(route);
             }
-            _ => self.plan(point, store, now),
         }
+        self.plan(point, store, now)
     }
 
     /// Works out and remembers a series' route. `None` if no verdict depends on the series, if there
-    /// is no room for its device, or if its card is not known for sure yet.
+    /// is no room for it, or if its card is not known for sure yet.
     #[cold]
     fn plan(&mut self, point: Point<'_>, store: &mut Store, now: Timestamp) -> Option<Route> {
         let view = store.view(point.series);
-        let Some((field, signal)) = signal(view) else {
+        let Some((field, signal)) = Signal::of(view) else {
             self.routes.insert(point.series, None);
             return None;
         };
@@ -232,27 +336,32 @@ impl Diagnoser {
         let name;
         let key = match CardKey::of(view) {
             Ok(key) => key,
+            Err(_) if signal.is_holder() => {
+                self.routes.insert(point.series, None);
+                return None;
+            }
             Err(_) => {
-                name = format!("{labels:?} {:?}", store.key(point.series).origin);
+                let resource = view.origin.attributes().into_iter().flat_map(Labels::pairs);
+                name = format!("{:?}", labels.pairs().chain(resource).collect::<Vec<_>>());
                 CardKey::named(&name)
             }
         };
-        let is_seen = !point.is_stale() && point.time <= now + MAX_AHEAD;
-        let seen = if is_seen { point.time } else { Timestamp(0) };
+        let State { cards, sources, .. } = &mut self.state;
         let has_room = store.has_room();
-        let Some(found) = self.cards.find_or_insert(&key, seen, |_| has_room.then(Vec::new)) else {
+        let new_card = |_: &str| has_room.then(Vec::new);
+        let Some(found) = cards.find_or_insert(&key, time_of_value(point, now), new_card) else {
             self.skipped.add(1);
             return None;
         };
         if found.is_provisional {
             return None;
         }
-        let subjects = self.cards.get_mut(found.card)?;
+        let subjects = cards.get_mut(found.card)?;
         let subject = match subjects.iter().position(|subject| *subject.instance == *instance) {
             Some(position) => position,
             None if has_room && subjects.len() < MAX_SUBJECTS => {
                 subjects.reserve_exact(1);
-                subjects.push(Subject::new(&instance, now));
+                subjects.push(Subject::new(&instance, sources.clock.at(now)));
                 subjects.len() - 1
             }
             None => {
@@ -260,11 +369,32 @@ impl Diagnoser {
                 return None;
             }
         };
-        let metric = store.describe(Field::Verdict.row().metric());
-        let attrs = store.attrs.intern(labels);
-        let anchor = store.series(SeriesKey { metric, attrs, ..store.key(point.series) });
-        let route = Route { card: found.card, subject: subject as u8, anchor, field, signal };
+
+        // A known device takes new series even when the store is full, so that it misses no XID.
+        let device = &mut subjects[subject];
+        let known = device.inputs.iter().position(|input| input.series == point.series);
+        let Some(input) = known.or_else(|| {
+            let source = sources.of(&store.view(point.series));
+            let anchor = (!signal.is_holder()).then(|| intern_anchor(point.series, labels, store));
+            device.add_input(Input::new(point.series, anchor, source, field, signal))
+        }) else {
+            self.skipped.add(1);
+            return None;
+        };
+        let route = Route { card: found.card, subject: subject as u8, input: input as u8 };
         self.routes.insert(point.series, Some(route));
         Some(route)
     }
+}
+
+/// Interns the series from which verdicts are made: it has the origin of `input`, and these `labels`.
+fn intern_anchor(input: SeriesId, labels: Labels, store: &mut Store) -> SeriesId {
+    let metric = store.describe(Field::Verdict.row().metric());
+    let attrs = store.attrs.intern(labels);
+    store.series(SeriesKey { metric, attrs, ..store.key(input) })
+}
+
+/// The time of a point as the table of cards expects it: 0 for a stale marker or a wrong clock.
+fn time_of_value(point: Point<'_>, now: Timestamp) -> Timestamp {
+    if point.is_stale() || point.time > now + MAX_AHEAD { Timestamp(0) } else { point.time }
 }

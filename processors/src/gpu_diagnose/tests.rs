@@ -144,7 +144,7 @@ fn a_verdict_does_not_come_back_after_a_gap() {
     let mut diagnosis = Diagnosis::new("");
     diagnosis.run(0..400, |_| load([0.0; 4]));
     diagnosis.run(400..1000, |_| Vec::new());
-    assert_eq!(diagnosis.run(1000..1020, |_| load(TRAINING)), NONE);
+    assert_eq!(diagnosis.run(1000..1120, |_| load(TRAINING)), NONE);
 }
 
 #[test]

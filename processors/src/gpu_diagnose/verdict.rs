@@ -1,11 +1,12 @@
 //! The verdicts, the advice for each, and the rules that choose a device's workload verdict.
 
 use gpupipe_gpu::activity::{Activity, State, Thresholds, is_silent};
+use serde::{Deserialize, Serialize};
 
 use super::config::Config;
 
 /// A finding about a device's workload or health.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) enum Verdict {
     Idle,
     LooksBusy,

@@ -3,24 +3,43 @@
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 
 /// The number of buckets in a window. The window moves by one bucket at a time.
 pub(super) const BUCKETS: u32 = 10;
 
 /// The number of the bucket that `time` is in.
 pub(super) fn bucket(time: Timestamp, window: Duration) -> u64 {
-    time.0 / (window / BUCKETS).as_nanos().max(1) as u64
+    time.0 / bucket_nanos(window)
+}
+
+fn bucket_nanos(window: Duration) -> u64 {
+    (window / BUCKETS).as_nanos().clamp(1, u64::MAX.into()) as u64
 }
 
 /// The totals of one bucket, in single precision to keep each device small.
-#[derive(Clone, Copy, Default)]
+/// It is saved as a pair, without its fields' names.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+#[serde(from = "(f32, f32)", into = "(f32, f32)")]
 struct Sums {
     amount: f32,
     weight: f32,
 }
 
+impl From<(f32, f32)> for Sums {
+    fn from((amount, weight): (f32, f32)) -> Self {
+        Self { amount, weight }
+    }
+}
+
+impl From<Sums> for (f32, f32) {
+    fn from(sums: Sums) -> Self {
+        (sums.amount, sums.weight)
+    }
+}
+
 /// A sliding window of amounts and their weights, such as throttled seconds and elapsed seconds.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub(super) struct Window {
     /// Each bucket's sums, at the bucket's number modulo the array's length. The newest bucket is
     /// still filling.
@@ -42,6 +61,25 @@ impl Window {
             let sums = &mut self.sums[(bucket % Self::LENGTH) as usize];
             sums.amount += amount as f32;
             sums.weight += weight as f32;
+        }
+    }
+
+    /// Whether nothing has ever been added.
+    pub(super) fn is_unused(&self) -> bool {
+        self.newest == 0 && self.sums[0].weight == 0.0
+    }
+
+    /// Moves the sums from the buckets of the window `old` to those of `new`, each by its middle.
+    /// `newest` is the time of the newest sample.
+    pub(super) fn resize(&mut self, old: Duration, new: Duration, newest: Timestamp) {
+        let before = std::mem::take(self);
+        let length = bucket_nanos(old);
+        for number in before.newest.saturating_sub(BUCKETS.into())..=before.newest {
+            let sums = before.sums[(number % Self::LENGTH) as usize];
+            if sums.weight > 0.0 {
+                let middle = Timestamp(number.saturating_mul(length).saturating_add(length / 2));
+                self.add(bucket(middle.min(newest), new), sums.amount.into(), sums.weight.into());
+            }
         }
     }
 
