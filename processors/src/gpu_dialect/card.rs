@@ -3,17 +3,19 @@
 use gpupipe_gpu::cards::{CardKey, CardTable, Match};
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Labels, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use super::events::Events;
 use super::holders::Holders;
 
 /// The state that all series of one card share.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Card {
     /// The labels that the card's output series take from its `gpu_info`.
     pub details: Labels,
-    /// The `gpu_info` series from which `details` was last read.
+    /// The `gpu_info` series from which `details` was last read, and the time of that sample.
     pub details_from: Option<SeriesId>,
+    pub details_at: Timestamp,
     /// A number that changes whenever `details` does.
     pub revision: u32,
     /// The card's event counters, at most one for each field.
@@ -21,8 +23,21 @@ pub(super) struct Card {
     pub holders: Holders,
     /// The timestamp of the card's newest sample.
     pub newest: Timestamp,
-    /// The wall-clock time of the card's last sample.
+    /// The time of the last sample of the card's series that is furthest behind, during a sweep.
+    #[serde(skip)]
+    pub slowest: Option<Timestamp>,
+    /// The service time of the card's last sample.
     pub updated: Timestamp,
+}
+
+impl Card {
+    /// Sets the labels that the card's output series take from its `gpu_info`.
+    pub(super) fn set_details(&mut self, details: Labels) {
+        if self.details != details {
+            self.revision = self.revision.wrapping_add(1);
+            self.details = details;
+        }
+    }
 }
 
 /// Finds or adds the card of a point's series. `None` if the card is new and the store is full.

@@ -11,7 +11,7 @@ use gpupipe_model::{FamilyType, Labels, Metric};
 
 use super::dcgm_labels::LabelStyle;
 use super::dialect::Dialect;
-use super::events::Events;
+use super::events::EventFormat;
 use super::series::{Conversion, Input, OutputSpec};
 
 /// The values of the `link_status` label, indexed by DCGM's `dcgmNvLinkGpuP2PStatus_t`.
@@ -167,7 +167,7 @@ impl Dialect for Dcgm {
         self.rows.iter().filter_map(output).collect()
     }
 
-    fn events(&self, field: Field) -> Option<Events> {
+    fn event_format(&self, field: Field) -> Option<EventFormat> {
         let (window, count, total) = match field {
             Field::XidErrors => (self.xid_window, self.metric(Computed::XidCount), None),
             Field::ThrottleReasons => (
@@ -180,6 +180,6 @@ impl Dialect for Dcgm {
         if count.is_none() && total.is_none() {
             return None;
         }
-        Some(Events::new(field, self.style, window, count, total))
+        Some(EventFormat { style: self.style, window, window_metric: count, total_metric: total })
     }
 }

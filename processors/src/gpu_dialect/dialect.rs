@@ -4,7 +4,7 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
 
-use super::events::Events;
+use super::events::EventFormat;
 use super::series::{Input, OutputSpec};
 
 /// A convention for the names, labels and units of GPU metrics.
@@ -22,8 +22,8 @@ pub(super) trait Dialect: Send {
     /// The dialect's name for a holder's label, such as `k8s.pod.name` for `pod`.
     fn holder_label<'a>(&self, key: &'a str) -> &'a str;
 
-    /// A new counter of one card's events for this field. `None` if the dialect counts none.
-    fn events(&self, _field: Field) -> Option<Events> {
+    /// How the events of this field are written. `None` if the dialect counts none.
+    fn event_format(&self, _field: Field) -> Option<EventFormat> {
         None
     }
 }

@@ -1,54 +1,50 @@
-//! Counts one card's XID errors or clock events, as dcgm-exporter's `DCGM_EXP_*` metrics do.
+//! Writes the counts of one card's XID errors or clock events as dcgm-exporter's `DCGM_EXP_*` metrics.
 //!
 //! As in dcgm-exporter, a card with no event in the window has a single series with the value 0,
 //! without the label that names the event.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ahash::HashMap;
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::store::{SeriesId, SeriesKey, Store};
-use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp, counter};
+use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::{Attribute, Batch, Labels, Metric, Origin, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use super::dcgm_labels::LabelStyle;
+use super::event_counts::EventCounts;
 use super::series::Input;
 
-/// dcgm-exporter's names for the clock events, indexed by their bit in the mask of throttle reasons.
-const CLOCK_EVENTS: [&str; 11] = [
-    "gpu_idle",
-    "clocks_setting",
-    "power_cap",
-    "hw_slowdown",
-    "sync_boost",
-    "sw_thermal",
-    "hw_thermal",
-    "hw_power_brake",
-    "display_clocks",
-    "board_limit",
-    "reliability",
-];
-
-/// The most timestamps that are kept for one kind of event. Past the limit, the oldest count is
-/// added to the next oldest. That count then leaves the window late, but is never lost.
-const MAX_OCCURRENCES: usize = 1024;
-
-/// An input series that events are counted from.
-#[derive(Default)]
-struct Source {
-    /// The series' `xid` label. Empty for a mask of throttle reasons.
-    xid_code: String,
-    last_value: Option<f64>,
+/// How a dialect writes the events of one field.
+pub(super) struct EventFormat {
+    pub style: LabelStyle,
+    pub window: Duration,
+    /// The metric for the count in the window. `None` if the counters file leaves it out.
+    pub window_metric: Option<Metric>,
+    /// The metric for the running total. `None` if there is no such output.
+    pub total_metric: Option<Metric>,
 }
 
-/// A number of events of one kind at one time.
-struct Occurrence {
-    time: Timestamp,
-    count: f64,
+/// A dialect's format for each field that has events. `None` if the dialect does not count them.
+pub(super) struct EventFormats {
+    pub xids: Option<EventFormat>,
+    pub clock_events: Option<EventFormat>,
+}
+
+impl EventFormats {
+    #[inline]
+    pub(super) fn get(&self, field: Field) -> Option<&EventFormat> {
+        match field {
+            Field::XidErrors => self.xids.as_ref(),
+            Field::ThrottleReasons => self.clock_events.as_ref(),
+            _ => None,
+        }
+    }
 }
 
 /// What an output series counts.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 enum Statistic {
     /// The events in the sliding window.
     InWindow,
@@ -57,7 +53,7 @@ enum Statistic {
 }
 
 /// Identifies one output series of a card.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 struct OutputKey {
     statistic: Statistic,
     /// The XID code or the name of the clock event. Empty for the series with the value 0 that a
@@ -66,29 +62,22 @@ struct OutputKey {
 }
 
 /// An output series that has been emitted and not yet marked stale.
+#[derive(Deserialize, Serialize)]
 struct LiveOutput {
     series: SeriesId,
     /// Whether the card's labels have changed since the series was made.
     is_outdated: bool,
 }
 
-/// The counts of one card's XID errors, or of its clock events.
+/// One card's XID errors or its clock events, and the series that count them.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Events {
     /// The field that the events are read from: the XID counters, or the mask of throttle reasons.
     pub field: Field,
-    style: LabelStyle,
-    window: Duration,
-    /// The metric for the count in the window. `None` if the counters file leaves it out.
-    window_metric: Option<Metric>,
-    /// The metric for the running total. `None` if there is no such output.
-    total_metric: Option<Metric>,
     /// The card's labels, which every output series has.
     labels: Labels,
     origin: Origin,
-    sources: HashMap<SeriesId, Source>,
-    /// The occurrences in the window, oldest first, by the name of the event.
-    recent: BTreeMap<String, VecDeque<Occurrence>>,
-    totals: BTreeMap<String, f64>,
+    pub counts: EventCounts,
     outputs: BTreeMap<OutputKey, LiveOutput>,
     /// The timestamp of the newest input point.
     newest_input: Timestamp,
@@ -97,24 +86,12 @@ pub(super) struct Events {
 }
 
 impl Events {
-    pub(super) fn new(
-        field: Field,
-        style: LabelStyle,
-        window: Duration,
-        window_metric: Option<Metric>,
-        total_metric: Option<Metric>,
-    ) -> Self {
+    pub(super) fn new(field: Field) -> Self {
         Self {
             field,
-            style,
-            window,
-            window_metric,
-            total_metric,
             labels: Labels::default(),
             origin: Origin::default(),
-            sources: HashMap::default(),
-            recent: BTreeMap::new(),
-            totals: BTreeMap::new(),
+            counts: EventCounts::default(),
             outputs: BTreeMap::new(),
             newest_input: Timestamp(0),
             last_emitted: Timestamp(0),
@@ -122,99 +99,60 @@ impl Events {
     }
 
     /// Starts to count the events of an input series. The outputs take that series' device labels.
-    pub(super) fn add_source(&mut self, series: SeriesId, input: Input<'_>) {
-        self.sources.entry(series).or_default().xid_code = input.series.label("xid").into();
-        let labels = self.style.labels(input, &["xid", "severity"], &[]);
+    pub(super) fn add_source(&mut self, series: SeriesId, input: Input<'_>, format: &EventFormat) {
+        self.counts.add_source(series, input.series);
+        let labels = format.style.labels(input, &["xid", "severity"], &[]);
         if labels != self.labels || *input.series.origin != self.origin {
             self.labels = labels;
             self.origin = input.series.origin.clone();
-            for output in self.outputs.values_mut() {
-                output.is_outdated = true;
-            }
+            self.outdate();
+        }
+    }
+
+    /// Makes the output series be worked out again.
+    pub(super) fn outdate(&mut self) {
+        for output in self.outputs.values_mut() {
+            output.is_outdated = true;
         }
     }
 
     /// Counts the events in one point of an input series. A `value` of `None` ends that input.
-    /// Returns true for the first new timestamp since [`emit`](Self::emit) was last called.
-    pub(super) fn observe(
-        &mut self,
-        series: SeriesId,
-        time: Timestamp,
-        value: Option<f64>,
-    ) -> bool {
-        let was_due = self.newest_input > self.last_emitted;
+    pub(super) fn observe(&mut self, series: SeriesId, time: Timestamp, value: Option<f64>) {
         self.newest_input = self.newest_input.max(time);
         match value {
-            None => {
-                self.sources.remove(&series);
-            }
+            None => self.counts.end_source(series, time),
             Some(value) if !value.is_finite() => {}
-            Some(count) if self.field == Field::XidErrors => self.observe_xids(series, time, count),
-            Some(mask) => self.observe_clock_events(series, time, mask),
-        }
-        !was_due && self.newest_input > self.last_emitted
-    }
-
-    /// Records the increase of an XID counter. The counter's first value is only a baseline.
-    fn observe_xids(&mut self, series: SeriesId, time: Timestamp, value: f64) {
-        let Some(source) = self.sources.get_mut(&series) else { return };
-        let Some(last) = source.last_value.replace(value) else { return };
-        let increase = counter::increase(last, value);
-        if increase > 0.0 {
-            let code = source.xid_code.clone();
-            self.record(code, time, increase);
-        }
-    }
-
-    /// Records the clock events in a mask of throttle reasons. The window counts every reading in
-    /// which an event's bit is set, and the total counts only a change of the bit from 0 to 1.
-    fn observe_clock_events(&mut self, series: SeriesId, time: Timestamp, mask: f64) {
-        let Some(source) = self.sources.get_mut(&series) else { return };
-        let previous_mask = source.last_value.replace(mask);
-        for (bit, &event) in CLOCK_EVENTS.iter().enumerate() {
-            let is_set = |mask: f64| (mask as u64 >> bit) & 1 == 1;
-            if !is_set(mask) {
-                continue;
+            Some(count) if self.field == Field::XidErrors => {
+                self.counts.observe_xids(series, time, count)
             }
-            self.record(event.into(), time, 1.0);
-            let total = self.totals.entry(event.into()).or_default();
-            if previous_mask.is_some_and(|previous| !is_set(previous)) {
-                *total += 1.0;
-            }
+            Some(mask) => self.counts.observe_mask(series, time, mask),
         }
     }
 
-    fn record(&mut self, event: String, time: Timestamp, count: f64) {
-        let occurrences = self.recent.entry(event).or_default();
-        if occurrences.len() == MAX_OCCURRENCES
-            && let Some(oldest) = occurrences.pop_front()
-        {
-            occurrences[0].count += oldest.count;
-        }
-        occurrences.push_back(Occurrence { time, count });
+    /// Ends every output series with a stale marker.
+    pub(super) fn end(&self, out: &mut Batch) {
+        let time = self.last_emitted + MILLISECOND;
+        out.extend(self.outputs.values().map(|output| Point::stale(output.series, time)));
     }
 
     /// Emits the counts at the timestamp of the newest input, unless that has been done already.
     /// Each output series that no longer has a count gets a stale marker.
-    pub(super) fn emit(&mut self, out: &mut Batch, store: &mut Store) {
+    pub(super) fn emit(&mut self, format: &EventFormat, out: &mut Batch, store: &mut Store) {
         let time = self.newest_input;
         if self.last_emitted == time {
             return;
         }
         self.last_emitted = time;
-        self.recent.retain(|_, occurrences| {
-            occurrences.retain(|occurrence| time.since(occurrence.time) < self.window);
-            !occurrences.is_empty()
-        });
+        self.counts.slide(time, format.window);
         if let Some(series) = self.unchanged_zero() {
             out.push(Point::sample(series, time, 0.0));
             return;
         }
         let mut ended = std::mem::take(&mut self.outputs);
-        for (key, value) in self.counts() {
+        for (key, value) in self.values() {
             let series = match ended.get(&key) {
                 Some(output) if !output.is_outdated => Some(output.series),
-                _ => self.intern(&key, store),
+                _ => self.intern(&key, format, store),
             };
             let Some(series) = series else { continue };
             ended.retain(|_, output| output.series != series);
@@ -228,39 +166,45 @@ impl Events {
     /// Returns that series if it was also the only output last time. Most cards are in this state,
     /// and the shortcut saves allocating memory for them.
     fn unchanged_zero(&self) -> Option<SeriesId> {
-        let is_quiet = self.recent.is_empty() && self.totals.is_empty() && !self.sources.is_empty();
+        let is_quiet = self.counts.in_window().next().is_none()
+            && self.counts.totals.is_empty()
+            && self.counts.is_reported();
         let (key, output) = self.outputs.first_key_value()?;
         let is_only_zero = self.outputs.len() == 1 && key.event.is_empty() && !output.is_outdated;
         (is_quiet && is_only_zero).then_some(output.series)
     }
 
     /// The current value of each output. Empty once every input series has ended.
-    fn counts(&self) -> Vec<(OutputKey, f64)> {
+    fn values(&self) -> Vec<(OutputKey, f64)> {
         let mut counts = Vec::new();
-        if self.sources.is_empty() {
+        if !self.counts.is_reported() {
             return counts;
         }
         let key = |statistic, event: &str| OutputKey { statistic, event: event.into() };
-        for (event, occurrences) in &self.recent {
-            let count = occurrences.iter().map(|occurrence| occurrence.count).sum();
+        for (event, count) in self.counts.in_window() {
             counts.push((key(Statistic::InWindow, event), count));
         }
-        if self.recent.is_empty() {
+        if counts.is_empty() {
             counts.push((key(Statistic::InWindow, ""), 0.0));
         }
-        for (event, &total) in &self.totals {
+        for (event, &total) in &self.counts.totals {
             counts.push((key(Statistic::Total, event), total));
         }
         counts
     }
 
     /// Finds or adds an output's series in the store. `None` if the output's metric is not wanted.
-    fn intern(&self, output: &OutputKey, store: &mut Store) -> Option<SeriesId> {
+    fn intern(
+        &self,
+        output: &OutputKey,
+        format: &EventFormat,
+        store: &mut Store,
+    ) -> Option<SeriesId> {
         let (metric, window) = match output.statistic {
             Statistic::InWindow => {
-                (self.window_metric.clone()?, self.window.as_millis().to_string())
+                (format.window_metric.clone()?, format.window.as_millis().to_string())
             }
-            Statistic::Total => (self.total_metric.clone()?, String::new()),
+            Statistic::Total => (format.total_metric.clone()?, String::new()),
         };
         let event_label = if self.field == Field::XidErrors { "xid" } else { "clock_event" };
         let added = [(event_label, &output.event), ("window_size_in_ms", &window)]
@@ -276,13 +220,9 @@ impl Events {
         Some(store.series(key))
     }
 
-    /// Forgets the input series for which `is_live` is false.
-    pub(super) fn retain_sources(&mut self, is_live: impl Fn(SeriesId) -> bool) {
-        self.sources.retain(|&series, _| is_live(series));
-    }
-
-    /// Calls `keep` with each live output series, so that the store does not evict it.
+    /// Calls `keep` with each input and live output series, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.counts.holds(keep);
         for output in self.outputs.values() {
             keep(output.series);
         }

@@ -15,12 +15,17 @@ mod config;
 mod dcgm;
 mod dcgm_labels;
 mod dialect;
+mod event_counts;
 mod events;
 mod holders;
 mod otel;
 mod plan;
 mod processor;
+#[cfg(test)]
+mod recovery_tests;
+mod reload;
 mod series;
+mod state;
 #[cfg(test)]
 mod tests;
 mod translator;

@@ -1,15 +1,16 @@
 //! The output series that `gpu_dialect` has worked out for each input series.
 
 use gpupipe_gpu::cards::CardRef;
+use gpupipe_model::state::Slab;
 use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView};
 use gpupipe_model::{Batch, Point, Timestamp};
-use slab::Slab;
+use serde::{Deserialize, Serialize};
 
 use super::series::Output;
 
 /// All that an input's output series depend on, apart from the input's labels. When any of this
 /// changes, the outputs are worked out again.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 pub(super) struct Dependencies {
     /// A number that changes whenever the labels that are taken from the card's `gpu_info` change.
     pub revision: u32,
@@ -20,6 +21,7 @@ pub(super) struct Dependencies {
 }
 
 /// How the points of one input series are translated.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Plan {
     /// The series' card. `None` while the card must be looked up for each sample.
     pub card: Option<CardRef>,
@@ -28,19 +30,22 @@ pub(super) struct Plan {
     /// What `outputs` were worked out from. `None` if they must be worked out again.
     pub dependencies: Option<Dependencies>,
     pub outputs: Vec<Output>,
-    /// The wall-clock time of the series' last sample.
+    /// The timestamp of the series' newest sample.
+    pub newest: Timestamp,
+    /// The service time of the series' last sample.
     pub updated: Timestamp,
 }
 
 impl Plan {
     /// A plan that has no card and no outputs yet.
-    pub(super) fn new(series: SeriesView<'_>, now: Timestamp) -> Self {
+    pub(super) fn new(series: SeriesView<'_>, served: Timestamp) -> Self {
         Self {
             card: None,
             instance: series.label("gpu_instance").into(),
             dependencies: None,
             outputs: Vec::new(),
-            updated: now,
+            newest: Timestamp(0),
+            updated: served,
         }
     }
 
@@ -61,14 +66,22 @@ impl Plan {
 }
 
 /// The plan of each input series. Finding a known series costs two array look-ups.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Plans {
     /// Each input series' position in `entries`.
+    #[serde(skip)]
     positions: SeriesMap<u32>,
     entries: Slab<(SeriesId, Plan)>,
 }
 
 impl Plans {
+    /// Rebuilds the look-up of plans that have been loaded.
+    pub(super) fn reindex(&mut self) {
+        for (position, &(input, _)) in self.entries.iter() {
+            self.positions.insert(input, position as u32);
+        }
+    }
+
     #[inline]
     pub(super) fn get_mut(&mut self, input: SeriesId) -> Option<&mut Plan> {
         let position = self.positions.get(input)?;
@@ -93,9 +106,9 @@ impl Plans {
     }
 
     /// Removes the plans for which `keep` is false.
-    pub(super) fn retain(&mut self, keep: impl Fn(&Plan) -> bool) {
+    pub(super) fn retain(&mut self, mut keep: impl FnMut(SeriesId, &mut Plan) -> bool) {
         self.entries.retain(|_, (input, plan)| {
-            let is_kept = keep(plan);
+            let is_kept = keep(*input, plan);
             if !is_kept {
                 self.positions.remove(*input);
             }
@@ -105,7 +118,7 @@ impl Plans {
 
     /// Calls `keep` with every planned input and output series, so that the store does not evict them.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        for (_, (input, plan)) in &self.entries {
+        for (_, (input, plan)) in self.entries.iter() {
             keep(*input);
             for output in &plan.outputs {
                 keep(output.series);

@@ -1,16 +1,20 @@
 //! The entry points of `gpu_dialect`: what happens to a batch, and on a tick.
 
-use gpupipe_gpu::cards::CardRef;
+use std::any::Any;
+use std::time::Duration;
+
 use gpupipe_gpu::catalogue::Field;
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
-use gpupipe_model::time::{EXPIRY, SWEEP_INTERVAL};
+use gpupipe_model::time::MAX_AHEAD;
 use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::metrics::{Counter, Meter};
 
-use super::card::{find_card, time_of_value};
 use super::holders::Join;
-use super::plan::{Plan, Plans};
+use super::plan::Plan;
+use super::reload;
+use super::state::State;
 use super::translator::Translator;
 
 /// What happens to the points of one input series.
@@ -18,12 +22,10 @@ use super::translator::Translator;
 enum Route {
     /// The series passes unchanged.
     Pass,
-    /// A `gpu_info` series, which gives its card's details and passes unchanged. The route holds the
-    /// card once the card is known.
-    Info(Option<CardRef>),
-    /// A `gpu_allocation_ratio` series, which gives a holder of its card and passes unchanged. The
-    /// route holds the card once the card is known.
-    Allocation(Option<CardRef>),
+    /// A `gpu_info` series, which gives its card's details and passes unchanged.
+    Info,
+    /// A `gpu_allocation_ratio` series, which gives a holder of its card and passes unchanged.
+    Allocation,
     /// The series is translated. The field is `None` for a metric that the catalogue lacks.
     Translate(Option<Field>),
 }
@@ -32,9 +34,7 @@ enum Route {
 pub(super) struct DialectProcessor {
     translator: Translator,
     routes: SeriesMap<Route>,
-    plans: Plans,
-    /// When expired plans and cards were last removed.
-    last_sweep: Timestamp,
+    state: State,
     /// Input points that gave no output point, as when a counters file leaves their field out.
     dropped: Counter,
     /// Output points beyond one for each translated point.
@@ -48,10 +48,10 @@ impl Processor for DialectProcessor {
         let mut has_work = false;
         for point in batch.iter() {
             match self.route(point.series, store) {
-                Route::Info(card) if !point.is_stale() => self.read_info(point, card, store, now),
-                Route::Allocation(card) => self.read_allocation(point, card, store, now),
+                Route::Info if !point.is_stale() => self.read_info(point, store, now),
+                Route::Allocation => self.read_allocation(point, store, now),
                 Route::Translate(_) => has_work = true,
-                Route::Info(_) | Route::Pass => {}
+                Route::Info | Route::Pass => {}
             }
         }
         if !has_work {
@@ -68,7 +68,7 @@ impl Processor for DialectProcessor {
                 _ => self.translator.out.push(point),
             }
         }
-        self.translator.emit_events(store);
+        self.translator.emit_events(&mut self.state.cards, store);
         let out = &mut self.translator.out;
         self.dropped.add(dropped);
         self.produced.add(out.len() as u64 + dropped - batch.len() as u64);
@@ -77,38 +77,45 @@ impl Processor for DialectProcessor {
     }
 
     fn tick(&mut self, _: &mut Batch, _: &mut Store, now: Timestamp) {
-        if now.since(self.last_sweep) < SWEEP_INTERVAL {
-            return;
-        }
-        self.last_sweep = now;
-        self.plans.retain(|plan| now.since(plan.updated) < EXPIRY);
-        self.translator.cards.retain(|card| now.since(card.updated) < EXPIRY);
-        for card in self.translator.cards.values_mut() {
-            card.holders.prune(card.newest);
-            for events in &mut card.events {
-                events.retain_sources(|series| self.plans.contains(series));
-            }
-        }
+        self.state.sweep(now);
+    }
+
+    fn pause(&mut self, duration: Duration) {
+        self.state.clock.pause(duration);
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
         let sentence = match self.choose_route(series) {
             Route::Pass => "it names no card, or the dialect has no name for it",
-            Route::Info(_) => "it gives its card's other series such labels as `pci_bus_id`",
-            Route::Allocation(_) => "it gives its device's series their holder's labels",
+            Route::Info => "it gives its card's other series such labels as `pci_bus_id`",
+            Route::Allocation => "it gives its device's series their holder's labels",
             Route::Translate(_) => "it takes the dialect's name, labels and unit",
         };
         vec![sentence.into()]
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.plans.holds(keep);
-        for card in self.translator.cards.values() {
-            for events in &card.events {
-                events.holds(keep);
-            }
-            card.holders.holds(keep);
-        }
+        self.state.holds(keep);
+    }
+
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        state.write(&self.state)
+    }
+
+    fn load(&mut self, state: &mut StateReader<'_>, _: &mut Store) -> Result<(), StateError> {
+        self.state = state.read()?;
+        self.state.plans.reindex();
+        Ok(())
+    }
+
+    fn inherit(&mut self, old: &mut dyn Any, out: &mut Batch, store: &mut Store, _: Timestamp) {
+        let Some(old) = old.downcast_mut::<Self>() else { return };
+        self.state = std::mem::take(&mut old.state);
+        reload::adapt(&mut self.state, &self.translator, out, store);
     }
 }
 
@@ -117,8 +124,7 @@ impl DialectProcessor {
         Self {
             translator,
             routes: SeriesMap::default(),
-            plans: Plans::default(),
-            last_sweep: Timestamp(0),
+            state: State::default(),
             dropped: meter.dropped("dialect"),
             produced: meter.produced(),
         }
@@ -134,10 +140,8 @@ impl DialectProcessor {
             return Route::Pass;
         }
         match field {
-            Some(Field::Info) => Route::Info(None),
-            Some(Field::Allocation) if self.translator.join != Join::None => {
-                Route::Allocation(None)
-            }
+            Some(Field::Info) => Route::Info,
+            Some(Field::Allocation) if self.translator.join != Join::None => Route::Allocation,
             _ if self.translator.dialect.covers(&view.metric.name, field) => {
                 Route::Translate(field)
             }
@@ -155,58 +159,26 @@ impl DialectProcessor {
         route
     }
 
-    /// The card of a `gpu_info` or `gpu_allocation_ratio` series. `cached` is the card in the series'
-    /// route. If the card has to be looked up, `make_route` builds the route that caches the result.
-    fn card_of(
-        &mut self,
-        point: Point<'_>,
-        cached: Option<CardRef>,
-        make_route: fn(Option<CardRef>) -> Route,
-        store: &Store,
-    ) -> Option<CardRef> {
-        if let Some(card) = cached.filter(|&card| self.translator.cards.is_current(card)) {
-            return Some(card);
+    /// Updates a card's details from a point of its `gpu_info`, unless it has had a later one.
+    fn read_info(&mut self, point: Point<'_>, store: &Store, now: Timestamp) {
+        let Some(card) = self.state.card_of(point, store, now) else { return };
+        if point.time < card.details_at {
+            return;
         }
-        let found = find_card(&mut self.translator.cards, point, store)?;
-        if !found.is_provisional {
-            self.routes.insert(point.series, make_route(Some(found.card)));
-        }
-        Some(found.card)
-    }
-
-    /// Updates a card's details from a point of its `gpu_info`.
-    fn read_info(
-        &mut self,
-        point: Point<'_>,
-        cached: Option<CardRef>,
-        store: &Store,
-        now: Timestamp,
-    ) {
-        let Some(card) = self.card_of(point, cached, Route::Info, store) else { return };
-        let Some(card) = self.translator.cards.sampled(card, point.time) else { return };
+        card.details_at = point.time.min(now);
         if card.details_from.replace(point.series) != Some(point.series) {
-            let details = self.translator.dialect.details(store.view(point.series));
-            if card.details != details {
-                card.revision = card.revision.wrapping_add(1);
-                card.details = details;
-            }
+            card.set_details(self.translator.dialect.details(store.view(point.series)));
         }
-        card.updated = now;
     }
 
     /// Updates a card's holders from a point of `gpu_allocation_ratio`.
-    fn read_allocation(
-        &mut self,
-        point: Point<'_>,
-        cached: Option<CardRef>,
-        store: &Store,
-        now: Timestamp,
-    ) {
-        let Some(card) = self.card_of(point, cached, Route::Allocation, store) else { return };
-        let Some(card) = self.translator.cards.sampled(card, time_of_value(point)) else { return };
+    fn read_allocation(&mut self, point: Point<'_>, store: &Store, now: Timestamp) {
+        if point.time > now + MAX_AHEAD {
+            return;
+        }
+        let Some(card) = self.state.card_of(point, store, now) else { return };
         card.holders.observe(point, store.view(point.series));
         card.newest = card.newest.max(point.time);
-        card.updated = now;
     }
 
     /// Translates a point by its series' plan. Returns whether the series has any output series.
@@ -217,21 +189,24 @@ impl DialectProcessor {
         store: &mut Store,
         now: Timestamp,
     ) -> bool {
-        if let Some(plan) = self.plans.get_mut(point.series) {
-            self.translator.translate(plan, true, point, field, store, now);
-            let has_outputs = !plan.outputs.is_empty();
-            if point.is_stale() {
-                self.plans.remove(point.series);
+        let State { cards, plans, clock, .. } = &mut self.state;
+        let is_ahead = point.time > now + MAX_AHEAD;
+        if !is_ahead && let Some(plan) = plans.get_mut(point.series) {
+            plan.updated = clock.at(now);
+            let has_outputs = self.translator.translate(cards, plan, true, point, field, store);
+            if point.is_stale() && point.time >= plan.newest {
+                plans.remove(point.series);
             }
             return has_outputs;
         }
-        // When the store is full, a new series is still translated, but its plan is not kept.
-        let is_tracked = store.has_room();
-        let mut plan = Plan::new(store.view(point.series), now);
-        self.translator.translate(&mut plan, is_tracked, point, field, store, now);
-        let has_outputs = !plan.outputs.is_empty();
+        // When the store is full, a new series is still translated, but its plan is not kept. The
+        // same goes for a point from a wrong clock, which would make all later points late.
+        let is_tracked = store.has_room() && !is_ahead;
+        let mut plan = Plan::new(store.view(point.series), clock.at(now));
+        let has_outputs =
+            self.translator.translate(cards, &mut plan, is_tracked, point, field, store);
         if is_tracked && !point.is_stale() {
-            self.plans.insert(point.series, plan);
+            plans.insert(point.series, plan);
         }
         has_outputs
     }

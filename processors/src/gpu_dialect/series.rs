@@ -4,6 +4,7 @@ use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
 use gpupipe_model::{Attribute, Labels, Metric, Origin};
+use serde::{Deserialize, Serialize};
 
 /// A portable GPU series, together with what is known about its card.
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ impl Input<'_> {
 }
 
 /// How the value of an input series becomes the value of an output series.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) enum Conversion {
     /// The value is converted from the portable schema's base unit to this unit.
     Scale(Scale),
@@ -68,6 +69,7 @@ pub(super) struct OutputSpec {
 }
 
 /// An output series in the store, and how its values are made from the input's values.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Output {
     pub series: SeriesId,
     pub conversion: Conversion,
