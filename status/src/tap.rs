@@ -348,6 +348,10 @@ impl TapConfig {
     ) -> Result<(), NoRoom> {
         let totals = contents.usage.entry(self.pipeline.clone());
         let totals = totals.or_insert_with(|| UsageTotals::new(now));
+        if !point.is_stale() {
+            let time = Seconds::try_from(point.time.millis() / 1000).unwrap_or(now);
+            totals.started = totals.started.min(time);
+        }
         let series = store.view(point.series);
         totals.observe(kind, series, &self.tenant_label, point.number(), now, |bytes| {
             contents.usage_memory.take(bytes, self.max_usage_bytes, now)

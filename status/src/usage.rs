@@ -95,7 +95,8 @@ struct LastValue {
 
 /// The usage that one pipeline has counted, by tenant and GPU model.
 pub(crate) struct UsageTotals {
-    /// When the counting began.
+    /// When the counted usage began: the time of the oldest sample, which a backlog can put before the
+    /// start of the process.
     pub started: Seconds,
     pub is_simulated: bool,
     pub accounts: BTreeMap<AccountKey, Account>,
