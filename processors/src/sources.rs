@@ -68,10 +68,18 @@ pub(crate) struct Sources {
 impl Sources {
     /// Finds or adds the source of a series. Call it once, when the series is planned.
     pub(crate) fn of(&mut self, series: &SeriesView<'_>) -> SourceId {
+        self.of_at_most(series, usize::MAX)
+    }
+
+    /// Does the same, but adds no source past `max_sources`. The id is then one that is never awaited.
+    pub(crate) fn of_at_most(&mut self, series: &SeriesView<'_>, max_sources: usize) -> SourceId {
         let mut hasher = DefaultHasher::new();
         SOURCE_LABELS.map(|label| series.label(label)).hash(&mut hasher);
         series.origin.attributes().hash(&mut hasher);
         let key = hasher.finish();
+        if self.len() >= max_sources && !self.by_key.contains_key(&key) {
+            return SourceId(u32::MAX);
+        }
         let add = || SourceId(self.all.insert(Source { key, ..Source::default() }) as u32);
         *self.by_key.entry(key).or_insert_with(add)
     }
@@ -109,6 +117,26 @@ impl Sources {
         length > interval + interval / 2
             && last < ended
             && served.since(backlog_at) <= REORDER_WAIT.min(max_wait)
+    }
+
+    /// The clock of the slowest source that has yet to reach `time`, and is still awaited.
+    pub(crate) fn slowest_before(
+        &self,
+        time: Timestamp,
+        max_wait: Duration,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let is_behind = |&(position, source): &(usize, &Source)| {
+            let id = SourceId(position as u32);
+            source.newest < time
+                && self.is_awaited(id, source.newest, Duration::ZERO, max_wait, now)
+        };
+        self.all.iter().filter(is_behind).map(|(_, source)| source.newest).min()
+    }
+
+    /// The number of sources.
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
     }
 
     /// Forgets the sources that `in_use` does not pass to the callback that it is given.

@@ -4,7 +4,7 @@ use gpupipe_gpu::catalogue::{self, Fold};
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{FamilyType, Kind, Metric};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The label that tells a classic histogram's buckets apart.
 pub(crate) const BOUND_LABEL: &str = "le";
@@ -81,7 +81,7 @@ pub(crate) fn split_histogram_suffix(name: &str) -> Option<(&str, &'static str)>
 }
 
 /// How the simultaneous values of several gauges are merged into one.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[schemars(inline)]
 pub(crate) enum MergeMethod {
@@ -127,7 +127,7 @@ impl MergeMethod {
 }
 
 /// Merges the values of several gauges into one. NaN and the infinities are left out.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(crate) struct GaugeMerger {
     value: f64,
     count: u32,
@@ -147,6 +147,14 @@ impl GaugeMerger {
             MergeMethod::Union => (self.value as u64 | value as u64) as f64,
         };
         self.count += 1;
+    }
+
+    /// Adds all of the values that `other` has.
+    pub(crate) fn merge(&mut self, method: MergeMethod, other: Self) {
+        if other.count > 0 {
+            self.add(method, other.value);
+            self.count += other.count - 1;
+        }
     }
 
     /// The merged value. `None` if no finite value was added.

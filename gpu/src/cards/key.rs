@@ -197,6 +197,14 @@ impl<'a> CardKey<'a> {
         }
     }
 
+    /// The card's UUID, or else a name made from its location.
+    pub fn id(&self) -> String {
+        match (self.uuid, &self.location) {
+            (None, Some(location)) => location.id(),
+            (uuid, _) => uuid.unwrap_or_default().into(),
+        }
+    }
+
     /// Whether the UUID has NVIDIA's form. Such a UUID is unique unless a rule has overwritten it.
     pub(super) fn has_nvidia_uuid(&self) -> bool {
         self.uuid.is_some_and(has_nvidia_form)
