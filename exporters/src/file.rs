@@ -34,7 +34,7 @@ impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
         let settings = self.queue_settings();
         let path = self.path.filter(|path| path != Path::new("-")).map(|p| context.resolve(&p));
-        let fsync = self.fsync == Some(Flag(true));
+        let fsync = self.fsync != Some(Flag(false));
         let connect = move || {
             let opened = match &path {
                 Some(path) => File::options().create(true).append(true).open(path),

@@ -45,6 +45,10 @@ impl Request {
 }
 
 impl ShardKey {
+    pub(crate) fn labels(&self) -> &[String] {
+        &self.0
+    }
+
     /// The key of a series, such as `cluster=a,node=n1`. Senders of different releases must agree
     /// on keys, so this format must never change.
     pub(crate) fn of(&self, series: &SeriesView<'_>) -> String {

@@ -75,9 +75,9 @@ macro_rules! with_shared_keys {
                 on_full: crate::delivery::OnFull,
                 /// Points that have been queued for longer than this are dropped and counted.
                 max_queue_age: Option<gpupipe_pipeline::config::Period>,
-                /// Acknowledges points only once they are synced to the disk. It needs a
-                /// `state_dir`.
-                #[schemars(extend("default" = false))]
+                /// Acknowledges points only once they are synced to the disk. With no
+                /// `state_dir` nothing is synced, and `true` is an error.
+                #[schemars(extend("default" = true))]
                 fsync: Option<gpupipe_pipeline::config::Flag>,
             }
         }

@@ -1,7 +1,11 @@
 //! Turns delta sums and histograms into cumulative ones. Each delta gives one output point, or is
-//! counted as dropped.
+//! counted as dropped. A total begins with a point of 0.
 
-use gpupipe_model::cumulative::{Accumulator, OnGap, Refusal};
+use std::any::Any;
+use std::time::Duration;
+
+use gpupipe_model::cumulative::{Accumulator, OnGap, Refusal, with_zero};
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
 use gpupipe_model::time::SWEEP_INTERVAL;
 use gpupipe_model::{Batch, Kind, Metric, Point, Temporality, Timestamp};
@@ -29,7 +33,7 @@ impl component::Config<dyn Processor> for Config {
             outputs: SeriesMap::default(),
             spare: Batch::default(),
             swept: Timestamp::default(),
-            is_withholding: false,
+            produced: meter.produced(),
             restarts: meter.counter("gpupipe_delta_restarts_total", help, &[]),
             meter,
         }))
@@ -44,8 +48,7 @@ struct DeltaToCumulative {
     spare: Batch,
     /// When idle totals were last expired.
     swept: Timestamp,
-    /// Whether deltas are being dropped because they are replayed, and may have been counted before.
-    is_withholding: bool,
+    produced: Counter,
     restarts: Counter,
     meter: Meter,
 }
@@ -96,20 +99,22 @@ impl Processor for DeltaToCumulative {
             return;
         }
         let mut refused = [0; Refusal::ALL.len()];
-        let mut withheld = 0;
         for point in batch.iter() {
             let Some(series) = self.output(point.series, store) else {
                 self.spare.push(point);
                 continue;
             };
-            if self.is_withholding {
-                withheld += 1;
-                continue;
-            }
             match self.totals.add(&point, store, now) {
                 Ok(added) => {
-                    if added.restarted_after.is_some() {
+                    if added.is_restart {
                         self.restarts.add(1);
+                    }
+                    if let Some(time) = added.zero_time {
+                        let start = added.point.start;
+                        with_zero(&added.point, time, |zero| {
+                            self.spare.push(Point { series, start, ..zero });
+                        });
+                        self.produced.add(1);
                     }
                     self.spare.push(Point { series, ..added.point });
                 }
@@ -119,7 +124,6 @@ impl Processor for DeltaToCumulative {
         for (refusal, points) in Refusal::ALL.into_iter().zip(refused) {
             self.count_dropped(refusal.reason(), points);
         }
-        self.count_dropped("replayed", withheld);
         self.spare.set_whole(batch.is_whole());
         std::mem::swap(batch, &mut self.spare);
         self.spare.clear();
@@ -133,8 +137,29 @@ impl Processor for DeltaToCumulative {
         }
     }
 
-    fn withhold_totals(&mut self, is_on: bool) {
-        self.is_withholding = is_on;
+    fn pause(&mut self, duration: Duration) {
+        self.totals.pause(duration);
+    }
+
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        self.totals.save(state)?;
+        state.write(&self.swept)
+    }
+
+    fn load(&mut self, state: &mut StateReader<'_>, _: &mut Store) -> Result<(), StateError> {
+        self.totals.load(state)?;
+        self.swept = state.read()?;
+        Ok(())
+    }
+
+    fn inherit(&mut self, old: &mut dyn Any, _: &mut Batch, _: &mut Store, _: Timestamp) {
+        if let Some(old) = old.downcast_mut::<Self>() {
+            self.totals.take_over(&mut old.totals);
+        }
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
@@ -151,12 +176,17 @@ impl Processor for DeltaToCumulative {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
     use super::*;
     use crate::testing::{Harness, at};
 
     #[test]
     fn deltas_become_totals_and_the_rest_pass() {
-        for (config, last, restarts) in [("", 4.0, 1.0), ("on_gap = 'continue'", 7.0, 0.0)] {
+        for (config, last, restarts) in
+            [("", &[0.0, 4.0][..], 1.0), ("on_gap = 'continue'", &[7.0], 0.0)]
+        {
             let mut harness = Harness::new::<Config>(config);
             let kind = Kind::Sum { temporality: Temporality::DELTA, monotonic: true };
             let (tokens, plain) = (harness.series_of("tokens", kind), harness.series("plain"));
@@ -169,9 +199,52 @@ mod tests {
                 );
                 values.extend(batch.iter().filter_map(|point| point.number()));
             }
-            assert_eq!(values, [1.0, 9.0, 3.0, 9.0, 9.0, last, 9.0]);
+            assert_eq!(values, [&[0.0, 1.0, 9.0, 3.0, 9.0, 9.0], last, &[9.0]].concat());
             assert_eq!(harness.dropped("repeated"), 1.0);
             assert_eq!(harness.metric("gpupipe_delta_restarts_total", "test"), restarts);
+        }
+    }
+
+    /// Sends the delta that ends at second `10 * nth`, and returns the output.
+    fn send(harness: &mut Harness, nth: i64, value: f64, now: i64) -> Vec<String> {
+        let kind = Kind::Sum { temporality: Temporality::DELTA, monotonic: true };
+        let sample = Point::sample(harness.series_of("tokens", kind), at(10 * nth), value);
+        let batch = harness.process(now, [Point { start: at(10 * nth - 10), ..sample }]);
+        harness.lines(&batch)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, failure_persistence: None, ..ProptestConfig::default() })]
+
+        /// Deltas come in any order and any number of times, between crashes, reloads and outages.
+        #[test]
+        fn each_delta_counts_once(steps in vec((1..12i64, 0..5u8), 1..30)) {
+            let mut steady = Harness::new::<Config>("");
+            let mut disturbed = Harness::new::<Config>("");
+            let mut now = 200;
+            let mut increase = 0.0;
+            let mut last = f64::NAN;
+            for &(nth, event) in &steps {
+                match event {
+                    0 => disturbed.recover(),
+                    1 => prop_assert!(disturbed.reload::<Config>("on_gap = 'restart'", now).is_empty()),
+                    2 => {
+                        disturbed.pause(4 * 3600);
+                        now += 4 * 3600;
+                        prop_assert!(disturbed.tick(now).is_empty());
+                    }
+                    _ => {}
+                }
+                let lines = send(&mut disturbed, nth, nth as f64, now);
+                prop_assert_eq!(&lines, &send(&mut steady, nth, nth as f64, 200));
+                for line in lines {
+                    let value: f64 = line.rsplit(' ').next().unwrap().parse().unwrap();
+                    increase += if value == 0.0 { 0.0 } else { value - last };
+                    last = value;
+                }
+            }
+            let distinct: std::collections::BTreeSet<_> = steps.iter().map(|step| step.0).collect();
+            prop_assert_eq!(increase, distinct.iter().sum::<i64>() as f64);
         }
     }
 }

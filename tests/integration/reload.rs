@@ -220,7 +220,7 @@ fn totals_of_deltas_go_on_when_their_exporter_is_edited() {
         post(&gpupipe.otlp_http_url(), &[("content-type", "application/json")], json.as_bytes());
         assert!(gpupipe.reload(&config(timeout)));
     }
-    becomes(|| backend.samples().history("d_total"), "1 3");
+    becomes(|| backend.samples().history("d_total"), "0 1 3");
 }
 
 /// Tests that gpupipe reloads when its config or a rules file is updated as the kubelet updates a

@@ -1,7 +1,7 @@
 //! The interface that every protocol's encoder has.
-use gpupipe_model::Batch;
 use gpupipe_model::cumulative::Accumulator;
 use gpupipe_model::store::{SeriesId, Store};
+use gpupipe_model::{Batch, Timestamp};
 
 use crate::compress::Part;
 use crate::rejections::Rejections;
@@ -34,6 +34,9 @@ pub trait Encoder: Send {
         None
     }
 
+    /// Sets gpupipe's time for the next batches. Until this is called, the encoder reads the clock.
+    fn set_time(&mut self, _now: Timestamp) {}
+
     /// Evicts the cached names and label sets that have not been used lately.
     fn sweep(&mut self);
 
@@ -41,6 +44,7 @@ pub trait Encoder: Send {
     fn holds(&self, _keep: &mut dyn FnMut(SeriesId)) {}
 
     /// The running totals of delta series, if this encoder converts deltas to cumulative values.
+    /// The caller [expires](Accumulator::expire) them.
     fn totals(&mut self) -> Option<&mut Accumulator> {
         None
     }

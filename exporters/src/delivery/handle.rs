@@ -4,7 +4,8 @@
 //! that is in flight.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use gpupipe_pipeline::component::{ExporterContext, StartError, Stop, Undelivered};
@@ -13,7 +14,7 @@ use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::Encoder;
 use parking_lot::Mutex;
 
-use super::queue::Queue;
+use super::queue::{CURSOR, Queue};
 use super::sender::SendWindow;
 use super::settings::{DeliveryConfig, Limits};
 
@@ -45,7 +46,7 @@ impl Owner {
         if let Some(old_totals) = self.encoder.lock().totals()
             && let Some(new_totals) = successor.encoder.lock().totals()
         {
-            std::mem::swap(old_totals, new_totals);
+            new_totals.take_over(old_totals);
         }
     }
 }
@@ -55,7 +56,7 @@ struct QueueRegistry(Mutex<HashMap<String, Weak<QueueHandle>>>);
 
 impl QueueHandle {
     /// Finds the queue for an exporter: its running queue, or else that of the exporter which it
-    /// replaces, or else a queue opened from the disk. The queue is not yet [taken
+    /// replaces, running or on the disk, or else its own on the disk. The queue is not yet [taken
     /// over](Self::take_over), so the reload can still fail.
     pub(super) fn find(
         context: &ExporterContext,
@@ -69,32 +70,44 @@ impl QueueHandle {
         if let Some(handle) = running(name) {
             return Ok(handle);
         }
+        let open = |path| Self::open(context, path, config.settings.limits, meter);
         // Inherit the replaced exporter's queue only if both exporters write to a file, or neither
         // does. A `file` exporter that is added to look at the data must not take the points that
         // are waiting for a backend.
+        let is_file = config.packing.is_file();
         if let Some(predecessor) = &context.predecessor
-            && !path.as_deref().is_some_and(|path| has_files(context, path))
-            && let Some(handle) = running(predecessor)
-            && handle
-                .owner
-                .lock()
-                .as_ref()
-                .is_some_and(|old| old.is_file == config.packing.is_file())
+            && !path.as_deref().is_some_and(|path| has_records(context, path))
         {
-            return Ok(handle);
+            if let Some(handle) = running(predecessor) {
+                if handle.owner.lock().as_ref().is_some_and(|old| old.is_file == is_file) {
+                    return Ok(handle);
+                }
+            } else if let Some(old_path) = context.queue_dir(predecessor)
+                && has_records(context, &old_path)
+            {
+                let handle = open(Some(old_path))?;
+                if handle.queue.stored_packing().is_some_and(|old| old.is_file() == is_file) {
+                    return Ok(handle);
+                }
+            }
         }
+        open(path)
+    }
+
+    /// Opens the queue in the folder `path`, or one in memory.
+    fn open(
+        context: &ExporterContext,
+        path: Option<PathBuf>,
+        limits: Limits,
+        meter: &Meter,
+    ) -> Result<Arc<Self>, StartError> {
         let open = || {
             let directory = path.as_deref().map(|path| context.disk.folder(path)).transpose()?;
-            let folder = directory.clone();
-            let queue = Queue::open(config.settings.limits, folder, context.memory.clone(), meter)?;
-            Ok(Arc::new(Self {
-                queue,
-                window: Default::default(),
-                directory,
-                owner: Mutex::default(),
-            }))
+            let queue = Queue::open(limits, directory.clone(), context.memory.clone(), meter)?;
+            let window = Default::default();
+            Ok(Arc::new(Self { queue, window, directory, owner: Mutex::default() }))
         };
-        open().map_err(|error: std::io::Error| {
+        open().map_err(|error: io::Error| {
             let path = path.unwrap_or_default();
             StartError(format!("cannot use {} ({error}). Check `state_dir`", path.display()))
         })
@@ -133,8 +146,6 @@ impl QueueHandle {
         registry.retain(|_, other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(self));
         registry.insert(queue.into(), Arc::downgrade(self));
 
-        let help = "Points that a queue took up from an earlier process or exporter.";
-        let recovered = meter.counter("gpupipe_points_recovered_total", help, &[]);
         if let Some(previous) = previous {
             previous.hand_over_to(&owner);
             let old_name = previous.meter.name();
@@ -143,21 +154,22 @@ impl QueueHandle {
             }
             previous.meter.dropped("rerouted").add(points);
             tracing::info!(parent: meter.span(), "taking over {points} points from `{old_name}`");
-            if let Some(directory) = &self.directory
-                && let Some(path) = context.queue_dir(queue)
-                && let Err(error) = directory.rename(&path)
-            {
-                tracing::error!(
-                    parent: meter.span(),
-                    "cannot rename {} ({error}). Rename it to {} before the next start",
-                    directory.path().display(),
-                    path.display()
-                );
-            }
         } else if points > 0 {
             tracing::info!(parent: meter.span(), "{points} points were queued");
         }
-        recovered.add(points);
+        meter.recovered().add(points);
+        if let Some(directory) = &self.directory
+            && let Some(path) = context.queue_dir(queue)
+            && path != directory.path()
+            && let Err(error) = move_folder(context, &**directory, &path)
+        {
+            tracing::error!(
+                parent: meter.span(),
+                "cannot rename {} ({error}). Rename it to {} before the next start",
+                directory.path().display(),
+                path.display()
+            );
+        }
     }
 
     /// Closes the queue at shutdown, and logs and returns the points that are still undelivered.
@@ -181,8 +193,18 @@ impl QueueHandle {
     }
 }
 
-fn has_files(context: &ExporterContext, folder: &Path) -> bool {
-    !context.disk.entries(folder).is_empty()
+/// Whether `folder` holds more than the cursor, which an empty queue may leave behind.
+fn has_records(context: &ExporterContext, folder: &Path) -> bool {
+    context.disk.entries(folder).iter().any(|name| name != CURSOR)
+}
+
+/// Moves a queue to `path`, where an earlier queue may have left its cursor.
+fn move_folder(context: &ExporterContext, folder: &dyn Folder, path: &Path) -> io::Result<()> {
+    if context.disk.entries(path) == [CURSOR] {
+        context.disk.folder(path)?.remove(CURSOR)?;
+    }
+    folder.rename(path)?;
+    folder.sync()
 }
 
 /// Warns about shard queues on the disk, which an exporter that is no longer sharded does not
@@ -190,7 +212,7 @@ fn has_files(context: &ExporterContext, folder: &Path) -> bool {
 pub(super) fn warn_of_shard_queues(context: &ExporterContext, meter: &Meter) {
     for shard in context.stored_shards(meter.name()) {
         if let Some(path) = context.queue_dir(&ExporterContext::shard_queue(meter.name(), shard))
-            && has_files(context, &path)
+            && has_records(context, &path)
         {
             tracing::warn!(
                 parent: meter.span(),

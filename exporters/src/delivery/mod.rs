@@ -15,6 +15,8 @@ mod context;
 mod exporter;
 mod handle;
 mod lane;
+#[cfg(test)]
+mod logged_tests;
 mod outcome;
 mod pacing;
 mod probe;

@@ -119,7 +119,7 @@ pub(super) async fn run<T: Transport>(
                 // nothing else in this loop waits, and the loop would hog the thread.
                 tokio::task::yield_now().await;
             }
-            Next::Wait(_) if is_stopping && queue.points() == 0 => return,
+            Next::Wait(_) if is_stopping && queue.is_drained() => return,
             Next::Wait(until) => tokio::select! {
                 () = changed => {}
                 () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => {}

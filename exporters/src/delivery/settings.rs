@@ -43,10 +43,18 @@ pub(super) struct Limits {
     pub fsync: bool,
 }
 
+impl Limits {
+    pub(super) fn blocks(self) -> bool {
+        self.on_full == OnFull::Block
+    }
+}
+
 /// An exporter's validated queue and retry keys.
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub(super) limits: Limits,
+    /// Whether `fsync = true` is written out, which is an error with no `state_dir`.
+    pub(super) needs_disk: bool,
     pub(super) max_age: Option<Duration>,
     pub(super) concurrency: usize,
     pub(super) give_up_after: Duration,
@@ -59,9 +67,9 @@ impl Settings {
         on_full: OnFull,
         fsync: Option<Flag>,
     ) -> Self {
-        let fsync = fsync.is_some_and(|fsync| fsync.0);
         Self {
-            limits: Limits { max_bytes: size.0 as u64, on_full, fsync },
+            limits: Limits { max_bytes: size.0 as u64, on_full, fsync: fsync != Some(Flag(false)) },
+            needs_disk: fsync == Some(Flag(true)),
             max_age: age.map(|age| age.0),
             concurrency: 1,
             give_up_after: GIVE_UP_AFTER.0,

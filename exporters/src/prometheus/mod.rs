@@ -8,17 +8,21 @@ mod page;
 mod planner;
 mod renderer;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use gpupipe_model::state::StateError;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_net::http::{
     Headers, ListenerAuth, ListenerConfig, Purpose, Request, Response, Server, ServerTls, header,
     reply, text_reply,
 };
-use gpupipe_pipeline::component::{self, Context, Deferred, Exporter, StartError, Stop, Task};
+use gpupipe_pipeline::component::{
+    self, Context, Deferred, Exporter, ExporterContext, StartError, Stop, Task,
+};
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
 use gpupipe_pipeline::metrics::{Counter, Meter};
 use gpupipe_wire::compress::Compression;
@@ -94,7 +98,9 @@ impl component::Config<dyn Exporter> for Config {
                 unread: Arc::new(Semaphore::new(UNREAD_BYTES)),
                 listener,
             }),
-            planner: Planner::new(options),
+            planner: Arc::new(Mutex::new(Planner::new(options))),
+            planners: Arc::default(),
+            replaced: None,
             meter: context.meter.clone(),
             sent: context.meter.sent(),
             losses: Losses::new(&context.meter),
@@ -123,16 +129,30 @@ impl AsRef<[u8]> for Unread {
     }
 }
 
+/// The planner of each `prometheus` exporter by name, from which its replacement at a reload takes
+/// the running totals.
+#[derive(Default)]
+struct Planners(Mutex<HashMap<String, Weak<Mutex<Planner>>>>);
+
 struct Prometheus {
     listen: Listen,
     shared: Arc<Shared>,
-    planner: Planner,
+    planner: Arc<Mutex<Planner>>,
+    planners: Arc<Planners>,
+    /// The planner of the exporter that this one is about to replace.
+    replaced: Option<Arc<Mutex<Planner>>>,
     meter: Meter,
     sent: Counter,
     losses: Losses,
 }
 
 impl Exporter for Prometheus {
+    fn open(&mut self, context: &ExporterContext) -> Result<(), StartError> {
+        self.planners = context.shared.get();
+        self.replaced = self.planners.0.lock().get(self.meter.name()).and_then(Weak::upgrade);
+        Ok(())
+    }
+
     fn start(&mut self, stop: Stop) -> Result<Task, StartError> {
         let server = Server::bind(self.listen, "`listen`", &self.shared.listener)?;
         tracing::info!(parent: self.meter.span(), "serving {}/metrics", server.url());
@@ -140,8 +160,38 @@ impl Exporter for Prometheus {
         Ok(Box::pin(server.serve(stop, move |request| answer(shared.clone(), request))))
     }
 
+    fn commit(&mut self) {
+        if let Some(old) = self.replaced.take() {
+            self.planner.lock().totals.take_over(&mut old.lock().totals);
+        }
+        let mut planners = self.planners.0.lock();
+        planners.retain(|_, planner| planner.strong_count() > 0);
+        planners.insert(self.meter.name().into(), Arc::downgrade(&self.planner));
+    }
+
+    fn forget_totals(&mut self) {
+        self.planner.lock().totals.clear();
+        self.shared.rows.lock().retain(|row| !row.info.is_delta);
+    }
+
+    fn keeps_totals(&self) -> bool {
+        true
+    }
+
+    fn absorb(&mut self, batch: &Batch, store: &Store, now: Timestamp) {
+        self.planner.lock().absorb(&mut self.shared.rows.lock(), batch, store, now);
+    }
+
+    fn save_totals(&mut self, store: &Store) -> Result<Vec<u8>, StateError> {
+        self.planner.lock().totals.to_bytes(store)
+    }
+
+    fn load_totals(&mut self, saved: &[u8], store: &mut Store) -> Result<(), StateError> {
+        self.planner.lock().totals.load_bytes(saved, store)
+    }
+
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
-        let rejections = self.planner.write(&mut self.shared.rows.lock(), batch, store, now);
+        let rejections = self.planner.lock().write(&mut self.shared.rows.lock(), batch, store, now);
         self.sent.add(batch.len() as u64 - rejections.total());
         self.losses.add_all(&rejections);
         None
@@ -149,10 +199,11 @@ impl Exporter for Prometheus {
 
     fn sweep(&mut self, now: Timestamp) {
         self.shared.rows.lock().retain(|row| now.since(row.updated) < self.shared.expire_after);
-        self.planner.sweep();
+        self.planner.lock().sweep(now);
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
+        self.planner.lock().totals.holds(keep);
         for (&series, _) in self.shared.rows.lock().iter() {
             keep(series);
         }

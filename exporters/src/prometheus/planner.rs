@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpupipe_model::cumulative::{Accumulator, OnGap, Refusal};
+use gpupipe_model::cumulative::{Accumulator, OnGap};
 use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesId, Store};
 use gpupipe_model::time::MAX_AHEAD;
 use gpupipe_model::{Batch, Point, Timestamp};
@@ -17,8 +17,8 @@ pub(super) struct Planner {
     options: Options,
     families: Cache<(MetricId, u32), Result<Arc<FamilyInfo>, Unsupported>>,
     labels: Cache<(OriginId, AttrsId, LabelStyle, bool), Arc<RowLabels>>,
-    /// The running totals of delta series. Each series' row keeps that series alive in the store.
-    totals: Accumulator,
+    /// The running totals of delta series.
+    pub totals: Accumulator,
 }
 
 impl Planner {
@@ -79,13 +79,14 @@ impl Planner {
         translate::check(point)?;
         let revision = store.metrics.revision(store.key(point.series).metric);
         let (mut row, is_new) = match rows.take(point.series) {
-            Some(row) if point.time < row.time && row.time <= now + MAX_AHEAD => {
-                // Ignore a point that is older than the one on the page. For an ordinary value
-                // nothing is lost, since the newer value supersedes it. A delta is then missing
-                // from the running total, so it counts as dropped.
-                let result = if row.info.is_delta { Err(Refusal::Old.into()) } else { Ok(true) };
+            Some(row)
+                if point.time < row.time
+                    && row.time <= now + MAX_AHEAD
+                    && (!row.info.is_delta || point.is_stale()) =>
+            {
+                // Ignore a point that is older than the one on the page, which supersedes it.
                 rows.put(point.series, row);
-                return result;
+                return Ok(true);
             }
             _ if point.is_stale() => {
                 self.totals.end(point);
@@ -100,6 +101,15 @@ impl Planner {
             rows.put(point.series, row);
         }
         filled.map(|()| true)
+    }
+
+    /// Puts only the deltas of a batch on the page.
+    pub(super) fn absorb(&mut self, rows: &mut Rows, batch: &Batch, store: &Store, now: Timestamp) {
+        for point in batch.iter() {
+            if store.metrics[store.key(point.series).metric].kind.is_delta() {
+                self.update(rows, &point, store, now).ok();
+            }
+        }
     }
 
     /// Puts a batch on the page. Returns the points that are left out.
@@ -121,9 +131,9 @@ impl Planner {
         rejections
     }
 
-    pub(super) fn sweep(&mut self) {
+    pub(super) fn sweep(&mut self, now: Timestamp) {
         self.families.sweep();
         self.labels.sweep();
-        self.totals.expire(Timestamp::now());
+        self.totals.expire(now);
     }
 }

@@ -50,12 +50,28 @@ fn sums_follow_the_data_model() {
         ),
         (&[(1, 2, 5.0), (4, 5, 7.0), (5, 6, 1.0)], "5@1 7@4 8@4"),
         (&[(1, 3, 5.0), (1, 4, 7.0)], "5@1 7@3"),
-        (&[(0, 2, 5.0), (0, 9, 1.0), (10, 10, 1.0)], "5@2 6@2 7@2"),
+        (&[(0, 2, 5.0), (0, 9, 1.0), (10, 10, 1.0)], "5@1 6@1 7@1"),
         (
             &[(1, 2, 5.0), (2, 3, f64::NAN), (2, 3, -1.0), (2, 3, 1.0)],
             "5@1 malformed malformed 6@1",
         ),
         (&[(1, 2, 5.0), (2, 3, stale), (1, 2, 5.0), (3, 4, 1.0)], "5@1 stale out_of_order 1@3"),
+        (
+            &[
+                (3, 4, 1.0),
+                (6, 7, 2.0),
+                (4, 5, 4.0),
+                (4, 5, 4.0),
+                (1, 2, 8.0),
+                (2, 4, 1.0),
+                (5, 6, 1.0),
+            ],
+            "1@3 2@6 6@6 out_of_order 14@6 out_of_order 15@6",
+        ),
+        (
+            &[(0, 5, 1.0), (0, 9, 2.0), (0, 7, 4.0), (0, 7, 4.0), (0, 5, 1.0)],
+            "1@4 3@4 7@4 out_of_order out_of_order",
+        ),
         (&[(1, 9999, 5.0), (2, 3, 1.0), (3, 4, 1.0)], "5@1 1@2 2@2"),
     ] {
         assert_eq!(run(OnGap::Restart, deltas), expected);
@@ -72,11 +88,11 @@ fn for_prometheus_each_point_and_each_0_has_a_millisecond_of_its_own() {
     let found = micros.map(|(start, time)| {
         let point = Point::sample(series, Timestamp(time * 1000), 1.0);
         let added = totals.add(&Point { start: Timestamp(start * 1000), ..point }, &store, at(0));
-        let Added { point, restarted_after } = added.unwrap();
-        (point.time.millis(), point.number().unwrap(), restarted_after.map(Timestamp::millis))
+        let Added { point, zero_time, .. } = added.unwrap();
+        (point.time.millis(), point.number().unwrap(), zero_time.map(Timestamp::millis))
     });
     let expected =
-        [(5, 1.0, None), (6, 2.0, None), (8, 1.0, Some(6)), (9, 2.0, None), (20, 1.0, Some(9))];
+        [(5, 1.0, Some(1)), (6, 2.0, None), (8, 1.0, Some(7)), (9, 2.0, None), (20, 1.0, Some(19))];
     assert_eq!(found, expected);
 }
 
@@ -114,10 +130,16 @@ fn a_flood_costs_no_established_total_and_expires() {
     };
     let taken = all.iter().filter(|&&series| add(&mut totals, series, 1).is_ok()).count();
     assert!((50..500).contains(&taken), "{taken}");
-    assert_eq!(add(&mut totals, all[0], 800), Ok(Some(2.0)));
-    assert_eq!(add(&mut totals, all[999], 800), Err(Refusal::Full));
-    totals.expire(at(1000));
-    assert_eq!((totals.series(), add(&mut totals, all[999], 1000)), (1, Ok(Some(1.0))));
+    assert_eq!(add(&mut totals, all[999], 2), Err(Refusal::Full));
+    totals.expire(at(4000));
+    assert_eq!(totals.series(), taken, "an outage expires nothing");
+    for minute in 0..15 {
+        assert_eq!(add(&mut totals, all[0], 4000 + 60 * minute), Ok(Some(minute as f64 + 2.0)));
+    }
+    totals.expire(at(5000));
+    assert_eq!((totals.series(), add(&mut totals, all[999], 5000)), (1, Ok(Some(1.0))));
+    totals.expire(at(5000) + MAX_IDLE);
+    assert_eq!(totals.series(), 0);
 }
 
 proptest! {

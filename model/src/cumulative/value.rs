@@ -1,9 +1,12 @@
 //! The value of a running total: a number or a histogram.
 
+use serde::{Deserialize, Serialize};
+
 use crate::histogram::HistogramAccumulator;
 use crate::{Number, Value};
 
 /// The sum of the deltas of one series.
+#[derive(Deserialize, Serialize)]
 pub(super) enum TotalValue {
     Number(Number),
     Histogram(Box<HistogramAccumulator>),

@@ -274,7 +274,7 @@ fn deltas_become_totals_that_restart_from_a_zero() {
     let samples = all.iter().map(|series| &series.samples[0]);
     let found: Vec<_> =
         samples.map(|sample| (sample.start, sample.millis, f64::from_bits(sample.value))).collect();
-    assert_eq!(found, [(10, 20, 1.0), (10, 30, 3.0), (0, 50, 0.0), (50, 60, 4.0)]);
+    assert_eq!(found, [(0, 11, 0.0), (10, 20, 1.0), (10, 30, 3.0), (0, 50, 0.0), (50, 60, 4.0)]);
 }
 
 /// Prometheus's stale marker for a histogram has no schema or bounds, and must still end the series

@@ -23,7 +23,8 @@ impl Folder for Fixed {
         Ok(())
     }
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
-        Ok(vec![("0000000000000000000-00000000.v1".into(), self.0.len() as u64)])
+        let version = if self.0.first() == Some(&1) { 1 } else { 2 };
+        Ok(vec![(format!("0000000000000000000-00000000.v{version}"), self.0.len() as u64)])
     }
     fn open(&self, _: &str, _: bool) -> io::Result<Arc<dyn File>> {
         Ok(Arc::new(Self(self.0.clone())))

@@ -5,6 +5,7 @@
 //!   only the end of a file that is never written again.
 //! - A segment is removed whole, once all of its points are delivered or dropped.
 //! - Losing the cursor file, or any write to it, causes repeats but loses no data.
+//! - A segment stays open until its points are acknowledged, so that its deletion is noticed.
 //! - No memory is used for each record, except for a small cache of records about to be read.
 
 use std::collections::VecDeque;
@@ -14,72 +15,25 @@ use std::sync::Arc;
 use gpupipe_model::Timestamp;
 use gpupipe_pipeline::disk::{File, Folder};
 
-use super::record::{self, CURSOR_BYTES, Cursor, HEADER_BYTES, Header};
+use super::cursor::CursorFile;
+use super::record::{self, Cursor, HEADER_BYTES, Record};
+use super::recovery::{Recovered, recover};
+use super::segment::{Segment, ignore_damage};
 use crate::delivery::block::Block;
 
-const CURSOR: &str = "cursor";
-const EXTENSION: &str = ".v1";
 /// The file system's block size. A file takes a whole number of blocks.
 const DISK_BLOCK_BYTES: u64 = 4096;
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
-/// How much is read at a time when searching past damage for the next record.
-const SEARCH_BYTES: usize = 64 << 10;
+/// How many of the oldest segments are kept open, so that they can be written again if they are
+/// deleted. A queue of up to 256 MiB has no more.
+const OPEN_SEGMENTS: usize = 20;
 /// The size of the cache of unread records: enough for one send window, and for what arrives while
 /// that window is sent.
 const MAX_CACHED_BYTES: u64 = 6 << 20;
-const EIO: i32 = 5;
 
 /// The disk space that a file of `bytes` takes.
 fn disk_usage(bytes: u64) -> u64 {
     bytes.next_multiple_of(DISK_BLOCK_BYTES)
-}
-
-/// One file of the log.
-struct Segment {
-    /// The queue position of the segment's first point.
-    start: u64,
-    /// The queue position after the segment's last point.
-    end: u64,
-    salt: u32,
-    size: u64,
-    /// The open file, while the segment is being read or written.
-    file: Option<Arc<dyn File>>,
-}
-
-impl Segment {
-    fn name(&self) -> String {
-        format!("{:019}-{:08x}{EXTENSION}", self.start, self.salt)
-    }
-
-    /// Parses a file's name. Returns `None` if the file is not a segment.
-    fn named(name: &str, size: u64) -> Option<Self> {
-        let (start, salt) = name.strip_suffix(EXTENSION)?.split_once('-')?;
-        let start = start.parse().ok()?;
-        let salt = u32::from_str_radix(salt, 16).ok()?;
-        let segment = Self { start, end: start, salt, size, file: None };
-        if start < 1 << 63 && segment.name() == name { Some(segment) } else { None }
-    }
-
-    fn file(&mut self, folder: &dyn Folder) -> io::Result<&Arc<dyn File>> {
-        let file = self.file.take().map_or_else(|| folder.open(&self.name(), false), Ok)?;
-        Ok(self.file.insert(file))
-    }
-
-    /// Advances `offset` to the next undamaged record header, and returns that header.
-    fn seek(&mut self, folder: &dyn Folder, offset: &mut u64) -> io::Result<Option<Header>> {
-        let salt = self.salt;
-        let mut size = HEADER_BYTES;
-        while *offset + HEADER_BYTES as u64 <= self.size {
-            let bytes = self.file(folder)?.read(*offset, size)?;
-            if let Some(at) = Header::find(&bytes, salt) {
-                *offset += at as u64;
-                return Ok(Header::decode(&bytes[at..], salt));
-            }
-            *offset += (size - HEADER_BYTES + 1) as u64;
-            size = SEARCH_BYTES;
-        }
-        Ok(None)
-    }
 }
 
 /// A record that is also in memory, so that it need not be read back from the disk.
@@ -125,46 +79,32 @@ pub(super) struct Log {
     cached_bytes: u64,
     /// The memory that the cache of unread records may use.
     pub spare_bytes: u64,
-    cursor: Option<Arc<dyn File>>,
+    cursor: CursorFile,
+    /// Released segments whose files could not be removed yet.
+    unremoved: Vec<Segment>,
     /// The disk space that the log's files take.
     bytes: u64,
     end: u64,
+    /// The position up to which the records have been [checked](Self::check).
+    checked: u64,
     /// The files that have been written since the last sync.
     unsynced: Vec<Arc<dyn File>>,
     /// Whether a file has been created since the last sync, so the folder needs a sync too.
     has_new_file: bool,
+    /// Whether a deleted file has been written again, and the folder has not been synced since.
+    is_folder_unsynced: bool,
 }
 
 impl Log {
     /// Recovers the log in `folder`. Damage is not an error: it shows as a gap in the positions.
-    pub(super) fn open(folder: Arc<dyn Folder>) -> io::Result<(Self, Cursor)> {
+    pub(super) fn open(folder: Arc<dyn Folder>) -> io::Result<(Self, Recovered)> {
         let files = folder.list()?;
         let mut segments: Vec<_> =
             files.iter().filter_map(|(name, size)| Segment::named(name, *size)).collect();
         segments.sort_by_key(|segment| segment.start);
-        // Carry on without the cursor file, which records how far delivery has got, if it cannot be
-        // opened. That can happen on a full disk, and the queue must still be delivered.
-        let file = folder.open(CURSOR, true).ok();
-        let stored = file.as_ref().and_then(|file| file.read(0, CURSOR_BYTES).ok());
-        let stored = stored.and_then(|bytes| Cursor::decode(&bytes)).unwrap_or_default();
-
-        let mut end = stored.end.max(stored.taken).max(stored.settled);
-        if let Some(last) = segments.last_mut() {
-            let mut offset = 0;
-            end = end.max(last.start);
-            while let Some(header) = last.seek(&*folder, &mut offset).or_else(ignore_damage)? {
-                end = end.max(header.position + header.points);
-                offset += (HEADER_BYTES + header.size) as u64;
-            }
-            last.file = None;
-        }
-        let mut next_start = end;
-        for segment in segments.iter_mut().rev() {
-            segment.end = next_start;
-            next_start = segment.start;
-        }
-        let settled = stored.settled.max(segments.first().map_or(end, |first| first.start));
-        let cursor = Cursor { settled, taken: stored.taken.max(settled), end };
+        let (cursor, stored) = CursorFile::open(&*folder);
+        let recovered = recover(&*folder, &mut segments, stored)?;
+        let Cursor { settled, end, .. } = recovered.cursor;
         let mut log = Self {
             folder,
             bytes: DISK_BLOCK_BYTES
@@ -176,18 +116,24 @@ impl Log {
             cache: VecDeque::new(),
             cached_bytes: 0,
             spare_bytes: 0,
-            cursor: file,
+            cursor,
+            unremoved: Vec::new(),
             end,
+            checked: end,
             unsynced: Vec::new(),
-            has_new_file: false,
+            // The cursor file may be new.
+            has_new_file: true,
+            is_folder_unsynced: false,
         };
         // Remove any segment file at the end that was created and never written, because it would
         // begin at the same queue position as the next new segment.
         while let Some(last) = log.segments.pop_back_if(|last| last.start == end) {
-            log.remove(&last);
+            log.remove(last);
         }
-        log.release(settled);
-        Ok((log, cursor))
+        log.save_cursor(recovered.cursor).ok();
+        log.release(settled, recovered.cursor.durable.stamp.is_some());
+        log.open_oldest();
+        Ok((log, recovered))
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -211,22 +157,17 @@ impl Log {
 
     /// Appends a block. A segment is closed at a sixteenth of `max_bytes`, since disk space is
     /// freed only a whole segment at a time.
-    pub(super) fn append(
-        &mut self,
-        position: u64,
-        block: &Block,
-        max_bytes: u64,
-    ) -> io::Result<()> {
+    pub(super) fn append(&mut self, record: Record<'_>, max_bytes: u64) -> io::Result<()> {
         if !self.is_open {
-            self.write_to_new_segment(position, block)?;
-        } else if let Err(error) = self.write(position, block) {
+            self.write_to_new_segment(record)?;
+        } else if let Err(error) = self.write(record) {
             // The write may have failed only because this file reached a size limit. So try a new
             // file, if the queue has room for the block.
             self.close_segment();
-            if self.bytes + Self::cost(block) > max_bytes {
+            if self.bytes + Self::cost(record.block) > max_bytes {
                 return Err(error);
             }
-            self.write_to_new_segment(position, block)?;
+            self.write_to_new_segment(record)?;
         }
         let full_size = MAX_SEGMENT_BYTES.min(max_bytes / 16);
         if self.segments.back().is_some_and(|last| last.size >= full_size) {
@@ -235,15 +176,22 @@ impl Log {
         Ok(())
     }
 
-    /// Starts a segment with `block`. If the write fails, the empty segment is removed again.
-    fn write_to_new_segment(&mut self, position: u64, block: &Block) -> io::Result<()> {
+    /// Starts a segment with `record`. If the write fails, the empty segment is removed again.
+    fn write_to_new_segment(&mut self, record: Record<'_>) -> io::Result<()> {
         self.close_segment();
-        self.begin_segment(position)?;
-        let written = self.write(position, block);
+        for segment in self.segments.iter_mut().skip(OPEN_SEGMENTS) {
+            if segment.end <= self.checked {
+                segment.file = None;
+            }
+        }
+        self.segments.push_back(Segment::create(&*self.folder, record.position)?);
+        self.is_open = true;
+        self.has_new_file = true;
+        let written = self.write(record);
         if written.is_err() {
             self.is_open = false;
             if let Some(empty) = self.segments.pop_back() {
-                self.remove(&empty);
+                self.remove(empty);
             }
             if self.read_index >= self.segments.len() {
                 self.read_index = self.segments.len();
@@ -253,28 +201,16 @@ impl Log {
         written
     }
 
-    fn begin_segment(&mut self, start: u64) -> io::Result<()> {
-        let mut segment =
-            Segment { start, end: start, salt: fastrand::u32(..), size: 0, file: None };
-        segment.file = Some(self.folder.open(&segment.name(), true)?);
-        self.segments.push_back(segment);
-        self.is_open = true;
-        self.has_new_file = true;
-        Ok(())
-    }
-
     pub(super) fn close_segment(&mut self) {
         self.is_open = false;
-        if let Some(last) = self.segments.back_mut() {
-            last.file = None;
-        }
     }
 
     /// Writes a record at the end of the last segment. A failed write is truncated away if
     /// possible.
-    fn write(&mut self, position: u64, block: &Block) -> io::Result<()> {
+    fn write(&mut self, record: Record<'_>) -> io::Result<()> {
+        let Record { position, block, .. } = record;
         let last = self.segments.back_mut().ok_or(ErrorKind::NotFound)?;
-        let header = record::header(position, block, last.salt);
+        let header = record::header(record, last.salt);
         let file = last.file.clone().ok_or(ErrorKind::NotFound)?;
         let offset = last.size;
         let written = file.write(last.size, &[&header, block.part.bytes()]);
@@ -305,17 +241,73 @@ impl Log {
     /// Returns a job that syncs every write since the last call, or `None` if there was no write.
     pub(super) fn sync(&mut self) -> Option<SyncJob> {
         let files = std::mem::take(&mut self.unsynced);
-        let has_new_file = std::mem::take(&mut self.has_new_file);
         if files.is_empty() {
             return None;
         }
+        let has_new_file = std::mem::take(&mut self.has_new_file);
         let folder = self.folder.clone();
         Some(Box::new(move || {
             for file in &files {
                 file.sync()?;
             }
-            if has_new_file { folder.sync() } else { Ok(()) }
+            match has_new_file.then(|| folder.sync()) {
+                // A deleted folder is left to `check`.
+                Some(Err(error)) if error.kind() != ErrorKind::NotFound => Err(error),
+                _ => Ok(()),
+            }
         }))
+    }
+
+    pub(super) fn has_unsynced(&self) -> bool {
+        !self.unsynced.is_empty()
+    }
+
+    /// Makes sure that a later process would find the records before `position`. Returns whether
+    /// files had to be written again.
+    pub(super) fn check(&mut self, position: u64) -> io::Result<bool> {
+        let mut is_deleted = self.is_folder_unsynced;
+        for segment in self.segments.iter().rev().take_while(|segment| segment.end > self.checked) {
+            is_deleted |= segment.is_deleted(&*self.folder)?;
+        }
+        if is_deleted {
+            self.mend()?;
+        }
+        self.checked = self.checked.max(position);
+        Ok(is_deleted)
+    }
+
+    /// Writes again the open files that have been deleted, and retries failed removals. Returns
+    /// whether a segment had been deleted.
+    pub(super) fn mend(&mut self) -> io::Result<bool> {
+        for segment in std::mem::take(&mut self.unremoved) {
+            self.remove(segment);
+        }
+        self.open_oldest();
+        let mut was_deleted = false;
+        for segment in &mut self.segments {
+            if segment.is_deleted(&*self.folder)? {
+                was_deleted = true;
+                self.is_folder_unsynced = true;
+                segment.write_again(&*self.folder)?;
+            }
+        }
+        // A cursor that cannot be written causes only repeats, so it holds up no sender.
+        self.cursor.mend(&*self.folder).ok();
+        if self.is_folder_unsynced && !self.segments.is_empty() {
+            self.folder.sync()?;
+        }
+        self.is_folder_unsynced = false;
+        Ok(was_deleted)
+    }
+
+    pub(super) fn has_unremoved(&self) -> bool {
+        !self.unremoved.is_empty()
+    }
+
+    fn open_oldest(&mut self) {
+        for segment in self.segments.iter_mut().take(OPEN_SEGMENTS) {
+            segment.file(&*self.folder).ok();
+        }
     }
 
     /// Reads the next undamaged record at or after the queue position `from`. An error skips no
@@ -327,7 +319,7 @@ impl Log {
             match self.read_segment(from, &wants).or_else(ignore_damage)? {
                 Some(found) => return Ok(found),
                 None if is_last && self.is_open => break,
-                None => self.segments[self.read_index].file = None,
+                None => {}
             }
             self.read_index += 1;
             self.read_offset = 0;
@@ -354,7 +346,7 @@ impl Log {
             return Ok(Some(ReadResult::Block(*position, block.clone())));
         }
         while let Some(header) = segment.seek(&*self.folder, offset)? {
-            let start = *offset + HEADER_BYTES as u64;
+            let start = *offset + segment.header_bytes();
             let end = start + header.size as u64;
             if end <= segment.size && header.position < from {
                 *offset = end;
@@ -384,28 +376,31 @@ impl Log {
     }
 
     /// Writes how far delivery has got to the cursor file. If that fails, a restart resends more.
-    pub(super) fn save_cursor(&mut self, settled: u64, taken: u64) -> io::Result<()> {
-        let file = self.cursor.take().map_or_else(|| self.folder.open(CURSOR, true), Ok)?;
-        self.cursor.insert(file).write(0, &[&Cursor { settled, taken, end: self.end }.encode()])
+    pub(super) fn save_cursor(&mut self, cursor: Cursor) -> io::Result<()> {
+        self.cursor.save(&*self.folder, cursor)
     }
 
-    /// Removes all of the log's files. Every point must have been delivered or dropped.
-    pub(super) fn clear(&mut self) {
+    /// Removes the log's files. Every point must have been delivered or dropped.
+    pub(super) fn clear(&mut self, keeps_cursor: bool) {
         self.close_segment();
-        self.release(self.end);
-        if self.bytes == DISK_BLOCK_BYTES && self.folder.remove(CURSOR).is_ok() {
-            self.cursor = None;
+        self.release(self.end, keeps_cursor);
+        if self.bytes == DISK_BLOCK_BYTES && !keeps_cursor {
+            self.cursor.remove(&*self.folder);
         }
     }
 
-    /// Removes the closed segments whose points are all before `position`.
-    pub(super) fn release(&mut self, position: u64) {
+    /// Removes the closed segments whose points are all before `position`. With `syncs_cursor`, the
+    /// cursor is synced first, so that a power cut cannot lose both copies of a stamp.
+    pub(super) fn release(&mut self, position: u64, mut syncs_cursor: bool) {
         self.evict_before(position);
         let open_segments = if self.is_open { 1 } else { 0 };
         while self.segments.len() > open_segments
             && let Some(oldest) = self.segments.pop_front_if(|oldest| oldest.end <= position)
         {
-            self.remove(&oldest);
+            if std::mem::take(&mut syncs_cursor) {
+                self.cursor.sync().ok();
+            }
+            self.remove(oldest);
             if self.read_index == 0 {
                 self.read_offset = 0;
             } else {
@@ -416,16 +411,12 @@ impl Log {
 
     /// Deletes a segment's file. A file that cannot be deleted still counts against the queue's
     /// size.
-    fn remove(&mut self, segment: &Segment) {
+    fn remove(&mut self, segment: Segment) {
         let removed = self.folder.remove(&segment.name());
         if removed.err().is_none_or(|error| error.kind() == ErrorKind::NotFound) {
             self.bytes -= disk_usage(segment.size);
+        } else {
+            self.unremoved.push(Segment { file: None, ..segment });
         }
     }
-}
-
-/// Turns a missing file or a bad sector into "no record", because retrying would not repair either.
-fn ignore_damage<T>(error: io::Error) -> io::Result<Option<T>> {
-    let is_damage = error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(EIO);
-    if is_damage { Ok(None) } else { Err(error) }
 }

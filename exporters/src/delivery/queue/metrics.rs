@@ -33,7 +33,10 @@ impl QueueMetrics {
         }
     }
 
-    pub(super) fn record(&self, Events { shed, damaged, disk_errors }: Events) {
+    pub(super) fn record(&self, Events { shed, damaged, disk_errors, mended }: Events) {
+        if mended {
+            tracing::warn!(parent: &self.span, "its queue's files were deleted, and are written again");
+        }
         self.losses.add("queue_full", shed, QUEUE_FULL);
         self.losses.add("damaged", damaged, "their part of the queue is damaged or missing");
         self.disk_errors.add(disk_errors.len() as u64);

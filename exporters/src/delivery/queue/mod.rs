@@ -6,13 +6,20 @@
 //! - No block overtakes a chunk that is still being compressed.
 //! - With a disk, a point is acknowledged once it is written there, or else once it is delivered. A
 //!   block that cannot be written waits in memory, and the queue has no room meanwhile.
+//! - A logged batch reaches neither the files nor the sender before its reservations are filled.
 //! - The files never exceed the queue's size.
 
+mod cursor;
+mod durability;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzz;
 mod log;
 mod metrics;
+mod progress;
 mod record;
+mod recovery;
+mod segment;
+mod stamps;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -22,22 +29,24 @@ use std::ops::Add;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub(super) use cursor::CURSOR;
 use gpupipe_model::Timestamp;
-use gpupipe_pipeline::component::{Receipt, Undelivered};
+use gpupipe_pipeline::component::{Receipt, Stamp, Undelivered};
 use gpupipe_pipeline::disk::Folder;
 use gpupipe_pipeline::memory::Memory;
 use gpupipe_pipeline::metrics::Meter;
 pub(super) use metrics::QUEUE_FULL;
 use metrics::QueueMetrics;
 use parking_lot::Mutex;
+use progress::Progress;
 use state::State;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::block::{self, Block};
+use super::block::{self, Block, Packing};
 use super::settings::{Limits, OnFull};
 
-/// How often a disk that has failed is tried again.
+/// How often a disk that has failed is tried again, and deleted files are looked for.
 const DISK_RETRY: Duration = Duration::from_secs(1);
 /// The longest that a caller waits to hear that a point in a `drop_oldest` queue was delivered.
 /// After this time the point is reported as delivered, so that it holds up no other exporter.
@@ -62,6 +71,8 @@ struct Inner {
     taken: Instant,
     /// When the oldest block was queued.
     oldest: Option<Timestamp>,
+    /// The number of tasks that run [`Queue::maintain_disk`]. During a reload there can be two.
+    tasks: usize,
 }
 
 impl Inner {
@@ -86,8 +97,7 @@ pub(super) struct Queue {
     pub changed: Notify,
     /// Wakes [`Self::maintain_disk`] when there may be something to sync or to write again.
     written: Notify,
-    /// The position before which points may be acknowledged.
-    ack_position: watch::Sender<u64>,
+    progress: watch::Sender<Progress>,
     /// The position before which every point is delivered or dropped.
     settled: watch::Sender<u64>,
 }
@@ -101,7 +111,7 @@ impl Queue {
         meter: &Meter,
     ) -> io::Result<Arc<Self>> {
         let state = State::open(limits, folder)?;
-        let ack_position = watch::Sender::new(state.ack_position());
+        let progress = watch::Sender::new(Progress::of(&state, 0));
         let settled = watch::Sender::new(state.settled());
         let inner = Mutex::new(Inner {
             state,
@@ -109,13 +119,14 @@ impl Queue {
             waiting: Waiting::Backlog,
             taken: Instant::now(),
             oldest: None,
+            tasks: 0,
         });
         Ok(Arc::new(Self {
             inner,
             memory,
             changed: Notify::new(),
             written: Notify::new(),
-            ack_position,
+            progress,
             settled,
         }))
     }
@@ -158,13 +169,10 @@ impl Queue {
     fn change<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
         let mut inner = self.inner.lock();
         let result = change(&mut inner);
-        let Inner { state, metrics, .. } = &mut *inner;
+        let Inner { state, metrics, tasks, .. } = &mut *inner;
         metrics.record(std::mem::take(&mut state.events));
-        for (sender, position) in
-            [(&self.ack_position, state.ack_position()), (&self.settled, state.settled())]
-        {
-            sender.send_if_modified(|known| std::mem::replace(known, position) != position);
-        }
+        publish(&self.progress, Progress::of(state, *tasks));
+        publish(&self.settled, state.settled());
         result
     }
 
@@ -201,17 +209,32 @@ impl Queue {
     /// Reserves the next position in the queue, for a chunk that is not yet compressed.
     pub(super) fn reserve(self: &Arc<Self>, points: u64, plain_bytes: usize) -> Reservation {
         let position = self.inner.lock().state.reserve(points, plain_bytes);
-        Reservation { queue: self.clone(), position, block: None }
+        Reservation { queue: self.clone(), position, block: None, is_logged: false }
     }
 
-    /// A future that completes once every point queued so far would survive a crash. Returns `None`
-    /// for a queue with no disk.
-    pub(super) fn receipt(&self) -> Option<Receipt> {
-        let inner = self.inner.lock();
-        if !inner.state.is_on_disk() {
-            return None;
-        }
-        Some(wait_for_position(&self.ack_position, inner.state.end()))
+    /// Marks the newest reservation as the last of the logged batch that has `stamp`.
+    pub(super) fn stamp(&self, stamp: Stamp) {
+        self.inner.lock().state.stamp(stamp);
+    }
+
+    /// Whether an earlier process has queued all of the logged batch that has `stamp`.
+    pub(super) fn was_queued(&self, stamp: Stamp) -> bool {
+        self.inner.lock().state.stamps.was_queued(stamp)
+    }
+
+    /// The stamp of the last batch that an earlier process has queued whole.
+    pub(super) fn last_stamp(&self) -> Option<Stamp> {
+        self.inner.lock().state.stamps.recovered
+    }
+
+    /// The packing of the newest block that an earlier process left.
+    pub(super) fn stored_packing(&self) -> Option<Packing> {
+        self.inner.lock().state.stored_packing
+    }
+
+    /// Whether the sender has nothing left that it could send.
+    pub(super) fn is_drained(&self) -> bool {
+        self.inner.lock().state.is_drained()
     }
 
     /// A future that completes once every point queued so far is delivered or dropped.
@@ -283,28 +306,6 @@ impl Queue {
         self.written.notify_one();
     }
 
-    /// Runs for ever: syncs new writes, many at a time, and retries the writes that the disk
-    /// failed.
-    pub(super) async fn maintain_disk(self: Arc<Self>) {
-        loop {
-            if let Some((sync, position)) = self.change(|inner| inner.state.begin_sync()) {
-                let queue = self.clone();
-                // The blocking task records the result of the sync itself, because a reload may
-                // cancel the future that waits for it.
-                let work = move || {
-                    let outcome = sync();
-                    queue.change(|inner| inner.state.end_sync(outcome, position));
-                };
-                tokio::task::spawn_blocking(work).await.ok();
-            } else if self.inner.lock().state.is_stuck() {
-                tokio::time::sleep(DISK_RETRY).await;
-                self.change(|inner| inner.state.save());
-            } else {
-                self.written.notified().await;
-            }
-        }
-    }
-
     /// Saves the queue for the next process. Returns how many points are queued, and how many of
     /// those are lost because they are only in memory.
     pub(super) fn close(&self) -> Undelivered {
@@ -313,6 +314,10 @@ impl Queue {
             Undelivered { points: state.points(), lost: state.unsaved_points() }
         })
     }
+}
+
+fn publish<T: Copy + PartialEq>(sender: &watch::Sender<T>, value: T) {
+    sender.send_if_modified(|known| std::mem::replace(known, value) != value);
 }
 
 fn wait_for_position(position: &watch::Sender<u64>, end: u64) -> Receipt {
@@ -326,11 +331,20 @@ pub(super) struct Reservation {
     queue: Arc<Queue>,
     position: u64,
     block: Option<Block>,
+    /// Whether the chunk is waiting for the input log.
+    is_logged: bool,
 }
 
 impl Reservation {
+    /// Marks the chunk as part of a logged batch. To drop the reservation unfilled then means that
+    /// the log has failed: neither this chunk nor any later one is written or sent.
+    pub(super) fn await_log(&mut self) {
+        self.is_logged = true;
+    }
+
     /// Puts the compressed chunk in the queue, or abandons the position if compression failed.
     pub(super) fn fill(mut self, block: io::Result<Block>) {
+        self.is_logged = false;
         match block {
             Ok(block) => self.block = Some(block),
             Err(error) => {
@@ -344,6 +358,11 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let queue = &*self.queue;
+        if self.is_logged {
+            queue.change(|inner| inner.state.withdraw(self.position));
+            queue.changed.notify_one();
+            return;
+        }
         let block = self.block.take();
         let size = block.as_ref().map(|block| (block.points, block.part.size()));
         let mut span = None;
@@ -362,7 +381,7 @@ impl Drop for Reservation {
             }
             let spare = queue.spare(state);
             state.fill(self.position, block, spare);
-            state.limits.fsync || state.is_stuck()
+            state.has_unsynced() || state.is_stuck()
         });
         queue.changed.notify_one();
         if needs_disk_work {

@@ -39,6 +39,12 @@ pub(super) fn owner(key: &str, members: impl Iterator<Item = u64>) -> Option<u64
     members.max_by_key(|&member| (hash(member, key), member))
 }
 
+/// A hash of what decides each series' owner: the `labels` of its key, and the `members`.
+pub(super) fn layout_id(labels: &[String], members: &[u64]) -> u64 {
+    let labels = labels.iter().fold(0, |seed, label| hash(seed, label));
+    members.iter().fold(labels, |seed, member| hash(seed, &member.to_string()))
+}
+
 /// The `discover` table, which finds a backend's replicas in DNS.
 #[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -8,6 +8,8 @@
 //!   the old layout, and the [`router`] divides each request among its keys' current owners.
 //! - Before the first layout there is only the unsharded queue, which an exporter with one endpoint
 //!   has too.
+//! - A queue's stamps count only under the layout that they were written with. Under another, its
+//!   part of a batch would be other points.
 
 mod discovery;
 mod members;
@@ -24,13 +26,13 @@ use gpupipe_model::store::{SeriesMap, Store};
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_net::http::Url;
 use gpupipe_pipeline::component::{
-    Deferred, Exporter, ExporterContext, Receipt, StartError, Stop, Task, Undelivered,
+    Deferred, Exporter, ExporterContext, Receipt, Stamp, StartError, Stop, Task, Undelivered,
 };
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::throttle::Throttle;
 use gpupipe_wire::otlp::OtlpEncoder;
-use members::owner;
 pub(crate) use members::{Discover, MAX_MEMBERS, Source, id};
+use members::{layout_id, owner};
 use parking_lot::Mutex;
 pub(crate) use router::Dial;
 use router::{Router, Routes};
@@ -41,7 +43,7 @@ use tracing::Instrument;
 use super::block::Packing;
 use super::exporter::Delivery;
 use super::handle::QueueHandle;
-use super::queue::Queue;
+use super::queue::{CURSOR, Queue};
 use super::settings::{DeliveryConfig, Settings};
 use super::transport::Transport;
 use crate::shard_key::ShardKey;
@@ -88,6 +90,8 @@ pub(crate) struct Sharded<C, T> {
     shard_queues: BTreeMap<Option<u64>, ShardQueue<T>>,
     /// The shards that new points are assigned to. If it is empty, they go to the unsharded queue.
     layout: Vec<u64>,
+    /// A hash of `layout` and of the shard key.
+    layout_id: u64,
     /// The shard of each series under the current layout.
     shard_of: SeriesMap<Option<u64>>,
     /// When to try a new layout again, after a member's queue could not be opened.
@@ -119,6 +123,7 @@ impl<C, T: Transport> Sharded<C, T> {
             running: None,
             shard_queues: BTreeMap::new(),
             layout: Vec::new(),
+            layout_id: 0,
             shard_of: SeriesMap::default(),
             retry: None,
             log: Throttle::default(),
@@ -182,6 +187,7 @@ impl<C, T: Transport> Sharded<C, T> {
     fn remove(&self, ShardQueue { mut delivery, stop, ended }: ShardQueue<T>) {
         let (Some(context), Some(running)) = (&self.context, &self.running) else { return };
         let folder = context.queue_dir(&delivery.queue_name());
+        let disk = context.disk.clone();
         stop.cancel();
         let task = Box::pin(async move {
             ended.cancelled().await;
@@ -190,6 +196,9 @@ impl<C, T: Transport> Sharded<C, T> {
             if !delivery.retired.is_cancelled() {
                 delivery.close();
                 if let Some(folder) = folder {
+                    if disk.entries(&folder) == [CURSOR] {
+                        disk.folder(&folder).and_then(|folder| folder.remove(CURSOR)).ok();
+                    }
                     std::fs::remove_dir(folder).ok();
                 }
             }
@@ -215,12 +224,55 @@ impl<C, T: Transport> Sharded<C, T> {
                 self.remove(shard_queue);
             }
             self.routes.state.lock().layout.clone_from(&members);
-            self.layout = members;
-            self.shard_of = SeriesMap::default();
+            self.set_layout(members);
         } else {
             self.retry = Some(Instant::now() + LAYOUT_RETRY);
         }
         Queue::register_gauges(self.queues(), &self.meter);
+    }
+
+    fn lay_out_if_empty(&mut self) {
+        if self.wants_layout() && self.queues().all(|queue| queue.points() == 0) {
+            self.lay_out();
+        }
+    }
+
+    fn set_layout(&mut self, layout: Vec<u64>) {
+        self.layout_id = layout_id(self.routes.key.labels(), &layout);
+        self.layout = layout;
+        self.shard_of = SeriesMap::default();
+    }
+
+    /// Calls `write` with each shard's part of `batch`, and joins the work that it returns.
+    fn divide(
+        &mut self,
+        batch: &Batch,
+        store: &Store,
+        write: impl Fn(&mut Delivery<Connect<T>>, &Batch) -> Option<Deferred>,
+    ) -> Option<Deferred> {
+        let Self { shard_of, layout, routes, shard_queues, .. } = self;
+        let mut find_shard = |series| {
+            shard_of.get(series).unwrap_or_else(|| {
+                let shard = owner(&routes.key.of(&store.view(series)), layout.iter().copied());
+                shard_of.insert(series, shard);
+                shard
+            })
+        };
+        let first = find_shard(*batch.series().first()?);
+        if batch.series().iter().all(|&series| find_shard(series) == first) {
+            return write(&mut shard_queues.get_mut(&first)?.delivery, batch);
+        }
+        let mut parts = BTreeMap::<_, Batch>::new();
+        for point in batch.iter() {
+            parts.entry(find_shard(point.series)).or_default().push(point);
+        }
+        let write = |(shard, part)| write(&mut shard_queues.get_mut(shard)?.delivery, part);
+        let work: Vec<_> = parts.iter().filter_map(write).collect();
+        Some(Box::new(|| {
+            for finish in work {
+                finish();
+            }
+        }))
     }
 
     /// Combines the receipts of all queues into one that succeeds if they all do. A receipt is a
@@ -306,7 +358,7 @@ where
             self.context.as_ref().map(|context| QueueHandle::shards(context, self.meter.name()));
         let mut shards = Vec::from_iter(shards.unwrap_or_default());
         shards.retain(|&shard| self.ensure_shard_queue(shard));
-        self.layout = if is_laid_out { shards } else { Vec::new() };
+        self.set_layout(if is_laid_out { shards } else { Vec::new() });
         Queue::register_gauges(self.queues(), &self.meter);
     }
 
@@ -329,33 +381,41 @@ where
             && self.shard_queues.values().all(|shard_queue| shard_queue.delivery.has_room())
     }
 
+    fn blocks(&self) -> bool {
+        self.config.settings.limits.blocks()
+    }
+
+    fn syncs(&self) -> Option<bool> {
+        Some(self.config.settings.limits.fsync)
+    }
+
     fn write(&mut self, batch: &Batch, store: &Store, now: Timestamp) -> Option<Deferred> {
-        if self.wants_layout() && self.queues().all(|queue| queue.points() == 0) {
-            self.lay_out();
+        self.lay_out_if_empty();
+        self.divide(batch, store, |delivery, part| delivery.write(part, store, now))
+    }
+
+    fn write_logged(
+        &mut self,
+        batch: &Batch,
+        store: &Store,
+        now: Timestamp,
+        stamp: Stamp,
+    ) -> Option<Deferred> {
+        let under = |layout_id: u64| Stamp { log: stamp.log ^ layout_id, ..stamp };
+        // A replay keeps the earlier process's layout for as long as some queue has its batches.
+        if self.wants_layout()
+            && !self.queues().any(|queue| queue.was_queued(under(self.layout_id)))
+        {
+            self.lay_out_if_empty();
         }
-        let Self { shard_of, layout, routes, shard_queues, .. } = self;
-        let mut find_shard = |series| {
-            shard_of.get(series).unwrap_or_else(|| {
-                let shard = owner(&routes.key.of(&store.view(series)), layout.iter().copied());
-                shard_of.insert(series, shard);
-                shard
-            })
-        };
-        let first = find_shard(*batch.series().first()?);
-        if batch.series().iter().all(|&series| find_shard(series) == first) {
-            return shard_queues.get_mut(&first)?.delivery.write(batch, store, now);
-        }
-        let mut parts = BTreeMap::<_, Batch>::new();
-        for point in batch.iter() {
-            parts.entry(find_shard(point.series)).or_default().push(point);
-        }
-        let write = |(shard, part)| shard_queues.get_mut(shard)?.delivery.write(part, store, now);
-        let work: Vec<_> = parts.iter().filter_map(write).collect();
-        Some(Box::new(|| {
-            for finish in work {
-                finish();
-            }
-        }))
+        let stamp = under(self.layout_id);
+        self.divide(batch, store, |delivery, part| delivery.write_logged(part, store, now, stamp))
+    }
+
+    fn last_stamp(&self) -> Option<Stamp> {
+        let stamps = self.queues().filter_map(|queue| queue.last_stamp());
+        let last = stamps.max_by_key(|stamp| stamp.sequence)?;
+        Some(Stamp { log: last.log ^ self.layout_id, ..last })
     }
 
     fn receipt(&self) -> Option<Receipt> {

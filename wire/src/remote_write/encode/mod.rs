@@ -15,7 +15,7 @@ use std::sync::LazyLock;
 
 pub use extras::Extras;
 use fragment::{ChunkLabels, Fragment, put_label};
-use gpupipe_model::cumulative::{Accumulator, Added, OnGap};
+use gpupipe_model::cumulative::{Accumulator, Added, OnGap, with_zero};
 use gpupipe_model::store::{AttrsId, MetricId, OriginId, SeriesId, SeriesKey, Store};
 use gpupipe_model::{Batch, NAME_LABEL, Point, Timestamp};
 use metric::MetricEncoding;
@@ -54,6 +54,8 @@ pub struct RemoteWriteEncoder {
     targets: Cache<translate::TargetKey, TargetInfo>,
     /// The running totals of delta series.
     totals: Accumulator,
+    /// The time that the caller has set.
+    now: Option<Timestamp>,
     writer: Writer,
     /// The number of sweeps so far. A family's 1.0 metadata is written once between two sweeps.
     sweeps: u32,
@@ -78,6 +80,7 @@ impl RemoteWriteEncoder {
             chunk_labels: ChunkLabels::default(),
             targets: Cache::default(),
             totals: Accumulator::new(OnGap::Restart).in_millis(),
+            now: None,
             writer: Writer::default(),
             sweeps: 0,
             snappy: None,
@@ -112,13 +115,12 @@ impl RemoteWriteEncoder {
             style => labels.get((key.origin, key.attrs, style), store, translated).borrowed(),
         };
         if encoding.is_delta {
-            let Added { point: total, restarted_after } = totals.add(point, store, now)?;
-            if let Some(last) = restarted_after {
-                // The running total of this delta series has restarted, so a 0 is written before it
-                // to mark the reset. Encode the total to a scratch buffer first, so that no 0 is
-                // written for a total that is then rejected.
+            let Added { point: total, zero_time, .. } = totals.add(point, store, now)?;
+            if let Some(time) = zero_time {
+                // Encode the total to a scratch buffer first, so that no 0 is written for a total
+                // that is then rejected.
                 writer.put(&mut Vec::new(), &total, encoding, labels)?;
-                writer.put_zero(out, &total, last, encoding, labels)?;
+                with_zero(&total, time, |zero| writer.put(out, &zero, encoding, labels))?;
             }
             writer.put(out, &total, encoding, labels)?;
         } else {
@@ -169,7 +171,7 @@ impl RemoteWriteEncoder {
         mut emit: impl FnMut(&mut O, u64),
     ) -> Rejections {
         let mut rejections = Rejections::default();
-        let now = Timestamp::now();
+        let now = self.now.unwrap_or_else(Timestamp::now);
         let mut points = 0;
         let mut last_target_info = None;
         for (row, point) in batch.iter().enumerate() {
@@ -230,11 +232,14 @@ impl Encoder for RemoteWriteEncoder {
         Some(rejections)
     }
 
+    fn set_time(&mut self, now: Timestamp) {
+        self.now = Some(now);
+    }
+
     fn sweep(&mut self) {
         self.metrics.sweep();
         self.labels.sweep();
         self.targets.sweep();
-        self.totals.expire(Timestamp::now());
         self.sweeps = self.sweeps.wrapping_add(1);
         self.writer = Writer::default();
     }

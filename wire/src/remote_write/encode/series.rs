@@ -1,9 +1,8 @@
 //! Writes one point as the remote write series that carry it.
 
 use std::cell::Cell;
-use std::time::Duration;
 
-use gpupipe_model::{ExponentialHistogram, Histogram, NAME_LABEL, Point, Stats, Timestamp, Value};
+use gpupipe_model::{NAME_LABEL, Point};
 
 use super::exemplars::Exemplars;
 use super::fragment::{FragmentRef, put_label};
@@ -118,42 +117,5 @@ impl Writer {
         encoding.put_queued(trailing_fields, point);
         out.put_series(encoding.series_labels(labels), None, trailing_fields);
         Ok(())
-    }
-
-    /// Writes a sample of 0 to mark that a delta series' running total has restarted. It goes
-    /// between `last`, the time of the old total's last point, and the new `total`. Without the 0,
-    /// Prometheus would miss the reset whenever the new total is no less than the old.
-    #[cold]
-    pub(super) fn put_zero(
-        &mut self,
-        out: &mut impl Output,
-        total: &Point<'_>,
-        last: Timestamp,
-        encoding: &MetricEncoding,
-        labels: FragmentRef<'_>,
-    ) -> Result<(), Unsupported> {
-        let tick = Duration::from_millis(1);
-        let time = total.start.max(last + tick).min(total.time - tick);
-        let empty = |stats: Stats| Stats { sum: stats.sum.map(|_| 0.0), ..Stats::default() };
-        let zero = Point::sample(total.series, time, 0.0);
-        let counts;
-        let value = match total.value {
-            Value::Histogram(histogram) => {
-                counts = vec![0; histogram.counts.len()];
-                let stats = empty(histogram.stats);
-                Value::Histogram(Histogram { stats, counts: &counts, ..histogram })
-            }
-            Value::Exponential(ExponentialHistogram { stats, scale, zero_threshold, .. }) => {
-                let stats = empty(stats);
-                Value::Exponential(ExponentialHistogram {
-                    stats,
-                    scale,
-                    zero_threshold,
-                    ..Default::default()
-                })
-            }
-            _ => zero.value,
-        };
-        self.put(out, &Point { value, ..zero }, encoding, labels)
     }
 }

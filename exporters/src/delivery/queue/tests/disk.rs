@@ -8,7 +8,7 @@ use std::sync::Arc;
 use gpupipe_pipeline::disk::{File, Folder};
 use parking_lot::Mutex;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Stored {
     pub bytes: Vec<u8>,
     synced: Vec<u8>,
@@ -17,7 +17,8 @@ pub(super) struct Stored {
 
 #[derive(Default)]
 pub(super) struct DiskState {
-    pub files: BTreeMap<String, Stored>,
+    /// The files that have a name. A deleted file lives on while it is open.
+    pub files: BTreeMap<String, Arc<Mutex<Stored>>>,
     pub changes: usize,
     /// The numbers of the changes that fail. A failing write stores half of its bytes.
     pub failing: std::ops::Range<usize>,
@@ -40,8 +41,9 @@ impl DiskState {
 
     /// Simulates a power cut: a random part of the unsynced data survives, with holes in it.
     pub(super) fn cut_power(&mut self, random: &mut fastrand::Rng) {
-        self.files.retain(|_, file| file.is_listed || random.bool());
-        for Stored { bytes, synced, .. } in self.files.values_mut() {
+        self.files.retain(|_, file| file.lock().is_listed || random.bool());
+        for file in self.files.values() {
+            let Stored { bytes, synced, is_listed } = &mut *file.lock();
             let safe = synced.len().min(bytes.len());
             bytes.truncate(random.usize(safe..=bytes.len()));
             let hole = random.usize(safe..=bytes.len());
@@ -49,6 +51,8 @@ impl DiskState {
             if random.bool() {
                 bytes[..safe].copy_from_slice(&synced[..safe]);
             }
+            synced.clone_from(bytes);
+            *is_listed = true;
         }
     }
 }
@@ -71,7 +75,11 @@ impl Folder for Disk {
 
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
         let disk = self.0.lock();
-        Ok(disk.files.iter().map(|(name, file)| (name.clone(), file.bytes.len() as u64)).collect())
+        Ok(disk
+            .files
+            .iter()
+            .map(|(name, file)| (name.clone(), file.lock().bytes.len() as u64))
+            .collect())
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>> {
@@ -81,9 +89,9 @@ impl Folder for Disk {
                 return Err(ErrorKind::NotFound.into());
             }
             disk.change()?;
-            disk.files.insert(name.into(), Stored::default());
+            disk.files.insert(name.into(), Arc::default());
         }
-        Ok(Arc::new(OpenFile(self.clone(), name.to_owned())))
+        Ok(Arc::new(OpenFile(self.clone(), disk.files[name].clone())))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -102,22 +110,21 @@ impl Folder for Disk {
         let mut disk = self.0.lock();
         disk.change()?;
         for file in disk.files.values_mut() {
-            file.is_listed = true;
+            file.lock().is_listed = true;
         }
         Ok(())
     }
 }
 
-struct OpenFile(Disk, String);
+struct OpenFile(Disk, Arc<Mutex<Stored>>);
 
 impl File for OpenFile {
     fn is_linked(&self) -> io::Result<bool> {
-        Ok(self.0.0.lock().files.contains_key(&self.1))
+        Ok(self.0.0.lock().files.values().any(|file| Arc::ptr_eq(file, &self.1)))
     }
 
     fn read(&self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
-        let disk = self.0.0.lock();
-        let file = disk.files.get(&self.1).ok_or(ErrorKind::NotFound)?;
+        let file = self.1.lock();
         let rest = file.bytes.get(offset as usize..).unwrap_or_default();
         Ok(rest[..size.min(rest.len())].to_vec())
     }
@@ -131,10 +138,13 @@ impl File for OpenFile {
         }
         let outcome = disk.change();
         let bytes = &bytes[..if outcome.is_ok() { bytes.len() } else { bytes.len() / 2 }];
-        let file = &mut disk.files.get_mut(&self.1).unwrap().bytes;
+        let mut stored = self.1.lock();
+        let file = &mut stored.bytes;
         file.resize(file.len().max(offset + bytes.len()), 0);
         file[offset..][..bytes.len()].copy_from_slice(bytes);
-        let used = disk.files.values().map(|file| file.bytes.len().next_multiple_of(4096)).sum();
+        drop(stored);
+        let used =
+            disk.files.values().map(|file| file.lock().bytes.len().next_multiple_of(4096)).sum();
         disk.most_bytes = disk.most_bytes.max(used);
         outcome
     }
@@ -142,16 +152,15 @@ impl File for OpenFile {
     fn truncate(&self, size: u64) -> io::Result<()> {
         let mut disk = self.0.0.lock();
         disk.change()?;
-        disk.files.get_mut(&self.1).unwrap().bytes.truncate(size as usize);
+        self.1.lock().bytes.truncate(size as usize);
         Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
         let mut disk = self.0.0.lock();
         disk.change()?;
-        if let Some(file) = disk.files.get_mut(&self.1) {
-            file.synced = file.bytes.clone();
-        }
+        let file = &mut *self.1.lock();
+        file.synced.clone_from(&file.bytes);
         Ok(())
     }
 }

@@ -2,15 +2,17 @@
 
 mod disk;
 mod model;
+mod recovery;
 
 use std::sync::Arc;
 
 use disk::Disk;
 use gpupipe_model::Timestamp;
+use gpupipe_pipeline::component::Stamp;
 use gpupipe_wire::Chunk;
 use gpupipe_wire::compress::Compression;
 
-use super::record::{self, HEADER_BYTES};
+use super::record::{self, HEADER_BYTES, Record};
 use super::state::{Events, State};
 use crate::delivery::block::{Block, Format, Packing};
 use crate::delivery::settings::{Limits, OnFull};
@@ -51,7 +53,7 @@ fn disk_with(blocks: &[Block]) -> Disk {
 /// still be read, and the points that are counted as damaged.
 fn after(blocks: &[Block], damage: impl FnOnce(&mut Vec<u8>)) -> (Vec<usize>, u64) {
     let disk = disk_with(blocks);
-    damage(&mut disk.0.lock().files.values_mut().next().unwrap().bytes);
+    damage(&mut disk.0.lock().files.values().next().unwrap().lock().bytes);
     let mut state = open(ROOMY, &disk);
     let found = state.take(usize::MAX);
     assert!(found.iter().all(|read| read.part.bytes() == blocks[number(read)].part.bytes()));
@@ -81,8 +83,8 @@ fn damage_anywhere_costs_just_the_records_that_it_touches() {
 
 #[test]
 fn a_record_that_a_sender_has_put_in_its_data_is_never_read() {
-    let planted =
-        [&[0; 8], &record::header(1, &block(1, 16), 0)[..], block(1, 16).part.bytes()].concat();
+    let fake = Record { position: 1, block: &block(1, 16), acknowledged: 0, stamp: None };
+    let planted = [&[0; 8], &record::header(fake, 0)[..], fake.block.part.bytes()].concat();
     let blocks = [packed(planted, 1), block(1, 24)];
     assert_eq!(after(&blocks, |bytes| bytes[0] = 0), (vec![1], 1));
 }

@@ -13,6 +13,8 @@ enum Fault {
     PowerCut,
     /// This many changes to the disk fail in a row, and the process keeps running.
     Errors(usize),
+    /// All files are deleted after the step that makes this change, and the process keeps running.
+    Deletion,
 }
 
 struct Model {
@@ -33,6 +35,18 @@ struct Model {
     points_in: u64,
     /// The points that the current process has delivered.
     points_out: u64,
+    /// The numbers of the blocks that end a logged batch. Each is its batch's sequence number.
+    stamped: BTreeSet<usize>,
+    /// The blocks that a process has lost before it could acknowledge them.
+    forgotten: BTreeSet<usize>,
+    /// The blocks that a recovered stamp has vouched for.
+    vouched: BTreeSet<usize>,
+    /// Whether a restart must recover the stamp of every acknowledged batch.
+    keeps_stamps: bool,
+}
+
+fn stamp(number: usize) -> Stamp {
+    Stamp { log: 7, sequence: number as u64 }
 }
 
 impl Model {
@@ -49,11 +63,29 @@ impl Model {
             windows: Vec::new(),
             points_in: 0,
             points_out: 0,
+            stamped: BTreeSet::new(),
+            forgotten: BTreeSet::new(),
+            vouched: BTreeSet::new(),
+            keeps_stamps: true,
         }
     }
 
     fn restart(&mut self) {
         self.state = open(self.limits, &self.disk);
+        for number in (0..self.blocks.len()).filter(|number| !self.forgotten.contains(number)) {
+            if self.state.stamps.was_queued(stamp(number)) {
+                self.vouched.insert(number);
+            } else if self.keeps_stamps && self.stamped.contains(&number) && !self.has_crashed() {
+                // A delivery is acknowledged with no sync, so a power cut may repeat it.
+                let may_repeat = self.limits.fsync && self.windows.concat().contains(&number);
+                assert!(
+                    may_repeat || !self.acknowledged.contains(&number),
+                    "stamp {number} is lost"
+                );
+            }
+        }
+        let unvouched = self.waiting.iter().filter(|(number, _)| !self.vouched.contains(number));
+        self.forgotten.extend(unvouched.map(|(number, _)| number));
         self.unfilled.clear();
         self.waiting.clear();
         self.window.clear();
@@ -99,6 +131,10 @@ impl Model {
             ..40 if self.state.has_room(u64::MAX) => {
                 let block = block(self.blocks.len(), size + pick % size);
                 let position = self.state.reserve(block.points, block.part.plain_size());
+                if !pick.is_multiple_of(3) {
+                    self.state.stamp(stamp(self.blocks.len()));
+                    self.stamped.insert(self.blocks.len());
+                }
                 self.unfilled.push((self.blocks.len(), position));
                 self.waiting.push((self.blocks.len(), position + block.points));
                 self.points_in += block.points;
@@ -107,7 +143,7 @@ impl Model {
             ..75 if !self.unfilled.is_empty() => self.fill(pick % self.unfilled.len()),
             75..87 => self.send(size),
             87..98 => {
-                self.state.save();
+                self.state.mend();
                 if let Some((sync, position)) = self.state.begin_sync() {
                     self.state.end_sync(sync(), position);
                 }
@@ -134,14 +170,27 @@ impl Model {
 fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
     let disk = Disk::default();
     let mut random = fastrand::Rng::with_seed(seed);
-    disk.0.lock().failing =
-        at..if let Fault::Errors(count) = fault { at + count } else { usize::MAX };
+    disk.0.lock().failing = match fault {
+        Fault::Kill | Fault::PowerCut => at..usize::MAX,
+        Fault::Errors(count) => at..at + count,
+        Fault::Deletion => 0..0,
+    };
     let fsync = fault == Fault::PowerCut || seed.is_multiple_of(4);
     let mut model = Model::new(Limits { max_bytes: MAX_BYTES, on_full, fsync }, disk.clone());
+    // A stamp that only the cursor could hold is lost if that cannot be written.
+    model.keeps_stamps = matches!(fault, Fault::Kill | Fault::PowerCut) && on_full == OnFull::Block;
+    let mut will_delete = fault == Fault::Deletion;
     for _ in 0..150 {
         if !model.has_crashed() {
             model.step(&mut random);
         }
+        if will_delete && disk.0.lock().changes > at {
+            will_delete = false;
+            disk.0.lock().files.clear();
+        }
+    }
+    if fault == Fault::Deletion {
+        model.state.mend();
     }
     let changes = disk.0.lock().changes;
     disk.0.lock().failing = 0..0;
@@ -179,9 +228,13 @@ fn run(seed: u64, on_full: OnFull, fault: Fault, at: usize) -> (usize, usize) {
         on_full == OnFull::DropOldest || delivered.is_superset(&model.acknowledged),
         "lost: {case}"
     );
+    assert!(
+        on_full == OnFull::DropOldest || delivered.is_superset(&model.vouched),
+        "a stamp vouches for a lost block: {case}"
+    );
     assert!(disk.0.lock().most_bytes as u64 <= MAX_BYTES, "size: {case}");
     model.state.close();
-    assert_eq!(disk.0.lock().files.len(), 0, "left over: {case}");
+    assert!(disk.0.lock().files.keys().all(|name| name == "cursor"), "left over: {case}");
     (changes, model.acknowledged.len())
 }
 
@@ -218,6 +271,11 @@ fn a_disk_that_fails_for_a_while_loses_nothing_acknowledged() {
     for count in [1, 3, 20] {
         at_every_change(OnFull::Block, Fault::Errors(count));
     }
+}
+
+#[test]
+fn deleted_files_lose_nothing_acknowledged() {
+    at_every_change(OnFull::Block, Fault::Deletion);
 }
 
 #[test]

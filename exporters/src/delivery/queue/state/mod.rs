@@ -6,16 +6,21 @@
 //! the settled (delivered or dropped) points, the sender's window, the records on the disk, and the
 //! slots in memory. A position that is in none of these was lost to damage, so that count is exact.
 
+mod storage;
+
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
+use gpupipe_pipeline::component::Stamp;
 use gpupipe_pipeline::disk::Folder;
 
-use super::log::{Log, ReadResult, RecordFilter, SyncJob};
-use crate::delivery::block::Block;
+use super::log::{Log, ReadResult, RecordFilter};
+use super::recovery::Recovered;
+use super::stamps::Stamps;
+use crate::delivery::block::{Block, Packing};
 use crate::delivery::settings::{Limits, OnFull};
 
 /// The memory that a slot takes in addition to its block's bytes.
@@ -23,8 +28,6 @@ const SLOT_BYTES: u64 = 160;
 /// The smallest queue on a disk. With less, rounding to disk blocks would leave no room for
 /// records.
 const LEAST_DISK_BYTES: u64 = 64 << 10;
-/// The most that a `drop_oldest` queue keeps in memory while its disk is failing.
-const MAX_UNSAVED_BYTES: u64 = 8 << 20;
 /// The longest time between a send window's first and last blocks. Prometheus refuses samples an
 /// hour older than its newest, so lanes must not drift that far apart.
 const MAX_WINDOW_SPAN: Duration = Duration::from_secs(600);
@@ -37,6 +40,8 @@ struct Slot {
     /// The slot's memory: the uncompressed size until `block` arrives, then the compressed size.
     bytes: u64,
     block: Option<Block>,
+    /// The stamp of the logged batch that ends with this slot.
+    stamp: Option<Stamp>,
 }
 
 /// The drops and disk errors that have yet to be counted and logged.
@@ -47,6 +52,8 @@ pub(super) struct Events {
     /// Points that were damaged or missing.
     pub damaged: u64,
     pub disk_errors: Vec<io::Error>,
+    /// Whether deleted files were written again.
+    pub mended: bool,
 }
 
 pub(super) struct State {
@@ -65,11 +72,23 @@ pub(super) struct State {
     replay: u64,
     /// The points of the current send window that are not yet delivered or dropped.
     in_window: u64,
+    /// The position before which the records are known to be in the folder, and under `fsync` to be
+    /// synced.
+    stored: u64,
+    /// The position before which the records have been synced, perhaps to a deleted file.
     synced: u64,
+    is_syncing: bool,
+    /// Whether files have been deleted, and could not be written again.
+    is_deleted: bool,
     /// The position at which the queue's files ended when a sync last failed. Points before it may
     /// never have reached the disk, even if a later sync succeeds.
     sync_failed_before: u64,
     end: u64,
+    /// The position of the first chunk that was [withdrawn](Self::withdraw).
+    withdrawn: Option<u64>,
+    pub stamps: Stamps,
+    /// The packing of the newest block that an earlier process left.
+    pub stored_packing: Option<Packing>,
     /// The most disk space that the blocks of one batch have taken.
     largest_batch_bytes: u64,
     /// The time of the last batch's blocks, which identifies that batch.
@@ -85,8 +104,8 @@ pub(super) struct State {
 impl State {
     /// Recovers the queue in `folder`. With no folder, the queue is empty and stays in memory.
     pub(super) fn open(limits: Limits, folder: Option<Arc<dyn Folder>>) -> io::Result<Self> {
-        let (log, cursor) = folder.map(Log::open).transpose()?.unzip();
-        let cursor = cursor.unwrap_or_default();
+        let (log, recovered) = folder.map(Log::open).transpose()?.unzip();
+        let Recovered { cursor, packing, sync_error } = recovered.unwrap_or_default();
         Ok(Self {
             limits,
             log,
@@ -97,14 +116,20 @@ impl State {
             next: cursor.settled,
             replay: cursor.taken,
             in_window: 0,
+            stored: cursor.end,
             synced: cursor.end,
-            sync_failed_before: 0,
+            is_syncing: false,
+            is_deleted: false,
+            sync_failed_before: if sync_error.is_some() && limits.fsync { cursor.end } else { 0 },
             end: cursor.end,
+            withdrawn: None,
+            stamps: Stamps::new(cursor.durable),
+            stored_packing: packing,
             largest_batch_bytes: 0,
             last_batch_time: Timestamp::default(),
             last_batch_bytes: 0,
             is_overtaken: false,
-            events: Events::default(),
+            events: Events { disk_errors: Vec::from_iter(sync_error), ..Events::default() },
         })
     }
 
@@ -126,7 +151,8 @@ impl State {
 
     /// The queued points that are only in memory, and would be lost with the process.
     pub(super) fn unsaved_points(&self) -> u64 {
-        self.points().min(self.end - self.log.as_ref().map_or(0, Log::end))
+        let log = self.log.as_ref().filter(|_| !self.is_deleted);
+        self.points().min(self.end - log.map_or(0, Log::end))
     }
 
     /// The queue's size: on the disk if it has a disk, and otherwise in memory.
@@ -146,20 +172,53 @@ impl State {
     /// Whether the disk has failed to store or to sync a compressed block.
     pub(super) fn is_stuck(&self) -> bool {
         let is_unsaved = self.slots.front().is_some_and(|slot| slot.block.is_some());
-        (self.is_on_disk() && is_unsaved) || self.settled < self.sync_failed_before
+        (self.is_on_disk() && is_unsaved)
+            || self.settled < self.sync_failed_before
+            || self.is_deleted
+    }
+
+    /// Whether [`mend`](Self::mend) should be called from time to time.
+    pub(super) fn needs_checks(&self) -> bool {
+        let Some(log) = &self.log else { return false };
+        self.points() > 0 || self.is_stuck() || log.has_unremoved()
+    }
+
+    pub(super) fn is_syncing(&self) -> bool {
+        self.is_syncing
+    }
+
+    pub(super) fn has_unsynced(&self) -> bool {
+        self.log.as_ref().is_some_and(Log::has_unsynced)
+    }
+
+    pub(super) fn withdrawn(&self) -> Option<u64> {
+        self.withdrawn
+    }
+
+    /// Whether the sender has nothing left that it could send.
+    pub(super) fn is_drained(&self) -> bool {
+        self.in_window == 0 && self.next >= self.withdrawn.unwrap_or(self.end)
     }
 
     /// Whether the queue takes another batch, given that it may use `spare` bytes of memory.
     pub(super) fn has_room(&self, spare: u64) -> bool {
-        if self.limits.on_full == OnFull::DropOldest {
-            return true;
+        if self.withdrawn.is_some() {
+            return false;
         }
         let max_bytes = self.max_bytes();
+        if self.limits.on_full == OnFull::DropOldest {
+            return !self.is_held_up() || self.memory_bytes() <= max_bytes.min(spare);
+        }
         let Some(log) = &self.log else { return self.slot_bytes < max_bytes.min(spare) };
         // Leave room on the disk for the whole of the next batch. A batch that did not fit could
         // not be acknowledged until the backend had taken older data.
         let coming = self.slot_bytes + self.largest_batch_bytes.min(max_bytes / 4);
         !self.is_stuck() && (self.points() == 0 || log.bytes() + coming < max_bytes)
+    }
+
+    /// Whether the oldest slot is not yet filled, so that no later one can be written or dropped.
+    fn is_held_up(&self) -> bool {
+        self.slots.front().is_some_and(|slot| slot.block.is_none())
     }
 
     /// The position before which points may be acknowledged to their senders.
@@ -168,25 +227,44 @@ impl State {
         if self.limits.on_full == OnFull::DropOldest && self.is_stuck() {
             return self.end;
         }
-        if !self.limits.fsync {
-            return self.slots.front().map_or(self.end, |slot| slot.position);
-        }
+        self.safe_position()
+    }
+
+    /// The position before which every point is stored, delivered or dropped.
+    fn safe_position(&self) -> u64 {
         if self.settled < self.sync_failed_before {
-            self.settled
-        } else {
-            self.synced.max(self.settled)
+            return self.settled;
         }
+        let safe = self.stored.max(self.settled);
+        if safe < self.log.as_ref().map_or(0, Log::end) {
+            return safe;
+        }
+        self.slots.front().map_or(self.end, |slot| slot.position)
     }
 
     /// Reserves the next position, for a chunk that is not yet compressed.
     pub(super) fn reserve(&mut self, points: u64, plain_bytes: usize) -> u64 {
         let position = self.end;
         let bytes = plain_bytes as u64 + SLOT_BYTES;
-        self.slots.push_back(Slot { position, bytes, block: None });
+        self.slots.push_back(Slot { position, bytes, block: None, stamp: None });
         self.end += points;
         self.slot_bytes += bytes;
         self.unfinished_bytes += bytes;
         position
+    }
+
+    /// Marks the newest reservation as the last of the logged batch that has `stamp`.
+    pub(super) fn stamp(&mut self, stamp: Stamp) {
+        if let Some(slot) = self.slots.back_mut() {
+            slot.stamp = Some(stamp);
+            self.stamps.push(self.end, stamp);
+        }
+    }
+
+    /// Records that the reservation at `position` will never be filled, because its input could not
+    /// be logged. Nothing from there on is written or sent, and the queue has no more room.
+    pub(super) fn withdraw(&mut self, position: u64) {
+        self.withdrawn = Some(self.withdrawn.map_or(position, |first| first.min(position)));
     }
 
     /// Fills the reservation at `position`. With no block, the reservation is abandoned, and its
@@ -195,18 +273,19 @@ impl State {
         let Ok(at) = self.slots.binary_search_by_key(&position, |slot| slot.position) else {
             return;
         };
+        let stamp = self.slots[at].stamp;
         self.remove_slot(at);
         if let Some(block) = block {
             let bytes = block.part.size() as u64 + SLOT_BYTES;
-            self.slots.insert(at, Slot { position, bytes, block: Some(block) });
+            self.slots.insert(at, Slot { position, bytes, block: Some(block), stamp });
             self.slot_bytes += bytes;
         }
         if let Some(log) = &mut self.log {
             log.spare_bytes = spare / 16;
         }
         self.save();
-        let most = if self.is_on_disk() { MAX_UNSAVED_BYTES } else { self.max_bytes().min(spare) };
-        while self.memory_bytes() > most && self.shed() {
+        let most = self.max_bytes().min(spare);
+        while self.memory_bytes() > most && !self.is_held_up() && self.shed() {
             self.save();
         }
     }
@@ -217,39 +296,6 @@ impl State {
             if slot.block.is_none() {
                 self.unfinished_bytes -= slot.bytes;
             }
-        }
-    }
-
-    /// Moves compressed blocks from memory to the disk, in order, until the disk is full or fails.
-    pub(super) fn save(&mut self) {
-        let max_bytes = self.max_bytes();
-        while let Some(log) = &mut self.log
-            && let Some(Slot { position, block: Some(block), .. }) = self.slots.front()
-        {
-            let mut batch_bytes = Log::cost(block);
-            if block.time == self.last_batch_time {
-                batch_bytes += self.last_batch_bytes;
-            }
-            self.largest_batch_bytes = self.largest_batch_bytes.max(batch_bytes);
-            if log.bytes() + Log::cost(block) > max_bytes {
-                if log.oldest_end().is_some() && self.shed() {
-                    continue;
-                }
-                return;
-            }
-            if let Err(error) = log.append(*position, block, max_bytes) {
-                self.events.disk_errors.push(error);
-                return;
-            }
-            self.last_batch_time = block.time;
-            self.last_batch_bytes = batch_bytes;
-            if !self.limits.fsync {
-                self.synced = log.end();
-                // Without `fsync` the files are never synced. Take the sync job and drop it anyway,
-                // because the files that await a sync are kept open until then.
-                drop(log.sync());
-            }
-            self.remove_slot(0);
         }
     }
 
@@ -272,28 +318,11 @@ impl State {
                 if to == log.end() {
                     log.close_segment();
                 }
-                log.release(to);
+                self.release();
             }
             _ => self.remove_slot(0),
         }
         true
-    }
-
-    /// The pending sync job, if any, and the position up to which it makes points durable.
-    pub(super) fn begin_sync(&mut self) -> Option<(SyncJob, u64)> {
-        let log = self.log.as_mut()?;
-        Some((log.sync()?, log.end()))
-    }
-
-    pub(super) fn end_sync(&mut self, outcome: io::Result<()>, position: u64) {
-        match (outcome, &mut self.log) {
-            (Err(error), Some(log)) => {
-                log.close_segment();
-                self.sync_failed_before = log.end();
-                self.events.disk_errors.push(error);
-            }
-            _ => self.synced = self.synced.max(position),
-        }
     }
 
     /// Whether the next send window may already have reached the backend before a restart.
@@ -371,30 +400,7 @@ impl State {
         while self.slots.front().is_some_and(|slot| slot.position < self.settled) {
             self.remove_slot(0);
         }
-        self.save_cursor();
-        if let Some(log) = &mut self.log {
-            log.release(self.settled);
-        }
+        self.release();
         self.save();
-    }
-
-    /// Saves the blocks and the cursor for the next process, or removes the files of an empty
-    /// queue.
-    pub(super) fn close(&mut self) {
-        self.save();
-        self.save_cursor();
-        if self.points() == 0
-            && let Some(log) = &mut self.log
-        {
-            log.clear();
-        }
-    }
-
-    fn save_cursor(&mut self) {
-        if let Some(log) = &mut self.log
-            && let Err(error) = log.save_cursor(self.settled, self.next.max(self.replay))
-        {
-            self.events.disk_errors.push(error);
-        }
     }
 }
