@@ -16,6 +16,8 @@ pub(super) struct Decoder<'a, 'de> {
     names: &'a mut Vec<&'de str>,
     translation: &'a Translation,
     depth: u32,
+    /// The last integer that was read with [`tags::FIXED`].
+    last_fixed: u64,
 }
 
 /// Reads one value that was written on its own.
@@ -32,7 +34,7 @@ impl<'a, 'de> Decoder<'a, 'de> {
         names: &'a mut Vec<&'de str>,
         translation: &'a Translation,
     ) -> Self {
-        Self { input, names, translation, depth: 0 }
+        Self { input, names, translation, depth: 0, last_fixed: 0 }
     }
 
     /// Reads the name of a field or a variant.
@@ -75,7 +77,11 @@ impl<'a, 'de> Decoder<'a, 'de> {
         Ok(Some(match tag {
             ..tags::SMALL_LIMIT => tag.into(),
             tags::VARINT => self.input.varint()?,
-            tags::FIXED => self.input.fixed()?,
+            tags::FIXED => {
+                self.last_fixed = self.input.fixed()?;
+                self.last_fixed
+            }
+            tags::SAME_FIXED => self.last_fixed,
             tags::SERIES..=tags::ATTRS => {
                 let slot = self.input.varint_u32()?;
                 let generation = self.input.varint_u32()?;

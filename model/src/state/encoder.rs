@@ -53,6 +53,8 @@ pub(super) struct Encoder {
     cache: Vec<u16>,
     /// The tag of the id whose bits are the next number.
     pending_id: Option<u8>,
+    /// The last integer that was written with [`tags::FIXED`]. 0 at the start of an outermost value.
+    pub last_fixed: u64,
 }
 
 /// Appends one value to `out`, with no dictionary.
@@ -71,6 +73,7 @@ impl Encoder {
             names: Vec::new(),
             cache: Vec::new(),
             pending_id: None,
+            last_fixed: 0,
         }
     }
 
@@ -199,7 +202,10 @@ impl ser::Serializer for &mut Encoder {
         } else if value < 1 << 42 {
             self.out.push(tags::VARINT);
             put_varint(&mut self.out, value);
+        } else if value == self.last_fixed {
+            self.out.push(tags::SAME_FIXED);
         } else {
+            self.last_fixed = value;
             self.tagged(tags::FIXED, &value.to_le_bytes())?;
         }
         Ok(())

@@ -64,6 +64,7 @@ impl StateWriter {
 
     /// Adds a value.
     pub fn write<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), StateError> {
+        self.0.last_fixed = 0;
         value.serialize(&mut self.0)
     }
 

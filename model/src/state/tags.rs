@@ -39,6 +39,8 @@ pub(super) const SERIES: u8 = 0xf2;
 pub(super) const METRIC: u8 = 0xf3;
 pub(super) const ORIGIN: u8 = 0xf4;
 pub(super) const ATTRS: u8 = 0xf5;
+/// The same integer as the last [`FIXED`] of the outermost value. Most are timestamps, which repeat.
+pub(super) const SAME_FIXED: u8 = 0xf6;
 
 /// The tag of the id that serde gives as a newtype called `name`.
 #[inline]

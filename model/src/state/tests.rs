@@ -192,3 +192,19 @@ fn a_restored_slab_fills_the_same_positions() {
     let mut restored: Slab<usize> = StateReader::open(&bytes, store).unwrap().read().unwrap();
     assert_eq!([0; 4].map(|value| restored.insert(value)), [2, 4, 1, 5]);
 }
+
+#[test]
+fn a_repeated_timestamp_takes_one_byte() {
+    let times = [1_u64 << 60, 1 << 60, 1 << 61, 1 << 60];
+    let mut store = Store::new(1 << 20);
+    let mut writer = StateWriter::default();
+    writer.write(&times).unwrap();
+    writer.write(&times).unwrap();
+    let bytes = writer.finish(&store).unwrap();
+    let mut reader = StateReader::open(&bytes, &mut store).unwrap();
+    assert_eq!([reader.read::<[u64; 4]>().unwrap(), reader.read().unwrap()], [times; 2]);
+
+    let mut plain = Vec::new();
+    super::write_plain(&times, &mut plain).unwrap();
+    assert_eq!(plain.len(), 2 + 3 * 9 + 1);
+}
