@@ -3,6 +3,7 @@
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::{SHARING_LABEL, Sharing};
 use gpupipe_gpu::partition;
+use gpupipe_model::Timestamp;
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::LOOKBACK;
 use smallvec::SmallVec;
@@ -72,8 +73,9 @@ impl Card {
                 return 0.0;
             }
             let profile = &partition.instance.profile;
-            let siblings =
-                self.partitions.iter().filter(|other| other.instance.profile == *profile);
+            let siblings = self.partitions.iter().filter(|other| {
+                other.instance.profile == *profile && other.presence.last_seen > Timestamp(0)
+            });
             let ids = siblings.map(|sibling| sibling.instance.id.as_str());
             partition::share_among(model, profile, ids).unwrap_or(1.0 / live_count as f64)
         };

@@ -1,74 +1,56 @@
-//! Holds back the points of a card that is first seen while a sender catches up after an outage.
+//! Holds back a card's later scrapes while an earlier one may still get lines.
 //!
-//! Each of a sender's shards replays its own series, and one shard may finish before another
-//! begins. A known card has its holders already. A new card would be credited to whichever holder's
-//! lines came first, so its points wait until every shard has had time to send.
+//! After an outage each of a sender's shards replays its own series, and one shard may finish before
+//! another begins. Converted as they came, a card's lines would show its holders at the wrong times.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use ahash::HashMap;
+use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesId;
-use gpupipe_model::{Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
-use super::scrape::LONG_WAIT;
+use super::card_line::Sample;
 
-/// A point that is at least this old when it arrives is taken to be part of a sender's backlog.
-const MIN_AGE: Duration = Duration::from_secs(30);
-
-/// The old points of new cards, waiting to be converted in the order of their timestamps.
-#[derive(Default)]
-pub(super) struct Backlog {
-    /// The waiting points, by their card's `gpu_up` series.
-    points: HashMap<SeriesId, Vec<Point<'static>>>,
-    /// The waiting cards, each with the time when it began to wait. The oldest is first.
-    queue: VecDeque<(SeriesId, Timestamp)>,
-    point_count: usize,
-    /// Whether any point has arrived after a newer point of the same card.
-    pub has_seen_late_lines: bool,
+/// The lines that have arrived for one of the scrapes in a [`Backlog`].
+#[derive(Default, Deserialize, Serialize)]
+pub(super) struct WaitingScrape {
+    pub samples: Vec<Sample>,
+    /// The service time at which the last of them arrived.
+    pub arrived: Timestamp,
 }
 
+/// The scrapes of one card that have not begun yet, by their timestamps.
+#[derive(Default, Deserialize, Serialize)]
+pub(super) struct Backlog(BTreeMap<Timestamp, WaitingScrape>);
+
 impl Backlog {
-    /// Keeps a point of a card that has had no scrape yet, if the point is old or the card is
-    /// already waiting. Returns whether the point was kept.
-    pub(super) fn try_add(&mut self, card: SeriesId, point: Point<'_>, now: Timestamp) -> bool {
-        if !self.points.contains_key(&card) {
-            if now.since(point.time) < MIN_AGE {
-                return false;
-            }
-            self.queue.push_back((card, now));
-        }
-        let copy = match point.number() {
-            Some(value) => Point::sample(point.series, point.time, value),
-            None => Point::stale(point.series, point.time),
-        };
-        let points = self.points.entry(card).or_default();
-        self.has_seen_late_lines |= points.last().is_some_and(|last| point.time < last.time);
-        points.push(Point { start: point.start, ..copy });
-        self.point_count += 1;
-        true
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    /// Removes the points of the card that has waited longest, and returns them oldest first.
-    /// `None` if that card must still wait, which no card does while the backlog exceeds `max_bytes`.
-    pub(super) fn pop_due(
-        &mut self,
-        now: Timestamp,
-        max_bytes: usize,
-    ) -> Option<Vec<Point<'static>>> {
-        let is_full = self.point_count * size_of::<Point<'_>>() > max_bytes;
-        let (card, _) =
-            self.queue.pop_front_if(|(_, since)| is_full || now.since(*since) >= LONG_WAIT)?;
-        let mut points = self.points.remove(&card)?;
-        self.point_count -= points.len();
-        points.sort_by_key(|point| point.time);
-        Some(points)
+    pub(super) fn add(&mut self, sample: Sample, served: Timestamp) {
+        let scrape = self.0.entry(sample.time).or_default();
+        scrape.samples.push(sample);
+        scrape.arrived = served;
     }
 
-    /// Calls `keep` with the series of every waiting point, so that the store does not evict it.
-    pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        for point in self.points.values().flatten() {
-            keep(point.series);
-        }
+    /// Whether the sample's scrape is here, and does not have the sample yet.
+    pub(super) fn is_continued_by(&self, sample: Sample) -> bool {
+        let scrape = self.0.get(&sample.time);
+        scrape
+            .is_some_and(|scrape| scrape.samples.iter().all(|known| known.series != sample.series))
+    }
+
+    pub(super) fn pop_oldest(&mut self) -> Option<WaitingScrape> {
+        self.0.pop_first().map(|(_, scrape)| scrape)
+    }
+
+    pub(super) fn sample_count(&self) -> usize {
+        self.0.values().map(|scrape| scrape.samples.len()).sum()
+    }
+
+    /// The series of every sample.
+    pub(super) fn series(&self) -> impl Iterator<Item = SeriesId> {
+        self.0.values().flat_map(|scrape| &scrape.samples).map(|sample| sample.series)
     }
 }

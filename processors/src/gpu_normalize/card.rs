@@ -1,31 +1,32 @@
 //! The state of one card on one page: its outputs, partitions and holders. A point whose value
 //! depends on the card's other lines is held here until the card's scrape closes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpupipe_gpu::activity::is_silent;
+use gpupipe_gpu::cards::Unplaced;
 use gpupipe_gpu::catalogue::{Field, Scope};
-use gpupipe_model::store::SeriesId;
+use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Timestamp};
+use serde::{Deserialize, Serialize};
 
+use super::backlog::Backlog;
+use super::card_line::{CardLine, Sample};
 use super::derived::Derived;
+use super::history::History;
 use super::holder::{Holder, Partition, Usage, usage_index};
-use super::mapping::Vendor;
+use super::late_scrape::LateScrape;
+use super::mapping::{Secondary, Vendor};
 use super::output::{Candidate, Outcome, Output};
 use super::presence::Presence;
 use super::scrape::Scrape;
+use super::stored::is_default;
 use super::xids::Xids;
 
-/// The positions in a [`Card`] of the output, partition and holder that a line belongs to.
-#[derive(Clone, Copy)]
-pub(super) struct Positions {
-    pub output: u16,
-    pub partition: Option<u8>,
-    pub holder: Option<u16>,
-}
-
 /// One GPU, as one exporter reports it.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Card {
     /// The card's `gpu_up` series. It identifies the card, and every other series of the card has
     /// its labels.
@@ -36,26 +37,49 @@ pub(super) struct Card {
     /// The key of the card's page. `None` while the card has only metrics that the catalogue lacks.
     /// Such metrics may have extra labels, and so one GPU can give many cards without a page.
     pub page: Option<u64>,
+    pub lines: Vec<CardLine>,
     pub outputs: Vec<Output>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<Partition>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holders: Vec<Holder>,
     pub xids: Xids,
     pub derived: Derived,
     pub scrape: Scrape,
     /// How far the card's slowest line has lately been behind the card's newest scrape.
-    lag: Duration,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lag: Duration,
     /// The number of scrapes in a row whose profiling metrics read 0 although the card was busy.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub silent_scrapes: u32,
-    /// The wall-clock time of the first line since a scrape was last closed. `None` if no line has
+    /// The service time of the first line since a scrape was last closed. `None` if no line has
     /// arrived since then.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub open_since: Option<Timestamp>,
+    /// The service time at which the card is next checked for a scrape that has waited too long.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub check_at: Option<Timestamp>,
     /// Whether the card has had a line in the current batch.
+    #[serde(skip)]
     pub is_touched: bool,
-    /// The wall-clock time of the card's last line.
+    /// The service time at which a line last arrived, other than for the `backlog`.
     pub updated: Timestamp,
-    /// A number that changes whenever the card's outputs, partitions or holders move. That voids
-    /// the cached routes, which hold their [`Positions`].
-    pub generation: u32,
+    #[serde(default, skip_serializing_if = "Backlog::is_empty")]
+    pub backlog: Backlog,
+    pub history: History,
+    /// The scrapes before the newest that may still get lines, by their timestamps.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub late_scrapes: BTreeMap<Timestamp, LateScrape>,
+    /// The newest timestamp of any line that has been forgotten.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forgotten_until: Timestamp,
+    /// The timestamp of a scrape that was dropped because it jumped ahead of gpupipe's clock.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub jumped_to: Option<Timestamp>,
+    /// Whether a reload has changed how the card's labels are read. Its GPU's next line decides
+    /// whether the card goes on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_outdated: bool,
 }
 
 impl Card {
@@ -63,14 +87,14 @@ impl Card {
         up_series: SeriesId,
         vendor: Vendor,
         variants_key: u64,
-        generation: u32,
-        now: Timestamp,
+        updated: Timestamp,
     ) -> Self {
         Self {
             up_series,
             vendor,
             variants_key,
             page: None,
+            lines: Vec::new(),
             outputs: Vec::new(),
             partitions: Vec::new(),
             holders: Vec::new(),
@@ -84,8 +108,26 @@ impl Card {
             silent_scrapes: 0,
             open_since: None,
             is_touched: false,
-            updated: now,
-            generation,
+            check_at: None,
+            updated,
+            backlog: Backlog::default(),
+            history: History::default(),
+            late_scrapes: BTreeMap::new(),
+            forgotten_until: Timestamp(0),
+            jumped_to: None,
+            is_outdated: false,
+        }
+    }
+
+    /// Why the card's labels do not tell it from all other cards. `None` if they do.
+    pub(super) fn unplaced(&self, store: &Store) -> Option<Unplaced> {
+        let labels = store.view(self.up_series).attrs;
+        if labels.get("gpu_uuid").is_some() {
+            None
+        } else if labels.get("gpu").is_some() {
+            Some(Unplaced::NoNodeLabel)
+        } else {
+            Some(Unplaced::NoCardLabel)
         }
     }
 
@@ -96,23 +138,59 @@ impl Card {
         })
     }
 
-    /// Records that a line has a point at `time`, and updates the presence of the line's partition
-    /// and holder. `last_time` is the timestamp of the line's previous point, and `has_value` is
-    /// false for a stale marker.
-    pub(super) fn record_line(
+    /// Converts a sample of a line, and gives it to the line's outputs and to the XID counters.
+    #[inline]
+    pub(super) fn add_sample(
         &mut self,
-        positions: Positions,
-        time: Timestamp,
-        last_time: Timestamp,
-        has_value: bool,
-    ) {
+        line: &CardLine,
+        sample: Sample,
+        out: &mut Batch,
+    ) -> Outcome {
+        let Sample { time, value: raw, .. } = sample;
+        let field = self.outputs[usize::from(line.output)].field;
+        let value = raw.and_then(|raw| line.conversion.unit.convert(raw, field, self.vendor));
+        if let Some(source) = line.conversion.xid_source {
+            // The code 0 means "no XID". That gives no output point, but the XID counters need it.
+            let reading = value.filter(|value| value.is_finite()).or(raw.filter(|&raw| raw == 0.0));
+            self.xids.observe(source, time, reading);
+        }
+        self.record_line(line, time, raw.is_some());
+
+        let candidate = Candidate {
+            line: line.series,
+            time,
+            start: sample.start,
+            value,
+            preference: line.conversion.preference,
+            has_holder: line.holder.is_some(),
+        };
+        if let Some(output) = line.second_output
+            && let Some(kind) = line.conversion.secondary
+        {
+            let value = value.and_then(|value| kind.convert(value));
+            let candidate = Candidate { value, preference: 0, ..candidate };
+            match kind {
+                Secondary::Temperature => {
+                    self.add_candidate(output, line.holder, candidate, out);
+                }
+                Secondary::DieActivity => self.add_to_mean(output, candidate, out),
+            }
+        }
+        let outcome = self.add_candidate(line.output, line.holder, candidate, out);
+        if raw.is_some() && value.is_none() { Outcome::Blank } else { outcome }
+    }
+
+    /// Records that a line has a point at `time`, and updates the presence of the line's partition
+    /// and holder. `has_value` is false for a stale marker.
+    fn record_line(&mut self, line: &CardLine, time: Timestamp, has_value: bool) {
+        let last_time = if line.has_ended { Timestamp(0) } else { line.last_time };
         self.scrape.count_line(time, last_time, has_value);
         self.lag = self.lag.max(self.scrape.time.since(time));
         // The end of a health line or of an unknown metric says nothing about its holder. Such lines
         // come and go by themselves: for example, the XID line changes its labels with each code.
-        let field = self.outputs[usize::from(positions.output)].field;
+        let field = self.outputs[usize::from(line.output)].field;
         let is_steady = field.is_some_and(|field| !field.row().health);
-        let partition = positions.partition.map(usize::from);
+        let partition = line.partition.map(usize::from);
         if let Some(partition) = partition {
             let presence = &mut self.partitions[partition].presence;
             if has_value {
@@ -123,7 +201,7 @@ impl Card {
                 presence.presume_gone(time);
             }
         }
-        if let Some(holder) = positions.holder {
+        if let Some(holder) = line.holder {
             let presence = &mut self.holders[usize::from(holder)].presence;
             if has_value {
                 presence.mark_seen(time);
@@ -142,15 +220,16 @@ impl Card {
     }
 
     /// Gives a line's value to its output, and records the value as its holder's usage.
-    pub(super) fn add_candidate(
+    fn add_candidate(
         &mut self,
-        positions: Positions,
+        output: u16,
+        holder: Option<u16>,
         candidate: Candidate,
         out: &mut Batch,
     ) -> Outcome {
-        let output = usize::from(positions.output);
+        let output = usize::from(output);
         self.emit_pending_before(output, candidate.time, out);
-        if let Some(holder) = positions.holder
+        if let Some(holder) = holder
             && let Some(value) = candidate.value
             && let Some(index) = usage_index(self.outputs[output].field)
         {
@@ -161,7 +240,7 @@ impl Card {
     }
 
     /// Gives a line's value to an output that is the mean of several lines.
-    pub(super) fn add_to_mean(&mut self, output: u16, candidate: Candidate, out: &mut Batch) {
+    fn add_to_mean(&mut self, output: u16, candidate: Candidate, out: &mut Batch) {
         let output = usize::from(output);
         self.emit_pending_before(output, candidate.time, out);
         self.outputs[output].add_to_mean(candidate);
@@ -176,11 +255,11 @@ impl Card {
     }
 
     /// How long a holder, a partition or an output may go without a line before it counts as gone.
-    fn absence_timeout(&self) -> Duration {
+    pub(super) fn absence_timeout(&self) -> Duration {
         LOOKBACK + self.lag
     }
 
-    fn is_present(&self, presence: &Presence) -> bool {
+    pub(super) fn is_present(&self, presence: &Presence) -> bool {
         presence.is_present(self.scrape.time, self.absence_timeout())
     }
 
@@ -191,7 +270,7 @@ impl Card {
         let mut expected = 0_usize;
         let mut arrived = 0_usize;
         for output in &self.outputs {
-            if output.last_value_time == time || output.value(time).is_some() {
+            if output.last_value_time == time || output.is_live(time) {
                 expected += 1;
                 arrived += usize::from(output.last_value_time >= time);
             }
@@ -205,7 +284,7 @@ impl Card {
             let mut outputs = self.outputs.iter();
             let output =
                 outputs.find(|output| output.field == Some(field) && !output.is_of_instance);
-            output?.value(self.scrape.time)
+            output?.activity(self.scrape.time)
         };
         let engine = card_value(Field::EngineActive);
         let sm = card_value(Field::SmActive);
@@ -239,9 +318,7 @@ impl Card {
             return false;
         }
         self.outputs.iter().any(|other| {
-            other.is_of_instance
-                && other.field == Some(field)
-                && other.value(self.scrape.time).is_some()
+            other.is_of_instance && other.field == Some(field) && other.is_live(self.scrape.time)
         })
     }
 
@@ -312,38 +389,6 @@ impl Card {
         if self.scrape.has_lines() {
             self.xids.confirm_absences();
         }
-        self.open_since = None;
-    }
-
-    /// Forgets the outputs, holders and partitions that have left the page. Returns whether any
-    /// were forgotten, in which case the positions of the others may have changed.
-    pub(super) fn prune(&mut self) -> bool {
-        let count = |card: &Self| card.outputs.len() + card.holders.len() + card.partitions.len();
-        let before = count(self);
-        let time = self.scrape.time;
-        let timeout = self.absence_timeout();
-        let is_recent = |seen: Timestamp| time.since(seen) <= timeout;
-        self.lag /= 2;
-        self.outputs.retain(|output| output.pending.is_some() || is_recent(output.last_line_time));
-        self.holders.retain(|holder| holder.presence.is_live);
-        // Partitions that have left the page are removed only once no holder refers to any of them.
-        let stays = |position: usize| is_recent(self.partitions[position].presence.last_seen);
-        if self.holders.iter().all(|holder| holder.partition.is_none_or(stays)) {
-            let new_position = |old: usize| (0..old).filter(|&earlier| stays(earlier)).count();
-            for holder in &mut self.holders {
-                holder.partition = holder.partition.map(new_position);
-            }
-            self.partitions.retain(|partition| is_recent(partition.presence.last_seen));
-        }
-        if count(self) == before {
-            return false;
-        }
-        // The holders' recorded usage is cleared, because it refers to outputs by their positions,
-        // which may just have changed.
-        for holder in &mut self.holders {
-            holder.usage = [None; 2];
-        }
-        true
     }
 
     /// Calls `keep` with every series of the card, so that the store does not evict them.
@@ -352,6 +397,13 @@ impl Card {
         let allocations = self.holders.iter().flat_map(|holder| holder.series).flatten();
         let allocations = allocations.map(|allocation| allocation.series);
         let xids = self.xids.counters.values().filter_map(|counter| counter.series);
-        outputs.chain(allocations).chain(xids).chain(self.derived.series()).for_each(keep);
+        let lines = self.lines.iter().map(|line| line.series);
+        let sources = self.outputs.iter().flat_map(|output| {
+            output.emitted_line.into_iter().chain(output.pending.map(|pending| pending.line))
+        });
+        outputs.chain(allocations).chain(xids).chain(self.derived.series()).for_each(&mut *keep);
+        lines.chain(sources).chain(self.backlog.series()).for_each(&mut *keep);
+        let late = self.late_scrapes.values().flat_map(LateScrape::series);
+        late.chain(self.history.series()).for_each(keep);
     }
 }

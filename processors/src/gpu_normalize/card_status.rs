@@ -17,7 +17,7 @@ impl Card {
     pub(super) fn emit_derived(&mut self, is_native: bool, out: &mut Batch, store: &mut Store) {
         let time = self.scrape.time;
         let live_fields = || {
-            let live = self.outputs.iter().filter(|output| output.value(time).is_some());
+            let live = self.outputs.iter().filter(|output| output.is_live(time));
             live.filter_map(|output| output.field)
         };
         // Health metrics do not show that a GPU responds: a lost GPU's last XID stays on the page.

@@ -3,6 +3,7 @@
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesId;
+use serde::{Deserialize, Serialize};
 
 use super::line::Instance;
 use super::owner::Owner;
@@ -28,13 +29,14 @@ pub(super) fn usage_index(field: Option<Field>) -> Option<usize> {
 }
 
 /// A MIG instance or an AMD compute partition of a card.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Partition {
     pub instance: Instance,
     pub presence: Presence,
 }
 
 /// The last value that a holder's line gave for one of the [`USAGE_FIELDS`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct Usage {
     /// The position in the card of the output that has the same field for the whole device.
     pub output: usize,
@@ -52,14 +54,17 @@ pub(super) struct AllocationSeries {
 }
 
 /// A pod or a job that holds a card, or one of the card's partitions.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Holder {
     pub owner: Owner,
     /// The position in the card of the partition that is held. `None` if the whole card is held.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<usize>,
     pub presence: Presence,
     /// The holder's usage, in the order of [`USAGE_FIELDS`].
     pub usage: [Option<Usage>; 2],
     /// The holder's `gpu_allocation_ratio` series, then its series for each of [`USAGE_FIELDS`].
+    #[serde(skip)]
     pub series: [Option<AllocationSeries>; 3],
 }
 

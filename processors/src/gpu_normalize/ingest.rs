@@ -1,148 +1,173 @@
-//! Gives the points of exporters' lines to their cards, and closes each scrape that is complete.
+//! Decides what happens to each sample of a line: it is converted, waits its turn, or is a repeat.
+
+use std::time::Duration;
 
 use gpupipe_model::store::Store;
-use gpupipe_model::{Batch, Point, Timestamp};
+use gpupipe_model::{Batch, Timestamp};
 
-use super::card::Positions;
-use super::mapping::Secondary;
-use super::output::{Candidate, Outcome};
+use super::card_line::Sample;
+use super::clock::Now;
+use super::closing::Closing;
+use super::line;
+use super::output::Outcome;
 use super::route::{LineRoute, Route};
 use super::state::Normalizer;
 
+/// How long before a corrected timestamp the card's last scrape is placed.
+const REWIND_MARGIN: Duration = Duration::from_millis(10);
+
 impl Normalizer {
-    /// Puts a point in the backlog if its card has had no scrape yet, and was first seen in old
-    /// data. Returns whether the backlog took the point.
-    pub(super) fn defer_to_backlog(
+    /// Takes a sample that has just arrived. [`settle`](Self::settle) must follow.
+    #[inline]
+    pub(super) fn accept(
         &mut self,
         route: LineRoute,
-        point: Point<'_>,
-        now: Timestamp,
-    ) -> bool {
-        let card = &self.cards[route.card as usize];
-        card.scrape.time == Timestamp(0) && self.backlog.try_add(card.up_series, point, now)
-    }
-
-    /// Converts the points of the backlog that have waited long enough, and more of them for as
-    /// long as the backlog is larger than `max_bytes`.
-    pub(super) fn replay_backlog(
-        &mut self,
-        max_bytes: usize,
+        sample: Sample,
         out: &mut Batch,
         store: &mut Store,
-        now: Timestamp,
-    ) {
-        while let Some(points) = self.backlog.pop_due(now, max_bytes) {
-            self.has_seen_late_lines |= self.backlog.has_seen_late_lines;
-            for point in points {
-                if let Route::Line(route) = self.route(point, store, now) {
-                    self.ingest(route, point, out, store, now);
-                } else {
-                    out.push(point);
-                }
-            }
-            self.close_complete_scrapes(false, out, store, now);
-        }
-    }
-
-    /// Converts one point of a line and gives it to the line's card. Returns `None` if the point's
-    /// value is a driver's placeholder, or is impossible.
-    pub(super) fn ingest(
-        &mut self,
-        route: LineRoute,
-        point: Point<'_>,
-        out: &mut Batch,
-        store: &mut Store,
-        now: Timestamp,
-    ) -> Option<Outcome> {
+        now: Now,
+    ) -> Outcome {
         let position = route.card as usize;
-        let time = point.time;
-        if time > self.cards[position].scrape.time {
-            if self.cards[position].open_since.is_some() {
-                self.close_scrape(position, out, store, now);
-            }
-            self.cards[position].scrape.begin_next(time);
-        }
-        let card = &mut self.cards[position];
-        self.has_seen_late_lines |= card.scrape.timed_out || time < card.scrape.time;
+        let card = &mut self.state.cards[position];
         if !card.is_touched {
             card.is_touched = true;
             self.touched.push(position);
+            let last_time = card.lines[usize::from(route.line)].last_time;
+            let late = card.late_scrapes.get(&sample.time);
+            self.state.has_seen_split_scrapes |= sample.time == card.scrape.time
+                && sample.time > last_time
+                || card.backlog.is_continued_by(sample)
+                || late.is_some_and(|late| {
+                    !late.has_derived && !late.samples.contains_key(&sample.series)
+                });
         }
-        card.open_since.get_or_insert(now);
-        card.updated = now;
-
-        let raw = point.number();
-        let field = card.outputs[usize::from(route.positions.output)].field;
-        let value = raw.and_then(|raw| route.unit.convert(raw, field, card.vendor));
-        if let Some(source) = route.xid_source {
-            // The code 0 means "no XID". That gives no output point, but the XID counters need it.
-            let reading = value.filter(|value| value.is_finite()).or(raw.filter(|&raw| raw == 0.0));
-            card.xids.observe(source, time, reading);
+        if sample.time < card.scrape.time {
+            return self.accept_older(route, sample, out, store, now);
         }
-        card.record_line(route.positions, time, route.last_time, raw.is_some());
-        self.routes.insert(point.series, Route::Line(LineRoute { last_time: time, ..route }));
-
-        let candidate = Candidate {
-            line: point.series,
-            time,
-            start: point.start,
-            value,
-            preference: route.preference,
-            has_holder: route.positions.holder.is_some(),
-        };
-        if let Some((output, kind)) = route.secondary {
-            let value = value.and_then(|value| kind.convert(value));
-            let candidate = Candidate { value, preference: 0, ..candidate };
-            match kind {
-                Secondary::Temperature => {
-                    card.add_candidate(Positions { output, ..route.positions }, candidate, out);
-                }
-                Secondary::DieActivity => card.add_to_mean(output, candidate, out),
+        if sample.time > card.scrape.time {
+            if !card.believes(sample.time, now) {
+                return Outcome::TooFarAhead;
+            }
+            let card = &self.state.cards[position];
+            let is_new_in_backlog = card.scrape.time == Timestamp(0) && now.is_old(sample.time);
+            let must_wait = !now.is_whole && (is_new_in_backlog || self.holds_back(card, now));
+            if must_wait || !card.backlog.is_empty() {
+                let card = &mut self.state.cards[position];
+                card.open_since.get_or_insert(now.served);
+                card.backlog.add(sample, now.served);
+                self.waiting_samples += 1;
+                return Outcome::Deferred;
             }
         }
-        let outcome = card.add_candidate(route.positions, candidate, out);
-        let is_blank = raw.is_some() && value.is_none();
-        if is_blank { None } else { Some(outcome) }
+        self.convert(route, sample, now.served, out, store, now)
     }
 
-    /// Closes the scrapes that the current batch has completed, and queues the other cards of the
-    /// batch to wait for more lines. `is_whole` says that the batch holds only entire pages.
-    pub(super) fn close_complete_scrapes(
+    /// Takes a sample that is older than its card's newest scrape.
+    #[cold]
+    fn accept_older(
         &mut self,
-        is_whole: bool,
+        route: LineRoute,
+        sample: Sample,
         out: &mut Batch,
         store: &mut Store,
-        now: Timestamp,
-    ) {
-        let mut touched = std::mem::take(&mut self.touched);
-        for position in touched.drain(..) {
-            let card = &mut self.cards[position];
-            card.is_touched = false;
-            if is_whole || card.scrape.is_complete() {
-                self.close_scrape(position, out, store, now);
-            } else if card.open_since == Some(now) {
-                self.waiting.push_back((position, now));
+        now: Now,
+    ) -> Outcome {
+        let position = route.card as usize;
+        let time = sample.time;
+        let card = &mut self.state.cards[position];
+        let line = &card.lines[usize::from(route.line)];
+        if card.shows_correction(line, time, now) {
+            self.advance(position, Closing::All, out, store, now);
+            let card = &mut self.state.cards[position];
+            card.rewind(time - REWIND_MARGIN);
+            if let Some(page) = card.page.and_then(|key| self.state.pages.get_mut(&key)) {
+                page.rewind(time - REWIND_MARGIN, &mut self.state.cards);
             }
+            self.accept_again(sample, out, store, now);
+            return Outcome::Deferred;
         }
-        self.touched = touched;
+        if !card.late_scrapes.contains_key(&time)
+            && !card.history.is_missing(time, card.scrape.time)
+        {
+            return self.convert(route, sample, now.served, out, store, now);
+        }
+
+        let late = card.late_scrapes.entry(time).or_default();
+        if late.is_finished || late.samples.contains_key(&sample.series) {
+            return Outcome::Repeated;
+        }
+        late.arrived = now.served;
+        let outputs = line.outputs().map(|output| &card.outputs[output]);
+        // A straggler from a shard that lags is still in order for its outputs.
+        if late.was_newest
+            && line.last_time < time
+            && outputs.clone().all(|output| {
+                output.newest_time() == time
+                    || output.newest_time() < time && !late.emitted.contains(&output.series)
+            })
+        {
+            late.emitted.extend(outputs.map(|output| output.series));
+            return self.convert(route, sample, now.served, out, store, now);
+        }
+        late.samples.insert(sample.series, sample);
+        late.has_new_samples = true;
+        self.waiting_samples += 1;
+        card.updated = now.served;
+        let line = &mut card.lines[usize::from(route.line)];
+        line.last_time = line.last_time.max(time);
+        Outcome::Deferred
     }
 
-    /// Emits a card's pending points and derived series, then checks its page for lost cards.
-    pub(super) fn close_scrape(
+    /// Takes a sample that has been counted already, and whose line may have moved to another card.
+    pub(super) fn accept_again(
         &mut self,
-        position: usize,
+        sample: Sample,
         out: &mut Batch,
         store: &mut Store,
-        now: Timestamp,
+        now: Now,
     ) {
-        let card = &mut self.cards[position];
-        card.close_scrape(self.has_seen_late_lines, out);
-        let Some(page_key) = card.page else { return };
-        let page = self.pages.get_mut(&page_key);
-        let is_native = page.as_ref().is_some_and(|page| page.is_native);
-        card.emit_derived(is_native, out, store);
-        if let Some(page) = page {
-            page.detect_lost_cards(position, &mut self.cards, now, out, store);
+        if let Route::Line(route) = self.route(sample.point(), store, now) {
+            self.accept(route, sample, out, store, now);
+        } else {
+            out.push(sample.point());
         }
+    }
+
+    /// Gives a sample to its card, unless it is a repeat. A sample of a newer scrape closes the
+    /// current one. `arrived` is the service time at which the sample arrived.
+    #[inline]
+    pub(super) fn convert(
+        &mut self,
+        route: LineRoute,
+        sample: Sample,
+        arrived: Timestamp,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Now,
+    ) -> Outcome {
+        let position = route.card as usize;
+        let time = sample.time;
+        let card = &self.state.cards[position];
+        let line = card.lines[usize::from(route.line)];
+        let is_new_line = line.last_time == Timestamp(0);
+        if time <= if is_new_line { card.forgotten_until } else { line.last_time } {
+            return Outcome::Repeated;
+        }
+        if time > card.scrape.time {
+            self.close_scrape(position, out, store, now);
+            self.state.cards[position].begin_scrape(time, self.state.has_seen_split_scrapes, now);
+        }
+        let card = &mut self.state.cards[position];
+        self.state.has_seen_late_lines |= card.scrape.timed_out || time < card.scrape.time;
+        card.updated = card.updated.max(arrived);
+        card.open_since.get_or_insert(card.updated);
+        let stored = &mut card.lines[usize::from(route.line)];
+        stored.last_time = time;
+        stored.has_ended = sample.value.is_none();
+        if line.has_new_details && sample.value.is_some() && time == card.scrape.time {
+            stored.has_new_details = false;
+            card.derived.add_details(&line::details(store.view(line.series), card.vendor));
+        }
+        card.add_sample(&line, sample, out)
     }
 }

@@ -3,13 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use gpupipe_gpu::cards::{self, Unplaced, is_usable_uuid, stand_in_uuid, usable_uuid};
+use gpupipe_gpu::cards::{self, is_usable_uuid, stand_in_uuid, usable_uuid};
 use gpupipe_gpu::catalogue::Scope;
 use gpupipe_gpu::dcgm::{self, Meaning};
 use gpupipe_gpu::holder::DEVICE_LABELS;
 use gpupipe_gpu::partition;
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{Labels, Origin};
+use serde::{Deserialize, Serialize};
 
 use super::labels;
 use super::mapping::{Mapping, Vendor};
@@ -51,7 +52,7 @@ const DETAIL_LABELS: [(&str, &str); 7] = [
 ];
 
 /// A MIG instance, or one of AMD's compute partitions.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) struct Instance {
     pub id: String,
     pub profile: String,
@@ -100,17 +101,6 @@ pub(super) fn is_context(key: &str, owner_labels: &BTreeSet<String>) -> bool {
 }
 
 impl Line {
-    /// Why the line's labels do not tell its card from all other cards. `None` if they do.
-    pub(super) fn unplaced(&self) -> Option<Unplaced> {
-        if self.device.get("gpu_uuid").is_some() {
-            None
-        } else if self.device.get("gpu").is_some() {
-            Some(Unplaced::NoNodeLabel)
-        } else {
-            Some(Unplaced::NoCardLabel)
-        }
-    }
-
     /// Sorts a series' labels. `owner_labels` names more labels that belong to a holder.
     pub(super) fn read(
         series: SeriesView<'_>,
@@ -156,7 +146,7 @@ impl Line {
 }
 
 /// The labels that a line contributes to its card's `gpu_info`.
-fn details(series: SeriesView<'_>, vendor: Vendor) -> Labels {
+pub(super) fn details(series: SeriesView<'_>, vendor: Vendor) -> Labels {
     let mut found: Vec<(&str, String)> = Vec::new();
     for label in series.labels() {
         // DCGM writes `<<<NULL>>>` and the like for a text that it could not read.

@@ -4,12 +4,13 @@ use gpupipe_gpu::cards::{Unplaced, usable_uuid};
 use gpupipe_gpu::catalogue::{Field, Scale};
 use gpupipe_gpu::dcgm::{self, Computed, Meaning};
 use gpupipe_model::store::SeriesView;
+use serde::{Deserialize, Serialize};
 
 use super::labels::has_any;
 use super::xids::XidSource;
 
 /// Whose exporter a line comes from.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) enum Vendor {
     Nvidia,
     Amd,

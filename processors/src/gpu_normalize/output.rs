@@ -1,15 +1,23 @@
 //! Chooses one point for each timestamp of an output series. Many lines can feed the series: an
 //! exporter repeats a reading for each holder and MIG instance, and a new holder makes a new line.
 
+use std::time::Duration;
+
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Batch, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use super::holder::usage_index;
+use super::mapping::Vendor;
+use super::stored::is_default;
+
+/// The fields whose values show whether a card's profiling is silent.
+const ACTIVITY_FIELDS: [Field; 3] = [Field::KernelActive, Field::EngineActive, Field::SmActive];
 
 /// One line's converted point, which may become the point of the line's [`Output`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct Candidate {
     /// The input series that the point came from.
     pub line: SeriesId,
@@ -30,7 +38,7 @@ impl Candidate {
     }
 }
 
-/// What happened to a [`Candidate`].
+/// What happened to a line's point, or to the [`Candidate`] that was made of it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outcome {
     /// The candidate was emitted at once.
@@ -39,69 +47,85 @@ pub(super) enum Outcome {
     Deferred,
     /// The candidate was dropped, because another line gives the output's point for that time.
     Repeated,
+    /// The line's value was a driver's placeholder, or was impossible.
+    Blank,
+    /// The point was dropped, because its timestamp is not believed.
+    TooFarAhead,
 }
 
 /// The first and last timestamps of an unbroken run of values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 struct Run {
     first: Timestamp,
     last: Timestamp,
 }
 
 /// One portable series of a card, such as its `gpu_power_watts`.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Output {
     pub series: SeriesId,
     /// The catalogue's field. `None` for a metric that the catalogue lacks.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub field: Option<Field>,
     /// Whether the series describes a MIG instance or a partition, and not the whole card.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub is_of_instance: bool,
     /// Whether values wait for the scrape to close, because other lines can change the result. If
     /// not, the first value is emitted at once. A stale marker always waits, since a new holder's
     /// line may follow it.
+    #[serde(skip)]
     waits_for_scrape: bool,
     /// The best candidate that has not been emitted yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<Candidate>,
-    last_emitted: Option<Candidate>,
+    /// The timestamp of the last point that was emitted.
+    pub emitted_time: Timestamp,
+    /// Whether the series has had no value since its last stale marker, or none at all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    has_ended: bool,
+    /// The last value that was emitted, if later results depend on it. Otherwise 0, which a snapshot
+    /// leaves out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    emitted_value: f64,
+    /// The line that gave a counter's last value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub emitted_line: Option<SeriesId>,
     /// The newest timestamp at which a line gave this output a value.
     pub last_value_time: Timestamp,
-    /// The newest timestamp at which this output had a line, even a line without a value.
-    pub last_line_time: Timestamp,
     /// The period in which lines without a holder's labels have given values without a break.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     device_run: Option<Run>,
     /// The period in which lines with a holder's labels have given values without a break.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     holder_run: Option<Run>,
     /// Whether the holders' lines give each holder's usage, and not copies of the device's value.
     /// That is so when the device has a separate line at the same time.
+    #[serde(default, skip_serializing_if = "is_default")]
     has_usage_lines: bool,
     /// The number of values in the pending candidate, for an output that is a mean.
+    #[serde(default, skip_serializing_if = "is_default")]
     values_in_mean: u16,
 }
 
 impl Output {
-    /// Creates an output with no points. `has_competing_metrics` says that the exporter may give
-    /// the field under several metric names, of which the preferred name must win.
+    /// Creates an output with no points.
     pub(super) fn new(
         series: SeriesId,
         field: Option<Field>,
         is_of_instance: bool,
-        has_competing_metrics: bool,
+        vendor: Vendor,
     ) -> Self {
-        let waits_for_scrape = field.is_some_and(|field| {
-            let row = field.row();
-            has_competing_metrics
-                || row.scope == Scope::Device
-                || row.is_profiling()
-                || field == Field::KernelActive
-        });
         Self {
             series,
             field,
             is_of_instance,
-            waits_for_scrape,
+            waits_for_scrape: waits_for_scrape(field, vendor),
             pending: None,
-            last_emitted: None,
+            emitted_time: Timestamp(0),
+            has_ended: true,
+            emitted_value: 0.0,
+            emitted_line: None,
             last_value_time: Timestamp(0),
-            last_line_time: Timestamp(0),
             device_run: None,
             holder_run: None,
             has_usage_lines: false,
@@ -109,10 +133,46 @@ impl Output {
         }
     }
 
-    /// The output's newest value. `None` if the series has ended or gone stale by `time`.
-    pub(super) fn value(&self, time: Timestamp) -> Option<f64> {
-        let newest = self.pending.or(self.last_emitted)?;
-        newest.value.filter(|_| time.since(newest.time) <= LOOKBACK)
+    /// Works out again what a snapshot leaves out.
+    pub(super) fn restore(&mut self, vendor: Vendor) {
+        self.waits_for_scrape = waits_for_scrape(self.field, vendor);
+    }
+
+    /// A copy with no points, for a late scrape. If the scrape `is_partial`, it may be unable to show
+    /// that the holders' lines give their usage, so the copy is told.
+    pub(super) fn for_late_scrape(&self, vendor: Vendor, is_partial: bool) -> Self {
+        let mut copy = Self::new(self.series, self.field, self.is_of_instance, vendor);
+        if is_partial && self.has_usage_lines {
+            copy.has_usage_lines = true;
+            copy.device_run = self.device_run;
+        }
+        copy
+    }
+
+    /// Moves all timestamps back, after a correction of the exporter's clock. Nothing may be pending.
+    pub(super) fn rewind(&mut self, by: Duration) {
+        self.emitted_time = self.emitted_time - by;
+        self.last_value_time = self.last_value_time - by;
+        for run in [&mut self.device_run, &mut self.holder_run].into_iter().flatten() {
+            *run = Run { first: run.first - by, last: run.last - by };
+        }
+    }
+
+    /// The timestamp of the newest point, whether it is pending or emitted.
+    pub(super) fn newest_time(&self) -> Timestamp {
+        self.pending.map_or(self.emitted_time, |pending| pending.time)
+    }
+
+    /// Whether the series has a value that has neither ended nor gone stale by `time`.
+    pub(super) fn is_live(&self, time: Timestamp) -> bool {
+        let has_value = self.pending.map_or(!self.has_ended, |pending| pending.value.is_some());
+        has_value && time.since(self.newest_time()) <= LOOKBACK
+    }
+
+    /// The newest value of one of the [`ACTIVITY_FIELDS`], if the series is live at `time`.
+    pub(super) fn activity(&self, time: Timestamp) -> Option<f64> {
+        let value = self.pending.map_or(Some(self.emitted_value), |pending| pending.value);
+        value.filter(|_| self.is_live(time))
     }
 
     pub(super) fn is_profiling(&self) -> bool {
@@ -155,7 +215,6 @@ impl Output {
 
     /// Takes a candidate for this output's point. An older pending point must have been emitted.
     pub(super) fn add_candidate(&mut self, candidate: Candidate, out: &mut Batch) -> Outcome {
-        self.last_line_time = self.last_line_time.max(candidate.time);
         if candidate.value.is_some() {
             self.last_value_time = self.last_value_time.max(candidate.time);
         }
@@ -165,7 +224,7 @@ impl Output {
                 return Outcome::Repeated;
             }
         }
-        if self.last_emitted.is_some_and(|last| last.time >= candidate.time)
+        if self.emitted_time >= candidate.time
             || self.pending.is_some_and(|pending| pending.rank() >= candidate.rank())
         {
             return Outcome::Repeated;
@@ -181,8 +240,7 @@ impl Output {
 
     /// Adds a candidate's value to the pending mean. An older pending point must have been emitted.
     pub(super) fn add_to_mean(&mut self, mut candidate: Candidate) {
-        self.last_line_time = self.last_line_time.max(candidate.time);
-        let is_late = self.last_emitted.is_some_and(|last| last.time >= candidate.time)
+        let is_late = self.emitted_time >= candidate.time
             || self.pending.is_some_and(|pending| pending.time > candidate.time);
         if is_late {
             return;
@@ -203,7 +261,7 @@ impl Output {
     /// Ends the output series with a stale marker at `time`, even if its lines go on.
     pub(super) fn end(&mut self, time: Timestamp, out: &mut Batch) {
         self.emit_pending(false, out);
-        if self.last_emitted.take().is_some_and(|last| last.value.is_some()) {
+        if !std::mem::replace(&mut self.has_ended, true) {
             out.push(Point::stale(self.series, time));
         }
     }
@@ -216,30 +274,42 @@ impl Output {
         } else if candidate.has_holder && self.has_usage_lines_at(candidate.time) {
             return;
         }
-        if let Some(value) = candidate.value {
-            let value = self.without_false_reset(value, candidate.line);
-            candidate.value = Some(value);
+        if let Some(mut value) = candidate.value {
+            if self.field.is_some_and(|field| field.row().is_counter()) {
+                value = self.without_false_reset(value, candidate.line);
+                self.emitted_value = value;
+                self.emitted_line = Some(candidate.line);
+            } else if self.field.is_some_and(|field| ACTIVITY_FIELDS.contains(&field)) {
+                self.emitted_value = value;
+            }
             let point = Point::sample(self.series, candidate.time, value);
             out.push(Point { start: candidate.start, ..point });
-        } else if self.last_emitted.is_some_and(|last| last.value.is_some()) {
+        } else if !self.has_ended {
             out.push(Point::stale(self.series, candidate.time));
         } else {
             return;
         }
-        self.last_emitted = Some(candidate);
+        self.emitted_time = candidate.time;
+        self.has_ended = candidate.value.is_none();
     }
 
     /// Keeps a counter at its last value when another line gives a slightly lower value. An exporter
     /// reads the copies of a counter at different moments, and a backend takes any fall for a reset.
     fn without_false_reset(&self, value: f64, line: SeriesId) -> f64 {
-        if let Some(last) = self.last_emitted
-            && let Some(last_value) = last.value
-            && last.line != line
-            && (last_value / 2.0..last_value).contains(&value)
-            && self.field.is_some_and(|field| field.row().is_counter())
-        {
-            return last_value;
-        }
-        value
+        let last = self.emitted_value;
+        let is_copy = !self.has_ended && self.emitted_line != Some(line);
+        if is_copy && (last / 2.0..last).contains(&value) { last } else { value }
     }
+}
+
+/// Whether a field's values must wait for the scrape to close. All of AMD's do, because its exporter
+/// may give a field under several metric names, of which the preferred name must win.
+fn waits_for_scrape(field: Option<Field>, vendor: Vendor) -> bool {
+    field.is_some_and(|field| {
+        let row = field.row();
+        vendor == Vendor::Amd
+            || row.scope == Scope::Device
+            || row.is_profiling()
+            || field == Field::KernelActive
+    })
 }

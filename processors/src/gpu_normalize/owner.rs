@@ -10,6 +10,7 @@ use gpupipe_gpu::dcgm::OLD_POD_LABELS;
 use gpupipe_gpu::holder::{OWNER_LABELS, is_job_id};
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
+use serde::{Deserialize, Serialize};
 
 /// The prefix that Prometheus gives to a scraped label whose name a target label has too.
 const EXPORTED: &str = "exported_";
@@ -120,6 +121,7 @@ fn plain_workload<'a>(line: SeriesView<'a>, exporter: Option<&Pod>) -> Option<Wo
 }
 
 /// The pod or job that a line names as the holder of its device.
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Owner {
     /// The labels that identify the holder on its allocation series.
     pub labels: Labels,

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use gpupipe_model::state::Slab;
 use gpupipe_model::store::Store;
 use gpupipe_model::{Batch, Timestamp};
-use slab::Slab;
+use serde::{Deserialize, Serialize};
 
 use super::card::Card;
 use super::owner::Pod;
@@ -18,7 +19,7 @@ const MAX_CARDS: usize = 128;
 const LOST_CARD_RETENTION: Duration = Duration::from_hours(24);
 
 /// One exporter, whose cards are scraped together.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Page {
     /// The positions of the page's cards among the processor's cards.
     pub cards: Vec<usize>,
@@ -33,13 +34,28 @@ pub(super) struct Page {
 }
 
 impl Page {
+    /// Goes back to `time`, after a correction of the exporter's clock. So do the page's lost cards,
+    /// which have no lines that would show the correction.
+    pub(super) fn rewind(&mut self, time: Timestamp, cards: &mut Slab<Card>) {
+        let by = self.last_scrape.since(time);
+        self.last_scrape = self.last_scrape - by;
+        self.previous_scrape = self.previous_scrape - by;
+        for &position in &self.cards {
+            let derived = &mut cards[position].derived;
+            if let Some(gone_since) = &mut derived.gone_since {
+                *gone_since = (*gone_since).min(self.previous_scrape);
+                derived.time = derived.time.min(time);
+            }
+        }
+    }
+
     /// Reports the page's lost cards, after the card at `closed` has closed a scrape. A card is lost
     /// if it has left a page that still works, and no card on the page replaces it.
     pub(super) fn detect_lost_cards(
         &mut self,
         closed: usize,
         cards: &mut Slab<Card>,
-        now: Timestamp,
+        served: Timestamp,
         out: &mut Batch,
         store: &Store,
     ) {
@@ -67,7 +83,7 @@ impl Page {
                 && !self.cards.iter().any(|&other| replaces(&cards[other], card, store));
             let card = &mut cards[position];
             if is_lost {
-                card.updated = now;
+                card.updated = served;
                 card.emit_lost(time, out);
             } else if card.derived.is_live() {
                 card.derived.emit(time, &[], out);

@@ -7,35 +7,59 @@
 //! A scraper's labels do not change with the holder, so a label that does change is the holder's.
 //! That is learnt for each GPU alone, so no tenant's choice of labels affects another GPU's series.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use gpupipe_model::Labels;
+use gpupipe_model::state::Slab;
 use gpupipe_model::store::{SeriesId, Store};
-use slab::Slab;
+use gpupipe_model::{Labels, Timestamp};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::card::Card;
 use super::line::Line;
+use super::xids::Xids;
 
-/// The most holder labels for one GPU. The lines of a pod with further labels stay a separate card.
+/// The most learnt labels for one GPU. The lines of a pod with further labels stay a separate card.
 const MAX_LABELS: usize = 256;
 
 /// The cards that are the same GPU of the same scrape target, under different labels.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct CardVariants {
     /// The positions, in the processor's list of cards, of the cards that are this GPU.
     pub cards: SmallVec<[usize; 1]>,
-    /// The configured holder labels and the learnt holder labels. `None` until any is learnt.
-    pub owner_labels: Option<BTreeSet<String>>,
+    /// The labels that have been found to belong to the GPU's holders.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub learnt_labels: BTreeSet<String>,
+    /// The XID counts of a card that has just ended, with which the GPU's next card goes on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inherited_xids: Option<Box<Xids>>,
 }
 
 impl CardVariants {
-    /// The holder labels for this GPU, which are the `configured` labels until more are learnt.
-    pub(super) fn owner_labels_or<'a>(
-        &'a self,
+    /// The holder labels for this GPU: the `configured` labels and the learnt labels.
+    pub(super) fn owner_labels<'a>(
+        &self,
         configured: &'a BTreeSet<String>,
-    ) -> &'a BTreeSet<String> {
-        self.owner_labels.as_ref().unwrap_or(configured)
+    ) -> Cow<'a, BTreeSet<String>> {
+        if self.learnt_labels.is_empty() {
+            Cow::Borrowed(configured)
+        } else {
+            Cow::Owned(configured | &self.learnt_labels)
+        }
+    }
+
+    /// Keeps the XID counts of a card that ends, without the series that have the card's labels.
+    pub(super) fn inherit_xids(&mut self, card: &Card) {
+        if card.page.is_none() || card.scrape.time == Timestamp(0) && self.inherited_xids.is_some()
+        {
+            return;
+        }
+        let mut xids = Box::new(card.xids.clone());
+        for counter in xids.counters.values_mut() {
+            counter.series = None;
+        }
+        self.inherited_xids = Some(xids);
     }
 
     /// Learns holder labels by comparing a line with the GPU's known cards. Returns `None` if the
@@ -45,17 +69,16 @@ impl CardVariants {
         &mut self,
         line: &Line,
         holder: Option<&Labels>,
-        configured: &BTreeSet<String>,
         cards: &Slab<Card>,
         store: &Store,
     ) -> Option<Vec<SeriesId>> {
         let variants = self.cards.iter().map(|&position| &cards[position]);
-        let with_page = variants.clone().filter(|card| card.page.is_some());
+        let with_page = variants.clone().filter(|card| card.page.is_some() && !card.is_outdated);
         let found = find_holder_labels(line, holder, with_page, store);
         if found.is_empty() {
             return None;
         }
-        let labels = self.owner_labels.get_or_insert_with(|| configured.clone());
+        let labels = &mut self.learnt_labels;
         labels.extend(found.into_iter().take(MAX_LABELS.saturating_sub(labels.len())));
         let has_holder_label = |card: &&Card| {
             store.view(card.up_series).attrs.pairs().any(|(key, _)| labels.contains(key))

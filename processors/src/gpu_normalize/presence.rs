@@ -6,9 +6,12 @@
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::stored::is_default;
 
 /// The evidence for whether one holder or partition still exists.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Presence {
     /// Whether the holder or partition was present at the last call of [`update`](Self::update).
     pub is_live: bool,
@@ -16,8 +19,10 @@ pub(super) struct Presence {
     pub last_seen: Timestamp,
     /// The newest timestamp at which the holder had certainly gone, as shown by a stale marker or
     /// by a line that only a free device has.
+    #[serde(default, skip_serializing_if = "is_default")]
     ended: Timestamp,
     /// Whether the holder or partition only seems to have gone. Any value from its lines undoes that.
+    #[serde(default, skip_serializing_if = "is_default")]
     is_presumed_gone: bool,
 }
 
@@ -40,6 +45,12 @@ impl Presence {
     pub(super) fn is_present(&self, time: Timestamp, timeout: Duration) -> bool {
         let is_recent = self.last_seen > Timestamp(0) && time.since(self.last_seen) <= timeout;
         is_recent && self.last_seen >= self.ended && !self.is_presumed_gone
+    }
+
+    /// Moves all timestamps back, after a correction of the exporter's clock.
+    pub(super) fn rewind(&mut self, by: Duration) {
+        self.last_seen = self.last_seen - by;
+        self.ended = self.ended - by;
     }
 
     pub(super) fn update(&mut self, time: Timestamp, timeout: Duration) {

@@ -1,20 +1,25 @@
-//! The entry points of `gpu_normalize`: what happens to a batch, on a tick, and at shutdown.
+//! The entry points of `gpu_normalize`: what happens to a batch, on a tick, at a reload and at shutdown.
 
+use std::any::Any;
 use std::time::Duration;
 
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesView, Store};
-use gpupipe_model::time::{MAX_AHEAD, MILLISECOND, SWEEP_INTERVAL};
+use gpupipe_model::time::SWEEP_INTERVAL;
 use gpupipe_model::{Batch, Point, Timestamp};
 use gpupipe_pipeline::component::Processor;
 
+use super::card_line::Sample;
+use super::clock::Now;
+use super::closing::Closing;
 use super::output::Outcome;
 use super::route::Route;
-use super::scrape::{LONG_WAIT, SHORT_WAIT};
+use super::scrape::LONG_WAIT;
 use super::state::Normalizer;
 use super::{owner, reading};
 use crate::sample_time::sort_rows;
 
-/// How many points of one batch had each [`Outcome`].
+/// How many points of one batch had each of the common [`Outcome`]s.
 #[derive(Default)]
 struct OutcomeCounts {
     forwarded: u64,
@@ -24,16 +29,17 @@ struct OutcomeCounts {
 
 impl Processor for Normalizer {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        let now = Now { is_whole: batch.is_whole(), ..Now::on(self.state.clock, now) };
         // All series are routed before any is converted, because what one line shows about its
         // page also holds for the lines before it.
         let mut line_rows = std::mem::take(&mut self.line_rows);
         let has_renamed = self.route_batch(batch, &mut line_rows, store, now);
         let mut out = std::mem::take(&mut self.out);
-        self.end_superseded_cards(&mut out);
+        self.end_superseded_cards(&mut out, store, now);
         let is_changed = has_renamed || !line_rows.is_empty() || !out.is_empty();
 
         let mut counts = OutcomeCounts::default();
-        if is_changed || !self.pages.is_empty() {
+        if is_changed || !self.state.pages.is_empty() {
             let mut remaining_lines = line_rows.iter().copied().peekable();
             for (row, point) in batch.iter().enumerate() {
                 if remaining_lines.next_if_eq(&row).is_some() {
@@ -50,17 +56,13 @@ impl Processor for Normalizer {
         sort_rows(&mut line_rows, batch);
         for point in line_rows.drain(..).map(|row| batch.get(row)) {
             match self.route(point, store, now) {
-                _ if point.time > now + MAX_AHEAD => self.metrics.too_far_ahead.add(1),
                 Route::Line(route) => {
-                    if !batch.is_whole() && self.defer_to_backlog(route, point, now) {
-                        counts.deferred += 1;
-                        continue;
-                    }
-                    match self.ingest(route, point, &mut out, store, now) {
-                        Some(Outcome::Forwarded) => counts.forwarded += 1,
-                        Some(Outcome::Deferred) => counts.deferred += 1,
-                        Some(Outcome::Repeated) => counts.repeated += 1,
-                        None => self.metrics.blank.add(1),
+                    match self.accept(route, Sample::of(point), &mut out, store, now) {
+                        Outcome::Forwarded => counts.forwarded += 1,
+                        Outcome::Deferred => counts.deferred += 1,
+                        Outcome::Repeated => counts.repeated += 1,
+                        Outcome::Blank => self.metrics.blank.add(1),
+                        Outcome::TooFarAhead => self.metrics.too_far_ahead.add(1),
                     }
                 }
                 Route::PartitionPlaceholder => counts.repeated += 1,
@@ -70,10 +72,9 @@ impl Processor for Normalizer {
                 }
             }
         }
-        self.close_complete_scrapes(batch.is_whole(), &mut out, store, now);
+        self.settle(&mut out, store, now);
 
         if is_changed {
-            self.replay_backlog(store.max_bytes() / 8, &mut out, store, now);
             self.metrics.repeated.add(counts.repeated);
             self.metrics.normalized.add(counts.deferred);
             self.metrics.produced.add(out.len() as u64 - counts.forwarded);
@@ -85,28 +86,43 @@ impl Processor for Normalizer {
     }
 
     fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.replay_backlog(usize::MAX, out, store, now);
-        let wait = if self.has_seen_late_lines { LONG_WAIT } else { SHORT_WAIT };
-        while let Some((position, since)) =
-            self.waiting.pop_front_if(|(_, since)| now.since(*since) >= wait)
-        {
-            if self.cards.get(position).is_some_and(|card| card.open_since == Some(since)) {
-                self.cards[position].scrape.timed_out = true;
-                self.close_scrape(position, out, store, now);
-            }
-        }
-        if now.since(self.last_sweep) >= SWEEP_INTERVAL {
-            self.last_sweep = now;
-            self.sweep(now);
+        let now = Now::on(self.state.clock, now);
+        self.check_due_cards(out, store, now);
+        if now.served.since(self.state.last_sweep) >= SWEEP_INTERVAL {
+            self.state.last_sweep = now.served;
+            self.sweep(store, now.served);
         }
     }
 
+    fn pause(&mut self, duration: Duration) {
+        self.state.clock.pause(duration);
+    }
+
+    fn suspend(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.close_all(Closing::Suspend, out, store, Now::on(self.state.clock, now));
+    }
+
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.replay_backlog(0, out, store, now);
-        while let Some((position, _)) = self.waiting.pop_front() {
-            if self.cards.get(position).is_some_and(|card| card.open_since.is_some()) {
-                self.close_scrape(position, out, store, now);
-            }
+        self.close_all(Closing::All, out, store, Now::on(self.state.clock, now));
+    }
+
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        state.write(&self.state)
+    }
+
+    fn load(&mut self, state: &mut StateReader<'_>, store: &mut Store) -> Result<(), StateError> {
+        self.state = state.read()?;
+        self.restore(store);
+        Ok(())
+    }
+
+    fn inherit(&mut self, old: &mut dyn Any, _: &mut Batch, store: &mut Store, _: Timestamp) {
+        if let Some(old) = old.downcast_mut::<Self>() {
+            self.take_over(old, store);
         }
     }
 
@@ -119,10 +135,9 @@ impl Processor for Normalizer {
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        for (_, card) in &self.cards {
+        for (_, card) in self.state.cards.iter() {
             card.holds(keep);
         }
-        self.backlog.holds(keep);
     }
 }
 
@@ -134,7 +149,7 @@ impl Normalizer {
         batch: &Batch,
         line_rows: &mut Vec<usize>,
         store: &mut Store,
-        now: Timestamp,
+        now: Now,
     ) -> bool {
         let mut has_renamed = false;
         for (row, point) in batch.iter().enumerate() {
@@ -161,15 +176,15 @@ impl Normalizer {
     fn pass_through(&mut self, point: Point<'_>, store: &Store) -> SeriesId {
         match self.routes.get(point.series) {
             Some(Route::Up(page_key)) if !point.is_stale() => {
-                if let Some(page) = self.pages.get(&page_key) {
+                if let Some(page) = self.state.pages.get(&page_key) {
                     let pod = owner::target_pod(store.view(point.series));
                     if page.exporter_pod.as_ref().is_none_or(|known| *known != pod) {
-                        self.set_exporter_pod(page_key, pod.map(Into::into));
+                        self.set_exporter_pod(page_key, pod.map(Into::into), store);
                     }
                 }
             }
             Some(Route::Native(page_key)) => {
-                if let Some(page) = self.pages.get_mut(&page_key) {
+                if let Some(page) = self.state.pages.get_mut(&page_key) {
                     page.is_native = true;
                 }
             }
@@ -177,17 +192,5 @@ impl Normalizer {
             _ => {}
         }
         point.series
-    }
-
-    /// Removes the cards that have a holder's label among their labels, and marks their series stale.
-    fn end_superseded_cards(&mut self, out: &mut Batch) {
-        while let Some((up_series, time)) = self.superseded.pop() {
-            let Some(mut card) = self.remove_card(up_series) else { continue };
-            let time = time.max(card.scrape.time + MILLISECOND);
-            for output in &mut card.outputs {
-                output.end(time, out);
-            }
-            card.derived.emit(time, &[], out);
-        }
     }
 }

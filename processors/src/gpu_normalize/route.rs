@@ -1,30 +1,17 @@
 //! The decision that `gpu_normalize` caches for each input series: where its points go.
 
 use gpupipe_gpu::cards::Unplaced;
-use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesId;
 
-use super::card::Positions;
-use super::mapping::{Secondary, Unit};
-use super::xids::XidSource;
-
-/// Where the points of an exporter's line go, and how their values are converted.
+/// Where an exporter's line is kept. The route is valid for as long as the line is at that place.
 #[derive(Clone, Copy)]
 pub(super) struct LineRoute {
     /// The card's position among the processor's cards.
     pub card: u32,
-    /// The card's generation when this route was planned. Any other generation voids the route.
-    pub generation: u32,
-    pub positions: Positions,
-    /// The position of a second output that the line feeds, and how the line contributes to it.
-    pub secondary: Option<(u16, Secondary)>,
+    /// The line's position among the card's lines.
+    pub line: u16,
     /// Why the line's labels do not tell its card from all other cards. `None` if they do.
     pub unplaced: Option<Unplaced>,
-    pub unit: Unit,
-    pub preference: u8,
-    pub xid_source: Option<XidSource>,
-    /// The timestamp of the line's previous point.
-    pub last_time: Timestamp,
 }
 
 /// What happens to the points of one input series.

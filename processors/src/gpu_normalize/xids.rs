@@ -4,11 +4,15 @@
 //! highest count that any one kind of line has shown.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use gpupipe_gpu::xid;
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::{Timestamp, counter};
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+
+use super::stored::is_default;
 
 /// The most XID codes that are counted for one card.
 const MAX_CODES: usize = 128;
@@ -26,7 +30,7 @@ pub(super) enum XidSource {
 }
 
 /// What one of the exporter's two counting metrics has shown for one XID code.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
 struct ExporterCount {
     /// The number of events that the metric has shown so far.
     events: f64,
@@ -37,33 +41,43 @@ struct ExporterCount {
 }
 
 /// The number of XID errors with one code on one card.
-#[derive(Default)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub(super) struct XidCounter {
     /// How often the gauge of the last XID code has changed to this code.
+    #[serde(default, skip_serializing_if = "is_default")]
     gauge_changes: f64,
+    #[serde(default, skip_serializing_if = "is_default")]
     total: ExporterCount,
+    #[serde(default, skip_serializing_if = "is_default")]
     window: ExporterCount,
+    /// Whether a late scrape has shown this code, which is then at least one event.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_in_late_scrape: bool,
     /// The code's `gpu_xid_errors_total` series, once it has been emitted.
     pub series: Option<SeriesId>,
 }
 
 impl XidCounter {
     pub(super) fn count(&self) -> f64 {
-        self.gauge_changes.max(self.total.events).max(self.window.events)
+        let late = f64::from(self.is_in_late_scrape);
+        self.gauge_changes.max(self.total.events).max(self.window.events).max(late)
     }
 }
 
 /// The XID counters of one card.
-#[derive(Default)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub(super) struct Xids {
     /// A counter for each XID code.
     pub counters: BTreeMap<u16, XidCounter>,
     /// The values of the last-XID gauge at `gauge_time`. Each MIG instance has a line of that gauge.
+    #[serde(default, skip_serializing_if = "is_default")]
     codes: SmallVec<[u16; 4]>,
     /// The values of the last-XID gauge in the scrape before `gauge_time`.
+    #[serde(default, skip_serializing_if = "is_default")]
     previous_codes: SmallVec<[u16; 4]>,
     gauge_time: Timestamp,
     /// Whether the last-XID gauge has had a stale marker since its last value.
+    #[serde(default, skip_serializing_if = "is_default")]
     is_gauge_stale: bool,
 }
 
@@ -75,12 +89,32 @@ impl Xids {
     }
 
     /// Finds or adds a code's counter. `None` for 0, which is no XID, and past [`MAX_CODES`].
-    fn counter(&mut self, code: u16) -> Option<&mut XidCounter> {
+    pub(super) fn counter(&mut self, code: u16) -> Option<&mut XidCounter> {
         let fits = self.counters.len() < MAX_CODES || self.counters.contains_key(&code);
         if code == 0 || !fits {
             return None;
         }
         Some(self.counters.entry(code).or_default())
+    }
+
+    /// The count of one code.
+    pub(super) fn count(&self, code: u16) -> f64 {
+        self.counters.get(&code).map_or(0.0, XidCounter::count)
+    }
+
+    /// Whether `series` is that of one of the counters.
+    pub(super) fn has_series(&self, series: SeriesId) -> bool {
+        self.counters.values().any(|counter| counter.series == Some(series))
+    }
+
+    /// Moves all timestamps back, after a correction of the exporter's clock.
+    pub(super) fn rewind(&mut self, by: Duration) {
+        self.gauge_time = self.gauge_time - by;
+        for counter in self.counters.values_mut() {
+            for count in [&mut counter.total, &mut counter.window] {
+                count.last_time = count.last_time - by;
+            }
+        }
     }
 
     /// Counts the XIDs that one point shows. `value` is `None` for a stale marker or a placeholder.

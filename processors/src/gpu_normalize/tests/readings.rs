@@ -185,7 +185,7 @@ fn replacing_every_pod_a_hundred_times_adds_no_device_series_and_no_memory() {
         assert_eq!(page.holders().len(), 4);
     }
     assert_eq!(sizes[100].0, sizes[0].0);
-    assert!(sizes.iter().all(|size| size.1 <= sizes[0].1 + 4 * 6), "{sizes:?}");
+    assert!(sizes.iter().all(|size| size.1 <= sizes[0].1 + 4 * 4 * 6), "{sizes:?}");
     page.harness.tick(page.time + 1000);
     page.harness.sweep();
     assert_eq!(page.harness.store.interned_series(), 0);

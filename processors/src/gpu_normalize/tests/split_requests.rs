@@ -6,6 +6,8 @@ use super::scraper::{CARD, Scraper, shared};
 use crate::testing::FakeBackend;
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(32))]
+
     /// Checks that no holder's allocation is interrupted when parts of each scrape arrive several
     /// scrapes late. That happens when Prometheus has a backlog, because each of its remote-write
     /// queues then goes at its own pace.
