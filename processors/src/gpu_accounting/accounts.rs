@@ -1,188 +1,221 @@
-//! The `gpu_usage_*` counters of each account, and how they are published.
+//! The accounts, and how their `gpu_usage_*` counters are published.
+//!
+//! An *account* is one set of usage counters. Its labels are the tenant's label, if there is a
+//! tenant, and the labels that the config lists in `by`. The cards whose own account is the same
+//! are a *group*. A tenant may turn up on any card of a group, so its account waits for them all.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::HashMap;
+use gpupipe_model::state::Slab;
 use gpupipe_model::store::{SeriesId, Store};
-use gpupipe_model::time::MILLISECOND;
-use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
-use gpupipe_pipeline::shard::REPLICA_LABEL;
+use gpupipe_model::time::{LOOKBACK, MILLISECOND};
+use gpupipe_model::{Batch, Labels, Point, Timestamp};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
-/// The labels that identify an account, which is one set of usage counters: the tenant's label, if
-/// there is a tenant, and the labels that the config lists in `by`.
-pub(super) type AccountLabels = Arc<Labels>;
-
-/// The kinds of counter that an account has. Checkpoints store these numbers, so they must not
-/// change.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Usage {
-    Busy = 0,
-    Idle = 1,
-    Unknown = 2,
-    Unallocated = 3,
-    Kernel = 4,
-    Sm = 5,
-    Tensor = 6,
-    Energy = 7,
-}
-
-/// The name, unit and help text of a usage metric.
-#[derive(Clone, Copy)]
-struct Family {
-    name: &'static str,
-    unit: &'static str,
-    help: &'static str,
-}
-
-const SECONDS: Family = Family {
-    name: "gpu_usage_seconds_total",
-    unit: "seconds",
-    help: "Card time by state. It adds up to cards × time.",
-};
-const ACTIVE: Family = Family {
-    name: "gpu_usage_active_seconds_total",
-    unit: "seconds",
-    help: "Card time, weighted by this activity signal.",
-};
-const ENERGY: Family = Family {
-    name: "gpu_usage_energy_joules_total",
-    unit: "joules",
-    help: "The cards' energy, split by share while held.",
-};
-
-/// The metric and the distinguishing label of each kind of counter, in the order of [`Usage`].
-const SERIES: [(Family, (&str, &str)); 8] = [
-    (SECONDS, ("state", "busy")),
-    (SECONDS, ("state", "idle")),
-    (SECONDS, ("state", "unknown")),
-    (SECONDS, ("state", "unallocated")),
-    (ACTIVE, ("signal", "kernel")),
-    (ACTIVE, ("signal", "sm")),
-    (ACTIVE, ("signal", "tensor")),
-    (ENERGY, ("", "")),
-];
-
-/// One counter of one account.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Total {
-    pub value: f64,
-    /// The value to publish next, which is the counter's value at the last checkpoint.
-    pub settled: Option<f64>,
-    /// The time of the counter's first point, whose value is 0. It is `Timestamp(0)` until the
-    /// first snapshot of the counter's value is taken for publishing.
-    pub start: Timestamp,
-    pub series: Option<SeriesId>,
-    /// The counter came from a checkpoint, so an earlier process has already sent its leading 0.
-    pub is_restored: bool,
-}
+use super::progress::{AccountId, FleetProgress};
+use super::settings::Settings;
+use super::total::{Backlog, Grid, Pending, TimeRange, Total};
+use super::usage::{self, KINDS, Usage};
 
 /// The usage counters of one tenant and one combination of the `by` labels.
-#[derive(Default)]
-pub(super) struct Account {
-    pub counters: [Option<Total>; SERIES.len()],
-    /// When something was last counted, by the clock.
-    pub updated: Timestamp,
+#[derive(Default, Deserialize, Serialize)]
+struct Account {
+    labels: Labels,
+    counters: [Option<Box<Total>>; KINDS],
+    /// The groups whose cards may add to the account, each named by its cards' own account.
+    groups: SmallVec<[AccountId; 2]>,
+    /// The service time at which something was last counted.
+    updated: Timestamp,
+    /// The earliest time for a new counter's first point. It is after the last point of every
+    /// ended counter that could have had the same labels.
+    earliest_start: Timestamp,
 }
 
 /// All accounts of one processor.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Accounts {
-    pub all: HashMap<AccountLabels, Account>,
-    /// The clock's time when the current round of counting or publishing began.
-    pub now: Timestamp,
-    /// The timestamp of the points that were published last.
-    pub published: Timestamp,
-    /// While this is set, the accounts are discarded when they would have been published.
-    pub is_withholding: bool,
+    all: Slab<Account>,
+    #[serde(skip)]
+    by_labels: HashMap<Labels, AccountId>,
+    backlog: Backlog,
+    /// The times of the points, and the service time, during a round of counting.
+    #[serde(skip)]
+    grid: Grid,
+    #[serde(skip)]
+    served: Timestamp,
 }
 
 impl Accounts {
-    /// Adds `amount` to one of an account's counters. A missing account or counter is created.
-    pub(super) fn add(&mut self, name: &AccountLabels, usage: Usage, amount: f64) {
-        let account = self.all.entry(name.clone()).or_default();
-        account.counters[usage as usize].get_or_insert_default().value += amount;
-        account.updated = self.now;
+    /// Finds or adds the account of cards that have these labels.
+    pub(super) fn of_card(&mut self, labels: Labels) -> AccountId {
+        let id = self.find_or_insert(labels);
+        self.join(id, id);
+        id
     }
 
-    /// Takes a snapshot of every counter's value, to be published next.
-    pub(super) fn settle(&mut self) {
-        let start = self.now.max(self.published + MILLISECOND);
-        for counter in
-            self.all.values_mut().flat_map(|account| account.counters.iter_mut().flatten())
-        {
-            counter.settled = Some(counter.value);
-            if counter.start == Timestamp(0) {
-                counter.start = start;
-            }
+    /// Finds or adds the account of a holder of a card, whose own account is `card`.
+    pub(super) fn of_holder(&mut self, labels: Labels, card: AccountId) -> AccountId {
+        let id = self.find_or_insert(labels);
+        self.join(id, card);
+        id
+    }
+
+    fn find_or_insert(&mut self, labels: Labels) -> AccountId {
+        *self.by_labels.entry(labels).or_insert_with_key(|labels| {
+            let account = Account { labels: labels.clone(), ..Account::default() };
+            AccountId(self.all.insert(account) as u32)
+        })
+    }
+
+    /// Records that the cards of `group` may add to an account.
+    fn join(&mut self, id: AccountId, group: AccountId) {
+        let earliest_start = self.all[group.index()].earliest_start;
+        let account = &mut self.all[id.index()];
+        if !account.groups.contains(&group) {
+            account.groups.push(group);
+            account.earliest_start = account.earliest_start.max(earliest_start);
         }
     }
 
-    /// Writes the last snapshot of every counter to `out`. An account that has counted nothing for
-    /// `expire_after` gets stale markers and is removed.
+    pub(super) fn labels(&self, id: AccountId) -> &Labels {
+        &self.all[id.index()].labels
+    }
+
+    /// Rebuilds what is not saved.
+    pub(super) fn rebuild_index(&mut self) {
+        for (position, account) in self.all.iter() {
+            self.by_labels.insert(account.labels.clone(), AccountId(position as u32));
+        }
+    }
+
+    /// Gives an account a counter from a checkpoint. `None` if there is no such `kind` of usage.
+    pub(super) fn import(
+        &mut self,
+        id: AccountId,
+        kind: usize,
+        total: Total,
+        served: Timestamp,
+    ) -> Option<()> {
+        let account = &mut self.all[id.index()];
+        account.updated = served;
+        *account.counters.get_mut(kind)? = Some(Box::new(total));
+        Some(())
+    }
+
+    /// Prepares for calls of [`add`](Self::add) at the service time `served`. Usage that waits to be
+    /// published may take `max_bytes`.
+    pub(super) fn begin_round(&mut self, interval: Duration, max_bytes: usize, served: Timestamp) {
+        self.grid = Grid::new(interval);
+        self.backlog.max_entries = max_bytes / (2 * size_of::<Pending>());
+        self.served = served;
+    }
+
+    /// Adds `amount`, which was used during `range`, to one of an account's counters.
+    pub(super) fn add(&mut self, id: AccountId, usage: Usage, amount: f64, range: TimeRange) {
+        let account = &mut self.all[id.index()];
+        let total = account.counters[usage as usize].get_or_insert_with(|| Box::new(Total::new()));
+        total.add(amount, range, account.earliest_start, self.grid, &mut self.backlog);
+        account.updated = self.served;
+    }
+
+    /// How many amounts have been moved to a later point since the last call, for want of memory.
+    pub(super) fn take_postponed(&mut self) -> u64 {
+        std::mem::take(&mut self.backlog.postponed)
+    }
+
+    /// Writes the points that are due to `out`, up to about `max_points`. Returns whether that was
+    /// all of them.
     pub(super) fn publish(
         &mut self,
-        expire_after: Duration,
-        replica: Option<&str>,
+        progress: &FleetProgress,
+        max_points: usize,
+        settings: &Settings,
         out: &mut Batch,
         store: &mut Store,
-    ) {
-        let now = self.now;
-        // A new counter starts with a point of value 0. The extra millisecond puts the points that
-        // are published now after that first point.
-        let time = now.max(self.published + MILLISECOND) + MILLISECOND;
-        self.published = time;
-        if self.is_withholding {
-            self.all.clear();
-            return;
-        }
-        self.all.retain(|name, account| {
-            let is_live = now.since(account.updated) < expire_after;
-            for (counter, (family, label)) in account.counters.iter_mut().zip(SERIES) {
-                let Some(Total { settled: Some(value), start, series, is_restored, .. }) = counter
-                else {
-                    continue;
-                };
-                let is_first = series.is_none() && !*is_restored;
-                let series = *series.get_or_insert_with(|| {
-                    intern(
-                        name,
-                        family,
-                        [label, (REPLICA_LABEL, replica.unwrap_or_default())],
-                        store,
-                    )
-                });
-                let point =
-                    |time, value| Point { start: *start, ..Point::sample(series, time, value) };
-                if is_first {
-                    // A new counter starts with a point of value 0. Without that point, PromQL's
-                    // `increase()` would miss the counter's first amount.
-                    out.push(point(*start, 0.0));
+    ) -> bool {
+        let grid = Grid::new(settings.interval);
+        let replica = settings.replica.as_deref();
+        let points_per_counter = (max_points / (KINDS * self.all.len()).max(1)).max(2);
+        let mut is_complete = true;
+        for (_, Account { labels, counters, groups, .. }) in self.all.iter_mut() {
+            let cards = progress.of(groups);
+            // An account of several machines does not follow one whose clock is ahead.
+            let is_one_machine = labels.get("node").or(labels.get("gpu_uuid")).is_some();
+            let latest = if is_one_machine { Timestamp(u64::MAX) } else { progress.now };
+            for (kind, total) in counters.iter_mut().enumerate() {
+                let Some(total) = total else { continue };
+                let cards = if kind == Usage::Energy as usize { cards.energy } else { cards.time };
+                let mut points = 0;
+                while let Some(next) = total.next_point(cards, latest, grid) {
+                    if points == points_per_counter {
+                        is_complete = false;
+                        break;
+                    }
+                    let intern = || usage::intern(labels, kind, replica, store);
+                    let series = *total.series.get_or_insert_with(intern);
+                    total.publish(next, series, &mut self.backlog, out);
+                    points += 1;
                 }
-                out.push(if is_live { point(time, *value) } else { Point::stale(series, time) });
             }
-            is_live
-        });
+        }
+        is_complete
+    }
+
+    /// Ends the counters of each account that has counted nothing for `idle` at the service time
+    /// `served`. A series gets a stale marker if queries still show it.
+    pub(super) fn end_counters(
+        &mut self,
+        idle: Duration,
+        out: &mut Batch,
+        now: Timestamp,
+        served: Timestamp,
+    ) {
+        let mut ended_in_groups = Vec::new();
+        for (_, account) in self.all.iter_mut() {
+            let has_pending = account.counters.iter().flatten().any(|total| total.has_pending());
+            if served.since(account.updated) < idle || has_pending {
+                continue;
+            }
+            for total in account.counters.iter_mut().filter_map(Option::take) {
+                let time = total.published + MILLISECOND;
+                if let Some(series) = total.series
+                    && now.since(time) <= LOOKBACK
+                {
+                    out.push(Point::stale(series, time));
+                }
+                let start = time + MILLISECOND;
+                account.earliest_start = account.earliest_start.max(start);
+                ended_in_groups.extend(account.groups.iter().map(|&group| (group, start)));
+            }
+        }
+        for (group, start) in ended_in_groups {
+            let earliest_start = &mut self.all[group.index()].earliest_start;
+            *earliest_start = start.max(*earliest_start);
+        }
+    }
+
+    /// Removes the accounts that have no counter and are not `in_use`.
+    pub(super) fn sweep(&mut self, in_use: impl Iterator<Item = AccountId>) {
+        let mut is_kept = vec![false; self.all.capacity()];
+        for id in in_use {
+            is_kept[id.index()] = true;
+        }
+        // A group whose account no card uses has no cards, so nothing needs to wait for it.
+        for (_, account) in self.all.iter_mut() {
+            account.groups.retain(|group| is_kept[group.index()]);
+        }
+        for (position, account) in self.all.iter() {
+            is_kept[position] |= account.counters.iter().any(Option::is_some);
+        }
+        self.all.retain(|position, _| is_kept[position]);
+        self.by_labels.retain(|_, id| is_kept[id.index()]);
     }
 
     /// Passes each counter's series to `keep`, so that the store does not evict it.
     pub(super) fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        let counters = self.all.values().flat_map(|account| account.counters.iter().flatten());
-        counters.filter_map(|counter| counter.series).for_each(keep);
+        let totals = self.all.iter().flat_map(|(_, account)| account.counters.iter().flatten());
+        totals.filter_map(|total| total.series).for_each(keep);
     }
-}
-
-/// Interns the series of a usage counter, with the account's labels and `more`.
-fn intern(
-    account: &Labels,
-    family: Family,
-    more: [(&str, &str); 2],
-    store: &mut Store,
-) -> SeriesId {
-    let Family { name, unit, help } = family;
-    let metric = Metric::prometheus(name, FamilyType::Counter);
-    let metric = Metric { description: help.into(), unit: unit.into(), ..metric };
-    let labels = account.pairs().chain(more);
-    let key = store.plain_key(metric, Labels::from_pairs(labels));
-    store.series(key)
 }

@@ -7,54 +7,21 @@ use std::time::Duration;
 
 use gpupipe_gpu::activity::State;
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_model::store::SeriesId;
-use gpupipe_model::{Labels, Timestamp};
-use smallvec::{SmallVec, smallvec};
+use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
-use super::accounts::{AccountLabels, Accounts, Usage};
+use super::accounts::Accounts;
 use super::device::{Device, ENERGY, Reading, Span};
 use super::energy::{CounterValue, Energy};
+use super::feed::{Event, Feed, Input};
 use super::load::CardLoad;
+use super::progress::AccountId;
 use super::settings::Settings;
+use super::shares::{ROUNDING, current_shares};
+use super::usage::Usage;
 
-/// The tolerance when shares are added up. Shares that were printed with six decimals need it.
-const ROUNDING: f64 = 1e-4;
-
-/// A pod or job that holds a share of a card.
-pub(super) struct Holder {
-    /// The labels of the holder's allocation series.
-    pub labels: Labels,
-    /// The position of the held device among the card's devices.
-    pub device: usize,
-    /// True for an allocation that names no pod or job, and only says that the device's holder is
-    /// not known.
-    pub is_unknown: bool,
-    pub share: Reading,
-    pub account: AccountLabels,
-    pub series: Option<SeriesId>,
-}
-
-/// Which part of a card's state a sample updates.
-#[derive(Clone, Copy)]
-pub(super) enum Input {
-    /// A device's reading: the device's position, and the field's position in
-    /// [`FIELDS`](super::device::FIELDS).
-    Reading(u16, u8),
-    /// The share of the holder at this position.
-    Share(u16),
-    /// A reading of the card's energy counter. The number is a hash of the labels of the series
-    /// that gave the reading.
-    Energy(u32),
-}
-
-/// A sample that waits in its card's buffer.
-#[derive(Clone, Copy)]
-pub(super) struct Event {
-    pub input: Input,
-    pub reading: Reading,
-}
-
-/// How many of the samples that a card took from its buffer had a fault.
+/// How many of the samples that cards took from their buffers had a fault.
 #[derive(Default)]
 pub(super) struct FaultySamples {
     /// Samples that came after their time had already been counted.
@@ -63,155 +30,122 @@ pub(super) struct FaultySamples {
     pub invalid: u64,
 }
 
-/// A current holder's share of a card.
-#[derive(Clone, Copy)]
-struct Share {
-    /// The holder's position among the card's holders.
-    holder: usize,
-    ratio: f64,
-}
-
-/// How much of a card or a device has been given to holders so far.
-#[derive(Clone, Copy, Default)]
-struct Occupancy {
-    used: f64,
-    /// The time of the newest allocation among those that have been added up so far.
-    newest: Timestamp,
-}
-
-impl Occupancy {
-    /// Whether a holder's share, reported at `time`, no longer fits in a card or device of this
-    /// `size` because newer allocations have filled it.
-    fn displaces(self, ratio: f64, time: Timestamp, size: f64) -> bool {
-        time < self.newest && self.used + ratio > size + ROUNDING
-    }
-
-    fn add(&mut self, ratio: f64, time: Timestamp) {
-        self.used += ratio;
-        self.newest = self.newest.max(time);
-    }
-}
-
 /// What accounting knows about one physical card.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Card {
     /// The account for the card's time and energy that belong to no tenant.
-    pub account: AccountLabels,
+    pub account: AccountId,
     /// The whole card first, and then its partitions.
     pub devices: Vec<Device>,
-    pub holders: Vec<Holder>,
+    pub feeds: Vec<Feed>,
     pub energy: Energy,
+    /// The number that was last given to a series of the card's energy counter.
+    pub last_energy_id: u32,
     /// The time up to which the card has been counted.
     pub cursor: Option<Timestamp>,
     /// The samples that have not been counted yet.
     pub events: Vec<Event>,
-    /// The time of the newest sample that the card had when usage was last added up.
-    pub horizon: Timestamp,
-    /// When the card last had a sample, by the clock.
+    /// Since when the card has been known, by gpupipe's clock.
+    pub known_since: Timestamp,
+    /// The service time of the card's last sample.
     pub updated: Timestamp,
-    /// One of the card's series, which is kept in the store so that the store's limit also bounds
-    /// the number of cards.
-    pub series: Option<SeriesId>,
+    /// The service time of the card's first sample, while the card waits because that sample was
+    /// part of a backlog.
+    pub first_backlog_at: Option<Timestamp>,
     /// Some waiting samples may belong to this card or to another with the same UUID. The card's
     /// time is not counted until that is known.
     pub is_on_hold: bool,
 }
 
 impl Card {
-    pub(super) fn new(now: Timestamp) -> Self {
+    /// Creates a card with no samples, at the clock's time `now` and the service time `served`.
+    pub(super) fn new(account: AccountId, now: Timestamp, served: Timestamp) -> Self {
         Self {
-            account: AccountLabels::default(),
+            account,
             devices: vec![Device { size: 1.0, ..Device::default() }],
-            holders: Vec::new(),
+            feeds: Vec::new(),
             energy: Energy::default(),
+            last_energy_id: 0,
             cursor: None,
             events: Vec::new(),
-            horizon: Timestamp(0),
-            updated: now,
-            series: None,
+            known_since: now,
+            updated: served,
+            first_backlog_at: None,
             is_on_hold: false,
         }
     }
 
-    /// Takes the buffered samples up to the time `limit`, in order, and charges the time between
-    /// them to the accounts.
-    pub(super) fn advance(
-        &mut self,
-        limit: Timestamp,
-        settings: &Settings,
-        accounts: &mut Accounts,
-    ) -> FaultySamples {
-        let mut events = std::mem::take(&mut self.events);
-        events.sort_by_key(|event| event.reading.time);
-        let due = events.partition_point(|event| event.reading.time <= limit);
-        let mut faulty = FaultySamples::default();
-        for Event { input, reading } in events.drain(..due) {
-            let cursor = *self.cursor.get_or_insert(reading.time);
-            if reading.time > cursor {
-                self.count(cursor, Span { end: reading.time, settings }, accounts);
-                self.cursor = Some(reading.time);
-            }
-            let slot = match input {
-                Input::Reading(device, at) => {
-                    &mut self.devices[usize::from(device)].readings[usize::from(at)]
-                }
-                Input::Share(holder) => &mut self.holders[usize::from(holder)].share,
-                Input::Energy(_) => &mut self.devices[0].readings[ENERGY],
-            };
-            // Two sources of the energy counter may report at the same moment, and both are read.
-            let is_simultaneous = matches!(input, Input::Energy(_)) && reading.time == slot.time;
-            if !slot.update(reading) && !is_simultaneous {
-                continue;
-            }
-            if reading.time < cursor {
-                faulty.late += 1;
-            }
-            if let Input::Energy(source) = input
-                && let Some(joules) = reading.value
-                && !self.energy.read(source, CounterValue { joules, time: reading.time }, accounts)
-            {
-                faulty.invalid += 1;
-            }
+    /// Puts the buffered samples in the order of their times, and removes the repeated ones.
+    pub(super) fn sort_events(&mut self) {
+        let key = |event: &Event| (event.time, event.feed, event.value.is_some());
+        if !self.events.is_sorted_by_key(key) {
+            self.events.sort_by_key(key);
         }
-        // Free the large buffer that a backlog leaves behind.
-        events.shrink_to(2 * (events.len() + due).min(64));
-        self.events = events;
-        faulty
+        self.events.dedup_by_key(|event| key(event));
     }
 
-    /// The shares of the card's current holders, which add up to at most 1. An agent that was down
-    /// when a device changed hands sends no stale marker, so a holder also ends when a newer holder
-    /// has taken its place.
-    fn shares(&mut self, span: Span<'_>) -> SmallVec<[Share; 8]> {
-        let mut shares = SmallVec::<[Share; 8]>::new();
-        for (position, holder) in self.holders.iter().enumerate() {
-            if let Some(ratio) = span.value(holder.share)
-                && ratio > 0.0
-            {
-                shares.push(Share { holder: position, ratio });
+    /// Takes the first `count` of the [sorted](Self::sort_events) samples, and charges the time
+    /// between them to the accounts.
+    pub(super) fn advance(
+        &mut self,
+        count: usize,
+        settings: &Settings,
+        accounts: &mut Accounts,
+        faulty: &mut FaultySamples,
+    ) {
+        if count == 0 {
+            return;
+        }
+        self.first_backlog_at = None;
+        let mut events = std::mem::take(&mut self.events);
+        for (position, event) in events[..count].iter().enumerate() {
+            let cursor = *self.cursor.get_or_insert(event.time);
+            if event.time > cursor {
+                let span = Span { start: cursor, end: event.time, settings };
+                self.count(span, &events[position..], accounts);
+                self.cursor = Some(event.time);
+            }
+            if self.take(event, accounts, faulty) && event.time < cursor {
+                faulty.late += 1;
             }
         }
-        shares.sort_by_key(|share| std::cmp::Reverse(self.holders[share.holder].share.time));
+        events.drain(..count);
+        // Free the large buffer that a backlog leaves behind.
+        events.shrink_to(2 * (events.len() + count.min(64)));
+        self.events = events;
+    }
 
-        let mut card = Occupancy::default();
-        let mut devices: SmallVec<[_; 8]> = smallvec![Occupancy::default(); self.devices.len()];
-        shares.retain(|share| {
-            let holder = &mut self.holders[share.holder];
-            let time = holder.share.time;
-            let device = &mut devices[holder.device];
-            let size = self.devices[holder.device].size;
-            let size = if size > 0.0 { size } else { 1.0 };
-            if device.displaces(share.ratio, time, size) || card.displaces(share.ratio, time, 1.0) {
-                holder.share.value = None;
-                return false;
-            }
-            device.add(share.ratio, time);
-            card.add(share.ratio, time);
-            true
-        });
-        for share in &mut shares {
-            share.ratio /= card.used.max(1.0);
+    /// Updates the card's readings and allocations with a sample. Returns false if the card has a
+    /// newer one.
+    fn take(&mut self, event: &Event, accounts: &mut Accounts, faulty: &mut FaultySamples) -> bool {
+        let (position, reading) = (usize::from(event.feed), event.reading());
+        if !self.feeds[position].update(reading) {
+            return false;
         }
-        shares
+        let feed = &self.feeds[position];
+        let field = match feed.input {
+            Input::Share(_) => return true,
+            Input::Reading(field) => usize::from(field),
+            Input::Energy(_) => ENERGY,
+        };
+        let slot = &mut self.devices[usize::from(feed.device)].readings[field];
+        // Two sources of the energy counter may report at the same moment, and both are read.
+        let is_simultaneous = field == ENERGY && reading.time == slot.time;
+        if reading.is_newer_than(*slot) {
+            *slot = match reading.value {
+                Some(_) => reading,
+                None => reading_of_other_sender(&self.feeds, feed).unwrap_or(reading),
+            };
+        } else if !is_simultaneous {
+            return false;
+        }
+        if let Input::Energy(source) = feed.input
+            && let Some(joules) = reading.value
+            && !self.energy.read(source, CounterValue { joules, time: reading.time }, accounts)
+        {
+            faulty.invalid += 1;
+        }
+        true
     }
 
     /// Whether the energy counter has been missing or stuck for too long at the time `start`. With
@@ -230,36 +164,37 @@ impl Card {
         unmoved > settings.expire_after
     }
 
-    /// Charges the card's time from `start` to the end of `span` to the accounts.
-    fn count(&mut self, start: Timestamp, span: Span<'_>, accounts: &mut Accounts) {
-        let settings = span.settings;
-        let elapsed = span.end.since(start);
+    /// Charges the card's time during `span` to the accounts. `upcoming` are the samples from the
+    /// end of the span on.
+    fn count(&mut self, span: Span<'_>, upcoming: &[Event], accounts: &mut Accounts) {
+        let (settings, range) = (span.settings, span.range());
+        let elapsed = span.end.since(span.start);
         let seconds = elapsed.as_secs_f64();
-        if elapsed > settings.expire_after {
-            // The card was silent for so long that it had left the fleet, as a rented node may. The
-            // gap is therefore not counted as card time.
-            self.energy.add_time(&self.account, seconds, None, accounts);
+        if elapsed > settings.expire_after && span.start < self.known_since - settings.expire_after
+        {
+            // The gap is in a backlog from before the card was known, and so long that the card had
+            // left the fleet. A later gap this long is an outage, or the card would have expired.
+            self.energy.add_time(self.account, seconds, range, None, accounts);
             return;
         }
-        let shares = self.shares(span);
+        let shares = current_shares(&mut self.feeds, &self.devices, span, upcoming);
         let load = CardLoad::of(&self.devices, span);
         let watts = span.field(&self.devices[0], Field::Power);
-        if self.is_energy_counter_lost(start, watts.is_some(), settings) {
+        if self.is_energy_counter_lost(span.start, watts.is_some(), settings) {
             self.energy.fall_back_to_power(watts, accounts);
         }
         for share in &shares {
-            let Holder { account, device, is_unknown, .. } = &self.holders[share.holder];
-            let device_load = load.devices[*device];
+            let device_load = load.devices[share.device];
             let usage = match device_load.activity.classify(&settings.thresholds) {
-                _ if *is_unknown => Usage::Unknown,
+                _ if share.is_unknown => Usage::Unknown,
                 None => Usage::Unknown,
                 Some(State::Idle | State::LooksBusy) => Usage::Idle,
                 Some(State::Working) => Usage::Busy,
             };
             let held_seconds = share.ratio * seconds;
-            accounts.add(account, usage, held_seconds);
-            self.energy.add_time(account, held_seconds, watts, accounts);
-            device_load.charge(account, held_seconds, accounts);
+            accounts.add(share.account, usage, held_seconds, range);
+            self.energy.add_time(share.account, held_seconds, range, watts, accounts);
+            device_load.charge(share.account, held_seconds, span, accounts);
         }
 
         let free = 1.0 - shares.iter().map(|share| share.ratio).sum::<f64>();
@@ -271,66 +206,71 @@ impl Card {
             !shares.is_empty() || readings.any(|reading| span.value(reading).is_some());
         let is_up = is_reported && span.field(&self.devices[0], Field::Up) != Some(0.0);
         let usage = if is_up { Usage::Unallocated } else { Usage::Unknown };
-        accounts.add(&self.account, usage, free * seconds);
-        self.energy.add_time(&self.account, free * seconds, watts, accounts);
+        accounts.add(self.account, usage, free * seconds, range);
+        self.energy.add_time(self.account, free * seconds, range, watts, accounts);
 
         // Activity on a device that nobody holds goes to the account with no tenant.
         let measured = if load.is_per_partition { 1..self.devices.len() } else { 0..1 };
         for device in measured {
-            let held = shares.iter().filter(|share| self.holders[share.holder].device == device);
+            let held = shares.iter().filter(|share| share.device == device);
             let held: f64 = held.map(|share| share.ratio).sum();
             let unheld = (self.devices[device].size - held).min(free);
             if unheld > ROUNDING {
-                load.devices[device].charge(&self.account, unheld * seconds, accounts);
+                load.devices[device].charge(self.account, unheld * seconds, span, accounts);
             }
         }
     }
 
-    /// Forgets the holders and partitions that have ended. Returns whether there were any, in which
+    /// The accounts to which the card may charge usage.
+    pub(super) fn accounts(&self) -> impl Iterator<Item = AccountId> {
+        let holders = self.feeds.iter().filter_map(Feed::holder).map(|holder| holder.account);
+        let weights = self.energy.weights.iter().map(|weight| weight.account);
+        holders.chain(weights).chain([self.account])
+    }
+
+    /// Forgets the feeds and partitions that have ended. Returns whether there were any, in which
     /// case the positions of the others have changed.
     pub(super) fn prune(&mut self, settings: &Settings) -> bool {
         let Some(cursor) = self.cursor else { return false };
-        // An ended holder or partition is kept for `max_gap`, to recognise samples that are resent.
+        // An ended feed or partition is kept for `max_gap`, to recognise samples that are resent.
         let is_recent = |reading: &Reading| {
             reading.time > Timestamp(0) && cursor.since(reading.time) <= settings.max_gap
         };
-        let mut keep_holders: SmallVec<[bool; 16]> =
-            self.holders.iter().map(|holder| is_recent(&holder.share)).collect();
+        let mut keep_feeds: SmallVec<[bool; 32]> =
+            self.feeds.iter().map(|feed| is_recent(&feed.last)).collect();
         let mut keep_devices: SmallVec<[bool; 16]> =
             self.devices.iter().map(|device| device.readings.iter().any(is_recent)).collect();
         keep_devices[0] = true;
         for event in &self.events {
-            match event.input {
-                Input::Reading(device, _) => keep_devices[usize::from(device)] = true,
-                Input::Share(holder) => keep_holders[usize::from(holder)] = true,
-                Input::Energy(_) => {}
-            }
+            keep_feeds[usize::from(event.feed)] = true;
         }
-        for (holder, &is_kept) in self.holders.iter().zip(&keep_holders) {
-            keep_devices[holder.device] |= is_kept;
+        for (feed, &is_kept) in self.feeds.iter().zip(&keep_feeds) {
+            keep_devices[usize::from(feed.device)] |= is_kept;
         }
-        if !keep_holders.contains(&false) && !keep_devices.contains(&false) {
+        if !keep_feeds.contains(&false) && !keep_devices.contains(&false) {
             return false;
         }
 
         for event in &mut self.events {
-            match &mut event.input {
-                Input::Reading(device, _) => {
-                    *device = position_after_removal(&keep_devices, usize::from(*device)) as u16;
-                }
-                Input::Share(holder) => {
-                    *holder = position_after_removal(&keep_holders, usize::from(*holder)) as u16;
-                }
-                Input::Energy(_) => {}
-            }
+            event.feed = position_after_removal(&keep_feeds, event.feed);
         }
-        retain_marked(&mut self.holders, &keep_holders);
+        retain_marked(&mut self.feeds, &keep_feeds);
         retain_marked(&mut self.devices, &keep_devices);
-        for holder in &mut self.holders {
-            holder.device = position_after_removal(&keep_devices, holder.device);
+        for feed in &mut self.feeds {
+            feed.device = position_after_removal(&keep_devices, feed.device);
         }
         true
     }
+}
+
+/// The newest value from another sender of the same reading as `ended`, if one is still reporting.
+fn reading_of_other_sender(feeds: &[Feed], ended: &Feed) -> Option<Reading> {
+    let others = feeds.iter().filter(|other| {
+        other.duplicates(ended)
+            && other.last.value.is_some()
+            && !other.gaps.is_too_long(ended.last.time.since(other.last.time))
+    });
+    others.map(|other| other.last).max_by_key(|reading| reading.time)
 }
 
 /// Removes the items whose flag in `keep` is false.
@@ -340,6 +280,6 @@ fn retain_marked<T>(items: &mut Vec<T>, keep: &[bool]) {
 }
 
 /// The new position of the item at `position`, once the items not marked in `keep` are removed.
-fn position_after_removal(keep: &[bool], position: usize) -> usize {
-    keep[..position].iter().filter(|&&is_kept| is_kept).count()
+fn position_after_removal(keep: &[bool], position: u16) -> u16 {
+    keep[..usize::from(position)].iter().filter(|&&is_kept| is_kept).count() as u16
 }

@@ -16,8 +16,8 @@ use super::settings::Settings;
 pub struct Config {
     /// The label of an allocation that names its tenant.
     tenant_label: String,
-    /// The time between the counters' points. A sample waits one to two intervals for earlier
-    /// samples to arrive, so the counters are that far behind.
+    /// The time between the counters' points, by the samples' timestamps. A sample waits about half
+    /// of it for earlier samples to arrive.
     interval: Period,
     /// A held device counts as idle while its best activity signal is under this ratio.
     idle_below: f64,
@@ -32,7 +32,7 @@ pub struct Config {
     /// How long a reading or an allocation stays valid when no newer sample of it arrives.
     max_gap: Period,
     /// A card that is silent for this long has left the fleet, and a counter that has had nothing
-    /// to count for this long ends.
+    /// to count for this long ends. Time in which gpupipe is down or refusing does not count.
     expire_after: Period,
     /// Allows counters that span shards, and labels them with `replica`.
     partial: bool,
@@ -103,7 +103,6 @@ impl component::Config<dyn Processor> for Config {
             max_gap: max_gap.0,
             expire_after: expire_after.0,
             replica,
-            is_replayed: shard.is_replayed,
         };
         Ok(Box::new(Accounting::new(settings, &context.meter)))
     }

@@ -2,10 +2,12 @@
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
+use super::total::TimeRange;
 
-/// The fields that accounting reads for a device. Checkpoints store positions in this list, so the
+/// The fields that accounting reads for a device. Saved state has positions in this list, so the
 /// order must not change.
 pub(super) const FIELDS: [Field; 8] = [
     Field::KernelActive,
@@ -18,11 +20,13 @@ pub(super) const FIELDS: [Field; 8] = [
     Field::Info,
 ];
 
+const FIELD_COUNT: usize = FIELDS.len();
+
 /// The position of the energy counter in [`FIELDS`].
 pub(super) const ENERGY: usize = 5;
 
 /// The last sample of a series.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(super) struct Reading {
     pub time: Timestamp,
     /// The sample's value. `None` once the series has ended.
@@ -35,19 +39,15 @@ impl Reading {
         if self.value.is_some() { self.time } else { Timestamp(0) }
     }
 
-    /// Replaces this reading with `new` if `new` is later, and returns whether it did. At equal
-    /// times, a value replaces another series' stale marker.
-    pub(super) fn update(&mut self, new: Self) -> bool {
-        let is_newer = (new.time, new.value.is_some()) > (self.time, self.value.is_some());
-        if is_newer {
-            *self = new;
-        }
-        is_newer
+    /// Whether this reading replaces `old`. At equal times, a value replaces a stale marker.
+    #[inline]
+    pub(super) fn is_newer_than(self, old: Self) -> bool {
+        (self.time, self.value.is_some()) > (old.time, old.value.is_some())
     }
 }
 
 /// A whole card, or one of its partitions.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Device {
     /// The partition's id and profile. Empty for the whole card.
     pub instance: String,
@@ -56,7 +56,7 @@ pub(super) struct Device {
     /// Whether the device is a MIG instance. The whole card's activity cannot be used in place of a
     /// MIG instance's own.
     pub is_mig: bool,
-    pub readings: [Reading; FIELDS.len()],
+    pub readings: [Reading; FIELD_COUNT],
 }
 
 impl Device {
@@ -70,14 +70,20 @@ impl Device {
     }
 }
 
-/// The time between two of a card's samples, which ends at `end`.
+/// The time between two of a card's samples.
 #[derive(Clone, Copy)]
 pub(super) struct Span<'a> {
+    pub start: Timestamp,
     pub end: Timestamp,
     pub settings: &'a Settings,
 }
 
 impl Span<'_> {
+    /// The span's start and end.
+    pub(super) fn range(self) -> TimeRange {
+        TimeRange { start: self.start, end: self.end }
+    }
+
     /// A reading's value during this span. `None` if the span ends over `max_gap` after the reading.
     #[inline]
     pub(super) fn value(self, reading: Reading) -> Option<f64> {

@@ -11,9 +11,13 @@ use std::time::Duration;
 
 use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::accounts::{AccountLabels, Accounts, Usage};
+use super::accounts::Accounts;
+use super::progress::AccountId;
+use super::total::TimeRange;
+use super::usage::Usage;
 
 /// How much older than its sample's timestamp a reading may be, because the exporter caches it.
 const MAX_CACHE_AGE: Duration = Duration::from_secs(60);
@@ -26,19 +30,22 @@ const STUCK_AFTER: Duration = Duration::from_secs(90);
 const MAX_SOURCES: usize = 8;
 
 /// The id that stands for an unknown series of the energy counter. It is given to readings that are
-/// restored from a checkpoint, which does not record their series.
+/// read from a checkpoint of version 1, which does not record their series.
 pub(super) const UNKNOWN_SOURCE: u32 = 0;
 
 /// A value of a card's energy counter, and when that value was first read.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(super) struct CounterValue {
     pub joules: f64,
     pub time: Timestamp,
 }
 
 /// How much of a card one account has held since the card's energy counter last moved.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Weight {
-    pub account: AccountLabels,
+    pub account: AccountId,
+    /// From the first to the last moment at which the account held a share.
+    pub range: TimeRange,
     /// The account's share of the card × seconds.
     pub seconds: f64,
     /// The part of `seconds` in which the card's power was known, and the joules that power × time
@@ -48,6 +55,7 @@ pub(super) struct Weight {
 }
 
 /// One series that reports a card's energy counter.
+#[derive(Deserialize, Serialize)]
 struct Source {
     id: u32,
     /// The time of the source's first reading.
@@ -74,7 +82,7 @@ struct SourceChange {
 }
 
 /// The state that turns one card's energy counter, or its power, into joules for accounts.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Energy {
     /// The value up to which energy has been counted. `None` while power × time is used.
     pub last: Option<CounterValue>,
@@ -113,12 +121,13 @@ fn plausible_increase(earlier: CounterValue, reading: CounterValue) -> Option<f6
 }
 
 impl Energy {
-    /// Records that `account` has held the card for `seconds`, which are already weighted by its
+    /// Records that `account` has held the card for `seconds` of `range`, which are weighted by its
     /// share. Without a working energy counter, the account is charged at once by `watts`.
     pub(super) fn add_time(
         &mut self,
-        account: &AccountLabels,
+        account: AccountId,
         seconds: f64,
+        range: TimeRange,
         watts: Option<f64>,
         accounts: &mut Accounts,
     ) {
@@ -127,15 +136,15 @@ impl Energy {
         }
         if self.last.is_none() {
             if let Some(watts) = watts {
-                accounts.add(account, Usage::Energy, watts * seconds);
+                accounts.add(account, Usage::Energy, watts * seconds, range);
             }
             return;
         }
-        let known = self.weights.iter().position(|weight| weight.account == *account);
+        let known = self.weights.iter().position(|weight| weight.account == account);
         let position = known.unwrap_or_else(|| {
-            let account = account.clone();
             self.weights.push(Weight {
                 account,
+                range,
                 seconds: 0.0,
                 metered_seconds: 0.0,
                 metered_joules: 0.0,
@@ -143,6 +152,7 @@ impl Energy {
             self.weights.len() - 1
         });
         let weight = &mut self.weights[position];
+        weight.range.end = range.end;
         weight.seconds += seconds;
         if let Some(watts) = watts {
             weight.metered_seconds += seconds;
@@ -160,7 +170,7 @@ impl Energy {
     ) -> bool {
         let SourceChange { has_moved, may_have_reset, watts } = self.record_source(source, reading);
         let new_leader = if source == UNKNOWN_SOURCE { None } else { Some(source) };
-        let Some(last) = self.last else {
+        let Some(mut last) = self.last else {
             if has_moved {
                 self.baseline_at = reading.time;
                 self.last = Some(reading);
@@ -171,6 +181,15 @@ impl Energy {
         let is_leader = self.leader.is_none_or(|leader| leader == source);
         if !is_leader && !self.can_take_lead(last, reading) {
             return true;
+        }
+        if !is_leader
+            && reading.joules < last.joules
+            && !may_have_reset
+            && let Some(watts) = watts
+        {
+            // The leader has fallen silent, and this series counts from a later moment. Counting
+            // goes on from the value that this series had when the leader last moved.
+            last.joules = reading.joules - watts * reading.time.since(last.time).as_secs_f64();
         }
         let mut limit = f64::INFINITY;
         if !is_leader && reading.joules > last.joules && self.may_be_offset(source, reading.time) {
@@ -213,7 +232,8 @@ impl Energy {
         let total: f64 = self.weights.iter().map(|weight| weight.seconds).sum();
         if total > 0.0 {
             for weight in &self.weights {
-                accounts.add(&weight.account, Usage::Energy, increase * (weight.seconds / total));
+                let joules = increase * (weight.seconds / total);
+                accounts.add(weight.account, Usage::Energy, joules, weight.range);
             }
         }
         self.is_spent = true;
@@ -329,6 +349,13 @@ impl Energy {
         }
     }
 
+    /// The start of the time whose energy waits for the counter's next increase. `None` if there is
+    /// no such time, or if the counter is stuck.
+    pub(super) fn uncharged_since(&self) -> Option<Timestamp> {
+        let first = self.weights.first().filter(|_| !self.is_spent && !self.is_stuck)?;
+        Some(first.range.start)
+    }
+
     /// Whether the counter is reported, but has not moved for [`STUCK_AFTER`].
     pub(super) fn is_stuck(&self) -> bool {
         self.is_stuck
@@ -346,7 +373,8 @@ impl Energy {
         for weight in self.weights.drain(..) {
             if !is_spent && (watts.is_some() || weight.metered_seconds > 0.0) {
                 let unmetered = (weight.seconds - weight.metered_seconds) * watts.unwrap_or(0.0);
-                accounts.add(&weight.account, Usage::Energy, weight.metered_joules + unmetered);
+                let joules = weight.metered_joules + unmetered;
+                accounts.add(weight.account, Usage::Energy, joules, weight.range);
             }
         }
     }

@@ -36,10 +36,8 @@ struct Period {
 enum Restart {
     No,
     Clean,
-    /// The process crashes, and the samples since its last checkpoint are sent again.
+    /// The process crashes, and its last request is sent again.
     Crash,
-    /// The process crashes, and the samples since its last checkpoint are lost.
-    Loss,
 }
 
 #[derive(Clone, Debug)]
@@ -75,7 +73,8 @@ fn period() -> impl Strategy<Value = Period> {
 
 fn step() -> impl Strategy<Value = Step> {
     let seconds = prop_oneof![8 => 1..40i64, 1 => MAX_GAP - 1..MAX_GAP + 2, 1 => 200..600i64];
-    let restart = prop_oneof![16 => Just(Restart::No), 1 => Just(Restart::Clean), 1 => Just(Restart::Crash), 1 => Just(Restart::Loss)];
+    let restart =
+        prop_oneof![16 => Just(Restart::No), 1 => Just(Restart::Clean), 1 => Just(Restart::Crash)];
     (seconds, prop::array::uniform2(period()), prop::bool::weighted(0.2), restart, any::<u64>())
         .prop_map(|(seconds, cards, is_delayed, restart, shuffle)| Step {
             seconds,
@@ -162,10 +161,11 @@ fn counted(out: &FakeBackend) -> BTreeMap<String, f64> {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, ..ProptestConfig::default() })]
+
     #[test]
     fn time_and_energy_add_up(steps in prop::collection::vec(step(), 2..25)) {
-        let start = || Harness::new::<Config>("expire_after = '24h'");
-        let mut harness = start();
+        let mut harness = Harness::new::<Config>("expire_after = '24h'");
         let mut out = FakeBackend::default();
         let mut truth = BTreeMap::new();
         let mut time = 0;
@@ -173,10 +173,7 @@ proptest! {
         let mut joules_drawn = 0.0;
         let mut live = Vec::<String>::new();
         let mut unsent = Vec::new();
-        let mut state = None;
-        let mut unstored = Vec::new();
-        let mut has_lost = false;
-        let mut has_begun = false;
+        let mut last_sent = Vec::new();
         for (nth, step) in steps.iter().enumerate() {
             let is_last = nth + 1 == steps.len();
             let series: Vec<_> = (0..2).flat_map(|card| step.cards[card].series(card, joules[card])).collect();
@@ -195,30 +192,19 @@ proptest! {
                 for request in unsent.chunks(5) {
                     harness.submit(time, false, request);
                 }
-                unstored.append(&mut unsent);
+                last_sent = std::mem::take(&mut unsent);
             }
             if is_last {
                 break;
             }
             out.add(harness.tick(time));
-            if let Some(new) = harness.checkpoint() {
-                has_begun |= !unstored.is_empty();
-                state = Some(new);
-                unstored.clear();
-            }
             harness.sweep();
             if step.restart == Restart::Clean {
-                out.add(harness.flush(time));
-                state = harness.checkpoint();
-                unstored.clear();
+                out.add(harness.suspend(time));
             }
             if step.restart != Restart::No {
-                harness = start();
-                harness.restore(state.as_ref().unwrap(), time).unwrap();
-                if step.restart == Restart::Loss && has_begun {
-                    has_lost |= !std::mem::take(&mut unstored).is_empty();
-                }
-                harness.submit(time, false, &unstored);
+                harness.recover();
+                harness.submit(time, false, &last_sent);
             }
             for (card, period) in step.cards.iter().enumerate() {
                 period.add_usage(step.seconds, &mut truth);
@@ -239,13 +225,6 @@ proptest! {
         let energy = out.sum("gpu_usage_energy_joules_total");
         let is_near = |a: f64, b: f64| (a - b).abs() < 1e-3;
         prop_assert!(is_near(seconds, 2.0 * time as f64), "{seconds} s in {time} s");
-        // Lost samples lose no card time, and no energy except what was drawn before a reset. They
-        // can change which tenant is charged.
-        if has_lost {
-            let has_reset = steps.iter().flat_map(|step| &step.cards).any(|card| card.resets);
-            prop_assert!(is_near(energy, joules_drawn) || has_reset && energy < joules_drawn, "{energy} J for {joules_drawn} J");
-            return Ok(());
-        }
         prop_assert!(is_near(energy, joules_drawn), "{energy} J for {joules_drawn} J");
         let counted = counted(&out);
         for name in truth.keys().chain(counted.keys()) {

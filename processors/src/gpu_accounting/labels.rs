@@ -1,16 +1,18 @@
 //! What a series' labels say about its card, its device and its account.
 
-use std::sync::Arc;
+use std::hash::Hasher;
 
 use gpupipe_gpu::catalogue::{Field, Scope};
 use gpupipe_gpu::holder::{OWNER_LABELS, SHARING_LABEL, Sharing};
 use gpupipe_gpu::partition;
 use gpupipe_model::Labels;
 use gpupipe_model::store::SeriesView;
+use siphasher::sip::SipHasher13;
 
-use super::accounts::AccountLabels;
-use super::card::{Card, Holder};
-use super::device::{Device, Reading};
+use super::accounts::Accounts;
+use super::card::Card;
+use super::device::Device;
+use super::feed::{Holder, Input};
 use super::settings::Settings;
 
 /// The most devices of one card, including partitions that have recently gone.
@@ -59,42 +61,78 @@ impl Card {
         view: SeriesView<'_>,
         is_allocation: bool,
         settings: &Settings,
+        accounts: &mut Accounts,
     ) {
+        let known = accounts.labels(self.account);
         const CARD_LABELS: [&str; 5] = ["node", "gpu", "gpu_uuid", "model", "simulated"];
         let is_used = |key: &&String| match key.as_str() {
-            key if is_allocation => CARD_LABELS.contains(&key) && self.account.get(key).is_none(),
+            key if is_allocation => CARD_LABELS.contains(&key) && known.get(key).is_none(),
             key => !["gpu_instance", "mig_profile"].contains(&key) && !OWNER_LABELS.contains(&key),
         };
         let new = settings.by.iter().filter(is_used).map(|key| (&**key, view.label(key)));
-        let known = self.account.pairs();
-        let account = Labels::from_pairs(known.chain(new));
-        if account != *self.account {
-            self.account = Arc::new(account);
-            for at in 0..self.holders.len() {
-                self.holders[at].account = self.account_of(&self.holders[at].labels, settings);
-            }
+        let labels = Labels::from_pairs(known.pairs().chain(new));
+        if labels != *known {
+            self.set_labels(labels, settings, accounts);
         }
     }
 
-    /// The account of a holder. For each `by` label, the holder's value takes precedence over the
-    /// card's. The tenant never comes from the card: on a scraped page, that would be the
-    /// exporter's namespace.
-    fn account_of(&self, holder: &Labels, settings: &Settings) -> AccountLabels {
-        let mut pairs: Vec<_> = self.account.pairs().collect();
-        if !is_unknown(holder) {
-            for key in settings.by.iter().chain([&settings.tenant_label]) {
-                if let Some(value) = holder.get(key) {
-                    pairs.push((key, value));
-                }
+    /// Gives the card the account with these labels, and its holders the accounts that follow.
+    pub(super) fn set_labels(
+        &mut self,
+        labels: Labels,
+        settings: &Settings,
+        accounts: &mut Accounts,
+    ) {
+        self.account = accounts.of_card(labels);
+        let mut feeds = std::mem::take(&mut self.feeds);
+        for feed in &mut feeds {
+            if let Input::Share(holder) = &mut feed.input {
+                **holder = self.holder(std::mem::take(&mut holder.labels), settings, accounts);
             }
         }
-        Arc::new(Labels::from_pairs(pairs))
+        self.feeds = feeds;
     }
 
-    /// Makes a holder of one of this card's devices, with no sample yet.
-    pub(super) fn holder(&self, labels: Labels, device: usize, settings: &Settings) -> Holder {
+    /// Makes the holder of an allocation of this card.
+    ///
+    /// For each `by` label of its account, the holder's value takes precedence over the card's. The
+    /// tenant never comes from the card: on a scraped page, that would be the exporter's namespace.
+    pub(super) fn holder(
+        &self,
+        labels: Labels,
+        settings: &Settings,
+        accounts: &mut Accounts,
+    ) -> Holder {
         let is_unknown = is_unknown(&labels);
-        let account = self.account_of(&labels, settings);
-        Holder { labels, device, is_unknown, share: Reading::default(), account, series: None }
+        let keys = settings.by.iter().chain([&settings.tenant_label]).filter(|_| !is_unknown);
+        let own = keys.filter_map(|key| Some((&**key, labels.get(key)?)));
+        let account = Labels::from_pairs(accounts.labels(self.account).pairs().chain(own));
+        Holder {
+            owner: if is_unknown { 0 } else { owner_hash(&labels, &account) },
+            has_tenant: account.get(&settings.tenant_label).is_some(),
+            account: accounts.of_holder(account, self.account),
+            is_unknown,
+            labels,
+        }
     }
+}
+
+/// The labels of a card that the config lists in `by`.
+pub(super) fn kept_labels(labels: &Labels, settings: &Settings) -> Labels {
+    Labels::from_pairs(settings.by.iter().filter_map(|key| Some((&**key, labels.get(key)?))))
+}
+
+/// A hash of who holds an allocation, which leaves out the labels that a sender adds. An allocation
+/// that names no pod or job is told from others by its `account`.
+fn owner_hash(allocation: &Labels, account: &Labels) -> u64 {
+    let is_named = allocation.get("pod").or(allocation.get("hpc_job")).is_some();
+    let owner = OWNER_LABELS.map(|key| (key, allocation.get(key).unwrap_or_default()));
+    let mut hasher = SipHasher13::new();
+    for (key, value) in owner.into_iter().chain(account.pairs().filter(|_| !is_named)) {
+        for text in [key, value] {
+            hasher.write(text.as_bytes());
+            hasher.write(&[0xff]);
+        }
+    }
+    hasher.finish()
 }

@@ -4,8 +4,10 @@ use gpupipe_gpu::activity::{Activity, is_silent};
 use gpupipe_gpu::catalogue::Field;
 use smallvec::SmallVec;
 
-use super::accounts::{AccountLabels, Accounts, Usage};
+use super::accounts::Accounts;
 use super::device::{Device, Span};
+use super::progress::AccountId;
+use super::usage::Usage;
 
 /// A device's activity ratios during one span of time.
 #[derive(Clone, Copy, Default)]
@@ -48,12 +50,18 @@ impl Load {
     }
 
     /// Adds `seconds` of card time, weighted by each activity signal, to an account.
-    pub(super) fn charge(self, account: &AccountLabels, seconds: f64, accounts: &mut Accounts) {
+    pub(super) fn charge(
+        self,
+        account: AccountId,
+        seconds: f64,
+        span: Span<'_>,
+        accounts: &mut Accounts,
+    ) {
         for (usage, ratio) in
             [(Usage::Kernel, self.kernel), (Usage::Sm, self.sm), (Usage::Tensor, self.tensor)]
         {
             if let Some(ratio) = ratio {
-                accounts.add(account, usage, ratio * seconds);
+                accounts.add(account, usage, ratio * seconds, span.range());
             }
         }
     }

@@ -1,32 +1,30 @@
-//! Routes samples to their cards, and settles and publishes the accounts at each interval.
+//! Routes samples to their cards, and counts and publishes usage several times in each interval.
 
+use std::any::Any;
 use std::time::Duration;
 
-use gpupipe_gpu::cards::{CardKey, CardRef, CardTable, Match, UnplacedCounter};
+use gpupipe_gpu::cards::{CardKey, UnplacedCounter};
 use gpupipe_gpu::catalogue::Field;
-use gpupipe_model::store::{SeriesId, SeriesMap, SeriesView, Store};
+use gpupipe_model::state::{StateError, StateReader, StateWriter};
+use gpupipe_model::store::{SeriesId, SeriesView, Store};
 use gpupipe_model::time::{LOOKBACK, MAX_AHEAD};
-use gpupipe_model::{Batch, Labels, Timestamp};
-use gpupipe_pipeline::component::{Processor, Stateful};
+use gpupipe_model::{Batch, Timestamp};
+use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::metrics::{Counter, Gauge, Meter};
 
-use super::accounts::Accounts;
-use super::card::{Card, Event, Input};
+use super::card::FaultySamples;
+use super::checkpoint_v1;
 use super::device::Reading;
+use super::progress::FleetProgress;
 use super::route::{NoRoute, Route, input_of};
 use super::settings::Settings;
-use super::stored;
+use super::state::{Deferred, State};
+use super::waiting::{Patience, Waiting};
 
-/// The most holders of one card, counting those that ended in the last `max_gap`.
-const MAX_HOLDERS: usize = 1024;
-
-/// A sample that waits until its card is known.
-struct Deferred {
-    series: SeriesId,
-    reading: Reading,
-    /// When the sample arrived, by the clock.
-    arrived: Timestamp,
-}
+/// How many times in each `interval` usage is counted and published.
+const ROUNDS_PER_INTERVAL: u32 = 4;
+/// About the most points that one tick publishes. The rest follow at the next tick.
+const MAX_POINTS_PER_TICK: usize = 500_000;
 
 /// The counters of what became of the samples that accounting reads.
 struct SampleCounters {
@@ -41,19 +39,9 @@ struct SampleCounters {
 /// The `gpu_accounting` processor.
 pub(super) struct Accounting {
     settings: Settings,
-    routes: SeriesMap<Route>,
-    cards: CardTable<Card>,
-    deferred: Vec<Deferred>,
-    /// The number of samples in all cards' buffers.
-    waiting: usize,
-    accounts: Accounts,
-    /// When usage was last added up and a snapshot of the counters taken, by the clock.
-    settled: Option<Timestamp>,
-    /// Whether a snapshot of the usage counters has been taken and not yet published.
-    is_unpublished: bool,
-    /// The state has changed since the last checkpoint.
-    is_unstored: bool,
+    state: State,
     samples: SampleCounters,
+    postponed: Counter,
     /// The number of cards. Copies of the processor share this gauge, and each adds its own cards.
     card_gauge: Gauge,
     cards_in_gauge: u64,
@@ -65,96 +53,93 @@ impl Drop for Accounting {
     }
 }
 
-/// The median timestamp of the samples in a card's buffer, or 0 if the buffer is empty.
-fn median_time(card: &mut Card) -> Timestamp {
-    if card.events.is_empty() {
-        return Timestamp(0);
-    }
-    let middle = card.events.len() / 2;
-    card.events.select_nth_unstable_by_key(middle, |event| event.reading.time).1.reading.time
+/// The most memory for waiting samples, and also for usage that waits to be published.
+fn max_waiting_bytes(store: &Store) -> usize {
+    store.max_bytes() / 8
 }
 
 impl Processor for Accounting {
     fn process(&mut self, batch: &mut Batch, store: &mut Store, now: Timestamp) {
+        let Self { state, settings, samples, .. } = self;
         let mut taken = 0;
         for point in batch.iter() {
             let is_too_far_ahead = point.time > now + MAX_AHEAD;
             // A stale marker, or a timestamp far in the future, is no evidence of where a card is
             // installed. The table of cards is given the time 0 for such a sample.
             let seen = if point.is_stale() || is_too_far_ahead { Timestamp(0) } else { point.time };
-            let route = self.route(point.series, seen, store, now, seen == Timestamp(0));
+            let route = state.route(point.series, seen, seen == Timestamp(0), settings, store, now);
             let field = match route {
-                Ok(Route::Card { field, .. }) | Err(NoRoute::Undecided(field)) => field,
+                Ok(Route::Card(destination)) => destination.field,
+                Err(NoRoute::Undecided(field)) => field,
                 Ok(Route::Ignore) => continue,
                 Ok(Route::Unplaced(reason)) => {
-                    self.samples.unplaced.add(reason, &store.view(point.series).metric.name);
+                    samples.unplaced.add(reason, &store.view(point.series).metric.name);
                     continue;
                 }
                 Err(NoRoute::NoRoom) => {
-                    self.samples.no_room.add(1);
+                    samples.no_room.add(1);
                     continue;
                 }
             };
             if is_too_far_ahead {
-                self.samples.too_far_ahead.add(1);
+                samples.too_far_ahead.add(1);
                 continue;
             }
             let value = point.number().filter(|value| field.row().valid.contains(value));
             if value.is_none() && !point.is_stale() {
-                self.samples.invalid.add(1);
+                samples.invalid.add(1);
             }
             let reading = Reading { time: point.time, value };
-            match route {
-                Ok(Route::Card { card, input, .. }) => self.push(card, input, reading, now),
-                _ => self.deferred.push(Deferred { series: point.series, reading, arrived: now }),
+            if let Ok(Route::Card(destination)) = route {
+                state.push(destination, reading, settings, now);
+            } else {
+                let arrived = state.sources.clock.at(now);
+                state.deferred.push(Deferred { series: point.series, reading, arrived });
             }
             taken += 1;
         }
-        self.samples.taken.add(taken);
-        let bytes = self.waiting * size_of::<Event>() + self.deferred.len() * size_of::<Deferred>();
-        if bytes > store.max_bytes() / 8 {
-            self.place_deferred(store, now, Duration::ZERO);
-            self.advance(now, median_time);
+        samples.taken.add(taken);
+        if state.waiting_bytes() > max_waiting_bytes(store) {
+            self.count(Patience::KnownGaps, store, now);
+            if self.state.waiting_bytes() > max_waiting_bytes(store) / 2 {
+                self.count(Patience::NewerHalf, store, now);
+            }
         }
     }
 
     fn tick(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.accounts.now = now;
-        if std::mem::take(&mut self.is_unpublished) {
-            let Settings { expire_after, replica, .. } = &self.settings;
-            self.accounts.publish(*expire_after, replica.as_deref(), out, store);
-        }
-        if !self.is_settlement_due(now) {
+        let served = self.state.sources.clock.at(now);
+        let interval = self.settings.interval;
+        let is_due = |last: Timestamp, period: Duration| {
+            let nanos = period.as_nanos().max(1);
+            u128::from(served.0) / nanos != u128::from(last.0) / nanos
+        };
+        if !is_due(self.state.counted_at, interval / ROUNDS_PER_INTERVAL) {
             return;
         }
-        self.settled = Some(now);
-        self.place_deferred(store, now, LOOKBACK);
-        let Settings { interval, is_replayed, .. } = self.settings;
-        // Each card is counted up to its newest sample of an interval ago, so that earlier samples
-        // have had time to arrive.
-        self.advance(now, |card| {
-            if card.is_on_hold {
-                return Timestamp(0);
-            }
-            if is_replayed {
-                return now - interval;
-            }
-            let newest = card.events.iter().map(|event| event.reading.time).max();
-            std::mem::replace(&mut card.horizon, newest.unwrap_or_default())
-        });
-        self.forget(now);
-        self.accounts.settle();
-        self.is_unpublished = true;
-        self.is_unstored = true;
+        let progress = self.count(Patience::Full, store, now);
+        let accounts = &mut self.state.accounts;
+        if accounts.publish(&progress, MAX_POINTS_PER_TICK, &self.settings, out, store) {
+            self.state.counted_at = served;
+        }
+        if is_due(self.state.swept_at, interval) {
+            self.state.swept_at = served;
+            self.state.forget(&self.settings, out, now);
+            self.update_gauge();
+        }
+    }
+
+    fn pause(&mut self, duration: Duration) {
+        self.state.sources.clock.pause(duration);
+    }
+
+    fn suspend(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        self.count(Patience::KnownGaps, store, now);
+        self.publish_all(Patience::LongGaps, out, store, now);
     }
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        self.place_deferred(store, now, Duration::ZERO);
-        self.advance(now, |_| Timestamp(u64::MAX));
-        self.accounts.settle();
-        // Nothing expires here, because a shutdown must not write stale markers.
-        self.accounts.publish(Duration::MAX, self.settings.replica.as_deref(), out, store);
-        self.is_unstored = true;
+        self.publish_all(Patience::None, out, store, now);
     }
 
     fn explain(&self, series: SeriesView<'_>) -> Vec<String> {
@@ -176,44 +161,54 @@ impl Processor for Accounting {
     }
 
     fn holds(&self, keep: &mut dyn FnMut(SeriesId)) {
-        self.accounts.holds(keep);
-        for card in self.cards.values() {
-            let allocations = card.holders.iter().filter_map(|holder| holder.series);
-            for series in allocations.chain(card.series) {
-                keep(series);
-            }
-        }
-        for sample in &self.deferred {
-            keep(sample.series);
-        }
+        self.state.holds(keep);
     }
 
     fn delay(&self) -> Duration {
         self.settings.interval * 3
     }
 
-    fn withhold_totals(&mut self, is_on: bool) {
-        self.accounts.is_withholding = is_on;
+    fn has_state(&self) -> bool {
+        true
     }
 
-    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
-        Some(self)
+    fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
+        state.write(&self.state)
     }
-}
 
-impl Stateful for Accounting {
-    fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String> {
-        (self.accounts, self.cards) = stored::decode(state, &self.settings, now)
-            .ok_or("it is not one of `gpu_accounting`")?;
-        self.is_unstored = true;
+    fn load(&mut self, state: &mut StateReader<'_>, store: &mut Store) -> Result<(), StateError> {
+        self.state = state.read()?;
+        self.state.rebuild_indexes(store);
+        self.update_gauge();
         Ok(())
     }
 
-    fn checkpoint(&mut self) -> Option<Vec<u8>> {
-        if !std::mem::take(&mut self.is_unstored) {
-            return None;
+    fn import_checkpoint(
+        &mut self,
+        payload: &[u8],
+        _store: &mut Store,
+        now: Timestamp,
+    ) -> Result<(), StateError> {
+        self.state = checkpoint_v1::import(payload, &self.settings, now)
+            .ok_or_else(|| StateError::invalid("it is not one of `gpu_accounting`"))?;
+        self.update_gauge();
+        Ok(())
+    }
+
+    fn inherit(&mut self, old: &mut dyn Any, out: &mut Batch, store: &mut Store, now: Timestamp) {
+        let Some(old) = old.downcast_mut::<Self>() else { return };
+        if old.settings.replica != self.settings.replica {
+            // Every counter gets other labels, so the old series end and new ones begin at 0.
+            let progress = old.count(Patience::Full, store, now).into_final();
+            old.state.accounts.publish(&progress, usize::MAX, &old.settings, out, store);
+            old.state.accounts.end_counters(Duration::ZERO, out, now, Timestamp(u64::MAX));
         }
-        Some(stored::encode(&self.accounts, &self.cards))
+        self.state = std::mem::take(&mut old.state);
+        let (new, old) = (&self.settings, &old.settings);
+        if (&new.by, &new.tenant_label) != (&old.by, &old.tenant_label) {
+            self.state.reassign_accounts(new, store);
+        }
+        self.update_gauge();
     }
 }
 
@@ -222,16 +217,10 @@ impl Accounting {
         let help = "Samples that accounting reads. All are `taken` or refused, and some of those taken are `late` or `invalid`.";
         let counter =
             |outcome| meter.counter("gpupipe_accounting_samples_total", help, &[("fate", outcome)]);
+        let postponed_help = "Amounts of usage that were moved to a later point, because too many intervals were waiting.";
         Self {
             settings,
-            routes: SeriesMap::default(),
-            cards: CardTable::default(),
-            deferred: Vec::new(),
-            waiting: 0,
-            accounts: Accounts::default(),
-            settled: None,
-            is_unpublished: false,
-            is_unstored: false,
+            state: State::default(),
             samples: SampleCounters {
                 taken: counter("taken"),
                 late: counter("late"),
@@ -240,159 +229,53 @@ impl Accounting {
                 no_room: counter("store_full"),
                 unplaced: UnplacedCounter::new(meter),
             },
+            postponed: meter.counter("gpupipe_accounting_postponed_total", postponed_help, &[]),
             card_gauge: meter.gauge("gpupipe_accounting_cards", "Cards being accounted for.", &[]),
             cards_in_gauge: 0,
         }
     }
 
-    fn is_settlement_due(&self, now: Timestamp) -> bool {
-        let Some(last) = self.settled else { return true };
-        let interval = self.settings.interval;
-        if self.settings.is_replayed {
-            // Usage is added up at fixed multiples of the interval, so that input that is read a
-            // second time is counted at the same moments as the first time.
-            let nanos = interval.as_nanos() as u64;
-            return now.0 / nanos != last.0 / nanos;
+    /// Counts each card's samples that need wait no longer, and returns how far the cards have got.
+    fn count(&mut self, patience: Patience, store: &Store, now: Timestamp) -> FleetProgress {
+        let Self { state, settings, .. } = self;
+        let is_forced = matches!(patience, Patience::NewerHalf | Patience::None);
+        let timeout = if is_forced { Duration::ZERO } else { LOOKBACK };
+        self.samples.no_room.add(state.place_deferred(timeout, settings, store, now));
+
+        let served = state.sources.clock.at(now);
+        state.accounts.begin_round(settings.interval, max_waiting_bytes(store), served);
+        let waiting = Waiting { patience, sources: &state.sources, settings, now };
+        let mut progress = FleetProgress::new(now);
+        let mut faulty = FaultySamples::default();
+        state.waiting = 0;
+        for card in state.cards.values_mut() {
+            card.sort_events();
+            let readiness = waiting.readiness(card);
+            card.advance(readiness.samples, settings, &mut state.accounts, &mut faulty);
+            progress.add(card.account, waiting.progress(card, readiness.is_awaited));
+            state.waiting += card.events.len();
         }
-        // Usage is also added up if the clock has been set back. Otherwise the counters would stand
-        // still until the clock had caught up.
-        now < last || now.since(last) >= interval
+        self.samples.late.add(faulty.late);
+        self.samples.invalid.add(faulty.invalid);
+        self.postponed.add(state.accounts.take_postponed());
+        progress
     }
 
-    /// Adds a sample to its card's buffer.
-    #[inline]
-    fn push(&mut self, card: CardRef, input: Input, reading: Reading, now: Timestamp) {
-        if let Some(card) = self.cards.sampled(card, reading.time_of_value()) {
-            card.events.push(Event { input, reading });
-            card.updated = now;
-            self.waiting += 1;
-        }
+    /// Counts what `patience` allows, and publishes all usage that has been counted.
+    fn publish_all(
+        &mut self,
+        patience: Patience,
+        out: &mut Batch,
+        store: &mut Store,
+        now: Timestamp,
+    ) {
+        let progress = self.count(patience, store, now).into_final();
+        self.state.accounts.publish(&progress, usize::MAX, &self.settings, out, store);
     }
 
-    /// Gives the deferred samples to their cards, where those are known by now. A sample that has
-    /// waited for `timeout` goes to the card that has its UUID.
-    fn place_deferred(&mut self, store: &Store, now: Timestamp, timeout: Duration) {
-        if self.deferred.is_empty() {
-            return;
-        }
-        for card in self.cards.values_mut() {
-            card.is_on_hold = false;
-        }
-        for sample in std::mem::take(&mut self.deferred) {
-            let is_overdue = now.since(sample.arrived) >= timeout;
-            let seen = sample.reading.time_of_value();
-            match self.route(sample.series, seen, store, now, is_overdue) {
-                Ok(Route::Card { card, input, .. }) => self.push(card, input, sample.reading, now),
-                Ok(Route::Ignore | Route::Unplaced(_)) => {}
-                Err(NoRoute::NoRoom) => self.samples.no_room.add(1),
-                Err(NoRoute::Undecided(_)) => self.deferred.push(sample),
-            }
-        }
-    }
-
-    /// Counts each card's time, up to the moment that `limit` gives for it.
-    fn advance(&mut self, now: Timestamp, limit: impl Fn(&mut Card) -> Timestamp) {
-        self.accounts.now = now;
-        self.waiting = 0;
-        for card in self.cards.values_mut() {
-            let limit = limit(card);
-            let faulty = card.advance(limit, &self.settings, &mut self.accounts);
-            self.samples.late.add(faulty.late);
-            self.samples.invalid.add(faulty.invalid);
-            self.waiting += card.events.len();
-        }
-    }
-
-    /// Forgets the holders and instances that have ended, and the cards that have left the fleet.
-    fn forget(&mut self, now: Timestamp) {
-        let settings = &self.settings;
-        self.cards.invalidate(|card| card.prune(settings));
-        self.cards.retain(|card| {
-            !card.events.is_empty() || now.since(card.updated) < settings.expire_after
-        });
-        let count = self.cards.len() as u64;
+    fn update_gauge(&mut self) {
+        let count = self.state.cards.len() as u64;
         self.card_gauge.add(count);
         self.card_gauge.subtract(std::mem::replace(&mut self.cards_in_gauge, count));
-    }
-
-    /// Finds where a series' samples go. `seen` is the sample's time, or 0 if the sample has no
-    /// usable value. With `accepts_provisional`, a card is chosen even if the series may belong to
-    /// another card with the same UUID.
-    #[inline]
-    fn route(
-        &mut self,
-        series: SeriesId,
-        seen: Timestamp,
-        store: &Store,
-        now: Timestamp,
-        accepts_provisional: bool,
-    ) -> Result<Route, NoRoute> {
-        match self.routes.get(series) {
-            Some(Route::Card { card, .. }) if !self.cards.is_current(card) => {}
-            Some(route) => return Ok(route),
-            None => {}
-        }
-        self.plan(series, seen, store, now, accepts_provisional)
-    }
-
-    /// Works out where a series' samples go. The result is cached, unless it is still uncertain
-    /// which card the series belongs to.
-    #[cold]
-    fn plan(
-        &mut self,
-        series: SeriesId,
-        seen: Timestamp,
-        store: &Store,
-        now: Timestamp,
-        accepts_provisional: bool,
-    ) -> Result<Route, NoRoute> {
-        let view = store.view(series);
-        let Some((position, field)) = input_of(view) else {
-            self.routes.insert(series, Route::Ignore);
-            return Ok(Route::Ignore);
-        };
-        let key = match CardKey::of(view) {
-            Ok(key) => key,
-            Err(reason) => {
-                self.routes.insert(series, Route::Unplaced(reason));
-                return Ok(Route::Unplaced(reason));
-            }
-        };
-        let found =
-            self.cards.find_or_insert(&key, seen, |_| store.has_room().then(|| Card::new(now)));
-        let Match { card: handle, is_provisional } = found.ok_or(NoRoute::NoRoom)?;
-        let card = self.cards.get_mut(handle).ok_or(NoRoute::NoRoom)?;
-        if is_provisional && !accepts_provisional {
-            card.is_on_hold = true;
-            return Err(NoRoute::Undecided(field));
-        }
-        card.series.get_or_insert(series);
-        card.describe(view, field == Field::Allocation, &self.settings);
-        let device = card.place(view, field).ok_or(NoRoute::NoRoom)?;
-        let labels = || Labels::from_pairs(view.labels().map(|label| (label.key, label.value)));
-        let input = match field {
-            Field::Allocation => {
-                let labels = labels();
-                let known = card.holders.iter().position(|holder| holder.labels == labels);
-                if known.is_none() {
-                    if card.holders.len() >= MAX_HOLDERS || !store.has_room() {
-                        return Err(NoRoute::NoRoom);
-                    }
-                    card.holders.push(card.holder(labels, device, &self.settings));
-                }
-                let holder = known.unwrap_or(card.holders.len() - 1);
-                card.holders[holder].series = Some(series);
-                Input::Share(holder as u16)
-            }
-            Field::Energy => {
-                Input::Energy(ahash::RandomState::with_seeds(1, 2, 3, 4).hash_one(labels()) as u32)
-            }
-            _ => Input::Reading(device as u16, position as u8),
-        };
-        let route = Route::Card { card: handle, field, input };
-        if !is_provisional {
-            self.routes.insert(series, route);
-        }
-        Ok(route)
     }
 }

@@ -5,20 +5,30 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_gpu::holder::is_job_id;
 use gpupipe_model::store::SeriesView;
 
-use super::card::Input;
 use super::device::FIELDS;
+use crate::sources::SourceId;
 
 /// What is done with the samples of one series.
 #[derive(Clone, Copy)]
 pub(super) enum Route {
     Ignore,
     Unplaced(Unplaced),
-    Card { card: CardRef, field: Field, input: Input },
+    Card(Destination),
+}
+
+/// Where the samples of a card's series go.
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    pub card: CardRef,
+    /// The series' position among the card's feeds.
+    pub feed: u16,
+    pub field: Field,
+    pub source: SourceId,
 }
 
 /// Why a series has no route yet.
 pub(super) enum NoRoute {
-    /// The store, or the card's list of devices or holders, is full.
+    /// The store, or the card's list of devices or feeds, is full.
     NoRoom,
     /// The series' card is not known yet, because several cards may share its UUID.
     Undecided(Field),

@@ -16,7 +16,4 @@ pub(super) struct Settings {
     /// The value of the `replica` label, which names this shard. It is set if this shard may have
     /// only a part of each usage counter.
     pub replica: Option<String>,
-    /// Whether the same input may be read a second time. If so, the processor must count the same
-    /// samples at the same times whenever it reads them.
-    pub is_replayed: bool,
 }

@@ -180,7 +180,7 @@ fn a_backlog_counts_by_its_own_time_in_whatever_order_its_series_come() {
         }
         billing.out.add(billing.harness.tick(5000));
     }
-    for now in 5001..5040 {
+    for now in 5001..5100 {
         billing.out.add(billing.harness.tick(now));
     }
     assert_eq!(billing.seconds(), ["a busy 1000", "b busy 2000"]);
@@ -276,6 +276,19 @@ fn a_source_that_counts_from_another_moment_adds_no_energy() {
 }
 
 #[test]
+fn energy_goes_on_from_a_lower_source_when_the_leader_is_lost() {
+    let mut billing = Billing::new("");
+    for time in (0..=600).step_by(10) {
+        let joules = 1e5 + 300.0 * time as f64;
+        if time <= 300 {
+            billing.send(time, time, &[("gpu_energy_joules_total job=dcgm", joules + 2e5)]);
+        }
+        billing.send(time, time, &[(A, 1.0), ("gpu_energy_joules_total", joules)]);
+    }
+    assert_eq!(billing.flush(601).energy(), ["a 180000"]);
+}
+
+#[test]
 fn a_first_reading_that_lags_adds_no_energy_from_before_it() {
     let mut billing = Billing::new("");
     for time in 20..=300 {
@@ -360,10 +373,10 @@ fn the_tenant_can_be_any_label_and_is_never_the_exporters() {
 
 #[test]
 fn what_has_gone_ends_and_is_forgotten() {
-    let mut billing = Billing::new("");
+    let mut billing = Billing::new("expire_after = '280s'");
     billing.run(0..=100, &[BUSY, (A, 1.0)]);
     billing.send(100, 900_000, &[BUSY]);
-    for now in (101..4000).step_by(5) {
+    for now in 101..500 {
         billing.out.add(billing.harness.tick(now));
     }
     assert!(billing.out.history("state=busy").contains(" 100@"));
@@ -373,19 +386,55 @@ fn what_has_gone_ends_and_is_forgotten() {
     assert_eq!(billing.harness.metric("gpupipe_accounting_samples_total", "too_far_ahead"), 1.0);
 }
 
+/// The payload of a checkpoint of version 1, with a 700 W card of which `ml` holds 3/7. The card has
+/// been counted for 70 s, and the samples of another 70 s wait.
+fn checkpoint_v1() -> &'static [u8] {
+    &include_bytes!("../../../tests/samples/accounting-v1")[5..]
+}
+
+/// The second of the first sample in [`checkpoint_v1`].
+const CHECKPOINT_START: i64 = -10_000_000;
+
 #[test]
-fn state_that_makes_no_sense_is_refused() {
-    let mut billing = Billing::new("");
-    billing.run(0..=100, &[BUSY, (A, 1.0)]);
-    let state = billing.harness.checkpoint().unwrap();
+fn a_checkpoint_of_version_1_opens_whole() {
+    let (mut harness, mut out) = (Harness::new::<Config>(""), FakeBackend::default());
+    harness.import(checkpoint_v1(), CHECKPOINT_START + 150).unwrap();
+    harness.recover();
+    for now in 150..210 {
+        out.add(harness.tick(CHECKPOINT_START + now));
+    }
+    assert_eq!(
+        out.live("gpu_usage_seconds_total", "namespace state"),
+        ["ml busy 60", "unallocated 80"]
+    );
+
+    let card = "gpu_uuid=U node=n model=H100";
+    let instance = "gpu_instance=1 mig_profile=3g.40gb";
+    let allocation =
+        format!("gpu_allocation_ratio {card} {instance} namespace=ml pod=p sharing=mig");
+    let energy = format!("gpu_energy_joules_total {card}");
+    harness
+        .send(CHECKPOINT_START + 210, &[(&allocation, 3.0 / 7.0), (&energy, 9e9 + 700.0 * 210.0)]);
+    out.add(harness.flush(CHECKPOINT_START + 211));
+    assert_eq!(
+        out.live("gpu_usage_seconds_total", "namespace state"),
+        ["ml busy 90", "unallocated 120"]
+    );
+    assert_eq!(out.live("gpu_usage_energy_joules_total", "namespace"), ["84000", "ml 63000"]);
+    assert!(out.0.values().flatten().all(|&(time, _)| time > (CHECKPOINT_START + 150) as f64));
+}
+
+#[test]
+fn a_damaged_checkpoint_is_refused_or_does_no_harm() {
+    let state = checkpoint_v1();
     for at in 0..state.len() {
-        let mut damaged = state.clone();
+        let mut damaged = state.to_vec();
         damaged[at] ^= 0x15;
         let mut next = Billing::new("");
-        if next.harness.restore(&damaged, 200).is_ok() {
+        if next.harness.import(&damaged, 200).is_ok() {
             next.send(200, 200, &[BUSY, (A, 1.0)]);
             next.harness.flush(201);
         }
     }
-    assert!(Billing::new("").harness.restore(&state[..state.len() - 1], 200).is_err());
+    assert!(Billing::new("").harness.import(&state[..state.len() - 1], 200).is_err());
 }
