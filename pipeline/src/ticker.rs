@@ -8,9 +8,18 @@ use tokio::time::{Instant, sleep_until};
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
+/// The instant with which the process's periodic tasks align.
+pub(crate) fn epoch() -> Instant {
+    *EPOCH
+}
+
 /// Sleeps until the next multiple of `period` since a process-wide epoch: for one period at most.
 pub async fn next_aligned(period: Duration) {
-    let epoch = *EPOCH;
+    next_aligned_with(epoch(), period).await;
+}
+
+/// Sleeps until the next multiple of `period` since `epoch`.
+pub(crate) async fn next_aligned_with(epoch: Instant, period: Duration) {
     let now = Instant::now();
     let past = (now - epoch).as_nanos().checked_rem(period.as_nanos()).unwrap_or_default();
     sleep_until(now + (period - Duration::from_nanos(past as u64))).await;

@@ -202,8 +202,9 @@ where
             let send =
                 async { sender::run(context, transports, &mut *handle.window.lock().await).await };
             tokio::select! {
-                () = send => {}
+                biased;
                 () = handle.queue.clone().maintain_disk() => {}
+                () = send => {}
             }
             drop(handle);
             stop.cancelled().await;

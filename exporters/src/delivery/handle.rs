@@ -103,7 +103,8 @@ impl QueueHandle {
     ) -> Result<Arc<Self>, StartError> {
         let open = || {
             let directory = path.as_deref().map(|path| context.disk.folder(path)).transpose()?;
-            let queue = Queue::open(limits, directory.clone(), context.memory.clone(), meter)?;
+            let ExporterContext { disk, memory, .. } = context.clone();
+            let queue = Queue::open(limits, disk, directory.clone(), memory, meter)?;
             let window = Default::default();
             Ok(Arc::new(Self { queue, window, directory, owner: Mutex::default() }))
         };

@@ -1,16 +1,19 @@
 //! The `remote_write` exporter: pushes Prometheus remote write 1.0 or 2.0.
 
 mod backend;
+#[cfg(feature = "simulation")]
+mod in_process;
 
 use backend::{Backend, Content, Version};
 use gpupipe_net::http::{Client, Url};
-use gpupipe_pipeline::component::{self, Context, Exporter};
+use gpupipe_pipeline::component::{self, Context, Exporter, StartError};
 use gpupipe_pipeline::config::ConfigError;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_wire::compress::Compression;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::delivery::{Delivery, Format, Packing};
+use crate::delivery::{Delivery, Format, Packing, Transport};
 use crate::shared_keys::with_shared_keys;
 
 with_shared_keys! {
@@ -37,20 +40,34 @@ with_shared_keys! {
     }
 }
 
+impl Config {
+    fn content(&self) -> Content {
+        let Self { version, metadata, exemplars, native_histograms, .. } = *self;
+        Content { version, metadata, exemplars, native_histograms }
+    }
+
+    /// Builds the exporter, with transports that `connect` opens.
+    fn build_with<T: Transport>(
+        &self,
+        meter: &Meter,
+        connect: impl FnMut() -> Result<T, StartError> + Send + 'static,
+    ) -> Result<Box<dyn Exporter>, ConfigError> {
+        let settings = self.delivery_settings()?;
+        let (content, options) = (self.content(), self.translation_options());
+        let encoder = move || backend::encoder(content, options);
+        let packing = Packing { format: Format::RemoteWrite, compression: Compression::Snappy };
+        Ok(Box::new(Delivery::new(meter, settings, encoder, packing, connect)))
+    }
+}
+
 impl component::Config<dyn Exporter> for Config {
     fn build(self, context: &Context<'_>) -> Result<Box<dyn Exporter>, ConfigError> {
         let client_settings = self.client_settings(context)?;
-        let settings = self.delivery_settings()?;
-        let options = self.translation_options();
-        let Self { url, timeout, version, metadata, exemplars, native_histograms, .. } = self;
-        let content = Content { version, metadata, exemplars, native_histograms };
-        let encoder = move || backend::encoder(content, options);
+        let (url, timeout, content) = (self.url.clone(), self.timeout.0, self.content());
         let span = context.meter.span().clone();
-        let connect = move || {
-            let client = Client::new([&url], &client_settings, timeout.0, false)?;
+        self.build_with(&context.meter, move || {
+            let client = Client::new([&url], &client_settings, timeout, false)?;
             Ok(Backend::new(client, url.clone(), content, span.clone()))
-        };
-        let packing = Packing { format: Format::RemoteWrite, compression: Compression::Snappy };
-        Ok(Box::new(Delivery::new(&context.meter, settings, encoder, packing, connect)))
+        })
     }
 }

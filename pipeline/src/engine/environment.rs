@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
+use tokio::time::Instant;
 
 use super::recipe::ProcessorFactory;
 use crate::disk::{Disk, LocalDisk};
 use crate::memory::Memory;
 use crate::metrics::Registry;
+use crate::ticker;
 
 /// Reads the wall clock.
 pub type Clock = Arc<dyn Fn() -> Timestamp + Send + Sync>;
@@ -18,6 +20,8 @@ pub type Clock = Arc<dyn Fn() -> Timestamp + Send + Sync>;
 pub struct Environment {
     /// The wall clock. The engine's timers are tokio's.
     pub clock: Clock,
+    /// The instant with which the engine's periodic work aligns.
+    pub timer_epoch: Instant,
     /// The file system that holds `state_dir`.
     pub disk: Arc<dyn Disk>,
     /// Gives the id of a new input log, which no earlier log may have had.
@@ -40,6 +44,7 @@ impl Environment {
     pub fn real(processor_factory: ProcessorFactory, memory: Memory, registry: Registry) -> Self {
         Self {
             clock: Arc::new(Timestamp::now),
+            timer_epoch: ticker::epoch(),
             disk: Arc::new(LocalDisk),
             new_log_id: Arc::new(|| fastrand::u64(..)),
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),

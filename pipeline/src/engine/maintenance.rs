@@ -25,22 +25,23 @@ const IDLE_COMMIT: Duration = Duration::from_secs(10);
 
 /// Does the engine's periodic work until `stop` is cancelled.
 pub(super) async fn run(core: Arc<Mutex<Core>>, stop: Stop) {
+    let epoch = core.lock().environment.timer_epoch;
     tokio::select! {
         biased;
         () = stop.cancelled() => {}
-        () = tick(&core) => {}
-        () = commit(&core) => {}
-        () = note_queued_output(&core) => {}
-        () = take_due_snapshots(&core) => {}
+        () = tick(&core, epoch) => {}
+        () = commit(&core, epoch) => {}
+        () = note_queued_output(&core, epoch) => {}
+        () = take_due_snapshots(&core, epoch) => {}
     }
 }
 
 /// Ticks the processors, and sweeps the store, for ever.
-async fn tick(core: &Mutex<Core>) {
+async fn tick(core: &Mutex<Core>, epoch: Instant) {
     let mut next_sweep = Instant::now() + SWEEP_INTERVAL;
     let mut period = TICK;
     loop {
-        ticker::next_aligned(period).await;
+        ticker::next_aligned_with(epoch, period).await;
         let deferred = {
             let mut core = core.lock();
             period = if core.is_idle() { IDLE_TICK } else { TICK };
@@ -56,10 +57,10 @@ async fn tick(core: &Mutex<Core>) {
 }
 
 /// Commits the events that no output has needed yet, and those whose commit has failed, for ever.
-async fn commit(core: &Mutex<Core>) {
+async fn commit(core: &Mutex<Core>, epoch: Instant) {
     let mut next_commit = Instant::now() + IDLE_COMMIT;
     loop {
-        ticker::next_aligned(LOG_CHECK).await;
+        ticker::next_aligned_with(epoch, LOG_CHECK).await;
         let Some(journal) = core.lock().journal() else { continue };
         if !journal.has_room() || Instant::now() >= next_commit {
             next_commit = Instant::now() + IDLE_COMMIT;
@@ -70,9 +71,9 @@ async fn commit(core: &Mutex<Core>) {
 
 /// Logs how far the queues have the events' output, for ever. A replay then offers the exporters only
 /// the output after that.
-async fn note_queued_output(core: &Mutex<Core>) {
+async fn note_queued_output(core: &Mutex<Core>, epoch: Instant) {
     loop {
-        ticker::next_aligned(LOG_CHECK).await;
+        ticker::next_aligned_with(epoch, LOG_CHECK).await;
         let (through, receipts) = {
             let core = core.lock();
             match &core.recorder {
@@ -93,9 +94,9 @@ async fn note_queued_output(core: &Mutex<Core>) {
     }
 }
 
-async fn take_due_snapshots(core: &Mutex<Core>) {
+async fn take_due_snapshots(core: &Mutex<Core>, epoch: Instant) {
     loop {
-        ticker::next_aligned(LOG_CHECK).await;
+        ticker::next_aligned_with(epoch, LOG_CHECK).await;
         let is_due = core.lock().is_snapshot_due();
         if is_due {
             // A failure has been logged, and makes another snapshot due.

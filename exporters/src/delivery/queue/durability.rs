@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use gpupipe_pipeline::component::Receipt;
+use gpupipe_pipeline::disk;
 use tokio::time::Instant;
 
 use super::{DISK_RETRY, Queue};
@@ -71,13 +72,13 @@ impl Queue {
             queue.change(|inner| inner.state.end_sync(outcome, position));
             queue.written.notify_one();
         };
-        tokio::task::spawn_blocking(work).await.ok();
+        disk::run(&*self.disk, work).await.ok();
         true
     }
 
     async fn mend(self: &Arc<Self>) {
         let queue = self.clone();
-        tokio::task::spawn_blocking(move || queue.change(|inner| inner.state.mend())).await.ok();
+        disk::run(&*self.disk, move || queue.change(|inner| inner.state.mend())).await.ok();
     }
 
     /// Runs for ever: syncs new writes, many at a time, retries the writes that the disk failed, and

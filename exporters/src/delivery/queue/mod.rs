@@ -32,7 +32,7 @@ use std::time::Duration;
 pub(super) use cursor::CURSOR;
 use gpupipe_model::Timestamp;
 use gpupipe_pipeline::component::{Receipt, Stamp, Undelivered};
-use gpupipe_pipeline::disk::Folder;
+use gpupipe_pipeline::disk::{Disk, Folder};
 use gpupipe_pipeline::memory::Memory;
 use gpupipe_pipeline::metrics::Meter;
 pub(super) use metrics::QUEUE_FULL;
@@ -92,6 +92,7 @@ pub(super) enum Next {
 
 pub(super) struct Queue {
     inner: Mutex<Inner>,
+    disk: Arc<dyn Disk>,
     memory: Memory,
     /// Wakes the sender when a reservation is filled or abandoned.
     pub changed: Notify,
@@ -106,6 +107,7 @@ impl Queue {
     /// Opens a queue, and recovers the blocks that an earlier process left in `folder`.
     pub(super) fn open(
         limits: Limits,
+        disk: Arc<dyn Disk>,
         folder: Option<Arc<dyn Folder>>,
         memory: Memory,
         meter: &Meter,
@@ -123,6 +125,7 @@ impl Queue {
         });
         Ok(Arc::new(Self {
             inner,
+            disk,
             memory,
             changed: Notify::new(),
             written: Notify::new(),
