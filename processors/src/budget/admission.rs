@@ -11,25 +11,38 @@ use super::candidate::{Candidate, Candidates, Incoming};
 use super::classic_histograms::{NO_HISTOGRAM, histogram_key, histogram_name};
 use super::outcome::Outcome;
 use super::plan::Plan;
-use super::slot::{Charge, Slot};
+use super::slot::{Charge, LastSample};
 use super::state::Budget;
 use super::tenant::Pool;
 use crate::value_type::ValueType;
 
 /// The room that some series need, counted in series as Prometheus stores them.
 #[derive(Clone, Copy)]
-struct Demand {
+pub(super) struct Demand {
     /// The number of live series that would be added.
-    live: u64,
+    pub live: u64,
     /// The number of added series that are new to the backend, and so count against
     /// `max_new_per_hour`.
-    new: u64,
+    pub new: u64,
+}
+
+impl Demand {
+    fn of(candidates: &Candidates<'_>) -> Self {
+        let mut demand = Self { live: 0, new: 0 };
+        for candidate in &candidates.all {
+            demand.live += candidate.cost();
+            if candidate.is_new_to_backend() {
+                demand.new += candidate.cost();
+            }
+        }
+        demand
+    }
 }
 
 impl Budget {
     /// Makes the plan for the series in `row`, and for the other series of its classic histogram.
     ///
-    /// `outgrown` is set for a histogram that has just lost its slot, and names the limit that it
+    /// `outgrown` is set for a series that has just lost its slot, and names the limit that it
     /// outgrew. Such a series is not offered another slot.
     #[cold]
     pub(super) fn plan_series(
@@ -41,13 +54,13 @@ impl Budget {
     ) -> Plan {
         let Incoming { batch, now, .. } = *incoming;
         let point = batch.get(row);
-        let histogram = histogram_key(&store.view(point.series), self.folds.fingerprints);
+        let histogram = histogram_key(&store.view(point.series), self.state.folds.fingerprints);
         let mut first = Candidate::new(point, self.identities.of(point.series, store));
         if let Some(plan) = self.recognize(&mut first, histogram, store, now) {
             return plan;
         }
         let tenant_name = self.config.tenant_of(&store.view(point.series));
-        let tenant = self.quotas.find_or_add_tenant(tenant_name, now);
+        let tenant = self.state.quotas.find_or_add_tenant(tenant_name, now);
         let plan = if point.is_stale() {
             Plan::Once(self.admit_unknown_marker(&point, tenant, store, now))
         } else {
@@ -61,14 +74,15 @@ impl Budget {
             }
             let admitted = match outgrown {
                 Some(limit) => Err(limit),
-                None => self.admit(&candidates, store, now),
+                None => self.find_slot_pool(&candidates, store, now),
             };
-            if let Err(reason) = admitted {
-                self.overflow(&candidates, reason, store, now);
+            match admitted {
+                Ok(pool) => self.give_slots(&candidates, pool, store, now),
+                Err(reason) => self.overflow(&candidates, reason, store, now),
             }
             self.plans.get(candidates.first().identity).unwrap_or(Plan::Once(Outcome::StoreFull))
         };
-        self.quotas.remove_if_unused(tenant);
+        self.state.quotas.remove_if_unused(tenant);
         plan
     }
 
@@ -87,7 +101,7 @@ impl Budget {
         let may_use_reserve = self.config.protects(&store.view(marker.series));
         match self.find_pool(tenant, may_use_reserve, Demand { live: cost, new: cost }, now) {
             Ok(pool) => {
-                self.quotas.charge_churn(tenant, pool, cost, now);
+                self.state.quotas.charge_churn(tenant, pool, cost, now);
                 Outcome::Passed
             }
             Err(limit) => limit,
@@ -132,28 +146,23 @@ impl Budget {
             let plan = self.valid_plan(identity, false);
             let is_placed = matches!(plan, Some(Plan::Admitted(_) | Plan::Folded(_)));
             if !is_placed && seen.insert(identity) {
-                let histogram = histogram_key(&store.view(point.series), self.folds.fingerprints);
+                let histogram =
+                    histogram_key(&store.view(point.series), self.state.folds.fingerprints);
                 rows.entry(histogram).or_default().push(row);
             }
         }
         rows
     }
 
-    /// Gives a slot to every candidate, or to none. The error is the limit that keeps them out, or
-    /// [`Outcome::Folded`] if there is room but they belong in a fold.
-    fn admit(
+    /// The pool in which every candidate can have a slot. The error is the limit that keeps them out,
+    /// or [`Outcome::Folded`] if there is room but they belong in a fold.
+    pub(super) fn find_slot_pool(
         &mut self,
         candidates: &Candidates<'_>,
         store: &Store,
         now: Timestamp,
-    ) -> Result<(), Outcome> {
-        let mut demand = Demand { live: 0, new: 0 };
-        for candidate in &candidates.all {
-            demand.live += candidate.cost();
-            if candidate.is_new_to_backend() {
-                demand.new += candidate.cost();
-            }
-        }
+    ) -> Result<Pool, Outcome> {
+        let demand = Demand::of(candidates);
         let view = store.view(candidates.first().point.series);
         let pool = self.choose_pool(candidates, &view, demand, now)?;
         if pool == Pool::Regular && !store.has_room() {
@@ -162,22 +171,31 @@ impl Budget {
         if self.belongs_in_fold(candidates, pool, store) {
             return Err(Outcome::Folded);
         }
+        Ok(pool)
+    }
 
+    /// Gives every candidate a slot in `pool`.
+    pub(super) fn give_slots(
+        &mut self,
+        candidates: &Candidates<'_>,
+        pool: Pool,
+        store: &Store,
+        now: Timestamp,
+    ) {
         let Candidates { tenant, histogram, .. } = *candidates;
-        self.quotas.charge(tenant, pool, demand.live);
-        self.quotas.charge_churn(tenant, pool, demand.new, now);
+        let demand = Demand::of(candidates);
+        self.state.quotas.charge(tenant, pool, demand.live);
+        self.state.quotas.charge_churn(tenant, pool, demand.new, now);
         for candidate in &candidates.all {
-            if let Some(ended) = candidate.ended
+            if let Some(ended) = &candidate.ended
                 && ended.was_folded
-                && !view.metric.kind.is_delta()
+                && !store.view(candidate.point.series).metric.kind.is_delta()
             {
-                self.insert_baseline(&candidate.point, ended.last, store);
+                self.insert_baseline(&candidate.point, LastSample::of(&ended.counter), store);
             }
             let charge = Charge { tenant, pool, cost: candidate.cost() as u32 };
-            let slot = Slot::new(&candidate.point, candidate.identity, histogram, charge, now);
-            self.add_slot(slot, store);
+            self.add_slot(candidate, histogram, charge, store, now);
         }
-        Ok(())
     }
 
     /// The pool that has room for the candidates, or else the limit that keeps them out. `series`
@@ -193,19 +211,21 @@ impl Budget {
         // The reserve for health signals is extra room on top of the limits. If some of this
         // classic histogram's series are admitted already, the rest may use that reserve only if
         // those did.
-        let may_use_reserve = match self.histograms.slots(histogram).next() {
-            Some(slot) => self.slots[slot as usize].charge.pool == Pool::Health,
+        let may_use_reserve = match self.state.histograms.slots(histogram).next() {
+            Some(slot) => self.state.slots[slot as usize].charge.pool == Pool::Health,
             None => self.config.protects(series),
         };
 
         // A classic histogram's series may arrive in several requests. Its first series are
         // admitted only if there is also room for those that are expected to follow.
-        let already_admitted = self.histograms.slots(histogram).len() as u64;
-        let name_key = histogram_name(series)
-            .map(|name| self.folds.fingerprints.of_words([self.config.tenant_of(series), name]));
+        let already_admitted = self.state.histograms.slots(histogram).len() as u64;
+        let name_key = histogram_name(series).map(|name| {
+            self.state.folds.fingerprints.of_words([self.config.tenant_of(series), name])
+        });
         let yet_to_come = match name_key {
             Some(key) if already_admitted == 0 => {
-                self.histograms.expected_size(key).saturating_sub(demand.live)
+                let folded = self.state.histograms.folded_series(histogram);
+                self.state.histograms.expected_size(key).max(folded).saturating_sub(demand.live)
             }
             _ => 0,
         };
@@ -214,32 +234,34 @@ impl Budget {
         let mut pool = self.find_pool(tenant, may_use_reserve, expected, now);
         if pool.is_err()
             && self.shows_fault(candidates.first(), series)
-            && self.quotas.check_room(tenant, Pool::Alarm, demand.live).is_ok()
+            && self.state.quotas.check_room(tenant, Pool::Alarm, demand.live).is_ok()
         {
             pool = Ok(Pool::Alarm);
         }
         if let Some(key) = name_key
             && (already_admitted > 0 || pool.is_ok())
         {
-            self.histograms.record_size(key, already_admitted + demand.live);
+            self.state.histograms.record_size(key, already_admitted + demand.live);
         }
         pool
     }
 
     /// The pool in which `demand` fits: the health reserve if it may be used, and otherwise the
     /// regular pool. The error names the limit that is in the way.
-    fn find_pool(
+    pub(super) fn find_pool(
         &mut self,
         tenant: u32,
         may_use_reserve: bool,
         demand: Demand,
         now: Timestamp,
     ) -> Result<Pool, Outcome> {
-        if may_use_reserve && self.quotas.check_room(tenant, Pool::Health, demand.live).is_ok() {
+        if may_use_reserve
+            && self.state.quotas.check_room(tenant, Pool::Health, demand.live).is_ok()
+        {
             return Ok(Pool::Health);
         }
-        self.quotas.check_room(tenant, Pool::Regular, demand.live)?;
-        self.quotas.check_churn(tenant, Pool::Regular, demand.new, now)?;
+        self.state.quotas.check_room(tenant, Pool::Regular, demand.live)?;
+        self.state.quotas.check_churn(tenant, Pool::Regular, demand.new, now)?;
         Ok(Pool::Regular)
     }
 
@@ -259,10 +281,10 @@ impl Budget {
             && candidates.all.iter().any(Candidate::was_folded)
             && ValueType::of(metric).sums_increases();
         let collides_with_fold = |candidate: &Candidate<'_>| {
-            self.folds.collides_with(&store.view(candidate.point.series))
+            self.state.folds.collides_with(&store.view(candidate.point.series))
         };
         is_returning_counter
-            || self.histograms.is_folded(candidates.histogram)
+            || self.state.histograms.is_folded(candidates.histogram)
             || candidates.all.iter().any(collides_with_fold)
     }
 }

@@ -1,10 +1,11 @@
 //! Tracks how many series Prometheus stores for one OTLP histogram or summary.
 
 use gpupipe_model::{Batch, Histogram, Point, Stats, Summary, Value};
+use serde::{Deserialize, Serialize};
 
 /// Every bucket bound or quantile that a series has had. Each stays a live series in the backend
 /// when later points lack it, so a histogram whose bounds go from 1 and 2 to 1 and 5 has three.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct SeenBounds {
     /// The bits of each bound or quantile, sorted.
     bits: Vec<u64>,

@@ -23,14 +23,13 @@ pub(super) struct Candidate<'a> {
     pub identity: SeriesId,
     /// How the series last ended, if that was within the last few minutes.
     pub ended: Option<EndedSeries>,
-    /// Whether the series lost its slot at a restart, and so is still live in the backend. If it
-    /// gets no new slot, it needs a stale marker.
-    pub is_displaced: bool,
+    /// The time up to which another fold has counted the series, if it is moving between folds.
+    pub fold_from: Timestamp,
 }
 
 impl<'a> Candidate<'a> {
     pub(super) fn new(point: Point<'a>, identity: SeriesId) -> Self {
-        Self { point, identity, ended: None, is_displaced: false }
+        Self { point, identity, ended: None, fold_from: Timestamp(0) }
     }
 
     /// The number of series that Prometheus would store for this one.
@@ -40,7 +39,7 @@ impl<'a> Candidate<'a> {
 
     /// Whether the series was being folded when it last ended.
     pub(super) fn was_folded(&self) -> bool {
-        self.ended.is_some_and(|ended| ended.was_folded)
+        self.ended.as_ref().is_some_and(|ended| ended.was_folded)
     }
 
     /// Whether the series would count against `max_new_per_hour`. A series that had a slot a few

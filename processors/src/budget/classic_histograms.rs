@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use ahash::HashMap;
 use gpupipe_model::identity::Fingerprints;
 use gpupipe_model::store::SeriesView;
+use serde::{Deserialize, Serialize};
 
 use crate::value_type::{BOUND_LABEL, ValueType, split_histogram_suffix};
 
@@ -29,13 +30,21 @@ pub(super) fn histogram_key(series: &SeriesView<'_>, fingerprints: Fingerprints)
     fingerprints.of_words([name].into_iter().chain(words)).max(NO_HISTOGRAM + 1)
 }
 
+/// The series of one classic histogram that are being folded.
+#[derive(Default, Deserialize, Serialize)]
+struct FoldedSeries {
+    all: u32,
+    /// Those that have been placed under the present config.
+    settled: u32,
+}
+
 /// Which classic histograms are admitted, which are folded, and how large they tend to be.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct ClassicHistograms {
     /// The slots of each admitted histogram's series, by histogram key.
     slots: HashMap<u64, BTreeSet<u32>>,
-    /// The number of each folded histogram's series, by histogram key.
-    folded: HashMap<u64, u32>,
+    /// Each folded histogram's series, by histogram key.
+    folded: HashMap<u64, FoldedSeries>,
     /// The most series that any one histogram has had, by the fingerprint of its tenant and name.
     /// A sender may spread a histogram over requests, so the first series are admitted only if the
     /// rest would fit: if `latency` has had 12 series, its first 2 need room for 12.
@@ -48,7 +57,12 @@ impl ClassicHistograms {
     }
 
     pub(super) fn is_folded(&self, histogram: u64) -> bool {
-        self.folded.contains_key(&histogram)
+        self.folded.get(&histogram).is_some_and(|series| series.settled > 0)
+    }
+
+    /// The number of a histogram's series that are being folded.
+    pub(super) fn folded_series(&self, histogram: u64) -> u64 {
+        self.folded.get(&histogram).map_or(0, |series| series.all.into())
     }
 
     /// The most series that a histogram with this tenant and name has had; 0 if none is known.
@@ -78,16 +92,19 @@ impl ClassicHistograms {
         }
     }
 
-    pub(super) fn add_folded(&mut self, histogram: u64) {
+    pub(super) fn add_folded(&mut self, histogram: u64, needs_review: bool) {
         if histogram != NO_HISTOGRAM {
-            *self.folded.entry(histogram).or_default() += 1;
+            let series = self.folded.entry(histogram).or_default();
+            series.all += 1;
+            series.settled += u32::from(!needs_review);
         }
     }
 
-    pub(super) fn remove_folded(&mut self, histogram: u64) {
+    pub(super) fn remove_folded(&mut self, histogram: u64, needs_review: bool) {
         let Some(series) = self.folded.get_mut(&histogram) else { return };
-        *series -= 1;
-        if *series == 0 {
+        series.all -= 1;
+        series.settled -= u32::from(!needs_review);
+        if series.all == 0 {
             self.folded.remove(&histogram);
         }
     }

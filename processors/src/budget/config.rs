@@ -31,8 +31,9 @@ pub struct Config {
     pub(super) max_series_per_tenant: Option<u64>,
     /// The limits on the live series of particular tenants, by name.
     pub(super) tenants: BTreeMap<String, u64>,
-    /// How long a series can go without a point before its slot is freed. A stale marker frees the
-    /// slot at once. If this is below `5m`, an expired series is sent a stale marker.
+    /// How long a series can go without a point before its slot is freed, not counting time in which
+    /// gpupipe was down or refusing. A stale marker frees the slot at once. If this is below `5m`, an
+    /// expired series is sent a stale marker.
     pub(super) expire_after: Period,
     /// The limit on each tenant's new series in any hour. With no `tenant_label`, the limit on all
     /// new series.
@@ -45,7 +46,7 @@ pub struct Config {
     pub(super) shed: Vec<String>,
     /// The labels that folded series never lose.
     pub(super) keep: Vec<String>,
-    /// How often the points of folded series are sent.
+    /// The time between the points of folded series, by their samples' timestamps.
     pub(super) fold_interval: Period,
     /// The share of each limit, rounded up, that is kept for folded series. With 0.1 and a limit of
     /// 5,000, 4,500 series pass unchanged.
@@ -119,6 +120,35 @@ impl Config {
     /// Whether the budget only reports what it would do, and lets every point pass.
     pub(super) fn is_report_only(&self) -> bool {
         self.overflow == Overflow::Report
+    }
+
+    /// Whether `other` places series as this config does, apart from the limits of tenants.
+    pub(super) fn has_same_rules(&self, other: &Self) -> bool {
+        self.fold_signature() == other.fold_signature()
+            && self.overflow == other.overflow
+            && self.protect.iter().map(Selector::text).eq(other.protect.iter().map(Selector::text))
+            && (self.protect_health, self.health_reserve)
+                == (other.protect_health, other.health_reserve)
+            && (self.partial, &self.replica) == (other.partial, &other.replica)
+    }
+
+    /// The settings that decide what is folded and how, as the text that a checkpoint of version 1
+    /// has. The tenant label comes first.
+    pub(super) fn fold_signature(&self) -> Vec<String> {
+        let limit_text =
+            |limit: Option<u64>| limit.map_or(String::new(), |limit| limit.to_string());
+        let mut signature = vec![
+            self.tenant_label.clone().unwrap_or_default(),
+            self.shed.join(","),
+            self.keep.join(","),
+            limit_text(self.max_series),
+            limit_text(self.max_new_per_hour),
+            self.fold_reserve_of(1_000_000).to_string(),
+        ];
+        for rule in &self.folds {
+            signature.push(format!("{} {}", rule.selector.text(), rule.method.word()));
+        }
+        signature
     }
 
     /// The part of `limit` that is kept for folds. By default that is 3 of 30, and 4 of 31.

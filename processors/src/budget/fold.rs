@@ -1,14 +1,20 @@
 //! One fold, which is an output series that combines series with no slot, and the points it sends.
 
+use std::time::Duration;
+
+use ahash::HashMap;
 use gpupipe_model::counter::Increase;
 use gpupipe_model::store::SeriesId;
 use gpupipe_model::time::MILLISECOND;
 use gpupipe_model::{Batch, Metric, Point, Timestamp};
+use serde::{Deserialize, Serialize};
 
-use crate::value_type::{GaugeMerger, MergeMethod, ValueType};
+use super::copies::{NO_READING, Reading};
+use super::timeline::{Grid, Step, Timeline};
+use crate::value_type::{MergeMethod, ValueType};
 
 /// How a fold computes its value from its members, the input series that it combines.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 pub(super) enum FoldKind {
     /// The fold combines its members' last values by a [`MergeMethod`], such as their sum or maximum.
     Gauge,
@@ -30,17 +36,8 @@ impl FoldKind {
     }
 }
 
-/// A summary of a fold's members, which is computed afresh before each of the fold's points.
-#[derive(Default)]
-pub(super) struct MemberStats {
-    pub count: u32,
-    /// The number of members that have had a point in the last five minutes.
-    pub live: u32,
-    /// The live members' last values, combined by the fold's method.
-    pub combined: GaugeMerger,
-}
-
 /// An output series that combines input series with no slot.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Fold {
     pub series: SeriesId,
     /// The hash of the fold's name and labels, from [`super::shed::FoldLabels::key`].
@@ -50,46 +47,121 @@ pub(super) struct Fold {
     pub set: u32,
     /// The number of series that Prometheus stores for the fold.
     pub cost: u32,
+    /// An estimate of the memory of the fold and its series.
+    pub bytes: usize,
     pub kind: FoldKind,
+    /// The method of the rule in `folds` that makes the fold a gauge, whatever its metric's type.
+    pub configured_method: Option<MergeMethod>,
+    /// The configured method, or else the one that suits the metric's name.
+    #[serde(skip, default = "sum")]
     pub method: MergeMethod,
-    /// Whether a rule in `folds` makes the fold a gauge, whatever its metric's type.
-    pub is_forced_gauge: bool,
-    /// The value of the fold's last point. A histogram has the buckets of the fold's first member.
+    /// The value of the fold's last step. A histogram has the buckets of the fold's first member.
     pub total: Increase,
-    /// The sum of the members' increases that have not been sent yet.
-    pub pending: Option<Increase>,
+    pub timeline: Timeline,
     /// The start time of a cumulative fold's points; 0 until the fold has sent a point.
     pub start: Timestamp,
     /// The timestamp of the newest point of any member.
     pub newest: Timestamp,
+    /// The timestamp of the last point or stale marker of the fold's series.
+    pub sent_at: Timestamp,
     /// Whether the fold has sent a point, and no stale marker since.
     pub is_emitting: bool,
     /// The index of the fold with fewer labels that has taken over this fold's members, if any.
     pub merged_into: Option<u32>,
-    pub members: MemberStats,
+    pub members: u64,
+    pub member_bytes: usize,
+    /// The latest time between two samples of any member, which a new member is expected to have too.
+    pub member_interval: Option<Duration>,
+    /// How far each reading of a card has been counted, by [key](super::copies::reading_key).
+    pub readings: HashMap<u64, Reading>,
+    /// While steps are being closed, the time of the last step that is complete.
+    #[serde(skip)]
+    pub complete_until: Timestamp,
+}
+
+fn sum() -> MergeMethod {
+    MergeMethod::Sum
 }
 
 impl Fold {
+    /// Counts a member as live, with `value`, in the steps from `from` on that are before `until`.
     #[inline]
-    pub(super) fn add_increase(&mut self, increase: &Increase) {
-        self.pending.get_or_insert_with(|| self.total.zero()).add(increase);
-    }
-
-    fn has_pending_increase(&self) -> bool {
-        self.pending.as_ref().is_some_and(|increase| !increase.is_zero())
-    }
-
-    /// Whether the fold has a point to send. A counter whose members have all ended stays live
-    /// until their last increases have been sent.
-    pub(super) fn is_live(&self) -> bool {
-        if self.merged_into.is_some() {
-            return false;
+    pub(super) fn add_span(
+        &mut self,
+        mut from: Timestamp,
+        until: Timestamp,
+        value: f64,
+        reading: u64,
+    ) {
+        let is_gauge = self.kind == FoldKind::Gauge;
+        if is_gauge && reading != NO_READING && value.is_finite() && from < until {
+            let counted_until = &mut self.readings.entry(reading).or_default().counted_until;
+            from = from.max(*counted_until);
+            *counted_until = until.max(*counted_until);
         }
-        match self.kind {
-            FoldKind::Gauge => self.members.combined.result(self.method).is_some(),
-            FoldKind::Cumulative | FoldKind::Delta => {
-                self.members.live > 0 || self.has_pending_increase()
+        for step in self.timeline.steps_in(from, until) {
+            step.has_members = true;
+            if is_gauge {
+                step.gauge.add(self.method, value);
             }
+        }
+    }
+
+    #[inline]
+    pub(super) fn add_increase(&mut self, time: Timestamp, increase: &Increase, grid: &mut Grid) {
+        let step = self.timeline.step_for(time, grid);
+        step.increase.get_or_insert_with(|| self.total.zero()).add(increase);
+    }
+
+    /// Gives a gauge an extra point at `time`, or as soon after it as can be. A series that moves
+    /// between the fold and a slot at that time then neither counts twice nor is missing.
+    pub(super) fn add_point_at(&mut self, time: Timestamp, grid: &mut Grid) {
+        if self.kind == FoldKind::Gauge {
+            self.timeline.insert_step(time.max(self.newest).whole_millis(), grid);
+        }
+    }
+
+    /// Changes how the fold is computed. A gauge that turns out to be a counter goes on from its last
+    /// value, and not from 0.
+    pub(super) fn set_kind(&mut self, kind: FoldKind) {
+        if self.kind == FoldKind::Gauge && kind != FoldKind::Gauge && self.is_emitting {
+            self.start = self.sent_at;
+        }
+        self.kind = kind;
+    }
+
+    /// Takes over the members of `other`, and all that it has counted and not sent.
+    pub(super) fn absorb(&mut self, other: &mut Self, grid: &mut Grid) {
+        let shown_until =
+            |fold: &Self| if fold.is_emitting { fold.timeline.closed_until } else { fold.sent_at };
+        let floor = shown_until(self).max(shown_until(other));
+        self.add_steps_of(other, grid);
+        other.add_steps_of(self, grid);
+        self.timeline.merge(&mut other.timeline, floor, self.method, grid);
+        self.newest = self.newest.max(other.newest);
+        self.members += std::mem::take(&mut other.members);
+        self.member_bytes += std::mem::take(&mut other.member_bytes);
+        self.member_interval = self.member_interval.or(other.member_interval);
+        for (key, reading) in other.readings.drain() {
+            let known = self.readings.entry(key).or_default();
+            if reading.counted_until > known.counted_until {
+                *known = reading;
+            }
+        }
+    }
+
+    /// Adds a step wherever `other` has one that no member of this fold has passed.
+    fn add_steps_of(&mut self, other: &Self, grid: &mut Grid) {
+        for step in other.timeline.steps.iter().filter(|step| step.time >= self.newest) {
+            self.timeline.insert_step(step.time, grid);
+        }
+    }
+
+    /// Whether the fold has a point at `step`. Otherwise its series has ended by then.
+    pub(super) fn is_live_at(&self, step: &Step) -> bool {
+        match self.kind {
+            FoldKind::Gauge => step.gauge.result(self.method).is_some(),
+            FoldKind::Cumulative | FoldKind::Delta => step.has_members || step.has_increase(),
         }
     }
 
@@ -98,52 +170,80 @@ impl Fold {
     pub(super) fn emit_stale_marker(&mut self, time: Timestamp, out: &mut Batch) {
         if self.is_emitting {
             self.is_emitting = false;
-            self.total.push(Point::stale(self.series, time), out);
+            self.sent_at = time.max(self.sent_at + MILLISECOND);
+            self.total.push(Point::stale(self.series, self.sent_at), out);
         }
     }
 
-    /// Sends the fold's point for the interval from `previous_time` to `time`. `is_final` says that
-    /// the process is stopping, so that nothing can be left for a later point.
-    pub(super) fn emit(
-        &mut self,
-        previous_time: Timestamp,
-        time: Timestamp,
-        is_final: bool,
-        out: &mut Batch,
-    ) {
-        match self.kind {
-            FoldKind::Gauge => {
-                self.total.number = self.members.combined.result(self.method).unwrap_or_default();
-                self.total.push(self.point(Timestamp(0), time), out);
+    /// Closes the steps that are complete, and sends their points.
+    pub(super) fn emit_complete_steps(&mut self, out: &mut Batch) {
+        loop {
+            let previous_time = self.timeline.closed_until;
+            let Some(step) = self.timeline.close_step(self.complete_until) else { return };
+            if !self.is_live_at(&step) {
+                self.emit_stale_marker(step.time, out);
+                continue;
             }
-            FoldKind::Delta => {
-                let Some(increase) = self.pending.take() else { return };
-                increase.push(self.point(previous_time, time), out);
-            }
-            FoldKind::Cumulative if self.start.0 == 0 => {
-                // A query takes a counter's first value as its baseline, so the first point is 0.
-                // A pending increase of 5 waits for the second point, and then shows as 5.
-                self.start = time;
-                self.total.push(self.point(time, time), out);
-                if is_final && self.has_pending_increase() {
-                    self.emit_total(time + MILLISECOND, out);
+            match self.kind {
+                FoldKind::Gauge => {
+                    self.total.number = step.gauge.result(self.method).unwrap_or_default();
+                    let point = self.next_point(Timestamp(0), step.time);
+                    self.total.push(point, out);
+                }
+                FoldKind::Delta => {
+                    let Some(increase) = step.increase else { continue };
+                    increase.push(self.next_point(previous_time, step.time), out);
+                }
+                FoldKind::Cumulative => {
+                    if self.start.0 == 0 && !step.has_increase() {
+                        self.emit_zero(step.time, out);
+                        continue;
+                    }
+                    if self.start.0 == 0 {
+                        self.emit_zero(
+                            (previous_time + MILLISECOND).min(step.time - MILLISECOND),
+                            out,
+                        );
+                    }
+                    if let Some(increase) = &step.increase {
+                        self.total.add(increase);
+                    }
+                    let point = self.next_point(self.start, step.time);
+                    self.total.push(point, out);
                 }
             }
-            FoldKind::Cumulative => self.emit_total(time, out),
         }
+    }
+
+    /// Sends a counter's total so far, ahead of its first open step. That step's point is unchanged.
+    pub(super) fn emit_total_early(&mut self, out: &mut Batch) {
+        let Some(step) = self.timeline.steps.front() else { return };
+        let (Some(increase), step_time) = (&step.increase, step.time) else { return };
+        let first_time = self.sent_at.max(self.timeline.closed_until) + MILLISECOND;
+        let has_room = first_time + MILLISECOND < step_time;
+        if self.kind != FoldKind::Cumulative || increase.is_zero() || !has_room {
+            return;
+        }
+        let mut total = self.total.clone();
+        total.add(increase);
+        if self.start.0 == 0 {
+            self.emit_zero(first_time, out);
+        }
+        let time = self.newest.whole_millis().clamp(first_time, step_time - MILLISECOND);
+        total.push(self.next_point(self.start, time), out);
+    }
+
+    /// Sends a counter's first point. It is 0, since a query takes the first value as its baseline.
+    fn emit_zero(&mut self, time: Timestamp, out: &mut Batch) {
+        let point = self.next_point(time, time);
+        self.start = point.time;
+        self.total.push(Point { start: self.start, ..point }, out);
+    }
+
+    /// The next point of the fold's series, whose value [`Increase::push`] fills in.
+    fn next_point(&mut self, start: Timestamp, time: Timestamp) -> Point<'static> {
         self.is_emitting = true;
-    }
-
-    /// Adds the pending increase to the total, and sends the total.
-    fn emit_total(&mut self, time: Timestamp, out: &mut Batch) {
-        if let Some(increase) = self.pending.take() {
-            self.total.add(&increase);
-        }
-        self.total.push(self.point(self.start, time), out);
-    }
-
-    /// A point of the fold's series, whose value [`Increase::push`] fills in.
-    fn point(&self, start: Timestamp, time: Timestamp) -> Point<'static> {
-        Point { start, ..Point::sample(self.series, time, 0.0) }
+        self.sent_at = time.max(self.sent_at + MILLISECOND);
+        Point { start, ..Point::sample(self.series, self.sent_at, 0.0) }
     }
 }

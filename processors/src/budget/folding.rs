@@ -1,180 +1,207 @@
-//! Adds the points of series with no slot to their folds, and sends the folds' points.
+//! Counts the points of series with no slot in their folds, at the times of those points.
 
 use gpupipe_model::counter::{CounterState, NoIncrease};
 use gpupipe_model::store::Store;
-use gpupipe_model::time::{LOOKBACK, MAX_AHEAD, MILLISECOND};
-use gpupipe_model::{Batch, Point, Timestamp, Value};
+use gpupipe_model::{Point, Timestamp, Value};
 
-use super::ended::{EndedSeries, LastSample};
-use super::fold::{FoldKind, MemberStats};
+use super::copies::NO_READING;
+use super::ended::EndedSeries;
+use super::fold::FoldKind;
 use super::member::{HealthSignal, Member, max_folding_bytes};
 use super::outcome::Outcome;
-use super::state::Budget;
+use super::slot::LastSample;
+use super::state::State;
 
-impl Budget {
+impl State {
     /// Stores a new member of a fold, charges its memory to its tenant, and returns its index.
     pub(super) fn add_member(&mut self, member: Member) -> u32 {
-        let tenant = self.folds.all[member.fold as usize].tenant;
-        self.quotas.add_member(tenant, member.bytes());
-        self.histograms.add_folded(member.histogram);
+        let fold = self.folds.resolve_mut(member.fold);
+        fold.members += 1;
+        fold.member_bytes += member.bytes();
+        self.quotas.add_members(fold.tenant, 1, member.bytes());
+        self.histograms.add_folded(member.histogram, member.flags.needs_review);
         self.members.insert(member)
     }
 
-    pub(super) fn remove_member(&mut self, index: u32) -> Member {
-        let member = self.members.remove(index);
-        let tenant = self.folds.all[member.fold as usize].tenant;
-        self.quotas.remove_member(tenant, member.bytes());
-        self.histograms.remove_folded(member.histogram);
-        member
+    pub(super) fn remove_member(&mut self, index: u32) -> Option<Member> {
+        let member = self.members.remove(index)?;
+        let fold = self.folds.resolve_mut(member.fold);
+        fold.members -= 1;
+        fold.member_bytes -= member.bytes();
+        self.quotas.remove_members(fold.tenant, 1, member.bytes());
+        self.histograms.remove_folded(member.histogram, member.flags.needs_review);
+        Some(member)
     }
 
     /// Removes a member whose series ended at `time`, and remembers it in case it comes back.
-    fn end_member(&mut self, index: u32, time: Timestamp) {
-        let member = self.remove_member(index);
-        let ended = EndedSeries { time, last: LastSample::of(&member.counter), was_folded: true };
-        self.recently_ended.add(member.fingerprint, ended);
+    pub(super) fn end_member(&mut self, index: u32, time: Timestamp, store: &Store) {
+        let Some(Member { fingerprint, counter, flags, .. }) = self.remove_member(index) else {
+            return;
+        };
+        let ended = EndedSeries {
+            time,
+            counter,
+            was_folded: !flags.is_passing,
+            has_passed: flags.has_passed,
+            needs_review: flags.needs_review,
+        };
+        self.recently_ended.add(fingerprint, ended, store);
     }
 
-    /// Adds a point of the member at `index` to the member's fold.
+    /// Counts a member's last sample in its fold's steps before `next`, the time of what follows it.
     #[inline]
-    pub(super) fn fold_point(
+    pub(super) fn count_last_sample(&mut self, index: u32, next: Timestamp) {
+        let member = &mut self.members.all[index as usize];
+        member.fold = self.folds.resolve_merges(member.fold);
+        if member.flags.is_passing {
+            return;
+        }
+        let fold = &mut self.folds.all[member.fold as usize];
+        fold.newest = fold.newest.max(next);
+        fold.timeline.extend_to(next, &mut self.folds.grid);
+        if member.has_sample() {
+            let until = member.counts_until(next, fold);
+            fold.add_span(member.counter.time(), until, member.counter.value, member.reading);
+        }
+    }
+
+    /// Counts a point of the member at `index`. A stale marker ends the member.
+    #[inline]
+    pub(super) fn count_point(
         &mut self,
         index: u32,
         point: &Point<'_>,
         store: &Store,
         now: Timestamp,
     ) -> Outcome {
-        let member = &mut self.members.all[index as usize];
-        self.overflow_stats.count_point(member.stats);
-        if point.time > now + MAX_AHEAD {
-            return Outcome::TooFarAhead;
-        }
+        let member = &self.members.all[index as usize];
+        let last = LastSample::of(&member.counter);
         if point.is_stale() {
-            if point.time >= member.counter.time() {
-                self.end_member(index, point.time.min(now));
+            if point.time >= last.time {
+                self.count_last_sample(index, point.time);
+                let member = &self.members.all[index as usize];
+                if let Some(reading) =
+                    self.folds.resolve_mut(member.fold).readings.get_mut(&member.reading)
+                {
+                    reading.newest.take_if(|&mut newest| newest == last.time);
+                }
+                self.end_member(index, point.time.min(now), store);
             }
             return Outcome::Folded;
         }
 
-        member.seen_at = now;
-        member.fold = self.folds.resolve_merges(member.fold);
-        let fold = &mut self.folds.all[member.fold as usize];
-        fold.newest = fold.newest.max(point.time);
-        let is_newest = point.time > member.counter.time();
-        if is_newest && member.health_signal == HealthSignal::LastPointSent {
-            member.health_signal = HealthSignal::LastPointFolded;
+        let is_gauge = self.folds.resolve(member.fold).kind == FoldKind::Gauge;
+        let is_delta = member.flags.is_delta;
+        if point.time <= last.time && (!is_delta || member.flags.has_passed) {
+            return outcome_of(point);
         }
-        if fold.kind == FoldKind::Gauge {
-            if is_newest {
-                member.counter.record(point.time, point.number().unwrap_or(f64::NAN));
+        if !is_gauge && let Err(outcome) = self.check_countable(index, point, store) {
+            return outcome;
+        }
+        if point.time > last.time {
+            self.count_last_sample(index, point.time);
+            self.record_timing(index, point.time);
+        }
+        if is_gauge {
+            let member = &mut self.members.all[index as usize];
+            member.counter.record(point.time, point.number().unwrap_or(f64::NAN));
+            if member.reading != NO_READING && member.counter.value.is_finite() {
+                let reading =
+                    self.folds.resolve_mut(member.fold).readings.entry(member.reading).or_default();
+                reading.newest = reading.newest.max(Some(point.time));
             }
             return Outcome::Folded;
         }
+        self.count_increase(index, point, last)
+    }
 
+    /// Checks that a point has an increase, and that there is memory to work it out.
+    #[inline]
+    fn check_countable(&self, index: u32, point: &Point<'_>, store: &Store) -> Result<(), Outcome> {
+        let member = &self.members.all[index as usize];
+        match point.number() {
+            Some(number) if !number.is_finite() => return Err(Outcome::Unfoldable),
+            Some(_) if !member.flags.is_delta => return Ok(()),
+            _ => {}
+        }
         // A delta's recent timestamps and a histogram's last buckets take memory on the heap.
-        let bytes_before = member.bytes();
-        if member.is_delta || point.number().is_none() {
-            let needed = Member::MIN_BYTES + CounterState::heap_bytes_for(point, member.is_delta);
-            let growth = needed.saturating_sub(bytes_before);
-            if growth > 0 && !self.quotas.has_memory(fold.tenant, growth, max_folding_bytes(store))
-            {
-                return Outcome::StoreFull;
-            }
+        let needed = CounterState::heap_bytes_for(point, member.flags.is_delta);
+        let growth = needed.saturating_sub(member.counter.heap_bytes());
+        let tenant = self.folds.resolve(member.fold).tenant;
+        if growth > 0 && !self.quotas.has_memory(tenant, growth, max_folding_bytes(store)) {
+            return Err(Outcome::StoreFull);
         }
-        let increase = if member.is_delta {
+        Ok(())
+    }
+
+    /// Records what a member's new sample at `time` shows of its interval and its lateness.
+    #[inline]
+    fn record_timing(&mut self, index: u32, time: Timestamp) {
+        let member = &mut self.members.all[index as usize];
+        let fold = self.folds.resolve_mut(member.fold);
+        if member.has_sample() {
+            member.record_gap(time.since(member.counter.time()));
+            fold.member_interval = member.interval();
+        }
+        member.flags.is_resumed = false;
+        member.flags.is_late = time + member.expected_interval(fold) <= fold.timeline.closed_until;
+        if member.flags.health_signal == HealthSignal::LastPointSent && !member.flags.is_passing {
+            member.flags.health_signal = HealthSignal::LastPointFolded;
+        }
+    }
+
+    /// Adds to a member's fold the increase from its `last` sample to `point`.
+    #[inline]
+    fn count_increase(&mut self, index: u32, point: &Point<'_>, last: LastSample) -> Outcome {
+        let member = &mut self.members.all[index as usize];
+        let fold_index = self.folds.resolve_merges(member.fold);
+        let fold = &mut self.folds.all[fold_index as usize];
+        let bytes_before = member.counter.heap_bytes();
+        let increase = if member.flags.is_delta {
             member.counter.delta(point)
         } else {
-            let watched_since =
-                self.watched_since.unwrap_or(now).max(self.recently_ended.complete_since(now));
-            member.counter.increase(point, watched_since)
+            member.counter.increase(point, self.recently_ended.complete_since())
         };
-        self.quotas.resize_memory(fold.tenant, bytes_before, member.bytes());
+        let bytes = member.counter.heap_bytes();
+        if bytes != bytes_before {
+            fold.member_bytes = fold.member_bytes + bytes - bytes_before;
+            self.quotas.resize_memory(fold.tenant, bytes_before, bytes);
+        }
         match increase {
-            Ok(increase) => fold.add_increase(&increase),
+            Ok(mut increase) if !member.flags.is_passing => {
+                if member.reading != NO_READING && !member.flags.is_delta {
+                    let next = LastSample::of(&member.counter);
+                    let reading = fold.readings.entry(member.reading).or_default();
+                    increase.number = reading.increase(last, next, increase.number);
+                }
+                if member.flags.has_passed && !increase.is_zero() {
+                    // With a slot, the series itself would show this increase a second time.
+                    member.flags.health_signal = HealthSignal::No;
+                }
+                fold.add_increase(point.time, &increase, &mut self.folds.grid);
+            }
             Err(NoIncrease::Unusable) => return Outcome::Unfoldable,
-            Err(NoIncrease::Old) => {}
+            Ok(_) | Err(NoIncrease::Old) => {}
         }
-        // A summary's count and sum have been folded, but its quantiles are lost.
-        match point.value {
-            Value::Summary(summary) if !summary.quantiles.is_empty() => Outcome::Unfoldable,
-            _ => Outcome::Folded,
-        }
+        outcome_of(point)
     }
 
     /// Makes each fold follow its metric's current type. Remote write can send a metric's type long
     /// after its first samples, which turns a gauge's fold into a counter's.
     pub(super) fn update_fold_kinds(&mut self, store: &Store) {
-        for (_, fold) in &mut self.folds.all {
-            if fold.is_forced_gauge {
-                continue;
+        for (_, fold) in self.folds.all.iter_mut() {
+            if fold.configured_method.is_none() {
+                fold.set_kind(FoldKind::of(store.view(fold.series).metric));
             }
-            // If a fold has been sent as a gauge, give it a start time. Should its metric now turn
-            // out to be a counter, it goes on from its last value and not from 0.
-            if fold.kind == FoldKind::Gauge && fold.is_emitting {
-                fold.start = self.folds_sent_at;
-            }
-            fold.kind = FoldKind::of(store.view(fold.series).metric);
         }
     }
+}
 
-    /// Recomputes each fold's [`MemberStats`], and ends the members that have been silent for
-    /// `expire_after`.
-    fn update_member_stats(&mut self, now: Timestamp) {
-        for (_, fold) in &mut self.folds.all {
-            fold.members = MemberStats::default();
-        }
-        let mut expired = Vec::new();
-        for (index, member) in &mut self.members.all {
-            let silence = now.since(member.seen_at);
-            if silence >= self.config.expire_after.0 {
-                expired.push(index);
-                continue;
-            }
-            member.fold = self.folds.resolve_merges(member.fold);
-            let fold = &mut self.folds.all[member.fold as usize];
-            fold.members.count += 1;
-            // A folded series counts as live only if its last point arrived recently and also has a
-            // recent timestamp. Otherwise a sender's backlog of old samples would bring back pods
-            // that are long gone.
-            let lag = fold.newest.min(now).since(member.counter.time());
-            if silence < LOOKBACK && lag < LOOKBACK {
-                fold.members.live += 1;
-                fold.members.combined.add(fold.method, member.counter.value);
-            }
-        }
-        for index in expired {
-            let last_time = self.members.all[index].counter.time();
-            self.end_member(index as u32, last_time.min(now));
-        }
-    }
-
-    /// Sends stale markers for the folds that have ended, and then a point for each live fold.
-    /// `is_final` says that the process is stopping, so that nothing can be left for later.
-    pub(super) fn emit_folds(&mut self, is_final: bool, out: &mut Batch, now: Timestamp) {
-        self.update_member_stats(now);
-        let previous_time = self.folds_sent_at;
-        let time = now.max(previous_time + MILLISECOND);
-        self.folds_sent_at = time;
-
-        let mut unused = Vec::new();
-        for (index, fold) in self.folds.all.iter_mut().filter(|(_, fold)| !fold.is_live()) {
-            fold.emit_stale_marker(time, out);
-            if fold.members.count == 0 {
-                unused.push(index as u32);
-            }
-        }
-        for index in unused {
-            self.folds.remove(index, &mut self.quotas);
-        }
-
-        for (_, fold) in self.folds.all.iter_mut().filter(|(_, fold)| fold.is_live()) {
-            if self.withholds_totals && fold.kind != FoldKind::Gauge {
-                fold.pending = None;
-                continue;
-            }
-            let points_before = out.len();
-            fold.emit(previous_time, time, is_final, out);
-            self.quotas.tenant_mut(fold.tenant).points += (out.len() - points_before) as u64;
-        }
+/// The outcome of a point that has been counted. A summary's quantiles are lost.
+#[inline]
+fn outcome_of(point: &Point<'_>) -> Outcome {
+    match point.value {
+        Value::Summary(summary) if !summary.quantiles.is_empty() => Outcome::Unfoldable,
+        _ => Outcome::Folded,
     }
 }

@@ -1,10 +1,4 @@
-//! The table of all folds, and how room is made for another fold.
-//!
-//! All folds of one tenant's metric form a [`FoldSet`], and have lost the same labels, so that a
-//! classic histogram's series stay together. When the fold reserve is full, the set with the most
-//! folds goes up one [shedding level](super::shed), and its folds merge. For example, 40 folds by
-//! `gpu` and `pod` may become 8 folds by `gpu`. So no series is refused while any fold has a label
-//! left to lose.
+//! The table of all folds and fold sets.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,34 +6,42 @@ use std::sync::Arc;
 use ahash::{HashMap, HashSet};
 use gpupipe_model::counter::Increase;
 use gpupipe_model::identity::Fingerprints;
+use gpupipe_model::state::Slab;
 use gpupipe_model::store::{SeriesId, SeriesView, Store};
+use gpupipe_model::time::MILLISECOND;
 use gpupipe_model::{Metric, Timestamp};
-use slab::Slab;
+use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use super::fold::{Fold, FoldKind, MemberStats};
-use super::member::max_folding_bytes;
-use super::outcome::Outcome;
+use super::fold::{Fold, FoldKind};
 use super::quota::Quotas;
 use super::shed::{FoldLabels, OVERFLOW_LABEL, OVERFLOW_VALUE, Shape};
 use super::tenant::Pool;
+use super::timeline::{Grid, Timeline};
 use crate::value_type::MergeMethod;
 
+/// The most ended folds whose last timestamps are remembered one by one.
+const MAX_ENDED_FOLDS: usize = 28_000;
+
 /// All folds of one tenant's metric.
+#[derive(Deserialize, Serialize)]
 pub(super) struct FoldSet {
     /// The hash of the tenant and the metric's name.
     pub key: u64,
-    tenant: u32,
+    pub tenant: u32,
     /// The [shedding level](super::shed), which says how many labels these folds have lost.
     pub level: usize,
     /// Whether the set's first series was a number or one of OTLP's distributions. A series of
     /// another shape is not folded at all: it cannot be added to these folds, and a fold of its own
     /// would have the same name in Prometheus.
     pub shape: Shape,
-    folds: HashSet<u32>,
+    pub folds: HashSet<u32>,
     /// The number of folds that have been merged into others, and have yet to be ended. The set is
     /// kept until then, since a new set would start at level 0 and could create those series again.
-    merged: u32,
+    pub merged: u32,
+    /// Whether the set was made under an earlier config. Its folds then take no room, and end once
+    /// their members have moved, unless a new set needs the same series and adopts them.
+    pub is_retired: bool,
 }
 
 /// What is needed to find or create the fold for one series.
@@ -47,8 +49,9 @@ pub(super) struct FoldRequest {
     pub series: SeriesId,
     /// The number of series that Prometheus would store for a new fold.
     pub cost: u32,
-    pub method: MergeMethod,
-    pub is_forced_gauge: bool,
+    pub configured_method: Option<MergeMethod>,
+    /// The time after which a new fold's points would begin.
+    pub begins_after: Timestamp,
     /// The total that a new fold would start with, which also sets a histogram's buckets.
     pub initial_total: Increase,
 }
@@ -60,20 +63,22 @@ pub(super) struct FoldTarget {
 }
 
 /// An entry in the index of fold sets by size. Entries sort by their fields, in this order.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct SetSize {
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub(super) struct SetSize {
     /// The set's tenant, or `None` in the ranking of all tenants' sets together.
-    tenant: Option<u32>,
-    folds: usize,
-    set: u32,
+    pub tenant: Option<u32>,
+    pub folds: usize,
+    pub set: u32,
 }
 
 /// All folds and fold sets, with their indexes.
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Folds {
-    config: Arc<Config>,
+    #[serde(skip)]
+    pub config: Arc<Config>,
     pub fingerprints: Fingerprints,
     pub all: Slab<Fold>,
-    by_key: HashMap<u64, u32>,
+    pub by_key: HashMap<u64, u32>,
     pub sets: Slab<FoldSet>,
     sets_by_key: HashMap<u64, u32>,
     /// The fold sets that still have a label to lose. Each is listed twice: in its tenant's
@@ -82,20 +87,49 @@ pub(super) struct Folds {
     /// The keys of the folds that were just created. Each stays here until the budget has checked
     /// whether a series that passes unchanged has the same name and labels.
     pub new_keys: Vec<u64>,
+    pub grid: Grid,
+    /// The sum of every fold's [`bytes`](Fold::bytes).
+    pub fold_bytes: usize,
+    /// The last timestamp of each ended fold, by key. A new fold with that key must begin later.
+    ended_at: HashMap<u64, Timestamp>,
+    /// The last timestamp of all folds that are no longer in `ended_at`.
+    all_ended_at: Timestamp,
 }
 
 impl Folds {
-    pub(super) fn new(config: Arc<Config>) -> Self {
-        Self {
-            config,
-            fingerprints: Fingerprints::default(),
-            all: Slab::new(),
-            by_key: HashMap::default(),
-            sets: Slab::new(),
-            sets_by_key: HashMap::default(),
-            sets_by_size: BTreeSet::new(),
-            new_keys: Vec::new(),
+    pub(super) fn set_config(&mut self, config: Arc<Config>) {
+        self.grid.interval = config.fold_interval.0;
+        self.config = config;
+    }
+
+    /// An estimate of the memory of the folds and their steps.
+    pub(super) fn bytes(&self) -> usize {
+        self.all.len() * 2 * size_of::<Fold>() + self.grid.bytes
+    }
+
+    /// Computes the folds' keys again, since they depend on `tenant_label`.
+    pub(super) fn rekey(&mut self, store: &Store) {
+        self.forget_ended();
+        self.by_key.clear();
+        for (index, fold) in self.all.iter_mut() {
+            let view = store.view(fold.series);
+            fold.key =
+                FoldLabels::unchanged(&view).key(view.metric, &self.config, self.fingerprints);
+            self.by_key.insert(fold.key, index as u32);
         }
+    }
+
+    fn forget_ended(&mut self) {
+        let ended_at = std::mem::take(&mut self.ended_at);
+        self.all_ended_at = ended_at.into_values().fold(self.all_ended_at, Timestamp::max);
+    }
+
+    /// Makes the fold with this `key` send no point until after `time`, which its series has reached.
+    pub(super) fn continue_after(&mut self, key: u64, time: Timestamp) {
+        let Some(&index) = self.by_key.get(&key) else { return };
+        let fold = &mut self.all[index as usize];
+        fold.sent_at = fold.sent_at.max(time);
+        fold.timeline.skip_to(time + MILLISECOND, &mut self.grid);
     }
 
     /// The fold key of an input series that has the overflow label, and `None` for any other
@@ -123,6 +157,35 @@ impl Folds {
         index
     }
 
+    /// The fold that has the members of the fold at `index`.
+    #[inline]
+    pub(super) fn resolve(&self, index: u32) -> &Fold {
+        &self.all[self.resolve_merges(index) as usize]
+    }
+
+    #[inline]
+    pub(super) fn resolve_mut(&mut self, index: u32) -> &mut Fold {
+        let index = self.resolve_merges(index);
+        &mut self.all[index as usize]
+    }
+
+    /// Whether the members of the fold at `index` are in a [retired](FoldSet::is_retired) set.
+    pub(super) fn is_retired(&self, index: u32) -> bool {
+        self.sets[self.resolve(index).set as usize].is_retired
+    }
+
+    /// [Retires](FoldSet::is_retired) a set, and frees the room of its folds.
+    pub(super) fn retire(&mut self, index: u32, quotas: &mut Quotas) {
+        let set = &self.sets[index as usize];
+        if set.is_retired {
+            return;
+        }
+        let cost = set.folds.iter().map(|&fold| u64::from(self.all[fold as usize].cost)).sum();
+        quotas.refund(set.tenant, Pool::Fold, cost);
+        self.sets_by_key.remove(&set.key);
+        self.update_set(index, |set| set.is_retired = true);
+    }
+
     /// Returns the index of the fold set with this `key`, creating it at `level` if need be.
     pub(super) fn find_or_create_set(
         &mut self,
@@ -134,7 +197,15 @@ impl Folds {
     ) -> u32 {
         *self.sets_by_key.entry(key).or_insert_with(|| {
             quotas.tenant_mut(tenant).fold_sets += 1;
-            let set = FoldSet { key, tenant, level, shape, folds: HashSet::default(), merged: 0 };
+            let set = FoldSet {
+                key,
+                tenant,
+                level,
+                shape,
+                folds: HashSet::default(),
+                merged: 0,
+                is_retired: false,
+            };
             self.sets.insert(set) as u32
         })
     }
@@ -143,13 +214,15 @@ impl Folds {
         let set = &self.sets[index as usize];
         if set.folds.is_empty() && set.merged == 0 {
             quotas.tenant_mut(set.tenant).fold_sets -= 1;
-            self.sets_by_key.remove(&set.key);
+            if !set.is_retired {
+                self.sets_by_key.remove(&set.key);
+            }
             self.sets.remove(index as usize);
         }
     }
 
     /// Applies `update` to a fold set, and keeps the index of sets by size up to date.
-    fn update_set(&mut self, index: u32, update: impl FnOnce(&mut FoldSet)) {
+    pub(super) fn update_set(&mut self, index: u32, update: impl FnOnce(&mut FoldSet)) {
         let entries = |set: &FoldSet| {
             let folds = set.folds.len();
             [None, Some(set.tenant)].map(|tenant| SetSize { tenant, folds, set: index })
@@ -159,176 +232,16 @@ impl Folds {
             self.sets_by_size.remove(&entry);
         }
         update(set);
-        if set.level < self.config.last_level() && !set.folds.is_empty() {
+        if set.level < self.config.last_level() && !set.folds.is_empty() && !set.is_retired {
             self.sets_by_size.extend(entries(set));
         }
     }
 
-    fn target(&self, series: SeriesId, level: usize, store: &Store) -> FoldTarget {
-        let view = store.view(series);
-        let labels = FoldLabels::at_level(&view, level, &self.config);
-        FoldTarget { key: labels.key(view.metric, &self.config, self.fingerprints), labels }
-    }
-
-    /// Finds or creates a fold in `set` for every request, and returns their indexes in order.
-    /// Labels are shed as needed to make room. On an error, no request gets a fold.
-    pub(super) fn place(
-        &mut self,
-        set: u32,
-        requests: &[FoldRequest],
-        quotas: &mut Quotas,
-        store: &mut Store,
-        now: Timestamp,
-    ) -> Result<Vec<u32>, Outcome> {
-        let targets = self.make_room(set, requests, quotas, store, now)?;
-        let mut folds = Vec::with_capacity(requests.len());
-        for (request, target) in requests.iter().zip(targets) {
-            let metric = store.view(request.series).metric.clone();
-            folds.push(self.find_or_create(set, target, metric, request, quotas, store));
-        }
-        Ok(folds)
-    }
-
-    /// Sheds labels until the folds that the requests need will fit, and returns those folds.
-    fn make_room(
-        &mut self,
-        set: u32,
-        requests: &[FoldRequest],
-        quotas: &mut Quotas,
-        store: &mut Store,
-        now: Timestamp,
-    ) -> Result<Vec<FoldTarget>, Outcome> {
-        loop {
-            let FoldSet { tenant, level, .. } = self.sets[set as usize];
-            let mut targets = Vec::with_capacity(requests.len());
-            let mut new_cost = 0;
-            let mut new_bytes = 0;
-            for request in requests {
-                let target = self.target(request.series, level, store);
-                if !self.by_key.contains_key(&target.key) {
-                    new_cost += u64::from(request.cost);
-                    new_bytes += request.initial_total.max_heap_bytes();
-                }
-                targets.push(target);
-            }
-            if new_cost == 0 {
-                return Ok(targets);
-            }
-            if let Some(largest) = self.set_to_shrink(set, new_cost, quotas, store, now) {
-                self.shed_label(largest, quotas, store, now);
-                continue;
-            }
-
-            quotas.check_room(tenant, Pool::Fold, new_cost)?;
-            // A fold may be created in a full store, so that totals stay right, but only up to 125%
-            // of the store's limit. Otherwise the store would grow with every new tenant and name.
-            if !store.has_room() && store.bytes() >= store.max_bytes() / 4 * 5 {
-                return Err(Outcome::StoreFull);
-            }
-            if new_bytes > 0 && !quotas.has_memory(tenant, new_bytes, max_folding_bytes(store)) {
-                return Err(Outcome::StoreFull);
-            }
-            quotas.charge_churn(tenant, Pool::Fold, new_cost, now);
-            return Ok(targets);
-        }
-    }
-
-    /// The fold set that must lose a label before `set` can have `cost` more series, if any must
-    /// and can.
-    ///
-    /// If a fold reserve is full, that is the largest set that draws on the reserve. If anything
-    /// else is in the way, such as memory or `max_new_per_hour`, it is `set` itself.
-    fn set_to_shrink(
-        &self,
-        set: u32,
-        cost: u64,
-        quotas: &mut Quotas,
-        store: &Store,
-        now: Timestamp,
-    ) -> Option<u32> {
-        let FoldSet { tenant, level, ref folds, .. } = self.sets[set as usize];
-        let can_shrink = level < self.config.last_level();
-        let is_blocked = !store.has_room()
-            || quotas.check_churn(tenant, Pool::Fold, cost, now).is_err()
-            || quotas.check_room(tenant, Pool::Fold, cost).is_err();
-
-        let tenant_quota = quotas.tenants[tenant as usize].quota;
-        for (ranking, quota) in [(Some(tenant), tenant_quota), (None, quotas.total)] {
-            if quota.fits_in_fold_reserve(cost) {
-                continue;
-            }
-            // The set with the most folds must lose a label. In that comparison, the set that asks
-            // for room counts with the size that it would grow to.
-            let grown = SetSize { tenant: ranking, folds: folds.len() + cost as usize, set };
-            match self.largest_set(ranking) {
-                Some(largest) if !can_shrink || *largest > grown => return Some(largest.set),
-                _ if can_shrink => return Some(set),
-                _ => {}
-            }
-        }
-        if can_shrink && is_blocked { Some(set) } else { None }
-    }
-
     /// The largest fold set that has a label left to lose, of one tenant or (with `None`) of all.
-    fn largest_set(&self, tenant: Option<u32>) -> Option<&SetSize> {
+    pub(super) fn largest_set(&self, tenant: Option<u32>) -> Option<&SetSize> {
         let first = SetSize { tenant, folds: 0, set: 0 };
         let last = SetSize { tenant, folds: usize::MAX, set: 0 };
         self.sets_by_size.range(first..=last).next_back()
-    }
-
-    /// Raises a fold set's shedding level, and merges its folds into those of the new level, which
-    /// never take more room. If the new folds might exceed `max_new_per_hour`, the set goes
-    /// straight to the last level.
-    fn shed_label(&mut self, set: u32, quotas: &mut Quotas, store: &mut Store, now: Timestamp) {
-        let FoldSet { tenant, level, ref folds, .. } = self.sets[set as usize];
-        let mut folds: Vec<_> = folds.iter().copied().collect();
-        folds.sort_unstable();
-        let cost = folds.iter().map(|&index| u64::from(self.all[index as usize].cost)).sum();
-        let new_level = match quotas.check_churn(tenant, Pool::Fold, cost, now) {
-            Ok(()) => level + 1,
-            Err(_) => self.config.last_level(),
-        };
-        self.update_set(set, |set| set.level = new_level);
-        for index in folds {
-            let fold = &self.all[index as usize];
-            let target = self.target(fold.series, new_level, store);
-            if target.key != fold.key {
-                self.merge(index, target, quotas, store, now);
-            }
-        }
-    }
-
-    /// Hands the members and the pending increase of the fold at `index` to the fold for `target`.
-    /// The old fold gives up its room at once, and is ended when the folds next send their points.
-    fn merge(
-        &mut self,
-        index: u32,
-        target: FoldTarget,
-        quotas: &mut Quotas,
-        store: &mut Store,
-        now: Timestamp,
-    ) {
-        let Fold { series, tenant, set, cost, method, is_forced_gauge, ref total, .. } =
-            self.all[index as usize];
-        let request =
-            FoldRequest { series, cost, method, is_forced_gauge, initial_total: total.zero() };
-        quotas.refund(tenant, Pool::Fold, cost.into());
-        if !self.by_key.contains_key(&target.key) {
-            quotas.charge_churn(tenant, Pool::Fold, cost.into(), now);
-        }
-        let metric = store.view(series).metric.clone();
-        let new_index = self.find_or_create(set, target, metric, &request, quotas, store);
-        self.update_set(set, |set| {
-            set.folds.remove(&index);
-            set.merged += 1;
-        });
-        if let Some((old, new)) = self.all.get2_mut(index as usize, new_index as usize) {
-            old.merged_into = Some(new_index);
-            if let Some(increase) = old.pending.take() {
-                new.add_increase(&increase);
-            }
-            new.newest = new.newest.max(old.newest);
-        }
     }
 
     /// Returns the index of the fold for `target`. If there is no such fold, creates it in `set`
@@ -343,29 +256,55 @@ impl Folds {
         store: &mut Store,
     ) -> u32 {
         let FoldTarget { key, labels } = target;
+        let configured_method = request.configured_method;
+        let kind =
+            if configured_method.is_some() { FoldKind::Gauge } else { FoldKind::of(&metric) };
+        let method = configured_method.unwrap_or_else(|| MergeMethod::of(&metric.name));
         if let Some(&index) = self.by_key.get(&key) {
-            return self.resolve_merges(index);
+            let index = self.resolve_merges(index);
+            if self.is_retired(index) {
+                self.adopt(index, set, quotas);
+                let fold = &mut self.all[index as usize];
+                if (fold.kind, fold.method) != (kind, method) {
+                    fold.timeline.skip_to(fold.newest, &mut self.grid);
+                }
+                fold.set_kind(kind);
+                (fold.configured_method, fold.method) = (configured_method, method);
+            }
+            return index;
         }
         let tenant = self.sets[set as usize].tenant;
         quotas.charge(tenant, Pool::Fold, request.cost.into());
         quotas.resize_memory(tenant, 0, request.initial_total.max_heap_bytes());
-        let kind = if request.is_forced_gauge { FoldKind::Gauge } else { FoldKind::of(&metric) };
+        let bytes = size_of::<Fold>()
+            + metric.name.len()
+            + labels.resource.heap_bytes()
+            + labels.attrs.heap_bytes();
+        self.fold_bytes += bytes;
+        let sent_at = self.ended_at.remove(&key).unwrap_or(self.all_ended_at);
+        let begins_after = request.begins_after.max(sent_at + MILLISECOND);
         let index = self.all.insert(Fold {
             series: labels.intern(metric, store),
             key,
             tenant,
             set,
             cost: request.cost,
+            bytes,
             kind,
-            method: request.method,
-            is_forced_gauge: request.is_forced_gauge,
+            configured_method,
+            method,
             total: request.initial_total.clone(),
-            pending: None,
+            timeline: Timeline::new(begins_after, &request.initial_total),
             start: Timestamp(0),
             newest: Timestamp(0),
+            sent_at,
             is_emitting: false,
             merged_into: None,
-            members: MemberStats::default(),
+            members: 0,
+            member_bytes: 0,
+            member_interval: None,
+            readings: HashMap::default(),
+            complete_until: Timestamp(0),
         }) as u32;
         self.by_key.insert(key, index);
         self.new_keys.push(key);
@@ -375,18 +314,46 @@ impl Folds {
         index
     }
 
+    /// Moves a retired fold into `set`, and charges it to that set's tenant.
+    fn adopt(&mut self, index: u32, set: u32, quotas: &mut Quotas) {
+        let tenant = self.sets[set as usize].tenant;
+        let fold = &mut self.all[index as usize];
+        let bytes = fold.member_bytes + fold.total.max_heap_bytes();
+        quotas.remove_members(fold.tenant, fold.members, bytes);
+        quotas.add_members(tenant, fold.members, bytes);
+        quotas.charge(tenant, Pool::Fold, fold.cost.into());
+        let retired_set = fold.set;
+        (fold.tenant, fold.set) = (tenant, set);
+        self.update_set(retired_set, |set| {
+            set.folds.remove(&index);
+        });
+        self.update_set(set, |set| {
+            set.folds.insert(index);
+        });
+        self.remove_set_if_empty(retired_set, quotas);
+    }
+
     /// Removes a fold that has ended, and to which no member refers any longer.
     pub(super) fn remove(&mut self, index: u32, quotas: &mut Quotas) {
-        let fold = self.all.remove(index as usize);
+        let Some(fold) = self.all.remove(index as usize) else { return };
         quotas.resize_memory(fold.tenant, fold.total.max_heap_bytes(), 0);
-        self.by_key.remove(&fold.key);
+        self.fold_bytes -= fold.bytes;
+        if self.by_key.get(&fold.key) == Some(&index) {
+            self.by_key.remove(&fold.key);
+        }
+        if self.ended_at.len() >= MAX_ENDED_FOLDS {
+            self.forget_ended();
+        }
+        self.ended_at.insert(fold.key, fold.sent_at);
         if fold.merged_into.is_some() {
             self.sets[fold.set as usize].merged -= 1;
         } else {
             self.update_set(fold.set, |set| {
                 set.folds.remove(&index);
             });
-            quotas.refund(fold.tenant, Pool::Fold, fold.cost.into());
+            if !self.sets[fold.set as usize].is_retired {
+                quotas.refund(fold.tenant, Pool::Fold, fold.cost.into());
+            }
         }
         self.remove_set_if_empty(fold.set, quotas);
     }

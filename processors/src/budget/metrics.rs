@@ -53,6 +53,7 @@ pub(super) struct BudgetMetrics {
     outcomes: [OutcomeCounter; Outcome::ALL.len()],
     /// The points that the budget has inserted into passing batches.
     pub produced: Counter,
+    pub skipped_points: Counter,
     series_in_limit: GaugeShare,
     series_in_health_reserve: GaugeShare,
     tenant_series: Table,
@@ -68,7 +69,7 @@ impl BudgetMetrics {
             let help =
                 "Points by what the budget did with them, or under `report`, would have done.";
             let label = outcome.label();
-            let is_dropped = outcome != Outcome::Passed && !config.is_report_only();
+            let is_dropped = !outcome.goes_out(config.is_report_only());
             OutcomeCounter {
                 points: meter.counter("gpupipe_budget_points_total", help, &[("fate", label)]),
                 dropped: is_dropped.then(|| meter.dropped(label)),
@@ -82,6 +83,11 @@ impl BudgetMetrics {
         Self {
             outcomes: Outcome::ALL.map(outcome_counter),
             produced: meter.produced(),
+            skipped_points: meter.counter(
+                "gpupipe_budget_skipped_points_total",
+                "Points of folded series that were not filled in after a backlog, for lack of memory.",
+                &[],
+            ),
             series_in_limit: series_gauge("limit"),
             series_in_health_reserve: series_gauge("health_reserve"),
             tenant_series: meter.table(
@@ -122,7 +128,7 @@ impl BudgetMetrics {
     /// Updates the metrics that have a `tenant` label. If there are too many tenants to name them
     /// all, those with the most folded series come first, and then those with the most live series.
     pub(super) fn publish_tenants(&self, quotas: &mut Quotas, now: Timestamp) {
-        for (_, tenant) in &mut quotas.tenants {
+        for (_, tenant) in quotas.tenants.iter_mut() {
             if now.since(tenant.next_rate_start.time) >= RATE_PERIOD {
                 tenant.rate_start = tenant.next_rate_start;
                 tenant.next_rate_start = PointsAt { time: now, points: tenant.points };

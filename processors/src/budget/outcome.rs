@@ -7,6 +7,9 @@ pub(super) enum Outcome {
     Passed,
     /// The point was combined with other series' points into a fold.
     Folded,
+    /// The point was folded although `overflow` is `report`, because a fold made before a reload
+    /// still has its series.
+    FoldedUnderReport,
     /// The point's series did not fit within `max_series`.
     OverTotalLimit,
     /// The point's series did not fit within its tenant's limit.
@@ -22,9 +25,10 @@ pub(super) enum Outcome {
 }
 
 impl Outcome {
-    pub(super) const ALL: [Self; 8] = [
+    pub(super) const ALL: [Self; 9] = [
         Self::Passed,
         Self::Folded,
+        Self::FoldedUnderReport,
         Self::OverTotalLimit,
         Self::OverTenantLimit,
         Self::OverChurnLimit,
@@ -33,11 +37,17 @@ impl Outcome {
         Self::TooFarAhead,
     ];
 
+    /// Whether a point with this outcome goes out.
+    #[inline]
+    pub(super) fn goes_out(self, is_report_only: bool) -> bool {
+        if is_report_only { self != Self::FoldedUnderReport } else { self == Self::Passed }
+    }
+
     /// The outcome's label value in gpupipe's own metrics. A limit is named by its config key.
     pub(super) fn label(self) -> &'static str {
         match self {
             Self::Passed => "passed",
-            Self::Folded => "folded",
+            Self::Folded | Self::FoldedUnderReport => "folded",
             Self::OverTotalLimit => "max_series",
             Self::OverTenantLimit => "max_series_per_tenant",
             Self::OverChurnLimit => "max_new_per_hour",

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use ahash::{HashMap, RandomState};
 use gpupipe_gpu::holder::OWNER_LABELS;
+use gpupipe_model::state::Slab;
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{NAME_LABEL, Timestamp};
 use gpupipe_pipeline::metrics::Row;
-use slab::Slab;
 
 use super::classic_histograms::histogram_name;
 use super::config::Config;
@@ -37,9 +37,11 @@ const RETENTION: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct StatsId(u16);
 
-impl StatsId {
-    /// Refers to no entry, so points are not counted.
-    pub(super) const NONE: Self = Self(u16::MAX);
+/// The default refers to no entry, so points are not counted.
+impl Default for StatsId {
+    fn default() -> Self {
+        Self(u16::MAX)
+    }
 }
 
 /// Estimates the number of a label's distinct values from the smallest of their hashes: the more

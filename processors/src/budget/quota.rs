@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
-use slab::Slab;
+use gpupipe_model::state::Slab;
+use serde::{Deserialize, Serialize};
 
 use super::config::Config;
 use super::outcome::Outcome;
+use super::slot::Charge;
 use super::tenant::{PointsAt, Pool, Quota, Tenant};
 
 /// The most tenants with no live series that are remembered for their new series in the last hour.
@@ -26,7 +28,9 @@ const FLEET_HEALTH_WEIGHT: u64 = 9;
 const MEMORY_WEIGHT: u64 = 4;
 
 /// The use of every limit, overall and by tenant. A tenant is named by its index in `tenants`.
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Quotas {
+    #[serde(skip)]
     config: Arc<Config>,
     /// The use of `max_series`.
     pub total: Quota,
@@ -34,26 +38,26 @@ pub(super) struct Quotas {
     pub health: u64,
     /// All tenants' live series in [`Pool::Alarm`].
     pub alarms: u64,
+    /// All tenants' live series in [`Pool::Displaced`].
+    displaced: u64,
     folding_bytes: u64,
     pub tenants: Slab<Tenant>,
     tenants_by_name: HashMap<Arc<str>, u32>,
     /// A number that changes whenever room may have been freed, so that refused series are tried
     /// again only then. It wraps around.
+    #[serde(skip)]
     pub epoch: u32,
 }
 
 impl Quotas {
-    pub(super) fn new(config: Arc<Config>) -> Self {
-        Self {
-            total: Quota::new(config.max_series, &config),
-            config,
-            health: 0,
-            alarms: 0,
-            folding_bytes: 0,
-            tenants: Slab::new(),
-            tenants_by_name: HashMap::default(),
-            epoch: 0,
+    /// Sets the limits. What is in use stays charged, whether or not it fits.
+    pub(super) fn set_config(&mut self, config: Arc<Config>) {
+        self.total.set_limit(config.max_series, &config);
+        for (_, tenant) in self.tenants.iter_mut() {
+            tenant.quota.set_limit(config.limit_of(&tenant.name), &config);
         }
+        self.config = config;
+        self.epoch = self.epoch.wrapping_add(1);
     }
 
     /// Returns the index of the tenant with this name, adding the tenant if it is new. A caller
@@ -64,9 +68,11 @@ impl Quotas {
         }
         let name = Arc::<str>::from(name);
         let no_points = PointsAt { time: now, points: 0 };
+        let mut quota = Quota::default();
+        quota.set_limit(self.config.limit_of(&name), &self.config);
         let index = self.tenants.insert(Tenant {
             name: name.clone(),
-            quota: Quota::new(self.config.limit_of(&name), &self.config),
+            quota,
             rate_start: no_points,
             next_rate_start: no_points,
             ..Tenant::default()
@@ -116,13 +122,13 @@ impl Quotas {
     }
 
     /// The number of series that still fit in a pool of the health reserve. `None` for other pools.
-    pub(super) fn free_in_health_reserve(&self, pool: Pool) -> Option<u64> {
+    fn free_in_health_reserve(&self, pool: Pool) -> Option<u64> {
         let for_alarms = self.config.health_reserve / 10;
         let for_health = self.config.health_reserve - for_alarms;
         match pool {
             Pool::Health => Some(for_health.saturating_sub(self.health)),
             Pool::Alarm => Some(for_alarms.saturating_sub(self.alarms)),
-            Pool::Regular | Pool::Fold => None,
+            Pool::Regular | Pool::Fold | Pool::Displaced => None,
         }
     }
 
@@ -162,6 +168,26 @@ impl Quotas {
         self.epoch = self.epoch.wrapping_add(1);
     }
 
+    /// Frees the room that a slot took up.
+    pub(super) fn refund_charge(&mut self, charge: Charge) {
+        self.refund(charge.tenant, charge.pool, charge.cost.into());
+    }
+
+    /// Charges the room that a slot had under an earlier config, and returns whether it still fits.
+    ///
+    /// A tenant's share of the reserve for health signals depends on the order in which series
+    /// arrived. So a health signal keeps its slot if the reserve has room, whatever that share.
+    pub(super) fn charge_again(&mut self, Charge { tenant, pool, cost }: Charge) -> bool {
+        let fits = match self.free_in_health_reserve(pool) {
+            Some(free) => u64::from(cost) <= free,
+            None => self.check_room(tenant, pool, cost.into()).is_ok(),
+        };
+        if fits {
+            self.charge(tenant, pool, cost.into());
+        }
+        fits
+    }
+
     /// The tenant's count of live series in `pool`, and the overall count.
     fn live_counts(&mut self, tenant: u32, pool: Pool) -> [&mut u64; 2] {
         let tenant = &mut self.tenants[tenant as usize];
@@ -170,6 +196,7 @@ impl Quotas {
             Pool::Health => [&mut tenant.health, &mut self.health],
             Pool::Alarm => [&mut tenant.alarms, &mut self.alarms],
             Pool::Fold => [&mut tenant.quota.folds, &mut self.total.folds],
+            Pool::Displaced => [&mut tenant.displaced, &mut self.displaced],
         }
     }
 
@@ -184,7 +211,7 @@ impl Quotas {
         match pool {
             Pool::Regular => Some(limit - self.config.fold_reserve_of(limit)),
             Pool::Fold => Some(limit),
-            Pool::Health | Pool::Alarm => None,
+            Pool::Health | Pool::Alarm | Pool::Displaced => None,
         }
     }
 
@@ -224,14 +251,14 @@ impl Quotas {
         self.is_within_fair_share(held, bytes as u64, free, MEMORY_WEIGHT)
     }
 
-    /// Counts one more input series as being folded for a tenant, with its memory.
-    pub(super) fn add_member(&mut self, tenant: u32, bytes: usize) {
-        self.tenant_mut(tenant).members += 1;
+    /// Counts `count` more input series as being folded for a tenant, with their memory.
+    pub(super) fn add_members(&mut self, tenant: u32, count: u64, bytes: usize) {
+        self.tenant_mut(tenant).members += count;
         self.resize_memory(tenant, 0, bytes);
     }
 
-    pub(super) fn remove_member(&mut self, tenant: u32, bytes: usize) {
-        self.tenant_mut(tenant).members -= 1;
+    pub(super) fn remove_members(&mut self, tenant: u32, count: u64, bytes: usize) {
+        self.tenant_mut(tenant).members -= count;
         self.resize_memory(tenant, bytes, 0);
     }
 

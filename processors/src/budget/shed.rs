@@ -11,6 +11,7 @@ use gpupipe_model::store::{SeriesId, SeriesKey, SeriesView, Store};
 use gpupipe_model::{Kind, Labels, Metric, Origin, Resource, Temporality};
 use gpupipe_pipeline::shard::REPLICA_LABEL;
 use gpupipe_wire::translate::{self, Options, ResourceAttributes};
+use serde::{Deserialize, Serialize};
 
 use super::config::Config;
 use crate::value_type::{BOUND_LABEL, split_histogram_suffix};
@@ -20,7 +21,7 @@ pub(super) const OVERFLOW_LABEL: &str = "otel_metric_overflow";
 pub(super) const OVERFLOW_VALUE: &str = "true";
 
 /// What one point of a metric holds: a number, or one of OTLP's distributions.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 pub(super) enum Shape {
     Number,
     Histogram,
@@ -38,7 +39,7 @@ impl Shape {
         }
     }
 
-    /// The text that stands for the shape in hashes. Checkpoints store such hashes, so the text
+    /// The text that stands for the shape in hashes. Snapshots store such hashes, so the text
     /// must not change.
     fn hash_input(self) -> &'static str {
         match self {

@@ -4,26 +4,38 @@ use gpupipe_model::store::{Store, growth};
 use gpupipe_model::time::{LOOKBACK, MAX_AHEAD};
 use gpupipe_model::{Batch, Point, Timestamp};
 
+use super::candidate::Candidate;
 use super::classic_histograms::NO_HISTOGRAM;
-use super::ended::{EndedSeries, LastSample};
+use super::ended::EndedSeries;
 use super::outcome::Outcome;
 use super::plan::Plan;
-use super::slot::{Charge, Slot};
+use super::slot::{Charge, LastSample, Slot};
 use super::state::{Budget, DelayedRefund};
+use super::tenant::Pool;
 use crate::value_type::ValueType;
 
 impl Budget {
     /// Stores a slot whose room has been charged already, and returns the slot's index.
-    pub(super) fn add_slot(&mut self, slot: Slot, store: &Store) -> u32 {
-        let identity = slot.identity;
-        let histogram = slot.histogram();
-        if let Some(key) = self.folds.upstream_fold_key(&store.view(slot.series)) {
-            self.upstream_folds.insert(key, identity);
+    pub(super) fn add_slot(
+        &mut self,
+        candidate: &Candidate<'_>,
+        histogram: u64,
+        charge: Charge,
+        store: &Store,
+        now: Timestamp,
+    ) -> u32 {
+        let Candidate { ref point, identity, .. } = *candidate;
+        let view = store.view(point.series);
+        if let Some(key) = self.state.folds.upstream_fold_key(&view) {
+            self.state.upstream_folds.insert(key, identity);
         }
-        self.slots.reserve_exact(growth(self.slots.len(), self.slots.capacity()));
-        let index = self.slots.insert(slot) as u32;
+        let source = self.state.source_of(&view, store);
+        let slot =
+            Slot::new(point, identity, histogram, charge, source, self.state.sources.clock.at(now));
+        self.state.slots.reserve_exact(growth(self.state.slots.len(), self.state.slots.capacity()));
+        let index = self.state.slots.insert(slot) as u32;
         self.plans.insert(identity, Plan::Admitted(index));
-        self.histograms.add_slot(histogram, index);
+        self.state.histograms.add_slot(histogram, index);
         index
     }
 
@@ -49,95 +61,96 @@ impl Budget {
         point: &Point<'_>,
         store: &Store,
         now: Timestamp,
-    ) -> Result<(), Outcome> {
-        let slot = &mut self.slots[index as usize];
+    ) -> Result<Outcome, Outcome> {
+        let slot = &mut self.state.slots[index as usize];
+        if slot.was_folded_at(point.time) {
+            return Ok(self.folded_outcome());
+        }
         let Charge { tenant, pool, .. } = slot.charge;
         let extra_cost = slot.extra_cost(point);
-        if extra_cost > 0 {
-            self.quotas.check_room(tenant, pool, extra_cost.into())?;
-            self.quotas.check_churn(tenant, pool, extra_cost.into(), now)?;
-            self.quotas.charge(tenant, pool, extra_cost.into());
-            self.quotas.charge_churn(tenant, pool, extra_cost.into(), now);
+        if extra_cost > 0 && pool != Pool::Displaced {
+            self.state.quotas.check_room(tenant, pool, extra_cost.into())?;
+            self.state.quotas.check_churn(tenant, pool, extra_cost.into(), now)?;
+            self.state.quotas.charge(tenant, pool, extra_cost.into());
+            self.state.quotas.charge_churn(tenant, pool, extra_cost.into(), now);
             slot.grow(point, extra_cost);
         }
-        self.quotas.tenant_mut(tenant).points += 1;
+        self.state.quotas.tenant_mut(tenant).points += 1;
         slot.series = point.series;
+        let is_believed = point.time <= now + MAX_AHEAD;
+        if is_believed {
+            self.state.sources.observe(slot.source, point.time, now);
+        }
         if point.is_stale() && point.time >= slot.last.time {
             self.end_slot(index, point.time.min(now), store);
-            return Ok(());
+            return Ok(Outcome::Passed);
         }
-        if point.time > slot.last.time && point.time <= now + MAX_AHEAD {
+        if point.time > slot.last.time && is_believed {
             slot.last = LastSample { time: point.time, value: point.number().unwrap_or(f64::NAN) };
         }
-        slot.seen_at = now;
-        Ok(())
+        slot.seen_at = self.state.sources.clock.at(now);
+        Ok(Outcome::Passed)
     }
 
     /// Frees the slot of a series that ended at `time`, and remembers the series in case it comes
     /// back.
-    fn end_slot(&mut self, index: u32, time: Timestamp, store: &Store) -> Slot {
-        let slot = self.remove_slot(index);
-        let fingerprint = self.folds.fingerprints.of(&store.view(slot.series));
-        let ended = EndedSeries { time, last: slot.last, was_folded: false };
-        self.recently_ended.add(fingerprint, ended);
-        slot
-    }
-
-    fn remove_slot(&mut self, index: u32) -> Slot {
-        let slot = self.slots.remove(index as usize);
-        self.refund(slot.charge);
-        self.histograms.remove_slot(slot.histogram(), index);
+    fn end_slot(&mut self, index: u32, time: Timestamp, store: &Store) -> Option<Slot> {
+        let slot = self.state.slots.remove(index as usize)?;
+        self.state.quotas.refund_charge(slot.charge);
+        self.state.histograms.remove_slot(slot.histogram(), index);
         self.plans.remove(slot.identity);
-        slot
-    }
-
-    /// Frees the room that a slot took up.
-    pub(super) fn refund(&mut self, charge: Charge) {
-        self.quotas.refund(charge.tenant, charge.pool, charge.cost.into());
+        let fingerprint = self.state.folds.fingerprints.of(&store.view(slot.series));
+        self.state.recently_ended.add(fingerprint, EndedSeries::passed(time, slot.last), store);
+        Some(slot)
     }
 
     /// Ends the pass-through of any input series that has the same name and labels as a fold that
     /// this budget has just created. Such a series is a fold made by an earlier budget. It loses
     /// its slot, and its next point joins the new fold.
-    pub(super) fn remove_colliding_slots(&mut self) {
-        while let Some(key) = self.folds.new_keys.pop() {
-            if let Some(identity) = self.upstream_folds.remove(&key)
+    pub(super) fn remove_colliding_slots(&mut self, store: &Store) {
+        while let Some(key) = self.state.folds.new_keys.pop() {
+            if let Some(identity) = self.state.upstream_folds.remove(&key)
                 && let Some(Plan::Admitted(index)) = self.plans.get(identity)
             {
-                self.remove_slot(index);
+                let last_time = self.state.slots[index as usize].last.time;
+                self.end_slot(index, last_time, store);
+                self.state.folds.continue_after(key, last_time);
             }
         }
     }
 
-    /// Frees a slot and ends its series with a stale marker, because the histogram that the series
-    /// is, or is part of, has outgrown the limit.
+    /// Frees a slot and ends its series with a stale marker, because the series or its histogram
+    /// no longer fits the limit.
     pub(super) fn evict_slot(&mut self, index: u32, store: &Store, now: Timestamp) {
-        let last_time = self.slots[index as usize].last.time;
-        let slot = self.end_slot(index, last_time, store);
-        if slot.histogram() != NO_HISTOGRAM {
+        let last_time = self.state.slots[index as usize].last.time;
+        let Some(slot) = self.end_slot(index, last_time, store) else { return };
+        if slot.histogram() != NO_HISTOGRAM && slot.charge.pool != Pool::Displaced {
             let charge = slot.charge;
-            self.quotas.charge(charge.tenant, charge.pool, charge.cost.into());
-            self.delayed_refunds.push(DelayedRefund { charge, evicted_at: now });
+            self.state.quotas.charge(charge.tenant, charge.pool, charge.cost.into());
+            self.state.delayed_refunds.push(DelayedRefund { charge, evicted_at: now });
         }
-        slot.emit_stale_marker(&mut self.inserted);
+        if !self.config.is_report_only() {
+            slot.emit_stale_marker(&mut self.inserted);
+        }
     }
 
-    /// Frees the slots of the series that have had no point for `expire_after`.
+    /// Frees the slots of the series that have had no point for `expire_after` of service time.
     pub(super) fn expire_slots(&mut self, out: &mut Batch, store: &Store, now: Timestamp) {
         let expire_after = self.config.expire_after.0;
+        let served = self.state.sources.clock.at(now);
         let mut expired = Vec::new();
-        for (index, slot) in &self.slots {
-            if now.since(slot.seen_at) >= expire_after {
+        for (index, slot) in self.state.slots.iter() {
+            if served.since(slot.seen_at) >= expire_after {
                 expired.push(index as u32);
             }
         }
         for index in expired {
-            let last_time = self.slots[index as usize].last.time;
-            let slot = self.end_slot(index, last_time, store);
+            let last_time = self.state.slots[index as usize].last.time;
+            let Some(slot) = self.end_slot(index, last_time, store) else { continue };
             // Queries show a series for five minutes after its last sample. If it has expired
             // sooner, end it with a stale marker, or queries would count both it and the series
             // that takes its slot.
-            if expire_after < LOOKBACK {
+            if expire_after < LOOKBACK && !self.config.is_report_only() {
                 slot.emit_stale_marker(out);
             }
         }

@@ -4,14 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::config::Config;
 
 /// The part of the budget that a live series is charged to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(super) enum Pool {
     /// The room within the series limits, apart from the share that is kept for folds. Most series
     /// that pass unchanged are charged here.
+    #[default]
     Regular,
     /// Extra room, on top of the limits, for health signals such as XID and ECC errors. It is nine
     /// tenths of the `health_reserve` setting.
@@ -22,10 +24,13 @@ pub(super) enum Pool {
     /// The room for folds: the share of the limits that `fold_reserve` keeps for them, and any
     /// other room that is free within the limits.
     Fold,
+    /// No room at all, for a slot that a reload has left over the limits. At its next sample the
+    /// series finds room, or is ended.
+    Displaced,
 }
 
 /// A limit on live series, for one tenant or for all, and how much of it is in use.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(super) struct Quota {
     pub limit: Option<u64>,
     fold_reserve: u64,
@@ -36,9 +41,9 @@ pub(super) struct Quota {
 }
 
 impl Quota {
-    pub(super) fn new(limit: Option<u64>, config: &Config) -> Self {
-        let fold_reserve = config.fold_reserve_of(limit.unwrap_or(0));
-        Self { limit, fold_reserve, regular: 0, folds: 0 }
+    pub(super) fn set_limit(&mut self, limit: Option<u64>, config: &Config) {
+        self.limit = limit;
+        self.fold_reserve = config.fold_reserve_of(limit.unwrap_or(0));
     }
 
     /// The number of live series that count against the limit.
@@ -63,6 +68,7 @@ impl Quota {
 }
 
 /// The number of series that were new in one minute.
+#[derive(Deserialize, Serialize)]
 pub(super) struct ChurnMinute {
     /// Minutes since 1970.
     pub minute: u64,
@@ -71,7 +77,7 @@ pub(super) struct ChurnMinute {
 
 /// A tenant's new series in the last hour, by the minute. A minute counts until all of it is over
 /// an hour ago: a series that was new at 10:00:30 counts until 11:01:00.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Churn {
     /// The minutes that had any new series, oldest first.
     pub minutes: VecDeque<ChurnMinute>,
@@ -101,14 +107,14 @@ fn minute_of(time: Timestamp) -> u64 {
 }
 
 /// The number of points that a tenant had sent by some time, from which a rate is computed.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(super) struct PointsAt {
     pub time: Timestamp,
     pub points: u64,
 }
 
 /// One tenant's use of the budget. The series that have no tenant share one such record.
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Tenant {
     /// The value of the tenant label; empty for the series that have no tenant.
     pub name: Arc<str>,
@@ -117,6 +123,8 @@ pub(super) struct Tenant {
     pub health: u64,
     /// The tenant's live series in [`Pool::Alarm`], the extra room for signals that show a fault.
     pub alarms: u64,
+    /// The tenant's live series in [`Pool::Displaced`].
+    pub displaced: u64,
     pub churn: Churn,
     /// The number of the tenant's input series that are being folded.
     pub members: u64,
@@ -139,6 +147,7 @@ impl Tenant {
         self.quota.used() == 0
             && self.health == 0
             && self.alarms == 0
+            && self.displaced == 0
             && self.members == 0
             && self.fold_sets == 0
     }

@@ -15,10 +15,11 @@ const TARGET: &str = "gpupipe::budget_overflow";
 /// Logs overflow warnings. Each kind of warning has a throttle, so that no kind hides another.
 pub(super) struct Warnings {
     /// The span that names the processor in the log.
-    pub span: Span,
+    span: Span,
     limit_reached: Throttle,
     health_reserve_full: Throttle,
     totals_incomplete: Throttle,
+    points_skipped: Throttle,
 }
 
 impl Warnings {
@@ -28,6 +29,18 @@ impl Warnings {
             limit_reached: Throttle::default(),
             health_reserve_full: Throttle::default(),
             totals_incomplete: Throttle::default(),
+            points_skipped: Throttle::default(),
+        }
+    }
+
+    /// Warns that folds have given up some of their points.
+    pub(super) fn points_skipped(&self) {
+        if self.points_skipped.allows() {
+            tracing::warn!(
+                parent: &self.span,
+                "the memory for a backlog is full, so folded series get fewer points for it. Their \
+                 totals stay right. Raise `memory_limit` or `fold_interval`"
+            );
         }
     }
 

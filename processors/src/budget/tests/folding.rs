@@ -108,7 +108,7 @@ fn a_counter_begins_at_0_counts_across_a_failed_scrape_and_ends_after_its_last_i
     }
     out.add([harness.tick(30), harness.tick(40), harness.tick(50)].concat());
     assert_eq!(out.increase("e_total"), 22.0);
-    assert!(out.history("e_total").starts_with("0@10 ") && out.live("e_total", "t").is_empty());
+    assert!(out.history("e_total").starts_with("0@1 5@10 ") && out.live("e_total", "t").is_empty());
     assert_eq!(harness.metric("gpupipe_budget_series", "limit"), 0.0);
     harness.sweep();
     assert_eq!(harness.store.interned_series(), 0);
@@ -132,7 +132,7 @@ fn deltas_fold_into_deltas_and_a_summary_loses_its_quantiles() {
     let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
     let [one, two] = ["d t=a pod=1", "d t=a pod=2"].map(|series| harness.series_of(series, kind));
     let summary = harness.series_of("s t=a pod=1", Kind::Summary);
-    for (time, count) in [(1, 5), (2, 7)] {
+    for (time, count) in [(1, 5), (9, 7)] {
         let value = Value::Summary(Summary { count, sum: count as f64, quantiles: &[[0.5, 1.0]] });
         let points = [one, two, two].map(|series| Point::sample(series, at(time), 2.0));
         harness.process(
@@ -141,9 +141,17 @@ fn deltas_fold_into_deltas_and_a_summary_loses_its_quantiles() {
         );
     }
     harness.store.describe(Metric::prometheus("q", FamilyType::Summary));
-    harness.send(2, &[("q t=a quantile=0.5", 1.0)]);
-    assert_eq!(short(harness.tick(10)), ["d* t=a @10 8", "s_count* t=a @10 0", "s_sum* t=a @10 0"]);
-    assert_eq!(short(harness.tick(20)), ["s_count* t=a @20 2", "s_sum* t=a @20 2"]);
+    harness.send(9, &[("q t=a quantile=0.5", 1.0)]);
+    assert_eq!(
+        short(harness.tick(10)),
+        [
+            "d* t=a @10 8",
+            "s_count* t=a @1 0",
+            "s_count* t=a @10 2",
+            "s_sum* t=a @1 0",
+            "s_sum* t=a @10 2"
+        ]
+    );
     assert_eq!(harness.dropped("unfoldable"), 3.0);
 }
 
@@ -151,7 +159,7 @@ fn deltas_fold_into_deltas_and_a_summary_loses_its_quantiles() {
 fn a_series_stays_folded_when_a_slot_frees_and_a_replay_does_not_revive_it() {
     let mut harness = Harness::new::<Config>("max_series = 2\nfold_interval = '10s'");
     assert_eq!(harness.send(1, &[("w pod=1", 1.0), ("w pod=2", 2.0)]), ["w pod=1"]);
-    assert_eq!(harness.send(5, &[("w pod=1", STALE), ("w pod=2", 2.0)]), ["w pod=1"]);
+    assert_eq!(harness.send(9, &[("w pod=1", STALE), ("w pod=2", 2.0)]), ["w pod=1"]);
     assert_eq!(short(harness.tick(10)), ["w* @10 2"]);
     assert_eq!(harness.send(11, &[("w pod=3", 4.0), ("w pod=2", STALE)]), ["w pod=3"]);
     assert_eq!(harness.send_at(12, 1, &[("w pod=1", 1.0), ("w pod=2", 2.0)]), ["w pod=1"]);
@@ -314,14 +322,14 @@ fn with_the_health_reserve_full_an_alarm_still_goes_out_whole() {
     out.add(harness.submit(1, false, &quiet));
     let down = |gpu| (format!("gpu_up gpu={gpu}"), 2, 0.0);
     out.add(harness.submit(2, false, &[(xid(99), 2, 1.0), (xid(100), 2, 1.0), down(99), down(98)]));
-    out.add(harness.tick(15));
+    out.add(harness.flush(15));
     assert_eq!([99, 100].map(|gpu| out.history(&xid(gpu))), ["0@1 1@2", "1@2"]);
     // Once even the room that is reserved for signals showing a fault is full, `gpu_up` is folded.
     // Its fold still shows that a card is down.
     assert_eq!(
         ["gpu=99", "otel_metric_overflow=true"]
             .map(|label| out.history(&format!("gpu_up {label}"))),
-        ["0@2", "0@15"]
+        ["0@2", "0@2 0@15"]
     );
     assert_eq!(harness.metric("gpupipe_budget_series", "health_reserve"), 30.0);
 }
@@ -355,7 +363,7 @@ fn deltas_have_folds_of_their_own_and_go_on_when_memory_is_full() {
     let mut harness = harness(9, "");
     harness.store = Store::new(1 << 20);
     let kind = Kind::Sum { temporality: Temporality(1), monotonic: true };
-    for time in [1, 2] {
+    for time in [1, 9] {
         let delta = harness.series_of("jobs t=a pod=x", kind);
         harness.process(time, [Point::sample(delta, at(time), 2.0)]);
         for pod in 0..3000 {

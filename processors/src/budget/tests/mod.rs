@@ -2,8 +2,10 @@
 
 mod folding;
 mod limits;
-mod restarts;
+mod recovery;
+mod reloads;
 mod streams;
+mod timing;
 
 /// Sorts output lines, and writes the overflow label of each fold as `*`.
 fn short(lines: Vec<String>) -> Vec<String> {

@@ -122,8 +122,8 @@ fn scrape(pods: &[Pod], number: i64) -> Vec<Sample> {
         if pod.gpu == 2 {
             metrics.push(EXTRA_BUCKET);
         }
-        // The budget loses what an OTLP histogram gains across a stale marker, so a failed scrape
-        // leaves this histogram out, and does not mark it stale.
+        // A slot does not keep an OTLP histogram's buckets, from which a fold could go on after a
+        // stale marker. So a failed scrape leaves this histogram out, and does not mark it stale.
         if !has_failed {
             metrics.push(OTLP_HISTOGRAM);
         }
@@ -248,7 +248,8 @@ proptest! {
             send(&repeated, true);
 
             if delivery.restarts {
-                with_budget.add(harness.restart::<Config>(&config, now + 1));
+                with_budget.add(harness.suspend(now + 1));
+                harness.recover();
                 with_budget.add(harness.tick(now + 2));
             }
             for line in harness.tick(now + 9) {
