@@ -13,6 +13,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use ahash::HashMap;
+use gpupipe_gpu::cards::{cluster, machine};
 use gpupipe_model::Timestamp;
 use gpupipe_model::state::Slab;
 use gpupipe_model::store::SeriesView;
@@ -21,11 +22,24 @@ use serde::{Deserialize, Serialize};
 
 /// The default of `max_wait`.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(240);
-/// How long after the last sample of a backlog its gaps may still be filled. Each of vmagent's queues
-/// waits for up to a minute between attempts, while the others drain the backlog.
-const REORDER_WAIT: Duration = Duration::from_secs(75);
-/// The labels that tell sources apart, beside the OTLP resource.
+/// The longest that a gap may take to be filled. Each of vmagent's queues waits for up to a minute
+/// between attempts, while the others drain the backlog.
+const MAX_REORDER_WAIT: Duration = Duration::from_secs(75);
+/// The labels that tell sources apart, beside the cluster, the machine and the OTLP resource.
 const SOURCE_LABELS: [&str; 4] = ["job", "instance", "node", "Hostname"];
+
+/// How long a gap of this `length` may take to be filled. Senders double their delay after each
+/// failed attempt, so the retry that fills a short gap comes soon.
+pub(crate) fn reorder_wait(length: Duration) -> Duration {
+    length.saturating_mul(3).min(MAX_REORDER_WAIT)
+}
+
+fn source_key(series: &SeriesView<'_>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    SOURCE_LABELS.map(|label| series.label(label)).hash(&mut hasher);
+    (cluster(*series), machine(*series), series.origin.attributes()).hash(&mut hasher);
+    hasher.finish()
+}
 
 /// Names one of the [`Sources`], until a [sweep](Sources::sweep) finds it unused.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -73,13 +87,24 @@ impl Sources {
 
     /// Does the same, but adds no source past `max_sources`. The id is then one that is never awaited.
     pub(crate) fn of_at_most(&mut self, series: &SeriesView<'_>, max_sources: usize) -> SourceId {
-        let mut hasher = DefaultHasher::new();
-        SOURCE_LABELS.map(|label| series.label(label)).hash(&mut hasher);
-        series.origin.attributes().hash(&mut hasher);
-        let key = hasher.finish();
+        let key = source_key(series);
         if self.len() >= max_sources && !self.by_key.contains_key(&key) {
             return SourceId(u32::MAX);
         }
+        self.find_or_add(key)
+    }
+
+    /// The source of a series, if it is known.
+    pub(crate) fn find(&self, series: &SeriesView<'_>) -> Option<SourceId> {
+        self.by_key.get(&source_key(series)).copied()
+    }
+
+    /// The source that stands in for those of series whose labels are not known.
+    pub(crate) fn unknown(&mut self) -> SourceId {
+        self.find_or_add(0)
+    }
+
+    fn find_or_add(&mut self, key: u64) -> SourceId {
         let add = || SourceId(self.all.insert(Source { key, ..Source::default() }) as u32);
         *self.by_key.entry(key).or_insert_with(add)
     }
@@ -107,16 +132,20 @@ impl Sources {
     ) -> bool {
         let Some(source) = self.all.get(id.0 as usize) else { return false };
         let served = self.clock.at(now);
-        // A source has passed a sample only once it has sent the scrape after that sample's, since
-        // an outage can cut a scrape in two.
-        let has_passed = source.newest > last + interval + interval / 2;
-        if !has_passed {
+        if !self.has_passed(id, last, interval) {
             return source.lag + served.since(source.served) <= interval + max_wait;
         }
         let Silence { length, ended, backlog_at } = source.silence;
         length > interval + interval / 2
             && last < ended
-            && served.since(backlog_at) <= REORDER_WAIT.min(max_wait)
+            && served.since(backlog_at) <= reorder_wait(length).min(max_wait)
+    }
+
+    /// Whether a source has gone past the sample that follows a series' sample at `last`. That takes
+    /// the scrape after that sample's, since an outage can cut a scrape in two.
+    pub(crate) fn has_passed(&self, id: SourceId, last: Timestamp, interval: Duration) -> bool {
+        let source = self.all.get(id.0 as usize);
+        source.is_some_and(|source| source.newest > last + interval + interval / 2)
     }
 
     /// The clock of the slowest source that has yet to reach `time`, and is still awaited.
@@ -155,7 +184,8 @@ impl Sources {
 impl Source {
     fn observe(&mut self, time: Timestamp, now: Timestamp, served: Timestamp) {
         self.last = time;
-        let is_recovering = served.since(self.silence.backlog_at) <= REORDER_WAIT;
+        let is_recovering =
+            served.since(self.silence.backlog_at) <= reorder_wait(self.silence.length);
         if is_recovering && time < self.silence.ended {
             self.silence.backlog_at = served;
         }
@@ -233,6 +263,13 @@ mod tests {
             let now = 3011 + seconds_for_a_scrape * 100;
             assert_eq!(is_awaited(&sources, 1010, now), is_expected);
         }
+    }
+
+    #[test]
+    fn a_short_gap_is_awaited_briefly() {
+        let (mut sources, id) = sources();
+        sources.observe(id, at(30), at(30));
+        assert!(is_awaited(&sources, 10, 90) && !is_awaited(&sources, 10, 91));
     }
 
     #[test]

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 use gpupipe_model::counter::Increase;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::output::Output;
+use super::sample::Sample;
 use super::warm_up::WarmUp;
 
 /// The factor that turns a duration in nanoseconds into a weight for a time-weighted mean. A year
@@ -20,7 +22,7 @@ const MAX_SPANS: usize = 64;
 
 /// A weighted sum that carries its rounding errors along (compensated summation), so that the mean
 /// of a steady 409.692 is exactly 409.692.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(super) struct WeightedSum {
     pub rounded: f64,
     /// The difference between the exact sum and `rounded`.
@@ -47,7 +49,7 @@ impl WeightedSum {
 }
 
 /// A span of time in which at least one series of a group was live, in nanoseconds since 1970.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct LiveSpan {
     pub start: u64,
     pub end: u64,
@@ -56,7 +58,7 @@ pub(super) struct LiveSpan {
 /// The sum and count of the samples whose timestamp is exactly a window's end. Their series are
 /// live for no time in that window, so these samples decide `sum` and `avg` only if no other series
 /// of the group was live in it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub(super) struct SamplesAtEnd {
     pub sum: f64,
     pub count: u32,
@@ -64,7 +66,7 @@ pub(super) struct SamplesAtEnd {
 
 /// A series that may have first appeared during its group's [`WarmUp`], the time just after the
 /// group's first sample. If it did, it is counted as live from the start of that time.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct EarlySeries {
     pub first_time: Timestamp,
     /// The mean of the series' samples in the window.
@@ -72,12 +74,13 @@ pub(super) struct EarlySeries {
 }
 
 /// The running results of one group in one window.
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Accumulator {
     pub window_end: Timestamp,
     /// The sum over the group's series of each one's mean times its live time.
     pub weighted_sum: WeightedSum,
-    /// The sum of the live times of the group's series.
-    pub member_nanos: u128,
+    /// The sum of the live times of the group's series, as its high and low 64 bits.
+    pub member_nanos: [u64; 2],
     /// When any of the group's series was live. The spans are sorted, and do not touch.
     pub live_spans: SmallVec<[LiveSpan; 1]>,
     pub at_end: SamplesAtEnd,
@@ -85,11 +88,18 @@ pub(super) struct Accumulator {
     pub early_series: Vec<EarlySeries>,
     pub min: f64,
     pub max: f64,
+    /// The newest sample. Of several with one time, the greatest.
+    pub last: Sample,
+    /// The number of series that count in the window.
     pub series: u32,
+    /// The number of series that should count in the window, and do not.
+    pub absent_series: u32,
+    /// The sum of the times for which series were missing.
+    pub missing_seconds: f64,
     pub samples: u64,
     /// Each series' mean in the window. Empty unless one of the outputs is a percentile.
     pub means: Vec<f64>,
-    /// The sum of the series' increases, for the outputs `total`, `rate` and `histogram`.
+    /// The sum of the series' increases, for the outputs `total`, `increase`, `rate` and `histogram`.
     pub increase: Option<Increase>,
 }
 
@@ -98,13 +108,16 @@ impl Accumulator {
         Self {
             window_end,
             weighted_sum: WeightedSum::default(),
-            member_nanos: 0,
+            member_nanos: [0; 2],
             live_spans: SmallVec::new(),
             at_end: SamplesAtEnd::default(),
             early_series: Vec::new(),
             min: f64::INFINITY,
             max: f64::NEG_INFINITY,
+            last: Sample { time: Timestamp(0), value: f64::NAN },
             series: 0,
+            absent_series: 0,
+            missing_seconds: 0.0,
             samples: 0,
             means: Vec::new(),
             increase: None,
@@ -117,22 +130,31 @@ impl Accumulator {
         self.max = self.max.max(value);
     }
 
+    #[inline]
+    fn update_last(&mut self, sample: Sample) {
+        if (sample.time, sample.value) > (self.last.time, self.last.value) {
+            self.last = sample;
+        }
+    }
+
     /// Counts a sample. `is_first` says whether it is its series' first sample in this window.
     #[inline]
-    pub(super) fn add_sample(&mut self, value: f64, is_first: bool, is_at_end: bool) {
-        self.update_min_max(value);
+    pub(super) fn add_sample(&mut self, sample: Sample, is_first: bool) {
+        self.update_min_max(sample.value);
+        self.update_last(sample);
         self.samples += 1;
         self.series += u32::from(is_first);
-        if is_at_end {
-            self.at_end.sum += value;
+        if sample.time == self.window_end {
+            self.at_end.sum += sample.value;
             self.at_end.count += 1;
         }
     }
 
     /// Counts a series that has no sample in this window, with its value from an earlier window.
     #[inline]
-    pub(super) fn add_carried_value(&mut self, value: f64) {
-        self.update_min_max(value);
+    pub(super) fn add_carried(&mut self, sample: Sample) {
+        self.update_min_max(sample.value);
+        self.update_last(sample);
         self.series += 1;
     }
 
@@ -167,7 +189,9 @@ impl Accumulator {
     /// Adds a series' mean in this window, weighted by the time for which the series was live.
     pub(super) fn add_mean(&mut self, mean: f64, live_nanos: u64) {
         self.weighted_sum.add(mean, live_nanos as f64 * WEIGHT_PER_NANO);
-        self.member_nanos += u128::from(live_nanos);
+        let [high, low] = self.member_nanos;
+        let (low, carry) = low.overflowing_add(live_nanos);
+        self.member_nanos = [high + u64::from(carry), low];
     }
 
     pub(super) fn add_early_series(&mut self, series: EarlySeries) {
@@ -201,13 +225,16 @@ impl Accumulator {
     pub(super) fn result(&mut self, output: Output, window_length: Duration) -> f64 {
         let increase = self.increase.as_ref().map_or(0.0, |increase| increase.number);
         let live_nanos: u64 = self.live_spans.iter().map(|span| span.end - span.start).sum();
+        let [high, low] = self.member_nanos.map(u128::from);
+        let member_nanos = high << 64 | low;
         match output {
             Output::Sum if live_nanos == 0 => self.at_end.sum,
             Output::Avg if live_nanos == 0 => self.at_end.sum / f64::from(self.at_end.count.max(1)),
             Output::Sum => self.weighted_sum.divided_by(live_nanos as f64 * WEIGHT_PER_NANO),
-            Output::Avg => self.weighted_sum.divided_by(self.member_nanos as f64 * WEIGHT_PER_NANO),
+            Output::Avg => self.weighted_sum.divided_by(member_nanos as f64 * WEIGHT_PER_NANO),
             Output::Min => self.min,
             Output::Max => self.max,
+            Output::Last => self.last.value,
             Output::Count => self.series.into(),
             Output::Samples => self.samples as f64,
             Output::Percentile(_) if self.means.is_empty() => f64::NAN,
@@ -216,7 +243,7 @@ impl Accumulator {
                 let (_, mean, _) = self.means.select_nth_unstable_by(rank, f64::total_cmp);
                 *mean
             }
-            Output::Total | Output::Histogram => increase,
+            Output::Total | Output::Increase | Output::Histogram => increase,
             Output::Rate => increase / window_length.as_secs_f64(),
         }
     }

@@ -1,127 +1,167 @@
-//! The completeness ratio, which says how much of its input each rule saw in each window.
+//! The completeness ratio, which says how much of its input each rule had in each window.
 //!
-//! The ratio is the share of live series that counted in the window, times the share of the window
-//! that the rule observed. A rule observes only part of a window after a crash, or when a reload
-//! has added it. With 9 of 10 series present, and 30 s of a 60 s window observed, the ratio is
-//! 0.45.
+//! Each series that belongs in a window has one share, less the part of the window for which it was
+//! missing or the rule was not running. With 1 of 10 series missing for half of a window, the ratio is
+//! 0.95. A window's ratio goes out when all groups of the rule have closed that window.
 
 use gpupipe_model::store::{SeriesId, Store};
 use gpupipe_model::{Batch, FamilyType, Labels, Metric, Point, Timestamp};
 use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::shard::REPLICA_LABEL;
+use serde::{Deserialize, Serialize};
 
+use super::accumulator::Accumulator;
 use super::output::InputKind;
-use super::windows::{Closing, Windows};
+use super::windows::{Window, Windows};
 
 const NAME: &str = "gpupipe_aggregate_completeness_ratio";
-const HELP: &str = "Series that counted in the window, over those known to be live.";
+const HELP: &str =
+    "The share of its series' time that the window has. Below 1, its results are short.";
 
-/// How many live series counted in a window, and how many did not.
-#[derive(Clone, Copy, Default)]
-struct SeriesCounts {
-    present: u64,
-    missing: u64,
+/// How many series belong in a window, and how many series' worth of samples it has.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub(super) struct Shares {
+    expected: f64,
+    present: f64,
+}
+
+impl Shares {
+    /// The shares of one group in a window, of which only the `observed` part was seen.
+    pub(super) fn of(accumulator: &Accumulator, window: Window, observed: Window) -> Self {
+        let missing = accumulator.missing_seconds / window.length().as_secs_f64();
+        let expected = f64::from(accumulator.series + accumulator.absent_series).max(missing);
+        let observed_share = observed.length().div_duration_f64(window.length());
+        Self { expected, present: (expected - missing) * observed_share }
+    }
+}
+
+/// The shares of a rule's groups in one window.
+#[derive(Clone, Deserialize, Serialize)]
+struct Tally {
+    timestamp: Timestamp,
+    /// The kinds of input are counted apart, because one series can be in a group of each kind.
+    by_kind: [Shares; InputKind::ALL.len()],
 }
 
 /// What is known of one rule's completeness.
-#[derive(Clone, Default)]
-pub(super) struct RuleCompleteness {
-    /// The rule's series in the closing window, by [`InputKind`]. The kinds are counted apart,
-    /// because one series can be in a group of each kind.
-    counts: [SeriesCounts; InputKind::ALL.len()],
-    /// Whether a completeness ratio was sent for the last window. If so, the ratio's series needs a
-    /// stale marker when it stops.
-    pub is_emitting: bool,
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub(super) struct Completeness {
+    /// The windows that some group has closed and whose ratios have not gone out, oldest first.
+    tallies: Vec<Tally>,
     /// The time since which the rule has seen all of its input. It missed any earlier samples.
     pub observed_since: Timestamp,
-}
-
-impl RuleCompleteness {
-    /// Resets the counts, and returns the lowest share of present series among the kinds of input.
-    /// `None` if the rule had no live series.
-    fn take_present_share(&mut self) -> Option<f64> {
-        std::mem::take(&mut self.counts)
-            .into_iter()
-            .filter(|counts| counts.present + counts.missing > 0)
-            .map(|counts| counts.present as f64 / (counts.present + counts.missing) as f64)
-            .reduce(f64::min)
-    }
-}
-
-/// Computes and sends the completeness ratios of all rules.
-pub(super) struct Completeness {
-    /// The labels that keep these ratios apart from those of other processes with the same config.
-    /// A backend refuses a whole request that has a second value for one series and timestamp.
-    labels: [(&'static str, String); 3],
-    /// One entry for each rule, in the config's order.
-    pub rules: Vec<RuleCompleteness>,
-    /// When this process found that the previous process had crashed. Windows that start earlier
-    /// may have been lost whole, so a rule with no series gives them a ratio of 0.
-    pub crash_found_at: Timestamp,
+    /// The time of the last point of the ratio's series.
+    pub sent_until: Timestamp,
+    /// Whether that point was a ratio, so that the series needs a stale marker when it stops.
+    pub is_emitting: bool,
 }
 
 impl Completeness {
-    pub(super) fn new(rule_count: usize, meter: &Meter, replica: &str) -> Self {
-        Self {
-            labels: [
-                ("pipeline", meter.pipeline().to_owned()),
-                ("processor", meter.name().to_owned()),
-                (REPLICA_LABEL, replica.to_owned()),
-            ],
-            rules: vec![RuleCompleteness::default(); rule_count],
-            crash_found_at: Timestamp(0),
-        }
-    }
-
-    /// Adds one group's present and missing series to its rule's counts for the closing window.
-    pub(super) fn add(&mut self, rule: usize, input_kind: InputKind, present: u32, missing: u32) {
-        let counts = &mut self.rules[rule].counts[input_kind as usize];
-        counts.present += u64::from(present);
-        counts.missing += u64::from(missing);
-    }
-
-    /// Records that every rule has missed the samples that arrived before `now`.
-    pub(super) fn mark_unobserved_until(&mut self, now: Timestamp) {
-        for rule in &mut self.rules {
-            rule.observed_since = now;
-        }
-    }
-
-    /// Sends each rule's ratio for the oldest window, or a stale marker if the rule has no series
-    /// left.
-    pub(super) fn close_window(
+    /// Adds one group's shares in the window whose results bear `timestamp`. If that window's ratio
+    /// has gone out, as it may have before a new group's backlog, a shortfall shows in the next.
+    pub(super) fn add(
         &mut self,
+        mut timestamp: Timestamp,
+        kind: InputKind,
+        shares: Shares,
         windows: &Windows,
-        closing: Closing,
-        out: &mut Batch,
-        store: &mut Store,
     ) {
-        for (index, rule) in self.rules.iter_mut().enumerate() {
-            let mut present_share = rule.take_present_share();
-            if present_share.is_none() && windows.closed_until() < self.crash_found_at {
-                present_share = Some(0.0);
+        if timestamp <= self.sent_until {
+            if shares.present == shares.expected {
+                return;
             }
-            let was_emitting = std::mem::replace(&mut rule.is_emitting, present_share.is_some());
-            if let Some(present_share) = present_share {
-                let observed = windows.oldest_end().since(rule.observed_since);
-                let observed_share =
-                    observed.min(windows.length()).div_duration_f64(windows.length());
-                let series = ratio_series(&self.labels, index, store);
-                out.push(Point::sample(series, closing.timestamp, present_share * observed_share));
-            } else if was_emitting && closing.sends_stale_markers {
-                let series = ratio_series(&self.labels, index, store);
-                out.push(Point::stale(series, closing.timestamp));
+            timestamp = windows.after(self.sent_until).end;
+        }
+        if shares.expected == 0.0 {
+            return;
+        }
+        let position = self.tallies.partition_point(|tally| tally.timestamp < timestamp);
+        if self.tallies.get(position).is_none_or(|tally| tally.timestamp != timestamp) {
+            self.tallies.insert(position, Tally { timestamp, by_kind: Default::default() });
+        }
+        let sum = &mut self.tallies[position].by_kind[kind as usize];
+        sum.expected += shares.expected;
+        sum.present += shares.present;
+    }
+
+    /// Goes on in another series of the ratio, whose last point was at `sent_until`.
+    pub(super) fn continue_series(
+        &mut self,
+        sent_until: Timestamp,
+        is_emitting: bool,
+        windows: &Windows,
+    ) {
+        (self.sent_until, self.is_emitting) = (sent_until, is_emitting);
+        for Tally { timestamp, by_kind } in std::mem::take(&mut self.tallies) {
+            for (kind, shares) in InputKind::ALL.into_iter().zip(by_kind) {
+                self.add(timestamp, kind, shares, windows);
             }
         }
+    }
+
+    /// Takes the next point of the ratio's series up to `until`: its time, and its value unless it is
+    /// a stale marker.
+    pub(super) fn take_point(
+        &mut self,
+        until: Timestamp,
+        windows: &Windows,
+    ) -> Option<(Timestamp, Option<f64>)> {
+        let next_end = windows.after(self.sent_until).end;
+        let next_tally = self.tallies.first().map(|tally| tally.timestamp);
+        if self.is_emitting && next_end <= until && next_tally.is_none_or(|time| time > next_end) {
+            (self.sent_until, self.is_emitting) = (next_end, false);
+            return Some((next_end, None));
+        }
+        next_tally.filter(|&time| time <= until)?;
+        self.take_ratio().map(|(time, ratio)| (time, Some(ratio)))
+    }
+
+    /// Takes the oldest ratio: the lowest among the kinds of input.
+    pub(super) fn take_ratio(&mut self) -> Option<(Timestamp, f64)> {
+        self.tallies.first()?;
+        let Tally { timestamp, by_kind } = self.tallies.remove(0);
+        (self.sent_until, self.is_emitting) = (timestamp, true);
+        let kinds = by_kind.iter().filter(|shares| shares.expected > 0.0);
+        Some((timestamp, kinds.map(|shares| shares.present / shares.expected).fold(1.0, f64::min)))
     }
 }
 
-/// The series that carries a rule's completeness ratio. Its `rule` label counts from 1.
-fn ratio_series(labels: &[(&str, String)], rule_index: usize, store: &mut Store) -> SeriesId {
-    let rule_number = (rule_index + 1).to_string();
-    let labels = labels.iter().map(|(key, value)| (*key, value.as_str()));
-    let labels = Labels::from_pairs(labels.chain([("rule", rule_number.as_str())]));
-    let metric = Metric { description: HELP.into(), ..Metric::prometheus(NAME, FamilyType::Gauge) };
-    let key = store.plain_key(metric, labels);
-    store.series(key)
+/// The labels that keep a processor's ratios apart from those of other processes with the same
+/// config. A backend refuses a whole request that has a second value for one series and timestamp.
+pub(super) struct RatioLabels([(&'static str, String); 3]);
+
+impl RatioLabels {
+    pub(super) fn new(meter: &Meter, replica: &str) -> Self {
+        Self([
+            ("pipeline", meter.pipeline().to_owned()),
+            ("processor", meter.name().to_owned()),
+            (REPLICA_LABEL, replica.to_owned()),
+        ])
+    }
+
+    /// Sends the ratio of the rule with this index, or for `None` a stale marker.
+    pub(super) fn send(
+        &self,
+        rule: usize,
+        time: Timestamp,
+        ratio: Option<f64>,
+        out: &mut Batch,
+        store: &mut Store,
+    ) {
+        let series = self.series(rule, store);
+        out.push(
+            ratio.map_or(Point::stale(series, time), |ratio| Point::sample(series, time, ratio)),
+        );
+    }
+
+    /// The series that carries a rule's ratio. Its `rule` label counts from 1.
+    fn series(&self, rule: usize, store: &mut Store) -> SeriesId {
+        let rule_number = (rule + 1).to_string();
+        let labels = self.0.iter().map(|(key, value)| (*key, value.as_str()));
+        let labels = Labels::from_pairs(labels.chain([("rule", rule_number.as_str())]));
+        let metric =
+            Metric { description: HELP.into(), ..Metric::prometheus(NAME, FamilyType::Gauge) };
+        let key = store.plain_key(metric, labels);
+        store.series(key)
+    }
 }

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::rule::Rule;
+use crate::sources::MAX_WAIT;
 
 const MIN_WINDOW: Duration = Duration::from_millis(100);
 
@@ -20,9 +21,13 @@ pub struct Config {
     /// draws a warning.
     #[serde(default = "default_window")]
     pub(super) window: Period,
-    /// How long a window still accepts samples after its end.
+    /// How long a window stays open after its end, when no source is behind.
     #[serde(default = "default_grace")]
     pub(super) grace: Period<true>,
+    /// The longest that a window waits for a source that is silent or behind. Time in which gpupipe
+    /// was down or refusing, or in which the source is catching up, does not count.
+    #[serde(default = "default_max_wait")]
+    pub(super) max_wait: Period<true>,
     /// Whether the samples that a rule matches are also passed on, beside the results.
     #[serde(default = "default_keep_input")]
     pub(super) keep_input: bool,
@@ -36,6 +41,10 @@ fn default_window() -> Period {
 
 fn default_grace() -> Period<true> {
     Period::seconds(10)
+}
+
+fn default_max_wait() -> Period<true> {
+    Period(MAX_WAIT)
 }
 
 fn default_keep_input() -> bool {

@@ -2,14 +2,15 @@
 
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::{FamilyType, Kind, Labels, Metric, PROMETHEUS_TYPE_KEY, Temporality};
+use serde::{Deserialize, Serialize};
 
 use super::output::{InputKind, Output};
 use super::rule::Rule;
 use crate::value_type::{BOUND_LABEL, ValueType, split_histogram_suffix};
 
 /// Whether a group's input is Prometheus series, OTLP numbers or one of OTLP's histograms. The
-/// group's results have the same form. Checkpoints store the variants' numbers.
-#[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
+/// group's results have the same form. Checkpoints of version 1 store the variants' numbers.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, prost::Enumeration)]
 #[repr(i32)]
 pub(super) enum Format {
     Prometheus = 0,

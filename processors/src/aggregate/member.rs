@@ -1,403 +1,424 @@
-//! One input series of the `aggregate` processor, and how its samples are spread over windows.
+//! What counts once in a group, and how its samples are spread over windows.
 
 use std::time::Duration;
 
-use gpupipe_model::counter::{CounterState, NoIncrease};
-use gpupipe_model::time::{EXPIRY, LOOKBACK};
+use gpupipe_model::store::SeriesId;
+use gpupipe_model::time::LOOKBACK;
 use gpupipe_model::{Point, Timestamp};
-use smallvec::SmallVec;
+use serde::{Deserialize, Serialize};
 
 use super::accumulator::EarlySeries;
-use super::group::Groups;
+use super::cards::CardMetric;
+use super::input::{Input, Reading};
+use super::interval::longest_step;
+use super::leader::choose_leader;
+use super::mean::RunningMean;
 use super::outcome::Outcome;
-use super::windows::Windows;
+use super::sample::Sample;
+use super::target::Target;
 
-/// The factor by which samples are scaled down before they are summed, so that the sum cannot
-/// overflow. It is a power of two, so it adds no rounding error.
-const SCALE: f64 = 1.0 / (1u64 << 34) as f64;
-const NO_GROUP: u32 = u32::MAX;
+/// The most samples that one input holds. Past this, the oldest has its turn in spite of any gap.
+const MAX_HELD: usize = 4096;
+/// The position of the input whose samples count.
+const LEADER: usize = 0;
 
-/// The indexes of the groups that one series belongs to.
-pub(super) type GroupList = SmallVec<[u32; 4]>;
-
-/// One series' mean and live time so far, in the window that the series has reached.
-#[derive(Clone, Copy, Default)]
-pub(super) struct RunningMean {
-    /// The end of the window, or 0 if the series is in no window.
-    pub window_end: Timestamp,
-    /// The series' first sample in the window. Until there is one, its value from before the
-    /// window.
-    pub base: f64,
-    /// The sum of the samples' differences from `base`, times [`SCALE`]. Summing differences makes
-    /// the mean of a steady value exactly that value.
-    pub scaled_excess: f64,
-    pub samples: u32,
-    pub live_nanos: u64,
-    /// Whether the series counts in the window with an earlier value, having no sample there.
-    pub is_carried: bool,
-}
-
-impl RunningMean {
-    #[inline]
-    fn add(&mut self, value: f64) {
-        if self.samples == 0 {
-            self.base = value;
-        }
-        self.scaled_excess += value * SCALE - self.base * SCALE;
-        self.samples = self.samples.saturating_add(1);
-    }
-
-    fn value(&self) -> f64 {
-        (self.base * SCALE + self.scaled_excess / f64::from(self.samples.max(1))) / SCALE
-    }
-}
-
-/// What is needed to turn a series' points into increases, for `total`, `rate` and `histogram`.
-pub(super) struct IncreaseTracker {
-    pub counter: CounterState,
-    pub is_delta: bool,
-}
-
-/// The fields that few members need, boxed to keep [`Member`] small.
-#[derive(Default)]
-struct Extra {
-    /// All of the member's groups, if it has more than one.
-    groups: GroupList,
-    /// Present if any of the member's groups sums increases.
-    increases: Option<IncreaseTracker>,
-}
-
-/// An input series that is being aggregated. There is a member for every such series, so the size
-/// of this struct decides how many series a gateway can take.
+/// A series in one group, or all series that report one metric of one card there.
+///
+/// Only the leader's samples count. A standby takes its place when the leader ends or misses a sample.
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Member {
-    /// The member's group if it has exactly one, and otherwise [`NO_GROUP`].
-    only_group: u32,
-    extra: Option<Box<Extra>>,
-    /// The time of the series' newest sample or stale marker; 0 before the first.
-    pub last_time: Timestamp,
-    /// The time of the series' first point. Reset to 0 once the series' mean for its first window
-    /// has been added to its groups.
+    pub group: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub card: Option<CardMetric>,
+    pub leader: Input,
+    #[allow(clippy::box_collection, reason = "few members have any, and a box is smaller")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standbys: Option<Box<Vec<Input>>>,
+    /// The time of the first sample; 0 before it.
     pub first_time: Timestamp,
-    /// The series' newest value. NaN once the series has ended, or while its value is not finite.
-    pub last_value: f64,
-    /// The time between the series' last two samples; 0 if unknown.
-    pub interval_millis: u32,
+    /// The time of the newest sample or marker of any input that has had its turn, and the newest
+    /// value that has counted. The value is NaN once the member has ended.
+    pub last: Sample,
+    #[serde(default, skip_serializing_if = "RunningMean::is_unused")]
     pub mean: RunningMean,
+    /// Whether the member ends and returns in normal operation, as a verdict does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_intermittent: bool,
+    /// Whether the member has stopped because its target or card is down.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_failed: bool,
 }
 
-impl Default for Member {
-    fn default() -> Self {
-        Self {
-            only_group: NO_GROUP,
-            extra: None,
-            last_time: Timestamp(0),
-            first_time: Timestamp(0),
-            last_value: f64::NAN,
-            interval_millis: 0,
-            mean: RunningMean::default(),
-        }
-    }
+/// What became of a point that is neither late nor repeated.
+#[inline]
+fn accepted(point: &Point<'_>, sample: Sample) -> Outcome {
+    if sample.has_value() || point.is_stale() { Outcome::Aggregated } else { Outcome::NotFinite }
 }
 
 impl Member {
+    pub(super) fn new(group: u32, leader: Input) -> Self {
+        Self {
+            group,
+            card: None,
+            leader,
+            standbys: None,
+            first_time: Timestamp(0),
+            last: Sample { time: Timestamp(0), value: f64::NAN },
+            mean: RunningMean::default(),
+            is_intermittent: false,
+            has_failed: false,
+        }
+    }
+
+    /// The leader, and then the standbys.
     #[inline]
-    pub(super) fn groups(&self) -> &[u32] {
-        if self.only_group != NO_GROUP {
-            return std::slice::from_ref(&self.only_group);
-        }
-        match &self.extra {
-            Some(extra) => &extra.groups,
-            None => &[],
-        }
+    pub(super) fn inputs(&self) -> impl Iterator<Item = &Input> {
+        let standbys = self.standbys.as_deref().map_or(&[][..], Vec::as_slice);
+        std::iter::once(&self.leader).chain(standbys)
     }
 
-    pub(super) fn set_groups(&mut self, groups: GroupList) {
-        self.only_group = if let [only] = groups[..] { only } else { NO_GROUP };
-        if groups.len() > 1 || self.extra.is_some() {
-            self.extra.get_or_insert_default().groups = groups;
-        }
+    pub(super) fn inputs_mut(&mut self) -> impl Iterator<Item = &mut Input> {
+        let standbys = self.standbys.as_deref_mut().map_or(&mut [][..], Vec::as_mut_slice);
+        std::iter::once(&mut self.leader).chain(standbys)
     }
 
+    /// The position among [`inputs`](Self::inputs) of a series that feeds the member.
     #[inline]
-    pub(super) fn increases(&self) -> Option<&IncreaseTracker> {
-        self.extra.as_ref()?.increases.as_ref()
-    }
-
-    #[inline]
-    fn increases_mut(&mut self) -> Option<&mut IncreaseTracker> {
-        self.extra.as_mut()?.increases.as_mut()
-    }
-
-    pub(super) fn set_increases(&mut self, tracker: IncreaseTracker) {
-        self.extra.get_or_insert_default().increases = Some(tracker);
-    }
-
-    /// Moves the member into `new_groups`. A member that was restored from a checkpoint may have
-    /// been in other groups, under the previous config's rules.
-    pub(super) fn join(&mut self, new_groups: GroupList, is_delta: bool, groups: &mut Groups) {
-        self.leave_groups(groups);
-        let RunningMean { window_end, base, live_nanos, .. } = self.mean;
-        let mut needs_increases = false;
-        for &index in &new_groups {
-            let group = groups.get_mut(index);
-            group.members += 1;
-            needs_increases |= group.sums_increases();
-            if window_end.0 > 0 && !self.groups().contains(&index) {
-                // The series is joining this group in the middle of a window. Its mean will be
-                // weighted by all the time for which it has been live in the window, so record that
-                // the group was live for that time too.
-                let to = self.last_time.min(window_end);
-                let accumulator = group.accumulator(window_end);
-                accumulator.add_live_span(to - Duration::from_nanos(live_nanos), to);
-                accumulator.add_carried_value(base);
-            }
+    pub(super) fn position_of(&self, series: SeriesId) -> usize {
+        if self.standbys.is_none() {
+            return LEADER;
         }
-        if needs_increases && self.increases().is_none() {
-            self.set_increases(IncreaseTracker { counter: CounterState::default(), is_delta });
-        }
-        self.set_groups(new_groups);
-    }
-
-    fn leave_groups(&self, groups: &mut Groups) {
-        for &index in self.groups() {
-            groups.get_mut(index).members -= 1;
-        }
-    }
-
-    /// The memory that the member needs to remember its last histogram or its recent deltas.
-    pub(super) fn heap_bytes(&self) -> usize {
-        self.increases().map_or(0, |tracker| tracker.counter.heap_bytes())
+        self.inputs().position(|input| input.series == Some(series)).unwrap_or(LEADER)
     }
 
     #[inline]
-    fn is_live(&self) -> bool {
-        !self.last_value.is_nan()
+    pub(super) fn input_mut(&mut self, position: usize) -> &mut Input {
+        match &mut self.standbys {
+            Some(standbys) if position != LEADER => &mut standbys[position - 1],
+            _ => &mut self.leader,
+        }
     }
 
-    /// Adds a point of the series to its groups. A counter's first value counts as an increase only
-    /// if the counter started after `watched_since`; see [`CounterState::increase`].
+    /// The input of a series that feeds the member.
     #[inline]
+    pub(super) fn input_of(&mut self, series: SeriesId) -> &mut Input {
+        self.input_mut(self.position_of(series))
+    }
+
+    /// Ends the member after its last sample.
+    pub(super) fn end(&mut self) {
+        self.last.value = f64::NAN;
+        for input in self.inputs_mut() {
+            input.is_live = false;
+        }
+    }
+
+    pub(super) fn held_samples(&self) -> usize {
+        self.inputs().map(|input| input.held.len()).sum()
+    }
+
+    pub(super) fn histogram_bytes(&self) -> usize {
+        self.inputs().map(Input::histogram_bytes).sum()
+    }
+
+    /// Counts a point that directly follows the last of the only input, as nearly all points do.
+    /// `None` for any other point, which is for [`add_point`](Self::add_point).
+    #[inline]
+    pub(super) fn add_next_point(
+        &mut self,
+        point: &Point<'_>,
+        target: &mut Target<'_>,
+    ) -> Option<Outcome> {
+        let input = &mut self.leader;
+        let is_next = self.standbys.is_none()
+            && input.is_live
+            && input.held.is_empty()
+            && point.time > input.last_time.max(target.group.closed_until)
+            && input.is_next(point.time)
+            && !input.is_delta();
+        if !is_next {
+            return None;
+        }
+        let sample = Sample::of(point, input.counter.is_some());
+        let reading = input.read(point, sample, target.started_at);
+        let outcome = accepted(point, reading.sample);
+        self.apply(LEADER, reading, false, target);
+        Some(outcome)
+    }
+
+    /// Counts or holds any point of the input at `position`.
     pub(super) fn add_point(
         &mut self,
+        position: usize,
         point: &Point<'_>,
-        watched_since: Timestamp,
-        windows: &Windows,
-        groups: &mut Groups,
+        target: &mut Target<'_>,
     ) -> Outcome {
-        let mut value = point.number().filter(|value| value.is_finite());
-        let Some(tracker) = self.increases_mut() else {
-            return self.add_value(point, value, windows, groups);
-        };
-        let is_delta = tracker.is_delta;
-        let increase = if is_delta {
-            tracker.counter.delta(point)
-        } else {
-            tracker.counter.increase(point, watched_since)
-        };
-        if let Ok(increase) = &increase {
-            // The increase of a late point goes to the oldest open window.
-            let window_end = windows.end_of(point.time);
-            for &index in self.groups() {
-                groups.add_increase(index, window_end, increase);
-            }
+        let is_late = point.time <= target.group.closed_until;
+        let input = self.input_mut(position);
+        let sample = Sample::of(point, input.counter.is_some());
+        if input.is_delta() {
+            return self.add_delta(point, sample, target);
         }
-        // The code that tracks when a series is live needs a number for each point, and treats a
-        // point without one as the series' end. A histogram has no single number, so it is given a
-        // placeholder of 0.
-        let is_histogram = point.number().is_none() && !point.is_stale();
-        if is_histogram && !matches!(increase, Err(NoIncrease::Unusable)) {
-            value = Some(0.0);
-        }
-        // Deltas may arrive in any order, so an older delta counts unless it is a repeat.
-        match self.add_value(point, value, windows, groups) {
-            Outcome::OutOfOrder if is_delta && increase.is_ok() => Outcome::Aggregated,
-            Outcome::OutOfOrder if is_delta => Outcome::Repeated,
-            outcome => outcome,
-        }
-    }
-
-    /// Counts a point toward the series' live time, its mean, and its groups' minimum and maximum.
-    /// `value` is `None` for a stale marker, and for a value that is not finite.
-    #[inline]
-    fn add_value(
-        &mut self,
-        point: &Point<'_>,
-        value: Option<f64>,
-        windows: &Windows,
-        groups: &mut Groups,
-    ) -> Outcome {
-        let time = point.time;
-        let is_late = time <= windows.closed_until();
-        let window_end = windows.end_of(time);
-        if time == self.last_time && !point.is_stale() {
+        if point.time == input.last_time && !point.is_stale() {
             return Outcome::Repeated;
         }
-        if time < self.last_time {
+        if point.time < input.last_time {
             if is_late {
                 return Outcome::Late;
             }
-            // An out-of-order sample may be a duplicate, which would skew the mean, so it is left
-            // out of that. It still updates the minimum and maximum, which a duplicate cannot
-            // change.
-            if let Some(value) = value {
-                for &index in self.groups() {
-                    groups.get_mut(index).accumulator(window_end).update_min_max(value);
-                }
+            if position == LEADER && sample.has_value() {
+                self.add_old_sample(sample, target);
             }
             return Outcome::OutOfOrder;
         }
-
-        if self.interval_millis == 0 {
-            self.record_for_warm_up(time, groups);
-        }
-        if self.is_live() {
-            self.extend_live_time(time, false, windows, groups);
-            self.interval_millis = time.since(self.last_time).min(LOOKBACK).as_millis() as u32;
-        }
-        self.last_time = time;
-        self.last_value = value.unwrap_or(f64::NAN);
         if is_late {
+            input.was_late = true;
+            let reading = input.read(point, sample, target.started_at);
+            self.apply_any(position, reading, target);
             return Outcome::Late;
         }
-        let Some(value) = value else {
-            return if point.is_stale() { Outcome::Aggregated } else { Outcome::NotFinite };
-        };
-        self.enter_window(window_end, windows, groups);
-        let is_first = self.mean.samples == 0;
-        self.mean.add(value);
-        for &index in self.groups() {
-            let accumulator = groups.get_mut(index).accumulator(window_end);
-            accumulator.add_sample(value, is_first, time == window_end);
+        if !input.hold(sample) {
+            return Outcome::Repeated;
         }
-        Outcome::Aggregated
+        input.hold_details(point);
+        accepted(point, sample)
     }
 
-    /// Reports a series' first or second point to its groups. The first point in a group starts the
-    /// group's warm-up period, and the first time that any series has a second point ends it.
-    #[cold]
-    fn record_for_warm_up(&mut self, time: Timestamp, groups: &mut Groups) {
-        let is_first = self.last_time.0 == 0;
-        if is_first {
-            self.first_time = time;
+    /// Counts a delta, which needs no earlier point and so is never held.
+    fn add_delta(&mut self, point: &Point<'_>, sample: Sample, target: &mut Target<'_>) -> Outcome {
+        let reading = self.leader.read(point, sample, target.started_at);
+        let is_repeat = reading.sample.has_value() && reading.increase.is_none();
+        let outcome = if is_repeat { Outcome::Repeated } else { accepted(point, reading.sample) };
+        if !is_repeat && point.time >= self.last.time {
+            self.apply_any(LEADER, reading, target);
+        } else if let Some(increase) = &reading.increase {
+            target.group.add_increase(target.open_window_end(point.time), increase);
         }
-        for &index in self.groups() {
-            groups.get_mut(index).warm_up.record(time, is_first);
+        if point.time <= target.group.closed_until { Outcome::Late } else { outcome }
+    }
+
+    /// Counts a sample whose turn has passed. It may be a repeat, which would skew the mean, so it
+    /// counts only for the minimum and the maximum.
+    fn add_old_sample(&self, sample: Sample, target: &mut Target<'_>) {
+        let window_end = target.open_window_end(sample.time);
+        let accumulator = target.group.accumulator(window_end);
+        accumulator.update_min_max(sample.value);
+        if sample.time < self.first_time {
+            accumulator.missing_seconds +=
+                self.leader.interval.usual().unwrap_or_default().as_secs_f64();
         }
     }
 
-    /// Moves the running mean on to the window that ends at `window_end`, after flushing the mean
-    /// of the window before. A member never moves back to an earlier window.
+    /// Counts the held samples that need wait no longer. Returns true if one had its turn early,
+    /// because too many are held or `is_memory_full`.
+    ///
+    /// With standbys, samples wait for their window to close, when all senders' can be compared.
+    pub(super) fn release(
+        &mut self,
+        is_memory_full: bool,
+        now: Timestamp,
+        target: &mut Target<'_>,
+    ) -> bool {
+        let is_forced = is_memory_full || self.inputs().any(|input| input.held.len() > MAX_HELD);
+        if is_forced {
+            self.inputs_mut().for_each(Input::learn_interval);
+            self.release_oldest(Timestamp(u64::MAX), target);
+        }
+        if self.standbys.is_none() {
+            self.leader.learn_interval_if_timely(now);
+            while self.leader.can_release() && self.release_oldest(Timestamp(u64::MAX), target) {}
+            self.free_empty_buffer();
+        }
+        is_forced
+    }
+
+    /// Counts all held samples up to `until`, whatever gaps they leave.
+    pub(super) fn release_until(&mut self, until: Timestamp, target: &mut Target<'_>) {
+        self.inputs_mut().for_each(Input::learn_interval);
+        while self.release_oldest(until, target) {}
+        self.free_empty_buffer();
+    }
+
+    fn free_empty_buffer(&mut self) {
+        if self.standbys.is_none() && self.leader.held.is_empty() {
+            self.leader.held.shrink_to_fit();
+        }
+    }
+
+    /// The oldest held sample of any input, and that input's position.
+    pub(super) fn oldest_held(&self) -> Option<(usize, Sample)> {
+        let heads = self.inputs().enumerate();
+        let heads = heads.filter_map(|(position, input)| Some((position, *input.held.first()?)));
+        heads.min_by_key(|(_, sample)| sample.order())
+    }
+
+    /// Counts the oldest held sample, and returns false if there is none up to `until`.
+    fn release_oldest(&mut self, until: Timestamp, target: &mut Target<'_>) -> bool {
+        if let Some((position, sample)) = self.oldest_held()
+            && sample.time <= until
+            && let Some(series) = target.group.outputs.first().map(|output| output.series)
+            && let Some(reading) = self.input_mut(position).read_oldest(series, target.started_at)
+        {
+            self.apply_any(position, reading, target);
+            return true;
+        }
+        false
+    }
+
+    /// The live input whose next sample is due last, and its interval.
+    pub(super) fn last_due(&self, fallback: Duration) -> Option<(&Input, Duration)> {
+        let live = self.inputs().filter(|input| input.is_live);
+        live.map(|input| (input, input.interval.usual().unwrap_or(fallback)))
+            .max_by_key(|(input, interval)| input.last_time + *interval)
+    }
+
+    /// Counts a reading that may follow a gap, and records what the gap has left missing.
+    fn apply_any(&mut self, position: usize, reading: Reading, target: &mut Target<'_>) {
+        let Sample { time, .. } = reading.sample;
+        let mut ended_early = false;
+        if !self.last.has_value() {
+            let was_seen = self.input_mut(position).last_time.0 > 0;
+            if was_seen && reading.sample.has_value() && self.is_missing_until(time) {
+                target.add_missing(self.last.time, time);
+            }
+        } else if let Some((input, interval)) = self.last_due(LOOKBACK)
+            && time > input.last_time + longest_step(interval)
+        {
+            if !reading.sample.has_value() {
+                // The marker is later than the next sample would have been.
+                self.extend_live_time(input.last_time + interval, target);
+                ended_early = true;
+            } else if input.is_regular() {
+                target.add_missing(input.last_time, time - interval);
+            }
+        }
+        self.apply(position, reading, ended_early, target);
+    }
+
+    /// Whether a member that has ended and returns at `time` should have been there all along.
+    pub(super) fn is_missing_until(&self, time: Timestamp) -> bool {
+        self.has_failed || !self.is_intermittent && time.since(self.last.time) <= LOOKBACK
+    }
+
+    /// Counts a reading of the input at `position`. The member was live up to it, unless it had ended
+    /// or `ended_early`.
     #[inline]
-    fn enter_window(&mut self, window_end: Timestamp, windows: &Windows, groups: &mut Groups) {
-        if self.mean.window_end != window_end {
-            self.flush_mean(windows, groups);
-            self.mean = RunningMean { window_end, base: self.last_value, ..RunningMean::default() };
+    fn apply(
+        &mut self,
+        position: usize,
+        mut reading: Reading,
+        ended_early: bool,
+        target: &mut Target<'_>,
+    ) {
+        let sample = reading.sample;
+        let is_newest = sample.time >= self.last.time;
+        if is_newest {
+            if self.last.has_value() && !ended_early {
+                self.extend_live_time(sample.time, target);
+            }
+            self.last.time = sample.time;
         }
-    }
-
-    /// Adds the finished mean to the accumulators of the member's groups, and resets the mean.
-    fn flush_mean(&mut self, windows: &Windows, groups: &mut Groups) {
-        let finished = std::mem::take(&mut self.mean);
-        if finished.window_end.0 == 0 {
+        let input = self.input_mut(position);
+        let previous_time = input.last_time;
+        input.advance(sample);
+        if previous_time == self.first_time || self.first_time.0 == 0 {
+            self.record_for_warm_up(sample, target);
+        }
+        if let Some(standbys) = &mut self.standbys
+            && !choose_leader(&mut self.leader, standbys, position, is_newest, &mut reading)
+        {
             return;
         }
-        let mean = finished.value();
-        let counts_in_window = finished.samples > 0 || finished.is_carried;
-        let first_time = std::mem::take(&mut self.first_time);
-        let started_in_window = first_time > windows.start(finished.window_end);
-        for &index in self.groups() {
-            let group = groups.get_mut(index);
-            let is_early = started_in_window && group.warm_up.includes(first_time);
-            let is_ranked = group.has_percentiles && counts_in_window;
-            let accumulator = group.accumulator(finished.window_end);
-            accumulator.add_mean(mean, finished.live_nanos);
-            if is_early {
-                accumulator.add_early_series(EarlySeries { first_time, mean });
-            }
-            if is_ranked {
-                accumulator.means.push(mean);
-            }
+        self.last.value = sample.value;
+        if !sample.has_value() {
+            return;
+        }
+        self.has_failed = false;
+        let is_in_mean = sample.time <= self.mean.window_end && is_newest;
+        let window_end =
+            if is_in_mean { self.mean.window_end } else { target.open_window_end(sample.time) };
+        if let Some(increase) = &reading.increase {
+            target.group.add_increase(window_end, increase);
+        }
+        if sample.time > target.group.closed_until && window_end >= self.mean.window_end {
+            self.enter_window(window_end, target);
+            target.group.accumulator(window_end).add_sample(sample, !self.mean.is_counted());
+            self.mean.add(sample.value);
         }
     }
 
-    /// Counts the series as live in the open windows, from its last sample until `until`, for five
-    /// minutes at most. `until` is the time of its next point, or if `is_closing`, the time at
-    /// which the oldest window is cut off.
-    ///
-    /// The last value is carried into each window that has no sample of the series, if the series
-    /// is live to that window's end. With 10 s windows, samples at 5 s and 35 s carry the first
-    /// value into the windows that end at 20 s and 30 s.
-    #[inline]
-    fn extend_live_time(
-        &mut self,
-        until: Timestamp,
-        is_closing: bool,
-        windows: &Windows,
-        groups: &mut Groups,
-    ) {
-        let live_until = until.min(self.last_time + LOOKBACK);
-        let mut from = self.last_time.max(windows.closed_until());
-        while from < live_until {
-            let window_end = windows.end_of(Timestamp(from.0 + 1));
-            let to = live_until.min(window_end);
-            let has_no_sample = self.last_time <= windows.start(window_end);
-            let lasts_to_end =
-                if is_closing { to == until } else { to == window_end && window_end < until };
-            let is_carried = has_no_sample && lasts_to_end;
+    /// Reports the member's first sample, or the point after it, to the group's warm-up.
+    #[cold]
+    fn record_for_warm_up(&mut self, sample: Sample, target: &mut Target<'_>) {
+        if self.first_time.0 > 0 {
+            target.group.warm_up.record(sample.time, false);
+        } else if sample.has_value() {
+            self.first_time = sample.time;
+            target.group.warm_up.record(sample.time, true);
+        }
+    }
 
-            self.enter_window(window_end, windows, groups);
+    /// Moves the running mean on to the window that ends at `window_end`.
+    #[inline]
+    fn enter_window(&mut self, window_end: Timestamp, target: &mut Target<'_>) {
+        if self.mean.window_end != window_end {
+            self.flush_mean(target);
+            self.mean = RunningMean { window_end, base: self.last.value, ..RunningMean::default() };
+        }
+    }
+
+    /// Adds the finished mean to the group's accumulator, and resets the mean.
+    pub(super) fn flush_mean(&mut self, target: &mut Target<'_>) {
+        let finished = std::mem::take(&mut self.mean);
+        if finished.is_unused() {
+            return;
+        }
+        let (mean, first_time) = (finished.value(), self.first_time);
+        let group = &mut *target.group;
+        let is_early = first_time > group.closed_until
+            && group.warm_up.includes(first_time)
+            && target.windows.containing(first_time).end == finished.window_end;
+        let is_ranked = group.has_percentiles && finished.is_counted();
+        let accumulator = group.accumulator(finished.window_end);
+        accumulator.add_mean(mean, finished.live_nanos);
+        if is_early {
+            accumulator.add_early_series(EarlySeries { first_time, mean });
+        }
+        if is_ranked {
+            accumulator.means.push(mean);
+        }
+    }
+
+    /// Counts the member as live in the open windows from its last sample until `until`, for five
+    /// minutes at most.
+    ///
+    /// The last value is carried into each window that it outlasts. With 10 s windows, samples at 5 s
+    /// and 35 s carry the first value into the windows that end at 20 s and 30 s.
+    #[inline]
+    pub(super) fn extend_live_time(&mut self, until: Timestamp, target: &mut Target<'_>) {
+        let live_until = until.min(self.last.time + LOOKBACK);
+        let mut from = self.last.time.max(target.group.closed_until);
+        while from < live_until {
+            if from >= self.mean.window_end {
+                self.enter_window(target.windows.after(from).end, target);
+            }
+            let window_end = self.mean.window_end;
+            let to = live_until.min(window_end);
             self.mean.live_nanos += to.0 - from.0;
-            self.mean.is_carried |= is_carried;
-            for &index in self.groups() {
-                let accumulator = groups.get_mut(index).accumulator(window_end);
-                accumulator.add_live_span(from, to);
-                if is_carried {
-                    accumulator.add_carried_value(self.last_value);
-                }
+            target.group.accumulator(window_end).add_live_span(from, to);
+            if to == window_end && window_end < until {
+                self.carry(window_end, target);
             }
             from = to;
         }
     }
 
-    /// Completes the series' part in the oldest window, which is cut off at `until`. Returns false
-    /// if the series has ended, in which case the member has left its groups.
-    ///
-    /// A series with no sample in the window counts only until its next sample is overdue by half
-    /// an interval: a series sampled every 30 s counts for 45 s. So a window that is shorter than
-    /// the interval still has every series, and no values are made up for a silent node.
-    pub(super) fn close_window(
-        &mut self,
-        until: Timestamp,
-        windows: &Windows,
-        groups: &mut Groups,
-    ) -> bool {
-        if self.is_live() {
-            let allowed_silence = Duration::from_millis(u64::from(self.interval_millis) * 3 / 2);
-            let is_overdue = self.last_time + allowed_silence < until;
-            // A sender of deltas sends nothing when it has nothing to add, so a silent delta series
-            // is never counted as missing.
-            let is_delta = self.increases().is_some_and(|tracker| tracker.is_delta);
-            if self.last_time > windows.closed_until() || !is_overdue {
-                self.extend_live_time(until, true, windows, groups);
-            } else if !is_delta {
-                for &index in self.groups() {
-                    groups.get_mut(index).missing += 1;
-                }
-            }
+    /// Counts the member in a window with its last value, unless it has a sample there.
+    pub(super) fn carry(&mut self, window_end: Timestamp, target: &mut Target<'_>) {
+        self.enter_window(window_end, target);
+        if !self.mean.is_counted() {
+            self.mean.is_carried = true;
+            target.group.accumulator(window_end).add_carried(self.last);
         }
-        if self.mean.window_end <= windows.oldest_end() {
-            self.flush_mean(windows, groups);
-        }
-        if self.last_time + LOOKBACK <= until {
-            self.last_value = f64::NAN;
-        }
-        // A counter is remembered after it ends, so that its increase across a gap counts exactly
-        // once.
-        let retention = if self.increases().is_some() { EXPIRY } else { Duration::ZERO };
-        if self.is_live() || self.last_time + retention > until {
-            return true;
-        }
-        self.leave_groups(groups);
-        false
     }
 }

@@ -2,15 +2,15 @@
 
 use gpupipe_pipeline::metrics::{Counter, Meter};
 
-/// What became of a sample that a rule matched.
-#[derive(Clone, Copy, PartialEq)]
+/// What became of a sample that a rule matched. If its groups differ, the greatest is counted.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Outcome {
     Aggregated,
     /// The sample's window had already closed.
     Late,
     /// The sample has the same timestamp as an earlier sample of its series.
     Repeated,
-    /// The sample is older than the newest sample of its series.
+    /// The sample is older than one of its series that has been counted, and fills no gap.
     OutOfOrder,
     /// The value is NaN, an infinity, or a histogram with too many bounds.
     NotFinite,

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// An aggregation function, as listed in a rule's `outputs`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,8 +17,12 @@ pub(super) enum Output {
     /// The number of samples.
     Samples,
     Percentile(Percentile),
+    /// The newest sample of any series.
+    Last,
     /// A counter that adds up the increases of the input counters.
     Total,
+    /// The increase of the input counters in one window.
+    Increase,
     /// The increase of the input counters in one window, per second.
     Rate,
     /// A cumulative histogram that adds up the increases of the input histograms.
@@ -26,21 +30,23 @@ pub(super) enum Output {
 }
 
 /// The outputs other than percentiles, by their names in the config.
-const NAMED: [(&str, Output); 9] = [
+const NAMED: [(&str, Output); 11] = [
     ("sum", Output::Sum),
     ("avg", Output::Avg),
     ("min", Output::Min),
     ("max", Output::Max),
     ("count", Output::Count),
     ("samples", Output::Samples),
+    ("last", Output::Last),
     ("total", Output::Total),
+    ("increase", Output::Increase),
     ("rate", Output::Rate),
     ("histogram", Output::Histogram),
 ];
 
 /// What an output is computed from. All outputs of one group have the same kind of input, so a
 /// rule with the outputs `max` and `total` puts a counter in two groups.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub(super) enum InputKind {
     /// The samples' values.
     Values,
@@ -74,9 +80,13 @@ impl Output {
         matches!(self, Self::Total | Self::Histogram)
     }
 
+    pub(super) fn is_percentile(self) -> bool {
+        matches!(self, Self::Percentile(_))
+    }
+
     pub(super) fn input_kind(self) -> InputKind {
         match self {
-            Self::Total | Self::Rate => InputKind::Increases,
+            Self::Total | Self::Increase | Self::Rate => InputKind::Increases,
             Self::Histogram => InputKind::Buckets,
             _ => InputKind::Values,
         }
@@ -105,6 +115,15 @@ impl Percentile {
 
 gpupipe_model::schema!(Output, |_| { "type": "string", "title": "output" });
 
+impl Serialize for Output {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Total => serializer.serialize_str("total"),
+            _ => serializer.serialize_str(&self.name_suffix()),
+        }
+    }
+}
+
 impl<'de> Deserialize<'de> for Output {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         const EXAMPLES: &[&str] = &[
@@ -116,7 +135,9 @@ impl<'de> Deserialize<'de> for Output {
             "samples",
             "p50",
             "p99.9",
+            "last",
             "total",
+            "increase",
             "rate",
             "histogram",
         ];

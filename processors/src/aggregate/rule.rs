@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::output::{InputKind, Output};
+use crate::value_type::split_histogram_suffix;
 
 const METRIC_PLACEHOLDER: &str = "{metric}";
 const OUTPUT_PLACEHOLDER: &str = "{output}";
@@ -27,7 +28,7 @@ pub(super) struct Rule {
     /// The labels to remove, in place of `by`.
     without: Option<Vec<String>>,
     /// What to compute for each group: `sum`, `avg`, `min`, `max`, `count`, `samples`, any `pNN`,
-    /// `total`, `rate` or `histogram`.
+    /// `last`, `total`, `increase`, `rate` or `histogram`.
     outputs: Vec<Output>,
     /// The metric name of the results, in which `{metric}` and `{output}` are filled in. If the
     /// rule has several outputs and the name has no `{output}`, `:{output}` is added.
@@ -121,15 +122,10 @@ impl Rule {
             .replace(METRIC_PLACEHOLDER, stem)
     }
 
-    /// Text that is equal for two rules with the same effect. Checkpoints store it to recognize an
-    /// unchanged rule, so its format must not change.
+    /// Text that is equal for two rules with the same effect. Checkpoints of version 1 have it, so
+    /// its format must not change.
     pub(super) fn signature(&self) -> Vec<String> {
-        let labels = match (&self.without, &self.by) {
-            (Some(without), _) => format!("-{}", without.join(",")),
-            (None, Some(by)) => by.join(","),
-            (None, None) => String::new(),
-        };
-        let mut signature = vec![self.selector.text().into(), labels];
+        let mut signature = vec![self.selector.text().into(), self.grouping()];
         signature.extend(self.output_names(METRIC_PLACEHOLDER));
         signature.extend(self.outputs.iter().map(|output| output.name_suffix().into_owned()));
         if self.partial
@@ -138,6 +134,39 @@ impl Rule {
             signature.push(replica.clone());
         }
         signature
+    }
+
+    /// The rule's `by` or `without`, as text.
+    fn grouping(&self) -> String {
+        match (&self.without, &self.by) {
+            (Some(without), _) => format!("-{}", without.join(",")),
+            (None, Some(by)) => by.join(","),
+            (None, None) => String::new(),
+        }
+    }
+
+    /// Whether the open windows of `old` have all that this rule needs.
+    pub(super) fn can_finish_windows_of(&self, old: &Self) -> bool {
+        let has_percentiles =
+            |rule: &Self| rule.outputs.iter().any(|output| output.is_percentile());
+        let has_input = |output: &Output| old.outputs_of(output.input_kind()).next().is_some();
+        self.selector.text() == old.selector.text()
+            && self.grouping() == old.grouping()
+            && self.outputs.iter().all(has_input)
+            && (has_percentiles(old) || !has_percentiles(self))
+    }
+
+    /// The forms of the metric names of the rule's results.
+    pub(super) fn name_patterns(&self) -> Vec<NamePattern> {
+        let mut patterns = Vec::new();
+        for &output in &self.outputs {
+            let metric = self.selector.required(NAME_LABEL).filter(|_| output != Output::Histogram);
+            let name = self.output_name(metric.unwrap_or(METRIC_PLACEHOLDER), output);
+            let prefix = name.split(METRIC_PLACEHOLDER).next().unwrap_or_default();
+            let suffix = name.rsplit(METRIC_PLACEHOLDER).next().unwrap_or_default();
+            patterns.push(NamePattern { prefix: prefix.into(), suffix: suffix.into() });
+        }
+        patterns
     }
 
     fn output_names(&self, metric: &str) -> Vec<String> {
@@ -191,6 +220,21 @@ impl Rule {
         };
         let other_names = output_names(other, self);
         output_names(self, other).into_iter().find(|name| other_names.contains(name))
+    }
+}
+
+/// How the metric names of one output begin and end.
+pub(super) struct NamePattern {
+    prefix: String,
+    suffix: String,
+}
+
+impl NamePattern {
+    /// Whether `name`, or the classic histogram that it is a line of, has this form.
+    pub(super) fn matches(&self, name: &str) -> bool {
+        let family = split_histogram_suffix(name).map_or(name, |(family, _)| family);
+        name.starts_with(&self.prefix)
+            && (name.ends_with(&self.suffix) || family.ends_with(&self.suffix))
     }
 }
 

@@ -1,233 +1,217 @@
-//! The state of the `aggregate` processor, and the steps that change it: planning a new series,
-//! adding a histogram, and closing a window.
+//! The `aggregate` processor's struct, and the part of it that is saved.
 
 use std::time::Duration;
 
 use ahash::HashMap;
+use gpupipe_model::Timestamp;
 use gpupipe_model::counter::CounterState;
-use gpupipe_model::identity::Fingerprints;
-use gpupipe_model::identity::Identities;
-use gpupipe_model::store::{SeriesId, SeriesMap, Store, growth};
-use gpupipe_model::{Batch, Point, Timestamp};
+use gpupipe_model::identity::{Fingerprints, Identities};
+use gpupipe_model::state::Slab;
 use gpupipe_pipeline::component::Context;
-use gpupipe_pipeline::metrics::Gauge;
-use slab::Slab;
-use tracing::Span;
+use gpupipe_pipeline::metrics::{Counter, Gauge, Meter};
+use serde::{Deserialize, Serialize};
 
-use super::completeness::Completeness;
+use super::cards::Cards;
+use super::completeness::{Completeness, RatioLabels};
 use super::config::Config;
+use super::failures::Failures;
 use super::group::Groups;
-use super::group_spec::GroupSpec;
-use super::member::{GroupList, Member};
-use super::outcome::{Outcome, SampleCounters};
-use super::plan::{PackedPlan, Plan};
-use super::rule::Rule;
-use super::stored;
-use super::windows::{Closing, Windows};
-use crate::handover::Handover;
+use super::member::Member;
+use super::outcome::SampleCounters;
+use super::plan::Plans;
+use super::rule::{NamePattern, Rule};
+use super::schedule::Schedule;
+use super::windows::Windows;
+use crate::sources::Sources;
+
+/// All that the processor's results depend on, beside its config.
+#[derive(Deserialize, Serialize)]
+pub(super) struct State {
+    pub windows: Windows,
+    pub schedule: Schedule,
+    pub sources: Sources,
+    pub groups: Groups,
+    pub members: Slab<Member>,
+    pub cards: Cards,
+    pub failures: Failures,
+    /// One entry for each rule, in the config's order.
+    pub completeness: Vec<Completeness>,
+    /// The time of the last point of any ratio's series that a reload has ended.
+    pub ratios_removed_until: Timestamp,
+    pub fingerprints: Fingerprints,
+    /// The last values of counters that have left a group, by the fingerprints of their series. A
+    /// counter that joins a group goes on from its value here.
+    pub baselines: HashMap<u64, CounterState>,
+    /// The members from a checkpoint of version 1 whose series have not been seen again, by their
+    /// series' fingerprints and their groups.
+    pub imported_members: HashMap<(u64, u32), u32>,
+    /// When the processor began to see samples.
+    pub started_at: Option<Timestamp>,
+    /// Whether samples were missed before the processor began, and `completeness` is yet to be told.
+    pub has_missed_samples: bool,
+    /// The number of samples that all inputs hold.
+    pub held_samples: usize,
+    /// The memory of the histograms in all inputs and groups.
+    pub histogram_bytes: usize,
+}
+
+impl State {
+    pub(super) fn new(window: Duration, rule_count: usize) -> Self {
+        Self {
+            windows: Windows::new(window),
+            schedule: Schedule::default(),
+            sources: Sources::default(),
+            groups: Groups::default(),
+            members: Slab::new(),
+            cards: Cards::default(),
+            failures: Failures::default(),
+            completeness: vec![Completeness::default(); rule_count],
+            ratios_removed_until: Timestamp(0),
+            fingerprints: Fingerprints::default(),
+            baselines: HashMap::default(),
+            imported_members: HashMap::default(),
+            started_at: None,
+            has_missed_samples: false,
+            held_samples: 0,
+            histogram_bytes: 0,
+        }
+    }
+
+    /// Records the time of the first call after a start, and returns when the processor began.
+    pub(super) fn begin(&mut self, now: Timestamp) -> Timestamp {
+        if std::mem::take(&mut self.has_missed_samples) {
+            for rule in &mut self.completeness {
+                rule.observed_since = now;
+            }
+        }
+        *self.started_at.get_or_insert(now)
+    }
+
+    /// Counts the held samples and the histograms' memory afresh.
+    pub(super) fn measure(&mut self) {
+        let groups = self.groups.all.iter().map(|(_, group)| group.histogram_bytes());
+        (self.held_samples, self.histogram_bytes) = (0, groups.sum());
+        for (_, member) in self.members.iter() {
+            self.held_samples += member.held_samples();
+            self.histogram_bytes += member.histogram_bytes();
+        }
+    }
+}
+
+/// This processor's part of a gauge that its other copies, and its successor after a reload, add to.
+pub(super) struct GaugeShare {
+    gauge: Gauge,
+    value: usize,
+}
+
+impl GaugeShare {
+    fn new(meter: &Meter, name: &'static str, help: &'static str) -> Self {
+        Self { gauge: meter.gauge(name, help, &[]), value: 0 }
+    }
+
+    fn set(&mut self, value: usize) {
+        if value > self.value {
+            self.gauge.add((value - self.value) as u64);
+        } else if value < self.value {
+            self.gauge.subtract((self.value - value) as u64);
+        }
+        self.value = value;
+    }
+}
+
+impl Drop for GaugeShare {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+/// The processor's own metrics.
+pub(super) struct Metrics {
+    pub samples: SampleCounters,
+    pub collisions: Counter,
+    /// Input points that were dropped because they are of an output series.
+    pub dropped_collisions: Counter,
+    pub unheld_samples: Counter,
+    pub unrecorded_failures: Counter,
+    pub unkept_baselines: Counter,
+    series: GaugeShare,
+    groups: GaugeShare,
+    waiting_groups: GaugeShare,
+}
+
+impl Metrics {
+    fn new(meter: &Meter, keep_input: bool) -> Self {
+        let overflows = |state| {
+            let help = "Times that something was not remembered for lack of room, by what it was.";
+            meter.counter("gpupipe_aggregate_overflows_total", help, &[("state", state)])
+        };
+        Self {
+            samples: SampleCounters::new(meter, keep_input),
+            collisions: meter.counter(
+                "gpupipe_aggregate_collisions_total",
+                "Series left out of a rule, because another rule or unit has the same output series.",
+                &[],
+            ),
+            dropped_collisions: meter.dropped("same_as_output"),
+            unheld_samples: overflows("held_sample"),
+            unrecorded_failures: overflows("failure"),
+            unkept_baselines: overflows("baseline"),
+            series: GaugeShare::new(meter, "gpupipe_aggregate_series", "Series being aggregated."),
+            groups: GaugeShare::new(meter, "gpupipe_aggregate_groups", "Groups being aggregated."),
+            waiting_groups: GaugeShare::new(
+                meter,
+                "gpupipe_aggregate_waiting_groups",
+                "Groups whose window is past its grace, and waits for a source.",
+            ),
+        }
+    }
+}
 
 /// The `aggregate` processor.
 pub(super) struct Aggregate {
     pub rules: Vec<Rule>,
-    pub windows: Windows,
+    pub window: Duration,
     pub grace: Duration,
+    pub max_wait: Duration,
     pub keep_input: bool,
-    /// Whether the input is replayed from Kafka. Only ticks may then move the windows on, since a
-    /// batch's time can be ahead of samples that are yet to come.
+    /// Whether the input comes from Kafka, where the next process can read it again.
     pub is_replayed: bool,
+    pub name_patterns: Vec<NamePattern>,
+    pub ratio_labels: RatioLabels,
+    pub state: State,
     pub identities: Identities,
-    /// The plan for each input series, by the series' identity.
-    pub plans: SeriesMap<PackedPlan>,
-    /// The series being aggregated. Either `plans` or `restored_members` refers to each of them.
-    pub members: Slab<Member>,
-    /// The memory that the members use to remember their last histograms.
-    histogram_bytes: usize,
-    pub groups: Groups,
-    pub completeness: Completeness,
-    /// When the processor began to see samples. A checkpoint carries this across a restart.
-    pub started_at: Option<Timestamp>,
-    /// True after a crash, or after a reload has added the processor, until `completeness` has been
-    /// told that samples were missed.
-    pub has_missed_samples: bool,
-    /// No window closes before this time, so that after a restart senders can deliver their
-    /// backlog.
-    pub paused_until: Timestamp,
-    pub handover: Handover<stored::State>,
-    pub fingerprints: Fingerprints,
-    /// The members from a checkpoint whose series have not been seen again yet, by fingerprint.
-    pub restored_members: HashMap<u64, u32>,
-    pub span: Span,
-    pub sample_counters: SampleCounters,
-    pub member_gauge: Gauge,
-}
-
-impl Drop for Aggregate {
-    fn drop(&mut self) {
-        // Subtract this processor's series from the gauge of series being aggregated. The gauge is
-        // not set to 0, because the processor's other copies and its successor after a reload count
-        // their series in it too.
-        self.member_gauge.subtract(self.members.len() as u64);
-    }
+    pub plans: Plans,
+    /// A buffer for looking an input's name up among the outputs.
+    pub name_buffer: String,
+    pub metrics: Metrics,
 }
 
 impl Aggregate {
     pub(super) fn new(config: Config, context: &Context<'_>) -> Self {
         let Context { meter, shard, .. } = context;
         Self {
-            completeness: Completeness::new(config.rules.len(), meter, &shard.replica()),
-            rules: config.rules,
-            windows: Windows::new(config.window.0),
+            window: config.window.0,
             grace: config.grace.0,
+            max_wait: config.max_wait.0,
             keep_input: config.keep_input,
             is_replayed: shard.is_replayed,
+            name_patterns: config.rules.iter().flat_map(Rule::name_patterns).collect(),
+            ratio_labels: RatioLabels::new(meter, &shard.replica()),
+            state: State::new(config.window.0, config.rules.len()),
+            rules: config.rules,
             identities: Identities::default(),
-            plans: SeriesMap::default(),
-            members: Slab::new(),
-            histogram_bytes: 0,
-            groups: Groups::new(meter),
-            started_at: None,
-            has_missed_samples: false,
-            paused_until: Timestamp(0),
-            handover: Handover::default(),
-            fingerprints: Fingerprints::default(),
-            restored_members: HashMap::default(),
-            span: meter.span().clone(),
-            sample_counters: SampleCounters::new(meter, config.keep_input),
-            member_gauge: meter.gauge("gpupipe_aggregate_series", "Series being aggregated.", &[]),
+            plans: Plans::default(),
+            name_buffer: String::new(),
+            metrics: Metrics::new(meter, config.keep_input),
         }
     }
 
-    /// Matches a new series against the rules, and stores its plan. An error says why a matching
-    /// series cannot be taken now; nothing is stored then, so its next sample is tried afresh.
-    #[cold]
-    pub(super) fn plan_series(
-        &mut self,
-        series: SeriesId,
-        identity: SeriesId,
-        is_too_far_ahead: bool,
-        store: &mut Store,
-    ) -> Result<Plan, Outcome> {
-        let view = store.view(series);
-        let mut is_matched = false;
-        let mut specs = Vec::new();
-        for (index, rule) in self.rules.iter().enumerate() {
-            if let Some(rule_specs) = GroupSpec::for_series(&view, rule, index) {
-                is_matched = true;
-                specs.extend(rule_specs);
-            }
-        }
-        let plan = if !is_matched {
-            Plan::Unmatched
-        } else if specs.is_empty() {
-            Plan::Unsupported
-        } else if is_too_far_ahead {
-            return Err(Outcome::TooFarAhead);
-        } else if !store.has_room() {
-            return Err(Outcome::StoreFull);
-        } else {
-            Plan::Member(self.add_member(specs, series, identity, store))
-        };
-        self.plans.insert(identity, PackedPlan::new(plan));
-        Ok(plan)
-    }
-
-    /// Puts a series in the groups that `specs` describe, and returns the index of its member.
-    fn add_member(
-        &mut self,
-        specs: Vec<GroupSpec>,
-        series: SeriesId,
-        identity: SeriesId,
-        store: &mut Store,
-    ) -> u32 {
-        let mut groups = GroupList::new();
-        for spec in specs {
-            let rule = &self.rules[spec.rule];
-            if let Some(group) = self.groups.find_or_create(spec, rule, store) {
-                groups.push(group);
-            }
-        }
-        let index = match self.take_restored_member(identity, store) {
-            Some(index) => index,
-            None => {
-                self.member_gauge.add(1);
-                self.members.reserve_exact(growth(self.members.len(), self.members.capacity()));
-                self.members.insert(Member::default()) as u32
-            }
-        };
-        let is_delta = store.view(series).metric.kind.is_delta();
-        self.members[index as usize].join(groups, is_delta, &mut self.groups);
-        index
-    }
-
-    /// The index of the member that a checkpoint had for the series `identity`, if it had one.
-    fn take_restored_member(&mut self, identity: SeriesId, store: &Store) -> Option<u32> {
-        if self.restored_members.is_empty() {
-            return None;
-        }
-        self.restored_members.remove(&self.fingerprints.of(&store.view(identity)))
-    }
-
-    /// The identity of each series being aggregated, with the index of its member. Members from a
-    /// checkpoint are left out until their series is seen again.
-    pub(super) fn member_series(&self) -> impl Iterator<Item = (SeriesId, usize)> {
-        self.plans.iter().filter_map(|(identity, plan)| Some((identity, plan.member()?)))
-    }
-
-    /// Adds a histogram point to a member's groups, if there is memory to remember its buckets.
-    ///
-    /// Histograms may use a quarter of the store's memory, and new series only three quarters of
-    /// that, so that known series have room for more buckets. With a store of 64 MiB, new series
-    /// are refused at 12 MiB and known series at 16 MiB.
-    pub(super) fn add_histogram(
-        &mut self,
-        member_index: u32,
-        point: &Point<'_>,
-        watched_since: Timestamp,
-        store: &Store,
-    ) -> Outcome {
-        let member = &mut self.members[member_index as usize];
-        let mut max_bytes = store.max_bytes() / 4;
-        if member.heap_bytes() == 0 {
-            max_bytes = max_bytes / 4 * 3;
-        }
-        let other_members_bytes = self.histogram_bytes.saturating_sub(member.heap_bytes());
-        let point_bytes = CounterState::heap_bytes_for(point, false);
-        if other_members_bytes + self.groups.histogram_bytes + point_bytes > max_bytes {
-            return Outcome::StoreFull;
-        }
-        let outcome = member.add_point(point, watched_since, &self.windows, &mut self.groups);
-        self.histogram_bytes = other_members_bytes + member.heap_bytes();
-        outcome
-    }
-
-    /// Closes the oldest window, sends its results, and forgets the series that have ended. Live
-    /// time counts up to `until`, which is the window's end except at shutdown.
-    pub(super) fn close_window(
-        &mut self,
-        until: Timestamp,
-        closing: Closing,
-        out: &mut Batch,
-        store: &mut Store,
-    ) {
-        let members_before = self.members.len();
-        self.histogram_bytes = 0;
-        self.members.retain(|_, member| {
-            let is_kept = member.close_window(until, &self.windows, &mut self.groups);
-            if is_kept {
-                self.histogram_bytes += member.heap_bytes();
-            }
-            is_kept
-        });
-        let ended = members_before - self.members.len();
-        if ended > 0 {
-            self.plans
-                .retain(|plan| plan.member().is_none_or(|index| self.members.contains(index)));
-        }
-        self.member_gauge.subtract(ended as u64);
-        self.restored_members.retain(|_, index| self.members.contains(*index as usize));
-
-        self.groups.close_window(&self.windows, closing, &mut self.completeness, out);
-        self.completeness.close_window(&self.windows, closing, out, store);
-        self.windows.advance();
+    pub(super) fn update_gauges(&mut self) {
+        let State { groups, schedule, .. } = &self.state;
+        let is_recovering = schedule.recovery.is_some();
+        let waiting = if is_recovering { groups.all.len() } else { schedule.due_groups.len() };
+        self.metrics.series.set(self.plans.aggregated_series);
+        self.metrics.groups.set(groups.all.len());
+        self.metrics.waiting_groups.set(waiting);
     }
 }

@@ -3,12 +3,14 @@
 //! not show as a dip in every sum.
 
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 
 /// The time from a group's first sample until any of its series has a second point.
 ///
 /// Nodes report in turn, so a series that first appears during the warm-up existed all along, and
 /// counts from the start of the warm-up. If ten nodes each report every 10 s, the first at 0 s and
 /// the last at 9 s, the warm-up lasts from 0 s to 10 s, and all ten count from 0 s.
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct WarmUp {
     pub start: Timestamp,
     pub end: Timestamp,

@@ -1,67 +1,92 @@
-//! The boundaries of the aggregation windows, and which windows are still open.
+//! The boundaries of the aggregation windows.
 
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 
-/// How the points of a closing window are sent.
+/// How long the windows from before a change of length are remembered.
+const HISTORY: Duration = Duration::from_secs(24 * 3600);
+
+/// A span of time that includes its end and not its start.
 #[derive(Clone, Copy)]
-pub(super) struct Closing {
-    /// The timestamp of the points: the window's end, or the present at shutdown.
-    pub timestamp: Timestamp,
-    /// Whether output series that have stopped get stale markers. False at shutdown.
-    pub sends_stale_markers: bool,
+pub(super) struct Window {
+    pub start: Timestamp,
+    pub end: Timestamp,
 }
 
-/// Windows of one length, aligned to the Unix epoch. A window includes its end and not its start:
-/// with 60 s windows, a sample at 120 s belongs to the window from 60 s to 120 s.
+impl Window {
+    pub(super) fn length(self) -> Duration {
+        self.end.since(self.start)
+    }
+}
+
+/// A span of time whose windows have one length. It starts where the one before it ends.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+struct Era {
+    until: Timestamp,
+    window_nanos: u64,
+}
+
+/// Windows that are aligned to the Unix epoch. With 60 s windows, a sample at 120 s belongs to the
+/// window from 60 s to 120 s.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Windows {
-    /// The length of a window.
-    nanos: u64,
-    /// The end of the last window that has closed.
-    closed_until: Timestamp,
+    window_nanos: u64,
+    /// The eras before the length was last changed, oldest first.
+    earlier: Vec<Era>,
 }
 
 impl Windows {
     pub(super) fn new(length: Duration) -> Self {
-        Self { nanos: length.as_nanos() as u64, closed_until: Timestamp(0) }
+        Self { window_nanos: length.as_nanos() as u64, earlier: Vec::new() }
     }
 
     pub(super) fn length(&self) -> Duration {
-        Duration::from_nanos(self.nanos)
+        Duration::from_nanos(self.window_nanos)
     }
 
-    #[inline]
-    pub(super) fn closed_until(&self) -> Timestamp {
-        self.closed_until
+    /// The era that holds `time`, and its start.
+    fn era(&self, time: Timestamp) -> (Timestamp, Era) {
+        let mut start = Timestamp(0);
+        for &era in &self.earlier {
+            if time <= era.until {
+                return (start, era);
+            }
+            start = era.until;
+        }
+        (start, Era { until: Timestamp(u64::MAX), window_nanos: self.window_nanos })
     }
 
-    /// The end of the oldest open window, which is the next to close.
-    pub(super) fn oldest_end(&self) -> Timestamp {
-        Timestamp(self.closed_until.0.saturating_add(self.nanos))
+    /// The window that holds `time`.
+    pub(super) fn containing(&self, time: Timestamp) -> Window {
+        let (era_start, Era { until, window_nanos }) = self.era(time);
+        let end = time.0.div_ceil(window_nanos).saturating_mul(window_nanos);
+        Window {
+            start: Timestamp(end.saturating_sub(window_nanos)).max(era_start),
+            end: Timestamp(end).min(until),
+        }
     }
 
-    /// The start of the window that ends at `end`.
-    #[inline]
-    pub(super) fn start(&self, end: Timestamp) -> Timestamp {
-        Timestamp(end.0.saturating_sub(self.nanos))
+    /// The first window that ends after `time`.
+    pub(super) fn after(&self, time: Timestamp) -> Window {
+        self.containing(Timestamp(time.0.saturating_add(1)))
     }
 
-    /// Closes the oldest window.
-    pub(super) fn advance(&mut self) {
-        self.closed_until = self.oldest_end();
+    /// The last end of a window at or before `time`.
+    pub(super) fn floor(&self, time: Timestamp) -> Timestamp {
+        self.after(time).start
     }
 
-    /// Closes every window that ends by `time`.
-    pub(super) fn skip_to(&mut self, time: Timestamp) {
-        self.closed_until = self.closed_until.max(Timestamp(time.0 - time.0 % self.nanos));
-    }
-
-    /// The end of the window that holds `time`. If that window has closed, the end of the oldest
-    /// open window.
-    #[inline]
-    pub(super) fn end_of(&self, time: Timestamp) -> Timestamp {
-        let oldest = self.oldest_end();
-        if time <= oldest { oldest } else { Timestamp(time.0.div_ceil(self.nanos) * self.nanos) }
+    /// Changes the length of the windows after `time`. The window that is open then keeps its start,
+    /// and gets the first end of the new length. Earlier windows stay as they are.
+    pub(super) fn change_length(&mut self, length: Duration, time: Timestamp) {
+        let start = self.after(time).start;
+        let (_, before) = self.era(start);
+        let end = Self::new(length).after(time).end;
+        self.earlier.retain(|era| era.until < start && time.since(era.until) < HISTORY);
+        self.earlier.push(Era { until: start, ..before });
+        self.earlier.push(Era { until: end, window_nanos: u64::MAX });
+        self.window_nanos = length.as_nanos() as u64;
     }
 }

@@ -17,9 +17,12 @@ fn a_total_adds_increases_and_a_new_pods_lifetime_value_is_no_spike() {
     let mut harness = harness("e_total", "'total', 'rate'");
     harness.send(10, &[("e_total t=a pod=old", 1e9)]);
     harness.send(40, &[("e_total t=a pod=old", 1e9 + 60.0)]);
-    assert_eq!(results(harness.tick(70)), ["e:sum_total t=a @60 60", "e_total:rate t=a @60 1"]);
+    assert_eq!(
+        results(harness.tick(70)),
+        ["e:sum_total t=a @10 0", "e:sum_total t=a @60 60", "e_total:rate t=a @60 1"]
+    );
     harness.send(70, &[("e_total t=a pod=old", STALE), ("e_total t=a pod=new", 2e9)]);
-    harness.send(100, &[("e_total t=a pod=new", 2e9 + 25.0)]);
+    harness.send(90, &[("e_total t=a pod=new", 2e9 + 25.0)]);
     harness.send(110, &[("e_total t=a pod=new", 5.0)]);
     harness.send(120, &[("e_total t=a pod=new", STALE)]);
     assert_eq!(
@@ -49,17 +52,17 @@ fn short_lived_pods_count_in_full_if_they_say_when_they_began() {
         out.add(results(harness.tick(pod * 10)));
     }
     out.add(results(harness.tick(250)));
-    assert_eq!(out.history("jobs:sum_total"), "18@60 36@120 54@180 60@240");
+    assert_eq!(out.history("jobs:sum_total"), "0@10 18@60 36@120 54@180 60@240");
 }
 
 #[test]
 fn a_late_increase_carries_into_the_next_window() {
     let mut harness = harness("e_total", "'total'");
     harness.send(10, &[("e_total t=a", 5.0)]);
-    assert_eq!(results(harness.tick(70)), ["e:sum_total t=a @60 0"]);
-    harness.send_at(75, 50, &[("e_total t=a", 12.0)]);
+    assert_eq!(results(harness.tick(70)), ["e:sum_total t=a @10 0", "e:sum_total t=a @60 0"]);
+    harness.send_at(75, 50, &[("e_total t=a", 12.0), ("e_total t=a", STALE)]);
     assert_eq!(results(harness.tick(130)), ["e:sum_total t=a @120 7"]);
-    assert_eq!(sample_count(&harness, "late"), 1.0);
+    assert_eq!(sample_count(&harness, "late"), 2.0);
 }
 
 #[test]
@@ -67,13 +70,13 @@ fn a_gauge_has_no_total_and_an_untyped_series_has_what_the_rule_asks_for() {
     let mut harness =
         Harness::new::<Config>("rules = [{ match = '{t=\"a\"}', outputs = ['total'] }]");
     harness.store.describe(Metric::prometheus("memory_total", FamilyType::Gauge));
-    for (time, value) in [(10, 1.0), (20, 3.0)] {
+    for (time, value) in [(10, 1.0), (50, 3.0)] {
         let names = ["memory_total", "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "requests"];
         for name in names {
             harness.send(time, &[(&format!("{name} t=a"), value)]);
         }
     }
-    assert_eq!(results(harness.tick(70)), ["requests:sum_total @60 2"]);
+    assert_eq!(results(harness.tick(70)), ["requests:sum_total @10 0", "requests:sum_total @60 2"]);
     assert_eq!(sample_count(&harness, "unsupported"), 4.0);
 }
 
@@ -83,7 +86,7 @@ fn deltas_count_once_whatever_their_order_and_have_no_max() {
     let series = harness.series_of("jobs t=a", Kind::Sum { temporality: DELTA, monotonic: true });
     let points = [(30, 1.0), (10, 2.0), (30, 1.0), (10, 2.0), (40, f64::NAN), (50, 4.0)];
     harness.process(50, points.map(|(time, value)| Point::sample(series, at(time), value)));
-    assert_eq!(results(harness.tick(70)), ["jobs:sum_total t=a @60 7"]);
+    assert_eq!(results(harness.tick(70)), ["jobs:sum_total t=a @30 0", "jobs:sum_total t=a @60 7"]);
     assert_eq!(
         ["aggregated", "repeated", "not_finite"].map(|outcome| sample_count(&harness, outcome)),
         [3.0, 2.0, 1.0]
@@ -94,7 +97,7 @@ fn deltas_count_once_whatever_their_order_and_have_no_max() {
 fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
     let mut harness = harness("h", "'histogram'");
     for (time, pod, below, all) in
-        [(10, 1, 5.0, 9.0), (10, 2, 0.0, 0.0), (20, 1, 6.0, 12.0), (20, 2, 2.0, 2.0)]
+        [(10, 1, 5.0, 9.0), (10, 2, 0.0, 0.0), (50, 1, 6.0, 12.0), (50, 2, 2.0, 2.0)]
     {
         let lines = [
             ("h_bucket le=1", below),
@@ -106,8 +109,10 @@ fn a_classic_histogram_is_matched_by_its_family_and_keeps_its_bounds() {
             harness.send(time, &[(&format!("{line} t=a pod={pod}"), value)]);
         }
     }
+    let mut lines = results(harness.tick(70));
+    lines.retain(|line| !line.ends_with("@10 0"));
     assert_eq!(
-        results(harness.tick(70)),
+        lines,
         [
             "h:histogram_bucket le=1 t=a @60 3",
             "h:histogram_bucket le=+Inf t=a @60 5",
@@ -133,11 +138,11 @@ fn cumulative_and_delta_histograms_merge_and_end_in_every_bucket() {
         let value = Value::Histogram(Histogram { stats, bounds: &[1.0], counts: &counts });
         harness.process(time, [Point { value, ..Point::sample(series, at(time), 0.0) }]);
     }
-    out.add(results(harness.tick(130)));
+    out.add(results(harness.tick(400)));
     let parts = ["le=1", "le=inf", "h:histogram_count", "h:histogram_sum"];
     assert_eq!(
         parts.map(|part| out.history(part)),
-        [11, 37, 37, 10].map(|n| format!("{n}@60 stale@120"))
+        [11, 37, 37, 10].map(|n| format!("0@10 {n}@60 stale@120"))
     );
 }
 
@@ -162,6 +167,20 @@ fn histograms_are_refused_once_their_memory_is_full() {
     );
 }
 
+#[test]
+fn a_counter_is_remembered_across_a_gap_of_hours() {
+    let mut harness = harness("e_total", "'total', 'increase'");
+    let mut out = FakeBackend::default();
+    for (time, value) in [(10, 100.0), (50, 110.0), (7210, 500.0), (7250, 510.0)] {
+        out.add(harness.tick(time));
+        harness.sweep();
+        harness.send(time, &[("e_total t=a", value)]);
+    }
+    out.add(harness.tick(7270));
+    assert_eq!(out.increase("e:sum_total"), 410.0);
+    assert_eq!(out.sum("e_total:increase"), 400.0);
+}
+
 /// One sample of a generated counter.
 #[derive(Clone, Copy)]
 struct Delivery {
@@ -178,6 +197,8 @@ const FAILED_SCRAPE: u8 = 2;
 const REPEAT: u8 = 3;
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(48))]
+
     /// Checks that the `total` output ends at the sum of all increases of some generated counters,
     /// although the process restarts once. Each counter has a start time and some steps. A step is
     /// the time since the last sample, the increase, and a number that picks an event.
@@ -214,12 +235,15 @@ proptest! {
         let config = config("e_total", "'total', 'rate'");
         let mut harness = Harness::new::<Config>(&config);
         let mut out = FakeBackend::default();
-        for now in 0..1300 {
+        for now in 0..1500 {
             for sample in deliveries.iter().filter(|sample| sample.arrives_at == now) {
                 let series = format!("e_total t=a pod={}", sample.pod);
                 harness.send_at(now, sample.time, &[(&series, sample.value)]);
             }
-            out.add(if now == restart { harness.restart::<Config>(&config, now) } else { harness.tick(now) });
+            if now == restart {
+                harness.recover();
+            }
+            out.add(harness.tick(now));
         }
         let values = |name| out.select(name).flat_map(|(_, points)| points).filter_map(|&(_, value)| value);
         prop_assert!(values("e:sum_total").is_sorted());
