@@ -77,9 +77,11 @@ impl Chain {
         self.links.iter().filter(|link| link.kind != LinkKind::Observer)
     }
 
-    /// Writes the state of every link.
+    /// Writes the state of every link. If any processor has state, all are saved, since what the
+    /// others have cached may shape its input.
     pub(super) fn save_links(&self, state: &mut StateWriter) -> Result<(), StateError> {
-        self.saved_links().try_for_each(|link| link.save(state))
+        let has_state = self.has_state();
+        self.saved_links().try_for_each(|link| link.save(state, has_state))
     }
 
     /// Reads the state of every link, into a chain that was built from the saved one's description.

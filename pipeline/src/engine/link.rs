@@ -121,11 +121,14 @@ impl Link {
         }
     }
 
-    pub(super) fn save(&self, state: &mut StateWriter) -> Result<(), StateError> {
-        state.write(&self.records)?;
-        let has_state = self.processor.has_state();
-        state.write(&has_state)?;
-        if has_state { self.processor.save(state) } else { Ok(()) }
+    /// Writes the link's records, and the processor's state if `with_processor`.
+    pub(super) fn save(
+        &self,
+        state: &mut StateWriter,
+        with_processor: bool,
+    ) -> Result<(), StateError> {
+        state.write(&(&self.records, with_processor))?;
+        if with_processor { self.processor.save(state) } else { Ok(()) }
     }
 
     pub(super) fn load(
@@ -133,9 +136,9 @@ impl Link {
         state: &mut StateReader<'_>,
         store: &mut Store,
     ) -> Result<(), StateError> {
-        self.records = state.read()?;
-        let has_state = state.read()?;
-        if has_state { self.processor.load(state, store) } else { Ok(()) }
+        let with_processor;
+        (self.records, with_processor) = state.read()?;
+        if with_processor { self.processor.load(state, store) } else { Ok(()) }
     }
 
     /// Records the output series that `old` gave for each input series. An old output series gets a
