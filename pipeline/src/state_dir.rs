@@ -39,7 +39,7 @@ pub(crate) fn stored_shards(state_dir: &Path, exporter: &str) -> Vec<u64> {
     entries(&state_dir.join(QUEUES)).filter_map(shard).collect()
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> {
+fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     std::fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
@@ -83,8 +83,11 @@ fn make_private(state_dir: &Path) {
     }
 }
 
-/// Warns of each queue on the disk that belongs to no exporter, and so will not be delivered.
-pub(crate) fn report_orphans<'a>(state_dir: &Path, exporters: impl Iterator<Item = &'a str>) {
+/// Lists the queues on the disk that have records and belong to none of `exporters`.
+pub(crate) fn orphans<'a>(
+    state_dir: &Path,
+    exporters: impl Iterator<Item = &'a str>,
+) -> Vec<PathBuf> {
     let mut used = Vec::new();
     for exporter in exporters {
         used.push(queue_dir(state_dir, exporter));
@@ -92,13 +95,7 @@ pub(crate) fn report_orphans<'a>(state_dir: &Path, exporters: impl Iterator<Item
             used.push(queue_dir(state_dir, &shard_queue(exporter, shard)));
         }
     }
-    for path in entries(&state_dir.join(QUEUES)).map(|entry| entry.path()) {
-        if !used.contains(&path) && entries(&path).next().is_some() {
-            tracing::warn!(
-                "{} is the queue of no exporter. To deliver it, give an exporter that name, or stop \
-                 gpupipe and rename the folder; otherwise remove it",
-                path.display()
-            );
-        }
-    }
+    let has_records = |path: &Path| entries(path).any(|file| file.file_name() != "cursor");
+    let queues = entries(&state_dir.join(QUEUES)).map(|entry| entry.path());
+    queues.filter(|path| !used.contains(path) && has_records(path)).collect()
 }

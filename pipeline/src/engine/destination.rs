@@ -24,11 +24,18 @@ pub(super) enum Outlet {
 pub(super) struct Destination {
     pub meter: Meter,
     pub exporter: Box<dyn Exporter>,
+    /// The name of the exporter that this one has replaced.
+    pub predecessor: Option<String>,
 }
 
 impl Destination {
     pub(super) fn name(&self) -> &str {
         self.meter.name()
+    }
+
+    /// Whether this is the exporter that an earlier config called `name`.
+    pub(super) fn answers_to(&self, name: &str) -> bool {
+        self.name() == name || self.predecessor.as_deref() == Some(name)
     }
 
     /// Whether the exporter's queue has had the output of the event `sequence`, or of a later one.

@@ -16,7 +16,7 @@ use super::destination::Destination;
 use super::graph::Graph;
 use super::pipeline::names_feeding;
 use super::running::Running;
-use super::swap::NextExporter;
+use super::swap::{NextExporter, RemovedQueue};
 use crate::component::{ExporterContext, StartError, Stop, Task};
 use crate::metrics::{Meter, Role};
 use crate::shared::Shared;
@@ -26,13 +26,6 @@ struct PendingTask {
     meter: Meter,
     stop: Stop,
     task: Task,
-}
-
-/// An exporter that has a queue and that a reload removes. A new exporter in the same pipelines may
-/// take over the queue.
-struct RemovedQueue {
-    exporter: String,
-    pipelines: Vec<String>,
 }
 
 impl Engine {
@@ -45,7 +38,11 @@ impl Engine {
         let coupled_receivers = graph.coupled_receivers();
         let mut tasks = Vec::new();
         let lock = self.lock_state_dir(&graph)?;
-        let mut exporters = self.start_exporters(&mut graph, &mut tasks)?;
+        let removed_queues = match &lock {
+            Some(lock) => self.stored_removed_queues(&graph, lock),
+            None => self.removed_queues(&graph),
+        };
+        let mut exporters = self.start_exporters(&mut graph, removed_queues, &mut tasks)?;
         let mut checkpoints = None;
         if let Some(lock) = lock {
             checkpoints = self.open_state(lock, &mut graph, &mut exporters)?;
@@ -131,9 +128,9 @@ impl Engine {
     fn start_exporters(
         &self,
         graph: &mut Graph,
+        mut removed_queues: Vec<RemovedQueue>,
         tasks: &mut Vec<PendingTask>,
     ) -> Result<Vec<NextExporter>, StartError> {
-        let mut removed_queues = self.removed_queues(graph);
         let mut next = Vec::new();
         let exporters = std::mem::take(&mut graph.exporters);
         for (index, (name, mut exporter)) in exporters.into_iter().enumerate() {
@@ -149,7 +146,8 @@ impl Engine {
                 let queue = removed_queues.iter().position(|queue| queue.pipelines == pipelines);
                 predecessor = queue.map(|position| removed_queues.remove(position).exporter);
             }
-            let context = ExporterContext { predecessor, ..self.context.clone() };
+            let context =
+                ExporterContext { predecessor: predecessor.clone(), ..self.context.clone() };
             let meter = self.registry.meter(Role::Exporter, &name);
             let stop = Stop::new();
             let started = meter.span().in_scope(|| {
@@ -158,7 +156,7 @@ impl Engine {
             });
             let task = started.map_err(|error| error.in_component(&meter))?;
             tasks.push(PendingTask { meter: meter.clone(), stop, task });
-            next.push(NextExporter::Started(Destination { meter, exporter }));
+            next.push(NextExporter::Started(Destination { meter, exporter, predecessor }));
         }
         Ok(next)
     }
@@ -241,7 +239,7 @@ impl Engine {
     /// Stops and closes a removed exporter in the background. Unless a new exporter has taken over
     /// the queue, the removed exporter goes on delivering until the shutdown timeout.
     fn drain_exporter(&mut self, destination: Destination) {
-        let Destination { meter, mut exporter } = destination;
+        let Destination { meter, mut exporter, .. } = destination;
         let running: Vec<_> =
             self.exporters.extract_if(.., |running| running.name == meter.name()).collect();
         let deadline = Instant::now() + self.shutdown_timeout;

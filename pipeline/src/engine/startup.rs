@@ -1,17 +1,19 @@
 //! Opens `state_dir` when the config first has something to keep there, and recovers what it holds.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use super::Engine;
+use super::destination::Destination;
 use super::graph::Graph;
 use super::location::StateDir;
 use super::maintenance::take_snapshot;
 use super::recovery::checkpoint_v1::Checkpoints;
 use super::recovery::journal::Metrics;
-use super::recovery::replay::Found;
-use super::swap::NextExporter;
+use super::recovery::replay::{Found, stored_pipelines};
+use super::swap::{NextExporter, RemovedQueue};
 use crate::component::StartError;
 use crate::state_dir;
 
@@ -45,9 +47,30 @@ impl Engine {
             _ => unusable(folder, error),
         })?;
         tracing::info!("keeping state in {}", folder.display());
-        state_dir::report_orphans(folder, graph.exporters.iter().map(|(name, _)| &**name));
         self.context.state_dir = Some(folder.clone());
         Ok(Some(lock))
+    }
+
+    /// Lists the queues that the last process left and that have no exporter in `graph`, so that a
+    /// renamed exporter can take its queue over as it would in a reload.
+    pub(super) fn stored_removed_queues(&self, graph: &Graph, lock: &File) -> Vec<RemovedQueue> {
+        let Some(folder) = &self.context.state_dir else { return Vec::new() };
+        let orphans = state_dir::orphans(folder, graph.exporters.iter().map(|(name, _)| &**name));
+        if orphans.is_empty() {
+            return Vec::new();
+        }
+        let mut removed = BTreeMap::<_, Vec<_>>::new();
+        for pipeline in stored_pipelines(folder, &*self.context.disk, lock).unwrap_or_default() {
+            for exporter in pipeline.exporters {
+                if orphans.contains(&state_dir::queue_dir(folder, &exporter)) {
+                    removed.entry(exporter).or_default().push(pipeline.name.clone());
+                }
+            }
+        }
+        removed
+            .into_iter()
+            .map(|(exporter, pipelines)| RemovedQueue { exporter, pipelines })
+            .collect()
     }
 
     /// Opens the input log. At a start, this recovers the last process's pipelines, from which those
@@ -73,6 +96,13 @@ impl Engine {
                 destination.exporter.commit();
                 core.destinations.push(destination);
             }
+        }
+        for path in state_dir::orphans(&folder, core.destinations.iter().map(Destination::name)) {
+            tracing::warn!(
+                "{} is the queue of no exporter. To deliver it, give an exporter that name, or stop \
+                 gpupipe and rename the folder; otherwise remove it",
+                path.display()
+            );
         }
         // Checkpoints are newer than any snapshot, since a release with snapshots removes them.
         let checkpoints = Checkpoints::find(&folder);

@@ -32,6 +32,13 @@ impl NextExporter {
     }
 }
 
+/// An exporter that has a queue and that a reload removes. A new exporter in the same pipelines may
+/// take over the queue.
+pub(super) struct RemovedQueue {
+    pub exporter: String,
+    pub pipelines: Vec<String>,
+}
+
 /// The work that remains after a swap, to be done once the engine's lock is released.
 pub(super) struct AfterSwap {
     /// The exporters' work on the last output of the old components.
@@ -239,7 +246,7 @@ impl Core {
         for PipelineRecipe { name, links, exporters } in recipes {
             let chain = Chain::build(links, name, &self.environment)?;
             let is_fed = |&index: &usize| {
-                exporters.iter().any(|name| name == self.destinations[index].name())
+                exporters.iter().any(|name| self.destinations[index].answers_to(name))
             };
             let exporters = (0..self.destinations.len()).filter(is_fed).collect();
             let mut pipeline = Pipeline::new(name.clone(), Vec::new(), chain, exporters);

@@ -14,8 +14,10 @@ use super::files::{Files, UNREAD_SNAPSHOT};
 use super::journal::{Journal, Metrics};
 use super::snapshot::Header;
 use crate::component::Deferred;
+use crate::disk::Disk;
 use crate::engine::core::{Core, run_deferred};
 use crate::engine::destination::Outlet;
+use crate::engine::recipe::PipelineRecipe;
 use crate::engine::recorder::Recorder;
 use crate::metrics::Role;
 use crate::state_dir::RECOVERY;
@@ -57,6 +59,18 @@ fn read_log(
         start = segment.sequence;
     }
     Ok(start)
+}
+
+/// Reads the pipelines that the stored snapshot describes. `lock` is that of `state_dir`.
+pub(in crate::engine) fn stored_pipelines(
+    state_dir: &Path,
+    disk: &dyn Disk,
+    lock: &std::fs::File,
+) -> Option<Vec<PipelineRecipe>> {
+    let folder = disk.folder(&state_dir.join(RECOVERY)).ok()?;
+    let (bytes, offset) =
+        Files::new(folder, state_dir.into(), lock.try_clone().ok()?).read_snapshot().ok()??;
+    Some(read_plain::<Header>(&mut &bytes[offset..]).ok()?.pipelines)
 }
 
 impl Core {

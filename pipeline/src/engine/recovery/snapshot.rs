@@ -117,7 +117,9 @@ impl Core {
             pipeline.chain.load_links(&mut state, &mut self.store)?;
         }
         for destination in &mut self.destinations {
-            if let Some(totals) = header.exporters.get(destination.name()) {
+            if let Some((_, totals)) =
+                header.exporters.iter().find(|(name, _)| destination.answers_to(name))
+            {
                 destination.exporter.load_totals(totals, &mut self.store)?;
             }
         }
