@@ -83,10 +83,6 @@ impl Processor for Aggregate {
         self.state.has_missed_samples = true;
     }
 
-    fn complete_at(&self) -> Option<Timestamp> {
-        Some(self.state.closed_until())
-    }
-
     fn has_state(&self) -> bool {
         true
     }

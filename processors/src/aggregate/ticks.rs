@@ -141,7 +141,7 @@ impl State {
     }
 
     /// The time up to which every group has closed its windows.
-    pub(super) fn closed_until(&self) -> Timestamp {
+    fn closed_until(&self) -> Timestamp {
         let due = self.schedule.due_groups.iter().map(|&index| &self.groups.all[index as usize]);
         due.map(|group| group.next_window(&self.windows).start)
             .fold(self.schedule.due_until, Timestamp::min)
