@@ -20,10 +20,6 @@ pub const MAX_SCRAPE_GAP: Duration = Duration::from_secs(150);
 /// wrong clock, since believing it would put all later samples in the past.
 pub const MAX_AHEAD: Duration = Duration::from_secs(600);
 
-/// The age of the oldest checkpoint whose pending samples are still sent. Prometheus refuses a whole
-/// request that has a sample much older than this.
-pub const MAX_CHECKPOINT_AGE: Duration = Duration::from_secs(3000);
-
 /// How long the state of a series or a card is kept after its last point.
 pub const EXPIRY: Duration = Duration::from_secs(900);
 

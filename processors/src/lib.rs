@@ -13,10 +13,8 @@ pub mod limits;
 pub mod relabel;
 
 mod cards;
-mod handover;
 mod sample_time;
 mod series_text;
-#[allow(dead_code)]
 mod sources;
 #[cfg(test)]
 mod testing;

@@ -197,7 +197,8 @@ impl Source {
         } else {
             let gained = time.since(self.newest);
             let silence = gained.max(now.since(self.arrived));
-            if !is_recovering || silence > self.silence.length {
+            // Another silence of about the same length begins the wait again.
+            if !is_recovering || silence + silence / 4 > self.silence.length {
                 self.silence = Silence { length: silence, ended: now, backlog_at: served };
             }
             let elapsed = served.since(self.served);

@@ -60,7 +60,12 @@ impl Receiver for Config {
             reports_health: true,
             ends_at_exit: false,
         };
-        owners::start(Jobs { directory: self.directory, reading: None }, settings, appender, stop)
+        Ok(owners::start(
+            Jobs { directory: self.directory, reading: None },
+            settings,
+            appender,
+            stop,
+        ))
     }
 
     fn has_state(&self) -> bool {

@@ -7,8 +7,6 @@ use gpupipe_model::state::{StateError, StateReader, StateWriter};
 use gpupipe_model::store::{SeriesId, SeriesView, Store};
 use gpupipe_model::{Batch, Timestamp};
 
-use super::stateful::Stateful;
-
 /// A step of a pipeline. A processor does no I/O and reads no clock.
 ///
 /// Every point that a processor removes must be counted with
@@ -63,12 +61,6 @@ pub trait Processor: Any + Send {
     /// Tells a new processor that it has missed earlier samples, because a reload has added it or
     /// its state was lost.
     fn added_by_reload(&mut self) {}
-
-    /// A hash of the settings that the processor's state depends on. A reload passes the old
-    /// processor's state to the changed one only if their hashes are equal.
-    fn state_compatibility(&self) -> u64 {
-        0
-    }
 
     /// The time of the last full output, in which every series that the processor still makes had
     /// a point. After a reload, the old processor's series that are missing from a full output get
@@ -127,10 +119,5 @@ pub trait Processor: Any + Send {
         _store: &mut Store,
         _now: Timestamp,
     ) {
-    }
-
-    /// Returns the processor itself, if it has state to keep across a restart.
-    fn stateful(&mut self) -> Option<&mut dyn Stateful> {
-        None
     }
 }

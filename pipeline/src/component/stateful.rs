@@ -1,22 +1,13 @@
-//! The trait of components whose state survives a restart.
+//! The trait of a receiver's state that survives a restart or a reload.
 
 use gpupipe_model::Timestamp;
 
-/// A component whose state the engine checkpoints under `state_dir`, if the config has that key.
+/// A receiver's state, which the engine [keeps](crate::engine::Appender::keep) in the input log.
 pub trait Stateful: Send {
-    /// Tells the component that its state will be stored. Called before any other method.
-    fn attach(&mut self) {}
-
-    /// Tells the component that a reload is removing it, so nothing will restore its state. Called
-    /// before the component's final flush.
-    fn detach(&mut self) {}
-
-    /// Loads the state that an earlier process stored. On an error the component must be unchanged.
+    /// Loads the state that was last saved. On an error the state must be unchanged.
     fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String>;
 
-    /// Returns the encoded state, if a checkpoint is due. Called after each tick and after the flush.
-    ///
-    /// The checkpoint is on the disk before the component's next tick. So output that is held back
-    /// until that tick is never ahead of the stored state.
+    /// Returns the encoded state if it has changed. It is called after every batch and tick, so it
+    /// must be cheap otherwise. The bytes are on the disk before that batch's output leaves.
     fn checkpoint(&mut self) -> Option<Vec<u8>>;
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::core::{Core, SourceId, run_deferred};
 use super::snapshot::Snapshot;
-use crate::component::{ExporterContext, Receipt, StartError, Stateful};
+use crate::component::{ExporterContext, Receipt, Stateful};
 use crate::memory::Memory;
 use crate::metrics::{Counter, Meter};
 use crate::shared::Shared;
@@ -99,11 +99,10 @@ impl Appender {
 
     /// Restores the receiver's `state`, and keeps it across reloads and restarts from now on. The
     /// engine locks `state` while holding its own lock.
-    pub fn keep(&self, state: Arc<Mutex<dyn Stateful>>) -> Result<(), StartError> {
+    pub fn keep(&self, state: Arc<Mutex<dyn Stateful>>) {
         let mut core = self.core.lock();
         let now = core.environment.now();
         core.receiver_states.keep(self.receiver, &self.meter, state, now);
-        Ok(())
     }
 
     /// Takes an empty batch from the receiver's pool. Submitting the batch returns it to the pool.

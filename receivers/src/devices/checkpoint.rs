@@ -1,13 +1,11 @@
 //! Carries a GPU receiver's XID counts, and the allocations of its `owner` key, over a restart or a
 //! reload.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpupipe_model::Timestamp;
 use gpupipe_model::state::{read_plain, write_plain};
-use gpupipe_pipeline::component::{StartError, Stateful};
-use gpupipe_pipeline::engine::Appender;
+use gpupipe_pipeline::component::Stateful;
 use parking_lot::Mutex;
 
 use super::node::Node;
@@ -20,27 +18,7 @@ const VERSION: u8 = 1;
 /// A state that the engine can store.
 pub(crate) type SharedState = Arc<Mutex<dyn Stateful>>;
 
-/// The node that each GPU receiver last reported to, by the receiver's name. This outlasts a reload.
-#[derive(Default)]
-struct LastNodes(Mutex<BTreeMap<String, Arc<Mutex<Node>>>>);
-
-/// Gives `node` the counts that this receiver had before a restart or a reload, and has the engine
-/// store them from now on, together with the `allocations`.
-pub(super) fn keep(
-    node: &Arc<Mutex<Node>>,
-    allocations: Option<SharedState>,
-    appender: &Appender,
-) -> Result<(), StartError> {
-    appender.keep(Arc::new(Mutex::new(Checkpoint::new(node.clone(), allocations))))?;
-    let last_nodes = appender.process_state().get::<LastNodes>();
-    let previous = last_nodes.0.lock().insert(appender.meter().name().into(), node.clone());
-    if let Some(previous) = previous {
-        let stored = previous.lock().stored();
-        node.lock().restore(stored);
-    }
-    Ok(())
-}
-
+/// The state that a GPU receiver gives the engine to keep.
 pub(super) struct Checkpoint {
     node: Arc<Mutex<Node>>,
     allocations: Option<SharedState>,

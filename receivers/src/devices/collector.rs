@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tracing::Span;
 
 use super::card::ProbeId;
-use super::checkpoint::{self, SharedState};
+use super::checkpoint::{Checkpoint, SharedState};
 use super::driver::{Driver, Kind};
 use super::hardware::Hardware;
 use super::kernel_log::KernelLog;
@@ -80,7 +80,7 @@ pub(crate) fn start(
     let source = node.lock().join(meter.name().into(), span.clone(), kind, node_label);
     // AMD's cards have no XIDs, and their driver keeps their counters.
     if kind != Kind::Amd {
-        checkpoint::keep(&node, allocations, &appender)?;
+        appender.keep(Arc::new(Mutex::new(Checkpoint::new(node.clone(), allocations))));
     }
     let help = "GPU readings that gave no point.";
     let missing = Missing::ALL.map(|why| {

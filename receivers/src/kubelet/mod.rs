@@ -145,7 +145,7 @@ impl Receiver for Config {
             reports_health: true,
             ends_at_exit: false,
         };
-        owners::start(kubelet, settings, appender, stop)
+        Ok(owners::start(kubelet, settings, appender, stop))
     }
 
     fn has_state(&self) -> bool {

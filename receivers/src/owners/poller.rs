@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpupipe_model::Timestamp;
-use gpupipe_pipeline::component::{StartError, Stop, Task};
+use gpupipe_pipeline::component::{Stop, Task};
 use gpupipe_pipeline::engine::Appender;
 use gpupipe_pipeline::metrics::Gauge;
 use parking_lot::Mutex;
@@ -26,12 +26,12 @@ pub(crate) fn start(
     settings: Settings,
     appender: Appender,
     stop: Stop,
-) -> Result<Task, StartError> {
+) -> Task {
     let (task, state) = start_with_state(source, settings, appender.clone(), stop);
     if let Some(state) = state {
-        appender.keep(state)?;
+        appender.keep(state);
     }
-    Ok(task)
+    task
 }
 
 /// Like [`start`], for a receiver that has more state of its own. Also returns the allocation
