@@ -26,12 +26,7 @@ pub(crate) fn format_labelled<'a>(
     if labels.is_empty() { name.into() } else { format!("{name}{{{}}}", labels.join(",")) }
 }
 
-/// Turns labels into a list of alternating keys and values, for a checkpoint.
-pub(crate) fn flatten(labels: &Labels) -> Vec<String> {
-    labels.iter().flat_map(|label| [label.key.into(), label.value.into()]).collect()
-}
-
-/// Rebuilds labels from the list that [`flatten`] made.
+/// Rebuilds labels from the alternating keys and values in a checkpoint of version 1.
 pub(crate) fn unflatten(flat: &[String]) -> Labels {
     Labels::from_pairs(flat.as_chunks().0.iter().map(|[key, value]| (&**key, &**value)))
 }
