@@ -235,6 +235,13 @@ impl<'a> Keys<'a> {
 }
 
 impl Connection {
+    /// Returns the same connection with other `settings`, for a client that has another job.
+    pub fn with(&self, settings: &[(&str, &str)]) -> Self {
+        let mut connection = self.clone();
+        connection.config.extend(settings.iter().map(|&(key, value)| (key.into(), value.into())));
+        connection
+    }
+
     /// Creates a producer or consumer, which connects in the background.
     pub fn open<C: ClientContext, T: rdkafka::config::FromClientConfigAndContext<C>>(
         &self,

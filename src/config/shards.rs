@@ -60,6 +60,8 @@ pub(super) fn check(graph: &Graph, tables: &[&PipelineTable]) -> Result<(), Diag
         let mut receivers = pipeline.receivers.iter().map(|&at| &graph.receivers[at]);
         let partitioned = receivers.find(|(_, receiver)| receiver.is_partitioned());
         let Some((name, _)) = partitioned else { continue };
+        // State alone is no reason to refuse: a processor with no delay, such as
+        // `delta_to_cumulative`, makes each output series from the input of one partition.
         if pipeline.chain.delay().is_zero() {
             continue;
         }

@@ -269,6 +269,11 @@ impl Store {
         self.bytes() / 5 > self.max_bytes / 4
     }
 
+    /// The bytes that components have [reserved](Self::reserve) for their state.
+    pub fn reserved(&self) -> usize {
+        self.reserved
+    }
+
     /// Records that a component's state has gone from `before` to `after` bytes. The store caches
     /// fewer series to make up for it; the number that may be held does not change.
     pub fn reserve(&mut self, before: usize, after: usize) {

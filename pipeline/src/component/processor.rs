@@ -53,11 +53,6 @@ pub trait Processor: Any + Send {
         Duration::ZERO
     }
 
-    /// Suspends or resumes the counters that the processor makes. Suspended counters are not
-    /// emitted and do not keep their increases, because an earlier process may have counted the
-    /// same input.
-    fn withhold_totals(&mut self, _is_on: bool) {}
-
     /// Tells a new processor that it has missed earlier samples, because a reload has added it or
     /// its state was lost.
     fn added_by_reload(&mut self) {}

@@ -42,6 +42,14 @@ pub(super) struct SourceId {
 pub(super) struct PartitionChain {
     pub pipeline: String,
     pub chain: Chain,
+    /// The time of the chain's last tick, by the partition's clock.
+    pub time: Timestamp,
+}
+
+impl PartitionChain {
+    pub(super) fn new(pipeline: String, chain: Chain) -> Self {
+        Self { pipeline, chain, time: Timestamp(0) }
+    }
 }
 
 /// Everything that the engine's lock protects.
@@ -396,9 +404,9 @@ impl Core {
         log: Option<&BatchReader>,
     ) -> usize {
         let mut chains: Vec<_> =
-            self.pipelines.iter_mut().map(|pipeline| &mut pipeline.chain).collect();
+            self.pipelines.iter_mut().map(|pipeline| (&mut pipeline.chain, now)).collect();
         for (_, partition) in &mut self.partitions {
-            chains.extend(partition.iter_mut().map(|copy| &mut copy.chain));
+            chains.extend(partition.iter_mut().map(|copy| (&mut copy.chain, copy.time)));
         }
         for destination in &mut self.destinations {
             destination.exporter.sweep(now);
@@ -410,15 +418,15 @@ impl Core {
             for snapshot in self.snapshots.values() {
                 snapshot.holds(keep);
             }
-            for chain in &chains {
+            for (chain, _) in &chains {
                 chain.holds(keep);
             }
             for destination in &self.destinations {
                 destination.exporter.holds(keep);
             }
         });
-        for chain in chains {
-            chain.sweep(&self.store, now);
+        for (chain, time) in chains {
+            chain.sweep(&self.store, time);
         }
         for tracker in self.generated.values_mut() {
             tracker.sweep(&self.store, now);

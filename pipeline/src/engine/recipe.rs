@@ -30,7 +30,7 @@ pub struct Recipe {
 pub type ProcessorFactory = fn(&Recipe, Meter) -> Result<Box<dyn Processor>, String>;
 
 /// One link of a chain.
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, PartialEq, Serialize)]
 pub(super) struct LinkRecipe {
     pub name: String,
     /// `None` for the placeholder of a removed processor.

@@ -37,17 +37,10 @@ impl Processor for Aggregate {
     }
 
     fn suspend(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        // The clock of a replay moves only with its ticks.
-        if !self.is_replayed {
-            self.tick(out, store, now);
-        }
+        self.tick(out, store, now);
     }
 
     fn flush(&mut self, out: &mut Batch, store: &mut Store, now: Timestamp) {
-        if self.is_replayed {
-            // The next process to read the Kafka partition rebuilds the open windows.
-            return;
-        }
         self.tick(out, store, now);
         let groups: Vec<_> = self.state.groups.all.iter().map(|(index, _)| index as u32).collect();
         for index in groups {

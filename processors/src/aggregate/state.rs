@@ -174,8 +174,6 @@ pub(super) struct Aggregate {
     pub grace: Duration,
     pub max_wait: Duration,
     pub keep_input: bool,
-    /// Whether the input comes from Kafka, where the next process can read it again.
-    pub is_replayed: bool,
     pub name_patterns: Vec<NamePattern>,
     pub ratio_labels: RatioLabels,
     pub state: State,
@@ -194,7 +192,6 @@ impl Aggregate {
             grace: config.grace.0,
             max_wait: config.max_wait.0,
             keep_input: config.keep_input,
-            is_replayed: shard.is_replayed,
             name_patterns: config.rules.iter().flat_map(Rule::name_patterns).collect(),
             ratio_labels: RatioLabels::new(meter, &shard.replica()),
             state: State::new(config.window.0, config.rules.len()),

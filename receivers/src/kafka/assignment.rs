@@ -1,8 +1,8 @@
 //! The partitions that this member reads: passing their messages to the readers, applying
-//! backpressure, and committing what the exporters have delivered.
+//! backpressure, and committing what is promised and what the exporters have delivered.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -12,22 +12,30 @@ use gpupipe_pipeline::component::Receipt;
 use gpupipe_pipeline::engine::Appender;
 use gpupipe_pipeline::metrics::{Counter, Gauge, Meter};
 use gpupipe_pipeline::throttle::Throttle;
-use gpupipe_wire::otlp;
+use gpupipe_wire::{DecodeError, otlp};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
 use rdkafka::message::OwnedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use super::metadata::{committed_progress, end_offsets, message_times};
+use super::backlog::Waiting;
+use super::clock::Clock;
+use super::context::Context;
+use super::driver::Driver;
+use super::metadata::{committed_progress, end_offsets};
 use super::progress::Position;
-use super::reader::{Promise, Reader};
+use super::reader::{Reader, start_offset};
 use super::settings::{Settings, Start};
 use crate::ingest::Ingest;
 
 /// How often a member that is waiting for its exporters checks on them.
 pub(super) const DELIVERY_CHECK_INTERVAL: Duration = Duration::from_millis(10);
-/// The time between two commits. Commits come sooner while reading is waiting for one.
-const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+/// The time between two commits. They come sooner while the backlog is full.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
+/// How often quiet partitions are looked for, and the wait after a failed commit.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The bytes of waiting messages at which polling stops, not counting those of paused partitions.
+const MAX_BACKLOG_BYTES: usize = 4 << 20;
 /// How long messages may wait before their partitions are paused. Pausing throws away what the
 /// client has fetched, so it is not worth doing for a short wait.
 const PAUSE_AFTER: Duration = Duration::from_secs(2);
@@ -74,23 +82,16 @@ struct PendingDelivery {
 
 /// The partitions that the consumer group has given to this member, with a reader for each.
 pub(super) struct Assignment {
-    settings: Settings,
+    context: Context,
     ingest: Ingest,
     readers: BTreeMap<i32, Reader>,
-    /// Messages that were polled and that no reader has taken yet. While there are any, polling
-    /// stops or the partitions are paused.
-    backlog: VecDeque<OwnedMessage>,
-    backlog_since: Option<Instant>,
-    is_paused: bool,
     pending_delivery: Option<PendingDelivery>,
     last_commit_attempt: Instant,
-    /// Whether the last commit failed. If so, the next commit waits for [`COMMIT_INTERVAL`].
+    last_check: Instant,
     has_commit_failed: bool,
     /// Whether this member must leave the consumer group and join it again, because it cannot go on
     /// reading some partition from its current position.
     pub must_rejoin: bool,
-    sender_hasher: ahash::RandomState,
-    errors: ErrorReporter,
     invalid_log: Throttle,
     metrics: Metrics,
 }
@@ -98,19 +99,15 @@ pub(super) struct Assignment {
 impl Assignment {
     pub(super) fn new(settings: Settings, appender: Appender, errors: ErrorReporter) -> Self {
         Self {
-            settings,
             metrics: Metrics::new(appender.meter()),
-            ingest: Ingest::new(appender),
+            ingest: Ingest::new(appender.clone()),
+            context: Context::new(settings, appender, errors),
             readers: BTreeMap::new(),
-            backlog: VecDeque::new(),
-            backlog_since: None,
-            is_paused: false,
             pending_delivery: None,
             last_commit_attempt: Instant::now(),
+            last_check: Instant::now(),
             has_commit_failed: false,
             must_rejoin: false,
-            sender_hasher: ahash::RandomState::new(),
-            errors,
             invalid_log: Throttle::default(),
         }
     }
@@ -125,7 +122,7 @@ impl Assignment {
         if list.count() == 0 {
             return Ok(());
         }
-        let Settings { topic, start, sender_timeout, .. } = &self.settings;
+        let Settings { topic, start, .. } = &self.context.settings;
         let explain = |error| format!("cannot read the group's offsets: {error}");
         let commits =
             client.committed_offsets(list.clone(), OFFSET_FETCH_TIMEOUT).map_err(explain)?;
@@ -134,17 +131,16 @@ impl Assignment {
             commit.error().map_err(explain)?;
             let partition = commit.partition();
             let inherited = committed_progress(&commit);
-            let offset = match (inherited, commit.offset(), start) {
-                (Some(progress), ..) => Offset::Offset(progress.replay),
+            let offset = match (&inherited, commit.offset(), start) {
+                (Some(progress), ..) => Offset::Offset(start_offset(progress)),
                 (None, committed @ Offset::Offset(_), _) => committed,
                 (None, _, Start::Earliest) => Offset::Beginning,
                 (None, _, Start::Latest) => Offset::End,
             };
             list.set_partition_offset(topic, partition, offset).map_err(explain)?;
-            let processors = self.ingest.appender.partition(&format!("{topic}-{partition}"));
-            let processors = processors.map_err(|error| error.0)?;
-            self.readers.insert(partition, Reader::new(processors, inherited, *sender_timeout));
-            let replayed = inherited.map_or(0, |last| last.delivered.offset - last.replay);
+            let replayed =
+                inherited.as_ref().map_or(0, |last| last.delivered.offset - start_offset(last));
+            self.readers.insert(partition, Reader::new(partition, inherited, &self.context)?);
             added.push(format!("{partition} (replaying {replayed} messages)"));
         }
         let added = added.join(", ");
@@ -164,147 +160,148 @@ impl Assignment {
             while !self.poll_delivery() && Instant::now() < deadline {
                 std::thread::sleep(DELIVERY_CHECK_INTERVAL);
             }
-            if let Err(error) = self.commit(client, Promise::Unchanged) {
-                self.errors.add(format_args!("cannot commit: {error}"));
+            if let Err(error) = self.commit(client) {
+                self.context.errors.add(format_args!("cannot commit: {error}"));
             }
         }
         self.readers.retain(|partition, _| !partitions.contains(partition));
-        self.backlog.retain(|message| !partitions.contains(&message.partition()));
         if let Some(pending) = &mut self.pending_delivery {
             pending.positions.retain(|partition, _| !partitions.contains(partition));
         }
         self.update_gauges();
-        let topic = &self.settings.topic;
+        let topic = &self.context.settings.topic;
         tracing::info!(parent: self.ingest.span(), "leaving `{topic}`, partitions {partitions:?}");
     }
 
-    /// Whether the client may be polled: either no message is waiting, or the partitions are paused
-    /// and a poll will bring no more messages.
-    pub(super) fn may_poll(&self) -> bool {
-        self.backlog.is_empty() || self.is_paused
+    /// Whether so many messages are waiting that the client must not be polled.
+    pub(super) fn is_full(&self) -> bool {
+        let backlogs = self.readers.values().map(|reader| &reader.backlog);
+        let bytes = backlogs.filter(|backlog| !backlog.is_paused).map(|backlog| backlog.bytes());
+        bytes.sum::<usize>() >= MAX_BACKLOG_BYTES
     }
 
-    /// Adds a polled message to the backlog, from which [`step`](Self::step) takes it.
+    /// Adds a polled message to its partition's backlog, from which [`step`](Self::step) takes it.
     pub(super) fn enqueue(&mut self, message: OwnedMessage) {
-        if !self.backlog.is_empty() {
-            // The message is from a partition that was assigned after the pause, so pause again.
-            self.is_paused = false;
+        if let Some(reader) = self.readers.get_mut(&message.partition())
+            && let Err(cause) = reader.enqueue(message)
+        {
+            self.context.errors.add(cause);
+            self.must_rejoin = true;
         }
-        self.backlog.push_back(message);
     }
 
-    /// Does the work that follows each poll of Kafka. It processes waiting messages while there is
-    /// room. When a commit is due, it commits, and then ticks the processors up to the time that
-    /// the commit announced, which closes their aggregation windows.
+    /// Does the work that follows each poll of Kafka. When a commit is due, it promises the waiting
+    /// messages, and then processes them while there is room.
     pub(super) fn step(
         &mut self,
         client: &BaseConsumer<impl ConsumerContext>,
     ) -> Result<(), String> {
-        while let Some(message) = self.backlog.front()
-            && self.readers.get(&message.partition()).is_none_or(|reader| !reader.is_ahead())
-            && self.ingest.appender.has_room()
-            && let Some(message) = self.backlog.pop_front()
-        {
-            self.process(&message);
-        }
-        self.pause_or_resume(client).map_err(|error| format!("cannot pause or resume: {error}"))?;
-
-        let is_commit_urgent = !self.backlog.is_empty() && !self.has_commit_failed;
-        let interval = COMMIT_INTERVAL.min(self.settings.sender_timeout / 4);
-        if !is_commit_urgent && self.last_commit_attempt.elapsed() < interval {
+        let interval = if self.has_commit_failed { CHECK_INTERVAL } else { COMMIT_INTERVAL };
+        let is_commit_due = self.last_commit_attempt.elapsed() >= interval
+            || self.is_full() && !self.has_commit_failed;
+        if self.must_rejoin || !is_commit_due && !self.is_full() {
             return Ok(());
         }
-        self.update_gauges();
-        if !self.poll_delivery() || !self.ingest.appender.has_room() {
-            return Ok(());
+        let has_room = self.process_promised();
+        self.advance_readers().inspect_err(|_| self.must_rejoin = true)?;
+        let sender_timeout = self.context.settings.sender_timeout;
+        if self.last_check.elapsed() >= CHECK_INTERVAL.min(sender_timeout / 8) {
+            self.last_check = Instant::now();
+            self.check_quiet_partitions(client);
         }
-        self.last_commit_attempt = Instant::now();
-        self.check_quiet_partitions(client);
-        let committed = self.commit(client, Promise::DueTicks);
-        self.has_commit_failed = committed.is_err();
-        for reader in self.readers.values_mut() {
-            reader.run_promised_ticks();
+        let mut committed = Ok(());
+        if is_commit_due {
+            self.last_commit_attempt = Instant::now();
+            if has_room {
+                self.readers.values_mut().for_each(Reader::promise);
+            }
+            let is_delivered = self.poll_delivery();
+            committed = self.commit(client);
+            self.has_commit_failed = committed.is_err();
+            self.process_promised();
+            if is_delivered {
+                self.track_delivery();
+            }
+            self.update_gauges();
         }
-        self.track_delivery();
-        committed.map_err(|error| format!("cannot commit, so windows wait: {error}"))
+        self.pause_or_resume(client, !has_room || self.has_commit_failed)
+            .map_err(|error| format!("cannot pause or resume: {error}"))?;
+        committed.map_err(|error| format!("cannot commit, so messages wait: {error}"))
     }
 
-    /// Pauses the partitions once messages have waited for [`PAUSE_AFTER`], and resumes them when
-    /// the backlog is gone. A member must go on polling to stay in its group, however long its
-    /// backend is down, and pausing lets it do so.
-    fn pause_or_resume(&mut self, client: &BaseConsumer<impl ConsumerContext>) -> KafkaResult<()> {
-        if self.backlog.is_empty() {
-            self.is_paused = false;
-            if self.backlog_since.take().is_some_and(|since| since.elapsed() > PAUSE_AFTER) {
-                tracing::debug!(parent: self.ingest.span(), "resuming the partitions");
-                client.resume(&client.assignment()?)?;
+    /// Processes the messages that commits have promised. Returns false if the exporters ran out of
+    /// room first.
+    fn process_promised(&mut self) -> bool {
+        let Self { readers, ingest, metrics, invalid_log, .. } = self;
+        for reader in readers.values_mut() {
+            loop {
+                if !ingest.appender.has_room() {
+                    return false;
+                }
+                let Some(waiting) = reader.next_message() else { break };
+                if let Err(error) = process(&waiting, &mut reader.driver, ingest) {
+                    metrics.invalid_messages.add(1);
+                    let (partition, offset) =
+                        (waiting.message.partition(), waiting.message.offset());
+                    let span = ingest.span();
+                    tracing::debug!(parent: span, partition, offset, %error, "skipped a message");
+                    if invalid_log.allows() {
+                        tracing::warn!(
+                            parent: span,
+                            "skipping offset {offset} of partition {partition}: {error}. Messages \
+                             must be OTLP protobuf"
+                        );
+                    }
+                }
             }
-            return Ok(());
         }
-        let waited = self.backlog_since.get_or_insert_with(Instant::now).elapsed();
-        if waited > PAUSE_AFTER && !self.is_paused {
-            self.is_paused = true;
-            tracing::debug!(parent: self.ingest.span(), ?waited, "pausing the partitions");
-            client.pause(&client.assignment()?)?;
+        true
+    }
+
+    /// Moves each reader's takeover and snapshots on. Routine snapshots are written one at a time,
+    /// which bounds their memory.
+    fn advance_readers(&mut self) -> Result<(), String> {
+        let mut is_writing = self.readers.values().any(Reader::is_writing_snapshot);
+        for reader in self.readers.values_mut() {
+            reader.advance(&mut self.context, !is_writing)?;
+            is_writing |= reader.is_writing_snapshot();
         }
         Ok(())
     }
 
-    /// Decodes a message, and passes its points to its partition's reader. A message that is not
-    /// valid OTLP is counted and skipped.
-    fn process(&mut self, message: &OwnedMessage) {
-        let partition = message.partition();
-        let offset = message.offset();
-        let payload = message.payload().unwrap_or_default();
-        let Some(reader) = self.readers.get_mut(&partition) else { return };
-        let mut batch = self.ingest.appender.batch();
-        let decoded = match otlp::decode(payload, &mut batch) {
-            Ok(decoded) => decoded,
-            Err(error) => {
-                reader.advance_past(offset);
-                self.metrics.invalid_messages.add(1);
-                tracing::debug!(
-                    parent: self.ingest.span(),
-                    partition,
-                    offset,
-                    bytes = payload.len(),
-                    %error,
-                    "skipped a message"
-                );
-                if self.invalid_log.allows() {
-                    tracing::warn!(
-                        parent: self.ingest.span(),
-                        "skipping offset {offset} of partition {partition}: {error}. Messages \
-                         must be OTLP protobuf"
-                    );
-                }
-                return;
-            }
-        };
-        let times = message_times(message, &batch, &self.sender_hasher);
-        let points = batch.len();
-        let rejections =
-            reader.submit(offset, times, batch, |batch, store| decoded.intern(batch, store));
-        self.ingest.record_rejections(&rejections, "a message");
+    /// Pauses each partition whose messages have waited for [`PAUSE_AFTER`], and resumes it when they
+    /// are gone. With `are_all_blocked`, the other partitions are paused with it. A member must go on
+    /// polling to stay in its group, however long its backend is down, and pausing lets it do so.
+    fn pause_or_resume(
+        &mut self,
+        client: &BaseConsumer<impl ConsumerContext>,
+        are_all_blocked: bool,
+    ) -> KafkaResult<()> {
+        let is_stalled = |reader: &Reader| reader.backlog.stalled_for() > PAUSE_AFTER;
         let span = self.ingest.span();
-        tracing::debug!(
-            parent: span,
-            partition,
-            offset,
-            bytes = payload.len(),
-            points,
-            rejected = rejections.total(),
-            replaying = !reader.is_caught_up(),
-            "processed a message"
-        );
+        let pauses_all = are_all_blocked && self.readers.values().any(is_stalled);
+        for (&partition, reader) in &mut self.readers {
+            let was_paused = reader.backlog.is_paused;
+            let pauses =
+                pauses_all || is_stalled(reader) || was_paused && !reader.backlog.is_empty();
+            if pauses == was_paused {
+                continue;
+            }
+            let mut list = TopicPartitionList::new();
+            list.add_partition(&self.context.settings.topic, partition);
+            if pauses { client.pause(&list) } else { client.resume(&list) }?;
+            reader.backlog.is_paused = pauses;
+            tracing::debug!(parent: span, partition, pauses, "paused or resumed");
+        }
+        Ok(())
     }
 
     /// Records each reader's position, and asks the exporters to say when they have delivered all
     /// output up to those positions.
     fn track_delivery(&mut self) {
-        let caught_up = self.readers.iter().filter(|(_, reader)| reader.is_caught_up());
+        let live = self.readers.iter().filter(|(_, reader)| reader.is_live());
         let positions =
-            caught_up.map(|(&partition, reader)| (partition, reader.position())).collect();
+            live.map(|(&partition, reader)| (partition, reader.driver.position())).collect();
         let receipt = self.ingest.appender.delivery();
         self.pending_delivery = Some(PendingDelivery { positions, receipt });
     }
@@ -332,44 +329,28 @@ impl Assignment {
     }
 
     /// Commits the progress of every partition that has moved since its last commit.
-    fn commit(
-        &mut self,
-        client: &BaseConsumer<impl ConsumerContext>,
-        promise: Promise,
-    ) -> KafkaResult<()> {
+    fn commit(&mut self, client: &BaseConsumer<impl ConsumerContext>) -> KafkaResult<()> {
+        let mut list = TopicPartitionList::new();
         let mut due = Vec::new();
         for (&partition, reader) in &mut self.readers {
-            if let Some(progress) = reader.next_commit(promise) {
-                due.push((partition, progress));
+            if let Some(progress) = reader.next_commit() {
+                let mut entry = list.add_partition(&self.context.settings.topic, partition);
+                entry.set_offset(Offset::Offset(progress.closed))?;
+                entry.set_metadata(progress.metadata());
+                due.push(reader);
             }
         }
         if due.is_empty() || self.must_rejoin {
             return Ok(());
         }
-        let mut list = TopicPartitionList::new();
-        for (partition, progress) in &due {
-            let mut entry = list.add_partition(&self.settings.topic, *partition);
-            entry.set_offset(Offset::Offset(progress.closed))?;
-            entry.set_metadata(progress.metadata());
-        }
+        let span = self.ingest.span();
         let started = Instant::now();
         client.commit(&list, CommitMode::Sync).inspect_err(|error| {
-            tracing::debug!(parent: self.ingest.span(), %error, "a commit failed");
+            tracing::debug!(parent: span, %error, "a commit failed");
         })?;
-        for (partition, progress) in due {
-            if let Some(reader) = self.readers.get_mut(&partition) {
-                reader.mark_committed(progress);
-            }
-            tracing::debug!(
-                parent: self.ingest.span(),
-                partition,
-                offset = progress.closed,
-                replay_from = progress.replay,
-                delivered = progress.delivered.offset,
-                duration = ?started.elapsed(),
-                "committed an offset"
-            );
-        }
+        due.into_iter().for_each(Reader::mark_committed);
+        let duration = started.elapsed();
+        tracing::debug!(parent: span, ?list, ?duration, "committed offsets");
         Ok(())
     }
 
@@ -379,12 +360,11 @@ impl Assignment {
     /// A partition may be quiet only because a broker is down, and its windows must then stay open.
     /// That holds even if the broker leads another partition, since senders may be waiting for it.
     fn check_quiet_partitions(&mut self, client: &BaseConsumer<impl ConsumerContext>) {
-        let Settings { topic, sender_timeout, .. } = &self.settings;
-        let timeout = COMMIT_INTERVAL.min(*sender_timeout / 8);
+        let Settings { topic, sender_timeout, .. } = &self.context.settings;
+        let timeout = CHECK_INTERVAL.min(*sender_timeout / 8);
         let ends = LazyCell::new(|| end_offsets(client, topic, timeout));
         for (&partition, reader) in &mut self.readers {
-            let has_backlog = self.backlog.iter().any(|message| message.partition() == partition);
-            if !reader.is_quiet() || has_backlog {
+            if !reader.is_quiet() {
                 continue;
             }
             let offset_in = |list: &TopicPartitionList| {
@@ -405,11 +385,36 @@ impl Assignment {
     }
 
     fn update_gauges(&self) {
-        let senders: usize = self.readers.values().map(Reader::senders).sum();
-        let times = self.readers.values().map(|reader| reader.position().time);
+        let drivers = || self.readers.values().map(|reader| &reader.driver);
+        let senders: usize = drivers().filter_map(Driver::clock).map(Clock::senders).sum();
+        let times = drivers().map(|driver| driver.position().time);
         let oldest = times.filter(|time| time.0 > 0).min();
         self.metrics.partitions.set(self.readers.len() as u64);
         self.metrics.senders.set(senders as u64);
         self.metrics.lag.set(oldest.map_or(0, |time| Timestamp::now().since(time).as_secs()));
     }
+}
+
+/// Decodes a message, and passes its points to `driver`. A message that is not valid OTLP is skipped.
+fn process(waiting: &Waiting, driver: &mut Driver, ingest: &Ingest) -> Result<(), DecodeError> {
+    let Waiting { message, envelope, .. } = waiting;
+    let (partition, offset) = (message.partition(), message.offset());
+    let payload = message.payload().unwrap_or_default();
+    let mut batch = ingest.appender.batch();
+    let decoded = otlp::decode(payload, &mut batch)
+        .inspect_err(|_| driver.advance_to(offset.saturating_add(1)))?;
+    let points = batch.len();
+    let rejections =
+        driver.submit(offset, *envelope, batch, |batch, store| decoded.intern(batch, store));
+    ingest.record_rejections(&rejections, "a message");
+    tracing::debug!(
+        parent: ingest.span(),
+        partition,
+        offset,
+        bytes = payload.len(),
+        points,
+        rejected = rejections.total(),
+        "processed a message"
+    );
+    Ok(())
 }

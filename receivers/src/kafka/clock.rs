@@ -2,13 +2,15 @@
 //! reached.
 //!
 //! After an outage each sender delivers its backlog at its own pace, and the fastest sender must
-//! not close the windows of the others. While messages arrive, the time follows from the messages
+//! not close the windows of the others. The time follows from the messages and the recorded silences
 //! alone, so a replay computes the same times. The time never goes back.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ahash::HashMap;
 use gpupipe_model::Timestamp;
+use serde::{Deserialize, Serialize};
 
 /// The furthest that a partition's time may lag behind its newest sample. This bounds the windows
 /// that one slow sender keeps open.
@@ -16,9 +18,9 @@ pub(super) const MAX_LAG: Duration = Duration::from_secs(3600);
 /// The most senders that are tracked in one partition. Further senders are treated as one sender,
 /// together with the senders that give no name.
 const MAX_SENDERS: usize = 100_000;
-/// How far the sample times or the message timestamps must move before the slowest sender is looked
-/// for again. Looking means walking all senders, which is too slow to do for each message.
-const STEP_MILLIS: u64 = 250;
+/// How often the senders that have timed out are looked for. Looking means walking all senders, which
+/// is too slow to do for each message.
+const EXPIRY_STEP: Duration = Duration::from_millis(250);
 
 /// The sender and the times of one Kafka message.
 #[derive(Clone, Copy)]
@@ -33,6 +35,7 @@ pub(super) struct MessageTimes {
     pub through: Timestamp,
 }
 
+#[derive(Deserialize, Serialize)]
 struct Sender {
     /// The latest [`MessageTimes::through`] of the sender's messages.
     through: Timestamp,
@@ -41,16 +44,23 @@ struct Sender {
 }
 
 /// Tracks the senders of one partition, and derives the partition's time from the slowest sender.
+#[derive(Deserialize, Serialize)]
 pub(super) struct Clock {
     /// How long a silent sender is waited for, measured in `active_time`.
-    timeout: Duration,
+    pub timeout: Duration,
     time: Timestamp,
     newest: Timestamp,
     last_written: Timestamp,
     /// For how long messages have been written to the partition. A gap between two messages counts
     /// for at most a quarter of the timeout, because the gap may have been an outage.
     active_time: Duration,
+    /// The `active_time` at which timed-out senders were last looked for.
+    expired_at: Duration,
+    /// When the partition was last found to be silent.
+    silent_at: Timestamp,
     senders: HashMap<u64, Sender>,
+    /// Each sender's `through`, with the sender's id.
+    by_through: BTreeSet<(Timestamp, u64)>,
 }
 
 impl Clock {
@@ -63,7 +73,10 @@ impl Clock {
             newest: Timestamp(0),
             last_written: Timestamp(0),
             active_time: Duration::ZERO,
+            expired_at: Duration::ZERO,
+            silent_at: Timestamp(0),
             senders: HashMap::default(),
+            by_through: BTreeSet::new(),
         }
     }
 
@@ -80,14 +93,16 @@ impl Clock {
         self.senders.len()
     }
 
-    /// Returns the newest sample time and the last message timestamp, in units of [`STEP_MILLIS`].
-    fn steps(&self) -> [u64; 2] {
-        [self.newest, self.last_written].map(|time| time.millis() / STEP_MILLIS)
+    /// Returns for how long before `now` the partition had no message, and was not found silent.
+    fn gap_before(&self, now: Timestamp) -> Duration {
+        let last = self.last_written.max(self.silent_at);
+        if last.0 == 0 { Duration::ZERO } else { now.since(last) }
     }
 
-    /// Records one message's times, which may move the partition's time forward.
-    pub(super) fn observe(&mut self, message: MessageTimes) {
-        let steps_before = self.steps();
+    /// Records one message's times, which may move the partition's time forward. Returns the length
+    /// of the outage that the message ends, which is zero if there was none.
+    pub(super) fn observe(&mut self, message: MessageTimes) -> Duration {
+        let outage = self.gap_before(message.written).saturating_sub(self.timeout);
         if self.last_written.0 > 0 {
             self.active_time += message.written.since(self.last_written).min(self.timeout / 4);
         }
@@ -98,33 +113,50 @@ impl Clock {
         let id = if has_room { message.sender } else { 0 };
         let new_sender = Sender { through: message.through, last_seen: self.active_time };
         let sender = self.senders.entry(id).or_insert(new_sender);
+        self.by_through.remove(&(sender.through, id));
         sender.through = sender.through.max(message.through);
         sender.last_seen = self.active_time;
-        if self.steps() != steps_before {
-            self.advance();
-        }
+        self.by_through.insert((sender.through, id));
+        self.advance();
+        outage
     }
 
     /// Forgets the senders that have timed out, and moves the time up to the slowest of the rest.
-    pub(super) fn advance(&mut self) {
-        self.senders.retain(|_, sender| self.active_time - sender.last_seen < self.timeout);
-        if self.active_time >= self.timeout {
-            // Do not wait for a sender that is already behind the partition's time. The aggregation
-            // windows of its samples have closed, and its clock may be wrong by as much as a year.
-            let times = self.senders.values().map(|sender| sender.through);
-            if let Some(slowest) = times.filter(|&through| through >= self.time).min() {
-                self.time = slowest;
+    fn advance(&mut self) {
+        if self.active_time >= self.expired_at + EXPIRY_STEP {
+            self.expired_at = self.active_time;
+            let has_timed_out = |_: &u64, sender: &mut Sender| {
+                self.active_time.saturating_sub(sender.last_seen) >= self.timeout
+            };
+            for (id, sender) in self.senders.extract_if(has_timed_out) {
+                self.by_through.remove(&(sender.through, id));
             }
+        }
+        // A sender that is already behind the partition's time is left to the processors' `max_wait`,
+        // since its clock may be wrong by as much as a year.
+        if self.active_time >= self.timeout
+            && let Some(&(slowest, _)) = self.by_through.range((self.time, 0)..).next()
+        {
+            self.time = slowest;
         }
         self.time = self.time.max(self.newest - MAX_LAG);
     }
 
+    /// Returns the length of the outage before a silence that is first noticed `now`. Noticing takes
+    /// under two timeouts.
+    pub(super) fn outage_before_silence(&self, now: Timestamp) -> Duration {
+        self.gap_before(now).saturating_sub(self.timeout * 2)
+    }
+
     /// Records that no sender wrote in the whole timeout before `now`, although Kafka was up.
     pub(super) fn observe_silence(&mut self, now: Timestamp) {
-        self.time = self.time.max(now - self.timeout);
         // Start afresh, so that the first sender to come back waits for the other senders again.
-        self.active_time = Duration::ZERO;
-        self.senders = HashMap::default();
+        *self = Self {
+            newest: self.newest,
+            last_written: self.last_written,
+            silent_at: now,
+            ..Self::new(self.time.max(now - self.timeout), self.timeout)
+        };
     }
 }
 
@@ -145,7 +177,6 @@ mod tests {
             newest: at(through),
             through: at(through),
         });
-        clock.advance();
         clock.time().since(at(0)).as_secs()
     }
 
@@ -190,5 +221,22 @@ mod tests {
         let mut clock = running();
         clock.observe_silence(at(200));
         assert_eq!(send(&mut clock, 1, 210, 210), 140);
+    }
+
+    #[test]
+    fn a_gap_is_an_outage_unless_it_was_found_silent() {
+        let message = |time| MessageTimes {
+            sender: 1,
+            written: at(time),
+            newest: at(time),
+            through: at(time),
+        };
+        let mut clock = running();
+        assert_eq!(clock.observe(message(150)), Duration::ZERO);
+        assert_eq!(clock.observe(message(1150)), Duration::from_secs(940));
+        assert_eq!(clock.outage_before_silence(at(1240)), Duration::ZERO);
+        assert_eq!(clock.outage_before_silence(at(2150)), Duration::from_secs(880));
+        clock.observe_silence(at(2150));
+        assert_eq!(clock.observe(message(2160)), Duration::ZERO);
     }
 }

@@ -128,7 +128,7 @@ impl Member {
             return;
         }
         while !stop.is_cancelled() && !assignment.lock().must_rejoin {
-            let may_poll = assignment.lock().may_poll();
+            let may_poll = !assignment.lock().is_full();
             // The assignment must be unlocked during a poll, because the callbacks lock it.
             let polled = if may_poll {
                 self.client.poll(POLL_TIMEOUT)

@@ -7,20 +7,22 @@ use std::time::Duration;
 use gpupipe_model::{Batch, Timestamp};
 use gpupipe_net::kafka::{SENDER_HEADER, WATERMARK_HEADER};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::message::{Headers, OwnedMessage};
+use rdkafka::message::Headers;
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{Message, Offset, TopicPartitionList};
+use ring::digest::{SHA256, digest};
 
-use super::clock::MessageTimes;
+use super::clock::{MAX_LAG, MessageTimes};
 use super::progress::Progress;
 
 /// Runs `read`, and turns a panic into `None`. The `rdkafka` crate panics on a header name or
 /// commit metadata that is not UTF-8, and other programs may write either.
-fn catch_invalid_utf8<T>(read: impl FnOnce() -> Option<T>) -> Option<T> {
+pub(super) fn catch_invalid_utf8<T>(read: impl FnOnce() -> Option<T>) -> Option<T> {
     catch_unwind(AssertUnwindSafe(read)).ok()?
 }
 
-fn header<'a>(message: &'a OwnedMessage, name: &str) -> Option<&'a [u8]> {
+/// Returns the value of a message's first header that is called `name`.
+pub(super) fn header<'a>(message: &'a impl Message, name: &str) -> Option<&'a [u8]> {
     catch_invalid_utf8(|| message.headers()?.iter().find(|header| header.key == name)?.value)
 }
 
@@ -29,21 +31,44 @@ fn parse_millis(value: &[u8]) -> Option<Timestamp> {
     Timestamp::from_millis(str::from_utf8(value).ok()?.parse().ok()?)
 }
 
-/// Returns the sender and the times of a message whose points are in `batch`. No time is later than
-/// the message's own timestamp, and that timestamp is no later than the present.
-pub(super) fn message_times(
-    message: &OwnedMessage,
-    batch: &Batch,
-    sender_hasher: &ahash::RandomState,
-) -> MessageTimes {
-    let now = Timestamp::now();
-    let written = message.timestamp().to_millis().filter(|&millis| millis > 0);
-    let written = written.and_then(Timestamp::from_millis).map_or(now, |time| time.min(now));
-    let newest = batch.iter().map(|point| point.time).max().unwrap_or_default().min(written);
-    let through = header(message, WATERMARK_HEADER).and_then(parse_millis);
-    let through = through.map_or(newest, |time| time.min(written));
-    let sender = header(message, SENDER_HEADER).map_or(0, |name| sender_hasher.hash_one(name));
-    MessageTimes { sender, written, newest, through }
+/// Returns a hash of a sender's name that is the same in every process.
+fn sender_id(name: &[u8]) -> u64 {
+    digest(&SHA256, name).as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
+}
+
+/// What a message's headers and timestamp say. None of it has been checked against a clock.
+#[derive(Clone, Copy)]
+pub(super) struct Envelope {
+    sender: u64,
+    /// When the message was written. The greatest time if the message does not say.
+    pub written: Timestamp,
+    through: Option<Timestamp>,
+}
+
+impl Envelope {
+    pub(super) fn of(message: &impl Message) -> Self {
+        let written = message.timestamp().to_millis().filter(|&millis| millis > 0);
+        Self {
+            sender: header(message, SENDER_HEADER).map_or(0, sender_id),
+            written: written.and_then(Timestamp::from_millis).unwrap_or(Timestamp(u64::MAX)),
+            through: header(message, WATERMARK_HEADER).and_then(parse_millis),
+        }
+    }
+
+    /// Returns the sender and the times of the message, whose points are in `batch`. No time is later
+    /// than the message's own timestamp, and that timestamp is no later than `latest`.
+    pub(super) fn times(self, batch: &Batch, latest: Timestamp) -> MessageTimes {
+        let written = self.written.min(latest);
+        let newest = batch.iter().map(|point| point.time).max().unwrap_or_default().min(written);
+        let through = self.through.map_or(newest, |time| time.min(written));
+        MessageTimes { sender: self.sender, written, newest, through }
+    }
+
+    /// Returns the latest time to which the message can move a clock, whatever its points.
+    pub(super) fn time_bound(self, latest: Timestamp) -> Timestamp {
+        let written = self.written.min(latest);
+        self.through.map_or(written, |time| time.clamp(written - MAX_LAG, written))
+    }
 }
 
 /// Returns the progress in a partition's commit, or `None` if gpupipe did not write the commit.

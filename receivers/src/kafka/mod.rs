@@ -1,22 +1,32 @@
 //! Reads OTLP from a Kafka topic, as a member of a consumer group.
 //!
-//! Each partition has its own copy of the processors, and its own [`clock`]. Neither is stored: the
-//! member that takes a partition over rebuilds both by replaying messages, from the offset that the
-//! last commit's [`progress`] names.
+//! Each partition has its own copy of the processors, and its own [`clock`]. The partition is their
+//! input log: the member that takes it over loads the [`snapshot`] that the last commit names, and
+//! replays the messages since then. The [`driver`] derives every call of the processors from those
+//! messages and from the commit's notes, so the replay reaches the same state and output.
 //!
 //! Invariants:
+//! - No message is processed, and no note is applied, before a commit has promised it. So a member
+//!   that has lost a partition sends only what the next owner computes too.
 //! - Output that a commit calls delivered has reached the backend.
-//! - No window closes before a commit has announced the tick that closes it. So a member that has
-//!   lost a partition sends no more results for that partition, and the next owner knows which
-//!   results may have been sent.
+//! - A commit names a snapshot only once Kafka has all of it, and the output before it is delivered.
+//! - State that cannot be recovered whole is not recovered at all. Counting then begins after all
+//!   that the last commit promised, which counts nothing twice.
 
 mod assignment;
+mod backlog;
 mod clock;
+mod context;
+mod driver;
+mod index;
 mod member;
 mod metadata;
 mod progress;
 mod reader;
 mod settings;
+mod silence;
+mod snapshot;
+mod snapshot_writer;
 
 use std::path::Path;
 use std::time::Duration;
@@ -40,8 +50,8 @@ gpupipe_net::with_kafka_keys! {
         /// Where reading begins in a partition for which the group has no committed offset.
         #[serde(default)]
         start: Start,
-        /// How long windows wait for a sender that has fallen silent. Set several times the senders'
-        /// interval, and well above their `timeout`.
+        /// How long a partition's clock waits for a sender that has fallen silent. Set several times
+        /// the senders' interval, and well above their `timeout`.
         #[serde(default = "default_sender_timeout")]
         sender_timeout: Period,
     }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
-use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::message::OwnedMessage;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::message::{Header, OwnedHeaders, OwnedMessage};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -128,6 +129,39 @@ impl Topic {
                 .unwrap();
         }
         producer.flush(WAIT).unwrap();
+    }
+
+    /// Produces a message with `headers` and an empty payload to partition 0.
+    pub(super) fn write_headers(&self, headers: &[(&str, &[u8])]) {
+        let producer: BaseProducer = self.config().create().unwrap();
+        let mut all = OwnedHeaders::new();
+        for &(key, value) in headers {
+            all = all.insert(Header { key, value: Some(value) });
+        }
+        let record = BaseRecord::<(), _>::to(&self.name).partition(0).payload("").headers(all);
+        producer.send(record).unwrap();
+        producer.flush(WAIT).unwrap();
+    }
+
+    /// Makes the mock refuse the next write, as a broker does to a client with no right to it.
+    pub(super) fn refuse_next_write(&self) {
+        let error = RDKafkaRespErr::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED;
+        self.mock.as_ref().unwrap().request_errors(RDKafkaApiKey::Produce, &[error]);
+    }
+
+    /// Commits an offset of partition 0 for the consumer group, which must have had no member.
+    pub(super) fn commit(&self, offset: i64, metadata: &str) {
+        let mut list = TopicPartitionList::new();
+        let mut entry = list.add_partition(&self.name, 0);
+        entry.set_offset(Offset::Offset(offset)).unwrap();
+        entry.set_metadata(metadata);
+        self.client().commit(&list, CommitMode::Sync).unwrap();
+    }
+
+    /// The metadata of the consumer group's commit in partition 0.
+    pub(super) fn metadata(&self) -> String {
+        let offsets = self.client().committed_offsets(self.all_partitions(), WAIT).unwrap();
+        offsets.elements()[0].metadata().to_owned()
     }
 
     /// Every message that the topic holds now.

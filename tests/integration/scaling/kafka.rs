@@ -13,44 +13,55 @@ use crate::support::backend::{REMOTE_WRITE_IN, relay};
 use crate::support::otlp::{Export, every_type_json, flatten, numbers};
 use crate::support::{becomes, otlp, post, prompb};
 
-fn sender(topic: &Topic, keys: &str) -> String {
+pub(super) fn sender(topic: &Topic, keys: &str) -> String {
     relay(REMOTE_WRITE_IN, &format!("[exporters.out]\n{}{keys}", topic.exporter("node")))
+}
+
+/// Waits until both backends have the same samples, rollups and usage up to `until`. Only a gateway
+/// that receives directly labels its usage with its own name, so that label is left out.
+#[track_caller]
+pub(super) fn assert_same_results(direct: &Backend, through_kafka: &Backend, until: i64) {
+    let results = |backend: &Backend| {
+        let mut samples = backend.samples();
+        for sample in &mut samples.0 {
+            sample.labels.remove("replica");
+        }
+        table(samples, until, |name| !name.starts_with("gpupipe"))
+    };
+    eventually(|| {
+        let (expected, found) = (results(direct), results(through_kafka));
+        let rollups = expected.keys().filter(|(labels, _)| labels["__name__"].contains(':'));
+        assert!(rollups.count() >= 8);
+        let keys = expected.keys().chain(found.keys());
+        let pairs = keys.map(|key| (key, expected.get(key), found.get(key)));
+        let mut wrong = pairs.filter(|(_, a, b)| !a.zip(*b).is_some_and(|(a, b)| is_close(*a, *b)));
+        wrong.next().map_or(Ok(()), |first| Err(format!("{first:?}, and {} more", wrong.count())))
+    });
 }
 
 #[test]
 fn three_gateways_give_each_tenant_what_one_does() {
-    let runs = [BY_TENANT, BY_NODE].map(|sharding| {
-        let one = Backend::start();
-        let three = Backend::start();
+    for sharding in [BY_TENANT, BY_NODE] {
+        let config = |receiver: &str, backend| {
+            let config = sharding.config(receiver, backend);
+            config.replace("grace = '4s'", "grace = '4s'\nmax_wait = '6s'")
+        };
+        let (one, three) = (Backend::start(), Backend::start());
         let topic = Topic::new(6);
-        let members =
-            [(); 3].map(|()| Gpupipe::run(&sharding.config(&topic.receiver("3s"), &three)));
-        (sharding, one, three, topic, members)
-    });
-    let runs = runs.each_ref().map(|(sharding, one, three, topic, members)| {
+        let members = [(); 3].map(|()| Gpupipe::run(&config(&topic.receiver("3s"), &three)));
         becomes(
             || members.each_ref().map(|member| member.self_metric("gpupipe_kafka_partitions")),
             [2.0; 3],
         );
-        let single = sharding.gateway(one);
-        (
-            sharding,
-            one,
-            three,
-            fleet(1, 8, &[to_one(&single), topic.exporter(sharding.key)]),
-            single,
-        )
-    });
-    for (sharding, one, three, fleet, single) in runs {
-        let until = wait_for_window(one, 4000);
+        let single = Gpupipe::run(&config(OTLP_IN, &one));
+        let fleet = fleet(1, 8, &[to_one(&single), topic.exporter(sharding.key)]);
+        wait_for_window(&one, 4000);
+        // The simulated nodes stop, so the gateways must close their last windows without any later
+        // data arriving.
+        let until = now_millis() - 2000;
         stop(fleet);
-        // The simulated nodes have stopped, so the gateways must finish their last aggregation
-        // windows without any later data arriving.
-        assert_same(one, three, wait_for_window(one, -2000).max(until), is_comparable);
-        stop(single);
-        if sharding.key == "node" {
-            assert_same_usage(one, three);
-        }
+        becomes(|| newest_window(&one) >= until, true);
+        assert_same_results(&one, &three, until);
     }
 }
 
@@ -112,7 +123,8 @@ fn other_programs_messages_are_read_and_every_type_gets_through() {
 fn an_offset_waits_for_its_window_and_for_the_backend() {
     let backend = Backend::start();
     let topic = Topic::new(1);
-    let tables = "[processors.aggregate]\nwindow = '10s'\ngrace = '0s'\nkeep_input = false
+    let tables =
+        "[processors.aggregate]\nwindow = '10s'\ngrace = '0s'\nmax_wait = '0s'\nkeep_input = false
         rules = [{ match = 'a', by = ['node'], outputs = ['max'] }]";
     let sharding = Sharding { key: "node", tables, processors: "['aggregate']" };
     let config =
@@ -139,8 +151,8 @@ fn an_offset_waits_for_its_window_and_for_the_backend() {
         let offset = topic.committed();
         if offset > 0 { Ok(offset) } else { Err("no commit") }
     });
-    assert_eq!(first, 1, "the second message's window is open");
-    becomes(|| topic.committed(), 2);
+    assert_eq!(first, 2, "a snapshot is at offset 1, and the next message's window is open");
+    becomes(|| topic.committed(), topic.read().len() as i64);
     let results = backend.samples();
     let has_result = |time| {
         results
@@ -177,6 +189,7 @@ fn a_config_that_cannot_work_is_refused_with_its_fix() {
     let check = |keys: &str, pipeline: &str, expected| {
         let config = format!(
             "[receivers.kafka]\n{keys}\n[receivers.otlp]\n[processors.budget]\nmax_series = 1\n\
+             [processors.delta_to_cumulative]\n[processors.gpu_accounting]\n\
              [exporters.file]\n[pipelines.main]\nexporters = ['file']\n{pipeline}"
         );
         assert_checks(&config, expected);
@@ -195,6 +208,8 @@ fn a_config_that_cannot_work_is_refused_with_its_fix() {
     }
     for (pipeline, expected) in [
         ("receivers = ['kafka', 'otlp']", ""),
+        ("receivers = ['kafka', 'otlp']\nprocessors = ['delta_to_cumulative']", ""),
+        ("receivers = ['kafka']\nprocessors = ['gpu_accounting']", "sharded_by = ["),
         ("receivers = ['kafka']\nprocessors = ['budget']\nsharded_by = []", ""),
         ("receivers = ['kafka']\nprocessors = ['budget']", "sharded_by = ["),
         (

@@ -8,6 +8,8 @@ mod direct;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "kafka")]
+mod snapshots;
+#[cfg(feature = "kafka")]
 mod takeover;
 
 use std::collections::BTreeMap;

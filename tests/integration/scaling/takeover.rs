@@ -1,19 +1,15 @@
 //! Tests of gateway and broker failures behind Kafka. The results are compared with those of an
 //! undisturbed gateway that receives the same points directly.
 
-use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::Duration;
 
 use super::broker::Topic;
+use super::kafka::assert_same_results;
 use super::*;
 use crate::support::becomes;
 
 const NODES: u32 = 8;
-
-fn is_total(name: &str) -> bool {
-    name.starts_with("gpu_usage") || name.ends_with(":sum_total")
-}
 
 struct Fixture {
     topic: Topic,
@@ -52,52 +48,32 @@ impl Fixture {
         Self { topic, undisturbed, backend, single, config, members: members.into(), fleets }
     }
 
-    /// Asserts that every gauge and raw sample equals the undisturbed gateway's, and that no
-    /// counter grows more than it does there. A counter may miss the increase of up to
-    /// `lost_windows` windows.
+    /// Asserts that every sample, rollup and total equals the undisturbed gateway's, and that no
+    /// counter has fallen by so much as one bit.
     #[track_caller]
-    fn assert_undisturbed(self, lost_windows: usize) {
+    fn assert_undisturbed(self) {
+        let until = wait_for_window(&self.undisturbed, 2000);
+        self.assert_undisturbed_until(until);
+    }
+
+    #[track_caller]
+    fn assert_undisturbed_until(self, until: i64) {
         let undisturbed = &self.undisturbed;
         let backend = &self.backend;
-        let until = wait_for_window(undisturbed, 2000);
-        assert_same(undisturbed, backend, until, |name| is_comparable(name) && !is_total(name));
-
-        let [expected, found] = [undisturbed, backend]
-            .map(|backend| increases(backend, "gpu_energy_joules:sum_total", until));
-        for (key, increase) in &found {
-            assert!(
-                *increase <= expected[key] * (1.0 + 1e-9),
-                "{key:?}: {increase} for {}",
-                expected[key]
-            );
-        }
-        let short = expected.iter().filter(|(key, wanted)| {
-            !found.get(key).is_some_and(|increase| is_close(**wanted, *increase))
-        });
-        assert!(short.count() <= NODES as usize * lost_windows, "{expected:#?} {found:#?}");
+        assert_same_results(undisturbed, backend, until);
 
         self.fleets.into_iter().for_each(stop);
         stop(self.single);
-        let seconds =
-            |backend| increases(backend, "gpu_usage_seconds_total", i64::MAX).values().sum::<f64>();
-        let expected = seconds(undisturbed);
-        let cards = f64::from(8 * NODES);
-        let least = expected * (1.0 - 1e-9) - 2.0 * cards * lost_windows as f64;
-        let settled = now_millis() + 5000;
-        let is_settled = |sample: &Sample| sample.millis > settled;
-        let nodes = || {
-            BTreeSet::from_iter(
-                backend
-                    .samples()
-                    .select("gpu_usage_seconds_total")
-                    .filter(|sample| is_settled(sample))
-                    .map(|sample| sample.labels["node"].clone()),
-            )
-        };
-        becomes(|| nodes().len(), NODES as usize);
-        let found = seconds(backend);
-        assert!((least..=expected * (1.0 + 1e-9)).contains(&found), "{found} for {expected}");
-        self.members.iter().for_each(Gpupipe::assert_drained);
+        let mut last = BTreeMap::new();
+        let is_total = |name: &str| name.starts_with("gpu_usage") || name.ends_with(":sum_total");
+        for ((labels, millis), value) in table(backend.samples(), i64::MAX, is_total) {
+            let before = last.insert(labels.clone(), value).unwrap_or_default();
+            assert!(value >= before || value.is_nan(), "{labels:?} falls at {millis}");
+        }
+        for member in &self.members {
+            assert_eq!(member.self_metric("gpupipe_kafka_lost_states_total"), 0.0);
+            member.assert_drained();
+        }
     }
 }
 
@@ -111,7 +87,20 @@ fn a_gateway_is_killed_in_the_middle_of_a_window() {
         || fixture.members[0].self_metric("gpupipe_points_dropped_total reason=replayed") > 0.0,
         true,
     );
-    fixture.assert_undisturbed(2);
+    fixture.assert_undisturbed();
+}
+
+#[test]
+fn a_frozen_gateway_wakes_after_it_has_lost_its_partition() {
+    let fixture = Fixture::start("3s");
+    let partitions =
+        |member: usize| fixture.members[member].self_metric("gpupipe_kafka_partitions");
+    fixture.members[0].process.signal("STOP");
+    becomes(|| partitions(1), 2.0);
+    wait_for_window(&fixture.backend, 0);
+    fixture.members[0].process.signal("CONT");
+    becomes(|| partitions(1), 1.0);
+    fixture.assert_undisturbed();
 }
 
 #[test]
@@ -123,7 +112,7 @@ fn gateways_that_come_go_and_reload_lose_nothing() {
         fixture.members[0]
             .reload(&fixture.config.replace("grace = '4s'", "grace = '4s'\nkeep_input = true"))
     );
-    fixture.members[0].process.logged("leaving");
+    becomes(|| fixture.members[0].process.log().matches("(replaying").count() > 1, true);
     becomes(
         || {
             fixture
@@ -134,7 +123,7 @@ fn gateways_that_come_go_and_reload_lose_nothing() {
         },
         [1.0; 2],
     );
-    fixture.assert_undisturbed(2);
+    fixture.assert_undisturbed();
 }
 
 #[test]
@@ -145,9 +134,11 @@ fn a_broker_stops_and_the_senders_come_back_one_by_one() {
     }
     // Keep the broker down for longer than an aggregation window would wait for a silent sender.
     sleep(Duration::from_secs(15));
+    // The frozen fleet misses scrapes, and usage waits long for those. So only the backlog is compared.
+    let until = now_millis() - 4000;
     fixture.fleets[1].process.signal("STOP");
     fixture.topic.set_running(true);
     sleep(Duration::from_millis(1500));
     fixture.fleets[1].process.signal("CONT");
-    fixture.assert_undisturbed(2);
+    fixture.assert_undisturbed_until(until);
 }
