@@ -1,6 +1,6 @@
 //! `gpupipe preview`: puts saved data through a config's processors, and reports what changes.
 //!
-//! Nothing is started: no listener, GPU, checkpoint or exporter. The series store is never swept,
+//! Nothing is started: no listener, GPU, state folder or exporter. The series store is never swept,
 //! since the report covers every series that there was.
 
 use std::ffi::OsString;

@@ -41,6 +41,8 @@ pub struct Stage {
     pub name: String,
     /// The processor's `type`.
     pub kind: &'static str,
+    /// Whether the stage is added without a table in the config, as `intake` is.
+    pub is_implicit: bool,
     /// The limits of a `budget` or `gpu_accounting`; empty for other types.
     pub limits: Limits,
     /// The processor, which has seen no data yet.

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 
 use gpupipe_pipeline::component::Processor;
 use gpupipe_pipeline::engine::Recipe;
+use gpupipe_pipeline::metrics::Meter;
 use gpupipe_pipeline::shard::Shard;
 use toml::Spanned;
 use toml::de::DeValue;
 
+use super::diagnostic::Diagnostic;
+use super::recipe::build_from_recipe;
 use super::section::Section;
 use crate::components::INTAKE;
 
@@ -25,6 +28,9 @@ pub(super) struct Intake {
 }
 
 impl Intake {
+    /// The stage's name in metrics, logs and reports.
+    pub(super) const NAME: &str = "intake";
+
     /// Plans the stage for a pipeline of these `processors`, if one of them needs it. A replica label
     /// that a later processor uses is left alone.
     pub(super) fn plan(
@@ -44,6 +50,16 @@ impl Intake {
         let shard = Shard { name: Some(shard.replica()), ..shard.clone() };
         let recipe = Recipe { kind: INTAKE.name.into(), keys, files: BTreeMap::new(), shard };
         Some(Self { position, recipe })
+    }
+
+    /// Builds the stage. An error points at `next`, the name of the processor that it comes before.
+    pub(super) fn build(
+        &self,
+        next: &Spanned<String>,
+        meter: Meter,
+    ) -> Result<Box<dyn Processor>, Diagnostic> {
+        build_from_recipe(&self.recipe, meter)
+            .map_err(|cause| Diagnostic::new(next.span(), cause, "check `replica_labels`"))
     }
 }
 

@@ -1,22 +1,26 @@
 //! Builds only the processors of a config, for the offline commands `preview` and `explain`.
 //!
-//! Receivers, exporters and `[service]` are not built, so their variables need not be set.
+//! Receivers and exporters are not built, and only `replica_labels` is read from `[service]`, so
+//! their other variables need not be set.
 
 use std::collections::BTreeMap;
 
 use gpupipe_pipeline::metrics::{Registry, Role};
 use gpupipe_pipeline::shard::Shard;
 use gpupipe_preview::{ConfigInput, OfflinePipeline, Stage};
+use gpupipe_processors::intake;
+use gpupipe_processors::limits::Limits;
 use serde::Deserialize;
 use serde::de::{IgnoredAny, IntoDeserializer};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::diagnostic::Diagnostic;
+use super::intake::Intake;
 use super::section::Section;
 use super::source::Source;
 use super::variables;
-use crate::components::ComponentTypes;
+use crate::components::{ComponentTypes, INTAKE};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table with `processors`")]
@@ -31,11 +35,23 @@ struct PipelineTable {
     _sharded_by: IgnoredAny,
 }
 
+/// The part of `[service]` that changes what processors do.
+#[derive(Deserialize)]
+#[serde(default, expecting = "a table")]
+struct ServiceTable {
+    replica_labels: Vec<String>,
+}
+
+impl Default for ServiceTable {
+    fn default() -> Self {
+        Self { replica_labels: intake::Config::default().replica_labels }
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
-    #[serde(rename = "service")]
-    _service: IgnoredAny,
+    service: ServiceTable,
     #[serde(rename = "status")]
     _status: IgnoredAny,
     #[serde(rename = "receivers")]
@@ -64,6 +80,11 @@ fn build(source: &Source) -> Result<Vec<OfflinePipeline>, Diagnostic> {
     if let Some(pipelines) = root.get_mut("pipelines") {
         variables::expand(pipelines, &[])?;
     }
+    if let Some(DeValue::Table(service)) = root.get_mut("service").map(Spanned::get_mut)
+        && let Some(labels) = service.get_mut("replica_labels")
+    {
+        variables::expand(labels, &[])?;
+    }
     let file = File::deserialize(Spanned::new(0..0, DeValue::Table(root)).into_deserializer())?;
     let mut lists: Vec<_> =
         file.pipelines.into_iter().map(|(name, table)| (Some(name), table.processors)).collect();
@@ -75,13 +96,29 @@ fn build(source: &Source) -> Result<Vec<OfflinePipeline>, Diagnostic> {
     for (pipeline, names) in lists {
         let registry = Registry::default();
         let mut stages = Vec::new();
-        for name in names {
-            let meter = registry.meter(Role::Processor, name.get_ref());
-            let meter = meter.within(pipeline.as_deref().unwrap_or_default());
-            let processor = section.build(&name, meter.clone(), &Shard::default())?;
+        let meter = |name: &str| {
+            registry.meter(Role::Processor, name).within(pipeline.as_deref().unwrap_or_default())
+        };
+        let shard = Shard::default();
+        let mut intake = Intake::plan(&names, &section, &file.service.replica_labels, &shard);
+        for (position, name) in names.into_iter().enumerate() {
+            if let Some(intake) = intake.take_if(|intake| intake.position == position) {
+                let meter = meter(Intake::NAME);
+                stages.push(Stage {
+                    name: Intake::NAME.into(),
+                    kind: INTAKE.name,
+                    is_implicit: true,
+                    limits: Limits::default(),
+                    processor: intake.build(&name, meter.clone())?,
+                    meter,
+                });
+            }
+            let meter = meter(name.get_ref());
+            let processor = section.build(&name, meter.clone(), &shard)?;
             let Some((kind, _)) = section.find(name.get_ref()) else { continue };
             let limits = section.limits(name.get_ref())?;
-            stages.push(Stage { name: name.into_inner(), kind, limits, processor, meter });
+            let name = name.into_inner();
+            stages.push(Stage { name, kind, is_implicit: false, limits, processor, meter });
         }
         pipelines.push(OfflinePipeline {
             name: pipeline,

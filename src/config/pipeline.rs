@@ -11,7 +11,6 @@ use toml::Spanned;
 
 use super::diagnostic::Diagnostic;
 use super::intake::Intake;
-use super::recipe::build_from_recipe;
 use super::section::Section;
 use super::value::Names;
 
@@ -55,14 +54,10 @@ impl PipelineTable {
         let mut intake = Intake::plan(&self.processors, section, replica_labels, shard);
         let mut tap_position = tap_config.map_or(0, |tap_config| tap_config.position);
         for (position, name) in self.processors.iter().enumerate() {
-            if let Some(Intake { recipe, .. }) =
-                intake.take_if(|intake| intake.position == position)
-            {
-                let meter = meter("intake");
-                let stage = build_from_recipe(&recipe, meter.clone()).map_err(|cause| {
-                    Diagnostic::new(name.span(), cause, "check `replica_labels`")
-                })?;
-                chain.push_with_recipe(stage, &meter, recipe);
+            if let Some(intake) = intake.take_if(|intake| intake.position == position) {
+                let meter = meter(Intake::NAME);
+                let stage = intake.build(name, meter.clone())?;
+                chain.push_with_recipe(stage, &meter, intake.recipe);
                 if position <= tap_position {
                     tap_position += 1;
                 }

@@ -161,6 +161,18 @@ impl Trace<'_> {
         self.sample = last_of_each_series(successor);
     }
 
+    /// Runs a stage that the config does not name. It is shown only if it has a rule for the sample.
+    fn run_implicit_stage(&mut self, stage: Stage) {
+        let has_rule = |&series| !stage.processor.explain(self.store.view(series)).is_empty();
+        let is_shown = self.sample.series().iter().any(has_rule);
+        let length_before = self.text.len();
+        self.text += &format!("\n{} (added by gpupipe)\n", stage.name);
+        self.run_stage(stage);
+        if !is_shown {
+            self.text.truncate(length_before);
+        }
+    }
+
     /// Says whether a processor left the sample unchanged, changed it or dropped it.
     fn describe_sample(&mut self, successor: Option<Point<'_>>, drop_reasons: &str) {
         let Some(sample) = self.sample.iter().next() else { return };
@@ -251,7 +263,13 @@ pub(super) fn trace_pipeline(
     if let Some(name) = &pipeline.name {
         trace.text += &format!("\nPipeline `{}`\n", harmless(name));
     }
-    for (number, stage) in (1..).zip(pipeline.stages) {
+    let mut number = 0;
+    for stage in pipeline.stages {
+        if stage.is_implicit {
+            trace.run_implicit_stage(stage);
+            continue;
+        }
+        number += 1;
         trace.text += &format!("\n{number}. {}", harmless(&stage.name));
         if stage.name != stage.kind {
             trace.text += &format!(" ({})", stage.kind);

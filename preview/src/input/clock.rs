@@ -3,7 +3,8 @@
 //!
 //! The input arrives in slices, which are groups of samples less than a second apart. A jump of
 //! over ten minutes is either a gap in the input, or a sender whose clock is ahead. The clock tells
-//! which from the slices that come after the jump.
+//! which from the slices that come after the jump. It does not follow a smaller jump either, if the
+//! input then goes on from before it.
 
 use std::time::Duration;
 
@@ -19,6 +20,9 @@ use super::stream::Stream;
 /// that are as far ahead are rejected with no check. That avoids searching the upcoming input again
 /// for each slice in a long run from that sender.
 const REJECTION_SLICES: u32 = 32;
+
+/// How many of the following slices are searched for one that goes on from before a small jump.
+const SMALL_JUMP_SLICES: usize = 8;
 
 const DAY: Duration = Duration::from_hours(24);
 
@@ -71,6 +75,10 @@ impl Clock {
         if let Some(span) = self.span
             && slice.first <= span.now + MAX_AHEAD
         {
+            let mut following = stream.upcoming().take(SMALL_JUMP_SLICES);
+            if following.any(|next| slice.is_ahead_of(next, span.now)) {
+                return false;
+            }
             self.is_steady |= slice.first > span.now;
         } else if self.rejects_jump(slice, stream) {
             self.samples_ahead += slice.batch.len() as u64;

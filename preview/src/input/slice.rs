@@ -7,6 +7,9 @@ use gpupipe_model::{Batch, Timestamp};
 /// The most by which the timestamps in one slice differ.
 const MAX_SPAN: Duration = Duration::from_millis(999);
 
+/// How far a slice may be ahead of one that comes after it, and still be taken to be on time.
+const MAX_LEAD: Duration = Duration::from_secs(30);
+
 /// The samples of one page or request that are less than a second apart.
 pub(crate) struct Slice {
     pub batch: Batch,
@@ -17,6 +20,12 @@ pub(crate) struct Slice {
 }
 
 impl Slice {
+    /// Whether this slice is from a clock that is ahead, given that the input had reached `reached`
+    /// before it. That shows in `next`, a later slice that goes on from there.
+    pub(super) fn is_ahead_of(&self, next: &Self, reached: Timestamp) -> bool {
+        next.first >= reached && next.first + MAX_LEAD < self.first
+    }
+
     /// Splits a batch into slices, oldest first.
     pub(super) fn split(batch: Batch) -> Vec<Self> {
         let times = || batch.iter().map(|point| point.time);

@@ -29,9 +29,15 @@ struct Source {
     /// The recording to read more slices from. It is dropped at its end, so that a thousand small
     /// files need not be open at once.
     recording: Option<Recording>,
+    /// The [arrival](Self::next_arrival) of the last slice that was taken.
+    reached: Timestamp,
 }
 
 impl Source {
+    fn new(slices: VecDeque<Slice>, recording: Option<Recording>) -> Self {
+        Self { slices, recording, reached: Timestamp(0) }
+    }
+
     /// Reads from the recording until the buffer of slices is full.
     fn fill(&mut self, store: &mut Store, progress: &Progress) -> Result<(), Failure> {
         while self.slices.len() < INPUT_BUFFER_SLICES
@@ -49,9 +55,11 @@ impl Source {
     /// is the slice's own time, unless it is far ahead of the slices that follow it. Such a slice
     /// comes from a wrong clock, and takes the earliest time of those slices.
     fn next_arrival(&self) -> Option<Timestamp> {
-        let first = self.slices.front()?.first;
-        let times = self.slices.iter().take(INPUT_BUFFER_SLICES).map(|slice| slice.first);
-        Some(times.filter(|&time| time + MAX_AHEAD < first).min().unwrap_or(first))
+        let front = self.slices.front()?;
+        let earlier = self.slices.iter().take(INPUT_BUFFER_SLICES).filter(|next| {
+            next.first + MAX_AHEAD < front.first || front.is_ahead_of(next, self.reached)
+        });
+        Some(earlier.map(|next| next.first).min().unwrap_or(front.first))
     }
 }
 
@@ -81,8 +89,7 @@ impl Stream {
         for input in inputs {
             let input = open::open(input, progress).await?;
             if input.is_json {
-                let recording = Some(Recording::new(input));
-                let mut source = Source { slices: VecDeque::new(), recording };
+                let mut source = Source::new(VecDeque::new(), Some(Recording::new(input)));
                 source.fill(store, progress)?;
                 sources.push(source);
             } else {
@@ -93,7 +100,7 @@ impl Stream {
         let recordings = sources.len();
         let recordings_start = sources.iter().filter_map(Source::next_arrival).min();
         let scrapes = scrapes::from_pages(pages, recordings_start, interval, store, progress);
-        sources.push(Source { slices: scrapes.slices.into(), recording: None });
+        sources.push(Source::new(scrapes.slices.into(), None));
         Ok(Self {
             sources,
             lookahead: VecDeque::new(),
@@ -114,6 +121,7 @@ impl Stream {
             self.sources.retain(|source| !source.slices.is_empty());
             let earliest = self.sources.iter_mut().min_by_key(|source| source.next_arrival());
             let Some(source) = earliest else { break };
+            source.reached = source.reached.max(source.next_arrival().unwrap_or_default());
             if let Some(slice) = source.slices.pop_front() {
                 self.lookahead_points += slice.batch.len();
                 self.lookahead.push_back(slice);

@@ -40,9 +40,10 @@ impl ConfigSummary {
                 budgets.push(limits);
             }
         }
+        let configured = stages.iter().filter(|stage| !stage.is_implicit);
         Self {
             pipeline: pipeline.name.clone(),
-            processors: stages.iter().map(|stage| stage.name.clone()).collect(),
+            processors: configured.map(|stage| stage.name.clone()).collect(),
             defined_processors: pipeline.defined_processors.clone(),
             tenant_label: tenant_label.into(),
             budgets,

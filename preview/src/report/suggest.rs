@@ -247,7 +247,8 @@ fn measure_saving(
     store: &mut Store,
 ) -> Option<u64> {
     let pipeline = load(ConfigInput::Text(toml)).ok()?.pop()?;
-    let mut chain = Stage::chain(pipeline.stages);
+    // What `intake` would merge is no saving of the rule.
+    let mut chain = Stage::chain(pipeline.stages.into_iter().filter(|stage| !stage.is_implicit));
     let now = Timestamp::now();
     let mut batch = Batch::default();
     let mut cost_before = 0;

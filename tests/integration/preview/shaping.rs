@@ -106,3 +106,26 @@ fn a_fleet_multiplies_renamed_metrics_and_has_the_default_health_reserve() {
     let after = |arguments| folder.json(arguments)["fleet"]["live_series"]["after"].clone();
     assert_eq!([after("-c r --fleet 500 p"), after("-c b --fleet 500000 p")], [500, 100_010]);
 }
+
+#[test]
+fn an_ha_pair_counts_once_under_the_configs_replica_labels() {
+    let rollup = "[processors.aggregate]\nrules = [{ match = 'load', outputs = ['sum'] }]\n";
+    let named = format!("[service]\nadmin = '${{UNSET}}'\nreplica_labels = ['twin']\n{rollup}");
+    let page = |label| format!("load{{{label}=\"a\"}} 5\nload{{{label}=\"b\"}} 5\n");
+    let (usual, twins) = (page("prometheus_replica"), page("twin"));
+    let folder =
+        Folder::with(&[("c", rollup), ("named", &named), ("usual", &usual), ("twins", &twins)]);
+    for arguments in ["-c c usual", "-c named twins"] {
+        assert_eq!(folder.printed(arguments), ["load 5", "load:sum 5"]);
+        let report = folder.json(arguments);
+        assert_eq!(report["processors"], json!(["aggregate"]));
+        assert_eq!(row(&report["dropped"], "reason", "replica")["processor"], "intake");
+    }
+    assert!(folder.printed("-c named usual").contains(&"load:sum 10".into()));
+
+    let explain = |series| squeezed(&folder.run(&["explain", "-c", "named", series], b"").out);
+    let merged = "intake (added by gpupipe) loses `twin`, and is merged with other replicas' copies \
+                  → becomes load 1 1. aggregate";
+    assert_contains(&explain("load{twin=\"a\"}"), &[merged]);
+    assert!(!explain("load").contains("intake"));
+}

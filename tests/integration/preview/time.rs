@@ -157,3 +157,17 @@ fn pages_of_one_node_are_its_scrapes_in_turn() {
         assert_eq!(powers.count(), 32, "{inputs}");
     }
 }
+
+#[test]
+fn one_timestamp_that_is_minutes_ahead_costs_only_its_sample() {
+    let mut requests = minutes("a", START);
+    requests.insert(2, request(&[("a", START + 540_000, 99.0)]));
+    let other = |nth: i64| request(&[("b", START + nth * 15_000, 0.0)]);
+    let (a, b) = (lines(requests), lines((1..=12).map(other)));
+    let folder = Folder::with(&[("c", ROLLUP), ("a", &a), ("b", &b)]);
+    for inputs in ["a", "a b"] {
+        assert_eq!(folder.printed(&format!("-c c {inputs}")), windows(START), "{inputs}");
+        let dropped = &folder.json(&format!("-c c {inputs}"))["dropped"];
+        assert_eq!(row(dropped, "reason", "too_far_ahead")["points"], 1);
+    }
+}
