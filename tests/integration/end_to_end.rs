@@ -1,7 +1,9 @@
 //! Tests a whole pipeline: GPU metrics pass `relabel`, `aggregate` and `budget`, and arrive in a
 //! real Prometheus and Collector.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpupipe_gpu::catalogue::{self, Scope};
 
 use crate::support::backend::{Backend, TEXT};
 use crate::support::peers::{Collector, Prometheus};
@@ -86,6 +88,21 @@ tenants = { runai-reservation = 3 }
 overflow = "drop"
 "#;
 
+/// A query for the metrics `names`, with each one's name in the label `name`. A page repeats a card's
+/// figures for each pod and MIG instance, and the query has them once.
+fn once_for_each_card<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let query = |name: &String| {
+        let named = format!("label_replace({name}, 'name', '{name}', '', '')");
+        let card = "name, instance, model, gpu, UUID";
+        match catalogue::row_of(name).map(|row| row.scope) {
+            Some(Scope::Card) => format!("max by ({card}) ({named})"),
+            Some(Scope::Device) => format!("max by ({card}, GPU_I_ID) ({named})"),
+            None => named,
+        }
+    };
+    names.map(query).collect::<Vec<_>>().join(" or ")
+}
+
 /// Tests that real dcgm-exporter pages reach the backends with the right values after relabelling
 /// and aggregation. The expected values come from a second Prometheus, which scrapes the same pages
 /// with the same relabel rules and does the aggregation in PromQL.
@@ -115,8 +132,9 @@ fn real_dcgm_exporter_pages_arrive_with_the_values_that_prometheus_computes() {
 
     becomes(|| oracle.values("sum(up)"), [pages.len() as f64]);
     let mut expected = oracle.query("{__name__=~'DCGM.+|up'}");
+    let names: BTreeSet<_> = expected.keys().map(|labels| &labels["__name__"]).collect();
+    let named = once_for_each_card(names.into_iter().filter(|name| *name != "up"));
     for output in ["sum", "avg", "min", "max", "count"] {
-        let named = "label_replace({__name__=~'DCGM.+'}, 'name', '$1', '__name__', '(.+)')";
         for (mut labels, value) in
             oracle.query(&format!("{output} by (name, instance, model) ({named})"))
         {

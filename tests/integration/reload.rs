@@ -8,7 +8,7 @@ use crate::durability::{StateDir, samples_at, samples_during, send, unreachable_
 use crate::support::backend::{Backend, OTLP_IN, REMOTE_WRITE_IN, TEXT, relay};
 use crate::support::process::{GPUPIPE, Gpupipe, Process, SERVICE};
 use crate::support::prompb::write;
-use crate::support::sample::Sample;
+use crate::support::sample::{STALE, Sample};
 use crate::support::{
     assert_contains, becomes, eventually, free_address, get, now_millis, nvidia, post,
 };
@@ -289,17 +289,23 @@ fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_remo
     let backend = Backend::start();
     let gpupipe = Gpupipe::run(&through(&backend, &rollup("1s", &["samples", "min"])));
     let url = gpupipe.remote_write_url();
-    let mut sent = 0.0;
+    // The samples are evenly spaced however slowly the test runs, since a gap makes a window short.
+    let (start, mut sent) = (now_millis(), 0);
+    let time_of = |nth: i64| start + nth * 50;
     let mut feed_until = |name: &str| {
         eventually(|| {
-            sent += 1.0;
-            write(&url, &[Sample::new("m", now_millis(), 1.0)]);
+            while time_of(sent) <= now_millis() {
+                write(&url, &[Sample::new("m", time_of(sent), 1.0)]);
+                sent += 1;
+            }
             backend.samples().select(name).next().map(drop).ok_or("no result")
         });
     };
     feed_until("m:min");
     assert!(gpupipe.reload(&through(&backend, &rollup("1s", &["samples", "max"]))));
     feed_until("m:max");
+    // Without a marker, the last window would wait for the next sample.
+    write(&url, &[Sample::new("m", time_of(sent), STALE)]);
     becomes(
         || {
             backend
@@ -309,7 +315,7 @@ fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_remo
                 .filter(|value| *value > 0.0)
                 .sum::<f64>()
         },
-        sent,
+        sent as f64,
     );
     assert_eq!(backend.samples().history("m:min"), "1 stale");
     let all = backend.samples();
@@ -322,7 +328,7 @@ fn an_untouched_rule_keeps_its_window_a_new_one_says_that_it_is_short_and_a_remo
 }
 
 #[test]
-fn a_new_window_length_flushes_the_open_windows() {
+fn an_open_window_keeps_its_samples_and_takes_the_end_of_a_new_length() {
     let (state, backend) = (StateDir::new(), Backend::start());
     let config = |window| {
         format!(
@@ -331,10 +337,13 @@ fn a_new_window_length_flushes_the_open_windows() {
             rollup(window, &["samples"])
         )
     };
-    let gpupipe = Gpupipe::run(&config("4m"));
-    write(&gpupipe.remote_write_url(), &samples_at(now_millis(), 7));
-    assert!(gpupipe.reload(&config("3m")));
+    let (gpupipe, now) = (Gpupipe::run(&config("4m")), now_millis());
+    let markers = samples_at(now + 1, 7).into_iter().map(|last| Sample { value: STALE, ..last });
+    write(&gpupipe.remote_write_url(), &samples_at(now, 7));
+    write(&gpupipe.remote_write_url(), &Vec::from_iter(markers));
+    assert!(gpupipe.reload(&config("1s")));
     becomes(|| backend.samples().history("m:samples"), "7 stale");
+    assert!(backend.samples().select("m:samples").all(|result| result.millis % 1000 == 0));
 }
 
 #[test]

@@ -64,12 +64,15 @@ fn a_key_that_moves_leaves_no_counter_with_two_writers() {
             std::thread::sleep(std::time::Duration::from_millis(250));
         }
     }
-    // The node has moved to the new gateway, but the old one keeps sending its usage counter and
-    // its folded counter. Together the gateways must count an increase of 14 for each input series:
-    // it grew by 1 on each of 15 steps, and neither gateway saw the step across the move.
+    // The old gateway still waits for the node, so the last points of its usage counter and its folded
+    // counter come after the new one's first. A stop ends that wait.
+    gateways.into_iter().for_each(stop);
+    // Together the gateways must count an increase of 14 for each input series: it grew by 1 on each
+    // of 15 steps, and neither gateway saw the step across the move.
     let total_increase =
         |selector| increases(&backend, selector, start + 600_000).values().sum::<f64>();
-    becomes(|| total_increase("gpu_usage_energy_joules_total"), 14.0);
+    let joules = total_increase("gpu_usage_energy_joules_total");
+    assert!((joules - 14.0).abs() < 1e-9, "{joules}");
     let folded = backend.samples().select("steps_total pod=p29").count();
     assert_eq!(folded, 0);
     let admitted = backend
@@ -78,8 +81,8 @@ fn a_key_that_moves_leaves_no_counter_with_two_writers() {
         .keys()
         .filter(|labels| labels.contains_key("pod"))
         .count();
-    becomes(
-        || total_increase("steps_total otel_metric_overflow=true"),
+    assert_eq!(
+        total_increase("steps_total otel_metric_overflow=true"),
         14.0 * (30 - admitted) as f64,
     );
 }

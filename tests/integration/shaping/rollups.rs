@@ -18,7 +18,8 @@ const RULES: &str = "window = '600ms'\ngrace = '10s'\nrules = [\
 
 /// Samples of nine cards for each of two tenants. Each card is sampled 4 or 6 times a window, at a
 /// random phase, and some pass from pod to pod. The cards of `steady` draw constant power, and
-/// those of `wild` draw anywhere from 100 to 700 W.
+/// those of `wild` draw anywhere from 100 to 700 W. They go on for one more window than is compared,
+/// since a window waits for a sample that is due at about its end.
 fn fleet(start: i64) -> Vec<Sample> {
     let mut random = fastrand::Rng::with_seed(7);
     let mut samples = Vec::new();
@@ -29,9 +30,8 @@ fn fleet(start: i64) -> Vec<Sample> {
         let level = random.f64() * 600.0;
         let mut pod = 0;
         let mut energy = 1e9;
-        for time in
-            (start + 1 + random.i64(0..step)..start + WINDOW * WINDOWS).step_by(step as usize)
-        {
+        let end = start + WINDOW * (WINDOWS + 1);
+        for time in (start + 1 + random.i64(0..step)..end).step_by(step as usize) {
             let series = |name, pod| format!("{name} t={tenant} gpu={gpu} pod={pod}");
             if random.u8(0..12) == 0 && time > start + WINDOW {
                 samples.push(Sample::new(&series("w", pod), time, STALE));
@@ -58,7 +58,7 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
         gateway(&prometheus, "aggregate", RULES)
     );
     let mut gpupipe = Gpupipe::run(&config);
-    let start = now_millis() / WINDOW * WINDOW;
+    let start = (now_millis() / WINDOW - WINDOWS - 1) * WINDOW;
     let samples = fleet(start);
     let (first, rest) = samples.split_at(samples.len() / 2 + 7);
     // Send small requests, so that the series of one group arrive in different requests.
@@ -124,8 +124,9 @@ fn outputs_match_promql_over_the_raw_samples_across_a_restart() {
                 ["e_total", tenant, &gpu.to_string()]
                     == ["__name__", "t", "gpu"].map(|key| &*sample.labels[key])
             };
-            let values: Vec<_> =
-                samples.iter().filter(is_of_card).map(|sample| sample.value).collect();
+            let compared =
+                samples.iter().filter(|sample| sample.millis <= start + WINDOW * WINDOWS);
+            let values: Vec<_> = compared.filter(is_of_card).map(|sample| sample.value).collect();
             values.windows(2).map(|pair| counter_increase(pair[0], pair[1])).sum::<f64>()
         };
         (0..9).map(counter).sum::<f64>()

@@ -2,7 +2,10 @@
 
 use serde_json::json;
 
-use super::{ALL, FLEET, answers, api, config, history, sample, send};
+use super::{
+    ALL, FLEET, INTERVAL, answers, api, config, flood, history, sample, scrape, send,
+    send_history_and_flood,
+};
 use crate::support::backend::Backend;
 use crate::support::process::Gpupipe;
 use crate::support::sample::{STALE, Sample};
@@ -11,7 +14,7 @@ use crate::support::{assert_contains, eventually, get, now_millis};
 #[test]
 fn every_view_has_the_fleets_values() {
     let gpupipe = Gpupipe::run(&config("prices = { H100 = 2 }", ALL));
-    send(&gpupipe, &history());
+    send_history_and_flood(&gpupipe);
     let gpu = |state, activity: Option<f64>| json!({ "state": state, "activity": activity });
     let fleet = json!({
         "simulated": false,
@@ -64,7 +67,7 @@ fn every_view_has_the_fleets_values() {
     ));
 
     let pipeline = json!({
-        "receivers": [{ "name": "in", "type": "remote_write", "points": history().len(), "last_error": null }],
+        "receivers": [{ "name": "in", "type": "remote_write", "points": history(now_millis()).len() + flood().len(), "last_error": null }],
         "processors": [{}, {}, { "dropped": [{ "reason": "folded", "intended": true }] }],
         "exporters": [{ "name": "out", "queue": { "points": 0 } }],
     });
@@ -75,16 +78,15 @@ fn every_view_has_the_fleets_values() {
 #[test]
 fn a_reload_keeps_the_values_and_stale_markers_end_them() {
     let gpupipe = Gpupipe::run(&config("", ALL));
-    send(&gpupipe, &history());
+    // Usage has a point at this time under both of the intervals that the test sets.
+    let now = now_millis() / 600 * 600;
+    send(&gpupipe, &history(now - INTERVAL));
     let batch = |usage| json!({ "pipelines": [{ "tenants": { "batch": usage } }] });
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": null })));
     assert!(gpupipe.reload(&config("prices = { '*' = 10 }", ALL).replace("200ms", "300ms")));
-    let sent = gpupipe.self_metric("gpupipe_points_sent_total");
-    crate::support::becomes(
-        || gpupipe.self_metric("gpupipe_points_sent_total") > sent + 100.0,
-        true,
-    );
     answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.15, "cost": 1.5 })));
+    send(&gpupipe, &scrape(now));
+    answers(&gpupipe, "tenants", batch(json!({ "idle_hours": 0.1625, "cost": 1.625 })));
 
     // End the series of the idle card's holders and of the card that nobody holds, as if the
     // holders had left and that second card had stopped answering.

@@ -3,7 +3,7 @@
 mod data;
 mod page;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::backend::REMOTE_WRITE_IN;
 use crate::support::process::Gpupipe;
@@ -68,17 +68,34 @@ fn sample(index: u32, series: &str, value: f64, millis: i64) -> Sample {
     Sample::new(&format!("{series} node=n gpu={index} gpu_uuid=GPU-{index}{model}"), millis, value)
 }
 
-/// Samples of [`FLEET`] for the last six minutes, which is 0.1 hours for each card, followed by 300
-/// series that put the tenant `batch` over its budget.
-fn history() -> Vec<Sample> {
+/// The time between the fleet's scrapes, in milliseconds.
+const INTERVAL: i64 = 30_000;
+
+/// One scrape of [`FLEET`].
+fn scrape(millis: i64) -> [Sample; FLEET.len()] {
+    FLEET.map(|(index, series, value)| sample(index, series, value, millis))
+}
+
+/// Samples of [`FLEET`] for the six minutes up to `end`, which is 0.1 hours for each card.
+fn history(end: i64) -> Vec<Sample> {
+    (0..=12).rev().flat_map(|ago| scrape(end - INTERVAL * ago)).collect()
+}
+
+/// 300 series that put the tenant `batch` over its budget.
+fn flood() -> Vec<Sample> {
     let now = now_millis();
-    let times = (0..=12).rev().map(|ago| now - 30_000 * ago);
-    let flood =
-        (0..300).map(|n| Sample::new(&format!("tokens namespace=batch session={n}"), now, 1.0));
-    times
-        .flat_map(|time| FLEET.map(|(index, series, value)| sample(index, series, value, time)))
-        .chain(flood)
+    (0..300)
+        .map(|n| Sample::new(&format!("tokens namespace=batch session={n}"), now, 1.0))
         .collect()
+}
+
+/// Sends the last six minutes, and then the flood. It waits in between until the usage counters have
+/// their slots, or their backlog of points would be folded too, and would outnumber the flood's.
+fn send_history_and_flood(gpupipe: &Gpupipe) {
+    send(gpupipe, &history(now_millis()));
+    let usage = json!({ "batch": { "idle_hours": 0.15 } });
+    answers(gpupipe, "tenants", json!({ "pipelines": [{ "tenants": usage }] }));
+    send(gpupipe, &flood());
 }
 
 fn send(gpupipe: &Gpupipe, samples: &[Sample]) {

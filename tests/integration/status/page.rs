@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{ALL, config, history, send};
+use super::{ALL, config, send, send_history_and_flood};
 use crate::support::browser::Browser;
 use crate::support::process::Gpupipe;
 use crate::support::sample::Sample;
@@ -43,7 +43,7 @@ fn an_operator_finds_the_waste_in_every_view() {
     browser.click("nav a[href='#fleet']", (20, 20));
     assert!(gpupipe.reload(&config("prices = { H100 = 2 }\ncurrency = '€'", ALL)));
     browser.shows("main", &["No GPU has reported yet"]);
-    send(&gpupipe, &history());
+    send_history_and_flood(&gpupipe);
     browser.shows(
         "main",
         &["GPUs 7 1 node", "Held but idle 1.3 €1,460 a month", "Only looks busy 1 "],
