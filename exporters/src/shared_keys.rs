@@ -75,8 +75,8 @@ macro_rules! with_shared_keys {
                 on_full: crate::delivery::OnFull,
                 /// Points that have been queued for longer than this are dropped and counted.
                 max_queue_age: Option<gpupipe_pipeline::config::Period>,
-                /// Acknowledges points only once they are synced to the disk. With no
-                /// `state_dir` nothing is synced, and `true` is an error.
+                /// Acknowledges points only once they are synced to the disk. With
+                /// `state_dir = false` nothing is synced, and `true` is an error.
                 #[schemars(extend("default" = true))]
                 fsync: Option<gpupipe_pipeline::config::Flag>,
             }
