@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 /// A file system.
 pub trait Disk: Send + Sync {
@@ -84,7 +84,8 @@ impl Disk for LocalDisk {
 
 /// A folder on the real file system. It can be renamed while it is in use.
 pub struct Directory {
-    path: Mutex<PathBuf>,
+    /// Only a rename of the folder excludes other calls, so that a slow file holds up no other.
+    path: RwLock<PathBuf>,
     /// Whether the folder may have been created or renamed since its parents were last synced.
     is_new: AtomicBool,
 }
@@ -111,13 +112,13 @@ impl Directory {
         for entry in std::fs::read_dir(&path)?.flatten() {
             make_private(&entry.path()).ok();
         }
-        Ok(Self { path: Mutex::new(path), is_new: AtomicBool::new(true) })
+        Ok(Self { path: RwLock::new(path), is_new: AtomicBool::new(true) })
     }
 }
 
 impl Folder for Directory {
     fn path(&self) -> PathBuf {
-        self.path.lock().clone()
+        self.path.read().clone()
     }
 
     fn list(&self) -> io::Result<Vec<(String, u64)>> {
@@ -125,13 +126,13 @@ impl Folder for Directory {
             let entry = entry?;
             Ok((entry.file_name().to_string_lossy().into(), entry.metadata()?.len()))
         };
-        std::fs::read_dir(&*self.path.lock())?.map(describe).collect()
+        std::fs::read_dir(&*self.path.read())?.map(describe).collect()
     }
 
     fn open(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>> {
         let mut options = std::fs::File::options();
         options.read(true).write(create).create(create).mode(0o600);
-        let folder = self.path.lock();
+        let folder = self.path.read();
         let file = options.open(folder.join(name)).or_else(|error| match error.kind() {
             ErrorKind::NotFound if create => {
                 self.is_new.store(true, Ordering::SeqCst);
@@ -143,16 +144,16 @@ impl Folder for Directory {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        std::fs::remove_file(self.path.lock().join(name))
+        std::fs::remove_file(self.path.read().join(name))
     }
 
     fn rename_file(&self, from: &str, to: &str) -> io::Result<()> {
-        let folder = self.path.lock();
+        let folder = self.path.read();
         std::fs::rename(folder.join(from), folder.join(to))
     }
 
     fn rename(&self, to: &Path) -> io::Result<()> {
-        let mut path = self.path.lock();
+        let mut path = self.path.write();
         std::fs::rename(&*path, to)?;
         *path = to.into();
         self.is_new.store(true, Ordering::SeqCst);
