@@ -13,6 +13,9 @@ use crate::support::prompb::{WriteRequest, snappy, write};
 use crate::support::sample::Sample;
 use crate::support::{assert_contains, becomes, eventually, free_address, get, now_millis};
 
+/// The key for tests of a queue in memory. A queue on the disk holds at least 64 KiB, and outlasts a stop.
+const IN_MEMORY: &str = "state_dir = false\n";
+
 /// Samples of one series, with each number as both the timestamp and the value.
 fn numbered(numbers: Range<i64>) -> Vec<Sample> {
     numbers.map(|n| Sample::new("m", n, n as f64)).collect()
@@ -44,7 +47,8 @@ fn an_outage_pushes_back_and_loses_nothing_acknowledged() {
 fn pushing_back_works_across_grpc() {
     let backend = Backend::start();
     backend.refuse_with(Some(503));
-    let gateway = Gpupipe::run(&relay(OTLP_IN, &format!("{}max_queue_size = 1", backend.otlp())));
+    let config = relay(OTLP_IN, &format!("{}max_queue_size = 1", backend.otlp()));
+    let gateway = Gpupipe::run(&format!("{IN_MEMORY}{config}"));
     let exporter =
         format!("[exporters.out]\ntype = 'otlp'\nendpoint = '{}'", gateway.otlp_grpc_url());
     let agent = Gpupipe::run(&relay(REMOTE_WRITE_IN, &exporter));
@@ -108,7 +112,7 @@ fn requests_have_the_protocols_headers_and_the_users() {
 fn pipelines_share_a_receiver_and_a_dead_backend_need_not_hold_up_another() {
     let backend = Backend::start();
     let gpupipe = Gpupipe::run(&format!(
-        "{}[exporters.dead]\ntype = 'remote_write'\nurl = 'http://{}'\nmax_queue_size = 1\non_full = 'drop_oldest'\n\
+        "{IN_MEMORY}{}[exporters.dead]\ntype = 'remote_write'\nurl = 'http://{}'\nmax_queue_size = 1\non_full = 'drop_oldest'\n\
          [processors.relabel]\nrules = [{{ target_label = 'only', replacement = 'there' }}]\n\
          [pipelines.first]\nreceivers = ['in']\nprocessors = ['relabel']\nexporters = ['dead']",
         relay(REMOTE_WRITE_IN, &backend.remote_write()),
@@ -125,11 +129,11 @@ fn pipelines_share_a_receiver_and_a_dead_backend_need_not_hold_up_another() {
 }
 
 #[test]
-fn sigterm_drains_the_queue_and_flushes_open_windows() {
+fn with_no_state_dir_sigterm_drains_the_queue_and_flushes_open_windows() {
     let backend = Backend::start();
     backend.refuse_with(Some(503));
     let mut gpupipe = Gpupipe::run(&format!(
-        "shutdown_timeout = '1m'\n{}processors = ['aggregate']\n\
+        "{IN_MEMORY}shutdown_timeout = '1m'\n{}processors = ['aggregate']\n\
          [processors.aggregate]\nwindow = '4m'\nrules = [{{ match = 'm', outputs = ['max'] }}]",
         relay(REMOTE_WRITE_IN, &backend.remote_write())
     ));
@@ -148,21 +152,24 @@ fn sigterm_drains_the_queue_and_flushes_open_windows() {
 fn what_shutdown_cannot_deliver_is_reported() {
     let exporter =
         format!("[exporters.out]\ntype = 'otlp'\nendpoint = 'http://{}'", free_address());
-    let mut gpupipe =
-        Gpupipe::run(&format!("shutdown_timeout = '500ms'\n{}", relay(REMOTE_WRITE_IN, &exporter)));
+    let mut gpupipe = Gpupipe::run(&format!(
+        "{IN_MEMORY}shutdown_timeout = '500ms'\n{}",
+        relay(REMOTE_WRITE_IN, &exporter)
+    ));
     write(&gpupipe.remote_write_url(), &numbered(1..4));
     gpupipe.process.signal("TERM");
     assert_eq!(gpupipe.process.exit_code(), Some(1));
     assert_contains(&gpupipe.process.log(), &["3 points undelivered"]);
 }
 
-#[test]
-fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
+/// Stops a gpupipe that has these `service` keys while a request is arriving, and asserts that the
+/// request is refused if it ends after the self-metric `closing` has grown.
+fn assert_late_request_is_refused(service: &str, closing: &str) {
     let backend = Backend::start();
     backend.refuse_with(Some(503));
     let gpupipe = Gpupipe::run(&format!(
-        "shutdown_timeout = '12s'\n{}processors = ['aggregate']\n[processors.aggregate]\n\
-         window = '4m'\ngrace = '4m'\nkeep_input = false\nrules = [{{ match = 'm', outputs = ['max'] }}]",
+        "{service}shutdown_timeout = '12s'\n{}processors = ['aggregate']\n[processors.aggregate]\n\
+         window = '4m'\ngrace = '4m'\nrules = [{{ match = 'm', outputs = ['max'] }}]",
         relay(REMOTE_WRITE_IN, &backend.remote_write())
     ));
     let url = gpupipe.remote_write_url();
@@ -170,14 +177,23 @@ fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
     let body = snappy(&WriteRequest::of(&samples).encode_to_vec());
     let mut slow = TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
     write!(slow, "POST /api/v1/write HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len()).unwrap();
-    write(&url, &samples);
+    assert_eq!(write(&url, &samples), 204);
 
+    let before = gpupipe.self_metric(closing);
     gpupipe.process.signal("TERM");
-    // Wait for the flush at shutdown, which queues two points: the aggregate, and the ratio that
-    // says how complete its input was.
-    becomes(|| gpupipe.self_metric("gpupipe_queue_points"), 2.0);
+    becomes(|| gpupipe.self_metric(closing) > before, true);
     slow.write_all(&body).unwrap();
     assert_contains(&BufReader::new(slow).lines().next().unwrap().unwrap(), &["503"]);
+}
+
+#[test]
+fn a_request_that_ends_after_the_last_flush_is_not_acknowledged() {
+    assert_late_request_is_refused(IN_MEMORY, "gpupipe_queue_points");
+}
+
+#[test]
+fn a_request_that_ends_after_the_last_snapshot_is_not_acknowledged() {
+    assert_late_request_is_refused("", "gpupipe_state_snapshot_bytes");
 }
 
 #[test]

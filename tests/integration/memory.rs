@@ -25,7 +25,9 @@ fn noise(seed: u64) -> Vec<u8> {
 #[test]
 fn many_senders_and_a_dead_backend_are_pushed_back_within_the_limit() {
     let exporter = unreachable_exporter() + "max_queue_size = '8GiB'";
-    let gpupipe = Gpupipe::run(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &exporter)));
+    let config =
+        |exporter: &str| format!("{LIMIT}state_dir = false\n{}", relay(REMOTE_WRITE_IN, exporter));
+    let gpupipe = Gpupipe::run(&config(&exporter));
     let url = &gpupipe.remote_write_url();
     let acknowledged: usize = std::thread::scope(|scope| {
         let send = |sender: u64| {
@@ -46,9 +48,30 @@ fn many_senders_and_a_dead_backend_are_pushed_back_within_the_limit() {
     assert!(gpupipe.process.peak_memory() <= 90, "{}", gpupipe.process.peak_memory());
 
     let backend = Backend::start();
-    assert!(gpupipe.reload(&format!("{LIMIT}{}", relay(REMOTE_WRITE_IN, &backend.remote_write()))));
+    assert!(gpupipe.reload(&config(&backend.remote_write())));
     gpupipe.assert_drained();
     assert_eq!(write(url, &[Sample::new("m", 2, 0.0)]), 204);
+}
+
+#[test]
+fn a_backlog_on_the_disk_and_its_input_log_may_be_larger_than_the_limit() {
+    let gpupipe = Gpupipe::run(&format!(
+        "{LIMIT}{}processors = ['delta_to_cumulative']\n[processors.delta_to_cumulative]",
+        relay(REMOTE_WRITE_IN, &(unreachable_exporter() + "max_queue_size = '8GiB'"))
+    ));
+    let url = &gpupipe.remote_write_url();
+    std::thread::scope(|scope| {
+        for sender in 0..16 {
+            scope.spawn(move || {
+                for nth in 0..7 {
+                    let body = noise(sender * 100 + nth);
+                    becomes(|| post(url, &HEADERS, &body).0, 204);
+                }
+            });
+        }
+    });
+    assert!(gpupipe.self_metric("gpupipe_queue_points") >= 16.0 * 7.0 * 250.0);
+    assert!(gpupipe.process.peak_memory() <= 90, "{}", gpupipe.process.peak_memory());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::support::backend::{Backend, REMOTE_WRITE_IN};
 use crate::support::process::Gpupipe;
 use crate::support::sample::Sample;
-use crate::support::{assert_contains, becomes, eventually, prompb};
+use crate::support::{assert_contains, becomes, prompb};
 
 const FILE: &str = "checkpoints/main.gpu_accounting";
 /// The time of the first sample in `tests/samples/accounting-v1`.
@@ -86,30 +86,6 @@ fn counters_go_on_across_a_stop_and_a_kill() {
     assert!(busy[0].1 == 0.0 && busy.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1), "{busy:?}");
 }
 
-#[test]
-fn a_disk_that_hangs_holds_up_only_the_counters() {
-    let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
-    let config = config(state.path(), &backend)
-        .replace("= ['gpu_accounting']", "= ['gpu_accounting', 'gpu_normalize']");
-    let gpupipe = Gpupipe::run(&(config + "\n[processors.gpu_normalize]"));
-    // Simulate a hung disk by putting a named pipe in place of the checkpoint's temporary file.
-    // Writing the checkpoint then blocks until the test reads the pipe.
-    let temporary_file = state.path().join(format!("{FILE}.new%"));
-    eventually(|| rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU));
-    becomes(|| gpupipe.self_metric("gpupipe_checkpoint_errors_total"), 1.0);
-    send(&gpupipe, [0, 70].into_iter());
-    // Check that the processors' periodic ticks still run while the checkpoint is blocked, by
-    // sending a sample that `gpu_normalize` passes on only at a tick.
-    prompb::write(
-        &gpupipe.remote_write_url(),
-        &[Sample::new("DCGM_FI_DEV_FB_USED UUID=V", EPOCH, 1.0)],
-    );
-    becomes(|| backend.samples().history("gpu_memory_used_bytes"), "1048576");
-    assert_eq!(backend.samples().history("gpu_usage_seconds_total"), "");
-    std::fs::read(&temporary_file).unwrap();
-    counts(&backend, 70.0);
-}
-
 /// Makes a state folder whose accounting checkpoint holds `bytes`.
 fn state_with_checkpoint(bytes: &[u8]) -> tempfile::TempDir {
     let state = tempfile::tempdir().unwrap();
@@ -134,20 +110,13 @@ fn a_checkpoint_of_version_1_opens() {
 #[test]
 fn a_checkpoint_that_cannot_be_read_is_set_aside() {
     let flipped = [&VERSION_1[..40], &[!VERSION_1[40]], &VERSION_1[41..]].concat();
-    for (bytes, cause) in [
-        (&flipped[..], "damaged"),
-        (&VERSION_1[..99], "damaged"),
-        (&[], "damaged"),
-        (&[9; 9], "version 9"),
-    ] {
+    for bytes in [&flipped[..], &VERSION_1[..99], &[], &[9; 9]] {
         let (state, backend) = (state_with_checkpoint(bytes), Backend::start());
         let gpupipe = Gpupipe::run(&config(state.path(), &backend));
         send(&gpupipe, [140, 210].into_iter());
         counts(&backend, 70.0);
-        assert_contains(&gpupipe.process.log(), &[cause]);
+        assert_contains(&gpupipe.process.log(), &["damaged"]);
+        assert_eq!(gpupipe.self_metric("gpupipe_checkpoint_errors_total"), 1.0);
         assert_eq!(std::fs::read(state.path().join(format!("{FILE}.unread"))).unwrap(), bytes);
     }
-    let mut refused = Gpupipe::start(&config(Path::new("config.toml"), &Backend::start()), &[]);
-    assert_eq!(refused.exit_code(), Some(1));
-    assert_contains(&refused.log(), &["Check `state_dir`"]);
 }

@@ -6,7 +6,7 @@ mod lab;
 mod pages;
 mod slurm;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
 use crate::support::agent::Agent;
@@ -40,17 +40,22 @@ fn sevenths(slices: u8) -> f64 {
 /// Asserts that the allocation shares of a card never add up to more than 1, at any sample's time.
 #[track_caller]
 fn assert_shares_fit(samples: &Samples) {
-    let times: BTreeSet<_> = samples
-        .select(ALLOCATION)
-        .map(|sample| (sample.millis, &sample.labels["gpu_uuid"]))
-        .collect();
-    assert!(!times.is_empty());
-    for (millis, uuid) in times {
-        let card = format!("{ALLOCATION} gpu_uuid={uuid}");
-        let until = Samples(
-            samples.select(&card).filter(|sample| sample.millis <= millis).cloned().collect(),
-        );
-        assert!(until.current(ALLOCATION).values().sum::<f64>() < 1.0 + 1e-9, "{uuid} at {millis}");
+    let mut allocations: Vec<_> = samples.select(ALLOCATION).collect();
+    assert!(!allocations.is_empty());
+    allocations.sort_by_key(|sample| sample.millis);
+    let mut cards = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for simultaneous in allocations.chunk_by(|a, b| a.millis == b.millis) {
+        for sample in simultaneous {
+            let share = if sample.is_stale() { 0.0 } else { sample.value };
+            cards.entry(&sample.labels["gpu_uuid"]).or_default().insert(&sample.labels, share);
+        }
+        for (uuid, shares) in &cards {
+            assert!(
+                shares.values().sum::<f64>() < 1.0 + 1e-9,
+                "{uuid} at {}",
+                simultaneous[0].millis
+            );
+        }
     }
 }
 
@@ -128,12 +133,11 @@ fn without_full_nvml_access_attribution_is_partial() {
 #[test]
 fn while_the_kubelet_fails_the_mapping_is_kept_and_then_the_owner_is_unknown() {
     let mut kubelet = Kubelet::start(&["ml/a GPU-0"]);
-    let long_hold =
-        Agent::start(&[&nvml(), &(kubelet.receiver() + "hold = '1h'")], &node([h100(0), h100(1)]));
-    let short_hold = Agent::start(
-        &[&nvml(), &(kubelet.receiver() + "hold = '300ms'")],
-        &node([h100(0), h100(1)]),
-    );
+    // The cards are read seldom, since each check decodes all that a backend has had.
+    let cards = nvml().replace("200ms", "1s");
+    let [long_hold, short_hold] = ["hold = '1h'", "hold = '300ms'"].map(|hold| {
+        Agent::start(&[&cards, &(kubelet.receiver() + hold)], &node([h100(0), h100(1)]))
+    });
     for fault in
         [None, Some(Reply::RateLimited), Some(Reply::Bytes(vec![0xff; 9])), Some(Reply::Never)]
     {
@@ -170,35 +174,6 @@ fn while_the_kubelet_fails_the_mapping_is_kept_and_then_the_owner_is_unknown() {
 }
 
 #[test]
-fn a_shutdown_waits_for_a_checkpoint_that_is_being_written() {
-    let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
-    let kubelet = Kubelet::start(&[]);
-    let mut gpupipe = Gpupipe::run(&format!(
-        "shutdown_timeout = '4m'\nstate_dir = '{}'\n[receivers.kubelet]\n{}\n{}\n\
-         [pipelines.main]\nreceivers = ['kubelet']\nexporters = ['out']",
-        state.path().display(),
-        kubelet.receiver(),
-        backend.remote_write()
-    ));
-    // Simulate a hung disk by putting a named pipe in place of the checkpoint's temporary file.
-    // Writing the checkpoint then blocks until the pipe is read.
-    let temporary_file = state.path().join("checkpoints/kubelet.new%");
-    crate::support::eventually(|| {
-        rustix::fs::mkfifoat(rustix::fs::CWD, &temporary_file, rustix::fs::Mode::RWXU)
-    });
-    kubelet.list(&["ml/a GPU-0"]);
-    becomes(|| gpupipe.self_metric("gpupipe_checkpoint_errors_total"), 1.0);
-    gpupipe.process.signal("TERM");
-    let ready = || crate::support::get(&format!("{}/readyz", gpupipe.admin)).0;
-    for _ in 0..20 {
-        std::thread::sleep(std::time::Duration::from_millis(50));
-        becomes(ready, 503);
-    }
-    assert!(!std::fs::read(&temporary_file).unwrap().is_empty());
-    assert_eq!(gpupipe.process.exit_code(), Some(0));
-}
-
-#[test]
 fn a_pod_that_leaves_while_the_agent_is_down_is_ended_at_its_next_start() {
     let (state, backend) = (tempfile::tempdir().unwrap(), Backend::start());
     let kubelet = Kubelet::start(&[]);
@@ -210,7 +185,7 @@ fn a_pod_that_leaves_while_the_agent_is_down_is_ended_at_its_next_start() {
         kubelet.receiver(),
         backend.remote_write()
     );
-    let run = |whole: &str| {
+    let run = |whole: &str, signal: &str| {
         kubelet.list(&[&format!("ml/{whole} GPU-0"), "ml/stays MIG-9-1g.10gb"]);
         let mut gpupipe =
             Gpupipe::run_with(&config, &[(FILE, &scenario()), (nvidia::KERNEL_LOG, "")]);
@@ -218,22 +193,25 @@ fn a_pod_that_leaves_while_the_agent_is_down_is_ended_at_its_next_start() {
             || backend.samples().lines(&format!("{ALLOCATION} gpu=0"), "pod"),
             [format!("{whole} 1")],
         );
-        gpupipe.process.signal("TERM");
-        assert_eq!(gpupipe.process.exit_code(), Some(0));
+        gpupipe.process.signal(signal);
+        assert_eq!(gpupipe.process.exit_code(), (signal == "TERM").then_some(0));
     };
-    run("a");
-    run("b");
-    assert_eq!(backend.samples().history("pod=a"), "1 stale");
+    run("a", "TERM");
+    run("b", "KILL");
+    run("c", "TERM");
+    assert_eq!(["pod=a", "pod=b"].map(|pod| backend.samples().history(pod)), ["1 stale"; 2]);
     assert_shares_fit(&backend.samples());
 
-    // Replace the checkpoint with the one that format version 1 stored after the first run.
+    // Replace the state with the checkpoint that format version 1 stored after the first run.
+    std::fs::remove_dir_all(state.path().join("recovery")).unwrap();
+    std::fs::create_dir(state.path().join("checkpoints")).unwrap();
     std::fs::write(
         state.path().join("checkpoints/kubelet"),
         include_bytes!("../../samples/allocations-v1"),
     )
     .unwrap();
     backend.clear();
-    run("b");
+    run("b", "TERM");
     assert_eq!(backend.samples().history("pod=a"), "stale");
     assert!(backend.samples().select("pod=stays").all(|sample| !sample.is_stale()));
 }
