@@ -8,8 +8,7 @@ use crate::support::backend::Backend;
 use crate::support::otlp::numbers;
 use crate::support::peers::Prometheus;
 use crate::support::process::{GPUPIPE, Process, SERVICE};
-use crate::support::sample::counter_increase;
-use crate::support::{assert_contains, becomes, eventually, now_millis};
+use crate::support::{assert_contains, becomes, in_repository, now_millis};
 
 /// Tests that Prometheus stores all of a six-hour backlog, although gpupipe is killed while the
 /// samples accumulate, and repeatedly while they are sent. Prometheus refuses samples that are out
@@ -176,14 +175,10 @@ fn a_disk_that_takes_nothing_pushes_back_and_loses_nothing() {
 /// is marked as already delivered.
 #[test]
 fn a_queue_of_version_1_opens_whole_for_any_exporter() {
-    let sample = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/samples/queue-v1");
     for keys in [None, Some("compression = 'zstd'"), Some("compression = 'gzip'")] {
         let state = StateDir::new();
         let backend = Backend::start();
-        std::fs::create_dir_all(state.queue()).unwrap();
-        for file in std::fs::read_dir(&sample).unwrap().flatten() {
-            std::fs::copy(file.path(), state.queue().join(file.file_name())).unwrap();
-        }
+        copy_files(&in_repository("tests/samples/queue-v1"), &state.queue());
         let gpupipe = state.run(&keys.map_or(backend.remote_write(), |keys| backend.otlp() + keys));
         gpupipe.assert_drained();
         let mut samples =
@@ -194,42 +189,4 @@ fn a_queue_of_version_1_opens_whole_for_any_exporter() {
         samples.0.sort_by_key(|sample| sample.millis);
         assert!(samples.0 == samples_during(2..7, 3), "{samples:?}");
     }
-}
-
-#[test]
-fn after_a_kill_no_increase_counts_twice_and_the_short_window_says_so() {
-    let state = StateDir::new();
-    let backend = Backend::start();
-    let config = format!(
-        "{}processors = ['aggregate']\n[processors.aggregate]\nwindow = '1s'\ngrace = '2s'\n\
-         rules = [{{ match = 'm_total', outputs = ['total'] }}]",
-        state.config(&backend.remote_write())
-    );
-    let completeness = |after: i64| {
-        let all = backend.samples();
-        let ratios = all
-            .select("gpupipe_aggregate_completeness_ratio")
-            .filter(|sample| sample.millis > after);
-        ratios.map(|sample| sample.value).collect::<Vec<_>>()
-    };
-    // The counter starts high, as if it had run for a long time, and grows by 1 with each sample.
-    let mut value = 1e6;
-    let mut feed = |gpupipe: &Gpupipe, after: i64| {
-        eventually(|| {
-            value += 1.0;
-            write(&gpupipe.remote_write_url(), &[Sample::new("m_total", now_millis(), value)]);
-            if completeness(after).contains(&1.0) { Ok(()) } else { Err("no whole window") }
-        });
-    };
-    feed(&Gpupipe::run(&config), 0);
-    let killed = now_millis();
-    let gpupipe = Gpupipe::run(&config);
-    feed(&gpupipe, killed);
-    assert!(completeness(0)[0] == 1.0 && completeness(killed)[0] < 1.0, "{:?}", completeness(0));
-
-    let all = backend.samples();
-    let totals: Vec<_> = all.select("m:sum_total").map(|sample| sample.value).collect();
-    let increases = totals.windows(2).map(|pair| counter_increase(pair[0], pair[1]));
-    assert!((1.0..value - 1e6).contains(&(totals[0] + increases.sum::<f64>())), "{totals:?}");
-    gpupipe.assert_points_add_up(None);
 }

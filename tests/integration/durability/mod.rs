@@ -1,18 +1,21 @@
-//! Tests of the disk queue and of delivery under faults. After each fault, every point must be
-//! counted as sent, dropped or queued.
+//! Tests of `state_dir` on a real file system: the disk queue, delivery under faults, and recovery.
+//! After each fault, every point must be counted as sent, dropped or queued.
 
 mod backends;
 mod crashes;
+mod location;
+mod restarts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::support::backend::{REMOTE_WRITE_IN, relay};
-use crate::support::free_address;
+use crate::support::otlp::JSON;
 use crate::support::process::Gpupipe;
 use crate::support::prompb::write;
 use crate::support::sample::{Sample, Samples};
+use crate::support::{free_address, post};
 
 /// A temporary `state_dir` that several gpupipe processes use one after another.
 pub(crate) struct StateDir(tempfile::TempDir);
@@ -35,14 +38,59 @@ impl StateDir {
         Gpupipe::run(&self.config(exporter))
     }
 
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Makes every later snapshot fail, by putting a folder in the place of its temporary file.
+    fn block_snapshots(&self) {
+        std::fs::create_dir(self.path("recovery/snapshot.new")).unwrap();
+    }
+
     fn queue(&self) -> PathBuf {
-        self.0.path().join("queues/out")
+        self.path("queues/out")
     }
 
     /// The queue's files, sorted by name: the segments first, and the cursor last.
     fn files(&self) -> BTreeSet<PathBuf> {
-        std::fs::read_dir(self.queue()).unwrap().map(|entry| entry.unwrap().path()).collect()
+        entries(&self.queue())
     }
+}
+
+/// The files and folders in `folder`, sorted by name.
+fn entries(folder: &Path) -> BTreeSet<PathBuf> {
+    std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// Copies the files in the folder `from` to the folder `to`, which it creates.
+fn copy_files(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for file in entries(from).iter().filter(|path| path.is_file()) {
+        std::fs::copy(file, to.join(file.file_name().unwrap())).unwrap();
+    }
+}
+
+/// Sends `signal`, which is `TERM` or `KILL`, and waits for the process to end as it should.
+#[track_caller]
+fn stop(mut gpupipe: Gpupipe, signal: &str) {
+    gpupipe.process.signal(signal);
+    assert_eq!(gpupipe.process.exit_code(), (signal == "TERM").then_some(0));
+}
+
+/// Sends one metric, which is written in OTLP/JSON, and asserts that it is acknowledged.
+#[track_caller]
+fn send_metric(url: &str, metric: &str) {
+    let json =
+        format!(r#"{{"resourceMetrics": [{{"scopeMetrics": [{{"metrics": [{metric}]}}]}}]}}"#);
+    assert_eq!(post(url, &JSON, json.as_bytes()).0, 200);
+}
+
+/// One point of a delta counter, in OTLP/JSON.
+fn delta(name: &str, millis: i64, value: f64) -> String {
+    format!(
+        r#"{{"name": "{name}", "sum": {{"aggregationTemporality": 1, "isMonotonic": true,
+            "dataPoints": [{{"timeUnixNano": "{millis}000000", "asDouble": {value}}}]}}}}"#
+    )
 }
 
 pub(crate) fn remote_write_to(url: &str) -> String {
