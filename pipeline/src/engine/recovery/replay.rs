@@ -73,6 +73,12 @@ pub(in crate::engine) fn stored_pipelines(
     Some(read_plain::<Header>(&mut &bytes[offset..]).ok()?.pipelines)
 }
 
+/// Whether an error comes from a disk that the operator can mend, and so shows no damage to the state.
+fn is_mendable(error: &io::Error) -> bool {
+    use io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    matches!(error.kind(), PermissionDenied | QuotaExceeded | ReadOnlyFilesystem | StorageFull)
+}
+
 impl Core {
     /// Starts to log to `state_dir`. With `recovers`, first recovers the pipelines of the process
     /// that last used it; the engine must then have its exporters, and no pipelines yet.
@@ -99,10 +105,7 @@ impl Core {
         let found = match &recovered {
             Ok(Some(_)) => Found::Recovered,
             Ok(None) => Found::Nothing,
-            // A file that cannot be opened is not damaged, and the operator can mend that.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                return Err(io::ErrorKind::PermissionDenied.into());
-            }
+            Err(error) if is_mendable(error) => return Err(error.kind().into()),
             Err(cause) => {
                 metrics.snapshot_errors.add(1);
                 let aside = files.folder.path().join(UNREAD_SNAPSHOT);
