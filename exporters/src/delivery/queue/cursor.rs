@@ -62,6 +62,9 @@ impl CursorFile {
         {
             self.file = None;
             self.is_written = false;
+            // Without a cursor, a start cannot tell that the segments follow on from those that were
+            // released, and so cannot trust their stamps.
+            return self.save(folder, self.last).and_then(|()| self.sync());
         }
         self.save(folder, self.last)
     }

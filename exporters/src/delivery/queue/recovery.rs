@@ -38,7 +38,14 @@ pub(super) fn recover(
     segments: &mut Vec<Segment>,
     stored: Cursor,
 ) -> io::Result<Recovered> {
-    let position = stored.durable.position.max(stored.settled);
+    let mut position = stored.durable.position.max(stored.settled);
+    if let Some(first) = segments.first_mut()
+        && first.start > position
+        && follows_acknowledged(folder, first)?
+    {
+        // The cursor has been lost, and the earlier segments were released.
+        position = first.start;
+    }
     let vouched = Durable { position, ..stored.durable };
     let first = segments.partition_point(|segment| segment.start <= position).saturating_sub(1);
     let (whole, gap) = follow(folder, segments, first, vouched)?;
@@ -76,6 +83,18 @@ pub(super) fn recover(
     let settled = stored.settled.max(segments.first().map_or(end, |first| first.start));
     let cursor = Cursor { settled, taken: stored.taken.max(settled), end, durable };
     Ok(Recovered { cursor, packing, sync_error })
+}
+
+/// Whether a record of `segment` says that all points before the segment were acknowledged.
+fn follows_acknowledged(folder: &dyn Folder, segment: &mut Segment) -> io::Result<bool> {
+    let mut offset = 0;
+    while let Some(header) = segment.seek(folder, &mut offset).or_else(ignore_damage)? {
+        if header.acknowledged >= segment.start {
+            return Ok(true);
+        }
+        offset += segment.header_bytes() + header.size as u64;
+    }
+    Ok(false)
 }
 
 /// Extends `whole` by the undamaged records that follow on from it, from the segment `first` on.

@@ -3,6 +3,7 @@
 use gpupipe_pipeline::disk::Folder;
 
 use super::*;
+use crate::delivery::queue::CURSOR;
 
 const SYNCED: Limits = Limits { fsync: true, ..ROOMY };
 
@@ -55,6 +56,20 @@ fn a_stamp_outlasts_delivery_and_clean_stops() {
         assert_eq!((last_stamp(&state), state.points()), (Some(3), 0));
     }
     assert!(!state.stamps.was_queued(Stamp { log: 8, sequence: 1 }));
+}
+
+#[test]
+fn stamps_outlast_the_loss_of_the_cursor() {
+    let disk = Disk::default();
+    let mut state = open(SYNCED, &disk);
+    write(&mut state, 3);
+    deliver(&mut state);
+    state.close();
+    state = open(SYNCED, &disk);
+    write(&mut state, 4);
+    sync(&mut state);
+    disk.0.lock().files.remove(CURSOR).unwrap();
+    assert_eq!(last_stamp(&open(SYNCED, &disk)), Some(4));
 }
 
 #[test]
