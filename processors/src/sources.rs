@@ -45,8 +45,8 @@ fn source_key(series: &SeriesView<'_>) -> u64 {
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub(crate) struct SourceId(u32);
 
-/// The longest recent time in which a source sent nothing.
-#[derive(Default, Deserialize, Serialize)]
+/// A recent time in which a source sent nothing.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 struct Silence {
     length: Duration,
     /// When the source came back. Samples from before then are its backlog.
@@ -67,7 +67,8 @@ struct Source {
     served: Timestamp,
     /// How late the newest sample was, without the time that does not count against `max_wait`.
     lag: Duration,
-    silence: Silence,
+    /// The longest recent silence, and the longest since that one.
+    silences: [Silence; 2],
 }
 
 /// The sources of a processor's input.
@@ -135,10 +136,14 @@ impl Sources {
         if !self.has_passed(id, last, interval) {
             return source.lag + served.since(source.served) <= interval + max_wait;
         }
-        let Silence { length, ended, backlog_at } = source.silence;
-        length > interval + interval / 2
-            && last < ended
-            && served.since(backlog_at) <= reorder_wait(length).min(max_wait)
+        source.silences.iter().any(|&Silence { length, ended, backlog_at }| {
+            // Every step of a source that has slowed down is a silence, and must not renew the wait for
+            // an old gap.
+            length > interval + interval / 2
+                && last < ended
+                && ended.since(last) <= length.saturating_mul(3).saturating_add(max_wait)
+                && served.since(backlog_at) <= reorder_wait(length).min(max_wait)
+        })
     }
 
     /// Whether a source has gone past the sample that follows a series' sample at `last`. That takes
@@ -184,10 +189,12 @@ impl Sources {
 impl Source {
     fn observe(&mut self, time: Timestamp, now: Timestamp, served: Timestamp) {
         self.last = time;
-        let is_recovering =
-            served.since(self.silence.backlog_at) <= reorder_wait(self.silence.length);
-        if is_recovering && time < self.silence.ended {
-            self.silence.backlog_at = served;
+        for silence in &mut self.silences {
+            if served.since(silence.backlog_at) > reorder_wait(silence.length) {
+                *silence = Silence::default();
+            } else if time < silence.ended {
+                silence.backlog_at = served;
+            }
         }
         if time <= self.newest {
             return;
@@ -196,11 +203,8 @@ impl Source {
             self.lag = Duration::ZERO;
         } else {
             let gained = time.since(self.newest);
-            let silence = gained.max(now.since(self.arrived));
-            // Another silence of about the same length begins the wait again.
-            if !is_recovering || silence + silence / 4 > self.silence.length {
-                self.silence = Silence { length: silence, ended: now, backlog_at: served };
-            }
+            let length = gained.max(now.since(self.arrived));
+            self.add_silence(Silence { length, ended: now, backlog_at: served });
             let elapsed = served.since(self.served);
             self.lag += elapsed;
             let is_catching_up = gained > elapsed + elapsed / 10;
@@ -212,6 +216,16 @@ impl Source {
         self.newest = time;
         self.arrived = now;
         self.served = served;
+    }
+
+    /// Records a silence in place of those that are shorter, or of about the same length.
+    fn add_silence(&mut self, new: Silence) {
+        let is_longer = |old: &Silence| old.length >= new.length + new.length / 4;
+        self.silences = match self.silences {
+            [first, second] if is_longer(&first) && is_longer(&second) => return,
+            [longer, _] | [_, longer] if is_longer(&longer) => [longer, new],
+            _ => [new, Silence::default()],
+        };
     }
 }
 
@@ -280,5 +294,25 @@ mod tests {
             sources.observe(id, at(time), at(100));
         }
         assert!(is_awaited(&sources, 10, 175) && !is_awaited(&sources, 10, 176));
+    }
+
+    #[test]
+    fn a_gap_is_awaited_after_a_second_outage_that_is_shorter() {
+        let (mut sources, id) = sources();
+        for (time, now) in [(20, 500), (500, 500), (510, 510)] {
+            sources.observe(id, at(time), at(now));
+        }
+        sources.clock.pause(Duration::from_secs(100));
+        sources.observe(id, at(530), at(615));
+        assert!(is_awaited(&sources, 510, 690) && !is_awaited(&sources, 510, 691));
+    }
+
+    #[test]
+    fn a_source_that_slows_down_is_not_awaited_for_ever() {
+        let (mut sources, id) = sources();
+        for time in (40..=400).step_by(30) {
+            sources.observe(id, at(time), at(time));
+        }
+        assert!(!is_awaited(&sources, 10, 400));
     }
 }
