@@ -227,6 +227,15 @@ fn a_holder_with_no_marker_counts_until_its_next_sample_was_due() {
 }
 
 #[test]
+fn a_holder_with_one_sample_and_no_marker_counts_for_one_scrape() {
+    let mut traffic = Traffic::fleet(90, 10, |_, time| time);
+    for (_, samples) in traffic.requests.iter_mut().filter(|(time, _)| time / 10 != 2) {
+        samples.truncate(2);
+    }
+    assert_eq!(traffic.run(SHARED).sum("state=busy"), 10.0);
+}
+
+#[test]
 fn a_stop_publishes_all_that_has_arrived() {
     let mut traffic = Traffic::fleet(80, 10, |_, time| time);
     traffic.requests.retain(|request| request.0 != 40);
@@ -236,6 +245,17 @@ fn a_stop_publishes_all_that_has_arrived() {
             assert_eq!((out.sum(SECONDS), out.sum(ENERGY).round()), (150.0, 60_000.0));
         }
     });
+}
+
+#[test]
+fn a_stop_publishes_no_regular_point_without_a_card_that_is_behind() {
+    let late = |node, time: i64| if node == 1 && time > 20 { time.max(100) } else { time };
+    let stopped = Traffic::fleet(200, 10, late).run_with(SHARED, |harness, out, now| {
+        if now == 80 {
+            out.add(harness.suspend(now));
+        }
+    });
+    assert_eq!(points(&stopped), points(&Traffic::fleet(200, 10, late).run(SHARED)));
 }
 
 #[test]

@@ -125,6 +125,17 @@ impl Feed {
     }
 }
 
+/// The gaps of the feed at `position`. An allocation that has had none yet is taken to be as frequent
+/// as its source's slowest series, since it may end before its own interval is known.
+pub(super) fn gaps_of(feeds: &[Feed], position: usize) -> Gaps {
+    let feed = &feeds[position];
+    if feed.gaps.usual().is_some() || feed.holder().is_none() {
+        return feed.gaps;
+    }
+    let siblings = feeds.iter().filter(|other| other.source == feed.source);
+    siblings.map(|other| other.gaps).max_by_key(|gaps| gaps.usual()).unwrap_or_default()
+}
+
 /// A sample that waits in its card's buffer.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct Event {

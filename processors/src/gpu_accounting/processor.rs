@@ -199,7 +199,7 @@ impl Processor for Accounting {
         let Some(old) = old.downcast_mut::<Self>() else { return };
         if old.settings.replica != self.settings.replica {
             // Every counter gets other labels, so the old series end and new ones begin at 0.
-            let progress = old.count(Patience::Full, store, now).into_final();
+            let progress = old.count(Patience::Full, store, now).into_final(|_, _| false);
             old.state.accounts.publish(&progress, usize::MAX, &old.settings, out, store);
             old.state.accounts.end_counters(Duration::ZERO, out, now, Timestamp(u64::MAX));
         }
@@ -269,7 +269,12 @@ impl Accounting {
         store: &mut Store,
         now: Timestamp,
     ) {
-        let progress = self.count(patience, store, now).into_final();
+        // A regular point must not go out without a card that the next process will still count.
+        let interval = (self.settings.interval.as_nanos() as u64).max(1);
+        let must_wait = |awaited: Timestamp, latest: Timestamp| {
+            patience != Patience::None && awaited.0 / interval < latest.0 / interval
+        };
+        let progress = self.count(patience, store, now).into_final(must_wait);
         self.state.accounts.publish(&progress, usize::MAX, &self.settings, out, store);
     }
 

@@ -86,10 +86,13 @@ impl FleetProgress {
     }
 
     /// The same progress with no card live or awaited, so that all that is counted is published.
-    pub(super) fn into_final(mut self) -> Self {
+    /// A group stays as it is if `must_wait` is true of its earliest awaited time and its latest time.
+    pub(super) fn into_final(mut self, must_wait: impl Fn(Timestamp, Timestamp) -> bool) -> Self {
         for group in &mut self.groups {
             for progress in [&mut group.time, &mut group.energy] {
-                *progress = Progress { latest: progress.latest, ..Progress::default() };
+                if progress.awaited.is_none_or(|awaited| !must_wait(awaited, progress.latest)) {
+                    *progress = Progress { latest: progress.latest, ..Progress::default() };
+                }
             }
         }
         self

@@ -6,7 +6,7 @@ use gpupipe_model::Timestamp;
 use smallvec::{SmallVec, smallvec};
 
 use super::device::{Device, Span};
-use super::feed::{Event, Feed};
+use super::feed::{Event, Feed, gaps_of};
 use super::progress::AccountId;
 
 /// The tolerance when shares are added up. Shares that were printed with six decimals need it.
@@ -117,7 +117,7 @@ fn has_stopped(feeds: &[Feed], position: usize, span: Span<'_>, upcoming: &[Even
     if span.start <= feed.last.time {
         return false;
     }
-    let Some(interval) = feed.gaps.usual() else { return false };
+    let Some(interval) = gaps_of(feeds, position).usual() else { return false };
     let due = feed.last.time + interval;
     let nearly_due = due - interval / 10;
     if span.start < nearly_due || span.end <= due {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::accounts::Accounts;
 use super::card::Card;
 use super::device::Reading;
-use super::feed::{Event, Feed, Input};
+use super::feed::{Event, Feed, Input, gaps_of};
 use super::labels::kept_labels;
 use super::route::{Destination, NoRoute, Route, input_of};
 use super::settings::Settings;
@@ -225,8 +225,10 @@ impl State {
             Some(index) => index,
             None => add_feed(card, series, (position, field), settings, accounts, store)?,
         };
+        let source = *card.feeds[index].source.get_or_insert_with(|| self.sources.of(&view));
+        let gaps = gaps_of(&card.feeds, index);
         let feed = &mut card.feeds[index];
-        let source = *feed.source.get_or_insert_with(|| self.sources.of(&view));
+        feed.gaps = gaps;
         let route = Route::Card(Destination { card: handle, feed: index as u16, field, source });
         if !is_provisional {
             feed.card = Some(handle);
