@@ -93,6 +93,9 @@ impl State {
         for (_, member) in self.members.all.iter_mut() {
             member.fold = self.folds.resolve_merges(member.fold);
             let fold = &mut self.folds.all[member.fold as usize];
+            if member.flags.has_gap && !member.has_sample() {
+                fold.complete_until = fold.complete_until.min(fold.timeline.closed_until);
+            }
             let Some(due) = next_sample_due(member, fold, clock, fold_interval) else { continue };
             if due > fold.complete_until {
                 continue;

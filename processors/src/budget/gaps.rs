@@ -48,11 +48,14 @@ impl State {
         self.count_point(index, point, store, now)
     }
 
-    /// Whether samples of a member are missing before `time`, and may still arrive.
+    /// Whether samples of a member are missing before `time`, and may still arrive. A member that is
+    /// first seen in a backlog may have earlier samples in it.
     #[inline]
     fn awaits_before(&self, member: &Member, time: Timestamp, now: Timestamp) -> bool {
-        let Some(interval) = member.interval() else { return false };
-        let last = member.counter.time();
+        let interval_of_others = || self.folds.resolve(member.fold).member_interval;
+        let Some(interval) = member.interval().or_else(interval_of_others) else { return false };
+        let is_new = member.counter.time() == Timestamp(0);
+        let last = if is_new { time - 2 * interval } else { member.counter.time() };
         // Deltas count in any order, and a health signal's change must not wait.
         time.since(last) > MIN_GAP.max(interval + interval / 2)
             && !member.flags.is_delta

@@ -69,6 +69,15 @@ fn an_hours_backlog_gives_the_points_of_an_undisturbed_run() {
 }
 
 #[test]
+fn a_series_that_begins_in_a_backlog_may_arrive_out_of_order() {
+    let expected = run(&mut Harness::new::<Config>(CONFIG), &[]);
+    let mut backlog = one_node_after_another();
+    let first = backlog.iter().position(|&scrape| scrape == (0, 1000)).unwrap();
+    backlog[first..first + 3].reverse();
+    assert_eq!(run(&mut Harness::new::<Config>(CONFIG), &backlog).0, expected.0);
+}
+
+#[test]
 fn with_little_memory_a_backlog_has_fewer_points_and_none_is_wrong() {
     let expected = run(&mut Harness::new::<Config>(CONFIG), &[]);
     let mut harness = Harness::new::<Config>(CONFIG);
