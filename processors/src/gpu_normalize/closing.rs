@@ -11,9 +11,14 @@ use super::card::Card;
 use super::clock::Now;
 use super::late::{LATE_RETENTION, MAX_LATE_SCRAPES};
 use super::late_scrape::LateScrape;
+use super::output::Output;
 use super::route::Route;
 use super::scrape::{LONG_WAIT, SHORT_WAIT};
 use super::state::Normalizer;
+use crate::sources::reorder_wait;
+
+/// The longest wait for a shard's next attempt. It must end before later processors stop waiting.
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(65);
 
 /// Which scrapes are closed.
 #[derive(Clone, Copy, PartialEq)]
@@ -80,7 +85,24 @@ impl Normalizer {
         let may_lag = self.state.has_seen_split_scrapes && now.is_old(card.scrape.time);
         card.open_since.is_some()
             && !card.scrape.is_complete()
-            && (card.scrape.lacks_lines() || may_lag)
+            && (card.scrape.lacks_lines() || may_lag || self.retry_wait(card, now).is_some())
+    }
+
+    /// How long a card's open scrape waits for another of its sender's shards to try again. `None` unless
+    /// the scrape came later than a shard usually does, and lacks a reading that the previous one had.
+    fn retry_wait(&self, card: &Card, now: Now) -> Option<Duration> {
+        let waited = now.served.since(card.open_since?);
+        let delay = now.wall.since(card.scrape.time).saturating_sub(waited);
+        let is_missing = |output: &Output| {
+            output.last_value_time == card.scrape.previous_time
+                && output.field.is_some_and(|field| !field.row().health)
+        };
+        let is_awaited = self.state.has_seen_split_scrapes
+            && delay > LONG_WAIT
+            && card.scrape.has_previous()
+            && !card.scrape.is_complete()
+            && card.outputs.iter().any(is_missing);
+        is_awaited.then(|| reorder_wait(delay).min(MAX_RETRY_WAIT))
     }
 
     /// How long a scrape waits for more lines. `is_behind` says that it is old, or that later scrapes
@@ -151,6 +173,9 @@ impl Normalizer {
         // A card that is first seen in a backlog has no earlier scrape to show which lines it has.
         if card.scrape.time == Timestamp(0) {
             return Some(open_since + LONG_WAIT);
+        }
+        if let Some(wait) = self.retry_wait(card, now) {
+            return Some(card.updated + wait);
         }
         if is_behind {
             self.holds_back(card, now).then(|| card.updated + self.wait(true))

@@ -20,7 +20,7 @@ pub(super) const LONG_WAIT: Duration = Duration::from_secs(6);
 pub(super) struct Scrape {
     /// The timestamp that the scrape's lines share. 0 before the card's first scrape.
     pub time: Timestamp,
-    previous_time: Timestamp,
+    pub previous_time: Timestamp,
     /// The number of lines that have given a value in this scrape.
     lines: u32,
     previous_lines: u32,

@@ -71,6 +71,26 @@ fn pages() -> impl Strategy<Value = Vec<(&'static str, u32)>> {
 }
 
 #[test]
+fn a_holder_that_a_later_retry_brings_leaves_no_gap() {
+    let scrapes = scrapes(&["a", "a", "a", "b", "c", "c"].map(|pods| (pods, 0)));
+    let is_late = |sample: &(String, i64, f64)| sample.0.contains("pod=b");
+    let (late, early): (Samples, Samples) = scrapes[2..].concat().into_iter().partition(is_late);
+    let mut harness = Harness::new::<Config>("");
+    let mut out = Vec::new();
+    for scrape in &scrapes[..2] {
+        for request in scrape.chunks(3) {
+            out.extend(harness.submit(scrape[0].1, false, request));
+        }
+        out.extend(harness.tick(scrape[0].1 + 9));
+    }
+    for (now, request) in [(100, early), (150, late)] {
+        out.extend(harness.submit(now, false, &request));
+        out.extend(harness.tick(now + 40));
+    }
+    assert_eq!(sorted(out), undisturbed(&scrapes));
+}
+
+#[test]
 fn scrapes_out_of_order_give_the_same_points() {
     let scrapes = scrapes(&[("ab", 79); 10]);
     for order in [[0, 1, 6, 7, 8, 9, 2, 3, 4, 5], [0, 9, 4, 2, 7, 1, 8, 3, 6, 5]] {
