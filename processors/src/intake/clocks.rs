@@ -16,9 +16,9 @@ use gpupipe_model::{Batch, Point, Timestamp};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::copies::SPLIT_WAIT;
 use super::kept_point::KeptPoint;
 use super::metrics::Metrics;
-use super::target::SPLIT_WAIT;
 
 /// How far past its source's believed clock a point may be without being held.
 pub(super) const TOLERANCE: Duration = Duration::from_secs(2);

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::kept_point::is_default;
 use super::routes::Replica;
 use super::splice::level_of;
-use super::target::{SPLIT_WAIT, is_gap};
 
 /// The most replicas that are remembered for a series. Another replaces the one that is most behind.
 const MAX_COPIES: usize = 8;
@@ -18,6 +17,14 @@ const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_INTERVAL: Duration = Duration::from_secs(3600);
 /// The longest that a sender waits before it tries again, as vmagent does after an outage.
 pub(super) const RETRY_WAIT: Duration = Duration::from_secs(75);
+/// How far apart the parts of a page may arrive. Each of Prometheus's shards may keep its part for
+/// five seconds.
+pub(super) const SPLIT_WAIT: Duration = Duration::from_secs(6);
+
+/// Whether a scrape is missing between those at `earlier` and `later`.
+pub(super) fn is_gap(earlier: Timestamp, later: Timestamp, interval: Duration) -> bool {
+    later > earlier + interval + interval / 2
+}
 
 /// One replica's copy of a series.
 #[derive(Default, Deserialize, Serialize)]
@@ -35,6 +42,9 @@ pub(super) struct SeriesCopy {
     /// The service time since which only other replicas have sent the series.
     #[serde(default, skip_serializing_if = "is_default")]
     silent_since: Option<Timestamp>,
+    /// Whether another replica has taken over since the newest point.
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_overtaken: bool,
 }
 
 /// What a point is to the replica that sent it.
@@ -74,6 +84,7 @@ impl Copies {
         }
         let copy = &mut self.all[position];
         copy.silent_since = None;
+        copy.is_overtaken = false;
         let arrival = Arrival {
             is_out_of_order: point.time < copy.last,
             previous_level: (!copy.is_ended).then_some(copy.level),
@@ -93,6 +104,20 @@ impl Copies {
         }
         (copy.last, copy.level, copy.is_ended) = (point.time, level_of(point), point.is_stale());
         arrival
+    }
+
+    /// Records a line of a scrape, where the copies are those of a whole page.
+    #[inline]
+    pub(super) fn observe_scrape(
+        &mut self,
+        replica: Replica,
+        line: Point<'_>,
+        now: Timestamp,
+        served: Timestamp,
+    ) {
+        if !self.all.iter().any(|copy| copy.replica == replica && copy.last == line.time) {
+            self.observe(replica, Point::sample(line.series, line.time, 0.0), now, served);
+        }
     }
 
     /// Restarts the silence of the copies that were up to date when all of them fell silent, since an
@@ -137,21 +162,38 @@ impl Copies {
     }
 
     /// The copies that have neither ended nor fallen silent.
-    pub(super) fn live(&self, served: Timestamp) -> impl Iterator<Item = &SeriesCopy> {
+    fn reporting(&self, served: Timestamp) -> impl Iterator<Item = &SeriesCopy> {
         let max_silence = self.max_silence();
         self.all.iter().filter(move |copy| {
             !copy.is_ended && copy.silent_since.is_none_or(|at| served.since(at) < max_silence)
         })
     }
 
+    /// The copies that have not ended, fallen silent or been overtaken.
+    pub(super) fn live(&self, served: Timestamp) -> impl Iterator<Item = &SeriesCopy> {
+        self.reporting(served).filter(|copy| !copy.is_overtaken)
+    }
+
+    /// Whether a replica other than `replica` may still send a scrape from before `time`.
+    pub(super) fn has_other_behind(
+        &self,
+        replica: Replica,
+        time: Timestamp,
+        served: Timestamp,
+    ) -> bool {
+        let mut others = self.reporting(served).filter(|copy| copy.replica != replica);
+        let interval = self.interval();
+        others.any(|copy| copy.last + interval + interval / 50 < time)
+    }
+
     pub(super) fn is_live(&self, replica: Replica, served: Timestamp) -> bool {
         self.live(served).any(|copy| copy.replica == replica)
     }
 
-    /// Stops waiting for the copy of `replica`, until its next point.
+    /// Stops waiting for the copy of `replica` until its next point, except to fill a gap.
     pub(super) fn give_up_on(&mut self, replica: Replica) {
         if let Some(copy) = self.all.iter_mut().find(|copy| copy.replica == replica) {
-            copy.silent_since = Some(Timestamp(0));
+            copy.is_overtaken = true;
         }
     }
 

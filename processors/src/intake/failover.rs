@@ -6,10 +6,10 @@ use gpupipe_model::Timestamp;
 use gpupipe_model::time::{LOOKBACK, MILLISECOND};
 
 use super::clocks::TOLERANCE;
-use super::copies::RETRY_WAIT;
+use super::copies::{Copies, RETRY_WAIT, SPLIT_WAIT, is_gap};
 use super::routes::Replica;
 use super::series::{Call, MergedSeries, Role, Waiting};
-use super::target::{SPLIT_WAIT, Target, is_gap};
+use super::target::Target;
 
 /// How long a line is waited for while its sender's shards are catching up.
 const LAGGING_WAIT: Duration = Duration::from_secs(30);
@@ -40,11 +40,11 @@ impl MergedSeries {
             },
         };
         let Waiting { replica, point, .. } = &self.waiting[position];
-        if let Some(missed) = self.missed_before(*replica, point.start, point.time) {
+        if let Some(missed) = self.missed_before(*replica, point.start, point.time, target) {
             position = missed;
         }
         let (replica, time) = (self.waiting[position].replica, self.waiting[position].point.time);
-        if self.is_gap_awaited(replica, time, call)
+        if self.is_gap_awaited(replica, time, target, call)
             && self.waited(call) < self.copies.max_silence() + RETRY_WAIT
         {
             return Next::Wait;
@@ -153,9 +153,12 @@ impl MergedSeries {
         replica: Replica,
         start: Timestamp,
         time: Timestamp,
+        target: &Target,
     ) -> Option<usize> {
         let interval = self.copies.interval();
-        let missed = if !self.is_live {
+        let missed = if !self.is_live && target.has_gap_before(time) {
+            Timestamp(0)..=time - MILLISECOND
+        } else if !self.is_live {
             Timestamp(0)..=time - interval - interval / 2
         } else if self.role == Role::Delta && start != Timestamp(0) && start < time {
             self.last..=start
@@ -169,20 +172,25 @@ impl MergedSeries {
     }
 
     /// Whether there is a gap before the point of `replica` at `time`, which another replica may
-    /// still fill because it is behind.
+    /// still fill because it is behind. A new series may have begun in a gap of its target.
     pub(super) fn is_gap_awaited(
         &self,
         replica: Replica,
         time: Timestamp,
+        target: &Target,
         call: &Call<'_>,
     ) -> bool {
         let interval = self.copies.interval();
-        self.is_live
-            && !call.is_forced
-            && is_gap(self.last, time, interval)
-            && self
-                .copies
-                .live(call.served)
-                .any(|copy| copy.replica != replica && is_gap(copy.last, time, interval))
+        if call.is_forced || self.is_live && !is_gap(self.last, time, interval) {
+            return false;
+        }
+        let is_behind = |copies: &Copies| copies.has_other_behind(replica, time, call.served);
+        if target.has_gap_before(time) {
+            return is_behind(&target.progress) || self.is_live && is_behind(&self.copies);
+        }
+        // If a replica that is on time had its previous scrape forwarded, the series was not on the page.
+        let was_absent =
+            !is_gap(time, call.now, interval) && target.has_scrape_before(replica, time);
+        self.is_live && !was_absent && is_behind(&self.copies)
     }
 }

@@ -6,12 +6,13 @@
 
 use gpupipe_model::{Point, Timestamp};
 
+use super::copies::is_gap;
 use super::failover::Next;
 use super::kept_point::KeptPoint;
 use super::routes::Replica;
 use super::series::{Call, MergedSeries, Role, Waiting};
 use super::splice::level_of;
-use super::target::{Target, is_gap};
+use super::target::Target;
 
 /// The most points that wait in one series.
 const MAX_WAITING: usize = 512;
@@ -28,13 +29,15 @@ impl MergedSeries {
     ) -> bool {
         self.heard = call.served;
         let arrival = self.copies.observe(replica, point, call.now, call.served);
+        target.progress.observe_scrape(replica, point, call.now, call.served);
         let level = level_of(point);
         // With no previous point of the replica, only a deep fall is taken for a reset.
         let has_fallen = level < arrival.previous_level.unwrap_or(self.splice.level / 2.0);
         let is_only_copy = self.copies.len() == 1;
 
         if point.time <= self.last {
-            let may_pass = arrival.is_out_of_order && !point.is_stale();
+            let may_pass =
+                (arrival.is_out_of_order || point.time < self.first) && !point.is_stale();
             if is_only_copy || may_pass && self.claim_late(replica, point.time, target) {
                 call.out.push(point);
             }
@@ -66,8 +69,8 @@ impl MergedSeries {
         };
         self.is_chosen(replica, point.time, target, call)
             && self.waiting.iter().all(is_first)
-            && self.missed_before(replica, point.start, point.time).is_none()
-            && !self.is_gap_awaited(replica, point.time, call)
+            && self.missed_before(replica, point.start, point.time, target).is_none()
+            && !self.is_gap_awaited(replica, point.time, target, call)
     }
 
     fn is_up_elsewhere(&self, time: Timestamp, call: &Call<'_>) -> bool {
@@ -78,7 +81,7 @@ impl MergedSeries {
         })
     }
 
-    /// Whether a point that its replica has sent out of order is forwarded.
+    /// Whether a point that is out of order, or from before the series' first, is forwarded.
     fn claim_late(&self, replica: Replica, time: Timestamp, target: &mut Target) -> bool {
         if self.copies.has(target.owner(time)) {
             target.claim(replica, time, self.copies.interval())

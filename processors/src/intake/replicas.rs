@@ -15,7 +15,7 @@ use super::target::{self, Target};
 
 /// The memory of a series with two copies, without its waiting points, and that of a target.
 const SERIES_BYTES: usize = 300;
-const TARGET_BYTES: usize = 300;
+const TARGET_BYTES: usize = 400;
 /// How often the series that wait for time to pass are reviewed.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(400);
 /// The interval that is assumed of a target none of whose series has room.

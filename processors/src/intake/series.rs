@@ -56,6 +56,8 @@ pub(super) struct MergedSeries {
     pub role: Role,
     /// The service time at which a point last arrived.
     pub heard: Timestamp,
+    /// The time of the first forwarded point.
+    pub first: Timestamp,
     /// The time and the replica of the newest forwarded point.
     pub last: Timestamp,
     pub replica: Replica,
@@ -86,6 +88,7 @@ impl MergedSeries {
             target,
             role,
             heard: Timestamp(0),
+            first: Timestamp(0),
             last: Timestamp(0),
             replica: Replica::default(),
             is_live: false,
@@ -109,7 +112,8 @@ impl MergedSeries {
         let interval = self.copies.interval();
         if replica == target.owner(point.time) {
             target.interval = self.copies.known_interval().unwrap_or(target.interval);
-            target.record(replica, point.time, interval, call.served);
+            let usual = if target.interval.is_zero() { interval } else { target.interval };
+            target.record(replica, point.time, usual, call.served);
         }
         let last = self.is_live.then_some(self.last);
         let step = Step { last, interval, is_new_replica: replica != self.replica, has_fallen };
@@ -148,6 +152,9 @@ impl MergedSeries {
     /// Adds a point to the output, and discards the waiting points that it makes needless.
     fn emit(&mut self, point: Point<'_>, call: &mut Call<'_>) {
         call.out.push(point);
+        if self.last == Timestamp(0) {
+            self.first = point.time;
+        }
         self.last = point.time;
         self.blocked_since = None;
         let passed = self.waiting.partition_point(|waiting| waiting.point.time <= point.time);

@@ -8,11 +8,9 @@ use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesView;
 use serde::{Deserialize, Serialize};
 
+use super::copies::{Copies, SPLIT_WAIT, is_gap};
 use super::routes::Replica;
 
-/// How far apart the parts of a page may arrive. Each of Prometheus's shards may keep its part for
-/// five seconds.
-pub(super) const SPLIT_WAIT: Duration = Duration::from_secs(6);
 /// The most stretches that a target remembers.
 const MAX_STRETCHES: usize = 32;
 
@@ -42,6 +40,8 @@ pub(super) struct Target {
     /// The service time at which the leader last changed.
     pub switched: Timestamp,
     points_since_switch: usize,
+    /// How far each replica has come, in any of the target's series.
+    pub progress: Copies,
     /// In order of time.
     stretches: Vec<Stretch>,
 }
@@ -55,11 +55,6 @@ pub(super) fn key_of(series: SeriesView<'_>) -> u64 {
     }
     series.origin.attributes().hash(&mut hasher);
     hasher.finish()
-}
-
-/// Whether a scrape is missing between those at `earlier` and `later`.
-pub(super) fn is_gap(earlier: Timestamp, later: Timestamp, interval: Duration) -> bool {
-    later > earlier + interval + interval / 2
 }
 
 impl Target {
@@ -80,6 +75,19 @@ impl Target {
     /// The time of the newest forwarded scrape.
     pub(super) fn newest(&self) -> Timestamp {
         self.stretches.last().map_or(Timestamp(0), |stretch| stretch.last)
+    }
+
+    /// Whether a scrape is missing between the forwarded ones and `time`.
+    pub(super) fn has_gap_before(&self, time: Timestamp) -> bool {
+        !self.interval.is_zero() && is_gap(self.newest(), time, self.interval)
+    }
+
+    /// Whether the scrape that `replica` took just before `time` has been forwarded.
+    pub(super) fn has_scrape_before(&self, replica: Replica, time: Timestamp) -> bool {
+        let before = self.stretches.iter().rfind(|stretch| stretch.first < time);
+        before.is_some_and(|stretch| {
+            stretch.replica == replica && !is_gap(stretch.last, time, self.interval)
+        })
     }
 
     /// The replica whose scrapes are forwarded at `time`.

@@ -112,6 +112,34 @@ fn a_gap_in_the_first_backlog_is_filled_from_the_second() {
 }
 
 #[test]
+fn a_gap_in_the_followers_backlog_is_filled_from_the_leaders() {
+    let mut run = pair(&PAGE);
+    run.harness.pause(100);
+    for time in [35, 80, 95] {
+        run.late(130, "b", time, &PAGE);
+    }
+    for time in [30, 45, 60, 75, 90] {
+        run.late(140, "a", time, &PAGE);
+    }
+    run.tick(150);
+    assert_eq!(run.times("x")[..7], [0, 15, 20, 35, 45, 60, 80]);
+}
+
+#[test]
+fn a_series_that_begins_in_a_gap_of_the_first_backlog_is_whole() {
+    let page = [("new", 1.0), ("x", 1.0)];
+    let mut run = pair(&page[1..]);
+    run.harness.pause(100);
+    run.late(130, "a", 75, &page);
+    run.late(140, "b", 35, &page[1..]);
+    for time in [50, 65, 80] {
+        run.late(140, "b", time, &page);
+    }
+    run.tick(150);
+    assert_eq!(run.times("new"), [50, 65, 80]);
+}
+
+#[test]
 fn scrapes_out_of_order_are_passed_on_once() {
     let mut run = pair(&PAGE[..1]);
     let mut output = Vec::new();
