@@ -20,6 +20,8 @@ mod heap;
 mod logs;
 mod reload;
 mod service;
+#[cfg(test)]
+mod simulation;
 mod telemetry;
 
 pub use custom::{Error, Page, Processor, Program, Receiver, Series};
