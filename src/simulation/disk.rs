@@ -19,6 +19,8 @@ pub(super) enum Condition {
     /// No file can grow.
     Full,
     ReadOnly,
+    /// Every job may be delayed as long as the slowest ones are otherwise.
+    Slow,
     /// A sync reports success and does nothing.
     IgnoresSyncs,
 }
@@ -130,8 +132,9 @@ impl Disk for SimulatedDisk {
 
     /// Runs the job after a random delay, so that jobs overtake each other and the engine's steps.
     fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
-        let rng = &mut self.state().rng;
-        let delay = if rng.u8(..16) == 0 { rng.i64(0..700) } else { rng.i64(0..8) };
+        let State { rng, condition, .. } = &mut *self.state();
+        let is_slow = *condition == Condition::Slow;
+        let delay = if rng.u8(..16) == 0 || is_slow { rng.i64(0..700) } else { rng.i64(0..8) };
         tokio::spawn(async move {
             sleep(delay).await;
             job();

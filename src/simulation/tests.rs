@@ -127,6 +127,25 @@ fn a_crash_at_any_disk_operation_changes_no_result() {
     }
 }
 
+/// Syncs and snapshots overtake each other here, and only the queue has the output.
+#[test]
+fn power_cuts_on_a_slow_disk_change_no_result() {
+    let seed = number_in(SEED).unwrap_or(3);
+    let mut rng = Rng::with_seed(seed);
+    let crash =
+        |_| Crash { after: rng.u64(10..40), cuts_power: true, downtime: rng.i64(1..6 * SECOND) };
+    let events = vec![
+        (WARM_UP, Event::Disk(Condition::Slow)),
+        (WARM_UP, Event::Backend { is_down: true }),
+        (WARM_UP, Event::Crashes((0..60).map(crash).collect())),
+        (8 * MINUTE, Event::Backend { is_down: false }),
+    ];
+    let undisturbed = Schedule::undisturbed(2, 8 * MINUTE + COOL_DOWN);
+    let schedule = Schedule { events, snapshot_interval: SECOND, ..undisturbed };
+    let checked = Reference::new(2, schedule.end, seed).check(&schedule, seed);
+    checked.unwrap_or_else(|report| panic!("{report}"));
+}
+
 #[test]
 fn a_disk_that_ignores_syncs_is_caught() {
     let reference = Reference::new(1, SHORT, 1);
