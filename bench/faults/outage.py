@@ -131,7 +131,7 @@ class Lab:
 
     def prometheus(self, name: str, address: str, config: object) -> subprocess.Popen[bytes]:
         flags = ["--config.file=config.yml", f"--web.listen-address={address}"]
-        flags.append("--web.enable-remote-write-receiver")
+        flags += ["--storage.tsdb.path=data", "--web.enable-remote-write-receiver"]
         return self.start(name, [str(self.args.peers / "prometheus"), *flags], config)
 
     def vmagent(self, name: str, config: object) -> None:
