@@ -122,7 +122,7 @@ fn a_crash_at_any_disk_operation_changes_no_result() {
     for after in 0..count {
         // The second crash comes during the recovery from the first.
         let crashes =
-            vec![crash(after, (after + seed) % 2 == 0), crash(after % 23, after % 3 == 0)];
+            vec![crash(after, (after + seed).is_multiple_of(2)), crash(after % 23, after % 3 == 0)];
         reference.check(&schedule(crashes), seed).unwrap_or_else(|report| panic!("{report}"));
     }
 }

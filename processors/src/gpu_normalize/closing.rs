@@ -175,7 +175,7 @@ impl Normalizer {
             return Some(open_since + LONG_WAIT);
         }
         if let Some(wait) = self.retry_wait(card, now) {
-            return Some(card.updated + wait);
+            return Some((open_since + wait).max(card.updated + LONG_WAIT));
         }
         if is_behind {
             self.holds_back(card, now).then(|| card.updated + self.wait(true))

@@ -66,6 +66,11 @@ pub(super) struct Copies {
 }
 
 impl Copies {
+    /// Creates the copies of a series that is expected to have this `interval`, or zero if unknown.
+    pub(super) fn expecting(interval: Duration) -> Self {
+        Self { interval_millis: interval.min(MAX_INTERVAL).as_millis() as u32, ..Self::default() }
+    }
+
     /// Records that `point` has arrived from `replica`.
     pub(super) fn observe(
         &mut self,

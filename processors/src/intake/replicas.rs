@@ -138,7 +138,7 @@ impl Replicas {
         let target = &mut self.targets[target_position as usize];
 
         if call.store.has_room() && self.series.len() * SERIES_BYTES < max_bytes / 2 {
-            let series = MergedSeries::new(point.series, view, target_position);
+            let series = MergedSeries::new(point.series, view, target_position, target.interval);
             let position = self.series.insert(series) as u32;
             target.members.push(position);
             self.positions.insert(point.series, position);

@@ -1,5 +1,7 @@
 //! The state of one merged series, and how its points and its stale marker are forwarded.
 
+use std::time::Duration;
+
 use gpupipe_model::store::{SeriesId, SeriesView, Store};
 use gpupipe_model::{Batch, Point, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -77,7 +79,13 @@ pub(super) struct MergedSeries {
 }
 
 impl MergedSeries {
-    pub(super) fn new(output: SeriesId, view: SeriesView<'_>, target: u32) -> Self {
+    /// Creates a series that is taken to have its target's `interval`, until its own is known.
+    pub(super) fn new(
+        output: SeriesId,
+        view: SeriesView<'_>,
+        target: u32,
+        interval: Duration,
+    ) -> Self {
         let role = match &*view.metric.name {
             _ if view.metric.kind.is_delta() => Role::Delta,
             "up" => Role::Up,
@@ -92,7 +100,7 @@ impl MergedSeries {
             last: Timestamp(0),
             replica: Replica::default(),
             is_live: false,
-            copies: Copies::default(),
+            copies: Copies::expecting(interval),
             splice: Splice::default(),
             waiting: Vec::new(),
             blocked_since: None,

@@ -140,6 +140,20 @@ fn a_series_that_begins_in_a_gap_of_the_first_backlog_is_whole() {
 }
 
 #[test]
+fn a_gap_after_the_first_point_of_a_series_is_filled() {
+    let page = [("new", 1.0), ("x", 1.0)];
+    let mut run = pair(&page[1..]);
+    run.harness.pause(100);
+    for time in [30, 75] {
+        run.late(130, "a", time, &page);
+    }
+    for time in [35, 50, 65, 80] {
+        run.late(140, "b", time, &page);
+    }
+    assert_eq!(run.times("new"), [30, 35, 50, 65, 80]);
+}
+
+#[test]
 fn scrapes_out_of_order_are_passed_on_once() {
     let mut run = pair(&PAGE[..1]);
     let mut output = Vec::new();
