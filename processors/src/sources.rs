@@ -140,7 +140,6 @@ impl Sources {
             // Every step of a source that has slowed down is a silence, and must not renew the wait for
             // an old gap.
             length > interval + interval / 2
-                && last < ended
                 && ended.since(last) <= length.saturating_mul(3).saturating_add(max_wait)
                 && served.since(backlog_at) <= reorder_wait(length).min(max_wait)
         })
@@ -314,5 +313,15 @@ mod tests {
             sources.observe(id, at(time), at(time));
         }
         assert!(!is_awaited(&sources, 10, 400));
+    }
+
+    #[test]
+    fn a_gap_in_what_was_scraped_while_a_backlog_drained_is_awaited() {
+        let (mut sources, id) = sources();
+        sources.clock.pause(Duration::from_secs(3000));
+        for n in 2..=308 {
+            sources.observe(id, at(10 * n), at(3010 + n / 4));
+        }
+        assert!(is_awaited(&sources, 3050, 3100) && !is_awaited(&sources, 3050, 3170));
     }
 }
