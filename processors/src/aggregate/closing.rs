@@ -1,7 +1,7 @@
 //! Closes one window of one group: sends its results, and forgets the series that have ended.
 
 use gpupipe_model::store::Store;
-use gpupipe_model::time::MILLISECOND;
+use gpupipe_model::time::{EXPIRY, MILLISECOND};
 use gpupipe_model::{Batch, Timestamp};
 
 use super::completeness::Shares;
@@ -11,7 +11,7 @@ use super::output::InputKind;
 use super::state::{Aggregate, State};
 use super::target::Target;
 use super::waiting::Waiting;
-use super::windows::Window;
+use super::windows::{MAX_BACKLOG, Window};
 
 /// The memory that is reckoned for one entry of [`State::baselines`], with the table's spare room.
 const BYTES_PER_BASELINE: usize = 64;
@@ -62,12 +62,16 @@ impl Aggregate {
                 windows,
             );
         }
+        let has_result = accumulator.as_ref().is_some_and(|open| open.has_result());
         match accumulator {
-            Some(accumulator) if accumulator.has_result() => {
+            Some(accumulator) if has_result => {
                 group.send_results(accumulator, window, timestamp, out)
             }
             _ if ends_outputs => group.send_stale_markers(timestamp, out),
             _ => {}
+        }
+        if !has_result {
+            self.state.skip_silence(index);
         }
         let other_bytes = self.state.histogram_bytes.saturating_sub(bytes_before);
         self.state.histogram_bytes = other_bytes + self.state.histogram_bytes_in(index);
@@ -208,6 +212,25 @@ fn has_stopped(standby: &Input) -> bool {
 }
 
 impl State {
+    /// Skips the windows in the middle of a very long silence of a whole group, such as weeks in which
+    /// gpupipe was down. They would have no results, and closing each would stall the pipeline.
+    fn skip_silence(&mut self, index: u32) {
+        let group = &mut self.groups.all[index as usize];
+        let mut resumes_at = group.accumulators.first().map(|open| open.window_end);
+        for &index in &group.members {
+            let member = &self.members[index as usize];
+            let next = match member.oldest_held() {
+                _ if member.last.time > group.closed_until => member.last.time,
+                Some((_, held)) if member.last.time + EXPIRY <= group.closed_until => held.time,
+                _ => return,
+            };
+            resumes_at = Some(resumes_at.map_or(next, |earliest| earliest.min(next)));
+        }
+        if let Some(time) = resumes_at {
+            group.closed_until = group.closed_until.max(self.windows.floor(time - MAX_BACKLOG));
+        }
+    }
+
     /// The memory of the histograms in one group and its members.
     fn histogram_bytes_in(&self, index: u32) -> usize {
         let group = &self.groups.all[index as usize];

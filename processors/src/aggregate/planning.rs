@@ -1,7 +1,5 @@
 //! Matches a new series against the rules, and makes it an input in each of its groups.
 
-use std::time::Duration;
-
 use gpupipe_model::Timestamp;
 use gpupipe_model::store::{SeriesId, SeriesView, Store, growth};
 
@@ -14,9 +12,8 @@ use super::member::Member;
 use super::outcome::Outcome;
 use super::plan::{Plan, Plans, Route};
 use super::state::{Aggregate, State};
+use super::windows::MAX_BACKLOG;
 
-/// The age of the oldest window that a new group gives. Prometheus refuses much older samples.
-const MAX_BACKLOG: Duration = Duration::from_secs(65 * 60);
 /// The most series that can report one metric of one card at once. Further ones are refused.
 const MAX_SENDERS: usize = 128;
 

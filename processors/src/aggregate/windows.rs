@@ -5,6 +5,9 @@ use std::time::Duration;
 use gpupipe_model::Timestamp;
 use serde::{Deserialize, Serialize};
 
+/// The age of the oldest window that a group gives at its start, or at the end of a long silence.
+/// Prometheus refuses much older samples.
+pub(super) const MAX_BACKLOG: Duration = Duration::from_secs(65 * 60);
 /// How long the windows from before a change of length are remembered.
 const HISTORY: Duration = Duration::from_secs(24 * 3600);
 

@@ -76,6 +76,27 @@ fn an_outage_of_an_hour_changes_nothing_when_one_source_replays_after_another() 
 }
 
 #[test]
+fn after_a_year_down_the_total_goes_on_and_the_empty_windows_are_skipped() {
+    const YEAR: i64 = 365 * 86_400;
+    for flushes in [false, true] {
+        let mut harness = Harness::new::<Config>(CONFIG);
+        let counter = |now: i64| match now % 10 {
+            0 => vec![line("e_total t=a", now, (now % YEAR + now / YEAR * 1000) as f64)],
+            _ => Vec::new(),
+        };
+        let out = run(&mut harness, FakeBackend::default(), 1..=100, counter);
+        harness.pause(YEAR as u64 - 100);
+        let last = YEAR + if flushes { 20 } else { 320 };
+        let mut out = run(&mut harness, out, YEAR..=last, counter);
+        if flushes {
+            out.add(harness.flush(last));
+        }
+        assert_eq!(out.increase("e:sum_total"), if flushes { 1010.0 } else { 1290.0 });
+        assert!(out.0.values().all(|points| points.len() < 100));
+    }
+}
+
+#[test]
 fn a_series_that_began_in_an_outage_on_another_node_is_not_late() {
     let mut harness = Harness::new::<Config>(CONFIG);
     let samples = |series, first: i64, last: i64| {
