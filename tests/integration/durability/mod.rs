@@ -5,6 +5,7 @@ mod backends;
 mod crashes;
 mod location;
 mod restarts;
+mod upgrades;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
