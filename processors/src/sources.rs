@@ -69,6 +69,9 @@ struct Source {
     lag: Duration,
     /// The longest recent silence, and the longest since that one.
     silences: [Silence; 2],
+    /// The interval of one of the source's series, if the processor has reported any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    interval: Option<Duration>,
 }
 
 /// The sources of a processor's input.
@@ -118,6 +121,19 @@ impl Sources {
         {
             source.observe(time, now, self.clock.at(now));
         }
+    }
+
+    /// Records the interval of one of a source's series.
+    #[inline]
+    pub(crate) fn set_interval(&mut self, id: SourceId, interval: Option<Duration>) {
+        if let Some(source) = self.all.get_mut(id.0 as usize) {
+            source.interval = interval.or(source.interval);
+        }
+    }
+
+    /// The interval that a new series of a source is expected to have.
+    pub(crate) fn interval(&self, id: SourceId) -> Option<Duration> {
+        self.all.get(id.0 as usize)?.interval
     }
 
     /// Whether the sample that follows a series' sample at `last` may still arrive. `interval` is the

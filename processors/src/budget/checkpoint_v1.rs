@@ -323,6 +323,7 @@ impl State {
             counter: stored.counter,
             seen_at: self.sources.clock.at(now) - stopped_at.since(Timestamp(stored.seen_at)),
             gaps: [0; 2],
+            baseline: LastSample::NONE,
             source,
             fold,
             stats: StatsId::default(),

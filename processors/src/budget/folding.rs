@@ -1,6 +1,6 @@
 //! Counts the points of series with no slot in their folds, at the times of those points.
 
-use gpupipe_model::counter::{CounterState, NoIncrease};
+use gpupipe_model::counter::{CounterState, NoIncrease, increase};
 use gpupipe_model::store::Store;
 use gpupipe_model::{Point, Timestamp, Value};
 
@@ -93,6 +93,9 @@ impl State {
         let is_gauge = self.folds.resolve(member.fold).kind == FoldKind::Gauge;
         let is_delta = member.flags.is_delta;
         if point.time <= last.time && (!is_delta || member.flags.has_passed) {
+            if !is_gauge && point.time < member.baseline.time {
+                self.count_before_baseline(index, point);
+            }
             return outcome_of(point);
         }
         if !is_gauge && let Err(outcome) = self.check_countable(index, point, store) {
@@ -113,6 +116,21 @@ impl State {
             return Outcome::Folded;
         }
         self.count_increase(index, point, last)
+    }
+
+    /// Counts what a counter gained from `point` to the later sample that arrived as its first. A point
+    /// so old that the series may since have been counted and forgotten adds nothing.
+    #[cold]
+    fn count_before_baseline(&mut self, index: u32, point: &Point<'_>) {
+        let Some(value) = point.number().filter(|value| value.is_finite()) else { return };
+        if point.time <= self.recently_ended.complete_since() {
+            return;
+        }
+        let member = &mut self.members.all[index as usize];
+        let later = std::mem::replace(&mut member.baseline, LastSample { time: point.time, value });
+        let fold = self.folds.resolve_merges(member.fold);
+        let gained = increase(value, later.value).into();
+        self.folds.all[fold as usize].add_increase(later.time, &gained, &mut self.folds.grid);
     }
 
     /// Checks that a point has an increase, and that there is memory to work it out.
@@ -142,6 +160,7 @@ impl State {
         if member.has_sample() {
             member.record_gap(time.since(member.counter.time()));
             fold.member_interval = member.interval();
+            self.sources.set_interval(member.source, fold.member_interval);
         }
         member.flags.is_resumed = false;
         member.flags.is_late = time + member.expected_interval(fold) <= fold.timeline.closed_until;
@@ -173,6 +192,11 @@ impl State {
                     let next = LastSample::of(&member.counter);
                     let reading = fold.readings.entry(member.reading).or_default();
                     increase.number = reading.increase(last, next, increase.number);
+                }
+                let is_plain_counter =
+                    member.reading == NO_READING && !member.flags.is_delta && bytes == 0;
+                if last.time == Timestamp(0) && is_plain_counter && increase.is_zero() {
+                    member.baseline = LastSample::of(&member.counter);
                 }
                 if member.flags.has_passed && !increase.is_zero() {
                     // With a slot, the series itself would show this increase a second time.

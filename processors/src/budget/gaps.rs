@@ -52,7 +52,9 @@ impl State {
     /// first seen in a backlog may have earlier samples in it.
     #[inline]
     fn awaits_before(&self, member: &Member, time: Timestamp, now: Timestamp) -> bool {
-        let interval_of_others = || self.folds.resolve(member.fold).member_interval;
+        let interval_of_others = || {
+            self.sources.interval(member.source).or(self.folds.resolve(member.fold).member_interval)
+        };
         let Some(interval) = member.interval().or_else(interval_of_others) else { return false };
         let is_new = member.counter.time() == Timestamp(0);
         let last = if is_new { time - 2 * interval } else { member.counter.time() };

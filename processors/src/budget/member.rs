@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::copies::{NO_READING, Reading};
 use super::fold::{Fold, FoldKind};
 use super::overflow_stats::StatsId;
-use super::slot::{is_default, no_series};
+use super::slot::{LastSample, is_default, no_series};
 use crate::sources::SourceId;
 
 /// The shortest time between two samples that says when the next is due. Closer ones are a burst.
@@ -42,6 +42,9 @@ pub(super) struct Member {
     pub reading: u64,
     /// The series' newest point, for a gauge as well as for a counter.
     pub counter: CounterState,
+    /// The earliest sample of a counter whose gain before that sample has not been counted.
+    #[serde(default, skip_serializing_if = "LastSample::is_none")]
+    pub baseline: LastSample,
     /// The service time at which the series' last point arrived.
     pub seen_at: Timestamp,
     /// The last two times between the series' samples, in milliseconds; 0 where there is none.

@@ -16,6 +16,7 @@ use super::outcome::Outcome;
 use super::overflow_stats::StatsId;
 use super::plan::{Plan, Refusal};
 use super::shed::{Shape, fold_set_key};
+use super::slot::LastSample;
 use super::state::Budget;
 use super::tenant::Pool;
 use super::timeline::MAX_BACKLOG;
@@ -123,6 +124,7 @@ impl Budget {
                 identity: candidate.identity,
                 histogram: candidates.histogram,
                 counter: initial_counter(candidate, view.metric.kind.is_delta()),
+                baseline: LastSample::NONE,
                 reading: reading_key(&view, self.state.folds.fingerprints),
                 seen_at: self.state.sources.clock.at(now),
                 gaps: [0; 2],

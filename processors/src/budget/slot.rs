@@ -36,6 +36,16 @@ impl LastSample {
     pub(super) fn of(counter: &CounterState) -> Self {
         Self { time: counter.time(), value: counter.value }
     }
+
+    pub(super) fn is_none(&self) -> bool {
+        self.time == Timestamp(0)
+    }
+}
+
+impl Default for LastSample {
+    fn default() -> Self {
+        Self::NONE
+    }
 }
 
 /// The room in the budget that one slot takes up.

@@ -163,3 +163,38 @@ fn a_card_that_changes_pods_with_no_marker_counts_with_its_newest_value() {
     harness.send(5, &[("gpu_power_watts gpu_uuid=GPU-1 pod=new", 500.0)]);
     assert_eq!(harness.tick(10), ["gpu_power_watts otel_metric_overflow=true @10 500"]);
 }
+
+#[test]
+fn a_new_series_in_a_backlog_is_put_in_order_after_a_reload() {
+    let mut harness = Harness::new::<Config>(CONFIG);
+    let mut out = FakeBackend::default();
+    for now in [1, 11, 21] {
+        harness.send(now, &[("first", 1.0), ("e_total pod=old", 0.0)]);
+        out.add(harness.tick(now));
+    }
+    harness.pause(70);
+    harness.reload::<Config>(&format!("{CONFIG}\nshed = ['pod', 'unused']"), 91);
+    // The counter is reset, so its samples must count in order.
+    for (time, value) in [(61, 5.0), (71, 6.0), (31, 0.0), (41, 20.0), (51, 1.0)] {
+        harness.send_at(91, time, &[("e_total pod=new", value)]);
+    }
+    for now in 91..500 {
+        out.add(harness.tick(now));
+    }
+    assert_eq!(out.increase("e_total"), 26.0);
+}
+
+#[test]
+fn a_counter_of_a_new_source_counts_from_its_earliest_sample_and_once() {
+    let mut harness = Harness::new::<Config>(CONFIG);
+    let mut out = FakeBackend::default();
+    harness.send(1, &[("first", 1.0)]);
+    for time in [61, 71, 31, 41, 11, 21, 51, 11, 31] {
+        harness.send_at(75, time, &[("e_total instance=new", time as f64)]);
+        harness.recover();
+    }
+    for now in 75..500 {
+        out.add(harness.tick(now));
+    }
+    assert_eq!(out.increase("e_total"), 60.0);
+}
