@@ -90,10 +90,15 @@ impl Aggregate {
             let member = &mut members[index as usize];
             let held = member.held_samples();
             if held > 0 {
+                for input in member.inputs_mut() {
+                    input.learn_interval(sources.interval(input.source));
+                }
                 member.release_until(cutoff, &mut target);
                 *held_samples = held_samples.saturating_sub(held - member.held_samples());
             }
-            target.group.interval = member.leader.interval.usual().or(target.group.interval);
+            let interval = member.leader.interval.usual();
+            target.group.interval = interval.or(target.group.interval);
+            sources.set_interval(member.leader.source, interval);
         }
 
         let waiting = Waiting { sources, grace: self.grace, max_wait: self.max_wait, now };

@@ -156,10 +156,21 @@ impl Input {
         })
     }
 
+    /// The same, given the interval of another series of the source. A failover between replicas makes
+    /// one step short, so steps that are single or uneven do not show a shorter interval than that.
+    pub(super) fn expected_interval(&self, of_source: Option<Duration>) -> Option<Duration> {
+        self.interval.usual().or_else(|| {
+            let estimate = self.estimated_interval()?;
+            let is_even = matches!(self.held_steps()[..],
+                [shortest, .., longest] if longest <= shortest + shortest / 4);
+            Some(of_source.filter(|_| !is_even).map_or(estimate, |other| other.max(estimate)))
+        })
+    }
+
     /// Takes the estimate of the interval as known.
-    pub(super) fn learn_interval(&mut self) {
+    pub(super) fn learn_interval(&mut self, of_source: Option<Duration>) {
         if self.interval.usual().is_none()
-            && let Some(estimate) = self.estimated_interval()
+            && let Some(estimate) = self.expected_interval(of_source)
         {
             self.interval = Interval::steady(estimate);
         }
@@ -171,10 +182,10 @@ impl Input {
         if self.interval.usual().is_none()
             && self.held.len() <= STEPS_TO_ESTIMATE
             && let [shortest, .., longest] = self.held_steps()[..]
-            && longest <= longest_step(shortest)
+            && longest <= shortest + shortest / 4
             && now.since(self.newest()) < shortest
         {
-            self.learn_interval();
+            self.learn_interval(None);
         }
     }
 

@@ -221,7 +221,7 @@ impl Member {
     ) -> bool {
         let is_forced = is_memory_full || self.inputs().any(|input| input.held.len() > MAX_HELD);
         if is_forced {
-            self.inputs_mut().for_each(Input::learn_interval);
+            self.inputs_mut().for_each(|input| input.learn_interval(None));
             self.release_oldest(Timestamp(u64::MAX), target);
         }
         if self.standbys.is_none() {
@@ -234,7 +234,7 @@ impl Member {
 
     /// Counts all held samples up to `until`, whatever gaps they leave.
     pub(super) fn release_until(&mut self, until: Timestamp, target: &mut Target<'_>) {
-        self.inputs_mut().for_each(Input::learn_interval);
+        self.inputs_mut().for_each(|input| input.learn_interval(None));
         while self.release_oldest(until, target) {}
         self.free_empty_buffer();
     }

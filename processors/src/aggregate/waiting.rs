@@ -89,7 +89,8 @@ impl Waiting<'_> {
         let mut awaited_after = Timestamp(u64::MAX);
         let mut longest_interval = Duration::ZERO;
         for input in member.inputs() {
-            let interval = input.estimated_interval().unwrap_or(fallback);
+            let interval =
+                input.expected_interval(self.sources.interval(input.source)).unwrap_or(fallback);
             longest_interval = longest_interval.max(interval);
             match self.coverage(input, interval, window) {
                 Coverage::Since(time) => covered_since = covered_since.min(time),

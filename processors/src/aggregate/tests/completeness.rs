@@ -87,3 +87,15 @@ fn a_series_that_is_behind_its_own_source_is_missing() {
     });
     assert_eq!(whole[1..], [false; 4]);
 }
+
+#[test]
+fn a_failover_just_after_a_series_first_sample_makes_nothing_short() {
+    for (first, second) in [(95, 99), (105, 109), (115, 119)] {
+        let whole = whole_windows(250, |now| {
+            let times = [first].into_iter().chain((second..).step_by(10).take(20));
+            let due = times.filter(|time| (now - 9..=now).contains(time));
+            due.map(|time| line("w t=a pod=new instance=1", time, 1.0)).collect()
+        });
+        assert_eq!(whole, [true; 4], "{first}");
+    }
+}
