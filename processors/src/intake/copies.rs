@@ -63,6 +63,10 @@ pub(super) struct Copies {
     interval_millis: u32,
     /// When a point last arrived.
     arrived: Timestamp,
+    /// The service time until which a replica that was silent before an outage may return with a
+    /// backlog.
+    #[serde(default, skip_serializing_if = "is_default")]
+    returns_until: Timestamp,
 }
 
 impl Copies {
@@ -79,7 +83,8 @@ impl Copies {
         now: Timestamp,
         served: Timestamp,
     ) -> Arrival {
-        if is_gap(std::mem::replace(&mut self.arrived, now), now, self.interval()) {
+        let previous_arrival = std::mem::replace(&mut self.arrived, now);
+        if is_gap(previous_arrival, now, self.interval()) {
             self.resume(is_gap(point.time, now, self.interval()), served);
         }
         let position = self.all.iter().position(|copy| copy.replica == replica);
@@ -99,11 +104,16 @@ impl Copies {
         }
         if !copy.is_ended && !point.is_stale() {
             // It takes two steps in a row to move the estimate, so a gap or early scrape does not.
-            let step = point.time.since(copy.last).min(MAX_INTERVAL).as_millis() as u32;
+            let step = point.time.since(copy.last).min(MAX_INTERVAL);
+            // A long step in a backlog may be one over scrapes that have yet to arrive. Of replicas
+            // that are on time, at least one arrives this long after the others.
+            let is_backlog = now.since(previous_arrival) < step / MAX_COPIES as u32;
+            let step = step.as_millis() as u32;
             let previous = std::mem::replace(&mut copy.step_millis, step);
             self.interval_millis = match (self.interval_millis, previous) {
                 (0, _) => step,
                 (known, 0) => known.min(step),
+                (known, _) if is_backlog => known.min(step.max(previous)),
                 (known, _) => known.clamp(step.min(previous), step.max(previous)),
             };
         }
@@ -137,6 +147,8 @@ impl Copies {
         for copy in &mut self.all {
             if newest.since(copy.last) < max_silence {
                 copy.silent_since = Some(served + extra);
+            } else if has_backlog {
+                self.returns_until = served + RETRY_WAIT;
             }
         }
     }
@@ -186,9 +198,14 @@ impl Copies {
         time: Timestamp,
         served: Timestamp,
     ) -> bool {
-        let mut others = self.reporting(served).filter(|copy| copy.replica != replica);
         let interval = self.interval();
-        others.any(|copy| copy.last + interval + interval / 50 < time)
+        let is_behind = |copy: &SeriesCopy| {
+            copy.replica != replica && !copy.is_ended && copy.last + interval + interval / 50 < time
+        };
+        if served < self.returns_until {
+            return self.all.iter().any(is_behind);
+        }
+        self.reporting(served).any(is_behind)
     }
 
     pub(super) fn is_live(&self, replica: Replica, served: Timestamp) -> bool {

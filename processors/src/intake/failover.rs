@@ -36,7 +36,8 @@ impl MergedSeries {
             Some(position) => position,
             None => match self.failover(target, call) {
                 Next::Forward(position) => position,
-                other => return other,
+                Next::Idle => return self.fill_gap(target),
+                Next::Wait => return Next::Wait,
             },
         };
         let Waiting { replica, point, .. } = &self.waiting[position];
@@ -64,6 +65,13 @@ impl MergedSeries {
         Next::Forward(position)
     }
 
+    /// Finds a waiting point that is not yet due, but is from a scrape that the leader has missed. It is
+    /// the last of a series that ended in the gap, and so no later point would release it.
+    fn fill_gap(&self, target: &Target) -> Next {
+        let is_missed = |waiting: &Waiting| target.has_gap_at(waiting.point.time);
+        self.waiting.iter().position(is_missed).map_or(Next::Idle, Next::Forward)
+    }
+
     /// The time of the point after the last, less a margin for jitter.
     fn next_due(&self) -> Timestamp {
         let interval = self.copies.interval();
@@ -89,8 +97,16 @@ impl MergedSeries {
         target: &Target,
         call: &Call<'_>,
     ) -> bool {
-        replica == target.owner(time)
-            || self.is_live && self.expected(time, target, call).unwrap_or(self.replica) == replica
+        if replica == target.owner(time) {
+            return true;
+        }
+        // A series that has stopped with no marker keeps another replica's copy of its last scrape.
+        let is_left_over = replica != self.replica
+            && time < self.next_due()
+            && is_gap(time, target.newest(), self.copies.interval());
+        self.is_live
+            && !is_left_over
+            && self.expected(time, target, call).unwrap_or(self.replica) == replica
     }
 
     /// Decides whether a replica that is not chosen takes over, because it has a point that the
@@ -162,8 +178,13 @@ impl MergedSeries {
             Timestamp(0)..=time - interval - interval / 2
         } else if self.role == Role::Delta && start != Timestamp(0) && start < time {
             self.last..=start
+        } else if is_gap(self.last + interval, time, interval)
+            && target.has_scrape_before(replica, time)
+        {
+            // The series is back on the page, and another replica may just have seen it first.
+            self.next_due()..=time - interval
         } else if is_gap(self.last, time, interval) {
-            self.next_due()..=time - MILLISECOND
+            self.last + interval / 2..=time - MILLISECOND
         } else {
             return None;
         };

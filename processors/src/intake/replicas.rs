@@ -58,6 +58,7 @@ impl Replicas {
             waiting_bytes,
             released: 0,
             has_switched: false,
+            has_left_gap: false,
         }
     }
 
@@ -112,7 +113,7 @@ impl Replicas {
         target.hear(replica, call.served);
         let is_waiting = series.add(replica, point, target, call);
         self.list_if(is_waiting, position);
-        self.follow_new_leader(position, metrics, call);
+        self.review_target(position, metrics, call);
     }
 
     /// Takes the point of a series that is not in the table. Returns false if there is no room even
@@ -175,18 +176,21 @@ impl Replicas {
         self.list_if(is_waiting, position);
     }
 
-    /// If the series at `position` has changed its target's leader, reviews the target's other
-    /// series, so that the new leader's waiting pages are forwarded whole.
+    /// Reviews the target's other series if the one at `position` has changed its leader, so that the
+    /// new leader's waiting pages are forwarded whole, or has left a gap, which a series that has since
+    /// ended may fill.
     #[inline]
-    fn follow_new_leader(&mut self, position: u32, metrics: &Metrics, call: &mut Call<'_>) {
-        if !std::mem::take(&mut call.has_switched) {
+    fn review_target(&mut self, position: u32, metrics: &Metrics, call: &mut Call<'_>) {
+        let has_switched = std::mem::take(&mut call.has_switched);
+        if !std::mem::take(&mut call.has_left_gap) && !has_switched {
             return;
         }
         let target = self.series[position as usize].target as usize;
-        metrics.failovers.add(1);
+        metrics.failovers.add(has_switched.into());
         for nth in 0..self.targets[target].members.len() {
             self.review(self.targets[target].members[nth], call);
         }
+        call.has_left_gap = false;
     }
 
     /// Forwards the points whose wait is over, and forgets the series that have expired.
@@ -211,7 +215,7 @@ impl Replicas {
         for position in std::mem::take(&mut self.listed) {
             self.series[position as usize].is_listed = false;
             self.review(position, call);
-            self.follow_new_leader(position, metrics, call);
+            self.review_target(position, metrics, call);
         }
         self.waiting_bytes = call.waiting_bytes;
     }

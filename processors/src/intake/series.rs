@@ -27,6 +27,8 @@ pub(super) struct Call<'a> {
     pub released: usize,
     /// Whether the series has changed its target's leader.
     pub has_switched: bool,
+    /// Whether the series has left a gap in its target's forwarded scrapes.
+    pub has_left_gap: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -119,6 +121,7 @@ impl MergedSeries {
     ) {
         let interval = self.copies.interval();
         if replica == target.owner(point.time) {
+            call.has_left_gap |= target.has_gap_before(point.time) && target.allows_review();
             target.interval = self.copies.known_interval().unwrap_or(target.interval);
             let usual = if target.interval.is_zero() { interval } else { target.interval };
             target.record(replica, point.time, usual, call.served);

@@ -40,6 +40,8 @@ pub(super) struct Target {
     /// The service time at which the leader last changed.
     pub switched: Timestamp,
     points_since_switch: usize,
+    #[serde(default)]
+    points_since_review: usize,
     /// How far each replica has come, in any of the target's series.
     pub progress: Copies,
     /// In order of time.
@@ -65,6 +67,7 @@ impl Target {
     /// Records that a point has arrived from `replica`.
     pub(super) fn hear(&mut self, replica: Replica, served: Timestamp) {
         self.points_since_switch += 1;
+        self.points_since_review += 1;
         if replica == self.leader {
             self.leader_heard = served;
         } else {
@@ -88,6 +91,26 @@ impl Target {
         before.is_some_and(|stretch| {
             stretch.replica == replica && !is_gap(stretch.last, time, self.interval)
         })
+    }
+
+    /// Whether the forwarded scrapes have gone past `time`, and left a gap that a scrape then fills.
+    pub(super) fn has_gap_at(&self, time: Timestamp) -> bool {
+        let position = self.stretches.partition_point(|stretch| stretch.last < time);
+        let Some([before, after]) = self.stretches.get(position.wrapping_sub(1)..=position) else {
+            return false;
+        };
+        (before.last + self.interval / 2..after.first).contains(&time)
+            && is_gap(before.last, after.first, self.interval)
+    }
+
+    /// Returns whether every series is reviewed after a gap. As for a change of leader, that takes
+    /// enough points since the last time to pay for it.
+    pub(super) fn allows_review(&mut self) -> bool {
+        let is_allowed = self.points_since_review > self.members.len() / 4;
+        if is_allowed {
+            self.points_since_review = 0;
+        }
+        is_allowed
     }
 
     /// The replica whose scrapes are forwarded at `time`.

@@ -232,3 +232,70 @@ fn series_with_no_room_follow_their_target_and_idle_series_expire() {
     run.tick(1000);
     assert_eq!(run.harness.metric("gpupipe_intake_merged_series", "test"), 0.0);
 }
+
+#[test]
+fn a_series_that_ends_in_a_gap_has_the_scrape_that_the_leader_missed() {
+    let (old, new) = ([("old", 1.0)], [("new", 1.0)]);
+    let mut run = Run::new();
+    for (replica, time) in [("a", 0), ("b", 12), ("a", 15), ("b", 27)] {
+        run.scrape(replica, time, &old);
+    }
+    run.scrape("b", 42, &new);
+    run.scrape("a", 45, &new);
+    run.tick(46);
+    assert_eq!(run.times("old"), [0, 15, 27]);
+}
+
+#[test]
+fn a_replica_that_was_down_before_an_outage_may_fill_a_gap_after_it() {
+    let mut run = pair(&PAGE);
+    for time in (30..=150).step_by(15) {
+        run.scrape("a", time, &PAGE);
+    }
+    run.harness.pause(100);
+    for time in [165, 210] {
+        run.late(250, "a", time, &PAGE);
+    }
+    for time in [170, 185, 200, 215] {
+        run.late(255, "b", time, &PAGE);
+    }
+    assert_eq!(run.times("x")[10..], [150, 165, 170, 185, 200, 215]);
+}
+
+#[test]
+fn a_backlog_out_of_order_does_not_lengthen_the_interval() {
+    let mut run = pair(&PAGE[..1]);
+    run.harness.pause(80);
+    let mut output = Vec::new();
+    for (replica, time) in [("a", 45), ("a", 30), ("a", 90), ("a", 60), ("b", 35), ("b", 80)] {
+        output.extend(run.send(100, replica, time, &PAGE[..1]));
+    }
+    // The gap that `a` has at 75 s is seen, and filled.
+    assert!(output.contains(&"x @80 1".to_owned()), "{output:?}");
+}
+
+#[test]
+fn a_line_that_returns_comes_with_the_leaders_page() {
+    let mut run = pair(&PAGE);
+    for time in (30..=75).step_by(15) {
+        run.scrape("a", time, &PAGE[..1]);
+        run.scrape("b", time + 5, &PAGE[..1]);
+    }
+    run.scrape("a", 90, &PAGE[..1]);
+    run.scrape("b", 103, &PAGE);
+    run.scrape("a", 105, &PAGE);
+    assert_eq!(run.times("y"), [0, 15, 105]);
+}
+
+#[test]
+fn a_failover_sends_no_copy_of_a_series_that_stopped_long_ago() {
+    let mut run = pair(&PAGE);
+    for time in (30..=210).step_by(15) {
+        if time < 150 {
+            run.scrape("a", time, &PAGE[..1]);
+        }
+        run.scrape("b", time + 5, &PAGE[..1]);
+    }
+    assert_eq!(run.times("x").last(), Some(&215));
+    assert_eq!(run.times("y"), [0, 15]);
+}
