@@ -318,14 +318,23 @@ impl Member {
             }
             self.last.time = sample.time;
         }
+        let (has_ended, newest_time) = (!self.last.has_value(), self.last.time);
         let input = self.input_mut(position);
         let previous_time = input.last_time;
         input.advance(sample);
+        // The marker of a card's old series may have its turn before the new series has arrived.
+        let outlasts_marker = position != LEADER && has_ended && input.is_next(newest_time);
         if previous_time == self.first_time || self.first_time.0 == 0 {
             self.record_for_warm_up(sample, target);
         }
         if let Some(standbys) = &mut self.standbys
-            && !choose_leader(&mut self.leader, standbys, position, is_newest, &mut reading)
+            && !choose_leader(
+                &mut self.leader,
+                standbys,
+                position,
+                is_newest || outlasts_marker,
+                &mut reading,
+            )
         {
             return;
         }

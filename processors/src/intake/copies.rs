@@ -227,10 +227,8 @@ impl Copies {
         self.all.len()
     }
 
-    /// The time of a stale marker after `last` with which a copy has ended. That of `preferred` comes
-    /// first, so that the marker is part of a forwarded page.
-    pub(super) fn marker_after(&self, last: Timestamp, preferred: Replica) -> Option<Timestamp> {
-        let ended = self.all.iter().filter(|copy| copy.is_ended && copy.last > last);
-        ended.max_by_key(|copy| (copy.replica == preferred, copy.last)).map(|copy| copy.last)
+    /// The copies that have ended with a stale marker after `last`.
+    pub(super) fn ended_after(&self, last: Timestamp) -> impl Iterator<Item = &SeriesCopy> {
+        self.all.iter().filter(move |copy| copy.is_ended && copy.last > last)
     }
 }

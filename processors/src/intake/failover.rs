@@ -36,7 +36,7 @@ impl MergedSeries {
             Some(position) => position,
             None => match self.failover(target, call) {
                 Next::Forward(position) => position,
-                Next::Idle => return self.fill_gap(target),
+                Next::Idle => return self.fill_gap(target, call),
                 Next::Wait => return Next::Wait,
             },
         };
@@ -45,9 +45,7 @@ impl MergedSeries {
             position = missed;
         }
         let (replica, time) = (self.waiting[position].replica, self.waiting[position].point.time);
-        if self.is_gap_awaited(replica, time, target, call)
-            && self.waited(call) < self.copies.max_silence() + RETRY_WAIT
-        {
+        if self.gap_wait(replica, time, target, call).is_some_and(|wait| self.waited(call) < wait) {
             return Next::Wait;
         }
         if chosen != Some(position) {
@@ -67,8 +65,14 @@ impl MergedSeries {
 
     /// Finds a waiting point that is not yet due, but is from a scrape that the leader has missed. It is
     /// the last of a series that ended in the gap, and so no later point would release it.
-    fn fill_gap(&self, target: &Target) -> Next {
-        let is_missed = |waiting: &Waiting| target.has_gap_at(waiting.point.time);
+    fn fill_gap(&self, target: &Target, call: &Call<'_>) -> Next {
+        let interval = self.copies.interval();
+        let marker = self.marker(target).filter(|_| self.copies.live(call.served).next().is_none());
+        let gap_end = marker.filter(|&end| is_gap(self.last, end, interval)).unwrap_or_default();
+        let is_missed = |waiting: &Waiting| {
+            let time = waiting.point.time;
+            target.has_gap_at(time) || (self.last + interval / 2..gap_end).contains(&time)
+        };
         self.waiting.iter().position(is_missed).map_or(Next::Idle, Next::Forward)
     }
 
@@ -192,26 +196,48 @@ impl MergedSeries {
         Some(self.first_of(self.waiting.iter().find(is_missed)?.replica))
     }
 
-    /// Whether there is a gap before the point of `replica` at `time`, which another replica may
-    /// still fill because it is behind. A new series may have begun in a gap of its target.
-    pub(super) fn is_gap_awaited(
+    /// How long to wait, if there is a gap before the point of `replica` at `time` that another replica
+    /// may still fill. A new series may have begun in a gap of its target.
+    pub(super) fn gap_wait(
         &self,
         replica: Replica,
         time: Timestamp,
         target: &Target,
         call: &Call<'_>,
-    ) -> bool {
+    ) -> Option<Duration> {
         let interval = self.copies.interval();
         if call.is_forced || self.is_live && !is_gap(self.last, time, interval) {
-            return false;
+            return None;
         }
+        let longest = self.copies.max_silence() + RETRY_WAIT;
         let is_behind = |copies: &Copies| copies.has_other_behind(replica, time, call.served);
-        if target.has_gap_before(time) {
-            return is_behind(&target.progress) || self.is_live && is_behind(&self.copies);
+        if target.has_gap_before(time) && is_behind(&target.progress) {
+            return Some(longest);
         }
-        // If a replica that is on time had its previous scrape forwarded, the series was not on the page.
-        let was_absent =
-            !is_gap(time, call.now, interval) && target.has_scrape_before(replica, time);
-        self.is_live && !was_absent && is_behind(&self.copies)
+        if !self.is_live {
+            return None;
+        }
+        // If the replica had its previous scrape forwarded, the series was not on that page, unless it
+        // is in a part of a backlog that has yet to come.
+        let may_have_been_absent = target.has_scrape_before(replica, time);
+        let is_backlog = is_gap(time, call.now, interval);
+        if is_behind(&self.copies) && (is_backlog || !may_have_been_absent) {
+            return Some(if may_have_been_absent { LAGGING_WAIT } else { longest });
+        }
+        // A series that began in a backlog may be in a shard that another replica has yet to send.
+        let lacks_copy =
+            target.progress.live(call.served).any(|other| !self.copies.has(other.replica));
+        (lacks_copy && !may_have_been_absent).then_some(LAGGING_WAIT)
+    }
+
+    /// Whether the series waits to end with a marker at `time`, because a gap before it may be filled.
+    pub(super) fn awaits_before_marker(
+        &self,
+        time: Timestamp,
+        target: &Target,
+        call: &Call<'_>,
+    ) -> bool {
+        let wait = self.gap_wait(self.replica, time, target, call);
+        self.is_live && wait.is_some_and(|wait| call.served.since(self.heard) < wait)
     }
 }

@@ -43,7 +43,11 @@ impl MergedSeries {
             }
         } else if point.is_stale() {
             let is_alone = is_only_copy && (self.is_live || !target.has_followers);
-            if is_alone && self.waiting.is_empty() && !arrival.is_out_of_order {
+            if is_alone
+                && self.waiting.is_empty()
+                && !arrival.is_out_of_order
+                && !self.awaits_before_marker(point.time, target, call)
+            {
                 self.end(point, call);
             }
         } else if self.role == Role::Up && level == 0.0 && self.is_up_elsewhere(point.time, call) {
@@ -70,7 +74,7 @@ impl MergedSeries {
         self.is_chosen(replica, point.time, target, call)
             && self.waiting.iter().all(is_first)
             && self.missed_before(replica, point.start, point.time, target).is_none()
-            && !self.is_gap_awaited(replica, point.time, target, call)
+            && self.gap_wait(replica, point.time, target, call).is_none()
     }
 
     fn is_up_elsewhere(&self, time: Timestamp, call: &Call<'_>) -> bool {
@@ -132,7 +136,7 @@ impl MergedSeries {
                     self.forward(replica, point.point(self.output), has_fallen, target, call);
                 }
                 Next::Wait => break true,
-                Next::Idle => break self.end_if_due(call),
+                Next::Idle => break self.end_if_due(target, call),
             }
         };
         call.released += call.out.len() - before;

@@ -139,15 +139,26 @@ impl MergedSeries {
         }
     }
 
+    /// The time of the marker with which the series would end. One that is part of a forwarded page
+    /// comes first, so that a series ends when the one that replaces it begins.
+    pub(super) fn marker(&self, target: &Target) -> Option<Timestamp> {
+        let ended = self.copies.ended_after(self.last);
+        let best = ended.max_by_key(|copy| {
+            (target.has_scrape_at(copy.replica, copy.last), copy.replica == self.replica, copy.last)
+        });
+        best.map(|copy| copy.last)
+    }
+
     /// Ends the series if every live replica has ended it. Returns whether a marker still waits.
-    pub(super) fn end_if_due(&mut self, call: &mut Call<'_>) -> bool {
+    pub(super) fn end_if_due(&mut self, target: &Target, call: &mut Call<'_>) -> bool {
         // A series that has had no point here may still be live in the backend, from an earlier run.
         let may_end = self.is_live || self.last == Timestamp(0) && self.copies.len() > 1;
-        let Some(time) = self.copies.marker_after(self.last, self.replica).filter(|_| may_end)
-        else {
+        let Some(time) = self.marker(target).filter(|_| may_end) else {
             return false;
         };
-        if self.copies.live(call.served).next().is_none() {
+        if self.copies.live(call.served).next().is_none()
+            && !self.awaits_before_marker(time, target, call)
+        {
             self.end(Point::stale(self.output, time), call);
             return false;
         }

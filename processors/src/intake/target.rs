@@ -85,6 +85,13 @@ impl Target {
         !self.interval.is_zero() && is_gap(self.newest(), time, self.interval)
     }
 
+    /// Whether the scrape that `replica` took at `time` has been forwarded.
+    pub(super) fn has_scrape_at(&self, replica: Replica, time: Timestamp) -> bool {
+        let position = self.stretches.partition_point(|stretch| stretch.last < time);
+        let stretch = self.stretches.get(position);
+        stretch.is_some_and(|stretch| stretch.replica == replica && stretch.first <= time)
+    }
+
     /// Whether the scrape that `replica` took just before `time` has been forwarded.
     pub(super) fn has_scrape_before(&self, replica: Replica, time: Timestamp) -> bool {
         let before = self.stretches.iter().rfind(|stretch| stretch.first < time);

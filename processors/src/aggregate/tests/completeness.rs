@@ -99,3 +99,16 @@ fn a_failover_just_after_a_series_first_sample_makes_nothing_short() {
         assert_eq!(whole, [true; 4], "{first}");
     }
 }
+
+#[test]
+fn a_card_whose_new_series_arrives_after_the_old_ones_marker_is_not_missing() {
+    let series = |pod| format!("gpu_power_watts t=a gpu_uuid=GPU-a pod={pod}");
+    let out = output(&config("gpu_power_watts", "'sum'"), 190, |now| match now {
+        ..85 if now % 10 == 5 => vec![line(&series("old"), now, 1.0)],
+        85 => vec![line(&series("old"), now, STALE)],
+        86 => vec![line(&series("new"), 83, 1.0)],
+        87.. if now % 10 == 3 => vec![line(&series("new"), now, 1.0)],
+        _ => Vec::new(),
+    });
+    assert_eq!(out.history(RATIO), "1@60 1@120 1@180");
+}

@@ -299,3 +299,49 @@ fn a_failover_sends_no_copy_of_a_series_that_stopped_long_ago() {
     assert_eq!(run.times("x").last(), Some(&215));
     assert_eq!(run.times("y"), [0, 15]);
 }
+
+#[test]
+fn a_gap_before_a_marker_is_filled() {
+    let mut run = pair(&PAGE[..1]);
+    run.harness.pause(100);
+    for (time, value) in [(30, 1.0), (60, STALE)] {
+        run.late(130, "a", time, &[("new", value)]);
+    }
+    for (time, value) in [(28, 1.0), (43, 1.0), (58, STALE)] {
+        run.late(135, "b", time, &[("new", value)]);
+    }
+    run.tick(140);
+    assert_eq!(run.backend.history("new"), "1@30 1@43 stale@58");
+}
+
+#[test]
+fn a_gap_waits_for_the_shard_in_which_another_replica_has_a_new_series() {
+    let mut run = pair(&PAGE[..1]);
+    run.harness.pause(100);
+    for time in [35, 50, 65, 80] {
+        run.late(130, "b", time, &PAGE[..1]);
+    }
+    for time in [30, 75] {
+        run.late(131, "a", time, &[("new", 1.0)]);
+    }
+    for time in [35, 50, 65, 80] {
+        run.late(132, "b", time, &[("new", 1.0)]);
+    }
+    run.tick(170);
+    assert!(run.times("new").contains(&50), "{:?}", run.times("new"));
+}
+
+#[test]
+fn a_series_ends_with_the_page_on_which_its_successor_begins() {
+    let mut run = pair(&PAGE[..1]);
+    run.harness.pause(100);
+    run.late(130, "a", 45, &[("new", 1.0)]);
+    for time in [35, 50] {
+        run.late(131, "b", time, &[("new", 1.0)]);
+    }
+    run.late(132, "a", 45, &MARKERS[..1]);
+    run.late(132, "b", 35, &MARKERS[..1]);
+    run.tick(170);
+    assert_eq!(run.times("new")[0], 35);
+    assert!(run.backend.history("x").ends_with("stale@35"), "{}", run.backend.history("x"));
+}
