@@ -224,13 +224,18 @@ impl Fold {
         if self.kind != FoldKind::Cumulative || increase.is_zero() || !has_room {
             return;
         }
-        let mut total = self.total.clone();
-        total.add(increase);
         if self.start.0 == 0 {
             self.emit_zero(first_time, out);
         }
+        // The increase leaves its step, or else a fold that takes this one over would send it again.
+        let step = &mut self.timeline.steps[0];
+        step.has_members = true;
+        if let Some(increase) = step.increase.take() {
+            self.total.add(&increase);
+        }
         let time = self.newest.whole_millis().clamp(first_time, step_time - MILLISECOND);
-        total.push(self.next_point(self.start, time), out);
+        let point = self.next_point(self.start, time);
+        self.total.push(point, out);
     }
 
     /// Sends a counter's first point. It is 0, since a query takes the first value as its baseline.

@@ -198,3 +198,22 @@ fn a_counter_of_a_new_source_counts_from_its_earliest_sample_and_once() {
     }
     assert_eq!(out.increase("e_total"), 60.0);
 }
+
+#[test]
+fn a_total_that_was_sent_at_a_stop_is_not_sent_again_by_a_coarser_fold() {
+    let mut harness = Harness::new::<Config>(&format!("{CONFIG}\nshed = ['container', 'pod']"));
+    let mut out = FakeBackend::default();
+    for now in [1, 11, 21] {
+        harness.send(now, &[("first", 1.0), ("e_total pod=0 container=c", now as f64)]);
+        out.add(harness.tick(now));
+    }
+    out.add(harness.suspend(22));
+    assert_eq!(out.increase("e_total pod=0"), 20.0);
+    for pod in 1..5 {
+        harness.send(23, &[(&format!("e_total pod={pod} container=c"), 0.0)]);
+    }
+    for now in 23..400 {
+        out.add(harness.tick(now));
+    }
+    assert_eq!(out.increase("e_total"), 20.0);
+}
