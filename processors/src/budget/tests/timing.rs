@@ -165,18 +165,17 @@ fn a_card_that_changes_pods_with_no_marker_counts_with_its_newest_value() {
 }
 
 #[test]
-fn a_new_series_in_a_backlog_is_put_in_order_after_a_reload() {
-    let mut harness = Harness::new::<Config>(CONFIG);
+fn a_new_series_in_a_backlog_is_put_in_order_in_a_new_fold() {
+    let mut harness = Harness::new::<Config>(&format!("{CONFIG}\nshed = ['container', 'pod']"));
     let mut out = FakeBackend::default();
     for now in [1, 11, 21] {
-        harness.send(now, &[("first", 1.0), ("e_total pod=old", 0.0)]);
+        harness.send(now, &[("first", 1.0), ("e_total pod=old container=c", 0.0)]);
         out.add(harness.tick(now));
     }
     harness.pause(70);
-    harness.reload::<Config>(&format!("{CONFIG}\nshed = ['pod', 'unused']"), 91);
     // The counter is reset, so its samples must count in order.
     for (time, value) in [(61, 5.0), (71, 6.0), (31, 0.0), (41, 20.0), (51, 1.0)] {
-        harness.send_at(91, time, &[("e_total pod=new", value)]);
+        harness.send_at(91, time, &[("e_total pod=new container=c", value)]);
     }
     for now in 91..500 {
         out.add(harness.tick(now));

@@ -240,9 +240,9 @@ fn a_series_that_ends_in_a_gap_has_the_scrape_that_the_leader_missed() {
     for (replica, time) in [("a", 0), ("b", 12), ("a", 15), ("b", 27)] {
         run.scrape(replica, time, &old);
     }
-    run.scrape("b", 42, &new);
     run.scrape("a", 45, &new);
-    run.tick(46);
+    run.scrape("b", 57, &new);
+    run.tick(58);
     assert_eq!(run.times("old"), [0, 15, 27]);
 }
 
@@ -333,7 +333,10 @@ fn a_gap_waits_for_the_shard_in_which_another_replica_has_a_new_series() {
 
 #[test]
 fn a_series_ends_with_the_page_on_which_its_successor_begins() {
-    let mut run = pair(&PAGE[..1]);
+    let mut run = Run::new();
+    for (replica, time) in [("a", 0), ("b", 5), ("a", 15)] {
+        run.scrape(replica, time, &PAGE[..1]);
+    }
     run.harness.pause(100);
     run.late(130, "a", 45, &[("new", 1.0)]);
     for time in [35, 50] {
