@@ -9,7 +9,7 @@
 //!
 //! Otherwise the source has gone on without the series, which has stopped.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use ahash::HashMap;
@@ -19,6 +19,7 @@ use gpupipe_model::state::Slab;
 use gpupipe_model::store::SeriesView;
 use gpupipe_model::time::ServiceClock;
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 
 /// The default of `max_wait`.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(240);
@@ -35,7 +36,7 @@ pub(crate) fn reorder_wait(length: Duration) -> Duration {
 }
 
 fn source_key(series: &SeriesView<'_>) -> u64 {
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = SipHasher13::new();
     SOURCE_LABELS.map(|label| series.label(label)).hash(&mut hasher);
     (cluster(*series), machine(*series), series.origin.attributes()).hash(&mut hasher);
     hasher.finish()

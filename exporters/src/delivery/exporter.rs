@@ -126,7 +126,10 @@ impl<C> Delivery<C> {
 
     pub(super) fn find_queue(&mut self, context: &ExporterContext) -> Result<(), StartError> {
         if self.config.settings.needs_disk && context.state_dir.is_none() {
-            return Err(StartError("`fsync` needs a `state_dir` under [service]".into()));
+            return Err(StartError(
+                "`fsync` needs a `state_dir`; remove it, or `state_dir = false` under [service]"
+                    .into(),
+            ));
         }
         let handle = QueueHandle::find(context, &self.queue_name(), &self.config, &self.meter)?;
         self.handle = Some((handle, context.clone()));

@@ -8,7 +8,7 @@ mod page;
 mod planner;
 mod renderer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use gpupipe_net::http::{
     reply, text_reply,
 };
 use gpupipe_pipeline::component::{
-    self, Context, Deferred, Exporter, ExporterContext, StartError, Stop, Task,
+    self, Context, Deferred, Exporter, ExporterContext, Stamp, StartError, Stop, Task,
 };
 use gpupipe_pipeline::config::{ConfigError, Listen, Period};
 use gpupipe_pipeline::metrics::{Counter, Meter};
@@ -36,7 +36,7 @@ use planner::Planner;
 pub use renderer::TextRenderer;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::losses::Losses;
 use crate::shared_keys::{default_suffixes, with_shared_keys};
@@ -46,6 +46,8 @@ const CONCURRENT_SCRAPES: usize = 2;
 /// The limit on the total size of rendered pages that clients have yet to read. However large one
 /// page is, it counts for at most half of the limit.
 const UNREAD_BYTES: usize = 256 << 20;
+/// How long a scrape waits for the input log to have the results that its page shows.
+const LOG_TIMEOUT: Duration = Duration::from_secs(5);
 
 with_shared_keys! {
     [translation]
@@ -93,6 +95,7 @@ impl component::Config<dyn Exporter> for Config {
             listen,
             shared: Arc::new(Shared {
                 rows: Mutex::default(),
+                unlogged: watch::Sender::default(),
                 expire_after: expire_after.0,
                 scrapes,
                 unread: Arc::new(Semaphore::new(UNREAD_BYTES)),
@@ -111,6 +114,9 @@ impl component::Config<dyn Exporter> for Config {
 /// The state that the exporter shares with its HTTP server.
 struct Shared {
     rows: Mutex<Rows>,
+    /// The sequence numbers of the batches that are in `rows`, and not yet in the input log. A crash
+    /// would take their counters back, so no page shows them yet.
+    unlogged: watch::Sender<BTreeSet<u64>>,
     expire_after: Duration,
     scrapes: Semaphore,
     unread: Arc<Semaphore>,
@@ -197,6 +203,21 @@ impl Exporter for Prometheus {
         None
     }
 
+    fn write_logged(
+        &mut self,
+        batch: &Batch,
+        store: &Store,
+        now: Timestamp,
+        stamp: Stamp,
+    ) -> Option<Deferred> {
+        let shared = self.shared.clone();
+        shared.unlogged.send_if_modified(|unlogged| unlogged.insert(stamp.sequence));
+        self.write(batch, store, now);
+        Some(Box::new(move || {
+            shared.unlogged.send_if_modified(|unlogged| unlogged.remove(&stamp.sequence));
+        }))
+    }
+
     fn sweep(&mut self, now: Timestamp) {
         self.shared.rows.lock().retain(|row| now.since(row.updated) < self.shared.expire_after);
         self.planner.lock().sweep(now);
@@ -208,6 +229,15 @@ impl Exporter for Prometheus {
             keep(series);
         }
     }
+}
+
+/// Waits until the input log has every batch that has been written to the page so far.
+async fn is_logged(shared: &Shared) -> bool {
+    let mut unlogged = shared.unlogged.subscribe();
+    let Some(newest) = unlogged.borrow().last().copied() else { return true };
+    let logged =
+        unlogged.wait_for(|unlogged| unlogged.first().is_none_or(|&oldest| oldest > newest));
+    tokio::time::timeout(LOG_TIMEOUT, logged).await.is_ok()
 }
 
 async fn answer(shared: Arc<Shared>, request: Request) -> Response {
@@ -227,6 +257,10 @@ async fn answer(shared: Arc<Shared>, request: Request) -> Response {
     let expire_after = shared.expire_after;
     let fresh = |row: &&Row| now.since(row.updated) < expire_after;
     let rows = shared.rows.lock().iter().map(|(_, row)| row).filter(fresh).cloned().collect();
+    if !is_logged(&shared).await {
+        let cause = "the input log in `state_dir` cannot be written";
+        return shared.listener.refuse(&request, StatusCode::SERVICE_UNAVAILABLE, cause);
+    }
     let written = tokio::task::spawn_blocking(move || {
         let compression = if gzip { Compression::Gzip } else { Compression::None };
         let part = compression.compress(page::render(rows, Keep::Latest).into_bytes())?;

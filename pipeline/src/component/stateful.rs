@@ -8,6 +8,6 @@ pub trait Stateful: Send {
     fn restore(&mut self, state: &[u8], now: Timestamp) -> Result<(), String>;
 
     /// Returns the encoded state if it has changed. It is called after every batch and tick, so it
-    /// must be cheap otherwise. The bytes are on the disk before that batch's output leaves.
+    /// must be cheap otherwise. The bytes are written to the log at once.
     fn checkpoint(&mut self) -> Option<Vec<u8>>;
 }

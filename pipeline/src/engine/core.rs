@@ -76,6 +76,7 @@ pub(super) struct Core {
     pub partitions: Slab<Vec<PartitionChain>>,
     /// Since when requests have been refused for lack of memory.
     out_of_memory_since: Option<Timestamp>,
+    is_last_step_logged: bool,
     /// Whether a shutdown has begun, so that any further input would be lost.
     closed: bool,
     /// A reusable batch. It holds the output of a tick, or the copy of a batch that goes to more
@@ -138,6 +139,7 @@ impl Core {
             pipelines: Vec::new(),
             partitions: Slab::new(),
             out_of_memory_since: None,
+            is_last_step_logged: false,
             closed: false,
             scratch: Batch::default(),
             evicted,
@@ -205,14 +207,17 @@ impl Core {
 
     /// Returns the futures that the acknowledgement of `receiver`'s last batch must wait for.
     pub(super) fn receipts(&self, receiver: usize) -> Vec<Receipt> {
-        let mut receipts = Vec::from_iter(self.journal_of(receiver).map(Journal::receipt));
+        let journal = self.journal_of(receiver).filter(|_| self.is_last_step_logged);
+        let mut receipts = Vec::from_iter(journal.map(Journal::receipt));
         receipts.extend(self.exporters_of(receiver).filter_map(|exporter| exporter.receipt()));
         receipts
     }
 
-    /// Returns futures that complete once every queue durably has all output so far.
+    /// Returns futures that complete once the queues durably have the output of every logged event.
     pub(super) fn all_receipts(&self) -> Vec<Receipt> {
-        self.destinations.iter().filter_map(|destination| destination.exporter.receipt()).collect()
+        let destinations =
+            self.destinations.iter().filter(|destination| destination.has_logged_output);
+        destinations.filter_map(|destination| destination.exporter.receipt()).collect()
     }
 
     /// Returns futures that complete once `receiver`'s exporters have delivered all that they hold.
@@ -269,20 +274,17 @@ impl Core {
         let mut output = Vec::new();
         self.run_step(step, targets, batch, now, &mut output);
 
+        self.is_last_step_logged = outlet != Outlet::Direct;
         let has_logged_receiver = self.receiver_states.save_changes(self.recorder.as_mut());
-        match &mut self.recorder {
-            Some(recorder)
-                if outlet != Outlet::Direct && (step == Step::Input || !output.is_empty()) =>
-            {
-                recorder.release(output)
-            }
-            // A receiver's state only saves stale markers and counts, so a failed log holds up no
-            // pipeline for it.
-            Some(recorder) if has_logged_receiver && recorder.journal.has_room() => {
-                recorder.release(output)
-            }
-            _ => output,
+        let Some(recorder) = &mut self.recorder else { return output };
+        if self.is_last_step_logged && (step == Step::Input || !output.is_empty()) {
+            return recorder.release(output);
         }
+        if has_logged_receiver {
+            // A receiver's state is committed at once, and a failed log holds up no output for it.
+            output.splice(..0, recorder.release(Vec::new()));
+        }
+        output
     }
 
     /// Tells the processors of a pipeline that is about to take a step of any time that it was paused.

@@ -26,6 +26,8 @@ pub(super) struct Destination {
     pub exporter: Box<dyn Exporter>,
     /// The name of the exporter that this one has replaced.
     pub predecessor: Option<String>,
+    /// Whether the exporter's queue may have output of a logged event, which a snapshot must wait for.
+    pub has_logged_output: bool,
 }
 
 impl Destination {
@@ -57,6 +59,7 @@ impl Destination {
             log,
             sequence: sequence << PIPELINE_BITS | position as u64,
         };
+        self.has_logged_output |= outlet != Outlet::Direct;
         match outlet {
             Outlet::Direct => self.exporter.write(batch, store, now),
             Outlet::Logged { log, sequence } => {

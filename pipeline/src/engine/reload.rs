@@ -156,7 +156,17 @@ impl Engine {
             });
             let task = started.map_err(|error| error.in_component(&meter))?;
             tasks.push(PendingTask { meter: meter.clone(), stop, task });
-            next.push(NextExporter::Started(Destination { meter, exporter, predecessor }));
+            // A queue that is taken over in a reload may hold logged output.
+            let has_logged_output = self.core.lock().destinations.iter().any(|old| {
+                old.has_logged_output
+                    && (old.name() == name || predecessor.as_deref() == Some(old.name()))
+            });
+            next.push(NextExporter::Started(Destination {
+                meter,
+                exporter,
+                predecessor,
+                has_logged_output,
+            }));
         }
         Ok(next)
     }

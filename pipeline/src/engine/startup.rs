@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
+use std::time::Duration;
 
 use super::Engine;
 use super::destination::Destination;
@@ -16,6 +17,9 @@ use super::recovery::replay::{Found, stored_pipelines};
 use super::swap::{NextExporter, RemovedQueue};
 use crate::component::StartError;
 use crate::state_dir;
+
+/// How long a start waits for its snapshot.
+const FIRST_SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(30);
 
 const ADVICE: &str = "Set `state_dir` under [service] to a folder that gpupipe may write to, or set \
                       `state_dir = false` to keep everything in memory, where a restart loses it";
@@ -148,14 +152,17 @@ impl Engine {
         // one. A full disk does not stop the start, since delivering the queues may free it.
         if !journal.has_snapshot() || !journal.syncs() {
             let stored =
-                tokio::time::timeout(self.shutdown_timeout, take_snapshot(&self.core, false));
-            if let Ok(Err(error)) = stored.await
-                && matches!(
+                tokio::time::timeout(FIRST_SNAPSHOT_TIMEOUT, take_snapshot(&self.core, false));
+            if let Err(error) = stored.await.unwrap_or_else(|timeout| Err(timeout.into())) {
+                let is_unwritable = matches!(
                     error.kind(),
                     ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
-                )
-            {
-                return Err(failed(error));
+                );
+                // Checkpoints must stay until a snapshot has their state, and go out of date with the
+                // first result.
+                if is_unwritable || checkpoints.is_some() {
+                    return Err(failed(error));
+                }
             }
         }
         checkpoints.map_or(Ok(()), Checkpoints::remove).map_err(failed)

@@ -1,6 +1,6 @@
 //! Remembers when targets and cards were down, which tells a failed scrape from a pod that has ended.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 
 use ahash::HashMap;
 use gpupipe_gpu::cards::{cluster, machine, usable_uuid};
@@ -8,6 +8,7 @@ use gpupipe_gpu::catalogue::Field;
 use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesView;
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 
 /// The most failures that are remembered of all targets and cards. Later ones are refused.
 const MAX_FAILURES: usize = 1 << 20;
@@ -45,7 +46,7 @@ impl Subject {
             (Self::Card, Some(uuid)) => [uuid, ""],
             (Self::Card, None) => [machine(*series), series.label("gpu")],
         };
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = SipHasher13::new();
         (self, cluster(*series), words).hash(&mut hasher);
         hasher.finish()
     }

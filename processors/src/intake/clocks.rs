@@ -5,7 +5,7 @@
 //! released. If it is earlier, the held scrape is dropped. With no next point, a held point is
 //! released once its time has come. A source that is on time has no state here.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use ahash::HashMap;
@@ -14,6 +14,7 @@ use gpupipe_model::store::{SeriesId, SeriesMap, Store};
 use gpupipe_model::time::{EXPIRY, LOOKBACK, MAX_AHEAD, MAX_SCRAPE_GAP};
 use gpupipe_model::{Batch, Point, Timestamp};
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 use tracing::warn;
 
 use super::copies::SPLIT_WAIT;
@@ -190,7 +191,7 @@ impl Clocks {
             return key;
         }
         let view = call.store.view(series);
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = SipHasher13::new();
         SOURCE_LABELS.map(|label| view.label(label)).hash(&mut hasher);
         for label in call.replica_labels {
             view.label(label).bytes().for_each(|byte| hasher.write_u8(byte));

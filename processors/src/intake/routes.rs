@@ -1,10 +1,11 @@
 //! Finds the series that have replica labels, and the series that they become without them.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 
 use gpupipe_model::store::{SeriesId, SeriesKey, SeriesMap, SeriesView, Store};
 use gpupipe_model::{Attribute, Batch, Labels};
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 
 /// A hash of a replica's labels.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -65,7 +66,7 @@ impl Routes {
             self.plain.insert(series, ());
             return false;
         }
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = SipHasher13::new();
         present(view, labels).for_each(|label| (label, view.label(label)).hash(&mut hasher));
         let replica = Replica(hasher.finish() as u32);
 

@@ -1,12 +1,13 @@
 //! Records which replica's scrapes of a target are forwarded at each time, so that all lines of a
 //! page come from one replica, however the page is split over requests.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesView;
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 
 use super::copies::{Copies, SPLIT_WAIT, is_gap};
 use super::routes::Replica;
@@ -50,7 +51,7 @@ pub(super) struct Target {
 
 /// The hash by which the target of a merged series is found.
 pub(super) fn key_of(series: SeriesView<'_>) -> u64 {
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = SipHasher13::new();
     ["cluster", "prometheus", "job", "instance"].map(|label| series.label(label)).hash(&mut hasher);
     if series.label("instance").is_empty() {
         ["node", "Hostname"].map(|label| series.label(label)).hash(&mut hasher);

@@ -73,10 +73,9 @@ pub(in crate::engine) fn stored_pipelines(
     Some(read_plain::<Header>(&mut &bytes[offset..]).ok()?.pipelines)
 }
 
-/// Whether an error comes from a disk that the operator can mend, and so shows no damage to the state.
+/// Whether an error comes from the operating system or the disk, and so shows no damage to the state.
 fn is_mendable(error: &io::Error) -> bool {
-    use io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-    matches!(error.kind(), PermissionDenied | QuotaExceeded | ReadOnlyFilesystem | StorageFull)
+    error.kind() != io::ErrorKind::Other || error.raw_os_error().is_some()
 }
 
 impl Core {
@@ -105,12 +104,14 @@ impl Core {
         let found = match &recovered {
             Ok(Some(_)) => Found::Recovered,
             Ok(None) => Found::Nothing,
-            Err(error) if is_mendable(error) => return Err(error.kind().into()),
+            Err(error) if is_mendable(error) => {
+                return Err(io::Error::new(error.kind(), error.to_string()));
+            }
             Err(cause) => {
                 metrics.snapshot_errors.add(1);
                 let aside = files.folder.path().join(UNREAD_SNAPSHOT);
                 tracing::error!(
-                    "starting afresh, so totals begin from 0 and open windows are short. The state \
+                    "starting afresh, so totals begin from 0 and open windows are short. The snapshot \
                      is kept as {}: {cause}",
                     aside.display()
                 );
@@ -139,6 +140,7 @@ impl Core {
     /// Drops whatever a failed recovery has loaded.
     fn forget_state(&mut self) {
         self.pipelines.clear();
+        self.store.reserve(self.store.reserved(), 0);
         self.receiver_states.saved.clear();
         for destination in &mut self.destinations {
             destination.exporter.forget_totals();
@@ -179,8 +181,7 @@ impl Core {
                 reader = BatchReader::default();
             }
             let outlet = Outlet::Replayed { log, sequence, is_queued: sequence <= queued_through };
-            output.extend(self.replay(payload, outlet, &mut reader, &mut batch)?);
-            Ok(())
+            self.replay(payload, outlet, &mut reader, &mut batch, output)
         })?;
         let events = next - start;
         if events > 0 {
@@ -192,15 +193,15 @@ impl Core {
         Ok(Some(LogEnd { log, next, queued_through }))
     }
 
-    /// Repeats one event, and returns the exporters' work on any output that they do not have.
+    /// Repeats one event, and adds to `output` the exporters' work on any results that they lack.
     fn replay(
         &mut self,
         mut payload: &[u8],
         outlet: Outlet,
         reader: &mut BatchReader,
         batch: &mut Batch,
-    ) -> Result<Vec<Deferred>, StateError> {
-        let mut output = Vec::new();
+        output: &mut Vec<Deferred>,
+    ) -> Result<(), StateError> {
         match read_plain(&mut payload)? {
             Event::Run { step, pipelines, now, store_has_room } => {
                 if pipelines.iter().any(|&position| position >= self.pipelines.len()) {
@@ -212,7 +213,7 @@ impl Core {
                 }
                 self.store.replay_room(Some(store_has_room));
                 let targets = pipelines.into_iter().map(|position| (position, outlet));
-                self.run_step(step, targets, batch, now, &mut output);
+                self.run_step(step, targets, batch, now, output);
             }
             Event::Pause { pipeline, duration, now } => {
                 let pipeline = self.pipelines.get_mut(pipeline).ok_or(StateError::Damaged)?;
@@ -227,13 +228,13 @@ impl Core {
                 self.store.replay_room(Some(store_has_room));
                 self.store.set_max_bytes(max_store_bytes);
                 let pipelines = self.build_pipelines(&pipelines)?;
-                self.replace_pipelines(pipelines, outlet, now, &mut output);
+                self.replace_pipelines(pipelines, outlet, now, output);
             }
             Event::Receiver { name } => {
                 self.receiver_states.saved.insert(name, payload.to_vec());
             }
             Event::Queued { .. } => {}
         }
-        Ok(output)
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gpupipe_model::Timestamp;
 use gpupipe_model::state::{StateError, StateReader, StateWriter, write_plain};
@@ -17,6 +17,9 @@ use crate::component::Receipt;
 use crate::disk::{self, Disk};
 use crate::engine::core::Core;
 use crate::engine::recipe::PipelineRecipe;
+
+/// How long a snapshot waits for the queues, before it fails and frees its memory.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct Header {
@@ -143,9 +146,10 @@ impl Unstored {
         let committer = journal.clone();
         disk::run(&*disk, move || committer.commit()).await?;
         let [header, state] = content.map_err(io::Error::other)?;
+        let deadline = tokio::time::Instant::now() + QUEUE_TIMEOUT;
         for receipt in receipts {
-            if !receipt.await {
-                return Err(io::Error::other("a queue has failed"));
+            if tokio::time::timeout_at(deadline, receipt).await != Ok(true) {
+                return Err(io::Error::other("a queue has not stored the results before it"));
             }
         }
         disk::run(&*disk, move || journal.store_snapshot(start, [&header, &state], covered_bytes))
