@@ -21,7 +21,7 @@ SCRAPE_INTERVAL_S = 15
 RESTART_GPUS = 80_000
 RESTART_GOAL_S = 20
 # How long `restart` sends before it arms the kill, and at most after that.
-ROUNDS = 5
+ROUNDS = 7
 
 
 def recovery(args: argparse.Namespace) -> Iterator[Row]:
@@ -73,8 +73,8 @@ class LogWatch:
 def seconds_to_serve(pid: int, args: argparse.Namespace) -> tuple[float | None, Row]:
     """Kills gpupipe and starts it again in the same folder.
 
-    Returns the time from the kill until a write is accepted, or None if that takes over a minute,
-    and the new process's memory by then.
+    Returns the time from the kill until a write is accepted, or None if that takes over a minute
+    or the state is lost, and the new process's memory by then.
     """
     folder = Path(f"/proc/{pid}/cwd").resolve()
     command = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
@@ -96,7 +96,9 @@ def seconds_to_serve(pid: int, args: argparse.Namespace) -> tuple[float | None, 
                 sender("remote-write", {}, args.port) as send,
             ):
                 send(body)
-                return round(time.monotonic() - killed, 1), memory(process.pid)
+                seconds = round(time.monotonic() - killed, 1)
+                has_recovered = "gpupipe_checkpoint_errors_total 0" in admin_page(args.port + 3)
+                return seconds if has_recovered else None, memory(process.pid)
             time.sleep(0.05)
         return None, {}
     finally:

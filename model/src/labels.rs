@@ -8,6 +8,10 @@ use base64::Engine as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value as Json;
 
+/// The largest set that is searched in order. Few keys have the wanted length, so that compares less
+/// text than a binary search.
+const SCANNED_LABELS: usize = 32;
+
 /// An OTLP attribute value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub enum Typed {
@@ -185,6 +189,19 @@ impl Labels {
 
     /// The value of the label `key`, as text.
     pub fn get(&self, key: &str) -> Option<&str> {
+        if self.len() <= SCANNED_LABELS {
+            let mut start = 0;
+            for &[key_end, end] in &self.ends {
+                let (key_end, end) = (key_end as usize, end as usize);
+                if key_end - start == key.len()
+                    && self.text.as_bytes()[start..key_end] == *key.as_bytes()
+                {
+                    return Some(&self.text[key_end..end]);
+                }
+                start = end;
+            }
+            return None;
+        }
         let (mut low, mut high) = (0, self.len());
         while low < high {
             let middle = low.midpoint(high);
@@ -302,6 +319,18 @@ impl Serialize for Labels {
 impl<'de> Deserialize<'de> for Labels {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let labels = Vec::<(&str, &str, Option<Typed>)>::deserialize(deserializer)?;
+        // Most sets are sorted strings, and a snapshot has millions of them.
+        let is_plain = labels.iter().all(|(_, _, typed)| typed.is_none());
+        if is_plain && labels.is_sorted_by(|(a, ..), (b, ..)| a.bytes().lt(b.bytes())) {
+            let size = labels.iter().map(|(key, value, _)| key.len() + value.len()).sum();
+            let mut text = String::with_capacity(size);
+            let mut append = |part| {
+                text.push_str(part);
+                text.len() as u32
+            };
+            let ends = labels.iter().map(|(key, value, _)| [append(key), append(value)]).collect();
+            return Ok(Self { text: text.into(), ends, otlp: None });
+        }
         let attribute = |(key, value, typed): (&'de str, &'de str, _)| Attribute {
             key: key.into(),
             value: value.into(),

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::bytes::{Input, StateError, put_varint};
 use super::decoder;
-use super::encoder::{self, Named, Slots};
+use super::encoder::{self, Named, Pieces, Slots};
 use super::tags::{ATTRS, END, METRIC, ORIGIN, SERIES};
 use super::translation::Translation;
 use crate::store::{Entry, Handle, MetricId, SeriesId, SeriesKey, Store, Table};
@@ -51,10 +51,12 @@ impl DictionaryWriter {
         mut self,
         named: &Named,
         store: &Store,
+        pieces: &mut Pieces,
         out: &mut Vec<u8>,
     ) -> Result<(), StateError> {
         for series in named.series.iter().filter_map(|slot| store.series_in(slot)) {
             self.define_series(series, store, out)?;
+            pieces.hand_on_if_full(out);
         }
         for handle in named.metrics.iter().filter_map(|slot| store.metrics.handle_in(slot)) {
             define_part(METRIC, handle, &store.metrics, &mut self.metrics, out)?;
@@ -64,6 +66,7 @@ impl DictionaryWriter {
         }
         for handle in named.attrs.iter().filter_map(|slot| store.attrs.handle_in(slot)) {
             define_part(ATTRS, handle, &store.attrs, &mut self.attrs, out)?;
+            pieces.hand_on_if_full(out);
         }
         Self::end(out);
         Ok(())

@@ -44,8 +44,35 @@ pub(super) struct Named {
     pub attrs: Slots,
 }
 
+/// Takes the pieces of a large output as they are made.
+pub type Sink = Box<dyn FnMut(Vec<u8>)>;
+
+/// The size at which a piece of the output goes to the sink.
+const PIECE_BYTES: usize = 1 << 20;
+
+/// Hands the output on in pieces, if there is a sink.
+#[derive(Default)]
+pub(super) struct Pieces {
+    pub sink: Option<Sink>,
+    /// The bytes that have gone to the sink.
+    pub handed_on: u64,
+}
+
+impl Pieces {
+    #[inline]
+    pub(super) fn hand_on_if_full(&mut self, out: &mut Vec<u8>) {
+        if out.len() >= PIECE_BYTES
+            && let Some(sink) = &mut self.sink
+        {
+            self.handed_on += out.len() as u64;
+            sink(std::mem::replace(out, Vec::with_capacity(PIECE_BYTES + PIECE_BYTES / 16)));
+        }
+    }
+}
+
 pub(super) struct Encoder {
     out: Vec<u8>,
+    pub pieces: Pieces,
     named: Named,
     /// The names written so far, in order.
     names: Vec<&'static str>,
@@ -69,6 +96,7 @@ impl Encoder {
     pub(super) fn new(out: Vec<u8>) -> Self {
         Self {
             out,
+            pieces: Pieces::default(),
             named: Named::default(),
             names: Vec::new(),
             cache: Vec::new(),
@@ -77,8 +105,8 @@ impl Encoder {
         }
     }
 
-    pub(super) fn into_parts(self) -> (Vec<u8>, Named) {
-        (self.out, self.named)
+    pub(super) fn into_parts(self) -> (Vec<u8>, Named, Pieces) {
+        (self.out, self.named, self.pieces)
     }
 
     #[inline]
@@ -353,6 +381,7 @@ macro_rules! elements {
 
             $(#[inline]
             fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+                self.pieces.hand_on_if_full(&mut self.out);
                 value.serialize(&mut **self)
             })*
 

@@ -30,6 +30,7 @@ pub use bytes::StateError;
 use decoder::Decoder;
 use dictionary::DictionaryWriter;
 use encoder::Encoder;
+pub use encoder::Sink;
 use serde::{Deserialize, Serialize};
 pub use slab::Slab;
 use translation::Translation;
@@ -50,16 +51,16 @@ pub struct StateWriter(Encoder);
 
 impl Default for StateWriter {
     fn default() -> Self {
-        Self::with_capacity(0)
+        Self(Encoder::new(vec![VERSION]))
     }
 }
 
 impl StateWriter {
-    /// Creates a writer that has room for about `bytes`.
-    pub fn with_capacity(bytes: usize) -> Self {
-        let mut out = Vec::with_capacity(bytes);
-        out.push(VERSION);
-        Self(Encoder::new(out))
+    /// Creates a writer that gives its bytes to `sink` in pieces of about a MiB, but for the last.
+    pub fn with_sink(sink: Sink) -> Self {
+        let mut writer = Self::default();
+        writer.0.pieces.sink = Some(sink);
+        writer
     }
 
     /// Adds a value.
@@ -68,11 +69,12 @@ impl StateWriter {
         value.serialize(&mut self.0)
     }
 
-    /// Adds the names and labels of the series that the values name, and returns all of the bytes.
+    /// Adds the names and labels of the series that the values name, and returns all of the bytes
+    /// that no sink has had.
     pub fn finish(self, store: &Store) -> Result<Vec<u8>, StateError> {
-        let (mut out, named) = self.0.into_parts();
-        let offset = out.len() as u64;
-        DictionaryWriter::default().define_named(&named, store, &mut out)?;
+        let (mut out, named, mut pieces) = self.0.into_parts();
+        let offset = pieces.handed_on + out.len() as u64;
+        DictionaryWriter::default().define_named(&named, store, &mut pieces, &mut out)?;
         out.extend(offset.to_le_bytes());
         Ok(out)
     }

@@ -126,6 +126,22 @@ fn ids_name_the_same_series_in_the_readers_store() {
     assert_eq!(pending, SeriesId::PENDING);
 }
 
+#[test]
+fn label_sets_come_back_equal_whatever_their_order_or_size() {
+    let keys: Vec<_> = (0..40).map(|n| format!("k{n:02}é")).collect();
+    for size in [0, 3, 40] {
+        let sorted = || keys[..size].iter().map(|key| (&**key, &key[1..]));
+        for labels in [Labels::from_pairs(sorted()), Labels::from_pairs(sorted().rev())] {
+            let mut bytes = Vec::new();
+            write_plain(&labels, &mut bytes).unwrap();
+            let read: Labels = read_plain(&mut &bytes[..]).unwrap();
+            assert!(read == labels && read.as_received().eq(labels.as_received()));
+            assert!(sorted().all(|(key, value)| read.get(key) == Some(value)));
+            assert_eq!(read.get("k99é"), None);
+        }
+    }
+}
+
 fn every_kind_of_point(series: SeriesId) -> Batch {
     let stats = Stats { count: 3, sum: Some(0.1), min: None, max: Some(9.0) };
     let positive = Some(Buckets { offset: -2, counts: &[1, 2] });
@@ -207,4 +223,18 @@ fn a_repeated_timestamp_takes_one_byte() {
     let mut plain = Vec::new();
     super::write_plain(&times, &mut plain).unwrap();
     assert_eq!(plain.len(), 2 + 3 * 9 + 1);
+}
+
+#[test]
+fn a_sink_gets_the_same_bytes_in_pieces() {
+    let store = &mut Store::new(1 << 30);
+    let names = (0..300).map(|n| format!("{n:05000}"));
+    let value: Vec<_> = names.map(|name| (series(store, &name), name)).collect();
+    let (sender, pieces) = std::sync::mpsc::channel();
+    let mut writer = StateWriter::with_sink(Box::new(move |piece| sender.send(piece).unwrap()));
+    writer.write(&value).unwrap();
+    let last = writer.finish(store).unwrap();
+    let pieces: Vec<_> = pieces.into_iter().chain([last]).collect();
+    assert_eq!(pieces.len(), 5);
+    assert!(pieces.concat() == save(&value, store));
 }

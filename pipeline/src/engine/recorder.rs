@@ -17,7 +17,7 @@ use crate::component::Deferred;
 const SNAPSHOT_POINTS: usize = 8_000_000;
 /// A snapshot of very large state waits for one point for this many of its bytes, which bounds the
 /// share of the CPU that snapshots take.
-const SNAPSHOT_BYTES_PER_POINT: usize = 32;
+const SNAPSHOT_BYTES_PER_POINT: usize = 128;
 /// The size of the log at which a snapshot is due, however few points it has.
 const SNAPSHOT_LOG_BYTES: u64 = 256 << 20;
 /// How long after a failed snapshot the next is tried.
@@ -35,8 +35,6 @@ pub(super) struct Recorder {
     pub wants_snapshot: bool,
     /// Whether the last snapshot could not be stored.
     pub has_failed: bool,
-    /// The size of the last snapshot.
-    pub snapshot_bytes: usize,
     /// The last event that had output.
     pub last_output: u64,
     /// The last event whose output the queues are known to have.
@@ -54,7 +52,6 @@ impl Recorder {
             began_at: Timestamp(0),
             wants_snapshot: true,
             has_failed: false,
-            snapshot_bytes: 0,
             queued_through,
         }
     }
@@ -112,17 +109,18 @@ impl Recorder {
         self.wants_snapshot
             || !self.journal.has_snapshot()
             || self.has_changes && age >= interval
-            || self.points >= SNAPSHOT_POINTS.max(self.snapshot_bytes / SNAPSHOT_BYTES_PER_POINT)
+            || self.points
+                >= SNAPSHOT_POINTS
+                    .max(self.journal.snapshot_bytes() as usize / SNAPSHOT_BYTES_PER_POINT)
             || self.journal.log_bytes() >= SNAPSHOT_LOG_BYTES
     }
 
-    /// Forgets what the last segment has defined. Returns the size of the last snapshot.
-    pub(super) fn begin_segment(&mut self, now: Timestamp) -> usize {
+    /// Forgets what the last segment has defined.
+    pub(super) fn begin_segment(&mut self, now: Timestamp) {
         self.batches = BatchWriter::default();
         self.points = 0;
         self.has_changes = false;
         self.wants_snapshot = false;
         self.began_at = now;
-        self.snapshot_bytes
     }
 }

@@ -5,13 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::segment;
+use super::snapshot_file::{HEADER_BYTES, NAME as NEW_SNAPSHOT, VERSION as SNAPSHOT_VERSION};
 use crate::disk::{File, Folder};
 use crate::state_dir;
 
-/// The first byte of a snapshot's file. The CRC-32 of the rest follows, in four little-endian bytes.
-const SNAPSHOT_VERSION: u8 = 1;
 const SNAPSHOT: &str = "snapshot";
-const NEW_SNAPSHOT: &str = "snapshot.new";
 /// Where a snapshot that cannot be used is kept, for whoever looks into the cause.
 pub(super) const UNREAD_SNAPSHOT: &str = "snapshot.unread";
 
@@ -51,13 +49,12 @@ impl Files {
         };
         let file = self.folder.open(SNAPSHOT, false)?;
         let bytes = file.read(0, *size as usize)?;
-        match bytes.split_first_chunk::<5>() {
+        match bytes.split_first_chunk::<HEADER_BYTES>() {
             Some((&[SNAPSHOT_VERSION, ref crc @ ..], content))
                 if *crc == crc32fast::hash(content).to_le_bytes() =>
             {
                 self.snapshot = Some(file);
-                let offset = 1 + size_of::<u32>();
-                Ok(Some((bytes, offset)))
+                Ok(Some((bytes, HEADER_BYTES)))
             }
             Some((&[version @ 2..=u8::MAX, _, _, _, _], _)) => Err(io::Error::other(format!(
                 "it has version {version}, and this gpupipe reads {SNAPSHOT_VERSION}"
@@ -148,31 +145,10 @@ impl Files {
         Ok(())
     }
 
-    /// Writes a snapshot beside the stored one. It is an associated function so that the log is not
-    /// held up meanwhile.
-    pub(super) fn write_snapshot(
-        folder: &dyn Folder,
-        parts: [&[u8]; 2],
-    ) -> io::Result<Arc<dyn File>> {
-        let mut crc = crc32fast::Hasher::new();
-        for part in parts {
-            crc.update(part);
-        }
-        let file = folder.open(NEW_SNAPSHOT, true)?;
-        let pieces = [&[SNAPSHOT_VERSION], &crc.finalize().to_le_bytes()[..], parts[0], parts[1]];
-        let written =
-            file.truncate(0).and_then(|()| file.write(0, &pieces)).and_then(|()| file.sync());
-        if written.is_err() {
-            folder.remove(NEW_SNAPSHOT).ok();
-        }
-        written.map(|()| file)
-    }
-
     /// Replaces the stored snapshot with the one just written, which holds the state before the event
     /// `start`. Then removes the segments that it covers.
     pub(super) fn adopt_snapshot(&mut self, file: Arc<dyn File>, start: u64) -> io::Result<()> {
         if start < self.first_wanted {
-            self.folder.remove(NEW_SNAPSHOT).ok();
             return Err(io::Error::other("the log that follows it has failed"));
         }
         self.renew_lock()?;

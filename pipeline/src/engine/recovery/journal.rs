@@ -22,8 +22,9 @@ use tokio::sync::watch;
 use super::event::Event;
 use super::files::Files;
 use super::segment;
+use super::snapshot_file::{SnapshotFile, Turn};
 use crate::component::{Deferred, Receipt};
-use crate::disk::Disk;
+use crate::disk::{Disk, Folder};
 use crate::metrics::{Counter, Gauge, Registry};
 use crate::throttle::Throttle;
 
@@ -88,12 +89,12 @@ pub(in crate::engine) struct Journal {
     pub id: u64,
     pub metrics: Metrics,
     disk: Arc<dyn Disk>,
+    folder: Arc<dyn Folder>,
     path: PathBuf,
     pending: Mutex<Pending>,
     /// Held for the whole of a commit. It is never taken under the engine's lock.
     files: Mutex<Files>,
-    /// Held while a snapshot is stored. The last one may overlap with one that a shutdown has cut off.
-    snapshot_writer: Mutex<()>,
+    snapshot_turn: Turn,
     /// The last event that a commit has dealt with.
     committed: AtomicU64,
     /// The last event that a later process would recover.
@@ -121,6 +122,7 @@ impl Journal {
             id,
             metrics,
             disk,
+            folder: files.folder.clone(),
             path: files.folder.path(),
             pending: Mutex::new(Pending {
                 earlier: VecDeque::new(),
@@ -132,7 +134,7 @@ impl Journal {
             durable: watch::Sender::new(next - 1),
             has_snapshot: AtomicBool::new(files.has_snapshot()),
             files: Mutex::new(files),
-            snapshot_writer: Mutex::default(),
+            snapshot_turn: Turn::default(),
             is_stuck: AtomicBool::new(false),
             is_commit_scheduled: AtomicBool::new(false),
             syncs: AtomicBool::new(true),
@@ -321,24 +323,33 @@ impl Journal {
         pending.next
     }
 
+    /// Creates the file for the snapshot of the state before the event `start`.
+    pub(super) fn snapshot_file(&self, start: u64) -> Arc<SnapshotFile> {
+        SnapshotFile::new(self.disk.clone(), self.folder.clone(), self.snapshot_turn.clone(), start)
+    }
+
     /// Stores the snapshot of the state before the event `start`, which covers `covered_bytes` of the
     /// log.
     pub(super) fn store_snapshot(
         &self,
         start: u64,
-        parts: [&[u8]; 2],
+        file: &SnapshotFile,
         covered_bytes: u64,
     ) -> io::Result<()> {
-        let _turn = self.snapshot_writer.lock();
-        let folder = self.files.lock().folder.clone();
-        let file = Files::write_snapshot(&*folder, parts)?;
-        let mut files = self.files.lock();
-        let adopted = files.adopt_snapshot(file, start);
-        self.publish(&files);
-        adopted?;
+        let bytes = file.finish(|file| {
+            let mut files = self.files.lock();
+            let adopted = files.adopt_snapshot(file, start);
+            self.publish(&files);
+            adopted
+        })?;
         self.metrics.log_bytes.subtract(covered_bytes.min(self.log_bytes()));
-        self.metrics.snapshot_bytes.set(parts.iter().map(|part| part.len() as u64).sum());
+        self.metrics.snapshot_bytes.set(bytes);
         Ok(())
+    }
+
+    /// The size of the last snapshot that this process has stored.
+    pub(in crate::engine) fn snapshot_bytes(&self) -> u64 {
+        self.metrics.snapshot_bytes.get()
     }
 
     /// Counts and logs a snapshot that could not be stored.

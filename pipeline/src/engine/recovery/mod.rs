@@ -21,3 +21,4 @@ pub(super) mod journal;
 pub(super) mod replay;
 mod segment;
 pub(super) mod snapshot;
+mod snapshot_file;

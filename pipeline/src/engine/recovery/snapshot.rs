@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::event::Event;
 use super::journal::Journal;
+use super::snapshot_file::SnapshotFile;
 use crate::component::Receipt;
 use crate::disk::{self, Disk};
 use crate::engine::core::Core;
@@ -40,12 +41,13 @@ pub(super) struct Header {
     pub exporters: BTreeMap<String, Vec<u8>>,
 }
 
-/// A snapshot that is in memory, and not yet stored.
+/// A snapshot that has been encoded, and is not yet stored.
 pub(in crate::engine) struct Unstored {
     journal: Arc<Journal>,
     disk: Arc<dyn Disk>,
     start: u64,
-    content: Result<[Vec<u8>; 2], StateError>,
+    file: Arc<SnapshotFile>,
+    encoded: Result<(), StateError>,
     covered_bytes: u64,
     /// Complete once the queues have the output of the events that the snapshot covers.
     receipts: Vec<Receipt>,
@@ -62,7 +64,7 @@ impl Core {
         // This event keeps the ending segment from being empty, and so sharing its name with the next.
         journal.append(&Event::Queued { through: recorder.queued_through }, |_| Ok(()));
         let start = journal.begin_segment();
-        let expected_bytes = recorder.begin_segment(now);
+        recorder.begin_segment(now);
         let is_unsynced = !journal.syncs() && !is_last;
         let header = Header {
             log: journal.id,
@@ -74,26 +76,21 @@ impl Core {
             receivers: self.receiver_states.saved.clone(),
             exporters: BTreeMap::new(),
         };
-        let content = self.encode(header, expected_bytes);
-        if let (Ok([_, state]), Some(recorder)) = (&content, &mut self.recorder) {
-            recorder.snapshot_bytes = state.len();
-            tracing::debug!(bytes = state.len(), duration = ?began.elapsed(), "encoded a snapshot");
-        }
+        let file = journal.snapshot_file(start);
+        let encoded = self.encode(header, &file);
+        tracing::debug!(duration = ?began.elapsed(), "encoded a snapshot");
         Some(Unstored {
             covered_bytes: journal.log_bytes(),
             journal,
             disk: self.environment.disk.clone(),
             start,
-            content,
+            file,
+            encoded,
             receipts: self.all_receipts(),
         })
     }
 
-    fn encode(
-        &mut self,
-        mut header: Header,
-        expected_bytes: usize,
-    ) -> Result<[Vec<u8>; 2], StateError> {
+    fn encode(&mut self, mut header: Header, file: &Arc<SnapshotFile>) -> Result<(), StateError> {
         for destination in &mut self.destinations {
             let totals = destination.exporter.save_totals(&self.store)?;
             if !totals.is_empty() {
@@ -102,11 +99,14 @@ impl Core {
         }
         let mut encoded_header = Vec::new();
         write_plain(&header, &mut encoded_header)?;
-        let mut state = StateWriter::with_capacity(expected_bytes + expected_bytes / 8);
+        file.add(encoded_header);
+        let sink = file.clone();
+        let mut state = StateWriter::with_sink(Box::new(move |piece| sink.add_and_write(piece)));
         for pipeline in &self.pipelines {
             pipeline.chain.save_links(&mut state)?;
         }
-        Ok([encoded_header, state.finish(&self.store)?])
+        file.add(state.finish(&self.store)?);
+        Ok(())
     }
 
     /// Builds the pipelines of a snapshot, and loads their `state` and that of the exporters.
@@ -133,26 +133,26 @@ impl Core {
 impl Unstored {
     /// Stores the snapshot, once the queues have all earlier output. A failure is counted and logged.
     pub(in crate::engine) async fn store(self) -> io::Result<()> {
-        let journal = self.journal.clone();
+        let (journal, disk, file) = (self.journal.clone(), self.disk.clone(), self.file.clone());
         let outcome = self.try_to_store().await;
         if let Err(error) = &outcome {
             journal.report_snapshot(error);
+            disk.spawn(Box::new(move || file.discard()));
         }
         outcome
     }
 
     async fn try_to_store(self) -> io::Result<()> {
-        let Self { journal, disk, start, content, covered_bytes, receipts } = self;
+        let Self { journal, disk, start, file, encoded, covered_bytes, receipts } = self;
         let committer = journal.clone();
         disk::run(&*disk, move || committer.commit()).await?;
-        let [header, state] = content.map_err(io::Error::other)?;
+        encoded.map_err(io::Error::other)?;
         let deadline = tokio::time::Instant::now() + QUEUE_TIMEOUT;
         for receipt in receipts {
             if tokio::time::timeout_at(deadline, receipt).await != Ok(true) {
                 return Err(io::Error::other("a queue has not stored the results before it"));
             }
         }
-        disk::run(&*disk, move || journal.store_snapshot(start, [&header, &state], covered_bytes))
-            .await?
+        disk::run(&*disk, move || journal.store_snapshot(start, &file, covered_bytes)).await?
     }
 }
