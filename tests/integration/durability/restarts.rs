@@ -298,3 +298,33 @@ fn an_exporter_that_is_renamed_across_a_restart_keeps_its_queue_and_its_totals()
         assert_eq!(backend.samples().select("d_total").count(), 3, "after {signal}");
     }
 }
+
+#[test]
+fn a_snapshot_of_many_pieces_is_recovered() {
+    let rollup = Rollup::new();
+    let config = rollup.config().replace("rules = [", "rules = [{ match = 'm', outputs = ['max'] }, ");
+    let gpupipe = Gpupipe::run(&config.replace("shutdown_timeout = '1s'", "shutdown_timeout = '1m'"));
+    report(&gpupipe, 0.0);
+    rollup.report_until(&gpupipe, 10.0, 10.0);
+    assert_eq!(write(&gpupipe.remote_write_url(), &padded(now_millis(), 3000, 1000)), 204);
+    stop(gpupipe, "TERM");
+    assert!(std::fs::metadata(rollup.state.path("recovery/snapshot")).unwrap().len() > 3_000_000);
+
+    let gpupipe = rollup.run();
+    rollup.report_until(&gpupipe, 20.0, 20.0);
+    assert_eq!(gpupipe.self_metric(SNAPSHOT_ERRORS), 0.0);
+}
+
+#[test]
+fn a_request_with_no_deltas_does_not_wait_for_the_log() {
+    let state = StateDir::new();
+    let backend = Backend::start();
+    let gpupipe = Gpupipe::run(&state.config(&backend.remote_write()).replace(REMOTE_WRITE_IN, OTLP_IN));
+    let url = gpupipe.otlp_http_url();
+    send_metric(&url, &delta("d", now_millis() - 1000, 5.0));
+    // Within a second the log notes that the queue has the delta's total. It writes that note later.
+    std::thread::sleep(Duration::from_millis(2500));
+    let point = serde_json::json!({"timeUnixNano": format!("{}000000", now_millis()), "asDouble": 1.0});
+    send_metric(&url, &serde_json::json!({"name": "g", "gauge": {"dataPoints": [point]}}).to_string());
+    becomes(|| backend.samples().history("g"), "1");
+}
