@@ -20,36 +20,51 @@ const GUARDED: [&str; 5] =
 /// The keys under which naming a label asks for it to be removed, and not for it to be told apart.
 const REMOVING_KEYS: [&str; 2] = ["without", "shed"];
 
-/// The `intake` stage of one pipeline.
+/// An `intake` stage of one pipeline.
 pub(super) struct Intake {
+    /// The stage's name in metrics, logs and reports.
+    pub name: &'static str,
     /// The position, among the pipeline's configured processors, of the one that it comes before.
     pub position: usize,
     pub recipe: Recipe,
 }
 
 impl Intake {
-    /// The stage's name in metrics, logs and reports.
-    pub(super) const NAME: &str = "intake";
-
-    /// Plans the stage for a pipeline of these `processors`, if one of them needs it. A replica label
-    /// that a later processor uses is left alone.
+    /// Plans the stages for a pipeline of these `processors`.
+    ///
+    /// `intake` comes before the first processor that counts, and leaves alone any replica label that
+    /// a later one uses. An earlier processor that only keeps time gets `intake_clocks`, which merges
+    /// nothing.
     pub(super) fn plan(
         processors: &[Spanned<String>],
         section: &Section<'_, dyn Processor>,
         replica_labels: &[String],
         shard: &Shard,
-    ) -> Option<Self> {
+    ) -> Vec<Self> {
         let found: Vec<_> = processors.iter().map(|name| section.find(name.get_ref())).collect();
-        let position = found
-            .iter()
-            .position(|found| found.is_some_and(|(kind, _)| GUARDED.contains(&kind)))?;
-        let later_tables = || found[position..].iter().flatten().map(|(_, table)| table.get_ref());
-        let mut labels = replica_labels.to_vec();
-        labels.retain(|label| !later_tables().any(|table| uses(table, label)));
-        let keys = format!("replica_labels = {}\n", toml::Value::from(labels));
-        let shard = Shard { name: Some(shard.replica()), ..shard.clone() };
-        let recipe = Recipe { kind: INTAKE.name.into(), keys, files: BTreeMap::new(), shard };
-        Some(Self { position, recipe })
+        let stage = |name, position, labels: Vec<String>| {
+            let keys = format!("replica_labels = {}\n", toml::Value::from(labels));
+            let shard = Shard { name: Some(shard.replica()), ..shard.clone() };
+            let recipe = Recipe { kind: INTAKE.name.into(), keys, files: BTreeMap::new(), shard };
+            Self { name, position, recipe }
+        };
+        let guarded =
+            found.iter().position(|found| found.is_some_and(|(kind, _)| GUARDED.contains(&kind)));
+        let mut stages = Vec::new();
+        let mut earlier = found[..guarded.unwrap_or(found.len())].iter();
+        if let Some(position) = earlier
+            .position(|found| found.is_some_and(|(kind, table)| keeps_time(kind, table.get_ref())))
+        {
+            stages.push(stage("intake_clocks", position, Vec::new()));
+        }
+        if let Some(position) = guarded {
+            let later_tables =
+                || found[position..].iter().flatten().map(|(_, table)| table.get_ref());
+            let mut labels = replica_labels.to_vec();
+            labels.retain(|label| !later_tables().any(|table| uses(table, label)));
+            stages.push(stage("intake", position, labels));
+        }
+        stages
     }
 
     /// Builds the stage. An error points at `next`, the name of the processor that it comes before.
@@ -61,6 +76,13 @@ impl Intake {
         build_from_recipe(&self.recipe, meter)
             .map_err(|cause| Diagnostic::new(next.span(), cause, "check `replica_labels`"))
     }
+}
+
+/// Whether a processor of this type and table follows its samples' times, though it is not [`GUARDED`].
+fn keeps_time(kind: &str, table: &DeValue<'_>) -> bool {
+    let on_collision = table.get("on_collision").and_then(|value| value.get_ref().as_str());
+    kind == "delta_to_cumulative"
+        || kind == "relabel" && on_collision.is_some_and(|way| way != "refuse")
 }
 
 /// Whether a value of a processor's table groups or selects by `label`.

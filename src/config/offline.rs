@@ -100,12 +100,12 @@ fn build(source: &Source) -> Result<Vec<OfflinePipeline>, Diagnostic> {
             registry.meter(Role::Processor, name).within(pipeline.as_deref().unwrap_or_default())
         };
         let shard = Shard::default();
-        let mut intake = Intake::plan(&names, &section, &file.service.replica_labels, &shard);
+        let mut intakes = Intake::plan(&names, &section, &file.service.replica_labels, &shard);
         for (position, name) in names.into_iter().enumerate() {
-            if let Some(intake) = intake.take_if(|intake| intake.position == position) {
-                let meter = meter(Intake::NAME);
+            for intake in intakes.extract_if(.., |intake| intake.position == position) {
+                let meter = meter(intake.name);
                 stages.push(Stage {
-                    name: Intake::NAME.into(),
+                    name: intake.name.into(),
                     kind: INTAKE.name,
                     is_implicit: true,
                     limits: Limits::default(),

@@ -51,14 +51,14 @@ impl PipelineTable {
     ) -> Result<Chain, Diagnostic> {
         let mut chain = Chain::default();
         let meter = |name: &str| registry.meter(Role::Processor, name).within(pipeline);
-        let mut intake = Intake::plan(&self.processors, section, replica_labels, shard);
+        let mut intakes = Intake::plan(&self.processors, section, replica_labels, shard);
         let mut tap_position = tap_config.map_or(0, |tap_config| tap_config.position);
         for (position, name) in self.processors.iter().enumerate() {
-            if let Some(intake) = intake.take_if(|intake| intake.position == position) {
-                let meter = meter(Intake::NAME);
+            for intake in intakes.extract_if(.., |intake| intake.position == position) {
+                let meter = meter(intake.name);
                 let stage = intake.build(name, meter.clone())?;
                 chain.push_with_recipe(stage, &meter, intake.recipe);
-                if position <= tap_position {
+                if tap_config.is_some_and(|tap_config| position <= tap_config.position) {
                     tap_position += 1;
                 }
             }

@@ -32,6 +32,8 @@ use crate::{Kind, Point, Timestamp, Value};
 const MAX_AGE_STEP: Duration = Duration::from_secs(60);
 /// How long the totals are kept once no series has had a delta.
 const MAX_IDLE: Duration = Duration::from_secs(3 * 3600);
+/// How much further ahead than ever before a delta may be after a gap, and still be believed at once.
+const MAX_CLOCK_JUMP: Duration = Duration::from_secs(10);
 
 /// What happens when a point does not start where the last one ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema, Serialize)]
@@ -56,12 +58,14 @@ pub enum Refusal {
     Unusable,
     /// There is no memory for another total.
     Full,
+    /// The delta is the first after its sender's clock has jumped into the future.
+    Ahead,
 }
 
 impl Refusal {
     /// Every reason for refusing a delta, in the order of declaration, so that `refusal as usize`
     /// is its index.
-    pub const ALL: [Self; 4] = [Self::Repeated, Self::Old, Self::Unusable, Self::Full];
+    pub const ALL: [Self; 5] = [Self::Repeated, Self::Old, Self::Unusable, Self::Full, Self::Ahead];
 
     /// The `reason` label under which the dropped point is counted.
     pub fn reason(self) -> &'static str {
@@ -70,6 +74,7 @@ impl Refusal {
             Self::Old => "out_of_order",
             Self::Unusable => "malformed",
             Self::Full => "store_full",
+            Self::Ahead => "too_far_ahead",
         }
     }
 
@@ -79,6 +84,7 @@ impl Refusal {
             Self::Repeated => "has a delta that has been counted",
             Self::Old => "has an older delta that may have been counted",
             Self::Unusable => "has a delta that is missing, not finite, or a counter's fall",
+            Self::Ahead => "has a delta from the future; check its sender's clock",
             Self::Full => "has deltas, and there is no room for their total; raise `memory_limit`",
         }
     }
@@ -99,6 +105,12 @@ struct Total {
     /// Whether a stale marker has come since the last delta.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_ended: bool,
+    /// The furthest that a believed delta has been ahead of gpupipe's clock, in whole seconds.
+    #[serde(default)]
+    lead_seconds: u32,
+    /// The time of the last delta, if that was refused as a jump of the clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    doubted: Option<Timestamp>,
 }
 
 impl Total {
@@ -127,6 +139,8 @@ impl Total {
             updated,
             covered: Covered::since(span(delta).start),
             is_ended: false,
+            lead_seconds: previous.map_or(0, |previous| previous.lead_seconds),
+            doubted: None,
         };
         (total, zero_time)
     }
@@ -140,6 +154,22 @@ impl Total {
             None => true,
             Some(start) => start == self.time || start > self.time && on_gap == OnGap::Continue,
         }
+    }
+
+    /// Refuses the first delta after a jump into the future, since believing it would misdate every
+    /// later one. A second, later one shows that the clock is steadily ahead.
+    fn check_clock(&mut self, delta: &Point<'_>, now: Timestamp) -> Result<(), Refusal> {
+        let lead = delta.time.since(now);
+        let known_lead = Duration::from_secs(self.lead_seconds.into());
+        let has_jumped =
+            lead > known_lead + MAX_CLOCK_JUMP && span(delta).start > self.time + MAX_CLOCK_JUMP;
+        let is_confirmed = self.doubted.take().is_some_and(|doubted| delta.time > doubted);
+        if has_jumped && !is_confirmed {
+            self.doubted = Some(delta.time);
+            return Err(Refusal::Ahead);
+        }
+        self.lead_seconds = self.lead_seconds.max(lead_seconds(delta, now));
+        Ok(())
     }
 
     /// Adds a delta that is older than the last, if its span is missing. Returns whether it did.
@@ -181,6 +211,11 @@ impl Total {
 /// The start time of a delta, unless the sender left it out or gave an impossible one.
 fn known_start(delta: &Point<'_>) -> Option<Timestamp> {
     (delta.start.0 != 0 && delta.start < delta.time).then_some(delta.start)
+}
+
+/// How far a delta is ahead of gpupipe's clock, in whole seconds.
+fn lead_seconds(delta: &Point<'_>, now: Timestamp) -> u32 {
+    delta.time.since(now).as_secs().try_into().unwrap_or(u32::MAX)
 }
 
 /// The time that a delta covers. With no start, that is one nanosecond.
@@ -275,12 +310,14 @@ impl Accumulator {
                 if !store.has_room() {
                     return Err(Refusal::Full);
                 }
-                let (total, zero_time) = Total::new(delta, None, clock);
+                let (mut total, zero_time) = Total::new(delta, None, clock);
+                total.lead_seconds = lead_seconds(delta, now);
                 resize(freed, total.bytes(), true)?;
                 let point = entry.insert_entry(total).into_mut().point(delta);
                 return Ok(Added { point, zero_time: Some(zero_time), is_restart: false });
             }
         };
+        total.check_clock(delta, now)?;
         let old_bytes = total.bytes();
         let is_later = delta.time > total.time;
         if let Err(refusal) = check_order(delta.time, total.time, now) {

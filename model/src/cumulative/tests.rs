@@ -171,3 +171,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn one_delta_from_the_future_costs_only_itself() {
+    let once = [(90, 91, 1.0), (391, 392, 2.0), (391, 392, 2.0), (92, 93, 4.0)];
+    assert_eq!(run(OnGap::Continue, &once), "1@90 too_far_ahead too_far_ahead 5@90");
+    let steadily = [(90, 91, 1.0), (391, 392, 2.0), (392, 393, 4.0), (393, 394, 8.0)];
+    assert_eq!(run(OnGap::Continue, &steadily), "1@90 too_far_ahead 5@90 13@90");
+}

@@ -302,8 +302,10 @@ fn an_exporter_that_is_renamed_across_a_restart_keeps_its_queue_and_its_totals()
 #[test]
 fn a_snapshot_of_many_pieces_is_recovered() {
     let rollup = Rollup::new();
-    let config = rollup.config().replace("rules = [", "rules = [{ match = 'm', outputs = ['max'] }, ");
-    let gpupipe = Gpupipe::run(&config.replace("shutdown_timeout = '1s'", "shutdown_timeout = '1m'"));
+    let config =
+        rollup.config().replace("rules = [", "rules = [{ match = 'm', outputs = ['max'] }, ");
+    let gpupipe =
+        Gpupipe::run(&config.replace("shutdown_timeout = '1s'", "shutdown_timeout = '1m'"));
     report(&gpupipe, 0.0);
     rollup.report_until(&gpupipe, 10.0, 10.0);
     assert_eq!(write(&gpupipe.remote_write_url(), &padded(now_millis(), 3000, 1000)), 204);
@@ -319,12 +321,40 @@ fn a_snapshot_of_many_pieces_is_recovered() {
 fn a_request_with_no_deltas_does_not_wait_for_the_log() {
     let state = StateDir::new();
     let backend = Backend::start();
-    let gpupipe = Gpupipe::run(&state.config(&backend.remote_write()).replace(REMOTE_WRITE_IN, OTLP_IN));
+    let gpupipe =
+        Gpupipe::run(&state.config(&backend.remote_write()).replace(REMOTE_WRITE_IN, OTLP_IN));
     let url = gpupipe.otlp_http_url();
     send_metric(&url, &delta("d", now_millis() - 1000, 5.0));
     // Within a second the log notes that the queue has the delta's total. It writes that note later.
     std::thread::sleep(Duration::from_millis(2500));
-    let point = serde_json::json!({"timeUnixNano": format!("{}000000", now_millis()), "asDouble": 1.0});
-    send_metric(&url, &serde_json::json!({"name": "g", "gauge": {"dataPoints": [point]}}).to_string());
+    let point =
+        serde_json::json!({"timeUnixNano": format!("{}000000", now_millis()), "asDouble": 1.0});
+    send_metric(
+        &url,
+        &serde_json::json!({"name": "g", "gauge": {"dataPoints": [point]}}).to_string(),
+    );
     becomes(|| backend.samples().history("g"), "1");
+}
+
+#[test]
+fn one_timestamp_from_the_future_holds_up_no_merge() {
+    let backend = Backend::start();
+    let gpupipe = Gpupipe::run(&format!(
+        "{}processors = ['relabel']\n[processors.relabel]\non_collision = 'sum'\n\
+         rules = [{{ action = 'labeldrop', regex = 'pod' }}]\n",
+        relay(REMOTE_WRITE_IN, &backend.remote_write())
+    ));
+    let start = now_millis() - 20_000;
+    for second in 0..8 {
+        let time = start + 1000 * second;
+        let lead = if second == 3 { 300_000 } else { 0 };
+        let samples = [
+            Sample::new("g pod=a", time + lead, second as f64),
+            Sample::new("g pod=b", time, 10.0),
+        ];
+        assert_eq!(write(&gpupipe.remote_write_url(), &samples), 204);
+    }
+    let last =
+        || backend.samples().select("g").last().map(|sample| (sample.millis - start, sample.value));
+    becomes(last, Some((7000, 17.0)));
 }
