@@ -19,6 +19,16 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Whether this is the default origin. Comparing with that is far slower, since `memcmp` can stall
+    /// on an empty string's address.
+    pub(crate) fn is_empty(&self) -> bool {
+        let Self { resource, resource_schema_url, scope, scope_schema_url } = self;
+        resource.is_none()
+            && scope.is_none()
+            && resource_schema_url.is_empty()
+            && scope_schema_url.is_empty()
+    }
+
     /// The resource's attributes, if it has any.
     pub fn attributes(&self) -> Option<&Labels> {
         self.resource.as_ref().map(|resource| &resource.attributes)

@@ -96,9 +96,15 @@ impl Store {
     #[cold]
     fn insert(&mut self, key: SeriesKey) -> SeriesId {
         let is_plain_prometheus = matches!(self.metrics[key.metric].kind, Kind::Prometheus(_))
-            && self.origins[key.origin] == Origin::default();
+            && self.origins[key.origin].is_empty();
         self.has_seen_deltas |= self.metrics[key.metric].kind.is_delta();
         self.series.insert(key, is_plain_prometheus)
+    }
+
+    /// Makes room for `more` series at once, within the size limit, so that the index need not grow
+    /// step by step.
+    pub fn expect_series(&mut self, more: usize) {
+        self.series.reserve(more, self.max_bytes);
     }
 
     /// Whether the store has ever had a series with delta temporality.

@@ -143,6 +143,15 @@ impl SeriesTable {
         std::hint::black_box(likely.iter().fold(0, |all, &at| all ^ self.slots[at as usize].state));
     }
 
+    /// Makes room in the hash index for `more` series, or for as many as fit in `max_bytes`.
+    pub(super) fn reserve(&mut self, more: usize, max_bytes: usize) {
+        let Self { slots, by_parts, hasher, .. } = self;
+        let more = more.min(max_bytes / BYTES_PER_SERIES);
+        for shard in by_parts {
+            shard.reserve(more / SHARDS, |&at| hash(hasher, slots[at as usize].parts));
+        }
+    }
+
     pub(super) fn insert(&mut self, key: SeriesKey, is_plain_prometheus: bool) -> SeriesId {
         let Self { slots, free, by_parts, hasher, .. } = self;
         let parts = parts_of(key);

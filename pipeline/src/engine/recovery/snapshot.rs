@@ -32,6 +32,9 @@ pub(super) struct Header {
     /// lack events whose output has left.
     pub unsynced_boot: Option<String>,
     pub max_store_bytes: usize,
+    /// The number of series in the store.
+    #[serde(default)]
+    pub series: usize,
     pub pipelines: Vec<PipelineRecipe>,
     /// When each pipeline last took a step.
     pub active_at: Vec<Timestamp>,
@@ -70,6 +73,7 @@ impl Core {
             log: journal.id,
             start,
             unsynced_boot: is_unsynced.then(|| self.environment.boot_id.clone()),
+            series: self.store.interned_series(),
             max_store_bytes: self.store.max_bytes(),
             pipelines: self.recipes(),
             active_at: self.pipelines.iter().map(|pipeline| pipeline.activity.active_at).collect(),
@@ -112,6 +116,7 @@ impl Core {
     /// Builds the pipelines of a snapshot, and loads their `state` and that of the exporters.
     pub(super) fn load_snapshot(&mut self, header: Header, state: &[u8]) -> Result<(), StateError> {
         self.store.set_max_bytes(header.max_store_bytes);
+        self.store.expect_series(header.series);
         self.receiver_states.saved = header.receivers;
         self.pipelines = self.build_pipelines(&header.pipelines)?;
         let mut state = StateReader::open(state, &mut self.store)?;
