@@ -16,6 +16,7 @@ mod cards;
 mod sample_time;
 mod series_text;
 mod sources;
+mod stored;
 #[cfg(test)]
 mod testing;
 mod value_type;

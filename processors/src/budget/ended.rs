@@ -11,7 +11,8 @@ use gpupipe_model::store::Store;
 use gpupipe_model::time::LOOKBACK;
 use serde::{Deserialize, Serialize};
 
-use super::slot::{LastSample, is_default};
+use super::slot::LastSample;
+use crate::stored::is_default;
 
 /// The memory of one ended series in a hash table, apart from a histogram's buckets.
 const ENTRY_BYTES: usize = 80;

@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::copies::{NO_READING, Reading};
 use super::fold::{Fold, FoldKind};
 use super::overflow_stats::StatsId;
-use super::slot::{LastSample, is_default, no_series};
+use super::slot::{LastSample, no_series};
 use crate::sources::SourceId;
+use crate::stored::is_default;
 
 /// The shortest time between two samples that says when the next is due. Closer ones are a burst.
 const MIN_INTERVAL: Duration = Duration::from_millis(200);

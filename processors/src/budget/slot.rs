@@ -10,11 +10,7 @@ use super::bounds::SeenBounds;
 use super::classic_histograms::NO_HISTOGRAM;
 use super::tenant::Pool;
 use crate::sources::SourceId;
-
-/// Whether a field can be left out of a snapshot.
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
+use crate::stored::is_default;
 
 /// The value of a series' id that is left out of a snapshot, until it has been looked up again.
 pub(super) fn no_series() -> SeriesId {

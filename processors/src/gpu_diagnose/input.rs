@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::sample_time::next_interval;
 use crate::sources::SourceId;
+use crate::stored::is_default;
 
 /// The activity ratios that verdicts depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -97,10 +98,6 @@ pub(super) enum Reading {
     Stale,
     /// A value out of range. Its series is not waited for until it has a usable one.
     Unusable,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 /// One input series of a device.

@@ -22,8 +22,8 @@ use super::mapping::{Secondary, Vendor};
 use super::output::{Candidate, Outcome, Output};
 use super::presence::Presence;
 use super::scrape::Scrape;
-use super::stored::is_default;
 use super::xids::Xids;
+use crate::stored::is_default;
 
 /// One GPU, as one exporter reports it.
 #[derive(Deserialize, Serialize)]

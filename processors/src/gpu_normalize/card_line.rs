@@ -6,8 +6,8 @@ use gpupipe_model::{Point, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::mapping::{Mapping, Secondary, Unit};
-use super::stored::is_default;
 use super::xids::XidSource;
+use crate::stored::is_default;
 
 /// One line of a card, with the positions in the card of what the line belongs to.
 #[derive(Clone, Copy, Deserialize, Serialize)]

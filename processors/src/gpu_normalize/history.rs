@@ -6,7 +6,7 @@ use gpupipe_model::Timestamp;
 use gpupipe_model::store::SeriesId;
 use serde::{Deserialize, Serialize};
 
-use super::stored::is_default;
+use crate::stored::is_default;
 
 /// How far back gaps are remembered. Any older scrape is taken to be missing.
 const HORIZON: Duration = Duration::from_hours(2);

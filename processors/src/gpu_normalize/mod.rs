@@ -54,7 +54,6 @@ mod reload;
 mod route;
 mod scrape;
 mod state;
-mod stored;
 #[cfg(test)]
 mod tests;
 mod xids;

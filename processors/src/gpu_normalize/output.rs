@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::holder::usage_index;
 use super::mapping::Vendor;
-use super::stored::is_default;
+use crate::stored::is_default;
 
 /// The fields whose values show whether a card's profiling is silent.
 const ACTIVITY_FIELDS: [Field; 3] = [Field::KernelActive, Field::EngineActive, Field::SmActive];

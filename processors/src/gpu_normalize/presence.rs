@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpupipe_model::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::stored::is_default;
+use crate::stored::is_default;
 
 /// The evidence for whether one holder or partition still exists.
 #[derive(Default, Deserialize, Serialize)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpupipe_model::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::stored::is_default;
+use crate::stored::is_default;
 
 /// How long an incomplete scrape waits for more lines, for as long as no line has arrived late.
 pub(super) const SHORT_WAIT: Duration = Duration::from_secs(1);

@@ -12,7 +12,7 @@ use gpupipe_model::{Timestamp, counter};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::stored::is_default;
+use crate::stored::is_default;
 
 /// The most XID codes that are counted for one card.
 const MAX_CODES: usize = 128;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use gpupipe_model::{Point, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::kept_point::is_default;
 use super::routes::Replica;
 use super::splice::level_of;
+use crate::stored::is_default;
 
 /// The most replicas that are remembered for a series. Another replaces the one that is most behind.
 const MAX_COPIES: usize = 8;

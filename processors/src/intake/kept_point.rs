@@ -4,6 +4,8 @@ use gpupipe_model::store::SeriesId;
 use gpupipe_model::{Batch, Number, Point, Timestamp, Value};
 use serde::{Deserialize, Serialize};
 
+use crate::stored::is_default;
+
 /// A point without its series. A plain number takes no allocation.
 #[derive(Deserialize, Serialize)]
 pub(super) struct KeptPoint {
@@ -18,11 +20,6 @@ enum KeptValue {
     Number(Number),
     /// A batch of one point, which has buckets, exemplars or flags.
     Other(Box<Batch>),
-}
-
-/// Whether a field can be left out of stored state.
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 impl KeptPoint {

@@ -7,10 +7,11 @@ use gpupipe_model::{Batch, Point, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::copies::Copies;
-use super::kept_point::{KeptPoint, is_default};
+use super::kept_point::KeptPoint;
 use super::routes::Replica;
 use super::splice::{Splice, Step};
 use super::target::Target;
+use crate::stored::is_default;
 
 /// What one call works with.
 pub(super) struct Call<'a> {

@@ -7,7 +7,7 @@ use gpupipe_model::store::{SeriesView, Store};
 use gpupipe_model::{Number, Point, Timestamp, Value};
 use serde::{Deserialize, Serialize};
 
-use super::kept_point::is_default;
+use crate::stored::is_default;
 use crate::value_type::ValueType;
 
 /// For how long after a change of replica a counter is kept from falling. It falls if the new
